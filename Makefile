@@ -1,0 +1,44 @@
+# Each target sets up what it needs. Set PYTHON to choose an interpreter (3.11 or later).
+PYTHON ?= python3
+DEV := .venv
+MODELS := .venv-models
+PEERS := .peers
+
+.PHONY: run test check test-all smoke clean
+
+run: $(MODELS)/.ready
+	$(MODELS)/bin/gym eval run --environment guess_number --num-repeats 4 --output results/guess_number.jsonl
+
+test: $(DEV)/.ready
+	$(DEV)/bin/pytest -q -n 3
+
+check: $(DEV)/.ready
+	$(DEV)/bin/ruff check .
+	$(DEV)/bin/ruff format --check .
+	$(DEV)/bin/mypy
+	$(DEV)/bin/lint-imports
+
+# Real models and real peers. `smoke` is one test for each.
+test-all: test $(MODELS)/.peers-ready
+	scripts/offline $(MODELS)/bin/pytest -q tests/peers
+
+smoke: $(MODELS)/.peers-ready
+	scripts/offline $(MODELS)/bin/pytest -q tests/peers -m smoke
+
+clean:
+	rm -rf $(DEV) $(MODELS) $(PEERS) results
+
+$(DEV)/.ready: pyproject.toml requirements/dev.txt
+	$(PYTHON) -m venv $(DEV)
+	$(DEV)/bin/pip install -q -r requirements/dev.txt -e .
+	touch $@
+
+$(MODELS)/.ready: pyproject.toml requirements/dev.txt requirements/models.txt
+	$(PYTHON) -m venv $(MODELS)
+	$(MODELS)/bin/pip install -q -c requirements/dev.txt -c requirements/models.txt -e ".[local]"
+	touch $@
+
+$(MODELS)/.peers-ready: $(DEV)/.ready $(MODELS)/.ready scripts/install-peers
+	$(MODELS)/bin/pip install -q -c requirements/dev.txt -r requirements/models.txt pytest hypothesis uvicorn starlette
+	scripts/install-peers $(PEERS) $(DEV) $(MODELS)
+	touch $@

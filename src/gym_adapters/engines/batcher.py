@@ -1,0 +1,196 @@
+"""Continuous batching for a transformers model, on a thread of its own.
+
+Calls that arrive together are prefilled as a cohort, padded on the left. Cohorts merge as soon as their
+caches allow it, and a finished row leaves at once, so a short call never waits for a long one.
+"""
+
+import inspect
+import queue
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import anyio
+import torch
+from anyio import from_thread, lowlevel
+from attrs import define, field
+from transformers import DynamicCache
+from transformers.cache_utils import DynamicLayer
+
+from gym_core import EngineError
+from gym_core.identity import derive_seed
+
+_GATHER_SECONDS = 0.02
+_PREFILL_TOKENS = 2048  # Per forward pass, padding included. It bounds memory, and the stall of running rows.
+
+
+@define(eq=False)
+class Job:
+    prompt: Sequence[int]
+    max_tokens: int
+    temperature: float
+    top_p: float
+    seed: int
+    generated: list[int] = field(factory=list)
+    error: Exception | None = None
+    abandoned: bool = False
+    done: anyio.Event = field(factory=anyio.Event)
+
+
+@define
+class _Cohort:
+    jobs: list[Job]
+    mask: Any
+    cache: Any = None
+
+    @property
+    def can_merge(self) -> bool:
+        return type(self.cache) is DynamicCache and all(type(layer) is DynamicLayer for layer in self.cache.layers)
+
+    def keep(self, rows: list[int]) -> None:
+        self.jobs, self.mask = [self.jobs[row] for row in rows], self.mask[rows]
+        if rows:
+            self.cache.reorder_cache(torch.tensor(rows, device=self.mask.device))
+
+    def absorb(self, other: "_Cohort") -> None:
+        width = int(max(self.mask.sum(1).max(), other.mask.sum(1).max()))
+        self.jobs += other.jobs
+        self.mask = _stacked(self.mask, other.mask, width, trailing=0)
+        for ours, theirs in zip(self.cache.layers, other.cache.layers, strict=True):
+            ours.keys = _stacked(ours.keys, theirs.keys, width, trailing=1)
+            ours.values = _stacked(ours.values, theirs.values, width, trailing=1)
+
+
+class Batcher:
+    def __init__(self, model: Any, stop_ids: frozenset[int], max_batch: int) -> None:
+        self._model = model
+        self._stop_ids = stop_ids
+        self._max_batch = max_batch
+        self._accepts = inspect.signature(model.forward).parameters
+        self._cache_name = "cache" if "cache" in self._accepts else "past_key_values"
+        self._arrivals: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        self._cohorts: list[_Cohort] = []
+        self._closed = False
+        self._loop = lowlevel.current_token()
+
+    async def generate(self, job: Job) -> None:
+        self._arrivals.put(job)
+        try:
+            await job.done.wait()
+        finally:
+            job.abandoned = True
+        if job.error:
+            raise EngineError(f"Generation failed: {type(job.error).__name__}: {job.error}")
+
+    def start(self) -> None:
+        self._thread = threading.Thread(target=self._serve, name="gym-core batcher", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        """Returns once the forward pass under way has ended: torch aborts if the interpreter exits during one."""
+        self._closed = True
+        self._arrivals.put(None)
+        self._thread.join()
+
+    def _serve(self) -> None:
+        with torch.inference_mode():
+            while not self._closed:
+                for jobs in _prefill_groups(self._admit()):
+                    width = max(len(job.prompt) for job in jobs)
+                    padded = [[-1] * (width - len(job.prompt)) + list(job.prompt) for job in jobs]
+                    ids = torch.tensor(padded, device=self._model.device)
+                    self._cohorts.append(_Cohort(jobs, (ids >= 0).long()))
+                    self._advance(self._cohorts[-1], lambda _, ids=ids: ids.clamp(min=0))  # type: ignore[misc]
+                self._cohorts = [cohort for cohort in self._cohorts if cohort.jobs]
+                if self._cohorts and not self._closed:
+                    self._advance(self._cohorts[0], self._next_inputs)
+                    self._cohorts = [cohort for cohort in self._cohorts[1:] + self._cohorts[:1] if cohort.jobs]
+
+    def _admit(self) -> list[Job]:
+        running = sum(len(cohort.jobs) for cohort in self._cohorts)
+        admitted: list[Job] = []
+        with suppress(queue.Empty):
+            while running + len(admitted) < self._max_batch:
+                # When idle, wait for a first call and then a moment for those that come with it.
+                job = self._arrivals.get(block=not running, timeout=_GATHER_SECONDS if admitted else None)
+                if job is None:
+                    return []
+                if not job.abandoned:
+                    admitted.append(job)
+        return admitted
+
+    def _next_inputs(self, cohort: _Cohort) -> Any:
+        for other in self._cohorts[1:] if cohort.can_merge else ():
+            cohort.absorb(other)
+            other.jobs = []
+        cohort.mask = torch.nn.functional.pad(cohort.mask, (0, 1), value=1)
+        return torch.tensor([job.generated[-1:] for job in cohort.jobs], device=self._model.device)
+
+    def _advance(self, cohort: _Cohort, inputs: Callable[[_Cohort], Any]) -> None:
+        """One forward pass: a token for each row."""
+        try:
+            logits = self._forward(cohort, inputs(cohort))
+            for job, row in zip(cohort.jobs, logits, strict=True):
+                job.generated.append(_sample(row, job))
+            ended = [job for job in cohort.jobs if self._has_ended(job)]
+            if ended:
+                cohort.keep([row for row, job in enumerate(cohort.jobs) if job not in ended])
+        except Exception as error:  # Out of memory, most likely. The rollouts try again.
+            ended, cohort.jobs = cohort.jobs, []
+            for job in ended:
+                job.error = error
+        if ended:
+            with suppress(RuntimeError):  # The event loop may be gone.
+                from_thread.run_sync(_wake, ended, token=self._loop)
+
+    def _forward(self, cohort: _Cohort, ids: Any) -> Any:
+        positions = (cohort.mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
+        optional = {"position_ids": positions, "logits_to_keep": 1}
+        output = self._model(
+            input_ids=ids,
+            attention_mask=cohort.mask,
+            use_cache=True,
+            **{self._cache_name: cohort.cache},
+            **{name: value for name, value in optional.items() if name in self._accepts},
+        )
+        cohort.cache = getattr(output, self._cache_name)
+        return output.logits[:, -1].float()
+
+    def _has_ended(self, job: Job) -> bool:
+        return job.abandoned or len(job.generated) >= job.max_tokens or job.generated[-1] in self._stop_ids
+
+
+def _wake(jobs: list[Job]) -> None:
+    for job in jobs:
+        job.done.set()
+
+
+def _sample(logits: Any, job: Job) -> int:
+    """Gumbel sampling, seeded by the call and the token's position, so that batching does not change the draw."""
+    if job.temperature == 0:
+        return int(logits.argmax())
+    scores = torch.log_softmax(logits / job.temperature, dim=-1)
+    if job.top_p < 1:
+        ranked, order = scores.exp().sort(descending=True)
+        scores[order[ranked.cumsum(0) - ranked >= job.top_p]] = -torch.inf
+    generator = torch.Generator(logits.device).manual_seed(derive_seed(job.seed, len(job.generated)))
+    noise = torch.empty_like(scores).exponential_(generator=generator)
+    return int((scores - noise.clamp(min=1e-30).log()).argmax())
+
+
+def _prefill_groups(jobs: list[Job]) -> list[list[Job]]:
+    groups: list[list[Job]] = []
+    for job in sorted(jobs, key=lambda job: len(job.prompt)):
+        if not groups or (len(groups[-1]) + 1) * len(job.prompt) > _PREFILL_TOKENS:
+            groups.append([])
+        groups[-1].append(job)
+    return groups
+
+
+def _stacked(first: Any, second: Any, width: int, *, trailing: int) -> Any:
+    """Join two batches, padding or cropping each on the left of the axis that has `trailing` axes after it."""
+    pad = torch.nn.functional.pad
+    return torch.cat(
+        [pad(each, (0, 0) * trailing + (width - each.shape[-1 - trailing], 0)) for each in (first, second)]
+    )

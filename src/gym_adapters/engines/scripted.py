@@ -1,0 +1,49 @@
+"""An engine for tests: no model, and the same replies in every run."""
+
+import random
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from gym_adapters.engines.base import Engine
+from gym_adapters.threads import call
+from gym_core import ModelReply, ModelRequest, items, strict_json
+
+_MOST_RANDOM_CALLS = 3
+
+
+class ScriptedEngine(Engine):
+    """Answers with what `script(request)` returns: text, a Chat message, a list of items or a `ModelReply`.
+
+    Without a script it makes a few tool calls and then names a number, all drawn from the call's seed.
+    """
+
+    def __init__(self, script: Callable[[ModelRequest], Any] | None = None) -> None:
+        self._script = script or _play_at_random
+
+    async def open(self) -> Mapping[str, Any]:
+        return {"model": f"scripted:{getattr(self._script, '__name__', type(self._script).__name__)}"}
+
+    async def generate(self, request: ModelRequest) -> ModelReply:
+        answer = await call(self._script, request)
+        if isinstance(answer, ModelReply):
+            return answer
+        output = answer if isinstance(answer, list) else ModelReply.from_message(answer).output
+        words = sum(len(strict_json.dumps(item).split()) for item in output)
+        return ModelReply(output=output, model="scripted", output_tokens=words)
+
+
+async def _play_at_random(request: ModelRequest) -> str | list[items.Item]:
+    rng = random.Random(request.seed)
+    tools = [tool for tool in request.params.get("tools", []) if tool["type"] == "function"]
+    calls = sum(item.get("type") == "function_call" for item in request.conversation)
+    if not tools or calls >= rng.randint(1, _MOST_RANDOM_CALLS):
+        return str(rng.randint(1, 10))
+    tool = rng.choice(tools)
+    properties = (tool.get("parameters") or {}).get("properties", {})
+    return [items.function_call(tool["name"], {name: _example(schema, rng) for name, schema in properties.items()})]
+
+
+def _example(schema: Mapping[str, Any], rng: random.Random) -> object:
+    number = rng.randint(1, 5)
+    by_type = {"string": str(number), "boolean": number > 2, "array": [], "object": {}}
+    return rng.choice(schema["enum"]) if schema.get("enum") else by_type.get(str(schema.get("type")), number)

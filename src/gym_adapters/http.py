@@ -1,0 +1,213 @@
+"""All outgoing HTTP.
+
+httpx's pool does work quadratic in its size, so each connection here has a pool of its own. Transports are
+used without a client, which also means that no cookie can pass from one rollout to another.
+"""
+
+import random
+import ssl
+import urllib.request
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager, suppress
+from functools import cache
+from typing import Any
+
+import anyio
+import httpx
+
+from gym_core import InputError, strict_json
+
+MAX_BODY_BYTES = 64 * 2**20
+OUTAGE_SECONDS = 30.0
+"""How long a server that refuses connections is given to come back."""
+
+_TRIES = 5
+_MAX_PAUSE_SECONDS = 30.0
+_TIMEOUTS = {"connect": 5.0, "read": None, "write": None, "pool": None}  # The step's deadline covers the rest.
+# uvicorn drops a connection after 5 idle seconds. Letting go sooner avoids racing with it.
+_ONE_CONNECTION = httpx.Limits(max_connections=1, keepalive_expiry=3)
+_jitter = random.Random()
+
+
+class Unreachable(Exception):
+    """The server gave no whole reply."""
+
+
+def is_transient(status: int) -> bool:
+    return status in (408, 425, 429) or status >= 500
+
+
+@cache
+def ssl_context() -> ssl.SSLContext:
+    return httpx.create_ssl_context()
+
+
+class Server:
+    """One base URL. Every caller gets a connection at once, so nothing ever queues inside a pool."""
+
+    def __init__(self, url: str, *, api_key: str | None = None, use_proxy: bool = True) -> None:
+        self.url = _checked_url(url)
+        self.address = str(self.url.copy_with(query=None)).rstrip("/")
+        self._api_key = (api_key or "").strip()
+        if not (self._api_key.isascii() and self._api_key.isprintable()):
+            raise InputError("The API key holds a character that a header cannot carry. Copy it again.")
+        self._proxy = _proxy_for(self.url) if use_proxy else None
+        self._idle: list[httpx.AsyncHTTPTransport] = []
+        self._down_since: float | None = None
+
+    @asynccontextmanager
+    async def stream(
+        self, method: str, path: str, body: object = None, *, headers: Mapping[str, str] | None = None, resend: bool
+    ) -> AsyncIterator[httpx.Response]:
+        """Send a request and yield its reply unread.
+
+        A request that never left is always tried again. One that may have arrived is resent only with `resend`.
+        """
+        request = self._request(method, path, body, headers or {})
+        transport = self._idle.pop() if self._idle else self._new_transport()
+        response = None
+        try:
+            response = await self._send(transport, request, resend=resend)
+            yield response
+        except httpx.HTTPError as error:
+            raise Unreachable(f"{self.address} broke off its reply: {self._cause(error)}") from None
+        finally:
+            if response is not None:
+                with anyio.CancelScope(shield=True):
+                    await response.aclose()
+            self._idle.append(transport)
+
+    async def call(
+        self, method: str, path: str, body: object = None, *, headers: Mapping[str, str] | None = None, resend: bool
+    ) -> httpx.Response:
+        async with self.stream(method, path, body, headers=headers, resend=resend) as response:
+            return await self.read(response)
+
+    async def probe(self, path: str) -> httpx.Response:
+        """One quick GET, for start-up checks."""
+        with anyio.move_on_after(_TIMEOUTS["connect"]):
+            try:
+                async with self._new_transport() as transport:
+                    return await self.read(await transport.handle_async_request(self._request("GET", path, None, {})))
+            except httpx.HTTPError as error:
+                raise Unreachable(f"Cannot reach {self.address}: {self._cause(error)}.") from None
+        raise Unreachable(f"{self.address} did not answer within {_TIMEOUTS['connect']:g} s.")
+
+    async def read(self, response: httpx.Response) -> httpx.Response:
+        """The response with its body loaded, up to the size limit."""
+        content = bytearray()
+        async for chunk in response.aiter_bytes():
+            content += chunk
+            if len(content) > MAX_BODY_BYTES:
+                raise Unreachable(f"{self.address} sent a reply of more than {MAX_BODY_BYTES >> 20} MiB")
+        response.headers.pop("content-encoding", None)
+        return httpx.Response(
+            response.status_code, headers=response.headers, content=bytes(content), extensions=response.extensions
+        )
+
+    def quote(self, response: httpx.Response) -> str:
+        """A reply as an error message may show it: short, on one line and without the key."""
+        tries = response.extensions.get("tries", 1)
+        after = f" after {tries} tries" if tries > 1 else ""
+        return f"{self.address} answered {response.status_code}{after}: {self.excerpt(response.text)}"
+
+    def excerpt(self, text: str) -> str:
+        hidden = text.replace(self._api_key, "[key]") if len(self._api_key) > 3 else text
+        return " ".join(hidden[:2000].split())[:300]
+
+    async def aclose(self) -> None:
+        while self._idle:
+            await self._idle.pop().aclose()
+
+    async def outlast_outage(self, tries: int, error: Exception) -> None:
+        """Pause after a refused connection, or give up. Callers share the clock, so a dead server costs one wait."""
+        now = anyio.current_time()
+        if self._down_since is None:
+            self._down_since = now
+        if now - self._down_since > OUTAGE_SECONDS:
+            raise Unreachable(
+                f"{self.address} has been unreachable for {now - self._down_since:.0f} s "
+                f"({tries} {'try' if tries == 1 else 'tries'} by this call): {self._cause(error)}"
+            )
+        await anyio.sleep(min(_backoff(tries), 1.0))
+
+    def note_reached(self) -> None:
+        self._down_since = None
+
+    async def _send(
+        self, transport: httpx.AsyncHTTPTransport, request: httpx.Request, *, resend: bool
+    ) -> httpx.Response:
+        refusals = tries = 0
+        while True:
+            try:
+                response = await transport.handle_async_request(request)
+            except (httpx.ConnectError, httpx.ConnectTimeout) as error:
+                refusals += 1
+                await self.outlast_outage(refusals, error)
+                continue
+            except httpx.HTTPError as error:
+                tries += 1
+                if not resend or tries == _TRIES:
+                    raise Unreachable(
+                        f"{self.address} dropped the connection (try {tries}): {self._cause(error)}"
+                    ) from None
+                await anyio.sleep(_backoff(tries))
+                continue
+            self.note_reached()
+            response.extensions["tries"] = tries = tries + 1
+            if not (resend and is_transient(response.status_code)) or tries == _TRIES:
+                return response
+            await response.aclose()
+            await anyio.sleep(max(_backoff(tries), _retry_after(response)))
+
+    def _request(self, method: str, path: str, body: object, headers: Mapping[str, str]) -> httpx.Request:
+        sent = {"user-agent": "gym-core", **headers}
+        if self._api_key:
+            sent["authorization"] = f"Bearer {self._api_key}"
+        if body is not None:
+            sent["content-type"] = "application/json"
+        url = self.address + path + (f"?{self.url.query.decode()}" if self.url.query else "")
+        content = None if body is None else strict_json.dumps(body)
+        return httpx.Request(method, url, headers=sent, content=content, extensions={"timeout": _TIMEOUTS})
+
+    def _new_transport(self) -> httpx.AsyncHTTPTransport:
+        return httpx.AsyncHTTPTransport(verify=ssl_context(), limits=_ONE_CONNECTION, proxy=self._proxy)
+
+    def _cause(self, error: Exception) -> str:
+        return self.excerpt(str(error)).rstrip(".") or type(error).__name__
+
+
+def json_of(response: httpx.Response) -> Any:
+    """The body as JSON, or None if it is not."""
+    with suppress(ValueError):
+        return strict_json.loads(response.content)
+    return None
+
+
+def _checked_url(text: str) -> httpx.URL:
+    try:
+        url = httpx.URL(text.strip())
+    except httpx.InvalidURL:
+        url = httpx.URL()
+    if url.userinfo:
+        raise InputError(f"The URL for {url.host} holds a password. Give the key on its own, so that it stays secret.")
+    if url.scheme not in ("http", "https") or not url.host or (url.port or 0) > 65535:
+        raise InputError(
+            f"{text.partition('?')[0]!r} is not a URL like http://127.0.0.1:8000. Give the scheme and host."
+        )
+    return url.copy_with(fragment=None)
+
+
+def _proxy_for(url: httpx.URL) -> str | None:
+    if url.host in ("localhost", "::1") or url.host.startswith("127.") or urllib.request.proxy_bypass(url.host):
+        return None
+    return urllib.request.getproxies().get(url.scheme)
+
+
+def _backoff(tries: int) -> float:
+    return 0.1 * 2.0 ** min(tries, 8) * _jitter.uniform(0.5, 1.0)
+
+
+def _retry_after(response: httpx.Response) -> float:
+    seconds = response.headers.get("retry-after", "")
+    return min(float(seconds), _MAX_PAUSE_SECONDS) if seconds.isascii() and seconds.isdigit() else 0.0

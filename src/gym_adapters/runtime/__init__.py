@@ -1,0 +1,1 @@
+"""Environments, agents and the loop that runs them."""

@@ -1,0 +1,56 @@
+"""The loop between the model and the environment."""
+
+import inspect
+from typing import Any, ClassVar
+
+from gym_adapters.runtime.declarations import refuse_near_misses
+from gym_adapters.runtime.episode import Episode
+from gym_core import DeclarationError
+from gym_core.checkpoint.declarations import AGENT_MODES, declared
+from gym_core.conversation import Addition
+
+
+class Agent:
+    """One `async def run(self, episode)`. Each attempt gets an instance of its own.
+
+    Declare `checkpoint_mode = "exported"` if the loop repeats itself when it is given the same replies.
+    It then continues from the saved state, with no other code.
+    """
+
+    checkpoint_mode: ClassVar[str] = "restart_only"
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        refuse_near_misses(cls, ("checkpoint_mode",))
+        declared(f"{cls.__name__}.checkpoint_mode", cls.checkpoint_mode, AGENT_MODES)
+        if not inspect.iscoroutinefunction(cls.run):
+            raise DeclarationError(f"{cls.__name__}.run must be an `async def`.")
+
+    async def run(self, episode: Episode) -> Addition:
+        """Play the episode and return the conversation to score, or just the final answer as a string.
+
+        This default is the stock loop: it runs the model's tool calls until there are none, or plays a
+        text game until it is over.
+        """
+        conversation = episode.input
+        while True:
+            response = await episode.model(conversation)
+            conversation += response.output
+            cut_short = response["incomplete_details"] is not None
+            if response.tool_calls:
+                if cut_short:
+                    return conversation
+                for call in response.tool_calls:
+                    conversation += await episode.answer(call)
+            # Games cap replies at a few tokens, so a reply that was cut short is still a move.
+            elif episode.is_game and response.truncated != "context_length":
+                observation, done = await episode.respond(response.output_text)
+                conversation += observation or ()
+                if done:
+                    return conversation
+            else:
+                return conversation
+
+
+class StockAgent(Agent):
+    checkpoint_mode = "exported"

@@ -1,0 +1,153 @@
+"""The steps of one attempt: what each is called in the journal, and how it runs."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+import anyio
+from attrs import evolve
+
+from gym_adapters.runtime.session import Session, SessionStep
+from gym_adapters.runtime.settings import Settings
+from gym_adapters.runtime.steps import Steps
+from gym_adapters.threads import call
+from gym_adapters.tracebacks import describe
+from gym_core import Conversation, EpisodeId, FailureKind, ModelRequest, Response, SetupError
+from gym_core.conversation import Addition
+from gym_core.errors import did_you_mean
+from gym_core.identity import derive_seed, digest
+from gym_core.rollout.journal import Step, StepKind
+from gym_core.rollout.outcome import StepFailed, split_rollout_id
+from gym_core.rollout.task import Task, checked_settings
+from gym_core.rollout.transcript import Transcript
+from gym_core.strict_json import JsonObject
+
+
+class AttemptRun:
+    def __init__(
+        self,
+        settings: Settings,
+        episode_id: EpisodeId,
+        task: Task,
+        session: Session,
+        steps: Steps,
+        *,
+        resamples: int,
+        saves_state: bool,
+    ) -> None:
+        self.id = episode_id
+        self.task = task
+        self.environment = settings.environment
+        self.params = task.params | settings.sampling
+        if settings.environment.tools and not self.params.get("tools"):
+            self.params["tools"] = settings.environment.tools
+        self.transcript = Transcript(task, self.params)
+        self.loop_scope = anyio.CancelScope()
+        self.over_limit: Conversation | None = None
+        """The conversation of the model call that `max_steps` refused."""
+        self._settings = settings
+        self._session = session
+        self._steps = steps
+        self._resamples = resamples
+        self._saves_state = saves_state
+        self._params_digest = digest(self.params)
+        self._model_calls = 0
+        self._judge_failure: StepFailed | SetupError | None = None
+
+    async def seed(self) -> str | None:
+        opening: str | None = await self._session_step(StepKind.SEED, "seed", self._session.seed)
+        return opening
+
+    async def call_tool(self, name: str, arguments: JsonObject) -> str:
+        output: str = await self._session_step(
+            StepKind.TOOL, f"The tool {name}", self._session.call_tool, name, arguments
+        )
+        return output
+
+    async def respond(self, message: str) -> tuple[str, bool]:
+        observation, done = await self._session_step(StepKind.RESPOND, "respond", self._session.respond, message)
+        if done:
+            self.transcript.note_game_over()
+        return observation, done
+
+    async def verify(self, response: Response, finish: Callable[[JsonObject], None]) -> None:
+        async def perform(step: Step) -> None:
+            finish(self.transcript.result(response, await self._in_session(step, self._session.verify, response)))
+
+        await self._steps.last("verify", self.environment.verify_step_type, perform)
+
+    async def call_model(self, conversation: Conversation, params: JsonObject) -> Response:
+        if self._model_calls == self._settings.max_steps:
+            self.over_limit = self.over_limit or conversation
+            self.loop_scope.cancel()
+            await anyio.sleep_forever()
+        self._model_calls += 1
+
+        async def perform(step: Step) -> tuple[Response, None]:
+            request = ModelRequest(conversation, params, self._seed_of(step), self.id.rollout_id, self._key_of(step))
+            reply = await self._settings.engine.generate(request)
+            return Response.of(reply, digest(request.seed)), None
+
+        request_digest = digest(conversation.digest, self._params_digest if params is self.params else digest(params))
+        stored, was_saved = await self._steps.take(StepKind.MODEL, request_digest, "The model call", perform)
+        response = Response(stored)
+        turns = self._settings.turns
+        if was_saved:
+            turns.reused_turns += 1
+            turns.reused_tokens += response["usage"]["output_tokens"]
+        else:
+            turns.new_turns += 1
+        self.transcript.add(response)
+        return response
+
+    async def own_step(self, name: str, function: Callable[..., Any], args: Sequence[Any]) -> Any:
+        async def perform(step: Step) -> tuple[Any, None]:
+            return await call(function, *args), None
+
+        return (await self._steps.take(StepKind.AGENT, digest(name, args), f"The step {name}", perform))[0]
+
+    async def _session_step(self, kind: StepKind, label: str, method: Callable[..., Awaitable[Any]], *args: Any) -> Any:
+        async def perform(step: Step) -> tuple[Any, bytes | None]:
+            reply = await self._in_session(step, method, *args)
+            return reply, await self._session.export() if self._saves_state else None
+
+        return (await self._steps.take(kind, digest(*args), label, perform))[0]
+
+    async def _in_session(self, step: Step, method: Callable[..., Awaitable[Any]], *args: Any) -> Any:
+        rng_parts = (self._settings.seed, split_rollout_id(self.id.rollout_id)[0], self._steps.session_steps)
+
+        async def judge(name: str, prompt: Addition, **params: Any) -> str:
+            request = ModelRequest(Conversation(prompt), checked_settings(params), rollout_id=self.id.rollout_id)
+            return await self._judge(
+                name, evolve(request, seed=derive_seed(self._seed_of(step), request.conversation.digest))
+            )
+
+        try:
+            return await method(SessionStep(rng_parts, self._key_of(step), judge), *args)
+        finally:
+            if self._judge_failure:  # Even if the author caught it: a judge that is down must not become a 0.
+                raise self._judge_failure
+
+    async def _judge(self, name: str, request: ModelRequest) -> str:
+        judges = self._settings.judges
+        try:
+            if name not in judges:
+                raise SetupError(
+                    f"The environment asks for a judge named {name!r}, and none was given "
+                    f"(judges= or --judge).{did_you_mean(name, judges)}"
+                )
+            reply = await judges[name].generate(request)
+            if reply.incomplete == "context_length":
+                raise ValueError("the prompt does not fit in its context")
+        except SetupError as error:
+            self._judge_failure = error
+        except Exception as error:
+            self._judge_failure = StepFailed(FailureKind.JUDGE_FAILED, f"The judge {name} failed: {describe(error)}")
+        else:
+            return Response.of(reply, "judge").output_text
+        raise self._judge_failure
+
+    def _seed_of(self, step: Step) -> int:
+        return derive_seed(self._settings.seed, self.id.rollout_id, self._resamples, step.key)
+
+    def _key_of(self, step: Step) -> str:
+        return digest(self._settings.run_id, self.id.rollout_id, self._resamples, step.key)

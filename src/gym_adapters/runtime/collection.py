@@ -1,0 +1,130 @@
+"""A file of rows in, files of results out: what `gym eval run` does with `Rollouts`."""
+
+import hashlib
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from attrs import define, field
+
+from gym_adapters.engines.base import Engine
+from gym_adapters.runtime.remote import ResourcesServer
+from gym_adapters.runtime.resources import Resources
+from gym_adapters.runtime.rollouts import Rollouts, environment_of
+from gym_adapters.storage.outputs import Outputs
+from gym_adapters.tasks import background_tasks
+from gym_adapters.threads import in_thread
+from gym_adapters.workspace.rows import check_rows, read_rows
+from gym_core import InputError, strict_json
+from gym_core.rollout.task import Task
+from gym_core.strict_json import JsonObject
+
+_log = logging.getLogger(__name__)
+
+_SUBMITTERS = 32  # Their submissions share commits, so a slow disk does not hold back the start of rollouts.
+
+
+@define(kw_only=True)
+class Collection:
+    environment: type[Resources] | ResourcesServer
+    engine: Engine
+    input: Path
+    outputs: Outputs
+    limit: int | None = None
+    repeats: int = 1
+    overwrite: bool = False
+    bind: Mapping[str, Any] = field(factory=dict)
+    options: Mapping[str, Any] = field(factory=dict)
+    """Further arguments of `Rollouts`."""
+
+    total: int = field(default=0, init=False)
+    ended_earlier: int = field(default=0, init=False)
+
+    async def run(self, on_start: Callable[[Rollouts], None]) -> None:
+        """Run to the end. Nothing is ever acknowledged, so the outputs can always be rebuilt."""
+        self._check_paths()
+        tasks, input_digest = await in_thread(self._check_input)
+        self.total = tasks * self.repeats
+        async with Rollouts(
+            self.environment,
+            self.engine,
+            journal=self.outputs.journal,
+            bind={"input": input_digest, **self.bind},
+            overwrite=self.overwrite,
+            on_outcome=self.outputs.append,
+            **self.options,
+        ) as rollouts:
+            self._check_not_shrunk(rollouts)
+            if rollouts.allowed_changes:
+                await self._drop_changed_rows(rollouts)
+            await self.outputs.rebuild(rollouts.outcomes(), keep_foreign_rows=not self.overwrite)
+            self.ended_earlier = rollouts.progress.finished + rollouts.progress.failed
+            on_start(rollouts)
+            await self._submit_all(rollouts)
+            await rollouts.wait_until_idle()
+            self.outputs.write_metrics(
+                {"allowed_changes": rollouts.allowed_changes} if rollouts.allowed_changes else {}
+            )
+
+    def _check_paths(self) -> None:
+        results = self.outputs.results
+        if results.exists() and not results.is_file():
+            raise InputError(f"{results} is not a regular file. Name a file for the results, such as out.jsonl.")
+        if any(
+            path.exists() and self.input.exists() and path.samefile(self.input) for path in self.outputs.paths.values()
+        ):
+            raise InputError(f"The run would write over its input {self.input}. Choose another output.")
+        if results.exists() and results.stat().st_size and not self.outputs.journal.exists() and not self.overwrite:
+            raise InputError(
+                f"{results} exists, but its journal {self.outputs.journal} does not, so the run cannot continue. "
+                "Choose another output, or start again with --overwrite."
+            )
+
+    def _check_input(self) -> tuple[int, str]:
+        """How many tasks will run, and a digest of what the rows mean, whatever their encoding."""
+        environment, content = environment_of(self.environment), hashlib.sha256()
+
+        def check(row: Any) -> None:
+            environment.check(Task.from_row(row))
+            content.update(strict_json.dumps(row, sort_keys=True))
+
+        count = check_rows(self.input, check)
+        return min(count, self.limit or count), content.hexdigest()[:12]
+
+    def _check_not_shrunk(self, rollouts: Rollouts) -> None:
+        submitted = rollouts.submitted()
+        tasks, repeats = max(map(int, submitted), default=-1) + 1, max(submitted.values(), default=0)
+        for flag, now, was in (("--limit", self.limit or tasks, tasks), ("--num-repeats", self.repeats, repeats)):
+            if now < was:
+                raise InputError(
+                    f"{flag} is {now}, but this run has already reached {was}. It can grow but not shrink: "
+                    "raise it, or start again with --overwrite."
+                )
+
+    async def _drop_changed_rows(self, rollouts: Rollouts) -> None:
+        stale = set(rollouts.submitted()) - {
+            group_id for group_id, row in self._rows() if rollouts.holds(group_id, row)
+        }
+        if stale:
+            _log.warning("%d rows were changed or removed, so their rollouts are dropped.", len(stale))
+            await rollouts.cancel(*stale)
+
+    async def _submit_all(self, rollouts: Rollouts) -> None:
+        submitted = rollouts.submitted()
+        rows = ((group_id, row) for group_id, row in self._rows() if submitted.get(group_id) != self.repeats)
+
+        async def submit_in_turn() -> None:
+            while True:
+                await rollouts.wait_for_room()
+                if (entry := next(rows, None)) is None:
+                    return
+                await rollouts.submit(entry[1], size=self.repeats, group_id=entry[0])
+
+        async with background_tasks(wait=True) as tasks:
+            for _ in range(_SUBMITTERS):
+                tasks.start_soon(submit_in_turn)
+
+    def _rows(self) -> Iterator[tuple[str, JsonObject]]:
+        return ((str(index), row) for index, (_, row) in enumerate(islice(read_rows(self.input), self.limit)))

@@ -1,0 +1,55 @@
+"""Everything an agent can do. Each call is a step, and so survives a kill."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from gym_adapters.runtime.attempt import AttemptRun
+from gym_adapters.runtime.tools import error_output
+from gym_core import Conversation, Response, items
+from gym_core.conversation import Addition
+from gym_core.rollout.task import checked_settings
+from gym_core.strict_json import JsonObject
+
+
+class Episode:
+    """One attempt at one task, as its agent sees it. Calls may run in parallel.
+
+    A step that fails ends the attempt, whatever the agent catches.
+    """
+
+    def __init__(self, run: AttemptRun, opening: str | None) -> None:
+        self._run = run
+        self.input = run.task.input + (opening or ())
+        """The row's input, followed by what `seed` returned."""
+        self.task: JsonObject = run.task.fields
+        """The row's own fields."""
+        self.rollout_id = run.id.rollout_id
+        self.is_game = run.environment.is_game
+        """Whether the environment answers plain messages."""
+
+    async def model(self, conversation: Addition, **params: Any) -> Response:
+        """Call the policy. `params` are Responses API settings that replace the row's; None removes one."""
+        settings = checked_settings(self._run.params | params) if params else self._run.params
+        return await self._run.call_model(Conversation(conversation), settings)
+
+    async def call_tool(self, name: str, arguments: str | Mapping[str, Any] = "{}") -> str:
+        """Run a tool and return its output. `arguments` may be the model's own JSON text."""
+        parsed = items.parsed_arguments(arguments)
+        if not isinstance(parsed, Mapping):
+            return error_output("Invalid tool call arguments: expected a JSON object.")
+        return await self._run.call_tool(name, dict(parsed))
+
+    async def answer(self, call: items.Item) -> items.Item:
+        """Run one of a response's `tool_calls`, and return the item that holds its output."""
+        return items.function_call_output(call["call_id"], await self.call_tool(call["name"], call["arguments"]))
+
+    async def respond(self, message: str) -> tuple[str, bool]:
+        """Make a move in a text game. Returns the observation, and whether the game is over."""
+        return await self._run.respond(message)
+
+    async def step(self, name: str, function: Callable[..., Any], /, *args: Any) -> Any:
+        """Run `function(*args)` once and save its result: for clocks, random numbers and outside calls.
+
+        The arguments and the result are JSON values. A saved result is reused for the same name and arguments.
+        """
+        return await self._run.own_step(name, function, args)

@@ -1,0 +1,146 @@
+"""A `Resources` class run in this process."""
+
+import copy
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+from anyio import lowlevel
+from pydantic import ValidationError
+from pydantic_core import to_json, to_jsonable_python
+
+from gym_adapters.runtime.resources import Resources, StepContext, declared_model, dump_state, load_state
+from gym_adapters.runtime.session import SessionStep
+from gym_adapters.runtime.tools import ToolError, error_output
+from gym_adapters.threads import call
+from gym_core import DeclarationError, EpisodeId, Response, StepType, strict_json
+from gym_core.checkpoint.declarations import CheckpointMode
+from gym_core.rollout.outcome import verdict_from
+from gym_core.rollout.task import Task
+from gym_core.strict_json import JsonObject
+
+
+class LocalEnvironment:
+    def __init__(self, resources: type[Resources]) -> None:
+        if not (isinstance(resources, type) and issubclass(resources, Resources)):
+            raise DeclarationError(f"{resources!r:.100} is not a subclass of Resources. Pass the class itself.")
+        self.resources = resources
+        self.name = resources.__name__
+        self.tools = [tool.schema for tool in resources._gym_tools.values()]
+        self.is_game = hasattr(resources, "respond")
+        self.verify_step_type = StepType(resources.checkpoint_verify)
+        self.mode = CheckpointMode(resources.checkpoint_mode)
+        self.task_model = declared_model(resources, "task")
+        self.state_model = declared_model(resources, "state")
+        self.has_state_hooks = hasattr(resources, "export_state")
+        if fault := self._fault():
+            raise DeclarationError(f"{self.name} {fault}.")
+
+    def check(self, task: Task) -> None:
+        if self.task_model:
+            task.typed(self.task_model)
+
+    def session(self, episode_id: EpisodeId, task: Task) -> "LocalSession":
+        return LocalSession(self, task)
+
+    async def open(self) -> Mapping[str, Any]:
+        return {"environment": self.name}
+
+    async def aclose(self) -> None:
+        return
+
+    def _fault(self) -> str | None:
+        """What an intermediate base class may leave open, but a class in use may not."""
+        if not hasattr(self.resources, "verify"):
+            return "has no verify(self, response) method. Add one that returns the reward"
+        if self.has_state_hooks != hasattr(self.resources, "restore_state"):
+            return "must define both export_state and restore_state, or neither"
+        has_state = self.state_model or self.has_state_hooks
+        if self.mode is CheckpointMode.EXPORTED and not has_state:
+            return 'is "exported" but has nothing to save. Annotate `state` with a pydantic model, or use "stateless"'
+        if self.mode is CheckpointMode.STATELESS and has_state:
+            return 'is "stateless" but declares state, which a recovery would lose. Use "exported"'
+        return None
+
+
+class LocalSession:
+    def __init__(self, environment: LocalEnvironment, task: Task) -> None:
+        self._environment = environment
+        self._task = task
+
+    @cached_property
+    def _instance(self) -> Any:
+        """Made by the first step, so that a failing constructor fails that step."""
+        instance, environment = self._environment.resources(), self._environment
+        task_model = environment.task_model
+        instance.task = self._task.typed(task_model) if task_model else copy.deepcopy(self._task.fields)
+        if hasattr(type(instance), "state") and "state" not in vars(instance):
+            instance.state = copy.deepcopy(instance.state)  # A default on the class must not be shared.
+        elif environment.state_model and "state" not in vars(instance):
+            with suppress(ValidationError):  # With required fields, seed() makes it.
+                instance.state = environment.state_model()
+        return instance
+
+    async def seed(self, step: SessionStep) -> str | None:
+        opening = await self._call(step, "seed") if hasattr(self._instance, "seed") else None
+        if not isinstance(opening, str | None):
+            raise TypeError(f"seed() must return a string or None, not {opening!r:.100}")
+        return opening
+
+    async def call_tool(self, step: SessionStep, name: str, arguments: JsonObject) -> str:
+        tools = self._environment.resources._gym_tools
+        if name not in tools:
+            return error_output(f"Unknown tool {name!r}. The tools are: {', '.join(tools) or 'none'}.")
+        try:
+            result = await self._call(step, name, **tools[name].keywords(arguments))
+        except ToolError as error:
+            return error_output(str(error))
+        return result if isinstance(result, str) else to_json(result, fallback=_plain).decode()
+
+    async def respond(self, step: SessionStep, message: str) -> tuple[str, bool]:
+        match await self._call(step, "respond", message):
+            case (str() as observation, done):
+                return observation, bool(done)
+            case other:
+                raise TypeError(f"respond() must return (observation text, done), not {other!r:.100}")
+
+    async def verify(self, step: SessionStep, response: Response) -> JsonObject:
+        own_copy = Response(strict_json.loads(strict_json.dumps(response)))
+        verdict: JsonObject = to_jsonable_python(
+            verdict_from(await self._call(step, "verify", own_copy)), fallback=_plain
+        )
+        return verdict
+
+    async def export(self) -> bytes | None:
+        environment = self._environment
+        if environment.mode is not CheckpointMode.EXPORTED:
+            return b"null" if environment.mode is CheckpointMode.STATELESS else None
+        if environment.has_state_hooks:
+            return strict_json.dumps(await call(self._instance.export_state))
+        assert environment.state_model
+        return dump_state(getattr(self._instance, "state", None), environment.state_model)
+
+    async def restore(self, state: bytes) -> None:
+        environment = self._environment
+        if environment.mode is CheckpointMode.RESTART_ONLY:
+            raise TypeError('the class is now "restart_only"')
+        if environment.has_state_hooks:
+            await call(self._instance.restore_state, strict_json.loads(state))
+        elif environment.state_model:
+            self._instance.state = load_state(state, environment.state_model)
+
+    async def close(self) -> None:
+        if "_instance" in vars(self) and hasattr(self._instance, "close"):
+            await call(self._instance.close)
+
+    async def _call(self, step: SessionStep, method: str, /, *args: Any, **kwargs: Any) -> Any:
+        context = StepContext(step.rng_parts, step.idempotency_key, step.judge, lowlevel.current_token())
+        self._instance._gym_step = context
+        return await call(getattr(self._instance, method), *args, **kwargs)
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "tolist"):  # NumPy and torch values.
+        return value.tolist()
+    raise TypeError(f"a {type(value).__name__} cannot be sent as JSON; return plain values")

@@ -1,0 +1,131 @@
+"""The class that environment authors extend."""
+
+import inspect
+import random
+import sys
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any, ClassVar
+
+from anyio import from_thread, lowlevel
+from attrs import define
+from pydantic import BaseModel
+from pydantic_core import to_json
+
+from gym_adapters.runtime.declarations import refuse_near_misses
+from gym_adapters.runtime.tools import Tool, is_tool
+from gym_core import DeclarationError, GymError, StepType
+from gym_core.checkpoint.declarations import CheckpointMode, declared
+from gym_core.conversation import Addition
+from gym_core.identity import derive_seed
+
+
+@define
+class StepContext:
+    """What the runtime lends an instance for one step."""
+
+    rng_parts: tuple[object, ...]
+    idempotency_key: str
+    judge: Callable[..., Awaitable[str]]
+    loop: lowlevel.EventLoopToken
+    rng: random.Random | None = None
+
+
+class Resources:
+    """An environment: its tools, its state and its reward. Each session gets an instance of its own.
+
+    Methods may be `def` or `async def`; one session runs one at a time. Besides tools, a subclass defines:
+
+    * `verify(response)`: the reward, as a number or as a dict with `reward` and further result fields.
+    * `seed()`, optionally: sets the state up. A returned string is shown to the model as a user message.
+    * `respond(message)`, for a text game: the pair `(observation, done)` for a plain assistant message.
+    * `close()`, optionally: runs when the session ends, however it ends.
+    * `export_state()` and `restore_state(saved)`, for state outside the process: JSON out, the same JSON in.
+    """
+
+    checkpoint_mode: ClassVar[str] = "restart_only"
+    checkpoint_verify: ClassVar[str] = "wait"
+
+    task: Any
+    """Annotate it with a pydantic model of the row's own fields. Otherwise it is a dict of them."""
+    state: Any
+    """Annotate it with a pydantic model. With `checkpoint_mode = "exported"` it is saved after each step."""
+
+    _gym_tools: ClassVar[dict[str, Tool]] = {}
+    _gym_step: StepContext | None = None
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        refuse_near_misses(cls, ("checkpoint_mode", "checkpoint_verify"))
+        declared(f"{cls.__name__}.checkpoint_mode", cls.checkpoint_mode, CheckpointMode)
+        declared(f"{cls.__name__}.checkpoint_verify", cls.checkpoint_verify, StepType)
+        names = dict.fromkeys(name for base in reversed(cls.__mro__) for name, m in vars(base).items() if is_tool(m))
+        for name in names:
+            if name in RESERVED_NAMES or hasattr(Resources, name):
+                raise DeclarationError(f"{cls.__name__}.{name} cannot be a tool: the name is taken. Rename it.")
+        cls._gym_tools = {name: Tool.from_method(name, getattr(cls, name)) for name in names if getattr(cls, name)}
+
+    @property
+    def rng(self) -> random.Random:
+        """Random numbers that a repeated step draws again, and that all members of a group share."""
+        step = self._gym_current()
+        step.rng = step.rng or random.Random(derive_seed(*step.rng_parts))
+        return step.rng
+
+    @property
+    def idempotency_key(self) -> str:
+        """Names this step in every attempt. Pass it to outside services: a step cut by a kill runs twice."""
+        return self._gym_current().idempotency_key
+
+    async def judge(self, name: str, prompt: Addition, **params: Any) -> str:
+        """Ask the judge model called `name`. If it fails, so does this step, with no reward."""
+        return await self._gym_current().judge(name, prompt, **params)
+
+    def judge_sync(self, name: str, prompt: Addition, **params: Any) -> str:
+        """`judge`, for methods that are not async."""
+        return from_thread.run(partial(self.judge, name, prompt, **params), token=self._gym_current().loop)
+
+    def _gym_current(self) -> StepContext:
+        if self._gym_step is None:
+            raise GymError("rng, idempotency_key and judge work inside seed, tools, respond and verify, not before.")
+        return self._gym_step
+
+
+HOOKS = ("seed", "respond", "verify", "close", "export_state", "restore_state")
+RESERVED_NAMES = (*HOOKS, "task", "state", "seed_session", "close_session", "aggregate_metrics", "mcp")
+
+
+def declared_model(cls: type[Resources], attribute: str) -> type[BaseModel] | None:
+    """The pydantic model that `cls` annotates `task` or `state` with."""
+    owner = next(base for base in cls.__mro__ if attribute in inspect.get_annotations(base))
+    hint = inspect.get_annotations(owner)[attribute]
+    if owner is Resources:
+        return None
+    if isinstance(hint, str):  # Postponed annotations. Others on the class may not resolve, so only this one is.
+        hint = vars(owner).get(hint) or getattr(sys.modules.get(owner.__module__), hint, hint)
+    if not (isinstance(hint, type) and issubclass(hint, BaseModel)):
+        raise DeclarationError(
+            f"{cls.__name__}.{attribute} is annotated with {hint!r}. Use a pydantic model defined at module level."
+        )
+    return hint
+
+
+def dump_state(state: object, model: type[BaseModel]) -> bytes:
+    """`state` as JSON, checked to come back the same: a difference would change the rollout after a recovery."""
+    if not isinstance(state, model):
+        raise TypeError(f"self.state must be a {model.__name__}, not {type(state).__name__}; set it in seed()")
+    saved = to_json(state.model_dump(round_trip=True, warnings=False), inf_nan_mode="constants")
+    restored = load_state(saved, model)
+    if restored != state:
+        before, after = (vars(each) | (each.__pydantic_private__ or {}) for each in (state, restored))
+        for name, value in before.items():
+            if value != after.get(name) and repr(value) != repr(after.get(name)):  # NaN differs from itself.
+                raise TypeError(
+                    f"state.{name} is {value!r:.100} but would be restored as {after.get(name)!r:.100}; "
+                    "make it a field with an exact type"
+                )
+    return saved
+
+
+def load_state(saved: bytes, model: type[BaseModel]) -> BaseModel:
+    return model.model_validate_json(saved, by_alias=False, by_name=True)

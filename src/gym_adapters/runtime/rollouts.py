@@ -1,0 +1,323 @@
+"""The entry point for trainers: submit groups of rollouts, take them when they end, acknowledge them."""
+
+import os
+import uuid
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Self, get_args
+
+import anyio
+from attrs import asdict, frozen
+
+from gym_adapters.engines.base import Engine
+from gym_adapters.runtime.agent import Agent, StockAgent
+from gym_adapters.runtime.local import LocalEnvironment
+from gym_adapters.runtime.remote import ResourcesServer
+from gym_adapters.runtime.resources import Resources
+from gym_adapters.runtime.runner import Runner
+from gym_adapters.runtime.session import Environment
+from gym_adapters.runtime.settings import Settings
+from gym_adapters.storage.store import Store
+from gym_adapters.tasks import Signal, background_tasks
+from gym_core import DeclarationError, Group, GymError, InputError, Outcome, strict_json
+from gym_core.rollout import binding, groups, journal
+from gym_core.rollout.binding import Binding
+from gym_core.rollout.groups import Groups
+from gym_core.rollout.journal import Journal, RetryFailed
+from gym_core.rollout.task import Task, checked_settings
+from gym_core.strict_json import JsonObject
+
+_STATUS_SECONDS = 1.0
+
+
+@frozen
+class Progress:
+    """Unacknowledged rollouts by where they stand, and the model calls that this process made or was spared."""
+
+    waiting: int
+    running: int
+    finished: int
+    failed: int
+    new_turns: int
+    reused_turns: int
+    reused_tokens: int
+
+
+class Rollouts:
+    """Runs rollouts in this process and saves every step. Use it with `async with`.
+
+    Opened on an existing journal, it continues what was unfinished and offers again what was not acknowledged.
+    Nothing runs before the first `submit`, `take` or wait. docs/rollouts.md describes the arguments.
+    """
+
+    def __init__(
+        self,
+        environment: type[Resources] | ResourcesServer,
+        engine: Engine,
+        *,
+        journal: str | os.PathLike[str] | None,
+        agent: type[Agent] = StockAgent,
+        judges: Mapping[str, Engine] | None = None,
+        sampling: Mapping[str, Any] | None = None,
+        seed: int = 0,
+        concurrency: int = 64,
+        max_steps: int | None = None,
+        step_timeout: float = 600.0,
+        stop_timeout: float = 15.0,
+        max_attempts: int = 3,
+        retry_failed: RetryFailed | None = None,
+        bind: Mapping[str, Any] | None = None,
+        allow_changes: bool = False,
+        overwrite: bool = False,
+        on_outcome: Callable[[Outcome], None] | None = None,
+    ) -> None:
+        _check_positive(
+            concurrency=concurrency, max_attempts=max_attempts, max_steps=1 if max_steps is None else max_steps
+        )
+        _check_positive(step_timeout=step_timeout, stop_timeout=stop_timeout)
+        if retry_failed not in (None, *get_args(RetryFailed)):
+            raise InputError(f"retry_failed is {retry_failed!r}; it must be 'resume', 'resample' or None.")
+        if not (isinstance(agent, type) and issubclass(agent, Agent)):
+            raise DeclarationError(f"{agent!r:.100} is not a subclass of Agent. Pass the class itself.")
+        for each in (engine, *(judges or {}).values()):
+            if isinstance(each, type) or not all(hasattr(each, name) for name in ("generate", "open", "aclose")):
+                raise DeclarationError(f"{each!r:.100} is not an engine. Pass an instance of a subclass of Engine.")
+        self._settings = Settings(
+            environment_of(environment),
+            engine,
+            judges or {},
+            checked_settings(sampling or {}),
+            seed,
+            max_steps,
+            step_timeout,
+        )
+        self._path = None if journal is None else Path(journal)
+        self._agent, self._concurrency, self._max_attempts = agent, concurrency, max_attempts
+        self._stop_timeout, self._retry_failed, self._on_outcome = stop_timeout, retry_failed, on_outcome
+        self._bind, self._allow_changes, self._overwrite = dict(bind or {}), allow_changes, overwrite
+        self._groups = Groups()
+        self._runners: dict[str, Runner] = {}
+        self._busy = 0  # Runners, including cancelled ones that are still closing their sessions.
+        self._changed = Signal()
+        self._error: Exception | None = GymError(
+            "Rollouts is not open. Use it as `async with Rollouts(...) as rollouts`."
+        )
+        self._error_seen = False
+        self._context = self._opened()
+
+    async def __aenter__(self) -> Self:
+        if self._settings.run_id:
+            raise GymError("A Rollouts opens once. Make a new one on the same journal to continue.")
+        await self._context.__aenter__()
+        return self
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> bool | None:
+        return await self._context.__aexit__(kind, error, traceback)
+
+    async def submit(self, row: Mapping[str, Any], *, size: int = 1, group_id: str | None = None) -> str:
+        """Queue `size` rollouts of one task, and return the group's id once that is durable.
+
+        Submitting the same row under the same `group_id` again adds nothing, so it is safe after a crash.
+        """
+        self._check_usable()
+        try:
+            stored = strict_json.loads(strict_json.dumps(row))
+        except (TypeError, ValueError) as error:
+            raise InputError(f"A row must hold only JSON values: {error}.") from None
+        self._settings.environment.check(Task.from_row(stored))
+        group_id, changes = self._groups.submit(stored, size, group_id)
+        commit = self._store.write(changes)
+        self._dispatch()
+        await commit.wait()
+        return group_id
+
+    async def take(self, count: int = 1) -> list[Group]:
+        """Wait for `count` groups to end. Fewer come back, or none, only when nothing else is waiting or running."""
+        _check_positive(count=count)
+        await self._wait_until(lambda: self._groups.ready >= count or self._groups.idle)
+        group_ids = self._groups.take(count)
+        try:
+            taken = [await self._load(group_id) for group_id in group_ids]
+        except BaseException:
+            self._groups.offer_again(group_ids)
+            self._changed.notify()
+            raise
+        return [group for group in taken if group]
+
+    async def acknowledge(self, *taken: Group | str) -> None:
+        """Discard groups that were used. Until then they are offered again each time the journal is opened."""
+        for group in taken:
+            self._groups.check_ended(_id_of(group))
+        await self.cancel(*taken)
+
+    async def cancel(self, *unwanted: Group | str) -> None:
+        """Stop groups and discard what they saved. Their sessions are closed."""
+        self._check_usable()
+        changes = []
+        for group_id in map(_id_of, unwanted):
+            for rollout_id in self._groups.members(group_id):
+                if runner := self._runners.pop(rollout_id, None):
+                    runner.fence()
+            changes += self._groups.discard(group_id)
+        self._changed.notify()
+        await self._store.write(changes).wait()
+
+    async def wait_for_room(self) -> None:
+        """Wait until no rollout is queued. Call it before each `submit` to stream a long list of tasks."""
+        await self._wait_until(lambda: not self._groups.counts.waiting)
+
+    async def wait_until_idle(self) -> None:
+        """Wait until every submitted rollout has ended."""
+        await self._wait_until(lambda: self._groups.idle)
+
+    async def outcomes(self) -> AsyncIterator[Outcome]:
+        """Every ended rollout that was not acknowledged, whether or not its group has ended."""
+        self._check_usable()
+        async for owner, body in self._store.scan(journal.OUTCOME):
+            yield Outcome.from_bytes(journal.rollout_of(owner), body)
+
+    def submitted(self) -> dict[str, int]:
+        """The id and size of each group that was neither acknowledged nor cancelled."""
+        return self._groups.sizes()
+
+    def holds(self, group_id: str, row: Mapping[str, Any]) -> bool:
+        """Whether this row was submitted under this id."""
+        return self._groups.holds(group_id, dict(row))
+
+    @property
+    def allowed_changes(self) -> list[JsonObject]:
+        """Every setting that `allow_changes` has let change in this journal, with its old and new value."""
+        return list(self._binding.allowed_changes)
+
+    @property
+    def progress(self) -> Progress:
+        return Progress(**asdict(self._groups.counts), **asdict(self._settings.turns))
+
+    @asynccontextmanager
+    async def _opened(self) -> AsyncIterator[None]:
+        async with AsyncExitStack() as stack:
+            # The journal comes first, so that a second process is refused before it loads a model.
+            self._store = await stack.enter_async_context(Store.open(self._path, replace_damaged=self._overwrite))
+            await self._bind_journal(await self._open_parts(stack))
+            await self._load_groups()
+            self._tasks = await stack.enter_async_context(background_tasks())
+            self._tasks.start_soon(self._publish_status)
+            self._error = None
+            try:
+                yield
+            finally:
+                await self._settings.shutdown.drain(self._stop_timeout)
+                self._tasks.cancel_scope.cancel()
+        unseen = None if self._error_seen else self._error
+        self._error = GymError("Rollouts is closed. Open a new one on the same journal to continue.")
+        if unseen:
+            raise unseen
+
+    async def _open_parts(self, stack: AsyncExitStack) -> JsonObject:
+        """Open the environment and the engines, and return all that the journal is bound to."""
+        settings = self._settings
+        bound = {"seed": settings.seed, "agent": self._agent.__name__, "max_steps": settings.max_steps}
+        parts: list[tuple[str, Environment | Engine]] = [("", settings.environment), ("", settings.engine)]
+        for prefix, part in parts + [(f"judge {name} ", judge) for name, judge in settings.judges.items()]:
+            stack.push_async_callback(part.aclose)
+            bound |= {prefix + key: value for key, value in (await part.open() or {}).items()}
+        return bound | settings.sampling | self._bind
+
+    async def _bind_journal(self, bound: JsonObject) -> None:
+        if self._overwrite:
+            await self._store.clear()
+        stored = (await self._store.read(binding.OWNER)).get(binding.SLOT)
+        self._binding = Binding.bind(stored, bound, run_id=uuid.uuid4().hex, allow_changes=self._allow_changes)
+        self._settings.run_id = self._binding.run_id
+        await self._store.write([self._binding.record()]).wait()
+
+    async def _load_groups(self) -> None:
+        self._groups, retried = Groups.load(
+            (await self._store.read(groups.COUNTER_OWNER)).get(groups.COUNTER),
+            [record async for record in self._store.scan(groups.GROUP)],
+            [record async for record in self._store.scan(journal.HEAD)],
+            self._retry_failed,
+        )
+        for rollout_id in retried:
+            failed = Journal(rollout_id, await self._store.read(journal.owner_of(rollout_id)))
+            self._store.write(failed.reopen(self._retry_failed))
+
+    async def _load(self, group_id: str) -> Group | None:
+        """None if the group was cancelled meanwhile."""
+        members = self._groups.members(group_id)
+        row = (await self._store.read(groups.owner_of(group_id))).get(groups.ROW)
+        outcomes = []
+        for rollout_id in members:
+            if body := (await self._store.read(journal.owner_of(rollout_id))).get(journal.OUTCOME):
+                outcomes.append(Outcome.from_bytes(rollout_id, body))
+        return (
+            Group(group_id, strict_json.loads(row), tuple(outcomes)) if row and len(outcomes) == len(members) else None
+        )
+
+    def _dispatch(self) -> None:
+        while self._groups.counts.waiting and self._busy < self._concurrency:
+            if self._error or self._settings.shutdown.begun:
+                return
+            rollout_id = self._groups.start_next()
+            runner = Runner(self._settings, self._store, rollout_id, self._agent, self._max_attempts)
+            self._runners[rollout_id] = runner
+            self._busy += 1
+            self._tasks.start_soon(self._run, rollout_id, runner)
+            self._changed.notify()
+
+    async def _run(self, rollout_id: str, runner: Runner) -> None:
+        try:
+            try:
+                await runner.run()
+            finally:
+                if not runner.fenced:
+                    del self._runners[rollout_id]
+                    if runner.outcome:
+                        self._groups.end(runner.outcome)
+                        if self._on_outcome:
+                            self._on_outcome(runner.outcome)
+        except Exception as error:
+            self._error = self._error or error
+            for other in self._runners.values():
+                other.stop()
+        finally:
+            self._busy -= 1
+            self._dispatch()
+            self._changed.notify()
+
+    async def _wait_until(self, condition: Callable[[], object]) -> None:
+        self._check_usable()
+        self._dispatch()
+        await self._changed.until(lambda: self._error or condition())
+        self._check_usable()
+
+    def _check_usable(self) -> None:
+        if self._error:
+            self._error_seen = bool(self._settings.run_id)
+            raise self._error
+
+    async def _publish_status(self) -> None:
+        while True:
+            await anyio.sleep(_STATUS_SECONDS)
+            await self._store.publish(asdict(self.progress))
+
+
+def environment_of(given: type[Resources] | ResourcesServer) -> Environment:
+    return given if isinstance(given, ResourcesServer) else LocalEnvironment(given)
+
+
+def _id_of(group: Group | str) -> str:
+    if not isinstance(group, Group | str):
+        raise InputError(f"Expected a Group or its id, not {group!r:.60}. For a list of them, write *groups.")
+    return group if isinstance(group, str) else group.id
+
+
+def _check_positive(**numbers: object) -> None:
+    for name, number in numbers.items():
+        kinds, wanted = ((int, float), "number of seconds") if name.endswith("timeout") else ((int,), "whole number")
+        if not (isinstance(number, kinds) and number > 0):
+            raise InputError(f"{name} must be a {wanted} above 0, not {number!r}.")

@@ -1,0 +1,55 @@
+"""What an episode needs of an environment, wherever that runs."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, Protocol
+
+from attrs import frozen
+
+from gym_core import EpisodeId, Response, StepType
+from gym_core.rollout.task import Task
+from gym_core.strict_json import JsonObject
+
+
+@frozen
+class SessionStep:
+    """Identifies a step to the session that runs it."""
+
+    rng_parts: tuple[object, ...]
+    idempotency_key: str
+    judge: Callable[..., Awaitable[str]]
+
+
+class Session(Protocol):
+    """One attempt's use of an environment. Calls come one at a time; a failure is a `StepFailed` or any exception."""
+
+    async def seed(self, step: SessionStep) -> str | None: ...
+
+    async def call_tool(self, step: SessionStep, name: str, arguments: JsonObject) -> str: ...
+
+    async def respond(self, step: SessionStep, message: str) -> tuple[str, bool]: ...
+
+    async def verify(self, step: SessionStep, response: Response) -> JsonObject: ...
+
+    async def export(self) -> bytes | None:
+        """The state now, or None if it cannot be saved."""
+
+    async def restore(self, state: bytes) -> None: ...
+
+    async def close(self) -> None: ...
+
+
+class Environment(Protocol):
+    name: str
+    tools: list[JsonObject]
+    """Offered to the model when a row lists none."""
+    is_game: bool
+    verify_step_type: StepType
+
+    def check(self, task: Task) -> None:
+        """Raise `InputError` for a task that can never run."""
+
+    def session(self, episode_id: EpisodeId, task: Task) -> Session: ...
+
+    async def open(self) -> Mapping[str, Any]: ...
+
+    async def aclose(self) -> None: ...

@@ -1,0 +1,75 @@
+"""What all the rollouts of one `Rollouts` share."""
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+import anyio
+from attrs import define, field
+
+from gym_adapters.engines.base import Engine
+from gym_adapters.runtime.session import Environment
+from gym_adapters.tasks import Signal
+from gym_core import StepType
+from gym_core.strict_json import JsonObject
+
+
+@define
+class TurnCounts:
+    new_turns: int = 0
+    reused_turns: int = 0
+    reused_tokens: int = 0
+
+
+@define
+class Shutdown:
+    """A planned stop: no step starts, running `wait` steps may finish, and then sessions close."""
+
+    begun: bool = False
+    _wait_steps: int = 0
+    _changed: Signal = field(factory=Signal)
+    _cleanups: set[anyio.CancelScope] = field(factory=set)
+    _cleanup_deadline: float = math.inf
+
+    @contextmanager
+    def running(self, step_type: StepType) -> Iterator[None]:
+        self._wait_steps += step_type is StepType.WAIT
+        try:
+            yield
+        finally:
+            self._wait_steps -= step_type is StepType.WAIT
+            self._changed.notify()
+
+    @contextmanager
+    def cleanup(self, seconds: float) -> Iterator[anyio.CancelScope]:
+        """Shields a block from cancellation, until its own deadline or that of the stop."""
+        deadline = min(anyio.current_time() + seconds, self._cleanup_deadline)
+        with anyio.CancelScope(shield=True, deadline=deadline) as scope:
+            self._cleanups.add(scope)
+            try:
+                yield scope
+            finally:
+                self._cleanups.discard(scope)
+
+    async def drain(self, seconds: float) -> None:
+        """Give running steps two thirds of `seconds`, and cleanups the rest."""
+        self.begun = True
+        self._cleanup_deadline = anyio.current_time() + seconds
+        for scope in self._cleanups:
+            scope.deadline = min(scope.deadline, self._cleanup_deadline)
+        with anyio.move_on_after(seconds * 2 / 3, shield=True):
+            await self._changed.until(lambda: not self._wait_steps)
+
+
+@define
+class Settings:
+    environment: Environment
+    engine: Engine
+    judges: Mapping[str, Engine]
+    sampling: JsonObject
+    seed: int
+    max_steps: int | None
+    step_timeout: float
+    run_id: str = ""
+    turns: TurnCounts = field(factory=TurnCounts)
+    shutdown: Shutdown = field(factory=Shutdown)

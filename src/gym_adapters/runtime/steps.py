@@ -1,0 +1,224 @@
+"""Carries out the recovery rule for one attempt: each step is answered from the journal, or run and saved."""
+
+import math
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+import anyio
+from anyio import lowlevel
+from anyio.abc import TaskGroup
+
+from gym_adapters.runtime.settings import Settings
+from gym_adapters.storage.store import Commit
+from gym_adapters.tasks import Signal
+from gym_adapters.tracebacks import USER_ERRORS, describe
+from gym_core import (
+    EngineError,
+    Failure,
+    FailureKind,
+    SetupError,
+    StaleAttemptError,
+    StepType,
+    StorageError,
+    strict_json,
+)
+from gym_core.rollout.journal import Attempt, Journal, Step, StepKind
+from gym_core.rollout.outcome import StepFailed
+from gym_core.rollout.records import Change
+
+Perform = Callable[[Step], Awaitable[tuple[Any, bytes | None]]]
+"""Runs a step. Returns its reply, and the session's state after it if that can be saved."""
+
+# A loop cannot be asked whether it will come back for a saved step, so silence has to tell. Either wait
+# running out costs repeated work at worst, never a wrong result.
+_ORDER_PATIENCE = 0.25
+_DIVERGENCE_PATIENCE = 2.0
+_HOPS_TO_SETTLE = 8  # Turns of the event loop in which a released reply reaches the code that awaits it.
+
+_STAGES = {StepKind.SEED: "seed", StepKind.VERIFY: "verification"}
+_ERRORS = {StepKind.MODEL: FailureKind.MODEL_ERROR, StepKind.AGENT: FailureKind.AGENT_ERROR}
+_TIMEOUTS = {StepKind.MODEL: FailureKind.MODEL_TIMEOUT, StepKind.AGENT: FailureKind.AGENT_TIMEOUT}
+
+
+class Diverged:
+    """The installed state is of no use to this attempt. The next one starts from the seed."""
+
+
+Interruption = Failure | Diverged | SetupError | StorageError | StaleAttemptError
+
+
+class Steps:
+    def __init__(
+        self,
+        settings: Settings,
+        journal: Journal,
+        attempt: Attempt,
+        write: Callable[[Iterable[Change]], Commit],
+        tasks: TaskGroup,
+    ) -> None:
+        self.interruption: Interruption | None = None
+        """What ended the attempt early. The first cause stands."""
+        self._settings = settings
+        self._journal = journal
+        self._attempt = attempt
+        self._write = write
+        self._tasks = tasks
+        self._session_lock = anyio.Lock(fast_acquire=True)
+        self._released = Signal()
+        self._running = 0
+        self._idle: anyio.CancelScope | None = None
+
+    @property
+    def session_steps(self) -> int:
+        return self._attempt.session_steps
+
+    def interrupt(self, cause: Interruption) -> None:
+        self.interruption = self.interruption or cause
+        self._tasks.cancel_scope.cancel()
+
+    @contextmanager
+    def agent_turn(self) -> Iterator[anyio.CancelScope]:
+        """Runs the agent's loop, which has `step_timeout` between one step and the next."""
+        with anyio.move_on_after(self._settings.step_timeout) as self._idle:
+            yield self._idle
+        self._idle = None
+
+    async def take(self, kind: StepKind, digest: str, label: str, perform: Perform) -> tuple[Any, bool]:
+        """The step's reply, and whether it was a saved one. Either way it has been through JSON."""
+        await self._check_live()
+        step = self._attempt.ask(kind, digest)
+        with self._counted():
+            if self._attempt.has_saved_reply(step):
+                return strict_json.loads(await self._in_journal_order(step)), True
+            await self._catch_up()
+            reply = await (self._run_to_the_end if kind.in_session else self._run)(step, label, perform)
+        await self._check_live()
+        assert reply is not None
+        return strict_json.loads(reply), False
+
+    async def last(self, label: str, step_type: StepType, perform: Callable[[Step], Awaitable[None]]) -> None:
+        """Run the verify step. It has no saved reply: the rollout's result takes that place."""
+        await self._check_live()
+        if self._attempt.owes_steps:
+            return self.interrupt(Diverged())
+        step = self._attempt.ask(StepKind.VERIFY, "")
+        async with self._session_lock:
+            await self._check_may_start()
+            with self._guarded(step, label, step_type):
+                await perform(step)
+        return None
+
+    async def _run(self, step: Step, label: str, perform: Perform) -> bytes | None:
+        await self._check_may_start()
+        repeatable = step.kind in (StepKind.MODEL, StepKind.SEED)
+        with self._guarded(step, label, StepType.REPLAY if repeatable else StepType.WAIT) as deadline:
+            value, state = await perform(step)
+            reply = strict_json.dumps(value)
+            deadline.deadline = math.inf
+            await self._write(self._journal.record(self._attempt, step, reply, state)).wait()
+            return reply
+        return None
+
+    async def _run_to_the_end(self, step: Step, label: str, perform: Perform) -> bytes | None:
+        """An agent may stop waiting for a session step, but not stop it: the state would be unknown."""
+        done, reply = anyio.Event(), None
+
+        async def run() -> None:
+            nonlocal reply
+            try:
+                async with self._session_lock:
+                    reply = await self._run(step, label, perform)
+            except StaleAttemptError as error:
+                self.interrupt(error)
+            finally:
+                if reply is None:
+                    self.interrupt(Failure(FailureKind.ENVIRONMENT_ERROR, f"{label} was cancelled.", step=step.key))
+                done.set()
+
+        self._tasks.start_soon(run)
+        await done.wait()
+        return reply
+
+    @contextmanager
+    def _guarded(self, step: Step, label: str, step_type: StepType) -> Iterator[anyio.CancelScope]:
+        """Gives a running step its deadline, and turns whatever goes wrong into an interruption."""
+        seconds = self._settings.step_timeout
+        try:
+            with self._settings.shutdown.running(step_type), anyio.move_on_after(seconds) as deadline:
+                yield deadline
+            if not deadline.cancelled_caught:
+                return
+            kind = _TIMEOUTS.get(step.kind, FailureKind.ENVIRONMENT_TIMEOUT)
+            message = f"{label} did not finish within the step timeout of {seconds:g} s."
+        except (SetupError, StorageError, StaleAttemptError) as error:
+            return self.interrupt(error)
+        except StepFailed as error:
+            kind, message = error.kind, str(error)
+        except EngineError as error:
+            kind, message = FailureKind.MODEL_ERROR if error.retryable else FailureKind.MODEL_REJECTED, str(error)
+        except USER_ERRORS as error:
+            kind, message = _ERRORS.get(step.kind, FailureKind.ENVIRONMENT_ERROR), f"{label} raised {describe(error)}"
+        return self.interrupt(Failure(kind, message, _STAGES.get(step.kind, "agent"), step.key))
+
+    @contextmanager
+    def _counted(self) -> Iterator[None]:
+        self._running += 1
+        if self._idle:
+            self._idle.deadline = math.inf
+        try:
+            yield
+        finally:
+            self._running -= 1
+            if self._idle and not self._running:
+                self._idle.deadline = anyio.current_time() + self._settings.step_timeout
+
+    async def _in_journal_order(self, step: Step) -> bytes:
+        try:
+            await lowlevel.checkpoint()  # Calls started together all get to ask before one is answered.
+            contended = self._attempt.awaited > 1
+            while not self._attempt.may_release(step):
+                contended = True
+                if await self._stalls(_ORDER_PATIENCE) and not self._session_lock.locked():
+                    self._attempt.pass_unasked()
+                    self._released.notify()
+            if contended:
+                await _settle()
+            return self._attempt.release(step)
+        finally:
+            self._attempt.abandon(step)
+            self._released.notify()
+
+    async def _catch_up(self) -> None:
+        """Hold a new step back until the loop has been given every step that the installed state includes."""
+        while self._attempt.owes_steps:
+            if await self._stalls(_DIVERGENCE_PATIENCE) and not self._attempt.awaited:
+                self.interrupt(Diverged())
+                await self._refuse()
+
+    async def _stalls(self, seconds: float) -> bool:
+        """Wait for the next saved reply to be released, and say if none was."""
+        before = self._attempt.released
+        with anyio.move_on_after(seconds):
+            await self._released.wait()
+            return False
+        await _settle()  # On a busy event loop the timer can overtake a task that is ready to ask.
+        return self._attempt.released == before
+
+    async def _check_may_start(self) -> None:
+        if self._settings.shutdown.begun:
+            await anyio.sleep_forever()
+        await self._check_live()
+
+    async def _check_live(self) -> None:
+        if self._tasks.cancel_scope.cancel_called:
+            await self._refuse()
+
+    async def _refuse(self) -> NoReturn:
+        await lowlevel.checkpoint()  # Raises in the attempt's own tasks. Only a stray one gets further.
+        raise StaleAttemptError(f"Attempt {self._attempt.id.attempt} of {self._attempt.id.rollout_id} has ended.")
+
+
+async def _settle() -> None:
+    for _ in range(_HOPS_TO_SETTLE):
+        await lowlevel.checkpoint()

@@ -1,0 +1,96 @@
+"""Noticing that someone else's server has restarted.
+
+A restarted NeMo Gym server answers an old cookie with 200 and empty state, so its replies prove nothing.
+A connection does, because it dies with the process. The watch always holds one. To check, it opens the next
+and only then sends a request down the old one: an answer shows that both belong to the same process.
+"""
+
+from contextlib import suppress
+
+import anyio
+from anyio.abc import ByteStream
+
+from gym_adapters.http import Server, ssl_context
+
+_CHECK_SECONDS = 1.0  # Well under the time for which servers keep a silent connection.
+_CONNECT_SECONDS = 5.0
+_BROKEN = (OSError, anyio.BrokenResourceError, anyio.EndOfStream)
+
+
+class Watch:
+    def __init__(self, server: Server) -> None:
+        self.losses = 0
+        """Sessions seeded before this number last rose are lost."""
+        self._server = server
+        self._held: ByteStream | None = None
+        self._lock = anyio.Lock()
+        self._checks_begun = self._last_finished_check = 0
+        self._error: Exception | None = None
+
+    async def run(self) -> None:
+        try:
+            while True:
+                await anyio.sleep(_CHECK_SECONDS)
+                await self.check()
+        finally:
+            await _drop(self._held)
+
+    async def attach(self) -> int:
+        """Wait until the server is up and watched. Returns `losses`, for a new session to remember."""
+        tries = 0
+        while self._held is None:
+            await self.check()
+            if self._held is None and self._error:
+                tries += 1
+                await self._server.outlast_outage(tries, self._error)
+        return self.losses
+
+    async def check(self) -> None:
+        """Bring `losses` up to date as of this call. Callers that arrive together share one check."""
+        begun = self._checks_begun
+        async with self._lock:
+            if self._last_finished_check <= begun:
+                self._checks_begun += 1
+                await self._renew()
+                self._last_finished_check = self._checks_begun
+
+    async def _renew(self) -> None:
+        successor = await self._connect()
+        old, proven = self._held, False
+        try:
+            proven = old is None or (successor is not None and await self._answers(old))
+        finally:  # A check that was cut short proves nothing either.
+            self._held = successor
+            self.losses += not proven
+            await _drop(old)
+
+    async def _connect(self) -> ByteStream | None:
+        url = self._server.url
+        try:
+            with anyio.fail_after(_CONNECT_SECONDS):
+                stream: ByteStream
+                if url.scheme == "https":
+                    stream = await anyio.connect_tcp(
+                        url.host, url.port or 443, ssl_context=ssl_context(), tls_standard_compatible=False
+                    )
+                else:
+                    stream = await anyio.connect_tcp(url.host, url.port or 80)
+        except _BROKEN as error:
+            self._error = error
+            return None
+        self._server.note_reached()
+        return stream
+
+    async def _answers(self, stream: ByteStream) -> bool:
+        url = self._server.url
+        path = url.raw_path.partition(b"?")[0].rstrip(b"/")
+        with suppress(*_BROKEN):
+            await stream.send(b"GET %s/health HTTP/1.1\r\nhost: %s\r\nconnection: close\r\n\r\n" % (path, url.netloc))
+            # A 408 was written before our request, by a server that tired of the silence.
+            return b" 408 " not in (await stream.receive())[:13]
+        return False
+
+
+async def _drop(stream: ByteStream | None) -> None:
+    if stream is not None:
+        await anyio.aclose_forcefully(stream)

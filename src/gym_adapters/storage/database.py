@@ -1,0 +1,165 @@
+"""The journal's SQLite file: blocking calls, one owner, a checksum on every record."""
+
+import fcntl
+import sqlite3
+import tempfile
+import threading
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from itertools import chain
+from pathlib import Path
+
+from gym_adapters.storage.files import reporting
+from gym_core import StorageError, strict_json
+from gym_core.rollout.records import FORMAT_VERSION, Batch
+
+_APPLICATION_ID = 0x67796D6A  # "gymj"
+_SCHEMA = f"""
+BEGIN;
+CREATE TABLE records (owner TEXT NOT NULL, slot TEXT NOT NULL, body BLOB NOT NULL, crc INTEGER NOT NULL,
+                      PRIMARY KEY (owner, slot));
+PRAGMA application_id = {_APPLICATION_ID};
+PRAGMA user_version = {FORMAT_VERSION};
+COMMIT;
+"""
+# Each statement gives up the interpreter lock and must win it back, so rows go many to a statement.
+_ROWS_PER_STATEMENT = 200
+
+
+class DamagedJournalError(StorageError):
+    code = "journal_damaged"
+
+
+def status_path(journal: Path) -> Path:
+    return journal.with_name(f"{journal.name}.status")
+
+
+class Database:
+    """Holds an exclusive lock from opening to closing. Without a path it lives in memory."""
+
+    def __init__(self, path: Path | None) -> None:
+        self.path = path
+        self._lock = threading.Lock()  # A call abandoned by a cancel may still be running.
+        if path:
+            with reporting(path):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                _check_locks_work(path)
+        with self._guarded():
+            self._sqlite = sqlite3.connect(
+                path or ":memory:", timeout=0.5, isolation_level=None, check_same_thread=False
+            )
+            try:
+                self._claim()
+            except BaseException:
+                self._sqlite.close()
+                raise
+
+    def commit(self, batch: Batch) -> None:
+        puts = [(owner, slot, body, _checksum(owner, slot, body)) for owner, slot, body in batch.puts]
+        with self._guarded(), self._sqlite:
+            self._sqlite.execute("BEGIN")
+            self._execute_rows("DELETE FROM records WHERE owner IN (VALUES {})", [(o,) for o in batch.cleared])
+            self._sqlite.executemany("DELETE FROM records WHERE owner = ? AND slot = ?", batch.deleted)
+            self._execute_rows("INSERT OR REPLACE INTO records VALUES {}", puts)
+
+    def clear(self) -> None:
+        with self._guarded():
+            self._sqlite.execute("DELETE FROM records")
+
+    def read(self, owner: str) -> dict[str, bytes]:
+        return {slot: body for _, _, slot, body in self._select("owner = ?", owner)}
+
+    def scan(self, slot: str, after: int, limit: int) -> list[tuple[int, str, bytes]]:
+        """One page of every owner's record in `slot`, in the order of writing, each with its cursor."""
+        rows = self._select("slot = ? AND rowid > ? ORDER BY rowid LIMIT ?", slot, after, limit)
+        return [(cursor, owner, body) for cursor, owner, _, body in rows]
+
+    def close(self) -> None:
+        with self._lock:
+            self._sqlite.close()
+
+    def _claim(self) -> None:
+        # Exclusive locking comes first: with it, WAL needs no shared memory, which network file systems lack.
+        self._sqlite.execute("PRAGMA locking_mode = EXCLUSIVE")
+        application, version, tables = self._sqlite.execute(
+            "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
+        ).fetchone()
+        if tables and application != _APPLICATION_ID:
+            raise StorageError(f"{self.path} is another program's database, not a journal. Choose another path.")
+        if version > FORMAT_VERSION:
+            raise StorageError(
+                f"{self.path} has format version {version}, and this gym-core reads up to {FORMAT_VERSION}. "
+                "Upgrade gym-core."
+            )
+        self._sqlite.execute("PRAGMA journal_mode = WAL")
+        self._sqlite.execute("PRAGMA synchronous = FULL")
+        self._sqlite.execute("PRAGMA fullfsync = ON")
+        self._sqlite.executescript("BEGIN EXCLUSIVE; COMMIT;" if tables else _SCHEMA)
+
+    def _execute_rows(self, template: str, rows: Sequence[tuple[object, ...]]) -> None:
+        for start in range(0, len(rows), _ROWS_PER_STATEMENT):
+            chunk = rows[start : start + _ROWS_PER_STATEMENT]
+            marks = f"({','.join('?' * len(chunk[0]))})"
+            self._sqlite.execute(template.format(",".join([marks] * len(chunk))), list(chain.from_iterable(chunk)))
+
+    def _select(self, condition: str, *values: object) -> list[tuple[int, str, str, bytes]]:
+        with self._guarded():
+            query = f"SELECT rowid, owner, slot, body, crc FROM records WHERE {condition}"
+            rows = self._sqlite.execute(query, values).fetchall()
+        for _, owner, slot, body, crc in rows:
+            if not isinstance(body, bytes) or crc != _checksum(owner, slot, body):
+                raise self._damaged(f"the record {owner}/{slot} fails its checksum")
+        return [row[:4] for row in rows]
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        try:
+            with self._lock:
+                yield
+        except sqlite3.Error as error:
+            code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF
+            if code == sqlite3.SQLITE_BUSY:
+                raise StorageError(
+                    f"{self.path} is in use by {self._owner()}. Wait for it or stop it, or choose another output."
+                ) from None
+            if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+                raise self._damaged(str(error)) from None
+            raise StorageError(
+                f"Cannot write the journal {self.path}: {error}. Check that the disk is not full and that the path "
+                "is writable, then run again; what was saved is safe."
+            ) from None
+
+    def _damaged(self, cause: str) -> DamagedJournalError:
+        return DamagedJournalError(
+            f"The journal {self.path} is damaged: {cause}. Put back a copy of it, or start again."
+        )
+
+    def _owner(self) -> str:
+        if self.path:
+            with suppress(OSError, ValueError, KeyError, TypeError):
+                status = strict_json.loads(status_path(self.path).read_bytes())
+                return f"process {status['pid']} on {status['host']}"
+        return "another process"
+
+
+def _checksum(owner: str, slot: str, body: bytes) -> int:
+    return zlib.crc32(body, zlib.crc32(f"{owner}\0{slot}".encode()))
+
+
+def _check_locks_work(path: Path) -> None:
+    """Without locks two runs could share a journal and corrupt it."""
+    with (
+        tempfile.NamedTemporaryFile(dir=path.parent, prefix=".lock-test-") as first,
+        Path(first.name).open("r+b") as second,
+    ):
+        with suppress(OSError):
+            fcntl.flock(first, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            try:
+                fcntl.flock(second, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except (BlockingIOError, PermissionError):
+                return
+        raise StorageError(
+            f"File locks do not work in {path.parent}, so the journal cannot be kept from a second process. "
+            "Use another disk, or mount this one with locking (Lustre: -o flock)."
+        )

@@ -1,0 +1,144 @@
+"""The journal for async code. Writes that arrive together share one commit and one sync."""
+
+import os
+import socket
+import time
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+import anyio
+
+from gym_adapters.storage.database import DamagedJournalError, Database, status_path
+from gym_adapters.storage.files import replacing, reporting
+from gym_adapters.tasks import background_tasks
+from gym_adapters.threads import in_thread
+from gym_core import StorageError, strict_json
+from gym_core.rollout.records import FORMAT_VERSION, Batch, Change
+
+_T = TypeVar("_T")
+
+_PAGE = 256
+
+
+class Commit:
+    """One trip to the database: the writes, then the reads."""
+
+    def __init__(self) -> None:
+        self.batch = Batch()
+        self.reads: list[Callable[[], Any]] = []
+        self.answers: list[Any] = []
+        self.error: StorageError | None = None
+        self.done = anyio.Event()
+
+    async def wait(self) -> None:
+        """Return once these writes and all earlier ones are durable."""
+        await self.done.wait()
+        if self.error:
+            raise self.error
+
+
+class Store:
+    def __init__(self, database: Database) -> None:
+        self.error: StorageError | None = None
+        """After one failure nothing more is written: a later change must never outlive an earlier one."""
+        self._database = database
+        self._next = Commit()
+        self._wanted = anyio.Event()
+
+    @classmethod
+    @asynccontextmanager
+    async def open(cls, path: Path | None, *, replace_damaged: bool = False) -> AsyncIterator["Store"]:
+        try:
+            database = await in_thread(Database, path)
+        except DamagedJournalError:
+            if not (path and replace_damaged):
+                raise
+            with reporting(path):
+                path.with_name(f"{path.name}-wal").unlink(missing_ok=True)
+                path.unlink()
+            database = await in_thread(Database, path)
+        store = cls(database)
+        try:
+            async with background_tasks() as tasks:
+                tasks.start_soon(store._commit_until_closed)
+                try:
+                    await store.publish({})
+                    yield store
+                finally:
+                    await store._close()
+        finally:
+            database.close()
+
+    def write(self, changes: Iterable[Change]) -> Commit:
+        """Queue `changes` at once, in order and as one write."""
+        if self.error:
+            raise self.error
+        self._next.batch.add(changes)
+        self._wanted.set()
+        return self._next
+
+    async def read(self, owner: str) -> dict[str, bytes]:
+        return await self._ask(lambda: self._database.read(owner))
+
+    async def scan(self, slot: str) -> AsyncIterator[tuple[str, bytes]]:
+        """Every owner's record in `slot`, in the order of writing."""
+        cursor = 0
+        while page := await self._page(slot, cursor):
+            cursor = page[-1][0]
+            for _, owner, body in page:
+                yield owner, body
+
+    async def clear(self) -> None:
+        await self._ask(self._database.clear)
+
+    async def publish(self, status: Mapping[str, Any]) -> None:
+        """Tell other processes, which the lock keeps out, who owns the journal and how far it is."""
+        if path := self._database.path:
+            owner = {"version": FORMAT_VERSION, "pid": os.getpid(), "host": socket.gethostname(), "time": time.time()}
+            await in_thread(_write_status, status_path(path), strict_json.dumps(owner | dict(status)))
+
+    async def _page(self, slot: str, cursor: int) -> list[tuple[int, str, bytes]]:
+        return await self._ask(lambda: self._database.scan(slot, cursor, _PAGE))
+
+    async def _ask(self, read: Callable[[], _T]) -> _T:
+        commit = self.write(())
+        index = len(commit.reads)
+        commit.reads.append(read)
+        await commit.wait()
+        answer: _T = commit.answers[index]
+        return answer
+
+    async def _commit_until_closed(self) -> None:
+        with anyio.CancelScope(shield=True):  # What is queued still lands when the owner is cancelled.
+            while not self.error:
+                await self._wanted.wait()
+                commit, self._next, self._wanted = self._next, Commit(), anyio.Event()
+                try:
+                    await in_thread(self._carry_out, commit)
+                except StorageError as error:
+                    commit.error = self.error = error
+                commit.done.set()
+            self._next.error = self.error
+            self._next.done.set()
+
+    def _carry_out(self, commit: Commit) -> None:
+        if commit.batch:
+            self._database.commit(commit.batch)
+        commit.answers = [read() for read in commit.reads]
+
+    async def _close(self) -> None:
+        with anyio.CancelScope(shield=True), suppress(StorageError):
+            await self.write(()).wait()
+        self.error = self.error or StorageError("The journal is closed.")
+        self._wanted.set()
+        if path := self._database.path:
+            with suppress(OSError):
+                status_path(path).unlink()
+
+
+def _write_status(path: Path, content: bytes) -> None:
+    # The status is a courtesy. A real fault of the disk shows at the next commit.
+    with suppress(StorageError), replacing(path, sync=False) as file:
+        file.write(content)

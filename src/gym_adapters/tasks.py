@@ -1,0 +1,44 @@
+"""Small pieces of concurrency."""
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+
+import anyio
+from anyio.abc import TaskGroup
+
+
+@asynccontextmanager
+async def background_tasks(*, wait: bool = False) -> AsyncIterator[TaskGroup]:
+    """A task group that raises a lone exception unwrapped. Without `wait`, the end of the block cancels it."""
+    lone: BaseException | None = None
+    try:
+        async with anyio.create_task_group() as tasks:
+            yield tasks
+            if not wait:
+                tasks.cancel_scope.cancel()
+    except BaseExceptionGroup as group:
+        if len(set(map(id, group.exceptions))) > 1:
+            raise
+        lone = group.exceptions[0]
+    if lone is not None:
+        raise lone
+
+
+class Signal:
+    """Wakes all who wait for something to change."""
+
+    def __init__(self) -> None:
+        self._event: anyio.Event | None = None
+
+    def notify(self) -> None:
+        if self._event:
+            self._event.set()
+            self._event = None
+
+    async def wait(self) -> None:
+        self._event = self._event or anyio.Event()
+        await self._event.wait()
+
+    async def until(self, condition: Callable[[], object]) -> None:
+        while not condition():
+            await self.wait()

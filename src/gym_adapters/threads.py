@@ -1,0 +1,84 @@
+"""Blocking calls on daemon threads.
+
+anyio's own workers keep the process alive, so one verifier that never returns would block every exit.
+"""
+
+import contextvars
+import inspect
+import os
+import queue
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
+from typing import Any, TypeVar
+
+import anyio
+from anyio import from_thread, lowlevel
+
+_T = TypeVar("_T")
+
+_IDLE_SECONDS = 10
+
+_unfinished: set[Future[Any]] = set()
+
+
+class _Pool:
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._idle = threading.Semaphore(0)
+
+    def submit(self, job: Callable[[], None]) -> None:
+        if not self._idle.acquire(blocking=False):
+            threading.Thread(target=self._work, name="gym-core worker", daemon=True).start()
+        self._jobs.put(job)
+
+    def _work(self) -> None:
+        while True:
+            try:
+                self._jobs.get(timeout=_IDLE_SECONDS)()
+            except queue.Empty:
+                if self._idle.acquire(blocking=False):
+                    return
+            else:
+                self._idle.release()
+
+
+_pool = _Pool()
+os.register_at_fork(after_in_child=_pool.reset)
+
+
+async def in_thread(function: Callable[..., _T], *args: Any) -> _T:
+    """Run `function` on a thread. If the caller is cancelled, the thread is abandoned."""
+    done, token, context = anyio.Event(), lowlevel.current_token(), contextvars.copy_context()
+    future: Future[_T] = Future()
+
+    def job() -> None:
+        try:
+            future.set_result(context.run(function, *args))
+        except BaseException as error:
+            future.set_exception(error)
+        _unfinished.discard(future)
+        with suppress(RuntimeError):  # The event loop may be gone by now.
+            from_thread.run_sync(done.set, token=token)
+
+    _unfinished.add(future)
+    _pool.submit(job)
+    await done.wait()
+    return future.result()
+
+
+def any_unfinished() -> bool:
+    return bool(_unfinished)
+
+
+async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call a user's `async def` here, or their `def` on a thread."""
+    if inspect.iscoroutinefunction(function):
+        return await function(*args, **kwargs)
+    result = await in_thread(partial(function, *args, **kwargs))
+    return await result if inspect.isawaitable(result) else result

@@ -1,0 +1,19 @@
+"""One-line descriptions of exceptions in users' code."""
+
+import sysconfig
+import traceback
+from pathlib import Path
+
+_LIBRARIES = (str(Path(__file__).parent.parent / "gym_"), *(sysconfig.get_path(name) for name in ("stdlib", "purelib")))
+
+# What a user's code may raise without taking the run with it. Scripts turned into tools call sys.exit().
+USER_ERRORS = (Exception, SystemExit)
+
+
+def describe(error: BaseException) -> str:
+    """The type, the message and the innermost line of the user's own code."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith((*_LIBRARIES, "<"))]
+    place = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
+    return f"{type(error).__name__}: {error}".removesuffix(": ") + place

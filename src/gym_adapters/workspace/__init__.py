@@ -1,0 +1,1 @@
+"""Finding and loading what users bring: rows, code and named workloads."""

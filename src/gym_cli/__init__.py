@@ -1,0 +1,20 @@
+"""The `gym` command: parse, call, print."""
+
+import signal
+import sys
+from types import FrameType
+from typing import NoReturn
+
+
+def main() -> NoReturn:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, _leave_early)
+    from gym_cli.app import run  # After the handlers, because imports are most of the start-up.
+
+    run(sys.argv[1:])
+
+
+def _leave_early(number: int, frame: FrameType | None) -> NoReturn:
+    from gym_cli.output import fail, leave
+
+    leave(fail("stopped", f"Stopped by {signal.Signals(number).name}.", 128 + number))

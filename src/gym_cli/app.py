@@ -1,0 +1,55 @@
+"""The command tree, and the one place where errors become messages and exit statuses."""
+
+import logging
+from typing import Annotated, NoReturn
+
+import typer
+
+from gym_cli import evaluate, output
+
+app = typer.Typer(
+    help="Multi-turn LLM rollouts that survive crashes and preemption.",
+    add_completion=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.add_typer(evaluate.app, name="eval")
+
+_REMEDIES = {
+    "run_changed": " Put that back to continue, start again with --overwrite, or go on with --allow-changes.",
+    "journal_damaged": " (--overwrite starts again; the results file is untouched until then.)",
+}
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"gym-core {version('gym-core')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
+) -> None:
+    pass
+
+
+def run(arguments: list[str]) -> NoReturn:
+    logger = logging.getLogger("gym_adapters")
+    logger.addHandler(output.Warnings())
+    logger.propagate = False
+    try:
+        status = typer.main.get_command(app).main(arguments or ["--help"], "gym", standalone_mode=False)
+    except typer.TyperException as error:
+        command = getattr(getattr(error, "ctx", None), "command_path", "gym")
+        message = getattr(error, "format_message", error.__str__)()
+        status = output.fail("usage", f"{message.rstrip('.')}. See '{command} --help'.", 2)
+    except Exception as error:
+        from gym_core import GymError
+
+        if not isinstance(error, GymError):
+            raise
+        status = output.fail(error.code, str(error) + _REMEDIES.get(error.code, ""))
+    output.leave(status or 0)

@@ -1,0 +1,51 @@
+"""The closing summary of a run, for people."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from gym_core.rollout.report import Summary
+
+
+def summary_text(
+    summary: Summary, recovery: Mapping[str, int], changes: Sequence[Mapping[str, Any]], paths: Mapping[str, str]
+) -> str:
+    mean = "none" if summary.mean_reward is None else f"{summary.mean_reward:.3f}"
+    if summary.standard_error is not None:
+        mean += f" ± {summary.standard_error:.3f} (standard error across {summary.tasks} tasks)"
+    counts = {"scored": summary.scored, "of them truncated": summary.truncated, "masked": summary.masked}
+    rows = [
+        ("Mean reward", f"{mean}; {summary.failed_share:.1%} failed"),
+        ("Pass rate", ", ".join(f"{name} {rate:.3f}" for name, rate in summary.pass_at_k.items())),
+        (
+            "Rollouts",
+            "".join(f"{count} {what}, " for what, count in counts.items() if count) + f"{summary.failed} failed",
+        ),
+        *(
+            ("Failures", f"{count} {kind}, such as {' '.join(summary.failure_examples[kind].split())[:400]}")
+            for kind, count in summary.failures_by_kind.items()
+        ),
+        ("Next", _next_step(summary)),
+        ("Recovery", _recovery_text(recovery)),
+        ("Changed", ", ".join(dict.fromkeys(change["setting"] for change in changes))),
+        ("Results", paths["results"] + (f"; failures in {paths['failures']}" if summary.failed else "")),
+    ]
+    return "\n".join(f"{label:<13}{text}" for label, text in rows if text)
+
+
+def _next_step(summary: Summary) -> str:
+    steps = []
+    if retried := summary.failed - summary.terminal:
+        steps.append(f"the same command retries {retried}")
+    if summary.terminal:
+        steps.append(f"{summary.terminal} terminal: to retry, add --retry-failed resume (or resample)")
+    return "; ".join(steps)
+
+
+def _recovery_text(recovery: Mapping[str, int]) -> str:
+    if not any(recovery.values()):
+        return "not needed"
+    return (
+        "saved {turns_saved} turns ({tokens_saved} tokens) mid-episode, and kept {rollouts_kept} ended rollouts".format(
+            **recovery
+        )
+    )

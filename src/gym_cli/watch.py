@@ -1,0 +1,109 @@
+"""Runs a collection in the foreground: progress, signals and the closing summary."""
+
+import resource
+import signal
+import sys
+import time
+from contextlib import suppress
+
+import anyio
+from attrs import asdict
+
+from gym_adapters import Rollouts
+from gym_adapters.runtime.collection import Collection
+from gym_adapters.tasks import background_tasks
+from gym_cli import output
+from gym_cli.summary import summary_text
+
+_BAR_SECONDS = 0.2
+_LINE_SECONDS = 5.0
+
+
+def run_and_report(collection: Collection) -> int:
+    """Returns the exit status."""
+    _allow_many_connections()
+    foreground = _Foreground(collection)
+    anyio.run(foreground.run)
+    if foreground.signal:
+        detail = f"Stopped by {foreground.signal.name}. Every finished step is saved: run the same command to continue."
+        return output.fail("stopped", detail, 128 + foreground.signal)
+    assert foreground.rollouts
+    summary, progress = collection.outputs.tally.summary(), foreground.rollouts.progress
+    recovery = {
+        "rollouts_kept": collection.ended_earlier,
+        "turns_saved": progress.reused_turns,
+        "tokens_saved": progress.reused_tokens,
+    }
+    paths = {name: str(path) for name, path in collection.outputs.paths.items()}
+    changes = foreground.rollouts.allowed_changes
+    document = {"rollouts": collection.total, **asdict(summary), "recovery": recovery, "allowed_changes": changes}
+    output.result(summary_text(summary, recovery, changes, paths), document | {"paths": paths})
+    return 1 if summary.failed else 0
+
+
+class _Foreground:
+    def __init__(self, collection: Collection) -> None:
+        self.rollouts: Rollouts | None = None
+        self.signal: signal.Signals | None = None
+        self._collection = collection
+
+    async def run(self) -> None:
+        handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+        try:
+            with anyio.open_signal_receiver(*handlers) as signals:
+                async with background_tasks() as tasks:
+
+                    async def stop_on_signal() -> None:
+                        self.signal = await anext(signals)
+                        tasks.cancel_scope.cancel()
+
+                    def on_start(rollouts: Rollouts) -> None:
+                        self.rollouts = rollouts
+                        if rollouts.submitted():
+                            ended, total = self._collection.ended_earlier, self._collection.total
+                            output.note(f"Continuing from the journal: {ended} of {total} rollouts have ended.")
+                        tasks.start_soon(self._show_bar if sys.stderr.isatty() else self._show_lines, rollouts)
+
+                    tasks.start_soon(stop_on_signal)
+                    await self._collection.run(on_start)
+        finally:
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
+
+    async def _show_lines(self, rollouts: Rollouts) -> None:
+        started = time.monotonic()
+        while True:
+            ended, details = _standing(rollouts)
+            output.note(f"[{time.monotonic() - started:4.0f} s] {ended}/{self._collection.total} rollouts, {details}")
+            await anyio.sleep(_LINE_SECONDS)
+
+    async def _show_bar(self, rollouts: Rollouts) -> None:
+        from rich import progress
+        from rich.console import Console
+
+        columns = (
+            progress.BarColumn(24),
+            progress.MofNCompleteColumn(),
+            progress.TimeElapsedColumn(),
+            "{task.description}",
+        )
+        with progress.Progress(*columns, console=Console(stderr=True), auto_refresh=False, transient=True) as bar:
+            task = bar.add_task("", total=self._collection.total)
+            while True:
+                ended, details = _standing(rollouts)
+                bar.update(task, completed=ended, description=details, refresh=True)
+                await anyio.sleep(_BAR_SECONDS)
+
+
+def _standing(rollouts: Rollouts) -> tuple[int, str]:
+    now = rollouts.progress
+    failed = f", {now.failed} failed" if now.failed else ""
+    reused = f" (+{now.reused_turns} recovered)" if now.reused_turns else ""
+    return now.finished + now.failed, f"{now.running} running{failed}, {now.new_turns} turns{reused}"
+
+
+def _allow_many_connections() -> None:
+    """Each rollout in flight may hold a socket or two, and the usual soft limit is 1,024."""
+    with suppress(ValueError, OSError):
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 65536 if hard == resource.RLIM_INFINITY else hard), hard))

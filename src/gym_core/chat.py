@@ -1,0 +1,135 @@
+"""Conversion between Chat Completions messages and Responses items."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from gym_core import items
+from gym_core.items import Item
+from gym_core.strict_json import JsonObject
+
+_SAME_IN_BOTH = ("temperature", "top_p", "user", "service_tier")
+
+
+def items_from_message(message: JsonObject) -> list[Item]:
+    """The items for one Chat message. Whatever is already an item is returned as it is."""
+    if message.get("type") not in (None, "message"):
+        return [message]
+    content = message.get("content")
+    if message.get("role") == "tool":
+        return [items.function_call_output(message.get("tool_call_id", ""), content or "")]
+    thought = message.get("reasoning_content") or message.get("reasoning")
+    if message.get("role") != "assistant" or not (thought or "tool_calls" in message):
+        return [{**message, "content": [_part_from_chat(p) for p in content]} if isinstance(content, list) else message]
+    calls = message.get("tool_calls") or []
+    said = items.text_of(content)
+    return [
+        *([items.reasoning(thought)] if isinstance(thought, str) else []),
+        *([items.assistant_message(said)] if said or not (calls or thought) else []),
+        *(items.function_call(c["function"]["name"], c["function"].get("arguments") or "", c.get("id")) for c in calls),
+    ]
+
+
+def output_from_message(message: JsonObject) -> list[Item]:
+    """The output items for a model's own Chat message. An empty message gives none."""
+    turn = {**message, "type": None, "role": "assistant", "tool_calls": message.get("tool_calls")}
+    turn["content"] = message.get("content") or message.get("refusal")
+    return [item for item in items_from_message(turn) if items.assistant_texts([item]) != [""]]
+
+
+def messages_from_items(conversation: Iterable[Item], instructions: str | None = None) -> list[JsonObject]:
+    """Chat messages for `conversation`. The reasoning, text and calls of one turn become one message."""
+    messages: list[JsonObject] = [{"role": "system", "content": instructions}] if instructions else []
+    turn: JsonObject | None = None  # The assistant message that later items of its turn still join.
+    for item in conversation:
+        kind = items.kind_of(item)
+        if kind in ("reasoning", "function_call") or items.is_assistant_message(item):
+            if turn is None or (kind != "function_call" and turn["content"]):
+                turn = {"role": "assistant", "content": ""}
+                messages.append(turn)
+            _join_turn(turn, item)
+            continue
+        turn = None
+        if kind == "function_call_output":
+            content = _content_to_chat(item.get("output"))
+            messages.append({"role": "tool", "tool_call_id": item.get("call_id"), "content": content})
+        elif kind == "message":
+            role = "system" if item.get("role") == "developer" else item.get("role")
+            named = {"name": item["name"]} if item.get("name") else {}
+            messages.append({"role": role, "content": _content_to_chat(item.get("content")), **named})
+        else:
+            raise ValueError(f"an item of type {kind!r} has no Chat Completions form")
+    return messages
+
+
+def tool_from_chat(tool: JsonObject) -> JsonObject:
+    """A tool in Responses form, given either form."""
+    if not isinstance(tool.get("function"), dict):
+        return tool
+    return {"type": "function", "parameters": None, "strict": False, **tool["function"]}
+
+
+def tool_to_chat(tool: JsonObject) -> JsonObject:
+    if tool.get("type") != "function":
+        return tool
+    function = {key: tool[key] for key in ("name", "description", "parameters") if tool.get(key) is not None}
+    return {"type": "function", "function": function | ({"strict": True} if tool.get("strict") else {})}
+
+
+def params_to_chat(params: Mapping[str, Any]) -> JsonObject:
+    """The Chat Completions spelling of a Responses request's settings."""
+    body = {key: params[key] for key in _SAME_IN_BOTH if key in params}
+    if "max_output_tokens" in params:
+        body["max_tokens"] = params["max_output_tokens"]
+    if effort := params.get("reasoning", {}).get("effort"):
+        body["reasoning_effort"] = effort
+    if params.get("tools"):
+        body["tools"] = [tool_to_chat(tool) for tool in params["tools"]]
+        body |= {key: params[key] for key in ("tool_choice", "parallel_tool_calls") if key in params}
+        if isinstance(body.get("tool_choice"), dict):
+            body["tool_choice"] = tool_to_chat(body["tool_choice"])
+    wanted = params.get("text", {}).get("format") or {}
+    if wanted.get("type") == "json_schema":
+        schema = {key: value for key, value in wanted.items() if key != "type"}
+        body["response_format"] = {"type": "json_schema", "json_schema": schema}
+    elif wanted:
+        body["response_format"] = wanted
+    return body
+
+
+def _join_turn(turn: JsonObject, item: Item) -> None:
+    match items.kind_of(item):
+        case "reasoning":
+            turn["reasoning_content"] = turn.get("reasoning_content", "") + items.reasoning_text(item)
+        case "function_call":
+            function = {"name": item.get("name"), "arguments": item.get("arguments")}
+            turn.setdefault("tool_calls", []).append(
+                {"id": item.get("call_id"), "type": "function", "function": function}
+            )
+        case _:
+            turn["content"] = items.text_of(item.get("content"))
+
+
+def _content_to_chat(content: Any) -> Any:
+    if items.is_all_text(content):
+        return items.text_of(content)
+    return [_part_to_chat(part) for part in content] if isinstance(content, list) else content
+
+
+def _part_to_chat(part: Any) -> Any:
+    if items.is_text_part(part):
+        return {"type": "text", "text": part["text"]}
+    if isinstance(part, dict) and part.get("type") == "input_image":
+        return {
+            "type": "image_url",
+            "image_url": {"url": part.get("image_url"), "detail": part.get("detail") or "auto"},
+        }
+    return part
+
+
+def _part_from_chat(part: Any) -> Any:
+    match part:
+        case {"type": "text", "text": text}:
+            return {"type": "input_text", "text": text}
+        case {"type": "image_url", "image_url": {"url": url, **rest}}:
+            return {"type": "input_image", "image_url": url, "detail": rest.get("detail", "auto")}
+    return part

@@ -1,0 +1,118 @@
+"""An immutable conversation whose digest is chained, so that a turn costs only what it adds."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, overload
+
+from attrs import frozen
+
+from gym_core import chat, items, strict_json
+from gym_core.errors import InputError
+from gym_core.identity import digest
+from gym_core.items import Item
+
+Addition = str | Mapping[str, Any] | Iterable[Mapping[str, Any]]
+
+
+@frozen(eq=False, repr=False)
+class _Link:
+    previous: "_Link | None"
+    item: Item
+    digest: str
+    length: int
+
+
+class Conversation(Sequence[Item]):
+    """A sequence of Responses items. `conversation + more` gives a new one that shares the old.
+
+    A string is a user message. Chat messages are converted; items of unknown types are kept.
+    Items are copied on the way in. Treat those that you read back as read-only.
+    """
+
+    __slots__ = ("_last",)
+
+    def __init__(self, content: Addition = ()) -> None:
+        self._last: _Link | None = content._last if isinstance(content, Conversation) else _extend(None, content)
+
+    def __add__(self, more: Addition) -> "Conversation":
+        longer = Conversation()
+        longer._last = _extend(self._last, more)
+        return longer
+
+    @property
+    def digest(self) -> str:
+        """Equal for conversations that a model cannot tell apart."""
+        return self._last.digest if self._last else ""
+
+    def prefixes(self) -> Iterator[tuple[int, str]]:
+        """The length and digest of each beginning, longest first."""
+        return ((link.length, link.digest) for link in self._links())
+
+    def after(self, beginning: "Conversation") -> list[Item] | None:
+        """The items that follow `beginning`, or None if the conversation does not start with it."""
+        if beginning and (len(beginning), beginning.digest) not in self.prefixes():
+            return None
+        return self[len(beginning) :]
+
+    def to_chat(self) -> list[dict[str, Any]]:
+        """The conversation as Chat Completions messages."""
+        return chat.messages_from_items(self)
+
+    def __len__(self) -> int:
+        return self._last.length if self._last else 0
+
+    def __reversed__(self) -> Iterator[Item]:
+        return (link.item for link in self._links())
+
+    def __iter__(self) -> Iterator[Item]:
+        return reversed(list(reversed(self)))
+
+    @overload
+    def __getitem__(self, index: int) -> Item: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Item]: ...
+    def __getitem__(self, index: int | slice) -> Item | list[Item]:
+        if isinstance(index, slice):
+            return list(self)[index]
+        length = range(len(self))[index] + 1
+        return next(link.item for link in self._links() if link.length == length)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Conversation) and other.digest == self.digest
+
+    def __hash__(self) -> int:
+        return hash(self.digest)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Conversation, (list(self),)  # The default would recurse once per item.
+
+    def __repr__(self) -> str:
+        return f"Conversation({list(self)!r})"
+
+    def _links(self) -> Iterator[_Link]:
+        link = self._last
+        while link:
+            yield link
+            link = link.previous
+
+
+def _extend(last: _Link | None, more: Addition) -> _Link | None:
+    if isinstance(more, str):
+        more = items.user_message(more)
+    for entry in [more] if isinstance(more, Mapping) else more:
+        for item in _items_from(entry):
+            chained = digest(last.digest if last else "", items.meaning_of(item))
+            last = _Link(last, item, chained, last.length + 1 if last else 1)
+    return last
+
+
+def _items_from(entry: Mapping[str, Any]) -> list[Item]:
+    try:
+        copy = strict_json.loads(strict_json.dumps(entry))
+        if isinstance(copy, dict) and items.kind_of(copy) is not None:
+            return chat.items_from_message(copy)
+    except (TypeError, ValueError, KeyError, AttributeError):
+        pass
+    raise InputError(
+        f"{entry!r:.200} is not a conversation item. Give a Chat message ('role' and 'content') "
+        "or a Responses item (with a 'type'), as JSON values."
+    )

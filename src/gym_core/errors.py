@@ -1,0 +1,70 @@
+"""Every error that gym-core raises on purpose. Each message names the cause and the remedy."""
+
+import difflib
+from collections.abc import Iterable
+from typing import ClassVar
+
+
+class GymError(Exception):
+    """Base class. `code` is stable; the message is for people."""
+
+    code: ClassVar[str] = "error"
+
+
+class InputError(GymError, ValueError):
+    """A row, id or argument was refused before anything ran."""
+
+    code = "invalid_input"
+
+
+class DeclarationError(GymError, TypeError):
+    """A `Resources` or `Agent` class is declared wrongly."""
+
+    code = "invalid_declaration"
+
+
+class SetupError(GymError):
+    """No rollout can succeed as things are set up: a wrong URL, key or model name, or a missing package."""
+
+    code = "bad_setup"
+
+
+class RunChangedError(GymError):
+    """The journal was written under other settings."""
+
+    code = "run_changed"
+
+
+class StorageError(GymError):
+    """The journal or an output cannot be read or written."""
+
+    code = "storage_failed"
+
+
+class StaleAttemptError(GymError):
+    """The attempt has ended or was replaced, so it can change nothing."""
+
+    code = "checkpoint_stale_attempt"
+
+
+class EngineError(GymError):
+    """An engine could not answer one call. The rollout is retried from its recovery point if `retryable`."""
+
+    code = "engine_failed"
+
+    def __init__(self, message: str, *, retryable: bool = True) -> None:
+        super().__init__(message)
+        self.retryable = retryable
+
+
+def closest(word: str, choices: Iterable[str], *, cutoff: float = 0.7) -> str | None:
+    """The choice that `word` most likely misspells, ignoring case and outer spaces."""
+    by_folded = {choice.strip().casefold(): choice for choice in choices}
+    matches = difflib.get_close_matches(word.strip().casefold(), by_folded, n=1, cutoff=cutoff)
+    return by_folded[matches[0]] if matches else None
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """A sentence to append to an error, or nothing."""
+    match = closest(word, choices)
+    return f" Did you mean {match!r}?" if match else ""

@@ -1,0 +1,59 @@
+"""Names of rollouts and attempts, and the digests and seeds derived from them."""
+
+import hashlib
+import re
+from typing import Self
+
+from attrs import frozen
+
+from gym_core import strict_json
+from gym_core.errors import InputError
+
+MAX_ID_LENGTH = 200
+
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]*")
+_ATTEMPT_SUFFIX = re.compile(r"-a([1-9][0-9]*)\Z")
+
+
+def check_name(name: object, what: str, *, max_length: int = MAX_ID_LENGTH) -> None:
+    """Refuse a name that is unsafe in a URL path or a file name."""
+    if not isinstance(name, str) or len(name) > max_length or not _NAME.fullmatch(name):
+        raise InputError(
+            f"{name!r:.80} is not a valid {what}. Use a string of at most {max_length} letters, digits, "
+            "'.', '_' and '-' that starts with a letter or digit."
+        )
+
+
+@frozen
+class EpisodeId:
+    """One attempt at one rollout."""
+
+    rollout_id: str
+    attempt: int = 0
+
+    def __attrs_post_init__(self) -> None:
+        check_name(self.rollout_id, "rollout id")
+        if _ATTEMPT_SUFFIX.search(self.rollout_id):
+            raise InputError(f"The rollout id {self.rollout_id!r} ends like an attempt ('-aN'). Choose another.")
+        if type(self.attempt) is not int or self.attempt < 0:
+            raise InputError(f"An attempt is a whole number from 0, not {self.attempt!r}.")
+
+    @property
+    def capture_key(self) -> str:
+        """The form used in URL paths."""
+        return f"{self.rollout_id}-a{self.attempt}" if self.attempt else self.rollout_id
+
+    @classmethod
+    def from_capture_key(cls, key: str) -> Self:
+        suffix = _ATTEMPT_SUFFIX.search(key) if len(key) < 2 * MAX_ID_LENGTH else None
+        return cls(key[: suffix.start()], int(suffix[1])) if suffix else cls(key)
+
+
+def digest(*parts: object) -> str:
+    """128 bits of SHA-256 over the canonical JSON of `parts`. Journals store these, so the form is fixed."""
+    return hashlib.sha256(strict_json.dumps(parts, sort_keys=True)).hexdigest()[:32]
+
+
+def derive_seed(*parts: object) -> int:
+    """A 63-bit seed that depends on nothing but `parts`."""
+    return int(digest(*parts)[:16], 16) >> 1

@@ -1,0 +1,103 @@
+"""Items of the OpenAI Responses API, the one form of a conversation inside gym-core. They stay plain dicts."""
+
+from collections.abc import Iterable
+
+from gym_core import strict_json
+from gym_core.strict_json import JsonObject
+
+Item = JsonObject
+
+_TEXT_PARTS = (None, "text", "input_text", "output_text", "summary_text", "reasoning_text")
+
+
+def user_message(text: str) -> Item:
+    return {"type": "message", "role": "user", "content": text}
+
+
+def assistant_message(text: str) -> Item:
+    part = {"type": "output_text", "text": text, "annotations": []}
+    return {"type": "message", "role": "assistant", "status": "completed", "content": [part]}
+
+
+def reasoning(text: str) -> Item:
+    return {"type": "reasoning", "summary": [{"type": "summary_text", "text": text}]}
+
+
+def function_call(name: str, arguments: object, call_id: str | None = None) -> Item:
+    text = arguments if isinstance(arguments, str) else strict_json.dumps(arguments).decode()
+    return {"type": "function_call", "call_id": call_id, "name": name, "arguments": text}
+
+
+def function_call_output(call_id: str, output: object) -> Item:
+    return {"type": "function_call_output", "call_id": call_id, "output": output}
+
+
+def kind_of(item: Item) -> object:
+    """The item's type; a message may leave it out."""
+    return item.get("type") or ("message" if "role" in item else None)
+
+
+def is_assistant_message(item: Item) -> bool:
+    return kind_of(item) == "message" and item.get("role") == "assistant"
+
+
+def is_text_part(part: object) -> bool:
+    return isinstance(part, dict) and part.get("type") in _TEXT_PARTS and isinstance(part.get("text"), str)
+
+
+def is_all_text(content: object) -> bool:
+    return (
+        content is None or isinstance(content, str) or (isinstance(content, list) and all(map(is_text_part, content)))
+    )
+
+
+def text_of(content: object) -> str:
+    """The text in a message's content, whether that is a string or a list of parts."""
+    if isinstance(content, list):
+        return "".join(part["text"] for part in content if is_text_part(part))
+    return content if isinstance(content, str) else ""
+
+
+def reasoning_text(item: Item) -> str:
+    return text_of(item.get("content")) or text_of(item.get("summary"))
+
+
+def assistant_texts(items: Iterable[Item]) -> list[str]:
+    return [text_of(item.get("content")) for item in items if is_assistant_message(item)]
+
+
+def meaning_of(item: Item) -> object:
+    """What a model sees of `item`.
+
+    Ids, statuses and the spelling of JSON arguments are left out, because clients change them when they
+    send a reply back. Items of unknown types count whole.
+    """
+    match kind_of(item):
+        case "message":
+            content = item.get("content")
+            return [
+                "message",
+                item.get("role"),
+                item.get("name"),
+                text_of(content) if is_all_text(content) else content,
+            ]
+        case "function_call":
+            return ["function_call", item.get("call_id"), item.get("name"), parsed_arguments(item.get("arguments"))]
+        case "function_call_output":
+            output = item.get("output")
+            return ["function_call_output", item.get("call_id"), text_of(output) if is_all_text(output) else output]
+        case "reasoning":
+            return ["reasoning", reasoning_text(item), item.get("encrypted_content")]
+        case _:
+            return item
+
+
+def parsed_arguments(arguments: object) -> object:
+    """A call's arguments as an object where they spell one, and otherwise unchanged."""
+    if not isinstance(arguments, str):
+        return arguments
+    try:
+        parsed = strict_json.loads(arguments.strip() or "{}")
+    except ValueError:
+        return arguments
+    return parsed if isinstance(parsed, dict) else arguments

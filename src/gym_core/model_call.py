@@ -1,0 +1,125 @@
+"""What an engine is asked and what it answers."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, Self
+
+from attrs import field, frozen
+
+from gym_core import chat, items
+from gym_core.conversation import Conversation
+from gym_core.items import Item
+from gym_core.strict_json import JsonObject
+
+Incomplete = Literal["max_output_tokens", "context_length", "content_filter"]
+
+_TERMINATION_REASON = "ng_termination_reason"
+_ID_PREFIXES = {"message": "msg", "reasoning": "rs", "function_call": "fc"}
+
+
+@frozen
+class ModelRequest:
+    """One call to a model."""
+
+    conversation: Conversation
+    params: Mapping[str, Any] = field(factory=dict)
+    """Responses API settings (`tools`, `temperature`, `max_output_tokens`, ...), with no nulls."""
+    seed: int = 0
+    """The same in every attempt at this call, and different for every other call."""
+    rollout_id: str = ""
+    idempotency_key: str = ""
+
+    @property
+    def messages(self) -> list[JsonObject]:
+        """The instructions and the conversation as Chat Completions messages."""
+        return chat.messages_from_items(self.conversation, self.params.get("instructions"))
+
+
+@frozen(kw_only=True)
+class ModelReply:
+    """A model's answer. A prompt that does not fit is no error: it has `incomplete="context_length"`."""
+
+    output: Sequence[Item] = ()
+    model: str = ""
+    input_tokens: int = 0
+    output_tokens: int = 0
+    incomplete: Incomplete | None = None
+
+    @classmethod
+    def from_message(cls, message: str | Mapping[str, Any], **fields: Any) -> Self:
+        """Build a reply from plain text or from a Chat Completions message."""
+        whole = {"content": message} if isinstance(message, str) else dict(message)
+        return cls(output=chat.output_from_message(whole), **fields)
+
+
+class Response(dict[str, Any]):
+    """A Responses API response: a dict, with shortcuts."""
+
+    @classmethod
+    def of(cls, reply: ModelReply, name: str) -> Self:
+        """The response for `reply`. Missing ids derive from `name`, so that a repeated run repeats them."""
+        response = cls(
+            id=f"resp_{name}",
+            object="response",
+            created_at=0,
+            model=reply.model,
+            status="completed",
+            incomplete_details=None,
+            output=[_with_ids(item, f"{name[:20]}{index}") for index, item in enumerate(reply.output)],
+            usage=usage(reply.input_tokens, reply.output_tokens),
+        )
+        if reply.incomplete:
+            # The Responses API has no reason for a full context, so that one travels in the metadata.
+            reason = "max_output_tokens" if reply.incomplete == "context_length" else reply.incomplete
+            response.update(status="incomplete", incomplete_details={"reason": reason})
+            response.mark_truncated(reply.incomplete)
+        elif not response.tool_calls and not items.assistant_texts(response.output):
+            response["status"] = "incomplete"
+            response.mark_truncated("incomplete_reasoning" if response.output else "empty_output")
+        return response
+
+    @property
+    def output(self) -> list[Item]:
+        output: list[Item] = self["output"]
+        return output
+
+    @property
+    def output_text(self) -> str:
+        """The text of the last assistant message, or an empty string."""
+        return next(reversed(items.assistant_texts(self.output)), "")
+
+    @property
+    def tool_calls(self) -> list[Item]:
+        return [item for item in self.output if item.get("type") == "function_call"]
+
+    @property
+    def truncated(self) -> str | None:
+        """Why the model or the episode stopped early, if it did."""
+        reason: str | None = (self.get("metadata") or {}).get(_TERMINATION_REASON)
+        return reason
+
+    def mark_truncated(self, reason: str | None) -> None:
+        self["metadata"] = {_TERMINATION_REASON: reason} if reason else None
+
+
+def usage(input_tokens: int, output_tokens: int) -> JsonObject:
+    return {
+        "input_tokens": input_tokens,
+        "input_tokens_details": {"cached_tokens": 0},
+        "output_tokens": output_tokens,
+        "output_tokens_details": {"reasoning_tokens": 0},
+        "total_tokens": input_tokens + output_tokens,
+    }
+
+
+def without_nulls(params: Mapping[str, Any]) -> JsonObject:
+    return {key: value for key, value in params.items() if value is not None}
+
+
+def _with_ids(item: Item, name: str) -> Item:
+    prefix = _ID_PREFIXES.get(item.get("type", ""))
+    if prefix is None:
+        return item
+    named = {**item, "id": item.get("id") or f"{prefix}_{name}"}
+    if item["type"] == "function_call":
+        named["call_id"] = item.get("call_id") or f"call_{name}"
+    return named

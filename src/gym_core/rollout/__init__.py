@@ -1,0 +1,1 @@
+"""Rollouts: their journal, the recovery rule, groups and results."""

@@ -1,0 +1,182 @@
+"""Which rollouts wait, which run, and which groups are ready to be taken."""
+
+from collections import OrderedDict
+from collections.abc import Iterable
+
+from attrs import define, field, frozen
+
+from gym_core import strict_json
+from gym_core.errors import InputError
+from gym_core.identity import MAX_ID_LENGTH, check_name, digest
+from gym_core.rollout import journal
+from gym_core.rollout.journal import Head, RetryFailed
+from gym_core.rollout.outcome import Outcome, rollout_id_of, split_rollout_id
+from gym_core.rollout.records import Change, Delete, Put
+from gym_core.strict_json import JsonObject
+
+GROUP, ROW = "group", "row"
+COUNTER_OWNER, COUNTER = "run", "next_group"
+
+_MAX_GROUP_ID_LENGTH = MAX_ID_LENGTH - 20  # Leaves room for the index.
+
+
+def owner_of(group_id: str) -> str:
+    return f"group/{group_id}"
+
+
+@frozen
+class Counts:
+    """Unacknowledged rollouts, by where they stand."""
+
+    waiting: int
+    running: int
+    finished: int
+    failed: int
+
+
+@define
+class _Entry:
+    row_digest: str
+    size: int = 0
+    unended: int = 0
+    failed: int = 0
+
+
+@define
+class Groups:
+    """The bookkeeping behind `Rollouts`. Rows and results stay in the store; only ids are held here."""
+
+    _next_id: int = 0
+    _entries: dict[str, _Entry] = field(factory=dict)
+    _waiting: OrderedDict[str, None] = field(factory=OrderedDict)
+    _running: set[str] = field(factory=set)
+    _ready: OrderedDict[str, None] = field(factory=OrderedDict)
+    _finished: int = 0
+    _failed: int = 0
+
+    @classmethod
+    def load(
+        cls,
+        counter: bytes | None,
+        groups: Iterable[tuple[str, bytes]],
+        heads: Iterable[tuple[str, bytes]],
+        retry_failed: RetryFailed | None,
+    ) -> tuple["Groups", list[str]]:
+        """Rebuild from the store. Also returns the failed rollouts that are to run again."""
+        book = cls(int(counter or 0))
+        stands = {journal.rollout_of(owner): Head.from_bytes(record) for owner, record in heads}
+        retried = []
+        for owner, record in groups:
+            group_id, stored = owner.removeprefix(owner_of("")), strict_json.loads(record)
+            entry = book._entries[group_id] = _Entry(stored["row_digest"])
+            for rollout_id in book._grow(group_id, entry, stored["size"]):
+                head = stands.get(rollout_id, Head())
+                if not head.should_run(retry_failed):
+                    del book._waiting[rollout_id]
+                    book._count_end(group_id, failed=head.status == "failed")
+                elif head.status == "failed":
+                    retried.append(rollout_id)
+        return book, retried
+
+    @property
+    def counts(self) -> Counts:
+        return Counts(len(self._waiting), len(self._running), self._finished, self._failed)
+
+    @property
+    def idle(self) -> bool:
+        return not (self._waiting or self._running)
+
+    @property
+    def ready(self) -> int:
+        return len(self._ready)
+
+    def sizes(self) -> dict[str, int]:
+        return {group_id: entry.size for group_id, entry in self._entries.items()}
+
+    def holds(self, group_id: str, row: JsonObject) -> bool:
+        return group_id in self._entries and self._entries[group_id].row_digest == digest(row)
+
+    def members(self, group_id: str) -> list[str]:
+        entry = self._entries.get(group_id)
+        return [rollout_id_of(group_id, index) for index in range(entry.size if entry else 0)]
+
+    def submit(self, row: JsonObject, size: int, group_id: str | None) -> tuple[str, list[Change]]:
+        """Add a group. Submitting a known group again adds only the members that it lacks."""
+        if type(size) is not int or size < 1:
+            raise InputError(f"A group's size is a whole number from 1, not {size!r}.")
+        changes: list[Change] = []
+        if group_id is None:
+            while str(self._next_id) in self._entries:
+                self._next_id += 1
+            group_id, self._next_id = str(self._next_id), self._next_id + 1
+            changes.append(Put(COUNTER_OWNER, COUNTER, str(self._next_id).encode()))
+        check_name(group_id, "group id", max_length=_MAX_GROUP_ID_LENGTH)
+        if group_id not in self._entries:
+            self._entries[group_id] = _Entry(digest(row))
+            changes.append(Put(owner_of(group_id), ROW, strict_json.dumps(row)))
+        elif not self.holds(group_id, row):
+            raise InputError(f"Group {group_id!r} already has another row. Cancel it first, or choose another id.")
+        entry = self._entries[group_id]
+        if self._grow(group_id, entry, size):
+            stored = {"row_digest": entry.row_digest, "size": size}
+            changes.append(Put(owner_of(group_id), GROUP, strict_json.dumps(stored)))
+        return group_id, changes
+
+    def start_next(self) -> str:
+        rollout_id, _ = self._waiting.popitem(last=False)
+        self._running.add(rollout_id)
+        return rollout_id
+
+    def end(self, outcome: Outcome) -> None:
+        self._running.remove(outcome.rollout_id)
+        self._count_end(outcome.group_id, failed=outcome.failure is not None)
+
+    def take(self, count: int) -> list[str]:
+        """The ids of up to `count` ended groups, oldest first. A process is offered each group once."""
+        return [self._ready.popitem(last=False)[0] for _ in range(min(count, len(self._ready)))]
+
+    def offer_again(self, group_ids: list[str]) -> None:
+        """Undo a `take` whose groups did not reach the caller."""
+        for group_id in reversed(group_ids):
+            if group_id in self._entries and not self._entries[group_id].unended:
+                self._ready[group_id] = None
+                self._ready.move_to_end(group_id, last=False)
+
+    def check_ended(self, group_id: str) -> None:
+        if group_id in self._entries and self._entries[group_id].unended:
+            raise InputError(f"Group {group_id!r} is still running. Take it first, or cancel it.")
+
+    def discard(self, group_id: str) -> list[Change]:
+        """Forget a group and its journals. An unknown group is already forgotten."""
+        members = self.members(group_id)
+        entry = self._entries.pop(group_id, None)
+        if entry is None:
+            return []
+        self._ready.pop(group_id, None)
+        self._failed -= entry.failed
+        self._finished -= entry.size - entry.unended - entry.failed
+        for rollout_id in members:
+            self._waiting.pop(rollout_id, None)
+            self._running.discard(rollout_id)
+        return [Delete(owner_of(group_id)), *(Delete(journal.owner_of(rollout_id)) for rollout_id in members)]
+
+    def _grow(self, group_id: str, entry: _Entry, size: int) -> list[str]:
+        added = [rollout_id_of(group_id, index) for index in range(entry.size, size)]
+        if added:
+            entry.size, entry.unended = size, entry.unended + len(added)
+            self._waiting.update(dict.fromkeys(added))
+            self._ready.pop(group_id, None)
+        return added
+
+    def _count_end(self, group_id: str, *, failed: bool) -> None:
+        entry = self._entries[group_id]
+        entry.unended -= 1
+        entry.failed += failed
+        self._failed += failed
+        self._finished += not failed
+        if not entry.unended:
+            self._ready[group_id] = None
+
+
+def row_owner_of(rollout_id: str) -> str:
+    return owner_of(split_rollout_id(rollout_id)[0])

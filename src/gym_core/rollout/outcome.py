@@ -1,0 +1,121 @@
+"""How a rollout ends: with a result, or with a typed failure and no reward."""
+
+import math
+from collections.abc import Mapping
+from enum import StrEnum
+from typing import Any, Self
+
+from attrs import field, frozen
+
+from gym_core import strict_json
+from gym_core.model_call import Response
+from gym_core.strict_json import JsonObject
+
+_MAX_MESSAGE_LENGTH = 2000
+
+
+class FailureKind(StrEnum):
+    ENVIRONMENT_ERROR = "environment_error"
+    ENVIRONMENT_TIMEOUT = "environment_timeout"
+    INVALID_REWARD = "invalid_reward"
+    AGENT_ERROR = "agent_error"
+    AGENT_TIMEOUT = "agent_timeout"
+    MODEL_ERROR = "model_error"
+    MODEL_TIMEOUT = "model_timeout"
+    MODEL_REJECTED = "model_rejected"
+    JUDGE_FAILED = "judge_failed"
+    RESOURCES_ERROR = "resources_error"
+    RESOURCES_REJECTED = "resources_rejected"
+    SESSION_LOST = "session_lost"
+
+
+def _shortened(message: str) -> str:
+    return message[:_MAX_MESSAGE_LENGTH]
+
+
+@frozen
+class Failure:
+    """Why an attempt gave no reward."""
+
+    kind: FailureKind = field(converter=FailureKind)
+    message: str = field(converter=_shortened)
+    stage: str = "agent"
+    """`seed`, `agent` or `verification`."""
+    step: str = ""
+    """Names the step across attempts."""
+    terminal: bool = False
+    """A terminal failure is not tried again unless the user asks."""
+
+
+class StepFailed(Exception):
+    """Ends the attempt with a failure. The step that it escapes from fills in where that happened."""
+
+    def __init__(self, kind: FailureKind, message: str) -> None:
+        super().__init__(message)
+        self.kind = kind
+
+
+@frozen
+class Outcome:
+    """The end of one rollout. Exactly one of `result` and `failure` is set."""
+
+    rollout_id: str
+    result: JsonObject | None = None
+    """NeMo Gym's result row: the task's fields, `response`, `reward` and what else the verifier returned."""
+    failure: Failure | None = None
+
+    @property
+    def group_id(self) -> str:
+        return split_rollout_id(self.rollout_id)[0]
+
+    @property
+    def index(self) -> int:
+        """The rollout's place in its group."""
+        return split_rollout_id(self.rollout_id)[1]
+
+    @property
+    def reward(self) -> float | None:
+        return None if self.result is None else float(self.result["reward"])
+
+    @property
+    def response(self) -> Response | None:
+        return None if self.result is None else Response(self.result["response"])
+
+    @classmethod
+    def from_bytes(cls, rollout_id: str, body: bytes) -> Self:
+        stored = strict_json.loads(body)
+        return cls(rollout_id, stored.get("result"), Failure(**stored["failure"]) if "failure" in stored else None)
+
+
+@frozen
+class Group:
+    """The rollouts of one task, all ended, in the order of their indices."""
+
+    id: str
+    row: JsonObject
+    outcomes: tuple[Outcome, ...]
+
+
+def rollout_id_of(group_id: str, index: int) -> str:
+    return f"{group_id}-{index}"
+
+
+def split_rollout_id(rollout_id: str) -> tuple[str, int]:
+    group_id, _, index = rollout_id.rpartition("-")
+    return group_id, int(index)
+
+
+def verdict_from(returned: Any) -> JsonObject:
+    """A verifier's return value as result fields with a finite `reward`."""
+    fields = dict(returned) if isinstance(returned, Mapping) else {"reward": returned}
+    reward: Any = fields.get("reward")
+    try:
+        number = math.nan if isinstance(reward, str | bytes) else float(reward)
+    except (TypeError, ValueError, OverflowError):
+        number = math.nan
+    if not math.isfinite(number):
+        raise StepFailed(
+            FailureKind.INVALID_REWARD,
+            f"The verifier gave the reward {reward!r:.200}. Return a finite number, or a dict with one as 'reward'.",
+        )
+    return fields | {"reward": number}

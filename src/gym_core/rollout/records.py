@@ -1,0 +1,55 @@
+"""The journal as a store sees it: opaque records, named by an owner and a slot.
+
+The core hands out changes in order. A store applies each batch whole or not at all, and never
+lets a later batch survive without an earlier one. The layout is in docs/storage.md.
+"""
+
+from collections.abc import Iterable
+
+from attrs import define, field, frozen
+
+FORMAT_VERSION = 1
+
+
+@frozen
+class Put:
+    owner: str
+    slot: str
+    body: bytes
+
+
+@frozen
+class Delete:
+    owner: str
+    slot: str | None = None
+    """None deletes all the owner's records."""
+
+
+Change = Put | Delete
+
+
+@define
+class Batch:
+    """Changes folded into their net effect: clear the owners, delete the slots, then put the records."""
+
+    cleared: set[str] = field(factory=set)
+    _slots: dict[str, dict[str, bytes | None]] = field(factory=dict)
+
+    def add(self, changes: Iterable[Change]) -> None:
+        for change in changes:
+            if change.slot is None:
+                self.cleared.add(change.owner)
+                self._slots.pop(change.owner, None)
+            else:
+                self._slots.setdefault(change.owner, {})[change.slot] = change.body if isinstance(change, Put) else None
+
+    @property
+    def deleted(self) -> list[tuple[str, str]]:
+        return [(owner, slot) for owner, slots in self._slots.items() for slot, body in slots.items() if body is None]
+
+    @property
+    def puts(self) -> list[tuple[str, str, bytes]]:
+        return [(o, slot, body) for o, slots in self._slots.items() for slot, body in slots.items() if body is not None]
+
+    def __bool__(self) -> bool:
+        return bool(self.cleared or self._slots)

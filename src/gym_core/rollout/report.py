@@ -1,0 +1,144 @@
+"""Output rows and aggregate metrics of a collection, in NeMo Gym's shapes."""
+
+import math
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+from attrs import define, field, frozen
+
+from gym_core.model_call import Response
+from gym_core.rollout.outcome import Outcome
+from gym_core.strict_json import JsonObject
+
+PASSING_REWARD = 1.0
+
+_NOT_METRICS = ("mask_sample",)
+
+
+def output_row(outcome: Outcome, environment: str) -> JsonObject:
+    """The line for `outcome` in the results or the failures. Its group id is its task's index."""
+    stamps = {
+        "_ng_task_index": int(outcome.group_id),
+        "_ng_rollout_index": outcome.index,
+        "_ng_environment_server": environment,
+        "_ng_result_type": "single_agent_turn_legacy",
+    }
+    if outcome.failure is None:
+        return {**(outcome.result or {}), **stamps}
+    return stamps | {
+        "_ng_failure_class": "environment_server_failed",
+        "_ng_failure_terminal": outcome.failure.terminal,
+        "_ng_failure_message": outcome.failure.message,
+        "_ng_failure_stage": outcome.failure.stage,
+        "failure_kind": outcome.failure.kind.value,
+    }
+
+
+@frozen
+class Summary:
+    scored: int
+    failed: int
+    failed_share: float
+    terminal: int
+    truncated: int
+    masked: int
+    """Results that their verifier asked to keep out of the means."""
+    tasks: int
+    mean_reward: float | None
+    standard_error: float | None
+    pass_at_k: dict[str, float]
+    failures_by_kind: dict[str, int]
+    failure_examples: dict[str, str]
+
+
+@define
+class Tally:
+    """Takes outcomes one by one and keeps only their numbers."""
+
+    _rewards: defaultdict[int, list[float]] = field(factory=lambda: defaultdict(list))
+    _fields: defaultdict[str, list[float]] = field(factory=lambda: defaultdict(list))
+    _failures: Counter[str] = field(factory=Counter)
+    _examples: dict[str, str] = field(factory=dict)
+    _terminal: int = 0
+    _truncated: int = 0
+    _masked: int = 0
+
+    def add(self, outcome: Outcome) -> None:
+        if outcome.failure:
+            kind = outcome.failure.kind.value
+            self._failures[kind] += 1
+            self._examples.setdefault(kind, f"rollout {outcome.rollout_id}: {outcome.failure.message}")
+            self._terminal += outcome.failure.terminal
+            return
+        assert outcome.result is not None
+        if outcome.result.get("mask_sample"):
+            self._masked += 1
+            return
+        response = Response(outcome.result["response"])
+        self._rewards[int(outcome.group_id)].append(outcome.result["reward"])
+        self._truncated += response.truncated is not None
+        for name, value in (outcome.result | response["usage"]).items():
+            if isinstance(value, int | float) and abs(value) < 1e150 and name not in _NOT_METRICS and name[:1] != "_":
+                self._fields[name].append(float(value))
+
+    def summary(self) -> Summary:
+        by_task = list(self._rewards.values())
+        scored, failed = sum(map(len, by_task)), self._failures.total()
+        mean = statistics.fmean(reward for rewards in by_task for reward in rewards) if scored else None
+        most = max(map(len, by_task), default=0)
+        sizes = sorted({2**power for power in range(most.bit_length())} | {most} - {0})
+        return Summary(
+            scored=scored,
+            failed=failed,
+            failed_share=failed / (scored + self._masked + failed) if failed else 0.0,
+            terminal=self._terminal,
+            truncated=self._truncated,
+            masked=self._masked,
+            tasks=len(by_task),
+            mean_reward=mean,
+            standard_error=None if mean is None else _standard_error(by_task, mean),
+            pass_at_k={f"pass@{k}": _pass_at(k, by_task) for k in sizes},
+            failures_by_kind=dict(sorted(self._failures.items())),
+            failure_examples=self._examples,
+        )
+
+    def aggregate_metrics(self, environment: str) -> JsonObject:
+        summary = self.summary()
+        metrics = {key: value for name in sorted(self._fields) for key, value in _described(name, self._fields[name])}
+        ours = {"se/reward": summary.standard_error, "failed_share": summary.failed_share, **summary.pass_at_k}
+        return {
+            "agent_ref": {"name": environment},
+            "_ng_environment_server": environment,
+            "agent_metrics": metrics | ours,
+            "key_metrics": {key: value for key, value in metrics.items() if key.startswith("mean/")} | ours,
+            "group_level_metrics": [
+                {"_ng_task_index": index, **dict(_described("reward", rewards))}
+                for index, rewards in sorted(self._rewards.items())
+            ],
+        }
+
+
+def _described(name: str, values: Sequence[float]) -> list[tuple[str, float]]:
+    mean = statistics.fmean(values)
+    spread = math.sqrt(math.fsum((value - mean) * (value - mean) for value in values) / max(len(values) - 1, 1))
+    figures = {"mean": mean, "max": max(values), "min": min(values), "median": statistics.median(values), "std": spread}
+    return [(f"{figure}/{name}", value) for figure, value in figures.items()]
+
+
+def _standard_error(by_task: Sequence[Sequence[float]], mean: float) -> float | None:
+    """Clustered by task, because repeats of one task are not independent samples."""
+    tasks = len(by_task)
+    if tasks < 2:
+        return None
+    residuals = sorted(math.fsum(rewards) - mean * len(rewards) for rewards in by_task)
+    return math.hypot(*residuals) * math.sqrt(tasks / (tasks - 1)) / sum(map(len, by_task))
+
+
+def _pass_at(k: int, by_task: Sequence[Sequence[float]]) -> float:
+    """The unbiased estimate, over the tasks that have at least `k` scored rollouts."""
+    return statistics.fmean(
+        1 - math.comb(sum(reward < PASSING_REWARD for reward in rewards), k) / math.comb(len(rewards), k)
+        for rewards in by_task
+        if len(rewards) >= k
+    )

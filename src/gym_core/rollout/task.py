@@ -1,0 +1,163 @@
+"""A dataset row, checked and taken apart."""
+
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, Self
+
+from attrs import frozen
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from gym_core import chat, items, strict_json
+from gym_core.conversation import Conversation
+from gym_core.errors import InputError, closest, did_you_mean
+from gym_core.model_call import without_nulls
+from gym_core.strict_json import JsonObject
+
+PARAMS = "responses_create_params"
+
+_ROLES = ("system", "developer", "user", "assistant")
+_ROUTING_KEYS = (PARAMS, "agent_ref", "task_source", "skills_ref")
+_CHAT_SPELLINGS = {"messages": "input", "max_tokens": "max_output_tokens", "max_completion_tokens": "max_output_tokens"}
+
+
+class _Settings(BaseModel):
+    """The Responses API's request, less its input. Only the fields that engines read are typed."""
+
+    model_config = ConfigDict(extra="forbid", strict=True, defer_build=True)
+
+    instructions: str | None = None
+    tools: list[JsonObject] | None = None
+    tool_choice: str | JsonObject | None = None
+    parallel_tool_calls: bool | None = None
+    max_output_tokens: Annotated[int, Field(ge=1)] | None = None
+    temperature: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None
+    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
+    reasoning: JsonObject | None = None
+    text: JsonObject | None = None
+    metadata: JsonObject | None = None
+    background: Any = None
+    context_management: Any = None
+    conversation: Any = None
+    include: Any = None
+    max_tool_calls: Any = None
+    model: Any = None
+    moderation: Any = None
+    previous_response_id: Any = None
+    prompt: Any = None
+    prompt_cache_key: Any = None
+    prompt_cache_retention: Any = None
+    safety_identifier: Any = None
+    service_tier: Any = None
+    store: Any = None
+    stream: Any = None
+    stream_options: Any = None
+    top_logprobs: Any = None
+    truncation: Any = None
+    user: Any = None
+
+
+@frozen
+class Task:
+    row: JsonObject
+    """The flat row."""
+    input: Conversation
+    params: JsonObject
+    """The request's other settings, with no nulls and with tools in Responses form."""
+
+    @classmethod
+    def from_row(cls, row: object) -> Self:
+        """Check a flat or materialized row. An `InputError` names the field at fault."""
+        if not isinstance(row, dict):
+            raise InputError(f"A row must be a JSON object, not {row!r:.60}.")
+        if PARAMS not in row and isinstance(row.get("task_input"), dict):
+            row = _flattened(row)
+        request = row.get(PARAMS)
+        if not isinstance(request, dict):
+            example = ' It holds the prompt, as in {"input": "What is 2+2?"}.'
+            raise InputError((f"{PARAMS}: must be an object." if PARAMS in row else _missing(PARAMS, row)) + example)
+        params = checked_settings({key: value for key, value in request.items() if key != "input"}, f"{PARAMS}.")
+        return cls(row, _checked_input(request.get("input")), params)
+
+    @property
+    def fields(self) -> JsonObject:
+        """The row's own fields, without the request and NeMo Gym's bookkeeping."""
+        return {
+            key: value for key, value in self.row.items() if key not in _ROUTING_KEYS and not key.startswith("_ng_")
+        }
+
+    def typed(self, model: type[BaseModel]) -> BaseModel:
+        """The row's own fields as `model`. A field that nearly spells an absent optional one is refused."""
+        fields = self.fields
+        known = {info.alias or name for name, info in model.model_fields.items()}
+        unknown = fields.keys() - known - model.model_fields.keys()
+        try:
+            typed = model.model_validate_json(strict_json.dumps(fields))
+        except ValidationError as error:
+            raise InputError(_described(error, unknown, known)) from None
+        for key in sorted(unknown):
+            if meant := closest(key, known - fields.keys(), cutoff=0.85):
+                raise InputError(f"{key}: unknown field. Did you mean {meant!r}? If not, give {meant!r} too.")
+        return typed
+
+
+def checked_settings(settings: Mapping[str, Any], where: str = "") -> JsonObject:
+    """Responses API settings in the form that engines get."""
+    try:
+        _Settings.model_validate(dict(settings))
+    except ValidationError as error:
+        raise InputError(_described(error, (), ["input", *_Settings.model_fields], where)) from None
+    checked = without_nulls(settings)
+    if "tools" in checked:
+        checked["tools"] = [chat.tool_from_chat(tool) for tool in checked["tools"]]
+        for index, tool in enumerate(checked["tools"]):
+            if "type" not in tool or (tool["type"] == "function" and not isinstance(tool.get("name"), str)):
+                raise InputError(f"{where}tools.{index}: a tool needs a 'type', and a function needs a 'name'.")
+    return checked
+
+
+def _checked_input(given: object) -> Conversation:
+    if not isinstance(given, str | list):
+        raise InputError(f"{PARAMS}.input: must be a string or a list of messages, not {given!r:.60}.")
+    conversation = Conversation()
+    for index, entry in enumerate([items.user_message(given)] if isinstance(given, str) else given):
+        where = f"{PARAMS}.input.{index}"
+        try:
+            added = Conversation([entry])
+        except InputError as error:
+            raise InputError(f"{where}: {error}") from None
+        for message in (item for item in added if items.kind_of(item) == "message"):
+            role = message.get("role")
+            if role not in _ROLES:
+                raise InputError(f"{where}.role: {role!r} is not one of {_ROLES}.{did_you_mean(str(role), _ROLES)}")
+            if "content" not in message:
+                raise InputError(f"{where}.{_missing('content', message)}")
+            if not isinstance(message["content"], str | list):
+                raise InputError(f"{where}.content: must be a string or a list of parts.")
+        conversation += added
+    return conversation
+
+
+def _flattened(row: JsonObject) -> JsonObject:
+    task_input = dict(row["task_input"])
+    data = task_input.pop("task_data", None) or {}
+    if not isinstance(data, dict):
+        raise InputError("task_input.task_data: must be an object.")
+    stamps = {key: value for key, value in row.items() if key not in ("task_id", "task_input")}
+    return {**data, **task_input, **stamps, "_ng_task_id": row.get("task_id")}
+
+
+def _missing(name: str, present: Iterable[str]) -> str:
+    misspelt = closest(name, present)
+    return f"{name}: missing." + (f" The row has {misspelt!r}; did you mean {name!r}?" if misspelt else "")
+
+
+def _described(error: ValidationError, unknown: Iterable[str], known: Iterable[str], where: str = "") -> str:
+    faults = []
+    for fault in error.errors():
+        path = ".".join(map(str, fault["loc"]))
+        if fault["type"] == "missing":
+            faults.append(where + _missing(path, unknown))
+        elif fault["type"] == "extra_forbidden":
+            faults.append(f"{where}{path}: unknown field.{did_you_mean(_CHAT_SPELLINGS.get(path, path), known)}")
+        else:
+            faults.append(f"{where}{path or 'row'}: {fault['msg']}, not {fault['input']!r:.60}.")
+    return " ".join(faults)

@@ -1,0 +1,41 @@
+"""JSON that any parser reads and that keeps large integers exact.
+
+The fast paths cover nearly all values. The standard library takes the rest: integers beyond 64 bits,
+and half of a surrogate pair, which an engine emits when it cuts a reply inside an emoji.
+"""
+
+import json
+from typing import Any, NoReturn
+
+import orjson
+from pydantic_core import from_json
+
+JsonObject = dict[str, Any]
+
+MAX_DEPTH = 200
+
+
+def dumps(value: object, *, sort_keys: bool = False) -> bytes:
+    """Encode `value` compactly. NaN and infinities become null."""
+    try:
+        return orjson.dumps(value, option=orjson.OPT_SORT_KEYS if sort_keys else 0)
+    except TypeError:
+        finite = json.loads(json.dumps(value), parse_constant=lambda _: None)
+        return json.dumps(finite, sort_keys=sort_keys, separators=(",", ":")).encode()
+
+
+def loads(text: bytes | str) -> Any:
+    """Decode `text`, or raise `ValueError` (a `json.JSONDecodeError` where there is a position)."""
+    try:
+        return from_json(text, allow_inf_nan=False)
+    except (ValueError, TypeError) as error:
+        if "recursion limit" in str(error):
+            raise ValueError(f"nested more than {MAX_DEPTH} levels deep") from None
+    try:
+        return json.loads(text, parse_constant=_refuse_constant)
+    except RecursionError:
+        raise ValueError(f"nested more than {MAX_DEPTH} levels deep") from None
+
+
+def _refuse_constant(name: str) -> NoReturn:
+    raise ValueError(f"{name} is not a JSON value; write null or a number")
