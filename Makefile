@@ -39,6 +39,6 @@ $(MODELS)/.ready: pyproject.toml requirements/dev.txt requirements/models.txt
 	touch $@
 
 $(MODELS)/.peers-ready: $(DEV)/.ready $(MODELS)/.ready scripts/install-peers
-	$(MODELS)/bin/pip install -q -c requirements/dev.txt -r requirements/models.txt pytest hypothesis uvicorn starlette
+	$(MODELS)/bin/pip install -q -c requirements/dev.txt -r requirements/models.txt pytest pytest-timeout hypothesis uvicorn starlette
 	scripts/install-peers $(PEERS) $(DEV) $(MODELS)
 	touch $@

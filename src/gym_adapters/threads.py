@@ -3,8 +3,10 @@
 anyio's own workers keep the process alive, so one verifier that never returns would block every exit.
 """
 
+import asyncio
 import contextvars
 import inspect
+import math
 import os
 import queue
 import threading
@@ -78,7 +80,14 @@ def any_unfinished() -> bool:
 
 async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call a user's `async def` here, or their `def` on a thread."""
-    if inspect.iscoroutinefunction(function):
-        return await function(*args, **kwargs)
-    result = await in_thread(partial(function, *args, **kwargs))
-    return await result if inspect.isawaitable(result) else result
+    try:
+        if inspect.iscoroutinefunction(function):
+            return await function(*args, **kwargs)
+        result = await in_thread(partial(function, *args, **kwargs))
+        return await result if inspect.isawaitable(result) else result
+    except asyncio.CancelledError as error:
+        # Awaiting a task that was cancelled raises this too. Passed on, it would end every rollout.
+        task = asyncio.current_task()
+        if task is None or task.cancelling() or anyio.current_effective_deadline() == -math.inf:
+            raise
+        raise RuntimeError("a CancelledError escaped from it").with_traceback(error.__traceback__) from None

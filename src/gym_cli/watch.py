@@ -16,7 +16,7 @@ from gym_cli import output
 from gym_cli.summary import summary_text
 
 _BAR_SECONDS = 0.2
-_LINE_SECONDS = 5.0
+_LINE_SECONDS = 2.0
 
 
 def run_and_report(collection: Collection) -> int:
@@ -56,6 +56,7 @@ class _Foreground:
                     async def stop_on_signal() -> None:
                         self.signal = await anext(signals)
                         tasks.cancel_scope.cancel()
+                        output.note("Stopping.")
 
                     def on_start(rollouts: Rollouts) -> None:
                         self.rollouts = rollouts
@@ -73,9 +74,9 @@ class _Foreground:
     async def _show_lines(self, rollouts: Rollouts) -> None:
         started = time.monotonic()
         while True:
+            await anyio.sleep(min(_LINE_SECONDS + (time.monotonic() - started) / 20, 60))  # Long runs keep short logs.
             ended, details = _standing(rollouts)
             output.note(f"[{time.monotonic() - started:4.0f} s] {ended}/{self._collection.total} rollouts, {details}")
-            await anyio.sleep(_LINE_SECONDS)
 
     async def _show_bar(self, rollouts: Rollouts) -> None:
         from rich import progress

@@ -24,6 +24,8 @@ def reasoning(text: str) -> Item:
 
 
 def function_call(name: str, arguments: object, call_id: str | None = None) -> Item:
+    if not isinstance(name, str):
+        raise TypeError(f"a tool's name is a string, not {name!r}")
     text = arguments if isinstance(arguments, str) else strict_json.dumps(arguments).decode()
     return {"type": "function_call", "call_id": call_id, "name": name, "arguments": text}
 

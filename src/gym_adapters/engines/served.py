@@ -22,16 +22,9 @@ class ContextFull(Exception):
 
 async def find_model(server: Server, wanted: str | None) -> JsonObject:
     """The server's entry for `wanted`, or for its only model. A wrong URL, key or name is a `SetupError`."""
-    try:
-        response = await server.probe("/models")
-    except Unreachable as error:
-        raise SetupError(f"{error} Check the model URL, and that the server is up.") from None
-    _check_key(server, response)
-    listing = json_of(response) if response.is_success else None
-    entries = listing.get("data") if isinstance(listing, dict) else None
-    models = (
-        {str(e["id"]): e for e in entries if isinstance(e, dict) and "id" in e} if isinstance(entries, list) else {}
-    )
+    models = await _listed(server, "/models")
+    if not models and not server.address.endswith("/v1") and await _listed(server, "/v1/models"):
+        raise SetupError(f"The model URL for this server ends in /v1. Use {server.address}/v1.")
     if wanted is None and len(models) == 1:
         return next(iter(models.values()))
     if not models:
@@ -58,6 +51,18 @@ def refusal(server: Server, response: httpx.Response) -> Exception:
     if status in (400, 413, 422) and _CONTEXT_FULL.search(response.text):
         return ContextFull()
     return EngineError(server.quote(response), retryable=is_transient(status))
+
+
+async def _listed(server: Server, path: str) -> dict[str, JsonObject]:
+    try:
+        response = await server.probe(path)
+    except Unreachable as error:
+        raise SetupError(f"{error} Check the model URL, and that the server is up.") from None
+    _check_key(server, response)
+    match json_of(response):
+        case {"data": list(entries)} if response.is_success:
+            return {str(entry["id"]): entry for entry in entries if isinstance(entry, dict) and "id" in entry}
+    return {}
 
 
 def _check_key(server: Server, response: httpx.Response) -> None:

@@ -84,7 +84,7 @@ class AttemptRun:
 
         async def perform(step: Step) -> tuple[Response, None]:
             request = ModelRequest(conversation, params, self._seed_of(step), self.id.rollout_id, self._key_of(step))
-            reply = await self._settings.engine.generate(request)
+            reply = await call(self._settings.engine.generate, request)
             return Response.of(reply, digest(request.seed)), None
 
         request_digest = digest(conversation.digest, self._params_digest if params is self.params else digest(params))

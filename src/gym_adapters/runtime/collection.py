@@ -17,7 +17,7 @@ from gym_adapters.storage.outputs import Outputs
 from gym_adapters.tasks import background_tasks
 from gym_adapters.threads import in_thread
 from gym_adapters.workspace.rows import check_rows, read_rows
-from gym_core import InputError, strict_json
+from gym_core import InputError, SetupError, strict_json
 from gym_core.rollout.task import Task
 from gym_core.strict_json import JsonObject
 
@@ -47,7 +47,7 @@ class Collection:
         self._check_paths()
         tasks, input_digest = await in_thread(self._check_input)
         self.total = tasks * self.repeats
-        async with Rollouts(
+        rollouts = Rollouts(
             self.environment,
             self.engine,
             journal=self.outputs.journal,
@@ -55,18 +55,29 @@ class Collection:
             overwrite=self.overwrite,
             on_outcome=self.outputs.append,
             **self.options,
-        ) as rollouts:
-            self._check_not_shrunk(rollouts)
-            if rollouts.allowed_changes:
-                await self._drop_changed_rows(rollouts)
-            await self.outputs.rebuild(rollouts.outcomes(), keep_foreign_rows=not self.overwrite)
-            self.ended_earlier = rollouts.progress.finished + rollouts.progress.failed
-            on_start(rollouts)
-            await self._submit_all(rollouts)
-            await rollouts.wait_until_idle()
-            self.outputs.write_metrics(
-                {"allowed_changes": rollouts.allowed_changes} if rollouts.allowed_changes else {}
-            )
+        )
+        is_new = False
+        try:
+            async with rollouts:
+                is_new = not rollouts.submitted()
+                await self._catch_up(rollouts)
+                on_start(rollouts)
+                await self._submit_all(rollouts)
+                await rollouts.wait_until_idle()
+                self.outputs.write_metrics(rollouts.allowed_changes)
+        except SetupError:
+            # Some wrong names show only at the first call. An empty journal must not hold the user to them.
+            if is_new and not (rollouts.progress.new_turns or rollouts.progress.finished):
+                self.outputs.journal.unlink(missing_ok=True)
+            raise
+
+    async def _catch_up(self, rollouts: Rollouts) -> None:
+        """Bring the journal in line with the input, and the outputs in line with the journal."""
+        self._check_not_shrunk(rollouts)
+        if rollouts.allowed_changes:
+            await self._drop_changed_rows(rollouts)
+        await self.outputs.rebuild(rollouts.outcomes(), keep_foreign_rows=not self.overwrite)
+        self.ended_earlier = rollouts.progress.finished + rollouts.progress.failed
 
     def _check_paths(self) -> None:
         results = self.outputs.results

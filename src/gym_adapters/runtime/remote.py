@@ -51,6 +51,7 @@ class ResourcesServer:
             raise SetupError(f"{error} Check the resources URL, and that the server is up.") from None
         self._watch = Watch(self._server)
         self._stack.push_async_callback(self._server.aclose)
+        self._stack.push_async_callback(self._watch.aclose)
         (await self._stack.enter_async_context(background_tasks())).start_soon(self._watch.run)
         return {"environment": self.name}
 

@@ -204,18 +204,29 @@ class Rollouts:
             self._store = await stack.enter_async_context(Store.open(self._path, replace_damaged=self._overwrite))
             await self._bind_journal(await self._open_parts(stack))
             await self._load_groups()
-            self._tasks = await stack.enter_async_context(background_tasks())
-            self._tasks.start_soon(self._publish_status)
-            self._error = None
+            self._error, self._error_seen = None, False
             try:
-                yield
+                async with background_tasks() as self._tasks:
+                    self._tasks.start_soon(self._publish_status)
+                    try:
+                        yield
+                    finally:
+                        await self._stop()
+                if self._error and not self._error_seen:
+                    raise self._error
             finally:
-                await self._settings.shutdown.drain(self._stop_timeout)
-                self._tasks.cancel_scope.cancel()
-        unseen = None if self._error_seen else self._error
-        self._error = GymError("Rollouts is closed. Open a new one on the same journal to continue.")
-        if unseen:
-            raise unseen
+                self._error = GymError("Rollouts is closed. Open a new one on the same journal to continue.")
+                self._changed.notify()
+
+    async def _stop(self) -> None:
+        try:
+            await self._settings.shutdown.drain(self._stop_timeout)
+        finally:
+            self._stop_runners()
+
+    def _stop_runners(self) -> None:
+        for runner in self._runners.values():
+            runner.stop()
 
     async def _open_parts(self, stack: AsyncExitStack) -> JsonObject:
         """Open the environment and the engines, and return all that the journal is bound to."""
@@ -282,8 +293,7 @@ class Rollouts:
                             self._on_outcome(runner.outcome)
         except Exception as error:
             self._error = self._error or error
-            for other in self._runners.values():
-                other.stop()
+            self._stop_runners()
         finally:
             self._busy -= 1
             self._dispatch()
@@ -297,7 +307,7 @@ class Rollouts:
 
     def _check_usable(self) -> None:
         if self._error:
-            self._error_seen = bool(self._settings.run_id)
+            self._error_seen = True
             raise self._error
 
     async def _publish_status(self) -> None:

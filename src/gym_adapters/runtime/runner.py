@@ -13,6 +13,7 @@ from gym_adapters.runtime.settings import Settings
 from gym_adapters.runtime.steps import Diverged, Interruption, Steps
 from gym_adapters.storage.store import Commit, Store
 from gym_adapters.tasks import background_tasks
+from gym_adapters.threads import call
 from gym_adapters.tracebacks import USER_ERRORS, describe
 from gym_core import Failure, FailureKind, Outcome, Response, StaleAttemptError, strict_json
 from gym_core.checkpoint.declarations import CheckpointMode
@@ -34,7 +35,7 @@ class Runner:
         self.outcome: Outcome | None = None
         """Set once it is durable, even if the runner is cancelled afterwards."""
         self.fenced = False
-        self._scope = anyio.CancelScope()
+        self._scope = anyio.CancelScope(shield=True)  # Only `stop` ends it, so that a stop can wait for steps.
         self._settings = settings
         self._store = store
         self._rollout_id = rollout_id
@@ -120,7 +121,7 @@ class Runner:
         name = f"{self._agent.__name__}.run"
         try:
             with steps.agent_turn() as idle, run.loop_scope:
-                ending = await self._agent().run(episode)
+                ending = await call(self._agent().run, episode)
                 if ending is None:
                     raise TypeError("it returned None; return the conversation or the final answer")
                 return run.transcript.response(ending)

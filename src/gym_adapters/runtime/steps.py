@@ -91,7 +91,7 @@ class Steps:
         with self._counted():
             if self._attempt.has_saved_reply(step):
                 return strict_json.loads(await self._in_journal_order(step)), True
-            await self._catch_up()
+            await self._catch_up(step)
             reply = await (self._run_to_the_end if kind.in_session else self._run)(step, label, perform)
         await self._check_live()
         assert reply is not None
@@ -132,8 +132,6 @@ class Steps:
             except StaleAttemptError as error:
                 self.interrupt(error)
             finally:
-                if reply is None:
-                    self.interrupt(Failure(FailureKind.ENVIRONMENT_ERROR, f"{label} was cancelled.", step=step.key))
                 done.set()
 
         self._tasks.start_soon(run)
@@ -177,11 +175,11 @@ class Steps:
         try:
             await lowlevel.checkpoint()  # Calls started together all get to ask before one is answered.
             contended = self._attempt.awaited > 1
+            await self._catch_up(step)
             while not self._attempt.may_release(step):
                 contended = True
                 if await self._stalls(_ORDER_PATIENCE) and not self._session_lock.locked():
                     self._attempt.pass_unasked()
-                    self._released.notify()
             if contended:
                 await _settle()
             return self._attempt.release(step)
@@ -189,10 +187,10 @@ class Steps:
             self._attempt.abandon(step)
             self._released.notify()
 
-    async def _catch_up(self) -> None:
-        """Hold a new step back until the loop has been given every step that the installed state includes."""
-        while self._attempt.owes_steps:
-            if await self._stalls(_DIVERGENCE_PATIENCE) and not self._attempt.awaited:
+    async def _catch_up(self, step: Step) -> None:
+        """Hold a step back until the loop has been given the included steps that come before it."""
+        while self._attempt.is_premature(step):
+            if await self._stalls(_DIVERGENCE_PATIENCE):
                 self.interrupt(Diverged())
                 await self._refuse()
 
@@ -200,7 +198,7 @@ class Steps:
         """Wait for the next saved reply to be released, and say if none was."""
         before = self._attempt.released
         with anyio.move_on_after(seconds):
-            await self._released.wait()
+            await self._released.until(lambda: self._attempt.released != before)
             return False
         await _settle()  # On a busy event loop the timer can overtake a task that is ready to ask.
         return self._attempt.released == before

@@ -28,12 +28,12 @@ class Watch:
         self._error: Exception | None = None
 
     async def run(self) -> None:
-        try:
-            while True:
-                await anyio.sleep(_CHECK_SECONDS)
-                await self.check()
-        finally:
-            await _drop(self._held)
+        while True:
+            await anyio.sleep(_CHECK_SECONDS)
+            await self.check()
+
+    async def aclose(self) -> None:
+        await _drop(self._held)
 
     async def attach(self) -> int:
         """Wait until the server is up and watched. Returns `losses`, for a new session to remember."""

@@ -52,7 +52,8 @@ class Outputs:
                     os.truncate(path, size)  # Readers never meet half a row.
                 raise
 
-    def write_metrics(self, notes: JsonObject) -> None:
+    def write_metrics(self, allowed_changes: list[JsonObject]) -> None:
+        notes = {"allowed_changes": allowed_changes} if allowed_changes else {}
         with replacing(self.metrics) as file:
             file.write(strict_json.dumps([self.tally.aggregate_metrics(self._environment) | notes]) + b"\n")
 

@@ -8,7 +8,7 @@ session state. To recover, an attempt installs that state and runs the agent's l
 * Model calls and the agent's own steps are answered from their saved replies while the request is the same.
 
 Steps match by request digest and occurrence, never by position. An attempt that needs anything new before
-it has asked for every included step has diverged: its transcript would not describe the installed state.
+it has asked for every included step, in order, has diverged: its transcript would not describe the installed state.
 
 Methods that change the journal return the changes. The caller makes them durable before acting on them.
 """
@@ -223,8 +223,8 @@ class Attempt:
         self.session_steps = sum(step.kind.in_session for step in replies)
         """How many steps the session's state includes."""
         self._unreleased = dict(replies)
-        self._owed = {step for step in replies if step.kind.in_session}
         self._order = deque(sorted(replies, key=lambda step: replies[step].position))
+        self._owed = deque(step for step in self._order if step.kind.in_session)
         self._passed: set[Step] = set()
         self._awaited: set[Step] = set()
         self._occurrences: Counter[tuple[StepKind, str]] = Counter()
@@ -244,6 +244,12 @@ class Attempt:
         """The installed state includes steps that the loop has not been given yet, so nothing new may run."""
         return bool(self._owed)
 
+    def is_premature(self, step: Step) -> bool:
+        """Whether `step` must wait for included steps. If the loop never asks for those, it has diverged."""
+        if step in self._unreleased:
+            return step.kind.in_session and self._owed[0] != step
+        return self.owes_steps
+
     @property
     def awaited(self) -> int:
         return len(self._awaited)
@@ -254,11 +260,12 @@ class Attempt:
 
     def release(self, step: Step) -> bytes:
         """Hand over a saved reply, once."""
-        assert self.may_release(step)
+        assert self.may_release(step) and not self.is_premature(step)
         if step not in self._passed:
             self._order.popleft()
         self._awaited.discard(step)
-        self._owed.discard(step)
+        if step.kind.in_session:
+            self._owed.popleft()
         self.released += 1
         return self._unreleased.pop(step).body
 

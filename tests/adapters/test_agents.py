@@ -1,0 +1,203 @@
+"""Custom agents under recovery. An engine error part-way stands in for a kill: the same rule handles both."""
+
+import asyncio
+import itertools
+
+import anyio
+import pytest
+from pydantic import BaseModel
+
+from gym_adapters import Agent, Resources, tool
+from gym_core import EngineError, StaleAttemptError
+from support.harness import in_turn, run_one
+
+pytestmark = pytest.mark.anyio
+
+
+class State(BaseModel):
+    notes: list[str] = []
+
+
+class Notes(Resources):
+    checkpoint_mode = "exported"
+    state: State
+
+    @tool
+    async def note(self, text: str):
+        await anyio.lowlevel.checkpoint()
+        self.state.notes.append(text)
+        return len(self.state.notes)
+
+    def verify(self, response):
+        return {"reward": 1, "notes": self.state.notes}
+
+
+class Echo:
+    """Answers with the prompt and its seed, and fails the first time that it is asked to."""
+
+    def __init__(self):
+        self.asked = []
+
+    async def __call__(self, request):
+        prompt = request.messages[-1]["content"]
+        self.asked.append(prompt)
+        if prompt == "fail once" and self.asked.count(prompt) == 1:
+            raise EngineError("down")
+        return f"{prompt} {request.seed}"
+
+
+def agent(run):
+    return type("Custom", (Agent,), {"checkpoint_mode": "exported", "run": run})
+
+
+async def test_identical_requests_get_their_own_replies_in_every_attempt():
+    seen = []
+
+    async def run(self, episode):
+        replies = await asyncio.gather(*(episode.model("same") for _ in range(3)))
+        seen.append([reply.output_text for reply in replies])
+        return (await episode.model("fail once")).output_text
+
+    echo = Echo()
+    await run_one(Notes, echo, agent=agent(run))
+    assert seen[0] == seen[1]
+    assert len(set(seen[0])) == echo.asked.count("same") == 3
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations("abc")))
+async def test_saved_replies_are_released_in_the_order_in_which_they_first_came(order):
+    seen, turn = [], {name: anyio.Event() for name in "abc"}
+    turn[order[0]].set()
+    echo = Echo()
+
+    async def script(request):
+        if event := turn.get(request.messages[-1]["content"]):
+            await event.wait()
+        return await echo(request)
+
+    async def run(self, episode):
+        finished = []
+
+        async def branch(name, depth):
+            if depth:  # Branches take different numbers of turns of the event loop to ask and to hear back.
+                return await asyncio.gather(branch(name, depth - 1))
+            await episode.model(name)
+            finished.append(name)
+            if len(finished) < 3:
+                turn[order[len(finished)]].set()
+            return None
+
+        await asyncio.gather(branch("a", 0), branch("b", 3), branch("c", 1))
+        seen.append(tuple(finished))
+        return (await episode.model("fail once")).output_text
+
+    await run_one(Notes, script, agent=agent(run))
+    assert seen == [order, order]
+
+
+@pytest.mark.parametrize("second_plan", [["x", "z"], ["x"]])
+async def test_diverged_loop_is_never_scored_on_the_installed_state(second_plan):
+    plans = itertools.chain([["x", "y"]], itertools.repeat(second_plan))
+
+    async def run(self, episode):
+        await episode.model("kept")
+        plan = next(plans)
+        for text in plan:
+            await episode.call_tool("note", {"text": text})
+        return (await episode.model("fail once")).output_text if plan != second_plan else "done"
+
+    echo = Echo()
+    outcome = await run_one(Notes, echo, agent=agent(run), max_attempts=2)
+    assert outcome.result["notes"] == second_plan
+    assert echo.asked.count("kept") == 1
+    assert outcome.response["usage"]["output_tokens"] == 2  # Only the call that the finishing attempt used.
+
+
+async def test_loop_that_asks_for_its_saved_steps_in_another_order_has_diverged():
+    plans = itertools.chain([["x", "y"]], itertools.repeat(["y", "x"]))
+
+    async def run(self, episode):
+        for text in next(plans):
+            await episode.call_tool("note", {"text": text})
+        return (await episode.model("fail once")).output_text
+
+    assert (await run_one(Notes, Echo(), agent=agent(run))).result["notes"] == ["y", "x"]
+
+
+async def test_own_steps_run_once():
+    draws, seen = itertools.count(), []
+
+    async def run(self, episode):
+        seen.append([await episode.step("draw", lambda base: (base, next(draws)), 10) for _ in range(2)])
+        return (await episode.model("fail once")).output_text
+
+    await run_one(Notes, Echo(), agent=agent(run))
+    assert seen == [[[10, 0], [10, 1]]] * 2
+
+
+async def test_agent_cannot_swallow_an_engine_failure_and_be_scored():
+    async def down(request):
+        raise EngineError("down")
+
+    async def run(self, episode):
+        try:
+            await episode.model("hello")
+        except BaseException:
+            return "made up"
+
+    assert (await run_one(Notes, down, agent=agent(run))).failure.kind == "model_error"
+
+
+async def test_tool_call_that_the_agent_gives_up_on_still_ends_before_the_next():
+    async def run(self, episode):
+        first = asyncio.ensure_future(episode.call_tool("note", {"text": "first"}))
+        await anyio.lowlevel.checkpoint()
+        first.cancel()
+        return await episode.call_tool("note", {"text": "second"})
+
+    outcome = await run_one(Notes, Echo(), agent=agent(run))
+    assert (outcome.result["notes"], outcome.response.output_text) == (["first", "second"], "2")
+
+
+async def test_replaced_attempt_can_change_nothing():
+    episodes = []
+
+    async def run(self, episode):
+        episodes.append(episode)
+        await episode.model("fail once")
+        with pytest.raises(StaleAttemptError):
+            await episodes[0].call_tool("note", {"text": "late"})
+        return "done"
+
+    assert (await run_one(Notes, Echo(), agent=agent(run))).result["notes"] == []
+
+
+async def raises(self, episode):
+    raise KeyError("oops")
+
+
+async def hangs(self, episode):
+    await anyio.sleep_forever()
+
+
+async def forgets_to_return(self, episode):
+    await episode.model(episode.input)
+
+
+async def is_cancelled_by_mistake(self, episode):
+    raise asyncio.CancelledError
+
+
+@pytest.mark.parametrize(
+    ("run", "kind", "said"),
+    [
+        (raises, "agent_error", "KeyError: 'oops' (test_agents.py"),
+        (hangs, "agent_timeout", "took no step"),
+        (forgets_to_return, "agent_error", "returned None"),
+        (is_cancelled_by_mistake, "agent_error", "CancelledError"),
+    ],
+)
+async def test_faulty_agent_gives_a_typed_failure(run, kind, said):
+    failure = (await run_one(Notes, in_turn("."), agent=agent(run), step_timeout=0.5)).failure
+    assert (failure.kind, failure.terminal) == (kind, True)
+    assert said in failure.message

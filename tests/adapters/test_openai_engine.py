@@ -1,0 +1,93 @@
+import threading
+
+import pytest
+
+from gym_adapters import Resources, http
+from gym_adapters.engines import OpenAIEngine
+from support.chat_server import completion
+from support.harness import row, run_one
+from support.world import tool_call
+
+pytestmark = pytest.mark.anyio
+
+
+class Plain(Resources):
+    def verify(self, response):
+        return 1
+
+
+@pytest.fixture
+def run(chat_server):
+    return lambda task=None, **options: run_one(Plain, OpenAIEngine(chat_server.url), task, **options)
+
+
+async def test_request_and_tool_loop_have_the_chat_shape(chat_server, run):
+    thinking = tool_call("look", at="é") | {"reasoning_content": "Hmm.", "content": "One moment."}
+    replies = iter([completion(thinking, "tool_calls"), completion("A cat \ud83d", "length")])
+    chat_server.reply = lambda body: next(replies)
+    picture = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA", "detail": "low"}}
+    tool = {"type": "function", "function": {"name": "look", "parameters": {"type": "object"}}}
+    request = {"input": [{"role": "user", "content": [picture]}], "instructions": "Be brief.", "tools": [tool]}
+
+    outcome = await run({"responses_create_params": request | {"max_output_tokens": 9, "top_p": None}})
+
+    last = chat_server.requests[1]
+    assert (last["model"], last["max_tokens"], last["tools"], "top_p" in last) == ("tiny", 9, [tool], False)
+    system, user, assistant, answer = last["messages"]
+    assert (system["content"], user["content"]) == ("Be brief.", [picture])
+    assert (assistant["reasoning_content"], assistant["content"]) == ("Hmm.", "One moment.")
+    assert answer["tool_call_id"] == assistant["tool_calls"][0]["id"]
+    assert (outcome.response.output_text, outcome.response.truncated) == ("A cat \ud83d", "max_output_tokens")
+
+
+async def test_passing_faults_are_ridden_out_within_one_attempt(chat_server, run):
+    replies = iter([(429, {}, {"retry-after": "0"}), None, (503, {}), completion("ok")])
+    chat_server.reply = lambda body: next(replies)
+    assert (await run(max_attempts=1)).reward == 1
+
+
+@pytest.mark.parametrize(
+    ("reply", "kind", "said"),
+    [
+        ((429, {"error": "slow down"}), "model_error", "429 after 5 tries"),
+        (None, "model_error", "dropped the connection (try 5)"),
+        ((200, b"<html>"), "model_error", "not a chat completion"),
+        ((200, {"choices": []}), "model_error", "not a chat completion"),
+        ((200, {"choices": [{"message": {}}]}), "model_error", "not a chat completion"),
+        (completion({"content": 5}), "model_error", "not a chat completion"),
+        (completion({"tool_calls": [{"function": {"name": None}}]}), "model_error", "not a chat completion"),
+        (completion("half", "abort"), "model_error", "not a chat completion"),
+        ((400, {"error": "no such field"}), "model_rejected", "no such field"),
+    ],
+)
+async def test_lasting_fault_is_a_typed_failure_that_names_the_address(chat_server, run, reply, kind, said):
+    chat_server.reply = lambda body: reply
+    failure = (await run(max_attempts=1)).failure
+    assert (failure.kind, failure.terminal) == (kind, kind == "model_rejected")
+    assert said in failure.message
+    assert chat_server.url in failure.message
+
+
+async def test_slow_engine_times_out(chat_server, run):
+    over = threading.Event()
+    chat_server.reply = lambda body: over.wait() and None
+    assert (await run(step_timeout=0.3)).failure.kind == "model_timeout"
+    over.set()
+
+
+async def test_engine_that_goes_down_is_given_a_bounded_time(chat_server, run, monkeypatch):
+    monkeypatch.setattr(http, "OUTAGE_SECONDS", 0.5)
+    chat_server.reply = lambda body: chat_server.stop()
+    failure = (await run()).failure
+    assert failure.kind == "model_error"
+    assert f"{chat_server.url} has been unreachable" in failure.message
+
+
+@pytest.mark.parametrize(
+    "message",
+    ["This model's maximum context length is 8 tokens.", "the request exceeds the available context size"],
+)
+async def test_full_context_ends_the_episode_and_it_is_scored(chat_server, run, message):
+    chat_server.reply = lambda body: (400, {"error": {"message": message}})
+    outcome = await run(row())
+    assert (outcome.reward, outcome.response.truncated) == (1, "context_length")

@@ -1,0 +1,55 @@
+import json
+
+import pytest
+
+from gym_adapters.workspace.rows import check_rows, read_rows
+from gym_core import InputError
+
+ROWS = [{"text": "a\u2028b\x85c\x0c 😀 \ufeff", "big": 10**30}, {"text": "é"}]
+LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        LINES,
+        LINES.replace("\n", "\r\n"),
+        LINES.replace("\n", "\r"),
+        LINES.replace("\n", "\n\ufeff"),
+        "\n" + LINES.replace("\n", " \n\n"),
+        LINES.rstrip("\n"),
+        json.dumps(ROWS),
+        "\n" + json.dumps(ROWS, indent=2, ensure_ascii=False),
+        "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    ],
+)
+def test_rows_as_people_save_them(tmp_path, text, encoding):
+    (tmp_path / "rows").write_bytes(text.encode(encoding))
+    assert [row for _, row in read_rows(tmp_path / "rows")] == ROWS
+
+
+@pytest.mark.parametrize(
+    ("content", "said"),
+    [
+        (b"", "has no rows"),
+        (b"{}\n\n{'a': 1}", "line 3: not valid JSON"),
+        (b'{}\n{"a": NaN}', "line 2: not valid JSON (NaN"),
+        (b'{}\n{"a": "caf\xe9"}', "line 2: not valid UTF-8"),
+        (b'[\n{},\n{"a": }\n]', "line 3: not valid JSON"),
+        (b"[\n{},\n{}", "not valid JSON"),
+        (b"[{}]\n[{}]", "text follows the array"),
+        (b'{"a":' * 500 + b"1" + b"}" * 500, "200 levels"),
+        (b"[" * 100_000, "not valid JSON"),
+    ],
+)
+def test_unreadable_file_is_named_by_line(tmp_path, content, said):
+    (tmp_path / "rows").write_bytes(content)
+    with pytest.raises(InputError) as error:
+        check_rows(tmp_path / "rows", lambda row: None)
+    assert said in str(error.value)
+
+
+def test_rows_of_an_array_know_their_lines(tmp_path):
+    (tmp_path / "rows").write_text("\n" + json.dumps([{"a": 1}, {"a": 2}], indent=1))
+    assert [line for line, _ in read_rows(tmp_path / "rows")] == [3, 6]

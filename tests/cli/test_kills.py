@@ -1,0 +1,161 @@
+"""Real processes, killed at seeded points."""
+
+import json
+import random
+import signal
+import time
+from collections import defaultdict
+
+import pytest
+
+from support import world
+from support.chat_server import completion
+from support.command import WORLD, wait_for, write_jsonl
+from support.harness import row
+
+TASKS, CONCURRENCY, KILLS = 14, 4, 10
+
+
+@pytest.fixture
+def walk(gym, chat_server):
+    """Builds the command for a run against an HTTP engine that keeps its own log."""
+
+    def reply(body):
+        messages = body["messages"]
+        turn = sum(message["role"] == "tool" for message in messages)
+        world.log("model", messages[0]["content"], turn, path=gym.events)
+        return completion(world.walk(messages))
+
+    chat_server.reply = reply
+    write_jsonl(gym.folder / "rows.jsonl", [row(f"task-{n}", name=f"task-{n}") for n in range(TASKS)])
+    return lambda environment, *more, output="out.jsonl": [
+        *("eval", "run", "--environment", f"{WORLD}:{environment}", "--input", "rows.jsonl", "--output", output),
+        *("--model-url", chat_server.url, "--concurrency", CONCURRENCY, *more),
+    ]
+
+
+def kill_again_and_again(gym, command, seed):
+    """Kills while the journal opens, while saved steps are replayed, and in the thick of the run."""
+    rng = random.Random(seed)
+    status = gym.folder / "out_journal.sqlite.status"
+    for number in range(KILLS):
+        events = len(gym.logged()) + (rng.randint(1, 3) if number % 3 == 2 else rng.randint(8, 24))
+        status.unlink(missing_ok=True)
+        process = gym.start(*command)
+        wait_for(status.exists if number % 4 == 0 else lambda events=events: len(gym.logged()) >= events)
+        time.sleep(rng.uniform(0, 0.003))  # Moves the point of the kill; nothing is waited for.
+        process.kill()
+        assert process.wait() == -signal.SIGKILL
+        world.log("kill", path=gym.events)
+    return gym.json(*command)
+
+
+def assert_only_steps_in_flight_repeat(events, kind):
+    """A step may run again only if the rollout had not gone past it."""
+    furthest = defaultdict(int)
+    for event in events:
+        if event[0] in ("model", "tool"):
+            place = 2 * event[2] + (event[0] == "tool")
+            assert event[0] != kind or place >= furthest[event[1]], f"{event} was repeated"
+            furthest[event[1]] = max(furthest[event[1]], place)
+
+
+@pytest.mark.parametrize(
+    ("environment", "agent", "tools_repeat"),
+    [
+        ("Walk", None, False),
+        ("ReplayWalk", None, False),
+        ("StatelessWalk", None, False),
+        ("RestartOnlyWalk", None, True),
+        ("Walk", "RestartOnlyAgent", True),
+    ],
+)
+def test_killed_run_equals_an_unbroken_one(gym, walk, environment, agent, tools_repeat):
+    options = ["--agent", f"{WORLD}:{agent}"] if agent else []
+    gym(*walk(environment, *options, output="unbroken.jsonl"))
+    needed = len(gym.logged("model"))
+    gym.events.unlink()
+
+    kill_again_and_again(gym, walk(environment, *options), seed=f"{environment}{agent}")
+
+    assert gym.rows() == gym.rows("unbroken.jsonl")
+    assert [result["_ng_task_index"] for result in gym.rows()] == list(range(TASKS))
+    assert gym.rows("out_failures.jsonl") == []
+    assert needed <= len(gym.logged("model")) <= needed + KILLS * CONCURRENCY
+    assert_only_steps_in_flight_repeat(gym.logged(), "model")
+    if tools_repeat:
+        with pytest.raises(AssertionError):
+            assert_only_steps_in_flight_repeat(gym.logged(), "tool")
+    else:
+        assert_only_steps_in_flight_repeat(gym.logged(), "tool")
+
+
+def test_agent_with_parallel_calls_resumes_mid_episode(gym, walk):
+    kill_again_and_again(gym, walk("Walk", "--agent", f"{WORLD}:Parallel", "--limit", 6), seed=1)
+
+    assert len(gym.rows()) == 6
+    for result in gym.rows():
+        positions = json.loads(result["response"]["output"][0]["content"][0]["text"])
+        assert len(positions) == 3 * world.TURNS
+        assert positions == sorted(positions)  # The agent saw the replies in the order in which the state changed.
+        assert result["reward"] == (positions[-1] + 1000) / 2000
+    assert_only_steps_in_flight_repeat(gym.logged(), "model")
+    assert_only_steps_in_flight_repeat(gym.logged(), "tool")
+
+
+def scripted(gym, environment="Walk"):
+    write_jsonl(gym.folder / "rows.jsonl", [row("task-0", name="task-0")])
+    return [
+        *("eval", "run", "--environment", f"{WORLD}:{environment}", "--input", "rows.jsonl", "--output", "out.jsonl"),
+        *("--engine", "scripted", "--model", f"{WORLD}:walk_script"),
+    ]
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("stuck_in", ["model", "tool"])
+def test_signal_stops_a_stuck_run_with_everything_saved(gym, number, stuck_in):
+    hold = gym.folder / f"hold-{stuck_in}-3"
+    hold.touch()
+    process = gym.start(*scripted(gym), "--json")
+    wait_for(lambda: [stuck_in, "task-0", 3] in gym.logged())
+
+    process.send_signal(number)
+
+    assert json.loads(gym.finish(process, 128 + number).stdout)["error"]["code"] == "stopped"
+    assert gym.logged("close") == [["close", "task-0"]]
+    hold.unlink()
+    assert gym.json(*scripted(gym))["recovery"]["turns_saved"] == {"model": 3, "tool": 4}[stuck_in]
+
+
+@pytest.mark.parametrize(("environment", "verifies"), [("Walk", 1), ("ReplayWalk", 2)])
+def test_stop_waits_for_a_wait_step_and_drops_a_replay_step(gym, environment, verifies):
+    hold = gym.folder / "hold-verify"
+    hold.touch()
+    process = gym.start(*scripted(gym, environment))
+    wait_for(lambda: gym.logged("verify"))
+
+    process.terminate()
+    wait_for(lambda: "Stopping" in process.stderr.readline())
+    if environment == "ReplayWalk":
+        wait_for(lambda: gym.logged("close"))
+    hold.unlink()
+
+    gym.finish(process, 128 + signal.SIGTERM)
+    assert len(gym.rows()) == 2 - verifies
+    gym(*scripted(gym, environment))
+    assert len(gym.logged("verify")) == verifies
+    assert len(gym.rows()) == 1
+
+
+def test_second_process_on_the_same_output_is_refused_by_name(gym):
+    hold = gym.folder / "hold-tool-1"
+    hold.touch()
+    first = gym.start(*scripted(gym))
+    wait_for(lambda: ["tool", "task-0", 1] in gym.logged())
+
+    for more in ([], ["--overwrite"]):
+        assert f"in use by process {first.pid}" in gym(*scripted(gym), *more, status=1).stderr
+
+    hold.unlink()
+    gym.finish(first)
+    assert len(gym.rows()) == 1

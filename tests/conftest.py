@@ -1,0 +1,25 @@
+import pytest
+from hypothesis import settings
+
+from support.chat_server import ChatServer
+from support.command import Gym
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture
+def gym(tmp_path):
+    with Gym(tmp_path) as command:
+        yield command
+
+
+@pytest.fixture
+def chat_server():
+    with ChatServer() as server:
+        yield server

@@ -1,0 +1,97 @@
+import copy
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gym_core import Conversation, EpisodeId, InputError, strict_json
+
+calls = st.lists(
+    st.fixed_dictionaries(
+        {
+            "id": st.text(min_size=1),
+            "type": st.just("function"),
+            "function": st.fixed_dictionaries({"name": st.text(min_size=1), "arguments": st.text()}),
+        }
+    ),
+    min_size=1,
+    max_size=3,
+)
+assistant = st.fixed_dictionaries(
+    {"role": st.just("assistant"), "content": st.text()},
+    optional={"tool_calls": calls, "reasoning_content": st.text(min_size=1)},
+)
+other = st.fixed_dictionaries(
+    {"role": st.sampled_from(["user", "system"]), "content": st.text()}
+) | st.fixed_dictionaries({"role": st.just("tool"), "tool_call_id": st.text(), "content": st.text()})
+chats = st.lists(st.tuples(other, assistant), max_size=4).map(lambda turns: [m for turn in turns for m in turn])
+
+
+@given(chats)
+def test_chat_form_survives_the_round_trip(messages):
+    assert Conversation(messages).to_chat() == messages
+
+
+@given(chats, st.integers(0, 8))
+def test_digest_is_the_same_however_the_conversation_was_built(messages, split):
+    beginning, whole = Conversation(messages[:split]), Conversation(messages)
+    assert (beginning + messages[split:]).digest == whole.digest
+    assert whole.after(beginning) == list(Conversation(messages[split:]))
+    assert (whole + "more").digest != whole.digest
+
+
+def test_digest_ignores_what_clients_rewrite_and_nothing_else():
+    ours = [
+        {"type": "message", "id": "m", "role": "assistant", "content": [{"type": "output_text", "text": "hi"}]},
+        {"type": "function_call", "id": "f", "call_id": "c", "name": "f", "arguments": '{"b": 1, "a": 2}'},
+    ]
+
+    def echoed(arguments):
+        call = {"id": "c", "function": {"name": "f", "arguments": arguments}}
+        return Conversation({"role": "assistant", "content": "hi", "tool_calls": [call]})
+
+    assert Conversation(ours) == echoed('{"a":2,"b":1}') != echoed('{"a":2,"b":2}')
+
+
+def test_unknown_items_are_kept_and_inputs_are_copied():
+    item = {"type": "future_call", "payload": [1]}
+    conversation = Conversation([item])
+    item["payload"].append(2)
+    assert list(conversation) == [{"type": "future_call", "payload": [1]}]
+    assert conversation != Conversation([item])
+
+
+def test_long_conversation_can_be_copied_and_indexed():
+    conversation = Conversation({"role": "user", "content": str(number)} for number in range(5000))
+    assert copy.deepcopy(conversation) == conversation
+    assert (conversation[-1]["content"], conversation[1]["content"]) == ("4999", "1")
+
+
+json_values = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.text(),
+    lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner),
+    max_leaves=10,
+)
+
+
+@given(json_values | st.just([10**40, "\ud83d"]))
+def test_json_is_exact(value):
+    assert strict_json.loads(strict_json.dumps(value)) == json.loads(strict_json.dumps(value)) == value
+
+
+def test_json_is_strict_on_both_paths():
+    assert strict_json.dumps([float("nan")]) == b"[null]"
+    assert strict_json.dumps([float("inf"), 2**64]) == b"[null,18446744073709551616]"
+
+
+@given(st.from_regex(r"[a-z0-9][a-z0-9._-]{0,9}x(-a0|-a01)?", fullmatch=True), st.integers(0, 10**6))
+def test_capture_key_is_reversible(rollout_id, attempt):
+    episode_id = EpisodeId(rollout_id, attempt)
+    assert EpisodeId.from_capture_key(episode_id.capture_key) == episode_id
+
+
+@pytest.mark.parametrize("key", ["", "-x", "a/b", "x\n", "x-a1-a2", "x" * 201, "x-a" + "9" * 5000])
+def test_unsafe_capture_key_is_refused(key):
+    with pytest.raises(InputError):
+        EpisodeId.from_capture_key(key)

@@ -1,0 +1,32 @@
+import math
+import statistics
+
+import pytest
+
+from gym_core import Failure, Outcome
+from gym_core.rollout.report import Tally
+
+
+def tally_of(*tasks):
+    tally = Tally()
+    for group, rewards in enumerate(tasks):
+        for index, reward in enumerate(rewards):
+            result = None if reward is None else {"reward": reward, "response": {"usage": {"output_tokens": 3}}}
+            tally.add(Outcome(f"{group}-{index}", result, None if result else Failure("model_error", "down")))
+    return tally
+
+
+def test_standard_error_is_across_tasks_and_pass_at_k_is_unbiased():
+    summary = tally_of([1, 0, 0, 0], [1, 1, 0, 0], [0, 0, 0, 0]).summary()
+    assert summary.mean_reward == 0.25
+    assert summary.standard_error == pytest.approx(statistics.stdev([0.25, 0.5, 0]) / math.sqrt(3))
+    assert summary.pass_at_k == pytest.approx({"pass@1": 0.25, "pass@2": (1 / 2 + 5 / 6) / 3, "pass@4": 2 / 3})
+
+
+def test_failures_are_counted_beside_the_mean_and_not_in_it():
+    tally = tally_of([1, None], [None, None])
+    summary = tally.summary()
+    assert (summary.mean_reward, summary.standard_error, summary.failed_share) == (1, None, 0.75)
+    assert summary.failures_by_kind == {"model_error": 3}
+    assert tally.aggregate_metrics("e")["agent_metrics"]["mean/output_tokens"] == 3
+    assert tally_of([None]).summary().mean_reward is None

@@ -1,0 +1,82 @@
+"""Runs the real `gym` command in a folder."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+WORLD = Path(__file__).with_name("world.py")
+
+
+def wait_for(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.002)
+    return value
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def read_jsonl(path):
+    return [json.loads(line) for line in Path(path).read_bytes().split(b"\n")[:-1]] if Path(path).exists() else []
+
+
+def write_jsonl(path, rows):
+    Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def in_order(rows):
+    return sorted(rows, key=lambda row: (row["_ng_task_index"], row["_ng_rollout_index"]))
+
+
+class Gym:
+    def __init__(self, folder):
+        self.folder = folder
+        self.events = folder / "events.log"
+        self._started = []
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for process in self._started:
+            process.kill()
+            process.communicate()
+
+    def start(self, *arguments, env=(), **options):
+        process = subprocess.Popen(
+            [sys.executable, "-m", "gym_cli", *map(str, arguments)],
+            cwd=self.folder,
+            env=os.environ | {"EVENTS": str(self.events)} | dict(env),
+            text=True,
+            **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options,
+        )
+        self._started.append(process)
+        return process
+
+    def __call__(self, *arguments, status=0, timeout=120, **options):
+        return self.finish(self.start(*arguments, **options), status, timeout)
+
+    def finish(self, process, status=0, timeout=120):
+        out, err = process.communicate(timeout=timeout)
+        assert process.returncode == status, out + err
+        assert "Traceback" not in err, err
+        return subprocess.CompletedProcess(process.args, status, out, err)
+
+    def json(self, *arguments, **options):
+        return json.loads(self(*arguments, "--json", **options).stdout)
+
+    def rows(self, name="out.jsonl"):
+        return in_order(read_jsonl(self.folder / name))
+
+    def logged(self, kind=None):
+        return [event for event in read_jsonl(self.events) if kind in (None, event[0])]
