@@ -1,0 +1,61 @@
+"""The docs' examples run as they are written."""
+
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def python(code, folder):
+    done = subprocess.run([sys.executable, "-c", code], cwd=folder, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.fixture
+def readme_command(gym):
+    (gym.folder / "counter.py").write_text(blocks("README.md", "python")[0])
+    write_rows, command = next(block for block in blocks("README.md", "sh") if "echo" in block).splitlines()
+    subprocess.run(write_rows, shell=True, cwd=gym.folder, check=True)
+    return shlex.split(command)[1:]
+
+
+def test_readme(gym, readme_command):
+    assert gym.json(*readme_command)["scored"] == 1
+    assert python(blocks("README.md", "python")[1], gym.folder).count(",") == 7
+
+
+def test_agent_and_script(gym, readme_command):
+    (gym.folder / "agent.py").write_text(blocks("docs/agents.md", "python")[0])
+    (gym.folder / "script.py").write_text(blocks("docs/engines.md", "python")[0])
+    summary = gym.json(*readme_command, "--agent", "agent.py:BestOfThree", "--model", "script.py:script")
+    assert summary["mean_reward"] == 1
+
+
+def test_text_game(gym, readme_command):
+    (gym.folder / "nim.py").write_text(blocks("docs/environments.md", "python")[0])
+    gym(*readme_command, "--environment", "nim.py:Nim")
+    assert gym.rows()[0]["response"]["output"][-1]["content"] == "0 are left."
+
+
+def test_own_engine(gym, readme_command):
+    loop = blocks("README.md", "python")[1].replace("ScriptedEngine()", "Shouting()")
+    loop = loop.replace("outcome.reward", "outcome.response.output_text")
+    assert "COUNT TO 3." in python(blocks("docs/engines.md", "python")[1] + loop, gym.folder)
+
+
+@pytest.mark.parametrize("page", ["README.md", *(f"docs/{page.name}" for page in sorted(ROOT.glob("docs/*.md")))])
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", (ROOT / page).read_text()):
+        target = (ROOT / page).parent / file if file else ROOT / page
+        headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
