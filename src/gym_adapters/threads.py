@@ -59,9 +59,13 @@ async def in_thread(function: Callable[..., _T], *args: Any) -> _T:
     done, token, context = anyio.Event(), lowlevel.current_token(), contextvars.copy_context()
     future: Future[_T] = Future()
 
+    # The thread lets go of the arguments before it reports. Were it the last to hold a torch model, it would
+    # free it while the interpreter exits, which aborts the process.
+    work = [partial(context.run, function, *args)]
+
     def job() -> None:
         try:
-            future.set_result(context.run(function, *args))
+            future.set_result(work.pop()())
         except BaseException as error:
             future.set_exception(error)
         _unfinished.discard(future)
@@ -81,10 +85,12 @@ def any_unfinished() -> bool:
 async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call a user's `async def` here, or their `def` on a thread."""
     try:
-        if inspect.iscoroutinefunction(function):
-            return await function(*args, **kwargs)
-        result = await in_thread(partial(function, *args, **kwargs))
-        return await result if inspect.isawaitable(result) else result
+        bound = partial(function, *args, **kwargs)
+        result = bound() if inspect.iscoroutinefunction(function) else await in_thread(bound)
+        if inspect.isawaitable(result):
+            result = await result
+        await lowlevel.checkpoint_if_cancelled()  # What a bare `except:` returns after a timeout is no result.
+        return result
     except asyncio.CancelledError as error:
         # Awaiting a task that was cancelled raises this too. Passed on, it would end every rollout.
         task = asyncio.current_task()

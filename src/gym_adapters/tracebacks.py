@@ -1,8 +1,11 @@
 """One-line descriptions of exceptions in users' code."""
 
+import logging
 import sysconfig
 import traceback
 from pathlib import Path
+
+_log = logging.getLogger(__name__)
 
 _LIBRARIES = (str(Path(__file__).parent.parent / "gym_"), *(sysconfig.get_path(name) for name in ("stdlib", "purelib")))
 
@@ -11,7 +14,8 @@ USER_ERRORS = (Exception, SystemExit)
 
 
 def describe(error: BaseException) -> str:
-    """The type, the message and the innermost line of the user's own code."""
+    """The type, the message and the innermost line of the user's own code. The rest is logged at DEBUG."""
+    _log.debug("%s", type(error).__name__, exc_info=error)
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     frames = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith((*_LIBRARIES, "<"))]

@@ -1,5 +1,6 @@
 """`gym eval`: run and prepare."""
 
+import logging
 import os
 import re
 from pathlib import Path
@@ -66,6 +67,7 @@ def run(
     overwrite: Annotated[bool, Option("--overwrite", help="Discard the earlier run and start again.")] = False,
     allow_changes: Annotated[bool, Option("--allow-changes", help="Continue under changed settings.")] = False,
     resume: Annotated[bool, Option("--resume", help="Continue the earlier run. This is the default.")] = False,
+    verbose: Annotated[bool, Option("--verbose", "-v", help="Show the tracebacks of failing code.")] = False,
     json: Json = False,
 ) -> int:
     """Run rollouts and score them. Run the same command again to continue after a kill."""
@@ -80,6 +82,7 @@ def run(
         raise typer.BadParameter("this environment has no rows of its own; give --input ROWS.jsonl")
     judges = [_parsed_judge(text) for text in judge or []]
     output.reserve_stdout()
+    logging.getLogger("gym_adapters").setLevel(logging.DEBUG if verbose else logging.WARNING)
 
     from gym_adapters import ResourcesServer
     from gym_adapters.engines import OpenAIEngine
@@ -115,6 +118,7 @@ def run(
         "retry_failed": retry_failed,
         "allow_changes": allow_changes,
     }
+    sources = {"environment": code, "agent": agent, "model": model if engine == "scripted" else None}
     collection = Collection(
         environment=resources,
         engine=choose_engine(engine, model, model_url, model_api_key),
@@ -123,7 +127,7 @@ def run(
         limit=limit,
         repeats=num_repeats,
         overwrite=overwrite,
-        bind={"environment source": code and source_digest(code), "agent source": agent and source_digest(agent)},
+        bind={f"{part} source": source_digest(spec) for part, spec in sources.items() if spec and ":" in spec},
         options=without_nulls(options),
     )
     return run_and_report(collection)

@@ -60,4 +60,4 @@ def leave(status: int) -> NoReturn:
 
 class Warnings(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        note(f"warning: {record.getMessage()}")
+        note(f"{record.levelname.lower()}: {self.format(record)}")

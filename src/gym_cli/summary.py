@@ -44,8 +44,7 @@ def _next_step(summary: Summary) -> str:
 def _recovery_text(recovery: Mapping[str, int]) -> str:
     if not any(recovery.values()):
         return "not needed"
-    return (
-        "saved {turns_saved} turns ({tokens_saved} tokens) mid-episode, and kept {rollouts_kept} ended rollouts".format(
-            **recovery
-        )
-    )
+    said = ["spared {turns_saved} turns ({tokens_saved} tokens) mid-episode".format(**recovery)]
+    if recovery["rollouts_kept"]:
+        said.append(f"{recovery['rollouts_kept']} rollouts had already ended")
+    return "; ".join(said)

@@ -1,10 +1,13 @@
 """Runs a collection in the foreground: progress, signals and the closing summary."""
 
+import asyncio
 import resource
 import signal
 import sys
+import threading
 import time
 from contextlib import suppress
+from types import FrameType
 
 import anyio
 from attrs import asdict
@@ -14,7 +17,9 @@ from gym_adapters.runtime.collection import Collection
 from gym_adapters.tasks import background_tasks
 from gym_cli import output
 from gym_cli.summary import summary_text
+from gym_core import GymError
 
+_STOP_SECONDS = 1.7  # After a signal the process ends by then, whatever hangs. The journal is safe at any instant.
 _BAR_SECONDS = 0.2
 _LINE_SECONDS = 2.0
 
@@ -25,8 +30,7 @@ def run_and_report(collection: Collection) -> int:
     foreground = _Foreground(collection)
     anyio.run(foreground.run)
     if foreground.signal:
-        detail = f"Stopped by {foreground.signal.name}. Every finished step is saved: run the same command to continue."
-        return output.fail("stopped", detail, 128 + foreground.signal)
+        return _report_stop(foreground.signal)
     assert foreground.rollouts
     summary, progress = collection.outputs.tally.summary(), foreground.rollouts.progress
     recovery = {
@@ -35,7 +39,7 @@ def run_and_report(collection: Collection) -> int:
         "tokens_saved": progress.reused_tokens,
     }
     paths = {name: str(path) for name, path in collection.outputs.paths.items()}
-    changes = foreground.rollouts.allowed_changes
+    changes = collection.allowed_changes
     document = {"rollouts": collection.total, **asdict(summary), "recovery": recovery, "allowed_changes": changes}
     output.result(summary_text(summary, recovery, changes, paths), document | {"paths": paths})
     return 1 if summary.failed else 0
@@ -48,28 +52,33 @@ class _Foreground:
         self._collection = collection
 
     async def run(self) -> None:
-        handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
-        try:
-            with anyio.open_signal_receiver(*handlers) as signals:
-                async with background_tasks() as tasks:
+        loop = asyncio.get_running_loop()
+        async with background_tasks() as tasks:
 
-                    async def stop_on_signal() -> None:
-                        self.signal = await anext(signals)
-                        tasks.cancel_scope.cancel()
-                        output.note("Stopping.")
+            def on_signal(number: int, frame: FrameType | None) -> None:
+                # A plain handler, because it must work while user code blocks the event loop.
+                if self.signal is None:
+                    stopped_by = self.signal = signal.Signals(number)
+                    if self.rollouts:
+                        self.rollouts.interrupt()
+                    threading.Timer(_STOP_SECONDS, lambda: output.leave(_report_stop(stopped_by))).start()
+                    with suppress(RuntimeError):  # The run may just have ended.
+                        loop.call_soon_threadsafe(tasks.cancel_scope.cancel)
 
-                    def on_start(rollouts: Rollouts) -> None:
-                        self.rollouts = rollouts
-                        if rollouts.submitted():
-                            ended, total = self._collection.ended_earlier, self._collection.total
-                            output.note(f"Continuing from the journal: {ended} of {total} rollouts have ended.")
-                        tasks.start_soon(self._show_bar if sys.stderr.isatty() else self._show_lines, rollouts)
+            def on_start(rollouts: Rollouts) -> None:
+                self.rollouts = rollouts
+                if rollouts.submitted():
+                    ended, total = self._collection.ended_earlier, self._collection.total
+                    output.note(f"Continuing from the journal: {ended} of {total} rollouts have ended.")
+                tasks.start_soon(self._show_bar if sys.stderr.isatty() else self._show_lines, rollouts)
 
-                    tasks.start_soon(stop_on_signal)
-                    await self._collection.run(on_start)
-        finally:
-            for number, handler in handlers.items():
-                signal.signal(number, handler)
+            for number in (signal.SIGINT, signal.SIGTERM):
+                signal.signal(number, on_signal)
+            try:
+                await self._collection.run(on_start)
+            except GymError:
+                if self.signal is None:
+                    raise
 
     async def _show_lines(self, rollouts: Rollouts) -> None:
         started = time.monotonic()
@@ -94,6 +103,11 @@ class _Foreground:
                 ended, details = _standing(rollouts)
                 bar.update(task, completed=ended, description=details, refresh=True)
                 await anyio.sleep(_BAR_SECONDS)
+
+
+def _report_stop(number: signal.Signals) -> int:
+    detail = f"Stopped by {number.name}. Every finished step is saved: run the same command to continue."
+    return output.fail("stopped", detail, 128 + number)
 
 
 def _standing(rollouts: Rollouts) -> tuple[int, str]:

@@ -106,6 +106,8 @@ def _extend(last: _Link | None, more: Addition) -> _Link | None:
 
 
 def _items_from(entry: Mapping[str, Any]) -> list[Item]:
+    if isinstance(entry, Mapping) and entry.get("object") == "response":
+        raise InputError("A response is not a conversation item. Add `response.output` to the conversation.")
     try:
         copy = strict_json.loads(strict_json.dumps(entry))
         if isinstance(copy, dict) and items.kind_of(copy) is not None:

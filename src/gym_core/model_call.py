@@ -7,6 +7,7 @@ from attrs import field, frozen
 
 from gym_core import chat, items
 from gym_core.conversation import Conversation
+from gym_core.errors import EngineError
 from gym_core.items import Item
 from gym_core.strict_json import JsonObject
 
@@ -47,8 +48,14 @@ class ModelReply:
     @classmethod
     def from_message(cls, message: str | Mapping[str, Any], **fields: Any) -> Self:
         """Build a reply from plain text or from a Chat Completions message."""
-        whole = {"content": message} if isinstance(message, str) else dict(message)
-        return cls(output=chat.output_from_message(whole), **fields)
+        whole = {"content": message} if isinstance(message, str) else message
+        if not (
+            isinstance(whole, Mapping) and whole.keys() & {"content", "tool_calls", "refusal", "reasoning_content"}
+        ):
+            raise TypeError(f"a reply is text, or a Chat message with 'content' or 'tool_calls', not {message!r:.100}")
+        if not isinstance(whole.get("content"), str | list | None):
+            raise TypeError(f"a message's content is text, not {whole['content']!r:.100}")
+        return cls(output=chat.output_from_message(dict(whole)), **fields)
 
 
 class Response(dict[str, Any]):
@@ -116,6 +123,9 @@ def without_nulls(params: Mapping[str, Any]) -> JsonObject:
 
 
 def _with_ids(item: Item, name: str) -> Item:
+    required = ("name", "arguments") if isinstance(item, dict) and item.get("type") == "function_call" else ("type",)
+    if not (isinstance(item, dict) and all(isinstance(item.get(key), str) for key in required)):
+        raise EngineError(f"The engine gave {item!r:.200}, which is not a Responses output item.")
     prefix = _ID_PREFIXES.get(item.get("type", ""))
     if prefix is None:
         return item

@@ -12,7 +12,7 @@ from pydantic_core import from_json
 
 JsonObject = dict[str, Any]
 
-MAX_DEPTH = 200
+_TOO_DEEP = "nested more than 200 levels deep"  # The limit of the fast decoder.
 
 
 def dumps(value: object, *, sort_keys: bool = False) -> bytes:
@@ -24,17 +24,20 @@ def dumps(value: object, *, sort_keys: bool = False) -> bytes:
         return json.dumps(finite, sort_keys=sort_keys, separators=(",", ":")).encode()
 
 
-def loads(text: bytes | str) -> Any:
-    """Decode `text`, or raise `ValueError` (a `json.JSONDecodeError` where there is a position)."""
+def loads(text: bytes | str, *, any_depth: bool = False) -> Any:
+    """Decode `text`, or raise `ValueError` (a `json.JSONDecodeError` where there is a position).
+
+    `any_depth` is for our own records, which wrap input that may already be at the limit.
+    """
     try:
         return from_json(text, allow_inf_nan=False)
     except (ValueError, TypeError) as error:
-        if "recursion limit" in str(error):
-            raise ValueError(f"nested more than {MAX_DEPTH} levels deep") from None
+        if "recursion limit" in str(error) and not any_depth:
+            raise ValueError(_TOO_DEEP) from None
     try:
         return json.loads(text, parse_constant=_refuse_constant)
     except RecursionError:
-        raise ValueError(f"nested more than {MAX_DEPTH} levels deep") from None
+        raise ValueError(_TOO_DEEP) from None
 
 
 def _refuse_constant(name: str) -> NoReturn:

@@ -56,7 +56,7 @@ async def test_passing_faults_are_ridden_out_within_one_attempt(chat_server, run
         ((200, {"choices": [{"message": {}}]}), "model_error", "not a chat completion"),
         (completion({"content": 5}), "model_error", "not a chat completion"),
         (completion({"tool_calls": [{"function": {"name": None}}]}), "model_error", "not a chat completion"),
-        (completion("half", "abort"), "model_error", "not a chat completion"),
+        (completion("half", "abort"), "model_error", "finish_reason 'abort'"),
         ((400, {"error": "no such field"}), "model_rejected", "no such field"),
     ],
 )
@@ -91,3 +91,9 @@ async def test_full_context_ends_the_episode_and_it_is_scored(chat_server, run, 
     chat_server.reply = lambda body: (400, {"error": {"message": message}})
     outcome = await run(row())
     assert (outcome.reward, outcome.response.truncated) == (1, "context_length")
+
+
+async def test_reply_limit_that_does_not_fit_is_not_a_full_context(chat_server, run):
+    refusal = 400, {"error": {"message": "'max_tokens' is too large: 8192. The maximum context length is 4096."}}
+    chat_server.reply = lambda body: refusal if "max_tokens" in body else completion("An answer.")
+    assert (await run(sampling={"max_output_tokens": 8192})).response.output_text == "An answer."

@@ -313,3 +313,30 @@ async def test_judge_that_fails_is_never_a_reward_even_if_the_verifier_catches_i
     assert (failure.kind, failure.terminal) == ("judge_failed", False)
     assert (await run_one(Judged, script, judges={"grader": ScriptedEngine(in_turn("0.5"))}, **options)).reward == 0.5
     assert len(script.requests) == 1
+
+
+async def test_timeout_is_never_a_reward_and_a_slow_judge_is_not_the_environments_fault():
+    class Careless(Resources):
+        async def verify(self, response):
+            try:
+                await (self.judge("grader", "?") if self.task["judged"] else anyio.sleep_forever())
+            except BaseException:
+                return 0.0
+
+    async def slow(request):
+        await anyio.sleep_forever()
+
+    options = {"judges": {"grader": ScriptedEngine(slow)}, "step_timeout": 0.3, "max_attempts": 1}
+    for judged, kind in ((False, "environment_timeout"), (True, "judge_failed")):
+        assert (await run_one(Careless, in_turn("."), row(judged=judged), **options)).failure.kind == kind
+
+
+async def test_attribute_that_a_recovery_would_lose_is_warned_of(caplog):
+    class Leaky(Scored):
+        checkpoint_mode = "stateless"
+
+        def seed(self):
+            self.won = True
+
+    await run_one(Leaky, in_turn("."))
+    assert caplog.messages == ["Leaky sets self.won, which a recovery would lose. Keep it in self.state."]

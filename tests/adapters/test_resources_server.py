@@ -103,3 +103,8 @@ async def test_wrong_url_stops_the_run(chat_server):
     for url in (f"http://127.0.0.1:{free_port()}", chat_server.root):
         with pytest.raises(SetupError, match="Check"):
             await run_one(ResourcesServer(url), in_turn("."))
+
+
+async def test_rate_limited_tool_call_never_reaches_the_model(server):
+    server.faults["/add"] = [(429, b"slow down")]
+    assert tool_outputs(await run_one(ResourcesServer(server.root), in_turn(ADD, "."))) == ['{"reward": 2}']

@@ -1,5 +1,6 @@
 """`Rollouts` as a trainer uses it."""
 
+import asyncio
 import fcntl
 import json
 import os
@@ -191,3 +192,62 @@ async def test_file_system_without_working_locks_is_refused(tmp_path, monkeypatc
 def test_bad_argument_is_named(options):
     with pytest.raises(InputError, match=r"concurrency|step_timeout|temp"):
         Rollouts(Plain, Gated(), journal=None, **options)
+
+
+@pytest.mark.parametrize(("step_type", "verifies"), [("wait", 1), ("replay", 2)])
+async def test_leaving_waits_for_a_wait_step_and_drops_a_replay_step(tmp_path, step_type, verifies):
+    calls, started, leaving = [], anyio.Event(), anyio.Event()
+
+    class Slow(Resources):
+        checkpoint_verify = step_type
+
+        async def verify(self, response):
+            calls.append(self)
+            started.set()
+            await leaving.wait()
+            await anyio.wait_all_tasks_blocked()
+            return 1
+
+    async with Rollouts(Slow, Gated(), journal=tmp_path / "j") as rollouts:
+        await rollouts.submit(row(), group_id="g")
+        await started.wait()
+        leaving.set()
+    assert (await run_one(Slow, Gated(), journal=tmp_path / "j")).reward == 1
+    assert len(calls) == verifies
+
+
+def test_event_loop_can_end_while_rollouts_is_open_in_a_task(tmp_path):
+    async def main():
+        engine = Gated()
+        task = asyncio.create_task(run_one(Plain, engine, row("hold"), journal=tmp_path / "j"))
+        await engine.holding.wait()
+        return task
+
+    assert asyncio.run(main()).done()
+
+
+async def test_reused_group_id_gets_new_idempotency_keys():
+    keys = set()
+
+    class Keyed(Resources):
+        def verify(self, response):
+            keys.add(self.idempotency_key)
+            return 1
+
+    async with Rollouts(Keyed, Gated(), journal=None) as rollouts:
+        for _ in range(2):
+            await rollouts.submit(row(), group_id="g")
+            with pytest.raises(InputError):
+                await rollouts.cancel("g", 5)
+            await rollouts.acknowledge(*await rollouts.take())
+    assert len(keys) == 2
+
+
+async def test_row_at_the_depth_limit_runs():
+    assert (await run_one(Plain, Gated(), row(deep=json.loads("[" * 199 + "1" + "]" * 199)))).reward == 1
+
+
+@pytest.mark.parametrize("garbage", [None, {"name": "add"}, [{"foo": 1}], [{"type": "function_call"}]])
+async def test_garbage_from_an_engine_is_its_own_failure_and_is_not_saved(garbage):
+    failure = (await run_one(Plain, lambda request: garbage)).failure
+    assert (failure.kind, failure.terminal) == ("model_error", False)

@@ -120,6 +120,8 @@ def test_failure_is_typed_left_out_of_the_mean_and_rescored_with_no_model_call(g
     assert "\\x1b[2J is broken (world.py, line" in done.stdout
     calls = len(gym.logged("model"))
 
+    assert "raise RuntimeError" in gym.start(*run, "--retry-failed", "resume", "--verbose").communicate()[1]
+
     broken.unlink()
     gym(*run, status=1)
     gym(*run, "--retry-failed", "resume")

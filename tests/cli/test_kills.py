@@ -1,6 +1,7 @@
 """Real processes, killed at seeded points."""
 
 import json
+import os
 import random
 import signal
 import time
@@ -127,24 +128,24 @@ def test_signal_stops_a_stuck_run_with_everything_saved(gym, number, stuck_in):
     assert gym.json(*scripted(gym))["recovery"]["turns_saved"] == {"model": 3, "tool": 4}[stuck_in]
 
 
-@pytest.mark.parametrize(("environment", "verifies"), [("Walk", 1), ("ReplayWalk", 2)])
-def test_stop_waits_for_a_wait_step_and_drops_a_replay_step(gym, environment, verifies):
-    hold = gym.folder / "hold-verify"
-    hold.touch()
-    process = gym.start(*scripted(gym, environment))
-    wait_for(lambda: gym.logged("verify"))
+def test_signal_that_also_kills_the_verifiers_child_is_never_a_reward(gym):
+    (gym.folder / "hold-verify").touch()
+    process = gym.start(*scripted(gym, "GradedByChild"), start_new_session=True)
+    wait_for(lambda: gym.logged("child"))
 
-    process.terminate()
-    wait_for(lambda: "Stopping" in process.stderr.readline())
-    if environment == "ReplayWalk":
-        wait_for(lambda: gym.logged("close"))
-    hold.unlink()
+    os.killpg(process.pid, signal.SIGTERM)
 
     gym.finish(process, 128 + signal.SIGTERM)
-    assert len(gym.rows()) == 2 - verifies
-    gym(*scripted(gym, environment))
-    assert len(gym.logged("verify")) == verifies
-    assert len(gym.rows()) == 1
+    (gym.folder / "hold-verify").unlink()
+    assert gym.json(*scripted(gym, "GradedByChild"))["mean_reward"] == 1
+
+
+def test_signal_stops_a_run_whose_event_loop_is_blocked(gym):
+    (gym.folder / "hold-verify").touch()
+    process = gym.start(*scripted(gym, "Blocking"))
+    wait_for(lambda: gym.logged("verify"))
+    process.terminate()
+    assert "Stopped by SIGTERM" in gym.finish(process, 128 + signal.SIGTERM).stderr
 
 
 def test_second_process_on_the_same_output_is_refused_by_name(gym):

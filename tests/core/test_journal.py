@@ -60,7 +60,7 @@ def test_replaced_attempt_cannot_write():
     for write in (
         lambda: journal.record(old, old.ask(StepKind.MODEL, "a"), b"1"),
         lambda: journal.finish(old, {"reward": 1}),
-        lambda: journal.fail(old, Failure("model_error", ""), may_retry=False),
+        lambda: journal.fail(old, Failure("model_error", ""), max_attempts=1),
     ):
         with pytest.raises(StaleAttemptError):
             write()
@@ -81,7 +81,7 @@ def test_which_failures_are_terminal_also_across_restarts(failures, terminal):
     for kind, step in failures:
         journal = Journal("r", records.get("rollout/r"))
         attempt, begun = journal.begin(use_state=True)
-        outcome, changes = journal.fail(attempt, Failure(kind, "", step=step), may_retry=True)
+        outcome, changes = journal.fail(attempt, Failure(kind, "", step=step), max_attempts=3)
         apply(records, begun + changes)
     assert (outcome is not None and outcome.failure.terminal) == terminal
 

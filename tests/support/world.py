@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import subprocess
 import threading
 import time
 from pathlib import Path
@@ -88,6 +89,18 @@ class Walk(Resources):
 
 class ReplayWalk(Walk):
     checkpoint_verify = "replay"
+
+
+class GradedByChild(Walk):
+    def verify(self, response):
+        child = subprocess.Popen(["sh", "-c", "while [ -e hold-verify ]; do sleep 0.01; done"])
+        log("child")
+        return child.wait() == 0
+
+
+class Blocking(Walk):
+    async def verify(self, response):
+        return super().verify(response)
 
 
 class RestartOnlyWalk(Walk):

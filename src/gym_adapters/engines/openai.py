@@ -3,11 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
+import httpx
+
 from gym_adapters.engines.base import Engine
 from gym_adapters.engines.served import ContextFull, find_model, refusal
 from gym_adapters.http import Server, Unreachable, json_of
 from gym_core import EngineError, ModelReply, ModelRequest, chat
 from gym_core.model_call import Incomplete
+from gym_core.strict_json import JsonObject
 
 _INCOMPLETE: dict[str, Incomplete] = {"length": "max_output_tokens", "content_filter": "content_filter"}
 
@@ -32,13 +35,18 @@ class OpenAIEngine(Engine):
         except ValueError as error:
             raise EngineError(f"The conversation cannot be sent: {error}.", retryable=False) from None
         body |= chat.params_to_chat(request.params)
-        if "max_tokens" in body and self._server.url.host == "api.openai.com":
-            body["max_completion_tokens"] = body.pop("max_tokens")  # Its newer models refuse the common name.
-        headers = {"idempotency-key": request.idempotency_key} if request.idempotency_key else {}
+        limit = "max_tokens"
+        if limit in body and self._server.url.host == "api.openai.com":  # Its newer models refuse the common name.
+            limit = "max_completion_tokens"
+            body[limit] = body.pop("max_tokens")
         try:
-            response = await self._server.call("POST", "/chat/completions", body, headers=headers, resend=True)
-            if not response.is_success:
-                raise refusal(self._server, response)
+            try:
+                response = await self._post(body, request.idempotency_key)
+            except ContextFull:
+                if body.pop(limit, None) is None:
+                    raise
+                # Servers say the same when only the reply's limit does not fit. Without one they use what is left.
+                response = await self._post(body, request.idempotency_key and f"{request.idempotency_key}-rest")
         except Unreachable as error:
             raise EngineError(str(error)) from None
         except ContextFull:
@@ -48,13 +56,20 @@ class OpenAIEngine(Engine):
         except (KeyError, IndexError, TypeError, AttributeError, ValueError):
             raise EngineError(f"The reply is not a chat completion. {self._server.quote(response)}") from None
 
+    async def _post(self, body: JsonObject, idempotency_key: str) -> httpx.Response:
+        headers = {"idempotency-key": idempotency_key} if idempotency_key else {}
+        response = await self._server.call("POST", "/chat/completions", body, headers=headers, resend=True)
+        if not response.is_success:
+            raise refusal(self._server, response)
+        return response
+
     def _reply_from(self, completion: Any) -> ModelReply:
         choice, usage = completion["choices"][0], completion.get("usage") or {}
         message, finish = choice["message"], choice.get("finish_reason")
-        if finish in ("abort", "error") or not message.keys() & {"content", "tool_calls", "refusal"}:
-            raise ValueError("the server gave up, or said nothing")
-        if not isinstance(message.get("content"), str | list | None):
-            raise TypeError("content")
+        if finish in ("abort", "error"):
+            raise EngineError(f"{self._server.address} gave up on the call, with finish_reason {finish!r}.")
+        if not isinstance(message, dict):
+            raise TypeError(message)
         return ModelReply.from_message(
             message,
             model=self._model or "",

@@ -14,6 +14,7 @@ _CONTEXT_FULL = re.compile(
     r"|maximum allowed length",
     re.IGNORECASE,
 )
+_NO_SUCH_MODEL = re.compile(r"model_not_found|(invalid|unknown) model|not a valid model", re.IGNORECASE)
 
 
 class ContextFull(Exception):
@@ -46,7 +47,9 @@ def refusal(server: Server, response: httpx.Response) -> Exception:
     """The error that a reply other than 2xx stands for."""
     _check_key(server, response)
     status = response.status_code
-    if status in (404, 405) or response.is_redirect:
+    if status == 402:
+        return SetupError(f"The account cannot pay for the call: {server.quote(response)}")
+    if status in (404, 405) or response.is_redirect or (status == 400 and _NO_SUCH_MODEL.search(response.text)):
         return SetupError(f"{server.quote(response)}. Check the model's name, and that the URL ends in /v1.")
     if status in (400, 413, 422) and _CONTEXT_FULL.search(response.text):
         return ContextFull()

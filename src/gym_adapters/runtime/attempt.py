@@ -1,5 +1,6 @@
 """The steps of one attempt: what each is called in the journal, and how it runs."""
 
+import logging
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
@@ -16,10 +17,15 @@ from gym_core.conversation import Addition
 from gym_core.errors import did_you_mean
 from gym_core.identity import derive_seed, digest
 from gym_core.rollout.journal import Step, StepKind
-from gym_core.rollout.outcome import StepFailed, split_rollout_id
+from gym_core.rollout.outcome import StepFailed
+from gym_core.rollout.seeds import Seeds
 from gym_core.rollout.task import Task, checked_settings
 from gym_core.rollout.transcript import Transcript
 from gym_core.strict_json import JsonObject
+
+_log = logging.getLogger(__name__)
+
+_SUSPICIOUSLY_MANY_TURNS = 1000
 
 
 class AttemptRun:
@@ -30,8 +36,8 @@ class AttemptRun:
         task: Task,
         session: Session,
         steps: Steps,
+        seeds: Seeds,
         *,
-        resamples: int,
         saves_state: bool,
     ) -> None:
         self.id = episode_id
@@ -47,7 +53,7 @@ class AttemptRun:
         self._settings = settings
         self._session = session
         self._steps = steps
-        self._resamples = resamples
+        self._seeds = seeds
         self._saves_state = saves_state
         self._params_digest = digest(self.params)
         self._model_calls = 0
@@ -81,9 +87,19 @@ class AttemptRun:
             self.loop_scope.cancel()
             await anyio.sleep_forever()
         self._model_calls += 1
+        if self._model_calls == _SUSPICIOUSLY_MANY_TURNS and self._settings.max_steps is None:
+            _log.warning(
+                "Rollout %s is at turn %d. Set max steps if it may never end.", self.id.rollout_id, self._model_calls
+            )
 
         async def perform(step: Step) -> tuple[Response, None]:
-            request = ModelRequest(conversation, params, self._seed_of(step), self.id.rollout_id, self._key_of(step))
+            request = ModelRequest(
+                conversation,
+                params,
+                self._seeds.for_sampling(step),
+                self.id.rollout_id,
+                self._seeds.idempotency_key(step),
+            )
             reply = await call(self._settings.engine.generate, request)
             return Response.of(reply, digest(request.seed)), None
 
@@ -113,16 +129,16 @@ class AttemptRun:
         return (await self._steps.take(kind, digest(*args), label, perform))[0]
 
     async def _in_session(self, step: Step, method: Callable[..., Awaitable[Any]], *args: Any) -> Any:
-        rng_parts = (self._settings.seed, split_rollout_id(self.id.rollout_id)[0], self._steps.session_steps)
+        rng_seed = self._seeds.for_session(self._steps.session_steps)
 
         async def judge(name: str, prompt: Addition, **params: Any) -> str:
             request = ModelRequest(Conversation(prompt), checked_settings(params), rollout_id=self.id.rollout_id)
             return await self._judge(
-                name, evolve(request, seed=derive_seed(self._seed_of(step), request.conversation.digest))
+                name, evolve(request, seed=derive_seed(self._seeds.for_sampling(step), request.conversation.digest))
             )
 
         try:
-            return await method(SessionStep(rng_parts, self._key_of(step), judge), *args)
+            return await method(SessionStep(rng_seed, self._seeds.idempotency_key(step), judge), *args)
         finally:
             if self._judge_failure:  # Even if the author caught it: a judge that is down must not become a 0.
                 raise self._judge_failure
@@ -135,7 +151,9 @@ class AttemptRun:
                     f"The environment asks for a judge named {name!r}, and none was given "
                     f"(judges= or --judge).{did_you_mean(name, judges)}"
                 )
+            self._steps.session_timeout_kind = FailureKind.JUDGE_FAILED
             reply = await judges[name].generate(request)
+            self._steps.session_timeout_kind = self.environment.timeout_kind
             if reply.incomplete == "context_length":
                 raise ValueError("the prompt does not fit in its context")
         except SetupError as error:
@@ -145,9 +163,3 @@ class AttemptRun:
         else:
             return Response.of(reply, "judge").output_text
         raise self._judge_failure
-
-    def _seed_of(self, step: Step) -> int:
-        return derive_seed(self._settings.seed, self.id.rollout_id, self._resamples, step.key)
-
-    def _key_of(self, step: Step) -> str:
-        return digest(self._settings.run_id, self.id.rollout_id, self._resamples, step.key)

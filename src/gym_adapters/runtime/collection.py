@@ -40,6 +40,7 @@ class Collection:
     """Further arguments of `Rollouts`."""
 
     total: int = field(default=0, init=False)
+    allowed_changes: list[JsonObject] = field(factory=list, init=False)
     ended_earlier: int = field(default=0, init=False)
 
     async def run(self, on_start: Callable[[Rollouts], None]) -> None:
@@ -64,7 +65,7 @@ class Collection:
                 on_start(rollouts)
                 await self._submit_all(rollouts)
                 await rollouts.wait_until_idle()
-                self.outputs.write_metrics(rollouts.allowed_changes)
+                self.outputs.write_metrics(self.allowed_changes)
         except SetupError:
             # Some wrong names show only at the first call. An empty journal must not hold the user to them.
             if is_new and not (rollouts.progress.new_turns or rollouts.progress.finished):
@@ -73,8 +74,9 @@ class Collection:
 
     async def _catch_up(self, rollouts: Rollouts) -> None:
         """Bring the journal in line with the input, and the outputs in line with the journal."""
+        self.allowed_changes = rollouts._binding.allowed_changes
         self._check_not_shrunk(rollouts)
-        if rollouts.allowed_changes:
+        if self.allowed_changes:
             await self._drop_changed_rows(rollouts)
         await self.outputs.rebuild(rollouts.outcomes(), keep_foreign_rows=not self.overwrite)
         self.ended_earlier = rollouts.progress.finished + rollouts.progress.failed
@@ -116,7 +118,7 @@ class Collection:
 
     async def _drop_changed_rows(self, rollouts: Rollouts) -> None:
         stale = set(rollouts.submitted()) - {
-            group_id for group_id, row in self._rows() if rollouts.holds(group_id, row)
+            group_id for group_id, row in self._rows() if rollouts._groups.holds(group_id, row)
         }
         if stale:
             _log.warning("%d rows were changed or removed, so their rollouts are dropped.", len(stale))

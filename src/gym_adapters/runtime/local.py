@@ -1,6 +1,7 @@
 """A `Resources` class run in this process."""
 
 import copy
+import logging
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property
@@ -14,14 +15,18 @@ from gym_adapters.runtime.resources import Resources, StepContext, declared_mode
 from gym_adapters.runtime.session import SessionStep
 from gym_adapters.runtime.tools import ToolError, error_output
 from gym_adapters.threads import call
-from gym_core import DeclarationError, EpisodeId, Response, StepType, strict_json
+from gym_core import DeclarationError, EpisodeId, FailureKind, Response, StepType, strict_json
 from gym_core.checkpoint.declarations import CheckpointMode
 from gym_core.rollout.outcome import verdict_from
 from gym_core.rollout.task import Task
 from gym_core.strict_json import JsonObject
 
+_log = logging.getLogger(__name__)
+
 
 class LocalEnvironment:
+    timeout_kind = FailureKind.ENVIRONMENT_TIMEOUT
+
     def __init__(self, resources: type[Resources]) -> None:
         if not (isinstance(resources, type) and issubclass(resources, Resources)):
             raise DeclarationError(f"{resources!r:.100} is not a subclass of Resources. Pass the class itself.")
@@ -34,6 +39,7 @@ class LocalEnvironment:
         self.task_model = declared_model(resources, "task")
         self.state_model = declared_model(resources, "state")
         self.has_state_hooks = hasattr(resources, "export_state")
+        self._warned_of: set[str] = set()
         if fault := self._fault():
             raise DeclarationError(f"{self.name} {fault}.")
 
@@ -49,6 +55,16 @@ class LocalEnvironment:
 
     async def aclose(self) -> None:
         return
+
+    def warn_of_unsaved(self, before: Mapping[str, object], after: Mapping[str, object]) -> None:
+        """An attribute set beside `state` changes nothing until the first preemption, so say so at once."""
+        if self.mode is CheckpointMode.RESTART_ONLY or self.has_state_hooks:
+            return
+        for name, value in after.items():
+            is_cache = isinstance(getattr(self.resources, name, None), cached_property)
+            if name not in ("state", *self._warned_of) and before.get(name) is not value and not is_cache:
+                self._warned_of.add(name)
+                _log.warning("%s sets self.%s, which a recovery would lose. Keep it in self.state.", self.name, name)
 
     def _fault(self) -> str | None:
         """What an intermediate base class may leave open, but a class in use may not."""
@@ -135,9 +151,12 @@ class LocalSession:
             await call(self._instance.close)
 
     async def _call(self, step: SessionStep, method: str, /, *args: Any, **kwargs: Any) -> Any:
-        context = StepContext(step.rng_parts, step.idempotency_key, step.judge, lowlevel.current_token())
-        self._instance._gym_step = context
-        return await call(getattr(self._instance, method), *args, **kwargs)
+        self._instance._gym_step = StepContext(step, lowlevel.current_token())
+        before = dict(vars(self._instance))
+        result = await call(getattr(self._instance, method), *args, **kwargs)
+        if method != "verify":
+            self._environment.warn_of_unsaved(before, vars(self._instance))
+        return result
 
 
 def _plain(value: Any) -> Any:

@@ -10,19 +10,18 @@ import httpx
 from attrs import asdict
 
 from gym_adapters.http import Server, Unreachable, is_transient, json_of
-from gym_adapters.runtime.session import SessionStep
+from gym_adapters.runtime.session import PROTOCOL_ROUTES, SessionStep
 from gym_adapters.runtime.tools import error_output
 from gym_adapters.runtime.watch import Watch
 from gym_adapters.tasks import background_tasks
 from gym_core import EpisodeId, FailureKind, Response, SetupError, StepType
 from gym_core.rollout.outcome import StepFailed, verdict_from
-from gym_core.rollout.task import PARAMS, Task
+from gym_core.rollout.task import Task
 from gym_core.strict_json import JsonObject
 
 # A tool's name comes from the model and becomes a path, so it must not reach the protocol's own routes.
 _TOOL_NAME = re.compile(r"[\w-][\w.-]{0,199}", re.ASCII)
-_NOT_TOOLS = ("seed_session", "verify", "close_session", "aggregate_metrics", "reverify_mode", "mcp")
-_GATEWAY_ERRORS = (502, 503, 504)
+_NOT_THE_TOOLS_ANSWER = (408, 425, 429, 502, 503, 504)  # A 500 is: many tools crash on a model's bad arguments.
 _CLOSE_SECONDS = 2.0
 
 
@@ -32,6 +31,7 @@ class ResourcesServer:
     name = "resources_server"
     is_game = False
     verify_step_type = StepType.WAIT
+    timeout_kind = FailureKind.RESOURCES_ERROR
 
     def __init__(self, url: str) -> None:
         self.tools: list[JsonObject] = []
@@ -64,8 +64,7 @@ class RemoteSession:
         self._server = server
         self._watch = watch
         self._episode_id = episode_id
-        self._row = {key: value for key, value in task.row.items() if key != "_ng_rollout_id"}
-        self._row[PARAMS] = {"input": list(task.input), **task.params}
+        self._row = {key: value for key, value in task.row_with(task.params).items() if key != "_ng_rollout_id"}
         self._cookies: dict[str, str] = {}
         self._losses_at_seed: int | None = None
 
@@ -82,10 +81,10 @@ class RemoteSession:
         self._check(response)
 
     async def call_tool(self, step: SessionStep, name: str, arguments: JsonObject) -> str:
-        if name in _NOT_TOOLS or not _TOOL_NAME.fullmatch(name):
+        if name in PROTOCOL_ROUTES or not _TOOL_NAME.fullmatch(name):
             return error_output(f"Unknown tool {name!r}.")
         response = await self._post(name, arguments, step)
-        if response.status_code in _GATEWAY_ERRORS:
+        if response.status_code in _NOT_THE_TOOLS_ANSWER:
             self._check(response)
         return response.text
 

@@ -3,7 +3,6 @@
 import inspect
 import random
 import sys
-from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any, ClassVar
 
@@ -13,20 +12,18 @@ from pydantic import BaseModel
 from pydantic_core import to_json
 
 from gym_adapters.runtime.declarations import refuse_near_misses
+from gym_adapters.runtime.session import PROTOCOL_ROUTES, SessionStep
 from gym_adapters.runtime.tools import Tool, is_tool
 from gym_core import DeclarationError, GymError, StepType
 from gym_core.checkpoint.declarations import CheckpointMode, declared
 from gym_core.conversation import Addition
-from gym_core.identity import derive_seed
 
 
 @define
 class StepContext:
     """What the runtime lends an instance for one step."""
 
-    rng_parts: tuple[object, ...]
-    idempotency_key: str
-    judge: Callable[..., Awaitable[str]]
+    step: SessionStep
     loop: lowlevel.EventLoopToken
     rng: random.Random | None = None
 
@@ -61,25 +58,25 @@ class Resources:
         declared(f"{cls.__name__}.checkpoint_verify", cls.checkpoint_verify, StepType)
         names = dict.fromkeys(name for base in reversed(cls.__mro__) for name, m in vars(base).items() if is_tool(m))
         for name in names:
-            if name in RESERVED_NAMES or hasattr(Resources, name):
+            if name in _RESERVED_NAMES or hasattr(Resources, name):
                 raise DeclarationError(f"{cls.__name__}.{name} cannot be a tool: the name is taken. Rename it.")
         cls._gym_tools = {name: Tool.from_method(name, getattr(cls, name)) for name in names if getattr(cls, name)}
 
     @property
     def rng(self) -> random.Random:
         """Random numbers that a repeated step draws again, and that all members of a group share."""
-        step = self._gym_current()
-        step.rng = step.rng or random.Random(derive_seed(*step.rng_parts))
-        return step.rng
+        context = self._gym_current()
+        context.rng = context.rng or random.Random(context.step.rng_seed)
+        return context.rng
 
     @property
     def idempotency_key(self) -> str:
         """Names this step in every attempt. Pass it to outside services: a step cut by a kill runs twice."""
-        return self._gym_current().idempotency_key
+        return self._gym_current().step.idempotency_key
 
     async def judge(self, name: str, prompt: Addition, **params: Any) -> str:
         """Ask the judge model called `name`. If it fails, so does this step, with no reward."""
-        return await self._gym_current().judge(name, prompt, **params)
+        return await self._gym_current().step.judge(name, prompt, **params)
 
     def judge_sync(self, name: str, prompt: Addition, **params: Any) -> str:
         """`judge`, for methods that are not async."""
@@ -91,8 +88,7 @@ class Resources:
         return self._gym_step
 
 
-HOOKS = ("seed", "respond", "verify", "close", "export_state", "restore_state")
-RESERVED_NAMES = (*HOOKS, "task", "state", "seed_session", "close_session", "aggregate_metrics", "mcp")
+_RESERVED_NAMES = ("seed", "respond", "close", "export_state", "restore_state", "task", "state", *PROTOCOL_ROUTES)
 
 
 def declared_model(cls: type[Resources], attribute: str) -> type[BaseModel] | None:

@@ -1,5 +1,6 @@
 """The entry point for trainers: submit groups of rollouts, take them when they end, acknowledge them."""
 
+import inspect
 import os
 import uuid
 from collections.abc import AsyncIterator, Callable, Mapping
@@ -66,6 +67,7 @@ class Rollouts:
         max_steps: int | None = None,
         step_timeout: float = 600.0,
         stop_timeout: float = 15.0,
+        catch_up_timeout: float = 10.0,
         max_attempts: int = 3,
         retry_failed: RetryFailed | None = None,
         bind: Mapping[str, Any] | None = None,
@@ -76,7 +78,9 @@ class Rollouts:
         _check_positive(
             concurrency=concurrency, max_attempts=max_attempts, max_steps=1 if max_steps is None else max_steps
         )
-        _check_positive(step_timeout=step_timeout, stop_timeout=stop_timeout)
+        _check_positive(step_timeout=step_timeout, stop_timeout=stop_timeout, catch_up_timeout=catch_up_timeout)
+        if inspect.iscoroutinefunction(on_outcome):
+            raise InputError("on_outcome is called, not awaited. Make it a plain function.")
         if retry_failed not in (None, *get_args(RetryFailed)):
             raise InputError(f"retry_failed is {retry_failed!r}; it must be 'resume', 'resample' or None.")
         if not (isinstance(agent, type) and issubclass(agent, Agent)):
@@ -92,6 +96,7 @@ class Rollouts:
             seed,
             max_steps,
             step_timeout,
+            catch_up_timeout,
         )
         self._path = None if journal is None else Path(journal)
         self._agent, self._concurrency, self._max_attempts = agent, concurrency, max_attempts
@@ -158,7 +163,7 @@ class Rollouts:
         """Stop groups and discard what they saved. Their sessions are closed."""
         self._check_usable()
         changes = []
-        for group_id in map(_id_of, unwanted):
+        for group_id in [_id_of(group) for group in unwanted]:
             for rollout_id in self._groups.members(group_id):
                 if runner := self._runners.pop(rollout_id, None):
                     runner.fence()
@@ -184,14 +189,13 @@ class Rollouts:
         """The id and size of each group that was neither acknowledged nor cancelled."""
         return self._groups.sizes()
 
-    def holds(self, group_id: str, row: Mapping[str, Any]) -> bool:
-        """Whether this row was submitted under this id."""
-        return self._groups.holds(group_id, dict(row))
+    def interrupt(self) -> None:
+        """Save nothing that ends from now on, and fail the next call. It is safe in a signal handler.
 
-    @property
-    def allowed_changes(self) -> list[JsonObject]:
-        """Every setting that `allow_changes` has let change in this journal, with its old and new value."""
-        return list(self._binding.allowed_changes)
+        A signal to the process group also kills a verifier's children, and the score that follows is false.
+        """
+        self._settings.shutdown.interrupted = True
+        self._error, self._error_seen = self._error or GymError("Rollouts was interrupted."), True
 
     @property
     def progress(self) -> Progress:
@@ -210,6 +214,10 @@ class Rollouts:
                     self._tasks.start_soon(self._publish_status)
                     try:
                         yield
+                    except BaseException as error:
+                        if not isinstance(error, Exception):  # Ctrl-C arrives as a cancellation.
+                            self.interrupt()
+                        raise
                     finally:
                         await self._stop()
                 if self._error and not self._error_seen:

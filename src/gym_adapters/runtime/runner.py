@@ -15,11 +15,12 @@ from gym_adapters.storage.store import Commit, Store
 from gym_adapters.tasks import background_tasks
 from gym_adapters.threads import call
 from gym_adapters.tracebacks import USER_ERRORS, describe
-from gym_core import Failure, FailureKind, Outcome, Response, StaleAttemptError, strict_json
+from gym_core import Failure, FailureKind, Outcome, Response, StaleAttemptError
 from gym_core.checkpoint.declarations import CheckpointMode
 from gym_core.rollout import groups
 from gym_core.rollout.journal import Attempt, Journal, owner_of
 from gym_core.rollout.records import Change
+from gym_core.rollout.seeds import Seeds
 from gym_core.rollout.task import Task
 from gym_core.strict_json import JsonObject
 
@@ -57,7 +58,7 @@ class Runner:
             with self._scope:
                 await self._run_attempts()
         except StaleAttemptError:
-            if not self.fenced:
+            if self._may_write:
                 raise
         finally:
             if self._ending:
@@ -69,25 +70,26 @@ class Runner:
         group = await self._store.read(groups.row_owner_of(self._rollout_id))
         journal = Journal(self._rollout_id, await self._store.read(owner_of(self._rollout_id)))
         self._write(())
-        task = Task.from_row(strict_json.loads(group[groups.ROW]))
-        use_state, failures = self._saves_state, 0
+        row, submission = groups.read_group(group)
+        task = Task.from_row(row)
+        seeds = Seeds(self._settings.seed, self._settings.run_id, self._rollout_id, submission, journal.head.resamples)
         while not self._ending:
-            attempt, changes = journal.begin(use_state=use_state)
+            attempt, changes = journal.begin(use_state=self._saves_state)
             await self._write(changes).wait()
-            interruption = await self._run_attempt(journal, attempt, task)
-            if isinstance(interruption, Exception):
-                raise interruption
-            use_state = self._saves_state and not isinstance(interruption, Diverged)
-            if isinstance(interruption, Failure):
-                failures += 1
-                outcome, changes = journal.fail(attempt, interruption, may_retry=failures < self._max_attempts)
-                commit = self._write(changes)
-                if outcome:
-                    self._ending = outcome, commit
-                else:
-                    await anyio.sleep(_RETRY_PAUSE_SECONDS * failures)
+            match await self._run_attempt(journal, attempt, task, seeds):
+                case Diverged():
+                    journal.diverge(attempt)
+                case Failure() as failure:
+                    outcome, changes = journal.fail(attempt, failure, max_attempts=self._max_attempts)
+                    commit = self._write(changes)
+                    if outcome:
+                        self._ending = outcome, commit
+                    else:
+                        await anyio.sleep(_RETRY_PAUSE_SECONDS * journal.failures)
+                case Exception() as error:
+                    raise error
 
-    async def _run_attempt(self, journal: Journal, attempt: Attempt, task: Task) -> Interruption | None:
+    async def _run_attempt(self, journal: Journal, attempt: Attempt, task: Task, seeds: Seeds) -> Interruption | None:
         def finish(result: JsonObject) -> None:
             outcome, changes = journal.finish(attempt, result)
             self._ending = outcome, self._write(changes)
@@ -98,18 +100,14 @@ class Runner:
                 return Diverged()
             async with background_tasks() as tasks:
                 steps = Steps(self._settings, journal, attempt, self._write, tasks)
-                run = AttemptRun(
-                    *(self._settings, attempt.id, task, session, steps),
-                    resamples=journal.head.resamples,
-                    saves_state=self._saves_state,
-                )
+                run = AttemptRun(self._settings, attempt.id, task, session, steps, seeds, saves_state=self._saves_state)
                 if response := await self._play(run, steps):
                     await run.verify(response, finish)
             await anyio.lowlevel.checkpoint_if_cancelled()  # A stop or a cancel is no failure of the rollout.
             if isinstance(steps.interruption, Diverged):
                 _log.warning(
-                    'Rollout %s runs again from its seed: %s is "exported" but did not repeat its saved steps.',
-                    *(self._rollout_id, self._agent.__name__),
+                    "Rollout %s runs again from its seed: %s did not ask for its saved steps again within %g s.",
+                    *(self._rollout_id, self._agent.__name__, self._settings.catch_up_timeout),
                 )
             return None if self._ending else steps.interruption
         finally:
@@ -155,7 +153,11 @@ class Runner:
         if scope.cancelled_caught:
             _log.warning("Closing the session of rollout %s did not finish in time.", self._rollout_id)
 
+    @property
+    def _may_write(self) -> bool:
+        return not (self.fenced or self._settings.shutdown.interrupted)
+
     def _write(self, changes: Iterable[Change]) -> Commit:
-        if self.fenced:
-            raise StaleAttemptError(f"Rollout {self._rollout_id} was cancelled.")
+        if not self._may_write:
+            raise StaleAttemptError(f"Rollout {self._rollout_id} was stopped.")
         return self._store.write(changes)

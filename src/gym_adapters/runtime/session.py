@@ -5,16 +5,19 @@ from typing import Any, Protocol
 
 from attrs import frozen
 
-from gym_core import EpisodeId, Response, StepType
+from gym_core import EpisodeId, FailureKind, Response, StepType
 from gym_core.rollout.task import Task
 from gym_core.strict_json import JsonObject
+
+PROTOCOL_ROUTES = ("seed_session", "verify", "close_session", "aggregate_metrics", "reverify_mode", "mcp")
+"""A served tool is a route, so none can have one of these names."""
 
 
 @frozen
 class SessionStep:
     """Identifies a step to the session that runs it."""
 
-    rng_parts: tuple[object, ...]
+    rng_seed: int
     idempotency_key: str
     judge: Callable[..., Awaitable[str]]
 
@@ -44,6 +47,7 @@ class Environment(Protocol):
     """Offered to the model when a row lists none."""
     is_game: bool
     verify_step_type: StepType
+    timeout_kind: FailureKind
 
     def check(self, task: Task) -> None:
         """Raise `InputError` for a task that can never run."""

@@ -26,6 +26,8 @@ class Shutdown:
     """A planned stop: no step starts, running `wait` steps may finish, and then sessions close."""
 
     begun: bool = False
+    interrupted: bool = False
+    """A signal may have hit the steps' child processes too, so nothing that they return is to be believed."""
     _wait_steps: int = 0
     _changed: Signal = field(factory=Signal)
     _cleanups: set[anyio.CancelScope] = field(factory=set)
@@ -58,7 +60,7 @@ class Shutdown:
         for scope in self._cleanups:
             scope.deadline = min(scope.deadline, self._cleanup_deadline)
         with anyio.move_on_after(seconds * 2 / 3, shield=True):
-            await self._changed.until(lambda: not self._wait_steps)
+            await self._changed.until(lambda: self.interrupted or not self._wait_steps)
 
 
 @define
@@ -70,6 +72,7 @@ class Settings:
     seed: int
     max_steps: int | None
     step_timeout: float
+    catch_up_timeout: float
     run_id: str = ""
     turns: TurnCounts = field(factory=TurnCounts)
     shutdown: Shutdown = field(factory=Shutdown)

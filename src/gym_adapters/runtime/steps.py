@@ -30,15 +30,9 @@ from gym_core.rollout.records import Change
 Perform = Callable[[Step], Awaitable[tuple[Any, bytes | None]]]
 """Runs a step. Returns its reply, and the session's state after it if that can be saved."""
 
-# A loop cannot be asked whether it will come back for a saved step, so silence has to tell. Either wait
-# running out costs repeated work at worst, never a wrong result.
+# How long a saved reply is held for an earlier one that the loop may never ask for.
 _ORDER_PATIENCE = 0.25
-_DIVERGENCE_PATIENCE = 2.0
 _HOPS_TO_SETTLE = 8  # Turns of the event loop in which a released reply reaches the code that awaits it.
-
-_STAGES = {StepKind.SEED: "seed", StepKind.VERIFY: "verification"}
-_ERRORS = {StepKind.MODEL: FailureKind.MODEL_ERROR, StepKind.AGENT: FailureKind.AGENT_ERROR}
-_TIMEOUTS = {StepKind.MODEL: FailureKind.MODEL_TIMEOUT, StepKind.AGENT: FailureKind.AGENT_TIMEOUT}
 
 
 class Diverged:
@@ -59,6 +53,8 @@ class Steps:
     ) -> None:
         self.interruption: Interruption | None = None
         """What ended the attempt early. The first cause stands."""
+        self.session_timeout_kind = settings.environment.timeout_kind
+        """Whose fault it is if the running session step times out."""
         self._settings = settings
         self._journal = journal
         self._attempt = attempt
@@ -111,8 +107,7 @@ class Steps:
 
     async def _run(self, step: Step, label: str, perform: Perform) -> bytes | None:
         await self._check_may_start()
-        repeatable = step.kind in (StepKind.MODEL, StepKind.SEED)
-        with self._guarded(step, label, StepType.REPLAY if repeatable else StepType.WAIT) as deadline:
+        with self._guarded(step, label, step.kind.step_type) as deadline:
             value, state = await perform(step)
             reply = strict_json.dumps(value)
             deadline.deadline = math.inf
@@ -147,7 +142,7 @@ class Steps:
                 yield deadline
             if not deadline.cancelled_caught:
                 return
-            kind = _TIMEOUTS.get(step.kind, FailureKind.ENVIRONMENT_TIMEOUT)
+            kind = self.session_timeout_kind if step.kind.in_session else step.kind.blame(timed_out=True)
             message = f"{label} did not finish within the step timeout of {seconds:g} s."
         except (SetupError, StorageError, StaleAttemptError) as error:
             return self.interrupt(error)
@@ -156,8 +151,8 @@ class Steps:
         except EngineError as error:
             kind, message = FailureKind.MODEL_ERROR if error.retryable else FailureKind.MODEL_REJECTED, str(error)
         except USER_ERRORS as error:
-            kind, message = _ERRORS.get(step.kind, FailureKind.ENVIRONMENT_ERROR), f"{label} raised {describe(error)}"
-        return self.interrupt(Failure(kind, message, _STAGES.get(step.kind, "agent"), step.key))
+            kind, message = step.kind.blame(timed_out=False), f"{label} raised {describe(error)}"
+        return self.interrupt(step.failure(kind, message))
 
     @contextmanager
     def _counted(self) -> Iterator[None]:
@@ -190,7 +185,7 @@ class Steps:
     async def _catch_up(self, step: Step) -> None:
         """Hold a step back until the loop has been given the included steps that come before it."""
         while self._attempt.is_premature(step):
-            if await self._stalls(_DIVERGENCE_PATIENCE):
+            if await self._stalls(self._settings.catch_up_timeout):
                 self.interrupt(Diverged())
                 await self._refuse()
 

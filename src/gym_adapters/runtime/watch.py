@@ -14,6 +14,7 @@ from gym_adapters.http import Server, ssl_context
 
 _CHECK_SECONDS = 1.0  # Well under the time for which servers keep a silent connection.
 _CONNECT_SECONDS = 5.0
+_ANSWER_SECONDS = 120.0  # A server may block on one slow verify. Silent for longer, it counts as lost.
 _BROKEN = (OSError, anyio.BrokenResourceError, anyio.EndOfStream)
 
 
@@ -23,14 +24,18 @@ class Watch:
         """Sessions seeded before this number last rose are lost."""
         self._server = server
         self._held: ByteStream | None = None
-        self._lock = anyio.Lock()
-        self._checks_begun = self._last_finished_check = 0
+        self._wanted = anyio.Event()
+        self._checked = anyio.Event()
         self._error: Exception | None = None
 
     async def run(self) -> None:
+        """All checks run here, so that no caller's cancellation can cut one short."""
         while True:
-            await anyio.sleep(_CHECK_SECONDS)
-            await self.check()
+            with anyio.move_on_after(_CHECK_SECONDS):
+                await self._wanted.wait()
+            checked, self._checked, self._wanted = self._checked, anyio.Event(), anyio.Event()
+            await self._renew()
+            checked.set()
 
     async def aclose(self) -> None:
         await _drop(self._held)
@@ -47,19 +52,15 @@ class Watch:
 
     async def check(self) -> None:
         """Bring `losses` up to date as of this call. Callers that arrive together share one check."""
-        begun = self._checks_begun
-        async with self._lock:
-            if self._last_finished_check <= begun:
-                self._checks_begun += 1
-                await self._renew()
-                self._last_finished_check = self._checks_begun
+        self._wanted.set()
+        await self._checked.wait()
 
     async def _renew(self) -> None:
-        successor = await self._connect()
-        old, proven = self._held, False
+        successor, old = await self._connect(), self._held
+        proven = False
         try:
             proven = old is None or (successor is not None and await self._answers(old))
-        finally:  # A check that was cut short proves nothing either.
+        finally:
             self._held = successor
             self.losses += not proven
             await _drop(old)
@@ -84,7 +85,7 @@ class Watch:
     async def _answers(self, stream: ByteStream) -> bool:
         url = self._server.url
         path = url.raw_path.partition(b"?")[0].rstrip(b"/")
-        with suppress(*_BROKEN):
+        with suppress(*_BROKEN), anyio.fail_after(_ANSWER_SECONDS):
             await stream.send(b"GET %s/health HTTP/1.1\r\nhost: %s\r\nconnection: close\r\n\r\n" % (path, url.netloc))
             # A 408 was written before our request, by a server that tired of the silence.
             return b" 408 " not in (await stream.receive())[:13]

@@ -20,6 +20,7 @@ from gym_core.rollout.records import FORMAT_VERSION, Batch, Change
 _T = TypeVar("_T")
 
 _PAGE = 256
+_CLOSED = "The journal is closed."
 
 
 class Commit:
@@ -111,17 +112,22 @@ class Store:
         return answer
 
     async def _commit_until_closed(self) -> None:
-        with anyio.CancelScope(shield=True):  # What is queued still lands when the owner is cancelled.
-            while not self.error:
-                await self._wanted.wait()
-                commit, self._next, self._wanted = self._next, Commit(), anyio.Event()
-                try:
+        commit = self._next
+        try:
+            with anyio.CancelScope(shield=True):  # What is queued still lands when the owner is cancelled.
+                while not self.error:
+                    await self._wanted.wait()
+                    commit, self._next, self._wanted = self._next, Commit(), anyio.Event()
                     await in_thread(self._carry_out, commit)
-                except StorageError as error:
-                    commit.error = self.error = error
-                commit.done.set()
-            self._next.error = self.error
-            self._next.done.set()
+                    commit.done.set()
+        except StorageError as error:
+            self.error = error
+        finally:  # Also when asyncio tears the loop down, which no shield stops. Nobody may be left waiting.
+            self.error = self.error or StorageError(_CLOSED)
+            for unfinished in (commit, self._next):
+                if not unfinished.done.is_set():
+                    unfinished.error = self.error
+                    unfinished.done.set()
 
     def _carry_out(self, commit: Commit) -> None:
         if commit.batch:
@@ -131,7 +137,7 @@ class Store:
     async def _close(self) -> None:
         with anyio.CancelScope(shield=True), suppress(StorageError):
             await self.write(()).wait()
-        self.error = self.error or StorageError("The journal is closed.")
+        self.error = self.error or StorageError(_CLOSED)
         self._wanted.set()
         if path := self._database.path:
             with suppress(OSError):

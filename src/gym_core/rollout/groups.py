@@ -1,7 +1,7 @@
 """Which rollouts wait, which run, and which groups are ready to be taken."""
 
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from attrs import define, field, frozen
 
@@ -15,7 +15,7 @@ from gym_core.rollout.records import Change, Delete, Put
 from gym_core.strict_json import JsonObject
 
 GROUP, ROW = "group", "row"
-COUNTER_OWNER, COUNTER = "run", "next_group"
+COUNTER_OWNER, COUNTER = "run", "counters"
 
 _MAX_GROUP_ID_LENGTH = MAX_ID_LENGTH - 20  # Leaves room for the index.
 
@@ -37,6 +37,7 @@ class Counts:
 @define
 class _Entry:
     row_digest: str
+    submission: int
     size: int = 0
     unended: int = 0
     failed: int = 0
@@ -47,6 +48,7 @@ class Groups:
     """The bookkeeping behind `Rollouts`. Rows and results stay in the store; only ids are held here."""
 
     _next_id: int = 0
+    _submissions: int = 0
     _entries: dict[str, _Entry] = field(factory=dict)
     _waiting: OrderedDict[str, None] = field(factory=OrderedDict)
     _running: set[str] = field(factory=set)
@@ -63,12 +65,12 @@ class Groups:
         retry_failed: RetryFailed | None,
     ) -> tuple["Groups", list[str]]:
         """Rebuild from the store. Also returns the failed rollouts that are to run again."""
-        book = cls(int(counter or 0))
+        book = cls(**strict_json.loads(counter or "{}"))
         stands = {journal.rollout_of(owner): Head.from_bytes(record) for owner, record in heads}
         retried = []
         for owner, record in groups:
             group_id, stored = owner.removeprefix(owner_of("")), strict_json.loads(record)
-            entry = book._entries[group_id] = _Entry(stored["row_digest"])
+            entry = book._entries[group_id] = _Entry(stored["row_digest"], stored["submission"])
             for rollout_id in book._grow(group_id, entry, stored["size"]):
                 head = stands.get(rollout_id, Head())
                 if not head.should_run(retry_failed):
@@ -109,16 +111,18 @@ class Groups:
             while str(self._next_id) in self._entries:
                 self._next_id += 1
             group_id, self._next_id = str(self._next_id), self._next_id + 1
-            changes.append(Put(COUNTER_OWNER, COUNTER, str(self._next_id).encode()))
         check_name(group_id, "group id", max_length=_MAX_GROUP_ID_LENGTH)
         if group_id not in self._entries:
-            self._entries[group_id] = _Entry(digest(row))
+            self._submissions += 1
+            self._entries[group_id] = _Entry(digest(row), self._submissions)
+            counters = {"next_id": self._next_id, "submissions": self._submissions}
+            changes.append(Put(COUNTER_OWNER, COUNTER, strict_json.dumps(counters)))
             changes.append(Put(owner_of(group_id), ROW, strict_json.dumps(row)))
         elif not self.holds(group_id, row):
             raise InputError(f"Group {group_id!r} already has another row. Cancel it first, or choose another id.")
         entry = self._entries[group_id]
         if self._grow(group_id, entry, size):
-            stored = {"row_digest": entry.row_digest, "size": size}
+            stored = {"row_digest": entry.row_digest, "submission": entry.submission, "size": size}
             changes.append(Put(owner_of(group_id), GROUP, strict_json.dumps(stored)))
         return group_id, changes
 
@@ -180,3 +184,8 @@ class Groups:
 
 def row_owner_of(rollout_id: str) -> str:
     return owner_of(split_rollout_id(rollout_id)[0])
+
+
+def read_group(records: Mapping[str, bytes]) -> tuple[JsonObject, int]:
+    """A group's row and the number of its submission."""
+    return strict_json.loads(records[ROW]), strict_json.loads(records[GROUP])["submission"]

@@ -22,6 +22,7 @@ from typing import Literal, Self
 from attrs import asdict, evolve, frozen
 
 from gym_core import strict_json
+from gym_core.checkpoint.declarations import StepType
 from gym_core.errors import StaleAttemptError
 from gym_core.identity import EpisodeId
 from gym_core.rollout.outcome import Failure, FailureKind, Outcome
@@ -56,6 +57,16 @@ class StepKind(StrEnum):
     def in_session(self) -> bool:
         return self not in (StepKind.MODEL, StepKind.AGENT)
 
+    @property
+    def step_type(self) -> StepType:
+        """A verify step has the type that its environment declares."""
+        return StepType.REPLAY if self in (StepKind.MODEL, StepKind.SEED) else StepType.WAIT
+
+    def blame(self, *, timed_out: bool) -> FailureKind:
+        """The kind of a failure that the step itself does not name."""
+        party = "environment" if self.in_session else self.value
+        return FailureKind(f"{party}_{'timeout' if timed_out else 'error'}")
+
 
 @frozen
 class Step:
@@ -68,6 +79,10 @@ class Step:
     @property
     def key(self) -> str:
         return f"{self.kind}/{self.digest}/{self.occurrence}"
+
+    def failure(self, kind: FailureKind, message: str) -> Failure:
+        stage = {StepKind.SEED: "seed", StepKind.VERIFY: "verification"}.get(self.kind, "agent")
+        return Failure(kind, message, stage, self.key)
 
     @classmethod
     def from_key(cls, key: str) -> Self:
@@ -134,6 +149,9 @@ class Journal:
         }
         self._next_position = max((saved.position for saved in self._replies.values()), default=-1) + 1
         self._live: Attempt | None = None
+        self._diverged = False
+        self.failures = 0
+        """Failed attempts since the journal was loaded."""
 
     def reopen(self, retry_failed: RetryFailed | None) -> list[Change]:
         """Take up a failed rollout again. `resample` forgets its steps and changes its seeds."""
@@ -153,8 +171,8 @@ class Journal:
         """Replace the running attempt, if any. Without `use_state` the new one starts from the seed."""
         assert self.head.status == "open"
         changes: list[Change] = []
-        if self._state and not use_state:
-            self._state = None
+        if self._state and (self._diverged or not use_state):
+            self._state, self._diverged = None, False
             changes.append(Delete(self._owner, _STATE))
         last_included = self._state.position if self._state else -1
         for step, saved in list(self._replies.items()):
@@ -183,24 +201,32 @@ class Journal:
         self.check(attempt)
         assert not attempt.owes_steps, "a diverged attempt is never scored"
         body = strict_json.dumps({"result": result})
+        outcome = Outcome.from_bytes(self.rollout_id, body)
         self._live, self._replies, self._state = None, {}, None
         head = self._set(Head("finished", self.head.attempts, self.head.resamples))
-        return Outcome.from_bytes(self.rollout_id, body), [Delete(self._owner), head, Put(self._owner, OUTCOME, body)]
+        return outcome, [Delete(self._owner), head, Put(self._owner, OUTCOME, body)]
 
-    def fail(self, attempt: "Attempt", failure: Failure, *, may_retry: bool) -> tuple[Outcome | None, list[Change]]:
+    def fail(self, attempt: "Attempt", failure: Failure, *, max_attempts: int) -> tuple[Outcome | None, list[Change]]:
         """End an attempt that failed. There is no outcome if the rollout should be tried again now."""
         self.check(attempt)
         self._live = None
+        self.failures += 1
         in_code = failure.kind in _FAULTS_IN_CODE
         terminal = failure.kind in _REFUSALS or (in_code and failure.step == self.head.faulty_step)
         head = evolve(self.head, faulty_step=failure.step) if in_code else self.head
-        if may_retry and not terminal:
+        if self.failures < max_attempts and not terminal:
             return None, [self._set(head)]
         failure = evolve(failure, terminal=terminal)
         return Outcome(self.rollout_id, failure=failure), [
             self._set(evolve(head, status="failed", terminal=terminal)),
             Put(self._owner, OUTCOME, strict_json.dumps({"failure": asdict(failure)})),
         ]
+
+    def diverge(self, attempt: "Attempt") -> None:
+        """End an attempt that cannot use its state. That is no failure: the next one starts from the seed."""
+        self.check(attempt)
+        assert attempt.state is not None
+        self._live, self._diverged = None, True
 
     def check(self, attempt: "Attempt") -> None:
         if attempt is not self._live:

@@ -83,7 +83,7 @@ class Outcome:
 
     @classmethod
     def from_bytes(cls, rollout_id: str, body: bytes) -> Self:
-        stored = strict_json.loads(body)
+        stored = strict_json.loads(body, any_depth=True)
         return cls(rollout_id, stored.get("result"), Failure(**stored["failure"]) if "failure" in stored else None)
 
 

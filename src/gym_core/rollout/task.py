@@ -84,6 +84,10 @@ class Task:
             key: value for key, value in self.row.items() if key not in _ROUTING_KEYS and not key.startswith("_ng_")
         }
 
+    def row_with(self, params: JsonObject) -> JsonObject:
+        """The row with its request in Responses form, under these settings."""
+        return self.row | {PARAMS: {"input": list(self.input), **params}}
+
     def typed(self, model: type[BaseModel]) -> BaseModel:
         """The row's own fields as `model`. A field that nearly spells an absent optional one is refused."""
         fields = self.fields

@@ -46,5 +46,5 @@ class Transcript:
 
     def result(self, response: Response, verdict: JsonObject) -> JsonObject:
         """NeMo Gym's result row. The request is the one that was really sent."""
-        request = {"input": list(self.task.input), **self.params}
-        return {**self.task.row, "mask_sample": False, **verdict, PARAMS: request, "response": response}
+        row = self.task.row_with(self.params)
+        return {**row, "mask_sample": False, **verdict, PARAMS: row[PARAMS], "response": response}
