@@ -4,7 +4,7 @@ DEV := .venv
 MODELS := .venv-models
 PEERS := .peers
 
-.PHONY: run test check test-all smoke clean
+.PHONY: run test check test-all smoke bench clean
 
 run: $(MODELS)/.ready
 	$(MODELS)/bin/gym eval run --environment guess_number --num-repeats 4 --output results/guess_number.jsonl
@@ -25,6 +25,10 @@ test-all: test $(MODELS)/.peers-ready
 smoke: $(MODELS)/.peers-ready
 	scripts/offline $(MODELS)/bin/pytest -q tests/peers -m smoke
 
+bench: $(MODELS)/.peers-ready
+	scripts/offline $(DEV)/bin/python bench/capture.py --peer $(PEERS)/nemo-gym/bin/python
+	$(DEV)/bin/python bench/fences.py
+
 clean:
 	rm -rf $(DEV) $(MODELS) $(PEERS) results
 
@@ -38,7 +42,7 @@ $(MODELS)/.ready: pyproject.toml requirements/dev.txt requirements/models.txt
 	$(MODELS)/bin/pip install -q -c requirements/dev.txt -c requirements/models.txt -e ".[local]"
 	touch $@
 
-$(MODELS)/.peers-ready: $(DEV)/.ready $(MODELS)/.ready scripts/install-peers
-	$(MODELS)/bin/pip install -q -c requirements/dev.txt -r requirements/models.txt pytest pytest-timeout hypothesis uvicorn starlette
+$(MODELS)/.peers-ready: $(DEV)/.ready $(MODELS)/.ready scripts/install-peers scripts/to_gguf.py
+	$(MODELS)/bin/pip install -q -c requirements/dev.txt -r requirements/models.txt pytest pytest-timeout hypothesis
 	scripts/install-peers $(PEERS) $(DEV) $(MODELS)
 	touch $@

@@ -57,17 +57,24 @@ class Server:
 
     @asynccontextmanager
     async def stream(
-        self, method: str, path: str, body: object = None, *, headers: Mapping[str, str] | None = None, resend: bool
+        self,
+        method: str,
+        path: str,
+        body: object = None,
+        *,
+        headers: Mapping[str, str] | None = None,
+        resend: bool,
+        patient: bool = True,
     ) -> AsyncIterator[httpx.Response]:
         """Send a request and yield its reply unread.
 
-        A request that never left is always tried again. One that may have arrived is resent only with `resend`.
+        A request that never left is tried again if `patient`. One that may have arrived is resent only with `resend`.
         """
         request = self._request(method, path, body, headers or {})
         transport = self._idle.pop() if self._idle else self._new_transport()
         response = None
         try:
-            response = await self._send(transport, request, resend=resend)
+            response = await self._send(transport, request, resend=resend, patient=patient)
             yield response
         except httpx.HTTPError as error:
             raise Unreachable(f"{self.address} broke off its reply: {self._cause(error)}") from None
@@ -135,13 +142,15 @@ class Server:
         self._down_since = None
 
     async def _send(
-        self, transport: httpx.AsyncHTTPTransport, request: httpx.Request, *, resend: bool
+        self, transport: httpx.AsyncHTTPTransport, request: httpx.Request, *, resend: bool, patient: bool
     ) -> httpx.Response:
         refusals = tries = 0
         while True:
             try:
                 response = await transport.handle_async_request(request)
             except (httpx.ConnectError, httpx.ConnectTimeout) as error:
+                if not patient:
+                    raise Unreachable(f"Cannot reach {self.address}: {self._cause(error)}") from None
                 refusals += 1
                 await self.outlast_outage(refusals, error)
                 continue
@@ -175,6 +184,26 @@ class Server:
 
     def _cause(self, error: Exception) -> str:
         return self.excerpt(str(error)).rstrip(".") or type(error).__name__
+
+
+async def events_of(server: Server, response: httpx.Response) -> AsyncIterator[Any]:
+    """The JSON of each server-sent event. httpx's own `aiter_lines` would also split at U+2028, inside strings."""
+    pending = bytearray()
+    async for chunk in response.aiter_bytes():
+        pending += chunk
+        if len(pending) > MAX_BODY_BYTES:
+            raise Unreachable(f"{server.address} sent an event of more than {MAX_BODY_BYTES >> 20} MiB")
+        if b"\n" not in chunk:
+            continue
+        *lines, pending = pending.split(b"\n")
+        for line in lines:
+            if line.startswith(b"data:") and (data := bytes(line[5:].strip())) != b"[DONE]":
+                try:
+                    event = strict_json.loads(data)
+                except ValueError:
+                    said = server.excerpt(data.decode(errors="replace"))
+                    raise Unreachable(f"{server.address} sent an event that is not JSON: {said}") from None
+                yield event
 
 
 def json_of(response: httpx.Response) -> Any:

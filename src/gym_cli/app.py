@@ -5,7 +5,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from gym_cli import evaluate, output
+from gym_cli import evaluate, output, serve
 
 app = typer.Typer(
     help="Multi-turn LLM rollouts that survive crashes and preemption.",
@@ -14,6 +14,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.add_typer(evaluate.app, name="eval")
+app.add_typer(serve.app, name="serve")
 
 _REMEDIES = {
     "run_changed": " Put that back to continue, start again with --overwrite, or go on with --allow-changes.",

@@ -1,6 +1,5 @@
 """`gym eval`: run and prepare."""
 
-import logging
 import os
 import re
 from pathlib import Path
@@ -9,13 +8,11 @@ from typing import Annotated, Literal
 import typer
 from typer import Option
 
-from gym_cli import output
+from gym_cli import options, output
 
 app = typer.Typer(help="Run rollouts and prepare benchmarks.", rich_markup_mode=None)
 
 _STOP_SECONDS = 1.3  # Leaves time to close the journal within the 2 s that a signal allows.
-
-Json = Annotated[bool, Option("--json", help="Print one JSON document on stdout, errors included.")]
 
 
 @app.command()
@@ -34,41 +31,34 @@ def run(
     agent: Annotated[
         str | None, Option(metavar="FILE.py:Class", help="Your agent, in place of the stock loop.")
     ] = None,
-    model: Annotated[
-        str | None, Option(metavar="M", help="A model's name or folder; for scripted, FILE.py:function.")
-    ] = None,
-    model_url: Annotated[str | None, Option(metavar="URL", help="An OpenAI-style base, ending in /v1.")] = None,
-    model_api_key: Annotated[
-        str | None, Option(envvar=["GYM_MODEL_API_KEY", "OPENAI_API_KEY"], metavar="KEY", help="Never stored.")
-    ] = None,
-    engine: Annotated[
-        Literal["auto", "transformers", "openai", "scripted"],
-        Option(help="auto is openai with --model-url, and otherwise transformers."),
-    ] = "auto",
+    model: options.Model = None,
+    model_url: options.ModelUrls = None,
+    model_api_key: options.ApiKey = None,
+    engine: options.EngineName = "auto",
+    tokenizer: options.Tokenizer = None,
+    capture_tokens: Annotated[bool, Option("--capture-tokens", help="Write training rows beside the results.")] = False,
     judge: Annotated[
         list[str] | None, Option(metavar="NAME=[MODEL@]URL", help="A judge model. Its key is $GYM_JUDGE_API_KEY.")
     ] = None,
-    temperature: Annotated[float | None, Option(min=0, metavar="T", help="Replaces the rows' own.")] = None,
-    top_p: Annotated[float | None, Option(min=0, max=1, metavar="P", help="Replaces the rows' own.")] = None,
-    max_output_tokens: Annotated[
-        int | None, Option(min=1, metavar="N", help="Per model call; replaces the rows' own.")
-    ] = None,
+    temperature: options.Temperature = None,
+    top_p: options.TopP = None,
+    max_output_tokens: options.MaxOutputTokens = None,
     num_repeats: Annotated[int, Option(min=1, metavar="N", help="Rollouts per row.")] = 1,
     limit: Annotated[int | None, Option(min=1, metavar="N", help="Run only the first N rows.")] = None,
     concurrency: Annotated[int, Option(min=1, metavar="N", help="Rollouts in flight.")] = 64,
     max_steps: Annotated[int | None, Option(min=1, metavar="N", help="Model calls per rollout.")] = None,
-    step_timeout: Annotated[float, Option(min=0.001, metavar="SECONDS", help="For each call of any kind.")] = 600,
+    step_timeout: options.StepTimeout = 600,
     max_attempts: Annotated[int, Option(min=1, metavar="N", help="Tries per rollout in one run.")] = 3,
     retry_failed: Annotated[
         Literal["resume", "resample"] | None,
         Option(help="Also retry terminal failures: from their last step, or with new samples."),
     ] = None,
-    seed: Annotated[int, Option(metavar="N", help="Seeds environments and sampling.")] = 0,
+    seed: options.Seed = 0,
     overwrite: Annotated[bool, Option("--overwrite", help="Discard the earlier run and start again.")] = False,
     allow_changes: Annotated[bool, Option("--allow-changes", help="Continue under changed settings.")] = False,
     resume: Annotated[bool, Option("--resume", help="Continue the earlier run. This is the default.")] = False,
-    verbose: Annotated[bool, Option("--verbose", "-v", help="Show the tracebacks of failing code.")] = False,
-    json: Json = False,
+    verbose: options.Verbose = False,
+    json: options.Json = False,
 ) -> int:
     """Run rollouts and score them. Run the same command again to continue after a kill."""
     if sum(choice is not None for choice in (environment, benchmark, resources_url)) != 1:
@@ -82,7 +72,7 @@ def run(
         raise typer.BadParameter("this environment has no rows of its own; give --input ROWS.jsonl")
     judges = [_parsed_judge(text) for text in judge or []]
     output.reserve_stdout()
-    logging.getLogger("gym_adapters").setLevel(logging.DEBUG if verbose else logging.WARNING)
+    output.set_verbose(verbose)
 
     from gym_adapters import ResourcesServer
     from gym_adapters.engines import OpenAIEngine
@@ -105,10 +95,11 @@ def run(
             raise InputError(f"{rows} is not there yet. Run: gym eval prepare --benchmark {name}")
     assert rows is not None
     resources = load(code) if code else ResourcesServer(resources_url or "")
-    options = {
+    settings = {
         "agent": agent and load(agent),
         "judges": {n: OpenAIEngine(url, m, api_key=os.environ.get("GYM_JUDGE_API_KEY")) for n, m, url in judges},
-        "sampling": without_nulls({"temperature": temperature, "top_p": top_p, "max_output_tokens": max_output_tokens}),
+        "sampling": options.sampling_of(temperature, top_p, max_output_tokens),
+        "capture_tokens": capture_tokens,
         "seed": seed,
         "concurrency": concurrency,
         "max_steps": max_steps,
@@ -121,14 +112,18 @@ def run(
     sources = {"environment": code, "agent": agent, "model": model if engine == "scripted" else None}
     collection = Collection(
         environment=resources,
-        engine=choose_engine(engine, model, model_url, model_api_key),
+        engine=choose_engine(
+            engine, model, model_url or [], api_key=model_api_key, tokenizer=tokenizer, needs_ids=capture_tokens
+        ),
         input=rows,
-        outputs=Outputs(results, name or (code.rpartition(":")[2] if code else resources.name)),
+        outputs=Outputs(
+            results, name or (code.rpartition(":")[2] if code else resources.name), capture_tokens=capture_tokens
+        ),
         limit=limit,
         repeats=num_repeats,
         overwrite=overwrite,
         bind={f"{part} source": source_digest(spec) for part, spec in sources.items() if spec and ":" in spec},
-        options=without_nulls(options),
+        options=without_nulls(settings),
     )
     return run_and_report(collection)
 
@@ -137,7 +132,7 @@ def run(
 def prepare(
     benchmark: Annotated[str, Option(metavar="NAME", help="A bundled benchmark.")],
     source: Annotated[str | None, Option(metavar="FILE|URL", help="A copy of the public data, to use instead.")] = None,
-    json: Json = False,
+    json: options.Json = False,
 ) -> None:
     """Download a benchmark's data and write its rows under ./benchmarks."""
     from gym_adapters.workspace.bundled import Workload

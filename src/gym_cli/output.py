@@ -58,6 +58,10 @@ def leave(status: int) -> NoReturn:
     sys.exit(status)
 
 
+def set_verbose(verbose: bool) -> None:
+    logging.getLogger("gym_adapters").setLevel(logging.DEBUG if verbose else logging.WARNING)
+
+
 class Warnings(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         note(f"{record.levelname.lower()}: {self.format(record)}")

@@ -24,6 +24,12 @@ def summary_text(
             ("Failures", f"{count} {kind}, such as {' '.join(summary.failure_examples[kind].split())[:400]}")
             for kind, count in summary.failures_by_kind.items()
         ),
+        (
+            "Training",
+            "training_rows" in paths
+            and f"{summary.training_rows} rows, {summary.trained_tokens} sampled tokens, in {paths['training_rows']}",
+        ),
+        *(("Untrainable", f"{count}: {reason}") for reason, count in list(summary.untrainable_by_reason.items())[:5]),
         ("Next", _next_step(summary)),
         ("Recovery", _recovery_text(recovery)),
         ("Changed", ", ".join(dict.fromkeys(change["setting"] for change in changes))),

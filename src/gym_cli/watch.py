@@ -1,7 +1,6 @@
 """Runs a collection in the foreground: progress, signals and the closing summary."""
 
 import asyncio
-import resource
 import signal
 import sys
 import threading
@@ -16,6 +15,7 @@ from gym_adapters import Rollouts
 from gym_adapters.runtime.collection import Collection
 from gym_adapters.tasks import background_tasks
 from gym_cli import output
+from gym_cli.process import allow_many_connections
 from gym_cli.summary import summary_text
 from gym_core import GymError
 
@@ -26,7 +26,7 @@ _LINE_SECONDS = 2.0
 
 def run_and_report(collection: Collection) -> int:
     """Returns the exit status."""
-    _allow_many_connections()
+    allow_many_connections()
     foreground = _Foreground(collection)
     anyio.run(foreground.run)
     if foreground.signal:
@@ -115,10 +115,3 @@ def _standing(rollouts: Rollouts) -> tuple[int, str]:
     failed = f", {now.failed} failed" if now.failed else ""
     reused = f" (+{now.reused_turns} recovered)" if now.reused_turns else ""
     return now.finished + now.failed, f"{now.running} running{failed}, {now.new_turns} turns{reused}"
-
-
-def _allow_many_connections() -> None:
-    """Each rollout in flight may hold a socket or two, and the usual soft limit is 1,024."""
-    with suppress(ValueError, OSError):
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 65536 if hard == resource.RLIM_INFINITY else hard), hard))

@@ -7,6 +7,9 @@ from gym_core import items
 from gym_core.items import Item
 from gym_core.strict_json import JsonObject
 
+EXTRA = "extra"
+"""Among a request's settings, those that only Chat Completions servers have a name for, such as `stop`."""
+
 _SAME_IN_BOTH = ("temperature", "top_p", "user", "service_tier")
 
 
@@ -77,7 +80,7 @@ def tool_to_chat(tool: JsonObject) -> JsonObject:
 
 def params_to_chat(params: Mapping[str, Any]) -> JsonObject:
     """The Chat Completions spelling of a Responses request's settings."""
-    body = {key: params[key] for key in _SAME_IN_BOTH if key in params}
+    body: JsonObject = params.get(EXTRA, {}) | {key: params[key] for key in _SAME_IN_BOTH if key in params}
     if "max_output_tokens" in params:
         body["max_tokens"] = params["max_output_tokens"]
     if effort := params.get("reasoning", {}).get("effort"):

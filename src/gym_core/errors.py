@@ -47,6 +47,16 @@ class StaleAttemptError(GymError):
     code = "checkpoint_stale_attempt"
 
 
+class RetiredError(StaleAttemptError):
+    """The capture key is behind a fence, and its data is gone."""
+
+
+class FrozenError(GymError):
+    """The rollout's records were frozen for hand-off."""
+
+    code = "capture_frozen"
+
+
 class EngineError(GymError):
     """An engine could not answer one call. The rollout is retried from its recovery point if `retryable`."""
 

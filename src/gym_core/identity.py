@@ -45,7 +45,7 @@ class EpisodeId:
 
     @classmethod
     def from_capture_key(cls, key: str) -> Self:
-        suffix = _ATTEMPT_SUFFIX.search(key) if len(key) < 2 * MAX_ID_LENGTH else None
+        suffix = _ATTEMPT_SUFFIX.search(key) if isinstance(key, str) and len(key) < 2 * MAX_ID_LENGTH else None
         return cls(key[: suffix.start()], int(suffix[1])) if suffix else cls(key)
 
 

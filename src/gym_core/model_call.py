@@ -6,6 +6,7 @@ from typing import Any, Literal, Self
 from attrs import field, frozen
 
 from gym_core import chat, items
+from gym_core.capture.draft import Draft
 from gym_core.conversation import Conversation
 from gym_core.errors import EngineError
 from gym_core.items import Item
@@ -28,6 +29,8 @@ class ModelRequest:
     """The same in every attempt at this call, and different for every other call."""
     rollout_id: str = ""
     idempotency_key: str = ""
+    draft: Draft = field(factory=Draft, eq=False, repr=False)
+    """Where the built-in engines and `TokenEngine` keep the call's tokens. Other engines leave it alone."""
 
     @property
     def messages(self) -> list[JsonObject]:
@@ -103,6 +106,11 @@ class Response(dict[str, Any]):
         """Why the model or the episode stopped early, if it did."""
         reason: str | None = (self.get("metadata") or {}).get(_TERMINATION_REASON)
         return reason
+
+    def echoing(self, params: Mapping[str, Any]) -> "Response":
+        """With the request's settings that the Responses API repeats in its reply."""
+        defaults = {"tools": [], "tool_choice": "auto", "parallel_tool_calls": True}
+        return Response(self | {name: params.get(name, default) for name, default in defaults.items()})
 
     def mark_truncated(self, reason: str | None) -> None:
         self["metadata"] = {_TERMINATION_REASON: reason} if reason else None

@@ -42,3 +42,13 @@ def loads(text: bytes | str, *, any_depth: bool = False) -> Any:
 
 def _refuse_constant(name: str) -> NoReturn:
     raise ValueError(f"{name} is not a JSON value; write null or a number")
+
+
+def with_attachment(text: bytes, attachment: bytes) -> bytes:
+    """JSON followed by binary data. JSON holds no zero byte, so one can part them."""
+    return text + b"\0" + attachment if attachment else text
+
+
+def split_attachment(record: bytes) -> tuple[bytes, bytes]:
+    text, _, attachment = record.partition(b"\0")
+    return text, attachment

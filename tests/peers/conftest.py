@@ -80,3 +80,15 @@ class NemoCounter(Peer):
 def nemo_counter(tmp_path_factory):
     with NemoCounter(tmp_path_factory.mktemp("nemo")) as peer:
         yield peer
+
+
+class LlamaServer(Peer):
+    def start(self):
+        options = f"--host 127.0.0.1 --port {self.port} --offline --no-webui -t 2 -np 2 -c 2048".split()
+        self.launch([PEERS / "llama/bin/llama-server", "-m", PEERS / "default.gguf", *options])
+
+
+@pytest.fixture(scope="module")
+def llama_server(tmp_path_factory):
+    with LlamaServer(tmp_path_factory.mktemp("llama")) as peer:
+        yield peer

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import time
 from pathlib import Path
 
 WORLD = Path(__file__).with_name("world.py")
+TOKEN = "control-secret"
 
 
 def wait_for(condition, seconds=60):
@@ -65,6 +67,13 @@ class Gym:
 
     def __call__(self, *arguments, status=0, timeout=120, **options):
         return self.finish(self.start(*arguments, **options), status, timeout)
+
+    def serve_model(self, *arguments, port=0, **options):
+        """The process and its URL, once it is ready."""
+        process = self.start("serve", "model", "--port", port, *arguments, env={"GYM_CONTROL_TOKEN": TOKEN}, **options)
+        ready = process.stderr.readline()
+        assert ready.startswith("Ready"), ready + process.stderr.read()
+        return process, re.search(r"http://[\d.:]+", ready)[0]
 
     def finish(self, process, status=0, timeout=120):
         out, err = process.communicate(timeout=timeout)

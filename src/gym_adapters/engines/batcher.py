@@ -7,18 +7,21 @@ caches allow it, and a finished row leaves at once, so a short call never waits 
 import inspect
 import queue
 import threading
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
-import anyio
 import torch
 from anyio import from_thread, lowlevel
 from attrs import define, field
 from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer
 
-from gym_core import EngineError
+from gym_adapters.engines.tokens import Chunk, Sampling
+from gym_adapters.tasks import Signal
+from gym_core import EngineError, chat
+from gym_core.capture.call import Version
 from gym_core.identity import derive_seed
 
 _GATHER_SECONDS = 0.02
@@ -27,15 +30,16 @@ _PREFILL_TOKENS = 2048  # Per forward pass, padding included. It bounds memory, 
 
 @define(eq=False)
 class Job:
-    prompt: Sequence[int]
-    max_tokens: int
-    temperature: float
-    top_p: float
-    seed: int
-    generated: list[int] = field(factory=list)
-    error: Exception | None = None
+    sampling: Sampling
+    count: int = 0
+    last_token: int = 0
     abandoned: bool = False
-    done: anyio.Event = field(factory=anyio.Event)
+    inbox: deque[Chunk | Exception] = field(factory=deque)
+    arrived: Signal = field(factory=Signal)
+
+    @property
+    def prompt(self) -> list[int]:
+        return self.sampling.prompt_ids
 
 
 @define
@@ -63,7 +67,8 @@ class _Cohort:
 
 
 class Batcher:
-    def __init__(self, model: Any, stop_ids: frozenset[int], max_batch: int) -> None:
+    def __init__(self, model: Any, stop_ids: frozenset[int], max_batch: int, version: Callable[[], Version]) -> None:
+        self._version = version
         self._model = model
         self._stop_ids = stop_ids
         self._max_batch = max_batch
@@ -74,14 +79,19 @@ class Batcher:
         self._closed = False
         self._loop = lowlevel.current_token()
 
-    async def generate(self, job: Job) -> None:
+    async def sample(self, sampling: Sampling) -> AsyncGenerator[Chunk, None]:
+        job = Job(sampling)
         self._arrivals.put(job)
         try:
-            await job.done.wait()
+            while True:
+                await job.arrived.until(lambda: job.inbox)
+                if isinstance(chunk := job.inbox.popleft(), Exception):
+                    raise EngineError(f"Generation failed: {type(chunk).__name__}: {chunk}")
+                yield chunk
+                if chunk.finish:
+                    return
         finally:
             job.abandoned = True
-        if job.error:
-            raise EngineError(f"Generation failed: {type(job.error).__name__}: {job.error}")
 
     def start(self) -> None:
         self._thread = threading.Thread(target=self._serve, name="gym-core batcher", daemon=True)
@@ -125,24 +135,23 @@ class Batcher:
             cohort.absorb(other)
             other.jobs = []
         cohort.mask = torch.nn.functional.pad(cohort.mask, (0, 1), value=1)
-        return torch.tensor([job.generated[-1:] for job in cohort.jobs], device=self._model.device)
+        return torch.tensor([[job.last_token] for job in cohort.jobs], device=self._model.device)
 
     def _advance(self, cohort: _Cohort, inputs: Callable[[_Cohort], Any]) -> None:
         """One forward pass: a token for each row."""
+        results: Sequence[Chunk | Exception]
         try:
-            logits = self._forward(cohort, inputs(cohort))
-            for job, row in zip(cohort.jobs, logits, strict=True):
-                job.generated.append(_sample(row, job))
-            ended = [job for job in cohort.jobs if self._has_ended(job)]
-            if ended:
-                cohort.keep([row for row, job in enumerate(cohort.jobs) if job not in ended])
+            ids, version = inputs(cohort), self._version()
+            jobs, logits = cohort.jobs, self._forward(cohort, ids)
+            results = chunks = [self._next_chunk(job, row, version) for job, row in zip(jobs, logits, strict=True)]
+            going_on = [row for row, job in enumerate(jobs) if not (chunks[row].finish or job.abandoned)]
+            if len(going_on) < len(jobs):
+                cohort.keep(going_on)
         except Exception as error:  # Out of memory, most likely. The rollouts try again.
-            ended, cohort.jobs = cohort.jobs, []
-            for job in ended:
-                job.error = error
-        if ended:
-            with suppress(RuntimeError):  # The event loop may be gone.
-                from_thread.run_sync(_wake, ended, token=self._loop)
+            jobs, cohort.jobs = cohort.jobs, []
+            results = [error] * len(jobs)
+        with suppress(RuntimeError):  # The event loop may be gone.
+            from_thread.run_sync(_deliver, jobs, results, token=self._loop)
 
     def _forward(self, cohort: _Cohort, ids: Any) -> Any:
         positions = (cohort.mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
@@ -157,24 +166,31 @@ class Batcher:
         cohort.cache = getattr(output, self._cache_name)
         return output.logits[:, -1].float()
 
-    def _has_ended(self, job: Job) -> bool:
-        return job.abandoned or len(job.generated) >= job.max_tokens or job.generated[-1] in self._stop_ids
+    def _next_chunk(self, job: Job, logits: Any, version: Version) -> Chunk:
+        token = job.last_token = _draw(logits, job.sampling, job.sampling.position + job.count)
+        job.count += 1
+        at_limit = job.count >= job.sampling.max_tokens
+        logprob = float(logits[token] - logits.logsumexp(0))
+        return Chunk([token], [logprob], version, "stop" if token in self._stop_ids else "length" if at_limit else None)
 
 
-def _wake(jobs: list[Job]) -> None:
-    for job in jobs:
-        job.done.set()
+def _deliver(jobs: list[Job], results: Sequence[Chunk | Exception]) -> None:
+    for job, result in zip(jobs, results, strict=True):
+        job.inbox.append(result)
+        job.arrived.notify()
 
 
-def _sample(logits: Any, job: Job) -> int:
-    """Gumbel sampling, seeded by the call and the token's position, so that batching does not change the draw."""
-    if job.temperature == 0:
+def _draw(logits: Any, sampling: Sampling, position: int) -> int:
+    """Gumbel sampling, seeded by the call and the token's position, so that neither a batch nor a cut changes it."""
+    if sampling.temperature == 0:
         return int(logits.argmax())
-    scores = torch.log_softmax(logits / job.temperature, dim=-1)
-    if job.top_p < 1:
-        ranked, order = scores.exp().sort(descending=True)
-        scores[order[ranked.cumsum(0) - ranked >= job.top_p]] = -torch.inf
-    generator = torch.Generator(logits.device).manual_seed(derive_seed(job.seed, len(job.generated)))
+    scores = logits / sampling.temperature
+    if 0 < (top_k := sampling.request.params.get(chat.EXTRA, {}).get("top_k", 0)) < len(scores):
+        scores[scores < scores.topk(top_k).values[-1]] = -torch.inf
+    if sampling.top_p < 1:
+        ranked, order = scores.softmax(0).sort(descending=True)
+        scores[order[ranked.cumsum(0) - ranked >= sampling.top_p]] = -torch.inf
+    generator = torch.Generator(logits.device).manual_seed(derive_seed(sampling.seed, position))
     noise = torch.empty_like(scores).exponential_(generator=generator)
     return int((scores - noise.clamp(min=1e-30).log()).argmax())
 

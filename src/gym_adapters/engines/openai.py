@@ -1,14 +1,14 @@
 """Any server with OpenAI's Chat Completions API. It gives text, not token ids."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import httpx
-
-from gym_adapters.engines.base import Engine
-from gym_adapters.engines.served import ContextFull, find_model, refusal
-from gym_adapters.http import Server, Unreachable, json_of
+from gym_adapters.engines.base import Engine, messages_of
+from gym_adapters.engines.fleet import Fleet
+from gym_adapters.engines.refusals import ContextFull
+from gym_adapters.http import json_of
 from gym_core import EngineError, ModelReply, ModelRequest, chat
+from gym_core.capture.draft import NO_IDS
 from gym_core.model_call import Incomplete
 from gym_core.strict_json import JsonObject
 
@@ -16,64 +16,57 @@ _INCOMPLETE: dict[str, Incomplete] = {"length": "max_output_tokens", "content_fi
 
 
 class OpenAIEngine(Engine):
-    """`url` is the API's base, such as `http://127.0.0.1:8000/v1`. `model` may be left out if it serves only one."""
+    """`url` is the API's base, such as `http://127.0.0.1:8000/v1`, or several of them.
 
-    def __init__(self, url: str, model: str | None = None, *, api_key: str | None = None) -> None:
-        self._server = Server(url, api_key=api_key)
-        self._model = model
+    `model` may be left out if the server has only one.
+    """
+
+    def __init__(self, url: str | Sequence[str], model: str | None = None, *, api_key: str | None = None) -> None:
+        self._fleet = Fleet(url, model, api_key)
 
     async def open(self) -> Mapping[str, Any]:
-        self._model = (await find_model(self._server, self._model))["id"]
-        return {"model": self._model}
+        await self._fleet.open()
+        return {"model": self._fleet.model}
 
     async def aclose(self) -> None:
-        await self._server.aclose()
+        await self._fleet.aclose()
 
     async def generate(self, request: ModelRequest) -> ModelReply:
+        return await complete_chat(self._fleet, request)
+
+
+async def complete_chat(fleet: Fleet, request: ModelRequest) -> ModelReply:
+    request.draft.spoil(NO_IDS)
+    body = {"model": fleet.model, "messages": messages_of(request), "seed": request.seed % 2**31}
+    body = chat.params_to_chat(request.params) | body
+    limit, key = "max_tokens", request.idempotency_key
+    if limit in body and fleet.first.url.host == "api.openai.com":  # Its newer models refuse the common name.
+        limit = "max_completion_tokens"
+        body[limit] = body.pop("max_tokens")
+    while True:
         try:
-            body = {"model": self._model, "messages": request.messages, "seed": request.seed % 2**31}
-        except ValueError as error:
-            raise EngineError(f"The conversation cannot be sent: {error}.", retryable=False) from None
-        body |= chat.params_to_chat(request.params)
-        limit = "max_tokens"
-        if limit in body and self._server.url.host == "api.openai.com":  # Its newer models refuse the common name.
-            limit = "max_completion_tokens"
-            body[limit] = body.pop("max_tokens")
-        try:
-            try:
-                response = await self._post(body, request.idempotency_key)
-            except ContextFull:
-                if body.pop(limit, None) is None:
-                    raise
-                # Servers say the same when only the reply's limit does not fit. Without one they use what is left.
-                response = await self._post(body, request.idempotency_key and f"{request.idempotency_key}-rest")
-        except Unreachable as error:
-            raise EngineError(str(error)) from None
+            return await _post(fleet, request.rollout_id, body, key)
         except ContextFull:
-            return ModelReply(model=self._model or "", incomplete="context_length")
-        try:
-            return self._reply_from(json_of(response))
-        except (KeyError, IndexError, TypeError, AttributeError, ValueError):
-            raise EngineError(f"The reply is not a chat completion. {self._server.quote(response)}") from None
+            # Servers say the same when only the reply's limit does not fit. Without one they use what is left.
+            if body.pop(limit, None) is None:
+                return ModelReply(model=fleet.model, incomplete="context_length")
+            key = key and f"{key}-rest"
 
-    async def _post(self, body: JsonObject, idempotency_key: str) -> httpx.Response:
-        headers = {"idempotency-key": idempotency_key} if idempotency_key else {}
-        response = await self._server.call("POST", "/chat/completions", body, headers=headers, resend=True)
-        if not response.is_success:
-            raise refusal(self._server, response)
-        return response
 
-    def _reply_from(self, completion: Any) -> ModelReply:
+async def _post(fleet: Fleet, rollout_id: str, body: JsonObject, idempotency_key: str) -> ModelReply:
+    headers = {"idempotency-key": idempotency_key} if idempotency_key else {}
+    server, response = await fleet.call(rollout_id, "/chat/completions", body, headers)
+    try:
+        completion = json_of(response)
         choice, usage = completion["choices"][0], completion.get("usage") or {}
-        message, finish = choice["message"], choice.get("finish_reason")
-        if finish in ("abort", "error"):
-            raise EngineError(f"{self._server.address} gave up on the call, with finish_reason {finish!r}.")
-        if not isinstance(message, dict):
-            raise TypeError(message)
+        if (finish := choice.get("finish_reason")) in ("abort", "error"):
+            raise EngineError(f"{server.address} gave up on the call, with finish_reason {finish!r}.")
         return ModelReply.from_message(
-            message,
-            model=self._model or "",
+            {**choice["message"]},
+            model=fleet.model,
             input_tokens=int(usage.get("prompt_tokens") or 0),
             output_tokens=int(usage.get("completion_tokens") or 0),
             incomplete=_INCOMPLETE.get(finish),
         )
+    except (KeyError, IndexError, TypeError, AttributeError, ValueError):
+        raise EngineError(f"The reply is not a chat completion. {server.quote(response)}") from None

@@ -1,7 +1,8 @@
 """An engine for tests: no model, and the same replies in every run."""
 
 import random
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from itertools import islice
 from typing import Any
 
 from gym_adapters.engines.base import Engine
@@ -9,13 +10,17 @@ from gym_adapters.threads import call
 from gym_core import ModelReply, ModelRequest, items, strict_json
 
 _MOST_RANDOM_CALLS = 3
+_END_OF_TURN = 256
 
 
 class ScriptedEngine(Engine):
     """Answers with what `script(request)` returns: text, a Chat message, a list of items or a `ModelReply`.
 
     Without a script it makes a few tool calls and then names a number, all drawn from the call's seed.
+    Its token ids are the UTF-8 bytes of the conversation, with 256 after each turn.
     """
+
+    gives_token_ids = True
 
     def __init__(self, script: Callable[[ModelRequest], Any] | None = None) -> None:
         self._script = script or _play_at_random
@@ -26,10 +31,25 @@ class ScriptedEngine(Engine):
     async def generate(self, request: ModelRequest) -> ModelReply:
         answer = await call(self._script, request)
         if isinstance(answer, ModelReply):
-            return answer
-        output = answer if isinstance(answer, list) else ModelReply.from_message(answer).output
-        words = sum(len(strict_json.dumps(item).split()) for item in output)
-        return ModelReply(output=output, model="scripted", output_tokens=words)
+            reply = answer
+        else:
+            output = answer if isinstance(answer, list) else ModelReply.from_message(answer).output
+            words = sum(len(strict_json.dumps(item).split()) for item in output)
+            reply = ModelReply(output=output, model="scripted", output_tokens=words)
+        draft = request.draft
+        if reply.output and not draft.generated:
+            parent, ids = draft.parent, _ids_of(reply.output)
+            new_items = list(
+                islice(reversed(request.conversation), len(request.conversation) - (parent.length if parent else 0))
+            )
+            draft.begin(_ids_of(new_items[::-1]), parent=parent.call.id if parent else None, scale="raw")
+            draft.extend(ids, [-1.0] * len(ids), finish="stop")
+        return reply
+
+
+def _ids_of(turn: Sequence[items.Item]) -> list[int]:
+    spelled = (items.text_of(item.get("content")).encode(errors="replace") or strict_json.dumps(item) for item in turn)
+    return [*b"".join(spelled), _END_OF_TURN]
 
 
 async def _play_at_random(request: ModelRequest) -> str | list[items.Item]:

@@ -1,73 +1,125 @@
-"""What all engines behind an OpenAI-style URL share: finding the model, and reading refusals."""
+"""What the token engines behind a URL share."""
 
-import re
+from abc import abstractmethod
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from typing import Any
 
-import httpx
-
-from gym_adapters.http import Server, Unreachable, is_transient, json_of
-from gym_core import EngineError, SetupError
-from gym_core.errors import did_you_mean
+from gym_adapters.engines.chat_format import ChatFormat, TokenizerFormat
+from gym_adapters.engines.fleet import Fleet
+from gym_adapters.engines.openai import complete_chat
+from gym_adapters.engines.refusals import ContextFull, is_context_full
+from gym_adapters.engines.tokens import Chunk, Sampling, TokenEngine
+from gym_adapters.http import events_of
+from gym_adapters.threads import in_thread
+from gym_core import EngineError, ModelReply, ModelRequest, Span, chat
+from gym_core.capture.call import Scale, Version
+from gym_core.identity import derive_seed
 from gym_core.strict_json import JsonObject
 
-_CONTEXT_FULL = re.compile(
-    r"context[ _](length|size|window)|maximum model length|max_model_len|prompt is too long|too many (input )?tokens"
-    r"|maximum allowed length",
-    re.IGNORECASE,
-)
-_NO_SUCH_MODEL = re.compile(r"model_not_found|(invalid|unknown) model|not a valid model", re.IGNORECASE)
+SAMPLERS = ("top_k", "min_p", "presence_penalty", "frequency_penalty")
+"""Settings that all three servers spell alike."""
+
+GARBAGE = (KeyError, IndexError, TypeError, AttributeError, ValueError)
+
+_CONTEXT_MARGIN = 8  # Servers differ by a token or two in what they let fit.
 
 
-class ContextFull(Exception):
-    """The prompt does not fit in the model's context window."""
+class ServedEngine(TokenEngine):
+    """`url` is the server's OpenAI-style base (`.../v1`), or several. `tokenizer` is a Hub name or a folder."""
+
+    _extras = (*TokenEngine._extras, *SAMPLERS)
+    _can_constrain = True
+
+    def __init__(
+        self,
+        url: str | Sequence[str],
+        model: str | None = None,
+        *,
+        api_key: str | None = None,
+        tokenizer: str | None = None,
+        logprob_scale: Scale | None = None,
+    ) -> None:
+        super().__init__()
+        self.weight_version: Version = None
+        """The version for tokens that the server itself has not labelled."""
+        self.logprob_scale = logprob_scale or self.logprob_scale
+        self._fleet = Fleet(url, model, api_key)
+        self._tokenizer = tokenizer
+
+    async def open(self) -> Mapping[str, Any]:
+        await self._fleet.open()
+        self._model = self._fleet.model
+        self._context_length = self._fleet.card.get("max_model_len")
+        self._format = await (
+            in_thread(TokenizerFormat.load, self._tokenizer) if self._tokenizer else self._find_format()
+        )
+        return await super().open()
+
+    async def aclose(self) -> None:
+        await self._fleet.aclose()
+
+    @abstractmethod
+    async def _find_format(self) -> ChatFormat: ...
+
+    def _obstacle(self, messages: list[JsonObject], params: Mapping[str, Any]) -> str | None:
+        if params.get("tools") and not self._format.reads_tool_calls and "tools" in self._format.template:
+            return "tools, for a model whose tool calls only the server can read"
+        return super()._obstacle(messages, params)
+
+    async def _generate_without_ids(self, request: ModelRequest, obstacle: str) -> ModelReply:
+        request.draft.spoil(f"the request had {obstacle}, so it went through the server's chat route")
+        return await complete_chat(self._fleet, request)
+
+    def _max_tokens(self, sampling: Sampling) -> int | None:
+        """None, for "until the context is full", where the server might refuse a number that just fits."""
+        room = (self._context_length or 2**31) - len(sampling.prompt_ids)
+        return sampling.max_tokens if sampling.max_tokens < room - _CONTEXT_MARGIN else None
+
+    async def _stream(
+        self, sampling: Sampling, path: str, body: JsonObject, read: Callable[[Any], Chunk | None]
+    ) -> AsyncGenerator[Chunk, None]:
+        async with self._fleet.stream(sampling.request.rollout_id, path, body) as (server, response):
+            async for event in events_of(server, response):
+                if isinstance(event, dict) and event.get("error"):
+                    if is_context_full(said := str(event["error"])):
+                        raise ContextFull
+                    raise EngineError(f"{server.address} failed in mid-reply: {server.excerpt(said)}")
+                try:
+                    chunk = read(event)
+                except GARBAGE:
+                    raise EngineError(
+                        f"{server.address} sent a chunk of no known shape: {server.excerpt(str(event))}"
+                    ) from None
+                if chunk:
+                    yield chunk
 
 
-async def find_model(server: Server, wanted: str | None) -> JsonObject:
-    """The server's entry for `wanted`, or for its only model. A wrong URL, key or name is a `SetupError`."""
-    models = await _listed(server, "/models")
-    if not models and not server.address.endswith("/v1") and await _listed(server, "/v1/models"):
-        raise SetupError(f"The model URL for this server ends in /v1. Use {server.address}/v1.")
-    if wanted is None and len(models) == 1:
-        return next(iter(models.values()))
-    if not models:
-        if wanted is None:
-            raise SetupError(
-                f"{server.address}/models lists no model. Check that the URL ends in /v1, or name the model."
-            )
-        return {"id": wanted}  # Not every server has a list. The first call will tell.
-    for spelling in (wanted, f"{wanted}:latest", f"models/{wanted}"):  # Ollama and Gemini list longer names.
-        if spelling in models:
-            return models[spelling] | {"id": wanted}
-    offered = server.excerpt(", ".join(models))
-    if wanted is None:
-        raise SetupError(f"{server.address} serves several models. Name one of: {offered}.")
-    raise SetupError(f"{server.address} has no model {wanted!r}. It serves: {offered}.{did_you_mean(wanted, models)}")
+def common_settings(sampling: Sampling) -> JsonObject:
+    """Sampling from the whole distribution unless asked otherwise: servers' own defaults would cut its tail."""
+    extra = sampling.request.params.get(chat.EXTRA, {})
+    asked = {name: value for name, value in extra.items() if name not in TokenEngine._extras}
+    return {"temperature": sampling.temperature, "top_p": sampling.top_p, "top_k": -1, "min_p": 0.0} | asked
 
 
-def refusal(server: Server, response: httpx.Response) -> Exception:
-    """The error that a reply other than 2xx stands for."""
-    _check_key(server, response)
-    status = response.status_code
-    if status == 402:
-        return SetupError(f"The account cannot pay for the call: {server.quote(response)}")
-    if status in (404, 405) or response.is_redirect or (status == 400 and _NO_SUCH_MODEL.search(response.text)):
-        return SetupError(f"{server.quote(response)}. Check the model's name, and that the URL ends in /v1.")
-    if status in (400, 413, 422) and _CONTEXT_FULL.search(response.text):
-        return ContextFull()
-    return EngineError(server.quote(response), retryable=is_transient(status))
+def seed_at(sampling: Sampling, position: int) -> int:
+    """A continuation must not draw again the numbers that its prefix drew."""
+    return derive_seed(sampling.seed, position) % 2**31
 
 
-async def _listed(server: Server, path: str) -> dict[str, JsonObject]:
-    try:
-        response = await server.probe(path)
-    except Unreachable as error:
-        raise SetupError(f"{error} Check the model URL, and that the server is up.") from None
-    _check_key(server, response)
-    match json_of(response):
-        case {"data": list(entries)} if response.is_success:
-            return {str(entry["id"]): entry for entry in entries if isinstance(entry, dict) and "id" in entry}
-    return {}
+def json_schema_of(sampling: Sampling) -> JsonObject | None:
+    wanted = sampling.request.params.get("text", {}).get("format") or {}
+    return None if wanted.get("type") in (None, "text") else wanted.get("schema") or {"type": "object"}
 
 
-def _check_key(server: Server, response: httpx.Response) -> None:
-    if response.status_code in (401, 403):
-        raise SetupError(f"The API key is missing or wrong: {server.quote(response)}")
+def version_from(label: Any) -> Version:
+    """Servers keep versions as strings, and call an unset one "default"."""
+    if label in (None, "default"):
+        return None
+    return int(label) if str(label).isascii() and str(label).isdigit() and str(int(label)) == str(label) else str(label)
+
+
+def spans_from(reported: Any, otherwise: Version) -> list[Span]:
+    labelled = ((span, version_from(span["version"])) for span in reported or [])
+    return [
+        Span(int(span["start"]), int(span["end"]), otherwise if label is None else label) for span, label in labelled
+    ]

@@ -9,16 +9,16 @@ from attrs import evolve
 
 from gym_adapters.runtime.session import Session, SessionStep
 from gym_adapters.runtime.settings import Settings
-from gym_adapters.runtime.steps import Steps
+from gym_adapters.runtime.steps import Performed, Steps
 from gym_adapters.threads import call
 from gym_adapters.tracebacks import describe
 from gym_core import Conversation, EpisodeId, FailureKind, ModelRequest, Response, SetupError
 from gym_core.conversation import Addition
 from gym_core.errors import did_you_mean
 from gym_core.identity import derive_seed, digest
-from gym_core.rollout.journal import Step, StepKind
 from gym_core.rollout.outcome import StepFailed
 from gym_core.rollout.seeds import Seeds
+from gym_core.rollout.step import Step, StepKind
 from gym_core.rollout.task import Task, checked_settings
 from gym_core.rollout.transcript import Transcript
 from gym_core.strict_json import JsonObject
@@ -92,21 +92,21 @@ class AttemptRun:
                 "Rollout %s is at turn %d. Set max steps if it may never end.", self.id.rollout_id, self._model_calls
             )
 
-        async def perform(step: Step) -> tuple[Response, None]:
-            request = ModelRequest(
-                conversation,
-                params,
-                self._seeds.for_sampling(step),
-                self.id.rollout_id,
-                self._seeds.idempotency_key(step),
+        turns = self._settings.turns
+
+        async def perform(step: Step) -> Performed:
+            seed, key = self._seeds.for_sampling(step), self._seeds.idempotency_key(step)
+            draft = self._steps.draft(step, conversation, params)
+            response, tokens = await self._settings.generations.generate(
+                ModelRequest(conversation, params, seed, self.id.rollout_id, key, draft),
+                lambda: self._steps.save_cut(step, draft),
             )
-            reply = await call(self._settings.engine.generate, request)
-            return Response.of(reply, digest(request.seed)), None
+            turns.reused_tokens += draft.inherited
+            return Performed(response, call=tokens)
 
         request_digest = digest(conversation.digest, self._params_digest if params is self.params else digest(params))
         stored, was_saved = await self._steps.take(StepKind.MODEL, request_digest, "The model call", perform)
         response = Response(stored)
-        turns = self._settings.turns
         if was_saved:
             turns.reused_turns += 1
             turns.reused_tokens += response["usage"]["output_tokens"]
@@ -116,15 +116,15 @@ class AttemptRun:
         return response
 
     async def own_step(self, name: str, function: Callable[..., Any], args: Sequence[Any]) -> Any:
-        async def perform(step: Step) -> tuple[Any, None]:
-            return await call(function, *args), None
+        async def perform(step: Step) -> Performed:
+            return Performed(await call(function, *args))
 
         return (await self._steps.take(StepKind.AGENT, digest(name, args), f"The step {name}", perform))[0]
 
     async def _session_step(self, kind: StepKind, label: str, method: Callable[..., Awaitable[Any]], *args: Any) -> Any:
-        async def perform(step: Step) -> tuple[Any, bytes | None]:
+        async def perform(step: Step) -> Performed:
             reply = await self._in_session(step, method, *args)
-            return reply, await self._session.export() if self._saves_state else None
+            return Performed(reply, await self._session.export() if self._saves_state else None)
 
         return (await self._steps.take(kind, digest(*args), label, perform))[0]
 

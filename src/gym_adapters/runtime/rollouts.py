@@ -22,7 +22,7 @@ from gym_adapters.runtime.session import Environment
 from gym_adapters.runtime.settings import Settings
 from gym_adapters.storage.store import Store
 from gym_adapters.tasks import Signal, background_tasks
-from gym_core import DeclarationError, Group, GymError, InputError, Outcome, strict_json
+from gym_core import DeclarationError, Group, GymError, InputError, Outcome, SetupError, strict_json
 from gym_core.rollout import binding, groups, journal
 from gym_core.rollout.binding import Binding
 from gym_core.rollout.groups import Groups
@@ -62,6 +62,7 @@ class Rollouts:
         agent: type[Agent] = StockAgent,
         judges: Mapping[str, Engine] | None = None,
         sampling: Mapping[str, Any] | None = None,
+        capture_tokens: bool = False,
         seed: int = 0,
         concurrency: int = 64,
         max_steps: int | None = None,
@@ -102,6 +103,7 @@ class Rollouts:
         self._agent, self._concurrency, self._max_attempts = agent, concurrency, max_attempts
         self._stop_timeout, self._retry_failed, self._on_outcome = stop_timeout, retry_failed, on_outcome
         self._bind, self._allow_changes, self._overwrite = dict(bind or {}), allow_changes, overwrite
+        self._capture_tokens = capture_tokens
         self._groups = Groups()
         self._runners: dict[str, Runner] = {}
         self._busy = 0  # Runners, including cancelled ones that are still closing their sessions.
@@ -212,6 +214,7 @@ class Rollouts:
             try:
                 async with background_tasks() as self._tasks:
                     self._tasks.start_soon(self._publish_status)
+                    self._tasks.start_soon(self._settings.generations.cut_regularly)
                     try:
                         yield
                     except BaseException as error:
@@ -244,6 +247,11 @@ class Rollouts:
         for prefix, part in parts + [(f"judge {name} ", judge) for name, judge in settings.judges.items()]:
             stack.push_async_callback(part.aclose)
             bound |= {prefix + key: value for key, value in (await part.open() or {}).items()}
+        if self._capture_tokens and not getattr(settings.engine, "gives_token_ids", False):
+            raise SetupError(
+                "Tokens cannot be captured: this engine gives text, not token ids. "
+                "Use transformers, vLLM, SGLang, llama.cpp or a TokenEngine of your own."
+            )
         return bound | settings.sampling | self._bind
 
     async def _bind_journal(self, bound: JsonObject) -> None:

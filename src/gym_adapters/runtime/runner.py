@@ -18,7 +18,8 @@ from gym_adapters.tracebacks import USER_ERRORS, describe
 from gym_core import Failure, FailureKind, Outcome, Response, StaleAttemptError
 from gym_core.checkpoint.declarations import CheckpointMode
 from gym_core.rollout import groups
-from gym_core.rollout.journal import Attempt, Journal, owner_of
+from gym_core.rollout.attempt import Attempt
+from gym_core.rollout.journal import Journal, owner_of
 from gym_core.rollout.records import Change
 from gym_core.rollout.seeds import Seeds
 from gym_core.rollout.task import Task
@@ -157,7 +158,8 @@ class Runner:
     def _may_write(self) -> bool:
         return not (self.fenced or self._settings.shutdown.interrupted)
 
-    def _write(self, changes: Iterable[Change]) -> Commit:
-        if not self._may_write:
+    def _write(self, changes: Iterable[Change], *, despite_signal: bool = False) -> Commit:
+        """A signal cannot falsify a model's tokens, as it can what an environment returns."""
+        if self.fenced if despite_signal else not self._may_write:
             raise StaleAttemptError(f"Rollout {self._rollout_id} was stopped.")
         return self._store.write(changes)

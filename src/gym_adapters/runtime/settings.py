@@ -5,9 +5,10 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 import anyio
-from attrs import define, field
+from attrs import Factory, define, field
 
 from gym_adapters.engines.base import Engine
+from gym_adapters.runtime.generation import Generations
 from gym_adapters.runtime.session import Environment
 from gym_adapters.tasks import Signal
 from gym_core import StepType
@@ -76,3 +77,4 @@ class Settings:
     run_id: str = ""
     turns: TurnCounts = field(factory=TurnCounts)
     shutdown: Shutdown = field(factory=Shutdown)
+    generations: Generations = field(default=Factory(lambda self: Generations(self.engine), takes_self=True))

@@ -1,9 +1,9 @@
 """Carries out the recovery rule for one attempt: each step is answered from the journal, or run and saved."""
 
 import math
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import anyio
 from anyio import lowlevel
@@ -14,6 +14,8 @@ from gym_adapters.storage.store import Commit
 from gym_adapters.tasks import Signal
 from gym_adapters.tracebacks import USER_ERRORS, describe
 from gym_core import (
+    Call,
+    Conversation,
     EngineError,
     Failure,
     FailureKind,
@@ -23,12 +25,22 @@ from gym_core import (
     StorageError,
     strict_json,
 )
-from gym_core.rollout.journal import Attempt, Journal, Step, StepKind
+from gym_core.capture.draft import Draft
+from gym_core.rollout.attempt import Attempt
+from gym_core.rollout.journal import Journal
 from gym_core.rollout.outcome import StepFailed
-from gym_core.rollout.records import Change
+from gym_core.rollout.step import Step, StepKind
+from gym_core.strict_json import JsonObject
 
-Perform = Callable[[Step], Awaitable[tuple[Any, bytes | None]]]
-"""Runs a step. Returns its reply, and the session's state after it if that can be saved."""
+
+class Performed(NamedTuple):
+    reply: Any
+    state: bytes | None = None
+    """The session's state after the step, if that can be saved."""
+    call: Call | None = None
+
+
+Perform = Callable[[Step], Awaitable[Performed]]
 
 # How long a saved reply is held for an earlier one that the loop may never ask for.
 _ORDER_PATIENCE = 0.25
@@ -48,7 +60,7 @@ class Steps:
         settings: Settings,
         journal: Journal,
         attempt: Attempt,
-        write: Callable[[Iterable[Change]], Commit],
+        write: Callable[..., Commit],
         tasks: TaskGroup,
     ) -> None:
         self.interruption: Interruption | None = None
@@ -63,6 +75,7 @@ class Steps:
         self._session_lock = anyio.Lock(fast_acquire=True)
         self._released = Signal()
         self._running = 0
+        self._deadlines: dict[Step, anyio.CancelScope] = {}
         self._idle: anyio.CancelScope | None = None
 
     @property
@@ -85,13 +98,24 @@ class Steps:
         await self._check_live()
         step = self._attempt.ask(kind, digest)
         with self._counted():
-            if self._attempt.has_saved_reply(step):
-                return strict_json.loads(await self._in_journal_order(step)), True
-            await self._catch_up(step)
-            reply = await (self._run_to_the_end if kind.in_session else self._run)(step, label, perform)
+            if was_saved := self._attempt.has_saved_reply(step):
+                reply: bytes | None = await self._in_journal_order(step)
+            else:
+                await self._catch_up(step)
+                reply = await (self._run_to_the_end if kind.in_session else self._run)(step, label, perform)
         await self._check_live()
         assert reply is not None
-        return strict_json.loads(reply), False
+        self._journal.use(self._attempt, step)
+        return strict_json.loads(reply), was_saved
+
+    def draft(self, step: Step, conversation: Conversation, params: JsonObject) -> Draft:
+        return self._journal.draft(self._attempt, step, conversation, params)
+
+    def save_cut(self, step: Step, draft: Draft) -> None:
+        """A generation that is still growing is not stuck, so its deadline moves too."""
+        if changes := self._journal.save_cut(self._attempt, step, draft):
+            self._write(changes, despite_signal=True)
+            self._deadlines[step].deadline = anyio.current_time() + self._settings.step_timeout
 
     async def last(self, label: str, step_type: StepType, perform: Callable[[Step], Awaitable[None]]) -> None:
         """Run the verify step. It has no saved reply: the rollout's result takes that place."""
@@ -108,10 +132,15 @@ class Steps:
     async def _run(self, step: Step, label: str, perform: Perform) -> bytes | None:
         await self._check_may_start()
         with self._guarded(step, label, step.kind.step_type) as deadline:
-            value, state = await perform(step)
+            self._deadlines[step] = deadline
+            try:
+                value, state, call = await perform(step)
+            finally:
+                del self._deadlines[step]
             reply = strict_json.dumps(value)
             deadline.deadline = math.inf
-            await self._write(self._journal.record(self._attempt, step, reply, state)).wait()
+            changes = self._journal.record(self._attempt, step, reply, state, call)
+            await self._write(changes, despite_signal=step.kind is StepKind.MODEL).wait()
             return reply
         return None
 

@@ -4,62 +4,71 @@ import itertools
 import logging
 import os
 from collections.abc import AsyncIterable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from gym_adapters.storage.files import replacing, reporting
 from gym_core import Outcome, strict_json
-from gym_core.rollout.report import Tally, output_row
+from gym_core.rollout.report import Tally, indices_of, output_row
 from gym_core.strict_json import JsonObject
 
 _log = logging.getLogger(__name__)
 
 
 class Outputs:
-    def __init__(self, results: Path, environment: str) -> None:
+    def __init__(self, results: Path, environment: str, *, capture_tokens: bool = False) -> None:
         self.results = results
         self.failures = results.with_name(f"{results.stem}_failures.jsonl")
         self.metrics = results.with_name(f"{results.stem}_aggregate_metrics.json")
         self.journal = results.with_name(f"{results.stem}_journal.sqlite")
+        self.training_rows = results.with_name(f"{results.stem}_training_rows.jsonl")
         self.tally = Tally()
+        self._has_training_rows = capture_tokens or self.training_rows.exists()  # Once there, it is never left behind.
         self._environment = environment
 
     @property
     def paths(self) -> dict[str, Path]:
-        return {"results": self.results, "failures": self.failures, "metrics": self.metrics, "journal": self.journal}
+        always = {"results": self.results, "failures": self.failures, "metrics": self.metrics, "journal": self.journal}
+        return always | ({"training_rows": self.training_rows} if self._has_training_rows else {})
 
     async def rebuild(self, outcomes: AsyncIterable[Outcome], *, keep_foreign_rows: bool) -> None:
-        """Write both row files afresh. Old results with lines that the journal lacks are set aside, not lost."""
+        """Write the row files afresh. Old results with lines that the journal lacks are set aside, not lost."""
         lines: set[int] = set()
-        with replacing(self.results) as results, replacing(self.failures) as failures:
+        with ExitStack() as stack:
+            paths = [path for path in self.paths.values() if path not in (self.metrics, self.journal)]
+            files = {path: stack.enter_context(replacing(path)) for path in paths}
             async for outcome in outcomes:
-                line = self._count(outcome)
-                (failures if outcome.failure else results).write(line)
-                lines.add(hash(line))
+                for path, line in self._lines(outcome):
+                    files[path].write(line)
+                    lines.add(hash(line))
             if keep_foreign_rows and (number := self._first_line_outside(lines)):
                 self._set_aside(number)
             self.metrics.unlink(missing_ok=True)
 
     def append(self, outcome: Outcome) -> None:
-        path, line = self.failures if outcome.failure else self.results, self._count(outcome)
-        with reporting(path):
-            size = path.stat().st_size if path.exists() else 0
-            try:
-                with path.open("ab") as file:
-                    file.write(line)
-            except OSError:
-                with suppress(OSError):
-                    os.truncate(path, size)  # Readers never meet half a row.
-                raise
+        for path, line in self._lines(outcome):
+            with reporting(path):
+                size = path.stat().st_size if path.exists() else 0
+                try:
+                    with path.open("ab") as file:
+                        file.write(line)
+                except OSError:
+                    with suppress(OSError):
+                        os.truncate(path, size)  # Readers never meet half a row.
+                    raise
 
     def write_metrics(self, allowed_changes: list[JsonObject]) -> None:
         notes = {"allowed_changes": allowed_changes} if allowed_changes else {}
         with replacing(self.metrics) as file:
             file.write(strict_json.dumps([self.tally.aggregate_metrics(self._environment) | notes]) + b"\n")
 
-    def _count(self, outcome: Outcome) -> bytes:
-        self.tally.add(outcome)
-        return strict_json.dumps(output_row(outcome, self._environment)) + b"\n"
+    def _lines(self, outcome: Outcome) -> list[tuple[Path, bytes]]:
+        """Count an outcome, and say what each file gets for it."""
+        training_rows = outcome.training_rows() if self._has_training_rows else []
+        self.tally.add(outcome, training_rows)
+        rows = [(self.training_rows, indices_of(outcome) | row.to_json()) for row in training_rows]
+        rows.append((self.failures if outcome.failure else self.results, output_row(outcome, self._environment)))
+        return [(path, strict_json.dumps(row) + b"\n") for path, row in rows]
 
     def _first_line_outside(self, lines: set[int]) -> int | None:
         if not self.results.exists():

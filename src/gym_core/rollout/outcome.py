@@ -8,6 +8,9 @@ from typing import Any, Self
 from attrs import field, frozen
 
 from gym_core import strict_json
+from gym_core.capture.call import Call
+from gym_core.capture.rows import TrainingRow
+from gym_core.capture.tree import CallTree
 from gym_core.model_call import Response
 from gym_core.strict_json import JsonObject
 
@@ -63,6 +66,8 @@ class Outcome:
     result: JsonObject | None = None
     """NeMo Gym's result row: the task's fields, `response`, `reward` and what else the verifier returned."""
     failure: Failure | None = None
+    _calls: bytes = field(default=b"", repr=False)
+    _used: tuple[str, ...] | None = field(default=None, repr=False)
 
     @property
     def group_id(self) -> str:
@@ -81,10 +86,25 @@ class Outcome:
     def response(self) -> Response | None:
         return None if self.result is None else Response(self.result["response"])
 
+    def training_rows(self) -> list[TrainingRow]:
+        """The exact tokens of the attempt that finished, a row for each branch. A failure has none."""
+        if self.result is None:
+            return []
+        if self.result.get("mask_sample"):
+            return [
+                TrainingRow(rollout_id=self.rollout_id, branch=0, reward=None, untrainable="masked by the verifier")
+            ]
+        used = None if self._used is None else dict.fromkeys(self._used)
+        return CallTree(Call.unpack(self._calls)).rows(self.rollout_id, self.reward, used)
+
     @classmethod
     def from_bytes(cls, rollout_id: str, body: bytes) -> Self:
-        stored = strict_json.loads(body, any_depth=True)
-        return cls(rollout_id, stored.get("result"), Failure(**stored["failure"]) if "failure" in stored else None)
+        text, calls = strict_json.split_attachment(body)
+        stored = strict_json.loads(text, any_depth=True)
+        failure = Failure(**stored["failure"]) if "failure" in stored else None
+        return cls(
+            rollout_id, stored.get("result"), failure, calls, tuple(stored["used"]) if "used" in stored else None
+        )
 
 
 @frozen

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from attrs import define, field, frozen
 
+from gym_core.capture.rows import TrainingRow
 from gym_core.model_call import Response
 from gym_core.rollout.outcome import Outcome
 from gym_core.strict_json import JsonObject
@@ -16,11 +17,15 @@ PASSING_REWARD = 1.0
 _NOT_METRICS = ("mask_sample",)
 
 
+def indices_of(outcome: Outcome) -> JsonObject:
+    """In a collection, a group's id is its task's index."""
+    return {"_ng_task_index": int(outcome.group_id), "_ng_rollout_index": outcome.index}
+
+
 def output_row(outcome: Outcome, environment: str) -> JsonObject:
-    """The line for `outcome` in the results or the failures. Its group id is its task's index."""
+    """The line for `outcome` in the results or the failures."""
     stamps = {
-        "_ng_task_index": int(outcome.group_id),
-        "_ng_rollout_index": outcome.index,
+        **indices_of(outcome),
         "_ng_environment_server": environment,
         "_ng_result_type": "single_agent_turn_legacy",
     }
@@ -50,6 +55,9 @@ class Summary:
     pass_at_k: dict[str, float]
     failures_by_kind: dict[str, int]
     failure_examples: dict[str, str]
+    training_rows: int
+    trained_tokens: int
+    untrainable_by_reason: dict[str, int]
 
 
 @define
@@ -63,8 +71,14 @@ class Tally:
     _terminal: int = 0
     _truncated: int = 0
     _masked: int = 0
+    _training_rows: int = 0
+    _trained_tokens: int = 0
+    _untrainable: Counter[str] = field(factory=Counter)
 
-    def add(self, outcome: Outcome) -> None:
+    def add(self, outcome: Outcome, training_rows: Sequence[TrainingRow] = ()) -> None:
+        self._untrainable.update(row.untrainable for row in training_rows if row.untrainable)
+        self._training_rows += sum(not row.untrainable for row in training_rows)
+        self._trained_tokens += sum(call["end"] - call["start"] for row in training_rows for call in row.calls)
         if outcome.failure:
             kind = outcome.failure.kind.value
             self._failures[kind] += 1
@@ -101,6 +115,9 @@ class Tally:
             pass_at_k={f"pass@{k}": _pass_at(k, by_task) for k in sizes},
             failures_by_kind=dict(sorted(self._failures.items())),
             failure_examples=self._examples,
+            training_rows=self._training_rows,
+            trained_tokens=self._trained_tokens,
+            untrainable_by_reason=dict(self._untrainable.most_common()),
         )
 
     def aggregate_metrics(self, environment: str) -> JsonObject:

@@ -3,8 +3,8 @@
 from attrs import frozen
 
 from gym_core.identity import derive_seed, digest
-from gym_core.rollout.journal import Step
 from gym_core.rollout.outcome import split_rollout_id
+from gym_core.rollout.step import Step
 
 
 @frozen

@@ -75,7 +75,7 @@ class Task:
             example = ' It holds the prompt, as in {"input": "What is 2+2?"}.'
             raise InputError((f"{PARAMS}: must be an object." if PARAMS in row else _missing(PARAMS, row)) + example)
         params = checked_settings({key: value for key, value in request.items() if key != "input"}, f"{PARAMS}.")
-        return cls(row, _checked_input(request.get("input")), params)
+        return cls(row, checked_input(request.get("input"), f"{PARAMS}.input"), params)
 
     @property
     def fields(self) -> JsonObject:
@@ -110,6 +110,8 @@ def checked_settings(settings: Mapping[str, Any], where: str = "") -> JsonObject
     except ValidationError as error:
         raise InputError(_described(error, (), ["input", *_Settings.model_fields], where)) from None
     checked = without_nulls(settings)
+    if not isinstance(checked.get("text", {}).get("format") or {}, dict):
+        raise InputError(f"{where}text.format: must be an object with a 'type'.")
     if "tools" in checked:
         checked["tools"] = [chat.tool_from_chat(tool) for tool in checked["tools"]]
         for index, tool in enumerate(checked["tools"]):
@@ -118,12 +120,12 @@ def checked_settings(settings: Mapping[str, Any], where: str = "") -> JsonObject
     return checked
 
 
-def _checked_input(given: object) -> Conversation:
+def checked_input(given: object, name: str) -> Conversation:
     if not isinstance(given, str | list):
-        raise InputError(f"{PARAMS}.input: must be a string or a list of messages, not {given!r:.60}.")
+        raise InputError(f"{name}: must be a string or a list of messages, not {given!r:.60}.")
     conversation = Conversation()
     for index, entry in enumerate([items.user_message(given)] if isinstance(given, str) else given):
-        where = f"{PARAMS}.input.{index}"
+        where = f"{name}.{index}"
         try:
             added = Conversation([entry])
         except InputError as error:

@@ -37,12 +37,9 @@ class Transcript:
         response.update(
             output=list(conversation) if output is None else output,
             usage=usage(self._input_tokens, self._output_tokens),
-            tools=self.params.get("tools", []),
-            tool_choice=self.params.get("tool_choice", "auto"),
-            parallel_tool_calls=self.params.get("parallel_tool_calls", True),
         )
         response.mark_truncated(truncated or response.truncated)
-        return response
+        return response.echoing(self.params)
 
     def result(self, response: Response, verdict: JsonObject) -> JsonObject:
         """NeMo Gym's result row. The request is the one that was really sent."""

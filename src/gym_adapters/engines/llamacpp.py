@@ -1,0 +1,122 @@
+"""llama.cpp's server, through `/completion` with token ids.
+
+When a character spans several tokens, its stream leaves out all but the last. An unstreamed reply has every id, so
+a generation is asked for in short slices, each of which finds its prompt in the server's cache. The logprobs of
+those tokens are still missing there, and are looked up one by one.
+"""
+
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from typing import Any
+
+import anyio
+
+from gym_adapters.engines.chat_format import ChatFormat, Params, plain_reply
+from gym_adapters.engines.fleet import Fleet
+from gym_adapters.engines.served import GARBAGE, ServedEngine, common_settings, json_schema_of, seed_at
+from gym_adapters.engines.tokens import Chunk, Sampling
+from gym_adapters.http import Unreachable, json_of
+from gym_core import EngineError, SetupError, chat
+from gym_core.items import Item
+from gym_core.strict_json import JsonObject
+
+_SLICE_SECONDS = 0.4
+_FIRST_SLICE = 4
+_CANDIDATES = (32, 2048, 2**20)  # How many of the likeliest tokens to list, in turn, to find one among them.
+
+
+class LlamaCppEngine(ServedEngine):
+    async def open(self) -> Mapping[str, Any]:
+        await self._fleet.open()
+        try:
+            self._properties = json_of(await self._fleet.first.probe("/../props"))
+            context_length = self._properties["default_generation_settings"]["n_ctx"]
+            # More generations than slots would evict each other's cache between slices.
+            self._slots = anyio.Semaphore(self._properties["total_slots"] * len(self._fleet))
+        except (Unreachable, *GARBAGE):
+            raise SetupError(
+                f"{self._fleet.first.address} has no /props beside it. Is it a llama.cpp server?"
+            ) from None
+        identity = await super().open()
+        self._context_length = context_length
+        self._whole_character = (await self._format.encode("a", is_start=False))[-1]
+        return identity
+
+    async def sample(self, sampling: Sampling) -> AsyncGenerator[Chunk, None]:
+        rollout_id, schema = sampling.request.rollout_id, json_schema_of(sampling)
+        settings = common_settings(sampling) | {"repeat_penalty": 1.0} | ({"json_schema": schema} if schema else {})
+        prompt, done = list(sampling.prompt_ids), 0
+        size = sampling.max_tokens if schema else _FIRST_SLICE  # A grammar would start afresh with each slice.
+        async with self._slots:
+            while done < sampling.max_tokens:
+                size, began, version = min(size, sampling.max_tokens - done), anyio.current_time(), self.weight_version
+                body = settings | {"n_predict": size, "seed": seed_at(sampling, sampling.position + done), "n_probs": 1}
+                reply = await self._complete(rollout_id, prompt, body)
+                pace = (anyio.current_time() - began) / size
+                try:
+                    ids, logprobs = list(reply["tokens"]), await self._logprobs(rollout_id, prompt, reply)
+                    ended = "stop" if reply["stop_type"] == "eos" else "length" if len(ids) < size else None
+                    total = done + reply["tokens_predicted"]
+                except GARBAGE as error:
+                    raise EngineError(f"llama.cpp sent a reply of no known shape: {error!r}") from None
+                prompt, done, size = prompt + ids, total, max(1, min(2 * size, int(_SLICE_SECONDS / pace)))
+                finish: Any = ended or ("length" if done >= sampling.max_tokens else None)
+                yield Chunk(ids, logprobs, version, finish, text=reply.get("content", ""), total=total)
+                if finish:
+                    return
+
+    async def _logprobs(self, rollout_id: str, prompt: list[int], reply: JsonObject) -> list[float]:
+        ids, given = reply["tokens"], reply.get("completion_probabilities", [])
+        if [entry["id"] for entry in given] == ids:
+            return [entry["logprob"] for entry in given]
+        logprobs = []
+        for index, token in enumerate(ids):
+            own = [entry["logprob"] for entry in given if entry["id"] == token]
+            if len(own) == ids.count(token):
+                logprobs.append(own[ids[:index].count(token)])
+            else:
+                logprobs += await self._look_up(rollout_id, prompt + ids[:index], token)
+        return logprobs
+
+    async def _look_up(self, rollout_id: str, prompt: list[int], token: int) -> list[float]:
+        """Force a token that is a whole character, so that the server lists its raw distribution beside it."""
+        for count in _CANDIDATES:
+            body = {"n_predict": 1, "temperature": 0, "logit_bias": [[self._whole_character, 1e9]], "n_probs": count}
+            for entry in (await self._complete(rollout_id, prompt, body)).get("completion_probabilities", []):
+                if found := [each["logprob"] for each in entry["top_logprobs"] if each["id"] == token]:
+                    return found[:1]
+        return []
+
+    async def _complete(self, rollout_id: str, prompt: list[int], settings: JsonObject) -> Any:
+        fields = ["tokens", "content", "stop_type", "tokens_predicted", "completion_probabilities"]
+        body = settings | {"prompt": prompt, "return_tokens": True, "cache_prompt": True, "response_fields": fields}
+        return await self._fleet.ask(rollout_id, "/../completion", body)
+
+    async def _find_format(self) -> ChatFormat:
+        return _ServerFormat(self._fleet, str(self._properties.get("chat_template")))
+
+
+class _ServerFormat:
+    """The template and tokenizer inside the server's GGUF file. It has no route that reads tool calls."""
+
+    reads_tool_calls = False
+
+    def __init__(self, fleet: Fleet, template: str) -> None:
+        self._fleet = fleet
+        self.template = template
+
+    async def render(self, messages: list[JsonObject], params: Params) -> str:
+        body = chat.params_to_chat(params)
+        shown: JsonObject = {name: body[name] for name in ("tools", "chat_template_kwargs") if name in body}
+        return str((await self._fleet.ask("", "/../apply-template", {"messages": messages, **shown}))["prompt"])
+
+    async def encode(self, text: str, *, is_start: bool) -> list[int]:
+        body = {"content": text.encode(errors="replace").decode(), "add_special": is_start, "parse_special": True}
+        return list((await self._fleet.ask("", "/../tokenize", body))["tokens"])
+
+    async def decode(self, ids: Sequence[int]) -> str:
+        return str((await self._fleet.ask("", "/../detokenize", {"tokens": list(ids)}))["content"]) if ids else ""
+
+    async def parse(
+        self, prompt: Sequence[int], reply: Sequence[int] | str, stopped: bool, params: Params
+    ) -> list[Item]:
+        return await plain_reply(self, reply, stopped)

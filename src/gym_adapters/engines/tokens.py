@@ -1,0 +1,231 @@
+"""Engines that take token ids and give token ids: the part that is the same for all of them."""
+
+import logging
+from abc import abstractmethod
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from contextlib import aclosing
+from typing import Any, Literal
+
+from attrs import evolve, frozen
+
+from gym_adapters.engines.base import Engine, messages_of
+from gym_adapters.engines.chat_format import ChatFormat, TokenizerFormat
+from gym_adapters.engines.refusals import ContextFull
+from gym_core import EngineError, InputError, ModelReply, ModelRequest, Span, chat, items
+from gym_core.capture.call import Finish, Scale, Version
+from gym_core.capture.draft import Draft, cut_regenerate_reason
+from gym_core.capture.splice import text_after_reply
+from gym_core.identity import digest
+from gym_core.model_call import Incomplete
+
+_log = logging.getLogger(__name__)
+
+_FRUITLESS_TRIES = 2
+
+
+@frozen(kw_only=True)
+class Sampling:
+    """What to generate. When a prefix is continued, it ends `prompt_ids` and is taken off `max_tokens`."""
+
+    prompt_ids: list[int]
+    max_tokens: int
+    temperature: float
+    top_p: float
+    seed: int
+    position: int
+    """How many tokens of the reply there are already. Seed each draw from `seed` and its position."""
+    request: ModelRequest
+
+
+@frozen
+class Chunk:
+    """Newly sampled tokens. A stop token is one of them, and comes in the chunk that has `finish`."""
+
+    ids: Sequence[int]
+    logprobs: Sequence[float]
+    version: Version = None
+    finish: Literal["stop", "length"] | None = None
+    text: str = ""
+    """The engine's own text for them. It is used only if the ids prove incomplete."""
+    total: int | None = None
+    """The engine's own count of the tokens that it has sampled for this request."""
+    spans: Sequence[Span] = ()
+    """The engine's own account of the versions of all those tokens."""
+
+
+class TokenEngine(Engine):
+    """Subclass it and write `sample`. Prompts, parsing, capture and cuts are then done for you.
+
+    `tokenizer` is a Hugging Face tokenizer with a chat template, and `context_length` the model's window.
+    """
+
+    gives_token_ids = True
+    logprob_scale: Scale = "raw"
+    _default_max_tokens: int | None = None
+    _extras: tuple[str, ...] = ("stop", "chat_template_kwargs")
+    _can_constrain = False
+
+    def __init__(self, tokenizer: Any = None, *, context_length: int | None = None, model: str = "") -> None:
+        self._model = model
+        self._context_length = context_length
+        self._warned_of_tools = False
+        if tokenizer is not None:
+            self._format: ChatFormat = TokenizerFormat(tokenizer)
+
+    @abstractmethod
+    def sample(self, sampling: Sampling) -> AsyncGenerator[Chunk, None]:
+        """An async generator of chunks. If it ends with no `finish`, as on an abort, it is asked for the rest."""
+
+    async def open(self) -> Mapping[str, Any]:
+        return {"model": self._model, "chat template": digest(self._format.template)[:12]}
+
+    async def generate(self, request: ModelRequest) -> ModelReply:
+        messages, params, draft = messages_of(request), request.params, request.draft
+        if obstacle := self._obstacle(messages, params):
+            return await self._generate_without_ids(request, obstacle)
+        if params.get("tools") and not self._format.reads_tool_calls and not self._warned_of_tools:
+            self._warned_of_tools = True
+            _log.warning("%s has no known format for tool calls, so it will make none.", self._model or "The model")
+        if draft.generated and not draft.finish:
+            changed = "logprob_scale" if draft.scale != self.logprob_scale else None
+            if reason := cut_regenerate_reason(params) or changed:
+                draft.regenerate(reason)
+        if draft.scale is None:
+            await self._begin(request, messages)
+        prompt = draft.prompt_ids()
+        budget = params.get("max_output_tokens", self._default_max_tokens)
+        limit = min(budget or 2**31, (self._context_length or 2**31) - len(prompt))
+        text = await self._sample_to_the_end(request, prompt, limit)
+        output = await self._format.parse(
+            prompt, draft.generated if text is None else text, draft.finish == "stop", params
+        )
+        incomplete: Incomplete | None = None
+        if draft.finish == "length":
+            ran_out = len(draft.generated) != budget and text is None
+            incomplete = "context_length" if ran_out else "max_output_tokens"
+        return ModelReply(
+            output=_before_stop(output, _stop_strings(params)),
+            model=self._model,
+            input_tokens=len(prompt),
+            output_tokens=len(draft.generated),
+            incomplete=incomplete,
+        )
+
+    def _obstacle(self, messages: list[dict[str, Any]], params: Mapping[str, Any]) -> str | None:
+        """What keeps this request from being sent as token ids."""
+        body = chat.params_to_chat(params)
+        if not all(isinstance(message["content"], str) for message in messages):
+            return "images or other parts that are not text"
+        if body.get("tool_choice") not in (None, "auto", "none"):
+            return "a forced tool choice"
+        if body.get("response_format", {}).get("type") not in (None, "text") and not self._can_constrain:
+            return "a response format"
+        return next((f"the setting {name}" for name in params.get(chat.EXTRA, {}) if name not in self._extras), None)
+
+    async def _generate_without_ids(self, request: ModelRequest, obstacle: str) -> ModelReply:
+        raise EngineError(f"This engine cannot take a request with {obstacle}. Use an engine server.", retryable=False)
+
+    async def _begin(self, request: ModelRequest, messages: list[dict[str, Any]]) -> None:
+        """Fix the prompt: the parent's own tokens and then what is new, or else a whole new rendering."""
+        draft, now = request.draft, await self._format.render(messages, request.params)
+        if parent := draft.parent:
+            call, conversation = parent.call, request.conversation[: parent.length]
+            earlier = chat.messages_from_items(conversation[: call.request_length], request.params.get("instructions"))
+            end = len(call.generated) - (call.finish == "stop")
+            new_text = text_after_reply(
+                now,
+                then=await self._format.render(earlier, request.params),
+                said=await self._format.decode(call.generated[:end]),
+                stop=await self._format.decode(call.generated[end:]),
+                reply=conversation[call.request_length :],
+            )
+            if new_text is not None:
+                # The stop token is encoded too, because some tokenizers treat the start of a text specially.
+                ids, stop = await self._format.encode(new_text, is_start=False), call.generated[end:].tolist()
+                if ids[: len(stop)] == stop:
+                    return draft.begin(ids[len(stop) :], parent=call.id, scale=self.logprob_scale)
+        return draft.begin(await self._format.encode(now, is_start=True), parent=None, scale=self.logprob_scale)
+
+    async def _sample_to_the_end(self, request: ModelRequest, prompt: list[int], limit: int) -> str | None:
+        """Fill the draft. If its ids prove incomplete, the reply's text comes back in their place."""
+        draft, params, fruitless = request.draft, request.params, 0
+        while not draft.finish and len(draft.generated) < limit:
+            position = len(draft.generated)
+            sampling = Sampling(
+                prompt_ids=prompt + draft.generated.tolist(),
+                max_tokens=limit - position,
+                temperature=params.get("temperature", 1.0),
+                top_p=params.get("top_p", 1.0),
+                seed=request.seed,
+                position=position,
+                request=request,
+            )
+            try:
+                said = await self._consume(sampling, draft, limit)
+                if not draft.finish:
+                    raise EngineError(f"The engine for {self._model or 'the model'} broke off the reply.")
+                if draft.untrainable:
+                    return await self._format.decode(draft.generated[:position]) + said
+            except ContextFull:
+                break
+            except EngineError as error:
+                if draft.finish and not draft.untrainable:
+                    break
+                fruitless = 0 if len(draft.generated) > position else fruitless + 1
+                can_continue = error.retryable and not draft.untrainable and not cut_regenerate_reason(params)
+                if not can_continue or fruitless == _FRUITLESS_TRIES or (fruitless and not position):
+                    raise
+        draft.finish = draft.finish or "length"
+        return None
+
+    async def _consume(self, sampling: Sampling, draft: Draft, limit: int) -> str:
+        texts, stops = [], _stop_strings(sampling.request.params)
+        async with aclosing(self.sample(sampling)) as chunks:
+            async for chunk in chunks:
+                if draft.finish:
+                    continue  # Reading to the end keeps the connection open for the next call.
+                texts.append(chunk.text)
+                if not draft.untrainable:
+                    count = len(draft.generated) - sampling.position + len(chunk.ids)
+                    if chunk.total not in (None, count):
+                        draft.spoil(f"the engine sampled {chunk.total} tokens but sent {count} ids")
+                    else:
+                        await self._extend(draft, chunk, limit - len(draft.generated), stops)
+                        draft.relabel(sampling.position, chunk.spans)
+                if draft.untrainable:
+                    if not any(texts) and chunk.finish:
+                        raise EngineError(f"The reply is unusable: {draft.untrainable}.")
+                    draft.finish = draft.finish or chunk.finish
+                if draft.finish and not chunk.finish:
+                    break
+        return "".join(texts)
+
+    async def _extend(self, draft: Draft, chunk: Chunk, room: int, stops: list[str]) -> None:
+        keep = min(room, len(chunk.ids))
+        ending: Finish | None = "length" if keep < len(chunk.ids) else chunk.finish
+        if stops:
+            tail = draft.generated[-4 * max(map(len, stops)) :].tolist()  # A token has a byte, at least.
+            for count in range(1, keep + 1):
+                text = await self._format.decode([*tail, *chunk.ids[:count]])
+                if any(stop in text for stop in stops):
+                    keep, ending = count, "stop_string"
+                    break
+        try:
+            if keep < len(chunk.ids) == len(chunk.logprobs):
+                chunk = evolve(chunk, ids=chunk.ids[:keep], logprobs=chunk.logprobs[:keep])
+            draft.extend(chunk.ids, chunk.logprobs, chunk.version, ending)
+        except InputError as error:
+            draft.spoil(f"the engine sent bad values ({str(error).rstrip('.')})")
+
+
+def _stop_strings(params: Mapping[str, Any]) -> list[str]:
+    stops: list[str] = params.get(chat.EXTRA, {}).get("stop", [])
+    return stops
+
+
+def _before_stop(output: list[items.Item], stops: list[str]) -> list[items.Item]:
+    for index, item in enumerate(output):
+        text = items.text_of(item.get("content"))
+        if places := [text.index(stop) for stop in stops if stop in text]:
+            return output[:index] + chat.output_from_message({"content": text[: min(places)]})
+    return output

@@ -1,0 +1,52 @@
+"""vLLM, through `/v1/completions` with token ids."""
+
+from collections.abc import AsyncGenerator
+from typing import Any
+
+from gym_adapters.engines.chat_format import ChatFormat, TokenizerFormat
+from gym_adapters.engines.served import ServedEngine, common_settings, seed_at, spans_from
+from gym_adapters.engines.tokens import Chunk, Sampling
+from gym_adapters.threads import in_thread
+from gym_core import chat
+
+
+class VLLMEngine(ServedEngine):
+    _extras = (*ServedEngine._extras, "repetition_penalty", "logit_bias", "structured_outputs")
+
+    def sample(self, sampling: Sampling) -> AsyncGenerator[Chunk, None]:
+        body = {"repetition_penalty": 1.0} | common_settings(sampling)
+        body |= {
+            "model": self._model,
+            "prompt": sampling.prompt_ids,
+            "max_tokens": self._max_tokens(sampling),
+            "seed": seed_at(sampling, sampling.position),
+            "logprobs": 0,
+            "return_token_ids": True,
+            "return_weight_versions": True,
+            "stream": True,
+            "stream_options": {"include_usage": True, "continuous_usage_stats": True},
+        }
+        if wanted := chat.params_to_chat(sampling.request.params).get("response_format"):
+            body["response_format"] = wanted
+        return self._stream(sampling, "/completions", body, self._read)
+
+    def _read(self, event: Any) -> Chunk | None:
+        if not event["choices"]:
+            return None
+        [choice] = event["choices"]
+        finish = choice.get("finish_reason")
+        return Chunk(
+            list(choice.get("token_ids") or []),
+            list((choice.get("logprobs") or {}).get("token_logprobs") or []),
+            self.weight_version,
+            # "repetition" ends a degenerate reply, which is no stop token. "abort" and the rest leave it open.
+            "stop" if finish == "stop" else "length" if finish in ("length", "repetition") else None,
+            text=str(choice.get("text") or ""),
+            total=(event.get("usage") or {}).get("completion_tokens"),
+            spans=[span for span in spans_from(choice.get("weight_versions"), None) if span.version is not None],
+        )
+
+    async def _find_format(self) -> ChatFormat:
+        # An adapter's own entry names its base model as `parent`.
+        card = self._fleet.card
+        return await in_thread(TokenizerFormat.load, card.get("parent") or card.get("root") or self._model)

@@ -1,0 +1,32 @@
+"""Options that several commands share."""
+
+from typing import Annotated, Any, Literal
+
+from typer import Option
+
+Json = Annotated[bool, Option("--json", help="Print one JSON document on stdout, errors included.")]
+Verbose = Annotated[bool, Option("--verbose", "-v", help="Show the tracebacks of failing code.")]
+Model = Annotated[str | None, Option(metavar="M", help="A model's name or folder; for scripted, FILE.py:function.")]
+ModelUrls = Annotated[
+    list[str] | None, Option(metavar="URL", help="An OpenAI-style base, ending in /v1. Repeat it to spread the load.")
+]
+ApiKey = Annotated[
+    str | None, Option(envvar=["GYM_MODEL_API_KEY", "OPENAI_API_KEY"], metavar="KEY", help="Never stored.")
+]
+EngineName = Annotated[
+    Literal["auto", "transformers", "openai", "vllm", "sglang", "llamacpp", "scripted"],
+    Option(help="auto asks the server at --model-url what it is, and is otherwise transformers."),
+]
+Tokenizer = Annotated[
+    str | None, Option(metavar="NAME", help="For an engine server, if its own name for it is not yours.")
+]
+Temperature = Annotated[float | None, Option(min=0, metavar="T", help="Replaces the requests' own.")]
+TopP = Annotated[float | None, Option(min=0, max=1, metavar="P", help="Replaces the requests' own.")]
+MaxOutputTokens = Annotated[int | None, Option(min=1, metavar="N", help="Per model call; replaces the requests' own.")]
+StepTimeout = Annotated[float, Option(min=0.001, metavar="SECONDS", help="For each call, or between two tokens.")]
+Seed = Annotated[int, Option(metavar="N", help="Seeds all that is random.")]
+
+
+def sampling_of(temperature: float | None, top_p: float | None, max_output_tokens: int | None) -> dict[str, Any]:
+    given = {"temperature": temperature, "top_p": top_p, "max_output_tokens": max_output_tokens}
+    return {name: value for name, value in given.items() if value is not None}

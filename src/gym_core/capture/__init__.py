@@ -1,0 +1,1 @@
+"""Exact tokens: calls, their lineage, training rows and the stores that hold them."""

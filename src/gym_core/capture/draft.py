@@ -1,0 +1,198 @@
+"""A model call while it generates. Its growing prefix is saved in cuts, which a later attempt continues."""
+
+from array import array
+from collections.abc import Container, Iterable, Mapping, Sequence
+from typing import Any
+
+from attrs import frozen
+
+from gym_core import chat
+from gym_core.capture.call import (
+    Call,
+    Finish,
+    Ids,
+    Logprobs,
+    Scale,
+    Span,
+    Version,
+    checked_ids,
+    checked_logprobs,
+    covers,
+)
+from gym_core.capture.tree import CallTree
+from gym_core.conversation import Conversation
+from gym_core.errors import InputError
+from gym_core.identity import digest
+
+NO_IDS = "the engine gave no token ids"
+
+_CONSTRAINTS = (
+    *("guided_choice", "guided_grammar", "guided_json", "guided_regex", "guided_whitespace_pattern"),
+    *("structural_tag", "structured_outputs"),
+    *("presence_penalty", "frequency_penalty"),  # They count generated tokens only, and a prefix returns as prompt.
+)
+
+
+@frozen
+class Parent:
+    """The earlier call whose request and reply a conversation begins with."""
+
+    call: Call
+    length: int
+    """How many items of the conversation that covers."""
+
+
+class Draft:
+    def __init__(self, tree: CallTree | None = None, parent: Parent | None = None, cuts: Sequence[Call] = ()) -> None:
+        self.parent = parent
+        self.regenerated: str | None = None
+        self._tree = tree or CallTree()
+        self._clear()
+        if cuts:
+            self.begin(cuts[0].prompt, parent=cuts[0].parent, scale=cuts[0].scale)
+            for cut in cuts:
+                self.extend(cut.generated, cut.logprobs, finish=cut.finish)
+                self.relabel(len(self.generated) - len(cut.generated), cut.versions)
+            self.inherited = self._cut_at = len(self.generated)
+            self.cuts = len(cuts)
+            self._cut_finish: Finish | None = self.finish
+
+    def _clear(self) -> None:
+        self.generated: Ids = array("I")
+        self.finish: Finish | None = None
+        self.untrainable: str | None = None
+        self.scale: Scale | None = None
+        """None until the draft has begun."""
+        self.inherited = 0
+        """How many of the generated tokens came from cuts."""
+        self.cuts = 0
+        self._parent_id: str | None = None
+        self._prompt: Ids = array("I")
+        self._logprobs: Logprobs = array("d")
+        self._spans: list[Span] = []
+        self._cut_at = 0
+        self._cut_finish = None
+
+    def begin(self, prompt: Iterable[int], *, parent: str | None, scale: Scale) -> None:
+        """Start from the tokens of the call `parent`, followed by `prompt`."""
+        self._prompt, self._parent_id, self.scale = checked_ids(prompt), parent, scale
+
+    def regenerate(self, reason: str) -> None:
+        """Give the prefix up."""
+        self._clear()
+        self.regenerated = reason
+
+    def spoil(self, reason: str) -> None:
+        """The call's tokens cannot be proved. The first reason stands."""
+        self.untrainable = self.untrainable or reason
+
+    def prompt_ids(self) -> list[int]:
+        return (self._tree.tokens(self._parent_id) + self._prompt).tolist()
+
+    @property
+    def prompt_length(self) -> int:
+        return self._tree.length(self._parent_id) + len(self._prompt)
+
+    def extend(
+        self, ids: Iterable[int], logprobs: Iterable[float], version: Version = None, finish: Finish | None = None
+    ) -> None:
+        """Add sampled tokens. Bad values raise `InputError` and add nothing."""
+        ids, logprobs = checked_ids(ids), checked_logprobs(logprobs)
+        if len(ids) != len(logprobs):
+            raise InputError(f"{len(ids)} token ids came with {len(logprobs)} logprobs.")
+        if not isinstance(version, Version):
+            raise InputError(f"A weight version is a whole number, a string or None, not {version!r:.60}.")
+        start = len(self.generated)
+        self.generated += ids
+        self._logprobs += logprobs
+        self._label(Span(start, len(self.generated), version))
+        self.finish = finish
+
+    def relabel(self, start: int, spans: Iterable[Span]) -> None:
+        """Take the engine's own word on the versions of the tokens from `start` on, if it covers just those."""
+        count = len(self.generated) - start
+        spans = [span._replace(end=min(span.end, count)) for span in spans if span.start < min(span.end, count)]
+        if covers(spans, count):
+            self._spans = _between(self._spans, 0, start)
+            for span in spans:
+                self._label(Span(start + span.start, start + span.end, span.version))
+
+    def cut(self) -> Call | None:
+        """What is new since the last cut, if anything."""
+        start = self._cut_at
+        if self.untrainable or self.scale is None or (start == len(self.generated) and self.finish == self._cut_finish):
+            return None
+        is_first = not self.cuts
+        self.cuts, self._cut_at, self._cut_finish = self.cuts + 1, len(self.generated), self.finish
+        return Call(
+            "cut",
+            self._parent_id if is_first else None,
+            self._prompt if is_first else (),
+            self.generated[start:],
+            self._logprobs[start:],
+            _between(self._spans, start, len(self.generated)),
+            self.scale,
+            finish=self.finish,
+        )
+
+    def seal(
+        self, call_id: str, request: Conversation, params: Mapping[str, Any], output: Sequence[Any]
+    ) -> Call | None:
+        """The finished call, or None if it sampled nothing."""
+        if not (self.generated or output):
+            return None
+        if self.untrainable or self.scale is None or not self.generated:
+            return Call(call_id, untrainable=self.untrainable or NO_IDS)
+        return Call(
+            *(call_id, self._parent_id, self._prompt, self.generated, self._logprobs, self._spans, self.scale),
+            finish=self.finish,
+            regenerated=self.regenerated,
+            request_length=len(request),
+            # With no output, the same request again would look like its continuation.
+            ending=_envelope(params) + (request + output).digest if output else None,
+        )
+
+    def _label(self, span: Span) -> None:
+        if self._spans and self._spans[-1].version == span.version:
+            self._spans[-1] = self._spans[-1]._replace(end=span.end)
+        elif span.end > span.start:
+            self._spans.append(span)
+
+
+def find_parent(
+    tree: CallTree, conversation: Conversation, params: Mapping[str, Any], *preferences: Container[str]
+) -> Parent | None:
+    """The latest call that the conversation continues. It costs time in proportion to what was added since.
+
+    Of two replies with one text either will do: the engine is sent the chosen one's tokens, which makes them true.
+    """
+    envelope = _envelope(params)
+    for length, beginning in conversation.prefixes():
+        candidates = tree.ending_with(envelope + beginning)
+        for allowed in preferences:
+            if call := next((call for call in candidates if call.id in allowed), None):
+                return Parent(call, length)
+    return None
+
+
+def cut_regenerate_reason(params: Mapping[str, Any]) -> str | None:
+    """Why a prefix of this request cannot be continued: an engine would start its constraint afresh after it."""
+    body = chat.params_to_chat(params)
+    choice, wanted = body.get("tool_choice"), body.get("response_format")
+    if choice not in (None, "auto", "none"):
+        return f"tool_choice:{choice if isinstance(choice, str) else 'constrained'}"
+    if wanted is not None and wanted.get("type") != "text":
+        return f"response_format:{wanted.get('type') or 'unknown'}"
+    return next((name for name in _CONSTRAINTS if body.get(name) is not None), None)
+
+
+def _envelope(params: Mapping[str, Any]) -> str:
+    """Stands for all that a template renders besides the conversation."""
+    options = params.get(chat.EXTRA, {}).get("chat_template_kwargs")
+    return digest(params.get("instructions"), params.get("tools") or None, options)[:16]
+
+
+def _between(spans: Iterable[Span], start: int, end: int) -> list[Span]:
+    """The parts of `spans` within `start` to `end`, counted from `start`."""
+    clipped = (Span(max(span.start, start) - start, min(span.end, end) - start, span.version) for span in spans)
+    return [span for span in clipped if span.end > span.start]

@@ -1,0 +1,61 @@
+"""What the ledger and the complete-record store share: data per attempt, behind fences."""
+
+from collections.abc import Iterable
+from typing import ClassVar, Generic, TypeVar
+
+from gym_core.fences import FenceStore, Removal
+from gym_core.identity import EpisodeId
+from gym_core.rollout.records import Change, Delete, Put
+
+_Data = TypeVar("_Data")
+
+
+class Fenced(Generic[_Data]):
+    """Each write returns changes. Apply them to your storage, in order, before you act on the write."""
+
+    _OWNER: ClassVar[str]
+
+    def __init__(self, records: Iterable[Put] = (), *, fences: FenceStore | None = None) -> None:
+        """Open the store on the records that its changes have left. They may come in any order."""
+        records = list(records)
+        self.fences = FenceStore(records) if fences is None else fences
+        self._data: dict[str, dict[int, _Data]] = {}
+        stored: dict[str, dict[str, bytes]] = {}
+        for record in records:
+            if record.owner.startswith(self._OWNER):
+                stored.setdefault(record.owner.removeprefix(self._OWNER), {})[record.slot] = record.body
+        for key, slots in stored.items():
+            self._keep(EpisodeId.from_capture_key(key), self._load(slots))
+
+    def __len__(self) -> int:
+        """How many rollouts have data."""
+        return len(self._data)
+
+    def retire(self, keys: Iterable[str]) -> Removal:
+        """Fence these attempts and earlier ones, and remove their data. Later use raises `RetiredError`."""
+        return self.fences.retire(keys, self._remove)
+
+    def delete(self, keys: Iterable[str]) -> Removal:
+        """Remove data and fences, so that nothing of these attempts is left and their keys can be used again."""
+        return self.fences.delete(keys, self._remove)
+
+    def _load(self, slots: dict[str, bytes]) -> _Data:
+        raise NotImplementedError
+
+    def _open(self, key: str) -> tuple[EpisodeId, _Data]:
+        """The attempt's data, or new and empty data that is not kept until `_keep`."""
+        episode = self.fences.check(key)
+        data = self._data.get(episode.rollout_id, {}).get(episode.attempt)
+        return episode, self._load({}) if data is None else data
+
+    def _keep(self, episode: EpisodeId, data: _Data) -> str:
+        """Returns the owner of its records."""
+        self._data.setdefault(episode.rollout_id, {})[episode.attempt] = data
+        return self._OWNER + episode.capture_key
+
+    def _remove(self, episode: EpisodeId) -> list[Change]:
+        attempts = self._data.pop(episode.rollout_id, {})
+        if later := {attempt: data for attempt, data in attempts.items() if attempt > episode.attempt}:
+            self._data[episode.rollout_id] = later
+        removed = (EpisodeId(episode.rollout_id, attempt) for attempt in attempts if attempt not in later)
+        return [Delete(self._OWNER + each.capture_key) for each in removed]

@@ -1,0 +1,125 @@
+"""A rollout's calls as a tree, and the training rows that it yields."""
+
+from array import array
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+
+from attrs import evolve
+
+from gym_core.capture.call import Call, Ids, Span, checked_ids
+from gym_core.capture.rows import TrainingRow
+from gym_core.errors import InputError
+
+
+class CallTree:
+    def __init__(self, calls: Iterable[Call] = ()) -> None:
+        self.calls: dict[str, Call] = {}
+        """Parents come before their children."""
+        self._children: defaultdict[str | None, list[Call]] = defaultdict(list)
+        self._by_ending: defaultdict[str | None, list[Call]] = defaultdict(list)
+        self._lengths: dict[str | None, int] = {None: 0}
+        for call in calls:
+            self.add(call)
+
+    def add(self, call: Call) -> bool:
+        """Add a call, unless the very same one is here already."""
+        if call.id in self.calls:
+            if self.calls[call.id] != call:
+                raise InputError(
+                    f"Call {call.id!r} was already recorded with other content. Give each call its own id."
+                )
+            return False
+        if call.parent is not None and (call.parent not in self.calls or self.calls[call.parent].untrainable):
+            raise InputError(
+                f"Call {call.id!r} continues {call.parent!r}, which has no tokens here. Record that first."
+            )
+        if call.parent is None and call.generated and not call.prompt:
+            raise InputError(f"Call {call.id!r} has neither a parent nor a prompt. Give the ids that the model saw.")
+        self.calls[call.id] = call
+        if not call.untrainable:
+            self._lengths[call.id] = self._lengths[call.parent] + len(call.prompt) + len(call.generated)
+            self._children[call.parent].append(call)
+            self._by_ending[call.ending].append(call)
+        return True
+
+    def ending_with(self, ending: str) -> list[Call]:
+        return self._by_ending.get(ending, [])
+
+    def length(self, call_id: str | None) -> int:
+        return self._lengths[call_id]
+
+    def lineage(self, call_id: str | None) -> Iterator[Call]:
+        """The call, its parent, and so on to the root."""
+        while call_id is not None:
+            if call_id not in self.calls:
+                raise InputError(f"There is no call {call_id!r:.80} under this key.")
+            yield (call := self.calls[call_id])
+            call_id = call.parent
+
+    def tokens(self, call_id: str | None) -> Ids:
+        """Everything from the root up to the end of this call."""
+        tokens = array("I")
+        for call in reversed(list(self.lineage(call_id))):
+            tokens += call.prompt + call.generated
+        return tokens
+
+    def split(self, prompt: Iterable[int]) -> tuple[str | None, Ids]:
+        """The call whose tokens are the longest beginning of `prompt`, if there is one, and the rest."""
+        ids = checked_ids(prompt)
+        best: tuple[str | None, int] = (None, 0)
+        pending = [best]
+        while pending:
+            parent, start = pending.pop()
+            for call in self._children.get(parent, ()):
+                end = start + len(call.prompt) + len(call.generated)
+                if ids[start:end] == call.prompt + call.generated:
+                    pending.append((call.id, end))
+                    best = pending[-1] if end > best[1] else best
+        return best[0], ids[best[1] :]
+
+    def needed_for(self, trained: Iterable[str]) -> list[Call]:
+        """These calls and their ancestors, parents first."""
+        needed: dict[str, Call] = {}
+        for call_id in trained:
+            new = []
+            for call in self.lineage(call_id):
+                if call.id in needed:
+                    break
+                new.append(call)
+            needed.update((call.id, call) for call in reversed(new))
+        return list(needed.values())
+
+    def rows(self, rollout_id: str, reward: float | None, trained: Collection[str] | None = None) -> list[TrainingRow]:
+        """A row for each branch of the `trained` calls (default: all), and one per reason that some lack tokens."""
+        calls = self.needed_for(self.calls if trained is None else trained)
+        pending = {call.id for call in calls if call.generated and (trained is None or call.id in trained)}
+        parents = {call.parent for call in calls}
+        rows: list[TrainingRow] = []
+        for leaf in (call for call in calls if call.id not in parents):
+            path = list(self.lineage(leaf.id))[::-1]
+            if own := {call.id for call in path} & pending:
+                rows.append(_row(path, own, TrainingRow(rollout_id=rollout_id, branch=len(rows), reward=reward)))
+                pending -= own
+        reasons = dict.fromkeys(call.untrainable for call in calls if call.untrainable)
+        for reason in reasons or ([] if rows else ["the model generated nothing"]):
+            rows.append(TrainingRow(rollout_id=rollout_id, branch=len(rows), reward=reward, untrainable=reason))
+        return rows
+
+
+def _row(path: list[Call], own: set[str], row: TrainingRow) -> TrainingRow:
+    for call in path:
+        is_own = call.id in own
+        context = len(call.prompt) + (0 if is_own else len(call.generated))
+        start = len(row.token_ids) + context
+        row.token_ids.extend(call.prompt + call.generated)
+        row.token_mask.extend([0] * context)
+        row.logprobs.extend([0.0] * context)
+        if is_own:
+            row.token_mask.extend([1] * len(call.generated))
+            row.logprobs.extend(call.logprobs)
+            spans = call.versions or [Span(0, len(call.generated), None)]
+            row.weight_version_spans.extend(Span(start + span.start, start + span.end, span.version) for span in spans)
+            regenerated = {"cut_regenerate_reason": call.regenerated} if call.regenerated else {}
+            row.calls.append({"id": call.id, "start": start, "end": len(row.token_ids), **regenerated})
+    scales = {call.scale for call in path if call.id in own}
+    return evolve(row, prompt_len=row.calls[0]["start"], logprob_scale=scales.pop() if len(scales) == 1 else "mixed")

@@ -1,0 +1,45 @@
+"""OpenAI's Responses API."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from gym_core.dialects.base import Dialect, Event
+from gym_core.errors import InputError
+from gym_core.items import Item
+from gym_core.model_call import Response
+from gym_core.strict_json import JsonObject
+
+
+class Responses(Dialect):
+    def _parse(self, fields: JsonObject) -> tuple[Any, JsonObject, JsonObject]:
+        for name in fields.keys() & {"previous_response_id", "conversation", "prompt"}:
+            raise InputError(f"{name}: this server does not look conversations up. Send the whole input each time.")
+        return fields.pop("input"), fields, {}
+
+    def reply(self, response: Response, params: JsonObject) -> JsonObject:
+        return response.echoing(params)
+
+    def events(self, reply: JsonObject, body: JsonObject) -> Iterator[Event]:
+        begun: JsonObject = reply | {"status": "in_progress", "output": [], "usage": None, "incomplete_details": None}
+        events: list[tuple[str, JsonObject]] = [("created", {"response": begun}), ("in_progress", {"response": begun})]
+        for index, item in enumerate(reply["output"]):
+            events += [(name, {"output_index": index, **data}) for name, data in _item_events(item)]
+        events.append((reply["status"], {"response": reply}))
+        for number, (name, data) in enumerate(events):
+            yield f"response.{name}", {"type": f"response.{name}", "sequence_number": number, **data}
+
+
+def _item_events(item: Item) -> Iterator[tuple[str, JsonObject]]:
+    at = {"item_id": item.get("id")}
+    empty: dict[str, JsonObject] = {"message": {"content": []}, "function_call": {"arguments": ""}}
+    yield "output_item.added", {"item": item | empty.get(item["type"], {})}
+    if item["type"] == "function_call":
+        yield "function_call_arguments.delta", at | {"delta": item["arguments"]}
+        yield "function_call_arguments.done", at | {"arguments": item["arguments"], "name": item["name"]}
+    for index, part in enumerate(item["content"] if item["type"] == "message" else ()):
+        at = at | {"content_index": index}
+        yield "content_part.added", at | {"part": part | {"text": ""}}
+        yield "output_text.delta", at | {"delta": part["text"], "logprobs": []}
+        yield "output_text.done", at | {"text": part["text"], "logprobs": []}
+        yield "content_part.done", at | {"part": part}
+    yield "output_item.done", {"item": item}

@@ -1,0 +1,82 @@
+"""Fences: tombstones that keep a late writer from bringing removed data back.
+
+One rule serves every store. The fence is written before the data goes, and a write behind a fence is refused.
+A fence covers an attempt and all earlier ones, so a rollout has at most one, and `delete` takes it away again.
+"""
+
+from collections.abc import Callable, Iterable
+
+from attrs import frozen
+
+from gym_core.errors import InputError, RetiredError
+from gym_core.identity import EpisodeId
+from gym_core.rollout.records import Change, Delete, Put
+
+FENCE = "fence"
+
+Remove = Callable[[EpisodeId], list[Change]]
+"""Frees a store's data for this attempt and earlier ones. It returns no change if there was none."""
+
+_OWNER = "fence/"
+
+
+@frozen
+class Removal:
+    """The keys that had data, those that had none, and what to make durable."""
+
+    removed: list[str]
+    absent: list[str]
+    changes: list[Change]
+
+
+class FenceStore:
+    """The highest retired attempt of each rollout. Pass the records that it gave out to open it again."""
+
+    def __init__(self, records: Iterable[Put] = ()) -> None:
+        self._highest = {r.owner.removeprefix(_OWNER): int(r.body) for r in records if r.slot == FENCE}
+
+    def __len__(self) -> int:
+        return len(self._highest)
+
+    def check(self, key: str) -> EpisodeId:
+        """The attempt that a capture key names, unless it is retired."""
+        episode = EpisodeId.from_capture_key(key)
+        if episode.attempt <= self._highest.get(episode.rollout_id, -1):
+            raise RetiredError(f"{key} is retired. Use a later attempt, or delete the key before using it again.")
+        return episode
+
+    def retire(self, keys: Iterable[str], remove: Remove = lambda episode: []) -> Removal:
+        """Fence these attempts, used or not, and then remove their data. It is safe to repeat."""
+
+        def fence(episode: EpisodeId) -> list[Change]:
+            highest = self._highest[episode.rollout_id] = max(episode.attempt, self._highest.get(episode.rollout_id, 0))
+            return [Put(_OWNER + episode.rollout_id, FENCE, str(highest).encode())]
+
+        return _for_each(keys, fence, remove, lambda episode: [])
+
+    def delete(self, keys: Iterable[str], remove: Remove = lambda episode: []) -> Removal:
+        """Remove these attempts' data, and then their fences. Do it once no writer of theirs can be left."""
+
+        def lift(episode: EpisodeId) -> list[Change]:
+            if not 0 <= self._highest.get(episode.rollout_id, -1) <= episode.attempt:
+                return []
+            del self._highest[episode.rollout_id]
+            return [Delete(_OWNER + episode.rollout_id)]
+
+        return _for_each(keys, lambda episode: [], remove, lift)
+
+
+def episodes_of(keys: Iterable[str]) -> list[EpisodeId]:
+    """Distinct attempts, earliest first. One bad key refuses them all."""
+    if isinstance(keys, str):
+        raise InputError(f"Expected a list of keys, not the string {keys!r:.80}.")
+    return sorted(dict.fromkeys(map(EpisodeId.from_capture_key, keys)), key=lambda episode: episode.attempt)
+
+
+def _for_each(keys: Iterable[str], before: Remove, remove: Remove, after: Remove) -> Removal:
+    removal = Removal([], [], [])
+    for episode in episodes_of(keys):
+        fencing, removing = before(episode), remove(episode)
+        removal.changes.extend([*fencing, *removing, *after(episode)])
+        (removal.removed if removing else removal.absent).append(episode.capture_key)
+    return removal

@@ -1,0 +1,54 @@
+"""Steps, and the names that they keep across attempts."""
+
+from enum import StrEnum
+from typing import Self
+
+from attrs import frozen
+
+from gym_core.checkpoint.declarations import StepType
+from gym_core.rollout.outcome import Failure, FailureKind
+
+
+class StepKind(StrEnum):
+    SEED = "seed"
+    TOOL = "tool"
+    RESPOND = "respond"
+    VERIFY = "verify"
+    MODEL = "model"
+    AGENT = "agent"
+
+    @property
+    def in_session(self) -> bool:
+        return self not in (StepKind.MODEL, StepKind.AGENT)
+
+    @property
+    def step_type(self) -> StepType:
+        """A verify step has the type that its environment declares."""
+        return StepType.REPLAY if self in (StepKind.MODEL, StepKind.SEED) else StepType.WAIT
+
+    def blame(self, *, timed_out: bool) -> FailureKind:
+        """The kind of a failure that the step itself does not name."""
+        party = "environment" if self.in_session else self.value
+        return FailureKind(f"{party}_{'timeout' if timed_out else 'error'}")
+
+
+@frozen
+class Step:
+    """The `occurrence`-th request of an attempt with this kind and digest."""
+
+    kind: StepKind
+    digest: str
+    occurrence: int
+
+    @property
+    def key(self) -> str:
+        return f"{self.kind}/{self.digest}/{self.occurrence}"
+
+    def failure(self, kind: FailureKind, message: str) -> Failure:
+        stage = {StepKind.SEED: "seed", StepKind.VERIFY: "verification"}.get(self.kind, "agent")
+        return Failure(kind, message, stage, self.key)
+
+    @classmethod
+    def from_key(cls, key: str) -> Self:
+        kind, digest, occurrence = key.split("/")
+        return cls(StepKind(kind), digest, int(occurrence))

@@ -1,0 +1,205 @@
+"""The model server, mounted in a host that does not run its lifespan."""
+
+import asyncio
+import json
+from contextlib import asynccontextmanager
+
+import anyio
+import httpx
+import pytest
+from starlette.applications import Starlette
+from starlette.routing import Mount
+
+from gym_adapters.asgi import model, model_app
+from gym_core import RunChangedError
+from support.tokens import ToyEngine, ToyTokenizer
+
+pytestmark = pytest.mark.anyio
+
+CONTROL = "/training-token-capture/control/rollouts"
+USER = {"role": "user", "content": "Hi"}
+
+
+class Client(httpx.AsyncClient):
+    async def chat(self, key, *messages, status=200, **fields):
+        prefix = f"/ng-rollout/{key}" if key else ""
+        response = await self.post(f"{prefix}/v1/chat/completions", json={"messages": messages or [USER], **fields})
+        assert response.status_code == status, response.text
+        return response.json()["choices"][0]["message"] if response.is_success else response.json()["error"]
+
+    async def trained(self, key):
+        rows = (await self.get(f"{CONTROL}/{key}/rows")).json()["rows"]
+        return [
+            ToyTokenizer().decode([t for t, on in zip(r["token_ids"], r["token_mask"], strict=True) if on])
+            for r in rows
+        ]
+
+    async def remove(self, how, *keys):
+        return (await self.post(f"{CONTROL}/{how}", json={"rollout_ids": keys})).json()
+
+
+def client_of(app):
+    host = httpx.ASGITransport(Starlette(routes=[Mount("/policy", app)]))
+    return Client(transport=host, base_url="http://test/policy", headers={"authorization": "Bearer secret"})
+
+
+@asynccontextmanager
+async def serving(engine, **options):
+    app = model_app(engine, control_token="secret", **options)
+    async with app.router.lifespan_context(app), client_of(app) as client:
+        yield client
+
+
+def test_mounted_app_opens_itself_and_has_no_control_routes_without_a_token(monkeypatch):
+    async def main():
+        client = client_of(model_app(ToyEngine("one")))
+        assert [reply["content"] for reply in await asyncio.gather(client.chat("a"), client.chat("b"))] == [
+            "one",
+            "one",
+        ]
+        assert (await client.get(f"{CONTROL}/a/rows")).status_code == 404
+
+    monkeypatch.delenv("GYM_CONTROL_TOKEN", raising=False)
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize(("reuse", "sampled"), [(True, [1, 2, 2, 2, 3, 4, 5]), (False, [1, 2, 3, 4, 5, 6, 7])])
+async def test_replies_are_reused_only_by_a_new_attempt_and_only_once_each(reuse, sampled):
+    engine, counts = ToyEngine("one"), []
+    async with serving(engine, reuse_replies=reuse) as client:
+        for key in ("r", "r", "r-a1", "r-a1", "r-a1", None, None):
+            await client.chat(key)
+            counts.append(len(engine.samplings))
+        assert (await client.chat("r", status=409))["code"] == "checkpoint_stale_attempt"
+        assert await client.trained("r-a1") == ["one¶"] * 3
+    assert counts == sampled
+    assert len({sampling.seed for sampling in engine.samplings}) == sampled[-1]
+
+
+async def test_harness_that_starts_over_and_strays_leaves_its_dead_branch_out(tmp_path):
+    for follow_up in ("old", "new"):
+        engine = ToyEngine("one", follow_up)
+        async with serving(engine, store=tmp_path / "s", reuse_replies=True) as client:
+            await client.chat("r", USER, await client.chat("r"), {"role": "user", "content": follow_up})
+            assert await client.trained("r") == [f"one¶{follow_up}¶"]
+    assert len(engine.samplings) == 1
+
+
+async def test_harness_that_outlives_the_server_keeps_all_its_branches(tmp_path):
+    async with serving(ToyEngine("ab"), store=tmp_path / "s") as client:
+        reply = await client.chat("r")
+        await client.chat("r", {"role": "user", "content": "A side question."})
+    async with serving(ToyEngine("ab", "two"), store=tmp_path / "s") as client:
+        assert await client.trained("r") == ["ab¶", "ab¶"]
+        await client.chat("r", USER, reply, USER)
+        assert await client.trained("r") == ["ab¶", "ab¶two¶"]
+
+
+async def test_call_that_is_dropped_or_replaced_is_continued_and_trained_once():
+    engine, stalls = ToyEngine("0123456789"), [3, 6]
+    stuck = anyio.Semaphore(0)
+
+    async def stall(position):
+        if stalls and position == stalls[0]:
+            stalls.pop(0)
+            stuck.release()
+            await anyio.sleep_forever()
+
+    engine.before_token = stall
+    async with serving(engine) as client:
+        dropped = asyncio.create_task(client.chat("r"))
+        await stuck.acquire()
+        dropped.cancel()
+        await asyncio.wait([dropped])
+        replaced = asyncio.create_task(client.chat("r", status=409))
+        await stuck.acquire()
+        assert (await client.chat("r-a1"))["content"] == "0123456789"
+        await replaced
+        assert await client.trained("r-a1") == ["0123456789¶"]
+    assert [sampling.position for sampling in engine.samplings] == [0, 3, 6]
+
+
+async def test_fence_outlives_a_restart_until_it_is_deleted(tmp_path):
+    async with serving(ToyEngine("one"), store=tmp_path / "s") as client:
+        await client.chat("r-a1")
+        await client.chat("kept-a1")
+        assert "not a valid" in (await client.remove("retire", "r-a1", "../x"))["error"]["detail"]
+        assert await client.remove("retire", "r-a1", "unused", "r-a1", "kept") == {
+            "removed": ["r-a1"],
+            "absent": ["unused", "kept"],
+        }
+    async with serving(ToyEngine("one"), store=tmp_path / "s") as client:
+        for key in ("r", "r-a1", "unused"):
+            assert "retired" in (await client.chat(key, status=409))["detail"]
+        assert (await client.get(f"{CONTROL}/r-a1/rows")).status_code == 410
+        assert await client.trained("kept-a1") == ["one¶"]
+        await client.remove("delete", "r-a1")
+        assert (await client.get(f"{CONTROL}/r-a1/rows")).status_code == 404
+        await client.chat("r")
+
+
+@pytest.mark.parametrize("change", [{"run_id": "second"}, {"sampling": {"temperature": 0.5}}, {"seed": 1}])
+async def test_store_cannot_answer_for_another_run(tmp_path, change):
+    async with serving(ToyEngine("one"), store=tmp_path / "s"):
+        pass
+    with pytest.raises(RunChangedError, match=r"run id|temperature|seed"):
+        async with serving(ToyEngine("one"), store=tmp_path / "s", **change):
+            pass
+
+
+async def test_stop_string_ends_the_reply_and_the_row_holds_what_was_sampled():
+    async with serving(ToyEngine("Action: go\nObservation: made up")) as client:
+        assert (await client.chat("r", stop="\nObs"))["content"] == "Action: go"
+        assert await client.trained("r") == ["Action: go\nObs"]
+
+
+async def test_slow_stream_gets_keepalives_and_then_its_reply_or_its_error(monkeypatch):
+    monkeypatch.setattr(model, "_KEEPALIVE_SECONDS", 0.01)
+    engine = ToyEngine("a\u2028")
+
+    async def slowly(position):
+        await anyio.sleep(0.03)
+        return len(engine.samplings) > 1
+
+    engine.before_token = slowly
+    async with serving(engine) as client:
+        request = {"messages": [USER], "stream": True}
+        good, bad = [(await client.post("/v1/chat/completions", json=request)).text for _ in range(2)]
+    assert good.startswith(": keepalive")
+    events = [line.removeprefix("data: ") for line in good.splitlines() if line.startswith("data")]
+    assert (json.loads(events[0])["choices"][0]["delta"]["content"], events[-1]) == ("a\u2028", "[DONE]")
+    assert "event: error" in bad
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "said"),
+    [
+        ("/v1/responses", "{oops", "not valid JSON"),
+        ("/v1/responses", [], "JSON object"),
+        ("/v1/responses", {"input": "x", "previous_response_id": "r"}, "whole input"),
+        ("/v1/responses", {"input": "x", "temprature": 1}, "Did you mean"),
+        ("/v1/responses", {"input": [{"type": "item_reference"}]}, "cannot be sent"),
+        ("/v1/responses", {"input": "x" * 99}, "maximum context length"),
+        ("/v1/messages", {}, "'messages' is missing"),
+        ("/v1/messages", {"messages": [{"role": "user", "content": [5]}]}, "wrong type"),
+        ("/v1/chat/completions", {"messages": [USER], "n": 2}, "one choice"),
+        ("/v1/chat/completions", {"messages": [USER], "stop": [5]}, "stop"),
+        ("/v1/chat/completions", {"messages": [USER], "min_p": 0.1}, "the setting min_p"),
+        ("/ng-rollout/x-a1-a2/v1/responses", {"input": "x"}, "ends like an attempt"),
+        (f"{CONTROL}/retire", {"rollout_ids": "r"}, "1 to 4096"),
+        (f"{CONTROL}/delete", {"rollout_ids": [5]}, "not a valid"),
+    ],
+)
+async def test_bad_request_is_a_400_with_its_cause(path, body, said):
+    async with serving(ToyEngine("one", context_length=50)) as client:
+        response = await client.post(path, content=body if isinstance(body, str) else json.dumps(body))
+    assert response.status_code == 400
+    assert said in response.json()["error"]["detail"]
+
+
+@pytest.mark.parametrize("authorization", [b"", b"Bearer wrong", "Bearer sécret".encode()])
+async def test_control_routes_check_the_token_before_the_body(authorization):
+    async with serving(ToyEngine("one")) as client:
+        headers = {"authorization": authorization}
+        assert (await client.post(f"{CONTROL}/retire", content="{oops", headers=headers)).status_code == 401
+        assert (await client.get(f"{CONTROL}/r/rows", headers=headers)).status_code == 401

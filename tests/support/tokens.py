@@ -1,0 +1,191 @@
+"""A toy tokenizer, and servers with the wire shapes of vLLM 0.35.0 and SGLang 1.0.1 as read from their source."""
+
+import json
+import re
+
+from gym_adapters.engines import Chunk, TokenEngine
+from support.http_server import JsonServer
+
+END, AB = 256, 257
+
+
+class ToyTokenizer:
+    """Bytes, one special token and one merge: "ab" always encodes as one token, though a model can sample a, b."""
+
+    name_or_path = "toy"
+    chat_template = "tools"
+
+    def __init__(self, *, drops_reasoning=False):
+        self.response_template = {"toy": True}
+        self._drops_reasoning = drops_reasoning
+
+    def apply_chat_template(self, messages, **_):
+        text = ""
+        for message in messages:
+            thought = "" if self._drops_reasoning else message.get("reasoning_content")
+            calls = "".join(f"<call>{json.dumps(call['function'])}" for call in message.get("tool_calls", []))
+            text += f"[{message['role']}]{f'<think>{thought}</think>' if thought else ''}{message['content']}{calls}¶"
+        return text + "[assistant]"
+
+    def encode(self, text, **_):
+        special = {"¶": [END], "ab": [AB]}
+        return [token for piece in re.split("(¶|ab)", text) for token in special.get(piece, piece.encode())]
+
+    def decode(self, ids, **_):
+        spelled = {END: "¶".encode(), AB: b"ab"}
+        return b"".join(spelled.get(token) or bytes([token]) for token in ids).decode(errors="replace")
+
+    def parse_response(self, reply, template, **_):
+        text = (reply if isinstance(reply, str) else self.decode(reply)).removesuffix("¶")
+        thought, _, rest = text.removeprefix("<think>").rpartition("</think>")
+        content, *calls = rest.split("<call>")
+        return {
+            "reasoning_content": thought,
+            "content": content,
+            "tool_calls": [{"function": json.loads(c)} for c in calls],
+        }
+
+
+def logprob_at(position):
+    """It depends on the context's length, so a token captured in the wrong place shows."""
+    return -(position % 64 + 1) / 8
+
+
+def rest_of_reply(replies, prompt_ids):
+    """What a model that says these replies in turn, byte by byte, still has to sample after this prompt."""
+    text = ToyTokenizer().decode(prompt_ids)
+    reply = replies[min(text.count("[assistant]"), len(replies)) - 1]
+    return [*reply.encode(), END][len(bytes(t for t in prompt_ids if t < 256).rpartition(b"[assistant]")[2]) :]
+
+
+class ToyEngine(TokenEngine):
+    """Set `before_token` to an async function of the reply's position; it returns true to abort there."""
+
+    def __init__(self, *replies, tokenizer=None, context_length=None):
+        super().__init__(tokenizer or ToyTokenizer(), context_length=context_length)
+        self.replies, self.samplings, self.version, self.before_token = replies, [], 0, None
+
+    async def sample(self, sampling):
+        self.samplings.append(sampling)
+        for index, token in enumerate(rest_of_reply(self.replies, sampling.prompt_ids)):
+            if self.before_token and await self.before_token(sampling.position + index):
+                return
+            finish = "stop" if token == END else "length" if index + 1 == sampling.max_tokens else None
+            yield Chunk([token], [logprob_at(len(sampling.prompt_ids) + index)], self.version, finish)
+            if finish:
+                return
+
+
+def assert_true_to_the_engine(row):
+    assert len(row.token_ids) == len(row.token_mask) == len(row.logprobs)
+    assert row.logprobs == [logprob_at(at) if trained else 0 for at, trained in enumerate(row.token_mask)]
+    covered = [at for start, end, _ in row.weight_version_spans for at in range(start, end)]
+    assert covered == [at for at, trained in enumerate(row.token_mask) if trained]
+
+
+def trained_text(row):
+    return ToyTokenizer().decode(
+        [token for token, trained in zip(row.token_ids, row.token_mask, strict=True) if trained]
+    )
+
+
+class TokenServer(JsonServer):
+    """`faults` holds a fault for each coming request: ("abort" | "drop" | "swallow" | "update", at which token)."""
+
+    context_length = 200
+
+    def __init__(self, *replies):
+        super().__init__()
+        self.replies, self.requests, self.chat_requests, self.faults, self.version = replies, [], [], [], "3"
+        self.tokenizer = "toy"
+        self.rest_of_reply = lambda prompt: rest_of_reply(self.replies, prompt)
+
+    @property
+    def url(self):
+        return f"{self.root}/v1"
+
+    def handle(self, path, body, headers):
+        if path == "/v1/models":
+            card = {"id": "m", "owned_by": self.name, "root": self.tokenizer, "max_model_len": self.context_length}
+            return 200, {"object": "list", "data": [card]}
+        if path == "/model_info" and self.name == "sglang":
+            return 200, {"tokenizer_path": self.tokenizer}
+        if path == "/v1/chat/completions":
+            self.chat_requests.append(body)
+            return 200, {"choices": [{"message": {"content": "By chat."}, "finish_reason": "stop"}]}
+        if path != self.route:
+            return 404, {"detail": "Not Found"}
+        prompt, limit = self.read(body)
+        self.requests.append({"prompt": prompt, "limit": limit, "body": body})
+        if len(prompt) + (limit or 1) > self.context_length:
+            return 400, {"error": {"message": "This model's maximum context length is exceeded."}}
+        return 200, self._events(prompt, limit or self.context_length - len(prompt))
+
+    def _events(self, prompt, limit):
+        fault, at = self.faults.pop(0) if self.faults else (None, None)
+        ids, spans = self.rest_of_reply(prompt), []
+        sampled = []
+        for index, token in enumerate(ids[:limit]):
+            if index == at and fault == "drop":
+                return
+            if index == at and fault == "abort":
+                yield self.event(sampled, 0, "abort", spans)
+                break
+            if index == at and fault == "update":
+                self.version = str(int(self.version) + 1)
+            if not spans or spans[-1]["version"] != self.version:
+                spans.append({"version": self.version, "start": index})
+            spans[-1]["end"] = index + 1
+            swallowed = fault == "swallow" and index == at
+            sampled.append(
+                (None if swallowed else token, logprob_at(len(prompt) + index), chr(token) if token < 128 else "")
+            )
+            yield self.event(
+                sampled, 1, "stop" if index + 1 == len(ids) else "length" if index + 1 == limit else None, spans
+            )
+        yield "[DONE]"
+
+
+class FakeVLLM(TokenServer):
+    name, route = "vllm", "/v1/completions"
+
+    def read(self, body):
+        assert body["stream"] and body["return_token_ids"] and body["logprobs"] is not None
+        return body["prompt"], body.get("max_tokens", 16)
+
+    def event(self, sampled, new, finish, spans):
+        latest = sampled[len(sampled) - new :]
+        known = [entry for entry in latest if entry[0] is not None]
+        choice = {
+            "index": 0,
+            "text": "".join(entry[2] for entry in latest),
+            "token_ids": [entry[0] for entry in known],
+            "logprobs": {"token_logprobs": [entry[1] for entry in known]},
+            "finish_reason": finish,
+            "weight_versions": spans if finish else None,
+        }
+        return {"object": "text_completion", "choices": [choice], "usage": {"completion_tokens": len(sampled)}}
+
+
+class FakeSGLang(TokenServer):
+    name, route, incremental = "sglang", "/generate", False
+
+    def read(self, body):
+        assert body["stream"] and body["return_logprob"]
+        return body["input_ids"], body["sampling_params"].get("max_new_tokens", 128)
+
+    def event(self, sampled, new, finish, spans):
+        shown = sampled[len(sampled) - new :] if self.incremental else sampled
+        known = [entry for entry in shown if entry[0] is not None]
+        meta = {
+            "finish_reason": finish and {"type": finish},
+            "completion_tokens": len(sampled),
+            "weight_version": self.version,
+            "output_token_logprobs": [[logprob, token, None] for token, logprob, _ in known],
+        }
+        text, ids = "".join(entry[2] for entry in shown), [entry[0] for entry in known]
+        return {"text": text, "output_ids": ids, "meta_info": meta | ({"weight_versions": spans} if finish else {})}
+
+
+class IncrementalSGLang(FakeSGLang):
+    incremental = True
