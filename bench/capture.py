@@ -74,7 +74,7 @@ def main():
 
     cpu, size = anyio.run(measure, short, ROLLOUTS)
     print(
-        f"{TURNS} turns of {TOKENS_PER_TURN} tokens, {ROLLOUTS} rollouts at once: {size / 1000:.0f} KB and {cpu * 1000:.0f} ms of CPU each"
+        f"{TURNS} turns of {TOKENS_PER_TURN} tokens, {ROLLOUTS} at once: {size / 1000:.0f} KB, {cpu * 1000:.0f} ms each"
     )
     growth = [anyio.run(measure, long, 10)[0] / anyio.run(measure, short, 10)[0] for _ in range(5)]
     print(f"Ten times the turns cost {spread(growth)} times the CPU")
@@ -84,9 +84,7 @@ def main():
         output = subprocess.check_output([peer, Path(__file__).with_name("capture_peer.py"), str(TURNS)])
         for mode, runs in json.loads(output.splitlines()[-1]).items():
             ratios, theirs = [run["cpu"] / alone for run in runs], runs[0]["bytes"]
-            print(
-                f"NeMo Gym, {mode}: {theirs / 1000:.0f} KB, {theirs / size:.1f} times the disk; {spread(ratios)} times the CPU"
-            )
+            print(f"NeMo Gym, {mode}: {theirs / 1000:.0f} KB, {theirs / size:.1f}x the disk, {spread(ratios)}x the CPU")
     sys.exit(size > MOST_KB * 1000 or statistics.median(growth) > MOST_GROWTH)
 
 

@@ -8,6 +8,11 @@ from pathlib import Path
 
 import pytest
 
+from gym_adapters.workspace.bundled import Workload
+from gym_adapters.workspace.code import load
+from support.harness import row, run_one
+from support.tokens import END, ToyTokenizer, trained_text
+
 ROOT = Path(__file__).parents[1]
 
 
@@ -51,6 +56,28 @@ def test_own_engine(gym, readme_command):
     loop = blocks("README.md", "python")[1].replace("ScriptedEngine()", "Shouting()")
     loop = loop.replace("outcome.reward", "outcome.response.output_text")
     assert "COUNT TO 3." in python(blocks("docs/engines.md", "python")[1] + loop, gym.folder)
+
+
+def test_ledger(tmp_path):
+    assert python(blocks("docs/tokens.md", "python")[0] + "print(len(ledger), len(ledger.fences))", tmp_path) == "0 0\n"
+
+
+@pytest.mark.anyio
+async def test_own_token_engine():
+    class Model:
+        version = 7
+
+        async def generate(self, prompt_ids, max_tokens):
+            for token in [*b"hello", END][:max_tokens]:
+                yield token, -1.0, token == END
+
+    names = {"my_model": Model()}
+    exec(blocks("docs/engines.md", "python")[2], names)
+    counter = load(Workload("environment", "counter").resources)
+    for limit, said in ((9, "hello¶"), (2, "he")):
+        engine, task = names["Mine"](ToyTokenizer()), row(initial_count=0, expected_count=0)
+        [only] = (await run_one(counter, engine, task, sampling={"max_output_tokens": limit})).training_rows()
+        assert (trained_text(only), only.weight_version_spans[0].version) == (said, 7)
 
 
 @pytest.mark.parametrize("page", ["README.md", *(f"docs/{page.name}" for page in sorted(ROOT.glob("docs/*.md")))])

@@ -82,6 +82,17 @@ def test_llama_server_reply_with_emoji(gym, llama_server, tokenizer, largest_dri
     assert largest_drift([only]) < 0.05
 
 
+def test_llama_server_reply_that_is_not_utf8(gym, llama_server, tokenizer, largest_drift):
+    """Hot sampling draws stray bytes, which the server cannot return in a slice of several tokens."""
+    write_jsonl(gym.folder / "rows.jsonl", [row("Continue: 𓀀𓀁ꙮ𝕏ᚠ", guesses=2)])
+    options = ["--input", "rows.jsonl", "--temperature", 50, "--max-output-tokens", 150, "--num-repeats", 2]
+
+    rows = game_rows(gym, tokenizer, *options, "--model-url", f"{llama_server.url}/v1")
+
+    assert "\ufffd" in tokenizer.decode([token for each in rows for token in trained_ids(each)])
+    assert largest_drift(rows) < 0.25
+
+
 def saved_prefix(journal, copy):
     """Reads a copy, because the run holds the journal's lock."""
     for suffix in ("", "-wal"):
@@ -119,7 +130,7 @@ TEMPLATE = (
     "{% if tools %}{{ tools | tojson }}{% endif %}{% for m in messages %}<|im_start|>{{ m.role }}\n"
     "{% if m.reasoning_content and keep %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}"
     "{% for c in m.tool_calls or [] %}<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}<|im_end|>\n"
-    "{% endfor %}<|im_start|>assistant\n"
+    "{% endfor %}{{ '<|im_start|>assistant\n' }}"
 )
 
 

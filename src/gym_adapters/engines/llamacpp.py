@@ -43,26 +43,42 @@ class LlamaCppEngine(ServedEngine):
 
     async def sample(self, sampling: Sampling) -> AsyncGenerator[Chunk, None]:
         rollout_id, schema = sampling.request.rollout_id, json_schema_of(sampling)
-        settings = common_settings(sampling) | {"repeat_penalty": 1.0} | ({"json_schema": schema} if schema else {})
-        prompt, done = list(sampling.prompt_ids), 0
-        size = sampling.max_tokens if schema else _FIRST_SLICE  # A grammar would start afresh with each slice.
+        settings = common_settings(sampling) | {"repeat_penalty": 1.0, "n_probs": 1}
+        prompt, done, size = list(sampling.prompt_ids), 0, _FIRST_SLICE
+        if schema:  # A grammar would start afresh with each slice.
+            settings, size = settings | {"json_schema": schema}, sampling.max_tokens
         async with self._slots:
-            while done < sampling.max_tokens:
+            while True:
                 size, began, version = min(size, sampling.max_tokens - done), anyio.current_time(), self.weight_version
-                body = settings | {"n_predict": size, "seed": seed_at(sampling, sampling.position + done), "n_probs": 1}
-                reply = await self._complete(rollout_id, prompt, body)
-                pace = (anyio.current_time() - began) / size
+                body = settings | {"n_predict": size, "seed": seed_at(sampling, sampling.position + done)}
+                reply = await self._slice(rollout_id, prompt, body)
                 try:
+                    pace = (anyio.current_time() - began) / max(len(reply["tokens"]), 1)
                     ids, logprobs = list(reply["tokens"]), await self._logprobs(rollout_id, prompt, reply)
-                    ended = "stop" if reply["stop_type"] == "eos" else "length" if len(ids) < size else None
-                    total = done + reply["tokens_predicted"]
+                    done += reply["tokens_predicted"]
+                    is_out_of_room = done >= sampling.max_tokens or (reply["stop_type"] != "word" and len(ids) < size)
+                    finish: Any = "stop" if reply["stop_type"] == "eos" else "length" if is_out_of_room else None
                 except GARBAGE as error:
                     raise EngineError(f"llama.cpp sent a reply of no known shape: {error!r}") from None
-                prompt, done, size = prompt + ids, total, max(1, min(2 * size, int(_SLICE_SECONDS / pace)))
-                finish: Any = ended or ("length" if done >= sampling.max_tokens else None)
-                yield Chunk(ids, logprobs, version, finish, text=reply.get("content", ""), total=total)
+                yield Chunk(ids, logprobs, version, finish, text=reply.get("content", ""), total=done)
                 if finish:
                     return
+                prompt, size = prompt + ids, max(1, min(2 * size, int(_SLICE_SECONDS / pace)))
+
+    async def _slice(self, rollout_id: str, prompt: list[int], body: JsonObject) -> Any:
+        """The server fails on a reply that is not UTF-8, such as one that begins inside a character.
+
+        The empty stop string gets past that: it ends the reply after one token or character, and erases its text.
+        """
+        if "json_schema" in body:
+            return await self._complete(rollout_id, prompt, body)
+        if not (await self._format.decode(prompt[-4:])).endswith("\ufffd"):
+            try:
+                return await self._complete(rollout_id, prompt, body)
+            except EngineError as error:
+                if "Failed to parse input" not in str(error):
+                    raise
+        return await self._complete(rollout_id, prompt, body | {"stop": [""]})
 
     async def _logprobs(self, rollout_id: str, prompt: list[int], reply: JsonObject) -> list[float]:
         ids, given = reply["tokens"], reply.get("completion_probabilities", [])

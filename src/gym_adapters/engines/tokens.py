@@ -162,7 +162,7 @@ class TokenEngine(Engine):
             )
             try:
                 said = await self._consume(sampling, draft, limit)
-                if not draft.finish:
+                if not draft.finish and len(draft.generated) < limit:
                     raise EngineError(f"The engine for {self._model or 'the model'} broke off the reply.")
                 if draft.untrainable:
                     return await self._format.decode(draft.generated[:position]) + said
