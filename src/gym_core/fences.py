@@ -34,6 +34,11 @@ class FenceStore:
 
     def __init__(self, records: Iterable[Put] = ()) -> None:
         self._highest = {r.owner.removeprefix(_OWNER): int(r.body) for r in records if r.slot == FENCE}
+        self._guarded: list[Remove] = []
+
+    def guard(self, remove: Remove) -> None:
+        """Put a store behind these fences. Retiring or deleting a key then frees its data there too."""
+        self._guarded.append(remove)
 
     def __len__(self) -> int:
         return len(self._highest)
@@ -45,16 +50,16 @@ class FenceStore:
             raise RetiredError(f"{key} is retired. Use a later attempt, or delete the key before using it again.")
         return episode
 
-    def retire(self, keys: Iterable[str], remove: Remove = lambda episode: []) -> Removal:
+    def retire(self, keys: Iterable[str]) -> Removal:
         """Fence these attempts, used or not, and then remove their data. It is safe to repeat."""
 
         def fence(episode: EpisodeId) -> list[Change]:
             highest = self._highest[episode.rollout_id] = max(episode.attempt, self._highest.get(episode.rollout_id, 0))
             return [Put(_OWNER + episode.rollout_id, FENCE, str(highest).encode())]
 
-        return _for_each(keys, fence, remove, lambda episode: [])
+        return _for_each(keys, fence, self._guarded, lambda episode: [])
 
-    def delete(self, keys: Iterable[str], remove: Remove = lambda episode: []) -> Removal:
+    def delete(self, keys: Iterable[str]) -> Removal:
         """Remove these attempts' data, and then their fences. Do it once no writer of theirs can be left."""
 
         def lift(episode: EpisodeId) -> list[Change]:
@@ -63,7 +68,7 @@ class FenceStore:
             del self._highest[episode.rollout_id]
             return [Delete(_OWNER + episode.rollout_id)]
 
-        return _for_each(keys, lambda episode: [], remove, lift)
+        return _for_each(keys, lambda episode: [], self._guarded, lift)
 
 
 def episodes_of(keys: Iterable[str]) -> list[EpisodeId]:
@@ -73,10 +78,10 @@ def episodes_of(keys: Iterable[str]) -> list[EpisodeId]:
     return sorted(dict.fromkeys(map(EpisodeId.from_capture_key, keys)), key=lambda episode: episode.attempt)
 
 
-def _for_each(keys: Iterable[str], before: Remove, remove: Remove, after: Remove) -> Removal:
+def _for_each(keys: Iterable[str], before: Remove, stores: list[Remove], after: Remove) -> Removal:
     removal = Removal([], [], [])
     for episode in episodes_of(keys):
-        fencing, removing = before(episode), remove(episode)
+        fencing, removing = before(episode), [change for remove in stores for change in remove(episode)]
         removal.changes.extend([*fencing, *removing, *after(episode)])
         (removal.removed if removing else removal.absent).append(episode.capture_key)
     return removal

@@ -74,7 +74,10 @@ async def test_missing_ids_make_that_call_untrainable_and_the_next_a_new_branch(
 async def test_limit_beyond_the_context_still_gives_what_fits(server):
     server.context_length = 25
     outcome = await run_one(TwoTurns, auto(server), sampling={"max_output_tokens": 1000})
-    assert (outcome.response.output_text, outcome.response.truncated) == ("ab, ", "context_length")
+    assert (outcome.response.output_text, outcome.response.truncated) == (
+        {"vllm": "ab, ", "sglang": "ab"}[server.name],
+        "context_length",
+    )
 
 
 async def test_image_passes_through_and_the_row_says_that_it_is_not_exact(server):
@@ -111,3 +114,8 @@ async def test_auto_without_a_tokenizer_uses_chat_unless_ids_are_needed(server, 
     assert "No tokenizer." in caplog.text
     with pytest.raises(SetupError, match="No tokenizer"):
         await run_one(TwoTurns, auto(server))
+
+
+async def test_request_with_no_limit_does_not_get_the_servers_small_default(server):
+    server.replies = ("x" * 150,)
+    assert (await run_one(TwoTurns, auto(server))).response.output_text == "x" * 150

@@ -11,6 +11,7 @@ from starlette.applications import Starlette
 from starlette.routing import Mount
 
 from gym_adapters.asgi import model, model_app
+from gym_adapters.storage.store import Commit
 from gym_core import RunChangedError
 from support.tokens import ToyEngine, ToyTokenizer
 
@@ -83,6 +84,43 @@ async def test_harness_that_starts_over_and_strays_leaves_its_dead_branch_out(tm
             await client.chat("r", USER, await client.chat("r"), {"role": "user", "content": follow_up})
             assert await client.trained("r") == [f"one¶{follow_up}¶"]
     assert len(engine.samplings) == 1
+
+
+async def test_later_attempt_that_goes_on_from_the_middle_leaves_the_rest_out():
+    async with serving(ToyEngine("one", "two")) as client:
+        reply = await client.chat("r")
+        for key, follow_up in (("r", "dead"), ("r-a1", "live")):
+            await client.chat(key, USER, reply, {"role": "user", "content": follow_up})
+        assert await client.trained("r-a1") == ["one¶two¶"]
+
+
+async def test_restart_keeps_turns_whose_reasoning_the_template_drops_and_owns_up_when_unsure(tmp_path):
+    def engine():
+        return ToyEngine("<think>hm</think>one", "two", tokenizer=ToyTokenizer(drops_reasoning=True))
+
+    async with serving(engine(), store=tmp_path / "s") as client:
+        reply, _ = await client.chat("r"), await client.chat("reset")
+    async with serving(engine(), store=tmp_path / "s") as client:
+        await client.chat("r", USER, reply, USER)
+        assert await client.trained("r") == ["<think>hm</think>one¶", "two¶"]
+        await client.chat("reset", {"role": "user", "content": "A summary."})
+        assert "before a restart" in (await client.get(f"{CONTROL}/reset/rows")).json()["rows"][1]["untrainable"]
+
+
+async def test_reply_that_was_saved_but_never_delivered_is_not_trained(monkeypatch):
+    wait = Commit.wait
+
+    async def hang_up_once(commit):
+        if any(slot.startswith("used/") for _, slot, _ in commit.batch.puts):
+            monkeypatch.undo()
+            asyncio.current_task().cancel()
+        await wait(commit)
+
+    async with serving(ToyEngine("one")) as client:
+        monkeypatch.setattr(Commit, "wait", hang_up_once)
+        await asyncio.wait([lost := asyncio.create_task(client.chat("r"))])
+        await client.chat("r")
+        assert (lost.cancelled(), await client.trained("r")) == (True, ["one¶"])
 
 
 async def test_harness_that_outlives_the_server_keeps_all_its_branches(tmp_path):

@@ -7,8 +7,22 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
-from gym_core import Call, CaptureLedger, EpisodeId, FrozenError, InputError, Put, RecordStore, RetiredError
+from gym_core import (
+    Call,
+    CaptureLedger,
+    Conversation,
+    EpisodeId,
+    FrozenError,
+    InputError,
+    Put,
+    RecordStore,
+    RetiredError,
+    Span,
+)
 from gym_core.capture.draft import cut_regenerate_reason
+from gym_core.capture.splice import text_after_reply
+from gym_core.rollout.journal import Journal
+from gym_core.rollout.step import StepKind
 
 ids = st.lists(st.integers(0, 2), min_size=1, max_size=2)  # So few, that twins and shared prefixes are common.
 
@@ -107,6 +121,47 @@ def test_bad_value_is_refused_when_written_and_changes_nothing(fields):
 )
 def test_regenerate_reasons(params, reason):
     assert cut_regenerate_reason({"tools": [{"type": "function", "name": "f"}], **params}) == reason
+
+
+@pytest.mark.parametrize(
+    ("said", "rendered", "new"),
+    [
+        ("hi", "hi$ user", "$ user"),
+        ('{"b":True, "a":1} ', '{"a": 1, "b": true}$ tool', "$ tool"),
+        ("a $ sign ", "a $ sign$ user", "$ user"),
+        ("<think>hm</think>hi", "hi$ user", None),
+        ("hi", "hi<system>Be brief.$ user", None),
+        ("hi ", "hi<call>f$ tool", None),
+        ("hi ", "hi<other end> user", None),
+    ],
+)
+def test_splice_allows_respelling_and_nothing_else(said, rendered, new):
+    assert text_after_reply("Q:" + rendered, "Q:", said, "$") == new
+    assert text_after_reply("Edited:" + rendered, "Q:", said, "$") is None
+
+
+def test_versions_corrected_after_a_cut_reach_the_saved_prefix():
+    journal, disk = Journal("r"), Disk()
+    attempt, _ = journal.begin(use_state=False)
+    step = attempt.ask(StepKind.MODEL, "a")
+    draft = journal.draft(attempt, step, Conversation("hi"), {})
+    draft.begin([1], parent=None, scale="raw")
+    for spans in ([], [], [Span(0, 1, 3), Span(1, 3, 4)]):
+        draft.extend([2], [-1.0])
+        draft.relabel(0, spans)
+        disk.apply(journal.save_cut(attempt, step, draft))
+
+    journal = Journal("r", {slot: body for (_, slot), body in disk.items()})
+    recovered = journal.draft(journal.begin(use_state=False)[0], step, Conversation("hi"), {})
+    assert recovered.seal("c", Conversation("hi"), {}, []).versions == ((0, 1, 3), (1, 3, 4))
+
+
+def test_stores_that_share_fences_lose_their_data_together():
+    ledger = CaptureLedger()
+    records = RecordStore(fences=ledger.fences)
+    ledger.record("r", Call("c", None, [1], [2], [-1.0]))
+    assert records.retire(["r"]).removed == ["r"]
+    assert len(ledger) == 0
 
 
 episodes = st.builds(EpisodeId, st.sampled_from("ab"), st.integers(0, 2))

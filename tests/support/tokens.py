@@ -117,9 +117,9 @@ class TokenServer(JsonServer):
             return 404, {"detail": "Not Found"}
         prompt, limit = self.read(body)
         self.requests.append({"prompt": prompt, "limit": limit, "body": body})
-        if len(prompt) + (limit or 1) > self.context_length:
+        if len(prompt) + limit > self.context_length:
             return 400, {"error": {"message": "This model's maximum context length is exceeded."}}
-        return 200, self._events(prompt, limit or self.context_length - len(prompt))
+        return 200, self._events(prompt, limit)
 
     def _events(self, prompt, limit):
         fault, at = self.faults.pop(0) if self.faults else (None, None)
@@ -151,7 +151,7 @@ class FakeVLLM(TokenServer):
 
     def read(self, body):
         assert body["stream"] and body["return_token_ids"] and body["logprobs"] is not None
-        return body["prompt"], body.get("max_tokens", 16)
+        return body["prompt"], body.get("max_tokens") or 16
 
     def event(self, sampled, new, finish, spans):
         latest = sampled[len(sampled) - new :]
@@ -172,7 +172,7 @@ class FakeSGLang(TokenServer):
 
     def read(self, body):
         assert body["stream"] and body["return_logprob"]
-        return body["input_ids"], body["sampling_params"].get("max_new_tokens", 128)
+        return body["input_ids"], body["sampling_params"].get("max_new_tokens") or 128
 
     def event(self, sampled, new, finish, spans):
         shown = sampled[len(sampled) - new :] if self.incremental else sampled

@@ -60,7 +60,9 @@ class LlamaCppEngine(ServedEngine):
                     finish: Any = "stop" if reply["stop_type"] == "eos" else "length" if is_out_of_room else None
                 except GARBAGE as error:
                     raise EngineError(f"llama.cpp sent a reply of no known shape: {error!r}") from None
-                yield Chunk(ids, logprobs, version, finish, text=reply.get("content", ""), total=done)
+                yield Chunk(
+                    ids, logprobs, self._version_since(version), finish, text=reply.get("content", ""), total=done
+                )
                 if finish:
                     return
                 prompt, size = prompt + ids, max(1, min(2 * size, int(_SLICE_SECONDS / pace)))

@@ -21,8 +21,6 @@ SAMPLERS = ("top_k", "min_p", "presence_penalty", "frequency_penalty")
 
 GARBAGE = (KeyError, IndexError, TypeError, AttributeError, ValueError)
 
-_CONTEXT_MARGIN = 8  # Servers differ by a token or two in what they let fit.
-
 
 class ServedEngine(TokenEngine):
     """`url` is the server's OpenAI-style base (`.../v1`), or several. `tokenizer` is a Hub name or a folder."""
@@ -70,10 +68,9 @@ class ServedEngine(TokenEngine):
         request.draft.spoil(f"the request had {obstacle}, so it went through the server's chat route")
         return await complete_chat(self._fleet, request)
 
-    def _max_tokens(self, sampling: Sampling) -> int | None:
-        """None, for "until the context is full", where the server might refuse a number that just fits."""
-        room = (self._context_length or 2**31) - len(sampling.prompt_ids)
-        return sampling.max_tokens if sampling.max_tokens < room - _CONTEXT_MARGIN else None
+    def _version_since(self, at_start: Version) -> Version:
+        """A token that arrives after a change may have been sampled before it, so its version is unknown."""
+        return at_start if self.weight_version == at_start else None
 
     async def _stream(
         self, sampling: Sampling, path: str, body: JsonObject, read: Callable[[Any], Chunk | None]

@@ -1,7 +1,8 @@
 """SGLang, through `/generate` with token ids."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from attrs import define
@@ -12,6 +13,9 @@ from gym_adapters.engines.tokens import Chunk, Sampling
 from gym_adapters.http import Unreachable, json_of
 from gym_adapters.threads import in_thread
 from gym_core import strict_json
+from gym_core.capture.call import Version
+
+_CONTEXT_MARGIN = 2  # It refuses a request that would fill the window to the last token.
 
 
 class SGLangEngine(ServedEngine):
@@ -19,9 +23,10 @@ class SGLangEngine(ServedEngine):
     _extras = (*ServedEngine._extras, "repetition_penalty")
 
     def sample(self, sampling: Sampling) -> AsyncGenerator[Chunk, None]:
+        room = (self._context_length or 2**31) - len(sampling.prompt_ids) - _CONTEXT_MARGIN
         settings = common_settings(sampling)
         settings |= {
-            "max_new_tokens": self._max_tokens(sampling),
+            "max_new_tokens": max(1, min(sampling.max_tokens, room)),
             "sampling_seed": seed_at(sampling, sampling.position),
         }
         if schema := json_schema_of(sampling):
@@ -29,7 +34,9 @@ class SGLangEngine(ServedEngine):
         body = {"input_ids": sampling.prompt_ids, "sampling_params": settings, "return_logprob": True, "stream": True}
         if self._fleet.card.get("parent"):
             body["lora_path"] = self._model
-        return self._stream(sampling, "/../generate", body, _Reader(self).read)
+        return self._stream(
+            sampling, "/../generate", body, _Reader(partial(self._version_since, self.weight_version)).read
+        )
 
     async def _find_format(self) -> ChatFormat:
         name = self._model
@@ -42,14 +49,14 @@ class SGLangEngine(ServedEngine):
 class _Reader:
     """Each event repeats the whole reply, unless the server runs with `--incremental-streaming-output`."""
 
-    engine: SGLangEngine
+    our_version: Callable[[], Version]
     tokens: int = 0
     characters: int = 0
 
     def read(self, event: Any) -> Chunk:
         meta, text = event["meta_info"], event.get("text") or ""
         finish = (meta.get("finish_reason") or {}).get("type")
-        spans = spans_from(meta.get("weight_versions"), self.engine.weight_version)
+        spans = spans_from(meta.get("weight_versions"), self.our_version())
         if finish == "abort":  # What it says of tokens may be emptied or repeated.
             return Chunk([], [], spans=spans)
         entries, total = meta.get("output_token_logprobs") or [], meta["completion_tokens"]
@@ -60,7 +67,7 @@ class _Reader:
         return Chunk(
             [entry[1] for entry in entries],
             [entry[0] for entry in entries],
-            self.engine.weight_version if version is None else version,
+            self.our_version() if version is None else version,
             finish if finish in ("stop", "length") else None,
             text=text,
             total=total,

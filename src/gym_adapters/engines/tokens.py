@@ -86,10 +86,7 @@ class TokenEngine(Engine):
         if params.get("tools") and not self._format.reads_tool_calls and not self._warned_of_tools:
             self._warned_of_tools = True
             _log.warning("%s has no known format for tool calls, so it will make none.", self._model or "The model")
-        if draft.generated and not draft.finish:
-            changed = "logprob_scale" if draft.scale != self.logprob_scale else None
-            if reason := cut_regenerate_reason(params) or changed:
-                draft.regenerate(reason)
+        draft.drop_prefix_unless_continuable(params, self.logprob_scale)
         if draft.scale is None:
             await self._begin(request, messages)
         prompt = draft.prompt_ids()
@@ -129,15 +126,14 @@ class TokenEngine(Engine):
         """Fix the prompt: the parent's own tokens and then what is new, or else a whole new rendering."""
         draft, now = request.draft, await self._format.render(messages, request.params)
         if parent := draft.parent:
-            call, conversation = parent.call, request.conversation[: parent.length]
-            earlier = chat.messages_from_items(conversation[: call.request_length], request.params.get("instructions"))
+            call, instructions = parent.call, request.params.get("instructions")
+            earlier = chat.messages_from_items(request.conversation[: call.request_length], instructions)
             end = len(call.generated) - (call.finish == "stop")
             new_text = text_after_reply(
                 now,
                 then=await self._format.render(earlier, request.params),
                 said=await self._format.decode(call.generated[:end]),
                 stop=await self._format.decode(call.generated[end:]),
-                reply=conversation[call.request_length :],
             )
             if new_text is not None:
                 # The stop token is encoded too, because some tokenizers treat the start of a text specially.

@@ -1,6 +1,7 @@
 """vLLM, through `/v1/completions` with token ids."""
 
 from collections.abc import AsyncGenerator
+from functools import partial
 from typing import Any
 
 from gym_adapters.engines.chat_format import ChatFormat, TokenizerFormat
@@ -8,6 +9,7 @@ from gym_adapters.engines.served import ServedEngine, common_settings, seed_at, 
 from gym_adapters.engines.tokens import Chunk, Sampling
 from gym_adapters.threads import in_thread
 from gym_core import chat
+from gym_core.capture.call import Version
 
 
 class VLLMEngine(ServedEngine):
@@ -18,7 +20,7 @@ class VLLMEngine(ServedEngine):
         body |= {
             "model": self._model,
             "prompt": sampling.prompt_ids,
-            "max_tokens": self._max_tokens(sampling),
+            "max_tokens": sampling.max_tokens,  # Never null, which it reads as 16.
             "seed": seed_at(sampling, sampling.position),
             "logprobs": 0,
             "return_token_ids": True,
@@ -28,9 +30,9 @@ class VLLMEngine(ServedEngine):
         }
         if wanted := chat.params_to_chat(sampling.request.params).get("response_format"):
             body["response_format"] = wanted
-        return self._stream(sampling, "/completions", body, self._read)
+        return self._stream(sampling, "/completions", body, partial(self._read, self.weight_version))
 
-    def _read(self, event: Any) -> Chunk | None:
+    def _read(self, version: Version, event: Any) -> Chunk | None:
         if not event["choices"]:
             return None
         [choice] = event["choices"]
@@ -38,7 +40,7 @@ class VLLMEngine(ServedEngine):
         return Chunk(
             list(choice.get("token_ids") or []),
             list((choice.get("logprobs") or {}).get("token_logprobs") or []),
-            self.weight_version,
+            self._version_since(version),
             # "repetition" ends a degenerate reply, which is no stop token. "abort" and the rest leave it open.
             "stop" if finish == "stop" else "length" if finish in ("length", "repetition") else None,
             text=str(choice.get("text") or ""),

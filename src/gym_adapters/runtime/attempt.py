@@ -100,6 +100,7 @@ class AttemptRun:
             response, tokens = await self._settings.generations.generate(
                 ModelRequest(conversation, params, seed, self.id.rollout_id, key, draft),
                 lambda: self._steps.save_cut(step, draft),
+                self._steps.deadlines[step],
             )
             turns.reused_tokens += draft.inherited
             return Performed(response, call=tokens)

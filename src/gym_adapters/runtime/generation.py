@@ -16,33 +16,41 @@ _CUT_SECONDS = 0.4  # With the engine's own delay and the commit, a saved prefix
 class Generations:
     """The calls that are running on one engine."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, step_timeout: float) -> None:
+        self._step_timeout = step_timeout
         self._engine = engine
         self._savers: set[Callable[[], None]] = set()
 
-    async def generate(self, request: ModelRequest, save_cut: Callable[[], None]) -> tuple[Response, Call | None]:
-        self._savers.add(save_cut)
+    async def generate(
+        self, request: ModelRequest, save_cut: Callable[[], None], deadline: anyio.CancelScope
+    ) -> tuple[Response, Call | None]:
+        """A generation that is still growing is not stuck, so its `deadline` moves with it."""
+        length = len(request.draft.generated)
+
+        def look_in() -> None:
+            nonlocal length
+            with suppress(StaleAttemptError, StorageError):  # The call meets the same error when it ends.
+                save_cut()
+            if length != (length := len(request.draft.generated)):
+                deadline.deadline = anyio.current_time() + self._step_timeout
+
+        self._savers.add(look_in)
         try:
             reply = await call(self._engine.generate, request)
         except BaseException:
-            _try(save_cut)
+            look_in()
             raise
         finally:
-            self._savers.discard(save_cut)
+            self._savers.discard(look_in)
         response = Response.of(reply, digest(request.seed))
         return response, request.draft.seal(response["id"], request.conversation, request.params, response.output)
 
     def cut(self) -> None:
         """Save every running call's prefix now."""
-        for save_cut in self._savers:
-            _try(save_cut)
+        for look_in in self._savers:
+            look_in()
 
     async def cut_regularly(self) -> None:
         while True:
             await anyio.sleep(_CUT_SECONDS)
             self.cut()
-
-
-def _try(save_cut: Callable[[], None]) -> None:
-    with suppress(StaleAttemptError, StorageError):  # The call meets the same error when it ends.
-        save_cut()

@@ -3,7 +3,7 @@
 import secrets
 import uuid
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,7 @@ from gym_core import (
     Put,
     Response,
     StaleAttemptError,
+    StorageError,
     TrainingRow,
     strict_json,
 )
@@ -70,7 +71,12 @@ class ModelService:
             )
             self.model = str(identity.get("model", "model"))
             self._fences = FenceStore([Put(owner, FENCE, body) async for owner, body in self._store.scan(FENCE)])
-            self._generations, self._loading, self._rollouts = Generations(self.engine), anyio.Lock(), {}
+            self._fences.guard(self._remove)
+            self._generations, self._loading, self._rollouts = (
+                Generations(self.engine, self.step_timeout),
+                anyio.Lock(),
+                {},
+            )
             stack.callback(self._generations.cut)
             (await stack.enter_async_context(background_tasks())).start_soon(self._generations.cut_regularly)
             yield
@@ -95,7 +101,8 @@ class ModelService:
                 reply = await self._sample(rollout, attempt, step, conversation, params)
             await self._store.write(rollout.deliver(attempt, step)).wait()
         except BaseException:
-            rollout.withdraw(attempt, step)
+            with suppress(StorageError):
+                self._store.write(rollout.withdraw(attempt, step))
             raise
         return Response(strict_json.loads(reply))
 
@@ -105,17 +112,10 @@ class ModelService:
         return rollout.rows(self._fences.check(key), reward)
 
     async def remove(self, keys: list[str], *, keep_fences: bool) -> Removal:
-        def remove(episode: EpisodeId) -> list[Change]:
-            rollout = self._rollouts[episode.rollout_id]
-            attempt, changes = rollout.attempt, rollout.remove(episode)
-            if changes and attempt:
-                self._cancel(attempt)
-            return changes
-
         async with self._loading:
             rollouts = [await self._load(episode.rollout_id) for episode in episodes_of(keys)]
             self._rollouts.update((rollout.journal.rollout_id, rollout) for rollout in rollouts)
-            removal = (self._fences.retire if keep_fences else self._fences.delete)(keys, remove)
+            removal = (self._fences.retire if keep_fences else self._fences.delete)(keys)
             commit = self._store.write(removal.changes)
             self._forget_if_empty(rollouts)
         await commit.wait()
@@ -142,26 +142,25 @@ class ModelService:
     async def _generate(
         self, attempt: Attempt | None, request: ModelRequest, save_cut: Callable[[], None]
     ) -> tuple[Response, Call | None]:
-        length = len(request.draft.generated)
-
-        def save_and_allow_more_time() -> None:
-            nonlocal length
-            save_cut()
-            if length != (length := len(request.draft.generated)):
-                deadline.deadline = anyio.current_time() + self.step_timeout
-
         scopes = self._running.setdefault(attempt, set())
         with anyio.CancelScope() as replaced:
             scopes.add(replaced)
             try:
                 with anyio.move_on_after(self.step_timeout) as deadline:
-                    return await self._generations.generate(request, save_and_allow_more_time)
+                    return await self._generations.generate(request, save_cut, deadline)
             finally:
                 scopes.discard(replaced)
                 if not scopes:
                     self._running.pop(attempt, None)
             raise EngineError(f"The engine gave nothing for {self.step_timeout:g} s, which is the step timeout.")
         raise StaleAttemptError(f"This attempt at {request.rollout_id} was replaced or retired during the call.")
+
+    def _remove(self, episode: EpisodeId) -> list[Change]:
+        rollout = self._rollouts[episode.rollout_id]
+        attempt, changes = rollout.attempt, rollout.remove(episode)
+        if changes and attempt:
+            self._cancel(attempt)
+        return changes
 
     def _cancel(self, attempt: Attempt | None) -> None:
         for scope in self._running.get(attempt, ()):

@@ -77,4 +77,6 @@ class Settings:
     run_id: str = ""
     turns: TurnCounts = field(factory=TurnCounts)
     shutdown: Shutdown = field(factory=Shutdown)
-    generations: Generations = field(default=Factory(lambda self: Generations(self.engine), takes_self=True))
+    generations: Generations = field(
+        default=Factory(lambda self: Generations(self.engine, self.step_timeout), takes_self=True)
+    )

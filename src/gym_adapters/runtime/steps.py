@@ -75,7 +75,7 @@ class Steps:
         self._session_lock = anyio.Lock(fast_acquire=True)
         self._released = Signal()
         self._running = 0
-        self._deadlines: dict[Step, anyio.CancelScope] = {}
+        self.deadlines: dict[Step, anyio.CancelScope] = {}
         self._idle: anyio.CancelScope | None = None
 
     @property
@@ -112,10 +112,8 @@ class Steps:
         return self._journal.draft(self._attempt, step, conversation, params)
 
     def save_cut(self, step: Step, draft: Draft) -> None:
-        """A generation that is still growing is not stuck, so its deadline moves too."""
         if changes := self._journal.save_cut(self._attempt, step, draft):
             self._write(changes, despite_signal=True)
-            self._deadlines[step].deadline = anyio.current_time() + self._settings.step_timeout
 
     async def last(self, label: str, step_type: StepType, perform: Callable[[Step], Awaitable[None]]) -> None:
         """Run the verify step. It has no saved reply: the rollout's result takes that place."""
@@ -132,11 +130,11 @@ class Steps:
     async def _run(self, step: Step, label: str, perform: Perform) -> bytes | None:
         await self._check_may_start()
         with self._guarded(step, label, step.kind.step_type) as deadline:
-            self._deadlines[step] = deadline
+            self.deadlines[step] = deadline
             try:
                 value, state, call = await perform(step)
             finally:
-                del self._deadlines[step]
+                del self.deadlines[step]
             reply = strict_json.dumps(value)
             deadline.deadline = math.inf
             changes = self._journal.record(self._attempt, step, reply, state, call)

@@ -70,6 +70,8 @@ class Call:
     finish: Finish | None = None
     regenerated: str | None = None
     """Why a saved prefix of it could not be continued."""
+    follows: str | None = None
+    """The call whose conversation it continues, where its tokens do not continue that call's."""
     request_length: int = 0
     ending: str | None = None
     """Names the conversation up to and with its reply. A request that begins so continues this call."""
@@ -99,7 +101,7 @@ class Call:
             header["versions"] = list(map(list, self.versions))
         ids = _little_endian(self.prompt + self.generated).tobytes()
         planes = [ids[byte::4] for byte in range(4)]
-        while planes and planes[-1].count(0) == len(planes[-1]):
+        while planes and planes[-1] == bytes(len(planes[-1])):
             planes.pop()
         narrow = array("f", self.logprobs)
         logprobs = _little_endian(narrow if array("d", narrow) == self.logprobs else self.logprobs)

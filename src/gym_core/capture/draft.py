@@ -44,8 +44,10 @@ class Parent:
 
 class Draft:
     def __init__(self, tree: CallTree | None = None, parent: Parent | None = None, cuts: Sequence[Call] = ()) -> None:
-        self.parent = parent
-        self.regenerated: str | None = None
+        self.parent = None if parent and parent.call.untrainable else parent
+        """The call whose tokens the prompt may begin with."""
+        self.regenerated = cuts[0].regenerated if cuts else None
+        self._follows = parent.call.id if parent else None
         self._tree = tree or CallTree()
         self._clear()
         if cuts:
@@ -77,10 +79,11 @@ class Draft:
         """Start from the tokens of the call `parent`, followed by `prompt`."""
         self._prompt, self._parent_id, self.scale = checked_ids(prompt), parent, scale
 
-    def regenerate(self, reason: str) -> None:
-        """Give the prefix up."""
-        self._clear()
-        self.regenerated = reason
+    def drop_prefix_unless_continuable(self, params: Mapping[str, Any], scale: Scale) -> None:
+        reason = cut_regenerate_reason(params) or (None if self.scale == scale else "logprob_scale")
+        if reason and self.generated and not self.finish:
+            self._clear()
+            self.regenerated = reason
 
     def spoil(self, reason: str) -> None:
         """The call's tokens cannot be proved. The first reason stands."""
@@ -112,10 +115,13 @@ class Draft:
         """Take the engine's own word on the versions of the tokens from `start` on, if it covers just those."""
         count = len(self.generated) - start
         spans = [span._replace(end=min(span.end, count)) for span in spans if span.start < min(span.end, count)]
-        if covers(spans, count):
+        if spans and covers(spans, count):
+            saved = _between(self._spans, 0, self._cut_at)
             self._spans = _between(self._spans, 0, start)
             for span in spans:
                 self._label(Span(start + span.start, start + span.end, span.version))
+            if saved != _between(self._spans, 0, self._cut_at):
+                self.cuts = self._cut_at = 0  # The next cut replaces those that have the old labels.
 
     def cut(self) -> Call | None:
         """What is new since the last cut, if anything."""
@@ -133,6 +139,7 @@ class Draft:
             _between(self._spans, start, len(self.generated)),
             self.scale,
             finish=self.finish,
+            regenerated=self.regenerated,
         )
 
     def seal(
@@ -141,15 +148,17 @@ class Draft:
         """The finished call, or None if it sampled nothing."""
         if not (self.generated or output):
             return None
+        # With no output, the same request again would look like its continuation.
+        ending = _envelope(params) + (request + output).digest if output else None
         if self.untrainable or self.scale is None or not self.generated:
-            return Call(call_id, untrainable=self.untrainable or NO_IDS)
+            return Call(call_id, untrainable=self.untrainable or NO_IDS, follows=self._follows, ending=ending)
         return Call(
             *(call_id, self._parent_id, self._prompt, self.generated, self._logprobs, self._spans, self.scale),
             finish=self.finish,
             regenerated=self.regenerated,
+            follows=None if self._parent_id else self._follows,
             request_length=len(request),
-            # With no output, the same request again would look like its continuation.
-            ending=_envelope(params) + (request + output).digest if output else None,
+            ending=ending,
         )
 
     def _label(self, span: Span) -> None:
@@ -189,7 +198,7 @@ def cut_regenerate_reason(params: Mapping[str, Any]) -> str | None:
 def _envelope(params: Mapping[str, Any]) -> str:
     """Stands for all that a template renders besides the conversation."""
     options = params.get(chat.EXTRA, {}).get("chat_template_kwargs")
-    return digest(params.get("instructions"), params.get("tools") or None, options)[:16]
+    return digest(params.get("instructions"), params.get("tools") or None, params.get("reasoning"), options)[:16]
 
 
 def _between(spans: Iterable[Span], start: int, end: int) -> list[Span]:

@@ -19,6 +19,7 @@ class Fenced(Generic[_Data]):
         """Open the store on the records that its changes have left. They may come in any order."""
         records = list(records)
         self.fences = FenceStore(records) if fences is None else fences
+        self.fences.guard(self._remove)
         self._data: dict[str, dict[int, _Data]] = {}
         stored: dict[str, dict[str, bytes]] = {}
         for record in records:
@@ -33,11 +34,11 @@ class Fenced(Generic[_Data]):
 
     def retire(self, keys: Iterable[str]) -> Removal:
         """Fence these attempts and earlier ones, and remove their data. Later use raises `RetiredError`."""
-        return self.fences.retire(keys, self._remove)
+        return self.fences.retire(keys)
 
     def delete(self, keys: Iterable[str]) -> Removal:
         """Remove data and fences, so that nothing of these attempts is left and their keys can be used again."""
-        return self.fences.delete(keys, self._remove)
+        return self.fences.delete(keys)
 
     def _load(self, slots: dict[str, bytes]) -> _Data:
         raise NotImplementedError

@@ -5,12 +5,10 @@ parent's reply is tokenised. That is sound only while the template shows the his
 rewritten it, by dropping earlier reasoning for instance, starts a new branch.
 """
 
-from collections.abc import Iterable
-
-from gym_core import items
+from collections import Counter
 
 
-def text_after_reply(now: str, then: str, said: str, stop: str, reply: Iterable[items.Item]) -> str | None:
+def text_after_reply(now: str, then: str, said: str, stop: str) -> str | None:
     """What follows the parent's reply in the rendering `now`, or None if the history was rewritten.
 
     `then` is the rendering of the parent's own request, `said` the text of its tokens up to the stop token,
@@ -21,10 +19,11 @@ def text_after_reply(now: str, then: str, said: str, stop: str, reply: Iterable[
     rest = now[len(then) :]
     if rest.startswith(said + stop):
         return rest[len(said) :]
-    # Templates re-spell tool calls and trim white space, so look for the end of the turn instead.
-    pieces = rest.split(stop, said.count(stop) + 1) if stop else []
-    if len(pieces) != said.count(stop) + 2:
-        return None
-    turn = stop.join(pieces[:-1])
-    texts = (items.reasoning_text(item) for item in reply if items.kind_of(item) in ("reasoning", "message"))
-    return stop + pieces[-1] if all(text.strip() in turn for text in texts) else None
+    # Templates trim white space, and write tool calls with other spacing, quotes and key order. None of that
+    # changes the letters and digits, while dropped reasoning or a swallowed message does.
+    *turn, after = rest.split(stop, said.count(stop) + 1) if stop else [rest]
+    return stop + after if turn and _letters(stop.join(turn)) == _letters(said) else None
+
+
+def _letters(text: str) -> Counter[str]:
+    return Counter(filter(str.isalnum, text.casefold()))

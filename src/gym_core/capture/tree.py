@@ -39,7 +39,7 @@ class CallTree:
         if not call.untrainable:
             self._lengths[call.id] = self._lengths[call.parent] + len(call.prompt) + len(call.generated)
             self._children[call.parent].append(call)
-            self._by_ending[call.ending].append(call)
+        self._by_ending[call.ending].append(call)
         return True
 
     def ending_with(self, ending: str) -> list[Call]:

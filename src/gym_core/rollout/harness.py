@@ -6,8 +6,9 @@ The recovery rule is the journal's, with no session state. What differs is how a
 
 from collections.abc import Mapping
 from itertools import count
+from typing import NamedTuple
 
-from gym_core.capture.call import Call
+from gym_core import strict_json
 from gym_core.capture.draft import Draft
 from gym_core.capture.rows import TrainingRow
 from gym_core.conversation import Conversation
@@ -20,6 +21,16 @@ from gym_core.rollout.step import Step, StepKind
 from gym_core.strict_json import JsonObject
 
 _KEY_ATTEMPT, _USED = "key_attempt", "used/"
+_UNSURE = "calls from before a restart of the server are left out, since no later one repeats or continues them"
+
+
+class _Use(NamedTuple):
+    """When a call's reply was last delivered, and for which request."""
+
+    key_attempt: int
+    attempt: int
+    digest: str
+    is_repeat: bool
 
 
 class HarnessRollout:
@@ -31,15 +42,18 @@ class HarnessRollout:
         self._owner = owner_of(rollout_id)
         self._reuse_replies = reuse_replies
         self._taken: set[Step] = set()
-        self._last_used_in = {
-            slot.removeprefix(_USED): int(body) for slot, body in records.items() if slot.startswith(_USED)
+        self._uses = {
+            slot.removeprefix(_USED): _Use(*strict_json.loads(body))
+            for slot, body in records.items()
+            if slot.startswith(_USED)
         }
+        self._earlier_uses: dict[Step, _Use | None] = {}
 
     def admit(self, episode: EpisodeId) -> tuple[Attempt, list[Change]]:
         self._check_current(episode)
         if self.attempt and episode.attempt == self.key_attempt:
             return self.attempt, []
-        self.key_attempt, self._taken = episode.attempt, set()
+        self.key_attempt, self._taken, self._earlier_uses = episode.attempt, set(), {}
         self.attempt, changes = self.journal.begin(use_state=False)
         return self.attempt, [*changes, Put(self._owner, _KEY_ATTEMPT, str(episode.attempt).encode())]
 
@@ -54,39 +68,71 @@ class HarnessRollout:
         # A harness that outlived this server goes on from replies that the new attempt was never asked for.
         return self.journal.draft(attempt, step, conversation, params, from_any_attempt=True)
 
-    def withdraw(self, attempt: Attempt, step: Step) -> None:
-        """The reply did not reach the harness. Its retry takes the same step, and with it the saved prefix."""
-        if attempt is self.attempt:
-            self._taken.discard(step)
-
     def deliver(self, attempt: Attempt, step: Step) -> list[Change]:
         self.journal.check(attempt)
-        call: Call | None = self.journal.use(attempt, step)
+        assert self.key_attempt is not None
+        call = self.journal.use(attempt, step)
         if call is None:
             return []
-        self._last_used_in[call.id] = attempt.id.attempt
-        return [Put(self._owner, _USED + call.id, str(attempt.id.attempt).encode())]
+        self._earlier_uses[step] = self._uses.get(call.id)
+        return [self._set_use(call.id, _Use(self.key_attempt, attempt.id.attempt, step.digest, call.id in self._uses))]
+
+    def withdraw(self, attempt: Attempt, step: Step) -> list[Change]:
+        """The reply did not reach the harness, so it is not trained on. A retry takes the step and its prefix."""
+        if attempt is not self.attempt:
+            return []
+        self._taken.discard(step)
+        if step not in self._earlier_uses or (call := self.journal.use(attempt, step)) is None:
+            return []
+        del attempt.used[call.id]
+        return [self._set_use(call.id, self._earlier_uses.pop(step))]
 
     def rows(self, episode: EpisodeId, reward: float | None) -> list[TrainingRow] | None:
-        """The rows of the latest attempt, and of those that it went on from. None if the key made no call."""
+        """The rows of the latest attempt and of the calls that it went on from. None if the key made no call."""
         self._check_current(episode)
         if episode.attempt != self.key_attempt:
             return None
-        tree, attempts = self.journal.tree, {self.journal.head.attempts - 1}
-        while True:
-            needed = tree.needed_for(each for each in tree.calls if self._last_used_in.get(each) in attempts)
-            reached = {self._last_used_in.get(call.id, -1) for call in needed}
-            if reached <= attempts:
-                return tree.rows(episode.rollout_id, reward, dict.fromkeys(call.id for call in needed))
-            attempts |= reached
+        tree, latest = self.journal.tree, self.journal.head.attempts - 1
+        by_attempt: dict[int, list[str]] = {}
+        for call_id, use in self._uses.items():
+            if use.key_attempt == episode.attempt:
+                by_attempt.setdefault(use.attempt, []).append(call_id)
+        trained: set[str] = set()
+        pending = by_attempt.pop(latest, [])
+        asked = {self._uses[call_id].digest for call_id in pending}
+        while pending:
+            if (call := tree.calls[pending.pop()]).id in trained:
+                continue
+            trained.add(call.id)
+            pending += filter(None, (call.parent, call.follows))
+            # Under one key, only a restart of this server parts two attempts. Here the harness went on across it.
+            pending += by_attempt.pop(self._uses[call.id].attempt, []) if call.id in self._uses else []
+        rows = tree.rows(episode.rollout_id, reward, dict.fromkeys(each for each in tree.calls if each in trained))
+        left_out = {self._uses[call_id].digest for call_ids in by_attempt.values() for call_id in call_ids}
+        if (
+            left_out
+            and not left_out & asked
+            and not any(use.is_repeat for use in self._uses.values() if use.attempt == latest)
+        ):
+            rows.append(
+                TrainingRow(rollout_id=episode.rollout_id, branch=len(rows), reward=reward, untrainable=_UNSURE)
+            )
+        return rows
 
     def remove(self, episode: EpisodeId) -> list[Change]:
         """Discard everything, unless a later attempt than `episode` has taken it over."""
         if self.key_attempt is None or self.key_attempt > episode.attempt:
             return []
         self.journal.retire()
-        self.journal, self.attempt, self.key_attempt, self._last_used_in = Journal(episode.rollout_id), None, None, {}
+        self.journal, self.attempt, self.key_attempt, self._uses = Journal(episode.rollout_id), None, None, {}
         return [Delete(self._owner)]
+
+    def _set_use(self, call_id: str, use: _Use | None) -> Change:
+        if use is None:
+            del self._uses[call_id]
+            return Delete(self._owner, _USED + call_id)
+        self._uses[call_id] = use
+        return Put(self._owner, _USED + call_id, strict_json.dumps(list(use)))
 
     def _check_current(self, episode: EpisodeId) -> None:
         if self.key_attempt is not None and episode.attempt < self.key_attempt:
