@@ -10,7 +10,7 @@ from attrs import frozen
 
 from gym_core.errors import InputError, RetiredError
 from gym_core.identity import EpisodeId
-from gym_core.rollout.records import Change, Delete, Put
+from gym_core.rollout.records import Change, Delete, Put, records_left_by
 
 FENCE = "fence"
 
@@ -30,9 +30,10 @@ class Removal:
 
 
 class FenceStore:
-    """The highest retired attempt of each rollout. Pass the records that it gave out to open it again."""
+    """The highest retired attempt of each rollout. Pass the changes that it gave out to open it again."""
 
-    def __init__(self, records: Iterable[Put] = ()) -> None:
+    def __init__(self, changes: Iterable[Change] = ()) -> None:
+        records = records_left_by(changes)
         self._highest = {r.owner.removeprefix(_OWNER): int(r.body) for r in records if r.slot == FENCE}
         self._guarded: list[Remove] = []
 
@@ -46,8 +47,9 @@ class FenceStore:
     def check(self, key: str) -> EpisodeId:
         """The attempt that a capture key names, unless it is retired."""
         episode = EpisodeId.from_capture_key(key)
-        if episode.attempt <= self._highest.get(episode.rollout_id, -1):
-            raise RetiredError(f"{key} is retired. Use a later attempt, or delete the key before using it again.")
+        if episode.attempt <= (highest := self._highest.get(episode.rollout_id, -1)):
+            fenced = EpisodeId(episode.rollout_id, highest).capture_key
+            raise RetiredError(f"{key} is retired. Use an attempt after {fenced}, or delete {fenced} first.")
         return episode
 
     def retire(self, keys: Iterable[str]) -> Removal:

@@ -201,3 +201,13 @@ async def test_capture_is_refused_on_an_engine_with_no_ids(chat_server):
     assert chat_server.requests == []
     [only] = (await run_one(World, OpenAIEngine(chat_server.url))).training_rows()
     assert only.untrainable == "the engine gave no token ids"
+
+
+async def test_reply_is_whole_when_the_engine_leaves_the_stop_token_out():
+    class NoStopToken(TokenEngine):
+        async def sample(self, sampling):
+            yield Chunk(list(b"hi"), [-1.0, -1.0], finish="stop")
+
+    tokenizer = ToyTokenizer()
+    tokenizer.response_template = None
+    assert (await run_one(World, NoStopToken(tokenizer))).response.output_text == "hi"

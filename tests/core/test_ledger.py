@@ -92,6 +92,7 @@ def test_packing_loses_nothing(prompt, sampled, name):
         {"generated": [-1]},
         {"generated": [1.0]},
         {"versions": [(0, 2, 1)]},
+        {"versions": 12},
         {"scale": "logits"},
         {"parent": "absent"},
         {"prompt": []},
@@ -154,6 +155,17 @@ def test_versions_corrected_after_a_cut_reach_the_saved_prefix():
     journal = Journal("r", {slot: body for (_, slot), body in disk.items()})
     recovered = journal.draft(journal.begin(use_state=False)[0], step, Conversation("hi"), {})
     assert recovered.seal("c", Conversation("hi"), {}, []).versions == ((0, 1, 3), (1, 3, 4))
+
+
+def test_ledger_opens_on_its_own_log_and_refuses_what_it_cannot_answer():
+    ledger, call = CaptureLedger(), Call("c", None, [1], [2], [-1.0])
+    reopened = CaptureLedger([*ledger.record("r", call), *ledger.record("s", call), *ledger.retire(["r-a1"]).changes])
+    assert reopened.rows("s") == ledger.rows("s")
+    with pytest.raises(RetiredError, match="delete r-a1"):
+        reopened.rows("r")
+    for key, reward in (("typo", 1.0), ("s", math.nan)):
+        with pytest.raises(InputError):
+            reopened.rows(key, reward)
 
 
 def test_stores_that_share_fences_lose_their_data_together():

@@ -90,7 +90,7 @@ def test_llama_server_reply_that_is_not_utf8(gym, llama_server, tokenizer, large
     rows = game_rows(gym, tokenizer, *options, "--model-url", f"{llama_server.url}/v1")
 
     assert "\ufffd" in tokenizer.decode([token for each in rows for token in trained_ids(each)])
-    assert largest_drift(rows) < 0.25
+    assert largest_drift(rows) < 0.05
 
 
 def saved_prefix(journal, copy):

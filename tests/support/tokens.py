@@ -31,9 +31,11 @@ class ToyTokenizer:
         special = {"¶": [END], "ab": [AB]}
         return [token for piece in re.split("(¶|ab)", text) for token in special.get(piece, piece.encode())]
 
-    def decode(self, ids, **_):
-        spelled = {END: "¶".encode(), AB: b"ab"}
-        return b"".join(spelled.get(token) or bytes([token]) for token in ids).decode(errors="replace")
+    def decode(self, ids, skip_special_tokens=False, **_):
+        spelled = {END: b"" if skip_special_tokens else "¶".encode(), AB: b"ab"}
+        return b"".join(spelled[token] if token in spelled else bytes([token]) for token in ids).decode(
+            errors="replace"
+        )
 
     def parse_response(self, reply, template, **_):
         text = (reply if isinstance(reply, str) else self.decode(reply)).removesuffix("¶")

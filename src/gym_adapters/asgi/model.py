@@ -66,7 +66,7 @@ def model_app(
             Route(f"{_CONTROL}/retire", partial(server.remove, keep_fences=True), methods=["POST"]),
             Route(f"{_CONTROL}/delete", partial(server.remove, keep_fences=False), methods=["POST"]),
         ]
-    handlers: dict[Any, Any] = {GymError: _refuse, ClientDisconnect: _nobody_listens}
+    handlers: dict[Any, Any] = {GymError: _refuse, 404: _no_such_route, ClientDisconnect: _nobody_listens}
     return Starlette(routes=routes, lifespan=server.lifetime.lifespan, exception_handlers=handlers)
 
 
@@ -192,6 +192,14 @@ async def _cancel_on_disconnect(receive: Receive, scope: anyio.CancelScope) -> N
 
 async def _refuse(request: Request, error: Exception) -> Response:
     return error_response(request, error)
+
+
+async def _no_such_route(request: Request, error: Exception) -> Response:
+    routes = ", ".join(DIALECTS)
+    detail = (
+        f"No such route. Calls go to /ng-rollout/KEY and then one of {routes}. Control routes need a control token."
+    )
+    return error_response(request, Refusal(404, "not_found", detail))
 
 
 async def _nobody_listens(request: Request, error: Exception) -> Response:

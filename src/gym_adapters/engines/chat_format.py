@@ -107,6 +107,8 @@ class TokenizerFormat:
                 )
                 if not (message.get("tool_calls") and params.get("tool_choice") == "none"):
                     return chat.output_from_message({"reasoning_content": message.get("thinking"), **message})
+        if stopped and not isinstance(reply, str):  # An engine may have left the stop token out.
+            stopped = not self._tokenizer.decode(list(reply[-1:]), skip_special_tokens=True)
         return await plain_reply(self, reply, stopped)
 
 

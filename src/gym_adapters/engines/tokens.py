@@ -180,6 +180,8 @@ class TokenEngine(Engine):
             async for chunk in chunks:
                 if draft.finish:
                     continue  # Reading to the end keeps the connection open for the next call.
+                if not isinstance(chunk, Chunk):
+                    raise TypeError(f"sample() must yield Chunk objects, not {chunk!r:.60}")
                 texts.append(chunk.text)
                 if not draft.untrainable:
                     count = len(draft.generated) - sampling.position + len(chunk.ids)

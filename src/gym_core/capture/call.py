@@ -5,7 +5,7 @@ import struct
 import sys
 from array import array
 from collections.abc import Iterable, Iterator
-from typing import Any, Literal, NamedTuple, Self, TypeAlias
+from typing import Any, Literal, NamedTuple, Self, SupportsIndex, TypeAlias
 
 from attrs import field, fields, frozen
 
@@ -48,8 +48,19 @@ def checked_logprobs(logprobs: Iterable[float]) -> Logprobs:
     return checked
 
 
+def checked_version(version: object) -> Version:
+    if version is None or isinstance(version, str):
+        return version
+    if not isinstance(version, SupportsIndex):  # NumPy's integers are.
+        raise InputError(f"A weight version is a whole number, a string or None, not {version!r:.60}.")
+    return version.__index__()
+
+
 def _spans(spans: Iterable[Iterable[Any]]) -> tuple[Span, ...]:
-    return tuple(Span(*span) for span in spans)
+    try:
+        return tuple(Span(start, end, checked_version(version)) for start, end, version in spans)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"versions must be a list of (start, end, version): {error}") from None
 
 
 @frozen
@@ -132,8 +143,8 @@ class Call:
 
 def covers(spans: Iterable[Span], length: int) -> bool:
     reached = 0
-    for start, end, version in spans:
-        if start != reached or type(end) is not int or end <= start or not isinstance(version, Version):
+    for start, end, _ in spans:
+        if start != reached or type(end) is not int or end <= start:
             return False
         reached = end
     return reached == length

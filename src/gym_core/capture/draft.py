@@ -17,6 +17,7 @@ from gym_core.capture.call import (
     Version,
     checked_ids,
     checked_logprobs,
+    checked_version,
     covers,
 )
 from gym_core.capture.tree import CallTree
@@ -103,8 +104,7 @@ class Draft:
         ids, logprobs = checked_ids(ids), checked_logprobs(logprobs)
         if len(ids) != len(logprobs):
             raise InputError(f"{len(ids)} token ids came with {len(logprobs)} logprobs.")
-        if not isinstance(version, Version):
-            raise InputError(f"A weight version is a whole number, a string or None, not {version!r:.60}.")
+        version = checked_version(version)
         start = len(self.generated)
         self.generated += ids
         self._logprobs += logprobs

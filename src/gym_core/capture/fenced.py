@@ -5,7 +5,7 @@ from typing import ClassVar, Generic, TypeVar
 
 from gym_core.fences import FenceStore, Removal
 from gym_core.identity import EpisodeId
-from gym_core.rollout.records import Change, Delete, Put
+from gym_core.rollout.records import Change, Delete, records_left_by
 
 _Data = TypeVar("_Data")
 
@@ -15,9 +15,9 @@ class Fenced(Generic[_Data]):
 
     _OWNER: ClassVar[str]
 
-    def __init__(self, records: Iterable[Put] = (), *, fences: FenceStore | None = None) -> None:
-        """Open the store on the records that its changes have left. They may come in any order."""
-        records = list(records)
+    def __init__(self, changes: Iterable[Change] = (), *, fences: FenceStore | None = None) -> None:
+        """Open the store on all its changes in order, or on just the puts that they have left, in any order."""
+        records = records_left_by(changes)
         self.fences = FenceStore(records) if fences is None else fences
         self.fences.guard(self._remove)
         self._data: dict[str, dict[int, _Data]] = {}

@@ -1,11 +1,13 @@
 """The capture ledger, for a trainer that calls its engine itself."""
 
+import math
 from collections.abc import Iterable
 
 from gym_core.capture.call import Call
 from gym_core.capture.fenced import Fenced
 from gym_core.capture.rows import TrainingRow
 from gym_core.capture.tree import CallTree
+from gym_core.errors import InputError
 from gym_core.rollout.records import Change, Put
 
 
@@ -33,6 +35,10 @@ class CaptureLedger(Fenced[CallTree]):
     def rows(self, key: str, reward: float | None = None, *, used: Iterable[str] | None = None) -> list[TrainingRow]:
         """Training rows for all the calls, or for those `used`: leave out replies that the agent never got."""
         episode, tree = self._open(key)
+        if not tree.calls:
+            raise InputError(f"No call was recorded under {key}. Check the key and its -aN.")
+        if reward is not None and not math.isfinite(reward):
+            raise InputError(f"The reward is {reward}. Give a finite number, or None.")
         return tree.rows(episode.rollout_id, reward, None if used is None else dict.fromkeys(used))
 
     def _load(self, slots: dict[str, bytes]) -> CallTree:

@@ -53,3 +53,9 @@ class Batch:
 
     def __bool__(self) -> bool:
         return bool(self.cleared or self._slots)
+
+
+def records_left_by(changes: Iterable[Change]) -> list[Put]:
+    batch = Batch()
+    batch.add(changes)
+    return [Put(*put) for put in batch.puts]
