@@ -41,7 +41,14 @@ class StorageError(GymError):
     code = "storage_failed"
 
 
-class StaleAttemptError(GymError):
+class CheckpointError(GymError):
+    """A refusal in the checkpoint protocol. `status` is its HTTP status."""
+
+    code = "checkpoint_error"
+    status: ClassVar[int] = 409
+
+
+class StaleAttemptError(CheckpointError):
     """The attempt has ended or was replaced, so it can change nothing."""
 
     code = "checkpoint_stale_attempt"

@@ -7,7 +7,9 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from gym_adapters.http import MAX_BODY_BYTES
-from gym_core import EngineError, GymError, InputError, RetiredError, SetupError, StaleAttemptError, strict_json
+from gym_core import EngineError, GymError, InputError, RetiredError, SetupError, strict_json
+from gym_core.checkpoint.errors import UnauthorizedError
+from gym_core.errors import CheckpointError
 from gym_core.strict_json import JsonObject
 
 
@@ -36,8 +38,8 @@ def error_response(request: Request, error: Exception) -> Response:
             status = error.status
         case RetiredError() if request.method == "GET":
             status = 410
-        case StaleAttemptError():
-            status = 409
+        case CheckpointError():
+            status = error.status
         case InputError() | EngineError(retryable=False):
             status = 400
         case EngineError() | SetupError():
@@ -64,4 +66,4 @@ async def read_json(request: Request) -> Any:
 
 def check_token(request: Request, token: str) -> None:
     if not hmac.compare_digest(request.headers.get("authorization", "").encode("latin-1"), f"Bearer {token}".encode()):
-        raise Refusal(401, "checkpoint_unauthorized", "Send the control token as 'Authorization: Bearer TOKEN'.")
+        raise UnauthorizedError("Send the control token as 'Authorization: Bearer TOKEN'.")

@@ -1,1 +1,1 @@
-"""What a component declares about checkpoints."""
+"""The partial-rollout checkpoint protocol: declarations, messages, phases and marks."""

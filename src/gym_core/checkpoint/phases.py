@@ -1,0 +1,131 @@
+"""A participant's phases, as a table, and the lease that ends a checkpoint whose controller has died.
+
+An operation takes two calls. `begin` refuses it, answers a repeat, or lets it go ahead. The participant then does
+the work, and `finish` moves the phase. Work that fails therefore leaves the phase as it was. The caller runs one
+operation at a time, except that other operations may come while a prepare waits for readiness.
+"""
+
+from collections import deque
+from enum import StrEnum
+from typing import NamedTuple
+
+from gym_core.checkpoint.errors import ConflictError, DeadlineExceededError, InvalidPhaseError, StaleCheckpointError
+from gym_core.checkpoint.messages import Commit, ControlRequest, Forget, Prepare, Renew, Restore, Resume, Retire
+from gym_core.errors import InputError
+from gym_core.strict_json import JsonObject
+
+_RESUMED_IDS_REMEMBERED = 64
+_FURTHEST_DEADLINE_SECONDS = 30 * 86400
+
+
+class Phase(StrEnum):
+    IDLE = "idle"
+    PREPARING = "preparing"
+    PREPARED = "prepared"
+    COMMITTED = "committed"
+    RESTORED = "restored"
+
+
+TRANSITIONS: dict[tuple[Phase, type[ControlRequest]], Phase] = {
+    (Phase.IDLE, Prepare): Phase.PREPARED,  # By way of PREPARING, where it stays until the participant is ready.
+    (Phase.PREPARING, Prepare): Phase.PREPARED,
+    (Phase.PREPARED, Commit): Phase.COMMITTED,
+    (Phase.IDLE, Restore): Phase.RESTORED,
+    **{(phase, Renew): phase for phase in Phase if phase is not Phase.IDLE},
+    **{(phase, Resume): Phase.IDLE for phase in Phase},
+    **{(phase, operation): phase for phase in (Phase.IDLE, Phase.RESTORED) for operation in (Retire, Forget)},
+}
+
+
+class Now(NamedTuple):
+    """Deadlines are in wall time. Leases run on the monotonic clock, so that setting the other cannot move them."""
+
+    wall: float
+    monotonic: float
+
+
+class Phases:
+    def __init__(self, *, lease_grace: float = 600.0, max_lease: float = 3600.0) -> None:
+        self.phase = Phase.IDLE
+        self.checkpoint_id: str | None = None
+        self._lease_grace = lease_grace
+        self._max_lease = max_lease
+        self._lease_ends: float | None = None
+        self._resumed: deque[str] = deque(maxlen=_RESUMED_IDS_REMEMBERED)
+        self._replies: dict[type[ControlRequest], tuple[object, JsonObject]] = {}
+
+    @property
+    def admits(self) -> bool:
+        return self.phase is Phase.IDLE
+
+    def lease_expires_at(self, now: Now) -> float | None:
+        return None if self._lease_ends is None else now.wall + self._lease_ends - now.monotonic
+
+    def expire(self, now: Now) -> bool:
+        """Resume if the lease has run out, and say so."""
+        if self.checkpoint_id is None or self._lease_ends is None or now.monotonic < self._lease_ends:
+            return False
+        self._resume(self.checkpoint_id)
+        return True
+
+    def begin(self, request: ControlRequest, now: Now) -> JsonObject | None:
+        """The stored reply for a repeat, or None if the operation is to be done. A refusal changes nothing."""
+        operation, name = type(request), type(request).__name__.lower()
+        if request.deadline_ts > now.wall + _FURTHEST_DEADLINE_SECONDS:
+            raise InputError(f"deadline_ts is {request.deadline_ts:.0f}. Give Unix seconds, not milliseconds.")
+        if request.checkpoint_id == self.checkpoint_id and operation in self._replies:
+            terms, reply = self._replies[operation]
+            if terms != request.terms:
+                raise ConflictError(f"This {name} already ran with another directory or scope. Repeat it unchanged.")
+            return reply
+        ends_attempts = operation in (Retire, Forget)  # They belong to no checkpoint, so any id will do.
+        if request.checkpoint_id in self._resumed and not ends_attempts:
+            if operation is Resume:
+                return {"phase": Phase.IDLE, "idempotent": True}
+            raise StaleCheckpointError(f"Checkpoint {request.checkpoint_id} was resumed. Use a new id.")
+        is_allowed = (self.phase, operation) in TRANSITIONS
+        if self.checkpoint_id not in (None, request.checkpoint_id) and (is_allowed or not ends_attempts):
+            raise ConflictError(f"Checkpoint {self.checkpoint_id} is open. Resume it, or wait for its lease to end.")
+        if not is_allowed:
+            possible = ", ".join(each.__name__.lower() for phase, each in TRANSITIONS if phase is self.phase)
+            raise InvalidPhaseError(f"Cannot {name} while {self.phase}. What is possible now: {possible}.")
+        # Retire checks its own deadline, after it has set its marks.
+        if operation in (Commit, Restore, Forget):
+            check_deadline(request, now)
+        if operation is Prepare:
+            self.phase, self.checkpoint_id = Phase.PREPARING, request.checkpoint_id
+        if operation is not Resume:
+            self._extend_lease(request, now)
+        return None
+
+    def finish(self, request: ControlRequest, reply: JsonObject, now: Now) -> bool:
+        """The work is done. False means that a resume or the lease's end overtook it, so it does not count."""
+        operation = type(request)
+        if operation is Resume:
+            self._resume(request.checkpoint_id)
+        elif operation in (Prepare, Commit, Restore):
+            expected = None if operation is Restore else request.checkpoint_id
+            if self.checkpoint_id != expected or request.checkpoint_id in self._resumed:
+                return False
+            if operation not in self._replies:  # Two prepares may have waited side by side.
+                self.phase, self.checkpoint_id = TRANSITIONS[self.phase, operation], request.checkpoint_id
+                self._replies[operation] = request.terms, reply
+                if operation is Restore:
+                    self._extend_lease(request, now)
+        return True
+
+    def _extend_lease(self, request: ControlRequest, now: Now) -> None:
+        if self.checkpoint_id is not None:
+            ends = now.monotonic + min(max(request.deadline_ts - now.wall, 0) + self._lease_grace, self._max_lease)
+            self._lease_ends = ends if self._lease_ends is None else max(ends, self._lease_ends)
+
+    def _resume(self, checkpoint_id: str) -> None:
+        if checkpoint_id not in self._resumed:
+            self._resumed.append(checkpoint_id)
+        if checkpoint_id == self.checkpoint_id:
+            self.phase, self.checkpoint_id, self._lease_ends, self._replies = Phase.IDLE, None, None, {}
+
+
+def check_deadline(request: ControlRequest, now: Now) -> None:
+    if (late := now.wall - request.deadline_ts) >= 0:
+        raise DeadlineExceededError(f"The deadline passed {late:.1f} s ago. Try again with a later one.")
