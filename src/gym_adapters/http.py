@@ -15,9 +15,9 @@ from typing import Any
 import anyio
 import httpx
 
+from gym_adapters.limits import max_bytes, too_large
 from gym_core import InputError, strict_json
 
-MAX_BODY_BYTES = 64 * 2**20
 OUTAGE_SECONDS = 30.0
 """How long a server that refuses connections is given to come back."""
 
@@ -52,6 +52,7 @@ class Server:
         if not (self._api_key.isascii() and self._api_key.isprintable()):
             raise InputError("The API key holds a character that a header cannot carry. Copy it again.")
         self._proxy = _proxy_for(self.url) if use_proxy else None
+        self.limit = max_bytes()
         self._idle: list[httpx.AsyncHTTPTransport] = []
         self._down_since: float | None = None
 
@@ -105,8 +106,8 @@ class Server:
         content = bytearray()
         async for chunk in response.aiter_bytes():
             content += chunk
-            if len(content) > MAX_BODY_BYTES:
-                raise Unreachable(f"{self.address} sent a reply of more than {MAX_BODY_BYTES >> 20} MiB")
+            if len(content) > self.limit:
+                raise Unreachable(f"{self.address} sent a reply {too_large(self.limit)}")
         response.headers.pop("content-encoding", None)
         return httpx.Response(
             response.status_code, headers=response.headers, content=bytes(content), extensions=response.extensions
@@ -191,8 +192,8 @@ async def events_of(server: Server, response: httpx.Response) -> AsyncIterator[A
     pending = bytearray()
     async for chunk in response.aiter_bytes():
         pending += chunk
-        if len(pending) > MAX_BODY_BYTES:
-            raise Unreachable(f"{server.address} sent an event of more than {MAX_BODY_BYTES >> 20} MiB")
+        if len(pending) > server.limit:
+            raise Unreachable(f"{server.address} sent an event {too_large(server.limit)}")
         if b"\n" not in chunk:
             continue
         *lines, pending = pending.split(b"\n")

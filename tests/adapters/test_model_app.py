@@ -241,3 +241,9 @@ async def test_control_routes_check_the_token_before_the_body(authorization):
         headers = {"authorization": authorization}
         assert (await client.post(f"{CONTROL}/retire", content="{oops", headers=headers)).status_code == 401
         assert (await client.get(f"{CONTROL}/r/rows", headers=headers)).status_code == 401
+
+
+async def test_body_over_the_limit_is_refused(monkeypatch):
+    monkeypatch.setenv("GYM_MAX_MIB", "1")
+    async with serving(ToyEngine("one")) as client:
+        await client.chat("r", {"role": "user", "content": "x" * 2**20}, status=413)

@@ -53,3 +53,12 @@ def test_unreadable_file_is_named_by_line(tmp_path, content, said):
 def test_rows_of_an_array_know_their_lines(tmp_path):
     (tmp_path / "rows").write_text("\n" + json.dumps([{"a": 1}, {"a": 2}], indent=1))
     assert [line for line, _ in read_rows(tmp_path / "rows")] == [3, 6]
+
+
+def test_line_limit_can_be_set(tmp_path, monkeypatch):
+    (tmp_path / "rows").write_text("{}\n" + json.dumps({"text": "x" * 2**20}))
+    assert check_rows(tmp_path / "rows", lambda row: None) == 2
+    for setting, said in (("1", "line 2: over the limit of 1 MiB"), ("lots", "whole number of MiB")):
+        monkeypatch.setenv("GYM_MAX_MIB", setting)
+        with pytest.raises(InputError, match=said):
+            check_rows(tmp_path / "rows", lambda row: None)

@@ -1,9 +1,11 @@
 """Real processes, killed at seeded points."""
 
+import itertools
 import json
 import os
 import random
 import signal
+import threading
 import time
 from collections import defaultdict
 
@@ -14,7 +16,8 @@ from support.chat_server import completion
 from support.command import WORLD, wait_for, write_jsonl
 from support.harness import row
 
-TASKS, CONCURRENCY, KILLS = 14, 4, 10
+TASKS, CONCURRENCY, KILLS = 24, 4, 10
+REPLIES_PER_KILL = 13  # So few that no run can end before its kill, however late that comes.
 
 
 @pytest.fixture
@@ -35,19 +38,33 @@ def walk(gym, chat_server):
     ]
 
 
-def kill_again_and_again(gym, command, seed):
+def rationed(reply, killed):
+    answered = itertools.count()
+
+    def answer(body):
+        whole = reply(body)
+        if next(answered) >= REPLIES_PER_KILL:
+            killed.wait()
+        return whole
+
+    return answer
+
+
+def kill_again_and_again(gym, chat_server, command, seed):
     """Kills while the journal opens, while saved steps are replayed, and in the thick of the run."""
-    rng = random.Random(seed)
+    rng, reply = random.Random(seed), chat_server.reply
     status = gym.folder / "out_journal.sqlite.status"
     for number in range(KILLS):
         events = len(gym.logged()) + (rng.randint(1, 3) if number % 3 == 2 else rng.randint(8, 24))
         status.unlink(missing_ok=True)
+        chat_server.reply = rationed(reply, killed := threading.Event())
         process = gym.start(*command)
         wait_for(status.exists if number % 4 == 0 else lambda events=events: len(gym.logged()) >= events)
         time.sleep(rng.uniform(0, 0.003))  # Moves the point of the kill; nothing is waited for.
         process.kill()
         assert process.wait() == -signal.SIGKILL
-        world.log("kill", path=gym.events)
+        killed.set()
+    chat_server.reply = reply
     return gym.json(*command)
 
 
@@ -71,13 +88,13 @@ def assert_only_steps_in_flight_repeat(events, kind):
         ("Walk", "RestartOnlyAgent", True),
     ],
 )
-def test_killed_run_equals_an_unbroken_one(gym, walk, environment, agent, tools_repeat):
+def test_killed_run_equals_an_unbroken_one(gym, chat_server, walk, environment, agent, tools_repeat):
     options = ["--agent", f"{WORLD}:{agent}"] if agent else []
     gym(*walk(environment, *options, output="unbroken.jsonl"))
     needed = len(gym.logged("model"))
     gym.events.unlink()
 
-    kill_again_and_again(gym, walk(environment, *options), seed=f"{environment}{agent}")
+    kill_again_and_again(gym, chat_server, walk(environment, *options), seed=f"{environment}{agent}")
 
     assert gym.rows() == gym.rows("unbroken.jsonl")
     assert [result["_ng_task_index"] for result in gym.rows()] == list(range(TASKS))
@@ -91,10 +108,10 @@ def test_killed_run_equals_an_unbroken_one(gym, walk, environment, agent, tools_
         assert_only_steps_in_flight_repeat(gym.logged(), "tool")
 
 
-def test_agent_with_parallel_calls_resumes_mid_episode(gym, walk):
-    kill_again_and_again(gym, walk("Walk", "--agent", f"{WORLD}:Parallel", "--limit", 6), seed=1)
+def test_agent_with_parallel_calls_resumes_mid_episode(gym, chat_server, walk):
+    kill_again_and_again(gym, chat_server, walk("Walk", "--agent", f"{WORLD}:Parallel", "--limit", 8), seed=1)
 
-    assert len(gym.rows()) == 6
+    assert len(gym.rows()) == 8
     for result in gym.rows():
         positions = json.loads(result["response"]["output"][0]["content"][0]["text"])
         assert len(positions) == 3 * world.TURNS

@@ -6,7 +6,7 @@ from typing import Any
 from starlette.requests import Request
 from starlette.responses import Response
 
-from gym_adapters.http import MAX_BODY_BYTES
+from gym_adapters.limits import max_bytes, too_large
 from gym_core import EngineError, GymError, InputError, RetiredError, SetupError, strict_json
 from gym_core.checkpoint.errors import UnauthorizedError
 from gym_core.errors import CheckpointError
@@ -53,11 +53,11 @@ def error_response(request: Request, error: Exception) -> Response:
 
 
 async def read_json(request: Request) -> Any:
-    body = bytearray()
+    body, limit = bytearray(), max_bytes()
     async for chunk in request.stream():
         body += chunk
-        if len(body) > MAX_BODY_BYTES:
-            raise Refusal(413, "body_too_large", f"The body is over {MAX_BODY_BYTES >> 20} MiB. Send less.")
+        if len(body) > limit:
+            raise Refusal(413, "body_too_large", f"The body is {too_large(limit)}.")
     try:
         return strict_json.loads(bytes(body))
     except ValueError as error:

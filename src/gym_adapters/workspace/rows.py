@@ -7,9 +7,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from gym_adapters.limits import max_bytes, too_large
 from gym_core import InputError, strict_json
-
-MAX_LINE_LENGTH = 64 * 2**20
 
 _BETWEEN_VALUES = re.compile(r"[\s,]*")
 _UNDECODED = re.compile("[\udc80-\udcff]")
@@ -56,10 +55,10 @@ def check_rows(path: Path, check: Callable[[Any], object]) -> int:
 
 
 def _rows(path: Path, file: io.TextIOWrapper) -> Iterator[tuple[int, Any]]:
-    is_first = True
-    for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_LENGTH + 1), ""), 1):
-        if len(line) > MAX_LINE_LENGTH:
-            raise InputError(f"{path}, line {number}: longer than {MAX_LINE_LENGTH >> 20} MiB. Put each row on a line.")
+    is_first, limit = True, max_bytes()
+    for number, line in enumerate(iter(lambda: file.readline(limit + 1), ""), 1):
+        if len(line) > limit:
+            raise InputError(f"{path}, line {number}: {too_large(limit)}. Put each row on a line.")
         text = line.lstrip("\ufeff").strip()  # Joined files have a byte order mark in the middle.
         if is_first and (text.startswith("[") or text == "{"):
             yield from _document_rows(path, "\n" * (number - 1) + text + "\n" + file.read())
