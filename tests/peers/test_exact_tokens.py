@@ -8,8 +8,9 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+from gym_adapters.engines import LlamaCppEngine
 from gym_adapters.engines.transformers import DEFAULT_MODEL
-from gym_core import Call
+from gym_core import Call, CaptureLedger, Conversation, ModelRequest, Response
 from support.command import wait_for, write_jsonl
 from support.harness import row
 from support.tokens import FakeSGLang, FakeVLLM
@@ -82,15 +83,26 @@ def test_llama_server_reply_with_emoji(gym, llama_server, tokenizer, largest_dri
     assert largest_drift([only]) < 0.05
 
 
-def test_llama_server_reply_that_is_not_utf8(gym, llama_server, tokenizer, largest_drift):
-    """Hot sampling draws stray bytes, which the server cannot return in a slice of several tokens."""
-    write_jsonl(gym.folder / "rows.jsonl", [row("Continue: 𓀀𓀁ꙮ𝕏ᚠ", guesses=2)])
-    options = ["--input", "rows.jsonl", "--temperature", 50, "--max-output-tokens", 150, "--num-repeats", 2]
+@pytest.mark.anyio
+async def test_llama_server_reply_that_is_not_utf8(llama_server, tokenizer, largest_drift):
+    """The server answers 500 to a slice that holds a stray byte. A bias makes it sample nothing else."""
 
-    rows = game_rows(gym, tokenizer, *options, "--model-url", f"{llama_server.url}/v1")
+    class Biased(LlamaCppEngine):
+        _extras = (*LlamaCppEngine._extras, "logit_bias")
 
-    assert "\ufffd" in tokenizer.decode([token for each in rows for token in trained_ids(each)])
-    assert largest_drift(rows) < 0.05
+    stray = tokenizer.encode("😀")[-1]
+    request = ModelRequest(Conversation("Hi"), {"max_output_tokens": 5, "extra": {"logit_bias": [[stray, 100]]}})
+    engine = Biased(f"{llama_server.url}/v1")
+    await engine.open()
+    reply = await engine.generate(request)
+    await engine.aclose()
+
+    ledger = CaptureLedger()
+    ledger.record("r", request.draft.seal("c", request.conversation, request.params, reply.output))
+    only = ledger.rows("r")[0].to_json()
+    assert trained_ids(only) == [stray] * 5
+    assert Response.of(reply, "c").output_text == "\ufffd" * 5
+    assert largest_drift([only]) < 0.05
 
 
 def saved_prefix(journal, copy):
