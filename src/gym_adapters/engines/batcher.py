@@ -107,11 +107,7 @@ class Batcher:
         with torch.inference_mode():
             while not self._closed:
                 for jobs in _prefill_groups(self._admit()):
-                    width = max(len(job.prompt) for job in jobs)
-                    padded = [[-1] * (width - len(job.prompt)) + list(job.prompt) for job in jobs]
-                    ids = torch.tensor(padded, device=self._model.device)
-                    self._cohorts.append(_Cohort(jobs, (ids >= 0).long()))
-                    self._advance(self._cohorts[-1], lambda _, ids=ids: ids.clamp(min=0))  # type: ignore[misc]
+                    self._prefill(jobs)
                 self._cohorts = [cohort for cohort in self._cohorts if cohort.jobs]
                 if self._cohorts and not self._closed:
                     self._advance(self._cohorts[0], self._next_inputs)
@@ -129,6 +125,12 @@ class Batcher:
                 if not job.abandoned:
                     admitted.append(job)
         return admitted
+
+    def _prefill(self, jobs: list[Job]) -> None:
+        width = max(len(job.prompt) for job in jobs)
+        ids = torch.tensor([[-1] * (width - len(job.prompt)) + job.prompt for job in jobs], device=self._model.device)
+        self._cohorts.append(_Cohort(jobs, (ids >= 0).long()))
+        self._advance(self._cohorts[-1], lambda _: ids.clamp(min=0))
 
     def _next_inputs(self, cohort: _Cohort) -> Any:
         for other in self._cohorts[1:] if cohort.can_merge else ():

@@ -94,9 +94,8 @@ class TokenizerFormat:
         self, prompt: Sequence[int], reply: Sequence[int] | str, stopped: bool, params: Params
     ) -> list[Item]:
         if self._response_template and reply:
-            with suppress(
-                ValueError, KeyError, TypeError
-            ):  # A malformed tool call is the model's mistake: it stays text.
+            # A malformed tool call is the model's mistake: it stays text.
+            with suppress(ValueError, KeyError, TypeError):
                 message = await in_thread(
                     lambda: self._tokenizer.parse_response(
                         reply if isinstance(reply, str) else list(reply),

@@ -1,11 +1,9 @@
 """Model calls for agents that run elsewhere: what the model server does, apart from HTTP."""
 
 import secrets
-import uuid
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 import anyio
 from attrs import define, field
@@ -30,9 +28,7 @@ from gym_core import (
 )
 from gym_core.fences import FENCE, Removal, episodes_of
 from gym_core.identity import digest
-from gym_core.rollout import binding
 from gym_core.rollout.attempt import Attempt
-from gym_core.rollout.binding import Binding
 from gym_core.rollout.harness import HarnessRollout
 from gym_core.rollout.journal import owner_of
 from gym_core.rollout.records import Change
@@ -66,17 +62,13 @@ class ModelService:
             self._store = await stack.enter_async_context(Store.open(self.path))
             stack.push_async_callback(self.engine.aclose)
             identity = await self.engine.open() or {}
-            await self._bind(
-                {"use": "model server", "run id": self.run_id, "seed": self.seed, **identity, **self.sampling}
-            )
+            settings = {"use": "model server", "run id": self.run_id, "seed": self.seed, **identity, **self.sampling}
+            self._store_id = (await self._store.bind(settings)).run_id
             self.model = str(identity.get("model", "model"))
             self._fences = FenceStore([Put(owner, FENCE, body) async for owner, body in self._store.scan(FENCE)])
             self._fences.guard(self._remove)
-            self._generations, self._loading, self._rollouts = (
-                Generations(self.engine, self.step_timeout),
-                anyio.Lock(),
-                {},
-            )
+            self._generations = Generations(self.engine, self.step_timeout)
+            self._loading, self._rollouts = anyio.Lock(), {}
             stack.callback(self._generations.cut)
             (await stack.enter_async_context(background_tasks())).start_soon(self._generations.cut_regularly)
             yield
@@ -108,7 +100,7 @@ class ModelService:
 
     async def rows(self, key: str, reward: float | None) -> list[TrainingRow] | None:
         rollout = await self._rollout(self._fences.check(key))
-        self._forget_if_empty([rollout])
+        self._evict_unserved([rollout])
         return rollout.rows(self._fences.check(key), reward)
 
     async def remove(self, keys: list[str], *, keep_fences: bool) -> Removal:
@@ -117,7 +109,7 @@ class ModelService:
             self._rollouts.update((rollout.journal.rollout_id, rollout) for rollout in rollouts)
             removal = (self._fences.retire if keep_fences else self._fences.delete)(keys)
             commit = self._store.write(removal.changes)
-            self._forget_if_empty(rollouts)
+            self._evict_unserved(rollouts)
         await commit.wait()
         return removal
 
@@ -178,14 +170,8 @@ class ModelService:
             self._rollouts[rollout_id] = HarnessRollout(rollout_id, records, reuse_replies=self.reuse_replies)
         return self._rollouts[rollout_id]
 
-    def _forget_if_empty(self, rollouts: Iterable[HarnessRollout]) -> None:
+    def _evict_unserved(self, rollouts: Iterable[HarnessRollout]) -> None:
         """Memory holds only rollouts that this process has served. The rest can be read again."""
         for rollout in rollouts:
             if rollout.attempt is None:
                 self._rollouts.pop(rollout.journal.rollout_id, None)
-
-    async def _bind(self, settings: Mapping[str, Any]) -> None:
-        stored = (await self._store.read(binding.OWNER)).get(binding.SLOT)
-        bound = Binding.bind(stored, settings, run_id=uuid.uuid4().hex, allow_changes=False)
-        self._store_id = bound.run_id
-        await self._store.write([bound.record()]).wait()

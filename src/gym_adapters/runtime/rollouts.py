@@ -2,7 +2,6 @@
 
 import inspect
 import os
-import uuid
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
@@ -23,8 +22,7 @@ from gym_adapters.runtime.settings import Settings
 from gym_adapters.storage.store import Store
 from gym_adapters.tasks import Signal, background_tasks
 from gym_core import DeclarationError, Group, GymError, InputError, Outcome, SetupError, strict_json
-from gym_core.rollout import binding, groups, journal
-from gym_core.rollout.binding import Binding
+from gym_core.rollout import groups, journal
 from gym_core.rollout.groups import Groups
 from gym_core.rollout.journal import Journal, RetryFailed
 from gym_core.rollout.task import Task, checked_settings
@@ -257,10 +255,8 @@ class Rollouts:
     async def _bind_journal(self, bound: JsonObject) -> None:
         if self._overwrite:
             await self._store.clear()
-        stored = (await self._store.read(binding.OWNER)).get(binding.SLOT)
-        self._binding = Binding.bind(stored, bound, run_id=uuid.uuid4().hex, allow_changes=self._allow_changes)
+        self._binding = await self._store.bind(bound, allow_changes=self._allow_changes)
         self._settings.run_id = self._binding.run_id
-        await self._store.write([self._binding.record()]).wait()
 
     async def _load_groups(self) -> None:
         self._groups, retried = Groups.load(

@@ -3,6 +3,7 @@
 import os
 import socket
 import time
+import uuid
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
@@ -15,6 +16,8 @@ from gym_adapters.storage.files import replacing, reporting
 from gym_adapters.tasks import background_tasks
 from gym_adapters.threads import in_thread
 from gym_core import StorageError, strict_json
+from gym_core.rollout import binding
+from gym_core.rollout.binding import Binding
 from gym_core.rollout.records import FORMAT_VERSION, Batch, Change
 
 _T = TypeVar("_T")
@@ -90,6 +93,13 @@ class Store:
             cursor = page[-1][0]
             for _, owner, body in page:
                 yield owner, body
+
+    async def bind(self, settings: Mapping[str, Any], *, allow_changes: bool = False) -> Binding:
+        """Tie a new journal to `settings`, or check them against those of an old one."""
+        stored = (await self.read(binding.OWNER)).get(binding.SLOT)
+        bound = Binding.bind(stored, settings, run_id=uuid.uuid4().hex, allow_changes=allow_changes)
+        await self.write([bound.record()]).wait()
+        return bound
 
     async def clear(self) -> None:
         await self._ask(self._database.clear)

@@ -93,10 +93,6 @@ class Draft:
     def prompt_ids(self) -> list[int]:
         return (self._tree.tokens(self._parent_id) + self._prompt).tolist()
 
-    @property
-    def prompt_length(self) -> int:
-        return self._tree.length(self._parent_id) + len(self._prompt)
-
     def extend(
         self, ids: Iterable[int], logprobs: Iterable[float], version: Version = None, finish: Finish | None = None
     ) -> None:

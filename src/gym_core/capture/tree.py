@@ -17,7 +17,6 @@ class CallTree:
         """Parents come before their children."""
         self._children: defaultdict[str | None, list[Call]] = defaultdict(list)
         self._by_ending: defaultdict[str | None, list[Call]] = defaultdict(list)
-        self._lengths: dict[str | None, int] = {None: 0}
         for call in calls:
             self.add(call)
 
@@ -37,16 +36,12 @@ class CallTree:
             raise InputError(f"Call {call.id!r} has neither a parent nor a prompt. Give the ids that the model saw.")
         self.calls[call.id] = call
         if not call.untrainable:
-            self._lengths[call.id] = self._lengths[call.parent] + len(call.prompt) + len(call.generated)
             self._children[call.parent].append(call)
         self._by_ending[call.ending].append(call)
         return True
 
     def ending_with(self, ending: str) -> list[Call]:
         return self._by_ending.get(ending, [])
-
-    def length(self, call_id: str | None) -> int:
-        return self._lengths[call_id]
 
     def lineage(self, call_id: str | None) -> Iterator[Call]:
         """The call, its parent, and so on to the root."""
