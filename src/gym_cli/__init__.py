@@ -9,6 +9,7 @@ from typing import NoReturn
 def main() -> NoReturn:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _leave_early)
+    signal.signal(signal.SIGUSR1, lambda *_: None)  # It asks for a checkpoint, so it must never kill.
     from gym_cli.app import run  # After the handlers, because imports are most of the start-up.
 
     run(sys.argv[1:])

@@ -5,7 +5,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from gym_cli import evaluate, output, serve
+from gym_cli import checkpoint, evaluate, output, serve
 
 app = typer.Typer(
     help="Multi-turn LLM rollouts that survive crashes and preemption.",
@@ -15,6 +15,7 @@ app = typer.Typer(
 )
 app.add_typer(evaluate.app, name="eval")
 app.add_typer(serve.app, name="serve")
+app.add_typer(checkpoint.app, name="checkpoint")
 
 _REMEDIES = {
     "run_changed": " Put that back to continue, start again with --overwrite, or go on with --allow-changes.",

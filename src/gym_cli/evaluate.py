@@ -1,7 +1,5 @@
 """`gym eval`: run and prepare."""
 
-import os
-import re
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -24,7 +22,11 @@ def run(
         str | None, Option(metavar="NAME|FILE.py:Class", help="A bundled environment, or yours.")
     ] = None,
     benchmark: Annotated[str | None, Option(metavar="NAME", help="A bundled benchmark.")] = None,
-    resources_url: Annotated[str | None, Option(metavar="URL", help="A NeMo Gym resources server.")] = None,
+    resources_url: Annotated[str | None, Option(metavar="URL", help="A resources server, ours or NeMo Gym's.")] = None,
+    agent_url: Annotated[str | None, Option(metavar="URL", help="An agent server, which runs the rollouts.")] = None,
+    environment_url: Annotated[
+        str | None, Option(metavar="URL", help="An environment server, which runs the rollouts.")
+    ] = None,
     rows: Annotated[
         Path | None, Option("--input", "-i", metavar="ROWS.jsonl", help="Tasks, if not the bundled ones.")
     ] = None,
@@ -37,18 +39,16 @@ def run(
     engine: options.EngineName = "auto",
     tokenizer: options.Tokenizer = None,
     capture_tokens: Annotated[bool, Option("--capture-tokens", help="Write training rows beside the results.")] = False,
-    judge: Annotated[
-        list[str] | None, Option(metavar="NAME=[MODEL@]URL", help="A judge model. Its key is $GYM_JUDGE_API_KEY.")
-    ] = None,
+    judge: options.Judges = None,
     temperature: options.Temperature = None,
     top_p: options.TopP = None,
     max_output_tokens: options.MaxOutputTokens = None,
     num_repeats: Annotated[int, Option(min=1, metavar="N", help="Rollouts per row.")] = 1,
     limit: Annotated[int | None, Option(min=1, metavar="N", help="Run only the first N rows.")] = None,
     concurrency: Annotated[int, Option(min=1, metavar="N", help="Rollouts in flight.")] = 64,
-    max_steps: Annotated[int | None, Option(min=1, metavar="N", help="Model calls per rollout.")] = None,
+    max_steps: options.MaxSteps = None,
     step_timeout: options.StepTimeout = 600,
-    max_attempts: Annotated[int, Option(min=1, metavar="N", help="Tries per rollout in one run.")] = 3,
+    max_attempts: options.MaxAttempts = 3,
     retry_failed: Annotated[
         Literal["resume", "resample"] | None,
         Option(help="Also retry terminal failures: from their last step, or with new samples."),
@@ -57,26 +57,57 @@ def run(
     overwrite: Annotated[bool, Option("--overwrite", help="Discard the earlier run and start again.")] = False,
     allow_changes: Annotated[bool, Option("--allow-changes", help="Continue under changed settings.")] = False,
     resume: Annotated[bool, Option("--resume", help="Continue the earlier run. This is the default.")] = False,
+    checkpoint_dir: Annotated[
+        Path | None, Option(metavar="DIR", help="Checkpoints of the run and its servers. SIGUSR1 and SIGTERM save one.")
+    ] = None,
+    checkpoint_every: Annotated[
+        float | None, Option(min=0.001, metavar="SECONDS", help="Also save this often.")
+    ] = None,
+    checkpoint_timeout: Annotated[
+        float, Option(min=0.001, max=86400, metavar="SECONDS", help="For one save or restore.")
+    ] = 60,
+    participant: Annotated[
+        list[str] | None, Option(metavar="URL", help="A further server to checkpoint. The token is $GYM_CONTROL_TOKEN.")
+    ] = None,
     verbose: options.Verbose = False,
     json: options.Json = False,
 ) -> int:
     """Run rollouts and score them. Run the same command again to continue after a kill."""
-    if sum(choice is not None for choice in (environment, benchmark, resources_url)) != 1:
-        raise typer.BadParameter("give exactly one of --environment, --benchmark and --resources-url")
+    run_url = agent_url if environment_url is None else environment_url
+    if run_url is not None:
+        own = {
+            "--environment": environment,
+            "--benchmark": benchmark,
+            "--agent": agent,
+            "--model": model,
+            "--tokenizer": tokenizer,
+            "--judge": judge,
+            "--max-steps": max_steps,
+        }
+        if given := [flag for flag, value in own.items() if value] + ["--engine"] * (engine != "auto"):
+            raise typer.BadParameter(f"the servers run the rollouts, so give {given[0]} to them and not here")
+    elif sum(choice is not None for choice in (environment, benchmark, resources_url)) != 1:
+        raise typer.BadParameter(
+            "give exactly one of --environment, --benchmark and --resources-url, or --agent-url or --environment-url"
+        )
+    if checkpoint_dir is None and (checkpoint_every or participant):
+        raise typer.BadParameter("--checkpoint-every and --participant need --checkpoint-dir")
     if overwrite and resume:
         raise typer.BadParameter("give --overwrite or --resume, not both")
     if not results.name:
         raise typer.BadParameter("--output must name a file")
     is_own_code = environment is not None and (":" in environment or environment.endswith(".py"))
-    if rows is None and (is_own_code or resources_url is not None):
+    is_served = resources_url is not None or run_url is not None
+    if rows is None and (is_own_code or is_served):
         raise typer.BadParameter("this environment has no rows of its own; give --input ROWS.jsonl")
-    judges = [_parsed_judge(text) for text in judge or []]
+    judges = options.parsed_judges(judge)
     output.reserve_stdout()
     output.set_verbose(verbose)
 
-    from gym_adapters import ResourcesServer
-    from gym_adapters.engines import OpenAIEngine
-    from gym_adapters.engines.choose import choose_engine
+    from gym_adapters import EpisodeServer, ResourcesServer
+    from gym_adapters.control.series import Series
+    from gym_adapters.engines.choose import choose_engine, judges_from
+    from gym_adapters.engines.policy import server_root
     from gym_adapters.runtime.collection import Collection
     from gym_adapters.storage.outputs import Outputs
     from gym_adapters.workspace.bundled import Workload
@@ -86,7 +117,7 @@ def run(
     from gym_core.model_call import without_nulls
 
     code, name = environment, None
-    if resources_url is None and not is_own_code:
+    if not (is_served or is_own_code):
         workload = (
             Workload("environment", environment) if environment is not None else Workload("benchmark", benchmark or "")
         )
@@ -94,10 +125,22 @@ def run(
         if rows is None and not (rows := workload.rows).exists():
             raise InputError(f"{rows} is not there yet. Run: gym eval prepare --benchmark {name}")
     assert rows is not None
-    resources = load(code) if code else ResourcesServer(resources_url or "")
+    participants = participant or []
+    if run_url is None:
+        resources = load(code) if code else ResourcesServer(resources_url or "")
+        policy = choose_engine(
+            engine, model, model_url or [], api_key=model_api_key, tokenizer=tokenizer, needs_ids=capture_tokens
+        )
+        may_take_part = resources_url
+    else:
+        resources, policy, may_take_part = EpisodeServer(run_url), None, environment_url
+        participants += map(server_root, model_url or [])
+        participants += [url for url in (agent_url, resources_url) if url and checkpoint_dir]
+        if capture_tokens and not model_url:
+            raise typer.BadParameter("--capture-tokens needs --model-url, the policy server that holds the tokens")
     settings = {
         "agent": agent and load(agent),
-        "judges": {n: OpenAIEngine(url, m, api_key=os.environ.get("GYM_JUDGE_API_KEY")) for n, m, url in judges},
+        "judges": judges_from(judges),
         "sampling": options.sampling_of(temperature, top_p, max_output_tokens),
         "capture_tokens": capture_tokens,
         "seed": seed,
@@ -112,9 +155,7 @@ def run(
     sources = {"environment": code, "agent": agent, "model": model if engine == "scripted" else None}
     collection = Collection(
         environment=resources,
-        engine=choose_engine(
-            engine, model, model_url or [], api_key=model_api_key, tokenizer=tokenizer, needs_ids=capture_tokens
-        ),
+        engine=policy,
         input=rows,
         outputs=Outputs(
             results, name or (code.rpartition(":")[2] if code else resources.name), capture_tokens=capture_tokens
@@ -124,6 +165,9 @@ def run(
         overwrite=overwrite,
         bind={f"{part} source": source_digest(spec) for part, spec in sources.items() if spec and ":" in spec},
         options=without_nulls(settings),
+        series=Series(checkpoint_dir.absolute(), checkpoint_every, checkpoint_timeout) if checkpoint_dir else None,
+        participants=participants,
+        may_take_part=may_take_part,
     )
     return run_and_report(collection)
 
@@ -141,10 +185,3 @@ def prepare(
     path = Workload("benchmark", benchmark).prepare(source)
     count = sum(1 for _ in read_rows(path))
     output.result(f"Wrote {count} rows to {path}.", {"path": str(path), "rows": count})
-
-
-def _parsed_judge(text: str) -> tuple[str, str | None, str]:
-    parts = re.fullmatch(r"([^=]+)=(?:(.+?)@)??(https?://.+)", text)
-    if parts is None:
-        raise typer.BadParameter("--judge must look like NAME=URL or NAME=MODEL@URL")
-    return parts[1], parts[2], parts[3]

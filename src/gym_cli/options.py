@@ -1,8 +1,9 @@
 """Options that several commands share."""
 
+import re
 from typing import Annotated, Any, Literal
 
-from typer import Option
+from typer import BadParameter, Option
 
 Json = Annotated[bool, Option("--json", help="Print one JSON document on stdout, errors included.")]
 Verbose = Annotated[bool, Option("--verbose", "-v", help="Show the tracebacks of failing code.")]
@@ -24,9 +25,23 @@ Temperature = Annotated[float | None, Option(min=0, metavar="T", help="Replaces 
 TopP = Annotated[float | None, Option(min=0, max=1, metavar="P", help="Replaces the requests' own.")]
 MaxOutputTokens = Annotated[int | None, Option(min=1, metavar="N", help="Per model call; replaces the requests' own.")]
 StepTimeout = Annotated[float, Option(min=0.001, metavar="SECONDS", help="For each call, or between two tokens.")]
+MaxSteps = Annotated[int | None, Option(min=1, metavar="N", help="Model calls per rollout.")]
+MaxAttempts = Annotated[int, Option(min=1, metavar="N", help="Tries per rollout in one run.")]
+Judges = Annotated[
+    list[str] | None, Option(metavar="NAME=[MODEL@]URL", help="A judge model. Its key is $GYM_JUDGE_API_KEY.")
+]
 Seed = Annotated[int, Option(metavar="N", help="Seeds all that is random.")]
 
 
 def sampling_of(temperature: float | None, top_p: float | None, max_output_tokens: int | None) -> dict[str, Any]:
     given = {"temperature": temperature, "top_p": top_p, "max_output_tokens": max_output_tokens}
     return {name: value for name, value in given.items() if value is not None}
+
+
+def parsed_judges(texts: list[str] | None) -> dict[str, tuple[str | None, str]]:
+    judges = {}
+    for text in texts or []:
+        if (parts := re.fullmatch(r"([^=]+)=(?:(.+?)@)??(https?://.+)", text)) is None:
+            raise BadParameter("--judge must look like NAME=URL or NAME=MODEL@URL")
+        judges[parts[1]] = parts[2], parts[3]
+    return judges

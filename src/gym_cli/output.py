@@ -5,6 +5,7 @@ import logging
 import os
 import re
 import sys
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, NoReturn
 
@@ -39,6 +40,11 @@ def note(text: str) -> None:
 def result(text: str, document: dict[str, Any]) -> None:
     with suppress(BrokenPipeError):
         print(json.dumps(document) if wants_json() else as_text(text), file=_stdout, flush=True)
+
+
+def table(rows: Iterable[tuple[str, object]]) -> str:
+    """Labelled lines, without the empty ones."""
+    return "\n".join(f"{label:<13}{text}" for label, text in rows if text)
 
 
 def fail(code: str, detail: str, status: int = 1) -> int:

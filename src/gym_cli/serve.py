@@ -2,28 +2,175 @@
 
 import logging
 import signal
+from functools import partial
 from pathlib import Path
 from types import FrameType
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
-from typer import Option
+from typer import Argument, Option
 
 from gym_cli import options, output
 from gym_cli.process import allow_many_connections
 
-app = typer.Typer(help="Run a component as a server.", rich_markup_mode=None)
+if TYPE_CHECKING:
+    from starlette.applications import Starlette
+
+app = typer.Typer(
+    help="Run a component as a server. With $GYM_CONTROL_TOKEN set it takes checkpoints.", rich_markup_mode=None
+)
+
+Port = Annotated[int, Option(min=0, max=65535, metavar="P", help="0 takes any free port.")]
+Host = Annotated[str, Option(metavar="ADDRESS", help="Only control routes need a key, so open it with care.")]
+Instance = Annotated[str, Option(metavar="NAME", help="Its name in checkpoints.")]
+Root = Annotated[Path | None, Option(metavar="DIR", help="Checkpoints may be only under this directory.")]
+Store = Annotated[Path | None, Option(metavar="FILE", help="Keeps journals and marks across restarts.")]
+RunId = Annotated[str, Option(metavar="NAME", help="The run that the store belongs to.")]
+Workers = Annotated[int, Option(min=1, max=256, metavar="N", help="Processes that run its code.")]
+LeaseGrace = Annotated[
+    float, Option(min=0.001, metavar="SECONDS", help="Past a checkpoint's deadline, after which it resumes by itself.")
+]
+
+
+@app.command()
+def resources(
+    environment: Annotated[str, Argument(metavar="NAME|FILE.py:Class", help="A bundled environment, or yours.")],
+    port: Port,
+    host: Host = "127.0.0.1",
+    instance: Instance = "resources",
+    checkpoint_root: Root = None,
+    store: Store = None,
+    workers: Workers = 1,
+    judge: options.Judges = None,
+    step_timeout: options.StepTimeout = 600,
+    lease_grace: LeaseGrace = 600,
+    seed: options.Seed = 0,
+    verbose: options.Verbose = False,
+) -> int:
+    """Serve an environment's tools, state and reward."""
+    from gym_adapters.asgi.resources import resources_server
+    from gym_adapters.workspace.served import instances_from, resources_from
+
+    built = resources_server(
+        partial(instances_from, environment, options.parsed_judges(judge)),
+        workers,
+        resources_from(environment),
+        instance=instance,
+        control_token=None,
+        checkpoint_root=checkpoint_root,
+        store=store,
+        seed=seed,
+        step_timeout=step_timeout,
+        lease_grace=lease_grace,
+    )
+    return _serve(built, host, port, store, verbose, "The resources server is at {}")
+
+
+@app.command()
+def agent(
+    port: Port,
+    host: Host = "127.0.0.1",
+    agent: Annotated[
+        str | None, Option(metavar="FILE.py:Class", help="Your agent, in place of the stock loop.")
+    ] = None,
+    resources_url: Annotated[str | None, Option(metavar="URL", help="The resources server for its own /run.")] = None,
+    environment: Annotated[
+        str | None, Option(metavar="NAME|FILE.py:Class", help="Resources in this server, in place of a URL.")
+    ] = None,
+    model: options.Model = None,
+    model_url: options.ModelUrls = None,
+    model_api_key: options.ApiKey = None,
+    engine: options.EngineName = "auto",
+    tokenizer: options.Tokenizer = None,
+    judge: options.Judges = None,
+    instance: Instance = "agent",
+    checkpoint_root: Root = None,
+    store: Store = None,
+    run_id: RunId = "",
+    workers: Workers = 1,
+    max_steps: options.MaxSteps = None,
+    step_timeout: options.StepTimeout = 600,
+    max_attempts: options.MaxAttempts = 3,
+    lease_grace: LeaseGrace = 600,
+    seed: options.Seed = 0,
+    verbose: options.Verbose = False,
+) -> int:
+    """Serve the loop between a model and resources."""
+    if resources_url is not None and environment is not None:
+        raise typer.BadParameter("give --resources-url or --environment, not both")
+
+    from gym_adapters.asgi.agent import agent_server
+    from gym_adapters.workspace.served import agent_from, runners_from
+
+    chosen = {"name": engine, "model": model, "urls": model_url or [], "api_key": model_api_key, "tokenizer": tokenizer}
+    chosen_engine = chosen | {"needs_ids": False, "must_be_gated": checkpoint_root is not None}
+    limits = {"seed": seed, "max_steps": max_steps, "step_timeout": step_timeout, "max_attempts": max_attempts}
+    built = agent_server(
+        partial(runners_from, chosen_engine, environment, resources_url, agent, options.parsed_judges(judge), limits),
+        workers,
+        agent_from(agent),
+        resources_url,
+        instance=instance,
+        control_token=None,
+        checkpoint_root=checkpoint_root,
+        store=store,
+        run_id=run_id,
+        lease_grace=lease_grace,
+    )
+    return _serve(built, host, port, store, verbose, "The agent server is at {}")
+
+
+@app.command()
+def environment(
+    port: Port,
+    agent_url: Annotated[str, Option(metavar="URL", help="The agent server.")],
+    resources_url: Annotated[
+        str | None, Option(metavar="URL", help="The resources server. Without it, /run is relayed to the agent.")
+    ] = None,
+    host: Host = "127.0.0.1",
+    instance: Instance = "environment",
+    checkpoint_mode: Annotated[Literal["exported", "restart_only"], Option(help="Whether episodes are saved.")] = (
+        "exported"
+    ),
+    checkpoint_root: Root = None,
+    store: Store = None,
+    run_id: RunId = "",
+    workers: Workers = 1,
+    step_timeout: Annotated[
+        float, Option(min=0.001, metavar="SECONDS", help="For each call. The agent's whole part is one.")
+    ] = 21600,
+    max_attempts: options.MaxAttempts = 3,
+    lease_grace: LeaseGrace = 600,
+    seed: options.Seed = 0,
+    verbose: options.Verbose = False,
+) -> int:
+    """Serve whole episodes: seed, let an agent play, verify."""
+    from gym_adapters.asgi import environment_app
+
+    built = environment_app(
+        agent_url,
+        resources_url,
+        checkpoint_mode=checkpoint_mode,
+        instance=instance,
+        checkpoint_root=checkpoint_root,
+        store=store,
+        run_id=run_id,
+        seed=seed,
+        step_timeout=step_timeout,
+        max_attempts=max_attempts,
+        lease_grace=lease_grace,
+        _workers=workers,
+    )
+    return _serve(built, host, port, store, verbose, "The environment server is at {}")
 
 
 @app.command()
 def model(
-    port: Annotated[int, Option(min=0, max=65535, metavar="P", help="0 takes any free port.")],
-    host: Annotated[
-        str, Option(metavar="ADDRESS", help="Model calls need no key, so open it with care.")
-    ] = "127.0.0.1",
+    port: Port,
+    host: Host = "127.0.0.1",
     store: Annotated[Path | None, Option(metavar="FILE", help="Keeps replies and tokens across restarts.")] = None,
     reuse_replies: Annotated[bool, Option("--reuse-replies", help="Answer a new attempt from saved replies.")] = False,
-    run_id: Annotated[str, Option(metavar="NAME", help="The run that the store belongs to.")] = "",
+    run_id: RunId = "",
     model: options.Model = None,
     model_url: options.ModelUrls = None,
     model_api_key: options.ApiKey = None,
@@ -32,43 +179,66 @@ def model(
     temperature: options.Temperature = None,
     top_p: options.TopP = None,
     max_output_tokens: options.MaxOutputTokens = None,
+    instance: Instance = "model",
+    checkpoint_root: Root = None,
+    policy: Annotated[
+        bool | None, Option(help="checkpoint.policy: take part in checkpoints. On with --checkpoint-root.")
+    ] = None,
+    generation_cuts: Annotated[
+        bool | None, Option(help="checkpoint.generation_cuts: save running generations. On with the policy.")
+    ] = None,
+    workers: Annotated[int, Option(min=1, metavar="N", help="Only 1: repeat --model-url to spread the load.")] = 1,
     step_timeout: options.StepTimeout = 600,
+    lease_grace: LeaseGrace = 600,
     seed: options.Seed = 0,
     verbose: options.Verbose = False,
 ) -> int:
-    """Serve a model to agents, capturing calls under /ng-rollout/KEY/. The control token is $GYM_CONTROL_TOKEN."""
-    import anyio
+    """Serve a model to agents, capturing calls under /ng-rollout/KEY/."""
+    if workers > 1:
+        raise typer.BadParameter("a model server is one process, in front of engines; repeat --model-url to add some")
 
     from gym_adapters.asgi import model_app
-    from gym_adapters.asgi.serve import AppServer
     from gym_adapters.engines.choose import choose_engine
+
+    policy = checkpoint_root is not None if policy is None else policy
+    built = model_app(
+        choose_engine(engine, model, model_url or [], api_key=model_api_key, tokenizer=tokenizer, needs_ids=False),
+        store=store,
+        reuse_replies=reuse_replies,
+        run_id=run_id,
+        sampling=options.sampling_of(temperature, top_p, max_output_tokens),
+        seed=seed,
+        step_timeout=step_timeout,
+        instance=instance,
+        checkpoint={"policy": policy, "generation_cuts": policy if generation_cuts is None else generation_cuts},
+        checkpoint_root=checkpoint_root,
+        lease_grace=lease_grace,
+    )
+    return _serve(built, host, port, store, verbose, "An agent's base URL is {}/ng-rollout/KEY/v1")
+
+
+def _serve(built: "Starlette", host: str, port: int, store: Path | None, verbose: bool, ready: str) -> int:
+    import anyio
+
+    from gym_adapters.asgi.serve import AppServer
     from gym_core import RunChangedError, SetupError
 
     output.set_verbose(verbose)
-    logging.getLogger("uvicorn").setLevel(logging.DEBUG if verbose else logging.CRITICAL)
-    server = AppServer(
-        model_app(
-            choose_engine(engine, model, model_url or [], api_key=model_api_key, tokenizer=tokenizer, needs_ids=False),
-            store=store,
-            reuse_replies=reuse_replies,
-            run_id=run_id,
-            sampling=options.sampling_of(temperature, top_p, max_output_tokens),
-            seed=seed,
-            step_timeout=step_timeout,
-        )
-    )
-    status = 0
+    logging.getLogger("uvicorn").setLevel(logging.DEBUG if verbose else logging.ERROR)
+    server, status = AppServer(built), 0
 
     def on_signal(number: int, frame: FrameType | None) -> None:
         nonlocal status
         if status:
             output.leave(status)
-        status, server.should_exit = 128 + number, True
+        status = 128 + number
+        logging.getLogger("uvicorn").setLevel(logging.CRITICAL)  # It reports each request that it cancels.
+        server.interrupt()
 
     def on_ready(bound_port: int) -> None:
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, on_signal)
-        output.note(f"Ready. An agent's base URL is http://{host}:{bound_port}/ng-rollout/KEY/v1")
+        output.note("Ready. " + ready.format(f"http://{host}:{bound_port}"))
 
     allow_many_connections()
     try:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from gym_cli import output
 from gym_core.rollout.report import Summary
 
 
@@ -35,7 +36,7 @@ def summary_text(
         ("Changed", ", ".join(dict.fromkeys(change["setting"] for change in changes))),
         ("Results", paths["results"] + (f"; failures in {paths['failures']}" if summary.failed else "")),
     ]
-    return "\n".join(f"{label:<13}{text}" for label, text in rows if text)
+    return output.table(rows)
 
 
 def _next_step(summary: Summary) -> str:

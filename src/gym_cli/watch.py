@@ -5,13 +5,14 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from types import FrameType
 
 import anyio
 from attrs import asdict
 
-from gym_adapters import Rollouts
+from gym_adapters import EpisodeServer, Rollouts
 from gym_adapters.runtime.collection import Collection
 from gym_adapters.tasks import background_tasks
 from gym_cli import output
@@ -28,9 +29,13 @@ def run_and_report(collection: Collection) -> int:
     """Returns the exit status."""
     allow_many_connections()
     foreground = _Foreground(collection)
-    anyio.run(foreground.run)
+    try:
+        anyio.run(foreground.run)
+    finally:
+        if collection.series and foreground.rollouts:
+            collection.series.close()
     if foreground.signal:
-        return _report_stop(foreground.signal)
+        return _report_stop(foreground.signal, collection)
     assert foreground.rollouts
     summary, progress = collection.outputs.tally.summary(), foreground.rollouts.progress
     recovery = {
@@ -52,33 +57,70 @@ class _Foreground:
         self._collection = collection
 
     async def run(self) -> None:
-        loop = asyncio.get_running_loop()
-        async with background_tasks() as tasks:
-
-            def on_signal(number: int, frame: FrameType | None) -> None:
-                # A plain handler, because it must work while user code blocks the event loop.
-                if self.signal is None:
-                    stopped_by = self.signal = signal.Signals(number)
-                    if self.rollouts:
-                        self.rollouts.interrupt()
-                    threading.Timer(_STOP_SECONDS, lambda: output.leave(_report_stop(stopped_by))).start()
-                    with suppress(RuntimeError):  # The run may just have ended.
-                        loop.call_soon_threadsafe(tasks.cancel_scope.cancel)
-
-            def on_start(rollouts: Rollouts) -> None:
-                self.rollouts = rollouts
-                if rollouts.submitted():
-                    ended, total = self._collection.ended_earlier, self._collection.total
-                    output.note(f"Continuing from the journal: {ended} of {total} rollouts have ended.")
-                tasks.start_soon(self._show_bar if sys.stderr.isatty() else self._show_lines, rollouts)
-
+        self._loop = asyncio.get_running_loop()
+        async with background_tasks() as self._tasks:
+            # Plain handlers, because they must work while user code blocks the event loop.
             for number in (signal.SIGINT, signal.SIGTERM):
-                signal.signal(number, on_signal)
+                signal.signal(number, self._on_stop)
+            signal.signal(signal.SIGUSR1, self._on_save)
             try:
-                await self._collection.run(on_start)
+                await self._collection.run(self._on_start)
             except GymError:
                 if self.signal is None:
                     raise
+
+    def _on_start(self, rollouts: Rollouts) -> None:
+        self.rollouts, series = rollouts, self._collection.series
+        if series and series.restored:
+            name, result = series.restored
+            output.note(f"Restored {name}: {len(result.continued)} rollouts were in flight.")
+        if rollouts.submitted():
+            ended, total = self._collection.ended_earlier, self._collection.total
+            output.note(f"Continuing from the journal: {ended} of {total} rollouts have ended.")
+        self._tasks.start_soon(self._show_bar if sys.stderr.isatty() else self._show_lines, rollouts)
+
+    def _on_save(self, number: int, frame: FrameType | None) -> None:
+        self._soon(self._tasks.start_soon, self._save)
+
+    def _on_stop(self, number: int, frame: FrameType | None) -> None:
+        series, is_first = self._collection.series, self.signal is None
+        stopped_by = self.signal = self.signal or signal.Signals(number)
+        if is_first and number == signal.SIGTERM and series and self.rollouts:
+            self.rollouts._distrust_local_steps()
+            self._soon(self._tasks.start_soon, self._save_and_stop)
+            seconds = series.timeout + _STOP_SECONDS
+        elif is_first or number == signal.SIGINT:
+            self._stop()
+            seconds = _STOP_SECONDS
+        else:
+            return
+        watchdog = threading.Timer(seconds, lambda: output.leave(_report_stop(stopped_by, self._collection)))
+        watchdog.start()
+
+    def _stop(self) -> None:
+        if self.rollouts:
+            self.rollouts.interrupt()
+        self._soon(self._tasks.cancel_scope.cancel)
+
+    def _soon(self, callback: Callable[..., object], *args: object) -> None:
+        def unless_ended() -> None:
+            with suppress(RuntimeError):
+                callback(*args)
+
+        with suppress(RuntimeError):  # The run may just have ended.
+            self._loop.call_soon_threadsafe(unless_ended)
+
+    async def _save(self) -> None:
+        if self._collection.series is None:
+            output.note("SIGUSR1 saves a checkpoint only with --checkpoint-dir. Every finished step is in the journal.")
+        elif self.rollouts and (saved := await self._collection.series.save(self.rollouts)):
+            restarts = f", and {len(saved.restarts)} would restart" if saved.restarts else ""
+            output.note(f"Saved {saved.checkpoint_id}: {len(saved.continued)} rollouts in flight{restarts}.")
+
+    async def _save_and_stop(self) -> None:
+        await self._save()
+        self._stop()
+        threading.Timer(_STOP_SECONDS, lambda: output.leave(_report_stop(signal.SIGTERM, self._collection))).start()
 
     async def _show_lines(self, rollouts: Rollouts) -> None:
         started = time.monotonic()
@@ -105,8 +147,9 @@ class _Foreground:
                 await anyio.sleep(_BAR_SECONDS)
 
 
-def _report_stop(number: signal.Signals) -> int:
-    detail = f"Stopped by {number.name}. Every finished step is saved: run the same command to continue."
+def _report_stop(number: signal.Signals, collection: Collection) -> int:
+    saved = "Every finished rollout" if isinstance(collection.environment, EpisodeServer) else "Every finished step"
+    detail = f"Stopped by {number.name}. {saved} is saved: run the same command to continue."
     return output.fail("stopped", detail, 128 + number)
 
 

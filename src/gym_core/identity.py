@@ -43,6 +43,11 @@ class EpisodeId:
         """The form used in URL paths."""
         return f"{self.rollout_id}-a{self.attempt}" if self.attempt else self.rollout_id
 
+    @property
+    def next(self) -> Self:
+        """The attempt that continues this one after a restore."""
+        return type(self)(self.rollout_id, self.attempt + 1)
+
     @classmethod
     def from_capture_key(cls, key: str) -> Self:
         suffix = _ATTEMPT_SUFFIX.search(key) if isinstance(key, str) and len(key) < 2 * MAX_ID_LENGTH else None

@@ -7,6 +7,7 @@ from attrs import field, frozen
 
 from gym_core import chat, items
 from gym_core.capture.draft import Draft
+from gym_core.checkpoint.wire import Caller
 from gym_core.conversation import Conversation
 from gym_core.errors import EngineError
 from gym_core.items import Item
@@ -31,6 +32,8 @@ class ModelRequest:
     idempotency_key: str = ""
     draft: Draft = field(factory=Draft, eq=False, repr=False)
     """Where the built-in engines and `TokenEngine` keep the call's tokens. Other engines leave it alone."""
+    caller: Caller = field(factory=Caller, eq=False, repr=False)
+    """The attempt as the servers around it know it."""
 
     @property
     def messages(self) -> list[JsonObject]:

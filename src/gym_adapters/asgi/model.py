@@ -1,35 +1,44 @@
 """The model server: an agent that we did not write gets capture and recovery by changing its base URL."""
 
+import base64
 import json
 import math
-import os
 from collections.abc import Mapping
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import anyio
 from attrs import define
 from starlette.applications import Starlette
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from gym_adapters.asgi.lifetime import Lifetime
-from gym_adapters.asgi.wire import Refusal, check_token, error_body, error_response, json_response, read_json
-from gym_adapters.engines.base import Engine
-from gym_adapters.runtime.model_service import ModelService
+from gym_adapters.asgi.common import PathLike, hosting, optional_path, posts, server_app
+from gym_adapters.asgi.wire import (
+    PREFIXES,
+    Refusal,
+    caller_of,
+    check_token,
+    error_body,
+    json_response,
+    read_json,
+    while_connected,
+)
+from gym_adapters.engines.base import Engine, checked_engine
+from gym_adapters.runtime.peer import LEDGER_CONTROL
+from gym_adapters.serving.model import ModelService, ModelSettings
 from gym_adapters.tasks import background_tasks
 from gym_adapters.tracebacks import describe
-from gym_core import EngineError, GymError, InputError
+from gym_core import Call, EngineError, EpisodeId, GymError, InputError, ModelCheckpointConfig, SetupError
+from gym_core.capture.tree import CallTree
+from gym_core.checkpoint.messages import parsed
 from gym_core.dialects import DIALECTS
 from gym_core.dialects.base import Dialect, Event
 from gym_core.rollout.task import checked_settings
 from gym_core.strict_json import JsonObject
 
-_PREFIXES = ("", "/ng-rollout/{key}", "/ng-rollout/{key}/training-token-capture")
-_CONTROL = "/training-token-capture/control/rollouts"
 _MOST_KEYS = 4096
 _KEEPALIVE_SECONDS = 5.0
 
@@ -37,113 +46,134 @@ _KEEPALIVE_SECONDS = 5.0
 def model_app(
     engine: Engine,
     *,
-    store: str | os.PathLike[str] | None = None,
+    store: PathLike | None = None,
     reuse_replies: bool = False,
     run_id: str = "",
     sampling: Mapping[str, Any] | None = None,
     seed: int = 0,
     step_timeout: float = 600.0,
+    instance: str = "model",
     control_token: str | None = None,
+    checkpoint_root: PathLike | None = None,
+    checkpoint: ModelCheckpointConfig | Mapping[str, Any] | None = None,
+    lease_grace: float = 600.0,
 ) -> Starlette:
     """Serves `engine` under three APIs, and captures calls under `/ng-rollout/<key>/`. See docs/model-server.md."""
-    service = ModelService(
-        engine=engine,
-        path=None if store is None else Path(store),
+    token, hosted = hosting(control_token, checkpoint_root, lease_grace)
+    if checkpoint is None:
+        checkpoint = dict.fromkeys(("policy", "generation_cuts"), checkpoint_root is not None)
+    try:
+        config = parsed(ModelCheckpointConfig, dict(checkpoint) if isinstance(checkpoint, Mapping) else checkpoint)
+    except InputError as error:
+        raise InputError(f"The model's checkpoint settings are wrong. {error}") from None
+    if config.policy and not token:
+        raise SetupError("checkpoint.policy needs a control token. Set $GYM_CONTROL_TOKEN, or pass control_token=.")
+    settings = ModelSettings(
+        path=optional_path(store),
         reuse_replies=reuse_replies,
         run_id=run_id,
         sampling=checked_settings(sampling or {}),
         seed=seed,
         step_timeout=step_timeout,
+        checkpoint=config,
     )
-    server = _Server(service, Lifetime(service.opened), control_token or os.environ.get("GYM_CONTROL_TOKEN", ""))
-    routes = [Route(path, server.health) for path in ("/", "/health", "/healthz", "/livez", "/readyz")]
-    for prefix in _PREFIXES:
-        routes += [Route(prefix + path, _Generate(server, each), methods=["POST"]) for path, each in DIALECTS.items()]
-        routes.append(Route(f"{prefix}/v1/models", server.models))
-    if server.token:
+    service = ModelService(checked_engine(engine), settings, instance, **hosted)
+    server = _Server(service, token)
+    routes = posts({path: _Generate(service, dialect) for path, dialect in DIALECTS.items()})
+    routes += [Route(f"{prefix}/v1/models", server.models) for prefix in PREFIXES]
+    if token:
         routes += [
-            Route(_CONTROL + "/{key}/rows", server.rows),
-            Route(f"{_CONTROL}/retire", partial(server.remove, keep_fences=True), methods=["POST"]),
-            Route(f"{_CONTROL}/delete", partial(server.remove, keep_fences=False), methods=["POST"]),
+            Route(LEDGER_CONTROL + "/{key}/rows", server.rows),
+            Route(LEDGER_CONTROL + "/{key}/calls", server.calls),
+            Route(f"{LEDGER_CONTROL}/retire", partial(server.remove, keep_fences=True), methods=["POST"]),
+            Route(f"{LEDGER_CONTROL}/delete", partial(server.remove, keep_fences=False), methods=["POST"]),
         ]
-    handlers: dict[Any, Any] = {GymError: _refuse, 404: _no_such_route, ClientDisconnect: _nobody_listens}
-    return Starlette(routes=routes, lifespan=server.lifetime.lifespan, exception_handlers=handlers)
+    hint = (
+        f"Calls go to /ng-rollout/KEY and then one of {', '.join(DIALECTS)}. Control routes need a control token, "
+        "and those of checkpoints also need checkpoint.policy."
+    )
+    return server_app(
+        routes,
+        service.opened,
+        lambda: {"kind": "model", "model": service.model, "policy": config.policy},
+        service if config.policy else None,
+        token,
+        routes_hint=hint,
+        for_model_clients=True,
+    )
 
 
 @define
 class _Server:
     service: ModelService
-    lifetime: Lifetime
     token: str
 
-    async def health(self, request: Request) -> Response:
-        await self.lifetime.ensure_open()
-        return json_response({"status": "ok"})
-
     async def models(self, request: Request) -> Response:
-        await self.lifetime.ensure_open()
         card = {"id": self.service.model, "object": "model", "created": 0, "owned_by": "gym-core"}
         return json_response({"object": "list", "data": [card]})
 
     async def rows(self, request: Request) -> Response:
-        check_token(request, self.token)
-        key, given = request.path_params["key"], request.query_params.get("reward")
+        calls, used = await self._captured(request)
+        given = request.query_params.get("reward")
         try:
             reward = None if given is None else float(given)
         except ValueError:
             reward = math.nan
         if reward is not None and not math.isfinite(reward):
             raise InputError("reward must be a finite number, or be left out.")
-        await self.lifetime.ensure_open()
-        rows = await self.service.rows(key, reward)
-        if rows is None:
-            raise Refusal(404, "unknown_rollout", f"No call was made under {key}. Check the key and its -aN.")
+        rollout_id = EpisodeId.from_capture_key(request.path_params["key"]).rollout_id
+        rows = CallTree(calls).rows(rollout_id, reward, dict.fromkeys(used))
         return json_response({"rows": [row.to_json() for row in rows]})
+
+    async def calls(self, request: Request) -> Response:
+        calls, used = await self._captured(request)
+        return json_response({"calls": base64.b64encode(b"".join(map(Call.pack, calls))).decode(), "used": used})
 
     async def remove(self, request: Request, *, keep_fences: bool) -> Response:
         check_token(request, self.token)
         match await read_json(request):
             case {"rollout_ids": list(keys), **rest} if not rest and 0 < len(keys) <= _MOST_KEYS:
-                await self.lifetime.ensure_open()
                 removal = await self.service.remove(keys, keep_fences=keep_fences)
                 return json_response({"removed": removal.removed, "absent": removal.absent})
         raise InputError(f'The body must be {{"rollout_ids": [...]}}, with 1 to {_MOST_KEYS} keys.')
+
+    async def _captured(self, request: Request) -> tuple[list[Call], list[str]]:
+        check_token(request, self.token)
+        if (captured := await self.service.captured(key := request.path_params["key"])) is None:
+            raise Refusal(404, "unknown_rollout", f"No call was made under {key}. Check the key and its -aN.")
+        return captured
 
 
 @define
 class _Generate:
     """A reply is durable before its first byte leaves, so a stream is that reply, replayed after keepalives."""
 
-    server: _Server
+    service: ModelService
     dialect: Dialect
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
         body = await read_json(request)
         conversation, params = self.dialect.parse(body)
-        await self.server.lifetime.ensure_open()
         stream = _EventStream(send) if body.get("stream") else None
         try:
-            response = None
             async with background_tasks() as tasks:
-                tasks.start_soon(_cancel_on_disconnect, receive, tasks.cancel_scope)
                 if stream:
                     tasks.start_soon(stream.keep_alive)
-                response = await self._complete(request.path_params.get("key"), conversation, params)
+                response = await while_connected(receive, self._complete(request, conversation, params))
         except GymError as error:
             if not (stream and stream.has_begun):
                 raise
-            return await stream.end([("error", error_body(error))])
-        if response is None:
-            raise ClientDisconnect
+            return await stream.end([("error", error_body(error, for_model_clients=True))])
         reply = self.dialect.reply(response, params)
         if stream:
             return await stream.end(list(self.dialect.events(reply, body)))
         return await json_response(reply)(scope, receive, send)
 
-    async def _complete(self, key: str | None, conversation: Any, params: JsonObject) -> Any:
+    async def _complete(self, request: Request, conversation: Any, params: JsonObject) -> Any:
         try:
-            response = await self.server.service.complete(key, conversation, params)
+            key = request.headers.get("idempotency-key")
+            response = await self.service.complete(caller_of(request), conversation, params, key)
         except GymError:
             raise
         except Exception as error:
@@ -182,25 +212,3 @@ def _encoded(event: Event) -> bytes:
     # ASCII only: some clients split lines at Unicode's line separators too.
     text = data if isinstance(data, str) else json.dumps(data, separators=(",", ":"))
     return (f"event: {name}\n" if name else "").encode() + f"data: {text}\n\n".encode()
-
-
-async def _cancel_on_disconnect(receive: Receive, scope: anyio.CancelScope) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
-    scope.cancel()
-
-
-async def _refuse(request: Request, error: Exception) -> Response:
-    return error_response(request, error)
-
-
-async def _no_such_route(request: Request, error: Exception) -> Response:
-    routes = ", ".join(DIALECTS)
-    detail = (
-        f"No such route. Calls go to /ng-rollout/KEY and then one of {routes}. Control routes need a control token."
-    )
-    return error_response(request, Refusal(404, "not_found", detail))
-
-
-async def _nobody_listens(request: Request, error: Exception) -> Response:
-    return Response(status_code=499)

@@ -11,7 +11,7 @@ from gym_core import SetupError
 
 
 class AppServer(uvicorn.Server):
-    """Set `should_exit` to stop it. Signals are the caller's to handle."""
+    """Signals are the caller's to handle."""
 
     def __init__(self, app: Starlette) -> None:
         # Clients drop an idle connection first, so that they never write to one that we are closing.
@@ -26,6 +26,12 @@ class AppServer(uvicorn.Server):
             )
         )
         self._app = app
+
+    def interrupt(self) -> None:
+        """Stop. It is safe in a signal handler."""
+        self.should_exit = True
+        if (host := self._app.state.host) and host.gate.kind != "model":  # A signal cannot falsify tokens.
+            host.is_interrupted = True
 
     async def listen(self, host: str, port: int, on_ready: Callable[[int], None]) -> None:
         """The lifespan runs here and not in uvicorn, so that a wrong set-up is an error and not a logged traceback."""

@@ -1,69 +1,140 @@
 """Reading requests and writing refusals, the same way in every app."""
 
 import hmac
-from typing import Any
+from collections.abc import Awaitable
+from typing import Any, TypeVar
 
-from starlette.requests import Request
+import anyio
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
+from starlette.types import Receive
 
 from gym_adapters.limits import max_bytes, too_large
-from gym_core import EngineError, GymError, InputError, RetiredError, SetupError, strict_json
-from gym_core.checkpoint.errors import UnauthorizedError
-from gym_core.errors import CheckpointError
+from gym_adapters.tasks import background_tasks
+from gym_core import (
+    Caller,
+    CheckpointError,
+    EngineError,
+    EpisodeId,
+    Failure,
+    FailureKind,
+    GymError,
+    InputError,
+    RetiredError,
+    SetupError,
+    UnauthorizedError,
+    strict_json,
+)
+from gym_core.checkpoint.messages import WireEpisodeId
 from gym_core.strict_json import JsonObject
+
+_T = TypeVar("_T")
+
+PREFIXES = ("", "/ng-rollout/{key}", "/ng-rollout/{key}/training-token-capture")
 
 
 class Refusal(GymError):
     """A refusal that only HTTP has."""
 
-    def __init__(self, status: int, name: str, detail: str) -> None:
+    def __init__(self, status: int, name: str, detail: str, **more: Any) -> None:
         super().__init__(detail)
-        self.status, self.name = status, name
+        self.status, self.name, self.more = status, name, more
+
+    @classmethod
+    def of(cls, failure: Failure) -> "Refusal":
+        status = 409 if failure.kind is FailureKind.SESSION_LOST else 422 if failure.terminal else 502
+        return cls(status, failure.kind.value, failure.message, terminal=failure.terminal)
 
 
 def json_response(body: object, status: int = 200) -> Response:
     return Response(strict_json.dumps(body), status, media_type="application/json")
 
 
-def error_body(error: GymError) -> JsonObject:
-    """`message` and `type` are where the OpenAI and Anthropic clients look."""
-    code = error.name if isinstance(error, Refusal) else error.code
-    return {"type": "error", "error": {"code": code, "detail": str(error), "message": str(error), "type": code}}
+def error_body(error: GymError, *, for_model_clients: bool = False) -> JsonObject:
+    code, more = (error.name, error.more) if isinstance(error, Refusal) else (error.code, {})
+    said = {"code": code, "detail": str(error), **more}
+    if for_model_clients:  # Where the OpenAI and Anthropic clients look.
+        return {"type": "error", "error": said | {"message": str(error), "type": code}}
+    return {"error": said}
 
 
-def error_response(request: Request, error: Exception) -> Response:
-    assert isinstance(error, GymError)
+def error_response(error: GymError, method: str, *, for_model_clients: bool = False) -> Response:
     match error:
         case Refusal():
             status = error.status
-        case RetiredError() if request.method == "GET":
+        case RetiredError() if method == "GET":
             status = 410
         case CheckpointError():
             status = error.status
         case InputError() | EngineError(retryable=False):
-            status = 400
+            status = 400 if for_model_clients else 422
         case EngineError() | SetupError():
             status = 502
         case _:
             status = 503
-    response = json_response(error_body(error), status)
+    response = json_response(error_body(error, for_model_clients=for_model_clients), status)
     if status == 409:  # The official clients would otherwise try again.
         response.headers["x-should-retry"] = "false"
     return response
 
 
-async def read_json(request: Request) -> Any:
+async def read_body(request: Request) -> bytes:
     body, limit = bytearray(), max_bytes()
     async for chunk in request.stream():
         body += chunk
         if len(body) > limit:
             raise Refusal(413, "body_too_large", f"The body is {too_large(limit)}.")
+    return bytes(body)
+
+
+async def read_json(request: Request) -> Any:
     try:
-        return strict_json.loads(bytes(body))
+        return strict_json.loads(await read_body(request))
     except ValueError as error:
         raise InputError(f"The body is not valid JSON: {error}.") from None
 
 
+async def read_object(request: Request) -> JsonObject:
+    if not isinstance(body := await read_json(request), dict):
+        raise InputError("The body must be a JSON object.")
+    return body
+
+
+def caller_of(request: Request, named: EpisodeId | WireEpisodeId | None = None) -> Caller:
+    """By the path's prefix, or by the episode that the body has `named`."""
+    key = request.path_params.get("key")
+    if named and key not in (None, named.capture_key):
+        raise InputError(f"The path names {key:.200}, and the body {named.capture_key}. Make them the same.")
+    return Caller.of(named.capture_key if named else key, request.headers)
+
+
 def check_token(request: Request, token: str) -> None:
-    if not hmac.compare_digest(request.headers.get("authorization", "").encode("latin-1"), f"Bearer {token}".encode()):
+    if not has_header(request, "authorization", f"Bearer {token}"):
         raise UnauthorizedError("Send the control token as 'Authorization: Bearer TOKEN'.")
+
+
+def has_header(request: Request, name: str, secret: str) -> bool:
+    return bool(secret) and hmac.compare_digest(request.headers.get(name, "").encode("latin-1"), secret.encode())
+
+
+def set_cookie(response: Response, name: str, value: object) -> Response:
+    """It has no expiry and no signature, so that it outlives a restart and a long stay in a checkpoint."""
+    response.headers.append("set-cookie", f"{name}={value}; Path=/; HttpOnly; SameSite=lax")
+    return response
+
+
+async def while_connected(receive: Receive, work: Awaitable[_T]) -> _T:
+    """Cancel `work` if the caller hangs up. The body must have been read."""
+
+    async def watch(scope: anyio.CancelScope) -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        scope.cancel()
+
+    async with background_tasks() as tasks:
+        tasks.start_soon(watch, tasks.cancel_scope)
+        try:
+            return await work
+        finally:
+            tasks.cancel_scope.cancel()
+    raise ClientDisconnect

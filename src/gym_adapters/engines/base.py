@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Mapping
 from typing import Any, Protocol
 
-from gym_core import EngineError, ModelReply, ModelRequest
+from gym_core import DeclarationError, EngineError, ModelReply, ModelRequest
 
 
 class Engine(Protocol):
@@ -24,6 +24,20 @@ class Engine(Protocol):
     async def aclose(self) -> None:
         """Release what `open` took."""
         return
+
+
+class NoEngine(Engine):
+    """Stands where another server calls the model."""
+
+    async def generate(self, request: ModelRequest) -> ModelReply:
+        raise EngineError("This process has no model.", retryable=False)
+
+
+def checked_engine(engine: Any) -> Engine:
+    if isinstance(engine, type) or not all(hasattr(engine, name) for name in ("generate", "open", "aclose")):
+        raise DeclarationError(f"{engine!r:.100} is not an engine. Pass an instance of a subclass of Engine.")
+    checked: Engine = engine
+    return checked
 
 
 def messages_of(request: ModelRequest) -> list[dict[str, Any]]:

@@ -1,6 +1,7 @@
 """From the command line's words to an engine."""
 
 import logging
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from gym_adapters.engines.base import Engine
 from gym_adapters.engines.fleet import Fleet
 from gym_adapters.engines.llamacpp import LlamaCppEngine
 from gym_adapters.engines.openai import OpenAIEngine
+from gym_adapters.engines.policy import PolicyEngine, is_policy_server
 from gym_adapters.engines.scripted import ScriptedEngine
 from gym_adapters.engines.served import ServedEngine
 from gym_adapters.engines.sglang import SGLangEngine
@@ -24,9 +26,26 @@ _log = logging.getLogger(__name__)
 _SERVED: dict[str, type[ServedEngine]] = {"vllm": VLLMEngine, "sglang": SGLangEngine, "llamacpp": LlamaCppEngine}
 
 
+Judges = Mapping[str, tuple[str | None, str]]
+"""Each judge's model and URL."""
+
+
+def judges_from(judges: Judges) -> dict[str, Engine]:
+    key = os.environ.get("GYM_JUDGE_API_KEY")
+    return {name: OpenAIEngine(url, model, api_key=key) for name, (model, url) in judges.items()}
+
+
 def choose_engine(
-    name: str, model: str | None, urls: Sequence[str], *, api_key: str | None, tokenizer: str | None, needs_ids: bool
+    name: str,
+    model: str | None,
+    urls: Sequence[str],
+    *,
+    api_key: str | None,
+    tokenizer: str | None,
+    needs_ids: bool,
+    must_be_gated: bool | None = None,
 ) -> Engine:
+    """A served agent says whether a policy server `must_be_gated`, and then calls one under each rollout's key."""
     if name in ("transformers", "scripted") and urls:
         raise InputError(f"The {name} engine runs in this process. Leave out --model-url, or choose another --engine.")
     if name == "scripted":
@@ -36,7 +55,7 @@ def choose_engine(
             raise InputError(f"The {name} engine needs --model-url, such as http://127.0.0.1:8000/v1.")
         return TransformersEngine(model or DEFAULT_MODEL)
     if name == "auto":
-        return _Detected(urls, model, api_key, tokenizer, needs_ids)
+        return _Detected(urls, model, api_key, tokenizer, needs_ids, must_be_gated)
     if name == "openai":
         return OpenAIEngine(urls, model, api_key=api_key)
     return _SERVED[name](urls, model, api_key=api_key, tokenizer=tokenizer)
@@ -51,6 +70,7 @@ class _Detected(Engine):
     api_key: str | None = field(repr=False)
     tokenizer: str | None
     needs_ids: bool
+    must_be_gated: bool | None
     gives_token_ids: bool = False
     _engine: Engine = field(init=False)
 
@@ -58,6 +78,11 @@ class _Detected(Engine):
         self._engine = OpenAIEngine(self.urls, self.model, api_key=self.api_key)
 
     async def open(self) -> Mapping[str, Any]:
+        if self.must_be_gated is not None and await is_policy_server(self.urls[0]):
+            if len(self.urls) > 1:
+                raise SetupError("An agent has one policy server. Give the engines' URLs to that server instead.")
+            self._engine = PolicyEngine(self.urls[0], must_be_gated=self.must_be_gated)
+            return await self._engine.open()
         fleet = Fleet(self.urls[0], self.model, self.api_key)
         await fleet.open()
         if kind := _SERVED.get(str(fleet.card.get("owned_by"))):

@@ -54,3 +54,9 @@ class Agent:
 
 class StockAgent(Agent):
     checkpoint_mode = "exported"
+
+
+def checked_agent(agent: object) -> type[Agent]:
+    if not (isinstance(agent, type) and issubclass(agent, Agent)):
+        raise DeclarationError(f"{agent!r:.100} is not a subclass of Agent. Pass the class itself.")
+    return agent

@@ -5,21 +5,18 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 import anyio
-from attrs import evolve
 
+from gym_adapters.runtime.job import Job
+from gym_adapters.runtime.judging import Judging
 from gym_adapters.runtime.session import Session, SessionStep
 from gym_adapters.runtime.settings import Settings
 from gym_adapters.runtime.steps import Performed, Steps
 from gym_adapters.threads import call
-from gym_adapters.tracebacks import describe
-from gym_core import Conversation, EpisodeId, FailureKind, ModelRequest, Response, SetupError
-from gym_core.conversation import Addition
-from gym_core.errors import did_you_mean
-from gym_core.identity import derive_seed, digest
-from gym_core.rollout.outcome import StepFailed
+from gym_core import Conversation, FailureKind, ModelRequest, Response, StepType
+from gym_core.identity import digest
 from gym_core.rollout.seeds import Seeds
 from gym_core.rollout.step import Step, StepKind
-from gym_core.rollout.task import Task, checked_settings
+from gym_core.rollout.task import Task
 from gym_core.rollout.transcript import Transcript
 from gym_core.strict_json import JsonObject
 
@@ -32,7 +29,7 @@ class AttemptRun:
     def __init__(
         self,
         settings: Settings,
-        episode_id: EpisodeId,
+        job: Job,
         task: Task,
         session: Session,
         steps: Steps,
@@ -40,7 +37,7 @@ class AttemptRun:
         *,
         saves_state: bool,
     ) -> None:
-        self.id = episode_id
+        self.job = job
         self.task = task
         self.environment = settings.environment
         self.params = task.params | settings.sampling
@@ -51,35 +48,34 @@ class AttemptRun:
         self.over_limit: Conversation | None = None
         """The conversation of the model call that `max_steps` refused."""
         self._settings = settings
-        self._session = session
+        self.session = session
         self._steps = steps
         self._seeds = seeds
         self._saves_state = saves_state
         self._params_digest = digest(self.params)
         self._model_calls = 0
-        self._judge_failure: StepFailed | SetupError | None = None
 
     async def seed(self) -> str | None:
-        opening: str | None = await self._session_step(StepKind.SEED, "seed", self._session.seed)
+        opening: str | None = await self.session_step(StepKind.SEED, "seed", self.session.seed)
         return opening
 
     async def call_tool(self, name: str, arguments: JsonObject) -> str:
-        output: str = await self._session_step(
-            StepKind.TOOL, f"The tool {name}", self._session.call_tool, name, arguments
+        output: str = await self.session_step(
+            StepKind.TOOL, f"The tool {name}", self.session.call_tool, name, arguments
         )
         return output
 
     async def respond(self, message: str) -> tuple[str, bool]:
-        observation, done = await self._session_step(StepKind.RESPOND, "respond", self._session.respond, message)
+        observation, done = await self.session_step(StepKind.RESPOND, "respond", self.session.respond, message)
         if done:
             self.transcript.note_game_over()
         return observation, done
 
     async def verify(self, response: Response, finish: Callable[[JsonObject], None]) -> None:
         async def perform(step: Step) -> None:
-            finish(self.transcript.result(response, await self._in_session(step, self._session.verify, response)))
+            finish(self.transcript.result(response, await self._in_session(step, self.session.verify, response)))
 
-        await self._steps.last("verify", self.environment.verify_step_type, perform)
+        await self._steps.last("verify", self.session.verify_step_type, perform)
 
     async def call_model(self, conversation: Conversation, params: JsonObject) -> Response:
         if self._model_calls == self._settings.max_steps:
@@ -89,7 +85,7 @@ class AttemptRun:
         self._model_calls += 1
         if self._model_calls == _SUSPICIOUSLY_MANY_TURNS and self._settings.max_steps is None:
             _log.warning(
-                "Rollout %s is at turn %d. Set max steps if it may never end.", self.id.rollout_id, self._model_calls
+                "Rollout %s is at turn %d. Set max steps if it may never end.", self.job.rollout_id, self._model_calls
             )
 
         turns = self._settings.turns
@@ -98,7 +94,7 @@ class AttemptRun:
             seed, key = self._seeds.for_sampling(step), self._seeds.idempotency_key(step)
             draft = self._steps.draft(step, conversation, params)
             response, tokens = await self._settings.generations.generate(
-                ModelRequest(conversation, params, seed, self.id.rollout_id, key, draft),
+                ModelRequest(conversation, params, seed, self.job.rollout_id, key, draft, self.job.caller),
                 lambda: self._steps.save_cut(step, draft),
                 self._steps.deadlines[step],
             )
@@ -122,45 +118,27 @@ class AttemptRun:
 
         return (await self._steps.take(StepKind.AGENT, digest(name, args), f"The step {name}", perform))[0]
 
-    async def _session_step(self, kind: StepKind, label: str, method: Callable[..., Awaitable[Any]], *args: Any) -> Any:
+    async def session_step(
+        self,
+        kind: StepKind,
+        label: str,
+        method: Callable[..., Awaitable[Any]],
+        *args: Any,
+        step_type: StepType | None = None,
+    ) -> Any:
         async def perform(step: Step) -> Performed:
             reply = await self._in_session(step, method, *args)
-            return Performed(reply, await self._session.export() if self._saves_state else None)
+            if self.session.is_restart:
+                self._steps.owner.mark_restart()
+            return Performed(reply, await self.session.export() if self._saves_state else None)
 
-        return (await self._steps.take(kind, digest(*args), label, perform))[0]
+        return (await self._steps.take(kind, digest(*args), label, perform, step_type))[0]
 
     async def _in_session(self, step: Step, method: Callable[..., Awaitable[Any]], *args: Any) -> Any:
+        def blame(is_waiting: bool) -> None:
+            self._steps.session_timeout_kind = FailureKind.JUDGE_FAILED if is_waiting else self.environment.timeout_kind
+
+        judging = Judging(self._settings.judges, self.job.rollout_id, lambda: self._seeds.for_sampling(step), blame)
         rng_seed = self._seeds.for_session(self._steps.session_steps)
-
-        async def judge(name: str, prompt: Addition, **params: Any) -> str:
-            request = ModelRequest(Conversation(prompt), checked_settings(params), rollout_id=self.id.rollout_id)
-            return await self._judge(
-                name, evolve(request, seed=derive_seed(self._seeds.for_sampling(step), request.conversation.digest))
-            )
-
-        try:
-            return await method(SessionStep(rng_seed, self._seeds.idempotency_key(step), judge), *args)
-        finally:
-            if self._judge_failure:  # Even if the author caught it: a judge that is down must not become a 0.
-                raise self._judge_failure
-
-    async def _judge(self, name: str, request: ModelRequest) -> str:
-        judges = self._settings.judges
-        try:
-            if name not in judges:
-                raise SetupError(
-                    f"The environment asks for a judge named {name!r}, and none was given "
-                    f"(judges= or --judge).{did_you_mean(name, judges)}"
-                )
-            self._steps.session_timeout_kind = FailureKind.JUDGE_FAILED
-            reply = await judges[name].generate(request)
-            self._steps.session_timeout_kind = self.environment.timeout_kind
-            if reply.incomplete == "context_length":
-                raise ValueError("the prompt does not fit in its context")
-        except SetupError as error:
-            self._judge_failure = error
-        except Exception as error:
-            self._judge_failure = StepFailed(FailureKind.JUDGE_FAILED, f"The judge {name} failed: {describe(error)}")
-        else:
-            return Response.of(reply, "judge").output_text
-        raise self._judge_failure
+        with judging.watched():
+            return await method(SessionStep(rng_seed, self._seeds.idempotency_key(step), judging.ask), *args)

@@ -2,14 +2,17 @@
 
 import hashlib
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from attrs import define, field
 
+from gym_adapters.control.client import takes_checkpoints
+from gym_adapters.control.series import Series
 from gym_adapters.engines.base import Engine
+from gym_adapters.runtime.dispatch import EpisodeServer
 from gym_adapters.runtime.remote import ResourcesServer
 from gym_adapters.runtime.resources import Resources
 from gym_adapters.runtime.rollouts import Rollouts, environment_of
@@ -18,6 +21,7 @@ from gym_adapters.tasks import background_tasks
 from gym_adapters.threads import in_thread
 from gym_adapters.workspace.rows import check_rows, read_rows
 from gym_core import InputError, SetupError, strict_json
+from gym_core.checkpoint.settings import Switches
 from gym_core.rollout.task import Task
 from gym_core.strict_json import JsonObject
 
@@ -28,8 +32,8 @@ _SUBMITTERS = 32  # Their submissions share commits, so a slow disk does not hol
 
 @define(kw_only=True)
 class Collection:
-    environment: type[Resources] | ResourcesServer
-    engine: Engine
+    environment: type[Resources] | ResourcesServer | EpisodeServer
+    engine: Engine | None
     input: Path
     outputs: Outputs
     limit: int | None = None
@@ -38,6 +42,10 @@ class Collection:
     bind: Mapping[str, Any] = field(factory=dict)
     options: Mapping[str, Any] = field(factory=dict)
     """Further arguments of `Rollouts`."""
+    series: Series | None = None
+    participants: Sequence[str] = ()
+    may_take_part: str | None = None
+    """A server that is a participant only if it has control routes. A relay or an older server has none."""
 
     total: int = field(default=0, init=False)
     allowed_changes: list[JsonObject] = field(factory=list, init=False)
@@ -55,22 +63,43 @@ class Collection:
             bind={"input": input_digest, **self.bind},
             overwrite=self.overwrite,
             on_outcome=self.outputs.append,
+            participants=await self._participants(),
+            settings=Switches(
+                token_capture=bool(self.options.get("capture_tokens")),
+                participant_checkpointing=self.series is not None,
+            ),
             **self.options,
         )
         is_new = False
         try:
-            async with rollouts:
+            async with rollouts, background_tasks() as background:
+                if self.series:
+                    await self.series.resume(rollouts, may_adopt=not self.overwrite)
+                    background.start_soon(self.series.save_regularly, rollouts)
                 is_new = not rollouts.submitted()
                 await self._catch_up(rollouts)
                 on_start(rollouts)
                 await self._submit_all(rollouts)
                 await rollouts.wait_until_idle()
                 self.outputs.write_metrics(self.allowed_changes)
+                if self.series:
+                    await self.series.finish()
         except SetupError:
             # Some wrong names show only at the first call. An empty journal must not hold the user to them.
             if is_new and not (rollouts.progress.new_turns or rollouts.progress.finished):
                 self.outputs.journal.unlink(missing_ok=True)
             raise
+
+    async def _participants(self) -> list[str]:
+        if not (self.series and self.may_take_part):
+            return list(self.participants)
+        if await takes_checkpoints(self.may_take_part):
+            return [self.may_take_part, *self.participants]
+        if isinstance(self.environment, ResourcesServer):
+            _log.warning(
+                "%s takes no checkpoints, so a recovery runs its tools again.", self.environment.server.address
+            )
+        return list(self.participants)
 
     async def _catch_up(self, rollouts: Rollouts) -> None:
         """Bring the journal in line with the input, and the outputs in line with the journal."""
@@ -89,7 +118,8 @@ class Collection:
             path.exists() and self.input.exists() and path.samefile(self.input) for path in self.outputs.paths.values()
         ):
             raise InputError(f"The run would write over its input {self.input}. Choose another output.")
-        if results.exists() and results.stat().st_size and not self.outputs.journal.exists() and not self.overwrite:
+        can_continue = self.outputs.journal.exists() or (self.series and self.series.published())
+        if results.exists() and results.stat().st_size and not can_continue and not self.overwrite:
             raise InputError(
                 f"{results} exists, but its journal {self.outputs.journal} does not, so the run cannot continue. "
                 "Choose another output, or start again with --overwrite."

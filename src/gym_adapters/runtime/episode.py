@@ -23,7 +23,7 @@ class Episode:
         """The row's input, followed by what `seed` returned."""
         self.task: JsonObject = run.task.fields
         """The row's own fields."""
-        self.rollout_id = run.id.rollout_id
+        self.rollout_id = run.job.rollout_id
         self.is_game = run.environment.is_game
         """Whether the environment answers plain messages."""
 

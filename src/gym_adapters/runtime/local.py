@@ -7,17 +7,19 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
-from anyio import lowlevel
+from anyio import Lock, lowlevel
 from pydantic import ValidationError
 from pydantic_core import to_json, to_jsonable_python
 
+from gym_adapters.runtime.job import Job
 from gym_adapters.runtime.resources import Resources, StepContext, declared_model, dump_state, load_state
-from gym_adapters.runtime.session import SessionStep
+from gym_adapters.runtime.session import SessionStep, Snapshot
 from gym_adapters.runtime.tools import ToolError, error_output
 from gym_adapters.threads import call
-from gym_core import DeclarationError, EpisodeId, FailureKind, Response, StepType, strict_json
+from gym_core import DeclarationError, FailureKind, Response, StepType, strict_json
 from gym_core.checkpoint.declarations import CheckpointMode
 from gym_core.rollout.outcome import verdict_from
+from gym_core.rollout.seeds import Seeds
 from gym_core.rollout.task import Task
 from gym_core.strict_json import JsonObject
 
@@ -38,7 +40,8 @@ class LocalEnvironment:
         self.mode = CheckpointMode(resources.checkpoint_mode)
         self.task_model = declared_model(resources, "task")
         self.state_model = declared_model(resources, "state")
-        self.has_state_hooks = hasattr(resources, "export_state")
+        self.has_snapshots = hasattr(resources, "export_snapshot")
+        self.has_state_hooks = self.has_snapshots or hasattr(resources, "export_state")
         self._warned_of: set[str] = set()
         if fault := self._fault():
             raise DeclarationError(f"{self.name} {fault}.")
@@ -47,7 +50,7 @@ class LocalEnvironment:
         if self.task_model:
             task.typed(self.task_model)
 
-    def session(self, episode_id: EpisodeId, task: Task) -> "LocalSession":
+    def session(self, job: Job, task: Task, seeds: Seeds) -> "LocalSession":
         return LocalSession(self, task)
 
     async def open(self) -> Mapping[str, Any]:
@@ -71,7 +74,13 @@ class LocalEnvironment:
         if not hasattr(self.resources, "verify"):
             return "has no verify(self, response) method. Add one that returns the reward"
         if self.has_state_hooks != hasattr(self.resources, "restore_state"):
-            return "must define both export_state and restore_state, or neither"
+            return (
+                "must define both export_state and restore_state, or neither (export_snapshot may stand for the first)"
+            )
+        if self.has_snapshots and hasattr(self.resources, "export_state"):
+            return "defines both export_state and export_snapshot. Keep the one that says how often to save"
+        if self.has_snapshots and self.verify_step_type is StepType.REPLAY:
+            return 'has checkpoint_verify = "replay", but no snapshot can be taken while verify runs. Use "wait"'
         has_state = self.state_model or self.has_state_hooks
         if self.mode is CheckpointMode.EXPORTED and not has_state:
             return 'is "exported" but has nothing to save. Annotate `state` with a pydantic model, or use "stateless"'
@@ -84,6 +93,9 @@ class LocalSession:
     def __init__(self, environment: LocalEnvironment, task: Task) -> None:
         self._environment = environment
         self._task = task
+        self._lock = Lock(fast_acquire=True)  # Keeps a snapshot and a step apart.
+        self.verify_step_type = environment.verify_step_type
+        self.is_restart = False
 
     @cached_property
     def _instance(self) -> Any:
@@ -132,10 +144,21 @@ class LocalSession:
         environment = self._environment
         if environment.mode is not CheckpointMode.EXPORTED:
             return b"null" if environment.mode is CheckpointMode.STATELESS else None
+        if environment.has_snapshots:
+            return None
         if environment.has_state_hooks:
             return strict_json.dumps(await call(self._instance.export_state))
         assert environment.state_model
         return dump_state(getattr(self._instance, "state", None), environment.state_model)
+
+    async def snapshot(self, checkpoint_id: str, running: StepType | None) -> Snapshot | None:
+        environment = self._environment
+        if running or not (environment.has_snapshots and environment.mode is CheckpointMode.EXPORTED):
+            return None
+        async with self._lock:
+            is_seeded = "_instance" in vars(self)
+            saved = await call(self._instance.export_snapshot, checkpoint_id) if is_seeded else None
+        return Snapshot(strict_json.dumps(saved)) if is_seeded else None
 
     async def restore(self, state: bytes) -> None:
         environment = self._environment
@@ -153,7 +176,8 @@ class LocalSession:
     async def _call(self, step: SessionStep, method: str, /, *args: Any, **kwargs: Any) -> Any:
         self._instance._gym_step = StepContext(step, lowlevel.current_token())
         before = dict(vars(self._instance))
-        result = await call(getattr(self._instance, method), *args, **kwargs)
+        async with self._lock:
+            result = await call(getattr(self._instance, method), *args, **kwargs)
         if method != "verify":
             self._environment.warn_of_unsaved(before, vars(self._instance))
         return result

@@ -38,6 +38,8 @@ class Resources:
     * `respond(message)`, for a text game: the pair `(observation, done)` for a plain assistant message.
     * `close()`, optionally: runs when the session ends, however it ends.
     * `export_state()` and `restore_state(saved)`, for state outside the process: JSON out, the same JSON in.
+    * `export_snapshot(checkpoint_id)` in place of `export_state`, where saving is too costly for every step, and
+      the class method `release_snapshots(kept)`, which deletes those of all checkpoints but the `kept` ids.
     """
 
     checkpoint_mode: ClassVar[str] = "restart_only"
@@ -88,7 +90,8 @@ class Resources:
         return self._gym_step
 
 
-_RESERVED_NAMES = ("seed", "respond", "close", "export_state", "restore_state", "task", "state", *PROTOCOL_ROUTES)
+_HOOKS = ("seed", "respond", "close", "export_state", "restore_state", "export_snapshot", "release_snapshots")
+_RESERVED_NAMES = (*_HOOKS, "task", "state", *PROTOCOL_ROUTES)
 
 
 def declared_model(cls: type[Resources], attribute: str) -> type[BaseModel] | None:

@@ -2,7 +2,8 @@
 
 import inspect
 import os
-from collections.abc import AsyncIterator, Callable, Mapping
+import uuid
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 from types import TracebackType
@@ -11,18 +12,36 @@ from typing import Any, Self, get_args
 import anyio
 from attrs import asdict, frozen
 
-from gym_adapters.engines.base import Engine
-from gym_adapters.runtime.agent import Agent, StockAgent
+from gym_adapters.control.deployment import Deployment
+from gym_adapters.engines.base import Engine, NoEngine, checked_engine
+from gym_adapters.runtime.agent import Agent, StockAgent, checked_agent
+from gym_adapters.runtime.dispatch import DispatchRunner, EpisodeServer
+from gym_adapters.runtime.job import Job
 from gym_adapters.runtime.local import LocalEnvironment
 from gym_adapters.runtime.remote import ResourcesServer
 from gym_adapters.runtime.resources import Resources
 from gym_adapters.runtime.runner import Runner
+from gym_adapters.runtime.seat import Seat
 from gym_adapters.runtime.session import Environment
-from gym_adapters.runtime.settings import Settings
+from gym_adapters.runtime.settings import Settings, check_positive
+from gym_adapters.storage import checkpoints
+from gym_adapters.storage.database import read_from_copy
 from gym_adapters.storage.store import Store
 from gym_adapters.tasks import Signal, background_tasks
-from gym_core import DeclarationError, Group, GymError, InputError, Outcome, SetupError, strict_json
-from gym_core.rollout import groups, journal
+from gym_adapters.threads import in_thread
+from gym_core import (
+    Checkpoint,
+    Group,
+    GymError,
+    InputError,
+    InvalidStateError,
+    Outcome,
+    RestoreResult,
+    SetupError,
+    strict_json,
+)
+from gym_core.checkpoint.settings import Switches
+from gym_core.rollout import binding, groups, journal
 from gym_core.rollout.groups import Groups
 from gym_core.rollout.journal import Journal, RetryFailed
 from gym_core.rollout.task import Task, checked_settings
@@ -53,8 +72,8 @@ class Rollouts:
 
     def __init__(
         self,
-        environment: type[Resources] | ResourcesServer,
-        engine: Engine,
+        environment: type[Resources] | ResourcesServer | EpisodeServer,
+        engine: Engine | None = None,
         *,
         journal: str | os.PathLike[str] | None,
         agent: type[Agent] = StockAgent,
@@ -73,35 +92,44 @@ class Rollouts:
         allow_changes: bool = False,
         overwrite: bool = False,
         on_outcome: Callable[[Outcome], None] | None = None,
+        participants: Sequence[str] = (),
+        settings: Switches | None = None,
+        control_token: str | None = None,
     ) -> None:
-        _check_positive(
+        check_positive(
             concurrency=concurrency, max_attempts=max_attempts, max_steps=1 if max_steps is None else max_steps
         )
-        _check_positive(step_timeout=step_timeout, stop_timeout=stop_timeout, catch_up_timeout=catch_up_timeout)
+        check_positive(step_timeout=step_timeout, stop_timeout=stop_timeout, catch_up_timeout=catch_up_timeout)
         if inspect.iscoroutinefunction(on_outcome):
             raise InputError("on_outcome is called, not awaited. Make it a plain function.")
         if retry_failed not in (None, *get_args(RetryFailed)):
             raise InputError(f"retry_failed is {retry_failed!r}; it must be 'resume', 'resample' or None.")
-        if not (isinstance(agent, type) and issubclass(agent, Agent)):
-            raise DeclarationError(f"{agent!r:.100} is not a subclass of Agent. Pass the class itself.")
-        for each in (engine, *(judges or {}).values()):
-            if isinstance(each, type) or not all(hasattr(each, name) for name in ("generate", "open", "aclose")):
-                raise DeclarationError(f"{each!r:.100} is not an engine. Pass an instance of a subclass of Engine.")
+        is_served = isinstance(environment, EpisodeServer)
+        if is_served and (engine or judges or max_steps or agent is not StockAgent):
+            raise InputError("An EpisodeServer has its own engine, agent, judges and max_steps. Leave them out here.")
+        if isinstance(participants, str):
+            raise InputError(f"participants is a list of URLs. Write [{participants!r}].")
         self._settings = Settings(
             environment_of(environment),
-            engine,
-            judges or {},
+            checked_agent(agent),
+            NoEngine() if is_served else checked_engine(engine),
+            {name: checked_engine(judge) for name, judge in (judges or {}).items()},
             checked_settings(sampling or {}),
             seed,
             max_steps,
             step_timeout,
             catch_up_timeout,
+            max_attempts,
         )
+        switches = settings or Switches(token_capture=capture_tokens, participant_checkpointing=bool(participants))
+        self._deployment = Deployment(self._settings, participants, control_token, switches, owns_loops=not is_served)
         self._path = None if journal is None else Path(journal)
-        self._agent, self._concurrency, self._max_attempts = agent, concurrency, max_attempts
+        self._concurrency, self._is_served = concurrency, is_served
+        self.run_id = ""
+        """Random, and kept by the journal and its checkpoints."""
         self._stop_timeout, self._retry_failed, self._on_outcome = stop_timeout, retry_failed, on_outcome
         self._bind, self._allow_changes, self._overwrite = dict(bind or {}), allow_changes, overwrite
-        self._capture_tokens = capture_tokens
+        self._needs_token_ids = (capture_tokens or switches.token_capture) and not is_served
         self._groups = Groups()
         self._runners: dict[str, Runner] = {}
         self._busy = 0  # Runners, including cancelled ones that are still closing their sessions.
@@ -113,7 +141,7 @@ class Rollouts:
         self._context = self._opened()
 
     async def __aenter__(self) -> Self:
-        if self._settings.run_id:
+        if self.run_id:
             raise GymError("A Rollouts opens once. Make a new one on the same journal to continue.")
         await self._context.__aenter__()
         return self
@@ -142,7 +170,7 @@ class Rollouts:
 
     async def take(self, count: int = 1) -> list[Group]:
         """Wait for `count` groups to end. Fewer come back, or none, only when nothing else is waiting or running."""
-        _check_positive(count=count)
+        check_positive(count=count)
         await self._wait_until(lambda: self._groups.ready >= count or self._groups.idle)
         group_ids = self._groups.take(count)
         try:
@@ -167,6 +195,8 @@ class Rollouts:
             for rollout_id in self._groups.members(group_id):
                 if runner := self._runners.pop(rollout_id, None):
                     runner.fence()
+                else:
+                    self._deployment.dismiss(rollout_id, None, has_result=False, is_over=True)
             changes += self._groups.discard(group_id)
         self._changed.notify()
         await self._store.write(changes).wait()
@@ -189,6 +219,25 @@ class Rollouts:
         """The id and size of each group that was neither acknowledged nor cancelled."""
         return self._groups.sizes()
 
+    async def checkpoint(
+        self, directory: str | os.PathLike[str], *, checkpoint_id: str | None = None, timeout: float = 60.0
+    ) -> Checkpoint:
+        """Copy all unacknowledged rollouts, and what the participants hold of them, into a new directory."""
+        check_positive(timeout=timeout)
+        self._check_usable()
+        name = f"checkpoint-{uuid.uuid4().hex}" if checkpoint_id is None else checkpoint_id
+        return await self._deployment.save(Path(directory).absolute(), name, timeout, self.run_id)
+
+    async def restore(self, directory: str | os.PathLike[str], *, timeout: float = 60.0) -> RestoreResult:
+        """Go back to a checkpoint, before anything runs. All that was journalled after it is discarded."""
+        check_positive(timeout=timeout)
+        return await self._restore(Path(directory).absolute(), timeout, keep_journal=False)
+
+    async def release(self, kept: Sequence[str]) -> None:
+        """Delete the outside snapshots of all checkpoints but those with these ids, of which the newest is last."""
+        self._check_usable()
+        await self._deployment.release(list(kept))
+
     def interrupt(self) -> None:
         """Save nothing that ends from now on, and fail the next call. It is safe in a signal handler.
 
@@ -196,6 +245,10 @@ class Rollouts:
         """
         self._settings.shutdown.interrupted = True
         self._error, self._error_seen = self._error or GymError("Rollouts was interrupted."), True
+
+    def _distrust_local_steps(self) -> None:
+        """The part of `interrupt` that still lets a last checkpoint be taken. No signal of ours reaches a server."""
+        self._settings.shutdown.interrupted |= isinstance(self._settings.environment, LocalEnvironment)
 
     @property
     def progress(self) -> Progress:
@@ -208,6 +261,7 @@ class Rollouts:
             self._store = await stack.enter_async_context(Store.open(self._path, replace_damaged=self._overwrite))
             await self._bind_journal(await self._open_parts(stack))
             await self._load_groups()
+            await stack.enter_async_context(self._deployment.opened(self._store, is_new=not self._groups.sizes()))
             self._error, self._error_seen = None, False
             try:
                 async with background_tasks() as self._tasks:
@@ -240,12 +294,12 @@ class Rollouts:
     async def _open_parts(self, stack: AsyncExitStack) -> JsonObject:
         """Open the environment and the engines, and return all that the journal is bound to."""
         settings = self._settings
-        bound = {"seed": settings.seed, "agent": self._agent.__name__, "max_steps": settings.max_steps}
+        bound = {"seed": settings.seed, "agent": settings.agent.__name__, "max_steps": settings.max_steps}
         parts: list[tuple[str, Environment | Engine]] = [("", settings.environment), ("", settings.engine)]
         for prefix, part in parts + [(f"judge {name} ", judge) for name, judge in settings.judges.items()]:
             stack.push_async_callback(part.aclose)
             bound |= {prefix + key: value for key, value in (await part.open() or {}).items()}
-        if self._capture_tokens and not getattr(settings.engine, "gives_token_ids", False):
+        if self._needs_token_ids and not getattr(settings.engine, "gives_token_ids", False):
             raise SetupError(
                 "Tokens cannot be captured: this engine gives text, not token ids. "
                 "Use transformers, vLLM, SGLang, llama.cpp or a TokenEngine of your own."
@@ -256,7 +310,7 @@ class Rollouts:
         if self._overwrite:
             await self._store.clear()
         self._binding = await self._store.bind(bound, allow_changes=self._allow_changes)
-        self._settings.run_id = self._binding.run_id
+        self._bound, self.run_id = bound, self._binding.run_id
 
     async def _load_groups(self) -> None:
         self._groups, retried = Groups.load(
@@ -268,6 +322,23 @@ class Rollouts:
         for rollout_id in retried:
             failed = Journal(rollout_id, await self._store.read(journal.owner_of(rollout_id)))
             self._store.write(failed.reopen(self._retry_failed))
+
+    async def _restore(self, directory: Path, timeout: float, *, keep_journal: bool) -> RestoreResult:
+        self._check_usable()
+        if self._busy:
+            raise InputError("Rollouts are running. Call restore before the first submit or take.")
+        checkpoint = await in_thread(checkpoints.load_whole, directory)
+        if checkpoints.JOURNAL not in checkpoint.own_files:
+            raise InvalidStateError(f"{directory} holds servers but no journal. Use `gym checkpoint restore` for it.")
+        await self._deployment.check_same_servers(checkpoint)
+        if not keep_journal:
+            stored = await in_thread(read_from_copy, directory / checkpoints.JOURNAL, binding.OWNER, binding.SLOT)
+            binding.Binding.bind(stored, self._bound, run_id="", allow_changes=self._allow_changes)
+            await self._store.replace_with(directory / checkpoints.JOURNAL)
+            self._overwrite = False
+            await self._bind_journal(self._bound)
+            await self._load_groups()
+        return await self._deployment.restore(directory, checkpoint, self._groups.waiting, timeout)
 
     async def _load(self, group_id: str) -> Group | None:
         """None if the group was cancelled meanwhile."""
@@ -283,19 +354,21 @@ class Rollouts:
 
     def _dispatch(self) -> None:
         while self._groups.counts.waiting and self._busy < self._concurrency:
-            if self._error or self._settings.shutdown.begun:
+            if self._error or self._settings.shutdown.begun or self._settings.shutdown.interrupted:
                 return
             rollout_id = self._groups.start_next()
-            runner = Runner(self._settings, self._store, rollout_id, self._agent, self._max_attempts)
+            seat = Seat(self._deployment.host, self._store)
+            settings = self._settings
+            runner = DispatchRunner(settings, seat, self._deployment) if self._is_served else Runner(settings, seat)
             self._runners[rollout_id] = runner
             self._busy += 1
-            self._tasks.start_soon(self._run, rollout_id, runner)
+            self._tasks.start_soon(self._run, rollout_id, runner, seat)
             self._changed.notify()
 
-    async def _run(self, rollout_id: str, runner: Runner) -> None:
+    async def _run(self, rollout_id: str, runner: Runner, seat: Seat) -> None:
         try:
             try:
-                await runner.run()
+                await self._run_seated(rollout_id, runner, seat)
             finally:
                 if not runner.fenced:
                     del self._runners[rollout_id]
@@ -310,6 +383,31 @@ class Rollouts:
             self._busy -= 1
             self._dispatch()
             self._changed.notify()
+
+    async def _run_seated(self, rollout_id: str, runner: Runner, seat: Seat) -> None:
+        group = await self._store.read(groups.row_owner_of(rollout_id))
+        records = await self._store.read(journal.owner_of(rollout_id))
+        if runner.fenced:
+            return
+        attempts = journal.Head.from_bytes(records[journal.HEAD]).attempts if journal.HEAD in records else 0
+        seat.entry, caller, continues = await self._deployment.admit(rollout_id, attempts)
+        seat.entry.value, (row, submission) = runner, groups.read_group(group)
+        try:
+            await runner.run(
+                Job(
+                    rollout_id=rollout_id,
+                    row=row,
+                    submission=submission,
+                    records=records,
+                    run_id=self.run_id,
+                    caller=caller,
+                    continues=continues,
+                )
+            )
+        finally:
+            seat.vacate()
+            has_result = bool(runner.outcome and runner.outcome.result)
+            self._deployment.dismiss(rollout_id, seat.entry, has_result=has_result, is_over=has_result or runner.fenced)
 
     async def _wait_until(self, condition: Callable[[], object]) -> None:
         self._check_usable()
@@ -328,18 +426,11 @@ class Rollouts:
             await self._store.publish(asdict(self.progress))
 
 
-def environment_of(given: type[Resources] | ResourcesServer) -> Environment:
-    return given if isinstance(given, ResourcesServer) else LocalEnvironment(given)
+def environment_of(given: type[Resources] | ResourcesServer | EpisodeServer) -> Environment:
+    return given if isinstance(given, ResourcesServer | EpisodeServer) else LocalEnvironment(given)
 
 
 def _id_of(group: Group | str) -> str:
     if not isinstance(group, Group | str):
         raise InputError(f"Expected a Group or its id, not {group!r:.60}. For a list of them, write *groups.")
     return group if isinstance(group, str) else group.id
-
-
-def _check_positive(**numbers: object) -> None:
-    for name, number in numbers.items():
-        kinds, wanted = ((int, float), "number of seconds") if name.endswith("timeout") else ((int,), "whole number")
-        if not (isinstance(number, kinds) and number > 0):
-            raise InputError(f"{name} must be a {wanted} above 0, not {number!r}.")

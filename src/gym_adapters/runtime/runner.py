@@ -2,24 +2,26 @@
 
 import logging
 from collections.abc import Iterable
+from functools import partial
 
 import anyio
+from attrs import evolve
 
-from gym_adapters.runtime.agent import Agent
 from gym_adapters.runtime.attempt import AttemptRun
 from gym_adapters.runtime.episode import Episode
+from gym_adapters.runtime.job import Job, Owner
 from gym_adapters.runtime.session import Session
 from gym_adapters.runtime.settings import Settings
 from gym_adapters.runtime.steps import Diverged, Interruption, Steps
-from gym_adapters.storage.store import Commit, Store
+from gym_adapters.storage.store import Commit
 from gym_adapters.tasks import background_tasks
 from gym_adapters.threads import call
 from gym_adapters.tracebacks import USER_ERRORS, describe
-from gym_core import Failure, FailureKind, Outcome, Response, StaleAttemptError
+from gym_adapters.workers.link import Shared
+from gym_core import Call, Failure, FailureKind, Outcome, Response, StaleAttemptError
 from gym_core.checkpoint.declarations import CheckpointMode
-from gym_core.rollout import groups
 from gym_core.rollout.attempt import Attempt
-from gym_core.rollout.journal import Journal, owner_of
+from gym_core.rollout.journal import Journal
 from gym_core.rollout.records import Change
 from gym_core.rollout.seeds import Seeds
 from gym_core.rollout.task import Task
@@ -30,21 +32,18 @@ _log = logging.getLogger(__name__)
 _RETRY_PAUSE_SECONDS = 0.1
 
 
-class Runner:
-    def __init__(
-        self, settings: Settings, store: Store, rollout_id: str, agent: type[Agent], max_attempts: int
-    ) -> None:
+class Runner(Shared):
+    def __init__(self, settings: Settings, owner: Owner) -> None:
         self.outcome: Outcome | None = None
         """Set once it is durable, even if the runner is cancelled afterwards."""
         self.fenced = False
         self._scope = anyio.CancelScope(shield=True)  # Only `stop` ends it, so that a stop can wait for steps.
         self._settings = settings
-        self._store = store
-        self._rollout_id = rollout_id
-        self._agent = agent
-        self._max_attempts = max_attempts
-        self._saves_state = agent.checkpoint_mode == CheckpointMode.EXPORTED
+        self._owner = owner
+        self._saves_state = settings.agent.checkpoint_mode == CheckpointMode.EXPORTED
         self._ending: tuple[Outcome, Commit] | None = None
+        self._continues: str | None = None
+        self._live: tuple[Journal, Attempt, Session, Steps] | None = None
 
     def stop(self) -> None:
         self._scope.cancel()
@@ -54,10 +53,11 @@ class Runner:
         self.fenced = True
         self.stop()
 
-    async def run(self) -> None:
+    async def run(self, job: Job) -> Outcome | None:
+        self._rollout_id, self._continues = job.rollout_id, job.continues
         try:
             with self._scope:
-                await self._run_attempts()
+                await self._run_attempts(job)
         except StaleAttemptError:
             if self._may_write:
                 raise
@@ -66,23 +66,39 @@ class Runner:
                 with anyio.CancelScope(shield=True):
                     await self._ending[1].wait()
                 self.outcome = self._ending[0]
+        return self.outcome
 
-    async def _run_attempts(self) -> None:
-        group = await self._store.read(groups.row_owner_of(self._rollout_id))
-        journal = Journal(self._rollout_id, await self._store.read(owner_of(self._rollout_id)))
-        self._write(())
-        row, submission = groups.read_group(group)
-        task = Task.from_row(row)
-        seeds = Seeds(self._settings.seed, self._settings.run_id, self._rollout_id, submission, journal.head.resamples)
+    async def snapshot(self, checkpoint_id: str) -> str | None:
+        """Save a state that steps do not. Returns the checkpoint that a restored attempt `continues`, if any."""
+        if self._live is None:
+            return self._continues
+        journal, attempt, session, steps = self._live
+        if not self._saves_state or steps.interruption:
+            return None
+        taken = await session.snapshot(checkpoint_id, steps.session_step_type)
+        if taken is None or steps.interruption or self._ending or self.fenced or not self._live:
+            return None
+        reference = checkpoint_id if taken.is_reference else None
+        await self._write(journal.save_state(attempt, taken.state, reference=reference), despite_signal=True).wait()
+        return reference
+
+    async def _run_attempts(self, job: Job) -> None:
+        journal, task = Journal(job.rollout_id, job.records, owner=job.journal_owner), Task.from_row(job.row)
+        seeds = Seeds(self._settings.seed, job.run_id, job.rollout_id, job.submission, journal.head.resamples)
+        changes = journal.reopen("resume")
         while not self._ending:
-            attempt, changes = journal.begin(use_state=self._saves_state)
-            await self._write(changes).wait()
-            match await self._run_attempt(journal, attempt, task, seeds):
+            attempt, begun = journal.begin(use_state=self._saves_state, continues=self._continues)
+            await self._write(changes + begun).wait()
+            interruption = await self._run_attempt(job, journal, attempt, task, seeds)
+            changes, self._continues = [], None
+            if job.grant:
+                job = evolve(job, grant=evolve(job.grant, is_untouched=False))
+            match interruption:
                 case Diverged():
                     journal.diverge(attempt)
                 case Failure() as failure:
-                    outcome, changes = journal.fail(attempt, failure, max_attempts=self._max_attempts)
-                    commit = self._write(changes)
+                    outcome, failing = journal.fail(attempt, failure, max_attempts=self._settings.max_attempts)
+                    commit = self._write(failing)
                     if outcome:
                         self._ending = outcome, commit
                     else:
@@ -90,37 +106,47 @@ class Runner:
                 case Exception() as error:
                     raise error
 
-    async def _run_attempt(self, journal: Journal, attempt: Attempt, task: Task, seeds: Seeds) -> Interruption | None:
-        def finish(result: JsonObject) -> None:
-            outcome, changes = journal.finish(attempt, result)
-            self._ending = outcome, self._write(changes)
-
-        session = self._settings.environment.session(attempt.id, task)
+    async def _run_attempt(
+        self, job: Job, journal: Journal, attempt: Attempt, task: Task, seeds: Seeds
+    ) -> Interruption | None:
+        session = self._settings.environment.session(job, task, seeds)
         try:
             if attempt.state is not None and not await self._restore(session, attempt.state):
                 return Diverged()
             async with background_tasks() as tasks:
-                steps = Steps(self._settings, journal, attempt, self._write, tasks)
-                run = AttemptRun(self._settings, attempt.id, task, session, steps, seeds, saves_state=self._saves_state)
+                steps = Steps(self._settings, journal, attempt, self._write, tasks, self._owner)
+                self._live, self._continues = (journal, attempt, session, steps), None
+                run = AttemptRun(self._settings, job, task, session, steps, seeds, saves_state=self._saves_state)
                 if response := await self._play(run, steps):
-                    await run.verify(response, finish)
+                    await run.verify(response, partial(self._finish, journal, attempt))
             await anyio.lowlevel.checkpoint_if_cancelled()  # A stop or a cancel is no failure of the rollout.
             if isinstance(steps.interruption, Diverged):
                 _log.warning(
                     "Rollout %s runs again from its seed: %s did not ask for its saved steps again within %g s.",
-                    *(self._rollout_id, self._agent.__name__, self._settings.catch_up_timeout),
+                    *(self._rollout_id, self._settings.agent.__name__, self._settings.catch_up_timeout),
                 )
             return None if self._ending else steps.interruption
         finally:
+            self._live = self._continues = None
             await self._close(session)
+
+    def _finish(
+        self,
+        journal: Journal,
+        attempt: Attempt,
+        result: JsonObject,
+        captured: tuple[list[Call], list[str]] | None = None,
+    ) -> None:
+        outcome, changes = journal.finish(attempt, result, captured)
+        self._ending = outcome, self._write(changes)
 
     async def _play(self, run: AttemptRun, steps: Steps) -> Response | None:
         """The response to score, or None if the attempt was interrupted."""
         episode = Episode(run, await run.seed())
-        name = f"{self._agent.__name__}.run"
+        name = f"{self._settings.agent.__name__}.run"
         try:
             with steps.agent_turn() as idle, run.loop_scope:
-                ending = await call(self._agent().run, episode)
+                ending = await call(self._settings.agent().run, episode)
                 if ending is None:
                     raise TypeError("it returned None; return the conversation or the final answer")
                 return run.transcript.response(ending)
@@ -148,6 +174,8 @@ class Runner:
             try:
                 if self._ending:
                     await self._ending[1].done.wait()  # Until the result is durable, a recovery may need the session.
+                if not (self.fenced or self._scope.cancel_called):
+                    await self._owner.wait_until_open()  # A checkpoint may be saving the session.
                 await session.close()
             except USER_ERRORS as error:
                 _log.warning("Closing the session of rollout %s raised %s", self._rollout_id, describe(error))
@@ -162,4 +190,4 @@ class Runner:
         """A signal cannot falsify a model's tokens, as it can what an environment returns."""
         if self.fenced if despite_signal else not self._may_write:
             raise StaleAttemptError(f"Rollout {self._rollout_id} was stopped.")
-        return self._store.write(changes)
+        return self._owner.write(changes)

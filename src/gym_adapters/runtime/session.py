@@ -1,11 +1,13 @@
 """What an episode needs of an environment, wherever that runs."""
 
 from collections.abc import Awaitable, Callable, Mapping
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from attrs import frozen
 
-from gym_core import EpisodeId, FailureKind, Response, StepType
+from gym_adapters.runtime.job import Job
+from gym_core import FailureKind, Response, StepType
+from gym_core.rollout.seeds import Seeds
 from gym_core.rollout.task import Task
 from gym_core.strict_json import JsonObject
 
@@ -22,8 +24,21 @@ class SessionStep:
     judge: Callable[..., Awaitable[str]]
 
 
+class Snapshot(NamedTuple):
+    state: bytes
+    is_reference: bool = False
+    """It only names a session, whose state the server puts into the same checkpoint."""
+
+
 class Session(Protocol):
     """One attempt's use of an environment. Calls come one at a time; a failure is a `StepFailed` or any exception."""
+
+    @property
+    def verify_step_type(self) -> StepType: ...
+
+    @property
+    def is_restart(self) -> bool:
+        """Whether a server has said that no checkpoint can save it."""
 
     async def seed(self, step: SessionStep) -> str | None: ...
 
@@ -34,7 +49,10 @@ class Session(Protocol):
     async def verify(self, step: SessionStep, response: Response) -> JsonObject: ...
 
     async def export(self) -> bytes | None:
-        """The state now, or None if it cannot be saved."""
+        """The state now, or None if it is not saved with each step."""
+
+    async def snapshot(self, checkpoint_id: str, running: StepType | None) -> Snapshot | None:
+        """A state that is saved only at checkpoints. `running` is the type of a step that is under way."""
 
     async def restore(self, state: bytes) -> None: ...
 
@@ -46,13 +64,12 @@ class Environment(Protocol):
     tools: list[JsonObject]
     """Offered to the model when a row lists none."""
     is_game: bool
-    verify_step_type: StepType
     timeout_kind: FailureKind
 
     def check(self, task: Task) -> None:
         """Raise `InputError` for a task that can never run."""
 
-    def session(self, episode_id: EpisodeId, task: Task) -> Session: ...
+    def session(self, job: Job, task: Task, seeds: Seeds) -> Session: ...
 
     async def open(self) -> Mapping[str, Any]: ...
 

@@ -1,8 +1,9 @@
-"""What all the rollouts of one `Rollouts` share."""
+"""What all the rollouts of one `Rollouts` or one server share."""
 
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 import anyio
 from attrs import Factory, define, field
@@ -11,8 +12,11 @@ from gym_adapters.engines.base import Engine
 from gym_adapters.runtime.generation import Generations
 from gym_adapters.runtime.session import Environment
 from gym_adapters.tasks import Signal
-from gym_core import StepType
+from gym_core import InputError, StepType
 from gym_core.strict_json import JsonObject
+
+if TYPE_CHECKING:
+    from gym_adapters.runtime.agent import Agent
 
 
 @define
@@ -65,8 +69,32 @@ class Shutdown:
 
 
 @define
+class Timeouts:
+    """Deadlines that stand still during a checkpoint, since the other side may be holding the reply back."""
+
+    _left: dict[anyio.CancelScope, float] = field(factory=dict)
+    _is_held: bool = False
+
+    @contextmanager
+    def pausable(self, seconds: float) -> Iterator[anyio.CancelScope]:
+        with anyio.move_on_after(math.inf if self._is_held else seconds) as scope:
+            self._left[scope] = seconds
+            try:
+                yield scope
+            finally:
+                del self._left[scope]
+
+    def hold(self, is_held: bool) -> None:
+        if is_held != self._is_held:
+            self._is_held, now = is_held, anyio.current_time()
+            for scope, left in self._left.items():
+                self._left[scope], scope.deadline = scope.deadline - now, math.inf if is_held else now + left
+
+
+@define
 class Settings:
     environment: Environment
+    agent: "type[Agent]"
     engine: Engine
     judges: Mapping[str, Engine]
     sampling: JsonObject
@@ -74,9 +102,17 @@ class Settings:
     max_steps: int | None
     step_timeout: float
     catch_up_timeout: float
-    run_id: str = ""
+    max_attempts: int
+    timeouts: Timeouts = field(factory=Timeouts)
     turns: TurnCounts = field(factory=TurnCounts)
     shutdown: Shutdown = field(factory=Shutdown)
     generations: Generations = field(
         default=Factory(lambda self: Generations(self.engine, self.step_timeout), takes_self=True)
     )
+
+
+def check_positive(**numbers: object) -> None:
+    for name, number in numbers.items():
+        kinds, wanted = ((int, float), "number of seconds") if name.endswith("timeout") else ((int,), "whole number")
+        if not (isinstance(number, kinds) and number > 0):
+            raise InputError(f"{name} must be a {wanted} above 0, not {number!r}.")

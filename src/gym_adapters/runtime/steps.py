@@ -1,14 +1,16 @@
 """Carries out the recovery rule for one attempt: each step is answered from the journal, or run and saved."""
 
+import itertools
 import math
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from typing import Any, NamedTuple, NoReturn
 
 import anyio
 from anyio import lowlevel
 from anyio.abc import TaskGroup
 
+from gym_adapters.runtime.job import Owner
 from gym_adapters.runtime.settings import Settings
 from gym_adapters.storage.store import Commit
 from gym_adapters.tasks import Signal
@@ -46,6 +48,8 @@ Perform = Callable[[Step], Awaitable[Performed]]
 _ORDER_PATIENCE = 0.25
 _HOPS_TO_SETTLE = 8  # Turns of the event loop in which a released reply reaches the code that awaits it.
 
+_tickets = itertools.count()
+
 
 class Diverged:
     """The installed state is of no use to this attempt. The next one starts from the seed."""
@@ -62,6 +66,7 @@ class Steps:
         attempt: Attempt,
         write: Callable[..., Commit],
         tasks: TaskGroup,
+        owner: Owner,
     ) -> None:
         self.interruption: Interruption | None = None
         """What ended the attempt early. The first cause stands."""
@@ -72,6 +77,9 @@ class Steps:
         self._attempt = attempt
         self._write = write
         self._tasks = tasks
+        self.owner = owner
+        self.session_step_type: StepType | None = None
+        """The type of the session step that is under way."""
         self._session_lock = anyio.Lock(fast_acquire=True)
         self._released = Signal()
         self._running = 0
@@ -93,7 +101,9 @@ class Steps:
             yield self._idle
         self._idle = None
 
-    async def take(self, kind: StepKind, digest: str, label: str, perform: Perform) -> tuple[Any, bool]:
+    async def take(
+        self, kind: StepKind, digest: str, label: str, perform: Perform, step_type: StepType | None = None
+    ) -> tuple[Any, bool]:
         """The step's reply, and whether it was a saved one. Either way it has been through JSON."""
         await self._check_live()
         step = self._attempt.ask(kind, digest)
@@ -102,7 +112,8 @@ class Steps:
                 reply: bytes | None = await self._in_journal_order(step)
             else:
                 await self._catch_up(step)
-                reply = await (self._run_to_the_end if kind.in_session else self._run)(step, label, perform)
+                run = self._run_to_the_end if kind.in_session else self._run
+                reply = await run(step, label, step_type or kind.step_type, perform)
         await self._check_live()
         assert reply is not None
         self._journal.use(self._attempt, step)
@@ -121,28 +132,27 @@ class Steps:
         if self._attempt.owes_steps:
             return self.interrupt(Diverged())
         step = self._attempt.ask(StepKind.VERIFY, "")
-        async with self._session_lock:
-            await self._check_may_start()
+        async with self._session_lock, self._admitted(step, label, step_type):
             with self._guarded(step, label, step_type):
                 await perform(step)
         return None
 
-    async def _run(self, step: Step, label: str, perform: Perform) -> bytes | None:
-        await self._check_may_start()
-        with self._guarded(step, label, step.kind.step_type) as deadline:
-            self.deadlines[step] = deadline
-            try:
-                value, state, call = await perform(step)
-            finally:
-                del self.deadlines[step]
-            reply = strict_json.dumps(value)
-            deadline.deadline = math.inf
-            changes = self._journal.record(self._attempt, step, reply, state, call)
-            await self._write(changes, despite_signal=step.kind is StepKind.MODEL).wait()
-            return reply
+    async def _run(self, step: Step, label: str, step_type: StepType, perform: Perform) -> bytes | None:
+        async with self._admitted(step, label, step_type):
+            with self._guarded(step, label, step_type) as deadline:
+                self.deadlines[step] = deadline
+                try:
+                    value, state, call = await perform(step)
+                finally:
+                    del self.deadlines[step]
+                reply = strict_json.dumps(value)
+                deadline.deadline = math.inf
+                changes = self._journal.record(self._attempt, step, reply, state, call)
+                await self._write(changes, despite_signal=step.kind is StepKind.MODEL).wait()
+                return reply
         return None
 
-    async def _run_to_the_end(self, step: Step, label: str, perform: Perform) -> bytes | None:
+    async def _run_to_the_end(self, step: Step, label: str, step_type: StepType, perform: Perform) -> bytes | None:
         """An agent may stop waiting for a session step, but not stop it: the state would be unknown."""
         done, reply = anyio.Event(), None
 
@@ -150,7 +160,7 @@ class Steps:
             nonlocal reply
             try:
                 async with self._session_lock:
-                    reply = await self._run(step, label, perform)
+                    reply = await self._run(step, label, step_type, perform)
             except StaleAttemptError as error:
                 self.interrupt(error)
             finally:
@@ -164,8 +174,10 @@ class Steps:
     def _guarded(self, step: Step, label: str, step_type: StepType) -> Iterator[anyio.CancelScope]:
         """Gives a running step its deadline, and turns whatever goes wrong into an interruption."""
         seconds = self._settings.step_timeout
+        timeout = self._settings.timeouts.pausable if step_type is StepType.REPLAY else anyio.move_on_after
+        terminal = False
         try:
-            with self._settings.shutdown.running(step_type), anyio.move_on_after(seconds) as deadline:
+            with self._settings.shutdown.running(step_type), timeout(seconds) as deadline:
                 yield deadline
             if not deadline.cancelled_caught:
                 return
@@ -174,12 +186,12 @@ class Steps:
         except (SetupError, StorageError, StaleAttemptError) as error:
             return self.interrupt(error)
         except StepFailed as error:
-            kind, message = error.kind, str(error)
+            kind, message, terminal = error.kind, str(error), error.terminal
         except EngineError as error:
             kind, message = FailureKind.MODEL_ERROR if error.retryable else FailureKind.MODEL_REJECTED, str(error)
         except USER_ERRORS as error:
             kind, message = step.kind.blame(timed_out=False), f"{label} raised {describe(error)}"
-        return self.interrupt(step.failure(kind, message))
+        return self.interrupt(step.failure(kind, message, terminal))
 
     @contextmanager
     def _counted(self) -> Iterator[None]:
@@ -225,10 +237,24 @@ class Steps:
         await _settle()  # On a busy event loop the timer can overtake a task that is ready to ask.
         return self._attempt.released == before
 
-    async def _check_may_start(self) -> None:
-        if self._settings.shutdown.begun:
-            await anyio.sleep_forever()
-        await self._check_live()
+    @asynccontextmanager
+    async def _admitted(self, step: Step, label: str, step_type: StepType) -> AsyncIterator[None]:
+        """The boundary before a step. The loop parks here during a checkpoint, and for good after a stop."""
+        ticket, shutdown = next(_tickets), self._settings.shutdown
+        try:
+            try:
+                await self.owner.begin_step(ticket, label, step_type)
+            except StaleAttemptError as error:
+                self.interrupt(error)
+            if shutdown.begun or shutdown.interrupted:
+                self.owner.end_step(ticket)
+                await anyio.sleep_forever()
+            await self._check_live()
+            self.session_step_type = step_type if step.kind.in_session else self.session_step_type
+            yield
+        finally:
+            self.session_step_type = None if step.kind.in_session else self.session_step_type
+            self.owner.end_step(ticket)
 
     async def _check_live(self) -> None:
         if self._tasks.cancel_scope.cancel_called:

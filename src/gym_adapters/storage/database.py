@@ -1,12 +1,13 @@
 """The journal's SQLite file: blocking calls, one owner, a checksum on every record."""
 
 import fcntl
+import io
 import sqlite3
 import tempfile
 import threading
 import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from itertools import chain
 from pathlib import Path
 
@@ -25,6 +26,7 @@ COMMIT;
 """
 # Each statement gives up the interpreter lock and must win it back, so rows go many to a statement.
 _ROWS_PER_STATEMENT = 200
+_CHUNK_BYTES = 4 * 2**20
 
 
 class DamagedJournalError(StorageError):
@@ -40,6 +42,7 @@ class Database:
 
     def __init__(self, path: Path | None) -> None:
         self.path = path
+        self._raw: io.FileIO | None = None
         self._lock = threading.Lock()  # A call abandoned by a cancel may still be running.
         if path:
             with reporting(path):
@@ -63,9 +66,33 @@ class Database:
             self._sqlite.executemany("DELETE FROM records WHERE owner = ? AND slot = ?", batch.deleted)
             self._execute_rows("INSERT OR REPLACE INTO records VALUES {}", puts)
 
-    def clear(self) -> None:
+    def clear(self, keep: Sequence[str]) -> None:
         with self._guarded():
+            self._sqlite.execute(f"DELETE FROM records WHERE owner NOT IN ({','.join('?' * len(keep))})", keep)
+
+    def freeze(self) -> Iterator[bytes]:
+        """The file as it is now. Until `thaw`, commits go on in the write-ahead log and leave it alone."""
+        with self._guarded():
+            if self.path is None:
+                return iter([self._sqlite.serialize()])
+            self._sqlite.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+            self._sqlite.execute("PRAGMA wal_autocheckpoint = 0")
+            # It stays open: closing any descriptor of a file drops all the process's locks on it.
+            with reporting(self.path):
+                file = self._raw = self._raw or self.path.open("rb", buffering=0)
+            file.seek(0)
+            return iter(lambda: file.read(_CHUNK_BYTES), b"")
+
+    def thaw(self) -> None:
+        with self._guarded():
+            self._sqlite.execute("PRAGMA wal_autocheckpoint = 1000")
+
+    def replace_with(self, copy: Path) -> None:
+        with self._guarded(), closing(_open_copy(copy)) as source, self._sqlite:
+            self._sqlite.execute("BEGIN")
             self._sqlite.execute("DELETE FROM records")
+            rows = source.execute("SELECT owner, slot, body, crc FROM records ORDER BY rowid")
+            self._sqlite.executemany("INSERT INTO records VALUES (?, ?, ?, ?)", rows)
 
     def read(self, owner: str) -> dict[str, bytes]:
         return {slot: body for _, _, slot, body in self._select("owner = ?", owner)}
@@ -78,6 +105,8 @@ class Database:
     def close(self) -> None:
         with self._lock:
             self._sqlite.close()
+            if self._raw:
+                self._raw.close()
 
     def _claim(self) -> None:
         # Exclusive locking comes first: with it, WAL needs no shared memory, which network file systems lack.
@@ -87,11 +116,7 @@ class Database:
         ).fetchone()
         if tables and application != _APPLICATION_ID:
             raise StorageError(f"{self.path} is another program's database, not a journal. Choose another path.")
-        if version > FORMAT_VERSION:
-            raise StorageError(
-                f"{self.path} has format version {version}, and this gym-core reads up to {FORMAT_VERSION}. "
-                "Upgrade gym-core."
-            )
+        _check_version(self.path, version)
         self._sqlite.execute("PRAGMA journal_mode = WAL")
         self._sqlite.execute("PRAGMA synchronous = FULL")
         self._sqlite.execute("PRAGMA fullfsync = ON")
@@ -141,6 +166,29 @@ class Database:
                 status = strict_json.loads(status_path(self.path).read_bytes())
                 return f"process {status['pid']} on {status['host']}"
         return "another process"
+
+
+def read_from_copy(copy: Path, owner: str, slot: str) -> bytes | None:
+    """One record of a checkpoint's journal."""
+    try:
+        with closing(_open_copy(copy)) as source:
+            found = source.execute("SELECT body FROM records WHERE owner = ? AND slot = ?", (owner, slot)).fetchone()
+    except sqlite3.Error as error:
+        raise DamagedJournalError(f"{copy} cannot be read: {error}. Use another checkpoint.") from None
+    return found[0] if found else None
+
+
+def _open_copy(copy: Path) -> sqlite3.Connection:
+    source = sqlite3.connect(f"{copy.resolve().as_uri()}?immutable=1", uri=True)
+    _check_version(copy, source.execute("PRAGMA user_version").fetchone()[0])
+    return source
+
+
+def _check_version(path: Path | None, version: int) -> None:
+    if version > FORMAT_VERSION:
+        raise StorageError(
+            f"{path} has format version {version}, and this gym-core reads up to {FORMAT_VERSION}. Upgrade gym-core."
+        )
 
 
 def _checksum(owner: str, slot: str, body: bytes) -> int:

@@ -1,8 +1,9 @@
 """Writing files so that a crash leaves the old content or the new."""
 
 import errno
+import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -30,7 +31,8 @@ def replacing(path: Path, *, sync: bool = True) -> Iterator[BinaryIO]:
     draft = target.with_name(f".{target.name}.draft")
     try:
         with reporting(path):
-            with draft.open("wb") as file:
+            draft.unlink(missing_ok=True)  # It may be a link that leads elsewhere.
+            with draft.open("xb") as file:
                 yield file
                 if sync:
                     file.flush()
@@ -39,3 +41,23 @@ def replacing(path: Path, *, sync: bool = True) -> Iterator[BinaryIO]:
     finally:
         with suppress(OSError):
             draft.unlink()
+
+
+def write_durably(path: Path, chunks: Iterable[bytes]) -> str:
+    """Write a file, and sync it and every folder that was made for it. Returns its SHA-256."""
+    made = [folder for folder in path.parents if not folder.exists()]
+    with reporting(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+    content = hashlib.sha256()
+    with replacing(path) as file:
+        for chunk in chunks:
+            content.update(chunk)
+            file.write(chunk)
+    with reporting(path):
+        for folder in {path.parent, *(folder.parent for folder in made)}:
+            descriptor = os.open(folder, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+    return content.hexdigest()

@@ -4,7 +4,7 @@ import os
 import socket
 import time
 import uuid
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import anyio
 
 from gym_adapters.storage.database import DamagedJournalError, Database, status_path
-from gym_adapters.storage.files import replacing, reporting
+from gym_adapters.storage.files import replacing, reporting, write_durably
 from gym_adapters.tasks import background_tasks
 from gym_adapters.threads import in_thread
 from gym_core import StorageError, strict_json
@@ -42,6 +42,9 @@ class Commit:
         if self.error:
             raise self.error
 
+    def __await__(self) -> Generator[Any, None, None]:
+        return self.wait().__await__()
+
 
 class Store:
     def __init__(self, database: Database) -> None:
@@ -50,6 +53,10 @@ class Store:
         self._database = database
         self._next = Commit()
         self._wanted = anyio.Event()
+
+    @property
+    def is_durable(self) -> bool:
+        return self._database.path is not None
 
     @classmethod
     @asynccontextmanager
@@ -86,6 +93,9 @@ class Store:
     async def read(self, owner: str) -> dict[str, bytes]:
         return await self._ask(lambda: self._database.read(owner))
 
+    async def read_all(self, owners: Sequence[str]) -> list[dict[str, bytes]]:
+        return await self._ask(lambda: [self._database.read(owner) for owner in owners])
+
     async def scan(self, slot: str) -> AsyncIterator[tuple[str, bytes]]:
         """Every owner's record in `slot`, in the order of writing."""
         cursor = 0
@@ -101,8 +111,20 @@ class Store:
         await self.write([bound.record()]).wait()
         return bound
 
-    async def clear(self) -> None:
-        await self._ask(self._database.clear)
+    async def clear(self, *, keep: Sequence[str] = ()) -> None:
+        """Delete every record but those of these owners."""
+        await self._ask(lambda: self._database.clear(keep))
+
+    async def copy_to(self, path: Path) -> str:
+        """Copy the journal as it is now, while writes go on. Returns the copy's SHA-256."""
+        try:
+            return await in_thread(write_durably, path, await self._ask(self._database.freeze))
+        finally:
+            with suppress(StorageError):
+                self.write(()).reads.append(self._database.thaw)
+
+    async def replace_with(self, copy: Path) -> None:
+        await self._ask(lambda: self._database.replace_with(copy))
 
     async def publish(self, status: Mapping[str, Any]) -> None:
         """Tell other processes, which the lock keeps out, who owns the journal and how far it is."""

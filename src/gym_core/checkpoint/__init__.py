@@ -1,1 +1,1 @@
-"""The partial-rollout checkpoint protocol: declarations, messages, phases and marks."""
+"""The partial-rollout checkpoint protocol: participants, the controller, and their messages and files."""

@@ -1,4 +1,4 @@
-"""`checkpoint_mode` and step types."""
+"""Kinds of participant, `checkpoint_mode` and step types."""
 
 from collections.abc import Iterable
 from enum import StrEnum
@@ -7,6 +7,13 @@ from typing import TypeVar
 from gym_core.errors import DeclarationError, did_you_mean
 
 _Choice = TypeVar("_Choice", bound=StrEnum)
+
+
+class Kind(StrEnum):
+    ENVIRONMENT = "environment"
+    MODEL = "model"
+    AGENT = "agent"
+    RESOURCES = "resources"
 
 
 class CheckpointMode(StrEnum):
@@ -22,6 +29,7 @@ class StepType(StrEnum):
     REPLAY = "replay"
 
 
+LOOP_OWNERS = (Kind.ENVIRONMENT, Kind.AGENT)
 AGENT_MODES = (CheckpointMode.RESTART_ONLY, CheckpointMode.EXPORTED)
 
 

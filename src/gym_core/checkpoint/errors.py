@@ -111,6 +111,18 @@ class RollbackIncompleteError(CheckpointError):
     code, status = "checkpoint_rollback_incomplete", 503
 
 
+class SessionLostError(CheckpointError):
+    """The server does not hold the session, or holds an older state of it. This code is gym-core's own."""
+
+    code, status = "session_lost", 409
+
+
+class NotAParticipantError(CheckpointError):
+    """The server has no control routes. This code is gym-core's own."""
+
+    code, status = "checkpoint_not_a_participant", 404
+
+
 def error_for(code: str, detail: str) -> CheckpointError:
     """The error that a participant's refusal stands for. A code from a later revision gives the base class."""
     classes = {kind.code: kind for kind in CheckpointError.__subclasses__() if kind.__module__.startswith("gym_core.")}

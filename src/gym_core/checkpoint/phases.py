@@ -1,8 +1,7 @@
 """A participant's phases, as a table, and the lease that ends a checkpoint whose controller has died.
 
 An operation takes two calls. `begin` refuses it, answers a repeat, or lets it go ahead. The participant then does
-the work, and `finish` moves the phase. Work that fails therefore leaves the phase as it was. The caller runs one
-operation at a time, except that other operations may come while a prepare waits for readiness.
+the work, and `finish` moves the phase. Work that fails therefore leaves the phase as it was.
 """
 
 from collections import deque
@@ -10,7 +9,17 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from gym_core.checkpoint.errors import ConflictError, DeadlineExceededError, InvalidPhaseError, StaleCheckpointError
-from gym_core.checkpoint.messages import Commit, ControlRequest, Forget, Prepare, Renew, Restore, Resume, Retire
+from gym_core.checkpoint.messages import (
+    Commit,
+    ControlRequest,
+    Forget,
+    Prepare,
+    Release,
+    Renew,
+    Restore,
+    Resume,
+    Retire,
+)
 from gym_core.errors import InputError
 from gym_core.strict_json import JsonObject
 
@@ -26,6 +35,8 @@ class Phase(StrEnum):
     RESTORED = "restored"
 
 
+_OUTSIDE_CHECKPOINTS = (Retire, Forget, Release)  # Any id will do for them.
+
 TRANSITIONS: dict[tuple[Phase, type[ControlRequest]], Phase] = {
     (Phase.IDLE, Prepare): Phase.PREPARED,  # By way of PREPARING, where it stays until the participant is ready.
     (Phase.PREPARING, Prepare): Phase.PREPARED,
@@ -33,7 +44,7 @@ TRANSITIONS: dict[tuple[Phase, type[ControlRequest]], Phase] = {
     (Phase.IDLE, Restore): Phase.RESTORED,
     **{(phase, Renew): phase for phase in Phase if phase is not Phase.IDLE},
     **{(phase, Resume): Phase.IDLE for phase in Phase},
-    **{(phase, operation): phase for phase in (Phase.IDLE, Phase.RESTORED) for operation in (Retire, Forget)},
+    **{(phase, operation): phase for phase in (Phase.IDLE, Phase.RESTORED) for operation in _OUTSIDE_CHECKPOINTS},
 }
 
 
@@ -46,12 +57,14 @@ class Now(NamedTuple):
 
 class Phases:
     def __init__(self, *, lease_grace: float = 600.0, max_lease: float = 3600.0) -> None:
+        if not (isinstance(lease_grace, int | float) and lease_grace > 0):
+            raise InputError(f"lease_grace must be a number of seconds above 0, not {lease_grace!r}.")
         self.phase = Phase.IDLE
         self.checkpoint_id: str | None = None
         self._lease_grace = lease_grace
         self._max_lease = max_lease
         self._lease_ends: float | None = None
-        self._resumed: deque[str] = deque(maxlen=_RESUMED_IDS_REMEMBERED)
+        self.resumed: deque[str] = deque(maxlen=_RESUMED_IDS_REMEMBERED)
         self._replies: dict[type[ControlRequest], tuple[object, JsonObject]] = {}
 
     @property
@@ -68,35 +81,45 @@ class Phases:
         self._resume(self.checkpoint_id)
         return True
 
-    def begin(self, request: ControlRequest, now: Now) -> JsonObject | None:
-        """The stored reply for a repeat, or None if the operation is to be done. A refusal changes nothing."""
+    def look_up(self, request: ControlRequest, now: Now, *, despite_open: bool = False) -> JsonObject | None:
+        """The stored reply for a repeat, or None if the operation is to be done. It changes nothing."""
         operation, name = type(request), type(request).__name__.lower()
-        if request.deadline_ts > now.wall + _FURTHEST_DEADLINE_SECONDS:
-            raise InputError(f"deadline_ts is {request.deadline_ts:.0f}. Give Unix seconds, not milliseconds.")
+        check_units(request, now)
         if request.checkpoint_id == self.checkpoint_id and operation in self._replies:
             terms, reply = self._replies[operation]
             if terms != request.terms:
                 raise ConflictError(f"This {name} already ran with another directory or scope. Repeat it unchanged.")
             return reply
-        ends_attempts = operation in (Retire, Forget)  # They belong to no checkpoint, so any id will do.
-        if request.checkpoint_id in self._resumed and not ends_attempts:
+        takes_any_id = operation in _OUTSIDE_CHECKPOINTS
+        if request.checkpoint_id in self.resumed and not takes_any_id:
             if operation is Resume:
-                return {"phase": Phase.IDLE, "idempotent": True}
+                return {"phase": Phase.IDLE.value, "idempotent": True}
             raise StaleCheckpointError(f"Checkpoint {request.checkpoint_id} was resumed. Use a new id.")
-        is_allowed = (self.phase, operation) in TRANSITIONS
-        if self.checkpoint_id not in (None, request.checkpoint_id) and (is_allowed or not ends_attempts):
-            raise ConflictError(f"Checkpoint {self.checkpoint_id} is open. Resume it, or wait for its lease to end.")
+        phase, open_id = (Phase.IDLE, None) if despite_open else (self.phase, self.checkpoint_id)
+        is_allowed = (phase, operation) in TRANSITIONS
+        if open_id not in (None, request.checkpoint_id) and (is_allowed or not takes_any_id):
+            raise ConflictError(f"Checkpoint {open_id} is open. Resume it, or wait for its lease to end.")
         if not is_allowed:
-            possible = ", ".join(each.__name__.lower() for phase, each in TRANSITIONS if phase is self.phase)
-            raise InvalidPhaseError(f"Cannot {name} while {self.phase}. What is possible now: {possible}.")
+            possible = ", ".join(each.__name__.lower() for start, each in TRANSITIONS if start is phase)
+            raise InvalidPhaseError(f"Cannot {name} while {phase}. What is possible now: {possible}.")
         # Retire checks its own deadline, after it has set its marks.
-        if operation in (Commit, Restore, Forget):
+        if operation in (Commit, Restore, Forget, Release):
             check_deadline(request, now)
-        if operation is Prepare:
-            self.phase, self.checkpoint_id = Phase.PREPARING, request.checkpoint_id
-        if operation is not Resume:
-            self._extend_lease(request, now)
         return None
+
+    def begin(self, request: ControlRequest, now: Now, *, most_grace: float | None = None) -> JsonObject | None:
+        """`look_up`, and then start the operation if it is to be done."""
+        if (stored := self.look_up(request, now)) is not None:
+            return stored
+        if isinstance(request, Prepare):
+            self.phase, self.checkpoint_id = Phase.PREPARING, request.checkpoint_id
+        if not isinstance(request, Resume):
+            self._extend_lease(request, now, most_grace)
+        return None
+
+    def abort(self) -> None:
+        if self.checkpoint_id is not None:
+            self._resume(self.checkpoint_id)
 
     def finish(self, request: ControlRequest, reply: JsonObject, now: Now) -> bool:
         """The work is done. False means that a resume or the lease's end overtook it, so it does not count."""
@@ -105,7 +128,7 @@ class Phases:
             self._resume(request.checkpoint_id)
         elif operation in (Prepare, Commit, Restore):
             expected = None if operation is Restore else request.checkpoint_id
-            if self.checkpoint_id != expected or request.checkpoint_id in self._resumed:
+            if self.checkpoint_id != expected or request.checkpoint_id in self.resumed:
                 return False
             if operation not in self._replies:  # Two prepares may have waited side by side.
                 self.phase, self.checkpoint_id = TRANSITIONS[self.phase, operation], request.checkpoint_id
@@ -114,16 +137,22 @@ class Phases:
                     self._extend_lease(request, now)
         return True
 
-    def _extend_lease(self, request: ControlRequest, now: Now) -> None:
+    def _extend_lease(self, request: ControlRequest, now: Now, most_grace: float | None = None) -> None:
         if self.checkpoint_id is not None:
-            ends = now.monotonic + min(max(request.deadline_ts - now.wall, 0) + self._lease_grace, self._max_lease)
+            grace = min(self._lease_grace, most_grace or self._lease_grace)
+            ends = now.monotonic + min(max(request.deadline_ts - now.wall, 0) + grace, self._max_lease)
             self._lease_ends = ends if self._lease_ends is None else max(ends, self._lease_ends)
 
     def _resume(self, checkpoint_id: str) -> None:
-        if checkpoint_id not in self._resumed:
-            self._resumed.append(checkpoint_id)
+        if checkpoint_id not in self.resumed:
+            self.resumed.append(checkpoint_id)
         if checkpoint_id == self.checkpoint_id:
             self.phase, self.checkpoint_id, self._lease_ends, self._replies = Phase.IDLE, None, None, {}
+
+
+def check_units(request: ControlRequest, now: Now) -> None:
+    if request.deadline_ts > now.wall + _FURTHEST_DEADLINE_SECONDS:
+        raise InputError(f"deadline_ts is {request.deadline_ts:.6g}. Give Unix seconds, not milliseconds.")
 
 
 def check_deadline(request: ControlRequest, now: Now) -> None:

@@ -92,6 +92,10 @@ class Groups:
     def ready(self) -> int:
         return len(self._ready)
 
+    @property
+    def waiting(self) -> set[str]:
+        return set(self._waiting)
+
     def sizes(self) -> dict[str, int]:
         return {group_id: entry.size for group_id, entry in self._entries.items()}
 

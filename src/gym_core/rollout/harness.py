@@ -9,18 +9,19 @@ from itertools import count
 from typing import NamedTuple
 
 from gym_core import strict_json
+from gym_core.capture.call import Call
 from gym_core.capture.draft import Draft
-from gym_core.capture.rows import TrainingRow
 from gym_core.conversation import Conversation
 from gym_core.errors import StaleAttemptError
 from gym_core.identity import EpisodeId
+from gym_core.identity import digest as digest_of
 from gym_core.rollout.attempt import Attempt
 from gym_core.rollout.journal import Journal, owner_of
 from gym_core.rollout.records import Change, Delete, Put
 from gym_core.rollout.step import Step, StepKind
 from gym_core.strict_json import JsonObject
 
-_KEY_ATTEMPT, _USED = "key_attempt", "used/"
+_KEY_ATTEMPT, _USED, _ASKED, _HELD = "key_attempt", "used/", "asked/", "held"
 _UNSURE = "calls from before a restart of the server are left out, since no later one repeats or continues them"
 
 
@@ -48,21 +49,49 @@ class HarnessRollout:
             if slot.startswith(_USED)
         }
         self._earlier_uses: dict[Step, _Use | None] = {}
+        self._asked = {slot: Step.from_key(body.decode()) for slot, body in records.items() if slot.startswith(_ASKED)}
+        self._held = set(map(Step.from_key, strict_json.loads(records.get(_HELD, b"[]"))))
+        """A checkpoint saved these steps before their replies were delivered."""
+        self._undelivered: set[Step] = set()
 
     def admit(self, episode: EpisodeId) -> tuple[Attempt, list[Change]]:
         self._check_current(episode)
         if self.attempt and episode.attempt == self.key_attempt:
             return self.attempt, []
         self.key_attempt, self._taken, self._earlier_uses = episode.attempt, set(), {}
+        self._undelivered = set()
         self.attempt, changes = self.journal.begin(use_state=False)
         return self.attempt, [*changes, Put(self._owner, _KEY_ATTEMPT, str(episode.attempt).encode())]
 
-    def ask(self, digest: str) -> tuple[Step, bytes | None]:
-        """The step for a request, and its saved reply if that is to be reused. No step serves twice in an attempt."""
-        steps = (Step(StepKind.MODEL, digest, occurrence) for occurrence in count())
-        step = next(s for s in steps if s not in self._taken and (self._reuse_replies or not self.journal.reply(s)))
+    def ask(self, digest: str, idempotency_key: str | None = None) -> tuple[Step, bytes | None, list[Change]]:
+        """The step for a request, and its saved reply if that is to be reused.
+
+        No step serves twice in an attempt, unless the caller says by its key that this is the same call again.
+        """
+        slot = _ASKED + digest_of(idempotency_key, digest)
+        step = self._asked.get(slot)
+        if step is None or step in self._undelivered:
+            steps = (Step(StepKind.MODEL, digest, occurrence) for occurrence in count())
+            step = next(each for each in steps if each not in self._taken and self._is_free(each))
         self._taken.add(step)
-        return step, self.journal.reply(step)
+        self._undelivered.add(step)
+        if not idempotency_key:
+            return step, self.journal.reply(step), []
+        self._asked[slot] = step
+        return step, self.journal.reply(step), [Put(self._owner, slot, step.key.encode())]
+
+    def held(self) -> dict[str, bytes]:
+        """The record that a checkpoint adds, so that a finished reply that was held back is not generated again."""
+        return {_HELD: strict_json.dumps(sorted(step.key for step in self._held | self._undelivered))}
+
+    @staticmethod
+    def carried_over(records: Mapping[str, bytes], episode: EpisodeId) -> dict[str, bytes]:
+        """Saved records as the ledger of `episode`, which goes on from the attempt that made them."""
+        carried, source = dict(records), int(records[_KEY_ATTEMPT])
+        for slot, body in records.items():
+            if slot.startswith(_USED) and (use := _Use(*strict_json.loads(body))).key_attempt == source:
+                carried[slot] = strict_json.dumps(list(use._replace(key_attempt=episode.attempt)))
+        return carried | {_KEY_ATTEMPT: str(episode.attempt).encode()}
 
     def draft(self, attempt: Attempt, step: Step, conversation: Conversation, params: JsonObject) -> Draft:
         # A harness that outlived this server goes on from replies that the new attempt was never asked for.
@@ -71,24 +100,35 @@ class HarnessRollout:
     def deliver(self, attempt: Attempt, step: Step) -> list[Change]:
         self.journal.check(attempt)
         assert self.key_attempt is not None
-        call = self.journal.use(attempt, step)
-        if call is None:
-            return []
+        self._undelivered.discard(step)
+        changes: list[Change] = []
+        if step in self._held:
+            self._held.remove(step)
+            changes.append(Put(self._owner, _HELD, strict_json.dumps([each.key for each in self._held])))
+        if (call := self.journal.use(attempt, step)) is None:
+            return changes
         self._earlier_uses[step] = self._uses.get(call.id)
-        return [self._set_use(call.id, _Use(self.key_attempt, attempt.id.attempt, step.digest, call.id in self._uses))]
+        return [
+            *changes,
+            self._set_use(call.id, _Use(self.key_attempt, attempt.id.attempt, step.digest, call.id in self._uses)),
+        ]
 
     def withdraw(self, attempt: Attempt, step: Step) -> list[Change]:
         """The reply did not reach the harness, so it is not trained on. A retry takes the step and its prefix."""
         if attempt is not self.attempt:
             return []
         self._taken.discard(step)
+        self._undelivered.discard(step)
         if step not in self._earlier_uses or (call := self.journal.use(attempt, step)) is None:
             return []
         del attempt.used[call.id]
         return [self._set_use(call.id, self._earlier_uses.pop(step))]
 
-    def rows(self, episode: EpisodeId, reward: float | None) -> list[TrainingRow] | None:
-        """The rows of the latest attempt and of the calls that it went on from. None if the key made no call."""
+    def captured(self, episode: EpisodeId) -> tuple[list[Call], list[str]] | None:
+        """The calls that rows need, and the ids to train on: the latest attempt's, and those that it went on from.
+
+        None if the key made no call.
+        """
         self._check_current(episode)
         if episode.attempt != self.key_attempt:
             return None
@@ -107,17 +147,16 @@ class HarnessRollout:
             pending += filter(None, (call.parent, call.follows))
             # Under one key, only a restart of this server parts two attempts. Here the harness went on across it.
             pending += by_attempt.pop(self._uses[call.id].attempt, []) if call.id in self._uses else []
-        rows = tree.rows(episode.rollout_id, reward, dict.fromkeys(each for each in tree.calls if each in trained))
+        used = [each for each in tree.calls if each in trained]
+        calls = tree.needed_for(used)
         left_out = {self._uses[call_id].digest for call_ids in by_attempt.values() for call_id in call_ids}
         if (
             left_out
             and not left_out & asked
             and not any(use.is_repeat for use in self._uses.values() if use.attempt == latest)
         ):
-            rows.append(
-                TrainingRow(rollout_id=episode.rollout_id, branch=len(rows), reward=reward, untrainable=_UNSURE)
-            )
-        return rows
+            return [*calls, Call("unsure", untrainable=_UNSURE)], [*used, "unsure"]
+        return calls, used
 
     def remove(self, episode: EpisodeId) -> list[Change]:
         """Discard everything, unless a later attempt than `episode` has taken it over."""
@@ -125,7 +164,11 @@ class HarnessRollout:
             return []
         self.journal.retire()
         self.journal, self.attempt, self.key_attempt, self._uses = Journal(episode.rollout_id), None, None, {}
+        self._asked, self._held = {}, set()
         return [Delete(self._owner)]
+
+    def _is_free(self, step: Step) -> bool:
+        return self._reuse_replies or step in self._held or not self.journal.reply(step)
 
     def _set_use(self, call_id: str, use: _Use | None) -> Change:
         if use is None:

@@ -33,7 +33,7 @@ from gym_core.rollout.records import Change, Delete, Put
 from gym_core.rollout.step import Step
 from gym_core.strict_json import JsonObject
 
-HEAD, OUTCOME, _STATE, _STEP, _CUT = "head", "outcome", "state", "step/", "cut/"
+HEAD, OUTCOME, CUT, _STATE, _REFERENCE, _STEP = "head", "outcome", "cut/", "state", "reference", "step/"
 _POSITION = struct.Struct("<I")
 
 RetryFailed = Literal["resume", "resample"]
@@ -95,12 +95,13 @@ def rollout_of(owner: str) -> str:
 class Journal:
     """What one rollout has saved. Only its newest attempt can write to it."""
 
-    def __init__(self, rollout_id: str, records: Mapping[str, bytes] | None = None) -> None:
+    def __init__(self, rollout_id: str, records: Mapping[str, bytes] | None = None, *, owner: str = "") -> None:
         records = records or {}
         self.rollout_id = rollout_id
         self.head = Head.from_bytes(records[HEAD]) if HEAD in records else Head()
-        self._owner = owner_of(rollout_id)
+        self._owner = owner or owner_of(rollout_id)
         self._state = _Saved.from_bytes(records[_STATE]) if _STATE in records else None
+        self._reference = records[_REFERENCE].decode() if _REFERENCE in records else None
         self._replies: dict[Step, _Saved] = {}
         self._calls: dict[Step, Call] = {}
         self._cuts: dict[Step, list[Call]] = {}
@@ -110,9 +111,9 @@ class Journal:
         for slot, saved in sorted(steps.items(), key=lambda pair: pair[1].position):
             reply, packed = strict_json.split_attachment(saved.body)
             self._keep(Step.from_key(slot.removeprefix(_STEP)), _Saved(saved.position, reply), *Call.unpack(packed))
-        cuts = (slot.removeprefix(_CUT).rpartition("/") for slot in records if slot.startswith(_CUT))
+        cuts = (slot.removeprefix(CUT).rpartition("/") for slot in records if slot.startswith(CUT))
         for key, _, index in sorted(cuts, key=lambda parts: int(parts[2])):
-            self._cuts.setdefault(Step.from_key(key), []).extend(Call.unpack(records[f"{_CUT}{key}/{index}"]))
+            self._cuts.setdefault(Step.from_key(key), []).extend(Call.unpack(records[f"{CUT}{key}/{index}"]))
         self._next_position = max((saved.position for saved in steps.values()), default=-1) + 1
         self._live: Attempt | None = None
         self._diverged = False
@@ -133,13 +134,17 @@ class Journal:
         head = evolve(self.head, status="open", terminal=False, faulty_step=faulty_step)
         return [Delete(self._owner, OUTCOME), self._set(head)]
 
-    def begin(self, *, use_state: bool) -> tuple[Attempt, list[Change]]:
-        """Replace the running attempt, if any. Without `use_state` the new one starts from the seed."""
+    def begin(self, *, use_state: bool, continues: str | None = None) -> tuple[Attempt, list[Change]]:
+        """Replace the running attempt, if any. Without `use_state` the new one starts from the seed.
+
+        A state that only refers to a server's session is good for one attempt: the one that `continues` the
+        checkpoint from which that server has just been restored.
+        """
         assert self.head.status == "open"
         changes: list[Change] = []
-        if self._state and (self._diverged or not use_state):
-            self._state, self._diverged = None, False
-            changes.append(Delete(self._owner, _STATE))
+        if self._state and (self._diverged or not use_state or self._reference not in (None, continues)):
+            self._state, self._reference, self._diverged = None, None, False
+            changes += [Delete(self._owner, _STATE), Delete(self._owner, _REFERENCE)]
         last_included = self._state.position if self._state else -1
         for step, saved in list(self._replies.items()):
             if step.kind.in_session and saved.position > last_included:
@@ -177,7 +182,7 @@ class Journal:
         changes = self._drop_cuts(step) if draft.cuts == 1 else []
         cuts = self._cuts.setdefault(step, [])
         cuts.append(cut)
-        return [*changes, Put(self._owner, f"{_CUT}{step.key}/{len(cuts) - 1}", cut.pack())]
+        return [*changes, Put(self._owner, f"{CUT}{step.key}/{len(cuts) - 1}", cut.pack())]
 
     def use(self, attempt: Attempt, step: Step) -> Call | None:
         """The loop has been given this step's reply, so its tokens belong to the attempt."""
@@ -197,17 +202,25 @@ class Journal:
         attempt.session_steps += step.kind.in_session
         record = strict_json.with_attachment(reply, call.pack() if call else b"")
         changes = [*self._drop_cuts(step), Put(self._owner, _STEP + step.key, evolve(saved, body=record).to_bytes())]
-        if state is not None:
-            self._state = _Saved(saved.position, state)
-            changes.append(Put(self._owner, _STATE, self._state.to_bytes()))
-        return changes
+        return changes if state is None else changes + self._put_state(_Saved(saved.position, state), None)
 
-    def finish(self, attempt: Attempt, result: JsonObject) -> tuple[Outcome, list[Change]]:
-        """End with a result, which takes the place of the steps and keeps the tokens of the calls that were used."""
+    def save_state(self, attempt: Attempt, state: bytes, *, reference: str | None = None) -> list[Change]:
+        """Save the session's state between steps. `reference` names the checkpoint in which a server keeps it."""
+        self.check(attempt)
+        included = [saved.position for step, saved in self._replies.items() if step.kind.in_session]
+        return self._put_state(_Saved(max(included), state), reference) if included else []
+
+    def finish(
+        self, attempt: Attempt, result: JsonObject, captured: tuple[list[Call], list[str]] | None = None
+    ) -> tuple[Outcome, list[Change]]:
+        """End with a result, which takes the place of the steps and keeps the tokens of the calls that were used.
+
+        Where a model server holds the tokens, `captured` is its calls and the ids of those to train on.
+        """
         self.check(attempt)
         assert not attempt.owes_steps, "a diverged attempt is never scored"
-        calls = self.tree.needed_for(attempt.used)
-        stored = {"result": result} | ({"used": list(attempt.used)} if len(calls) > len(attempt.used) else {})
+        calls, used = captured or (self.tree.needed_for(attempt.used), list(attempt.used))
+        stored = {"result": result} | ({"used": used} if len(calls) > len(used) else {})
         body = strict_json.with_attachment(strict_json.dumps(stored), b"".join(call.pack() for call in calls))
         outcome = Outcome.from_bytes(self.rollout_id, body)
         self._live = None
@@ -221,7 +234,7 @@ class Journal:
         self._live = None
         self.failures += 1
         in_code = failure.kind in _FAULTS_IN_CODE
-        terminal = failure.kind in _REFUSALS or (in_code and failure.step == self.head.faulty_step)
+        terminal = failure.terminal or failure.kind in _REFUSALS or (in_code and failure.step == self.head.faulty_step)
         head = evolve(self.head, faulty_step=failure.step) if in_code else self.head
         if self.failures < max_attempts and not terminal:
             return None, [self._set(head)]
@@ -250,11 +263,21 @@ class Journal:
             self._calls[step] = call
         self._replies[step] = saved
 
+    def _put_state(self, state: _Saved, reference: str | None) -> list[Change]:
+        changes: list[Change] = [Put(self._owner, _STATE, state.to_bytes())]
+        if reference or self._reference:
+            changes.append(
+                Put(self._owner, _REFERENCE, reference.encode()) if reference else Delete(self._owner, _REFERENCE)
+            )
+        self._state, self._reference = state, reference
+        return changes
+
     def _drop_cuts(self, step: Step) -> list[Change]:
-        return [Delete(self._owner, f"{_CUT}{step.key}/{index}") for index in range(len(self._cuts.pop(step, ())))]
+        return [Delete(self._owner, f"{CUT}{step.key}/{index}") for index in range(len(self._cuts.pop(step, ())))]
 
     def _forget_steps(self) -> None:
         self._replies, self._calls, self._cuts, self._state, self.tree = {}, {}, {}, None, CallTree()
+        self._reference = None
 
     def _set(self, head: Head) -> Put:
         self.head = head

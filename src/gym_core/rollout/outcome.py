@@ -30,6 +30,7 @@ class FailureKind(StrEnum):
     RESOURCES_ERROR = "resources_error"
     RESOURCES_REJECTED = "resources_rejected"
     SESSION_LOST = "session_lost"
+    SERVER_ERROR = "server_error"
 
 
 def _shortened(message: str) -> str:
@@ -53,9 +54,12 @@ class Failure:
 class StepFailed(Exception):
     """Ends the attempt with a failure. The step that it escapes from fills in where that happened."""
 
-    def __init__(self, kind: FailureKind, message: str) -> None:
+    def __init__(self, kind: FailureKind, message: str, terminal: bool = False) -> None:
         super().__init__(message)
-        self.kind = kind
+        self.kind, self.terminal = kind, terminal
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return StepFailed, (self.kind, str(self), self.terminal)
 
 
 @frozen

@@ -9,7 +9,7 @@ from attrs import define, field, frozen
 
 from gym_core.capture.rows import TrainingRow
 from gym_core.model_call import Response
-from gym_core.rollout.outcome import Outcome
+from gym_core.rollout.outcome import Failure, Outcome
 from gym_core.strict_json import JsonObject
 
 PASSING_REWARD = 1.0
@@ -31,12 +31,16 @@ def output_row(outcome: Outcome, environment: str) -> JsonObject:
     }
     if outcome.failure is None:
         return {**(outcome.result or {}), **stamps}
-    return stamps | {
+    return stamps | failure_fields(outcome.failure)
+
+
+def failure_fields(failure: Failure) -> JsonObject:
+    return {
         "_ng_failure_class": "environment_server_failed",
-        "_ng_failure_terminal": outcome.failure.terminal,
-        "_ng_failure_message": outcome.failure.message,
-        "_ng_failure_stage": outcome.failure.stage,
-        "failure_kind": outcome.failure.kind.value,
+        "_ng_failure_terminal": failure.terminal,
+        "_ng_failure_message": failure.message,
+        "_ng_failure_stage": failure.stage,
+        "failure_kind": failure.kind.value,
     }
 
 

@@ -3,7 +3,6 @@
 from attrs import frozen
 
 from gym_core.identity import derive_seed, digest
-from gym_core.rollout.outcome import split_rollout_id
 from gym_core.rollout.step import Step
 
 
@@ -21,7 +20,13 @@ class Seeds:
 
     def for_session(self, steps_so_far: int) -> int:
         """The same for all members of a group."""
-        return derive_seed(self.run_seed, split_rollout_id(self.rollout_id)[0], steps_so_far)
+        group, _, index = self.rollout_id.rpartition("-")  # Another program's ids may have no index.
+        return derive_seed(self.run_seed, group if group and index.isdigit() else self.rollout_id, steps_so_far)
+
+    @property
+    def session_name(self) -> str:
+        """The same in every attempt, so that a server can let a new session take the place of a dead one."""
+        return digest(self.run_id, self.submission, self.rollout_id)
 
     def idempotency_key(self, step: Step) -> str:
         return digest(self.run_id, self.submission, self.rollout_id, self.resamples, step.key)

@@ -44,9 +44,9 @@ class Step:
     def key(self) -> str:
         return f"{self.kind}/{self.digest}/{self.occurrence}"
 
-    def failure(self, kind: FailureKind, message: str) -> Failure:
+    def failure(self, kind: FailureKind, message: str, terminal: bool = False) -> Failure:
         stage = {StepKind.SEED: "seed", StepKind.VERIFY: "verification"}.get(self.kind, "agent")
-        return Failure(kind, message, stage, self.key)
+        return Failure(kind, message, stage, self.key, terminal)
 
     @classmethod
     def from_key(cls, key: str) -> Self:

@@ -1,0 +1,185 @@
+"""The agent server: an `Agent` under NeMo Gym's routes, in the legacy flow and in the typed one."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from urllib.parse import quote, unquote
+
+from attrs import define
+from starlette.applications import Starlette
+from starlette.requests import Request
+from starlette.responses import Response
+
+from gym_adapters.asgi.common import PathLike, hosting, optional_path, posts, server_app
+from gym_adapters.asgi.wire import Refusal, caller_of, json_response, read_object, set_cookie, while_connected
+from gym_adapters.engines.base import Engine, checked_engine
+from gym_adapters.engines.policy import PolicyEngine
+from gym_adapters.http import Server
+from gym_adapters.runtime.agent import Agent, StockAgent, checked_agent
+from gym_adapters.runtime.local import LocalEnvironment
+from gym_adapters.runtime.remote import ResourcesServer
+from gym_adapters.runtime.resources import Resources
+from gym_adapters.runtime.session import Environment
+from gym_adapters.runtime.settings import Settings, check_positive
+from gym_adapters.runtime.typed_flow import COOKIES
+from gym_adapters.serving.agent_sessions import AgentSession, AgentSessions
+from gym_adapters.serving.runners import NoResources, Runners
+from gym_adapters.workers.pool import backend_of
+from gym_core import Activations, CheckpointError, DeclarationError, InputError, Outcome
+from gym_core.checkpoint import wire
+from gym_core.checkpoint.data_plane import AgentClose, AgentSeed, DirectGrant, task_digest
+from gym_core.checkpoint.messages import parsed
+from gym_core.identity import digest
+from gym_core.strict_json import JsonObject
+
+_CATCH_UP_SECONDS = 10.0
+
+
+def agent_app(
+    model: Engine | str,
+    resources: type[Resources] | str | None = None,
+    *,
+    agent: type[Agent] = StockAgent,
+    instance: str = "agent",
+    control_token: str | None = None,
+    checkpoint_root: PathLike | None = None,
+    store: PathLike | None = None,
+    run_id: str = "",
+    judges: Mapping[str, Engine] | None = None,
+    seed: int = 0,
+    max_steps: int | None = None,
+    step_timeout: float = 600.0,
+    max_attempts: int = 3,
+    lease_grace: float = 600.0,
+) -> Starlette:
+    """`model` is an engine or a model server's URL, and `resources` a class or a server's URL. See docs/serving.md."""
+    engine = PolicyEngine(model, must_be_gated=checkpoint_root is not None) if isinstance(model, str) else model
+    limits = {"seed": seed, "max_steps": max_steps, "step_timeout": step_timeout, "max_attempts": max_attempts}
+    return agent_server(
+        partial(agent_runners, engine, resources, agent, judges or {}, control_token, limits),
+        1,
+        agent,
+        resources if isinstance(resources, str) else None,
+        instance=instance,
+        control_token=control_token,
+        checkpoint_root=checkpoint_root,
+        store=store,
+        run_id=run_id,
+        lease_grace=lease_grace,
+    )
+
+
+def agent_runners(
+    engine: Engine,
+    resources: type[Resources] | str | None,
+    agent: type[Agent],
+    judges: Mapping[str, Engine],
+    control_token: str | None,
+    limits: JsonObject,
+) -> Runners:
+    check_positive(**{name: value for name, value in limits.items() if name != "seed" and value is not None})
+    environment: Environment
+    if isinstance(resources, str):
+        environment = ResourcesServer(resources, control_token=control_token)
+    else:
+        environment = NoResources() if resources is None else LocalEnvironment(resources)
+        if hasattr(resources, "export_snapshot"):
+            raise DeclarationError(f"{environment.name} takes snapshots. Serve it as resources, and give its URL here.")
+    checked = {name: checked_engine(judge) for name, judge in judges.items()}
+    return Runners(
+        Settings(environment, agent, checked_engine(engine), checked, {}, catch_up_timeout=_CATCH_UP_SECONDS, **limits)
+    )
+
+
+def agent_server(
+    build: Callable[[], Runners],
+    workers: int,
+    agent: type[Agent],
+    resources_url: str | None,
+    *,
+    instance: str,
+    control_token: str | None,
+    checkpoint_root: PathLike | None,
+    store: PathLike | None,
+    run_id: str,
+    lease_grace: float,
+) -> Starlette:
+    mode, (token, hosted) = checked_agent(agent).checkpoint_mode, hosting(control_token, checkpoint_root, lease_grace)
+    sessions = AgentSessions(instance, backend_of(build, workers), optional_path(store), run_id, mode=mode, **hosted)
+    server = _Server(sessions, f"gym-agent-{instance}", resources_url)
+    endpoints = {
+        "/run": server.run,
+        "/v1/responses": server.activate,
+        "/v1/agent_sessions": server.seed,
+        "/v1/agent_sessions/close": server.close,
+    }
+    hint = f"POST to one of {', '.join(endpoints)}. Control routes need a control token."
+    return server_app(
+        posts(endpoints),
+        sessions.opened,
+        lambda: {"kind": "agent", "settings": sessions.settings},
+        sessions,
+        token,
+        routes_hint=hint,
+    )
+
+
+@define
+class _Server:
+    sessions: AgentSessions
+    cookie: str
+    resources_url: str | None
+
+    async def run(self, request: Request) -> Response:
+        row = await read_object(request)
+        caller = caller_of(request, wire.episode_of_row(row))
+        return json_response(
+            _result_of(await while_connected(request.receive, self.sessions.run(caller, row, task_digest(row))))
+        )
+
+    async def seed(self, request: Request) -> Response:
+        body = parsed(AgentSeed, await read_object(request))
+        direct = [grant for grant in body.tool_accesses if isinstance(grant, DirectGrant)]
+        if len(direct) > 1 or any(grant.required for grant in body.tool_accesses if grant not in direct):
+            raise InputError("tool_accesses: this agent takes one grant, of the kind direct_http. Send just that.")
+        url = Server(wire.split_prefix(direct[0].base_url)[1]).address if direct else None
+        cookies, headers = (dict(direct[0].cookies), dict(direct[0].headers)) if direct else ({}, {})
+        session = AgentSession(digest(body.task_id.model_dump(), url, cookies), url, cookies, headers)
+        if self._session_id(request) not in (None, body.agent_session_id):
+            raise CheckpointError("The cookie belongs to another session. Seed without it.")
+        await self.sessions.seed(caller_of(request, body.episode_id), body.agent_session_id, session)
+        response = json_response({"agent_session_id": body.agent_session_id})
+        if self.sessions.gate.requires_ids and self.sessions.gate.mode == "restart_only":
+            response.headers[wire.RESTART_HEADER] = "1"
+        return set_cookie(response, self.cookie, quote(body.agent_session_id, safe=""))
+
+    async def activate(self, request: Request) -> Response:
+        params, caller = await read_object(request), caller_of(request)
+        if session_id := self._session_id(request):
+            index = Activations.index_from(request.headers.get(wire.ACTIVATION_HEADER))
+            result = _result_of(await self.sessions.activate(caller, session_id, index, params))
+            cookies = {self.cookie: quote(session_id, safe="")}
+        else:
+            session = AgentSession("", self.resources_url, dict(request.cookies), {})
+            result = _result_of(
+                await while_connected(request.receive, self.sessions.answer_alone(caller, session, params))
+            )
+            cookies = result[COOKIES]
+        response = json_response(result["response"])
+        for name, value in cookies.items():
+            set_cookie(response, name, value)
+        return response
+
+    async def close(self, request: Request) -> Response:
+        body = parsed(AgentClose, await read_object(request))
+        cookies = await self.sessions.close(caller_of(request, body.episode_id), body.agent_session_id)
+        return json_response({"agent_session_id": body.agent_session_id, "agent_observations": None, COOKIES: cookies})
+
+    def _session_id(self, request: Request) -> str | None:
+        return unquote(request.cookies.get(self.cookie, "")) or None
+
+
+def _result_of(outcome: Outcome) -> JsonObject:
+    if outcome.failure:
+        raise Refusal.of(outcome.failure)
+    assert outcome.result
+    return outcome.result

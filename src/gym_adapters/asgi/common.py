@@ -1,0 +1,126 @@
+"""What all four apps have: health, the control routes, refusals, and a lifetime of their own."""
+
+import os
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AbstractAsyncContextManager
+from pathlib import Path
+from typing import Any
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from gym_adapters.asgi.lifetime import Lifetime
+from gym_adapters.asgi.wire import PREFIXES, Refusal, check_token, error_response, json_response, read_json
+from gym_adapters.control import telemetry
+from gym_adapters.control.client import token_from
+from gym_adapters.control.host import Host
+from gym_adapters.runtime import peer
+from gym_core import Failure, GymError, SetupError
+from gym_core.checkpoint.messages import CONTROL_PATH, ROUTES
+from gym_core.rollout.outcome import StepFailed
+from gym_core.strict_json import JsonObject
+
+PathLike = str | os.PathLike[str]
+Endpoint = Callable[[Request], Awaitable[Response]]
+
+_HEALTH = ("/", "/health", "/healthz", "/livez", "/readyz")
+
+
+def hosting(control_token: str | None, checkpoint_root: PathLike | None, lease_grace: float) -> tuple[str, JsonObject]:
+    """The token, and the arguments that every `Host` takes."""
+    token = token_from(control_token)
+    if checkpoint_root is not None and not token:
+        raise SetupError("A checkpoint root needs a control token. Set $GYM_CONTROL_TOKEN, or pass control_token=.")
+    root = None if checkpoint_root is None else Path(checkpoint_root).absolute()
+    if root and root.exists() and not root.is_dir():
+        raise SetupError(f"The checkpoint root {root} is a file. Name a directory.")
+    return token, {"root": root, "requires_ids": bool(token), "lease_grace": lease_grace}
+
+
+def optional_path(path: PathLike | None) -> Path | None:
+    return None if path is None else Path(path)
+
+
+def posts(endpoints: Mapping[str, Any]) -> list[Route]:
+    """Each route with and without a rollout's prefix."""
+    return [Route(p + path, each, methods=["POST"]) for path, each in endpoints.items() for p in reversed(PREFIXES)]
+
+
+async def answer_control(host: Host, token: str, route: str, request: Request) -> Response:
+    try:
+        check_token(request, token)
+        if route != "status" and route not in ROUTES:
+            raise Refusal(404, "not_found", f"No such control route. There are: status, {', '.join(ROUTES)}.")
+        if request.method != (method := "GET" if route == "status" else "POST"):
+            raise Refusal(405, "method_not_allowed", f"Send {route} as a {method}.")
+        body = await read_json(request) if method == "POST" else None
+        return json_response(await host.handle(route, body, request.headers))
+    except GymError as error:
+        telemetry.count("control_errors_total", error_code=getattr(error, "name", error.code))
+        return error_response(error, "POST")
+
+
+def server_app(
+    routes: list[Route],
+    opened: Callable[[], AbstractAsyncContextManager[None]],
+    about: Callable[[], JsonObject],
+    host: Host | None,
+    token: str,
+    *,
+    routes_hint: str,
+    for_model_clients: bool = False,
+) -> Starlette:
+    """Without a `host` and a `token` there are no control routes."""
+    lifetime = Lifetime(opened)
+
+    async def health(request: Request) -> Response:
+        response = json_response({"status": "ok"})
+        response.headers[peer.OURS_HEADER] = "1"
+        return response
+
+    async def describe(request: Request) -> Response:
+        return json_response(about())
+
+    async def control(request: Request) -> Response:
+        assert host
+        return await answer_control(host, token, request.path_params["route"], request)
+
+    async def refuse(request: Request, error: Exception) -> Response:
+        if isinstance(error, ClientDisconnect):
+            return Response(status_code=499)
+        if isinstance(error, HTTPException):
+            name = "not_found" if error.status_code == 404 else "method_not_allowed"
+            error = Refusal(error.status_code, name, f"No such route, or not with {request.method}. {routes_hint}")
+        if isinstance(error, StepFailed):
+            error = Refusal.of(Failure(error.kind, str(error), terminal=error.terminal))
+        assert isinstance(error, GymError)
+        return error_response(error, request.method, for_model_clients=for_model_clients)
+
+    def opening(app: ASGIApp) -> ASGIApp:
+        async def opened_app(scope: Scope, receive: Receive, send: Send) -> None:
+            try:
+                if scope["type"] == "http":
+                    await lifetime.ensure_open()
+            except GymError as error:
+                return await (await refuse(Request(scope), error))(scope, receive, send)
+            return await app(scope, receive, send)
+
+        return opened_app
+
+    own = [*(Route(path, health) for path in _HEALTH), Route(peer.ABOUT, describe)]
+    if host and token:
+        own.append(Route(CONTROL_PATH + "/{route:path}", control, methods=["GET", "POST"]))
+    handlers: dict[Any, Any] = dict.fromkeys((GymError, StepFailed, HTTPException, ClientDisconnect), refuse)
+    app = Starlette(
+        routes=[*routes, *own],
+        lifespan=lifetime.lifespan,
+        exception_handlers=handlers,
+        middleware=[Middleware(opening)],
+    )
+    app.state.host = host
+    return app

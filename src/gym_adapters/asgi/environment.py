@@ -1,0 +1,121 @@
+"""The environment server: it takes the controller's `/run` and sequences one episode."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import partial
+
+from starlette.applications import Starlette
+from starlette.requests import Request
+from starlette.responses import Response
+
+from gym_adapters.asgi.common import PathLike, hosting, optional_path, posts, server_app
+from gym_adapters.asgi.wire import Refusal, caller_of, json_response, read_object, while_connected
+from gym_adapters.engines.base import NoEngine
+from gym_adapters.http import Server, Unreachable
+from gym_adapters.runtime.agent import StockAgent
+from gym_adapters.runtime.settings import Settings, check_positive
+from gym_adapters.runtime.typed_flow import DelegatedResources
+from gym_adapters.serving.loops import Loops
+from gym_adapters.serving.runners import Runners
+from gym_adapters.workers.pool import backend_of
+from gym_core import FailureKind, InputError
+from gym_core.checkpoint import wire
+from gym_core.checkpoint.data_plane import EnvironmentRun, task_digest
+from gym_core.checkpoint.messages import parsed
+from gym_core.rollout.report import failure_fields
+
+_CATCH_UP_SECONDS = 10.0
+
+
+def environment_app(
+    agent_url: str,
+    resources_url: str | None = None,
+    *,
+    checkpoint_mode: str = "exported",
+    instance: str = "environment",
+    control_token: str | None = None,
+    checkpoint_root: PathLike | None = None,
+    store: PathLike | None = None,
+    run_id: str = "",
+    seed: int = 0,
+    step_timeout: float = 21600.0,
+    max_attempts: int = 3,
+    lease_grace: float = 600.0,
+    _workers: int = 1,
+) -> Starlette:
+    """Runs the typed flow. Without `resources_url` it relays to the agent's own `/run`. See docs/serving.md."""
+    check_positive(step_timeout=step_timeout, max_attempts=max_attempts)
+    token, hosted = hosting(control_token, checkpoint_root, lease_grace)
+    build = partial(_runners, agent_url, resources_url or agent_url, seed, step_timeout, max_attempts)
+    backend, path = backend_of(build, _workers), optional_path(store)
+    loops = Loops("environment", instance, backend, path, run_id, mode=checkpoint_mode, **hosted)
+    if resources_url is None:
+        return _relay(Server(agent_url, use_proxy=False))
+    return server_app(
+        posts({"/run": partial(_run, loops)}),
+        loops.opened,
+        lambda: {"kind": "environment", "settings": loops.settings},
+        loops,
+        token,
+        routes_hint="POST to /run. Control routes need a control token.",
+    )
+
+
+def _runners(agent_url: str, resources_url: str, seed: int, step_timeout: float, max_attempts: int) -> Runners:
+    resources = DelegatedResources(resources_url, agent_url)
+    return Runners(
+        Settings(resources, StockAgent, NoEngine(), {}, {}, seed, None, step_timeout, _CATCH_UP_SECONDS, max_attempts)
+    )
+
+
+async def _run(loops: Loops, request: Request) -> Response:
+    body = await read_object(request)
+    if "episode_id" not in body:
+        caller = caller_of(request, wire.episode_of_row(body))
+        outcome = await while_connected(request.receive, loops.run(caller, body, task_digest(body)))
+        return json_response(failure_fields(outcome.failure) if outcome.failure else outcome.result)
+    caller, task = caller_of(request, parsed(EnvironmentRun, body).episode_id), body["task"]
+    outcome = await while_connected(request.receive, loops.run(caller, task, task_digest(task)))
+    failure, result = outcome.failure, outcome.result
+    return json_response(
+        {
+            "episode_id": {"attempt": 0} | body["episode_id"],
+            "task_id": task["task_id"],
+            "result": result and {key: value for key, value in result.items() if not key.startswith("_ng_")},
+            "failure": failure
+            and {
+                "failure_reason": failure.message,
+                "terminal": failure.terminal,
+                "failure_kind": failure.kind.value,
+                "stage": failure.stage,
+            },
+        }
+    )
+
+
+def _relay(agent: Server) -> Starlette:
+    """It holds no episodes, so it is no participant."""
+
+    @asynccontextmanager
+    async def opened() -> AsyncIterator[None]:
+        yield
+        await agent.aclose()
+
+    async def relay(request: Request) -> Response:
+        if "episode_id" in (row := await read_object(request)):
+            raise InputError("This server only relays flat rows. Start it with a resources URL for the typed flow.")
+        passed = {name: request.headers[name] for name in ("cookie", wire.EPOCH_HEADER) if name in request.headers}
+        if not all(text.isascii() for text in passed.values()):
+            raise InputError("A header holds a character that is not ASCII. Encode it.")
+        try:
+            reply = await while_connected(
+                request.receive, agent.call("POST", "/run", row, headers=passed, resend=False)
+            )
+        except Unreachable as error:
+            raise Refusal(502, FailureKind.SERVER_ERROR.value, f"{error}. Check that the agent is up.") from None
+        response = Response(reply.content, reply.status_code, media_type=reply.headers.get("content-type"))
+        response.raw_headers += [(name, value) for name, value in reply.headers.raw if name.lower() == b"set-cookie"]
+        return response
+
+    hint = "POST to /run. A relay has no control routes: the agent behind it is the participant."
+    return server_app(posts({"/run": relay}), opened, lambda: {"kind": "environment"}, None, "", routes_hint=hint)

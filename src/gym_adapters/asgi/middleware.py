@@ -1,0 +1,177 @@
+"""Makes a tool server that already exists a resources participant."""
+
+import logging
+import uuid
+from collections.abc import Callable, Collection
+from typing import Any
+
+from attrs import define
+from starlette.requests import ClientDisconnect
+from starlette.requests import Request as HttpRequest
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from gym_adapters.asgi.common import PathLike, answer_control, hosting
+from gym_adapters.asgi.lifetime import Lifetime
+from gym_adapters.asgi.resources import seed_headers
+from gym_adapters.asgi.wire import error_response, set_cookie
+from gym_adapters.control.host import Host
+from gym_adapters.serving.sessions import Ticket
+from gym_adapters.tasks import Signal
+from gym_adapters.threads import call
+from gym_adapters.tracebacks import describe
+from gym_core import Caller, DeclarationError, Entry, GymError, Request, SessionLostError, StepType
+from gym_core.checkpoint import wire
+from gym_core.checkpoint.declarations import CheckpointMode
+from gym_core.checkpoint.files import SIDE
+from gym_core.checkpoint.messages import CONTROL_PATH
+from gym_core.strict_json import JsonObject
+
+_log = logging.getLogger(__name__)
+
+
+@define
+class _Session:
+    steps: int = 0
+    requests: int = 0
+
+
+class _HookedHost(Host):
+    def __init__(self, instance: str, hooks: dict[str, Callable[..., Any] | None], **hosted: Any) -> None:
+        super().__init__("resources", instance, **hosted)
+        self.request_ended = Signal()
+        self._hooks = hooks
+
+    async def export(self, entry: Entry, checkpoint_id: str) -> JsonObject:
+        return {"state": await self._call("export", entry.key), SIDE: entry.value.steps}
+
+    async def install(self, entry: Entry, record: JsonObject) -> None:
+        entry.value, entry.has_recovery_point = _Session(record[SIDE] or 0), False
+        await self._call("restore", entry.key, record["state"])
+
+    async def free(self, entry: Entry) -> None:
+        await self.request_ended.until(lambda: not (entry.value and entry.value.requests))
+        await self._call("retire", entry.key)
+
+    async def _call(self, name: str, *args: Any) -> Any:
+        hook = self._hooks[name]
+        return hook and await call(hook, *args)
+
+
+class CheckpointMiddleware:
+    """Gives each session an id, as `request.state.session_id`, and calls the hooks with it. See docs/serving.md."""
+
+    def __init__(
+        self,
+        app: ASGIApp,
+        *,
+        export: Callable[[str], Any] | None = None,
+        restore: Callable[[str, Any], Any] | None = None,
+        retire: Callable[[str], Any] | None = None,
+        checkpoint_mode: str | None = None,
+        checkpoint_verify: str = "wait",
+        session_starts: Collection[str] = ("/seed_session",),
+        instance: str = "resources",
+        control_token: str | None = None,
+        checkpoint_root: PathLike | None = None,
+        lease_grace: float = 600.0,
+    ) -> None:
+        mode = checkpoint_mode or ("exported" if export or restore else "restart_only")
+        self._token, hosted = hosting(control_token, checkpoint_root, lease_grace)
+        hooks: dict[str, Callable[..., Any] | None] = {"export": export, "restore": restore, "retire": retire}
+        self._host = _HookedHost(instance, hooks, mode=mode, verify=checkpoint_verify, **hosted)
+        if (callable(export), callable(restore)) != (self._host.gate.mode is CheckpointMode.EXPORTED,) * 2:
+            raise DeclarationError('Give both export= and restore= for "exported", and neither for another mode.')
+        if isinstance(session_starts, str) or not all(str(path).startswith("/") for path in session_starts):
+            raise DeclarationError(f"session_starts is {session_starts!r}. Give a list of paths, each from '/'.")
+        self._app, self._starts, self._cookie = app, tuple(session_starts), f"gym-resources-{instance}"
+        self._lifetime = Lifetime(self._host.hosting)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        key, path = wire.split_prefix(scope["path"])
+        scope = {**scope, "path": path, "raw_path": None} if key is not None else dict(scope)
+        request = HttpRequest(scope, receive)
+        await self._lifetime.ensure_open()
+        try:
+            if self._token and (route := path.partition(CONTROL_PATH + "/")[2]):
+                response = await answer_control(self._host, self._token, route, request)
+                return await response(scope, receive, send)
+            ticket, kind = Ticket.read(request.cookies.get(self._cookie)), self._kind_of(path)
+            is_read = request.method in ("GET", "HEAD", "OPTIONS")
+            if kind is not Request.SEED and (is_read or (kind is Request.TOOL and key is None and ticket is None)):
+                scope["state"] = {**scope.get("state", {}), **({"session_id": ticket.key} if ticket else {})}
+                entry = None
+            else:
+                entry = await self._admit(kind, Caller.of(key, request.headers), ticket)
+        except ClientDisconnect:
+            return None
+        except GymError as error:
+            return await error_response(error, "POST")(scope, receive, send)
+        if entry is None:
+            return await self._app(scope, receive, send)
+        return await self._serve(entry, kind, request, send)
+
+    def _kind_of(self, path: str) -> Request:
+        endings = {self._starts: Request.SEED, ("/verify",): Request.VERIFY, ("/close_session",): Request.CLOSE}
+        return next((kind for ends, kind in endings.items() if path.endswith(ends)), Request.TOOL)
+
+    async def _admit(self, kind: Request, caller: Caller, ticket: Ticket | None) -> Entry:
+        await self._host.admit(kind, caller)
+        gate = self._host.gate
+        if kind is Request.SEED:
+            entry = gate.start(uuid.uuid4().hex, caller)
+            entry.value, entry.has_recovery_point = _Session(), False
+            return entry
+        if kind is Request.CLOSE and (ticket is None or ticket.key not in gate.entries):
+            return Entry(ticket.key if ticket else "", None, _Session())  # Closing twice is no fault.
+        entry = gate.claim(ticket.key if ticket else None, caller)
+        if ticket and entry.value.steps < ticket.steps:
+            raise SessionLostError("The session was restored to an earlier step. Seed a new one.")
+        return entry
+
+    async def _serve(self, entry: Entry, kind: Request, request: HttpRequest, send: Send) -> None:
+        gate, session = self._host.gate, entry.value
+        is_replay = kind is Request.VERIFY and gate.verify is StepType.REPLAY
+        has_ended = kind in (Request.SEED, Request.CLOSE)  # A seed's session stands only once that has gone well.
+
+        def end_session() -> None:
+            nonlocal has_ended
+            has_ended = True
+            gate.end(entry)
+
+        async def send_with_cookie(message: Message) -> None:
+            nonlocal has_ended
+            if message["type"] == "http.response.start":
+                went_well, added = 200 <= message["status"] < 300, Response()
+                stays_for_close = is_replay and request.headers.get(wire.CLOSE_FOLLOWS_HEADER) == "1"
+                if kind is Request.SEED and went_well:
+                    has_ended = False
+                    added.headers.update(seed_headers(gate))
+                if has_ended or (kind is Request.VERIFY and went_well and not stays_for_close):
+                    end_session()
+                session.steps += kind is Request.TOOL
+                set_cookie(added, self._cookie, Ticket(entry.key, "", session.steps))
+                ours = [header for header in added.raw_headers if header[0] != b"content-length"]
+                message = {**message, "headers": [*message.get("headers", ()), *ours]}
+            await send(message)
+
+        scope = request.scope
+        scope["state"] = {**scope.get("state", {}), "session_id": entry.key, "end_session": end_session}
+        with self._host.step(entry, scope["path"], StepType.REPLAY if is_replay else StepType.WAIT):
+            session.requests += 1
+            try:
+                await self._app(scope, request.receive, send_with_cookie)
+            finally:
+                session.requests -= 1
+                self._host.request_ended.notify()
+                if has_ended:
+                    gate.end(entry)
+                    await self._retire(entry)
+
+    async def _retire(self, entry: Entry) -> None:
+        try:
+            await self._host.free(entry)
+        except Exception as error:
+            _log.warning("The retire hook raised %s", describe(error))

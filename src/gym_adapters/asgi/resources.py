@@ -1,0 +1,185 @@
+"""The resources server: a `Resources` class under NeMo Gym's routes."""
+
+import re
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from attrs import define
+from starlette.applications import Starlette
+from starlette.requests import Request
+from starlette.responses import Response
+
+from gym_adapters.asgi.common import PathLike, hosting, optional_path, posts, server_app
+from gym_adapters.asgi.wire import Refusal, caller_of, has_header, json_response, read_object, set_cookie
+from gym_adapters.engines.base import Engine
+from gym_adapters.runtime import peer
+from gym_adapters.runtime.local import LocalEnvironment
+from gym_adapters.runtime.resources import Resources
+from gym_adapters.runtime.session import PROTOCOL_ROUTES
+from gym_adapters.runtime.settings import check_positive
+from gym_adapters.serving.instances import Instances
+from gym_adapters.serving.sessions import Sessions, Ticket, saved_state_of, ticket_of
+from gym_adapters.workers.pool import backend_of
+from gym_core import Entry, InputError, UnauthorizedError
+from gym_core.checkpoint import wire
+from gym_core.checkpoint.data_plane import ResourcesClose, ResourcesSeed
+from gym_core.checkpoint.messages import parsed
+from gym_core.rollout.task import PARAMS
+from gym_core.strict_json import JsonObject
+
+
+def resources_app(
+    resources: type[Resources],
+    *,
+    instance: str = "resources",
+    control_token: str | None = None,
+    checkpoint_root: PathLike | None = None,
+    store: PathLike | None = None,
+    judges: Mapping[str, Engine] | None = None,
+    seed: int = 0,
+    step_timeout: float = 600.0,
+    lease_grace: float = 600.0,
+) -> Starlette:
+    """Serves a session of `resources` to each rollout. See docs/serving.md."""
+    return resources_server(
+        partial(Instances, resources, judges or {}),
+        1,
+        resources,
+        instance=instance,
+        control_token=control_token,
+        checkpoint_root=checkpoint_root,
+        store=store,
+        seed=seed,
+        step_timeout=step_timeout,
+        lease_grace=lease_grace,
+    )
+
+
+def resources_server(
+    build: Callable[[], Instances],
+    workers: int,
+    resources: type[Resources],
+    *,
+    instance: str,
+    control_token: str | None,
+    checkpoint_root: PathLike | None,
+    store: PathLike | None,
+    seed: int,
+    step_timeout: float,
+    lease_grace: float,
+) -> Starlette:
+    check_positive(step_timeout=step_timeout)
+    environment, (token, hosted) = LocalEnvironment(resources), hosting(control_token, checkpoint_root, lease_grace)
+    backend = backend_of(build, workers)
+    sessions = Sessions(environment, backend, instance, optional_path(store), seed, step_timeout, **hosted)
+    server = _Server(sessions, f"gym-resources-{instance}", peer.state_key(token))
+    endpoints = {
+        "/seed_session": server.seed,
+        "/verify": server.verify,
+        "/close_session": server.close,
+        peer.RESTORE: server.restore,
+        peer.RESPOND: server.respond,
+        "/{tool}": server.call_tool,
+    }
+    about = {"kind": "resources", "name": environment.name, "tools": environment.tools, "is_game": environment.is_game}
+    hint = "POST to /seed_session, to a tool's name and to /verify. Control routes need a control token."
+    return server_app(posts(endpoints), sessions.opened, lambda: about, sessions, token, routes_hint=hint)
+
+
+def seed_headers(gate: Any) -> dict[str, str]:
+    """What the reply to a session's start says about checkpoints."""
+    if not gate.requires_ids:
+        return {}
+    return {wire.VERIFY_HEADER: gate.verify.value} | ({wire.RESTART_HEADER: "1"} if gate.mode == "restart_only" else {})
+
+
+@define
+class _Server:
+    sessions: Sessions
+    cookie: str
+    state_key: str
+
+    async def seed(self, request: Request) -> Response:
+        body = await read_object(request)
+        known: JsonObject = {"seed": _run_seed(request), "idempotency_key": _key(request)}
+        if "resources_session_id" not in body:
+            name = request.headers.get(peer.SESSION_HEADER, "")[:200]
+            entry = await self.sessions.start(caller_of(request), body, name=name, **known)
+            stock: JsonObject = {"observation": entry.value.opening} if entry.value.opening else {}
+        else:
+            typed = parsed(ResourcesSeed, body)
+            caller, name = caller_of(request, typed.episode_id), typed.resources_session_id
+            entry = await self.sessions.start(caller, typed.task_data, name=name, is_typed=True, **known)
+            stock = {"resources_session_id": name, "resources_tools": None, "sandbox_access": None}
+        response = self._answer(request, entry, entry.value.opening, json_response(stock))
+        response.headers.update(seed_headers(self.sessions.gate))
+        return response
+
+    async def restore(self, request: Request) -> Response:
+        if not self._may_see_state(request):
+            raise UnauthorizedError("Only a runner that has this server's control token can install a state.")
+        match await read_object(request):
+            case {"row": dict(row), "state": str(saved)} if re.match(r"[0-9]{1,18} ", saved):
+                name = request.headers.get(peer.SESSION_HEADER, "")[:200]
+                entry = await self.sessions.start(
+                    caller_of(request), row, name=name, seed=_run_seed(request), saved=saved
+                )
+                response = self._answer(request, entry, None, json_response({}))
+                response.headers.update(seed_headers(self.sessions.gate))
+                return response
+        raise InputError('The body must be {"row": ..., "state": ...}, with a state that this server gave out.')
+
+    async def call_tool(self, request: Request) -> Response:
+        if (name := request.path_params["tool"]) in PROTOCOL_ROUTES:
+            raise Refusal(404, "not_found", f"This server has no /{name}. Call a tool by its own name.")
+        entry, output = await self._call(request, "call_tool", name, await read_object(request))
+        media_type = "application/json" if output.startswith(("{", "[")) else "text/plain"
+        return self._answer(request, entry, output, Response(output.encode(errors="replace"), media_type=media_type))
+
+    async def respond(self, request: Request) -> Response:
+        message = (await read_object(request)).get("message")
+        if not (self.sessions.environment.is_game and isinstance(message, str)):
+            raise InputError('Only a text game takes a move, as {"message": "..."}.')
+        entry, move = await self._call(request, "respond", message)
+        return self._answer(request, entry, move, json_response({"observation": move[0], "done": move[1]}))
+
+    async def verify(self, request: Request) -> Response:
+        body, follows = await read_object(request), request.headers.get(wire.CLOSE_FOLLOWS_HEADER) == "1"
+        ticket = self._ticket(request)
+        verdict = await self.sessions.verify(caller_of(request), ticket, _key(request), body, close_follows=follows)
+        echoed = {name: body[name] for name in (PARAMS, "response") if name in body}
+        is_ours = peer.SEED_HEADER in request.headers
+        response = json_response({"reply": verdict} if is_ours else body | {"mask_sample": False} | verdict | echoed)
+        return set_cookie(response, self.cookie, ticket) if ticket else response
+
+    async def close(self, request: Request) -> Response:
+        body = parsed(ResourcesClose, await read_object(request))
+        await self.sessions.close(caller_of(request, body.episode_id), self._ticket(request), body.resources_session_id)
+        return json_response({"resources_session_id": body.resources_session_id})
+
+    async def _call(self, request: Request, method: str, *args: Any) -> tuple[Entry, Any]:
+        return await self.sessions.call(caller_of(request), self._ticket(request), _key(request), method, *args)
+
+    def _answer(self, request: Request, entry: Entry, reply: Any, stock: Response) -> Response:
+        if peer.SEED_HEADER in request.headers:
+            state = saved_state_of(entry) if self._may_see_state(request) else None
+            stock = json_response({"reply": reply, "state": state})
+        return set_cookie(stock, self.cookie, ticket_of(entry))
+
+    def _ticket(self, request: Request) -> Ticket | None:
+        return Ticket.read(request.cookies.get(self.cookie))
+
+    def _may_see_state(self, request: Request) -> bool:
+        return has_header(request, peer.STATE_KEY_HEADER, self.state_key)
+
+
+def _key(request: Request) -> str:
+    return request.headers.get("idempotency-key", "")[:200]
+
+
+def _run_seed(request: Request) -> int | None:
+    text = request.headers.get(peer.SEED_HEADER)
+    if text is not None and not re.fullmatch(r"-?[0-9]{1,100}", text):
+        raise InputError(f"The header {peer.SEED_HEADER} must be a whole number.")
+    return None if text is None else int(text)

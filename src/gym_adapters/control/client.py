@@ -1,0 +1,107 @@
+"""Carries a `Controller`'s calls over HTTP, on connections of their own."""
+
+import os
+import time
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
+from typing import Any, Self, TypeVar
+
+import anyio
+
+from gym_adapters.control import telemetry
+from gym_adapters.control.host import Host
+from gym_adapters.http import Server, Unreachable, json_of
+from gym_adapters.tasks import background_tasks
+from gym_core import CheckpointError, ControlCall, Controller, Exchange, GymError, InputError, SetupError
+from gym_core.checkpoint.messages import CONTROL_PATH, EXTENDED
+from gym_core.checkpoint.replies import Status
+
+_T = TypeVar("_T")
+
+_PAST_DEADLINE_SECONDS = 5.0
+_DISCOVERY_SECONDS = 60.0
+_WAITS_OUT_AN_OUTAGE = ("retire", "forget")  # A checkpoint must rather fail at once, so that the others go on.
+
+
+def token_from(given: str | None) -> str:
+    token = (os.environ.get("GYM_CONTROL_TOKEN", "") if given is None else given).strip()
+    if not (token.isascii() and token.isprintable()):
+        raise InputError("The control token holds a character that a header cannot carry. Use printable ASCII.")
+    return token
+
+
+async def takes_checkpoints(url: str) -> bool:
+    """Asks without the token, which only participants may see."""
+    with suppress(Unreachable):
+        return (await Server(url, use_proxy=False).probe(f"{CONTROL_PATH}/status")).status_code == 401
+    return True  # Whoever calls it next will say that it is down.
+
+
+class ControlClient:
+    def __init__(
+        self, urls: Iterable[str], token: str | None, hosts: Mapping[str, Host] | None = None, needs_model: bool = False
+    ) -> None:
+        """`hosts` are participants in this process, by name."""
+        urls, token = list(urls), token_from(token)
+        if urls and not token:
+            raise SetupError("Participants need the control token. Set $GYM_CONTROL_TOKEN to the one that they have.")
+        servers = [Server(url, api_key=token, use_proxy=False) for url in urls]
+        self.servers = {server.address: server for server in servers}
+        self._hosts = dict(hosts or {})
+        self.controller = Controller([*self._hosts, *self.servers], needs_model=needs_model)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        for server in self.servers.values():
+            await server.aclose()
+
+    async def discover(self, optional: Collection[str] = ()) -> dict[str, Status]:
+        return await self.run("discover", self.controller.discover(optional=optional))
+
+    async def run(self, operation: str, exchange: Exchange[ControlCall, _T]) -> _T:
+        about: dict[str, Any] = {"participant_kind": "controller", "instance": "coordination"}
+        with (
+            telemetry.span(f"coordinate.{operation}", participants=len(self.controller.servers), **about),
+            telemetry.timed(operation, "controller"),
+        ):
+            while exchange.calls:
+                first = exchange.calls[0]
+                stage = first.route.removeprefix(EXTENDED)
+                if stage == "prepare":
+                    stage += f".{self.controller.statuses[first.server].kind}"
+                with telemetry.span(f"coordinate.{stage}", id=(first.body or {}).get("checkpoint_id"), **about):
+                    replies = await self._send_all(exchange.calls)
+                exchange.answer(replies)
+        return exchange.result
+
+    async def _send_all(self, calls: list[ControlCall]) -> list[Any]:
+        replies: list[Any] = [None] * len(calls)
+
+        async def send(index: int, call: ControlCall) -> None:
+            try:
+                replies[index] = await self._send(call)
+            except GymError as error:
+                replies[index] = error
+            except Unreachable as error:
+                replies[index] = CheckpointError(f"{str(error).rstrip('.')}. Check that it is up.")
+
+        async with background_tasks(wait=True) as tasks:
+            for index, call in enumerate(calls):
+                tasks.start_soon(send, index, call)
+        return replies
+
+    async def _send(self, call: ControlCall) -> Any:
+        if call.server in self._hosts:
+            return await self._hosts[call.server].handle(call.route, call.body)
+        server, patient = self.servers[call.server], call.route.endswith(_WAITS_OUT_AN_OUTAGE)
+        left = _DISCOVERY_SECONDS if call.deadline_ts is None else max(call.deadline_ts - time.time(), 0)
+        headers = telemetry.trace_headers()
+        with anyio.move_on_after(left + _PAST_DEADLINE_SECONDS):
+            request = server.stream(call.method, call.path, call.body, headers=headers, resend=True, patient=patient)
+            async with request as unread:
+                response = await server.read(unread)
+            body = json_of(response)
+            return call.reply_from(response.status_code, server.excerpt(response.text) if body is None else body)
+        raise Unreachable(f"It gave no answer within {left + _PAST_DEADLINE_SECONDS:.0f} s")

@@ -1,0 +1,273 @@
+"""The controller's side of one `Rollouts`: its participants, this process among them, and their checkpoints."""
+
+import base64
+import logging
+import time
+import uuid
+from collections.abc import AsyncIterator, Callable, Collection, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
+from pathlib import Path
+from typing import Any
+
+import anyio
+from attrs import define, field
+
+from gym_adapters.control.client import ControlClient
+from gym_adapters.control.host import Host
+from gym_adapters.http import Server, Unreachable, json_of
+from gym_adapters.runtime.peer import LEDGER_CONTROL
+from gym_adapters.runtime.runner import Runner
+from gym_adapters.runtime.settings import Settings
+from gym_adapters.storage import checkpoints
+from gym_adapters.storage.store import Store
+from gym_adapters.tasks import Signal
+from gym_adapters.threads import in_thread
+from gym_core import Call, Caller, Checkpoint, CheckpointError, Entry, EpisodeId, RestoreResult, SetupError, legacy_run
+from gym_core.checkpoint.declarations import Kind
+from gym_core.checkpoint.settings import Switches
+from gym_core.strict_json import JsonObject
+
+_log = logging.getLogger(__name__)
+
+_THIS_PROCESS = "this process"
+_CALL_SECONDS = 60.0
+_TIDY_SECONDS = 1.0
+_LAST_TIDY_SECONDS = 10.0
+_REPLY_SECONDS = 5.0
+_BATCH = 1024
+
+
+class _OwnRollouts(Host):
+    """Their journals are copied whole, so a record only says from which checkpoint a session is continued."""
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__("agent", "rollouts")
+        self._settings = settings
+        self._release = getattr(getattr(settings.environment, "resources", None), "release_snapshots", None)
+        self.keeps_external_state = self._release is not None
+
+    async def export(self, entry: Entry, checkpoint_id: str) -> JsonObject:
+        continues = await entry.value.snapshot(checkpoint_id) if isinstance(entry.value, Runner) else entry.value
+        return {"session": {"continues": continues}, "episode": {"journal": checkpoints.JOURNAL}}
+
+    async def install(self, entry: Entry, record: JsonObject) -> None:
+        entry.value = record["session"]["continues"]
+
+    def release(self, kept: Sequence[str]) -> Any:
+        return self._release and self._release(kept)
+
+    def on_admission(self, is_open: bool) -> None:
+        self._settings.timeouts.hold(not is_open)
+
+
+@define
+class _Batch:
+    retired: list[EpisodeId] = field(factory=list)
+    forgotten: list[EpisodeId] = field(factory=list)
+    error: Exception | None = None
+    done: anyio.Event = field(factory=anyio.Event)
+
+
+class Deployment:
+    def __init__(
+        self, settings: Settings, urls: Sequence[str], token: str | None, switches: Switches, *, owns_loops: bool
+    ) -> None:
+        self.switches = switches
+        self.host = _OwnRollouts(settings)
+        urls = urls if switches.discovers else ()
+        hosts = {_THIS_PROCESS: self.host} if owns_loops else {}
+        self._fetches_tokens = switches.token_capture and not owns_loops
+        self._client = ControlClient(urls, token, hosts, needs_model=self._fetches_tokens)
+        self._controller = self._client.controller
+        self._settings = settings
+        self._owns_loops = owns_loops
+        self._drives_servers = bool(urls) and switches.participant_checkpointing
+        self._next: dict[str, tuple[EpisodeId, str | None]] = {}
+        """The attempts that a restore chose, until they start, each with the checkpoint that it continues."""
+        self._ending: set[str] = set()
+        self._on_the_wire: set[str] = set()
+        self._changed = Signal()
+
+    @asynccontextmanager
+    async def opened(self, store: Store, *, is_new: bool) -> AsyncIterator[None]:
+        self._store, self._lock, self._batch, self._wanted = store, anyio.Lock(), _Batch(), anyio.Event()
+        async with self._client, self.host.hosting():
+            if self._client.servers or self._fetches_tokens:
+                statuses = await self._client.discover()
+                if self._drives_servers and is_new:
+                    await self._control("reset")
+                elif self._drives_servers:  # The run before this one may have died in a checkpoint.
+                    for left_open in {status.checkpoint_id for status in statuses.values()} - {None}:
+                        await self._control("resume", left_open)
+            self.host.tasks.start_soon(self._tidy_regularly)
+            yield
+            if not self._settings.shutdown.interrupted:
+                with anyio.move_on_after(_LAST_TIDY_SECONDS):
+                    await self._tidied()
+
+    async def admit(self, rollout_id: str, attempts: int) -> tuple[Entry, Caller, str | None]:
+        """The rollout's entry, its name on the wire, and the checkpoint that it continues."""
+        gate, key = self.host.gate, legacy_run(rollout_id)
+        # A cancelled group may have had this id.
+        await self._changed.until(
+            lambda: rollout_id not in self._ending and (key not in gate.entries or gate.entries[key].unclaimed)
+        )
+        episode, source = self._next.pop(rollout_id, (EpisodeId(rollout_id, attempts), None))
+        caller = Caller(episode, self._controller.epoch if self._drives_servers else None)
+        entry = gate.start(key, caller)
+        return entry, caller, entry.value if self._owns_loops else source
+
+    def dismiss(self, rollout_id: str, entry: Entry | None, *, has_result: bool, is_over: bool) -> None:
+        """The runner has ended. A failure is not over, since a retry goes on from the servers' journals."""
+        restored, _ = self._next.pop(rollout_id, (None, None))
+        episode = entry.episode if entry else restored
+        if entry:
+            self.host.gate.end(entry)
+            self._changed.notify()
+        if episode and (self._drives_servers or self._fetches_tokens or rollout_id in self.host.gate.marks.highest):
+            self._ending.add(rollout_id)
+            self._batch.retired += [episode] if episode.attempt or not has_result else []
+            self._batch.forgotten += [episode] if is_over else []
+
+    async def retire(self, episode: EpisodeId) -> None:
+        if self._drives_servers:
+            self._batch.retired.append(episode)
+            if error := await self._tidied():
+                raise CheckpointError(str(error))
+
+    @contextmanager
+    def on_the_wire(self, episode: EpisodeId, is_there: bool = True) -> Iterator[None]:
+        enter, leave = (set.add, set.discard) if is_there else (set.discard, set.add)
+        enter(self._on_the_wire, episode.capture_key)
+        self._changed.notify()
+        try:
+            yield
+        finally:
+            leave(self._on_the_wire, episode.capture_key)
+            self._changed.notify()
+
+    async def captured(self, episode: EpisodeId) -> tuple[list[Call], list[str]] | None:
+        """The rollout's calls at the policy servers, and the ids of those to train on."""
+        if not self._fetches_tokens:
+            return None
+        calls: list[Call] = []
+        used: list[str] = []
+        for server in self._policies():
+            with anyio.fail_after(_CALL_SECONDS):
+                response = await server.call("GET", f"{LEDGER_CONTROL}/{episode.capture_key}/calls", resend=True)
+            if response.is_success:
+                ledger = json_of(response)
+                calls, used = [*calls, *Call.unpack(base64.b64decode(ledger["calls"]))], [*used, *ledger["used"]]
+            elif response.status_code != 404:
+                raise CheckpointError(f"Its tokens could not be fetched. {server.quote(response)}")
+        return (calls, used) if calls else ([Call("none", untrainable="the policy server has no call of it")], ["none"])
+
+    async def save(self, directory: Path, checkpoint_id: str, timeout: float, run_id: str) -> Checkpoint:
+        if not (self._owns_loops or self._drives_servers):
+            raise SetupError("The rollouts run in other servers. Name them, and turn participant_checkpointing on.")
+        deadline = time.time() + timeout
+        await in_thread(checkpoints.check_unused, directory)
+        async with self._turn(directory), self._holding_timeouts():
+            in_flight = [entry.episode for entry in self.host.gate.entries.values() if entry.episode]
+            in_flight += [episode for episode, source in self._next.values() if source]
+            now, is_useless = time.time(), self._settings.shutdown.interrupted  # No step can be saved any more.
+            exchange = self._controller.save(
+                checkpoint_id, str(directory), in_flight, now=now, timeout=deadline - now, wait=not is_useless
+            )
+            checkpoint = await self._client.run("save", exchange)
+            with anyio.move_on_after(min(_REPLY_SECONDS, (deadline - time.time()) / 2)):
+                await self._changed.until(lambda: self._on_the_wire.isdisjoint(checkpoint.replying))
+            copied = {checkpoints.JOURNAL: await self._store.copy_to(directory / checkpoints.JOURNAL)}
+        checkpoint = checkpoint.model_copy(update={"own_files": copied, "run_id": run_id})
+        await in_thread(checkpoints.publish, directory, checkpoint)
+        return checkpoint
+
+    async def check_same_servers(self, checkpoint: Checkpoint) -> None:
+        async with self._turn(None):
+            self._controller.parts_of(checkpoint)
+
+    async def restore(
+        self, directory: Path, checkpoint: Checkpoint, only: Collection[str], timeout: float
+    ) -> RestoreResult:
+        async with self._turn(directory):
+            restore_id = f"restore-{uuid.uuid4().hex[:12]}"
+            exchange = self._controller.restore(
+                restore_id, str(directory), checkpoint, only=only, now=time.time(), timeout=timeout
+            )
+            result = await self._client.run("restore", exchange)
+        self._next = {episode.rollout_id: (episode, None) for episode in result.restarts}
+        self._next |= {episode.rollout_id: (episode, checkpoint.checkpoint_id) for episode in result.continued}
+        return result
+
+    async def reset(self) -> None:
+        """Clear what a failed restore has left on the servers."""
+        async with self._turn(None):
+            await self._control("reset")
+
+    async def release(self, kept: Sequence[str]) -> None:
+        async with self._turn(None):
+            await self._control("release", kept)
+
+    @asynccontextmanager
+    async def _turn(self, directory: Path | None) -> AsyncIterator[None]:
+        """Participants refuse retire and forget during a checkpoint, so one thing happens at a time."""
+        async with self._lock:
+            self.host.root = directory
+            if not self._controller.statuses:
+                await self._client.discover()
+            yield
+
+    @asynccontextmanager
+    async def _holding_timeouts(self) -> AsyncIterator[None]:
+        self._settings.timeouts.hold(True)
+        try:
+            yield
+        finally:
+            self._settings.timeouts.hold(False)
+
+    async def _control(self, operation: str, *args: Any) -> None:
+        begin: Callable[..., Any] = getattr(self._controller, operation)
+        await self._client.run(operation, begin(*args, now=time.time(), timeout=_CALL_SECONDS))
+
+    def _policies(self) -> list[Server]:
+        return [self._client.servers[url] for url, each in self._controller.statuses.items() if each.kind is Kind.MODEL]
+
+    async def _tidied(self) -> Exception | None:
+        batch = self._batch
+        self._wanted.set()
+        await batch.done.wait()
+        return batch.error
+
+    async def _tidy_regularly(self) -> None:
+        has_warned = False
+        while True:
+            with anyio.move_on_after(_TIDY_SECONDS):
+                await self._wanted.wait()
+            batch, self._batch, self._wanted = self._batch, _Batch(), anyio.Event()
+            try:
+                if batch.retired or batch.forgotten:
+                    async with self._turn(None):
+                        await self._tidy(batch)
+                self._ending -= {episode.rollout_id for episode in batch.retired + batch.forgotten}
+                self._changed.notify()
+            except (CheckpointError, Unreachable) as error:
+                if not has_warned:
+                    _log.warning("The servers could not clear up after ended rollouts. %s", error)
+                batch.error = error
+                self._batch.retired += [each for each in batch.retired if each.rollout_id in self._ending]
+                self._batch.forgotten += batch.forgotten
+            has_warned = batch.error is not None
+            batch.done.set()
+
+    async def _tidy(self, batch: _Batch) -> None:
+        for start in range(0, max(len(batch.retired), len(batch.forgotten)), _BATCH):
+            retired, forgotten = batch.retired[start : start + _BATCH], batch.forgotten[start : start + _BATCH]
+            if self._drives_servers or self._owns_loops:
+                await self._control("retire", retired)
+            elif forgotten:
+                for server in self._policies():
+                    body = {"rollout_ids": [episode.capture_key for episode in forgotten]}
+                    await server.call("POST", f"{LEDGER_CONTROL}/delete", body, resend=True)
+        if self._drives_servers or self._owns_loops:
+            for start in range(0, len(batch.forgotten), _BATCH):
+                await self._control("forget", [each.rollout_id for each in batch.forgotten[start : start + _BATCH]])

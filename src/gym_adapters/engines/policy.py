@@ -1,0 +1,72 @@
+"""A served agent's line to the policy server, which keeps the tokens under the rollout's key."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from gym_adapters.engines.base import Engine
+from gym_adapters.engines.refusals import ContextFull, refusal
+from gym_adapters.http import Server, Unreachable, json_of
+from gym_adapters.runtime import peer
+from gym_core import EngineError, ModelReply, ModelRequest, Response, SetupError, StaleAttemptError
+from gym_core.capture.draft import NO_IDS
+
+
+def server_root(model_url: str) -> str:
+    return model_url.strip().rstrip("/").removesuffix("/v1")
+
+
+async def is_policy_server(model_url: str) -> bool:
+    """It waits for a server that is still starting."""
+    server = Server(server_root(model_url))
+    try:
+        return peer.OURS_HEADER in (await server.call("GET", "/health", resend=False)).headers
+    except Unreachable as error:
+        raise SetupError(f"{str(error).rstrip('.')}. Check the model URL, and that the server is up.") from None
+    finally:
+        await server.aclose()
+
+
+class PolicyEngine(Engine):
+    def __init__(self, url: str, *, must_be_gated: bool) -> None:
+        self._server = Server(server_root(url), use_proxy=False)
+        self._must_be_gated = must_be_gated
+
+    async def open(self) -> Mapping[str, Any]:
+        about = await peer.about(self._server, "model", patient=True)
+        if about and self._must_be_gated and not about["policy"]:
+            raise SetupError(
+                f"{self._server.address} is outside the checkpoint gate, so a restored rollout would lose its tokens. "
+                "Start it with $GYM_CONTROL_TOKEN and checkpoint.policy on (--checkpoint-root)."
+            )
+        return {"model": about["model"]} if about else {}
+
+    async def aclose(self) -> None:
+        await self._server.aclose()
+
+    async def generate(self, request: ModelRequest) -> ModelReply:
+        request.draft.spoil(NO_IDS)
+        path, body = f"{request.caller.prefix}/v1/responses", {"input": list(request.conversation), **request.params}
+        headers = {"idempotency-key": request.idempotency_key, **request.caller.headers}
+        try:
+            reply = await self._server.call("POST", path, body, headers=headers, resend=True)
+        except Unreachable as error:
+            raise EngineError(str(error)) from None
+        if (refused := peer.error_in(reply)).get("code") == StaleAttemptError.code:
+            raise StaleAttemptError(str(refused.get("detail")))
+        if not reply.is_success:
+            if isinstance(fault := refusal(self._server, reply), ContextFull):
+                return ModelReply(incomplete="context_length")
+            raise fault
+        try:
+            response = Response(json_of(reply))
+            usage, details = response.get("usage") or {}, response.get("incomplete_details") or {}
+            is_full = response.truncated == "context_length"
+            return ModelReply(
+                output=list(response.output),
+                model=response.get("model") or "",
+                input_tokens=int(usage.get("input_tokens") or 0),
+                output_tokens=int(usage.get("output_tokens") or 0),
+                incomplete="context_length" if is_full else details.get("reason"),
+            )
+        except (KeyError, TypeError, AttributeError, ValueError):
+            raise EngineError(f"The reply is not a response. {self._server.quote(reply)}") from None

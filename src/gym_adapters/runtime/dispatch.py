@@ -1,0 +1,123 @@
+"""Rollouts whose loop runs in an agent or environment server. Here each attempt is one `/run`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import anyio
+import httpx
+
+from gym_adapters.control.deployment import Deployment
+from gym_adapters.http import Server, Unreachable, json_of
+from gym_adapters.runtime import peer
+from gym_adapters.runtime.job import Job
+from gym_adapters.runtime.remote import checked_verdict
+from gym_adapters.runtime.runner import Runner
+from gym_adapters.runtime.seat import Seat
+from gym_adapters.runtime.session import Session
+from gym_adapters.runtime.settings import Settings
+from gym_adapters.runtime.steps import Interruption
+from gym_core import (
+    AdmissionClosedError,
+    Caller,
+    CheckpointError,
+    EpisodeId,
+    Failure,
+    FailureKind,
+    InputError,
+    SetupError,
+)
+from gym_core.model_call import usage
+from gym_core.rollout.attempt import Attempt
+from gym_core.rollout.journal import Journal
+from gym_core.rollout.outcome import StepFailed, split_rollout_id
+from gym_core.rollout.seeds import Seeds
+from gym_core.rollout.task import Task
+from gym_core.strict_json import JsonObject
+
+_CLOSED_PAUSE_SECONDS = 0.2
+_OF_THE_ATTEMPT = ("_ng_rollout_id", "_ng_attempt_index", "_ng_task_index", "_ng_rollout_index")
+
+
+class EpisodeServer:
+    """The agent or environment server at `url`, which runs whole rollouts. `timeout` bounds one, in seconds."""
+
+    name = "episode_server"
+    is_game = False
+    timeout_kind = FailureKind.SERVER_ERROR
+
+    def __init__(self, url: str, *, timeout: float = 21600.0) -> None:
+        self.tools: list[JsonObject] = []
+        self.server = Server(url, use_proxy=False)
+        self.timeout = timeout
+
+    def check(self, task: Task) -> None:
+        """Only the server knows its task fields."""
+
+    def session(self, job: Job, task: Task, seeds: Seeds) -> Session:
+        raise InputError("An EpisodeServer runs its own sessions. Give it to Rollouts.")
+
+    async def open(self) -> Mapping[str, Any]:
+        about = await peer.about(self.server, "agent or environment", patient=False)
+        return {"environment": self.name, **(about or {}).get("settings", {})}
+
+    async def aclose(self) -> None:
+        await self.server.aclose()
+
+
+class DispatchRunner(Runner):
+    def __init__(self, settings: Settings, seat: Seat, deployment: Deployment) -> None:
+        super().__init__(settings, seat)
+        assert isinstance(settings.environment, EpisodeServer)
+        self._target, self._seat, self._deployment = settings.environment, seat, deployment
+
+    async def _run_attempt(
+        self, job: Job, journal: Journal, attempt: Attempt, task: Task, seeds: Seeds
+    ) -> Interruption | None:
+        entry = self._seat.entry
+        assert entry.episode
+        if journal.failures:
+            entry.episode = EpisodeId(job.rollout_id, max(entry.episode.attempt + 1, attempt.id.attempt))
+        try:
+            if entry.episode.attempt and (journal.failures or not job.continues):
+                await self._deployment.retire(EpisodeId(job.rollout_id, entry.episode.attempt - 1))
+            with self._deployment.on_the_wire(entry.episode):
+                with self._settings.timeouts.pausable(self._target.timeout) as scope:
+                    result = self._result_in(await self._send(job, task, entry.episode))
+                if scope.cancelled_caught:
+                    return Failure(FailureKind.SERVER_ERROR, f"/run took more than {self._target.timeout:g} s.")
+                self._finish(journal, attempt, result, await self._deployment.captured(entry.episode))
+        except StepFailed as failed:
+            return Failure(failed.kind, str(failed), step="/run", terminal=failed.terminal)
+        except (Unreachable, CheckpointError) as error:
+            self._write(())  # A stop of this process is no failure.
+            return Failure(FailureKind.SERVER_ERROR, str(error))
+        return None
+
+    async def _send(self, job: Job, task: Task, episode: EpisodeId) -> httpx.Response:
+        group_id, index = split_rollout_id(job.rollout_id)
+        row = task.row_with(task.params | self._settings.sampling) if self._settings.sampling else task.row
+        row = {key: value for key, value in row.items() if key not in _OF_THE_ATTEMPT}
+        row |= {"_ng_task_index": int(group_id) if group_id.isdigit() else job.submission, "_ng_rollout_index": index}
+        body, headers = self._deployment.switches.stamp(row, episode), Caller(None, job.caller.epoch).headers
+        while True:
+            response = await self._target.server.call("POST", "/run", body, headers=headers, resend=False)
+            if peer.error_in(response).get("code") != AdmissionClosedError.code:
+                return response
+            with self._deployment.on_the_wire(episode, False):
+                await anyio.sleep(_CLOSED_PAUSE_SECONDS)
+
+    def _result_in(self, response: httpx.Response) -> JsonObject:
+        server, error = self._target.server, peer.error_in(response)
+        if response.status_code in (401, 403, 404, 405) or error.get("code") == SetupError.code:
+            raise SetupError(f"{server.quote(response)}. Check that this server takes /run, and how it was started.")
+        if not response.is_success:
+            failed = peer.failure_in(server, response, FailureKind.SERVER_ERROR, FailureKind.SERVER_ERROR)
+            raise StepFailed(failed.kind, str(failed), failed.terminal and response.status_code != 409)
+        result = json_of(response)
+        if isinstance(result, dict) and "_ng_failure_message" in result:
+            kind = next((each for each in FailureKind if each == result.get("failure_kind")), FailureKind.SERVER_ERROR)
+            raise StepFailed(kind, str(result["_ng_failure_message"]), result.get("_ng_failure_terminal") is True)
+        if not (isinstance(result, dict) and isinstance(result.get("response"), dict)):
+            raise StepFailed(FailureKind.SERVER_ERROR, f"The reply is no result. {server.quote(response)}")
+        result["response"]["usage"] = result["response"].get("usage") or usage(0, 0)
+        return {key: value for key, value in checked_verdict(server, result).items() if key not in _OF_THE_ATTEMPT}

@@ -1,0 +1,56 @@
+"""Calls to judge models from one session step."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from attrs import define
+
+from gym_adapters.engines.base import Engine
+from gym_adapters.tracebacks import describe
+from gym_core import Conversation, FailureKind, ModelRequest, Response, SetupError
+from gym_core.conversation import Addition
+from gym_core.errors import did_you_mean
+from gym_core.identity import derive_seed
+from gym_core.rollout.outcome import StepFailed
+from gym_core.rollout.task import checked_settings
+
+
+@define
+class Judging:
+    judges: Mapping[str, Engine]
+    rollout_id: str
+    seed: Callable[[], int]
+    on_waiting: Callable[[bool], None] = lambda is_waiting: None
+    _failure: StepFailed | SetupError | None = None
+
+    @contextmanager
+    def watched(self) -> Iterator[None]:
+        """Fails if a judge did, even if the author caught that: a judge that is down must not become a 0."""
+        try:
+            yield
+        finally:
+            if self._failure:
+                raise self._failure
+
+    async def ask(self, name: str, prompt: Addition, **params: Any) -> str:
+        conversation, settings = Conversation(prompt), checked_settings(params)
+        request = ModelRequest(conversation, settings, derive_seed(self.seed(), conversation.digest), self.rollout_id)
+        try:
+            if name not in self.judges:
+                raise SetupError(
+                    f"The environment asks for a judge named {name!r}, and none was given "
+                    f"(judges= or --judge).{did_you_mean(name, self.judges)}"
+                )
+            self.on_waiting(True)
+            reply = await self.judges[name].generate(request)
+            self.on_waiting(False)
+            if reply.incomplete == "context_length":
+                raise ValueError("the prompt does not fit in its context")
+        except SetupError as error:
+            self._failure = error
+        except Exception as error:
+            self._failure = StepFailed(FailureKind.JUDGE_FAILED, f"The judge {name} failed: {describe(error)}")
+        else:
+            return Response.of(reply, "judge").output_text
+        raise self._failure

@@ -1,0 +1,82 @@
+"""The instances of a served `Resources` class. This is the part that runs in workers."""
+
+from collections.abc import AsyncIterator, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import Any
+
+from gym_adapters.engines.base import Engine, checked_engine
+from gym_adapters.runtime.judging import Judging
+from gym_adapters.runtime.local import LocalEnvironment, LocalSession
+from gym_adapters.runtime.resources import Resources
+from gym_adapters.runtime.session import SessionStep
+from gym_adapters.tracebacks import USER_ERRORS, describe
+from gym_adapters.workers.link import Shared
+from gym_core import Conversation, FailureKind, SetupError
+from gym_core.identity import derive_seed
+from gym_core.rollout.outcome import StepFailed
+from gym_core.rollout.task import Task
+from gym_core.strict_json import JsonObject
+
+
+def task_of(row: JsonObject) -> Task:
+    """A session sees the row's own fields and not the prompt, so it needs none."""
+    return Task(row, Conversation(), {})
+
+
+class Instances:
+    def __init__(self, resources: type[Resources], judges: Mapping[str, Engine]) -> None:
+        self._environment = LocalEnvironment(resources)
+        self._judges = {name: checked_engine(judge) for name, judge in judges.items()}
+
+    @asynccontextmanager
+    async def opened(self) -> AsyncIterator[JsonObject]:
+        async with AsyncExitStack() as stack:
+            for judge in self._judges.values():
+                stack.push_async_callback(judge.aclose)
+                await judge.open()
+            yield {}
+
+    async def make(self, *args: Any) -> "Instance":
+        [row] = args
+        return Instance(LocalSession(self._environment, task_of(row)), self._judges)
+
+    def hold_timeouts(self, held: bool) -> None:
+        """No gate holds up a session's own work."""
+
+
+class Instance(Shared):
+    def __init__(self, session: LocalSession, judges: Mapping[str, Engine]) -> None:
+        self._session = session
+        self._judges = judges
+
+    async def step(self, method: str, rng_seed: int, idempotency_key: str, *args: Any) -> tuple[Any, bytes | None]:
+        """The reply of `seed`, `call_tool`, `respond` or `verify`, and the state after it."""
+        judging = Judging(self._judges, "", lambda: derive_seed(idempotency_key))
+        label = f"The tool {args[0]}" if method == "call_tool" else method
+        async with _blamed(label):
+            with judging.watched():
+                reply = await getattr(self._session, method)(SessionStep(rng_seed, idempotency_key, judging.ask), *args)
+            return reply, None if method == "verify" else await self._session.export()
+
+    async def snapshot(self, checkpoint_id: str) -> bytes | None:
+        async with _blamed("export_snapshot"):
+            taken = await self._session.snapshot(checkpoint_id, None)
+        return taken.state if taken else None
+
+    async def restore(self, state: bytes) -> None:
+        async with _blamed("Restoring"):
+            await self._session.restore(state)
+
+    async def close(self) -> None:
+        async with _blamed("close"):
+            await self._session.close()
+
+
+@asynccontextmanager
+async def _blamed(label: str) -> AsyncIterator[None]:
+    try:
+        yield
+    except (StepFailed, SetupError):
+        raise
+    except USER_ERRORS as error:
+        raise StepFailed(FailureKind.ENVIRONMENT_ERROR, f"{label} raised {describe(error)}") from None

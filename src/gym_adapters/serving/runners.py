@@ -1,0 +1,91 @@
+"""The runners of an agent or environment server. This is the part that runs in workers."""
+
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import Any
+
+from attrs import evolve
+
+from gym_adapters.runtime.job import Job
+from gym_adapters.runtime.remote import ResourcesServer
+from gym_adapters.runtime.runner import Runner
+from gym_adapters.runtime.settings import Settings
+from gym_adapters.runtime.typed_flow import DelegatedResources, DelegatingRunner, GrantedResources
+from gym_adapters.tasks import background_tasks
+from gym_core import FailureKind, SetupError
+from gym_core.rollout.outcome import StepFailed
+from gym_core.rollout.task import Task
+from gym_core.strict_json import JsonObject
+
+_MOST_GRANTING_SERVERS = 256
+
+
+class NoResources(GrantedResources):
+    """Stands where an agent has no resources server of its own, or is granted none."""
+
+    def __init__(self) -> None:
+        super().__init__("http://resources.invalid", control_token="")
+
+    def check(self, task: Task) -> None:
+        raise SetupError("This agent has no resources of its own. Start it with some, or use an environment server.")
+
+    async def open(self, *, patient: bool = False, watched: bool = True) -> JsonObject:
+        return {}
+
+
+class Runners:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._granted: dict[str | None, ResourcesServer] = {None: NoResources()}
+
+    @asynccontextmanager
+    async def opened(self) -> AsyncIterator[JsonObject]:
+        """Yields the settings that journals are bound to. It waits for servers that are still starting."""
+        settings, environment = self._settings, self._settings.environment
+        async with AsyncExitStack() as stack:
+            stack.push_async_callback(self._close_granted)
+            bound = {
+                "agent": settings.agent.__name__,
+                "server seed": settings.seed,
+                "server max_steps": settings.max_steps,
+            }
+            stack.push_async_callback(environment.aclose)
+            bound |= await (
+                environment.open(patient=True) if isinstance(environment, ResourcesServer) else environment.open()
+            )
+            for name, engine in {"": settings.engine, **settings.judges}.items():
+                stack.push_async_callback(engine.aclose)
+                bound |= {f"{name} {key}".strip(): value for key, value in (await engine.open() or {}).items()}
+            (await stack.enter_async_context(background_tasks())).start_soon(settings.generations.cut_regularly)
+            yield bound
+
+    async def make(self, *args: Any) -> Runner:
+        seat, job = args
+        assert isinstance(job, Job)
+        if job.grant:  # Only the environment can seed again, so it does the retrying.
+            return Runner(evolve(self._settings, environment=await self._grant(job.grant.url), max_attempts=1), seat)
+        self._settings.environment.check(Task.from_row(job.row))
+        is_delegated = isinstance(self._settings.environment, DelegatedResources)
+        return (DelegatingRunner if is_delegated else Runner)(self._settings, seat)
+
+    def hold_timeouts(self, held: bool) -> None:
+        self._settings.timeouts.hold(held)
+
+    async def _grant(self, url: str | None) -> ResourcesServer:
+        if url is not None and url not in self._granted:
+            resources = GrantedResources(url, control_token="")
+            try:
+                await resources.open(patient=True, watched=False)  # The server that seeded the session watches it.
+            except SetupError as error:
+                await resources.aclose()
+                raise StepFailed(FailureKind.RESOURCES_ERROR, str(error)) from None
+            resources.wants_prefix = True
+            if len(self._granted) > _MOST_GRANTING_SERVERS:
+                return resources
+            if self._granted.setdefault(url, resources) is not resources:
+                await resources.aclose()
+        return self._granted[url]
+
+    async def _close_granted(self) -> None:
+        for resources in self._granted.values():
+            await resources.aclose()

@@ -1,0 +1,319 @@
+"""The sessions of a resources server."""
+
+import logging
+import secrets
+import uuid
+from collections import OrderedDict
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Any, Self
+from urllib.parse import quote, unquote
+
+import anyio
+from attrs import define, field, frozen
+
+from gym_adapters.control.host import Host
+from gym_adapters.runtime.local import LocalEnvironment
+from gym_adapters.serving.instances import task_of
+from gym_adapters.storage.store import Store
+from gym_adapters.tasks import background_tasks
+from gym_adapters.workers.pool import Backend
+from gym_core import (
+    Caller,
+    CheckpointError,
+    Entry,
+    FailureKind,
+    GymError,
+    InputError,
+    Request,
+    Response,
+    SessionLostError,
+    StaleAttemptError,
+    StepType,
+    strict_json,
+)
+from gym_core.checkpoint.declarations import CheckpointMode
+from gym_core.checkpoint.files import SIDE
+from gym_core.identity import digest
+from gym_core.rollout.outcome import StepFailed
+from gym_core.rollout.seeds import Seeds
+from gym_core.strict_json import JsonObject
+
+_log = logging.getLogger(__name__)
+
+_CLOSED_IDS_REMEMBERED = 65536
+_STOP_SECONDS = 5.0
+
+
+@frozen
+class Ticket:
+    """A session cookie's value. With the step count in it, state that was rolled back can be refused."""
+
+    key: str
+    secret: str
+    steps: int
+
+    def __str__(self) -> str:
+        return f"{quote(self.key, safe='')}~{self.secret}~{self.steps}"
+
+    @classmethod
+    def read(cls, cookie: str | None) -> Self | None:
+        parts = (cookie or "").rsplit("~", 2)
+        is_whole = len(parts) == 3 and parts[2].isascii() and parts[2].isdigit() and len(parts[2]) < 20
+        return cls(unquote(parts[0]), parts[1], int(parts[2])) if is_whole else None
+
+
+@define
+class Session:
+    row: JsonObject
+    seed: int
+    group: str
+    """Stands for the rollout where random numbers are derived."""
+    secret: str = field(factory=lambda: secrets.token_hex(8))
+    steps: int = 0
+    last: tuple[str, Any] = ("", None)
+    """The last step's idempotency key and reply."""
+    opening: str | None = None
+    state: bytes | None = None
+    """As of the last step, so that it can be exported during the next."""
+    instance: Any = None
+    lock: anyio.Lock = field(factory=lambda: anyio.Lock(fast_acquire=True))
+
+    def facts(self) -> JsonObject:
+        names = ("row", "seed", "group", "secret", "steps", "last", "opening")
+        return {name: getattr(self, name) for name in names}
+
+
+class ClosedIds:
+    """Sessions that were closed lately, so that a seed which arrives late does not bring one back."""
+
+    def __init__(self) -> None:
+        self._ids: OrderedDict[str, Any] = OrderedDict()
+
+    def add(self, session_id: str, reply: Any = None) -> None:
+        self._ids[session_id] = reply
+        if len(self._ids) > _CLOSED_IDS_REMEMBERED:
+            self._ids.popitem(last=False)
+
+    def reply(self, session_id: str) -> Any:
+        return self._ids.get(session_id)
+
+    def check(self, session_id: str) -> None:
+        if session_id in self._ids:
+            raise CheckpointError(f"The session {session_id!r} was closed. Seed one under a new id.")
+
+    def clear(self) -> None:
+        self._ids.clear()
+
+
+class Sessions(Host):
+    def __init__(
+        self,
+        environment: LocalEnvironment,
+        backend: Backend,
+        instance: str,
+        store: Path | None,
+        seed: int,
+        step_timeout: float,
+        **hosting: Any,
+    ) -> None:
+        super().__init__("resources", instance, mode=environment.mode, verify=environment.verify_step_type, **hosting)
+        self.environment, self.default_seed = environment, seed
+        self.keeps_external_state = hasattr(environment.resources, "release_snapshots")
+        self._backend, self._path, self._step_timeout = backend, store, step_timeout
+        self._closed = ClosedIds()
+
+    @asynccontextmanager
+    async def opened(self) -> AsyncIterator[None]:
+        async with Store.open(self._path) as store, self._backend.opened(), self.hosting(store):
+            yield
+            with anyio.move_on_after(_STOP_SECONDS):
+                async with background_tasks(wait=True) as tasks:
+                    for entry in list(self.gate.entries.values()):
+                        tasks.start_soon(self._end, entry)
+
+    async def start(
+        self,
+        caller: Caller,
+        row: JsonObject,
+        *,
+        name: str | None = None,
+        is_typed: bool = False,
+        seed: int | None = None,
+        idempotency_key: str = "",
+        saved: str | None = None,
+    ) -> Entry:
+        """Seed a session, or install a `saved` state. A typed seed is idempotent; another replaces its namesake."""
+        self.environment.check(task_of(row))
+        key = name or uuid.uuid4().hex
+        while True:
+            await self.admit(Request.SEED, caller)
+            self._closed.check(key)
+            if (old := self.gate.entries.get(key)) is None:
+                break
+            if is_typed and not self.gate.superseded(key, caller):
+                async with self.gate.claim(key, caller).value.lock:
+                    if old.value.row != row:
+                        raise CheckpointError(f"The session {key!r} has another task. Seed under a new id.")
+                    if self.gate.entries.get(key) is old:
+                        return old
+            else:
+                await self._end(self.gate.superseded(key, caller) or self.gate.claim(key, caller))
+        entry = self.gate.start(key, caller)
+        group = caller.episode.rollout_id if caller.episode else digest(row)
+        entry.value = session = Session(row, self.default_seed if seed is None else seed, group)
+        entry.has_recovery_point = False
+        async with self._running(entry, "seed", StepType.WAIT):
+            session.instance = await self._backend.make(row)
+            if saved is None:
+                session.opening = await self._step(entry, "seed", idempotency_key)
+            else:
+                steps, _, state = saved.partition(" ")
+                session.steps, session.state = int(steps), state.encode()
+                await session.instance.restore(session.state)
+            entry.has_recovery_point = not self.environment.has_snapshots
+        return entry
+
+    async def call(
+        self, caller: Caller, ticket: Ticket | None, idempotency_key: str, method: str, *args: Any
+    ) -> tuple[Entry, Any]:
+        """A tool call or a move."""
+        await self.admit(Request.TOOL, caller)
+        entry = self._claim(caller, ticket)
+        async with self._running(entry, f"The tool {args[0]}" if method == "call_tool" else method, StepType.WAIT):
+            last_key, reply = entry.value.last
+            if not idempotency_key or idempotency_key != last_key:
+                reply = await self._step(entry, method, idempotency_key, *args)
+        return entry, reply
+
+    async def verify(
+        self, caller: Caller, ticket: Ticket | None, idempotency_key: str, body: JsonObject, *, close_follows: bool
+    ) -> JsonObject:
+        response = body.get("response")
+        if not (isinstance(response, dict) and isinstance(response.get("output"), list)):
+            raise InputError("response: must be a Responses API response, with an 'output' list.")
+        if ticket is None and self.gate.mode is CheckpointMode.STATELESS:  # The row is all that it needs.
+            row = {key: value for key, value in body.items() if key != "response"}
+            ticket, close_follows = ticket_of(await self.start(caller, row)), False
+        await self.admit(Request.VERIFY, caller)
+        entry = self._claim(caller, ticket)
+        async with self._running(entry, "verify", self.gate.verify):
+            verdict: JsonObject = await self._step(entry, "verify", idempotency_key, Response(response))
+            # The caller may still be saved before this reply, and then needs the state from before it.
+            if not (close_follows and self.gate.verify is StepType.REPLAY):
+                self.gate.end(entry)
+            await self._close_instance(entry)
+        return verdict
+
+    async def close(self, caller: Caller, ticket: Ticket | None, session_id: str) -> None:
+        await self.admit(Request.CLOSE, caller)
+        self.gate.check(Caller(None, caller.epoch))
+        by_cookie = self.gate.entries.get(ticket.key) if ticket else None
+        is_own = by_cookie and ticket and by_cookie.value.secret == ticket.secret
+        entry = self.gate.entries.get(session_id) or (by_cookie if is_own else None)
+        if entry and caller.episode not in (None, entry.episode) and entry.episode:
+            raise StaleAttemptError(f"This session belongs to {entry.capture_key}. Close it under that key.")
+        self._closed.add(session_id)
+        if entry:
+            with self.step(entry, "close", StepType.WAIT):
+                await self._end(entry)
+
+    async def export(self, entry: Entry, checkpoint_id: str) -> JsonObject | None:
+        session = entry.value
+        if self.environment.has_snapshots:
+            async with session.lock:
+                if session.instance is None:
+                    return None
+                state = await session.instance.snapshot(checkpoint_id)
+        else:
+            state = session.state
+        try:
+            return {"state": strict_json.loads(state), SIDE: session.facts()}
+        except ValueError:  # It holds NaN or an infinity, which a record must not.
+            return {"state": state.decode(), SIDE: session.facts() | {"is_text": True}}
+
+    async def install(self, entry: Entry, record: JsonObject) -> None:
+        if not record[SIDE]:
+            raise InputError("its task is in the index, which is missing")
+        facts = dict(record[SIDE])
+        state = record["state"].encode() if facts.pop("is_text", False) else strict_json.dumps(record["state"])
+        entry.value = session = Session(**facts, state=state)
+        entry.has_recovery_point = not self.environment.has_snapshots
+        session.instance = await self._backend.make(session.row)
+        await session.instance.restore(state)
+
+    async def free(self, entry: Entry) -> None:
+        await self._end(entry)
+
+    async def discard(self, rollout_ids: Sequence[str] | None) -> None:
+        if rollout_ids is None:  # The restored sessions were closed by a run that no longer counts.
+            self._closed.clear()
+
+    def release(self, kept: Sequence[str]) -> Any:
+        hook = getattr(self.environment.resources, "release_snapshots", None)
+        return hook and hook(kept)
+
+    def _claim(self, caller: Caller, ticket: Ticket | None) -> Entry:
+        entry = self.gate.entries.get(ticket.key) if ticket else None
+        if entry and ticket and (entry.value.secret != ticket.secret or entry.value.steps < ticket.steps):
+            raise SessionLostError("The session was seeded again, or restored to an earlier step. Seed a new one.")
+        return self.gate.claim(ticket.key if ticket else None, caller)
+
+    @asynccontextmanager
+    async def _running(self, entry: Entry, name: str, step_type: StepType) -> AsyncIterator[None]:
+        """A step that fails or times out ends its session, because the state is then unknown."""
+        with self.step(entry, name, step_type):
+            async with entry.value.lock:
+                if self.gate.entries.get(entry.key) is not entry:
+                    raise SessionLostError("The session ended while this request waited. Seed a new one.")
+                try:
+                    with anyio.move_on_after(self._step_timeout) as deadline:
+                        yield
+                    if deadline.cancelled_caught:
+                        message = f"{name} did not finish within the step timeout of {self._step_timeout:g} s."
+                        raise StepFailed(FailureKind.ENVIRONMENT_TIMEOUT, message)
+                except BaseException:
+                    self.gate.end(entry)
+                    await self._close_instance(entry)
+                    raise
+
+    async def _step(self, entry: Entry, method: str, idempotency_key: str, *args: Any) -> Any:
+        session = entry.value
+        if session.instance is None:  # A verify has used it up.
+            if session.state is None:
+                raise SessionLostError("This session was already scored. Seed a new one.")
+            session.instance = await self._backend.make(session.row)
+            await session.instance.restore(session.state)
+        rng_seed = Seeds(session.seed, "", session.group).for_session(session.steps)
+        key = idempotency_key or digest(entry.key, session.steps)
+        reply, state = await session.instance.step(method, rng_seed, key, *args)
+        if self.is_interrupted:
+            raise SessionLostError("The server is shutting down. Seed a new session when it is back.")
+        if method != "verify":
+            session.steps, session.state, session.last = session.steps + 1, state, (idempotency_key, reply)
+        return reply
+
+    async def _end(self, entry: Entry) -> None:
+        if entry.value:
+            async with entry.value.lock:
+                self.gate.end(entry)
+                await self._close_instance(entry)
+
+    async def _close_instance(self, entry: Entry) -> None:
+        instance, entry.value.instance = entry.value.instance, None
+        try:
+            with anyio.move_on_after(self._step_timeout, shield=True):
+                if instance is not None:
+                    await instance.close()
+        except (StepFailed, GymError) as error:
+            _log.warning("Closing the session of %s failed: %s", entry.capture_key, error)
+
+
+def ticket_of(entry: Entry) -> Ticket:
+    return Ticket(entry.key, entry.value.secret, entry.value.steps)
+
+
+def saved_state_of(entry: Entry) -> str | None:
+    """What `start` takes back."""
+    return None if entry.value.state is None else f"{entry.value.steps} {entry.value.state.decode()}"

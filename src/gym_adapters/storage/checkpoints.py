@@ -1,0 +1,101 @@
+"""Checkpoint directories on disk. These calls block."""
+
+import hashlib
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from gym_adapters.storage.files import write_durably
+from gym_core import Checkpoint, InvalidStateError
+from gym_core.checkpoint.files import MANIFEST
+from gym_core.checkpoint.root import ROOT_MANIFEST, Findings, examine
+
+JOURNAL = "journal.sqlite"
+LATEST = "LATEST"
+
+_WRITTEN_BY_PARTICIPANTS = (MANIFEST, "records-*.jsonl", "index-*.jsonl", ".*.jsonl.draft")
+
+
+def confined(root: Path | None, *parts: str) -> Path:
+    """The path under `root`, with every link followed, unless it leads outside."""
+    if root is None:
+        raise InvalidStateError(
+            "This server has no checkpoint root. Start it with --checkpoint-root (checkpoint_root=)."
+        )
+    try:
+        path = root.joinpath(*parts).resolve()
+    except (ValueError, OSError, RuntimeError):
+        raise InvalidStateError(f"{parts[0]!r:.200} is not a usable path. Name a directory under {root}.") from None
+    if not path.is_relative_to(root.resolve()):
+        raise InvalidStateError(f"{parts[0]!r:.200} leads outside the checkpoint root. Name a directory under {root}.")
+    return path
+
+
+def read(directory: Path, name: str) -> bytes | None:
+    try:
+        return (directory / name).read_bytes()
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError as error:
+        raise InvalidStateError(f"Cannot read {directory / name}: {error.strerror}. Check its permissions.") from None
+
+
+def resolved(directory: Path) -> Path:
+    """The checkpoint itself, where `directory` is a run's `--checkpoint-dir`."""
+    if not directory.is_dir():
+        raise InvalidStateError(f"{directory} is not a directory. Name a checkpoint's.")
+    latest = None if (directory / ROOT_MANIFEST).exists() else read(directory, LATEST)
+    return confined(directory, latest.decode(errors="replace").strip()) if latest else directory
+
+
+def load(directory: Path) -> Checkpoint:
+    if (content := read(directory, ROOT_MANIFEST)) is not None:
+        return Checkpoint.from_bytes(content)
+    folders = [(folder.parent.name, folder.name) for folder in directory.glob("gym/*/*/")]
+    return Checkpoint.from_folders(folders, partial(read, directory))
+
+
+def findings_in(directory: Path, checkpoint: Checkpoint) -> Findings:
+    def sha256(name: str) -> str | None:
+        with suppress(OSError), (directory / name).open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+        return None
+
+    return examine(checkpoint, partial(read, directory), sha256)
+
+
+def load_whole(directory: Path) -> Checkpoint:
+    """The checkpoint, unless it is mixed or incomplete. Single bad records are left to the restore."""
+    try:
+        checkpoint = load(directory)
+        if faults := findings_in(directory, checkpoint).faults:
+            raise InvalidStateError(faults[0])
+    except InvalidStateError as error:
+        raise InvalidStateError(f"{directory}: {error}") from None
+    return checkpoint
+
+
+def check_unused(directory: Path) -> None:
+    if directory.exists() and not directory.is_dir():
+        raise InvalidStateError(f"{directory} is a file. Name a new directory.")
+    if (directory / ROOT_MANIFEST).exists() or any(directory.glob(f"gym/*/*/{MANIFEST}")):
+        raise InvalidStateError(f"{directory} already holds a checkpoint, or part of one. Name a new directory.")
+
+
+def publish(directory: Path, checkpoint: Checkpoint) -> None:
+    write_durably(directory / ROOT_MANIFEST, [checkpoint.to_bytes()])
+
+
+def remove(directory: Path) -> None:
+    """Delete what we wrote, root manifest first, and the folders that this leaves empty."""
+    if directory.is_symlink():
+        return
+    folders = [each for each in directory.glob("gym/*/*/") if each.resolve().is_relative_to(directory.resolve())]
+    ours = [directory / name for name in (ROOT_MANIFEST, JOURNAL, f".{JOURNAL}.draft")]
+    ours += [file for folder in folders for pattern in _WRITTEN_BY_PARTICIPANTS for file in folder.glob(pattern)]
+    for file in ours:
+        with suppress(OSError):
+            file.unlink()
+    for folder in (*folders, *(folder.parent for folder in folders), directory / "gym", directory):
+        with suppress(OSError):
+            folder.rmdir()

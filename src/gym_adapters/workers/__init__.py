@@ -1,0 +1,1 @@
+"""Users' code in other processes."""

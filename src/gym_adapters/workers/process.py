@@ -1,0 +1,46 @@
+"""A worker's main module. Its one argument is the descriptor of its link."""
+
+import os
+import socket
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import anyio
+from anyio.abc import TaskGroup, TaskStatus, UNIXSocketStream
+
+from gym_adapters.workers.link import Link
+from gym_adapters.workers.pool import Backend
+from gym_core.strict_json import JsonObject
+
+
+class _Root:
+    def __init__(self, tasks: TaskGroup) -> None:
+        self._tasks = tasks
+
+    async def open(self, build: Callable[[], Backend]) -> Any:
+        self._backend = build()
+        return await self._tasks.start(self._hold_open)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._backend, name)
+
+    async def _hold_open(self, *, task_status: TaskStatus[JsonObject]) -> None:
+        async with self._backend.opened() as about:
+            task_status.started(about)
+            await anyio.sleep_forever()
+
+
+class _LinkToServer(Link):
+    def on_broken(self) -> None:
+        os._exit(0)  # Nothing that still runs here can be saved.
+
+
+async def _main(descriptor: int) -> None:
+    os.set_inheritable(descriptor, False)  # A tool's child must not keep the link alive.
+    async with anyio.create_task_group() as tasks:
+        await _LinkToServer(await UNIXSocketStream.from_socket(socket.socket(fileno=descriptor)), _Root(tasks)).run()
+
+
+if __name__ == "__main__":
+    anyio.run(_main, int(sys.argv[1]))

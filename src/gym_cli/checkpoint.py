@@ -1,0 +1,125 @@
+"""`gym checkpoint`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Argument, Option
+
+from gym_cli import options, output
+
+if TYPE_CHECKING:
+    from gym_core import Checkpoint
+
+app = typer.Typer(
+    help="Drive running servers, and look into checkpoints. The control token is $GYM_CONTROL_TOKEN.",
+    rich_markup_mode=None,
+)
+
+Urls = Annotated[list[str], Argument(metavar="URL...", help="Every participant.")]
+Directory = Annotated[Path, Argument(metavar="DIR", help="A checkpoint, or a run's --checkpoint-dir for its latest.")]
+Timeout = Annotated[float, Option(min=0.001, max=86400, metavar="SECONDS", help="For the whole operation.")]
+
+
+@app.command()
+def status(urls: Urls, json: options.Json = False) -> None:
+    """Show each participant's phase, what it holds and what it would wait for."""
+    import anyio
+
+    from gym_adapters.control import commands
+
+    statuses, lines = anyio.run(commands.status, urls), []
+    for url, each in statuses.items():
+        report, phase = each.report, f"{each.phase} {each.checkpoint_id or ''}".strip()
+        counts = {**report.counts, "restarts": len(report.restarts), "marks": each.retired_rollouts}
+        lines.append(f"{url}  {each.kind}/{each.instance}  {each.mode}  {phase}")
+        lines.append("  " + ", ".join(f"{name} {count}" for name, count in counts.items()))
+        lines += [f"  waits for {_some(report.blockers)}"] if report.blockers else []
+    document = [{"url": url, **each.model_dump(mode="json", exclude_unset=True)} for url, each in statuses.items()]
+    output.result("\n".join(lines), {"participants": document})
+
+
+@app.command()
+def save(
+    directory: Annotated[Path, Argument(metavar="DIR", help="A new directory under every --checkpoint-root.")],
+    urls: Urls,
+    timeout: Timeout = 60,
+    json: options.Json = False,
+) -> None:
+    """Save all that the participants hold, and let them go on."""
+    import anyio
+
+    from gym_adapters.control import commands
+
+    _show(directory, anyio.run(commands.save, directory.absolute(), urls, timeout))
+
+
+@app.command()
+def restore(directory: Directory, urls: Urls, timeout: Timeout = 60, json: options.Json = False) -> None:
+    """Put the participants back to a checkpoint. Whatever they hold now is dropped."""
+    import anyio
+
+    from gym_adapters.control import commands
+
+    result, headers = anyio.run(commands.restore, directory.absolute(), urls, timeout)
+    continued, restarts = ([each.capture_key for each in listed] for listed in (result.continued, result.restarts))
+    rows = [
+        ("Continued", f"{len(continued)}" + (f"; send their tasks again as {_some(continued)}" if continued else "")),
+        ("Restarts", restarts and f"{len(restarts)}; they run from their input as {_some(restarts)}"),
+        *(("Failed", f"{key}: {cause}") for key, cause in result.failed.items()),
+    ]
+    document = {"continued": continued, "restarts": restarts, "failed": result.failed, "headers": headers}
+    output.result(output.table(rows), document)
+
+
+@app.command()
+def inspect(directory: Directory, json: options.Json = False) -> None:
+    """Show what a checkpoint holds. It needs no server."""
+    from gym_adapters.storage import checkpoints
+
+    directory = checkpoints.resolved(directory)
+    _show(directory, checkpoints.load(directory))
+
+
+@app.command()
+def verify(directory: Directory, json: options.Json = False) -> int:
+    """Check every file and record of a checkpoint against its digest. It needs no server."""
+    from gym_adapters.storage import checkpoints
+
+    directory = checkpoints.resolved(directory)
+    checkpoint = checkpoints.load(directory)
+    findings = checkpoints.findings_in(directory, checkpoint)
+    records, is_whole = sum(part.manifest.record_count for part in checkpoint.participants), not findings.faults
+    lines = [*findings.faults, *(f"{key} cannot be continued: {cause}." for key, cause in findings.lost.items())]
+    if not lines:
+        lines.append(f"{directory} is sound: {records} records of {len(checkpoint.participants)} participants.")
+    elif is_whole:
+        lines.append("The other rollouts can be restored.")
+    if checkpoint.created_at is None:
+        lines.append("It has no root manifest, so a missing participant would not show.")
+    ok = is_whole and not findings.lost
+    document = {"ok": ok, "restorable": is_whole, "records": records, "faults": findings.faults, "lost": findings.lost}
+    output.result("\n".join(lines), document)
+    return 0 if ok else 1
+
+
+def _show(directory: Path, checkpoint: "Checkpoint") -> None:
+    from datetime import UTC, datetime
+
+    created = checkpoint.created_at and f"{datetime.fromtimestamp(checkpoint.created_at, UTC):%Y-%m-%d %H:%M:%S} UTC"
+    parts = {f"{p.manifest.kind}/{p.manifest.instance}": p.manifest.record_count for p in checkpoint.participants}
+    rows = [
+        ("Checkpoint", f"{checkpoint.checkpoint_id} in {directory}"),
+        ("Taken", created),
+        ("Records", ", ".join(f"{count} of {name}" for name, count in parts.items())),
+        ("Files", ", ".join(checkpoint.own_files)),
+        ("Continued", f"{len(checkpoint.continued)}: {_some(checkpoint.continued)}".removesuffix(": ")),
+        ("Restarts", checkpoint.restarts and f"{len(checkpoint.restarts)}: {_some(checkpoint.restarts)}"),
+        *(("Straggler", str(each)) for each in checkpoint.stragglers),
+        *(("Failed", f"{key}: {cause}") for key, cause in checkpoint.failed.items()),
+    ]
+    output.result(output.table(rows), {"path": str(directory), **checkpoint.model_dump(mode="json")})
+
+
+def _some(keys: list[str]) -> str:
+    return ", ".join(keys[:8]) + (f" and {len(keys) - 8} more" if len(keys) > 8 else "")
