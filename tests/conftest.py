@@ -2,6 +2,7 @@ import pytest
 from hypothesis import settings
 
 from support.chat_server import ChatServer
+from support.cluster import Cluster
 from support.command import Gym
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -23,3 +24,9 @@ def gym(tmp_path):
 def chat_server():
     with ChatServer() as server:
         yield server
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    with Cluster(tmp_path) as servers:
+        yield servers

@@ -11,13 +11,13 @@ from gym_core.errors import InputError
 
 MAX_ID_LENGTH = 200
 
-_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]*")
+NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]*")
 _ATTEMPT_SUFFIX = re.compile(r"-a([1-9][0-9]*)\Z")
 
 
 def check_name(name: object, what: str, *, max_length: int = MAX_ID_LENGTH) -> None:
     """Refuse a name that is unsafe in a URL path or a file name."""
-    if not isinstance(name, str) or len(name) > max_length or not _NAME.fullmatch(name):
+    if not isinstance(name, str) or len(name) > max_length or not NAME.fullmatch(name):
         raise InputError(
             f"{name!r:.80} is not a valid {what}. Use a string of at most {max_length} letters, digits, "
             "'.', '_' and '-' that starts with a letter or digit."

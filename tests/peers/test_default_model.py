@@ -11,7 +11,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from gym_adapters.engines import TransformersEngine
 from gym_adapters.engines.transformers import DEFAULT_MODEL
+from gym_adapters.workspace.bundled import Workload
 from gym_core import Conversation, ModelRequest, Response
+from support.cluster import ENV
 from support.command import wait_for
 
 GSM8K = Path(os.environ.get("GSM8K_TEST_FILE", Path(__file__).parents[3] / "shared/data/gsm8k/test.jsonl"))
@@ -74,3 +76,27 @@ async def test_batched_and_merged_calls_equal_the_librarys_own_generate():
         )
         ids = model.generate(**inputs, max_new_tokens=budget, do_sample=False)[0, inputs["input_ids"].shape[1] :]
         assert said[prompt] == tokenizer.decode(ids, skip_special_tokens=True)
+
+
+@pytest.mark.smoke
+@pytest.mark.timeout(900)
+def test_served_rollouts_are_checkpointed_killed_and_restored(gym, cluster):
+    model = cluster.add("model", "model", "--max-output-tokens", 24)
+    tools = cluster.add("resources", "resources", "guess_number")
+    agent = cluster.add("agent", "agent", "--model-url", f"{model}/v1", "--resources-url", tools)
+    command = ["eval", "run", "--input", Workload("environment", "guess_number").rows, "--limit", 4, "--capture-tokens"]
+    command += ["--agent-url", agent, "--resources-url", tools, "--model-url", f"{model}/v1", "--checkpoint-dir"]
+    cluster.start("model").start("resources", "agent")
+    run = gym.start(*command, "ck", "--output", "out.jsonl", env=ENV)
+    wait_for(lambda: cluster.rows("0-0").is_success and cluster.rows("0-0").json()["rows"][0]["calls"], 300)
+    run.terminate()
+    gym.finish(run, 143)
+    assert gym.json("checkpoint", "inspect", "ck")["continued"]
+    cluster.kill()
+    cluster.start("model").start("resources", "agent")
+
+    assert "Restored ckpt-" in gym(*command, "ck", "--output", "out.jsonl", env=ENV, timeout=400).stderr
+    gym(*command, "ck2", "--output", "unbroken.jsonl", env=ENV, timeout=400)
+    assert gym.rows() == gym.rows("unbroken.jsonl")
+    ids = [[row["token_ids"], row["token_mask"]] for row in gym.rows("out_training_rows.jsonl")]
+    assert ids == [[row["token_ids"], row["token_mask"]] for row in gym.rows("unbroken_training_rows.jsonl")]

@@ -307,7 +307,8 @@ class Rollouts:
         return bound | settings.sampling | self._bind
 
     async def _bind_journal(self, bound: JsonObject) -> None:
-        if self._overwrite:
+        # A journal to which nothing was ever submitted holds nobody to its settings.
+        if self._overwrite or groups.COUNTER not in await self._store.read(groups.COUNTER_OWNER):
             await self._store.clear()
         self._binding = await self._store.bind(bound, allow_changes=self._allow_changes)
         self._bound, self.run_id = bound, self._binding.run_id

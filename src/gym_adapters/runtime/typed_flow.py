@@ -20,7 +20,7 @@ from gym_adapters.runtime.runner import Runner
 from gym_adapters.runtime.session import SessionStep, Snapshot
 from gym_adapters.runtime.steps import Steps
 from gym_adapters.runtime.tools import error_output
-from gym_core import FailureKind, Response, StepType
+from gym_core import Conversation, FailureKind, Response, StepType
 from gym_core.checkpoint import wire
 from gym_core.rollout.outcome import StepFailed
 from gym_core.rollout.seeds import Seeds
@@ -167,10 +167,11 @@ class DelegatingRunner(Runner):
     async def _play(self, run: AttemptRun, steps: Steps) -> Response | None:
         session = run.session
         assert isinstance(session, DelegatedSession)
-        params = {"input": list(run.task.input + (await run.seed() or ())), **run.params}
+        opening = Conversation(await run.seed() or ())
+        params = {"input": [*run.task.input, *opening], **run.params}
         await run.session_step(StepKind.TOOL, "seed", session.seed_agent, step_type=StepType.REPLAY)
         response = await run.session_step(
             StepKind.TOOL, "invoke_agent", session.invoke_agent, params, step_type=StepType.REPLAY
         )
         await run.session_step(StepKind.TOOL, "close_agent", session.close_agent)
-        return Response(response)
+        return Response(response | {"output": [*opening, *response["output"]]})

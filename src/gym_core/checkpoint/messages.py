@@ -5,7 +5,7 @@ from typing import Annotated, Any, Self, TypeVar
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
 from gym_core.errors import InputError, did_you_mean
-from gym_core.identity import EpisodeId, check_name
+from gym_core.identity import NAME, EpisodeId, check_name
 
 CONTROL_PATH = "/ng-control/v1/checkpoint"
 EXTENDED = "gym-core/"
@@ -24,10 +24,12 @@ def _name(what: str, **limit: int) -> AfterValidator:
     return AfterValidator(checked)
 
 
-Name = Annotated[str, _name("name")]
-CheckpointId = Annotated[str, _name("checkpoint id", max_length=_MAX_CHECKPOINT_ID_LENGTH)]
-RolloutId = Annotated[str, AfterValidator(lambda text: EpisodeId(text).rollout_id)]
-CaptureKey = Annotated[str, AfterValidator(lambda text: EpisodeId.from_capture_key(text).capture_key)]
+_SHOWN = Field(json_schema_extra={"pattern": f"^{NAME.pattern}$"})  # The validators check it, with better messages.
+
+Name = Annotated[str, _SHOWN, _name("name")]
+CheckpointId = Annotated[str, _SHOWN, _name("checkpoint id", max_length=_MAX_CHECKPOINT_ID_LENGTH)]
+RolloutId = Annotated[str, _SHOWN, AfterValidator(lambda text: EpisodeId(text).rollout_id)]
+CaptureKey = Annotated[str, _SHOWN, AfterValidator(lambda text: EpisodeId.from_capture_key(text).capture_key)]
 
 
 def parsed(model: type[_Model], given: object) -> _Model:

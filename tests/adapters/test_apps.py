@@ -1,0 +1,355 @@
+"""The apps' routes and refusals, each app mounted in a host that does not run its lifespan."""
+
+import math
+import stat
+import time
+
+import anyio
+import httpx
+import pytest
+from fastapi import FastAPI, Request
+from pydantic import BaseModel
+from starlette.applications import Starlette
+from starlette.routing import Mount
+
+from gym_adapters import Resources, tool
+from gym_adapters.asgi import CheckpointMiddleware, agent_app, environment_app, model_app, resources_app
+from gym_adapters.engines import ScriptedEngine
+from gym_core import GymError
+from support.cluster import AUTHORIZED, CONTROL, code_of
+from support.command import TOKEN
+from support.harness import in_turn, row
+from support.world import tool_call
+
+pytestmark = pytest.mark.anyio
+
+EPISODE = {"rollout_id": "7-0", "attempt": 0}
+TASK_ID = {"taskset": "t", "task_id": "7"}
+VERIFY = {"responses_create_params": {"input": "Go."}, "response": {"output": []}}
+
+
+class Task(BaseModel):
+    start: float = 0
+
+
+class State(BaseModel):
+    total: float = 0
+
+
+class Adder(Resources):
+    checkpoint_mode = "exported"
+    task: Task
+    state: State
+
+    def seed(self):
+        self.state.total = self.task.start
+
+    @tool
+    async def add(self, amount: float):
+        self.state.total += amount if amount < 1e9 else math.inf
+        if amount < 0:
+            raise RuntimeError("it broke halfway")
+        return str(self.state.total)
+
+    def verify(self, response):
+        return {"reward": 1.0, "total": str(self.state.total)}
+
+
+class Client(httpx.AsyncClient):
+    def __init__(self, app, host=FastAPI):
+        outer = host()
+        outer.router.routes.append(Mount("/deep/under", app))
+        super().__init__(transport=httpx.ASGITransport(outer), base_url="http://host/deep/under")
+
+    async def control(self, operation, checkpoint_id="c1", headers=AUTHORIZED, **fields):
+        body = {"checkpoint_id": checkpoint_id, "deadline_ts": time.time() + 30, **fields}
+        return await self.post(f"{CONTROL}/{operation}", json=body, headers=headers)
+
+    async def status(self):
+        return (await self.get(f"{CONTROL}/status", headers=AUTHORIZED)).json()
+
+    async def save(self, name="c1"):
+        await self.control("prepare", name)
+        reply = await self.control("commit", name, checkpoint_dir=name)
+        await self.control("resume", name)
+        return reply
+
+    async def restored_into(self, app, name="c1"):
+        fresh = Client(app)
+        fresh.cookies = self.cookies
+        reply = await fresh.control("restore", "r", checkpoint_dir=name, episode_ids=[EPISODE])
+        assert reply.json().get("restored") == ["7-0-a1"], reply.text
+        await fresh.control("resume", "r")
+        return fresh
+
+
+@pytest.fixture
+def hosted(tmp_path):
+    return {"control_token": TOKEN, "checkpoint_root": tmp_path / "root"}
+
+
+APPS = {
+    "resources": lambda **hosted: resources_app(Adder, **hosted),
+    "agent": lambda **hosted: agent_app(ScriptedEngine(), Adder, **hosted),
+    "model": lambda **hosted: model_app(ScriptedEngine(), **hosted),
+    "middleware": lambda **hosted: CheckpointMiddleware(Starlette(), export=str, restore=print, **hosted),
+}
+
+
+@pytest.mark.parametrize("host", [FastAPI, Starlette])
+@pytest.mark.parametrize("kind", APPS)
+async def test_bad_control_calls_are_refused_and_change_nothing(kind, host, hosted, tmp_path):
+    client, root = Client(APPS[kind](**hosted), host), tmp_path / "root"
+    (root / "inner").mkdir(parents=True)
+    (root / "link").symlink_to(tmp_path)
+    (root / "inner/gym").symlink_to(tmp_path)
+    await client.control("prepare")
+    before = await client.status() | {"lease_expires_at": None}
+    outside = ["..", str(tmp_path), str(root) + "2", "link/x", "inner", "a\0b"]
+    refusals = [
+        *[
+            (401, client.control("resume", headers={"authorization": text}, unknown=1))
+            for text in ("", TOKEN, b"Bearer \xe9")
+        ],
+        (401, client.get(f"{CONTROL}/status")),
+        *[(422, client.control("commit", checkpoint_dir=path)) for path in outside],
+        (422, client.control("renew", deadline_ts=time.time() * 1000)),
+        (422, client.control("resume", unknown=1)),
+        (422, client.control("gym-core/resume")),
+        (422, client.post(f"{CONTROL}/resume", content=b"[NaN", headers=AUTHORIZED)),
+        (422, client.post(f"{CONTROL}/gym-core/write", json=[], headers=AUTHORIZED)),
+        (409, client.control("commit", checkpoint_dir="c", deadline_ts=1.0)),
+        (409, client.control("resume", "another")),
+        (404, client.control("pause")),
+        (405, client.get(f"{CONTROL}/resume", headers=AUTHORIZED)),
+    ]
+    for status, sent in refusals:
+        response = await sent
+        assert (response.status_code, list(response.json()), list(response.json()["error"])) == (
+            status,
+            ["error"],
+            ["code", "detail"],
+        ), response.text
+    assert await client.status() | {"lease_expires_at": None} == before
+    assert {path.name for path in tmp_path.iterdir()} == {"root"}
+    assert (await client.control("commit", checkpoint_dir=str(root / "good"))).is_success
+    probe = root / "probe"
+    probe.touch()
+    assert {stat.S_IMODE(file.stat().st_mode) for file in root.glob("good/gym/*/*/*")} == {
+        stat.S_IMODE(probe.stat().st_mode)
+    }
+
+
+@pytest.mark.parametrize("kind", APPS)
+async def test_without_a_token_there_are_no_control_routes(kind, monkeypatch, tmp_path):
+    monkeypatch.delenv("GYM_CONTROL_TOKEN", raising=False)
+    assert (await Client(APPS[kind]()).control("prepare", headers={"authorization": "Bearer "})).status_code == 404
+    with pytest.raises(GymError, match="GYM_CONTROL_TOKEN"):
+        APPS[kind](checkpoint_root=tmp_path)
+
+
+async def test_resources_need_no_prefix_without_a_token_and_refuse_what_they_do_not_hold():
+    client = Client(resources_app(Adder, control_token=""))
+    assert code_of(await client.post("/add", json={"amount": 1})) == "session_lost"
+    assert "start: " in (await client.post("/seed_session", json={"start": "x"})).json()["error"]["detail"]
+    seeded = await client.post("/seed_session", json=row(start=3))
+    assert (seeded.json(), seeded.headers.get("x-ng-checkpoint-verify")) == ({}, None)
+    assert (await client.post("/add", json={"amount": 1})).text == "4.0"
+    assert "Unknown tool" in (await client.post("/nope", json={})).json()["error"]
+    assert (await client.post("/verify", json={})).status_code == 422
+    verdict = (await client.post("/verify", json=VERIFY)).json()
+    assert verdict == VERIFY | {"reward": 1, "total": "4.0", "mask_sample": False}
+    assert code_of(await client.post("/verify", json=VERIFY)) == "session_lost"
+
+    await client.post("/seed_session", json=row())
+    assert "it broke halfway (test_apps.py" in (await client.post("/add", json={"amount": -1})).text
+    assert code_of(await client.post("/verify", json=VERIFY)) == "session_lost"
+
+
+async def test_typed_session_is_idempotent_owned_and_stays_closed(hosted):
+    client = Client(resources_app(Adder, **hosted))
+    close = {"resources_session_id": "run:a b~c", "episode_id": EPISODE}
+    seed = close | {"task_id": TASK_ID, "task_data": {"start": 3}}
+    assert code_of(await client.post("/seed_session", json=row())) == "rollout_id_required"
+    assert code_of(await client.post("/ng-rollout/x-a1-a2/seed_session", json=row())) == "invalid_rollout_id"
+    for total in ("4.0", "5.0"):
+        seeded = await client.post("/ng-rollout/7-0/seed_session", json=seed)
+        assert seeded.json() == {"resources_session_id": "run:a b~c", "resources_tools": None, "sandbox_access": None}
+        assert seeded.headers["x-ng-checkpoint-verify"] == "wait"
+        for _ in range(2):
+            assert (await client.post("/add", json={"amount": 1}, headers={"idempotency-key": total})).text == total
+    assert code_of(await client.post("/seed_session", json=seed | {"task_data": {}})) == "error"
+    assert code_of(await client.post("/ng-rollout/7-0-a1/add", json={"amount": 1})) == "stale_attempt"
+    for _ in range(2):
+        assert (await client.post("/close_session", json=close)).json() == {"resources_session_id": "run:a b~c"}
+    assert (await client.post("/seed_session", json=seed)).status_code == 409
+
+
+async def test_calls_wait_during_a_checkpoint_and_rolled_back_state_is_refused(hosted):
+    client = Client(resources_app(Adder, **hosted))
+    await client.post("/ng-rollout/7-0/seed_session", json=row())
+    await client.post("/ng-rollout/7-0/add", json={"amount": 1e10})
+    at_checkpoint = httpx.Cookies(client.cookies)
+    await client.control("prepare")
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(lambda: client.post("/ng-rollout/7-0/add", json={"amount": 1}))
+        await anyio.wait_all_tasks_blocked()
+        await client.control("commit", checkpoint_dir="c1")
+        assert dict(client.cookies) == dict(at_checkpoint)
+        await client.control("resume")
+
+    fresh = await client.restored_into(resources_app(Adder, **hosted))
+    assert code_of(await fresh.post("/ng-rollout/7-0-a1/verify", json=VERIFY)) == "session_lost"
+    fresh.cookies = at_checkpoint
+    assert code_of(await fresh.post("/add", json={"amount": 1})) == "rollout_id_required"
+    assert (await fresh.post("/ng-rollout/7-0-a1/verify", json=VERIFY)).json()["total"] == "inf"
+
+
+async def test_only_a_runner_with_the_token_sees_or_installs_state(hosted):
+    client, as_runner = Client(resources_app(Adder, **hosted)), {"x-gym-seed": "0", "x-gym-state-key": "guess"}
+    assert (await client.post("/ng-rollout/a/seed_session", json=row(), headers=as_runner)).json()["state"] is None
+    forged = {"row": row(), "state": '1 {"total": 9}'}
+    assert (
+        await client.post("/ng-rollout/a/gym-core/restore_session", json=forged, headers=as_runner)
+    ).status_code == 401
+
+
+async def test_activations_go_in_order_and_the_last_reply_is_saved(hosted):
+    script = in_turn("one", "two")
+    client = Client(agent_app(ScriptedEngine(script), **hosted))
+    close = {"agent_session_id": "as1", "episode_id": EPISODE}
+    seed = close | {"task_id": TASK_ID, "tool_accesses": [], "sandbox_access": None}
+
+    async def activate(client, key, index, prompt="Go."):
+        headers = {"x-ng-agent-activation": str(index)}
+        response = await client.post(f"/ng-rollout/{key}/v1/responses", json={"input": prompt}, headers=headers)
+        return response.json()["output"][0]["content"][0]["text"] if response.is_success else code_of(response)
+
+    assert code_of(await client.post("/v1/responses", json={"input": "Go."})) == "rollout_id_required"
+    assert "no resources of its own" in (await client.post("/run", json=row(_ng_rollout_id="a"))).text
+    assert [(await client.post("/v1/agent_sessions", json=seed)).json() for _ in range(2)] == [
+        {"agent_session_id": "as1"}
+    ] * 2
+    assert (
+        await client.post("/v1/agent_sessions", json=seed | {"task_id": TASK_ID | {"task_id": "8"}})
+    ).status_code == 409
+    assert [await activate(client, "7-0", index) for index in (2, 1, 1)] == ["activation_out_of_order", "one", "one"]
+    assert await activate(client, "7-0-a1", 2) == "stale_attempt"
+    assert (await client.save()).json()["run_episode_ids"] == []
+
+    fresh = await client.restored_into(agent_app(ScriptedEngine(script), **hosted))
+    assert (await activate(fresh, "7-0-a1", 1), len(script.requests)) == ("one", 1)
+    assert await activate(fresh, "7-0-a1", 2, [{"role": "assistant", "content": "one"}]) == "two"
+    assert code_of(await fresh.post("/v1/agent_sessions/close", json=close)) == "stale_attempt"
+    closed = await fresh.post("/v1/agent_sessions/close", json=close | {"episode_id": EPISODE | {"attempt": 1}})
+    assert closed.json() == {"agent_session_id": "as1", "agent_observations": None, "resources_cookies": {}}
+    assert await activate(fresh, "7-0-a1", 3) == "session_lost"
+
+
+async def test_a_failed_run_is_a_refusal_with_no_reward():
+    client = Client(agent_app(ScriptedEngine(in_turn(tool_call("add", amount=-1))), Adder, control_token=""))
+    response = await client.post("/run", json=row())
+    assert (response.status_code, code_of(response), response.json()["error"]["terminal"]) == (
+        422,
+        "environment_error",
+        True,
+    )
+    assert (await client.post("/run", json={"start": 1})).status_code == 422
+
+
+def existing_server(hosted, **declared):
+    app, totals = FastAPI(), {}
+
+    @app.post("/seed_session")
+    def seed(body: dict, request: Request):
+        totals[request.state.session_id] = body["start"]
+
+    @app.post("/add")
+    def add(body: dict, request: Request):
+        totals[request.state.session_id] = totals.get(request.state.session_id, 0) + body["amount"]
+
+    @app.post("/verify")
+    def verify(request: Request):
+        return {"reward": totals.get(request.state.session_id, 0)}
+
+    @app.post("/unrelated")
+    def unrelated():
+        return len(totals)
+
+    hooks = {"export": totals.__getitem__, "restore": totals.__setitem__, "retire": lambda name: totals.pop(name, None)}
+    app.add_middleware(CheckpointMiddleware, **hooks, **hosted, **declared)
+    return app
+
+
+async def test_middleware_makes_an_existing_server_a_participant(hosted):
+    client = Client(existing_server(hosted, checkpoint_verify="replay"))
+    assert (await client.post("/ng-rollout/bad/seed_session", json=[])).status_code == 422
+    assert (await client.post("/ng-rollout/7-0/seed_session", json={"start": 3})).headers[
+        "x-ng-checkpoint-verify"
+    ] == "replay"
+    await client.post("/ng-rollout/7-0/add", json={"amount": 1})
+    assert (await client.save()).json()["episode_ids"] == ["7-0"]
+
+    restarted = Client(existing_server(hosted))
+    assert (await restarted.post("/unrelated")).json() == 0
+    restarted.cookies = client.cookies
+    assert code_of(await restarted.post("/ng-rollout/7-0/verify")) == "session_lost"
+
+    fresh = await client.restored_into(existing_server(hosted))
+    await fresh.post("/ng-rollout/7-0-a1/add", json={"amount": 2})
+    assert (await fresh.post("/ng-rollout/7-0-a1/verify")).json() == {"reward": 6}
+    assert (await fresh.status())["report"]["counts"] == {"inflight": 0, "sessions": 0}
+    await client.control("retire", episode_ids=[EPISODE])
+    assert code_of(await client.post("/add", json={"amount": 1})) == "stale_attempt"
+    client.cookies.clear()
+    assert (await client.post("/unrelated")).json() == 0
+
+
+@pytest.mark.parametrize(
+    ("build", "said"),
+    [
+        (lambda: CheckpointMiddleware(None, export=str), "both export= and restore="),
+        (lambda: CheckpointMiddleware(None, checkpoint_mode="exported"), "both export= and restore="),
+        (lambda: CheckpointMiddleware(None, checkpoint_verify="later"), "checkpoint_verify"),
+        (lambda: CheckpointMiddleware(None, session_starts=["reset"]), "session_starts"),
+        (lambda: environment_app("http://a", "http://r", checkpoint_mode="stateless"), "checkpoint_mode"),
+        (lambda: resources_app(Adder, instance="../x"), "instance name"),
+        (lambda: resources_app(Adder, lease_grace=0), "lease_grace"),
+        (lambda: model_app(ScriptedEngine(), checkpoint={"polcy": True}), "Did you mean 'policy'"),
+        (lambda: model_app(ScriptedEngine(), checkpoint={"policy": True}, control_token=""), "needs a control token"),
+    ],
+)
+async def test_wrong_settings_fail_at_start_up(build, said):
+    with pytest.raises(GymError, match=said):
+        build()
+
+
+async def test_spans_and_metrics(hosted):
+    from opentelemetry import metrics, trace
+    from opentelemetry.sdk.metrics import MeterProvider
+    from opentelemetry.sdk.metrics.export import InMemoryMetricReader
+    from opentelemetry.sdk.trace import TracerProvider
+    from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+    from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+
+    exporter, reader, tracers = InMemorySpanExporter(), InMemoryMetricReader(), TracerProvider()
+    tracers.add_span_processor(SimpleSpanProcessor(exporter))
+    trace.set_tracer_provider(tracers)
+    metrics.set_meter_provider(MeterProvider([reader]))
+    client, trace_id = Client(resources_app(Adder, **hosted)), "ab" * 16
+    await client.post("/ng-rollout/7-0/seed_session", json=row())
+    await client.control("prepare")
+    await client.control(
+        "commit", checkpoint_dir="c1", headers=AUTHORIZED | {"traceparent": f"00-{trace_id}-{'1' * 16}-01"}
+    )
+    await client.control("prepare", "c2")
+
+    spans = {s.name: s for s in exporter.get_finished_spans() if s.context.trace_id == int(trace_id, 16)}
+    assert set(spans) >= {"gym.checkpoint.commit", "gym.checkpoint.export", "gym.checkpoint.write"}
+    assert spans["gym.checkpoint.commit"].attributes["nemo.gym.checkpoint.records"] == 1
+    [scope] = reader.get_metrics_data().resource_metrics[0].scope_metrics
+    points = {metric.name.removeprefix("gym.checkpoint."): metric.data.data_points for metric in scope.metrics}
+    assert set(points) == {"operation_duration_ms", "records_total", "bytes_total", "control_errors_total"}
+    assert dict(points["control_errors_total"][0].attributes) == {
+        "nemo.gym.checkpoint.error_code": "checkpoint_conflict"
+    }
