@@ -6,10 +6,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import httpx
 import pytest
 
 from gym_adapters.workspace.bundled import Workload
 from gym_adapters.workspace.code import load
+from support.cluster import counter_row
+from support.command import TOKEN
 from support.harness import row, run_one
 from support.tokens import END, ToyTokenizer, trained_text
 
@@ -44,6 +47,30 @@ def test_agent_and_script(gym, readme_command):
     (gym.folder / "script.py").write_text(blocks("docs/engines.md", "python")[0])
     summary = gym.json(*readme_command, "--agent", "agent.py:BestOfThree", "--model", "script.py:script")
     assert summary["mean_reward"] == 1
+
+
+def test_harness(gym, readme_command):
+    (gym.folder / "harness.py").write_text(blocks("docs/harnesses.md", "python")[0])
+    (gym.folder / "script.py").write_text(blocks("docs/engines.md", "python")[0])
+    assert gym.json(*readme_command, "--agent", "harness.py:Harness", "--model", "script.py:script")["mean_reward"] == 1
+
+
+@pytest.mark.anyio
+async def test_trainer_controller_and_middleware(cluster, monkeypatch):
+    monkeypatch.chdir(cluster.folder)
+    monkeypatch.setenv("GYM_CONTROL_TOKEN", TOKEN)
+    urls, names = cluster.lay_out().start().urls, {}
+    for page in ("checkpoints", "protocol", "serving"):
+        exec(blocks(f"docs/{page}.md", "python")[0], names)
+    await names["train"](urls["agent"], [urls["model"], urls["resources"]], counter_row("a"))
+    names["save"](urls.values(), TOKEN, cluster.folder / "by-hand", [])
+    assert len(list(cluster.folder.glob("**/checkpoint.json"))) == 2
+
+    async with httpx.AsyncClient(
+        transport=httpx.ASGITransport(names["app"]), base_url="http://x/ng-rollout/a"
+    ) as agent:
+        replies = [await agent.post(route, json={"item": "tea"}) for route in ("/seed_session", "/buy", "/verify")]
+    assert (replies[-1].json(), names["carts"]) == ({"reward": 1}, {})
 
 
 def test_text_game(gym, readme_command):
@@ -84,5 +111,6 @@ async def test_own_token_engine():
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", (ROOT / page).read_text()):
         target = (ROOT / page).parent / file if file else ROOT / page
-        headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+        assert target.exists()
+        headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
         assert not anchor or anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
