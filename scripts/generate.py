@@ -13,7 +13,7 @@ ROOT = Path(__file__).parents[1]
 def generated():
     files = {ROOT / "schemas" / name: json.dumps(schema, indent=1) + "\n" for name, schema in schemas().items()}
     page = ROOT / "docs/protocol.md"
-    return files | {page: re.sub(r"(?<=```mermaid\n).*?(?=```)", diagram(), page.read_text(), flags=re.DOTALL)}
+    return files | {page: re.sub(r"(?<=```mermaid\n).*?(?=```)", diagram(), page.read_text(), count=1, flags=re.DOTALL)}
 
 
 if __name__ == "__main__":

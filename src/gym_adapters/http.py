@@ -207,6 +207,11 @@ async def events_of(server: Server, response: httpx.Response) -> AsyncIterator[A
                 yield event
 
 
+def server_root(url: str) -> str:
+    """A model server's own URL, from its OpenAI-style base."""
+    return url.strip().rstrip("/").removesuffix("/v1")
+
+
 def json_of(response: httpx.Response) -> Any:
     """The body as JSON, or None if it is not."""
     with suppress(ValueError):

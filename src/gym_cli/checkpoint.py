@@ -47,6 +47,9 @@ def save(
     json: options.Json = False,
 ) -> None:
     """Save all that the participants hold, and let them go on."""
+    if str(directory).startswith(("http:/", "https:/")):
+        raise typer.BadParameter("give the directory first, and then the URLs")
+
     import anyio
 
     from gym_adapters.control import commands
@@ -66,10 +69,25 @@ def restore(directory: Directory, urls: Urls, timeout: Timeout = 60, json: optio
     rows = [
         ("Continued", f"{len(continued)}" + (f"; send their tasks again as {_some(continued)}" if continued else "")),
         ("Restarts", restarts and f"{len(restarts)}; they run from their input as {_some(restarts)}"),
+        (
+            "Attempts",
+            (continued or restarts) and 'ID-a1 is a row with "_ng_rollout_id": "ID" and "_ng_attempt_index": 1',
+        ),
         *(("Failed", f"{key}: {cause}") for key, cause in result.failed.items()),
     ]
     document = {"continued": continued, "restarts": restarts, "failed": result.failed, "headers": headers}
     output.result(output.table(rows), document)
+
+
+@app.command()
+def resume(urls: Urls, json: options.Json = False) -> None:
+    """Reopen participants that a dead controller has left in a checkpoint."""
+    import anyio
+
+    from gym_adapters.control import commands
+
+    resumed = anyio.run(commands.resume, urls)
+    output.result(f"Resumed {', '.join(resumed)}." if resumed else "No checkpoint was open.", {"resumed": resumed})
 
 
 @app.command()

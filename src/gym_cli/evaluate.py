@@ -107,7 +107,7 @@ def run(
     from gym_adapters import EpisodeServer, ResourcesServer
     from gym_adapters.control.series import Series
     from gym_adapters.engines.choose import choose_engine, judges_from
-    from gym_adapters.engines.policy import server_root
+    from gym_adapters.http import server_root
     from gym_adapters.runtime.collection import Collection
     from gym_adapters.storage.outputs import Outputs
     from gym_adapters.workspace.bundled import Workload

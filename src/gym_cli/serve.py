@@ -145,9 +145,10 @@ def environment(
     verbose: options.Verbose = False,
 ) -> int:
     """Serve whole episodes: seed, let an agent play, verify."""
-    from gym_adapters.asgi import environment_app
+    from gym_adapters.asgi.environment import environment_server
 
-    built = environment_app(
+    built = environment_server(
+        workers,
         agent_url,
         resources_url,
         checkpoint_mode=checkpoint_mode,
@@ -159,7 +160,7 @@ def environment(
         step_timeout=step_timeout,
         max_attempts=max_attempts,
         lease_grace=lease_grace,
-        _workers=workers,
+        control_token=None,
     )
     return _serve(built, host, port, store, verbose, "The environment server is at {}")
 

@@ -51,7 +51,9 @@ def _next_step(summary: Summary) -> str:
 def _recovery_text(recovery: Mapping[str, int]) -> str:
     if not any(recovery.values()):
         return "not needed"
-    said = ["spared {turns_saved} turns ({tokens_saved} tokens) mid-episode".format(**recovery)]
-    if recovery["rollouts_kept"]:
-        said.append(f"{recovery['rollouts_kept']} rollouts had already ended")
-    return "; ".join(said)
+    said = {
+        "turns_saved": "spared {turns_saved} turns ({tokens_saved} tokens) mid-episode",
+        "rollouts_restored": "{rollouts_restored} rollouts went on from a checkpoint",
+        "rollouts_kept": "{rollouts_kept} rollouts had already ended",
+    }
+    return "; ".join(text.format(**recovery) for name, text in said.items() if recovery.get(name))

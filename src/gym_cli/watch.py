@@ -43,6 +43,8 @@ def run_and_report(collection: Collection) -> int:
         "turns_saved": progress.reused_turns,
         "tokens_saved": progress.reused_tokens,
     }
+    if collection.series and collection.series.restored:
+        recovery["rollouts_restored"] = len(collection.series.restored[1].continued)
     paths = {name: str(path) for name, path in collection.outputs.paths.items()}
     changes = collection.allowed_changes
     document = {"rollouts": collection.total, **asdict(summary), "recovery": recovery, "allowed_changes": changes}
@@ -110,15 +112,15 @@ class _Foreground:
         with suppress(RuntimeError):  # The run may just have ended.
             self._loop.call_soon_threadsafe(unless_ended)
 
-    async def _save(self) -> None:
+    async def _save(self, is_last: bool = False) -> None:
         if self._collection.series is None:
             output.note("SIGUSR1 saves a checkpoint only with --checkpoint-dir. Every finished step is in the journal.")
-        elif self.rollouts and (saved := await self._collection.series.save(self.rollouts)):
+        elif self.rollouts and (saved := await self._collection.series.save(self.rollouts, is_last=is_last)):
             restarts = f", and {len(saved.restarts)} would restart" if saved.restarts else ""
             output.note(f"Saved {saved.checkpoint_id}: {len(saved.continued)} rollouts in flight{restarts}.")
 
     async def _save_and_stop(self) -> None:
-        await self._save()
+        await self._save(is_last=True)
         self._stop()
         threading.Timer(_STOP_SECONDS, lambda: output.leave(_report_stop(signal.SIGTERM, self._collection))).start()
 
@@ -157,4 +159,5 @@ def _standing(rollouts: Rollouts) -> tuple[int, str]:
     now = rollouts.progress
     failed = f", {now.failed} failed" if now.failed else ""
     reused = f" (+{now.reused_turns} recovered)" if now.reused_turns else ""
-    return now.finished + now.failed, f"{now.running} running{failed}, {now.new_turns} turns{reused}"
+    turns = f", {now.new_turns} turns{reused}" if now.new_turns or reused else ""  # Servers count their own.
+    return now.finished + now.failed, f"{now.running} running{failed}{turns}"

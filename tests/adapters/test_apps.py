@@ -156,7 +156,16 @@ async def test_resources_need_no_prefix_without_a_token_and_refuse_what_they_do_
     assert (seeded.json(), seeded.headers.get("x-ng-checkpoint-verify")) == ({}, None)
     assert (await client.post("/add", json={"amount": 1})).text == "4.0"
     assert "Unknown tool" in (await client.post("/nope", json={})).json()["error"]
-    assert (await client.post("/verify", json={})).status_code == 422
+    for route, body in (("/verify", {}), ("/add", [1]), ("/a/b", {})):
+        refused = await client.post(route, json=body)
+        assert refused.is_client_error and dict(refused.cookies) == dict(client.cookies)
+    results = [
+        {"_ng_task_index": 0, "reward": 1},
+        {"_ng_task_index": 0, "reward": 0},
+        {"reward": 9, "mask_sample": True},
+    ]
+    metrics = (await client.post("/aggregate_metrics", json={"verify_responses": results})).json()
+    assert (metrics["key_metrics"], metrics["group_level_metrics"][0]["max/reward"]) == ({"mean/reward": 0.5}, 1)
     verdict = (await client.post("/verify", json=VERIFY)).json()
     assert verdict == VERIFY | {"reward": 1, "total": "4.0", "mask_sample": False}
     assert code_of(await client.post("/verify", json=VERIFY)) == "session_lost"
@@ -254,6 +263,9 @@ async def test_a_failed_run_is_a_refusal_with_no_reward():
         "environment_error",
         True,
     )
+    alone = Client(agent_app(ScriptedEngine(), control_token=""))
+    echoed = await alone.post("/v1/responses", json={"input": "Go."}, headers={"cookie": 'odd="\\012"; plain=1'})
+    assert dict(echoed.cookies) == {"plain": "1"}
     assert (await client.post("/run", json={"start": 1})).status_code == 422
 
 
@@ -347,7 +359,7 @@ async def test_spans_and_metrics(hosted):
     spans = {s.name: s for s in exporter.get_finished_spans() if s.context.trace_id == int(trace_id, 16)}
     assert set(spans) >= {"gym.checkpoint.commit", "gym.checkpoint.export", "gym.checkpoint.write"}
     assert spans["gym.checkpoint.commit"].attributes["nemo.gym.checkpoint.records"] == 1
-    [scope] = reader.get_metrics_data().resource_metrics[0].scope_metrics
+    [scope] = [s for s in reader.get_metrics_data().resource_metrics[0].scope_metrics if s.scope.name == "gym-core"]
     points = {metric.name.removeprefix("gym.checkpoint."): metric.data.data_points for metric in scope.metrics}
     assert set(points) == {"operation_duration_ms", "records_total", "bytes_total", "control_errors_total"}
     assert dict(points["control_errors_total"][0].attributes) == {

@@ -174,7 +174,10 @@ async def test_callers_own_exception_comes_out_plainly_and_use_after_closing_is_
 
 
 async def test_journal_has_one_owner_and_one_set_of_settings(tmp_path):
-    async with Rollouts(Plain, ScriptedEngine(), journal=tmp_path / "j", bind={"step": 1}):
+    async with Rollouts(Plain, ScriptedEngine(), journal=tmp_path / "j", bind={"step": 0}):
+        pass  # With nothing submitted, it binds nobody.
+    async with Rollouts(Plain, ScriptedEngine(), journal=tmp_path / "j", bind={"step": 1}) as rollouts:
+        await rollouts.submit(row())
         assert json.loads((tmp_path / "j.status").read_text())["pid"] == os.getpid()
         with pytest.raises(StorageError, match=f"in use by process {os.getpid()}"):
             await run_one(Plain, None, journal=tmp_path / "j")

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from jsonschema import Draft202012Validator
 
-from gym_core import CheckpointError, Controller, EpisodeId, InvalidStateError, SetupError
+from gym_core import CheckpointError, Controller, EpisodeId, InputError, InvalidStateError, SetupError
 from support.participants import Deployment, Server
 
 ROOT = Path(__file__).parents[2]
@@ -146,3 +146,11 @@ def test_real_traffic_and_files_follow_the_schemas(stock):
         for schema, text in zip(schemas[file[0]], [content] if file[0] == "m" else content.splitlines(), strict=True):
             validator(schema).validate(json.loads(text))
     assert not validator("requests/prepare").is_valid({"checkpoint_id": "../x", "deadline_ts": 1})
+
+
+def test_wrong_arguments_close_nothing():
+    deployment = holding("a")
+    for arguments in (("c1", "c", ["a"]), ("c1", ROOT, [A]), ("../c1", "c", [A])):
+        with pytest.raises(InputError):
+            deployment("save", *arguments)
+    assert deployment.sent == []

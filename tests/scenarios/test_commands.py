@@ -53,6 +53,7 @@ def kill(run):
 @pytest.mark.parametrize("flow", ["typed", "relay", "legacy"])
 def test_sigterm_saves_the_servers_and_the_same_command_continues(gym, cluster, command, flow):
     command += [*served(cluster.lay_out(flow=flow).start()), "--capture-tokens"]
+    assert "outside the checkpoint root" in gym(*command, "--checkpoint-dir", "../ck", env=ENV, status=1).stderr
     run = start_until_held(gym, cluster, *command)
     run.terminate()
     assert "Saved ckpt-" in gym.finish(run, 128 + signal.SIGTERM).stderr
@@ -62,6 +63,7 @@ def test_sigterm_saves_the_servers_and_the_same_command_continues(gym, cluster, 
 
     summary = gym.json(*command, env=ENV)
     assert (summary["mean_reward"], summary["training_rows"], summary["untrainable_by_reason"]) == (1, 3, {})
+    assert summary["recovery"]["rollouts_restored"] == 3
     assert [len(row["calls"]) for row in gym.rows("out_training_rows.jsonl")] == [3, 3, 3]
     assert all(cluster.calls(name) == [1, 2, 2, 3] and cluster.logged("tool", name) == [[1], [2]] for name in NAMES)
     assert cluster.holds_nothing()
@@ -164,6 +166,10 @@ def test_status_save_inspect_verify_and_restore(gym, cluster):
     assert "Continued    2: a, b" in checkpoint("save", "c1", *urls).stdout
     assert "already holds a checkpoint" in checkpoint("save", "c1", *urls, status=1).stderr
     assert "outside the checkpoint root" in checkpoint("save", "../elsewhere", *urls, status=1).stderr
+    assert "directory first" in checkpoint("save", *urls, status=2).stderr
+    assert "calls a model server that was not named" in checkpoint("save", "part", cluster.urls["agent"]).stderr
+    cluster.control("agent", "prepare", "left-open")
+    assert checkpoint("resume", cluster.urls["model"] + "/v1", cluster.urls["agent"]).stdout == "Resumed left-open.\n"
     cluster.kill()
     cluster.release()
 

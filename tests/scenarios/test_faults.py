@@ -8,7 +8,7 @@ import time
 import pytest
 
 from gym_core import CheckpointError, EpisodeId, InvalidStateError, SetupError, StaleCheckpointError
-from support.cluster import OurController, StockController, code_of, http, reward_of, send
+from support.cluster import SERVED, OurController, StockController, code_of, http, reward_of, send
 from support.command import wait_for
 
 
@@ -183,3 +183,53 @@ def test_a_dead_controller_s_lease_ends_and_marks_outlive_a_restart(cluster):
     cluster.kill("agent")
     cluster.start("agent")
     assert code_of(cluster.run("b").result()) == "stale_attempt"
+
+
+def trained(cluster, key):
+    return [row["untrainable"] or len(row["calls"]) for row in cluster.rows(key).json()["rows"]]
+
+
+def test_rows_hold_just_the_calls_that_the_finishing_attempt_used_or_say_that_some_are_lost(cluster):
+    cluster.lay_out("Noisy").start()
+    [forked] = cluster.run_until_held("forked", call=3)
+    cluster.kill("resources")
+    cluster.start("resources").release()
+    assert (reward_of(forked), cluster.calls("forked"), trained(cluster, "forked")) == (1, [1, 2, 3, 2, 3], [3])
+
+    [lost] = cluster.run_until_held("lost", call=3)
+    cluster.kill("model")
+    cluster.start("model").release()
+    assert reward_of(lost) == 1
+    assert trained(cluster, "lost") == [
+        "the policy server lost some of its calls, as it does in a restart without a store"
+    ]
+
+
+def test_tokens_go_on_into_an_attempt_that_makes_no_call_and_a_bad_ledger_means_a_true_restart(cluster):
+    controller = OurController(cluster.lay_out(agent=["--store", "agent.sqlite"]).start())
+    cluster.hold("verify")
+    cluster.run("late")
+    wait_for(lambda: cluster.logged("verify"))
+    cluster.kill("agent")
+    cluster.start("agent").release()
+    controller.retire(["late"])
+    assert (reward_of(cluster.run("late-a1")), cluster.calls("late"), trained(cluster, "late-a1")) == (
+        1,
+        [1, 2, 3],
+        [3],
+    )
+
+    cluster.run_until_held("bad", "sound", call=3)
+    controller.save("c1", ["bad", "sound"])
+    [records] = cluster.folder.glob("c1/gym/model/model/records-*")
+    records.write_bytes(records.read_bytes().replace(b'"bad"', b'"bat"'))
+    crash(cluster)
+    assert keys(controller.restore("c1").restarts) == ["bad-a2"]
+    assert (reward_of(cluster.run("bad-a2")), trained(cluster, "bad-a2")) == (1, [3])
+
+
+def test_a_result_that_is_delivered_during_a_checkpoint_is_not_given_to_a_later_run(cluster):
+    cluster.lay_out(agent=["--agent", f"{SERVED}:RestartOnlyAgent"]).start()
+    assert cluster.control("agent", "prepare").json()["phase"] == "prepared"
+    assert [reward_of(cluster.run("a")), reward_of(cluster.run("a"))] == [1, 1]
+    assert cluster.calls("a") == [1, 2, 3] * 2

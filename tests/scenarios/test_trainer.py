@@ -114,3 +114,29 @@ async def test_restore_discards_what_came_later_and_a_damaged_checkpoint_is_an_e
         with pytest.raises(InvalidStateError, match="does not match its digest"):
             await run.restore("c1")
         assert run.submitted() == {"taken": 1, "running": 1}
+
+
+async def test_an_acknowledged_failure_is_forgotten_and_its_id_can_be_used_again(servers):
+    named = {"participants": list(servers.urls.values()), "control_token": TOKEN}
+    async with Rollouts(EpisodeServer(servers.urls["agent"]), journal=None, **named) as run:
+        for row, reward in ((counter_row("a") | {"initial": "three"}, None), (counter_row("a"), 1)):
+            await run.submit(row, group_id="again")
+            [group] = await run.take()
+            assert group.outcomes[0].reward == reward
+            await run.acknowledge(group)
+    assert {servers.status(name)["retired_rollouts"] for name in servers.urls} == {0}
+
+
+async def test_a_cancelled_checkpoint_reopens_the_servers(servers):
+    named = {"participants": list(servers.urls.values()), "control_token": TOKEN}
+    servers.hold("add1-slow")
+    async with Rollouts(EpisodeServer(servers.urls["agent"]), journal=None, **named) as run:
+        await run.submit(counter_row("slow"))
+        await until(lambda: servers.logged("tool", "slow"))
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(run.checkpoint, servers.folder / "cancelled")
+            await until(lambda: servers.status("agent")["phase"] == "preparing")
+            tasks.cancel_scope.cancel()
+        assert {servers.status(name)["phase"] for name in servers.urls} == {"idle"}
+        servers.release()
+        assert (await run.take())[0].outcomes[0].reward == 1

@@ -112,6 +112,12 @@ class RestartOnly(Counter):
     checkpoint_mode = "restart_only"
 
 
+class Noisy(RestartOnly):
+    @tool
+    def add(self, amount: int):
+        return super().add(amount) | {"noise": uuid.uuid4().hex}
+
+
 class RestartOnlyAgent(StockAgent):
     checkpoint_mode = "restart_only"
 

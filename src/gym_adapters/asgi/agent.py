@@ -10,7 +10,15 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from gym_adapters.asgi.common import PathLike, hosting, optional_path, posts, server_app
-from gym_adapters.asgi.wire import Refusal, caller_of, json_response, read_object, set_cookie, while_connected
+from gym_adapters.asgi.wire import (
+    Refusal,
+    caller_of,
+    is_cookie,
+    json_response,
+    read_object,
+    set_cookie,
+    while_connected,
+)
 from gym_adapters.engines.base import Engine, checked_engine
 from gym_adapters.engines.policy import PolicyEngine
 from gym_adapters.http import Server
@@ -120,6 +128,7 @@ def agent_server(
         sessions,
         token,
         routes_hint=hint,
+        cookie=server.cookie,
     )
 
 
@@ -159,7 +168,8 @@ class _Server:
             result = _result_of(await self.sessions.activate(caller, session_id, index, params))
             cookies = {self.cookie: quote(session_id, safe="")}
         else:
-            session = AgentSession("", self.resources_url, dict(request.cookies), {})
+            given = {name: value for name, value in request.cookies.items() if is_cookie(f"{name}={value}")}
+            session = AgentSession("", self.resources_url, given, {})
             result = _result_of(
                 await while_connected(request.receive, self.sessions.answer_alone(caller, session, params))
             )

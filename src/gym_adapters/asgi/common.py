@@ -15,14 +15,24 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from gym_adapters.asgi.lifetime import Lifetime
-from gym_adapters.asgi.wire import PREFIXES, Refusal, check_token, error_response, json_response, read_json
+from gym_adapters.asgi.wire import (
+    PREFIXES,
+    Refusal,
+    check_token,
+    error_response,
+    json_response,
+    read_json,
+    read_object,
+    with_cookie_kept,
+)
 from gym_adapters.control import telemetry
 from gym_adapters.control.client import token_from
 from gym_adapters.control.host import Host
 from gym_adapters.runtime import peer
-from gym_core import Failure, GymError, SetupError
+from gym_core import Failure, GymError, InputError, SetupError
 from gym_core.checkpoint.messages import CONTROL_PATH, ROUTES
 from gym_core.rollout.outcome import StepFailed
+from gym_core.rollout.report import metrics_of
 from gym_core.strict_json import JsonObject
 
 PathLike = str | os.PathLike[str]
@@ -51,6 +61,13 @@ def posts(endpoints: Mapping[str, Any]) -> list[Route]:
     return [Route(p + path, each, methods=["POST"]) for path, each in endpoints.items() for p in reversed(PREFIXES)]
 
 
+async def aggregate_metrics(request: Request) -> Response:
+    results = (await read_object(request)).get("verify_responses")
+    if not (isinstance(results, list) and all(isinstance(each, dict) for each in results)):
+        raise InputError("verify_responses: must be a list of results.")
+    return json_response(metrics_of(results))
+
+
 async def answer_control(host: Host, token: str, route: str, request: Request) -> Response:
     try:
         check_token(request, token)
@@ -73,6 +90,7 @@ def server_app(
     token: str,
     *,
     routes_hint: str,
+    cookie: str = "",
     for_model_clients: bool = False,
 ) -> Starlette:
     """Without a `host` and a `token` there are no control routes."""
@@ -99,7 +117,8 @@ def server_app(
         if isinstance(error, StepFailed):
             error = Refusal.of(Failure(error.kind, str(error), terminal=error.terminal))
         assert isinstance(error, GymError)
-        return error_response(error, request.method, for_model_clients=for_model_clients)
+        response = error_response(error, request.method, for_model_clients=for_model_clients)
+        return with_cookie_kept(request, cookie, response) if cookie else response
 
     def opening(app: ASGIApp) -> ASGIApp:
         async def opened_app(scope: Scope, receive: Receive, send: Send) -> None:
@@ -113,6 +132,8 @@ def server_app(
         return opened_app
 
     own = [*(Route(path, health) for path in _HEALTH), Route(peer.ABOUT, describe)]
+    if not for_model_clients:
+        routes = [*posts({"/aggregate_metrics": aggregate_metrics}), *routes]
     if host and token:
         own.append(Route(CONTROL_PATH + "/{route:path}", control, methods=["GET", "POST"]))
     handlers: dict[Any, Any] = dict.fromkeys((GymError, StepFailed, HTTPException, ClientDisconnect), refuse)

@@ -41,13 +41,45 @@ def environment_app(
     step_timeout: float = 21600.0,
     max_attempts: int = 3,
     lease_grace: float = 600.0,
-    _workers: int = 1,
 ) -> Starlette:
     """Runs the typed flow. Without `resources_url` it relays to the agent's own `/run`. See docs/serving.md."""
+    return environment_server(
+        1,
+        agent_url,
+        resources_url,
+        checkpoint_mode=checkpoint_mode,
+        instance=instance,
+        control_token=control_token,
+        checkpoint_root=checkpoint_root,
+        store=store,
+        run_id=run_id,
+        seed=seed,
+        step_timeout=step_timeout,
+        max_attempts=max_attempts,
+        lease_grace=lease_grace,
+    )
+
+
+def environment_server(
+    workers: int,
+    agent_url: str,
+    resources_url: str | None,
+    *,
+    checkpoint_mode: str,
+    instance: str,
+    control_token: str | None,
+    checkpoint_root: PathLike | None,
+    store: PathLike | None,
+    run_id: str,
+    seed: int,
+    step_timeout: float,
+    max_attempts: int,
+    lease_grace: float,
+) -> Starlette:
     check_positive(step_timeout=step_timeout, max_attempts=max_attempts)
     token, hosted = hosting(control_token, checkpoint_root, lease_grace)
     build = partial(_runners, agent_url, resources_url or agent_url, seed, step_timeout, max_attempts)
-    backend, path = backend_of(build, _workers), optional_path(store)
+    backend, path = backend_of(build, workers), optional_path(store)
     loops = Loops("environment", instance, backend, path, run_id, mode=checkpoint_mode, **hosted)
     if resources_url is None:
         return _relay(Server(agent_url, use_proxy=False))

@@ -14,13 +14,13 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from gym_adapters.asgi.common import PathLike, answer_control, hosting
 from gym_adapters.asgi.lifetime import Lifetime
 from gym_adapters.asgi.resources import seed_headers
-from gym_adapters.asgi.wire import error_response, set_cookie
+from gym_adapters.asgi.wire import error_response, set_cookie, with_cookie_kept
 from gym_adapters.control.host import Host
 from gym_adapters.serving.sessions import Ticket
 from gym_adapters.tasks import Signal
 from gym_adapters.threads import call
 from gym_adapters.tracebacks import describe
-from gym_core import Caller, DeclarationError, Entry, GymError, Request, SessionLostError, StepType
+from gym_core import Caller, DeclarationError, Entry, GymError, Request, StepType
 from gym_core.checkpoint import wire
 from gym_core.checkpoint.declarations import CheckpointMode
 from gym_core.checkpoint.files import SIDE
@@ -32,7 +32,6 @@ _log = logging.getLogger(__name__)
 
 @define
 class _Session:
-    steps: int = 0
     requests: int = 0
 
 
@@ -43,10 +42,10 @@ class _HookedHost(Host):
         self._hooks = hooks
 
     async def export(self, entry: Entry, checkpoint_id: str) -> JsonObject:
-        return {"state": await self._call("export", entry.key), SIDE: entry.value.steps}
+        return {"state": await self._call("export", entry.key), SIDE: entry.steps}
 
     async def install(self, entry: Entry, record: JsonObject) -> None:
-        entry.value, entry.has_recovery_point = _Session(record[SIDE] or 0), False
+        entry.value, entry.steps, entry.has_recovery_point = _Session(), record[SIDE] or 0, False
         await self._call("restore", entry.key, record["state"])
 
     async def free(self, entry: Entry) -> None:
@@ -101,15 +100,15 @@ class CheckpointMiddleware:
             ticket, kind = Ticket.read(request.cookies.get(self._cookie)), self._kind_of(path)
             is_read = request.method in ("GET", "HEAD", "OPTIONS")
             if kind is not Request.SEED and (is_read or (kind is Request.TOOL and key is None and ticket is None)):
-                scope["state"] = {**scope.get("state", {}), **({"session_id": ticket.key} if ticket else {})}
                 entry = None
             else:
                 entry = await self._admit(kind, Caller.of(key, request.headers), ticket)
         except ClientDisconnect:
             return None
         except GymError as error:
-            return await error_response(error, "POST")(scope, receive, send)
+            return await with_cookie_kept(request, self._cookie, error_response(error, "POST"))(scope, receive, send)
         if entry is None:
+            scope["state"] = {**scope.get("state", {}), "session_id": ticket and ticket.key}
             return await self._app(scope, receive, send)
         return await self._serve(entry, kind, request, send)
 
@@ -117,7 +116,7 @@ class CheckpointMiddleware:
         endings = {self._starts: Request.SEED, ("/verify",): Request.VERIFY, ("/close_session",): Request.CLOSE}
         return next((kind for ends, kind in endings.items() if path.endswith(ends)), Request.TOOL)
 
-    async def _admit(self, kind: Request, caller: Caller, ticket: Ticket | None) -> Entry:
+    async def _admit(self, kind: Request, caller: Caller, ticket: Ticket | None) -> Entry | None:
         await self._host.admit(kind, caller)
         gate = self._host.gate
         if kind is Request.SEED:
@@ -125,11 +124,8 @@ class CheckpointMiddleware:
             entry.value, entry.has_recovery_point = _Session(), False
             return entry
         if kind is Request.CLOSE and (ticket is None or ticket.key not in gate.entries):
-            return Entry(ticket.key if ticket else "", None, _Session())  # Closing twice is no fault.
-        entry = gate.claim(ticket.key if ticket else None, caller)
-        if ticket and entry.value.steps < ticket.steps:
-            raise SessionLostError("The session was restored to an earlier step. Seed a new one.")
-        return entry
+            return None  # Closing twice is no fault.
+        return gate.claim(ticket.key if ticket else None, caller, ticket.steps if ticket else 0)
 
     async def _serve(self, entry: Entry, kind: Request, request: HttpRequest, send: Send) -> None:
         gate, session = self._host.gate, entry.value
@@ -151,8 +147,8 @@ class CheckpointMiddleware:
                     added.headers.update(seed_headers(gate))
                 if has_ended or (kind is Request.VERIFY and went_well and not stays_for_close):
                     end_session()
-                session.steps += kind is Request.TOOL
-                set_cookie(added, self._cookie, Ticket(entry.key, "", session.steps))
+                entry.steps += kind is Request.TOOL
+                set_cookie(added, self._cookie, Ticket(entry.key, "", entry.steps))
                 ours = [header for header in added.raw_headers if header[0] != b"content-length"]
                 message = {**message, "headers": [*message.get("headers", ()), *ours]}
             await send(message)

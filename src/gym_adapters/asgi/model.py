@@ -27,7 +27,7 @@ from gym_adapters.asgi.wire import (
     while_connected,
 )
 from gym_adapters.engines.base import Engine, checked_engine
-from gym_adapters.runtime.peer import LEDGER_CONTROL
+from gym_adapters.runtime.peer import LEDGER_CONTROL, SETTLE
 from gym_adapters.serving.model import ModelService, ModelSettings
 from gym_adapters.tasks import background_tasks
 from gym_adapters.tracebacks import describe
@@ -79,7 +79,7 @@ def model_app(
     )
     service = ModelService(checked_engine(engine), settings, instance, **hosted)
     server = _Server(service, token)
-    routes = posts({path: _Generate(service, dialect) for path, dialect in DIALECTS.items()})
+    routes = posts({path: _Generate(service, dialect) for path, dialect in DIALECTS.items()} | {SETTLE: server.settle})
     routes += [Route(f"{prefix}/v1/models", server.models) for prefix in PREFIXES]
     if token:
         routes += [
@@ -111,6 +111,13 @@ class _Server:
     async def models(self, request: Request) -> Response:
         card = {"id": self.service.model, "object": "model", "created": 0, "owned_by": "gym-core"}
         return json_response({"object": "list", "data": [card]})
+
+    async def settle(self, request: Request) -> Response:
+        match await read_json(request):
+            case {"loop": str(loop), "idempotency_keys": list(keys)} if all(isinstance(key, str) for key in keys):
+                await self.service.settle(caller_of(request), loop, keys)
+                return json_response({})
+        raise InputError('The body must be {"loop": NAME, "idempotency_keys": [...]}.')
 
     async def rows(self, request: Request) -> Response:
         calls, used = await self._captured(request)

@@ -84,7 +84,9 @@ def resources_server(
     }
     about = {"kind": "resources", "name": environment.name, "tools": environment.tools, "is_game": environment.is_game}
     hint = "POST to /seed_session, to a tool's name and to /verify. Control routes need a control token."
-    return server_app(posts(endpoints), sessions.opened, lambda: about, sessions, token, routes_hint=hint)
+    return server_app(
+        posts(endpoints), sessions.opened, lambda: about, sessions, token, routes_hint=hint, cookie=server.cookie
+    )
 
 
 def seed_headers(gate: Any) -> dict[str, str]:

@@ -110,7 +110,10 @@ def caller_of(request: Request, named: EpisodeId | WireEpisodeId | None = None) 
 
 def check_token(request: Request, token: str) -> None:
     if not has_header(request, "authorization", f"Bearer {token}"):
-        raise UnauthorizedError("Send the control token as 'Authorization: Bearer TOKEN'.")
+        raise UnauthorizedError(
+            "The control token is missing, or is not this server's. Send the $GYM_CONTROL_TOKEN that it was started "
+            "with, as 'Authorization: Bearer TOKEN'."
+        )
 
 
 def has_header(request: Request, name: str, secret: str) -> bool:
@@ -119,8 +122,18 @@ def has_header(request: Request, name: str, secret: str) -> bool:
 
 def set_cookie(response: Response, name: str, value: object) -> Response:
     """It has no expiry and no signature, so that it outlives a restart and a long stay in a checkpoint."""
-    response.headers.append("set-cookie", f"{name}={value}; Path=/; HttpOnly; SameSite=lax")
+    if is_cookie(pair := f"{name}={value}"):
+        response.headers.append("set-cookie", f"{pair}; Path=/; HttpOnly; SameSite=lax")
     return response
+
+
+def is_cookie(pair: str) -> bool:
+    return pair.isascii() and pair.isprintable() and ";" not in pair and pair[0] != " "
+
+
+def with_cookie_kept(request: Request, name: str, response: Response) -> Response:
+    """Callers replace their cookies with those of each reply, so a refusal must not cost them their session."""
+    return set_cookie(response, name, request.cookies[name]) if name in request.cookies else response
 
 
 async def while_connected(receive: Receive, work: Awaitable[_T]) -> _T:

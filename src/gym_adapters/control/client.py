@@ -1,22 +1,36 @@
 """Carries a `Controller`'s calls over HTTP, on connections of their own."""
 
+import logging
 import os
 import time
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import anyio
 
 from gym_adapters.control import telemetry
 from gym_adapters.control.host import Host
-from gym_adapters.http import Server, Unreachable, json_of
+from gym_adapters.http import Server, Unreachable, json_of, server_root
+from gym_adapters.storage.checkpoints import confined
 from gym_adapters.tasks import background_tasks
-from gym_core import CheckpointError, ControlCall, Controller, Exchange, GymError, InputError, SetupError
+from gym_core import (
+    CheckpointError,
+    ConflictError,
+    ControlCall,
+    Controller,
+    Exchange,
+    GymError,
+    InputError,
+    InvalidStateError,
+    SetupError,
+)
 from gym_core.checkpoint.messages import CONTROL_PATH, EXTENDED
-from gym_core.checkpoint.replies import Status
+from gym_core.checkpoint.replies import EXTENSION, Status
 
 _T = TypeVar("_T")
+_log = logging.getLogger(__name__)
 
 _PAST_DEADLINE_SECONDS = 5.0
 _DISCOVERY_SECONDS = 60.0
@@ -45,7 +59,7 @@ class ControlClient:
         urls, token = list(urls), token_from(token)
         if urls and not token:
             raise SetupError("Participants need the control token. Set $GYM_CONTROL_TOKEN to the one that they have.")
-        servers = [Server(url, api_key=token, use_proxy=False) for url in urls]
+        servers = [Server(server_root(url), api_key=token, use_proxy=False) for url in urls]
         self.servers = {server.address: server for server in servers}
         self._hosts = dict(hosts or {})
         self.controller = Controller([*self._hosts, *self.servers], needs_model=needs_model)
@@ -72,9 +86,41 @@ class ControlClient:
                 if stage == "prepare":
                     stage += f".{self.controller.statuses[first.server].kind}"
                 with telemetry.span(f"coordinate.{stage}", id=(first.body or {}).get("checkpoint_id"), **about):
-                    replies = await self._send_all(exchange.calls)
+                    try:
+                        replies = await self._send_all(exchange.calls)
+                    except anyio.get_cancelled_exc_class():
+                        await self._abort(operation, first)
+                        raise
                 exchange.answer(replies)
         return exchange.result
+
+    def check_can_write(self, directory: Path) -> None:
+        """So that a wrong root shows at the start, and not at a preemption."""
+        for server, status in self.controller.statuses.items():
+            if server in self.servers and EXTENSION in status.features:
+                try:
+                    confined(Path(status.checkpoint_root) if status.checkpoint_root else None, str(directory))
+                except InvalidStateError as error:
+                    raise SetupError(f"{server} cannot write checkpoints. {error}") from None
+        for server, kind in self.controller.unnamed():
+            _log.warning("%s calls a %s server that was not named, and so is not saved.", server, kind)
+
+    async def _abort(self, operation: str, call: ControlCall) -> None:
+        """Or the servers would stay closed until their leases end."""
+        if operation in ("save", "restore") and call.body:
+            resume = self.controller.resume(call.body["checkpoint_id"], now=time.time(), timeout=_PAST_DEADLINE_SECONDS)
+            with anyio.move_on_after(_PAST_DEADLINE_SECONDS, shield=True), suppress(CheckpointError):
+                await self.run("resume", resume)
+
+    async def resume_open_checkpoints(self) -> list[str]:
+        """Those that a dead controller has left. Returns their ids."""
+        left_open = sorted({each.checkpoint_id for each in self.controller.statuses.values() if each.checkpoint_id})
+        for checkpoint_id in left_open:
+            with suppress(ConflictError):  # A server with another one open gets its turn.
+                await self.run(
+                    "resume", self.controller.resume(checkpoint_id, now=time.time(), timeout=_DISCOVERY_SECONDS)
+                )
+        return left_open
 
     async def _send_all(self, calls: list[ControlCall]) -> list[Any]:
         replies: list[Any] = [None] * len(calls)

@@ -16,10 +16,17 @@ async def status(urls: Sequence[str]) -> dict[str, Status]:
         return await client.discover()
 
 
+async def resume(urls: Sequence[str]) -> list[str]:
+    async with ControlClient(urls, None) as client:
+        await client.discover()
+        return await client.resume_open_checkpoints()
+
+
 async def save(directory: Path, urls: Sequence[str], timeout: float) -> Checkpoint:
     checkpoints.check_unused(directory)
     async with ControlClient(urls, None) as client:
         await client.discover()
+        client.check_can_write(directory)
         name = f"checkpoint-{uuid.uuid4().hex[:12]}"
         exchange = client.controller.save(name, str(directory), None, now=time.time(), timeout=timeout)
         try:

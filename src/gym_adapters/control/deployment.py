@@ -85,6 +85,7 @@ class Deployment:
         self._next: dict[str, tuple[EpisodeId, str | None]] = {}
         """The attempts that a restore chose, until they start, each with the checkpoint that it continues."""
         self._ending: set[str] = set()
+        self._failed: dict[str, EpisodeId] = {}
         self._on_the_wire: set[str] = set()
         self._changed = Signal()
 
@@ -93,12 +94,11 @@ class Deployment:
         self._store, self._lock, self._batch, self._wanted = store, anyio.Lock(), _Batch(), anyio.Event()
         async with self._client, self.host.hosting():
             if self._client.servers or self._fetches_tokens:
-                statuses = await self._client.discover()
+                await self._client.discover()
                 if self._drives_servers and is_new:
                     await self._control("reset")
                 elif self._drives_servers:  # The run before this one may have died in a checkpoint.
-                    for left_open in {status.checkpoint_id for status in statuses.values()} - {None}:
-                        await self._control("resume", left_open)
+                    await self._client.resume_open_checkpoints()
             self.host.tasks.start_soon(self._tidy_regularly)
             yield
             if not self._settings.shutdown.interrupted:
@@ -108,7 +108,8 @@ class Deployment:
     async def admit(self, rollout_id: str, attempts: int) -> tuple[Entry, Caller, str | None]:
         """The rollout's entry, its name on the wire, and the checkpoint that it continues."""
         gate, key = self.host.gate, legacy_run(rollout_id)
-        # A cancelled group may have had this id.
+        if rollout_id in self._ending:  # An earlier group had this id.
+            self._wanted.set()
         await self._changed.until(
             lambda: rollout_id not in self._ending and (key not in gate.entries or gate.entries[key].unclaimed)
         )
@@ -120,14 +121,19 @@ class Deployment:
     def dismiss(self, rollout_id: str, entry: Entry | None, *, has_result: bool, is_over: bool) -> None:
         """The runner has ended. A failure is not over, since a retry goes on from the servers' journals."""
         restored, _ = self._next.pop(rollout_id, (None, None))
-        episode = entry.episode if entry else restored
+        episode, failed = entry.episode if entry else restored, self._failed.pop(rollout_id, None)
         if entry:
             self.host.gate.end(entry)
             self._changed.notify()
-        if episode and (self._drives_servers or self._fetches_tokens or rollout_id in self.host.gate.marks.highest):
-            self._ending.add(rollout_id)
-            self._batch.retired += [episode] if episode.attempt or not has_result else []
-            self._batch.forgotten += [episode] if is_over else []
+        if not (self._drives_servers or self._fetches_tokens or rollout_id in self.host.gate.marks.highest):
+            return
+        if episode and (episode.attempt or not has_result):
+            self._batch.retired.append(episode)
+        if is_over:
+            self._batch.forgotten.append(episode or failed or EpisodeId(rollout_id))
+        elif episode:
+            self._failed[rollout_id] = episode
+        self._ending.add(rollout_id)
 
     async def retire(self, episode: EpisodeId) -> None:
         if self._drives_servers:
@@ -153,8 +159,10 @@ class Deployment:
         calls: list[Call] = []
         used: list[str] = []
         for server in self._policies():
-            with anyio.fail_after(_CALL_SECONDS):
+            with anyio.move_on_after(_CALL_SECONDS) as deadline:
                 response = await server.call("GET", f"{LEDGER_CONTROL}/{episode.capture_key}/calls", resend=True)
+            if deadline.cancelled_caught:
+                raise CheckpointError(f"{server.address} did not give the tokens within {_CALL_SECONDS:g} s.")
             if response.is_success:
                 ledger = json_of(response)
                 calls, used = [*calls, *Call.unpack(base64.b64decode(ledger["calls"]))], [*used, *ledger["used"]]
@@ -181,6 +189,9 @@ class Deployment:
         checkpoint = checkpoint.model_copy(update={"own_files": copied, "run_id": run_id})
         await in_thread(checkpoints.publish, directory, checkpoint)
         return checkpoint
+
+    def check_can_write(self, directory: Path) -> None:
+        self._client.check_can_write(directory)
 
     async def check_same_servers(self, checkpoint: Checkpoint) -> None:
         async with self._turn(None):

@@ -107,6 +107,9 @@ class Host(Hooks):
         reply: JsonObject = outcome[0]
         return reply
 
+    def extras(self) -> JsonObject:
+        return {"checkpoint_root": self.root and str(self.root.resolve())}
+
     def locate(self, checkpoint_dir: str, within: str) -> str:
         return str(checkpoints.confined(self.root, checkpoint_dir, within))
 

@@ -28,6 +28,7 @@ class Series:
     every: float | None = None
     timeout: float = 60.0
     restored: tuple[str, RestoreResult] | None = field(default=None, init=False)
+    _is_ending: bool = field(default=False, init=False)
     _lock: anyio.Lock = field(factory=anyio.Lock, init=False)
 
     def published(self, run_id: str = "") -> list[Path]:
@@ -38,6 +39,7 @@ class Series:
 
     async def resume(self, rollouts: Rollouts, *, may_adopt: bool) -> None:
         """Restore the newest sound checkpoint. A journal that has anything is ahead of it, and is kept."""
+        rollouts._deployment.check_can_write(self.directory)
         with reporting(self.directory):
             self.directory.mkdir(parents=True, exist_ok=True)
         with replacing(self.directory / _PID, sync=False) as file:
@@ -67,9 +69,12 @@ class Series:
             if rollouts.progress.running:
                 await self.save(rollouts)
 
-    async def save(self, rollouts: Rollouts) -> Checkpoint | None:
+    async def save(self, rollouts: Rollouts, *, is_last: bool = False) -> Checkpoint | None:
         """A failure is a warning: the run goes on, and the checkpoints before this one stand."""
+        self._is_ending |= is_last
         async with self._lock:
+            if self._is_ending and not is_last:
+                return None
             name = f"ckpt-{datetime.now(UTC):%Y%m%dT%H%M%S.%f}-{rollouts.run_id[:8]}"
             try:
                 checkpoint = await rollouts.checkpoint(self.directory / name, checkpoint_id=name, timeout=self.timeout)

@@ -11,7 +11,7 @@ from gym_adapters.engines.base import Engine
 from gym_adapters.engines.fleet import Fleet
 from gym_adapters.engines.llamacpp import LlamaCppEngine
 from gym_adapters.engines.openai import OpenAIEngine
-from gym_adapters.engines.policy import PolicyEngine, is_policy_server
+from gym_adapters.engines.policy import PolicyEngine, is_policy_server, policy_server_of
 from gym_adapters.engines.scripted import ScriptedEngine
 from gym_adapters.engines.served import ServedEngine
 from gym_adapters.engines.sglang import SGLangEngine
@@ -98,6 +98,10 @@ class _Detected(Engine):
                 self._engine, self.gives_token_ids = engine, True
                 return identity
         return await self._engine.open()
+
+    @property
+    def policy_server(self) -> PolicyEngine | None:
+        return policy_server_of(self._engine)
 
     async def generate(self, request: ModelRequest) -> ModelReply:
         return await self._engine.generate(request)

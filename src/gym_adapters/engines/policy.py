@@ -3,16 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
+import httpx
+
 from gym_adapters.engines.base import Engine
 from gym_adapters.engines.refusals import ContextFull, refusal
-from gym_adapters.http import Server, Unreachable, json_of
+from gym_adapters.http import Server, Unreachable, json_of, server_root
 from gym_adapters.runtime import peer
-from gym_core import EngineError, ModelReply, ModelRequest, Response, SetupError, StaleAttemptError
+from gym_core import Caller, EngineError, ModelReply, ModelRequest, Response, SetupError, StaleAttemptError
 from gym_core.capture.draft import NO_IDS
-
-
-def server_root(model_url: str) -> str:
-    return model_url.strip().rstrip("/").removesuffix("/v1")
 
 
 async def is_policy_server(model_url: str) -> bool:
@@ -38,6 +36,7 @@ class PolicyEngine(Engine):
                 f"{self._server.address} is outside the checkpoint gate, so a restored rollout would lose its tokens. "
                 "Start it with $GYM_CONTROL_TOKEN and checkpoint.policy on (--checkpoint-root)."
             )
+        self.policy_server = self if about else None
         return {"model": about["model"]} if about else {}
 
     async def aclose(self) -> None:
@@ -45,14 +44,11 @@ class PolicyEngine(Engine):
 
     async def generate(self, request: ModelRequest) -> ModelReply:
         request.draft.spoil(NO_IDS)
-        path, body = f"{request.caller.prefix}/v1/responses", {"input": list(request.conversation), **request.params}
-        headers = {"idempotency-key": request.idempotency_key, **request.caller.headers}
-        try:
-            reply = await self._server.call("POST", path, body, headers=headers, resend=True)
-        except Unreachable as error:
-            raise EngineError(str(error)) from None
-        if (refused := peer.error_in(reply)).get("code") == StaleAttemptError.code:
-            raise StaleAttemptError(str(refused.get("detail")))
+        body, headers = (
+            {"input": list(request.conversation), **request.params},
+            {"idempotency-key": request.idempotency_key},
+        )
+        reply = await self._post(request.caller, "/v1/responses", body, headers)
         if not reply.is_success:
             if isinstance(fault := refusal(self._server, reply), ContextFull):
                 return ModelReply(incomplete="context_length")
@@ -70,3 +66,25 @@ class PolicyEngine(Engine):
             )
         except (KeyError, TypeError, AttributeError, ValueError):
             raise EngineError(f"The reply is not a response. {self._server.quote(reply)}") from None
+
+    async def settle(self, caller: Caller, loop: str, idempotency_keys: list[str]) -> None:
+        """Say which calls the finishing attempt used, so that just those are trained on."""
+        reply = await self._post(caller, peer.SETTLE, {"loop": loop, "idempotency_keys": idempotency_keys}, {})
+        if not reply.is_success:
+            raise EngineError(self._server.quote(reply))
+
+    async def _post(self, caller: Caller, route: str, body: object, headers: dict[str, str]) -> httpx.Response:
+        try:
+            reply = await self._server.call(
+                "POST", caller.prefix + route, body, headers=headers | caller.headers, resend=True
+            )
+        except Unreachable as error:
+            raise EngineError(str(error)) from None
+        if (refused := peer.error_in(reply)).get("code") == StaleAttemptError.code:
+            raise StaleAttemptError(str(refused.get("detail")))
+        return reply
+
+
+def policy_server_of(engine: Engine) -> PolicyEngine | None:
+    """The line to one of our model servers, if the open engine is one."""
+    return getattr(engine, "policy_server", None)

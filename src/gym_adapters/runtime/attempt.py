@@ -6,6 +6,7 @@ from typing import Any
 
 import anyio
 
+from gym_adapters.engines.policy import policy_server_of
 from gym_adapters.runtime.job import Job
 from gym_adapters.runtime.judging import Judging
 from gym_adapters.runtime.session import Session, SessionStep
@@ -75,6 +76,11 @@ class AttemptRun:
         async def perform(step: Step) -> None:
             finish(self.transcript.result(response, await self._in_session(step, self.session.verify, response)))
 
+        if (policy := policy_server_of(self._settings.engine)) and self._steps.model_steps:
+            keys = list(map(self._seeds.idempotency_key, self._steps.model_steps))
+            await self._steps.last(
+                "verify", StepType.REPLAY, lambda _: policy.settle(self.job.caller, self.job.run_id, keys)
+            )
         await self._steps.last("verify", self.session.verify_step_type, perform)
 
     async def call_model(self, conversation: Conversation, params: JsonObject) -> Response:

@@ -16,6 +16,7 @@ from gym_core.strict_json import JsonObject
 OURS_HEADER = "x-gym-core"
 """On a health reply: the server answers `ABOUT`."""
 ABOUT, RESPOND, RESTORE = "/gym-core/about", "/gym-core/respond", "/gym-core/restore_session"
+SETTLE = "/gym-core/settle"
 LEDGER_CONTROL = "/training-token-capture/control/rollouts"
 SEED_HEADER = "x-gym-seed"
 """The run's seed. A request with it is answered as `{"reply": ..., "state": ...}`."""

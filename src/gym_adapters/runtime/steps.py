@@ -78,6 +78,8 @@ class Steps:
         self._write = write
         self._tasks = tasks
         self.owner = owner
+        self.model_steps: list[Step] = []
+        """Those whose replies the loop was given."""
         self.session_step_type: StepType | None = None
         """The type of the session step that is under way."""
         self._session_lock = anyio.Lock(fast_acquire=True)
@@ -117,6 +119,8 @@ class Steps:
         await self._check_live()
         assert reply is not None
         self._journal.use(self._attempt, step)
+        if kind is StepKind.MODEL:
+            self.model_steps.append(step)
         return strict_json.loads(reply), was_saved
 
     def draft(self, step: Step, conversation: Conversation, params: JsonObject) -> Draft:

@@ -55,12 +55,14 @@ class Loops(Host):
         super().__init__(kind, instance, **hosting)
         self._backend, self._path, self._run_id = backend, store, run_id
         self.settings: JsonObject = {}
+        self._calls: list[str] = []
 
     @asynccontextmanager
     async def opened(self) -> AsyncIterator[None]:
         async with AsyncExitStack() as stack:
             self._store = await stack.enter_async_context(Store.open(self._path))
-            self.settings = await stack.enter_async_context(self._backend.opened())
+            about = await stack.enter_async_context(self._backend.opened())
+            self.settings, self._calls = about["settings"], about["calls"]
             await self._store.bind({"use": f"{self.gate.kind} server", "run id": self._run_id, **self.settings})
             await stack.enter_async_context(self.hosting(self._store))
             stack.callback(self._stop_all)
@@ -78,15 +80,16 @@ class Loops(Host):
             self.gate.admits(Request.RUN, caller)
         entry = self.gate.start(key, caller, task_digest)
         loop = entry.value = entry.value or Loop(rollout_id, digest(rollout_id, task_digest))
-        outcome = None
+        has_delivered = False
         try:
             outcome = await self.play(entry, loop, caller, row, None)
             await self.until(lambda: self.gate.may_go_on(entry))
+            has_delivered = outcome.result is not None
             return outcome
         finally:
             self.gate.end(entry)
-            is_kept = caller.episode and (self.gate.requires_ids or self._path)
-            if (outcome and outcome.result and not loop.is_stopped and self.gate.is_open) or not is_kept:
+            can_be_sent_again = caller.episode and (self.gate.requires_ids or self._path)
+            if has_delivered or not can_be_sent_again:
                 self.drop(loop)
 
     async def play(self, entry: Entry, loop: Loop, caller: Caller, row: JsonObject, grant: Grant | None) -> Outcome:
@@ -180,6 +183,9 @@ class Loops(Host):
         ]
         owners = [*map(journal.owner_of, names), *(_JOURNALS + each for each in rollout_ids)]
         return await self._store.write(map(Delete, owners))
+
+    def extras(self) -> JsonObject:
+        return super().extras() | {"calls": self._calls}
 
     def on_admission(self, is_open: bool) -> None:
         self._backend.hold_timeouts(not is_open)

@@ -105,21 +105,11 @@ class ModelService(Host):
                 response, _ = await self._generate(None, request, lambda: None)
                 await self.until(lambda: self.gate.may_deliver(running))
                 return response
-        key = caller.episode.capture_key
-        rollout = await self._rollout(self._fences.check(key))
-        while not self.gate.admits(Request.GENERATE, caller):  # A restore may have begun during the read.
-            await self.admit(Request.GENERATE, caller)
-            rollout = await self._rollout(self._fences.check(key))
-        episode, replaced = self._fences.check(key), rollout.attempt
-        if replaced in self._running and episode.attempt != rollout.key_attempt:
-            self._generations.cut()  # Once it is replaced, it can save nothing.
-        attempt, changes = rollout.admit(episode)
-        if replaced not in (None, attempt):
-            self._cancel(replaced)
+        rollout, attempt, changes = await self._attempt_of(caller, caller.episode)
         step, reply, asked = rollout.ask(digest(conversation.digest, digest(params)), idempotency_key)
         self._store.write(changes + asked)
         try:
-            with self.step(self._entry(caller, episode.rollout_id), "model call", StepType.REPLAY) as running:
+            with self.step(self._entry(caller, caller.episode.rollout_id), "model call", StepType.REPLAY) as running:
                 if reply is None:
                     reply = await self._sample(rollout, attempt, step, conversation, params)
                 await self.until(lambda: self.gate.may_deliver(running))
@@ -129,6 +119,13 @@ class ModelService(Host):
                 self._store.write(rollout.withdraw(attempt, step))
             raise
         return Response(strict_json.loads(reply))
+
+    async def settle(self, caller: Caller, loop: str, idempotency_keys: list[str]) -> None:
+        await self.admit(Request.GENERATE, caller)
+        if caller.episode:
+            rollout, _, changes = await self._attempt_of(caller, caller.episode)
+            self._entry(caller, caller.episode.rollout_id)
+            await self._store.write(changes + rollout.settle(loop, idempotency_keys))
 
     async def captured(self, key: str) -> tuple[list[Call], list[str]] | None:
         if (episode := self._fences.check(key)) in self.gate.marks:
@@ -196,7 +193,22 @@ class ModelService(Host):
                 is_skipped = cut_regenerate_reason(request.params)
                 counts["cut_skipped" if is_skipped else "cut" if request.draft.generated else "cut_failed"] += 1
         with_cuts = sorted(entry.capture_key for entry in self.gate.entries.values() if entry.unclaimed and entry.value)
-        return {"counts": counts, "restored_generation_cuts": with_cuts}
+        return super().extras() | {"counts": counts, "restored_generation_cuts": with_cuts}
+
+    async def _attempt_of(self, caller: Caller, episode: EpisodeId) -> tuple[HarnessRollout, Attempt, list[Change]]:
+        key = episode.capture_key
+        rollout = await self._rollout(self._fences.check(key))
+        while not self.gate.admits(Request.GENERATE, caller):  # A restore may have begun during the read.
+            await self.admit(Request.GENERATE, caller)
+            rollout = await self._rollout(self._fences.check(key))
+        self._fences.check(key)
+        replaced = rollout.attempt
+        if replaced in self._running and episode.attempt != rollout.key_attempt:
+            self._generations.cut()  # Once it is replaced, it can save nothing.
+        attempt, changes = rollout.admit(episode)
+        if replaced not in (None, attempt):
+            self._cancel(replaced)
+        return rollout, attempt, changes
 
     def _entry(self, caller: Caller, rollout_id: str) -> Entry:
         if earlier := self.gate.superseded(rollout_id, caller):

@@ -6,6 +6,7 @@ from typing import Any
 
 from attrs import evolve
 
+from gym_adapters.engines.policy import policy_server_of
 from gym_adapters.runtime.job import Job
 from gym_adapters.runtime.remote import ResourcesServer
 from gym_adapters.runtime.runner import Runner
@@ -40,7 +41,7 @@ class Runners:
 
     @asynccontextmanager
     async def opened(self) -> AsyncIterator[JsonObject]:
-        """Yields the settings that journals are bound to. It waits for servers that are still starting."""
+        """Yields the settings that journals are bound to, and the kinds of server that it calls, once they are up."""
         settings, environment = self._settings, self._settings.environment
         async with AsyncExitStack() as stack:
             stack.push_async_callback(self._close_granted)
@@ -57,7 +58,12 @@ class Runners:
                 stack.push_async_callback(engine.aclose)
                 bound |= {f"{name} {key}".strip(): value for key, value in (await engine.open() or {}).items()}
             (await stack.enter_async_context(background_tasks())).start_soon(settings.generations.cut_regularly)
-            yield bound
+            calls = {
+                "model": policy_server_of(settings.engine),
+                "agent": getattr(environment, "agent_takes_checkpoints", False),
+                "resources": getattr(environment, "is_ours", False),
+            }
+            yield {"settings": bound, "calls": [kind for kind, is_called in calls.items() if is_called]}
 
     async def make(self, *args: Any) -> Runner:
         seat, job = args

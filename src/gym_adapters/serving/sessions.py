@@ -71,7 +71,6 @@ class Session:
     group: str
     """Stands for the rollout where random numbers are derived."""
     secret: str = field(factory=lambda: secrets.token_hex(8))
-    steps: int = 0
     last: tuple[str, Any] = ("", None)
     """The last step's idempotency key and reply."""
     opening: str | None = None
@@ -81,7 +80,7 @@ class Session:
     lock: anyio.Lock = field(factory=lambda: anyio.Lock(fast_acquire=True))
 
     def facts(self) -> JsonObject:
-        names = ("row", "seed", "group", "secret", "steps", "last", "opening")
+        names = ("row", "seed", "group", "secret", "last", "opening")
         return {name: getattr(self, name) for name in names}
 
 
@@ -170,7 +169,7 @@ class Sessions(Host):
                 session.opening = await self._step(entry, "seed", idempotency_key)
             else:
                 steps, _, state = saved.partition(" ")
-                session.steps, session.state = int(steps), state.encode()
+                entry.steps, session.state = int(steps), state.encode()
                 await session.instance.restore(session.state)
             entry.has_recovery_point = not self.environment.has_snapshots
         return entry
@@ -228,15 +227,17 @@ class Sessions(Host):
                 state = await session.instance.snapshot(checkpoint_id)
         else:
             state = session.state
+        facts = session.facts() | {"steps": entry.steps}
         try:
-            return {"state": strict_json.loads(state), SIDE: session.facts()}
+            return {"state": strict_json.loads(state), SIDE: facts}
         except ValueError:  # It holds NaN or an infinity, which a record must not.
-            return {"state": state.decode(), SIDE: session.facts() | {"is_text": True}}
+            return {"state": state.decode(), SIDE: facts | {"is_text": True}}
 
     async def install(self, entry: Entry, record: JsonObject) -> None:
         if not record[SIDE]:
             raise InputError("its task is in the index, which is missing")
         facts = dict(record[SIDE])
+        entry.steps = facts.pop("steps")
         state = record["state"].encode() if facts.pop("is_text", False) else strict_json.dumps(record["state"])
         entry.value = session = Session(**facts, state=state)
         entry.has_recovery_point = not self.environment.has_snapshots
@@ -256,9 +257,9 @@ class Sessions(Host):
 
     def _claim(self, caller: Caller, ticket: Ticket | None) -> Entry:
         entry = self.gate.entries.get(ticket.key) if ticket else None
-        if entry and ticket and (entry.value.secret != ticket.secret or entry.value.steps < ticket.steps):
-            raise SessionLostError("The session was seeded again, or restored to an earlier step. Seed a new one.")
-        return self.gate.claim(ticket.key if ticket else None, caller)
+        if entry and ticket and entry.value.secret != ticket.secret:
+            raise SessionLostError("The session was seeded again since this cookie was set. Use the new one.")
+        return self.gate.claim(ticket.key if ticket else None, caller, ticket.steps if ticket else 0)
 
     @asynccontextmanager
     async def _running(self, entry: Entry, name: str, step_type: StepType) -> AsyncIterator[None]:
@@ -285,13 +286,13 @@ class Sessions(Host):
                 raise SessionLostError("This session was already scored. Seed a new one.")
             session.instance = await self._backend.make(session.row)
             await session.instance.restore(session.state)
-        rng_seed = Seeds(session.seed, "", session.group).for_session(session.steps)
-        key = idempotency_key or digest(entry.key, session.steps)
+        rng_seed = Seeds(session.seed, "", session.group).for_session(entry.steps)
+        key = idempotency_key or digest(entry.key, entry.steps)
         reply, state = await session.instance.step(method, rng_seed, key, *args)
         if self.is_interrupted:
             raise SessionLostError("The server is shutting down. Seed a new session when it is back.")
         if method != "verify":
-            session.steps, session.state, session.last = session.steps + 1, state, (idempotency_key, reply)
+            entry.steps, session.state, session.last = entry.steps + 1, state, (idempotency_key, reply)
         return reply
 
     async def _end(self, entry: Entry) -> None:
@@ -311,9 +312,9 @@ class Sessions(Host):
 
 
 def ticket_of(entry: Entry) -> Ticket:
-    return Ticket(entry.key, entry.value.secret, entry.value.steps)
+    return Ticket(entry.key, entry.value.secret, entry.steps)
 
 
 def saved_state_of(entry: Entry) -> str | None:
     """What `start` takes back."""
-    return None if entry.value.state is None else f"{entry.value.steps} {entry.value.state.decode()}"
+    return None if entry.value.state is None else f"{entry.steps} {entry.value.state.decode()}"

@@ -48,8 +48,8 @@ class ControlCall:
             return body
         if status == 404:
             return NotAParticipantError(
-                "It takes no checkpoints. Start it with $GYM_CONTROL_TOKEN set and, if it is a model server, with "
-                "checkpoint.policy on (--checkpoint-root)."
+                "It has no control routes there. Check the URL's path, and that it was started with $GYM_CONTROL_TOKEN "
+                "and, if it is a model server, with checkpoint.policy on (--checkpoint-root)."
             )
         with suppress(InputError):
             refusal = parsed(ErrorReply, body).error
@@ -95,6 +95,13 @@ class Controller:
     def headers(self) -> dict[str, str]:
         """Send these with each `/run`. Servers then refuse what is left of a run from before the last restore."""
         return Caller(None, self.epoch).headers
+
+    def unnamed(self) -> list[tuple[str, Kind]]:
+        """Each server that calls a kind of server which no participant is of. That one would not be saved."""
+        named = {status.kind for status in self.statuses.values()}
+        return [
+            (server, kind) for server, status in self.statuses.items() for kind in status.calls if kind not in named
+        ]
 
     def discover(self, *, optional: Collection[str] = ()) -> Exchange[ControlCall, dict[str, Status]]:
         """Ask what each server is. Only the `optional` ones may turn out not to be participants."""
@@ -154,12 +161,11 @@ class Controller:
         return Exchange(self._resume(checkpoint_id, now + timeout))
 
     def retire(self, episodes: Iterable[EpisodeId], *, now: float, timeout: float) -> Exchange[ControlCall, None]:
-        return Exchange(self._retire("retire", list(episodes), now + timeout))
+        return Exchange(self._retire("retire", _attempts(episodes), now + timeout))
 
     def forget(self, rollout_ids: Iterable[str], *, now: float, timeout: float) -> Exchange[ControlCall, None]:
-        ids = list(rollout_ids)
         return Exchange(
-            self._in_stages("forget", _RETIRE_STAGES if ids else (), "forget", now + timeout, rollout_ids=ids)
+            self._forget("forget", [rollout_ids] if isinstance(rollout_ids, str) else list(rollout_ids), now + timeout)
         )
 
     def release(self, kept: Sequence[str], *, now: float, timeout: float) -> Exchange[ControlCall, None]:
@@ -196,6 +202,8 @@ class Controller:
         ready_by: float,
         deadline: float,
     ) -> Rounds[ControlCall, Checkpoint]:
+        if not isinstance(directory, str):
+            raise InputError(f"The directory goes into requests, so it must be a str, not {directory!r:.100}.")
         try:
             prepared = yield from self._prepare(checkpoint_id, in_flight, ready_by)
             return (yield from self._commit(prepared, directory, now, deadline, resume_first=True))
@@ -207,6 +215,7 @@ class Controller:
     def _prepare(
         self, checkpoint_id: str, in_flight: Iterable[EpisodeId] | None, deadline: float
     ) -> Rounds[ControlCall, PrepareResult]:
+        in_flight = None if in_flight is None else _attempts(in_flight)
         # Another server may have moved past a straggler's recovery point. Only ours can tell, and undo that.
         keeps_stragglers = all(map(self._is_ours, self._servers()))
         restarts: set[str] = set()
@@ -292,8 +301,11 @@ class Controller:
                 for episode in scope:
                     if episode.capture_key in saved and episode.next.capture_key not in restored:
                         failed[episode.capture_key] = reply.failed.get(episode.capture_key, f"{server} has no record")
-            retired = unsaved + [episode.next for episode in _episodes(failed)]
-            yield from self._retire(restore_id, retired, deadline + _CLEANUP_SECONDS)
+            spoilt, by = [episode.next for episode in _episodes(failed)], deadline + _CLEANUP_SECONDS
+            yield from self._retire(restore_id, spoilt, by)
+            # Or a later attempt would go on from the journals that other servers did restore.
+            yield from self._forget(restore_id, [episode.rollout_id for episode in spoilt], by)
+            yield from self._retire(restore_id, retired := unsaved + spoilt, by)
         except CheckpointError:
             for stage in _RETIRE_STAGES if scope else ():
                 ids = _wire([episode.next for episode in scope])
@@ -341,6 +353,10 @@ class Controller:
     def _retire(self, checkpoint_id: str, episodes: list[EpisodeId], deadline: float) -> Rounds[ControlCall, None]:
         stages = _RETIRE_STAGES if episodes else ()
         yield from self._in_stages("retire", stages, checkpoint_id, deadline, episode_ids=_wire(episodes))
+
+    def _forget(self, checkpoint_id: str, rollout_ids: list[str], deadline: float) -> Rounds[ControlCall, None]:
+        stages = _RETIRE_STAGES if rollout_ids else ()
+        yield from self._in_stages("forget", stages, checkpoint_id, deadline, rollout_ids=rollout_ids)
 
     def _in_stages(
         self, operation: str, stages: Iterable[Collection[Kind]], checkpoint_id: str, deadline: float, **fields: Any
@@ -401,6 +417,15 @@ def _all_or_raise(operation: str, answers: dict[str, Any]) -> dict[str, Any]:
         for server, error in errors.items()
     )
     raise (type(first) if isinstance(first, CheckpointError) else CheckpointError)(" ".join(causes))
+
+
+def _attempts(given: Iterable[EpisodeId]) -> list[EpisodeId]:
+    listed = list(given)
+    if wrong := [each for each in listed if not isinstance(each, EpisodeId)]:
+        raise InputError(
+            f"Attempts are named by EpisodeId, not by {wrong[0]!r:.60}. EpisodeId.from_capture_key makes one."
+        )
+    return listed
 
 
 def _episodes(keys: Iterable[str]) -> list[EpisodeId]:

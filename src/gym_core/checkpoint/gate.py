@@ -47,6 +47,8 @@ class Entry:
     unclaimed: bool = False
     task_digest: str | None = None
     epoch: int | None = None
+    steps: int = 0
+    """How many have changed its state."""
 
     @property
     def capture_key(self) -> str:
@@ -140,8 +142,8 @@ class Gate:
             return entry if entry.episode.attempt < episode.attempt else None
         return None
 
-    def claim(self, key: str | None, caller: Caller) -> Entry:
-        """The entry that a request goes on with. It never starts one afresh."""
+    def claim(self, key: str | None, caller: Caller, steps_seen: int = 0) -> Entry:
+        """The entry that a request goes on with. It is never a fresh one, nor one from before steps that were seen."""
         if key is None or key not in self.entries:
             self.marks.check_session(key or "")
             cause = "names no session" if key is None else f"names a session that {self.instance} does not hold"
@@ -151,6 +153,8 @@ class Gate:
             )
         entry = self.entries[key]
         self._check_owner(entry, caller)
+        if entry.steps < steps_seen:
+            raise SessionLostError("The session was restored to an earlier step than its caller. Seed a new one.")
         if entry.unclaimed:
             if caller.episode is None:
                 raise RolloutIdRequiredError(f"This session was restored. Call it as /ng-rollout/{entry.capture_key}.")

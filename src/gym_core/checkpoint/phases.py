@@ -98,7 +98,8 @@ class Phases:
         phase, open_id = (Phase.IDLE, None) if despite_open else (self.phase, self.checkpoint_id)
         is_allowed = (phase, operation) in TRANSITIONS
         if open_id not in (None, request.checkpoint_id) and (is_allowed or not takes_any_id):
-            raise ConflictError(f"Checkpoint {open_id} is open. Resume it, or wait for its lease to end.")
+            left = max((self._lease_ends or 0) - now.monotonic, 0)
+            raise ConflictError(f"Checkpoint {open_id} is open. Resume it, or wait {left:.0f} s for its lease to end.")
         if not is_allowed:
             possible = ", ".join(each.__name__.lower() for start, each in TRANSITIONS if start is phase)
             raise InvalidPhaseError(f"Cannot {name} while {phase}. What is possible now: {possible}.")

@@ -52,6 +52,9 @@ class Status(Lenient):
     keeps_external_state: bool = False
     features: list[str] = []
     epoch: int = 0
+    checkpoint_root: str | None = None
+    calls: list[Kind] = []
+    """The kinds of participant that it calls."""
 
 
 class PrepareReply(Lenient):

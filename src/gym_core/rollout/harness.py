@@ -21,7 +21,8 @@ from gym_core.rollout.records import Change, Delete, Put
 from gym_core.rollout.step import Step, StepKind
 from gym_core.strict_json import JsonObject
 
-_KEY_ATTEMPT, _USED, _ASKED, _HELD = "key_attempt", "used/", "asked/", "held"
+_KEY_ATTEMPT, _USED, _ASKED, _HELD, _SETTLED = "key_attempt", "used/", "asked/", "held", "settled/"
+_LOST = "the policy server lost some of its calls, as it does in a restart without a store"
 _UNSURE = "calls from before a restart of the server are left out, since no later one repeats or continues them"
 
 
@@ -53,6 +54,7 @@ class HarnessRollout:
         self._held = set(map(Step.from_key, strict_json.loads(records.get(_HELD, b"[]"))))
         """A checkpoint saved these steps before their replies were delivered."""
         self._undelivered: set[Step] = set()
+        self._settled = {slot: strict_json.loads(body) for slot, body in records.items() if slot.startswith(_SETTLED)}
 
     def admit(self, episode: EpisodeId) -> tuple[Attempt, list[Change]]:
         self._check_current(episode)
@@ -68,9 +70,9 @@ class HarnessRollout:
 
         No step serves twice in an attempt, unless the caller says by its key that this is the same call again.
         """
-        slot = _ASKED + digest_of(idempotency_key, digest)
+        slot = _ASKED + digest_of(idempotency_key)
         step = self._asked.get(slot)
-        if step is None or step in self._undelivered:
+        if step is None or step.digest != digest or step in self._undelivered:
             steps = (Step(StepKind.MODEL, digest, occurrence) for occurrence in count())
             step = next(each for each in steps if each not in self._taken and self._is_free(each))
         self._taken.add(step)
@@ -79,6 +81,12 @@ class HarnessRollout:
             return step, self.journal.reply(step), []
         self._asked[slot] = step
         return step, self.journal.reply(step), [Put(self._owner, slot, step.key.encode())]
+
+    def settle(self, loop: str, idempotency_keys: list[str]) -> list[Change]:
+        """A loop has ended, and used just these calls. Only it can know: it replays some, and abandons others."""
+        slot = _SETTLED + digest_of(loop)
+        self._settled[slot] = {"key_attempt": self.key_attempt, "asked": list(map(digest_of, idempotency_keys))}
+        return [Put(self._owner, slot, strict_json.dumps(self._settled[slot]))]
 
     def held(self) -> dict[str, bytes]:
         """The record that a checkpoint adds, so that a finished reply that was held back is not generated again."""
@@ -91,6 +99,8 @@ class HarnessRollout:
         for slot, body in records.items():
             if slot.startswith(_USED) and (use := _Use(*strict_json.loads(body))).key_attempt == source:
                 carried[slot] = strict_json.dumps(list(use._replace(key_attempt=episode.attempt)))
+            if slot.startswith(_SETTLED) and (settled := strict_json.loads(body))["key_attempt"] == source:
+                carried[slot] = strict_json.dumps(settled | {"key_attempt": episode.attempt})
         return carried | {_KEY_ATTEMPT: str(episode.attempt).encode()}
 
     def draft(self, attempt: Attempt, step: Step, conversation: Conversation, params: JsonObject) -> Draft:
@@ -132,6 +142,8 @@ class HarnessRollout:
         self._check_current(episode)
         if episode.attempt != self.key_attempt:
             return None
+        if settled := [each["asked"] for each in self._settled.values() if each["key_attempt"] == episode.attempt]:
+            return self._exactly([self._asked.get(_ASKED + name) for names in settled for name in names])
         tree, latest = self.journal.tree, self.journal.head.attempts - 1
         by_attempt: dict[int, list[str]] = {}
         for call_id, use in self._uses.items():
@@ -164,8 +176,14 @@ class HarnessRollout:
             return []
         self.journal.retire()
         self.journal, self.attempt, self.key_attempt, self._uses = Journal(episode.rollout_id), None, None, {}
-        self._asked, self._held = {}, set()
+        self._asked, self._held, self._settled = {}, set(), {}
         return [Delete(self._owner)]
+
+    def _exactly(self, steps: list[Step | None]) -> tuple[list[Call], list[str]]:
+        if not all(step and self.journal.reply(step) for step in steps):
+            return [Call("lost", untrainable=_LOST)], ["lost"]
+        used = list(dict.fromkeys(call.id for step in steps if step and (call := self.journal.call_of(step))))
+        return self.journal.tree.needed_for(used), used
 
     def _is_free(self, step: Step) -> bool:
         return self._reuse_replies or step in self._held or not self.journal.reply(step)

@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from attrs import define, field, frozen
 
@@ -96,9 +96,8 @@ class Tally:
         response = Response(outcome.result["response"])
         self._rewards[int(outcome.group_id)].append(outcome.result["reward"])
         self._truncated += response.truncated is not None
-        for name, value in (outcome.result | response["usage"]).items():
-            if isinstance(value, int | float) and abs(value) < 1e150 and name not in _NOT_METRICS and name[:1] != "_":
-                self._fields[name].append(float(value))
+        for name, value in _numbers_in(outcome.result | response["usage"]):
+            self._fields[name].append(value)
 
     def summary(self) -> Summary:
         by_task = list(self._rewards.values())
@@ -126,18 +125,40 @@ class Tally:
 
     def aggregate_metrics(self, environment: str) -> JsonObject:
         summary = self.summary()
-        metrics = {key: value for name in sorted(self._fields) for key, value in _described(name, self._fields[name])}
         ours = {"se/reward": summary.standard_error, "failed_share": summary.failed_share, **summary.pass_at_k}
         return {
             "agent_ref": {"name": environment},
             "_ng_environment_server": environment,
-            "agent_metrics": metrics | ours,
-            "key_metrics": {key: value for key, value in metrics.items() if key.startswith("mean/")} | ours,
-            "group_level_metrics": [
-                {"_ng_task_index": index, **dict(_described("reward", rewards))}
-                for index, rewards in sorted(self._rewards.items())
-            ],
+            **_metrics(self._fields, self._rewards, ours),
         }
+
+
+def metrics_of(results: Sequence[JsonObject]) -> JsonObject:
+    """A server's reply to `/aggregate_metrics`."""
+    fields, rewards = defaultdict[str, list[float]](list), defaultdict[int, list[float]](list)
+    for result in (each for each in results if not each.get("mask_sample")):
+        for name, value in _numbers_in(result):
+            fields[name].append(value)
+            if name == "reward" and isinstance(result.get("_ng_task_index"), int):
+                rewards[result["_ng_task_index"]].append(value)
+    return _metrics(fields, rewards, {})
+
+
+def _metrics(fields: Mapping[str, list[float]], rewards: Mapping[int, list[float]], more: JsonObject) -> JsonObject:
+    metrics = {key: value for name in sorted(fields) for key, value in _described(name, fields[name])}
+    return {
+        "agent_metrics": metrics | more,
+        "key_metrics": {key: value for key, value in metrics.items() if key.startswith("mean/")} | more,
+        "group_level_metrics": [
+            {"_ng_task_index": index, **dict(_described("reward", values))} for index, values in sorted(rewards.items())
+        ],
+    }
+
+
+def _numbers_in(result: JsonObject) -> Iterator[tuple[str, float]]:
+    for name, value in result.items():
+        if isinstance(value, int | float) and abs(value) < 1e150 and name not in _NOT_METRICS and name[:1] != "_":
+            yield name, float(value)
 
 
 def _described(name: str, values: Sequence[float]) -> list[tuple[str, float]]:
