@@ -27,6 +27,7 @@ smoke: $(MODELS)/.peers-ready
 
 bench: $(MODELS)/.peers-ready
 	scripts/offline $(DEV)/bin/python bench/capture.py --peer $(PEERS)/nemo-gym/bin/python
+	scripts/offline $(DEV)/bin/python bench/catalog.py --peer $(PEERS)/nemo-gym/bin/python --wheel $(PEERS)/nemo-gym-wheel
 	$(DEV)/bin/python bench/fences.py
 
 clean:
@@ -43,6 +44,6 @@ $(MODELS)/.ready: pyproject.toml requirements/dev.txt requirements/models.txt
 	touch $@
 
 $(MODELS)/.peers-ready: $(DEV)/.ready $(MODELS)/.ready scripts/install-peers scripts/to_gguf.py
-	$(MODELS)/bin/pip install -q -c requirements/dev.txt -r requirements/models.txt pytest pytest-timeout hypothesis
+	$(MODELS)/bin/pip install -q -c requirements/dev.txt -r requirements/models.txt pytest pytest-timeout hypothesis uv
 	scripts/install-peers $(PEERS) $(DEV) $(MODELS)
 	touch $@

@@ -1,5 +1,6 @@
 """The docs' examples run as they are written."""
 
+import os
 import re
 import shlex
 import subprocess
@@ -9,11 +10,9 @@ from pathlib import Path
 import httpx
 import pytest
 
-from gym_adapters.workspace.bundled import Workload
-from gym_adapters.workspace.code import load
 from support.cluster import counter_row
 from support.command import TOKEN
-from support.harness import row, run_one
+from support.harness import bundled, row, run_one
 from support.tokens import END, ToyTokenizer, trained_text
 
 ROOT = Path(__file__).parents[1]
@@ -73,6 +72,21 @@ async def test_trainer_controller_and_middleware(cluster, monkeypatch):
     assert (replies[-1].json(), names["carts"]) == ({"reward": 1}, {})
 
 
+def test_onboarding_and_the_example_manifest(gym):
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    script = blocks("docs/onboarding.md", "sh")[0]
+    subprocess.run(["sh", "-ec", script], cwd=gym.folder, env=os.environ | {"PATH": path}, check=True)
+    with (gym.folder / "resources_servers/totals/tests/verifier_cases.jsonl").open("a") as cases:
+        cases.write(blocks("docs/onboarding.md", "json")[0])
+    assert len(gym.json("env", "test", "totals")["cases"]) == 4
+
+    gym("env", "init", "--benchmark", "sums", "--domain", "math")
+    for name, text in zip(("manifest", "config"), blocks("docs/manifests.md", "yaml"), strict=True):
+        (gym.folder / f"benchmarks/sums/{name}.yaml").write_text(text)
+    (gym.folder / "benchmarks/sums/data/example.jsonl").rename(gym.folder / "benchmarks/sums/data/test.jsonl")
+    assert gym.json("env", "validate", "sums", "--strict")["ok"]
+
+
 def test_text_game(gym, readme_command):
     (gym.folder / "nim.py").write_text(blocks("docs/environments.md", "python")[0])
     gym(*readme_command, "--environment", "nim.py:Nim")
@@ -100,7 +114,7 @@ async def test_own_token_engine():
 
     names = {"my_model": Model()}
     exec(blocks("docs/engines.md", "python")[2], names)
-    counter = load(Workload("environment", "counter").resources)
+    counter = bundled("counter")[0]
     for limit, said in ((9, "hello¶"), (2, "he")):
         engine, task = names["Mine"](ToyTokenizer()), row(initial_count=0, expected_count=0)
         [only] = (await run_one(counter, engine, task, sampling={"max_output_tokens": limit})).training_rows()

@@ -2,7 +2,7 @@
 
 import os
 
-from gym_core import InputError
+from gym_core.errors import InputError
 
 
 def max_bytes() -> int:

@@ -5,7 +5,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from gym_cli import checkpoint, evaluate, output, serve
+from gym_cli import catalog, checkpoint, env, evaluate, output, serve
 
 app = typer.Typer(
     help="Multi-turn LLM rollouts that survive crashes and preemption.",
@@ -16,6 +16,9 @@ app = typer.Typer(
 app.add_typer(evaluate.app, name="eval")
 app.add_typer(serve.app, name="serve")
 app.add_typer(checkpoint.app, name="checkpoint")
+app.add_typer(env.app, name="env")
+app.command("list")(catalog.list_)
+app.command()(catalog.search)
 
 _REMEDIES = {
     "run_changed": " Put that back to continue, start again with --overwrite, or go on with --allow-changes.",
@@ -49,7 +52,7 @@ def run(arguments: list[str]) -> NoReturn:
         message = getattr(error, "format_message", error.__str__)()
         status = output.fail("usage", f"{message.rstrip('.')}. See '{command} --help'.", 2)
     except Exception as error:
-        from gym_core import GymError
+        from gym_core.errors import GymError
 
         if not isinstance(error, GymError):
             raise

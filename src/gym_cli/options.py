@@ -1,6 +1,7 @@
 """Options that several commands share."""
 
 import re
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from typer import BadParameter, Option
@@ -30,6 +31,21 @@ MaxAttempts = Annotated[int, Option(min=1, metavar="N", help="Tries per rollout 
 Judges = Annotated[
     list[str] | None, Option(metavar="NAME=[MODEL@]URL", help="A judge model. Its key is $GYM_JUDGE_API_KEY.")
 ]
+SearchDirs = Annotated[
+    list[Path] | None, Option(metavar="DIR", help="A root that holds workloads. Repeat it for several.")
+]
+Kind = Annotated[Literal["environment", "benchmark"] | None, Option(help="Of the workload.")]
+ProfileName = Literal["custom-gym-verifier", "custom-gym-agent-loop", "external-agent-loop", "external-rollout-driver"]
+PROFILES = """\b
+Profiles:
+  custom-gym-verifier (default)
+    You write the tools and the scoring, and the stock agent plays.
+  custom-gym-agent-loop
+    You also write the loop that calls the model and the tools.
+  external-agent-loop
+    Your agent hands each episode to an outside harness.
+  external-rollout-driver
+    Your function decides which rollouts run, and when."""
 Seed = Annotated[int, Option(metavar="N", help="Seeds all that is random.")]
 
 
@@ -45,3 +61,9 @@ def parsed_judges(texts: list[str] | None) -> dict[str, tuple[str | None, str]]:
             raise BadParameter("--judge must look like NAME=URL or NAME=MODEL@URL")
         judges[parts[1]] = parts[2], parts[3]
     return judges
+
+
+def as_flags(values: dict[str, Any]) -> list[object]:
+    """The words of a command line. A list repeats its flag, and None leaves it out."""
+    listed = {flag: value if isinstance(value, list) else [value] for flag, value in values.items()}
+    return [word for flag, each in listed.items() for value in each if value is not None for word in (flag, value)]

@@ -37,14 +37,14 @@ def note(text: str) -> None:
         print(as_text(text), file=sys.stderr, flush=True)
 
 
-def result(text: str, document: dict[str, Any]) -> None:
+def result(text: str, document: dict[str, Any] | list[Any]) -> None:
     with suppress(BrokenPipeError):
         print(json.dumps(document) if wants_json() else as_text(text), file=_stdout, flush=True)
 
 
-def table(rows: Iterable[tuple[str, object]]) -> str:
+def table(rows: Iterable[tuple[str, object]], width: int = 13) -> str:
     """Labelled lines, without the empty ones."""
-    return "\n".join(f"{label:<13}{text}" for label, text in rows if text)
+    return "\n".join(f"{label:<{width}}{text}" for label, text in rows if text)
 
 
 def fail(code: str, detail: str, status: int = 1) -> int:

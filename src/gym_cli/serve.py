@@ -34,7 +34,9 @@ LeaseGrace = Annotated[
 
 @app.command()
 def resources(
-    environment: Annotated[str, Argument(metavar="NAME|FILE.py:Class", help="A bundled environment, or yours.")],
+    environment: Annotated[
+        str, Argument(metavar="NAME|FILE.py:Class", help="A workload's name, manifest or config; or a class.")
+    ],
     port: Port,
     host: Host = "127.0.0.1",
     instance: Instance = "resources",
@@ -222,8 +224,10 @@ def _serve(built: "Starlette", host: str, port: int, store: Path | None, verbose
     import anyio
 
     from gym_adapters.asgi.serve import AppServer
+    from gym_cli.launch import end_with_parent
     from gym_core import RunChangedError, SetupError
 
+    end_with_parent()
     output.set_verbose(verbose)
     logging.getLogger("uvicorn").setLevel(logging.DEBUG if verbose else logging.ERROR)
     server, status = AppServer(built), 0

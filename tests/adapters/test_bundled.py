@@ -5,19 +5,17 @@ import pytest
 
 from gym_adapters import Rollouts
 from gym_adapters.engines import ScriptedEngine
-from gym_adapters.workspace.bundled import Workload
-from gym_adapters.workspace.code import load
 from support.command import read_jsonl
-from support.harness import in_turn, row, run_one, tool_outputs
+from support.harness import bundled, in_turn, row, run_one, tool_outputs
 from support.world import tool_call
 
 pytestmark = pytest.mark.anyio
 
 
 async def rewards(name, script, repeats=1):
-    workload = Workload("environment", name)
-    async with Rollouts(load(workload.resources), ScriptedEngine(script), journal=None) as rollouts:
-        for task in read_jsonl(workload.rows) * repeats:
+    resources, rows = bundled(name)
+    async with Rollouts(resources, ScriptedEngine(script), journal=None) as rollouts:
+        for task in read_jsonl(rows) * repeats:
             await rollouts.submit(task)
         return [group.outcomes[0].reward for group in await rollouts.take(1000)]
 
@@ -51,7 +49,7 @@ async def test_blackjack_has_wins_draws_and_losses_and_always_hitting_busts():
     assert set(await rewards("blackjack", lambda request: "Hit!")) == {-1}
 
 
-GSM8K = load(Workload("benchmark", "gsm8k").resources)
+GSM8K = bundled("gsm8k")[0]
 
 
 @pytest.mark.parametrize(

@@ -11,10 +11,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from gym_adapters.engines import TransformersEngine
 from gym_adapters.engines.transformers import DEFAULT_MODEL
-from gym_adapters.workspace.bundled import Workload
 from gym_core import Conversation, ModelRequest, Response
 from support.cluster import ENV
 from support.command import wait_for
+from support.harness import bundled
 
 GSM8K = Path(os.environ.get("GSM8K_TEST_FILE", Path(__file__).parents[3] / "shared/data/gsm8k/test.jsonl"))
 
@@ -84,7 +84,7 @@ def test_served_rollouts_are_checkpointed_killed_and_restored(gym, cluster):
     model = cluster.add("model", "model", "--max-output-tokens", 24)
     tools = cluster.add("resources", "resources", "guess_number")
     agent = cluster.add("agent", "agent", "--model-url", f"{model}/v1", "--resources-url", tools)
-    command = ["eval", "run", "--input", Workload("environment", "guess_number").rows, "--limit", 4, "--capture-tokens"]
+    command = ["eval", "run", "--input", bundled("guess_number")[1], "--limit", 4, "--capture-tokens"]
     command += ["--agent-url", agent, "--resources-url", tools, "--model-url", f"{model}/v1", "--checkpoint-dir"]
     cluster.start("model").start("resources", "agent")
     run = gym.start(*command, "ck", "--output", "out.jsonl", env=ENV)

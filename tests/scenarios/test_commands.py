@@ -6,9 +6,9 @@ from functools import partial
 
 import pytest
 
-from gym_adapters.workspace.bundled import Workload
 from support.cluster import ENV, SERVED, counter_row, reward_of
 from support.command import WORLD, wait_for, write_jsonl
+from support.harness import bundled
 
 NAMES = ["a", "b", "c"]
 SCRIPTED = ["--engine", "scripted", "--model", f"{SERVED}:script"]
@@ -203,7 +203,7 @@ def test_served_rollouts_equal_those_in_one_process(gym, cluster, name):
     agent = cluster.add("agent", "agent", "--engine", "scripted", "--resources-url", tools)
     environment = cluster.add("environment", "environment", "--agent-url", agent, "--resources-url", tools)
     cluster.start()
-    run = ["eval", "run", "--input", Workload("environment", name).rows, "--num-repeats", 2, "--output"]
+    run = ["eval", "run", "--input", bundled(name)[1], "--num-repeats", 2, "--output"]
     gym(*run, "own.jsonl", "--environment", name, "--engine", "scripted")
     gym(*run, "resources.jsonl", "--resources-url", tools, "--engine", "scripted")
     gym(*run, "agent.jsonl", "--agent-url", agent)

@@ -2,6 +2,8 @@
 
 from gym_adapters import Rollouts
 from gym_adapters.engines import ScriptedEngine
+from gym_adapters.workspace.roots import Workspace
+from gym_adapters.workspace.workloads import Workload
 
 
 def row(prompt="Go.", **fields):
@@ -30,3 +32,9 @@ async def run_one(environment, script, task=None, *, journal=None, **options):
 
 def tool_outputs(outcome):
     return [item["output"] for item in outcome.response.output if item["type"] == "function_call_output"]
+
+
+def bundled(name):
+    """A bundled workload's class and its rows' path."""
+    workload = Workload.named(Workspace(), name, None)
+    return workload.resources(), workload.workspace.find(workload.dataset().jsonl_fpath)

@@ -12,6 +12,7 @@ from attrs import define, field
 from gym_adapters.control.client import takes_checkpoints
 from gym_adapters.control.series import Series
 from gym_adapters.engines.base import Engine
+from gym_adapters.runtime.collector import Collector
 from gym_adapters.runtime.dispatch import EpisodeServer
 from gym_adapters.runtime.remote import ResourcesServer
 from gym_adapters.runtime.resources import Resources
@@ -19,15 +20,14 @@ from gym_adapters.runtime.rollouts import Rollouts, environment_of
 from gym_adapters.storage.outputs import Outputs
 from gym_adapters.tasks import background_tasks
 from gym_adapters.threads import in_thread
+from gym_adapters.tracebacks import USER_ERRORS, describe
 from gym_adapters.workspace.rows import check_rows, read_rows
-from gym_core import InputError, SetupError, strict_json
+from gym_core import GymError, InputError, SetupError, strict_json
 from gym_core.checkpoint.settings import Switches
 from gym_core.rollout.task import Task
 from gym_core.strict_json import JsonObject
 
 _log = logging.getLogger(__name__)
-
-_SUBMITTERS = 32  # Their submissions share commits, so a slow disk does not hold back the start of rollouts.
 
 
 @define(kw_only=True)
@@ -35,6 +35,9 @@ class Collection:
     environment: type[Resources] | ResourcesServer | EpisodeServer
     engine: Engine | None
     input: Path
+    render: Callable[[Any], Any] | None = None
+    """Applies a prompt to a row."""
+    driver: Callable[[Collector], Any] | None = None
     outputs: Outputs
     limit: int | None = None
     repeats: int = 1
@@ -79,8 +82,9 @@ class Collection:
                 is_new = not rollouts.submitted()
                 await self._catch_up(rollouts)
                 on_start(rollouts)
-                await self._submit_all(rollouts)
+                await self._drive(Collector(rollouts, self._rows, self.repeats))
                 await rollouts.wait_until_idle()
+                self.total = sum(rollouts.submitted().values())
                 self.outputs.write_metrics(self.allowed_changes)
                 if self.series:
                     await self.series.finish()
@@ -104,7 +108,8 @@ class Collection:
     async def _catch_up(self, rollouts: Rollouts) -> None:
         """Bring the journal in line with the input, and the outputs in line with the journal."""
         self.allowed_changes = rollouts._binding.allowed_changes
-        self._check_not_shrunk(rollouts)
+        if not self.driver:  # A driver chooses its own rows and sizes.
+            self._check_not_shrunk(rollouts)
         if self.allowed_changes:
             await self._drop_changed_rows(rollouts)
         await self.outputs.rebuild(rollouts.outcomes(), keep_foreign_rows=not self.overwrite)
@@ -130,7 +135,7 @@ class Collection:
         environment, content = environment_of(self.environment), hashlib.sha256()
 
         def check(row: Any) -> None:
-            environment.check(Task.from_row(row))
+            environment.check(Task.from_row(row := self._rendered(row)))
             content.update(strict_json.dumps(row, sort_keys=True))
 
         count = check_rows(self.input, check)
@@ -148,26 +153,24 @@ class Collection:
 
     async def _drop_changed_rows(self, rollouts: Rollouts) -> None:
         stale = set(rollouts.submitted()) - {
-            group_id for group_id, row in self._rows() if rollouts._groups.holds(group_id, row)
+            str(index) for index, row in self._rows() if rollouts._groups.holds(str(index), row)
         }
         if stale:
             _log.warning("%d rows were changed or removed, so their rollouts are dropped.", len(stale))
             await rollouts.cancel(*stale)
 
-    async def _submit_all(self, rollouts: Rollouts) -> None:
-        submitted = rollouts.submitted()
-        rows = ((group_id, row) for group_id, row in self._rows() if submitted.get(group_id) != self.repeats)
+    async def _drive(self, collector: Collector) -> None:
+        try:
+            await (self.driver or Collector.run_all)(collector)
+        except GymError:
+            raise
+        except USER_ERRORS as error:
+            if not self.driver:
+                raise
+            raise InputError(f"The rollout driver raised {describe(error)}") from None
 
-        async def submit_in_turn() -> None:
-            while True:
-                await rollouts.wait_for_room()
-                if (entry := next(rows, None)) is None:
-                    return
-                await rollouts.submit(entry[1], size=self.repeats, group_id=entry[0])
+    def _rows(self) -> Iterator[tuple[int, JsonObject]]:
+        return enumerate(self._rendered(row) for _, row in islice(read_rows(self.input), self.limit))
 
-        async with background_tasks(wait=True) as tasks:
-            for _ in range(_SUBMITTERS):
-                tasks.start_soon(submit_in_turn)
-
-    def _rows(self) -> Iterator[tuple[str, JsonObject]]:
-        return ((str(index), row) for index, (_, row) in enumerate(islice(read_rows(self.input), self.limit)))
+    def _rendered(self, row: Any) -> Any:
+        return self.render(row) if self.render else row

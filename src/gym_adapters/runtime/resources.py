@@ -3,6 +3,7 @@
 import inspect
 import random
 import sys
+from collections.abc import Mapping
 from functools import partial
 from typing import Any, ClassVar
 
@@ -44,6 +45,9 @@ class Resources:
 
     checkpoint_mode: ClassVar[str] = "restart_only"
     checkpoint_verify: ClassVar[str] = "wait"
+
+    settings: ClassVar[Mapping[str, Any]] = {}
+    """Its instance's settings in the config, when it is run by a workload's name."""
 
     task: Any
     """Annotate it with a pydantic model of the row's own fields. Otherwise it is a dict of them."""

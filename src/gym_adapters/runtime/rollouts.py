@@ -341,6 +341,12 @@ class Rollouts:
             await self._load_groups()
         return await self._deployment.restore(directory, checkpoint, self._groups.waiting, timeout)
 
+    async def _ended(self, group_id: str) -> Group:
+        while True:
+            await self._wait_until(lambda: self._groups.has_ended(group_id))
+            if group := await self._load(group_id):
+                return group
+
     async def _load(self, group_id: str) -> Group | None:
         """None if the group was cancelled meanwhile."""
         members = self._groups.members(group_id)

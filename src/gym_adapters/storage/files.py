@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from gym_core import StorageError
+from gym_core.errors import StorageError
 
 
 @contextmanager

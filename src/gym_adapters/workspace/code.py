@@ -7,12 +7,14 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 from gym_adapters.tracebacks import USER_ERRORS, describe
 from gym_core import GymError, InputError
 from gym_core.errors import did_you_mean
 from gym_core.identity import digest
+
+_Class = TypeVar("_Class")
 
 
 def load(spec: str) -> Any:
@@ -24,6 +26,17 @@ def load(spec: str) -> Any:
     if not hasattr(module, name):
         raise InputError(f"{file} defines no {name}.{did_you_mean(name, vars(module))}")
     return getattr(module, name)
+
+
+def only_class(module: ModuleType, base: type[_Class]) -> type[_Class]:
+    """The module's one subclass of `base` that no other extends. Those that it defines come before imported ones."""
+    found = {each for each in vars(module).values() if isinstance(each, type) and issubclass(each, base)} - {base}
+    found = {each for each in found if each.__module__ == module.__name__} or found
+    leaves = [each for each in found if not any(other is not each and issubclass(other, each) for other in found)]
+    if len(leaves) != 1:
+        names = ", ".join(sorted(each.__name__ for each in leaves)) or "none"
+        raise InputError(f"{module.__file__} must have one {base.__name__} class, and has: {names}. Keep one in it.")
+    return leaves[0]
 
 
 def load_module(path: Path) -> ModuleType:
@@ -49,9 +62,9 @@ def load_module(path: Path) -> ModuleType:
     return sys.modules[name]
 
 
-def source_digest(spec: str) -> str:
+def source_digest(path: Path) -> str:
     """Covers the file and what it imports from its own folder. Line endings and the folder's place do not count."""
-    path = Path(spec.rpartition(":")[0]).resolve()
+    path = path.resolve()
     sources: dict[Path, bytes] = {}
     pending = [path]
     while pending:

@@ -8,15 +8,25 @@ from pathlib import Path
 from typing import Any
 
 from gym_adapters.limits import max_bytes, too_large
-from gym_core import InputError, strict_json
+from gym_core import strict_json
+from gym_core.errors import InputError
 
 _BETWEEN_VALUES = re.compile(r"[\s,]*")
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _MOST_FAULTS_SHOWN = 10
 
 
-def read_rows(path: Path) -> Iterator[tuple[int, Any]]:
-    """Each row with the number of the line where it starts. JSON Lines are streamed."""
+class BadLine(InputError):
+    def __init__(self, path: Path, line: int, cause: str) -> None:
+        super().__init__(f"{path}, line {line}: {cause}")
+        self.line, self.cause = line, cause[0].upper() + cause[1:]
+
+
+def read_rows(path: Path, *, keep_going: bool = False) -> Iterator[tuple[int, Any]]:
+    """Each row with the number of the line where it starts. JSON Lines are streamed.
+
+    With `keep_going`, a line that is not JSON is yielded as its `BadLine`.
+    """
     if path.exists() and not path.is_file():
         raise InputError(
             f"{path} is not a regular file. Rows are read again when a run continues, so save them to one."
@@ -25,7 +35,7 @@ def read_rows(path: Path) -> Iterator[tuple[int, Any]]:
         with path.open("rb") as raw:
             encoding = json.detect_encoding(raw.peek(4)[:4])
             with io.TextIOWrapper(raw, encoding, errors="surrogateescape") as file:
-                yield from _rows(path, file)
+                yield from _rows(path, file, keep_going)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     except UnicodeDecodeError as error:
@@ -54,18 +64,24 @@ def check_rows(path: Path, check: Callable[[Any], object]) -> int:
     return count
 
 
-def _rows(path: Path, file: io.TextIOWrapper) -> Iterator[tuple[int, Any]]:
+def _rows(path: Path, file: io.TextIOWrapper, keep_going: bool) -> Iterator[tuple[int, Any]]:
     is_first, limit = True, max_bytes()
     for number, line in enumerate(iter(lambda: file.readline(limit + 1), ""), 1):
         if len(line) > limit:
-            raise InputError(f"{path}, line {number}: {too_large(limit)}. Put each row on a line.")
+            raise BadLine(path, number, f"{too_large(limit)}. Put each row on a line.")
         text = line.lstrip("\ufeff").strip()  # Joined files have a byte order mark in the middle.
         if is_first and (text.startswith("[") or text == "{"):
             yield from _document_rows(path, "\n" * (number - 1) + text + "\n" + file.read())
             return
         if text:
             is_first = False
-            yield number, _parsed(path, number, text)
+            try:
+                row = _parsed(path, number, text)
+            except BadLine as error:
+                if not keep_going:
+                    raise
+                row = error
+            yield number, row
 
 
 def _document_rows(path: Path, text: str) -> Iterator[tuple[int, Any]]:
@@ -86,12 +102,12 @@ def _document_rows(path: Path, text: str) -> Iterator[tuple[int, Any]]:
         yield line, _parsed(path, line, text[position:end])
         position = end
     if text[position + 1 :].strip():
-        raise InputError(f"{path}, line {line}: text follows the array. Use one array, or one object on each line.")
+        raise BadLine(path, line, "text follows the array. Use one array, or one object on each line.")
 
 
 def _parsed(path: Path, line: int, text: str) -> Any:
     if not text.isascii() and _UNDECODED.search(text):
-        raise InputError(f"{path}, line {line}: not valid UTF-8. Save the file as UTF-8.")
+        raise BadLine(path, line, "not valid UTF-8. Save the file as UTF-8.")
     try:
         return strict_json.loads(text)
     except ValueError as error:
@@ -102,4 +118,4 @@ def _not_json(path: Path, line: int, error: Exception) -> InputError:
     cause = (
         f"{error.msg.removesuffix(' at')} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
     )
-    return InputError(f"{path}, line {line}: not valid JSON ({cause}). Each row is one JSON object.")
+    return BadLine(path, line, f"not valid JSON ({cause}). Each row is one JSON object.")

@@ -150,6 +150,9 @@ class Groups:
                 self._ready[group_id] = None
                 self._ready.move_to_end(group_id, last=False)
 
+    def has_ended(self, group_id: str) -> bool:
+        return group_id in self._entries and not self._entries[group_id].unended
+
     def check_ended(self, group_id: str) -> None:
         if group_id in self._entries and self._entries[group_id].unended:
             raise InputError(f"Group {group_id!r} is still running. Take it first, or cancel it.")

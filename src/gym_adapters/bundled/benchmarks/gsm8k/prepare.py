@@ -13,7 +13,6 @@ from gym_core import InputError, strict_json
 
 URL = "https://raw.githubusercontent.com/openai/grade-school-math/3101c7d/grade_school_math/data/test.jsonl"
 SHA256 = "3730d312f6e3440559ace48831e51066acaca737f6eabec99bccb9e4b3c39d14"
-INSTRUCTION = "Solve the problem step by step. End with '#### ' and the final number."
 
 
 def prepare(source: str | Path | None = None, output: Path = Path("benchmarks/gsm8k/data/test.jsonl")) -> Path:
@@ -41,8 +40,5 @@ def row_for(problem: Any) -> dict[str, Any]:
         case {"question": str(question), "answer": str(answer)} if final := re.search(
             r"####\s*(-?[\d,.]+)\s*$", answer
         ):
-            return {
-                "responses_create_params": {"input": [{"role": "user", "content": f"{question}\n\n{INSTRUCTION}"}]},
-                "expected_answer": final[1].replace(",", ""),
-            }
+            return {"question": question, "expected_answer": final[1].replace(",", "")}
     raise InputError("expected a 'question', and an 'answer' that ends in '#### NUMBER'.")

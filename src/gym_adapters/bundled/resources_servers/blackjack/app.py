@@ -1,10 +1,11 @@
 """A game of chance. Cards come from `self.rng`, so a recovered hand draws the cards that it would have drawn."""
 
 import re
+from pathlib import Path
 
 from pydantic import BaseModel
 
-from gym_adapters import Resources
+from gym_adapters import Resources, VerifierFixture
 from gym_core import Response
 
 RANKS = {"A": 1, **{str(pips): pips for pips in range(2, 11)}, "J": 10, "Q": 10, "K": 10}
@@ -60,3 +61,6 @@ class Blackjack(Resources):
     def prompt(self) -> str:
         hand = self.state.player
         return f"You hold {' '.join(hand)} ({total(hand)}). The dealer shows {self.state.dealer[0]}. Hit or stand?"
+
+
+VERIFIER_FIXTURE = VerifierFixture(Blackjack, Path(__file__).parent / "tests" / "verifier_cases.jsonl")

@@ -1,8 +1,10 @@
 """Tools that change a saved state: the model must bring a counter to a given value."""
 
+from pathlib import Path
+
 from pydantic import BaseModel
 
-from gym_adapters import Resources, tool
+from gym_adapters import Resources, VerifierFixture, tool
 from gym_core import Response
 
 
@@ -37,3 +39,6 @@ class Counter(Resources):
 
     def verify(self, response: Response) -> float:
         return float(self.state.count == self.task.expected_count)
+
+
+VERIFIER_FIXTURE = VerifierFixture(Counter, Path(__file__).parent / "tests" / "verifier_cases.jsonl")

@@ -5,11 +5,12 @@ import operator
 import re
 from collections.abc import Callable
 from decimal import Decimal
+from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
 
-from gym_adapters import Resources, ToolError, tool
+from gym_adapters import Resources, ToolError, VerifierFixture, tool
 from gym_core import Response
 
 NUMBER = re.compile(r"(?:(?<![\w)])-\$?)?(?:[0-9]+(?:,[0-9]{3})*(?:\.[0-9]+)?|\.[0-9]+)")
@@ -61,3 +62,6 @@ class Gsm8K(Resources):
         numbers = NUMBER.findall(ending)
         answer = re.sub("[$,]", "", numbers[0 if marker else -1]) if numbers else None
         return {"reward": answer is not None and Decimal(answer) == self.task.expected_answer, "answer": answer}
+
+
+VERIFIER_FIXTURE = VerifierFixture(Gsm8K, Path(__file__).parent / "tests" / "verifier_cases.jsonl")

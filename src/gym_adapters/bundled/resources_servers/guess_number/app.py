@@ -1,10 +1,11 @@
 """A text game: find a secret number from hints."""
 
 import re
+from pathlib import Path
 
 from pydantic import BaseModel, PositiveInt
 
-from gym_adapters import Resources
+from gym_adapters import Resources, VerifierFixture
 from gym_core import Response
 
 
@@ -42,3 +43,6 @@ class GuessNumber(Resources):
 
     def verify(self, response: Response) -> float:
         return float(self.state.won)
+
+
+VERIFIER_FIXTURE = VerifierFixture(GuessNumber, Path(__file__).parent / "tests" / "verifier_cases.jsonl")

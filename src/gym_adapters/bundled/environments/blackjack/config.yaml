@@ -1,0 +1,19 @@
+config_paths:
+- resources_servers/blackjack/configs/blackjack.yaml
+
+blackjack_agent:
+  responses_api_agents:
+    simple_agent:
+      entrypoint: app.py
+      resources_server: {type: resources_servers, name: blackjack_resources_server}
+      model_server: {type: responses_api_models, name: policy_model}
+      datasets:
+      - name: example
+        type: example
+        jsonl_fpath: environments/blackjack/data/example.jsonl
+
+blackjack_environment_server:
+  environment_servers:
+    legacy_agent:
+      entrypoint: app.py
+      agent_server: {type: responses_api_agents, name: blackjack_agent}

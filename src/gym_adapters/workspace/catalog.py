@@ -1,0 +1,142 @@
+"""Finding the workloads under the search roots. No fault in one hides another."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from gym_adapters.workspace.manifests import located_manifest
+from gym_adapters.workspace.roots import Workspace, real
+from gym_core.errors import InputError, did_you_mean
+from gym_core.manifest import catalog
+from gym_core.manifest.catalog import CatalogEntry
+from gym_core.manifest.config import inherited
+from gym_core.manifest.faults import ManifestError
+from gym_core.manifest.terms import CONFIG_FILE, KINDS, MANIFEST_FILE, RESOURCES
+
+_TOMBSTONE = ".nemo_gym_tombstone"
+
+
+def entries_in(workspace: Workspace, name: str | None = None) -> list[CatalogEntry]:
+    """All, or those with this name. The first root to claim a kind and name has it."""
+    found: dict[tuple[str, str], CatalogEntry] = {}
+    for root in workspace.roots:
+        for kind in KINDS:
+            for entry in _of_tree(workspace, root / f"{kind}s", kind, name):
+                found.setdefault((kind, entry.name), entry)
+        for entry in _of_servers(workspace, root, name):
+            flavour = entry.name.rpartition("/")[2]
+            is_taken = (entry.kind, flavour) in found if name is None else _has(workspace, root, entry.kind, flavour)
+            if not is_taken:
+                found.setdefault((entry.kind, entry.name), entry)
+    return sorted(found.values(), key=lambda entry: (entry.name.casefold(), entry.name, entry.kind))
+
+
+def entry_named(workspace: Workspace, name: str, kind: str | None) -> CatalogEntry:
+    named = entries_in(workspace, name)
+    if len(matches := [entry for entry in named if kind in (None, entry.kind)]) == 1:
+        return matches[0]
+    if matches:
+        raise InputError(f"Both an environment and a benchmark are named {name!r}. Choose one with --kind.")
+    if named:
+        raise InputError(f"There is no {kind} named {name!r}. It is of another kind. Use --{named[0].kind} {name}.")
+    known = [entry.name for entry in entries_in(workspace) if kind in (None, entry.kind)]
+    listing = f" There are: {', '.join(known)}." if len(known) < 12 else " `gym list` shows what there is."
+    hint = did_you_mean(name, known) or did_you_mean(
+        f"{RESOURCES}/{name}", [n for n in known if n.endswith(f"/{name}")]
+    )
+    raise InputError(
+        f"There is no {kind or 'workload'} named {name!r}.{listing}{hint or ' Add its root with --search-dir.'}"
+    )
+
+
+def components_in(workspace: Workspace, server_type: str) -> list[CatalogEntry]:
+    entries = []
+    for name, folder in sorted(workspace.implementations(server_type).items()):
+        path = next(iter([*folder.glob(f"configs/{name}.yaml"), *sorted(folder.glob("configs/*.yaml"))]), None)
+        described = _description_of(workspace, path) if path else {}
+        entries.append(CatalogEntry(server_type, name, (path and str(path)) or None)._replace(**described))
+    return entries
+
+
+def _has(workspace: Workspace, last_root: Path, kind: str, name: str) -> bool:
+    roots = workspace.roots[: workspace.roots.index(last_root) + 1]
+    return any(True for root in roots for _ in _of_tree(workspace, root / f"{kind}s", kind, name))
+
+
+def _of_tree(workspace: Workspace, tree: Path, kind: str, wanted: str | None) -> Iterator[CatalogEntry]:
+    files = _yaml_files(tree)
+    if kind == "environment":
+        files = [file for file in files if not (tree / file.partition("/")[0] / _TOMBSTONE).is_file()]
+    manifests = {
+        file.removesuffix(MANIFEST_FILE).rstrip("/") or ".": file
+        for file in files
+        if file.split("/")[-1] == MANIFEST_FILE
+    }
+
+    @cache
+    def entry_of(name: str) -> CatalogEntry:
+        return _with_manifest(tree / manifests[name], kind, name)
+
+    @cache
+    def pointed_to() -> set[str | None]:
+        return {entry_of(name).config_path for name in manifests}
+
+    yield from (entry_of(name) for name in manifests if wanted in (None, name))
+    for file in files:
+        folder, _, rest = file.partition("/")
+        name, path = folder if rest == CONFIG_FILE else file.removesuffix(".yaml"), tree / file
+        could_be_one = rest == CONFIG_FILE if kind == "environment" else path.name != MANIFEST_FILE
+        if could_be_one and wanted in (None, name) and name not in manifests and str(real(path)) not in pointed_to():
+            try:
+                is_one = kind == "environment" or catalog.is_benchmark_config(workspace.config(path))
+            except ManifestError as error:
+                is_one = "mapping" not in error.faults[-1].message or "YAML" in error.faults[-1].message
+            if is_one:
+                yield CatalogEntry(kind, name, str(path))._replace(**_description_of(workspace, path))
+
+
+def _with_manifest(path: Path, kind: str, name: str) -> CatalogEntry:
+    try:
+        reading, config = located_manifest(path)
+    except ManifestError as error:
+        return CatalogEntry(kind, name, None, str(path), faults=error.faults)
+    faults = [fault for fault in reading.faults if not fault.is_warning]
+    described = reading.value("domain"), reading.value("description")
+    return CatalogEntry(kind, name, (config and str(config)) or None, str(path), reading.manifest, faults, *described)
+
+
+def _of_servers(workspace: Workspace, root: Path, wanted: str | None) -> Iterator[CatalogEntry]:
+    if wanted is not None and not wanted.startswith(f"{RESOURCES}/"):
+        return
+    for path in sorted(root.glob(f"{RESOURCES}/*/configs/*.yaml")):
+        server = path.parents[1].name
+        name = f"{RESOURCES}/{server}" + ("" if path.stem == server else f"/{path.stem}")
+        with suppress(ManifestError):
+            if wanted in (None, name) and (kind := catalog.kind_of_server_config(workspace.config(path))):
+                yield CatalogEntry(kind, name, str(path))._replace(**catalog.described_by(workspace.config(path)))
+
+
+def _description_of(workspace: Workspace, path: Path) -> dict[str, Any]:
+    described: dict[str, Any] = {}
+    with suppress(ManifestError):
+        described = catalog.described_by(config := workspace.config(path))
+        if len(described) < 2 and "config_paths" in config:
+            described = catalog.described_by(inherited(config, workspace.around(path).include, [])) | described
+    return described
+
+
+def _yaml_files(tree: Path) -> list[str]:
+    """Their paths from `tree`. A linked folder is looked into once, unless it leads back up."""
+    found, seen = list[str](), {os.stat(above)[1:3] for above in real(tree).parents if os.path.exists(above)}
+    for folder, children, names in os.walk(tree, followlinks=True):
+        if (identity := os.stat(folder)[1:3]) in seen:
+            children.clear()
+            continue
+        seen.add(identity)
+        children[:] = sorted(name for name in children if name[0] != "." and name != "__pycache__")
+        within = folder[len(str(tree)) + 1 :]
+        found += (f"{within}/{name}".lstrip("/") for name in sorted(names) if name.endswith(".yaml"))
+    return found

@@ -1,0 +1,81 @@
+"""`gym env test` and `gym env publish`, for a workload or a resources server."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from gym_adapters.workspace import fixtures
+from gym_adapters.workspace.catalog import entries_in
+from gym_adapters.workspace.roots import Workspace, read_text, real
+from gym_adapters.workspace.rows import read_rows
+from gym_adapters.workspace.validation import Validation
+from gym_core.errors import InputError, did_you_mean
+from gym_core.manifest.config import blocks_in
+from gym_core.manifest.faults import Fault, ManifestError, Place, raise_errors
+from gym_core.manifest.fixture import Contract
+from gym_core.manifest.scaffold import is_example_row, placeholders_in
+from gym_core.manifest.templates import PLACEHOLDER_MARK
+from gym_core.manifest.terms import RESOURCES
+
+
+def test_workload(validation: Validation, *, update: bool = False, timeout: float) -> dict[str, Any]:
+    raise_errors(validation.faults)
+    assert validation.reading and validation.reading.manifest and validation.composition
+    manifest = validation.reading.manifest
+    if (server := validation.composition.resources) is None:
+        said = "It has no resources server, so there is no verifier to test. Give its agent one."
+        raise ManifestError([Fault(Place(str(validation.path)), said)])
+    entrypoint = validation.workspace.entrypoint_of(server)
+    folder = next(each for each in entrypoint.parents if each.parent.name == RESOURCES)
+    contract = Contract.of(manifest.reward.range, manifest.reward.higher_is_better, manifest.determinism == "seeded")
+    tested = fixtures.test_verifier(validation.workspace, folder, entrypoint, contract, update=update, timeout=timeout)
+    named = {"name": manifest.name, "kind": manifest.kind, "resources_server": server.implementation}
+    return named | {"manifest_path": str(validation.path), **tested}
+
+
+def test_server(workspace: Workspace, name: str, *, update: bool, timeout: float) -> dict[str, Any]:
+    known = workspace.implementations(RESOURCES)
+    if name not in known:
+        hint = did_you_mean(name, known) or " `gym list resources-servers` shows those that there are."
+        raise InputError(f"There is no resources server {name!r:.100}.{hint}")
+    folder, config = known[name], known[name] / "configs" / f"{name}.yaml"
+    blocks = blocks_in(workspace.config(config)) if config.exists() else ()
+    named = next((each.settings.get("entrypoint") for each in blocks if each.type == RESOURCES), None)
+    tested = fixtures.test_verifier(
+        workspace, folder, folder / str(named or "app.py"), None, update=update, timeout=timeout
+    )
+    return {"name": name, "kind": None, "resources_server": name, "manifest_path": None, **tested}
+
+
+def publish(workspace: Workspace, validation: Validation, *, timeout: float) -> dict[str, Any]:
+    """It only checks: a workload is in the catalog by lying under a search root."""
+    tested: dict[str, Any] = {}
+    with validation.noting():
+        tested = test_workload(validation, timeout=timeout)
+    if validation.reading and validation.reading.manifest:
+        validation.faults += placeholders_in(validation.reading.manifest, validation.reading.document)
+    if tested:
+        validation.faults += _left_from_init(validation)
+    raise_errors(validation.faults)
+    assert validation.reading and validation.reading.manifest
+    manifest = validation.reading.manifest
+    found = [entry for entry in entries_in(workspace, manifest.name) if entry.kind == manifest.kind]
+    if [real(Path(entry.manifest_path or "")) for entry in found] != [real(validation.path)]:
+        cause = (
+            f"{found[0].manifest_path or found[0].config_path} has its name first" if found else "no search root has it"
+        )
+        said = f"The catalog does not lead here: {cause}. Give it a name of its own in {manifest.kind}s/."
+        raise ManifestError([Fault(Place(str(validation.path)), said)])
+    named = {"name": manifest.name, "version": manifest.version, "kind": manifest.kind, "status": found[0].status}
+    return named | {"manifest_path": str(validation.path), "verifier_cases": len(tested["cases"])}
+
+
+def _left_from_init(validation: Validation) -> Iterator[Fault]:
+    assert validation.composition and validation.composition.resources
+    entrypoint = validation.workspace.entrypoint_of(validation.composition.resources)
+    is_example_scorer = PLACEHOLDER_MARK in read_text(entrypoint)[0]
+    for dataset in validation.datasets:
+        if dataset["rows"] and all(is_example_row(row) for _, row in read_rows(Path(dataset["path"]))):
+            scorer = f", and {entrypoint} its example verifier" if is_example_scorer else ""
+            said = f"It holds only the placeholder task of `gym env init`{scorer}. Put your own tasks in."
+            yield Fault(Place(dataset["path"], 1), said, is_warning=not is_example_scorer)

@@ -1,0 +1,148 @@
+"""The search roots, and the files under them. Each file is read once."""
+
+import ast
+import json
+import os
+import re
+from collections.abc import Iterable, Sequence
+from copy import copy
+from pathlib import Path
+from typing import Any, Self
+
+from gym_core.errors import InputError, did_you_mean
+from gym_core.manifest import config, documents, inheritance
+from gym_core.manifest.config import Config, Instance
+from gym_core.manifest.documents import MAX_BYTES, Map
+from gym_core.manifest.faults import Fault, ManifestError, Place
+from gym_core.manifest.source import parsed_source
+from gym_core.manifest.terms import RESOURCES
+
+BUNDLED = Path(__file__).resolve().parent.parent / "bundled"
+EXTRA_ROOTS = "NEMO_GYM_EXTRA_ROOTS"
+CATALOG_FOLDERS = ("environments", "benchmarks")
+
+_MAX_SOURCE_BYTES = 8 * MAX_BYTES
+
+
+def read_bytes(path: Path, limit: int = MAX_BYTES) -> bytes:
+    try:
+        if not path.is_file():
+            said = (
+                "It is not a regular file. Name a file." if path.exists() else "There is no such file. Check the path."
+            )
+            raise ManifestError([Fault(Place(str(path)), said)])
+        with path.open("rb") as file:
+            content = file.read(limit + 1)
+    except OSError as error:
+        raise ManifestError([Fault(Place(str(path)), f"It cannot be read: {error.strerror}. Check that.")]) from None
+    if len(content) > limit:
+        raise ManifestError(
+            [Fault(Place(str(path)), f"It is over the limit of {limit >> 20} MiB. Move data out of it.")]
+        )
+    return content
+
+
+def read_text(path: Path) -> tuple[str, str]:
+    """The text, and the encoding that it came in."""
+    encoding = json.detect_encoding(content := read_bytes(path))
+    try:
+        return content.decode(encoding), encoding
+    except UnicodeDecodeError as error:
+        place = Place(str(path), content.count(b"\n", 0, error.start) + 1)
+        raise ManifestError([Fault(place, "It is not valid UTF-8. Save the file as UTF-8.")]) from None
+
+
+def catalog_folder_of(path: Path) -> Path | None:
+    return next((folder for folder in real(path.parent / "x").parents if folder.name in CATALOG_FOLDERS), None)
+
+
+def real(path: Path) -> Path:
+    """With links followed. Unlike `resolve`, it takes a loop of links or a zero byte for a path that is not there."""
+    return Path(os.path.realpath(str(path).replace("\0", "\\0")))
+
+
+class Workspace:
+    def __init__(self, search_dirs: Iterable[str | os.PathLike[str]] = ()) -> None:
+        named = [Path(each).expanduser() for each in search_dirs]
+        for folder in named:
+            if not folder.is_dir():
+                raise InputError(f"The search directory {folder} is not a directory. Check the path.")
+        extra = [Path(each) for each in os.environ.get(EXTRA_ROOTS, "").split(os.pathsep) if each]
+        self.roots = list(dict.fromkeys(map(real, (*named, *extra, Path.cwd(), BUNDLED))))
+        self._configs: dict[Path, Map] = {}
+        self._sources: dict[Path, ast.Module | SyntaxError] = {}
+
+    def around(self, file: Path) -> Self:
+        """The same, with the root that holds `file` first."""
+        folder = catalog_folder_of(file) or next((each for each in real(file).parents if each.name == RESOURCES), None)
+        nearer = copy(self)
+        nearer.roots = list(dict.fromkeys([*([folder.parent] if folder else []), *self.roots]))
+        return nearer
+
+    def find(self, path: str) -> Path:
+        """Under the first root that has it, or else under the first that a user can write to."""
+        places = [root / path.replace("\0", "\\0") for root in self.roots]
+        default = next((root / path for root in self.roots if root != BUNDLED), places[0])
+        return next(filter(os.path.exists, places), default)
+
+    def absence_of(self, path: str, named_in: str) -> str:
+        """Why `path` was not found, with the likely slip."""
+        beside, tidied = Path(named_in).parent / path, path.strip().replace("\\", "/")
+        found = self.find(tidied)
+        siblings = os.listdir(found.parent) if os.path.isdir(found.parent) else []
+        if os.path.exists(found):
+            hint = f" Write it as {tidied}."
+        elif os.path.exists(beside) and real(beside).is_relative_to(self.roots[0]):
+            hint = f" Paths start at a search root, not at this file: write {real(beside).relative_to(self.roots[0])}."
+        else:
+            hint = did_you_mean(found.name, siblings) or " Check the path, or add its root with --search-dir."
+        return f"{path} is under no search root.{hint}"
+
+    def entrypoint_of(self, instance: Instance) -> Path:
+        return self.find(f"{instance.type}/{instance.implementation}/{instance.settings['entrypoint']}")
+
+    def implementations(self, server_type: str) -> dict[str, Path]:
+        folders = (each for root in reversed(self.roots) for each in (root / server_type).glob("*/"))
+        return {folder.name: folder for folder in folders if folder.name[0] not in "._" and folder.is_dir()}
+
+    def config(self, path: Path) -> Map:
+        """One file as it is written."""
+        if path not in self._configs:
+            self._configs[path] = documents.read_mapping(read_text(path)[0], str(path), is_config=True)
+        return self._configs[path]
+
+    def source(self, path: Path) -> ast.Module | SyntaxError:
+        if path not in self._sources:
+            self._sources[path] = parsed_source(read_bytes(path, _MAX_SOURCE_BYTES))
+        return self._sources[path]
+
+    def include(self, entry: str, named_at: Place) -> Map:
+        if not os.path.exists(path := self.find(entry)):
+            raise ManifestError([Fault(named_at, self.absence_of(entry, named_at.file), "config_paths")])
+        return self.config(real(path))
+
+    def resolve(self, path: Path) -> Config:
+        return config.resolve(self.config(real(path)), self.include, interpolated)
+
+
+def interpolated(tree: Map, paths: Sequence[tuple[Any, ...]]) -> list[Any]:
+    from omegaconf import OmegaConf  # Slow to import, and many configs have nothing to fill in.
+
+    def value_at(path: tuple[Any, ...]) -> Any:
+        try:
+            if isinstance(node := built, Exception):
+                raise node
+            for key in path:
+                node = node[key]
+            return OmegaConf.to_container(node, resolve=True) if OmegaConf.is_config(node) else node
+        except Exception as error:
+            said = re.sub(r"^\w+ raised while resolving interpolation: ", "", str(error).partition("\n")[0])
+            return InputError(said.strip('".') + ".")
+
+    try:
+        built: Any = OmegaConf.create(inheritance.reached_from(tree, paths))
+    except ManifestError:
+        raise
+    except Exception as error:
+        built = error
+    return list(map(value_at, paths))

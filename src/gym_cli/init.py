@@ -1,0 +1,66 @@
+"""`gym env init`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from gym_cli import options, output
+
+
+def init(
+    environment: Annotated[str | None, Option(metavar="NAME", help="A new environment, to train on.")] = None,
+    benchmark: Annotated[
+        str | None, Option(metavar="NAME", help="A new benchmark, with a fixed split and prompt.")
+    ] = None,
+    resources_server: Annotated[
+        str | None, Option(metavar="NAME", help="A new server alone, with no manifest.")
+    ] = None,
+    profile: Annotated[options.ProfileName | None, Option(metavar="P", help="What you supply; see below.")] = None,
+    stateful: Annotated[bool, Option("--stateful", help="With tools and a saved state.")] = False,
+    reuse_verifier: Annotated[str | None, Option(metavar="SERVER", help="Score with this resources server.")] = None,
+    reward_range: Annotated[tuple[float, float] | None, Option(metavar="LO HI", help="Of the reused verifier.")] = None,
+    higher_is_better: Annotated[
+        bool | None, Option("--higher-is-better/--lower-is-better", help="Of the reused verifier.")
+    ] = None,
+    author: Annotated[list[str] | None, Option(metavar="NAME", help="Repeat it for several.")] = None,
+    licensing: Annotated[
+        str | None, Option("--license", "--licence", "--licensing", metavar="SPDX", help="Or internal, or proprietary.")
+    ] = None,
+    domain: Annotated[str | None, Option(metavar="D", help="Such as math, coding, agent or games.")] = None,
+    description: Annotated[str | None, Option(metavar="TEXT", help="What it tests.")] = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="List the files, and write none.")] = False,
+    search_dir: options.SearchDirs = None,
+    json: options.Json = False,
+) -> None:
+    """Write a workload that runs as it is, under the working directory. No existing file is ever changed."""
+    named = {"environment": environment, "benchmark": benchmark, "resources_server": resources_server}
+    if len(chosen := [(kind, name) for kind, name in named.items() if name is not None]) != 1:
+        raise typer.BadParameter("give exactly one of --environment, --benchmark and --resources-server")
+
+    from gym_adapters.workspace import scaffolds
+    from gym_adapters.workspace.roots import Workspace
+    from gym_core.errors import InputError
+    from gym_core.manifest.scaffold import Scaffold
+    from gym_core.manifest.terms import VERIFIER
+
+    [(kind, name)], reused = chosen, None
+    if resources_server is not None and (profile or reuse_verifier or author or licensing):
+        raise InputError(
+            "A server alone has no manifest. Leave out --profile, --reuse-verifier, --author and --license."
+        )
+    if len({each is None for each in (reuse_verifier, reward_range, higher_is_better)}) > 1:
+        raise InputError(
+            "--reuse-verifier, --reward-range and --higher-is-better (or --lower-is-better) need each other."
+        )
+    if reuse_verifier is not None and reward_range:
+        if stateful:
+            raise InputError("--stateful writes a new verifier, and --reuse-verifier takes an old one. Choose one.")
+        reused = scaffolds.reused(Workspace(search_dir or ()), reuse_verifier, reward_range, bool(higher_is_better))
+    scaffold = Scaffold(kind, name, profile or VERIFIER, stateful, reused, author or (), licensing, domain, description)
+    new, unchanged = scaffolds.write_all(Path.cwd(), scaffold.files(), dry_run=dry_run)
+    following = f"gym env test --resources-server {name}" if resources_server else f"gym env validate {name}"
+    lines = [f"{'Would write' if dry_run else 'Wrote'} {path}" for path in new] or ["All its files are already there."]
+    document = {"name": name, "kind": kind, "created": new, "unchanged": unchanged, "dry_run": dry_run}
+    output.result("\n".join(lines + [f"Next: {following}"] * (not dry_run)), document)

@@ -1,0 +1,142 @@
+"""The catalog's entries, and finding some among them."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from difflib import SequenceMatcher
+from functools import cache
+from typing import Any, NamedTuple
+
+from gym_core.manifest.config import blocks_in
+from gym_core.manifest.documents import Map, child_of
+from gym_core.manifest.faults import Fault
+from gym_core.manifest.inheritance import leaves
+from gym_core.manifest.model import Manifest
+from gym_core.manifest.terms import AGENTS, RESOURCES, WorkloadKind
+
+NO_MANIFEST, BROKEN, EXPERIMENTAL = "no-manifest", "broken", "experimental"
+
+_OF_THE_MANIFEST = ("version", "integration_profile", "modality", "licensing", "lifecycle")
+_CLOSE_ENOUGH = 0.7
+
+
+class CatalogEntry(NamedTuple):
+    kind: str
+    name: str
+    config_path: str | None
+    manifest_path: str | None = None
+    manifest: Manifest | None = None
+    faults: Sequence[Fault] = ()
+    domain: str | None = None
+    description: str | None = None
+
+    @property
+    def status(self) -> str | None:
+        if self.manifest_path is None:
+            return NO_MANIFEST
+        return BROKEN if self.faults else EXPERIMENTAL if self.manifest and self.manifest.experimental else None
+
+    def listed(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "kind": self.kind,
+            **({"status": self.status} if self.status else {}),
+            "domain": self.domain,
+            "description": self.description,
+            **{name: getattr(self.manifest, name, None) for name in _OF_THE_MANIFEST},
+            **({"errors": list(map(str, self.faults))} if self.faults else {}),
+        }
+
+    def inspected(self, config: Map | None) -> dict[str, Any]:
+        blocks, listed = list(blocks_in(config)) if config else [], self.listed()
+        agents = [each for each in blocks if each.type == AGENTS]
+        datasets = [child_of(each, "name") for agent in agents for each in _datasets_in(agent.settings)]
+        details = {
+            "config": self.config_path,
+            "status": self.status,
+            "manifest": self.manifest_path,
+            **{name.removeprefix("integration_"): listed[name] for name in _OF_THE_MANIFEST},
+            "resources servers": ", ".join(each.implementation for each in blocks if each.type == RESOURCES),
+            "agent": agents[0].implementation if agents else None,
+            "datasets": ", ".join(str(name) for name in datasets if name),
+            "errors": "\n".join(listed.get("errors", ())),
+        }
+        return {
+            "name": self.name,
+            "type": self.kind,
+            "domain": self.domain,
+            "description": self.description,
+            "details": {key: value for key, value in details.items() if value},
+        }
+
+
+def described_by(config: Map) -> dict[str, Any]:
+    """The first domain and description in any server's settings."""
+    found: dict[str, str] = {}
+    for block in blocks_in(config):
+        for key in ("domain", "description"):
+            if block.settings.get(key):
+                found.setdefault(key, str(block.settings[key]))
+    return found
+
+
+def is_benchmark_config(config: Map) -> bool:
+    return sum(path[-1] == "type" and value == "benchmark" for path, value in leaves(config)) == 1
+
+
+def kind_of_server_config(config: Map) -> WorkloadKind | None:
+    """A resources server's config is a workload if an agent in it has datasets."""
+    blocks = list(blocks_in(config))
+    datasets = [each for block in blocks if block.type == AGENTS for each in _datasets_in(block.settings)]
+    if not (datasets and any(block.type == RESOURCES for block in blocks)):
+        return None
+    return "benchmark" if any(each.get("type") == "benchmark" for each in datasets) else "environment"
+
+
+def filtered(entries: Iterable[CatalogEntry], wanted: Mapping[str, str]) -> tuple[list[CatalogEntry], int]:
+    """The entries with all these values, and how many more were left out only because they lack a field."""
+    kept, lacking = [], 0
+    for entry in entries:
+        values = [(entry.listed().get(name), value) for name, value in wanted.items()]
+        if all(found is None or found.casefold() == value.strip().casefold() for found, value in values):
+            if all(found is not None for found, _ in values):
+                kept.append(entry)
+            else:
+                lacking += 1
+    return kept, lacking
+
+
+def ranked(entries: Iterable[CatalogEntry], query: str) -> list[CatalogEntry]:
+    """Best first. Every word must match, and a name counts for more than a domain, and that than a description."""
+    phrase, scored = query.strip().lower(), []
+    for entry in entries:
+        fields = [(text or "").lower() for text in (entry.name, entry.domain, entry.description)]
+
+        def score(term: str, fields: list[str] = fields) -> float:
+            return max(weight * _likeness(term, text) for weight, text in zip((2, 1.2, 1), fields, strict=True))
+
+        by_word = [score(word) for word in phrase.split()] or [0]
+        if total := max(score(phrase), all(by_word) * 0.9 * sum(by_word) / len(by_word)):
+            scored.append((-total, len(entry.name), entry))
+    return [entry for *_, entry in sorted(scored, key=lambda each: each[:2])]
+
+
+def _likeness(term: str, text: str) -> float:
+    words = re.split(r"[\s_/.,:;()-]+", text)
+    if not term or term in text:
+        return bool(term) * (
+            8 if term == text else 6 if term in words else 4 if any(w.startswith(term) for w in words) else 2
+        )
+    return max(_ratio(term, word) for word in (text, *words))
+
+
+@cache
+def _ratio(term: str, word: str) -> float:
+    if 2 * min(len(term), len(word)) < _CLOSE_ENOUGH * (len(term) + len(word)):
+        return 0
+    ratio = SequenceMatcher(None, term, word).ratio()
+    return ratio if ratio >= _CLOSE_ENOUGH else 0
+
+
+def _datasets_in(settings: Map) -> list[Map]:
+    listed = settings.get("datasets")
+    return [each for each in listed if isinstance(each, Map)] if isinstance(listed, list) else []

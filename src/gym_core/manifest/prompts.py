@@ -1,0 +1,72 @@
+"""Prompt files, which turn a benchmark's rows into requests."""
+
+import string
+from typing import Any, NamedTuple, Self
+
+from gym_core.errors import InputError, closest, did_you_mean
+from gym_core.manifest.documents import Map, place_of
+from gym_core.manifest.faults import Fault, raise_errors
+
+_PARAMS = "responses_create_params"
+_ROLES = ("system", "user")
+
+
+def has_input(row: Any) -> bool:
+    return isinstance(row, dict) and isinstance(row.get(_PARAMS), dict) and bool(row[_PARAMS].get("input"))
+
+
+class Prompt(NamedTuple):
+    file: str
+    templates: dict[str, str]
+
+    @classmethod
+    def read(cls, document: Map) -> Self:
+        faults = []
+        for key in document.keys() - _ROLES:
+            if meant := closest(key, _ROLES, cutoff=0.8):
+                faults.append(Fault(place_of(document, [key]), f"It would be ignored. Did you mean {meant!r}?", key))
+        templates = {role: document.get(role) for role in _ROLES if role == "user" or document.get(role) is not None}
+        for role, template in templates.items():
+            if said := _fault_in(template):
+                faults.append(Fault(place_of(document, [role]), said, role))
+        raise_errors(faults)
+        return cls(document.place.file, {role: str(template) for role, template in templates.items()})
+
+    def applied_to(self, row: Any) -> Any:
+        if not isinstance(row, dict) or not isinstance(params := row.get(_PARAMS) or {}, dict):
+            return row
+        if has_input(row):
+            raise InputError(
+                f"It has an input, which {self.file} would replace. Remove it, or use `prompt_source: prepared`."
+            )
+        try:
+            messages = [{"role": role, "content": text.format_map(row)} for role, text in self.templates.items()]
+        except KeyError as error:
+            hint = did_you_mean(str(error.args[0]), row) or " Add it, or write {{ and }} for literal braces."
+            raise InputError(f"{self.file} needs the field {error}, which the row lacks.{hint}") from None
+        except (IndexError, TypeError, ValueError, AttributeError) as error:
+            raise InputError(f"{self.file} does not fit the row: {error}. Mend one of them.") from None
+        return row | {_PARAMS: params | {"input": messages}}
+
+
+def _fault_in(template: object) -> str | None:
+    if not isinstance(template, str):
+        return "It must be text. Write it in quotes, or as a block after `|`."
+    try:
+        fields = [(name, spec or "") for _, name, spec, _ in string.Formatter().parse(template) if name is not None]
+    except ValueError:
+        return "It has a brace without its partner. Write {{ and }} for literal braces."
+    for name, spec in fields:
+        if not name or name[0].isdigit():
+            return (
+                f"{{{name}}} names no field of the row. For literal braces, as in \\boxed{{}}, write \\boxed{{{{}}}}."
+            )
+        if (
+            "._" in name
+            or "{" in spec
+            or any(len(digits) > 4 for digits in "".join(c if c.isdigit() else " " for c in spec).split())
+        ):
+            return (
+                f"{{{name}}} does more than show a field. Use a plain {{field}}, or {{{{ and }}}} for literal braces."
+            )
+    return None

@@ -1,0 +1,33 @@
+"""The closed lists of manifests and configs."""
+
+from typing import Literal, get_args
+
+WorkloadKind = Literal["environment", "benchmark"]
+Profile = Literal["custom-gym-verifier", "custom-gym-agent-loop", "external-agent-loop", "external-rollout-driver"]
+DatasetType = Literal["train", "validation", "example", "benchmark"]
+Domain = Literal[
+    "math",
+    "coding",
+    "agent",
+    "knowledge",
+    "instruction_following",
+    "long_context",
+    "safety",
+    "games",
+    "translation",
+    "e2e",
+    "rlhf",
+    "other",
+]
+
+KINDS: tuple[WorkloadKind, ...] = get_args(WorkloadKind)
+VERIFIER, AGENT_LOOP, EXTERNAL_LOOP, DRIVER = get_args(Profile)
+
+RESOURCES, AGENTS, MODELS, ENVIRONMENT_SERVERS = SERVER_TYPES = (
+    "resources_servers",
+    "responses_api_agents",
+    "responses_api_models",
+    "environment_servers",
+)
+STOCK_AGENT = "simple_agent"
+MANIFEST_FILE, CONFIG_FILE = "manifest.yaml", "config.yaml"

@@ -1,0 +1,28 @@
+import contextlib
+import io
+import json
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from gym_cli import app, output
+
+
+@pytest.fixture
+def quick(tmp_path, monkeypatch):
+    """Runs a `gym` command that starts no rollout in this process, which is ten times as quick."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments, status=0):
+        words, out, err = [*map(str, arguments)], io.StringIO(), io.StringIO()
+        monkeypatch.setattr(sys, "argv", ["gym", *words])
+        monkeypatch.setattr(output, "_stdout", out)
+        monkeypatch.setattr(output, "leave", sys.exit)
+        with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err), pytest.raises(SystemExit) as ended:
+            app.run(words)
+        assert ended.value.code == status, out.getvalue() + err.getvalue()
+        return SimpleNamespace(stdout=out.getvalue(), stderr=err.getvalue())
+
+    run.json = lambda *arguments, **options: json.loads(run(*arguments, "--json", **options).stdout)
+    return run

@@ -1,0 +1,138 @@
+"""Running and serving workloads by name."""
+
+import json
+import os
+import shlex
+import signal
+import zipfile
+from pathlib import Path
+
+import httpx
+import pytest
+
+from support.command import wait_for
+from support.files import edit
+
+APP, CONFIG = Path("resources_servers/demo/app.py"), Path("benchmarks/demo/config.yaml")
+SCORING = "float(response.output_text.strip() == self.task.expected_answer)"
+RUN = ["eval", "run", "--benchmark", "demo", "--engine", "scripted", "--output", "out.jsonl"]
+
+
+def test_it_composes_from_the_config_and_needs_no_manifest(quick, gym):
+    quick("env", "init", "--benchmark", "demo")
+    edit(APP, SCORING, "self.settings['bonus']['points']")
+    edit(CONFIG, "      datasets:", "      bonus: {points: '${oc.decode:${oc.env:POINTS}}'}\n      datasets:")
+    edit(CONFIG, "type: benchmark", "type: benchmark\n        num_repeats: 3")
+    edit("benchmarks/demo/manifest.yaml", "resources_server: demo", "resources_server: counter")
+    edit("benchmarks/demo/prompt.yaml", "user:", "system: Be {{brief}}.\nuser:")
+
+    summary = gym.json(*RUN, env={"POINTS": "0.25"})
+    assert (summary["mean_reward"], summary["scored"]) == (0.25, 3)
+    [system, user] = gym.rows()[0]["responses_create_params"]["input"]
+    assert (system["content"], user["content"][:14]) == ("Be {brief}.", "What is 6 x 7?")
+    assert "POINTS" in gym(*RUN, status=1).stderr
+    edit("benchmarks/demo/prompt.yaml", "brief", "long")
+    assert "Changed: input" in gym(*RUN, env={"POINTS": "0.25"}, status=1).stderr
+
+    Path("benchmarks/demo/manifest.yaml").unlink()
+    assert gym.json(*RUN, "--overwrite", env={"POINTS": "1"})["mean_reward"] == 1
+    edit(APP, "import Path", "import Path\nimport nemo_gym")
+    assert "NeMo Gym's own runtime" in gym(*RUN, status=1).stderr
+
+
+OWN_AGENT = """
+from gym_adapters import Agent, Resources
+
+class Harness(Agent):
+    async def run(self, episode):
+        return await episode.step("harness", lambda task: task["expected_answer"], episode.task)
+
+class OwnScore(Resources):
+    def verify(self, response):
+        return len(response.output_text) / 10
+"""
+
+SECOND_ROUND = """
+async def run_rollout_collection(collector, config):
+    for index, row in collector.rows():
+        [first] = await collector.run(index, row)
+        await collector.run(100 + index, row | {"expected_answer": "x" * config["length"], "earlier": first.reward})
+"""
+
+
+def test_an_outside_harness_that_scores_itself_under_a_driver_with_two_rounds(quick, gym):
+    quick("env", "init", "--benchmark", "demo", "--profile", "external-agent-loop")
+    Path("responses_api_agents/demo_agent/app.py").write_text(OWN_AGENT)
+    Path("rounds.py").write_text(SECOND_ROUND)
+    dataset = "{name: d, type: benchmark, jsonl_fpath: benchmarks/demo/data/example.jsonl, prepare_script: p.py}"
+    CONFIG.write_text(
+        f"a: {{responses_api_agents: {{demo_agent: {{entrypoint: app.py, datasets: [{dataset}]}}}}}}\n"
+        "rollout_collection_driver: rounds:run_rollout_collection\nlength: 5\n"
+    )
+    for _ in range(2):
+        assert gym.json(*RUN)["rollouts"] == 2
+        assert [(row["_ng_task_index"], row["reward"], row.get("earlier")) for row in gym.rows()] == [
+            (0, 0.2, None),
+            (100, 0.5, 0.2),
+        ]
+    edit("rounds.py", '"length"', '"width"')
+    assert "driver raised KeyError: 'width' (rounds.py, line 5)" in gym(*RUN, status=1).stderr
+
+
+def test_a_server_s_own_dependencies_are_built_once_and_used_by_test_and_run(quick, gym, tmp_path_factory):
+    quick("env", "init", "--benchmark", "demo")
+    with zipfile.ZipFile(APP.with_name("only_here-1.0-py3-none-any.whl"), "w") as wheel:
+        wheel.writestr("only_here.py", "def same(a, b): return float(a == b)")
+        wheel.writestr("only_here-1.0.dist-info/METADATA", "Metadata-Version: 2.1\nName: only-here\nVersion: 1.0\n")
+        wheel.writestr(
+            "only_here-1.0.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
+        )
+        wheel.writestr("only_here-1.0.dist-info/RECORD", "")
+    cache = tmp_path_factory.mktemp("cache")
+    env, needs = {"XDG_CACHE_HOME": str(cache), "UV_OFFLINE": "1"}, APP.with_name("requirements.txt")
+    needs.write_text("gym-core[local]\npydantic>=2  # here already\nabsent; python_version < '3'\n")
+    gym("env", "test", "demo", env=env)
+    assert not any(cache.iterdir())
+
+    edit(APP, SCORING, "__import__('only_here').same(response.output_text, self.task.expected_answer)")
+    needs.write_text("./only_here-1.0-py3-none-any.whl\n")
+    assert ["Building" in gym("env", "test", "demo", env=env).stderr for _ in range(2)] == [True, False]
+    assert gym.json(*RUN, env=env)["scored"] == 1
+    needs.write_text("./no-such-0.1-py3-none-any.whl\n")
+    assert "cannot be installed" in gym("env", "test", "demo", env=env, status=1).stderr
+
+
+def is_up(url):
+    try:
+        return httpx.get(f"{url}/health").is_success
+    except httpx.TransportError:
+        return False
+
+
+@pytest.mark.parametrize(
+    ("flow", "ending"), [("legacy", signal.SIGTERM), ("typed", signal.SIGKILL), ("typed", "a server dies")]
+)
+def test_start_serves_the_same_composition_and_stops_it_all(quick, gym, flow, ending):
+    quick("env", "init", "--benchmark", "demo", "--stateful", "--profile", "custom-gym-agent-loop")
+    edit(
+        "responses_api_agents/demo_agent/app.py",
+        "return await",
+        "await episode.call_tool('add', {'amount': 42})\n        return 'Done.'\n        await",
+    )
+    if flow == "typed":
+        edit(
+            CONFIG,
+            "    legacy_agent:\n",
+            "    single_agent_turn:\n      resources_server: {type: resources_servers, name: demo_resources_server}\n",
+        )
+    process = gym.start("env", "start", "demo", "--engine", "scripted", "--json")
+    started = json.loads(process.stdout.readline() or process.stderr.read())
+    assert gym.json(*shlex.split(started["command"])[1:])["mean_reward"] == 1
+
+    if ending == "a server dies":
+        os.kill(started["pids"]["agent"], signal.SIGKILL)
+        assert "The agent server has ended" in gym.finish(process, 1).stderr
+    else:
+        process.send_signal(ending)
+        assert process.wait(60) == (143 if ending == signal.SIGTERM else -9)
+    wait_for(lambda: not any(map(is_up, started["urls"].values())))
