@@ -1,5 +1,7 @@
 """The `gym` command: parse, call, print."""
 
+import gc
+import io
 import signal
 import sys
 from types import FrameType
@@ -7,6 +9,9 @@ from typing import NoReturn
 
 
 def main() -> NoReturn:
+    gc.set_threshold(50_000)  # At the default, a fifth of a short command goes to collections that free nothing.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Users' text may not fit the locale.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _leave_early)
     signal.signal(signal.SIGUSR1, lambda *_: None)  # It asks for a checkpoint, so it must never kill.

@@ -157,7 +157,9 @@ def _report(validation: "Validation", strict: bool) -> int:
     report = _noted(validation, strict)
     name, counts = (
         report["name"] or validation.path,
-        f"{len(report['errors'])} errors, {len(report['warnings'])} warnings",
+        ", ".join(
+            f"{len(report[kind + 's'])} {kind}{'s' * (len(report[kind + 's']) != 1)}" for kind in ("error", "warning")
+        ),
     )
     if not report["ok"]:
         failed = {"code": "invalid_manifest", "detail": "\n".join(report["errors"] or report["warnings"])}

@@ -1,5 +1,6 @@
 """What the command prints, and how it ends."""
 
+import gc
 import json
 import logging
 import os
@@ -61,6 +62,7 @@ def leave(status: int) -> NoReturn:
         with suppress(OSError, RuntimeError):
             sys.stderr.flush()
         os._exit(status)
+    gc.freeze()  # Spares the collections at exit.
     sys.exit(status)
 
 

@@ -117,8 +117,10 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" for 
         (b"name: \x00", "not valid YAML"),
         (b"description: {{ text }}", "plain text"),
         (b"a: " + b"9" * 5000, "not a valid int"),
+        (b"```yaml\nname: a\n```", "Markdown fence"),
+        ("name:\xa0a\nkind: b".encode(), "Line 1 has a non-breaking space"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_hostile_files_are_refused_by_cause(tmp_path, content, said):
     (tmp_path / "m.yaml").write_bytes(content)

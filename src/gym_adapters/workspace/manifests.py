@@ -21,7 +21,8 @@ def load_manifest(path: str | os.PathLike[str]) -> Manifest:
 def located_manifest(path: Path, text: str | None = None) -> tuple[Reading, Path | None]:
     """The reading, with the faults of its place added, and its config if that is there."""
     reading = read_manifest(read_text(path)[0] if text is None else text, str(path))
-    folder, tree, faults = real(path.parent), catalog_folder_of(path), []
+    folder, faults = real(path.parent), []
+    tree = catalog_folder_of(folder)
 
     def refuse(field: str, said: str) -> None:
         faults.append(Fault(place_of(reading.document, [field]), said, field))

@@ -52,8 +52,10 @@ def read_text(path: Path) -> tuple[str, str]:
         raise ManifestError([Fault(place, "It is not valid UTF-8. Save the file as UTF-8.")]) from None
 
 
-def catalog_folder_of(path: Path) -> Path | None:
-    return next((folder for folder in real(path.parent / "x").parents if folder.name in CATALOG_FOLDERS), None)
+def catalog_folder_of(folder: Path) -> Path | None:
+    """For a folder that is `real` already."""
+    depths = [at for at, name in enumerate(folder.parts) if name in CATALOG_FOLDERS]
+    return Path(*folder.parts[: depths[-1] + 1]) if depths else None
 
 
 def real(path: Path) -> Path:
@@ -74,7 +76,9 @@ class Workspace:
 
     def around(self, file: Path) -> Self:
         """The same, with the root that holds `file` first."""
-        folder = catalog_folder_of(file) or next((each for each in real(file).parents if each.name == RESOURCES), None)
+        folder = catalog_folder_of(real(file.parent)) or next(
+            (each for each in real(file).parents if each.name == RESOURCES), None
+        )
         nearer = copy(self)
         nearer.roots = list(dict.fromkeys([*([folder.parent] if folder else []), *self.roots]))
         return nearer

@@ -30,6 +30,14 @@ _HINTS = {
 }
 
 
+def _hint(problem: str, text: str) -> str:
+    if text.lstrip().startswith("```"):
+        return "Remove the Markdown fence (```) around it."
+    if line := next((n for n, each in enumerate(text.splitlines(), 1) if ":\xa0" in each or each[:1] == "\xa0"), None):
+        return f"Line {line} has a non-breaking space. Replace it with a plain one."
+    return next((hint for cause, hint in _HINTS.items() if cause in problem), "Check its indentation and quotes.")
+
+
 class Timestamp(NamedTuple):
     """What YAML 1.1 takes for a date. It may not be one."""
 
@@ -131,10 +139,7 @@ class _Builder:
                     self._refuse(event, "A second document begins. Remove the `---` above it.")
         except yaml.YAMLError as error:
             mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or str(error)
-            hint = next(
-                (hint for cause, hint in _HINTS.items() if cause in problem), "Check its indentation and quotes."
-            )
-            message = f"This is not valid YAML: {problem.splitlines()[0]}. {hint}"
+            message = f"This is not valid YAML: {problem.splitlines()[0]}. {_hint(problem, self._text)}"
             self._faults.append(Fault(Place(self._file, mark.line + 1 if mark else None), message))
         if self._faults:
             raise ManifestError(self._faults)
