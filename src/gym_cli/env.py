@@ -28,7 +28,7 @@ Timeout = Annotated[float, Option(min=0.001, metavar="SECONDS", help="For each c
 def validate(
     name: Name = None,
     manifest: Annotated[Path | None, Option(metavar="FILE", help="A manifest, or its folder.")] = None,
-    every: Annotated[bool, Option("--all", help="Every manifest under the search roots.")] = False,
+    every: Annotated[bool, Option("--all", help="Every manifest in the catalog under the search roots.")] = False,
     config: Annotated[Path | None, Option(metavar="FILE", help="A plain config, with no manifest.")] = None,
     kind: options.Kind = None,
     sync: Annotated[bool, Option("--sync", help="Copy the config's values into the manifest's mirrors.")] = False,

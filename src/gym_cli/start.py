@@ -34,7 +34,7 @@ def start(
     if len(named) != 1:
         raise typer.BadParameter("give exactly one of NAME, --environment and --benchmark")
 
-    from gym_adapters.workspace.dependencies import python_for
+    from gym_adapters.workspace.dependencies import python_for, server_folder
     from gym_adapters.workspace.roots import Workspace
     from gym_adapters.workspace.workloads import Workload
     from gym_cli.launch import Servers
@@ -43,8 +43,8 @@ def start(
 
     workload = Workload.named(Workspace(search_dir or ()), named[0][0] or "", named[0][1])
     parts, front = workload.composition, workload.composition.environment_server
-    resources_python = python_for(workload.resources_file.parent)
-    agent_python = python_for(workload.agent_file.parent) if workload.agent_file else None
+    resources_python = python_for(server_folder(workload.resources_file))
+    agent_python = python_for(server_folder(workload.agent_file)) if workload.agent_file else None
 
     def common(instance: Instance | None, chosen_port: int | None = None) -> list[object]:
         configured = instance.settings.get("port", 0) if instance else 0
@@ -69,7 +69,7 @@ def start(
             "--agent": workload.path,
             "--model-url": policy,
             "--resources-url": tools,
-            "--max-steps": workload.max_steps,
+            "--max-steps": parts.max_steps(),
         }
         agent = servers.start("agent", *common(parts.agent), *options.as_flags(loop), python=agent_python)
         is_typed = front is not None and front.referent("resources_server") is not None

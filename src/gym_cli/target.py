@@ -13,7 +13,7 @@ from gym_adapters import Agent, EpisodeServer, Resources, ResourcesServer
 from gym_adapters.workspace.code import load, source_digest
 from gym_cli import options, output
 from gym_cli.launch import Servers
-from gym_core import InputError, SetupError
+from gym_core import SetupError
 
 
 @define(kw_only=True)
@@ -60,30 +60,32 @@ class Target:
         if self.rows is None and not dataset_name and len(workload.composition.owner.datasets) > 1:
             output.note(f"Running the dataset {dataset.name}; --dataset chooses another.")
         self.repeats = self.repeats or (1 if self.rows else dataset.num_repeats)
+        if prompt := workload.prompt(dataset):  # Rows from --input may have been rendered already.
+            self.render = (
+                (lambda row: row if has_input(row) else prompt.applied_to(row)) if self.rows else prompt.applied_to
+            )
         self.name, self.rows, self.driver = name, self.rows or workload.rows(dataset), workload.driver()
-        if prompt := workload.prompt(dataset):
-            self.render = lambda row: row if has_input(row) else prompt.applied_to(row)
+        if workload.driver_file:
+            self.bind["driver source"] = workload.digest_of(workload.driver_file)
         if isinstance(self.environment, EpisodeServer):
             return
         if self.agent is None and (file := workload.agent_file):
-            if not dependencies.needs_no_build(file.parent):
+            if not dependencies.needs_no_build(dependencies.server_folder(file)):
                 raise SetupError(
                     f"{file.parent} needs packages that are not here. Install them, or use `gym env start`."
                 )
-            self.agent, self.bind["agent source"] = workload.agent(), source_digest(file)
-        if not isinstance(steps := self.max_steps or workload.max_steps, int | None):
-            raise InputError(f"The max_steps of {workload.composition.agent.name} is {steps!r}. Give a whole number.")
-        self.max_steps = steps
+            self.agent, self.bind["agent source"] = workload.agent(), workload.digest_of(file)
+        self.max_steps = self.max_steps or workload.composition.max_steps()
         if self.environment is not None:
             return
         self.bind |= workload.sources()
-        if dependencies.needs_no_build(workload.resources_file.parent):
+        if dependencies.needs_no_build(folder := dependencies.server_folder(workload.resources_file)):
             self.environment = workload.resources()
             return
         os.environ["GYM_CONTROL_TOKEN"] = os.environ.get("GYM_CONTROL_TOKEN") or secrets.token_hex()  # For its state.
         servers, python = (
             stack.enter_context(Servers(workload.workspace.roots)),
-            dependencies.python_for(workload.resources_file.parent),
+            dependencies.python_for(folder),
         )
         self.started_url = servers.start(
             "resources", workload.path, "--port", 0, *options.as_flags(serving), python=python

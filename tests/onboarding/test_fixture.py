@@ -56,7 +56,7 @@ def test_bundled_workloads_go_through_all_four_commands(quick, name):
             ["It crashed, or took over 120 s (--timeout), during the case 'right'"],
         ),
         (APP, "expected_total: int", "expected_total: int = 0", ["was expected, but it gave the reward 1.0"]),
-        (APP, "import Path", "import Path\nimport absent", ["app.py:4:", "List it in requirements.txt"]),
+        (APP, "import Path", "import Path\nimport absent", ["app.py:4:", "list it in requirements.txt"]),
         (APP, "VERIFIER_FIXTURE", "FIXTURE", ["exports no VERIFIER_FIXTURE"]),
         (MANIFEST, "higher_is_better: true", "higher_is_better: false", ["the best end of the range is 0.0"]),
         (MANIFEST, "determinism: unknown", "determinism: seeded", ["no case of the kind determinism"]),

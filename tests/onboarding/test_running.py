@@ -76,7 +76,7 @@ def test_an_outside_harness_that_scores_itself_under_a_driver_with_two_rounds(qu
             (100, 0.5, 0.2),
         ]
     edit("rounds.py", '"length"', '"width"')
-    assert "driver raised KeyError: 'width' (rounds.py, line 5)" in gym(*RUN, status=1).stderr
+    assert "driver raised KeyError: 'width' (rounds.py, line 5)" in gym(*RUN, "--allow-changes", status=1).stderr
 
 
 def test_a_server_s_own_dependencies_are_built_once_and_used_by_test_and_run(quick, gym, tmp_path_factory):
@@ -136,3 +136,83 @@ def test_start_serves_the_same_composition_and_stops_it_all(quick, gym, flow, en
         process.send_signal(ending)
         assert process.wait(60) == (143 if ending == signal.SIGTERM else -9)
     wait_for(lambda: not any(map(is_up, started["urls"].values())))
+
+
+def test_a_continued_run_notices_settings_and_helpers_that_are_reached_indirectly(quick, gym):
+    quick("env", "init", "--benchmark", "demo")
+    APP.with_name("near.py").write_text("NEAR = 1")
+    APP.with_name("far.py").write_text("FAR = 1")
+    edit(APP, "import Path", "import Path\nfrom .near import NEAR\nfrom resources_servers.demo.far import FAR")
+    edit(APP, SCORING, "self.settings['value'] * NEAR * FAR")
+    edit(CONFIG, "      datasets:", "      value: ${points}\n      datasets:")
+    CONFIG.write_text(CONFIG.read_text() + "points: 5\n")
+
+    assert gym.json(*RUN)["mean_reward"] == 5
+    assert "5" in quick("env", "test", "demo", status=1).stderr
+    edit(CONFIG, "points: 5", "points: 7")
+    APP.with_name("far.py").write_text("FAR = 2")
+    refusal = gym(*RUN, status=1).stderr
+    assert "environment settings" in refusal and "environment source" in refusal
+
+
+def test_helpers_of_one_name_are_refused_and_not_mixed_up(quick, gym):
+    quick("env", "init", "--benchmark", "demo", "--profile", "custom-gym-agent-loop")
+    for app in (APP, Path("responses_api_agents/demo_agent/app.py")):
+        app.with_name("utils.py").write_text("")
+        app.write_text(app.read_text() + "\nimport utils\n")
+    assert "Rename one of them" in gym(*RUN, status=1).stderr
+
+
+def test_a_driver_s_own_rollouts_outlast_allowed_changes(quick, gym):
+    quick("env", "init", "--benchmark", "demo", "--profile", "external-rollout-driver")
+    Path("benchmarks/demo/rollout_driver.py").write_text(SECOND_ROUND)
+    CONFIG.write_text(CONFIG.read_text() + "base: 2\nlength: ${base}\n")
+    gym(*RUN)
+    edit("benchmarks/demo/rollout_driver.py", '"x"', '"y"')
+    assert "driver source" in gym(*RUN, status=1).stderr
+    gym(*RUN, "--allow-changes")
+    assert [row["expected_answer"] for row in gym.rows()] == ["42", "yy"]
+    assert "dropped" not in gym(*RUN).stderr
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new", "command", "said"),
+    [
+        (
+            CONFIG,
+            "type: responses_api_models",
+            "type: responses_api_model",
+            "validate",
+            "Write `type: responses_api_models`",
+        ),
+        (CONFIG, "      model_server:", "      max_steps: 0\n      model_server:", "validate", "a whole number from 1"),
+        (APP, "VERIFIER_FIXTURE =", "class Strict(Demo): ...\nVERIFIER_FIXTURE =", "test", "a run uses Strict"),
+        (APP, SCORING, "__import__('os').fork() * 0 + __import__('time').sleep(600)", "test", "took over 5 s"),
+    ],
+    ids=range(4),
+)
+def test_what_cannot_run_as_written_does_not_pass(quick, file, old, new, command, said):
+    quick("env", "init", "--benchmark", "demo")
+    Path("benchmarks/alias").symlink_to("demo")
+    edit(file, old, new)
+    assert said in quick("env", command, "demo", *["--timeout", 5] * (command == "test"), status=1).stderr
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new", "said"),
+    [
+        ("prompt.yaml", None, "user: Question #1 is {question}", "as a comment"),
+        ("prompt.yaml", None, 'user: "{question} in \\boxed{{}}"', "control character"),
+        ("prompt.yaml", None, "user: Say {{question}}", "uses no field"),
+        ("config.yaml", "type: benchmark", "type: benchmark\n        num_repeat: 3", "Did you mean 'num_repeats'"),
+        ("config.yaml", "config_paths", "config_path", "Did you mean 'config_paths'"),
+        ("config.yaml", "demo/prepare.py", "first/prepare.py", "demo/prepare.py is not used"),
+    ],
+    ids=range(6),
+)
+def test_slips_that_would_change_a_run_in_silence_fail_a_strict_validation(quick, file, old, new, said):
+    for name in ("first", "demo"):
+        quick("env", "init", "--benchmark", name)
+    path = Path("benchmarks/demo", file)
+    edit(path, old or path.read_text(), new)
+    assert said in quick("env", "validate", "demo", "--strict", status=1).stderr

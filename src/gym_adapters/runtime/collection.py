@@ -82,8 +82,11 @@ class Collection:
                 is_new = not rollouts.submitted()
                 await self._catch_up(rollouts)
                 on_start(rollouts)
-                await self._drive(Collector(rollouts, self._rows, self.repeats))
+                may_replace = bool(self.driver and self.allowed_changes)
+                await self._drive(collector := Collector(rollouts, self._rows, self.repeats, may_replace))
                 await rollouts.wait_until_idle()
+                if collector._has_replaced:
+                    await self.outputs.rebuild(rollouts.outcomes(), keep_foreign_rows=False)
                 self.total = sum(rollouts.submitted().values())
                 self.outputs.write_metrics(self.allowed_changes)
                 if self.series:
@@ -110,7 +113,7 @@ class Collection:
         self.allowed_changes = rollouts._binding.allowed_changes
         if not self.driver:  # A driver chooses its own rows and sizes.
             self._check_not_shrunk(rollouts)
-        if self.allowed_changes:
+        if self.allowed_changes and not self.driver:
             await self._drop_changed_rows(rollouts)
         await self.outputs.rebuild(rollouts.outcomes(), keep_foreign_rows=not self.overwrite)
         self.ended_earlier = rollouts.progress.finished + rollouts.progress.failed

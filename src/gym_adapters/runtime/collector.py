@@ -14,7 +14,10 @@ _SUBMITTERS = 32  # Their submissions share commits, so a slow disk does not hol
 class Collector:
     """All that it runs is journalled and written to the outputs. After a kill the driver starts again from the top."""
 
-    def __init__(self, rollouts: Rollouts, rows: Callable[[], Iterator[tuple[int, JsonObject]]], repeats: int) -> None:
+    def __init__(
+        self, rollouts: Rollouts, rows: Callable[[], Iterator[tuple[int, JsonObject]]], repeats: int, may_replace: bool
+    ) -> None:
+        self._may_replace, self._has_replaced = may_replace, False
         self._rollouts, self._rows, self._repeats = rollouts, rows, repeats
 
     def rows(self) -> Iterator[tuple[int, JsonObject]]:
@@ -25,22 +28,33 @@ class Collector:
         """Run a task, or give back what it gave before. A row of your own needs an index that no other has."""
         if type(index) is not int or index < 0:
             raise InputError(f"A task's index is a whole number from 0, not {index!r:.60}.")
-        group_id = await self._rollouts.submit(row, size=repeats or self._repeats, group_id=str(index))
+        group_id = await self._submit(index, row, repeats or self._repeats)
         return list((await self._rollouts._ended(group_id)).outcomes)
 
     async def run_all(self) -> None:
         """Run every row, as many at once as the concurrency allows."""
         rollouts, submitted = self._rollouts, self._rollouts.submitted()
-        rows = ((index, row) for index, row in self.rows() if submitted.get(str(index)) != self._repeats)
+        rows = (
+            (index, row)
+            for index, row in self.rows()
+            if self._may_replace or submitted.get(str(index)) != self._repeats
+        )
 
         async def submit_in_turn() -> None:
             while True:
                 await rollouts.wait_for_room()
                 if (entry := next(rows, None)) is None:
                     return
-                await rollouts.submit(entry[1], size=self._repeats, group_id=str(entry[0]))
+                await self._submit(*entry, self._repeats)
 
         async with background_tasks(wait=True) as tasks:
             for _ in range(_SUBMITTERS):
                 tasks.start_soon(submit_in_turn)
         await rollouts.wait_until_idle()
+
+    async def _submit(self, index: int, row: Mapping[str, Any], size: int) -> str:
+        book, group_id = self._rollouts._groups, str(index)
+        if self._may_replace and book.members(group_id) and not book.holds(group_id, dict(row)):
+            self._has_replaced = True
+            await self._rollouts.cancel(group_id)
+        return await self._rollouts.submit(row, size=size, group_id=group_id)

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack
 from itertools import count
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import anyio
@@ -13,10 +14,11 @@ import anyio
 from gym_adapters.engines.base import Engine
 from gym_adapters.runtime.judging import Judging
 from gym_adapters.runtime.local import LocalEnvironment, LocalSession
-from gym_adapters.runtime.resources import Resources
+from gym_adapters.runtime.resources import Resources, with_settings
 from gym_adapters.runtime.session import SessionStep
 from gym_adapters.tracebacks import USER_ERRORS, describe
 from gym_adapters.workspace.cases import run_cases
+from gym_adapters.workspace.code import only_class
 from gym_core import InputError, ModelReply, Response, items
 from gym_core.manifest.fixture import Case, Contract
 from gym_core.rollout.seeds import Seeds
@@ -48,6 +50,11 @@ class VerifierFixture:
         contract = Contract.of(reward_range, higher_is_better, seeded) if reward_range else None
         return run_cases(self.cases_path, contract, lambda case: self._observe(case.model_dump()))
 
+    def _test_as_run(self, module: ModuleType, settings: Mapping[str, Any]) -> None:
+        if (running := only_class(module, Resources)) is not self.resources:
+            raise InputError(f"it tests {self.resources.__name__}, but a run uses {running.__name__}")
+        self._environment = LocalEnvironment(with_settings(running, settings))
+
     def _observe(self, case: Mapping[str, Any]) -> float | str:
         with ThreadPoolExecutor(1) as thread:  # The caller may be in an event loop.
             try:
@@ -59,6 +66,10 @@ class VerifierFixture:
         response = _response_in(case.request)
         task = Task.from_row({key: value for key, value in case.request.items() if key != "response"})
         self._environment.check(task)
+        if unknown := {call.name for call in case.tool_calls} - (tools := self.resources._gym_tools).keys():
+            raise InputError(f"There is no tool {min(unknown)!r}. The tools are: {', '.join(tools) or 'none'}.")
+        for call in case.tool_calls:  # A slip here would pass for the model's, and earn the zero that was expected.
+            tools[call.name].keywords(call.arguments)
         session, numbers, played = LocalSession(self._environment, task), count(), list[items.Item]()
         judging, seeds = Judging(self._judges, case.name, lambda: 0), Seeds(0, "", "0-0")
 

@@ -132,3 +132,7 @@ def dump_state(state: object, model: type[BaseModel]) -> bytes:
 
 def load_state(saved: bytes, model: type[BaseModel]) -> BaseModel:
     return model.model_validate_json(saved, by_alias=False, by_name=True)
+
+
+def with_settings(resources: type[Resources], settings: Mapping[str, Any]) -> type[Resources]:
+    return type(resources.__name__, (resources,), {"settings": settings, "__module__": resources.__module__})

@@ -140,6 +140,12 @@ def _yaml_files(tree: Path) -> list[str]:
             continue
         seen.add(identity)
         children[:] = sorted(name for name in children if name[0] != "." and name != "__pycache__")
+        children[:] = [name for name in children if not _is_alias(Path(folder, name), tree)]
         within = folder[len(str(tree)) + 1 :]
         found += (f"{within}/{name}".lstrip("/") for name in sorted(names) if name.endswith(".yaml"))
     return found
+
+
+def _is_alias(path: Path, tree: Path) -> bool:
+    """It must not hide the folder that it links to."""
+    return path.is_symlink() and real(path).is_relative_to(real(tree))

@@ -16,6 +16,8 @@ from gym_core.identity import digest
 
 _Class = TypeVar("_Class")
 
+_folders: list[Path] = []  # Those that were put on the import path.
+
 
 def load(spec: str) -> Any:
     """The object that `FILE.py:Name` names."""
@@ -39,18 +41,20 @@ def only_class(module: ModuleType, base: type[_Class]) -> type[_Class]:
     return leaves[0]
 
 
-def load_module(path: Path) -> ModuleType:
-    """Import a file once. As for a script, the modules beside it can be imported."""
+def load_module(path: Path, root: Path | None = None) -> ModuleType:
+    """Import a file once. The modules beside it can be imported, as for a script, and relatively under a `root`."""
     if not path.is_file() or path.suffix != ".py":
         raise InputError(f"{path} is not a Python file. Check the path.")
     whole = path.resolve()
-    name = f"_gym_{whole.stem}_{digest(str(whole))[:8]}"
+    package = path.parent.relative_to(root).parts if root else ()
+    name = ".".join([*package, f"_gym_{whole.stem}_{digest(str(whole))[:8]}"])
     if name not in sys.modules:
+        _check_no_clash(whole)
         spec = importlib.util.spec_from_file_location(name, whole)
         assert spec
         module = sys.modules[name] = importlib.util.module_from_spec(spec)
-        if str(whole.parent) not in sys.path:
-            sys.path.append(str(whole.parent))
+        _folders.append(whole.parent)
+        sys.path += [str(each) for each in (root, whole.parent) if each and str(each) not in sys.path]
         try:
             # Not through the loader: its cache misses an edit of the same size within the same second.
             exec(compile(whole.read_bytes(), whole, "exec", dont_inherit=True), vars(module))
@@ -62,28 +66,42 @@ def load_module(path: Path) -> ModuleType:
     return sys.modules[name]
 
 
-def source_digest(path: Path) -> str:
-    """Covers the file and what it imports from its own folder. Line endings and the folder's place do not count."""
-    path = path.resolve()
+def source_digest(path: Path, root: Path | None = None) -> str:
+    """Covers the file and what it imports from its folder and `root`. Line endings and their place do not count."""
+    sources = _sources(path.resolve(), [path.resolve().parent, *filter(None, [root])])
+    return digest(sorted(hashlib.sha256(source).hexdigest() for source in sources.values()))[:12]
+
+
+def _check_no_clash(path: Path) -> None:
+    """A process has one module of a name, so the second file would silently get the first one's."""
+    for helper in _sources(path, [path.parent], relative=False).keys() - {path}:
+        name = helper.relative_to(path.parent).parts[0]
+        if other := next((each / name for each in _folders if each != path.parent and (each / name).exists()), None):
+            raise InputError(
+                f"{path} imports {path.parent / name}, but {other} has that name in this process. Rename one of them."
+            )
+
+
+def _sources(path: Path, folders: list[Path], *, relative: bool = True) -> dict[Path, bytes]:
     sources: dict[Path, bytes] = {}
     pending = [path]
     while pending:
         if (file := pending.pop()) not in sources and file.is_file():
             sources[file] = file.read_bytes().replace(b"\r\n", b"\n")
-            pending += _imported_files(sources[file], file, path.parent)
-    return digest(sorted(hashlib.sha256(source).hexdigest() for source in sources.values()))[:12]
+            for level, name in _imports(sources[file]):
+                for place in [file.joinpath(*[".."] * level).resolve()] * relative if level else folders:
+                    for part in filter(None, name.split(".")):
+                        place /= part
+                        pending += (place.with_suffix(".py"), place / "__init__.py")
+    return sources
 
 
-def _imported_files(source: bytes, file: Path, root: Path) -> Iterator[Path]:
+def _imports(source: bytes) -> Iterator[tuple[int, str]]:
     try:
         nodes = list(ast.walk(ast.parse(source)))
     except SyntaxError:
         return
     for node in nodes:
         if isinstance(node, ast.Import | ast.ImportFrom):
-            level, package = getattr(node, "level", 0), getattr(node, "module", None) or ""
-            for alias in node.names:
-                place = file.joinpath(*[".."] * level).resolve() if level else root
-                for part in filter(None, f"{package}.{alias.name}".split(".")):
-                    place /= part
-                    yield from (place.with_suffix(".py"), place / "__init__.py")
+            package = getattr(node, "module", None) or ""
+            yield from ((getattr(node, "level", 0), f"{package}.{alias.name}") for alias in node.names)

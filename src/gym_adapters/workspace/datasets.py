@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from gym_adapters.workspace.roots import Workspace
+from gym_adapters.workspace.roots import Workspace, read_text
 from gym_core.errors import InputError
 from gym_core.manifest import source
 from gym_core.manifest.config import ConfigDataset, Instance
@@ -25,7 +25,7 @@ _STANDARD = "standard_prompt_config"
 def prompt_at(workspace: Workspace, path: str, named_at: Place, field: str) -> Prompt:
     if not os.path.exists(found := workspace.find(path)):
         raise ManifestError([Fault(named_at, workspace.absence_of(path, named_at.file), field)])
-    return Prompt.read(workspace.config(found))
+    return Prompt.read(workspace.config(found), read_text(found)[0])
 
 
 def checked_dataset(
@@ -37,9 +37,11 @@ def checked_dataset(
         _check_prepare_script(validation, owner, index)
         try:
             prompt = _prompt_of(workspace, reading, owner, index)
+            validation.faults += prompt.warnings if prompt else ()
         except ManifestError as error:
             validation.faults, is_readable = validation.faults + error.faults, False
     path, rows = workspace.find(dataset.jsonl_fpath), None
+    validation.faults += _left_by_a_copy(validation, owner, index)
     if not os.path.exists(path):
         validation.faults.append(_absent(workspace, reading, owner, index))
     elif is_readable:
@@ -48,6 +50,18 @@ def checked_dataset(
         validation.faults += faults
     named = {"name": dataset.name, "type": dataset.type, "path": str(path)}
     return named | {"rows": rows, "prompt_config": prompt and prompt.file}
+
+
+def _left_by_a_copy(validation: "Validation", owner: Instance, index: int) -> Iterator[Fault]:
+    """Paths that lead to a sibling's file, although the workload has one of its own in the same place."""
+    folder = validation.path.parent
+    for key in ("jsonl_fpath", "prompt_config", "prepare_script"):
+        found = validation.workspace.find(getattr(owner.datasets[index], key) or ".")
+        if found.is_relative_to(folder.parent) and not found.is_relative_to(folder):
+            own = folder.joinpath(*found.relative_to(folder.parent).parts[1:])
+            if os.path.isfile(own):
+                said = f"It leads to {found}, so {own} is not used. Name that one, or remove it."
+                yield owner.fault(said, "datasets", index, key)._replace(is_warning=True)
 
 
 def _check_prepare_script(validation: "Validation", owner: Instance, index: int) -> None:
@@ -85,6 +99,7 @@ def _absent(workspace: Workspace, reading: Reading, owner: Instance, index: int)
     if dataset.type == "example" and not (dataset.prepare_script or dataset.source):
         return where._replace(message=workspace.absence_of(dataset.jsonl_fpath, where.place.file))
     command = f"gym eval prepare --{reading.value('kind') or 'benchmark'} {reading.value('name') or 'NAME'}"
+    command += f" --dataset {dataset.name}" if len(owner.datasets) > 1 else ""
     remedy = (
         f"Run `{command}`." if dataset.prepare_script else f"Put it there, or give it a prepare_script for `{command}`."
     )

@@ -19,12 +19,18 @@ from gym_adapters.storage.files import reporting
 from gym_adapters.workspace.roots import read_text
 from gym_core.errors import InputError, SetupError
 from gym_core.identity import digest
+from gym_core.manifest.terms import SERVER_TYPES
 
 _log = logging.getLogger(__name__)
 
 _BUILD_SECONDS = 3600
 _NEMO_PYTHON = ">=3.13.14"
 _OURS_OR_NEMO = re.compile(r"(?:-e\s+)?(gym[-_]core|nemo[-_]gym)(?![\w-])(\[[^]]*\])?(.*)", re.IGNORECASE)
+
+
+def server_folder(entrypoint: Path) -> Path:
+    """Where the server's requirements are, even if its entrypoint lies deeper."""
+    return next((each for each in entrypoint.parents if each.parent.name in SERVER_TYPES), entrypoint.parent)
 
 
 def needs_no_build(folder: Path) -> bool:

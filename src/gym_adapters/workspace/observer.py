@@ -1,7 +1,7 @@
 """Runs a verifier on cases, in the server's own Python. That may lack gym-core, so this imports only the stdlib.
 
-Arguments: the search root and the entrypoint. It writes the path of the cases, and then answers each case that it
-reads with a reward or with the text of an error, one JSON line each.
+Arguments: the search root and the entrypoint. It answers the server's settings with the path of the cases, and then
+each case with a reward or with the text of an error, one JSON line each.
 """
 
 import asyncio
@@ -45,7 +45,7 @@ def _answer(fixture: Any, case: dict[str, Any]) -> dict[str, Any]:
     return {"observed": reward}
 
 
-def _loaded(root: Path, entrypoint: Path) -> Any:
+def _loaded(root: Path, entrypoint: Path, settings: dict[str, Any]) -> Any:
     sys.path[0:1] = [str(root)]
     sys.path.append(str(entrypoint.parent))
     name = ".".join(entrypoint.relative_to(root).with_suffix("").parts)
@@ -53,7 +53,9 @@ def _loaded(root: Path, entrypoint: Path) -> Any:
     assert spec
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     exec(compile(entrypoint.read_bytes(), entrypoint, "exec", dont_inherit=True), vars(module))
-    return module.VERIFIER_FIXTURE
+    if hasattr(fixture := module.VERIFIER_FIXTURE, "_test_as_run"):
+        fixture._test_as_run(module, settings)
+    return fixture
 
 
 def _main(root: Path, entrypoint: Path) -> None:
@@ -61,13 +63,17 @@ def _main(root: Path, entrypoint: Path) -> None:
     os.dup2(2, 1)  # What the verifier prints is no answer.
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     try:
-        fixture = _loaded(root, entrypoint)
+        fixture = _loaded(root, entrypoint, json.loads(cases.readline()))
         print(json.dumps({"cases": str(entrypoint.parent / fixture.cases_path)}), file=answers, flush=True)
     except (Exception, SystemExit) as error:
         lines = [
             frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(entrypoint)
         ]
-        remedy = "List it in requirements.txt." if isinstance(error, ModuleNotFoundError) else "Mend that."
+        remedy = (
+            "Check its name, or list it in requirements.txt."
+            if isinstance(error, ModuleNotFoundError)
+            else "Mend that."
+        )
         said = f"Loading its VERIFIER_FIXTURE raised {type(error).__name__}: {str(error).rstrip('.')}. {remedy}"
         print(json.dumps({"fatal": said, "line": lines[-1] if lines else None}), file=answers, flush=True)
         return

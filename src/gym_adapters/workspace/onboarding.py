@@ -6,7 +6,7 @@ from typing import Any
 
 from gym_adapters.workspace import fixtures
 from gym_adapters.workspace.catalog import entries_in
-from gym_adapters.workspace.roots import Workspace, read_text, real
+from gym_adapters.workspace.roots import Workspace, filled_in, read_text, real
 from gym_adapters.workspace.rows import read_rows
 from gym_adapters.workspace.validation import Validation
 from gym_core.errors import InputError, did_you_mean
@@ -26,9 +26,11 @@ def test_workload(validation: Validation, *, update: bool = False, timeout: floa
         said = "It has no resources server, so there is no verifier to test. Give its agent one."
         raise ManifestError([Fault(Place(str(validation.path)), said)])
     entrypoint = validation.workspace.entrypoint_of(server)
-    folder = next(each for each in entrypoint.parents if each.parent.name == RESOURCES)
+    settings = filled_in(validation.composition.config.tree, server.path)
     contract = Contract.of(manifest.reward.range, manifest.reward.higher_is_better, manifest.determinism == "seeded")
-    tested = fixtures.test_verifier(validation.workspace, folder, entrypoint, contract, update=update, timeout=timeout)
+    tested = fixtures.test_verifier(
+        validation.workspace, entrypoint, settings, contract, update=update, timeout=timeout
+    )
     named = {"name": manifest.name, "kind": manifest.kind, "resources_server": server.implementation}
     return named | {"manifest_path": str(validation.path), **tested}
 
@@ -39,11 +41,12 @@ def test_server(workspace: Workspace, name: str, *, update: bool, timeout: float
         hint = did_you_mean(name, known) or " `gym list resources-servers` shows those that there are."
         raise InputError(f"There is no resources server {name!r:.100}.{hint}")
     folder, config = known[name], known[name] / "configs" / f"{name}.yaml"
-    blocks = blocks_in(workspace.config(config)) if config.exists() else ()
-    named = next((each.settings.get("entrypoint") for each in blocks if each.type == RESOURCES), None)
-    tested = fixtures.test_verifier(
-        workspace, folder, folder / str(named or "app.py"), None, update=update, timeout=timeout
-    )
+    settings: dict[str, Any] = {}
+    if config.exists():
+        tree = workspace.config(config)
+        settings = next((filled_in(tree, each.path) for each in blocks_in(tree) if each.type == RESOURCES), {})
+    entrypoint = folder / str(settings.get("entrypoint") or "app.py")
+    tested = fixtures.test_verifier(workspace, entrypoint, settings, None, update=update, timeout=timeout)
     return {"name": name, "kind": None, "resources_server": name, "manifest_path": None, **tested}
 
 

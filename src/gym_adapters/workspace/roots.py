@@ -12,7 +12,7 @@ from typing import Any, Self
 from gym_core.errors import InputError, did_you_mean
 from gym_core.manifest import config, documents, inheritance
 from gym_core.manifest.config import Config, Instance
-from gym_core.manifest.documents import MAX_BYTES, Map
+from gym_core.manifest.documents import MAX_BYTES, Map, child_of, place_of
 from gym_core.manifest.faults import Fault, ManifestError, Place
 from gym_core.manifest.source import parsed_source
 from gym_core.manifest.terms import RESOURCES
@@ -102,6 +102,11 @@ class Workspace:
             hint = did_you_mean(found.name, siblings) or " Check the path, or add its root with --search-dir."
         return f"{path} is under no search root.{hint}"
 
+    def module_file(self, dotted: str) -> Path:
+        stem = dotted.replace(".", "/")
+        plain, package = self.find(f"{stem}.py"), self.find(f"{stem}/__init__.py")
+        return package if os.path.isfile(package) and not os.path.isfile(plain) else plain
+
     def entrypoint_of(self, instance: Instance) -> Path:
         return self.find(f"{instance.type}/{instance.implementation}/{instance.settings['entrypoint']}")
 
@@ -127,6 +132,19 @@ class Workspace:
 
     def resolve(self, path: Path) -> Config:
         return config.resolve(self.config(real(path)), self.include, interpolated)
+
+
+def filled_in(tree: Map, within: tuple[Any, ...] = (), *, strict: bool = False) -> dict[str, Any]:
+    """A part of a config with its `${...}` filled in. Unless `strict`, what has no value stays as it is written."""
+    found = inheritance.leaves(child_of(tree, *within), within)
+    paths = [path for path, text in found if isinstance(text, str) and "${" in text and path[3:4] != ("datasets",)]
+    for path, value in zip(paths, interpolated(tree, paths) if paths else (), strict=True):
+        if not isinstance(value, Exception):
+            tree = inheritance.replaced(tree, path, value)
+        elif strict:
+            said = f"{value} Define it in the config."
+            raise ManifestError([Fault(place_of(tree, path), said, ".".join(map(str, path)))])
+    return {key: value for key, value in child_of(tree, *within).items() if not within or key != "datasets"}
 
 
 def interpolated(tree: Map, paths: Sequence[tuple[Any, ...]]) -> list[Any]:

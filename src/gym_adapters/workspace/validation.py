@@ -92,6 +92,9 @@ class Validation:
                     self.faults.append(
                         Fault(Place(str(path), function.lineno), f"{name} is async. Make it a plain def.")
                     )
+                elif may_be_async and isinstance(function, ast.FunctionDef) and not source.imports(module, "nemo_gym"):
+                    said = f"`gym eval run` cannot run {name}, since a driver awaits its collector. Make it async."
+                    self.faults.append(warning(Place(str(path), function.lineno), said, ""))
 
     def check_entrypoint(self, instance: Instance) -> ast.Module | None:
         path = self.workspace.entrypoint_of(instance)
@@ -193,6 +196,9 @@ def _check(validation: Validation) -> None:
     validation.inference = source.infer_profile(composition.driver, composition.agent.implementation, agent)
     validation.faults += _advice(reading, composition, validation.inference)
     _check_driver(validation, composition)
+    if composition.agent.implementation == STOCK_AGENT:
+        with validation.noting():
+            composition.max_steps()
     for index in range(len(composition.owner.datasets)):
         with validation.noting():
             validation.datasets.append(checked_dataset(validation, reading, composition.owner, index, verifier))
@@ -218,11 +224,8 @@ def _check_driver(validation: Validation, composition: Composition) -> None:
         return
     module, _, function = composition.driver.partition(":")
     stem, place = module.replace(".", "/"), place_of(composition.config.tree, [DRIVER_KEY])
-    found = [
-        path for path in map(validation.workspace.find, (f"{stem}.py", f"{stem}/__init__.py")) if os.path.isfile(path)
-    ]
-    if found and function.isidentifier():
-        validation.check_function(found[0], function, may_be_async=True)
+    if os.path.isfile(path := validation.workspace.module_file(module)) and function.isidentifier():
+        validation.check_function(path, function, may_be_async=True)
     else:
         said = (
             validation.workspace.absence_of(f"{stem}.py", place.file)

@@ -2,20 +2,19 @@
 
 import ast
 import inspect
-import sys
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from gym_adapters.runtime.agent import Agent, StockAgent
-from gym_adapters.runtime.resources import Resources
+from gym_adapters.runtime.resources import Resources, with_settings
 from gym_adapters.tracebacks import USER_ERRORS, describe
 from gym_adapters.workspace.catalog import entry_named
 from gym_adapters.workspace.code import load_module, only_class, source_digest
 from gym_adapters.workspace.datasets import prompt_at
 from gym_adapters.workspace.manifests import located_manifest
-from gym_adapters.workspace.roots import Workspace, interpolated
+from gym_adapters.workspace.roots import Workspace, filled_in
 from gym_core import GymError, InputError, ManifestError, SetupError
 from gym_core.errors import did_you_mean
 from gym_core.identity import digest
@@ -24,7 +23,7 @@ from gym_core.manifest.composition import compose
 from gym_core.manifest.config import ConfigDataset, Instance
 from gym_core.manifest.documents import child_of
 from gym_core.manifest.faults import Place, raise_errors
-from gym_core.manifest.inheritance import leaves, replaced
+from gym_core.manifest.inheritance import reached_from
 from gym_core.manifest.model import MIRRORS
 from gym_core.manifest.prompts import Prompt
 from gym_core.manifest.reading import Reading
@@ -32,7 +31,7 @@ from gym_core.manifest.terms import MANIFEST_FILE, STOCK_AGENT
 
 _Class = TypeVar("_Class")
 
-_NOT_BEHAVIOUR = ("entrypoint", "domain", "description", "value", "verified", "datasets", "host", "port", "num_workers")
+_NOT_BEHAVIOUR = ("entrypoint", "domain", "description", "verified", "datasets", "port", "num_workers")
 _PREFERRED_TYPES = ("benchmark", "example", "validation", "train")
 
 
@@ -66,40 +65,39 @@ class Workload:
         agent = self.composition.agent
         return None if agent.implementation == STOCK_AGENT else self._entrypoint(agent)
 
-    @property
-    def max_steps(self) -> int | None:
-        steps: int | None = self.composition.agent.settings.get("max_steps")
-        return steps
-
     def resources(self) -> type[Resources]:
         found = self._class_in(self.resources_file, Resources)
-        settings = self._filled_in(self.composition.resources or self.composition.agent)
-        return type(found.__name__, (found,), {"settings": settings, "__module__": found.__module__})
+        server = self.composition.resources or self.composition.agent
+        return with_settings(found, filled_in(self.composition.config.tree, server.path, strict=True))
 
     def agent(self) -> type[Agent]:
         return self._class_in(self.agent_file, Agent) if self.agent_file else StockAgent
 
+    @cached_property
+    def driver_file(self) -> Path | None:
+        named = self.composition.driver
+        return None if named is None else self._written_for_us(self.workspace.module_file(named.partition(":")[0]))
+
     def driver(self) -> Callable[[Any], Any] | None:
-        if (named := self.composition.driver) is None:
+        if (path := self.driver_file) is None:
             return None
-        stem, _, name = named.replace(".", "/").partition(":")
-        path = self.workspace.find(f"{stem}.py")
-        path = (
-            path if path.exists() or not (package := self.workspace.find(f"{stem}/__init__.py")).exists() else package
-        )
-        if not callable(function := getattr(self._module(self._written_for_us(path)), name, None)):
+        name = str(self.composition.driver).partition(":")[2]
+        if not callable(function := getattr(self._module(path), name, None)):
             raise InputError(f"{path} has no function {name!r}, which the config names as its driver. Add it.")
         if not inspect.iscoroutinefunction(function):
             raise InputError(f"{name} in {path} must be an `async def`, since it awaits its collector.")
-        return lambda collector: function(collector, dict(self.composition.config.tree))
+        return lambda collector: function(collector, filled_in(self.composition.config.tree))
+
+    def digest_of(self, file: Path) -> str:
+        return source_digest(file, self._root_of(file))
 
     def sources(self) -> dict[str, str]:
         """Digests of what a run must not change. Settings count as written, so a key from the environment may."""
-        digests = {"environment source": source_digest(self.resources_file)}
-        server = self.composition.resources or self.composition.agent
-        written = child_of(self.composition.config.as_written, *server.path)
-        if settings := {key: value for key, value in written.items() if key not in _NOT_BEHAVIOUR}:
-            digests["environment settings"] = digest(settings)[:12]
+        digests = {"environment source": self.digest_of(self.resources_file)}
+        server, written = self.composition.resources or self.composition.agent, self.composition.config.as_written
+        if own := {key: value for key, value in child_of(written, *server.path).items() if key not in _NOT_BEHAVIOUR}:
+            named = reached_from(written, [(*server.path, key) for key in own])
+            digests["environment settings"] = digest(named | {server.name: own})[:12]
         return digests
 
     def dataset(self, name: str | None = None) -> ConfigDataset:
@@ -115,7 +113,7 @@ class Workload:
 
     def rows(self, dataset: ConfigDataset) -> Path:
         if not (path := self.workspace.find(dataset.jsonl_fpath)).exists():
-            command = f"Run: gym eval prepare --{self.kind} {self.name}"
+            command = f"Run: gym eval prepare --{self.kind} {self.name} --dataset {dataset.name}"
             raise InputError(f"{path} is not there yet. {command if dataset.prepare_script else 'Put the rows there.'}")
         return path
 
@@ -143,7 +141,8 @@ class Workload:
             raise
         except USER_ERRORS as error:
             raise InputError(f"prepare in {script} raised {describe(error)}") from None
-        if not (path := self.workspace.find(dataset.jsonl_fpath)).exists():
+        path = self.workspace.find(dataset.jsonl_fpath)
+        if not path.exists() or (isinstance(returned, Path) and returned.is_file() and not returned.samefile(path)):
             raise InputError(f"{script} wrote {returned}, but the config names {dataset.jsonl_fpath}. Make them agree.")
         return path
 
@@ -166,21 +165,12 @@ class Workload:
             )
         return path
 
+    def _root_of(self, path: Path) -> Path | None:
+        roots = [root for root in self.workspace.roots if path.is_relative_to(root)]
+        return max(roots, key=lambda root: len(root.parts), default=None)
+
     def _module(self, path: Path) -> Any:
-        sys.path += [
-            str(root) for root in self.workspace.roots if path.is_relative_to(root) and str(root) not in sys.path
-        ]
-        return load_module(path)
+        return load_module(path, self._root_of(path))
 
     def _class_in(self, path: Path, base: type[_Class]) -> type[_Class]:
         return only_class(self._module(path), base)
-
-    def _filled_in(self, instance: Instance) -> dict[str, Any]:
-        tree = self.composition.config.tree
-        settings = [(path, text) for path, text in leaves(instance.settings, instance.path) if path[3] != "datasets"]
-        paths = [path for path, text in settings if isinstance(text, str) and "${" in text and len(path) > 4]
-        for path, value in zip(paths, interpolated(tree, paths) if paths else (), strict=True):
-            if isinstance(value, Exception):
-                raise ManifestError([instance.fault(f"{value} Define it in the config.", *path[3:])])
-            tree = replaced(tree, path, value)
-        return {key: value for key, value in child_of(tree, *instance.path).items() if key not in _NOT_BEHAVIOUR}

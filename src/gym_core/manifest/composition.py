@@ -1,6 +1,7 @@
 """Which of a config's instances make up the workload, and what the manifest must mirror of them."""
 
 import posixpath
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -33,6 +34,14 @@ class Composition(NamedTuple):
     def environment_server(self) -> Instance | None:
         servers = self.config.of_type(ENVIRONMENT_SERVERS)
         return next((each for each in servers if each.referent("agent_server") == self.agent.name), None)
+
+    def max_steps(self) -> int | None:
+        """An environment variable gives it as text."""
+        if (steps := self.agent.settings.get("max_steps")) is None:
+            return None
+        if not re.fullmatch("[1-9][0-9]{0,17}", str(steps)):
+            raise ManifestError([self.agent.fault(f"It is {steps!r:.60}. Give a whole number from 1.", "max_steps")])
+        return int(steps)
 
     def components(self) -> list[dict[str, Any]]:
         roles = {"resources_server": self.resources, "agent_server": self.agent, "model_server": self.model}

@@ -5,13 +5,22 @@ from typing import Annotated, Any, Literal, NamedTuple, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from gym_core.errors import did_you_mean
+from gym_core.errors import closest, did_you_mean
 from gym_core.manifest.documents import Map, child_of, located, place_of
 from gym_core.manifest.faults import Fault, Place, warning
 from gym_core.manifest.inheritance import MISSING, Directives, Include, leaves, merged, replaced, with_includes
 from gym_core.manifest.model import Count, Text
 from gym_core.manifest.reading import explained
-from gym_core.manifest.terms import AGENTS, ENVIRONMENT_SERVERS, MODELS, RESOURCES, SERVER_TYPES, DatasetType, Domain
+from gym_core.manifest.terms import (
+    AGENTS,
+    ENVIRONMENT_SERVERS,
+    MODELS,
+    RESOURCES,
+    SERVER_TYPES,
+    STOCK_AGENT,
+    DatasetType,
+    Domain,
+)
 
 STAND_IN = "dummy_model"
 
@@ -28,6 +37,7 @@ _DATASET_LICENCES = (
     *("GNU General Public License v3.0", "NVIDIA Internal Use Only, Do Not Distribute"),
     *("NVIDIA Evaluation Dataset License Agreement", "TBD"),
 )
+_REFERENCE_TYPES = {"model_server": MODELS, "resources_server": RESOURCES, "agent_server": AGENTS}
 _KEPT_BY_A_SWAP = ("resources_server", "model_server", "datasets")
 
 
@@ -140,6 +150,7 @@ def resolve(config: Map, include: Include, interpolate: Interpolate) -> Config:
     instances = _instances_in(tree, faults)
     for instance in instances.values():
         faults += _bad_references(instance, tree, instances)
+    faults += _misspelt(tree, instances)
     fronted = {
         str(name) for each in instances.values() if each.type == ENVIRONMENT_SERVERS for *_, name in each.references()
     }
@@ -250,7 +261,28 @@ def _datasets_of(block: Instance, faults: list[Fault]) -> Iterator[ConfigDataset
         yield dataset if dataset.type == "benchmark" else dataset.model_copy(update={"prompt_config": None})
 
 
+def _misspelt(tree: Map, instances: dict[str, Instance]) -> Iterator[Fault]:
+    """A config may hold any key, so only near misses are named."""
+    blocks: list[tuple[Any, Sequence[str]]] = [(tree, ("config_paths", "rollout_collection_driver"))]
+    blocks += [(block, ("_inherit_from", "_delete_key")) for block in tree.values()]
+    for each in instances.values():
+        if each.implementation == STOCK_AGENT:
+            blocks.append((each.settings, ("max_steps", "model_server", "resources_server", "datasets")))
+        if each.datasets:
+            blocks += [(dataset, list(ConfigDataset.model_fields)) for dataset in each.settings["datasets"]]
+            if "num_repeats" in each.settings:
+                said = "It has no effect here. Indent it under a dataset."
+                yield each.fault(said, "num_repeats")._replace(is_warning=True)
+    for block, known in blocks:
+        for key in block if isinstance(block, Map) else ():
+            if key not in known and (meant := closest(str(key), known, cutoff=0.9)):
+                yield warning(place_of(block, [key]), f"It is ignored. Did you mean {meant!r}?", str(key))
+
+
 def _bad_references(instance: Instance, tree: Map, instances: dict[str, Instance]) -> Iterator[Fault]:
+    for key, wanted in _REFERENCE_TYPES.items():
+        if isinstance(given := instance.settings.get(key), Map) and given.get("type") != wanted:
+            yield instance.fault(f"It refers to the type {given.get('type')!r:.60}. Write `type: {wanted}`.", key)
     for key, server_type, name in instance.references():
         fitting = [each.name for each in instances.values() if each.type == server_type]
         if name in fitting or name == MISSING:

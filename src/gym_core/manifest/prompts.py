@@ -1,11 +1,13 @@
 """Prompt files, which turn a benchmark's rows into requests."""
 
+import re
 import string
+from collections.abc import Iterator
 from typing import Any, NamedTuple, Self
 
 from gym_core.errors import InputError, closest, did_you_mean
 from gym_core.manifest.documents import Map, place_of
-from gym_core.manifest.faults import Fault, raise_errors
+from gym_core.manifest.faults import Fault, raise_errors, warning
 
 _PARAMS = "responses_create_params"
 _ROLES = ("system", "user")
@@ -18,9 +20,10 @@ def has_input(row: Any) -> bool:
 class Prompt(NamedTuple):
     file: str
     templates: dict[str, str]
+    warnings: tuple[Fault, ...] = ()
 
     @classmethod
-    def read(cls, document: Map) -> Self:
+    def read(cls, document: Map, text: str = "") -> Self:
         faults = []
         for key in document.keys() - _ROLES:
             if meant := closest(key, _ROLES, cutoff=0.8):
@@ -30,7 +33,8 @@ class Prompt(NamedTuple):
             if said := _fault_in(template):
                 faults.append(Fault(place_of(document, [role]), said, role))
         raise_errors(faults)
-        return cls(document.place.file, {role: str(template) for role, template in templates.items()})
+        texts = {role: str(template) for role, template in templates.items()}
+        return cls(document.place.file, texts, tuple(_doubts(document, texts, text)))
 
     def applied_to(self, row: Any) -> Any:
         if not isinstance(row, dict) or not isinstance(params := row.get(_PARAMS) or {}, dict):
@@ -47,6 +51,19 @@ class Prompt(NamedTuple):
         except (IndexError, TypeError, ValueError, AttributeError) as error:
             raise InputError(f"{self.file} does not fit the row: {error}. Mend one of them.") from None
         return row | {_PARAMS: params | {"input": messages}}
+
+
+def _doubts(document: Map, templates: dict[str, str], text: str) -> Iterator[Fault]:
+    """Signs that YAML has read something other than what was meant."""
+    for role, template in templates.items():
+        if re.search(r"[\x00-\x08\x0b\x0c\x0e-\x1f]", template):
+            said = "It holds a control character: double quotes turn \\b or \\f into one. Use single quotes."
+            yield warning(place_of(document, [role]), said, role)
+        if re.search(rf"(?m)^{role}: +[^\s\"'|>].*? #(\S|.*\{{)", text):
+            yield warning(place_of(document, [role]), "A ' #' ends it, as a comment. Put it in single quotes.", role)
+    if not any(name for each in templates.values() for _, name, _, _ in string.Formatter().parse(each)):
+        said = "It uses no field, so every row gets the same prompt. Write one as {field}."
+        yield warning(place_of(document, ["user"]), said, "user")
 
 
 def _fault_in(template: object) -> str | None:

@@ -93,6 +93,8 @@ class Scaffold(NamedTuple):
 
     def _check_name(self) -> None:
         name = self.name
+        if self.profile in _AGENT_WORDS and self._agent_implementation == STOCK_AGENT:
+            raise InputError(f"Its agent would be named {STOCK_AGENT}, which is the stock one. Choose another name.")
         is_imported = not (self.reused and self.profile == VERIFIER)
         pattern = r"[a-z][a-z0-9_]*" if is_imported else r"[a-z0-9][a-z0-9._-]*"
         if re.fullmatch(pattern, name) and not keyword.iskeyword(name) and len(name) <= _MAX_NAME_LENGTH:
@@ -306,7 +308,7 @@ def placeholders_in(manifest: Manifest, document: Map) -> Iterator[Fault]:
     texts: dict[tuple[Any, ...], str | None] = {("authors", at): each for at, each in enumerate(manifest.authors)}
     names = ["description", *(("canonical_split", "standard_prompt_config") if manifest.kind == "benchmark" else ())]
     for path, text in (texts | {(name,): getattr(manifest, name) for name in names}).items():
-        if text and _TODO.match(text):
+        if text and (_TODO.match(text) if path == ("description",) else re.match(r"(?i)todo\b", text)):
             yield Fault(
                 place_of(document, path), f"{text!r:.60} is a placeholder. Replace it.", ".".join(map(str, path))
             )

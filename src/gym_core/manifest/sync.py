@@ -17,7 +17,12 @@ def with_values(text: str, file: str, values: Mapping[str, Any]) -> str:
     wanted = {key: _without_nulls(value) for key, value in values.items()}
     newline = "\r\n" if "\r\n" in text else "\n"
     old, edits = read_mapping(text, file), list[_Edit]()
-    root: Any = yaml.compose(text, yaml.SafeLoader)
+    said = f"Its layout or anchors keep --sync from editing it safely. Set these by hand:\n{written(wanted).rstrip()}"
+    by_hand = ManifestError([Fault(Place(file), said)])
+    try:
+        root: Any = yaml.compose(text, yaml.SafeLoader)
+    except yaml.YAMLError:  # Tabs and a trailing `---`, which the reader takes.
+        raise by_hand from None
     entries = {key.value: (key, value) for key, value in root.value}
     for name, value in wanted.items():
         if name in entries:
@@ -32,8 +37,7 @@ def with_values(text: str, file: str, values: Mapping[str, Any]) -> str:
             return edited
     except ManifestError:
         pass
-    said = f"Its layout or anchors keep --sync from editing it safely. Set these by hand:\n{written(wanted).rstrip()}"
-    raise ManifestError([Fault(Place(file), said)])
+    raise by_hand
 
 
 def _edits(text: str, key: Any, node: Any, old: Any, new: Any, in_flow: bool) -> Iterator[_Edit]:
