@@ -29,6 +29,7 @@ bench: $(MODELS)/.peers-ready
 	scripts/offline $(DEV)/bin/python bench/capture.py --peer $(PEERS)/nemo-gym/bin/python
 	scripts/offline $(DEV)/bin/python bench/catalog.py --peer $(PEERS)/nemo-gym/bin/python --wheel $(PEERS)/nemo-gym-wheel
 	$(DEV)/bin/python bench/fences.py
+	$(DEV)/bin/python bench/carry_over.py
 
 clean:
 	rm -rf $(DEV) $(MODELS) $(PEERS) results

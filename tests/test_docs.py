@@ -5,11 +5,13 @@ import re
 import shlex
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import httpx
 import pytest
 
+from gym_adapters.engines import ScriptedEngine
 from support.cluster import counter_row
 from support.command import TOKEN
 from support.harness import bundled, row, run_one
@@ -97,6 +99,30 @@ def test_own_engine(gym, readme_command):
     loop = blocks("README.md", "python")[1].replace("ScriptedEngine()", "Shouting()")
     loop = loop.replace("outcome.reward", "outcome.response.output_text")
     assert "COUNT TO 3." in python(blocks("docs/engines.md", "python")[1] + loop, gym.folder)
+
+
+def test_training_loop_resumes_with_each_task_once(tmp_path, monkeypatch):
+    class Trainer:
+        def __init__(self, step=0, trained=(), rollouts_folder=None):
+            self.step, self.trained, self.rollouts_folder = step, list(trained), rollouts_folder
+
+        def update(self, groups):
+            self.step, self.trained = self.step + 1, self.trained + [group.row["number"] for group in groups]
+
+        def new_folder(self):
+            self.rollouts_folder = tempfile.mkdtemp(dir=tmp_path)
+            return self.rollouts_folder
+
+        def publish(self):
+            published.append(vars(self).copy())
+
+    names, published = {}, []
+    monkeypatch.chdir(tmp_path)
+    exec(blocks("docs/training.md", "python")[0], names)
+    setting = bundled("guess_number")[0], ScriptedEngine(), [row(number=number) for number in range(99)]
+    names["train"](*setting, Trainer(), 3)
+    names["train"](*setting, resumed := Trainer(**published[0]), 3)
+    assert len(set(resumed.trained)) == len(resumed.trained) == 24 and max(resumed.trained) < 32
 
 
 def test_ledger(tmp_path):

@@ -53,6 +53,8 @@ def run(
     ] = None,
     limit: Annotated[int | None, Option(min=1, metavar="N", help="Run only the first N rows.")] = None,
     concurrency: Annotated[int, Option(min=1, metavar="N", help="Rollouts in flight.")] = 64,
+    executor: Annotated[Literal["local", "ray"], Option(help="Where the environment's sessions run.")] = "local",
+    workers: Annotated[int | None, Option(min=1, metavar="N", help="Ray actors, with --executor ray.")] = None,
     max_steps: options.MaxSteps = None,
     step_timeout: options.StepTimeout = 600,
     max_attempts: options.MaxAttempts = 3,
@@ -95,6 +97,8 @@ def run(
         raise typer.BadParameter("--capture-tokens needs --model-url, the policy server that holds the tokens")
     if checkpoint_dir is None and (checkpoint_every or participant):
         raise typer.BadParameter("--checkpoint-every and --participant need --checkpoint-dir")
+    if (executor == "ray") != (workers is not None):
+        raise typer.BadParameter("--executor ray and --workers N go together")
     if overwrite and resume:
         raise typer.BadParameter("give --overwrite or --resume, not both")
     if not results.name:
@@ -133,7 +137,7 @@ def run(
             )
         if engine == "scripted" and model and ":" in model:
             target.bind["model source"] = source_digest(Path(model.rpartition(":")[0]))
-        settings = {
+        settings: dict[str, object] = {
             "agent": target.agent,
             "judges": judges_from(judges),
             "sampling": options.sampling_of(temperature, top_p, max_output_tokens),
@@ -147,6 +151,10 @@ def run(
             "retry_failed": retry_failed,
             "allow_changes": allow_changes,
         }
+        if workers:
+            from gym_adapters.integrations.ray import RayExecutor
+
+            settings["executor"] = RayExecutor(workers)
         assert target.environment and target.rows
         collection = Collection(
             environment=target.environment,

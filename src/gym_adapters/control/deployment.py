@@ -4,7 +4,7 @@ import base64
 import logging
 import time
 import uuid
-from collections.abc import AsyncIterator, Callable, Collection, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
 from typing import Any
@@ -17,11 +17,12 @@ from gym_adapters.control.host import Host
 from gym_adapters.http import Server, Unreachable, json_of
 from gym_adapters.runtime.peer import LEDGER_CONTROL
 from gym_adapters.runtime.runner import Runner
+from gym_adapters.runtime.session import Environment
 from gym_adapters.runtime.settings import Settings
 from gym_adapters.storage import checkpoints
 from gym_adapters.storage.store import Store
 from gym_adapters.tasks import Signal
-from gym_adapters.threads import in_thread
+from gym_adapters.threads import call, in_thread
 from gym_core import Call, Caller, Checkpoint, CheckpointError, Entry, EpisodeId, RestoreResult, SetupError, legacy_run
 from gym_core.checkpoint.declarations import Kind
 from gym_core.checkpoint.settings import Switches
@@ -40,11 +41,12 @@ _BATCH = 1024
 class _OwnRollouts(Host):
     """Their journals are copied whole, so a record only says from which checkpoint a session is continued."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, environments: Iterable[Environment]) -> None:
         super().__init__("agent", "rollouts")
         self._settings = settings
-        self._release = getattr(getattr(settings.environment, "resources", None), "release_snapshots", None)
-        self.keeps_external_state = self._release is not None
+        classes = dict.fromkeys(getattr(each, "resources", None) for each in environments)
+        self._releases = list(filter(None, (getattr(each, "release_snapshots", None) for each in classes)))
+        self.keeps_external_state = bool(self._releases)
 
     async def export(self, entry: Entry, checkpoint_id: str) -> JsonObject:
         continues = await entry.value.snapshot(checkpoint_id) if isinstance(entry.value, Runner) else entry.value
@@ -53,8 +55,9 @@ class _OwnRollouts(Host):
     async def install(self, entry: Entry, record: JsonObject) -> None:
         entry.value = record["session"]["continues"]
 
-    def release(self, kept: Sequence[str]) -> Any:
-        return self._release and self._release(kept)
+    async def release(self, kept: Sequence[str]) -> None:
+        for release in self._releases:
+            await call(release, kept)
 
     def on_admission(self, is_open: bool) -> None:
         self._settings.timeouts.hold(not is_open)
@@ -70,10 +73,17 @@ class _Batch:
 
 class Deployment:
     def __init__(
-        self, settings: Settings, urls: Sequence[str], token: str | None, switches: Switches, *, owns_loops: bool
+        self,
+        settings: Settings,
+        environments: Iterable[Environment],
+        urls: Sequence[str],
+        token: str | None,
+        switches: Switches,
+        *,
+        owns_loops: bool,
     ) -> None:
         self.switches = switches
-        self.host = _OwnRollouts(settings)
+        self.host = _OwnRollouts(settings, environments)
         urls = urls if switches.discovers else ()
         hosts = {_THIS_PROCESS: self.host} if owns_loops else {}
         self._fetches_tokens = switches.token_capture and not owns_loops
@@ -170,7 +180,9 @@ class Deployment:
                 raise CheckpointError(f"Its tokens could not be fetched. {server.quote(response)}")
         return (calls, used) if calls else ([Call("none", untrainable="the policy server has no call of it")], ["none"])
 
-    async def save(self, directory: Path, checkpoint_id: str, timeout: float, run_id: str) -> Checkpoint:
+    async def save(
+        self, directory: Path, checkpoint_id: str, timeout: float, run_id: str, on_fixed: Callable[[], None]
+    ) -> Checkpoint:
         if not (self._owns_loops or self._drives_servers):
             raise SetupError("The rollouts run in other servers. Name them, and turn participant_checkpointing on.")
         deadline = time.time() + timeout
@@ -185,7 +197,7 @@ class Deployment:
             checkpoint = await self._client.run("save", exchange)
             with anyio.move_on_after(min(_REPLY_SECONDS, (deadline - time.time()) / 2)):
                 await self._changed.until(lambda: self._on_the_wire.isdisjoint(checkpoint.replying))
-            copied = {checkpoints.JOURNAL: await self._store.copy_to(directory / checkpoints.JOURNAL)}
+            copied = {checkpoints.JOURNAL: await self._store.copy_to(directory / checkpoints.JOURNAL, on_fixed)}
         checkpoint = checkpoint.model_copy(update={"own_files": copied, "run_id": run_id})
         await in_thread(checkpoints.publish, directory, checkpoint)
         return checkpoint

@@ -77,6 +77,7 @@ class Batcher:
         self._arrivals: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self._cohorts: list[_Cohort] = []
         self._closed = False
+        self._passing = threading.Lock()
         self._loop = lowlevel.current_token()
 
     async def sample(self, sampling: Sampling) -> AsyncGenerator[Chunk, None]:
@@ -92,6 +93,10 @@ class Batcher:
                     return
         finally:
             job.abandoned = True
+
+    def wait_for_pass(self) -> None:
+        with self._passing:
+            return
 
     def start(self) -> None:
         self._thread = threading.Thread(target=self._serve, name="gym-core batcher", daemon=True)
@@ -143,8 +148,12 @@ class Batcher:
         """One forward pass: a token for each row."""
         results: Sequence[Chunk | Exception]
         try:
-            ids, version = inputs(cohort), self._version()
-            jobs, logits = cohort.jobs, self._forward(cohort, ids)
+            with self._passing:
+                if all(job.abandoned for job in cohort.jobs):  # After a pause, the weights may be changing.
+                    cohort.jobs = []
+                    return
+                ids, version = inputs(cohort), self._version()
+                jobs, logits = cohort.jobs, self._forward(cohort, ids)
             results = chunks = [self._next_chunk(job, row, version) for job, row in zip(jobs, logits, strict=True)]
             going_on = [row for row, job in enumerate(jobs) if not (chunks[row].finish or job.abandoned)]
             if len(going_on) < len(jobs):

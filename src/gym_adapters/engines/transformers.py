@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from gym_adapters.engines.chat_format import TokenizerFormat, first_line
 from gym_adapters.engines.tokens import Chunk, Sampling, TokenEngine
 from gym_adapters.threads import in_thread
-from gym_core import SetupError
+from gym_core import InputError, SetupError
 from gym_core.capture.call import Version
 
 if TYPE_CHECKING:
@@ -16,13 +16,22 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 class TransformersEngine(TokenEngine):
-    """`model` is a name on the Hugging Face Hub or a folder. It runs on a GPU if there is one."""
+    """`model` is a name on the Hugging Face Hub or a folder, which runs on a GPU if there is one.
+
+    Or it is a trainer's live model, with its `tokenizer`. That is used as it is: put it in eval mode.
+    """
 
     _default_max_tokens = 1024
     _extras = (*TokenEngine._extras, "top_k")
 
-    def __init__(self, model: str = DEFAULT_MODEL, *, device: str | None = None, max_batch: int = 32) -> None:
-        super().__init__(model=str(model))
+    def __init__(
+        self, model: Any = DEFAULT_MODEL, tokenizer: Any = None, *, device: str | None = None, max_batch: int = 32
+    ) -> None:
+        is_live = hasattr(model, "forward")
+        if is_live != (tokenizer is not None) or (is_live and device):
+            raise InputError("Give a model's name and perhaps a device, or a loaded model and its tokenizer.")
+        super().__init__(model=type(model).__name__ if is_live else str(model))
+        self._live = (model, tokenizer) if is_live else None
         self.weight_version: Version = None
         """Read before each forward pass, and recorded with the tokens that it samples."""
         self._device = device
@@ -30,7 +39,7 @@ class TransformersEngine(TokenEngine):
         self._batcher: Batcher | None = None
 
     async def open(self) -> Mapping[str, Any]:
-        model, tokenizer = await in_thread(self._load)
+        model, tokenizer = self._live or await in_thread(self._load)
         from gym_adapters.engines.batcher import Batcher
 
         self._format = await in_thread(TokenizerFormat, tokenizer, model.config)
@@ -45,6 +54,11 @@ class TransformersEngine(TokenEngine):
         batcher, self._batcher = self._batcher, None
         if batcher:
             await in_thread(batcher.close)
+
+    async def wait_until_quiet(self) -> None:
+        """After its calls were cut: return once no forward pass reads the weights."""
+        if self._batcher:
+            await in_thread(self._batcher.wait_for_pass)
 
     def sample(self, sampling: Sampling) -> AsyncGenerator[Chunk, None]:
         assert self._batcher, "open the engine first"

@@ -1,22 +1,37 @@
-"""One model call, with its prefix saved while it grows."""
+"""Model calls: each one's prefix is saved while it grows, and a pause cuts them all."""
 
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 import anyio
 
 from gym_adapters.engines.base import Engine
+from gym_adapters.runtime.timeouts import Timeouts
+from gym_adapters.tasks import Signal
 from gym_adapters.threads import call
 from gym_core import Call, ModelRequest, Response, StaleAttemptError, StorageError
 from gym_core.identity import digest
 
+_CUT = object()
 _CUT_SECONDS = 0.4  # With the engine's own delay and the commit, a saved prefix is under a second behind.
 
 
 class Generations:
     """The calls that are running on one engine."""
 
-    def __init__(self, engine: Engine, step_timeout: float) -> None:
+    def __init__(self, engine: Engine, timeouts: Timeouts, step_timeout: float) -> None:
+        self.version: int | None = None
+        self.is_paused = False
+        self.parked: Counter[str] = Counter()
+        """How many calls of each rollout wait for the pause to end."""
+        self.on_parked: Callable[[], None] = lambda: None
+        self._is_one_round = False
+        self._release = Signal()
+        self._calls: set[anyio.CancelScope] = set()
+        self._call_ended = Signal()
+        self._timeouts = timeouts
         self._step_timeout = step_timeout
         self._engine = engine
         self._savers: set[Callable[[], None]] = set()
@@ -32,11 +47,13 @@ class Generations:
             with suppress(StaleAttemptError, StorageError):  # The call meets the same error when it ends.
                 save_cut()
             if length != (length := len(request.draft.generated)):
-                deadline.deadline = anyio.current_time() + self._step_timeout
+                self._timeouts.renew(deadline, self._step_timeout)
 
         self._savers.add(look_in)
         try:
-            reply = await call(self._engine.generate, request)
+            while (reply := await self._until_cut(request)) is _CUT:
+                look_in()
+                request.draft.interrupt()
         except BaseException:
             look_in()
             raise
@@ -44,6 +61,44 @@ class Generations:
             self._savers.discard(look_in)
         response = Response.of(reply, digest(request.seed))
         return response, request.draft.seal(response["id"], request.conversation, request.params, response.output)
+
+    async def pause(self) -> None:
+        """Returns once no call is at the engine."""
+        self.is_paused, self._is_one_round = True, False
+        for scope in self._calls:
+            scope.cancel()
+        await self._call_ended.until(lambda: not self._calls)
+        if wait_until_quiet := getattr(self._engine, "wait_until_quiet", None):
+            await wait_until_quiet()
+
+    def release(self, *, stay_paused: bool = False) -> None:
+        self.is_paused, self._is_one_round, self.parked = stay_paused, stay_paused, Counter()
+        self._release.notify()
+
+    async def _until_cut(self, request: ModelRequest) -> Any:
+        with anyio.CancelScope() as scope:
+            if self.is_paused:
+                await self._park(request.rollout_id)
+            if self.is_paused and not self._is_one_round:  # It was paused again before this call woke.
+                return _CUT
+            request.draft.version = self.version
+            self._calls.add(scope)
+            try:
+                return await call(self._engine.generate, request)
+            finally:
+                self._calls.discard(scope)
+                self._call_ended.notify()
+        return _CUT
+
+    async def _park(self, rollout_id: str) -> None:
+        (parked := self.parked)[rollout_id] += 1
+        self.on_parked()
+        try:
+            await self._release.wait()
+        finally:
+            parked[rollout_id] -= 1
+            if not parked[rollout_id]:
+                del parked[rollout_id]
 
     def cut(self) -> None:
         """Save every running call's prefix now."""

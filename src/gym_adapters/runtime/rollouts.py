@@ -5,30 +5,31 @@ import os
 import uuid
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Self, get_args
+from typing import TYPE_CHECKING, Any, Self, get_args
 
 import anyio
-from attrs import asdict, frozen
+from attrs import asdict, evolve, frozen
 
 from gym_adapters.control.deployment import Deployment
 from gym_adapters.engines.base import Engine, NoEngine, checked_engine
 from gym_adapters.runtime.agent import Agent, StockAgent, checked_agent
-from gym_adapters.runtime.dispatch import DispatchRunner, EpisodeServer
-from gym_adapters.runtime.job import Job
+from gym_adapters.runtime.dispatch import EpisodeServer
 from gym_adapters.runtime.local import LocalEnvironment
 from gym_adapters.runtime.remote import ResourcesServer
 from gym_adapters.runtime.resources import Resources
-from gym_adapters.runtime.runner import Runner
-from gym_adapters.runtime.seat import Seat
+from gym_adapters.runtime.saving import Saving
+from gym_adapters.runtime.scheduler import Scheduler
 from gym_adapters.runtime.session import Environment
 from gym_adapters.runtime.settings import Settings, check_positive
 from gym_adapters.storage import checkpoints
 from gym_adapters.storage.database import read_from_copy
 from gym_adapters.storage.store import Store
-from gym_adapters.tasks import Signal, background_tasks
+from gym_adapters.tasks import background_tasks
 from gym_adapters.threads import in_thread
+from gym_adapters.workers.sessions import Executor, Workers
 from gym_core import (
     Checkpoint,
     Group,
@@ -37,17 +38,25 @@ from gym_core import (
     InvalidStateError,
     Outcome,
     RestoreResult,
+    RunChangedError,
     SetupError,
     strict_json,
 )
 from gym_core.checkpoint.settings import Switches
-from gym_core.rollout import binding, groups, journal
+from gym_core.rollout import binding, groups, journal, weights
 from gym_core.rollout.groups import Groups
 from gym_core.rollout.journal import Journal, RetryFailed
 from gym_core.rollout.task import Task, checked_settings
+from gym_core.rollout.weights import OnStale, Weights
 from gym_core.strict_json import JsonObject
 
+if TYPE_CHECKING:
+    from gym_adapters.runtime.blocking import BlockingRollouts
+
 _STATUS_SECONDS = 1.0
+_NOT_OUR_MODEL = "An EpisodeServer calls the model itself, so its weights cannot be paused or given versions here."
+
+Given = type[Resources] | ResourcesServer | EpisodeServer
 
 
 @frozen
@@ -58,13 +67,16 @@ class Progress:
     running: int
     finished: int
     failed: int
+    ready: int
+    stale_tokens: int
+    stale_restarts: int
     new_turns: int
     reused_turns: int
     reused_tokens: int
 
 
 class Rollouts:
-    """Runs rollouts in this process and saves every step. Use it with `async with`.
+    """Runs rollouts in this process and saves every step. Use it with `async with`, or `with` in plain code.
 
     Opened on an existing journal, it continues what was unfinished and offers again what was not acknowledged.
     Nothing runs before the first `submit`, `take` or wait. docs/rollouts.md describes the arguments.
@@ -72,7 +84,7 @@ class Rollouts:
 
     def __init__(
         self,
-        environment: type[Resources] | ResourcesServer | EpisodeServer,
+        environment: Given | Mapping[str, type[Resources] | ResourcesServer],
         engine: Engine | None = None,
         *,
         journal: str | os.PathLike[str] | None,
@@ -95,6 +107,10 @@ class Rollouts:
         participants: Sequence[str] = (),
         settings: Switches | None = None,
         control_token: str | None = None,
+        version: int | None = None,
+        max_staleness: int | None = None,
+        on_stale: OnStale | None = None,
+        executor: Executor | None = None,
     ) -> None:
         check_positive(
             concurrency=concurrency, max_attempts=max_attempts, max_steps=1 if max_steps is None else max_steps
@@ -107,10 +123,21 @@ class Rollouts:
         is_served = isinstance(environment, EpisodeServer)
         if is_served and (engine or judges or max_steps or agent is not StockAgent):
             raise InputError("An EpisodeServer has its own engine, agent, judges and max_steps. Leave them out here.")
+        self._said = Weights(version, max_staleness, on_stale)
+        if is_served and self._said != Weights():
+            raise InputError(_NOT_OUR_MODEL)
+        named = dict(environment) if isinstance(environment, Mapping) else {"": environment}
+        if not named or (not is_served and any(isinstance(each, EpisodeServer) for each in named.values())):
+            raise InputError(
+                "Give one or more Resources classes or ResourcesServers by name. An EpisodeServer runs alone."
+            )
+        environments = {name: environment_of(each) for name, each in named.items()}
+        self._workers = None if executor is None else Workers(executor, environments)
+        environments = self._workers.environments if self._workers else environments
         if isinstance(participants, str):
             raise InputError(f"participants is a list of URLs. Write [{participants!r}].")
         self._settings = Settings(
-            environment_of(environment),
+            next(iter(environments.values())),
             checked_agent(agent),
             NoEngine() if is_served else checked_engine(engine),
             {name: checked_engine(judge) for name, judge in (judges or {}).items()},
@@ -122,21 +149,24 @@ class Rollouts:
             max_attempts,
         )
         switches = settings or Switches(token_capture=capture_tokens, participant_checkpointing=bool(participants))
-        self._deployment = Deployment(self._settings, participants, control_token, switches, owns_loops=not is_served)
+        self._environments = environments
+        self._deployment = Deployment(
+            self._settings, environments.values(), participants, control_token, switches, owns_loops=not is_served
+        )
+        by_name = {name: evolve(self._settings, environment=each) for name, each in environments.items()}
+        self._scheduler = Scheduler(by_name, self._deployment, concurrency, on_outcome)
         self._path = None if journal is None else Path(journal)
-        self._concurrency, self._is_served = concurrency, is_served
+        self._is_served = is_served
         self.run_id = ""
         """Random, and kept by the journal and its checkpoints."""
-        self._stop_timeout, self._retry_failed, self._on_outcome = stop_timeout, retry_failed, on_outcome
+        self._stop_timeout, self._retry_failed = stop_timeout, retry_failed
         self._bind, self._allow_changes, self._overwrite = dict(bind or {}), allow_changes, overwrite
         self._needs_token_ids = (capture_tokens or switches.token_capture) and not is_served
-        self._groups = Groups()
-        self._runners: dict[str, Runner] = {}
-        self._busy = 0  # Runners, including cancelled ones that are still closing their sessions.
-        self._changed = Signal()
-        self._error: Exception | None = GymError(
-            "Rollouts is not open. Use it as `async with Rollouts(...) as rollouts`."
-        )
+        self._changed = self._scheduler.changed
+        self._scheduler.error = GymError("Rollouts is not open. Use it as `async with Rollouts(...) as rollouts`.")
+        self._needs_restore: RunChangedError | None = None
+        self._savings: list[Saving] = []
+        self._stale_tokens = 0
         self._error_seen = False
         self._context = self._opened()
 
@@ -151,7 +181,26 @@ class Rollouts:
     ) -> bool | None:
         return await self._context.__aexit__(kind, error, traceback)
 
-    async def submit(self, row: Mapping[str, Any], *, size: int = 1, group_id: str | None = None) -> str:
+    def __enter__(self) -> "BlockingRollouts":
+        from gym_adapters.runtime.blocking import blocking
+
+        self._blocking = blocking(self)
+        return self._blocking.__enter__()
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> bool | None:
+        return self._blocking.__exit__(kind, error, traceback)
+
+    async def submit(
+        self,
+        row: Mapping[str, Any],
+        *,
+        size: int = 1,
+        group_id: str | None = None,
+        environment: str = "",
+        timeout: float | None = None,
+    ) -> str:
         """Queue `size` rollouts of one task, and return the group's id once that is durable.
 
         Submitting the same row under the same `group_id` again adds nothing, so it is safe after a crash.
@@ -161,17 +210,22 @@ class Rollouts:
             stored = strict_json.loads(strict_json.dumps(row))
         except (TypeError, ValueError) as error:
             raise InputError(f"A row must hold only JSON values: {error}.") from None
-        self._settings.environment.check(Task.from_row(stored))
-        group_id, changes = self._groups.submit(stored, size, group_id)
+        check_positive(timeout=1 if timeout is None else timeout)
+        if environment not in self._environments:
+            names = ", ".join(filter(None, self._environments))
+            remedy = f"Give environment= as one of: {names}." if names else "This run has one, so leave it out."
+            raise InputError(f"There is no environment {environment!r:.60}. {remedy}")
+        self._environments[environment].check(Task.from_row(stored))
+        group_id, changes = self._groups.submit(stored, size, group_id, environment, timeout)
         commit = self._store.write(changes)
-        self._dispatch()
+        self._scheduler.dispatch()
         await commit.wait()
         return group_id
 
     async def take(self, count: int = 1) -> list[Group]:
-        """Wait for `count` groups to end. Fewer come back, or none, only when nothing else is waiting or running."""
+        """Wait for `count` groups to end. Fewer come back, or none, only when idle or paused."""
         check_positive(count=count)
-        await self._wait_until(lambda: self._groups.ready >= count or self._groups.idle)
+        await self._wait_until(lambda: self._groups.ready >= count or self._groups.idle or self._is_paused)
         group_ids = self._groups.take(count)
         try:
             taken = [await self._load(group_id) for group_id in group_ids]
@@ -179,6 +233,9 @@ class Rollouts:
             self._groups.offer_again(group_ids)
             self._changed.notify()
             raise
+        if self._scheduler.weights.oldest is not None:
+            outcomes = [outcome for group in taken if group for outcome in group.outcomes]
+            self._stale_tokens += sum(row.stale_tokens for outcome in outcomes for row in outcome.training_rows())
         return [group for group in taken if group]
 
     async def acknowledge(self, *taken: Group | str) -> None:
@@ -190,16 +247,44 @@ class Rollouts:
     async def cancel(self, *unwanted: Group | str) -> None:
         """Stop groups and discard what they saved. Their sessions are closed."""
         self._check_usable()
-        changes = []
-        for group_id in [_id_of(group) for group in unwanted]:
-            for rollout_id in self._groups.members(group_id):
-                if runner := self._runners.pop(rollout_id, None):
-                    runner.fence()
-                else:
-                    self._deployment.dismiss(rollout_id, None, has_result=False, is_over=True)
-            changes += self._groups.discard(group_id)
-        self._changed.notify()
+        changes = [change for each in list(map(_id_of, unwanted)) for change in self._scheduler.discard(each)]
         await self._store.write(changes).wait()
+
+    async def pause(self) -> None:
+        """Cut the running generations, and return once the engine is unused. Tools finish; timeouts stand still."""
+        self._check_usable()
+        if self._is_served:
+            raise InputError(_NOT_OUR_MODEL)
+        self._hold(True)
+        await self._settings.generations.pause()
+        self._changed.notify()
+
+    async def set_version(self, version: int) -> None:
+        """Say which weights the engine has from now on, and apply the staleness limit."""
+        self._check_usable()
+        if not self._is_paused:
+            raise InputError("Tokens would get the wrong version. Call pause before you change the weights.")
+        await self._scheduler.adopt(self._scheduler.weights.advanced(version))
+
+    async def resume(self) -> None:
+        """Continue the generations from their prefixes."""
+        self._check_usable()
+        self._hold(False)
+        self._settings.generations.release()
+        self._scheduler.dispatch()
+
+    async def advance(self) -> None:
+        """In a pause, let each rollout make one model call and run up to its next. Timing then decides nothing."""
+        self._check_usable()
+        if not self._is_paused:
+            raise InputError("The rollouts are advancing by themselves. Call pause first.")
+        self._hold(False)
+        try:
+            await self._wait_until(lambda: self._scheduler.all_are_parked)
+            self._settings.generations.release(stay_paused=True)
+            await self._wait_until(lambda: self._scheduler.all_are_parked)
+        finally:
+            self._hold(self._is_paused)
 
     async def wait_for_room(self) -> None:
         """Wait until no rollout is queued. Call it before each `submit` to stream a long list of tasks."""
@@ -213,7 +298,7 @@ class Rollouts:
         """Every ended rollout that was not acknowledged, whether or not its group has ended."""
         self._check_usable()
         async for owner, body in self._store.scan(journal.OUTCOME):
-            yield Outcome.from_bytes(journal.rollout_of(owner), body)
+            yield Outcome.from_bytes(journal.rollout_of(owner), body, self._scheduler.weights.oldest)
 
     def submitted(self) -> dict[str, int]:
         """The id and size of each group that was neither acknowledged nor cancelled."""
@@ -223,10 +308,17 @@ class Rollouts:
         self, directory: str | os.PathLike[str], *, checkpoint_id: str | None = None, timeout: float = 60.0
     ) -> Checkpoint:
         """Copy all unacknowledged rollouts, and what the participants hold of them, into a new directory."""
-        check_positive(timeout=timeout)
+        return await self._save(Path(directory).absolute(), checkpoint_id, timeout, lambda: None)
+
+    async def start_checkpoint(
+        self, directory: str | os.PathLike[str], *, checkpoint_id: str | None = None, timeout: float = 60.0
+    ) -> Saving:
+        """Like `checkpoint`, but it returns once the content is fixed. Await the result before you publish weights."""
         self._check_usable()
-        name = f"checkpoint-{uuid.uuid4().hex}" if checkpoint_id is None else checkpoint_id
-        return await self._deployment.save(Path(directory).absolute(), name, timeout, self.run_id)
+        self._savings = [*(each for each in self._savings if not each.is_settled), saving := Saving()]
+        self._tasks.start_soon(saving.run, partial(self._save, Path(directory).absolute(), checkpoint_id, timeout))
+        await saving.fixed()
+        return saving
 
     async def restore(self, directory: str | os.PathLike[str], *, timeout: float = 60.0) -> RestoreResult:
         """Go back to a checkpoint, before anything runs. All that was journalled after it is discarded."""
@@ -244,7 +336,7 @@ class Rollouts:
         A signal to the process group also kills a verifier's children, and the score that follows is false.
         """
         self._settings.shutdown.interrupted = True
-        self._error, self._error_seen = self._error or GymError("Rollouts was interrupted."), True
+        self._scheduler.error, self._error_seen = self._scheduler.error or GymError("Rollouts was interrupted."), True
 
     def _distrust_local_steps(self) -> None:
         """The part of `interrupt` that still lets a last checkpoint be taken. No signal of ours reaches a server."""
@@ -252,50 +344,87 @@ class Rollouts:
 
     @property
     def progress(self) -> Progress:
-        return Progress(**asdict(self._groups.counts), **asdict(self._settings.turns))
+        stale = {"stale_tokens": self._stale_tokens, "stale_restarts": self._scheduler.stale_restarts}
+        return Progress(**asdict(self._groups.counts), **stale, **asdict(self._settings.turns))
+
+    @property
+    def position(self) -> int:
+        """How many groups were ever submitted: the place in your stream of tasks. A restore puts it back."""
+        return self._groups.position
+
+    @property
+    def version(self) -> int | None:
+        return self._scheduler.weights.version
+
+    @property
+    def _groups(self) -> Groups:
+        return self._scheduler.groups
+
+    @property
+    def _is_paused(self) -> bool:
+        return self._settings.generations.is_paused
+
+    def _hold(self, is_held: bool) -> None:
+        self._scheduler.is_held = is_held
+        for timeouts in (self._settings.timeouts, self._settings.work_timeouts):
+            timeouts.hold(is_held, "pause")
+
+    async def _save(
+        self, directory: Path, checkpoint_id: str | None, timeout: float, on_fixed: Callable[[], None]
+    ) -> Checkpoint:
+        check_positive(timeout=timeout)
+        self._check_usable()
+        name = f"checkpoint-{uuid.uuid4().hex}" if checkpoint_id is None else checkpoint_id
+        return await self._deployment.save(directory, name, timeout, self.run_id, on_fixed)
 
     @asynccontextmanager
     async def _opened(self) -> AsyncIterator[None]:
         async with AsyncExitStack() as stack:
             # The journal comes first, so that a second process is refused before it loads a model.
             self._store = await stack.enter_async_context(Store.open(self._path, replace_damaged=self._overwrite))
+            self._scheduler.store = self._store
             await self._bind_journal(await self._open_parts(stack))
             await self._load_groups()
             await stack.enter_async_context(self._deployment.opened(self._store, is_new=not self._groups.sizes()))
-            self._error, self._error_seen = None, False
+            self._scheduler.error, self._error_seen = None, False
             try:
                 async with background_tasks() as self._tasks:
+                    self._scheduler.tasks = self._tasks
                     self._tasks.start_soon(self._publish_status)
                     self._tasks.start_soon(self._settings.generations.cut_regularly)
                     try:
                         yield
+                        for saving in self._savings:
+                            if not saving.is_settled:
+                                await saving.wait()
                     except BaseException as error:
                         if not isinstance(error, Exception):  # Ctrl-C arrives as a cancellation.
                             self.interrupt()
                         raise
                     finally:
                         await self._stop()
-                if self._error and not self._error_seen:
-                    raise self._error
+                if self._scheduler.error and not self._error_seen:
+                    raise self._scheduler.error
             finally:
-                self._error = GymError("Rollouts is closed. Open a new one on the same journal to continue.")
+                self._scheduler.error = GymError("Rollouts is closed. Open a new one on the same journal to continue.")
                 self._changed.notify()
 
     async def _stop(self) -> None:
         try:
             await self._settings.shutdown.drain(self._stop_timeout)
         finally:
-            self._stop_runners()
-
-    def _stop_runners(self) -> None:
-        for runner in self._runners.values():
-            runner.stop()
+            self._scheduler.stop_all()
 
     async def _open_parts(self, stack: AsyncExitStack) -> JsonObject:
         """Open the environment and the engines, and return all that the journal is bound to."""
         settings = self._settings
         bound = {"seed": settings.seed, "agent": settings.agent.__name__, "max_steps": settings.max_steps}
-        parts: list[tuple[str, Environment | Engine]] = [("", settings.environment), ("", settings.engine)]
+        parts: list[tuple[str, Environment | Engine]] = [
+            *((name and f"{name} ", each) for name, each in self._environments.items()),
+            ("", settings.engine),
+        ]
+        if self._workers:
+            await stack.enter_async_context(self._workers.opened())
         for prefix, part in parts + [(f"judge {name} ", judge) for name, judge in settings.judges.items()]:
             stack.push_async_callback(part.aclose)
             bound |= {prefix + key: value for key, value in (await part.open() or {}).items()}
@@ -311,22 +440,33 @@ class Rollouts:
         if self._overwrite or groups.COUNTER not in await self._store.read(groups.COUNTER_OWNER):
             await self._store.clear()
         self._binding = await self._store.bind(bound, allow_changes=self._allow_changes)
-        self._bound, self.run_id = bound, self._binding.run_id
+        self._bound = bound
+        self.run_id = self._scheduler.run_id = self._binding.run_id
 
     async def _load_groups(self) -> None:
-        self._groups, retried = Groups.load(
+        self._scheduler.groups, retried = Groups.load(
             (await self._store.read(groups.COUNTER_OWNER)).get(groups.COUNTER),
             [record async for record in self._store.scan(groups.GROUP)],
             [record async for record in self._store.scan(journal.HEAD)],
             self._retry_failed,
+            [record async for record in self._store.scan(groups.BEGUN)],
         )
         for rollout_id in retried:
             failed = Journal(rollout_id, await self._store.read(journal.owner_of(rollout_id)))
             self._store.write(failed.reopen(self._retry_failed))
+        if gone := set(map(self._groups.environment_of, self._groups.sizes())) - self._environments.keys():
+            raise RunChangedError(f"The journal has groups of the environment {min(gone)!r}. Give that one too.")
+        try:
+            adopted = self._said.continuing((await self._store.read(weights.OWNER)).get(weights.SLOT))
+        except RunChangedError as error:
+            self._needs_restore = error
+        else:
+            self._needs_restore = None
+            await self._scheduler.adopt(adopted)
 
     async def _restore(self, directory: Path, timeout: float, *, keep_journal: bool) -> RestoreResult:
-        self._check_usable()
-        if self._busy:
+        self._check_open()
+        if self._scheduler.busy:
             raise InputError("Rollouts are running. Call restore before the first submit or take.")
         checkpoint = await in_thread(checkpoints.load_whole, directory)
         if checkpoints.JOURNAL not in checkpoint.own_files:
@@ -335,6 +475,9 @@ class Rollouts:
         if not keep_journal:
             stored = await in_thread(read_from_copy, directory / checkpoints.JOURNAL, binding.OWNER, binding.SLOT)
             binding.Binding.bind(stored, self._bound, run_id="", allow_changes=self._allow_changes)
+            self._said.continuing(
+                await in_thread(read_from_copy, directory / checkpoints.JOURNAL, weights.OWNER, weights.SLOT)
+            )
             await self._store.replace_with(directory / checkpoints.JOURNAL)
             self._overwrite = False
             await self._bind_journal(self._bound)
@@ -350,82 +493,31 @@ class Rollouts:
     async def _load(self, group_id: str) -> Group | None:
         """None if the group was cancelled meanwhile."""
         members = self._groups.members(group_id)
-        row = (await self._store.read(groups.owner_of(group_id))).get(groups.ROW)
-        outcomes = []
-        for rollout_id in members:
-            if body := (await self._store.read(journal.owner_of(rollout_id))).get(journal.OUTCOME):
-                outcomes.append(Outcome.from_bytes(rollout_id, body))
-        return (
-            Group(group_id, strict_json.loads(row), tuple(outcomes)) if row and len(outcomes) == len(members) else None
-        )
-
-    def _dispatch(self) -> None:
-        while self._groups.counts.waiting and self._busy < self._concurrency:
-            if self._error or self._settings.shutdown.begun or self._settings.shutdown.interrupted:
-                return
-            rollout_id = self._groups.start_next()
-            seat = Seat(self._deployment.host, self._store)
-            settings = self._settings
-            runner = DispatchRunner(settings, seat, self._deployment) if self._is_served else Runner(settings, seat)
-            self._runners[rollout_id] = runner
-            self._busy += 1
-            self._tasks.start_soon(self._run, rollout_id, runner, seat)
-            self._changed.notify()
-
-    async def _run(self, rollout_id: str, runner: Runner, seat: Seat) -> None:
-        try:
-            try:
-                await self._run_seated(rollout_id, runner, seat)
-            finally:
-                if not runner.fenced:
-                    del self._runners[rollout_id]
-                    if runner.outcome:
-                        self._groups.end(runner.outcome)
-                        if self._on_outcome:
-                            self._on_outcome(runner.outcome)
-        except Exception as error:
-            self._error = self._error or error
-            self._stop_runners()
-        finally:
-            self._busy -= 1
-            self._dispatch()
-            self._changed.notify()
-
-    async def _run_seated(self, rollout_id: str, runner: Runner, seat: Seat) -> None:
-        group = await self._store.read(groups.row_owner_of(rollout_id))
-        records = await self._store.read(journal.owner_of(rollout_id))
-        if runner.fenced:
-            return
-        attempts = journal.Head.from_bytes(records[journal.HEAD]).attempts if journal.HEAD in records else 0
-        seat.entry, caller, continues = await self._deployment.admit(rollout_id, attempts)
-        seat.entry.value, (row, submission) = runner, groups.read_group(group)
-        try:
-            await runner.run(
-                Job(
-                    rollout_id=rollout_id,
-                    row=row,
-                    submission=submission,
-                    records=records,
-                    run_id=self.run_id,
-                    caller=caller,
-                    continues=continues,
-                )
-            )
-        finally:
-            seat.vacate()
-            has_result = bool(runner.outcome and runner.outcome.result)
-            self._deployment.dismiss(rollout_id, seat.entry, has_result=has_result, is_over=has_result or runner.fenced)
+        group, *saved = await self._store.read_all([groups.owner_of(group_id), *map(journal.owner_of, members)])
+        outcomes = [
+            Outcome.from_bytes(rollout_id, records[journal.OUTCOME], self._scheduler.weights.oldest)
+            for rollout_id, records in zip(members, saved, strict=True)
+            if journal.OUTCOME in records
+        ]
+        if groups.ROW not in group or len(outcomes) < len(members) or not self._groups.has_ended(group_id):
+            return None
+        return Group(group_id, groups.read_group(group)[0], tuple(outcomes), self._groups.environment_of(group_id))
 
     async def _wait_until(self, condition: Callable[[], object]) -> None:
         self._check_usable()
-        self._dispatch()
-        await self._changed.until(lambda: self._error or condition())
+        self._scheduler.dispatch()
+        await self._changed.until(lambda: self._scheduler.error or condition())
         self._check_usable()
 
     def _check_usable(self) -> None:
-        if self._error:
+        self._check_open()
+        if self._needs_restore:
+            raise self._needs_restore
+
+    def _check_open(self) -> None:
+        if self._scheduler.error:
             self._error_seen = True
-            raise self._error
+            raise self._scheduler.error
 
     async def _publish_status(self) -> None:
         while True:
@@ -433,7 +525,7 @@ class Rollouts:
             await self._store.publish(asdict(self.progress))
 
 
-def environment_of(given: type[Resources] | ResourcesServer | EpisodeServer) -> Environment:
+def environment_of(given: Given) -> Environment:
     return given if isinstance(given, ResourcesServer | EpisodeServer) else LocalEnvironment(given)
 
 

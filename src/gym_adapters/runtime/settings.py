@@ -11,6 +11,7 @@ from attrs import Factory, define, field
 from gym_adapters.engines.base import Engine
 from gym_adapters.runtime.generation import Generations
 from gym_adapters.runtime.session import Environment
+from gym_adapters.runtime.timeouts import Timeouts
 from gym_adapters.tasks import Signal
 from gym_core import InputError, StepType
 from gym_core.strict_json import JsonObject
@@ -69,29 +70,6 @@ class Shutdown:
 
 
 @define
-class Timeouts:
-    """Deadlines that stand still during a checkpoint, since the other side may be holding the reply back."""
-
-    _left: dict[anyio.CancelScope, float] = field(factory=dict)
-    _is_held: bool = False
-
-    @contextmanager
-    def pausable(self, seconds: float) -> Iterator[anyio.CancelScope]:
-        with anyio.move_on_after(math.inf if self._is_held else seconds) as scope:
-            self._left[scope] = seconds
-            try:
-                yield scope
-            finally:
-                del self._left[scope]
-
-    def hold(self, is_held: bool) -> None:
-        if is_held != self._is_held:
-            self._is_held, now = is_held, anyio.current_time()
-            for scope, left in self._left.items():
-                self._left[scope], scope.deadline = scope.deadline - now, math.inf if is_held else now + left
-
-
-@define
 class Settings:
     environment: Environment
     agent: "type[Agent]"
@@ -104,10 +82,13 @@ class Settings:
     catch_up_timeout: float
     max_attempts: int
     timeouts: Timeouts = field(factory=Timeouts)
+    """Of `replay` steps. They stand still in a pause, and in a checkpoint, when a reply may be held back."""
+    work_timeouts: Timeouts = field(factory=Timeouts)
+    """All others. They stand still in a pause, when the trainer may block the event loop."""
     turns: TurnCounts = field(factory=TurnCounts)
     shutdown: Shutdown = field(factory=Shutdown)
     generations: Generations = field(
-        default=Factory(lambda self: Generations(self.engine, self.step_timeout), takes_self=True)
+        default=Factory(lambda self: Generations(self.engine, self.timeouts, self.step_timeout), takes_self=True)
     )
 
 

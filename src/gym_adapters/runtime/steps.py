@@ -12,6 +12,7 @@ from anyio.abc import TaskGroup
 
 from gym_adapters.runtime.job import Owner
 from gym_adapters.runtime.settings import Settings
+from gym_adapters.runtime.timeouts import Timeouts
 from gym_adapters.storage.store import Commit
 from gym_adapters.tasks import Signal
 from gym_adapters.tracebacks import USER_ERRORS, describe
@@ -99,9 +100,11 @@ class Steps:
     @contextmanager
     def agent_turn(self) -> Iterator[anyio.CancelScope]:
         """Runs the agent's loop, which has `step_timeout` between one step and the next."""
-        with anyio.move_on_after(self._settings.step_timeout) as self._idle:
-            yield self._idle
-        self._idle = None
+        with self._settings.work_timeouts.pausable(self._settings.step_timeout) as self._idle:
+            try:
+                yield self._idle
+            finally:
+                self._idle = None
 
     async def take(
         self, kind: StepKind, digest: str, label: str, perform: Perform, step_type: StepType | None = None
@@ -150,7 +153,7 @@ class Steps:
                 finally:
                     del self.deadlines[step]
                 reply = strict_json.dumps(value)
-                deadline.deadline = math.inf
+                self._timeouts_of(step_type).renew(deadline, math.inf)
                 changes = self._journal.record(self._attempt, step, reply, state, call)
                 await self._write(changes, despite_signal=step.kind is StepKind.MODEL).wait()
                 return reply
@@ -178,7 +181,7 @@ class Steps:
     def _guarded(self, step: Step, label: str, step_type: StepType) -> Iterator[anyio.CancelScope]:
         """Gives a running step its deadline, and turns whatever goes wrong into an interruption."""
         seconds = self._settings.step_timeout
-        timeout = self._settings.timeouts.pausable if step_type is StepType.REPLAY else anyio.move_on_after
+        timeout = self._timeouts_of(step_type).pausable
         terminal = False
         try:
             with self._settings.shutdown.running(step_type), timeout(seconds) as deadline:
@@ -197,17 +200,20 @@ class Steps:
             kind, message = step.kind.blame(timed_out=False), f"{label} raised {describe(error)}"
         return self.interrupt(step.failure(kind, message, terminal))
 
+    def _timeouts_of(self, step_type: StepType) -> Timeouts:
+        return self._settings.timeouts if step_type is StepType.REPLAY else self._settings.work_timeouts
+
     @contextmanager
     def _counted(self) -> Iterator[None]:
         self._running += 1
         if self._idle:
-            self._idle.deadline = math.inf
+            self._settings.work_timeouts.renew(self._idle, math.inf)
         try:
             yield
         finally:
             self._running -= 1
             if self._idle and not self._running:
-                self._idle.deadline = anyio.current_time() + self._settings.step_timeout
+                self._settings.work_timeouts.renew(self._idle, self._settings.step_timeout)
 
     async def _in_journal_order(self, step: Step) -> bytes:
         try:

@@ -13,6 +13,7 @@ from gym_adapters.control import telemetry
 from gym_adapters.control.host import Host
 from gym_adapters.engines.base import Engine
 from gym_adapters.runtime.generation import Generations
+from gym_adapters.runtime.timeouts import Timeouts
 from gym_adapters.storage.store import Store
 from gym_core import (
     Call,
@@ -86,7 +87,8 @@ class ModelService(Host):
             self.model = str(identity.get("model", "model"))
             self._fences = FenceStore([Put(owner, FENCE, body) async for owner, body in self._store.scan(FENCE)])
             self._fences.guard(self._remove)
-            self._generations = Generations(self.engine, self.settings.step_timeout)
+            self._timeouts = Timeouts()
+            self._generations = Generations(self.engine, self._timeouts, self.settings.step_timeout)
             self._loading, self._rollouts = anyio.Lock(), {}
             stack.callback(self._generations.cut)
             await stack.enter_async_context(self.hosting(self._store))
@@ -249,7 +251,7 @@ class ModelService(Host):
         with anyio.CancelScope() as replaced:
             scopes[replaced] = request
             try:
-                with anyio.move_on_after(self.settings.step_timeout) as deadline:
+                with self._timeouts.pausable(self.settings.step_timeout) as deadline:
                     return await self._generations.generate(request, save_cut, deadline)
             finally:
                 del scopes[replaced]

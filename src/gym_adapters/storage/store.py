@@ -115,10 +115,12 @@ class Store:
         """Delete every record but those of these owners."""
         await self._ask(lambda: self._database.clear(keep))
 
-    async def copy_to(self, path: Path) -> str:
+    async def copy_to(self, path: Path, on_fixed: Callable[[], None] = lambda: None) -> str:
         """Copy the journal as it is now, while writes go on. Returns the copy's SHA-256."""
         try:
-            return await in_thread(write_durably, path, await self._ask(self._database.freeze))
+            content = await self._ask(self._database.freeze)
+            on_fixed()
+            return await in_thread(write_durably, path, content)
         finally:
             with suppress(StorageError):
                 self.write(()).reads.append(self._database.thaw)

@@ -12,7 +12,7 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any, Protocol
 
 import anyio
-from anyio.abc import TaskStatus, UNIXSocketStream
+from anyio.abc import ByteStream, TaskStatus, UNIXSocketStream
 
 from gym_adapters.tasks import Signal, background_tasks
 from gym_adapters.workers.link import Link
@@ -37,12 +37,16 @@ class Backend(Protocol):
 
 def backend_of(build: Callable[[], Backend], workers: int) -> Backend:
     """With more than one worker, `build` is pickled and called in each."""
-    return build() if workers == 1 else _Pool(build, workers)
+    return build() if workers == 1 else Pool(build, workers, _child_process)
 
 
-class _Pool:
-    def __init__(self, build: Callable[[], Backend], size: int) -> None:
-        self._build, self._size = build, size
+class Pool:
+    """`launch` starts one worker, and yields the stream to it."""
+
+    def __init__(
+        self, build: Callable[[], Backend], size: int, launch: Callable[[], AbstractAsyncContextManager[ByteStream]]
+    ) -> None:
+        self._build, self._size, self._launch = build, size, launch
         self._links: list[Link] = []
         self._joined = Signal()
 
@@ -76,25 +80,14 @@ class _Pool:
                 _log.warning("The new worker could not start: %s", error)
 
     async def _run_one(self, on_ready: Callable[[JsonObject], None]) -> None:
-        ours, theirs = socket.socketpair()
-        with theirs:
-            command = [sys.executable, "-m", "gym_adapters.workers.process", str(theirs.fileno())]
-            # A session of its own keeps Ctrl-C from it. It ends when its socket does.
-            process = subprocess.Popen(
-                command, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL, start_new_session=True
-            )
-        try:
-            async with await UNIXSocketStream.from_socket(ours) as stream, background_tasks(wait=True) as tasks:
-                link = Link(stream)
-                tasks.start_soon(self._serve, link)
-                about = await link.other.open(self._build)
-                if not link.is_broken:
-                    self._links.append(link)
-                    self._joined.notify()
-                on_ready(about)
-        finally:
-            process.kill()
-            process.wait()
+        async with self._launch() as stream, background_tasks(wait=True) as tasks:
+            link = Link(stream)
+            tasks.start_soon(self._serve, link)
+            about = await link.other.open(self._build)
+            if not link.is_broken:
+                self._links.append(link)
+                self._joined.notify()
+            on_ready(about)
 
     async def _serve(self, link: Link) -> None:
         try:
@@ -102,3 +95,20 @@ class _Pool:
         finally:
             if link in self._links:
                 self._links.remove(link)
+
+
+@asynccontextmanager
+async def _child_process() -> AsyncIterator[ByteStream]:
+    ours, theirs = socket.socketpair()
+    with theirs:
+        command = [sys.executable, "-m", "gym_adapters.workers.process", str(theirs.fileno())]
+        # A session of its own keeps Ctrl-C from it. It ends when its socket does.
+        process = subprocess.Popen(
+            command, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL, start_new_session=True
+        )
+    try:
+        async with await UNIXSocketStream.from_socket(ours) as stream:
+            yield stream
+    finally:
+        process.kill()
+        process.wait()

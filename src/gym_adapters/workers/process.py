@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import anyio
-from anyio.abc import TaskGroup, TaskStatus, UNIXSocketStream
+from anyio.abc import ByteStream, TaskGroup, TaskStatus, UNIXSocketStream
 
 from gym_adapters.workers.link import Link
 from gym_adapters.workers.pool import Backend
@@ -36,10 +36,14 @@ class _LinkToServer(Link):
         os._exit(0)  # Nothing that still runs here can be saved.
 
 
+async def serve(stream: ByteStream) -> None:
+    async with anyio.create_task_group() as tasks:
+        await _LinkToServer(stream, _Root(tasks)).run()
+
+
 async def _main(descriptor: int) -> None:
     os.set_inheritable(descriptor, False)  # A tool's child must not keep the link alive.
-    async with anyio.create_task_group() as tasks:
-        await _LinkToServer(await UNIXSocketStream.from_socket(socket.socket(fileno=descriptor)), _Root(tasks)).run()
+    await serve(await UNIXSocketStream.from_socket(socket.socket(fileno=descriptor)))
 
 
 if __name__ == "__main__":

@@ -16,7 +16,8 @@ from gym_core.identity import digest
 
 _Class = TypeVar("_Class")
 
-_folders: list[Path] = []  # Those that were put on the import path.
+loaded_files: dict[Path, Path | None] = {}
+"""Each with its root, so that a worker can load the same."""
 
 
 def load(spec: str) -> Any:
@@ -53,7 +54,6 @@ def load_module(path: Path, root: Path | None = None) -> ModuleType:
         spec = importlib.util.spec_from_file_location(name, whole)
         assert spec
         module = sys.modules[name] = importlib.util.module_from_spec(spec)
-        _folders.append(whole.parent)
         sys.path += [str(each) for each in (root, whole.parent) if each and str(each) not in sys.path]
         try:
             # Not through the loader: its cache misses an edit of the same size within the same second.
@@ -63,6 +63,7 @@ def load_module(path: Path, root: Path | None = None) -> ModuleType:
             if isinstance(error, GymError):
                 raise type(error)(f"{path}: {error}") from None
             raise InputError(f"Importing {path} raised {describe(error)}") from None
+        loaded_files[path.absolute()] = root
     return sys.modules[name]
 
 
@@ -74,9 +75,10 @@ def source_digest(path: Path, root: Path | None = None) -> str:
 
 def _check_no_clash(path: Path) -> None:
     """A process has one module of a name, so the second file would silently get the first one's."""
+    folders = {each.resolve().parent for each in loaded_files}
     for helper in _sources(path, [path.parent], relative=False).keys() - {path}:
         name = helper.relative_to(path.parent).parts[0]
-        if other := next((each / name for each in _folders if each != path.parent and (each / name).exists()), None):
+        if other := next((each / name for each in folders if each != path.parent and (each / name).exists()), None):
             raise InputError(
                 f"{path} imports {path.parent / name}, but {other} has that name in this process. Rename one of them."
             )

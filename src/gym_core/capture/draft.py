@@ -48,6 +48,8 @@ class Draft:
         self.parent = None if parent and parent.call.untrainable else parent
         """The call whose tokens the prompt may begin with."""
         self.regenerated = cuts[0].regenerated if cuts else None
+        self.version: int | None = None
+        """The trainer's word on the weights in use, which stands above the engine's."""
         self._follows = parent.call.id if parent else None
         self._tree = tree or CallTree()
         self._clear()
@@ -86,6 +88,11 @@ class Draft:
             self._clear()
             self.regenerated = reason
 
+    def interrupt(self) -> None:
+        """The engine's call was broken off, and will be made again. Tokens that cannot be proved are not kept."""
+        if self.untrainable:
+            self._clear()
+
     def spoil(self, reason: str) -> None:
         """The call's tokens cannot be proved. The first reason stands."""
         self.untrainable = self.untrainable or reason
@@ -100,7 +107,7 @@ class Draft:
         ids, logprobs = checked_ids(ids), checked_logprobs(logprobs)
         if len(ids) != len(logprobs):
             raise InputError(f"{len(ids)} token ids came with {len(logprobs)} logprobs.")
-        version = checked_version(version)
+        version = checked_version(version if self.version is None else self.version)
         start = len(self.generated)
         self.generated += ids
         self._logprobs += logprobs
@@ -111,7 +118,7 @@ class Draft:
         """Take the engine's own word on the versions of the tokens from `start` on, if it covers just those."""
         count = len(self.generated) - start
         spans = [span._replace(end=min(span.end, count)) for span in spans if span.start < min(span.end, count)]
-        if spans and covers(spans, count):
+        if spans and covers(spans, count) and self.version is None:
             saved = _between(self._spans, 0, self._cut_at)
             self._spans = _between(self._spans, 0, start)
             for span in spans:

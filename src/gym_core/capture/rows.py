@@ -1,6 +1,6 @@
 """What a trainer gets."""
 
-from attrs import field, frozen
+from attrs import evolve, field, frozen
 
 from gym_core.capture.call import Span
 from gym_core.strict_json import JsonObject
@@ -25,10 +25,44 @@ class TrainingRow:
     """They cover the tokens with mask 1."""
     calls: list[JsonObject] = field(factory=list)
     """Each trained call's `id`, the `start` and `end` of its sampled tokens, and any `cut_regenerate_reason`."""
+    stale_tokens: int = 0
+    """How many sampled tokens the staleness limit has masked."""
     token_ids: list[int] = field(factory=list)
     token_mask: list[int] = field(factory=list)
     logprobs: list[float] = field(factory=list)
 
+    @property
+    def group_id(self) -> str:
+        return self.rollout_id.rpartition("-")[0]
+
     def to_json(self) -> JsonObject:
         whole = {attribute.name: getattr(self, attribute.name) for attribute in self.__attrs_attrs__}
+        if not self.stale_tokens:
+            del whole["stale_tokens"]
         return whole | {"weight_version_spans": [span._asdict() for span in self.weight_version_spans]}
+
+
+def without_stale_tokens(row: TrainingRow, oldest: int) -> TrainingRow:
+    """Tokens of an unknown version count as stale: nothing shows that they are within the limit."""
+    fresh = [span for span in row.weight_version_spans if isinstance(span.version, int) and span.version >= oldest]
+    if not (stale := sum(row.token_mask) - sum(span.end - span.start for span in fresh)):
+        return row
+    if not fresh:
+        reason = f"all its tokens are from before weight version {oldest}"
+        return TrainingRow(
+            rollout_id=row.rollout_id, branch=row.branch, reward=row.reward, untrainable=reason, stale_tokens=stale
+        )
+    mask, logprobs = [0] * len(row.token_ids), [0.0] * len(row.token_ids)
+    for start, end, _ in fresh:
+        mask[start:end], logprobs[start:end] = row.token_mask[start:end], row.logprobs[start:end]
+    first = fresh[0].start
+    calls = [call | {"start": max(call["start"], first)} for call in row.calls if call["end"] > first]
+    return evolve(
+        row,
+        token_mask=mask,
+        logprobs=logprobs,
+        prompt_len=first,
+        weight_version_spans=fresh,
+        calls=calls,
+        stale_tokens=stale,
+    )

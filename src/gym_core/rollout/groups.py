@@ -14,9 +14,10 @@ from gym_core.rollout.outcome import Outcome, rollout_id_of, split_rollout_id
 from gym_core.rollout.records import Change, Delete, Put
 from gym_core.strict_json import JsonObject
 
-GROUP, ROW = "group", "row"
+GROUP, ROW, BEGUN = "group", "row", "begun"
 COUNTER_OWNER, COUNTER = "run", "counters"
 
+_STORED = ("row_digest", "submission", "environment", "timeout")
 _MAX_GROUP_ID_LENGTH = MAX_ID_LENGTH - 20  # Leaves room for the index.
 
 
@@ -32,12 +33,16 @@ class Counts:
     running: int
     finished: int
     failed: int
+    ready: int
+    """Groups, not rollouts: those that have ended and were not taken yet."""
 
 
 @define
 class _Entry:
     row_digest: str
     submission: int
+    environment: str = ""
+    timeout: float | None = None
     size: int = 0
     unended: int = 0
     failed: int = 0
@@ -53,6 +58,8 @@ class Groups:
     _waiting: OrderedDict[str, None] = field(factory=OrderedDict)
     _running: set[str] = field(factory=set)
     _ready: OrderedDict[str, None] = field(factory=OrderedDict)
+    _begun_at: dict[str, int] = field(factory=dict)
+    """The weight version under which each rollout began, while stale ones are restarted."""
     _finished: int = 0
     _failed: int = 0
 
@@ -63,14 +70,16 @@ class Groups:
         groups: Iterable[tuple[str, bytes]],
         heads: Iterable[tuple[str, bytes]],
         retry_failed: RetryFailed | None,
+        begun: Iterable[tuple[str, bytes]] = (),
     ) -> tuple["Groups", list[str]]:
         """Rebuild from the store. Also returns the failed rollouts that are to run again."""
         book = cls(**strict_json.loads(counter or "{}"))
         stands = {journal.rollout_of(owner): Head.from_bytes(record) for owner, record in heads}
+        book._begun_at = {owner.removeprefix(_begun_owner("")): int(version) for owner, version in begun}
         retried = []
         for owner, record in groups:
             group_id, stored = owner.removeprefix(owner_of("")), strict_json.loads(record)
-            entry = book._entries[group_id] = _Entry(stored["row_digest"], stored["submission"])
+            entry = book._entries[group_id] = _Entry(*map(stored.get, _STORED))
             for rollout_id in book._grow(group_id, entry, stored["size"]):
                 head = stands.get(rollout_id, Head())
                 if not head.should_run(retry_failed):
@@ -82,7 +91,7 @@ class Groups:
 
     @property
     def counts(self) -> Counts:
-        return Counts(len(self._waiting), len(self._running), self._finished, self._failed)
+        return Counts(len(self._waiting), len(self._running), self._finished, self._failed, self.ready)
 
     @property
     def idle(self) -> bool:
@@ -96,6 +105,16 @@ class Groups:
     def waiting(self) -> set[str]:
         return set(self._waiting)
 
+    @property
+    def position(self) -> int:
+        return self._submissions
+
+    def environment_of(self, group_id: str) -> str:
+        return self._entries[group_id].environment or ""
+
+    def timeout_of(self, group_id: str) -> float | None:
+        return self._entries[group_id].timeout
+
     def sizes(self) -> dict[str, int]:
         return {group_id: entry.size for group_id, entry in self._entries.items()}
 
@@ -106,7 +125,9 @@ class Groups:
         entry = self._entries.get(group_id)
         return [rollout_id_of(group_id, index) for index in range(entry.size if entry else 0)]
 
-    def submit(self, row: JsonObject, size: int, group_id: str | None) -> tuple[str, list[Change]]:
+    def submit(
+        self, row: JsonObject, size: int, group_id: str | None, environment: str = "", timeout: float | None = None
+    ) -> tuple[str, list[Change]]:
         """Add a group. Submitting a known group again adds only the members that it lacks."""
         if type(size) is not int or size < 1:
             raise InputError(f"A group's size is a whole number from 1, not {size!r}.")
@@ -118,15 +139,15 @@ class Groups:
         check_name(group_id, "group id", max_length=_MAX_GROUP_ID_LENGTH)
         if group_id not in self._entries:
             self._submissions += 1
-            self._entries[group_id] = _Entry(digest(row), self._submissions)
+            self._entries[group_id] = _Entry(digest(row), self._submissions, environment, timeout)
             counters = {"next_id": self._next_id, "submissions": self._submissions}
             changes.append(Put(COUNTER_OWNER, COUNTER, strict_json.dumps(counters)))
             changes.append(Put(owner_of(group_id), ROW, strict_json.dumps(row)))
-        elif not self.holds(group_id, row):
+        elif not self.holds(group_id, row) or self.environment_of(group_id) != environment:
             raise InputError(f"Group {group_id!r} already has another row. Cancel it first, or choose another id.")
         entry = self._entries[group_id]
         if self._grow(group_id, entry, size):
-            stored = {"row_digest": entry.row_digest, "submission": entry.submission, "size": size}
+            stored = {name: getattr(entry, name) for name in (*_STORED, "size")}
             changes.append(Put(owner_of(group_id), GROUP, strict_json.dumps(stored)))
         return group_id, changes
 
@@ -135,8 +156,34 @@ class Groups:
         self._running.add(rollout_id)
         return rollout_id
 
+    def note_begun(self, rollout_id: str, version: int) -> list[Change]:
+        if rollout_id in self._begun_at:
+            return []
+        self._begun_at[rollout_id] = version
+        return [Put(_begun_owner(rollout_id), BEGUN, b"%d" % version)]
+
+    def restart_older_than(self, oldest: int) -> tuple[list[str], list[Change]]:
+        """Put stale rollouts at the front of the queue. A group that failed in part, or was taken, stays as it is."""
+        stale = [each for each, version in self._begun_at.items() if version < oldest and self._may_restart(each)]
+        for rollout_id in reversed(stale):
+            if not self._is_unended(rollout_id):
+                group_id = split_rollout_id(rollout_id)[0]
+                self._entries[group_id].unended += 1
+                self._finished -= 1
+                self._ready.pop(group_id, None)
+            del self._begun_at[rollout_id]
+            self._running.discard(rollout_id)
+            self._waiting[rollout_id] = None
+            self._waiting.move_to_end(rollout_id, last=False)
+        return stale, [Delete(_begun_owner(rollout_id)) for rollout_id in stale]
+
+    def unended(self, group_id: str) -> list[str]:
+        return list(filter(self._is_unended, self.members(group_id)))
+
     def end(self, outcome: Outcome) -> None:
-        self._running.remove(outcome.rollout_id)
+        assert self._is_unended(outcome.rollout_id)
+        self._running.discard(outcome.rollout_id)
+        self._waiting.pop(outcome.rollout_id, None)
         self._count_end(outcome.group_id, failed=outcome.failure is not None)
 
     def take(self, count: int) -> list[str]:
@@ -169,7 +216,15 @@ class Groups:
         for rollout_id in members:
             self._waiting.pop(rollout_id, None)
             self._running.discard(rollout_id)
-        return [Delete(owner_of(group_id)), *(Delete(journal.owner_of(rollout_id)) for rollout_id in members)]
+        begun = [_begun_owner(each) for each in members if self._begun_at.pop(each, None) is not None]
+        return list(map(Delete, [owner_of(group_id), *map(journal.owner_of, members), *begun]))
+
+    def _is_unended(self, rollout_id: str) -> bool:
+        return rollout_id in self._waiting or rollout_id in self._running
+
+    def _may_restart(self, rollout_id: str) -> bool:
+        entry = self._entries[group_id := split_rollout_id(rollout_id)[0]]
+        return self._is_unended(rollout_id) or (not entry.failed and (entry.unended > 0 or group_id in self._ready))
 
     def _grow(self, group_id: str, entry: _Entry, size: int) -> list[str]:
         added = [rollout_id_of(group_id, index) for index in range(entry.size, size)]
@@ -187,6 +242,10 @@ class Groups:
         self._finished += not failed
         if not entry.unended:
             self._ready[group_id] = None
+
+
+def _begun_owner(rollout_id: str) -> str:
+    return f"begun/{rollout_id}"
 
 
 def row_owner_of(rollout_id: str) -> str:

@@ -125,14 +125,20 @@ class Journal:
         if self.head.status != "failed":
             return []
         if retry_failed == "resample":
-            self._forget_steps()
-            return [
-                Delete(self._owner),
-                self._set(Head(attempts=self.head.attempts, resamples=self.head.resamples + 1)),
-            ]
+            return self.start_over()
         faulty_step = None if self.head.terminal else self.head.faulty_step
         head = evolve(self.head, status="open", terminal=False, faulty_step=faulty_step)
         return [Delete(self._owner, OUTCOME), self._set(head)]
+
+    def start_over(self) -> list[Change]:
+        """Forget all steps. The task and the session's random numbers stay; the samples are new."""
+        self._forget_steps()
+        return [Delete(self._owner), self._set(Head(attempts=self.head.attempts, resamples=self.head.resamples + 1))]
+
+    def give_up(self, failure: Failure) -> tuple[Outcome, list[Change]]:
+        """End for good, whatever attempt is running."""
+        self._live, failure = None, evolve(failure, terminal=True)
+        return self._failed(self.head, failure)
 
     def begin(self, *, use_state: bool, continues: str | None = None) -> tuple[Attempt, list[Change]]:
         """Replace the running attempt, if any. Without `use_state` the new one starts from the seed.
@@ -241,11 +247,7 @@ class Journal:
         head = evolve(self.head, faulty_step=failure.step) if in_code else self.head
         if self.failures < max_attempts and not terminal:
             return None, [self._set(head)]
-        failure = evolve(failure, terminal=terminal)
-        return Outcome(self.rollout_id, failure=failure), [
-            self._set(evolve(head, status="failed", terminal=terminal)),
-            Put(self._owner, OUTCOME, strict_json.dumps({"failure": asdict(failure)})),
-        ]
+        return self._failed(head, evolve(failure, terminal=terminal))
 
     def diverge(self, attempt: Attempt) -> None:
         """End an attempt that cannot use its state. That is no failure: the next one starts from the seed."""
@@ -259,6 +261,12 @@ class Journal:
     def check(self, attempt: Attempt) -> None:
         if attempt is not self._live:
             raise StaleAttemptError(f"Attempt {attempt.id.attempt} of rollout {self.rollout_id} has ended.")
+
+    def _failed(self, head: Head, failure: Failure) -> tuple[Outcome, list[Change]]:
+        return Outcome(self.rollout_id, failure=failure), [
+            self._set(evolve(head, status="failed", terminal=failure.terminal)),
+            Put(self._owner, OUTCOME, strict_json.dumps({"failure": asdict(failure)})),
+        ]
 
     def _keep(self, step: Step, saved: _Saved, call: Call | None = None) -> None:
         if call:

@@ -1,6 +1,7 @@
 """How a rollout ends: with a result, or with a typed failure and no reward."""
 
 import math
+import statistics
 from collections.abc import Mapping
 from enum import StrEnum
 from typing import Any, Self
@@ -9,7 +10,7 @@ from attrs import field, frozen
 
 from gym_core import strict_json
 from gym_core.capture.call import Call
-from gym_core.capture.rows import TrainingRow
+from gym_core.capture.rows import TrainingRow, without_stale_tokens
 from gym_core.capture.tree import CallTree
 from gym_core.model_call import Response
 from gym_core.strict_json import JsonObject
@@ -31,6 +32,7 @@ class FailureKind(StrEnum):
     RESOURCES_REJECTED = "resources_rejected"
     SESSION_LOST = "session_lost"
     SERVER_ERROR = "server_error"
+    GROUP_TIMEOUT = "group_timeout"
 
 
 def _shortened(message: str) -> str:
@@ -72,6 +74,8 @@ class Outcome:
     failure: Failure | None = None
     _calls: bytes = field(default=b"", repr=False)
     _used: tuple[str, ...] | None = field(default=None, repr=False)
+    _oldest: int | None = field(default=None, repr=False)
+    """Tokens from weights older than this are masked."""
 
     @property
     def group_id(self) -> str:
@@ -99,15 +103,21 @@ class Outcome:
                 TrainingRow(rollout_id=self.rollout_id, branch=0, reward=None, untrainable="masked by the verifier")
             ]
         used = None if self._used is None else dict.fromkeys(self._used)
-        return CallTree(Call.unpack(self._calls)).rows(self.rollout_id, self.reward, used)
+        rows = CallTree(Call.unpack(self._calls)).rows(self.rollout_id, self.reward, used)
+        return rows if self._oldest is None else [without_stale_tokens(row, self._oldest) for row in rows]
 
     @classmethod
-    def from_bytes(cls, rollout_id: str, body: bytes) -> Self:
+    def from_bytes(cls, rollout_id: str, body: bytes, oldest: int | None = None) -> Self:
         text, calls = strict_json.split_attachment(body)
         stored = strict_json.loads(text, any_depth=True)
         failure = Failure(**stored["failure"]) if "failure" in stored else None
         return cls(
-            rollout_id, stored.get("result"), failure, calls, tuple(stored["used"]) if "used" in stored else None
+            rollout_id,
+            stored.get("result"),
+            failure,
+            calls,
+            tuple(stored["used"]) if "used" in stored else None,
+            oldest,
         )
 
 
@@ -118,6 +128,21 @@ class Group:
     id: str
     row: JsonObject
     outcomes: tuple[Outcome, ...]
+    environment: str = ""
+    """Its name, where a run has several."""
+
+    def training_rows(self) -> list[TrainingRow]:
+        """The rows that can be trained on. Failed, masked and wholly stale rollouts have none."""
+        return [row for outcome in self.outcomes for row in outcome.training_rows() if not row.untrainable]
+
+    def advantages(self) -> dict[str, float]:
+        """Standardised rewards by rollout id. A rollout counts once, and a failed or masked one not at all."""
+        results = {each.rollout_id: each.result for each in self.outcomes if each.result}
+        rewards = {name: float(result["reward"]) for name, result in results.items() if not result.get("mask_sample")}
+        if len(set(rewards.values())) < 2:
+            return dict.fromkeys(rewards, 0.0)
+        mean, spread = statistics.fmean(rewards.values()), statistics.pstdev(rewards.values())
+        return {name: (reward - mean) / spread for name, reward in rewards.items()}
 
 
 def rollout_id_of(group_id: str, index: int) -> str:

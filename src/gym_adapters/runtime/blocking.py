@@ -1,0 +1,102 @@
+"""`Rollouts` for plain code. It has an event loop on a thread of its own, so it also works inside a running one."""
+
+import os
+from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from functools import partial, wraps
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from anyio.from_thread import BlockingPortal, start_blocking_portal
+
+from gym_adapters.runtime.rollouts import Progress, Rollouts
+from gym_core import Checkpoint, GymError, Outcome
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
+
+def _blocking(
+    method: Callable[Concatenate[Rollouts, _P], Awaitable[_T]],
+) -> "Callable[Concatenate[BlockingRollouts, _P], _T]":
+    @wraps(method)
+    def call(self: "BlockingRollouts", /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
+        result: _T = self._call(partial(method, self._rollouts, *args, **kwargs))
+        return result
+
+    return call
+
+
+class BlockingRollouts:
+    """The methods of `Rollouts`, without `await`. Rollouts go on between calls."""
+
+    def __init__(self, rollouts: Rollouts, portal: BlockingPortal) -> None:
+        self._rollouts = rollouts
+        self._portal: BlockingPortal | None = portal
+        self.interrupt = rollouts.interrupt
+
+    submit = _blocking(Rollouts.submit)
+    take = _blocking(Rollouts.take)
+    acknowledge = _blocking(Rollouts.acknowledge)
+    cancel = _blocking(Rollouts.cancel)
+    pause = _blocking(Rollouts.pause)
+    set_version = _blocking(Rollouts.set_version)
+    resume = _blocking(Rollouts.resume)
+    advance = _blocking(Rollouts.advance)
+    wait_for_room = _blocking(Rollouts.wait_for_room)
+    wait_until_idle = _blocking(Rollouts.wait_until_idle)
+    checkpoint = _blocking(Rollouts.checkpoint)
+    restore = _blocking(Rollouts.restore)
+    release = _blocking(Rollouts.release)
+
+    def start_checkpoint(self, directory: str | os.PathLike[str], **options: Any) -> Future[Checkpoint]:
+        saving = self._call(partial(self._rollouts.start_checkpoint, directory, **options))
+        outcome: Future[Checkpoint] = self._open_portal().start_task_soon(saving.wait)
+        return outcome
+
+    def outcomes(self) -> list[Outcome]:
+        async def collect() -> list[Outcome]:
+            return [outcome async for outcome in self._rollouts.outcomes()]
+
+        return list(self._call(collect))
+
+    def submitted(self) -> dict[str, int]:
+        return dict(self._call(self._rollouts.submitted))
+
+    @property
+    def progress(self) -> Progress:
+        return self._rollouts.progress
+
+    @property
+    def position(self) -> int:
+        return self._rollouts.position
+
+    @property
+    def version(self) -> int | None:
+        return self._rollouts.version
+
+    @property
+    def run_id(self) -> str:
+        return self._rollouts.run_id
+
+    def _open_portal(self) -> BlockingPortal:
+        if self._portal is None:
+            raise GymError("Rollouts is closed. Open a new one on the same journal to continue.")
+        return self._portal
+
+    def _call(self, function: Callable[[], Any]) -> Any:
+        future = self._open_portal().start_task_soon(function)
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # After Ctrl-C, a `take` must not go on and swallow its groups.
+
+
+@contextmanager
+def blocking(rollouts: Rollouts) -> Iterator[BlockingRollouts]:
+    with start_blocking_portal(name="gym-core rollouts") as portal, portal.wrap_async_context_manager(rollouts):
+        view = BlockingRollouts(rollouts, portal)
+        try:
+            yield view
+        finally:
+            view._portal = None

@@ -1,0 +1,187 @@
+"""Starts queued rollouts while there is room, and stops those that are cancelled, overdue or stale."""
+
+from collections.abc import Callable, Mapping
+
+import anyio
+from anyio.abc import TaskGroup
+
+from gym_adapters.control.deployment import Deployment
+from gym_adapters.runtime.dispatch import DispatchRunner, EpisodeServer
+from gym_adapters.runtime.job import Job
+from gym_adapters.runtime.runner import Runner
+from gym_adapters.runtime.seat import Seat
+from gym_adapters.runtime.settings import Settings
+from gym_adapters.storage.store import Commit, Store
+from gym_adapters.tasks import Signal
+from gym_core import Failure, FailureKind, Outcome, StorageError
+from gym_core.rollout import groups, journal
+from gym_core.rollout.groups import Groups
+from gym_core.rollout.journal import Journal
+from gym_core.rollout.outcome import split_rollout_id
+from gym_core.rollout.records import Change
+from gym_core.rollout.weights import Weights
+
+
+class Scheduler:
+    store: Store
+    tasks: TaskGroup
+
+    def __init__(
+        self,
+        by_environment: Mapping[str, Settings],
+        deployment: Deployment,
+        concurrency: int,
+        on_outcome: Callable[[Outcome], None] | None,
+    ) -> None:
+        self.groups, self.weights, self.run_id = Groups(), Weights(), ""
+        self.changed = Signal()
+        self.error: Exception | None = None
+        """What stopped all rollouts."""
+        self.busy = 0
+        """Runners, including stopped ones that are still closing their sessions."""
+        self.stale_restarts = 0
+        self.is_held = False
+        """No rollout starts."""
+        self._by_environment, self._shared = by_environment, next(iter(by_environment.values()))
+        self._deployment, self._concurrency, self._on_outcome = deployment, concurrency, on_outcome
+        self._runners: dict[str, Runner] = {}
+        self._deadlines: dict[str, anyio.CancelScope] = {}
+        self._shared.generations.on_parked = self.changed.notify
+
+    @property
+    def all_are_parked(self) -> bool:
+        return len(self._shared.generations.parked) == self.busy == len(self._runners)
+
+    def dispatch(self) -> None:
+        while self.groups.counts.waiting and self.busy < self._concurrency:
+            if self.error or self.is_held or self._shared.shutdown.begun or self._shared.shutdown.interrupted:
+                return
+            rollout_id = self.groups.start_next()
+            group_id, seat = split_rollout_id(rollout_id)[0], Seat(self._deployment.host, self.store)
+            settings = self._by_environment[self.groups.environment_of(group_id)]
+            is_served = isinstance(settings.environment, EpisodeServer)
+            runner = DispatchRunner(settings, seat, self._deployment) if is_served else Runner(settings, seat)
+            self._runners[rollout_id] = runner
+            self.busy += 1
+            self.tasks.start_soon(self._run, rollout_id, runner, seat)
+            if (seconds := self.groups.timeout_of(group_id)) and group_id not in self._deadlines:
+                self._deadlines[group_id] = anyio.CancelScope()
+                self.tasks.start_soon(self._end_when_overdue, group_id, seconds, self._deadlines[group_id])
+            self.changed.notify()
+
+    def discard(self, group_id: str) -> list[Change]:
+        for rollout_id in self.groups.members(group_id):
+            self._fence(rollout_id)
+        self._drop_deadline(group_id)
+        self.changed.notify()
+        return self.groups.discard(group_id)
+
+    async def adopt(self, weights: Weights) -> None:
+        """Take up a weight version, while no rollout can start."""
+        self.weights, self._shared.generations.version = weights, weights.version
+        changes: list[Change] = [weights.record()]
+        if weights.restarts and weights.oldest is not None:
+            stale, forgotten = self.groups.restart_older_than(weights.oldest)
+            for rollout_id in stale:
+                self._fence(rollout_id)
+                self._drop_deadline(split_rollout_id(rollout_id)[0])
+            self.stale_restarts += len(stale)
+            saved = await self.store.read_all(list(map(journal.owner_of, stale)))
+            changes += forgotten
+            for rollout_id, records in zip(stale, saved, strict=True):
+                changes += Journal(rollout_id, records).start_over() if records else ()
+        await self.store.write(changes)
+
+    def stop_all(self) -> None:
+        for runner in self._runners.values():
+            runner.stop()
+
+    def _fence(self, rollout_id: str) -> None:
+        if runner := self._runners.pop(rollout_id, None):
+            runner.fence()
+        else:
+            self._deployment.dismiss(rollout_id, None, has_result=False, is_over=True)
+
+    def _drop_deadline(self, group_id: str) -> None:
+        if scope := self._deadlines.pop(group_id, None):
+            scope.cancel()
+
+    async def _end_when_overdue(self, group_id: str, seconds: float, scope: anyio.CancelScope) -> None:
+        with scope, self._shared.timeouts.pausable(seconds):
+            await anyio.sleep_forever()
+        if scope.cancel_called or self.error or self._shared.shutdown.begun or self._shared.shutdown.interrupted:
+            return
+        failure = Failure(FailureKind.GROUP_TIMEOUT, f"Its group did not end within {seconds:g} s.")
+        try:
+            for rollout_id in self.groups.unended(group_id):
+                self._fence(rollout_id)
+                outcome, changes = Journal(rollout_id).give_up(failure)
+                commit = self.store.write(changes)  # `take` reads the outcome back, which waits for this.
+                self.groups.end(outcome)
+                self.tasks.start_soon(self._report_when_durable, commit, outcome)
+        except StorageError as error:
+            self._fail(error)
+        self._drop_deadline(group_id)
+        self.changed.notify()
+
+    async def _report_when_durable(self, commit: Commit, outcome: Outcome) -> None:
+        try:
+            await commit
+            if self._on_outcome:
+                self._on_outcome(outcome)
+        except Exception as error:
+            self._fail(error)
+
+    def _fail(self, error: Exception) -> None:
+        self.error = self.error or error
+        self.stop_all()
+        self.changed.notify()
+
+    async def _run(self, rollout_id: str, runner: Runner, seat: Seat) -> None:
+        try:
+            try:
+                await self._run_seated(rollout_id, runner, seat)
+            finally:
+                if not runner.fenced:
+                    del self._runners[rollout_id]
+                    if runner.outcome:
+                        self._end(runner.outcome)
+        except Exception as error:
+            self._fail(error)
+        finally:
+            self.busy -= 1
+            self.dispatch()
+            self.changed.notify()
+
+    def _end(self, outcome: Outcome) -> None:
+        self.groups.end(outcome)
+        if self.groups.has_ended(outcome.group_id):
+            self._drop_deadline(outcome.group_id)
+        if self._on_outcome:
+            self._on_outcome(outcome)
+
+    async def _run_seated(self, rollout_id: str, runner: Runner, seat: Seat) -> None:
+        group, records = await self.store.read_all([groups.row_owner_of(rollout_id), journal.owner_of(rollout_id)])
+        if runner.fenced:
+            return
+        if self.weights.restarts:
+            self.store.write(self.groups.note_begun(rollout_id, self.weights.version or 0))
+        attempts = journal.Head.from_bytes(records[journal.HEAD]).attempts if journal.HEAD in records else 0
+        seat.entry, caller, continues = await self._deployment.admit(rollout_id, attempts)
+        seat.entry.value, (row, submission) = runner, groups.read_group(group)
+        try:
+            await runner.run(
+                Job(
+                    rollout_id=rollout_id,
+                    row=row,
+                    submission=submission,
+                    records=records,
+                    run_id=self.run_id,
+                    caller=caller,
+                    continues=continues,
+                )
+            )
+        finally:
+            seat.vacate()
+            has_result = bool(runner.outcome and runner.outcome.result)
+            self._deployment.dismiss(rollout_id, seat.entry, has_result=has_result, is_over=has_result or runner.fenced)

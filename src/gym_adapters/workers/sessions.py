@@ -1,0 +1,142 @@
+"""Environments whose sessions run in workers.
+
+The loop, the engine and the journal stay with the trainer. So a worker writes nothing, a lost one is a lost session
+like any other, and a checkpoint knows nothing of workers.
+"""
+
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from functools import partial
+from typing import Any, Protocol
+
+from attrs import evolve
+
+from gym_adapters.runtime.job import Job
+from gym_adapters.runtime.local import LocalEnvironment, LocalSession
+from gym_adapters.runtime.resources import Resources
+from gym_adapters.runtime.session import Environment, SessionStep, Snapshot
+from gym_adapters.tracebacks import USER_ERRORS, describe
+from gym_adapters.workers.link import Shared
+from gym_adapters.workers.pool import Backend
+from gym_core import FailureKind, InputError, Response, SetupError, StepType, WorkerLostError
+from gym_core.rollout.outcome import StepFailed
+from gym_core.rollout.seeds import Seeds
+from gym_core.rollout.task import Task
+from gym_core.strict_json import JsonObject
+
+
+class Executor(Protocol):
+    def backend(self, build: Callable[[], Backend]) -> Backend: ...
+
+
+class Workers:
+    def __init__(self, executor: Executor, environments: Mapping[str, Environment]) -> None:
+        classes = {name: each.resources for name, each in environments.items() if isinstance(each, LocalEnvironment)}
+        if not hasattr(executor, "backend"):
+            raise InputError(f"{executor!r:.60} is not an executor. Pass a RayExecutor.")
+        if not classes:
+            raise InputError("An executor runs Resources classes, and this run has only servers. Leave it out.")
+        self._backend = executor.backend(partial(_Sessions, classes))
+        spread = {name: _Spread(each, partial(self._backend.make, name)) for name, each in classes.items()}
+        self.environments: dict[str, Environment] = {**environments, **spread}
+
+    def opened(self) -> AbstractAsyncContextManager[JsonObject]:
+        return self._backend.opened()
+
+
+class _Spread(LocalEnvironment):
+    def __init__(self, resources: type[Resources], make: Callable[[JsonObject], Awaitable[Any]]) -> None:
+        super().__init__(resources)
+        self._make = make
+
+    def session(self, job: Job, task: Task, seeds: Seeds) -> Any:
+        return _FarSession(partial(self._make, task.row), self.verify_step_type)
+
+
+class _FarSession:
+    is_restart = False
+
+    def __init__(self, make: Callable[[], Awaitable[Any]], verify_step_type: StepType) -> None:
+        self.verify_step_type, self._make = verify_step_type, make
+        self._far: Any = None
+
+    async def seed(self, step: SessionStep) -> Any:
+        return await self._step("seed", step)
+
+    async def call_tool(self, step: SessionStep, name: str, arguments: JsonObject) -> Any:
+        return await self._step("call_tool", step, name, arguments)
+
+    async def respond(self, step: SessionStep, message: str) -> Any:
+        return await self._step("respond", step, message)
+
+    async def verify(self, step: SessionStep, response: Response) -> Any:
+        return await self._step("verify", step, response)
+
+    async def export(self) -> Any:
+        return await self._call("export")
+
+    async def restore(self, state: bytes) -> None:
+        await self._call("restore", state)
+
+    async def snapshot(self, checkpoint_id: str, running: StepType | None) -> Snapshot | None:
+        with suppress(WorkerLostError):
+            return await self._far.call("snapshot", checkpoint_id, running) if self._far else None
+        return None
+
+    async def close(self) -> None:
+        with suppress(WorkerLostError):
+            if self._far:
+                await self._far.call("close")
+
+    def _step(self, method: str, step: SessionStep, *args: Any) -> Awaitable[Any]:
+        return self._call(method, evolve(step, judge=partial(_ask, _Judge(step.judge))), *args)
+
+    async def _call(self, method: str, *args: Any) -> Any:
+        try:
+            self._far = self._far or await self._make()
+            return await self._far.call(method, *args)
+        except WorkerLostError:
+            raise StepFailed(FailureKind.SESSION_LOST, "The worker that held its session has died.") from None
+
+
+class _Judge(Shared):
+    def __init__(self, judge: Callable[..., Awaitable[str]]) -> None:
+        self._judge = judge
+
+    def ask(self, args: tuple[Any, ...], options: dict[str, Any]) -> Awaitable[str]:
+        return self._judge(*args, **options)
+
+
+async def _ask(judge: _Judge, /, *args: Any, **options: Any) -> str:
+    return await judge.ask(args, options)
+
+
+class _Sessions:
+    """The worker's side."""
+
+    def __init__(self, classes: Mapping[str, type[Resources]]) -> None:
+        self._environments = {name: LocalEnvironment(each) for name, each in classes.items()}
+
+    @asynccontextmanager
+    async def opened(self) -> AsyncIterator[JsonObject]:
+        yield {}
+
+    async def make(self, *args: Any) -> "_Held":
+        name, row = args
+        return _Held(LocalSession(self._environments[name], Task.from_row(row)))
+
+    def hold_timeouts(self, held: bool) -> None:
+        """Timeouts run with the loop."""
+
+
+class _Held(Shared):
+    def __init__(self, session: LocalSession) -> None:
+        self._session = session
+
+    async def call(self, method: str, *args: Any) -> Any:
+        try:
+            return await getattr(self._session, method)(*args)
+        except (StepFailed, SetupError):
+            raise
+        except USER_ERRORS as error:  # Its traceback does not cross the link.
+            raise StepFailed(FailureKind.ENVIRONMENT_ERROR, f"{method} raised {describe(error)}") from None

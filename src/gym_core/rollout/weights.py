@@ -1,0 +1,60 @@
+"""The trainer's weight version, and how far behind it a token may be."""
+
+from typing import Literal, Self, get_args
+
+from attrs import asdict, evolve, frozen
+
+from gym_core import strict_json
+from gym_core.errors import InputError, RunChangedError
+from gym_core.rollout.records import Put
+
+OWNER, SLOT = "run", "weights"
+
+OnStale = Literal["mask", "restart"]
+
+
+@frozen
+class Weights:
+    """None stands for what the trainer has not said."""
+
+    version: int | None = None
+    max_staleness: int | None = None
+    on_stale: OnStale | None = None
+
+    def __attrs_post_init__(self) -> None:
+        for name, number in (("version", self.version), ("max_staleness", self.max_staleness)):
+            if number is not None and (type(number) is not int or number < 0):
+                raise InputError(f"{name} must be a whole number from 0, not {number!r:.60}.")
+        if self.on_stale not in (None, *get_args(OnStale)):
+            raise InputError(f"on_stale is {self.on_stale!r:.60}; it must be 'mask' or 'restart'.")
+
+    @property
+    def oldest(self) -> int | None:
+        """The oldest version whose tokens may be trained on."""
+        return None if self.version is None or self.max_staleness is None else self.version - self.max_staleness
+
+    @property
+    def restarts(self) -> bool:
+        return self.on_stale == "restart" and self.oldest is not None
+
+    def continuing(self, record: bytes | None) -> Self:
+        """These, with a journal's in place of what was not said. A journal that is ahead is refused."""
+        stored = Weights(**strict_json.loads(record or "{}"))
+        if self.version is not None and (stored.version or 0) > self.version:
+            raise RunChangedError(
+                f"The rollouts have reached weight version {stored.version}, but the trainer is at {self.version}. "
+                "Restore the checkpoint that was saved with these weights, or start again with overwrite=True."
+            )
+        merged = evolve(self, **{name: value for name, value in asdict(stored).items() if getattr(self, name) is None})
+        if merged.on_stale and merged.max_staleness is None:
+            raise InputError("on_stale has no effect without a limit. Give max_staleness too.")
+        return evolve(merged, version=0) if merged.version is None and merged.max_staleness is not None else merged
+
+    def advanced(self, version: int) -> Self:
+        later = evolve(self, version=version)
+        if version is None or version < (self.version or 0):
+            raise InputError(f"The weight version is {self.version}, and cannot go back to {version}. Use restore.")
+        return later
+
+    def record(self) -> Put:
+        return Put(OWNER, SLOT, strict_json.dumps(asdict(self)))

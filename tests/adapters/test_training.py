@@ -1,0 +1,187 @@
+"""Weight updates, deadlines, mixed environments and checkpoints, as a training loop uses them."""
+
+import anyio
+import pytest
+
+from gym_adapters import Resources, Rollouts
+from gym_adapters.engines import ScriptedEngine
+from gym_adapters.formats import verl_fields
+from gym_core import GymError, InputError, InvalidStateError, RunChangedError, Span
+from support.harness import bundled, row
+from support.tokens import ToyEngine
+
+pytestmark = pytest.mark.anyio
+
+
+class Plain(Resources):
+    async def verify(self, response):
+        return len(response.output_text)
+
+
+class TwoMoves(Resources):
+    moves = 0
+
+    async def respond(self, message):
+        self.moves += 1
+        return "again", self.moves == 2
+
+    async def verify(self, response):
+        return self.rng.random()
+
+
+class Stalling(ToyEngine):
+    """It stalls before the token at `at`, as long as that is set."""
+
+    def __init__(self, *replies, at):
+        super().__init__(*replies)
+        self.at, self.stalled, self.before_token = at, anyio.Event(), self._stall
+
+    async def _stall(self, position):
+        if position == self.at:
+            self.stalled.set()
+            await anyio.sleep_forever()
+
+
+async def update(rollouts, engine, version, *, stall_at=None):
+    await engine.stalled.wait()
+    await rollouts.pause()
+    engine.at, engine.stalled = stall_at, anyio.Event()
+    await rollouts.set_version(version)
+    await rollouts.resume()
+
+
+async def test_a_generation_is_cut_by_each_update_and_continues_from_its_prefix():
+    engine = Stalling("123456", at=2)
+    async with Rollouts(Plain, engine, journal=None, version=4) as rollouts:
+        await rollouts.submit(row())
+        await update(rollouts, engine, 5, stall_at=5)
+        await update(rollouts, engine, 7)
+        [group] = await rollouts.take()
+    [tokens] = group.training_rows()
+    at = tokens.prompt_len
+    assert [sampling.position for sampling in engine.samplings] == [0, 2, 5]
+    assert tokens.weight_version_spans == [Span(at, at + 2, 4), Span(at + 2, at + 5, 5), Span(at + 5, at + 7, 7)]
+    fields = verl_fields(tokens)
+    assert (fields["response_ids"], fields["reward_score"]) == ([*b"123456", 256], 6)
+    assert (fields["extra_fields"]["min_global_steps"], fields["extra_fields"]["max_global_steps"]) == (4, 7)
+
+
+@pytest.mark.parametrize(("on_stale", "trained", "counts"), [(None, 5, (2, 0)), ("restart", 7, (0, 1))])
+async def test_the_staleness_limit_is_applied_counted_and_survives_a_restore(tmp_path, on_stale, trained, counts):
+    engine = Stalling("123456", at=2)
+    async with Rollouts(Plain, engine, journal=None, version=2, max_staleness=1, on_stale=on_stale) as rollouts:
+        await rollouts.submit(row())
+        await engine.stalled.wait()
+        await rollouts.pause()
+        await rollouts.checkpoint(tmp_path / "saved")
+    async with Rollouts(Plain, ToyEngine("123456"), journal=None, version=6) as rollouts:
+        await rollouts.restore(tmp_path / "saved")
+        [group] = await rollouts.take()
+        assert (rollouts.progress.stale_tokens, rollouts.progress.stale_restarts) == counts
+    [tokens] = group.training_rows()
+    assert sum(tokens.token_mask) == trained == len(tokens.token_ids) - tokens.prompt_len
+    assert {span.version for span in tokens.weight_version_spans} == {6}
+
+
+@pytest.mark.parametrize("on_stale", ["mask", "restart"])
+async def test_a_group_that_went_stale_while_it_waited_to_be_taken(on_stale):
+    async with Rollouts(TwoMoves, ToyEngine("1"), journal=None, max_staleness=0, on_stale=on_stale) as rollouts:
+        for _ in range(2):
+            await rollouts.submit(row(), size=2)
+        await rollouts.wait_until_idle()
+        [taken] = await rollouts.take()
+        before = {each.rollout_id: each.reward async for each in rollouts.outcomes()}
+        await rollouts.pause()
+        await rollouts.set_version(1)
+        await rollouts.resume()
+        [late] = await rollouts.take(2)
+    assert late.id != taken.id and all(each.reward == before[each.rollout_id] for each in late.outcomes)
+    assert len(late.training_rows()) == rollouts.progress.stale_restarts == (2 if on_stale == "restart" else 0)
+
+
+async def test_a_journal_that_is_ahead_of_the_trainer_is_refused_until_a_restore(tmp_path):
+    def opened(version):
+        return Rollouts(Plain, ToyEngine("1"), journal=tmp_path / "j", version=version)
+
+    async with opened(1) as rollouts:
+        await rollouts.submit(row("kept"))
+        await rollouts.checkpoint(tmp_path / "1")
+        with pytest.raises(InputError, match="Call pause"):
+            await rollouts.set_version(2)
+        await rollouts.pause()
+        await rollouts.set_version(2)
+        await rollouts.submit(row("from lost weights"))
+        await rollouts.checkpoint(tmp_path / "2")
+    async with opened(1) as rollouts:
+        for refused in (rollouts.take, lambda: rollouts.restore(tmp_path / "2")):
+            with pytest.raises(RunChangedError, match="version 2, but the trainer is at 1"):
+                await refused()
+        await rollouts.restore(tmp_path / "1")
+        assert (rollouts.position, [group.id for group in await rollouts.take(2)]) == (1, ["0"])
+
+
+async def test_a_pause_counts_against_no_timeout():
+    engine = Stalling("123", at=1)
+    async with Rollouts(Plain, engine, journal=None, step_timeout=1, max_attempts=1) as rollouts:
+        await rollouts.submit(row(), timeout=1)
+        await engine.stalled.wait()
+        await rollouts.pause()
+        await anyio.sleep(1.5)  # The time that passes is what is tested.
+        engine.at = None
+        await rollouts.resume()
+        [group] = await rollouts.take()
+    assert group.outcomes[0].reward == 3
+
+
+async def test_a_group_ends_at_its_deadline_without_its_straggler(tmp_path):
+    async def script(request):
+        if request.rollout_id == "0-1":
+            await anyio.sleep_forever()
+        return "x" * int(request.rollout_id[-1])
+
+    for _ in range(2):  # The journal gives the same back.
+        async with Rollouts(Plain, ScriptedEngine(script), journal=tmp_path / "j") as rollouts:
+            await rollouts.submit(row(), size=3, group_id="0", timeout=1)
+            [group] = await rollouts.take()
+        assert [each.reward for each in group.outcomes] == [0, None, 2]
+        assert group.outcomes[1].failure.kind == "group_timeout"
+        assert group.advantages() == {"0-0": -1, "0-2": 1}
+
+
+async def test_environments_mix_and_a_restore_never_overfills(tmp_path):
+    def opened(concurrency, **more):
+        return Rollouts({"plain": Plain, **more}, ToyEngine("12"), journal=None, concurrency=concurrency)
+
+    async with opened(8, game=TwoMoves) as rollouts:
+        await rollouts.pause()
+        for name in ("plain", "game", "game"):
+            await rollouts.submit(row(), size=2, environment=name)
+        with pytest.raises(InputError, match="one of: plain, game"):
+            await rollouts.submit(row())
+        await rollouts.advance()
+        assert (rollouts.progress.ready, rollouts.progress.running) == (1, 4)
+        saving = await rollouts.start_checkpoint(tmp_path / "saved")
+        await rollouts.acknowledge(*await rollouts.take())
+        await saving.wait()
+        with pytest.raises(InvalidStateError, match="already holds"):
+            await rollouts.start_checkpoint(tmp_path / "saved")
+    async with opened(1, game=TwoMoves) as rollouts:
+        await rollouts.restore(tmp_path / "saved")
+        await rollouts.pause()
+        await rollouts.advance()
+        assert (rollouts.progress.running, rollouts.progress.waiting) == (1, 2)
+        await rollouts.resume()
+        assert [group.environment for group in await rollouts.take(3)] == ["plain", "game", "game"]
+        assert (rollouts.progress.new_turns, rollouts.position) == (4, 3)
+
+
+async def test_plain_code_can_use_it_even_inside_an_event_loop(tmp_path):
+    with Rollouts(bundled("guess_number")[0], ScriptedEngine(), journal=tmp_path / "j") as rollouts:
+        group_id = rollouts.submit(row(), size=2)
+        [group] = rollouts.take()
+        assert rollouts.start_checkpoint(tmp_path / "saved", checkpoint_id="a").result().checkpoint_id == "a"
+        assert (group.id, len(rollouts.outcomes()), rollouts.submitted()) == (group_id, 2, {group_id: 2})
+        with pytest.raises(InputError, match="size"):
+            rollouts.submit(row(), size=0)
+    with pytest.raises(GymError, match="closed"):
+        rollouts.take()
