@@ -1,5 +1,8 @@
 """Weight updates, deadlines, mixed environments and checkpoints, as a training loop uses them."""
 
+import signal
+import threading
+
 import anyio
 import pytest
 
@@ -85,7 +88,9 @@ async def test_the_staleness_limit_is_applied_counted_and_survives_a_restore(tmp
 
 @pytest.mark.parametrize("on_stale", ["mask", "restart"])
 async def test_a_group_that_went_stale_while_it_waited_to_be_taken(on_stale):
-    async with Rollouts(TwoMoves, ToyEngine("1"), journal=None, max_staleness=0, on_stale=on_stale) as rollouts:
+    async with Rollouts(
+        TwoMoves, ToyEngine("1"), journal=None, version=0, max_staleness=0, on_stale=on_stale
+    ) as rollouts:
         for _ in range(2):
             await rollouts.submit(row(), size=2)
         await rollouts.wait_until_idle()
@@ -179,9 +184,113 @@ async def test_plain_code_can_use_it_even_inside_an_event_loop(tmp_path):
     with Rollouts(bundled("guess_number")[0], ScriptedEngine(), journal=tmp_path / "j") as rollouts:
         group_id = rollouts.submit(row(), size=2)
         [group] = rollouts.take()
-        assert rollouts.start_checkpoint(tmp_path / "saved", checkpoint_id="a").result().checkpoint_id == "a"
+        assert rollouts.start_checkpoint(tmp_path / "saved", checkpoint_id="a").wait().checkpoint_id == "a"
         assert (group.id, len(rollouts.outcomes()), rollouts.submitted()) == (group_id, 2, {group_id: 2})
         with pytest.raises(InputError, match="size"):
             rollouts.submit(row(), size=0)
+        rollouts.pause()
+        rollouts.submit(row())
+        with pytest.raises(InputError, match="never end"):
+            rollouts.wait_until_idle()
     with pytest.raises(GymError, match="closed"):
         rollouts.take()
+
+
+async def test_a_straggler_in_a_round_costs_the_others_nothing():
+    class Hanging(Plain):
+        async def seed(self):
+            await anyio.sleep_forever()
+
+    async with Rollouts({"a": Plain, "b": Hanging}, ToyEngine("1"), journal=None, step_timeout=0.5) as rollouts:
+        await rollouts.pause()
+        for name in "ab":
+            await rollouts.submit(row(), environment=name)
+        await rollouts.advance()
+        assert {group.environment: group.outcomes[0].reward for group in await rollouts.take(2)} == {"a": 1, "b": None}
+
+
+async def test_a_deadline_leaves_a_result_whose_session_is_still_closing():
+    overdue = anyio.Event()
+
+    class SlowToClose(Plain):
+        async def close(self):
+            await overdue.wait()
+
+    async def script(request):
+        return "x" if request.rollout_id == "0-0" else await anyio.sleep_forever()
+
+    async with Rollouts(
+        SlowToClose, ScriptedEngine(script), journal=None, on_outcome=lambda _: overdue.set()
+    ) as rollouts:
+        await rollouts.submit(row(), size=2, timeout=1)
+        [group] = await rollouts.take()
+    assert [each.reward for each in group.outcomes] == [1, None]
+
+
+async def test_restarts_do_not_put_off_a_deadline():
+    engine = Stalling("12", at=1)
+    async with Rollouts(Plain, engine, journal=None, version=0, max_staleness=0, on_stale="restart") as rollouts:
+        await rollouts.submit(row(), timeout=0.5)
+        with anyio.fail_after(30):
+            while not rollouts.progress.failed:
+                with anyio.move_on_after(0.1):
+                    await rollouts.wait_until_idle()
+                await rollouts.pause()
+                await rollouts.set_version(rollouts.version + 1)
+                await rollouts.resume()
+    assert rollouts.progress.stale_restarts
+
+
+async def test_a_cancelled_round_or_update_leaves_a_clean_pause():
+    engine = Stalling("1234", at=2)
+    async with Rollouts(Plain, engine, journal=None, version=0, max_staleness=1, on_stale="restart") as rollouts:
+        await rollouts.pause()
+        await rollouts.submit(row())
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(rollouts.advance)
+            await engine.stalled.wait()
+            tasks.cancel_scope.cancel()
+        engine.at = None
+        with anyio.move_on_after(0):
+            await rollouts.set_version(5)
+        await rollouts.set_version(1)
+        await rollouts.resume()
+        [group] = await rollouts.take()
+    assert [span.version for span in group.training_rows()[0].weight_version_spans] == [0, 1]
+
+
+async def test_an_old_group_cannot_acknowledge_rollouts_that_it_does_not_hold():
+    async with Rollouts(Plain, ToyEngine("1"), journal=None) as rollouts:
+        await rollouts.submit(row(), group_id="a")
+        [old] = await rollouts.take()
+        await rollouts.submit(row(), group_id="a", size=2)
+        await rollouts.wait_until_idle()
+        with pytest.raises(InputError, match="has grown"):
+            await rollouts.acknowledge(old)
+        await rollouts.cancel("a")
+        await rollouts.submit(row("another"), group_id="a")
+        await rollouts.wait_until_idle()
+        await rollouts.acknowledge(old)
+        assert len(await rollouts.take()) == 1
+
+
+def test_no_score_is_saved_after_a_ctrl_c_that_the_main_thread_has_not_acted_on(tmp_path):
+    closed = threading.Event()
+
+    class Struck(Resources):
+        def verify(self, response):
+            signal.raise_signal(signal.SIGINT)
+            return 0
+
+        def close(self):
+            closed.set()
+
+    earlier = signal.signal(signal.SIGINT, lambda *_: None)
+    try:
+        with Rollouts(Struck, ToyEngine("1"), journal=tmp_path / "j") as rollouts:
+            rollouts.submit(row())
+            assert closed.wait(30)
+    finally:
+        signal.signal(signal.SIGINT, earlier)
+    with Rollouts(Struck, ToyEngine("1"), journal=tmp_path / "j") as rollouts:
+        assert rollouts.outcomes() == []

@@ -78,7 +78,6 @@ def results(rollouts):
     return sorted((each.rollout_id, each.failure, each.reward, each.training_rows()) for each in outcomes)
 
 
-@pytest.mark.smoke
 def test_a_worker_and_then_a_node_die_and_a_checkpoint_moves_to_other_workers(nodes, tmp_path):
     def submit(rollouts):
         for index in range(8):
@@ -121,6 +120,7 @@ def test_a_worker_and_then_a_node_die_and_a_checkpoint_moves_to_other_workers(no
     assert len(workers_once_all_reach(0)) == 16
 
 
+@pytest.mark.smoke
 def test_the_command_joins_a_cluster(nodes, gym):
     write_jsonl(gym.folder / "rows.jsonl", [row(initial_count=n, expected_count=5) for n in range(6)])
     command = ["eval", "run", "--environment", "counter", "--input", "rows.jsonl", "--engine", "scripted"]

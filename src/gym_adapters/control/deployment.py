@@ -98,10 +98,11 @@ class Deployment:
         self._failed: dict[str, EpisodeId] = {}
         self._on_the_wire: set[str] = set()
         self._changed = Signal()
+        self._batch = _Batch()
 
     @asynccontextmanager
     async def opened(self, store: Store, *, is_new: bool) -> AsyncIterator[None]:
-        self._store, self._lock, self._batch, self._wanted = store, anyio.Lock(), _Batch(), anyio.Event()
+        self._store, self._lock, self._wanted = store, anyio.Lock(), anyio.Event()
         async with self._client, self.host.hosting():
             if self._client.servers or self._fetches_tokens:
                 await self._client.discover()

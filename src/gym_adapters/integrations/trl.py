@@ -62,8 +62,13 @@ class GRPORollouts(TrainerCallback):  # type: ignore[misc]
             rollouts.resume()
             rollouts.wait_until_idle()
             self._ended |= {group.id: group for group in rollouts.take(len(rollouts.submitted()))}
-        finally:
             rollouts.pause()
+        except BaseException as error:
+            if not isinstance(error, Exception):
+                rollouts.interrupt()
+            self.close()
+            raise
+        finally:
             trainer.model.train(is_training)
         tokenizer = trainer.processing_class
         fields = [_fields(each, tokenizer.eos_token_id) for name in ids for each in self._ended.pop(name).outcomes]
@@ -75,7 +80,7 @@ class GRPORollouts(TrainerCallback):  # type: ignore[misc]
         return environment_reward
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._close()
+        self.close()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if self._rollouts:
@@ -87,11 +92,12 @@ class GRPORollouts(TrainerCallback):  # type: ignore[misc]
         self.on_step_end(args, state, control)  # Then a step's ids do not depend on whether it follows an evaluation.
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._close()
+        self.close()
 
-    def _close(self) -> None:
+    def close(self) -> None:
+        """Let go of the journal. The end of training does so too."""
         self._stack.close()
-        self._rollouts, self._batches = None, 0
+        self._rollouts, self._batches, self._ended = None, 0, {}
 
     def _open(self, trainer: Any) -> BlockingRollouts:
         if self not in trainer.callback_handler.callbacks:

@@ -1,16 +1,18 @@
 """`Rollouts` for plain code. It has an event loop on a thread of its own, so it also works inside a running one."""
 
 import os
+import signal
+import socket
+import threading
 from collections.abc import Awaitable, Callable, Iterator
-from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial, wraps
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 
 from gym_adapters.runtime.rollouts import Progress, Rollouts
-from gym_core import Checkpoint, GymError, Outcome
+from gym_core import Checkpoint, GymError, InputError, Outcome
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -27,12 +29,17 @@ def _blocking(
     return call
 
 
+class BlockingSaving(NamedTuple):
+    wait: Callable[[], Checkpoint]
+
+
 class BlockingRollouts:
     """The methods of `Rollouts`, without `await`. Rollouts go on between calls."""
 
     def __init__(self, rollouts: Rollouts, portal: BlockingPortal) -> None:
         self._rollouts = rollouts
         self._portal: BlockingPortal | None = portal
+        self._opener = threading.current_thread()
         self.interrupt = rollouts.interrupt
 
     submit = _blocking(Rollouts.submit)
@@ -43,16 +50,21 @@ class BlockingRollouts:
     set_version = _blocking(Rollouts.set_version)
     resume = _blocking(Rollouts.resume)
     advance = _blocking(Rollouts.advance)
-    wait_for_room = _blocking(Rollouts.wait_for_room)
-    wait_until_idle = _blocking(Rollouts.wait_until_idle)
     checkpoint = _blocking(Rollouts.checkpoint)
     restore = _blocking(Rollouts.restore)
     release = _blocking(Rollouts.release)
 
-    def start_checkpoint(self, directory: str | os.PathLike[str], **options: Any) -> Future[Checkpoint]:
+    def start_checkpoint(self, directory: str | os.PathLike[str], **options: Any) -> "BlockingSaving":
         saving = self._call(partial(self._rollouts.start_checkpoint, directory, **options))
-        outcome: Future[Checkpoint] = self._open_portal().start_task_soon(saving.wait)
-        return outcome
+        return BlockingSaving(partial(self._call, saving.wait))
+
+    def wait_for_room(self) -> None:
+        self._check_can_end(self.progress.waiting)
+        self._call(self._rollouts.wait_for_room)
+
+    def wait_until_idle(self) -> None:
+        self._check_can_end(self.progress.waiting + self.progress.running)
+        self._call(self._rollouts.wait_until_idle)
 
     def outcomes(self) -> list[Outcome]:
         async def collect() -> list[Outcome]:
@@ -79,13 +91,14 @@ class BlockingRollouts:
     def run_id(self) -> str:
         return self._rollouts.run_id
 
-    def _open_portal(self) -> BlockingPortal:
-        if self._portal is None:
-            raise GymError("Rollouts is closed. Open a new one on the same journal to continue.")
-        return self._portal
+    def _check_can_end(self, awaited: int) -> None:
+        if awaited and self._rollouts._is_paused and threading.current_thread() is self._opener:
+            raise InputError("The rollouts are paused, so this wait would never end. Call resume, or advance.")
 
     def _call(self, function: Callable[[], Any]) -> Any:
-        future = self._open_portal().start_task_soon(function)
+        if self._portal is None:
+            raise GymError("Rollouts is closed. Open a new one on the same journal to continue.")
+        future = self._portal.start_task_soon(function)
         try:
             return future.result()
         finally:
@@ -94,9 +107,39 @@ class BlockingRollouts:
 
 @contextmanager
 def blocking(rollouts: Rollouts) -> Iterator[BlockingRollouts]:
-    with start_blocking_portal(name="gym-core rollouts") as portal, portal.wrap_async_context_manager(rollouts):
+    with (
+        _watching_for_ctrl_c(rollouts),
+        start_blocking_portal(name="gym-core rollouts") as portal,
+        portal.wrap_async_context_manager(rollouts),
+    ):
         view = BlockingRollouts(rollouts, portal)
         try:
             yield view
         finally:
             view._portal = None
+
+
+@contextmanager
+def _watching_for_ctrl_c(rollouts: Rollouts) -> Iterator[None]:
+    """Python handles a signal only after a long call in C, such as a training step. Its descriptor tells at once."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    reader, writer = socket.socketpair()
+
+    def look() -> None:
+        with suppress(OSError):
+            if signal.SIGINT in reader.recv(4096):
+                rollouts.interrupt()
+
+    with reader, writer:
+        reader.setblocking(False)
+        writer.setblocking(False)
+        if (earlier := signal.set_wakeup_fd(writer.fileno(), warn_on_full_buffer=False)) != -1:
+            signal.set_wakeup_fd(earlier)  # An event loop, or another Rollouts, depends on it.
+        rollouts._settings.shutdown.look_for_signal = look
+        try:
+            yield
+        finally:
+            if (now := signal.set_wakeup_fd(-1)) != writer.fileno():
+                signal.set_wakeup_fd(now)

@@ -1,5 +1,6 @@
 """Model calls: each one's prefix is saved while it grows, and a pause cuts them all."""
 
+import math
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
@@ -51,7 +52,7 @@ class Generations:
 
         self._savers.add(look_in)
         try:
-            while (reply := await self._until_cut(request)) is _CUT:
+            while (reply := await self._until_cut(request, deadline)) is _CUT:
                 look_in()
                 request.draft.interrupt()
         except BaseException:
@@ -64,21 +65,26 @@ class Generations:
 
     async def pause(self) -> None:
         """Returns once no call is at the engine."""
-        self.is_paused, self._is_one_round = True, False
-        for scope in self._calls:
-            scope.cancel()
+        self.halt()
         await self._call_ended.until(lambda: not self._calls)
         if wait_until_quiet := getattr(self._engine, "wait_until_quiet", None):
             await wait_until_quiet()
+
+    def halt(self) -> None:
+        self.is_paused, self._is_one_round = True, False
+        for scope in self._calls:
+            scope.cancel()
 
     def release(self, *, stay_paused: bool = False) -> None:
         self.is_paused, self._is_one_round, self.parked = stay_paused, stay_paused, Counter()
         self._release.notify()
 
-    async def _until_cut(self, request: ModelRequest) -> Any:
+    async def _until_cut(self, request: ModelRequest, deadline: anyio.CancelScope) -> Any:
         with anyio.CancelScope() as scope:
             if self.is_paused:
+                self._timeouts.renew(deadline, math.inf)
                 await self._park(request.rollout_id)
+                self._timeouts.renew(deadline, self._step_timeout)
             if self.is_paused and not self._is_one_round:  # It was paused again before this call woke.
                 return _CUT
             request.draft.version = self.version

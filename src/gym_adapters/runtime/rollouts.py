@@ -214,7 +214,7 @@ class Rollouts:
         if environment not in self._environments:
             names = ", ".join(filter(None, self._environments))
             remedy = f"Give environment= as one of: {names}." if names else "This run has one, so leave it out."
-            raise InputError(f"There is no environment {environment!r:.60}. {remedy}")
+            raise InputError(f"There is no environment {environment!r:.60}. {remedy}" if environment else remedy)
         self._environments[environment].check(Task.from_row(stored))
         group_id, changes = self._groups.submit(stored, size, group_id, environment, timeout)
         commit = self._store.write(changes)
@@ -240,6 +240,7 @@ class Rollouts:
 
     async def acknowledge(self, *taken: Group | str) -> None:
         """Discard groups that were used. Until then they are offered again each time the journal is opened."""
+        taken = tuple(each for each in taken if not isinstance(each, Group) or self._groups.is_still(each))
         for group in taken:
             self._groups.check_ended(_id_of(group))
         await self.cancel(*taken)
@@ -283,6 +284,9 @@ class Rollouts:
             await self._wait_until(lambda: self._scheduler.all_are_parked)
             self._settings.generations.release(stay_paused=True)
             await self._wait_until(lambda: self._scheduler.all_are_parked)
+        except BaseException:
+            self._settings.generations.halt()
+            raise
         finally:
             self._hold(self._is_paused)
 
@@ -501,7 +505,8 @@ class Rollouts:
         ]
         if groups.ROW not in group or len(outcomes) < len(members) or not self._groups.has_ended(group_id):
             return None
-        return Group(group_id, groups.read_group(group)[0], tuple(outcomes), self._groups.environment_of(group_id))
+        row, submission = groups.read_group(group)
+        return Group(group_id, row, tuple(outcomes), self._groups.environment_of(group_id), submission)
 
     async def _wait_until(self, condition: Callable[[], object]) -> None:
         self._check_usable()
@@ -531,5 +536,5 @@ def environment_of(given: Given) -> Environment:
 
 def _id_of(group: Group | str) -> str:
     if not isinstance(group, Group | str):
-        raise InputError(f"Expected a Group or its id, not {group!r:.60}. For a list of them, write *groups.")
+        raise InputError(f"Expected a Group or its id as a string, not {group!r:.60}. For a list, write *groups.")
     return group if isinstance(group, str) else group.id

@@ -45,6 +45,11 @@ class Runner(Shared):
         self._continues: str | None = None
         self._live: tuple[Journal, Attempt, Session, Steps] | None = None
 
+    @property
+    def has_ended(self) -> bool:
+        """Its outcome is written, though its session may still be closing."""
+        return self._ending is not None
+
     def stop(self) -> None:
         self._scope.cancel()
 
@@ -162,8 +167,10 @@ class Runner(Shared):
 
     async def _restore(self, session: Session, state: bytes) -> bool:
         try:
-            with anyio.fail_after(self._settings.step_timeout):
+            with self._settings.work_timeouts.pausable(self._settings.step_timeout) as deadline:
                 await session.restore(state)
+            if deadline.cancelled_caught:
+                raise TimeoutError
         except USER_ERRORS as error:
             _log.warning("Rollout %s runs again from its seed: restoring raised %s", self._rollout_id, describe(error))
             return False
@@ -184,6 +191,7 @@ class Runner(Shared):
 
     @property
     def _may_write(self) -> bool:
+        self._settings.shutdown.look_for_signal()
         return not (self.fenced or self._settings.shutdown.interrupted)
 
     def _write(self, changes: Iterable[Change], *, despite_signal: bool = False) -> Commit:

@@ -78,19 +78,17 @@ class Scheduler:
 
     async def adopt(self, weights: Weights) -> None:
         """Take up a weight version, while no rollout can start."""
+        oldest = weights.oldest if weights.restarts else None
+        suspects = [] if oldest is None else self.groups.older_than(oldest)
+        # Read first: from the first change to the write, nothing may come between.
+        saved = dict(zip(suspects, await self.store.read_all(list(map(journal.owner_of, suspects))), strict=True))
         self.weights, self._shared.generations.version = weights, weights.version
-        changes: list[Change] = [weights.record()]
-        if weights.restarts and weights.oldest is not None:
-            stale, forgotten = self.groups.restart_older_than(weights.oldest)
-            for rollout_id in stale:
-                self._fence(rollout_id)
-                self._drop_deadline(split_rollout_id(rollout_id)[0])
-            self.stale_restarts += len(stale)
-            saved = await self.store.read_all(list(map(journal.owner_of, stale)))
-            changes += forgotten
-            for rollout_id, records in zip(stale, saved, strict=True):
-                changes += Journal(rollout_id, records).start_over() if records else ()
-        await self.store.write(changes)
+        stale, changes = ([], []) if oldest is None else self.groups.restart_older_than(oldest)
+        for rollout_id in stale:
+            self._fence(rollout_id)
+            changes += Journal(rollout_id, saved.get(rollout_id)).start_over()
+        self.stale_restarts += len(stale)
+        await self.store.write([weights.record(), *changes])
 
     def stop_all(self) -> None:
         for runner in self._runners.values():
@@ -114,6 +112,8 @@ class Scheduler:
         failure = Failure(FailureKind.GROUP_TIMEOUT, f"Its group did not end within {seconds:g} s.")
         try:
             for rollout_id in self.groups.unended(group_id):
+                if (runner := self._runners.get(rollout_id)) and runner.has_ended:
+                    continue
                 self._fence(rollout_id)
                 outcome, changes = Journal(rollout_id).give_up(failure)
                 commit = self.store.write(changes)  # `take` reads the outcome back, which waits for this.

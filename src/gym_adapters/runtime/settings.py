@@ -1,7 +1,7 @@
 """What all the rollouts of one `Rollouts` or one server share."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
@@ -34,6 +34,8 @@ class Shutdown:
     begun: bool = False
     interrupted: bool = False
     """A signal may have hit the steps' child processes too, so nothing that they return is to be believed."""
+    look_for_signal: Callable[[], None] = lambda: None
+    """Sets `interrupted` for a signal that the main thread has not had time to handle."""
     _wait_steps: int = 0
     _changed: Signal = field(factory=Signal)
     _cleanups: set[anyio.CancelScope] = field(factory=set)

@@ -241,7 +241,7 @@ class Steps:
     async def _stalls(self, seconds: float) -> bool:
         """Wait for the next saved reply to be released, and say if none was."""
         before = self._attempt.released
-        with anyio.move_on_after(seconds):
+        with self._settings.work_timeouts.pausable(seconds):
             await self._released.until(lambda: self._attempt.released != before)
             return False
         await _settle()  # On a busy event loop the timer can overtake a task that is ready to ask.

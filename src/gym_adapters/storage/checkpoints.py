@@ -66,6 +66,8 @@ def findings_in(directory: Path, checkpoint: Checkpoint) -> Findings:
 
 def load_whole(directory: Path) -> Checkpoint:
     """The checkpoint, unless it is mixed or incomplete. Single bad records are left to the restore."""
+    if not directory.is_dir():
+        raise InvalidStateError(f"{directory} is not a directory. Name a checkpoint's.")
     try:
         checkpoint = load(directory)
         if faults := findings_in(directory, checkpoint).faults:

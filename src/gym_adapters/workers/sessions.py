@@ -24,6 +24,8 @@ from gym_core.rollout.seeds import Seeds
 from gym_core.rollout.task import Task
 from gym_core.strict_json import JsonObject
 
+_RESTORE_TRIES = 3
+
 
 class Executor(Protocol):
     def backend(self, build: Callable[[], Backend]) -> Backend: ...
@@ -76,6 +78,12 @@ class _FarSession:
         return await self._call("export")
 
     async def restore(self, state: bytes) -> None:
+        for _ in range(_RESTORE_TRIES - 1):  # A node's workers die one by one, and a failed restore drops the state.
+            with suppress(WorkerLostError):
+                self._far = await self._make()
+                await self._far.call("restore", state)
+                return
+        self._far = None
         await self._call("restore", state)
 
     async def snapshot(self, checkpoint_id: str, running: StepType | None) -> Snapshot | None:

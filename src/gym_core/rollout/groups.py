@@ -10,7 +10,7 @@ from gym_core.errors import InputError
 from gym_core.identity import MAX_ID_LENGTH, check_name, digest
 from gym_core.rollout import journal
 from gym_core.rollout.journal import Head, RetryFailed
-from gym_core.rollout.outcome import Outcome, rollout_id_of, split_rollout_id
+from gym_core.rollout.outcome import Group, Outcome, rollout_id_of, split_rollout_id
 from gym_core.rollout.records import Change, Delete, Put
 from gym_core.strict_json import JsonObject
 
@@ -162,9 +162,13 @@ class Groups:
         self._begun_at[rollout_id] = version
         return [Put(_begun_owner(rollout_id), BEGUN, b"%d" % version)]
 
+    def older_than(self, oldest: int) -> list[str]:
+        """The rollouts to restart. Ended ones stay as they are in a group that failed in part, or was taken."""
+        return [each for each, version in self._begun_at.items() if version < oldest and self._may_restart(each)]
+
     def restart_older_than(self, oldest: int) -> tuple[list[str], list[Change]]:
-        """Put stale rollouts at the front of the queue. A group that failed in part, or was taken, stays as it is."""
-        stale = [each for each, version in self._begun_at.items() if version < oldest and self._may_restart(each)]
+        """Put them at the front of the queue."""
+        stale = self.older_than(oldest)
         for rollout_id in reversed(stale):
             if not self._is_unended(rollout_id):
                 group_id = split_rollout_id(rollout_id)[0]
@@ -199,6 +203,15 @@ class Groups:
 
     def has_ended(self, group_id: str) -> bool:
         return group_id in self._entries and not self._entries[group_id].unended
+
+    def is_still(self, taken: Group) -> bool:
+        """False once its id has gone to another group. One that has grown since is refused."""
+        entry = self._entries.get(taken.id)
+        if entry is None or taken._submission not in (None, entry.submission):
+            return False
+        if entry.size > len(taken.outcomes) and taken._submission is not None:
+            raise InputError(f"Group {taken.id!r} has grown since it was taken. Take it again, or cancel it by its id.")
+        return True
 
     def check_ended(self, group_id: str) -> None:
         if group_id in self._entries and self._entries[group_id].unended:

@@ -130,13 +130,14 @@ class Group:
     outcomes: tuple[Outcome, ...]
     environment: str = ""
     """Its name, where a run has several."""
+    _submission: int | None = field(default=None, repr=False, eq=False)
 
     def training_rows(self) -> list[TrainingRow]:
         """The rows that can be trained on. Failed, masked and wholly stale rollouts have none."""
         return [row for outcome in self.outcomes for row in outcome.training_rows() if not row.untrainable]
 
     def advantages(self) -> dict[str, float]:
-        """Standardised rewards by rollout id. A rollout counts once, and a failed or masked one not at all."""
+        """Standardised rewards by rollout id. A rollout counts once, unless it failed or its verifier masked it."""
         results = {each.rollout_id: each.result for each in self.outcomes if each.result}
         rewards = {name: float(result["reward"]) for name, result in results.items() if not result.get("mask_sample")}
         if len(set(rewards.values())) < 2:

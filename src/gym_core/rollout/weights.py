@@ -48,13 +48,19 @@ class Weights:
         merged = evolve(self, **{name: value for name, value in asdict(stored).items() if getattr(self, name) is None})
         if merged.on_stale and merged.max_staleness is None:
             raise InputError("on_stale has no effect without a limit. Give max_staleness too.")
-        return evolve(merged, version=0) if merged.version is None and merged.max_staleness is not None else merged
+        if merged.version is None and merged.max_staleness is not None:
+            raise InputError("max_staleness counts back from the trainer's weights. Give their version too.")
+        return merged
 
     def advanced(self, version: int) -> Self:
-        later = evolve(self, version=version)
-        if version is None or version < (self.version or 0):
-            raise InputError(f"The weight version is {self.version}, and cannot go back to {version}. Use restore.")
-        return later
+        if type(version) is not int:
+            raise InputError(f"A weight version is a whole number, not {version!r:.60}.")
+        if version < (self.version or 0):
+            raise InputError(
+                f"The weight version is {self.version}, and cannot go back to {version}. "
+                "Open a new Rollouts at that version, and restore its checkpoint."
+            )
+        return evolve(self, version=version)
 
     def record(self) -> Put:
         return Put(OWNER, SLOT, strict_json.dumps(asdict(self)))
