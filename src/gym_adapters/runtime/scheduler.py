@@ -54,7 +54,7 @@ class Scheduler:
 
     def dispatch(self) -> None:
         while self.groups.counts.waiting and self.busy < self._concurrency:
-            if self.error or self.is_held or self._shared.shutdown.begun or self._shared.shutdown.interrupted:
+            if self.error or self.is_held or self._shared.shutdown.is_stopping:
                 return
             rollout_id = self.groups.start_next()
             group_id, seat = split_rollout_id(rollout_id)[0], Seat(self._deployment.host, self.store)
@@ -107,7 +107,7 @@ class Scheduler:
     async def _end_when_overdue(self, group_id: str, seconds: float, scope: anyio.CancelScope) -> None:
         with scope, self._shared.timeouts.pausable(seconds):
             await anyio.sleep_forever()
-        if scope.cancel_called or self.error or self._shared.shutdown.begun or self._shared.shutdown.interrupted:
+        if scope.cancel_called or self.error or self._shared.shutdown.is_stopping:
             return
         failure = Failure(FailureKind.GROUP_TIMEOUT, f"Its group did not end within {seconds:g} s.")
         try:

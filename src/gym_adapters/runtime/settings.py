@@ -41,6 +41,10 @@ class Shutdown:
     _cleanups: set[anyio.CancelScope] = field(factory=set)
     _cleanup_deadline: float = math.inf
 
+    @property
+    def is_stopping(self) -> bool:
+        return self.begun or self.interrupted
+
     @contextmanager
     def running(self, step_type: StepType) -> Iterator[None]:
         self._wait_steps += step_type is StepType.WAIT

@@ -256,7 +256,7 @@ class Steps:
                 await self.owner.begin_step(ticket, label, step_type)
             except StaleAttemptError as error:
                 self.interrupt(error)
-            if shutdown.begun or shutdown.interrupted:
+            if shutdown.is_stopping:
                 self.owner.end_step(ticket)
                 await anyio.sleep_forever()
             await self._check_live()

@@ -42,8 +42,7 @@ def read(directory: Path, name: str) -> bytes | None:
 
 def resolved(directory: Path) -> Path:
     """The checkpoint itself, where `directory` is a run's `--checkpoint-dir`."""
-    if not directory.is_dir():
-        raise InvalidStateError(f"{directory} is not a directory. Name a checkpoint's.")
+    _check_is_directory(directory)
     latest = None if (directory / ROOT_MANIFEST).exists() else read(directory, LATEST)
     return confined(directory, latest.decode(errors="replace").strip()) if latest else directory
 
@@ -66,8 +65,7 @@ def findings_in(directory: Path, checkpoint: Checkpoint) -> Findings:
 
 def load_whole(directory: Path) -> Checkpoint:
     """The checkpoint, unless it is mixed or incomplete. Single bad records are left to the restore."""
-    if not directory.is_dir():
-        raise InvalidStateError(f"{directory} is not a directory. Name a checkpoint's.")
+    _check_is_directory(directory)
     try:
         checkpoint = load(directory)
         if faults := findings_in(directory, checkpoint).faults:
@@ -101,3 +99,8 @@ def remove(directory: Path) -> None:
     for folder in (*folders, *(folder.parent for folder in folders), directory / "gym", directory):
         with suppress(OSError):
             folder.rmdir()
+
+
+def _check_is_directory(directory: Path) -> None:
+    if not directory.is_dir():
+        raise InvalidStateError(f"{directory} is not a directory. Name a checkpoint's.")
