@@ -12,12 +12,10 @@ from gym_core.errors import InputError, RetiredError
 from gym_core.identity import EpisodeId
 from gym_core.rollout.records import Change, Delete, Put, records_left_by
 
-FENCE = "fence"
+FENCE_OWNER, FENCE = "fence/", "fence"
 
 Remove = Callable[[EpisodeId], list[Change]]
 """Frees a store's data for this attempt and earlier ones. It returns no change if there was none."""
-
-_OWNER = "fence/"
 
 
 @frozen
@@ -34,7 +32,7 @@ class FenceStore:
 
     def __init__(self, changes: Iterable[Change] = ()) -> None:
         records = records_left_by(changes)
-        self._highest = {r.owner.removeprefix(_OWNER): int(r.body) for r in records if r.slot == FENCE}
+        self._highest = {r.owner.removeprefix(FENCE_OWNER): int(r.body) for r in records if r.slot == FENCE}
         self._guarded: list[Remove] = []
 
     def guard(self, remove: Remove) -> None:
@@ -57,7 +55,7 @@ class FenceStore:
 
         def fence(episode: EpisodeId) -> list[Change]:
             highest = self._highest[episode.rollout_id] = max(episode.attempt, self._highest.get(episode.rollout_id, 0))
-            return [Put(_OWNER + episode.rollout_id, FENCE, str(highest).encode())]
+            return [Put(FENCE_OWNER + episode.rollout_id, FENCE, str(highest).encode())]
 
         return _for_each(keys, fence, self._guarded, lambda episode: [])
 
@@ -68,7 +66,7 @@ class FenceStore:
             if not 0 <= self._highest.get(episode.rollout_id, -1) <= episode.attempt:
                 return []
             del self._highest[episode.rollout_id]
-            return [Delete(_OWNER + episode.rollout_id)]
+            return [Delete(FENCE_OWNER + episode.rollout_id)]
 
         return _for_each(keys, lambda episode: [], self._guarded, lift)
 

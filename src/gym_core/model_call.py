@@ -50,6 +50,8 @@ class ModelReply:
     input_tokens: int = 0
     output_tokens: int = 0
     incomplete: Incomplete | None = None
+    id: str = ""
+    """The response's id, where a policy server's ledger knows the call by it."""
 
     @classmethod
     def from_message(cls, message: str | Mapping[str, Any], **fields: Any) -> Self:
@@ -71,7 +73,7 @@ class Response(dict[str, Any]):
     def of(cls, reply: ModelReply, name: str) -> Self:
         """The response for `reply`. Missing ids derive from `name`, so that a repeated run repeats them."""
         response = cls(
-            id=f"resp_{name}",
+            id=reply.id or f"resp_{name}",
             object="response",
             created_at=0,
             model=reply.model,

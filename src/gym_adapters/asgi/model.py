@@ -3,6 +3,7 @@
 import base64
 import json
 import math
+import os
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -26,19 +27,24 @@ from gym_adapters.asgi.wire import (
     read_json,
     while_connected,
 )
+from gym_adapters.control.client import token_from
 from gym_adapters.engines.base import Engine, checked_engine
+from gym_adapters.engines.openai import OpenAIEngine
 from gym_adapters.runtime.peer import LEDGER_CONTROL, SETTLE
-from gym_adapters.serving.model import ModelService, ModelSettings
+from gym_adapters.serving.model import ModelService
+from gym_adapters.serving.policy import Asked, ModelSettings, PolicyService
+from gym_adapters.serving.staging import StagingService
 from gym_adapters.tasks import background_tasks
 from gym_adapters.tracebacks import describe
 from gym_core import Call, EngineError, EpisodeId, GymError, InputError, ModelCheckpointConfig, SetupError
 from gym_core.capture.tree import CallTree
 from gym_core.checkpoint.messages import parsed
+from gym_core.checkpoint.wire import CAPTURED
 from gym_core.dialects import DIALECTS
 from gym_core.dialects.base import Dialect, Event
 from gym_core.rollout.task import checked_settings
-from gym_core.strict_json import JsonObject
 
+_CAPTURE_TOKEN = "NEMO_GYM_TOKEN_CAPTURE_CONTROL_TOKEN"
 _MOST_KEYS = 4096
 _KEEPALIVE_SECONDS = 5.0
 
@@ -48,6 +54,7 @@ def model_app(
     *,
     store: PathLike | None = None,
     reuse_replies: bool = False,
+    external_staging: bool = False,
     run_id: str = "",
     sampling: Mapping[str, Any] | None = None,
     seed: int = 0,
@@ -77,14 +84,21 @@ def model_app(
         step_timeout=step_timeout,
         checkpoint=config,
     )
-    service = ModelService(checked_engine(engine), settings, instance, **hosted)
-    server = _Server(service, token)
+    capture_token = token_from(os.environ.get(_CAPTURE_TOKEN, ""))
+    if external_staging:
+        _check_can_stage(engine, reuse_replies, capture_token or token)
+        assert isinstance(engine, OpenAIEngine)
+        service: PolicyService[Any, Any] = StagingService(engine, settings, instance, capture_token or token, **hosted)
+    else:
+        service = ModelService(checked_engine(engine), settings, instance, **hosted)
+    server = _Server(service, (token, capture_token))
     routes = posts({path: _Generate(service, dialect) for path, dialect in DIALECTS.items()} | {SETTLE: server.settle})
     routes += [Route(f"{prefix}/v1/models", server.models) for prefix in PREFIXES]
-    if token:
+    if token or capture_token:
         routes += [
             Route(LEDGER_CONTROL + "/{key}/rows", server.rows),
             Route(LEDGER_CONTROL + "/{key}/calls", server.calls),
+            Route(LEDGER_CONTROL + "/{key}/manifest", server.manifest),
             Route(f"{LEDGER_CONTROL}/retire", partial(server.remove, keep_fences=True), methods=["POST"]),
             Route(f"{LEDGER_CONTROL}/delete", partial(server.remove, keep_fences=False), methods=["POST"]),
         ]
@@ -103,10 +117,19 @@ def model_app(
     )
 
 
+def _check_can_stage(engine: Engine, reuse_replies: bool, token: str) -> None:
+    if not isinstance(engine, OpenAIEngine):
+        raise SetupError("External staging calls the workers' chat route. Give their URLs, with the openai engine.")
+    if reuse_replies:
+        raise SetupError("With external staging no reply is saved here. Leave out reuse_replies (--reuse-replies).")
+    if not token:
+        raise SetupError(f"With external staging the trainer needs a token for the manifests. Set ${_CAPTURE_TOKEN}.")
+
+
 @define
 class _Server:
-    service: ModelService
-    token: str
+    service: PolicyService[Any, Any]
+    tokens: tuple[str, ...]
 
     async def models(self, request: Request) -> Response:
         card = {"id": self.service.model, "object": "model", "created": 0, "owned_by": "gym-core"}
@@ -136,8 +159,15 @@ class _Server:
         calls, used = await self._captured(request)
         return json_response({"calls": base64.b64encode(b"".join(map(Call.pack, calls))).decode(), "used": used})
 
+    async def manifest(self, request: Request) -> Response:
+        check_token(request, *self.tokens)
+        if not isinstance(self.service, StagingService):
+            detail = "This server keeps the tokens itself. Ask for /rows, or start it with --external-staging."
+            raise Refusal(400, "not_staged", detail)
+        return json_response(await self.service.manifest(request.path_params["key"]))
+
     async def remove(self, request: Request, *, keep_fences: bool) -> Response:
-        check_token(request, self.token)
+        check_token(request, *self.tokens)
         match await read_json(request):
             case {"rollout_ids": list(keys), **rest} if not rest and 0 < len(keys) <= _MOST_KEYS:
                 removal = await self.service.remove(keys, keep_fences=keep_fences)
@@ -145,7 +175,9 @@ class _Server:
         raise InputError(f'The body must be {{"rollout_ids": [...]}}, with 1 to {_MOST_KEYS} keys.')
 
     async def _captured(self, request: Request) -> tuple[list[Call], list[str]]:
-        check_token(request, self.token)
+        check_token(request, *self.tokens)
+        if not isinstance(self.service, ModelService):
+            raise Refusal(400, "staged", "The workers have staged the tokens. Ask for /manifest, which says where.")
         if (captured := await self.service.captured(key := request.path_params["key"])) is None:
             raise Refusal(404, "unknown_rollout", f"No call was made under {key}. Check the key and its -aN.")
         return captured
@@ -155,19 +187,21 @@ class _Server:
 class _Generate:
     """A reply is durable before its first byte leaves, so a stream is that reply, replayed after keepalives."""
 
-    service: ModelService
+    service: PolicyService[Any, Any]
     dialect: Dialect
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
         body = await read_json(request)
         conversation, params = self.dialect.parse(body)
+        key, wants_capture = request.headers.get("idempotency-key"), f"{CAPTURED}/" in scope["path"]
+        asked = Asked(caller_of(request), body, conversation, params, key, wants_capture)
         stream = _EventStream(send) if body.get("stream") else None
         try:
             async with background_tasks() as tasks:
                 if stream:
                     tasks.start_soon(stream.keep_alive)
-                response = await while_connected(receive, self._complete(request, conversation, params))
+                response = await while_connected(receive, self._complete(asked))
         except GymError as error:
             if not (stream and stream.has_begun):
                 raise
@@ -177,10 +211,9 @@ class _Generate:
             return await stream.end(list(self.dialect.events(reply, body)))
         return await json_response(reply)(scope, receive, send)
 
-    async def _complete(self, request: Request, conversation: Any, params: JsonObject) -> Any:
+    async def _complete(self, asked: Asked) -> Any:
         try:
-            key = request.headers.get("idempotency-key")
-            response = await self.service.complete(caller_of(request), conversation, params, key)
+            response = await self.service.complete(asked)
         except GymError:
             raise
         except Exception as error:

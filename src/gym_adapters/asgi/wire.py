@@ -26,11 +26,12 @@ from gym_core import (
     strict_json,
 )
 from gym_core.checkpoint.messages import WireEpisodeId
+from gym_core.checkpoint.wire import CAPTURED
 from gym_core.strict_json import JsonObject
 
 _T = TypeVar("_T")
 
-PREFIXES = ("", "/ng-rollout/{key}", "/ng-rollout/{key}/training-token-capture")
+PREFIXES = ("", "/ng-rollout/{key}", "/ng-rollout/{key}" + CAPTURED)
 
 
 class Refusal(GymError):
@@ -53,8 +54,8 @@ def json_response(body: object, status: int = 200) -> Response:
 def error_body(error: GymError, *, for_model_clients: bool = False) -> JsonObject:
     code, more = (error.name, error.more) if isinstance(error, Refusal) else (error.code, {})
     said = {"code": code, "detail": str(error), **more}
-    if for_model_clients:  # Where the OpenAI and Anthropic clients look.
-        return {"type": "error", "error": said | {"message": str(error), "type": code}}
+    if for_model_clients:  # Where the clients of OpenAI, Anthropic and NeMo Gym's ledger look.
+        return {"type": "error", "error": said | {"message": str(error), "type": code}, "detail": str(error)}
     return {"error": said}
 
 
@@ -108,8 +109,8 @@ def caller_of(request: Request, named: EpisodeId | WireEpisodeId | None = None) 
     return Caller.of(named.capture_key if named else key, request.headers)
 
 
-def check_token(request: Request, token: str) -> None:
-    if not has_header(request, "authorization", f"Bearer {token}"):
+def check_token(request: Request, *tokens: str) -> None:
+    if not any(has_header(request, "authorization", f"Bearer {token}") for token in tokens if token):
         raise UnauthorizedError(
             "The control token is missing, or is not this server's. Send the $GYM_CONTROL_TOKEN that it was started "
             "with, as 'Authorization: Bearer TOKEN'."

@@ -103,6 +103,10 @@ class Fleet:
             raise EngineError(f"The reply is not a JSON object. {server.quote(response)}")
         return reply
 
+    def server_of(self, rollout_id: str) -> Server:
+        """Where the rollout's latest call went."""
+        return self._homes.get(rollout_id, self._members[0]).server
+
     def _home_of(self, rollout_id: str, tried: set[_Member]) -> _Member:
         if len(self._members) == 1:
             return self._members[0]

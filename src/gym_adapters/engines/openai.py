@@ -37,8 +37,12 @@ class OpenAIEngine(Engine):
 
 async def complete_chat(fleet: Fleet, request: ModelRequest) -> ModelReply:
     request.draft.spoil(NO_IDS)
-    body = {"model": fleet.model, "messages": messages_of(request), "seed": request.seed % 2**31}
-    body = chat.params_to_chat(request.params) | body
+    return (await chat_completion(fleet, request, {"seed": request.seed % 2**31}))[0]
+
+
+async def chat_completion(fleet: Fleet, request: ModelRequest, more: JsonObject) -> tuple[ModelReply, JsonObject]:
+    """The reply, and the completion as it came. `more` are further fields of the request."""
+    body = chat.params_to_chat(request.params) | {"model": fleet.model, "messages": messages_of(request)} | more
     limit, key = "max_tokens", request.idempotency_key
     if limit in body and fleet.first.url.host == "api.openai.com":  # Its newer models refuse the common name.
         limit = "max_completion_tokens"
@@ -49,11 +53,11 @@ async def complete_chat(fleet: Fleet, request: ModelRequest) -> ModelReply:
         except ContextFull:
             # Servers say the same when only the reply's limit does not fit. Without one they use what is left.
             if body.pop(limit, None) is None:
-                return ModelReply(model=fleet.model, incomplete="context_length")
+                return ModelReply(model=fleet.model, incomplete="context_length"), {}
             key = key and f"{key}-rest"
 
 
-async def _post(fleet: Fleet, rollout_id: str, body: JsonObject, idempotency_key: str) -> ModelReply:
+async def _post(fleet: Fleet, rollout_id: str, body: JsonObject, idempotency_key: str) -> tuple[ModelReply, JsonObject]:
     headers = {"idempotency-key": idempotency_key} if idempotency_key else {}
     server, response = await fleet.call(rollout_id, "/chat/completions", body, headers)
     try:
@@ -61,7 +65,7 @@ async def _post(fleet: Fleet, rollout_id: str, body: JsonObject, idempotency_key
         choice, usage = completion["choices"][0], completion.get("usage") or {}
         if (finish := choice.get("finish_reason")) in ("abort", "error"):
             raise EngineError(f"{server.address} gave up on the call, with finish_reason {finish!r}.")
-        return ModelReply.from_message(
+        reply = ModelReply.from_message(
             {**choice["message"]},
             model=fleet.model,
             input_tokens=int(usage.get("prompt_tokens") or 0),
@@ -70,3 +74,4 @@ async def _post(fleet: Fleet, rollout_id: str, body: JsonObject, idempotency_key
         )
     except (KeyError, IndexError, TypeError, AttributeError, ValueError):
         raise EngineError(f"The reply is not a chat completion. {server.quote(response)}") from None
+    return reply, completion

@@ -11,6 +11,7 @@ from gym_adapters.http import Server, Unreachable, json_of, server_root
 from gym_adapters.runtime import peer
 from gym_core import Caller, EngineError, ModelReply, ModelRequest, Response, SetupError, StaleAttemptError
 from gym_core.capture.draft import NO_IDS
+from gym_core.checkpoint.wire import CAPTURED
 
 
 async def is_policy_server(model_url: str) -> bool:
@@ -48,7 +49,9 @@ class PolicyEngine(Engine):
             {"input": list(request.conversation), **request.params},
             {"idempotency-key": request.idempotency_key},
         )
-        reply = await self._post(request.caller, "/v1/responses", body, headers)
+        reply = await self._post(
+            request.caller, f"{CAPTURED if request.caller.episode else ''}/v1/responses", body, headers
+        )
         if not reply.is_success:
             if isinstance(fault := refusal(self._server, reply), ContextFull):
                 return ModelReply(incomplete="context_length")
@@ -63,6 +66,7 @@ class PolicyEngine(Engine):
                 input_tokens=int(usage.get("input_tokens") or 0),
                 output_tokens=int(usage.get("output_tokens") or 0),
                 incomplete="context_length" if is_full else details.get("reason"),
+                id=str(response.get("id") or ""),
             )
         except (KeyError, TypeError, AttributeError, ValueError):
             raise EngineError(f"The reply is not a response. {self._server.quote(reply)}") from None

@@ -15,13 +15,12 @@ from gym_adapters.storage.files import reporting
 from gym_core import StorageError, strict_json
 from gym_core.rollout.records import FORMAT_VERSION, Batch
 
-_APPLICATION_ID = 0x67796D6A  # "gymj"
-_SCHEMA = f"""
-BEGIN;
-CREATE TABLE records (owner TEXT NOT NULL, slot TEXT NOT NULL, body BLOB NOT NULL, crc INTEGER NOT NULL,
-                      PRIMARY KEY (owner, slot));
-PRAGMA application_id = {_APPLICATION_ID};
-PRAGMA user_version = {FORMAT_VERSION};
+_SCHEMA = """
+BEGIN EXCLUSIVE;
+CREATE TABLE IF NOT EXISTS records (owner TEXT NOT NULL, slot TEXT NOT NULL, body BLOB NOT NULL, crc INTEGER NOT NULL,
+                                    PRIMARY KEY (owner, slot));
+PRAGMA application_id = {application};
+PRAGMA user_version = {version};
 COMMIT;
 """
 # Each statement gives up the interpreter lock and must win it back, so rows go many to a statement.
@@ -40,17 +39,19 @@ def status_path(journal: Path) -> Path:
 class Database:
     """Holds an exclusive lock from opening to closing. Without a path it lives in memory."""
 
+    _APPLICATION_ID, _WHAT, _BUSY_SECONDS = 0x67796D6A, "journal", 0.5  # "gymj"
+
     def __init__(self, path: Path | None) -> None:
         self.path = path
         self._raw: io.FileIO | None = None
-        self._lock = threading.Lock()  # A call abandoned by a cancel may still be running.
+        self._lock = threading.RLock()  # A call abandoned by a cancel may still be running.
         if path:
             with reporting(path):
                 path.parent.mkdir(parents=True, exist_ok=True)
                 _check_locks_work(path)
         with self._guarded():
             self._sqlite = sqlite3.connect(
-                path or ":memory:", timeout=0.5, isolation_level=None, check_same_thread=False
+                path or ":memory:", timeout=self._BUSY_SECONDS, isolation_level=None, check_same_thread=False
             )
             try:
                 self._claim()
@@ -59,12 +60,9 @@ class Database:
                 raise
 
     def commit(self, batch: Batch) -> None:
-        puts = [(owner, slot, body, _checksum(owner, slot, body)) for owner, slot, body in batch.puts]
         with self._guarded(), self._sqlite:
             self._sqlite.execute("BEGIN")
-            self._execute_rows("DELETE FROM records WHERE owner IN (VALUES {})", [(o,) for o in batch.cleared])
-            self._sqlite.executemany("DELETE FROM records WHERE owner = ? AND slot = ?", batch.deleted)
-            self._execute_rows("INSERT OR REPLACE INTO records VALUES {}", puts)
+            self._apply(batch)
 
     def clear(self, keep: Sequence[str]) -> None:
         with self._guarded():
@@ -111,16 +109,26 @@ class Database:
     def _claim(self) -> None:
         # Exclusive locking comes first: with it, WAL needs no shared memory, which network file systems lack.
         self._sqlite.execute("PRAGMA locking_mode = EXCLUSIVE")
+        self._set_up("WAL")
+
+    def _set_up(self, journal_mode: str) -> None:
         application, version, tables = self._sqlite.execute(
             "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
         ).fetchone()
-        if tables and application != _APPLICATION_ID:
-            raise StorageError(f"{self.path} is another program's database, not a journal. Choose another path.")
+        if tables and application != self._APPLICATION_ID:
+            raise StorageError(f"{self.path} is another program's database, not a {self._WHAT}. Choose another path.")
         _check_version(self.path, version)
-        self._sqlite.execute("PRAGMA journal_mode = WAL")
+        self._sqlite.execute(f"PRAGMA journal_mode = {journal_mode}")
         self._sqlite.execute("PRAGMA synchronous = FULL")
         self._sqlite.execute("PRAGMA fullfsync = ON")
-        self._sqlite.executescript("BEGIN EXCLUSIVE; COMMIT;" if tables else _SCHEMA)
+        schema = _SCHEMA.format(application=self._APPLICATION_ID, version=FORMAT_VERSION)
+        self._sqlite.executescript("BEGIN EXCLUSIVE; COMMIT;" if tables else schema)
+
+    def _apply(self, batch: Batch) -> None:
+        puts = [(owner, slot, body, _checksum(owner, slot, body)) for owner, slot, body in batch.puts]
+        self._execute_rows("DELETE FROM records WHERE owner IN (VALUES {})", [(o,) for o in batch.cleared])
+        self._sqlite.executemany("DELETE FROM records WHERE owner = ? AND slot = ?", batch.deleted)
+        self._execute_rows("INSERT OR REPLACE INTO records VALUES {}", puts)
 
     def _execute_rows(self, template: str, rows: Sequence[tuple[object, ...]]) -> None:
         for start in range(0, len(rows), _ROWS_PER_STATEMENT):
@@ -151,13 +159,13 @@ class Database:
             if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
                 raise self._damaged(str(error)) from None
             raise StorageError(
-                f"Cannot write the journal {self.path}: {error}. Check that the disk is not full and that the path "
-                "is writable, then run again; what was saved is safe."
+                f"Cannot write the {self._WHAT} {self.path}: {error}. Check that the disk is not full and that "
+                "the path is writable, then run again; what was saved is safe."
             ) from None
 
     def _damaged(self, cause: str) -> DamagedJournalError:
         return DamagedJournalError(
-            f"The journal {self.path} is damaged: {cause}. Put back a copy of it, or start again."
+            f"The {self._WHAT} {self.path} is damaged: {cause}. Put back a copy of it, or start again."
         )
 
     def _owner(self) -> str:

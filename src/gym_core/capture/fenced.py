@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import ClassVar, Generic, TypeVar
 
-from gym_core.fences import FenceStore, Removal
+from gym_core.fences import FENCE_OWNER, FenceStore, Removal, episodes_of
 from gym_core.identity import EpisodeId
 from gym_core.rollout.records import Change, Delete, records_left_by
 
@@ -27,6 +27,12 @@ class Fenced(Generic[_Data]):
                 stored.setdefault(record.owner.removeprefix(self._OWNER), {})[record.slot] = record.body
         for key, slots in stored.items():
             self._keep(EpisodeId.from_capture_key(key), self._load(slots))
+
+    @classmethod
+    def owners_of(cls, keys: Iterable[str]) -> list[str]:
+        """The owners of all that a use of these keys reads. For later attempts, `-aN` follows."""
+        rollout_ids = dict.fromkeys(episode.rollout_id for episode in episodes_of(keys))
+        return [kind + rollout_id for rollout_id in rollout_ids for kind in (cls._OWNER, FENCE_OWNER)]
 
     def __len__(self) -> int:
         """How many rollouts have data."""

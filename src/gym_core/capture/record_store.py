@@ -7,18 +7,21 @@ has changed since the freeze, so a late sign of trouble is never lost with the d
 from collections.abc import Mapping
 from typing import Any
 
-from attrs import define, field, frozen
+from attrs import define, evolve, field, frozen
 
 from gym_core import strict_json
 from gym_core.capture.call import Call
 from gym_core.capture.fenced import Fenced
+from gym_core.capture.tree import CallTree
 from gym_core.errors import FrozenError, InputError, RetiredError
 from gym_core.identity import EpisodeId
 from gym_core.rollout.records import Change, Put
+from gym_core.staging.lineage import FINGERPRINT_VERSION, Ending, Items, Resolution, resolve
 from gym_core.strict_json import JsonObject
 
 _HEAD, _ENTRY, _INTENT = "head", "entry/", "intent/"
-_TOKEN_FIELDS = {"prompt_token_ids": "prompt", "generation_token_ids": "generated", "generation_log_probs": "logprobs"}
+_TOKEN_FIELDS = ("prompt_token_ids", "generation_token_ids", "generation_log_probs")
+_ENDING_FIELDS = ("continuation_fingerprint", "continuation_context_len", "continuation_context_digest")
 
 
 @frozen
@@ -33,12 +36,19 @@ class Snapshot:
 
 @define
 class _Rollout:
-    entries: dict[str, tuple[int, bytes]] = field(factory=dict)
-    """By call id: the version that wrote it, and the entry."""
+    entries: dict[str, JsonObject] = field(factory=dict)
+    """By call id, in the order of writing, and without their tokens."""
+    tree: CallTree = field(factory=CallTree)
     intents: set[str] = field(factory=set)
     version: int = 0
     marked: bool = False
     snapshot_id: str | None = None
+
+    def whole(self, call_id: str) -> JsonObject:
+        entry, call = self.entries[call_id], self.tree.calls[call_id]
+        inherited = self.tree.tokens(None if entry.get("prompt_is_delta") else call.parent)
+        arrays = ((inherited + call.prompt).tolist(), call.generated.tolist(), call.logprobs.tolist())
+        return entry | dict(zip(_TOKEN_FIELDS, arrays, strict=True))
 
 
 class RecordStore(Fenced[_Rollout]):
@@ -57,15 +67,28 @@ class RecordStore(Fenced[_Rollout]):
         episode, rollout = self._open_unfrozen(key)
         if missing := {"model_call_id", *_TOKEN_FIELDS} - entry.keys():
             raise InputError(f"The entry lacks {', '.join(sorted(missing))}.")
-        call = Call(entry["model_call_id"], **{ours: entry[theirs] for theirs, ours in _TOKEN_FIELDS.items()})
-        rest = {name: value for name, value in entry.items() if name not in _TOKEN_FIELDS}
-        body = strict_json.with_attachment(strict_json.dumps(rest, sort_keys=True), call.pack())
+        rest = strict_json.dumps({name: entry[name] for name in entry if name not in _TOKEN_FIELDS}, sort_keys=True)
+        fields, call = strict_json.loads(rest, any_depth=True), _call_of(entry, rollout.tree)
         if call.id in rollout.entries:
-            if rollout.entries[call.id][1] != body:
+            tokens = {name: list(entry[name]) for name in _TOKEN_FIELDS}
+            if rollout.whole(call.id) != fields | tokens:
                 raise InputError(f"Call {call.id!r} was already stored with other content. Give each call its own id.")
             return []
-        rollout.entries[call.id] = rollout.version, body
-        return self._changed(episode, rollout, (f"{_ENTRY}{rollout.version}/{call.id}", body))
+        rollout.tree.add(call)
+        rollout.entries[call.id] = fields
+        body = strict_json.with_attachment(rest, call.pack())
+        return self._changed(episode, rollout, (f"{_ENTRY}{rollout.version}", body))
+
+    def resolve(self, key: str, request_items: Items) -> tuple[Resolution, list[int]]:
+        """The entry that a request continues, by the entries' `continuation_` fields, and all the ids to its end."""
+        _, rollout = self._open(key)
+        endings = (
+            Ending._make((call_id, *(entry[name] for name in _ENDING_FIELDS), entry.get("digest") or call_id))
+            for call_id, entry in rollout.entries.items()
+            if entry.keys() >= set(_ENDING_FIELDS) and entry.get("fingerprint_version") in (None, FINGERPRINT_VERSION)
+        )
+        resolution = resolve(endings, request_items)
+        return resolution, rollout.tree.tokens(resolution.call_id).tolist()
 
     def mark_incomplete(self, key: str) -> list[Change]:
         """Say that some call's tokens are missing. It works after a freeze too, and spoils that snapshot's drop."""
@@ -80,7 +103,7 @@ class RecordStore(Fenced[_Rollout]):
         if rollout.snapshot_id is None:
             rollout.snapshot_id = snapshot_id
             changes = self._changed(episode, rollout)
-        entries = tuple(_entry_from(body) for _, body in sorted(rollout.entries.values()))
+        entries = tuple(map(rollout.whole, rollout.entries))
         incomplete = rollout.marked or not rollout.intents <= rollout.entries.keys()
         return Snapshot(key, entries, incomplete, rollout.snapshot_id, rollout.version), changes
 
@@ -107,17 +130,23 @@ class RecordStore(Fenced[_Rollout]):
 
     def _load(self, slots: dict[str, bytes]) -> _Rollout:
         rollout = _Rollout(**strict_json.loads(slots.get(_HEAD, b"{}")))
-        for slot, body in slots.items():
-            if slot.startswith(_INTENT):
-                rollout.intents.add(slot.removeprefix(_INTENT))
-            elif slot.startswith(_ENTRY):
-                _, version, call_id = slot.split("/", 2)
-                rollout.entries[call_id] = int(version), body
+        rollout.intents = {slot.removeprefix(_INTENT) for slot in slots if slot.startswith(_INTENT)}
+        for version in sorted(int(slot.removeprefix(_ENTRY)) for slot in slots if slot.startswith(_ENTRY)):
+            text, packed = strict_json.split_attachment(slots[f"{_ENTRY}{version}"])
+            [call] = Call.unpack(packed)
+            rollout.tree.add(call)
+            rollout.entries[call.id] = strict_json.loads(text, any_depth=True)
         return rollout
 
 
-def _entry_from(body: bytes) -> JsonObject:
-    text, packed = strict_json.split_attachment(body)
-    [call] = Call.unpack(packed)
-    entry: JsonObject = strict_json.loads(text, any_depth=True)
-    return entry | {theirs: getattr(call, ours).tolist() for theirs, ours in _TOKEN_FIELDS.items()}
+def _call_of(entry: Mapping[str, Any], tree: CallTree) -> Call:
+    """Only what the entry adds to its parent's tokens, where its prompt begins with those."""
+    call, parent = (
+        Call(entry["model_call_id"], None, *map(entry.__getitem__, _TOKEN_FIELDS)),
+        entry.get("parent_call_id"),
+    )
+    if entry.get("prompt_is_delta"):
+        return evolve(call, parent=parent)
+    if parent in tree.calls and call.prompt[: len(inherited := tree.tokens(parent))] == inherited:
+        return evolve(call, parent=parent, prompt=call.prompt[len(inherited) :])
+    return call

@@ -68,5 +68,11 @@ class EnvironmentRun(Strict):
 
 def task_digest(task: JsonObject) -> str:
     """Of the task as it was sent, so that a new optional field leaves it alone. The attempt's number is left out."""
-    sent = {key: value for key, value in task.items() if key not in ("_ng_attempt_index", "_ng_rollout_id")}
-    return hashlib.sha256(json.dumps(sent, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
+    return json_digest(
+        {key: value for key, value in task.items() if key not in ("_ng_attempt_index", "_ng_rollout_id")}
+    )
+
+
+def json_digest(value: JsonObject) -> str:
+    """NeMo Gym's digest of a JSON object."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True, separators=(",", ":")).encode()).hexdigest()

@@ -90,6 +90,8 @@ class Exported:
     line: bytes
     side: bytes
     is_run: bool
+    staging_keys: frozenset[str]
+    """The entries of the trainer's own token store that the record names."""
 
     @classmethod
     def of(cls, kind: Kind, key: str, episode: EpisodeId, fields: JsonObject) -> Self:
@@ -98,7 +100,7 @@ class Exported:
         side = record.pop(SIDE, None)
         parsed(RECORDS[kind], record)
         line = json.dumps(record, allow_nan=False).encode() + b"\n"
-        return cls(episode, line, strict_json.dumps(side), record.get("episode") is not None)
+        return cls(episode, line, strict_json.dumps(side), record.get("episode") is not None, _staging_keys(record))
 
 
 def encode(
@@ -200,6 +202,17 @@ def decode(
 
 def damaged(cause: str) -> InvalidStateError:
     return InvalidStateError(f"The checkpoint is damaged or incomplete: {cause}. Use another checkpoint.")
+
+
+def _staging_keys(record: JsonObject) -> frozenset[str]:
+    keys = []
+    for part in (*record.get("rows", ()), *record.get("generation_cuts", ())):
+        match part:
+            case {"staging_key": str(key)}:
+                keys.append(key)
+            case {"continuation": {"staging_keys": list(chunks)}}:
+                keys += chunks
+    return frozenset(keys)
 
 
 def _stored(kind: Kind, record: JsonObject, side: Any) -> Stored:

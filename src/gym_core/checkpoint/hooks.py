@@ -52,6 +52,9 @@ class Hooks:
     def discard(self, rollout_ids: Sequence[str] | None) -> Any:
         """Delete the journals of these rollouts, or of all."""
 
+    def cut(self, checkpoint_id: str) -> Any:
+        """A model's admission has closed: have its engines save their running generations. It may be called again."""
+
     def release(self, kept: Sequence[str]) -> Any:
         """Delete the outside snapshots of every checkpoint but these."""
 

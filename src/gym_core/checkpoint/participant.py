@@ -169,6 +169,8 @@ class Participant(Gate):
             return stored
         self._carried_restarts.update(request.restarts)
         self._fall_back(extension.stragglers if extension else ())
+        if self.kind is Kind.MODEL:  # A cut that fails only means that its call is generated again.
+            yield [Work("cut", self._hooks.cut, (request.checkpoint_id,), self._left(request) / 2)]
         if not self.is_ready():
             yield from self._wait(lambda: self.is_ready() or not self._is_current(request), self._most_of(request))
         if not self._is_current(request):
@@ -270,8 +272,9 @@ class Participant(Gate):
         reply: JsonObject = {"phase": Phase.COMMITTED.value, "episode_ids": keys}
         if self.kind is Kind.AGENT and self.mode is CheckpointMode.EXPORTED:
             reply["run_episode_ids"] = sorted(record.episode.capture_key for record in export.records if record.is_run)
-        if self.kind is Kind.MODEL:  # The tokens are in the records, so the trainer has no staged ones to keep.
-            reply |= {"staging_keys": [], "staging_keys_by_episode": {key: [] for key in keys}}
+        if self.kind is Kind.MODEL:
+            staged = {record.episode.capture_key: sorted(record.staging_keys) for record in export.records}
+            reply |= {"staging_keys": sorted(set().union(*staged.values())), "staging_keys_by_episode": staged}
         return reply | ({"failed": export.failed} if export.failed else {})
 
     def _write_later(self, request: Write, extension: Extension) -> _Reply:

@@ -17,7 +17,10 @@ CLOSE_FOLLOWS_HEADER = "x-ng-checkpoint-close-follows"
 ACTIVATION_HEADER = "x-ng-agent-activation"
 EPOCH_HEADER = "x-gym-epoch"
 
-_PREFIX = re.compile(r"/ng-rollout/([^/]*)(?:/training-token-capture)?(?=/|\Z)")
+CAPTURED = "/training-token-capture"
+"""After a rollout's prefix, it asks NeMo Gym's model servers to capture the call."""
+
+_PREFIX = re.compile(rf"/ng-rollout/([^/]*)(?:{CAPTURED})?(?=/|\Z)")
 
 
 @frozen

@@ -38,7 +38,7 @@ def records_in(*packed: Any) -> dict[str, bytes]:
     records: dict[str, bytes] = {}
     for part in packed:
         if not isinstance(part, dict) or part.get("version") != FORMAT_VERSION:
-            raise InputError("Another program or a newer gym-core wrote this record. Restore it with that one.")
+            raise InputError("Another kind of server or a newer gym-core wrote this record. Restore it with that one.")
         records |= {slot: base64.b64decode(text, validate=True) for slot, text in part["records"].items()}
     Journal("restored", records)
     return records

@@ -37,7 +37,7 @@ class _Use(NamedTuple):
 
 class HarnessRollout:
     def __init__(self, rollout_id: str, records: Mapping[str, bytes], *, reuse_replies: bool) -> None:
-        self.journal = Journal(rollout_id, records)
+        self.rollout_id, self.journal = rollout_id, Journal(rollout_id, records)
         self.attempt: Attempt | None = None
         self.key_attempt = int(records[_KEY_ATTEMPT]) if _KEY_ATTEMPT in records else None
         """The highest N seen in a key. None while the rollout has no data."""
@@ -55,6 +55,10 @@ class HarnessRollout:
         """A checkpoint saved these steps before their replies were delivered."""
         self._undelivered: set[Step] = set()
         self._settled = {slot: strict_json.loads(body) for slot, body in records.items() if slot.startswith(_SETTLED)}
+
+    @property
+    def is_served(self) -> bool:
+        return self.attempt is not None
 
     def admit(self, episode: EpisodeId) -> tuple[Attempt, list[Change]]:
         self._check_current(episode)
@@ -174,10 +178,15 @@ class HarnessRollout:
         """Discard everything, unless a later attempt than `episode` has taken it over."""
         if self.key_attempt is None or self.key_attempt > episode.attempt:
             return []
-        self.journal.retire()
-        self.journal, self.attempt, self.key_attempt, self._uses = Journal(episode.rollout_id), None, None, {}
+        self.close()
+        self.journal, self.key_attempt, self._uses = Journal(episode.rollout_id), None, {}
         self._asked, self._held, self._settled = {}, set(), {}
         return [Delete(self._owner)]
+
+    def close(self) -> None:
+        """Calls that are still running can add nothing."""
+        self.journal.retire()
+        self.attempt = None
 
     def _exactly(self, steps: list[Step | None]) -> tuple[list[Call], list[str]]:
         if not all(step and self.journal.reply(step) for step in steps):

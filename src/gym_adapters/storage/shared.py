@@ -1,0 +1,27 @@
+"""The same records in a file that several processes use at once."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from gym_adapters.storage.database import Database
+from gym_core.rollout.records import Batch, Put
+
+
+class SharedDatabase(Database):
+    """It keeps SQLite's rollback journal, which needs only file locks. A shared write-ahead log needs one host."""
+
+    _APPLICATION_ID, _WHAT, _BUSY_SECONDS = 0x67796D74, "token store", 120.0  # "gymt"
+
+    @contextmanager
+    def transaction(self, owners: Sequence[str], *, writes: bool = True) -> Iterator[tuple[list[Put], Batch]]:
+        """The records of these owners and of their `-aN`. What is added to the batch is durable after the block."""
+        with self._guarded(), self._sqlite:
+            self._sqlite.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
+            wanted = "owner = ?1 OR (owner > ?1 || '-a0' AND owner < ?1 || '-a:')"
+            batch = Batch()
+            yield [Put(*row[1:]) for owner in owners for row in self._select(wanted, owner)], batch
+            if batch:
+                self._apply(batch)
+
+    def _claim(self) -> None:
+        self._set_up("TRUNCATE")
