@@ -21,6 +21,9 @@ from gym_core import InputError, strict_json
 OUTAGE_SECONDS = 30.0
 """How long a server that refuses connections is given to come back."""
 
+coming_back: set[str] = set()
+"""The servers that this process is starting again. They are given as long as that takes."""
+
 _TRIES = 5
 _MAX_PAUSE_SECONDS = 30.0
 _TIMEOUTS = {"connect": 5.0, "read": None, "write": None, "pool": None}  # The step's deadline covers the rest.
@@ -101,6 +104,12 @@ class Server:
                 raise Unreachable(f"Cannot reach {self.address}: {self._cause(error)}.") from None
         raise Unreachable(f"{self.address} did not answer within {_TIMEOUTS['connect']:g} s.")
 
+    async def has_routes(self, *, posts: str, but_not: str) -> bool:
+        """Without calling either: a route that takes only POST answers a GET with 405, and a missing one with 404."""
+        with suppress(Unreachable):
+            return (await self.probe(posts)).status_code == 405 and (await self.probe(but_not)).status_code == 404
+        return False
+
     async def read(self, response: httpx.Response) -> httpx.Response:
         """The response with its body loaded, up to the size limit."""
         content = bytearray()
@@ -130,7 +139,7 @@ class Server:
     async def outlast_outage(self, tries: int, error: Exception) -> None:
         """Pause after a refused connection, or give up. Callers share the clock, so a dead server costs one wait."""
         now = anyio.current_time()
-        if self._down_since is None:
+        if self._down_since is None or self.address in coming_back:
             self._down_since = now
         if now - self._down_since > OUTAGE_SECONDS:
             raise Unreachable(

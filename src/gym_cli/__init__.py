@@ -8,7 +8,8 @@ from types import FrameType
 from typing import NoReturn
 
 
-def main() -> NoReturn:
+def main(arguments: list[str] | None = None) -> NoReturn:
+    """Run the command with these words, or with those of the process."""
     gc.set_threshold(50_000)  # At the default, a fifth of a short command goes to collections that free nothing.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Users' text may not fit the locale.
@@ -17,7 +18,7 @@ def main() -> NoReturn:
     signal.signal(signal.SIGUSR1, lambda *_: None)  # It asks for a checkpoint, so it must never kill.
     from gym_cli.app import run  # After the handlers, because imports are most of the start-up.
 
-    run(sys.argv[1:])
+    run(sys.argv[1:] if arguments is None else arguments)
 
 
 def _leave_early(number: int, frame: FrameType | None) -> NoReturn:

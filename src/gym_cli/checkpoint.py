@@ -16,7 +16,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-Urls = Annotated[list[str], Argument(metavar="URL...", help="Every participant.")]
+Urls = Annotated[list[str], Argument(metavar="URL...", help="Every participant, or NeMo Gym's head server.")]
 Directory = Annotated[Path, Argument(metavar="DIR", help="A checkpoint, or a run's --checkpoint-dir for its latest.")]
 Timeout = Annotated[float, Option(min=0.001, max=86400, metavar="SECONDS", help="For the whole operation.")]
 

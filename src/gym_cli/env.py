@@ -115,6 +115,7 @@ def publish(
     output.result(f"{name} {report['version']} is in the catalog{status}. Commit its files to share it.", report)
 
 
+app.command()(start.install)
 app.command()(start.start)
 
 

@@ -90,7 +90,8 @@ def run(
         raise typer.BadParameter(
             "give exactly one of --environment and --benchmark, or a server's URL, such as --resources-url"
         )
-    own = {"--agent": agent, "--model": model, "--tokenizer": tokenizer, "--judge": judge, "--max-steps": max_steps}
+    own = {"--agent": agent, "--model": model, "--tokenizer": tokenizer, "--max-steps": max_steps}
+    own["--judge"] = None if name else len(judge or ())  # A workload's config may be incomplete without one.
     if run_url and (given := [flag for flag, value in own.items() if value] + ["--engine"] * (engine != "auto")):
         raise typer.BadParameter(f"the servers run the rollouts, so give {given[0]} to them and not here")
     if run_url and capture_tokens and not model_url:
@@ -113,24 +114,45 @@ def run(
     from gym_adapters.control.series import Series
     from gym_adapters.engines.choose import choose_engine, judges_from
     from gym_adapters.runtime.collection import Collection
+    from gym_adapters.storage.database import discard
     from gym_adapters.storage.outputs import Outputs
     from gym_adapters.workspace.code import source_digest
-    from gym_cli.target import Target
+    from gym_cli.target import Launch, Target
     from gym_cli.watch import run_and_report
     from gym_core.model_call import without_nulls
 
     target, participants, policy = Target(rows=rows, repeats=num_repeats, max_steps=max_steps), participant or [], None
     if is_served:
-        target.environment = EpisodeServer(run_url) if run_url else ResourcesServer(resources_url or "")
+        target.environment = (
+            EpisodeServer(run_url, resources_url=resources_url) if run_url else ResourcesServer(resources_url or "")
+        )
         target.name = target.environment.name
     target.use_code(code, agent)
+
+    def policy_flags() -> dict[str, object]:
+        outputs = Outputs(results, "", capture_tokens=False)
+        if overwrite or not outputs.journal.exists():
+            discard(outputs.policy_store)
+        sampling = {"--temperature": temperature, "--top-p": top_p, "--max-output-tokens": max_output_tokens}
+        return sampling | {"--store": outputs.policy_store, "--seed": seed, "--step-timeout": step_timeout}
+
     with ExitStack() as stack:
         if name is not None:
-            serving = {"--judge": judge, "--step-timeout": step_timeout, "--checkpoint-root": checkpoint_dir}
+            launch = Launch(
+                stack=stack,
+                engine=options.engine_flags(engine, model, model_url, tokenizer),
+                api_key=model_api_key,
+                judges=judges,
+                resources_flags={"--judge": judge, "--step-timeout": step_timeout, "--checkpoint-root": checkpoint_dir},
+                policy_flags=policy_flags,
+            )
             kind = "benchmark" if environment is None else "environment"
-            target.use_workload(name, kind, dataset, search_dir or [], stack, serving)
-        if run_url:
+            target.use_workload(name, kind, dataset, search_dir or [], launch)
+        if target.policy_url:
+            participants, judges = [*participants, target.policy_url], {}
+        elif run_url:
             participants += [*(model_url or []), *(url for url in (agent_url, resources_url) if url and checkpoint_dir)]
+            judges = {}
         else:
             policy = choose_engine(
                 engine, model, model_url or [], api_key=model_api_key, tokenizer=tokenizer, needs_ids=capture_tokens
@@ -170,7 +192,7 @@ def run(
             options=without_nulls(settings),
             series=Series(checkpoint_dir.absolute(), checkpoint_every, checkpoint_timeout) if checkpoint_dir else None,
             participants=participants,
-            may_take_part=environment_url if run_url else resources_url or target.started_url,
+            may_take_part=environment_url if run_url else resources_url or target.resources_url,
         )
         return run_and_report(collection)
 

@@ -1,83 +1,106 @@
-"""Servers as child processes. They end when this process does, however it ends."""
+"""A workload's servers, ours and NeMo Gym's, as commands."""
 
+import logging
 import os
-import re
-import subprocess
 import sys
-import threading
-import time
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Self
+from typing import Any
 
-from gym_cli import output
-from gym_core.errors import SetupError
+from attrs import define, field
 
-TIED_TO_STDIN = "GYM_EXIT_WITH_STDIN"
+from gym_adapters.children import HOST, Child, Children
+from gym_adapters.engines.choose import Judges
+from gym_adapters.workspace.dependencies import cache_folder, python_for, server_folder
+from gym_adapters.workspace.foreign import launch_of
+from gym_adapters.workspace.roots import EXTRA_ROOTS
+from gym_adapters.workspace.workloads import Workload
+from gym_cli import options, output
+from gym_core.manifest import launching
+from gym_core.manifest.config import Instance
+from gym_core.manifest.terms import INSTANCE_VARIABLE, MODELS, TREE_VARIABLE
 
-_STOP_SECONDS = 5.0
+_log = logging.getLogger("gym_adapters.children")
+
+_MODEL_KEY, _JUDGE_KEY = "GYM_MODEL_API_KEY", "GYM_JUDGE_API_KEY"
+_ONLY_FOR_OURS = ("GYM_CONTROL_TOKEN", _MODEL_KEY, _JUDGE_KEY)
+_UNCAPTURED = "policy, as a judge"
 
 
-def end_with_parent() -> None:
-    """In a child. Its parent holds the other end of stdin, which closes even on SIGKILL."""
-
-    def watch(descriptor: int) -> None:
-        os.read(descriptor, 1)
-        os._exit(1)
-
-    if os.environ.pop(TIED_TO_STDIN, None):
-        threading.Thread(target=watch, args=(os.dup(0),), daemon=True).start()
-        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-
-
+@define
 class Servers:
-    def __init__(self, roots: Sequence[Path]) -> None:
-        self.urls: dict[str, str] = {}
-        self.processes: dict[str, subprocess.Popen[str]] = {}
-        self._environment = {"NEMO_GYM_EXTRA_ROOTS": os.pathsep.join(map(str, roots)), TIED_TO_STDIN: "1"}
+    """Each starts at once. Wait for them through `children`."""
 
-    def __enter__(self) -> Self:
-        return self
+    workload: Workload
+    children: Children
+    engine: Mapping[str, Any]
+    """The flags that choose the policy's engine."""
+    api_key: str | None = field(repr=False)
+    judges: Judges
+    _ports: dict[str, int] = field(factory=dict, init=False)
 
-    def __exit__(self, *_: object) -> None:
-        for process in self.processes.values():
-            process.terminate()
-        deadline = time.monotonic() + _STOP_SECONDS
-        for process in self.processes.values():
-            with suppress(subprocess.TimeoutExpired):
-                process.wait(max(deadline - time.monotonic(), 0))
-            process.kill()
-            process.wait()
+    def ours(
+        self, kind: str, flags: Mapping[str, Any], *words: object, name: str = "", python: Path | None = None
+    ) -> Child:
+        port = self.children.reserve(flags.get("--port") or 0)
+        command = [python or sys.executable, "-m", "gym_cli", "serve", kind, *words]
+        environment = self._inherited() | {EXTRA_ROOTS: os.pathsep.join(map(str, self.workload.workspace.roots))}
+        if kind == "model":
+            key = os.environ.get(_JUDGE_KEY) if name in self.judges else self.api_key
+            environment |= {_MODEL_KEY: key or "", "OPENAI_API_KEY": ""}
+        given = options.as_flags({**flags, "--port": port})
+        self.children.start(child := Child(name or kind, port, [*command, *given], environment, output.note))
+        return child
 
-    def start(self, kind: str, *arguments: object, python: Path | None = None, **secrets: str) -> str:
-        """Returns its URL once it is ready."""
-        process = self.processes[kind] = subprocess.Popen(
-            [str(python or sys.executable), "-m", "gym_cli", "serve", kind, *map(str, arguments)],
-            env=os.environ | self._environment | secrets,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            errors="replace",
-            start_new_session=True,  # Ctrl-C is ours to act on.
-        )
-        lines, said = process.stdout or (), list[str]()
-        for line in lines:
-            if ready := re.match(r"Ready\. .*?(http://[^/\s]+)", line):
-                threading.Thread(target=_pass_on, args=(kind, said, lines), daemon=True).start()
-                return self.urls.setdefault(kind, ready[1])
-            said.append(line)
-        cause = "".join(said[-20:]).strip().removeprefix("error: ")
-        raise SetupError(f"The {kind} server did not start. {cause}")
+    def resources(self, flags: Mapping[str, Any]) -> Child:
+        instance, file = self.workload.composition.resources, self.workload.resources_file
+        if instance and self.workload.is_foreign(file):
+            return self._theirs(instance, "resources", flags.get("--port") or 0, {})
+        child = self.ours("resources", flags, self.workload.path, python=python_for(server_folder(file)))
+        if instance:
+            self._ports[instance.name] = child.port
+        return child
 
-    def first_to_end(self) -> str:
-        while not (ended := [kind for kind, process in self.processes.items() if process.poll() is not None]):
-            time.sleep(0.1)
-        return ended[0]
+    def foreign_agent(self, policy: Child, port: int = 0) -> Child:
+        model = self.workload.composition.model
+        return self._theirs(self.workload.composition.agent, "agent", port, {model.name: policy.port} if model else {})
 
+    def _theirs(self, instance: Instance, name: str, port: int, served: dict[str, int]) -> Child:
+        config, python = self.workload.composition.config, self.workload.python_of(instance)
+        port = self._ports[instance.name] = self.children.reserve(port)
+        called = [each for each in launching.called_by(config, instance) if each.name not in served]
+        ports = {each.name: self._port_of(each) for each in called} | served
+        defaults: dict[str, Any] = {
+            "head_server": {"host": HOST, "port": self.children.reserve()},  # Required, and never called.
+            "cache_dir": str(cache_folder() / "nemo-gym"),
+            "results_dir": str(Path.cwd() / "results"),
+            "policy_api_key": "unused",
+            "policy_model_name": self.engine.get("--model") or "policy",
+        }
+        if launching.reads_policy_url(config, instance):
+            defaults["policy_base_url"] = f"http://{HOST}:{self._uncaptured_policy()}/v1"
+        tree = launching.tree_for(config, instance, HOST, self._ports | ports, defaults)
+        inherited = {key: value for key, value in self._inherited().items() if key not in _ONLY_FOR_OURS}
+        command, environment, folder = launch_of(self.workload.workspace, instance, python, tree, inherited)
+        self.children.start(child := Child(name, port, command, environment, _log.debug, folder))
+        return child
 
-def _pass_on(kind: str, *sources: Iterable[str]) -> None:
-    for lines in sources:
-        for line in lines:
-            output.note(f"{kind}: {line.rstrip()}")
+    def _port_of(self, instance: Instance) -> int:
+        if instance.name in self._ports:
+            return self._ports[instance.name]
+        if instance.type == MODELS and instance.name in self.judges:
+            model, url = self.judges[instance.name]
+            flags = {"--engine": "openai", "--model": model, "--model-url": url}
+            return self._ports.setdefault(instance.name, self.ours("model", flags, name=instance.name).port)
+        if self.workload.is_policy(instance):
+            return self._uncaptured_policy()
+        return self._theirs(instance, instance.name, 0, {}).port
+
+    def _uncaptured_policy(self) -> int:
+        if _UNCAPTURED not in self._ports:
+            self._ports[_UNCAPTURED] = self.ours("model", self.engine, name=_UNCAPTURED).port
+        return self._ports[_UNCAPTURED]
+
+    def _inherited(self) -> dict[str, str]:
+        configuring = (TREE_VARIABLE, INSTANCE_VARIABLE)
+        return {key: value for key, value in os.environ.items() if key not in configuring}

@@ -54,6 +54,10 @@ def sampling_of(temperature: float | None, top_p: float | None, max_output_token
     return {name: value for name, value in given.items() if value is not None}
 
 
+def engine_flags(engine: str, model: str | None, urls: list[str] | None, tokenizer: str | None) -> dict[str, Any]:
+    return {"--engine": engine, "--model": model, "--model-url": urls, "--tokenizer": tokenizer}
+
+
 def parsed_judges(texts: list[str] | None) -> dict[str, tuple[str | None, str]]:
     judges = {}
     for text in texts or []:

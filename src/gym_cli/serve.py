@@ -1,6 +1,7 @@
 """`gym serve`."""
 
 import logging
+import os
 import signal
 from functools import partial
 from pathlib import Path
@@ -32,6 +33,41 @@ LeaseGrace = Annotated[
 ]
 
 
+@app.callback(invoke_without_command=True)
+def from_config(context: typer.Context) -> int | None:
+    """Under NeMo Gym's launcher, the config says which server this is and gives the options' defaults."""
+    if not (os.environ.get("NEMO_GYM_CONFIG_PATH") or os.environ.get("NEMO_GYM_CONFIG_DICT")):
+        if context.invoked_subcommand is None:
+            raise typer.BadParameter("name a kind of server, or set $NEMO_GYM_CONFIG_DICT and $NEMO_GYM_CONFIG_PATH")
+        return None
+
+    from gym_adapters.workspace.configured import Configured
+    from gym_core.errors import InputError, did_you_mean
+    from gym_core.manifest.launching import OWN_KEY, control_token_in, own_options_of
+
+    configured = Configured.read()
+    name, kind, own = configured.instance.name, configured.kind, own_options_of(configured.instance)
+    if context.invoked_subcommand not in (None, kind):
+        raise InputError(f"$NEMO_GYM_CONFIG_PATH names {name}, which is of the kind {kind}. Run `gym serve` alone.")
+    command = context.command.commands[kind]  # type: ignore[attr-defined]
+    known = [each.name for each in command.params]
+    if unknown := next((key for key in own if key not in known), None):
+        hint = did_you_mean(unknown, known) or f" See `gym serve {kind} --help`."
+        raise InputError(f"{name}: {OWN_KEY}.{unknown} is no option of this server.{hint}")
+    if token := control_token_in(configured.tree):
+        os.environ["GYM_CONTROL_TOKEN"] = token
+    if configured.instance.settings.get("api_key"):  # Or an option's variable would stand above it.
+        for variable in ("GYM_MODEL_API_KEY", "OPENAI_API_KEY"):
+            os.environ.pop(variable, None)
+    context.default_map = {kind: configured.options() | own}
+    configured.wait_for_peers()
+    if context.invoked_subcommand:
+        return None
+    with command.make_context(kind, [], parent=context) as inner:
+        status: int = command.invoke(inner)
+    return status
+
+
 @app.command()
 def resources(
     environment: Annotated[
@@ -56,7 +92,7 @@ def resources(
     built = resources_server(
         partial(instances_from, environment, options.parsed_judges(judge)),
         workers,
-        resources_from(environment),
+        resources_from(environment, options.parsed_judges(judge)),
         instance=instance,
         control_token=None,
         checkpoint_root=checkpoint_root,
@@ -110,7 +146,7 @@ def agent(
     built = agent_server(
         partial(runners_from, chosen_engine, environment, resources_url, agent, options.parsed_judges(judge), limits),
         workers,
-        agent_from(agent),
+        agent_from(agent, options.parsed_judges(judge)),
         resources_url,
         instance=instance,
         control_token=None,
@@ -134,6 +170,9 @@ def environment(
     checkpoint_mode: Annotated[Literal["exported", "restart_only"], Option(help="Whether episodes are saved.")] = (
         "exported"
     ),
+    participant_kind: Annotated[
+        Literal["environment", "agent"], Option(help="What it is to a controller. NeMo RL takes only agent.")
+    ] = "environment",
     checkpoint_root: Root = None,
     store: Store = None,
     run_id: RunId = "",
@@ -154,6 +193,7 @@ def environment(
         agent_url,
         resources_url,
         checkpoint_mode=checkpoint_mode,
+        participant_kind=participant_kind,
         instance=instance,
         checkpoint_root=checkpoint_root,
         store=store,
@@ -173,7 +213,11 @@ def model(
     host: Host = "127.0.0.1",
     store: Annotated[Path | None, Option(metavar="FILE", help="Keeps replies and tokens across restarts.")] = None,
     reuse_replies: Annotated[bool, Option("--reuse-replies", help="Answer a new attempt from saved replies.")] = False,
+    external_staging: Annotated[
+        bool, Option("--external-staging", help="For NeMo RL: the workers at --model-url stage the tokens.")
+    ] = False,
     run_id: RunId = "",
+    allow_changes: Annotated[bool, Option("--allow-changes", help="Go on with a store of other settings.")] = False,
     model: options.Model = None,
     model_url: options.ModelUrls = None,
     model_api_key: options.ApiKey = None,
@@ -204,10 +248,13 @@ def model(
     from gym_adapters.engines.choose import choose_engine
 
     policy = checkpoint_root is not None if policy is None else policy
+    engine = "openai" if external_staging and engine == "auto" else engine
     built = model_app(
         choose_engine(engine, model, model_url or [], api_key=model_api_key, tokenizer=tokenizer, needs_ids=False),
         store=store,
         reuse_replies=reuse_replies,
+        external_staging=external_staging,
+        allow_changes=allow_changes,
         run_id=run_id,
         sampling=options.sampling_of(temperature, top_p, max_output_tokens),
         seed=seed,
@@ -217,14 +264,15 @@ def model(
         checkpoint_root=checkpoint_root,
         lease_grace=lease_grace,
     )
-    return _serve(built, host, port, store, verbose, "An agent's base URL is {}/ng-rollout/KEY/v1")
+    captured = "/training-token-capture" * external_staging
+    return _serve(built, host, port, store, verbose, f"An agent's base URL is {{}}/ng-rollout/KEY{captured}/v1")
 
 
 def _serve(built: "Starlette", host: str, port: int, store: Path | None, verbose: bool, ready: str) -> int:
     import anyio
 
     from gym_adapters.asgi.serve import AppServer
-    from gym_cli.launch import end_with_parent
+    from gym_adapters.children import end_with_parent
     from gym_core import RunChangedError, SetupError
 
     end_with_parent()

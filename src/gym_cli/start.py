@@ -1,15 +1,35 @@
-"""`gym env start`."""
+"""`gym env install` and `gym env start`."""
 
 import shlex
 import signal
 from pathlib import Path
 from types import FrameType
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Argument, Option
 
 from gym_cli import options, output
+
+if TYPE_CHECKING:
+    from gym_core.manifest.config import Instance
+
+
+def install(
+    names: Annotated[list[str], Argument(metavar="NAME...", help="Names that `gym list` shows.")],
+    kind: options.Kind = None,
+    judge: options.Judges = None,
+    search_dir: options.SearchDirs = None,
+    json: options.Json = False,
+) -> None:
+    """Install the dependencies of workloads' servers now, so that a run needs no network."""
+    from gym_adapters.workspace.roots import Workspace
+    from gym_adapters.workspace.workloads import Workload
+
+    workspace, judges = Workspace(search_dir or ()), options.parsed_judges(judge)
+    workloads = [Workload.named(workspace, name, kind, judges) for name in names]
+    pythons = {name: str(python) for workload in workloads for name, python in workload.install().items()}
+    output.result(output.table(pythons.items(), max(map(len, pythons), default=0) + 2), {"pythons": pythons})
 
 
 def start(
@@ -27,63 +47,67 @@ def start(
     checkpoint_root: Annotated[Path | None, Option(metavar="DIR", help="Checkpoints may be only under it.")] = None,
     seed: options.Seed = 0,
     search_dir: options.SearchDirs = None,
+    verbose: options.Verbose = False,
     json: options.Json = False,
 ) -> int:
     """Serve a workload's model, resources, agent and environment server, until this command ends."""
     named = [(each, of) for each, of in ((name, kind), (environment, "environment"), (benchmark, "benchmark")) if each]
     if len(named) != 1:
         raise typer.BadParameter("give exactly one of NAME, --environment and --benchmark")
+    output.set_verbose(verbose)
 
+    from gym_adapters.children import Children
     from gym_adapters.workspace.dependencies import python_for, server_folder
     from gym_adapters.workspace.roots import Workspace
     from gym_adapters.workspace.workloads import Workload
     from gym_cli.launch import Servers
     from gym_core import SetupError
-    from gym_core.manifest.config import Instance
 
-    workload = Workload.named(Workspace(search_dir or ()), named[0][0] or "", named[0][1])
+    judges = options.parsed_judges(judge)
+    workload = Workload.named(Workspace(search_dir or ()), named[0][0] or "", named[0][1], judges)
     parts, front = workload.composition, workload.composition.environment_server
-    resources_python = python_for(server_folder(workload.resources_file))
-    agent_python = python_for(server_folder(workload.agent_file)) if workload.agent_file else None
+    workload.install()
 
-    def common(instance: Instance | None, chosen_port: int | None = None) -> list[object]:
-        configured = instance.settings.get("port", 0) if instance else 0
-        listening = {
-            "--port": configured if chosen_port is None else chosen_port,
-            "--instance": instance and instance.name,
-        }
-        return options.as_flags(listening | {"--seed": seed, "--checkpoint-root": checkpoint_root})
+    def common(instance: "Instance | None") -> dict[str, Any]:
+        listening = {"--port": instance and instance.settings.get("port"), "--instance": instance and instance.name}
+        return listening | {"--seed": seed, "--checkpoint-root": checkpoint_root}
 
     def on_signal(number: int, frame: FrameType | None) -> None:
         raise typer.Exit(128 + number)
 
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, on_signal)
-    with Servers(workload.workspace.roots) as servers:
-        chosen = {"--engine": engine, "--model": model, "--model-url": model_url, "--tokenizer": tokenizer}
-        secrets = {"GYM_MODEL_API_KEY": model_api_key} if model_api_key else {}
-        policy = servers.start("model", *common(parts.model), *options.as_flags(chosen), python=None, **secrets) + "/v1"
-        judges = options.as_flags({"--judge": judge})
-        tools = servers.start("resources", workload.path, *common(parts.resources), *judges, python=resources_python)
-        loop = {
-            "--agent": workload.path,
-            "--model-url": policy,
-            "--resources-url": tools,
-            "--max-steps": parts.max_steps(),
-        }
-        agent = servers.start("agent", *common(parts.agent), *options.as_flags(loop), python=agent_python)
+    with Children() as children:
+        chosen = options.engine_flags(engine, model, model_url, tokenizer)
+        servers = Servers(workload, children, chosen, model_api_key, judges)
+        policy = servers.ours("model", common(parts.model) | chosen)
+        has_resources = parts.resources or not workload.has_foreign_agent
+        tools = servers.resources(common(parts.resources) | {"--judge": judge}).url if has_resources else None
+        children.wait_until_ready()
+        if workload.has_foreign_agent:
+            agent = servers.foreign_agent(policy, common(parts.agent)["--port"] or 0)
+        else:
+            loop = {"--agent": workload.path, "--model-url": f"{policy.url}/v1", "--resources-url": tools}
+            python = python_for(server_folder(workload.agent_file)) if workload.agent_file else None
+            flags = common(parts.agent) | loop | {"--max-steps": parts.max_steps(), "--judge": judge}
+            agent = servers.ours("agent", flags, python=python)
+        children.wait_until_ready()
         is_typed = front is not None and front.referent("resources_server") is not None
-        flow = {"--agent-url": agent, "--resources-url": tools if is_typed else None}
-        run_url = servers.start("environment", *common(front, port), *options.as_flags(flow))
+        flow = {"--agent-url": agent.url, "--resources-url": tools if is_typed else None}
+        run_url = servers.ours("environment", common(front) | flow | ({} if port is None else {"--port": port})).url
+        children.wait_until_ready()
 
-        urls = {"--environment-url": run_url, "--agent-url": agent, "--resources-url": tools, "--model-url": policy}
-        words = options.as_flags({f"--{workload.kind}": workload.name, "--search-dir": search_dir} | urls)
+        urls = {"--environment-url": run_url, "--agent-url": agent.url, "--resources-url": tools}
+        chooses = {f"--{workload.kind}": workload.name, "--search-dir": search_dir, "--judge": judge}
+        words = options.as_flags(chooses | urls | {"--model-url": f"{policy.url}/v1"})
         command = shlex.join(["gym", "eval", "run", *map(str, words), "--output", "results.jsonl"])
-        rows = [*((kind.title(), url) for kind, url in servers.urls.items()), ("Run", command)]
-        pids = {kind: process.pid for kind, process in servers.processes.items()}
+        started = {child.name: child.url for child in children.all}
+        pids = {child.name: child.process.pid for child in children.all}
+        rows = [*((name[:1].upper() + name[1:], url) for name, url in started.items()), ("Run", command)]
         output.result(
-            output.table(rows), {"name": workload.name, "urls": servers.urls, "pids": pids, "command": command}
+            output.table(rows, max(11, *map(len, started)) + 2),
+            {"name": workload.name, "urls": started, "pids": pids, "command": command},
         )
         raise SetupError(
-            f"The {servers.first_to_end()} server has ended, so the others were stopped. Start them again."
+            f"The {children.first_to_end().name} server has ended, so the others were stopped. Start them again."
         )

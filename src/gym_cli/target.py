@@ -5,15 +5,41 @@ import secrets
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from attrs import define, field
 
 from gym_adapters import Agent, EpisodeServer, Resources, ResourcesServer
+from gym_adapters.engines.choose import Judges
 from gym_adapters.workspace.code import load, source_digest
-from gym_cli import options, output
-from gym_cli.launch import Servers
-from gym_core import SetupError
+from gym_cli import output
+from gym_core import InputError, SetupError
+
+if TYPE_CHECKING:
+    from gym_adapters.workspace.workloads import Workload
+    from gym_cli.launch import Servers
+
+# The run's own journal refuses a change, and in the words of `gym eval run`.
+_OF_THE_POLICY = ("--reuse-replies", "--policy", "--allow-changes")
+
+
+@define(kw_only=True)
+class Launch:
+    """What a run tells the servers that it has to start."""
+
+    stack: ExitStack
+    engine: dict[str, Any]
+    api_key: str | None = field(repr=False)
+    judges: Judges
+    resources_flags: dict[str, Any]
+    policy_flags: Callable[[], dict[str, Any]]
+
+    def servers(self, workload: "Workload") -> "Servers":
+        from gym_adapters.children import Children
+        from gym_cli.launch import Servers
+
+        os.environ["GYM_CONTROL_TOKEN"] = os.environ.get("GYM_CONTROL_TOKEN") or secrets.token_hex()
+        return Servers(workload, self.stack.enter_context(Children()), self.engine, self.api_key, self.judges)
 
 
 @define(kw_only=True)
@@ -28,9 +54,10 @@ class Target:
     max_steps: int | None = None
     render: Callable[[Any], Any] | None = None
     driver: Callable[[Any], Any] | None = None
-    bind: dict[str, str] = field(factory=dict)
-    started_url: str | None = None
-    """Of a resources server that was started for this run."""
+    bind: dict[str, Any] = field(factory=dict)
+    resources_url: str | None = None
+    policy_url: str | None = None
+    """Of a model server that was started for an agent's process."""
 
     def use_code(self, environment: str | None, agent: str | None) -> None:
         if environment is not None:
@@ -41,36 +68,20 @@ class Target:
         self.bind |= {name: source_digest(Path(spec.rpartition(":")[0])) for name, spec in specs.items() if spec}
 
     def use_workload(
-        self,
-        name: str,
-        kind: str,
-        dataset_name: str | None,
-        search_dirs: list[Path],
-        stack: ExitStack,
-        serving: dict[str, Any],
+        self, name: str, kind: str, dataset_name: str | None, search_dirs: list[Path], launch: Launch
     ) -> None:
-        """`serving` holds the options of a resources server, in case it cannot run in this process."""
-        from gym_adapters.workspace import dependencies
         from gym_adapters.workspace.roots import Workspace
         from gym_adapters.workspace.workloads import Workload
-        from gym_core.manifest.prompts import has_input
 
-        workload = Workload.named(Workspace(search_dirs), name, kind)
-        dataset = workload.dataset(dataset_name)
-        if self.rows is None and not dataset_name and len(workload.composition.owner.datasets) > 1:
-            output.note(f"Running the dataset {dataset.name}; --dataset chooses another.")
-        self.repeats = self.repeats or (1 if self.rows else dataset.num_repeats)
-        if prompt := workload.prompt(dataset):  # Rows from --input may have been rendered already.
-            self.render = (
-                (lambda row: row if has_input(row) else prompt.applied_to(row)) if self.rows else prompt.applied_to
-            )
-        self.name, self.rows, self.driver = name, self.rows or workload.rows(dataset), workload.driver()
-        if workload.driver_file:
-            self.bind["driver source"] = workload.digest_of(workload.driver_file)
+        workload = Workload.named(Workspace(search_dirs), name, kind, launch.judges)
+        self._use_rows(workload, dataset_name)
         if isinstance(self.environment, EpisodeServer):
             return
+        if self.agent is None and workload.has_foreign_agent:
+            self._start_agent(workload, launch)
+            return
         if self.agent is None and (file := workload.agent_file):
-            if not dependencies.needs_no_build(dependencies.server_folder(file)):
+            if not workload.loads_here(file):
                 raise SetupError(
                     f"{file.parent} needs packages that are not here. Install them, or use `gym env start`."
                 )
@@ -79,15 +90,54 @@ class Target:
         if self.environment is not None:
             return
         self.bind |= workload.sources()
-        if dependencies.needs_no_build(folder := dependencies.server_folder(workload.resources_file)):
+        if workload.loads_here(workload.resources_file):
             self.environment = workload.resources()
             return
-        os.environ["GYM_CONTROL_TOKEN"] = os.environ.get("GYM_CONTROL_TOKEN") or secrets.token_hex()  # For its state.
-        servers, python = (
-            stack.enter_context(Servers(workload.workspace.roots)),
-            dependencies.python_for(folder),
-        )
-        self.started_url = servers.start(
-            "resources", workload.path, "--port", 0, *options.as_flags(serving), python=python
-        )
-        self.environment = ResourcesServer(self.started_url)
+        servers = launch.servers(workload)
+        self.resources_url = servers.resources(launch.resources_flags).url
+        servers.children.wait_until_ready()
+        servers.children.keep_running()
+        self.environment = ResourcesServer(self.resources_url)
+
+    def _use_rows(self, workload: "Workload", dataset_name: str | None) -> None:
+        from gym_core.manifest.prompts import has_input
+
+        dataset = workload.dataset(dataset_name)
+        if self.rows is None and not dataset_name and len(workload.composition.owner.datasets) > 1:
+            output.note(f"Running the dataset {dataset.name}; --dataset chooses another.")
+        self.repeats = self.repeats or (1 if self.rows else dataset.num_repeats)
+        if prompt := workload.prompt(dataset):  # Rows from --input may have been rendered already.
+            self.render = (
+                (lambda row: row if has_input(row) else prompt.applied_to(row)) if self.rows else prompt.applied_to
+            )
+        self.name, self.rows, self.driver = workload.name, self.rows or workload.rows(dataset), workload.driver()
+        if workload.driver_file:
+            self.bind["driver source"] = workload.digest_of(workload.driver_file)
+
+    def _start_agent(self, workload: "Workload", launch: Launch) -> None:
+        """Its loop cannot be saved, so a policy server of ours answers the next attempt from the saved replies."""
+        from gym_adapters.engines.policy import settings_of
+
+        agent = workload.composition.agent
+        unusable = {
+            "--max-steps": self.max_steps,
+            "--resources-url": self.environment,
+            "--checkpoint-dir": launch.resources_flags.get("--checkpoint-root"),
+        }
+        if flag := next((flag for flag, value in unusable.items() if value), None):
+            raise InputError(
+                f"{workload.name} runs NeMo Gym's {agent.implementation} from its config, so {flag} has no effect on "
+                "it. Leave that out; the run still continues after a kill."
+            )
+        assert workload.agent_file
+        self.bind |= workload.sources() | workload.sources_of("agent", agent, workload.agent_file)
+        self.bind |= {f"judge {name} model": model for name, (model, _) in launch.judges.items()}
+        servers = launch.servers(workload)
+        policy = servers.ours("model", launch.engine | launch.policy_flags(), *_OF_THE_POLICY)
+        if workload.composition.resources:
+            self.resources_url = servers.resources(launch.resources_flags).url
+        url = servers.foreign_agent(policy).url
+        servers.children.wait_until_ready()
+        servers.children.keep_running()
+        self.bind |= settings_of(policy.url)
+        self.environment, self.policy_url = EpisodeServer(url, resources_url=self.resources_url), policy.url

@@ -21,6 +21,7 @@ from gym_adapters.workers.pool import backend_of
 from gym_core import FailureKind, InputError
 from gym_core.checkpoint import wire
 from gym_core.checkpoint.data_plane import EnvironmentRun, task_digest
+from gym_core.checkpoint.declarations import LOOP_OWNERS, Kind, declared
 from gym_core.checkpoint.messages import parsed
 from gym_core.rollout.report import failure_fields
 
@@ -32,6 +33,7 @@ def environment_app(
     resources_url: str | None = None,
     *,
     checkpoint_mode: str = "exported",
+    participant_kind: str = "environment",
     instance: str = "environment",
     control_token: str | None = None,
     checkpoint_root: PathLike | None = None,
@@ -48,6 +50,7 @@ def environment_app(
         agent_url,
         resources_url,
         checkpoint_mode=checkpoint_mode,
+        participant_kind=participant_kind,
         instance=instance,
         control_token=control_token,
         checkpoint_root=checkpoint_root,
@@ -66,6 +69,7 @@ def environment_server(
     resources_url: str | None,
     *,
     checkpoint_mode: str,
+    participant_kind: str,
     instance: str,
     control_token: str | None,
     checkpoint_root: PathLike | None,
@@ -78,9 +82,10 @@ def environment_server(
 ) -> Starlette:
     check_positive(step_timeout=step_timeout, max_attempts=max_attempts)
     token, hosted = hosting(control_token, checkpoint_root, lease_grace)
-    build = partial(_runners, agent_url, resources_url or agent_url, seed, step_timeout, max_attempts)
+    kind = declared("participant_kind", participant_kind, LOOP_OWNERS)
+    build = partial(_runners, agent_url, resources_url or agent_url, kind, seed, step_timeout, max_attempts)
     backend, path = backend_of(build, workers), optional_path(store)
-    loops = Loops("environment", instance, backend, path, run_id, mode=checkpoint_mode, **hosted)
+    loops = Loops(kind, instance, backend, path, run_id, mode=checkpoint_mode, **hosted)
     if resources_url is None:
         return _relay(Server(agent_url, use_proxy=False))
     return server_app(
@@ -93,8 +98,10 @@ def environment_server(
     )
 
 
-def _runners(agent_url: str, resources_url: str, seed: int, step_timeout: float, max_attempts: int) -> Runners:
-    resources = DelegatedResources(resources_url, agent_url)
+def _runners(
+    agent_url: str, resources_url: str, kind: Kind, seed: int, step_timeout: float, max_attempts: int
+) -> Runners:
+    resources = DelegatedResources(resources_url, agent_url, closes_with_agent=kind is Kind.AGENT)
     return Runners(
         Settings(resources, StockAgent, NoEngine(), {}, {}, seed, None, step_timeout, _CATCH_UP_SECONDS, max_attempts)
     )

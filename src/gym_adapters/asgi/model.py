@@ -56,6 +56,7 @@ def model_app(
     reuse_replies: bool = False,
     external_staging: bool = False,
     run_id: str = "",
+    allow_changes: bool = False,
     sampling: Mapping[str, Any] | None = None,
     seed: int = 0,
     step_timeout: float = 600.0,
@@ -83,10 +84,11 @@ def model_app(
         seed=seed,
         step_timeout=step_timeout,
         checkpoint=config,
+        allow_changes=allow_changes,
     )
     capture_token = token_from(os.environ.get(_CAPTURE_TOKEN, ""))
     if external_staging:
-        _check_can_stage(engine, reuse_replies, capture_token or token)
+        _check_can_stage(engine, reuse_replies, allow_changes, capture_token or token)
         assert isinstance(engine, OpenAIEngine)
         service: PolicyService[Any, Any] = StagingService(engine, settings, instance, capture_token or token, **hosted)
     else:
@@ -109,7 +111,7 @@ def model_app(
     return server_app(
         routes,
         service.opened,
-        lambda: {"kind": "model", "model": service.model, "policy": config.policy},
+        lambda: {"kind": "model", "model": service.model, "policy": config.policy, "settings": service.identity},
         service if config.policy else None,
         token,
         routes_hint=hint,
@@ -117,11 +119,11 @@ def model_app(
     )
 
 
-def _check_can_stage(engine: Engine, reuse_replies: bool, token: str) -> None:
+def _check_can_stage(engine: Engine, reuse_replies: bool, allow_changes: bool, token: str) -> None:
     if not isinstance(engine, OpenAIEngine):
         raise SetupError("External staging calls the workers' chat route. Give their URLs, with the openai engine.")
-    if reuse_replies:
-        raise SetupError("With external staging no reply is saved here. Leave out reuse_replies (--reuse-replies).")
+    if reuse_replies or allow_changes:
+        raise SetupError("With external staging no reply is saved here. Leave out --reuse-replies and --allow-changes.")
     if not token:
         raise SetupError(f"With external staging the trainer needs a token for the manifests. Set ${_CAPTURE_TOKEN}.")
 

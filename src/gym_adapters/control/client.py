@@ -51,6 +51,24 @@ async def takes_checkpoints(url: str) -> bool:
     return True  # Whoever calls it next will say that it is down.
 
 
+async def _participants_at(url: str) -> list[str]:
+    """The server itself. A head server stands for those of its servers that take checkpoints."""
+    try:
+        listed = json_of(await Server(url, use_proxy=False).probe("/server_instances"))
+    except Unreachable:
+        return [url]
+    if not isinstance(listed, list):
+        return [url]
+    named = {str(each["url"]): each.get("name") for each in listed if isinstance(each, dict) and each.get("url")}
+    taking = [each for each in named if await takes_checkpoints(each)]
+    if not taking:
+        cause = "none of its servers takes checkpoints" if named else "it lists no server yet"
+        raise SetupError(f"{url} is a head server, but {cause}. Wait for them, and set checkpoint.enabled.")
+    if others := [str(name) for each, name in named.items() if each not in taking]:
+        _log.warning("These servers take no checkpoints, and are left out: %s.", ", ".join(others))
+    return taking
+
+
 class ControlClient:
     def __init__(
         self, urls: Iterable[str], token: str | None, hosts: Mapping[str, Host] | None = None, needs_model: bool = False
@@ -59,10 +77,10 @@ class ControlClient:
         urls, token = list(urls), token_from(token)
         if urls and not token:
             raise SetupError("Participants need the control token. Set $GYM_CONTROL_TOKEN to the one that they have.")
-        servers = [Server(server_root(url), api_key=token, use_proxy=False) for url in urls]
-        self.servers = {server.address: server for server in servers}
-        self._hosts = dict(hosts or {})
-        self.controller = Controller([*self._hosts, *self.servers], needs_model=needs_model)
+        self._token, self._hosts = token, dict(hosts or {})
+        self.controller = Controller([], needs_model=needs_model)
+        self.servers: dict[str, Server] = {}
+        self._name(map(server_root, urls))
 
     async def __aenter__(self) -> Self:
         return self
@@ -72,6 +90,7 @@ class ControlClient:
             await server.aclose()
 
     async def discover(self, optional: Collection[str] = ()) -> dict[str, Status]:
+        self._name([each for url in self.servers for each in await _participants_at(url)])
         return await self.run("discover", self.controller.discover(optional=optional))
 
     async def run(self, operation: str, exchange: Exchange[ControlCall, _T]) -> _T:
@@ -104,6 +123,11 @@ class ControlClient:
                     raise SetupError(f"{server} cannot write checkpoints. {error}") from None
         for server, kind in self.controller.unnamed():
             _log.warning("%s calls a %s server that was not named, and so is not saved.", server, kind)
+
+    def _name(self, urls: Iterable[str]) -> None:
+        servers = (Server(url, api_key=self._token, use_proxy=False) for url in urls)
+        self.servers = {server.address: self.servers.get(server.address, server) for server in servers}
+        self.controller.servers = [*self._hosts, *self.servers]
 
     async def _abort(self, operation: str, call: ControlCall) -> None:
         """Or the servers would stay closed until their leases end."""

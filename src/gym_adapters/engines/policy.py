@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import anyio
 import httpx
 
 from gym_adapters.engines.base import Engine
@@ -12,17 +13,30 @@ from gym_adapters.runtime import peer
 from gym_core import Caller, EngineError, ModelReply, ModelRequest, Response, SetupError, StaleAttemptError
 from gym_core.capture.draft import NO_IDS
 from gym_core.checkpoint.wire import CAPTURED
+from gym_core.strict_json import JsonObject
 
 
 async def is_policy_server(model_url: str) -> bool:
-    """It waits for a server that is still starting."""
+    """Ours, or NeMo Gym's, which unlike an engine lists no models. It waits for one that is still starting."""
     server = Server(server_root(model_url))
     try:
-        return peer.OURS_HEADER in (await server.call("GET", "/health", resend=False)).headers
+        if peer.OURS_HEADER in (await server.call("GET", "/health", resend=False)).headers:
+            return True
+        return await server.has_routes(posts="/v1/responses", but_not="/v1/models")
     except Unreachable as error:
         raise SetupError(f"{str(error).rstrip('.')}. Check the model URL, and that the server is up.") from None
     finally:
         await server.aclose()
+
+
+def settings_of(url: str) -> JsonObject:
+    """What one of our model servers is bound to: its model, its template and the like."""
+
+    async def ask() -> JsonObject:
+        about = await peer.about(Server(url, use_proxy=False), "model", patient=False)
+        return dict(about["settings"]) if about else {}
+
+    return anyio.run(ask)
 
 
 class PolicyEngine(Engine):

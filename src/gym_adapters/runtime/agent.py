@@ -35,20 +35,9 @@ class Agent:
         conversation = episode.input
         while True:
             response = await episode.model(conversation)
-            conversation += response.output
-            cut_short = response["incomplete_details"] is not None
-            if response.tool_calls:
-                if cut_short:
-                    return conversation
-                for call in response.tool_calls:
-                    conversation += await episode.answer(call)
-            # Games cap replies at a few tokens, so a reply that was cut short is still a move.
-            elif episode.is_game and response.truncated != "context_length":
-                observation, done = await episode.respond(response.output_text)
-                conversation += observation or ()
-                if done:
-                    return conversation
-            else:
+            answer, done = await episode.react(response)
+            conversation = conversation + response.output + answer
+            if done:
                 return conversation
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import anyio
 
 from gym_adapters.engines.policy import policy_server_of
+from gym_adapters.runtime.gymnasium import GymnasiumSession
 from gym_adapters.runtime.job import Job
 from gym_adapters.runtime.judging import Judging
 from gym_adapters.runtime.session import Session, SessionStep
@@ -15,6 +16,7 @@ from gym_adapters.runtime.steps import Performed, Steps
 from gym_adapters.threads import call
 from gym_core import Conversation, FailureKind, ModelRequest, Response, StepType
 from gym_core.identity import digest
+from gym_core.items import Item
 from gym_core.rollout.seeds import Seeds
 from gym_core.rollout.step import Step, StepKind
 from gym_core.rollout.task import Task
@@ -71,6 +73,17 @@ class AttemptRun:
         if done:
             self.transcript.note_game_over()
         return observation, done
+
+    @property
+    def takes_whole_turns(self) -> bool:
+        return isinstance(self.session, GymnasiumSession)
+
+    async def react(self, response: Response) -> tuple[list[Item], bool]:
+        assert isinstance(self.session, GymnasiumSession)
+        answer, done = await self.session_step(StepKind.RESPOND, "step", self.session.react, response)
+        if done:
+            self.transcript.note_game_over()
+        return answer, done
 
     async def verify(self, response: Response, finish: Callable[[JsonObject], None]) -> None:
         async def perform(step: Step) -> None:

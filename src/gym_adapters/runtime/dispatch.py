@@ -1,6 +1,7 @@
 """Rollouts whose loop runs in an agent or environment server. Here each attempt is one `/run`."""
 
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
 from typing import Any
 
 import anyio
@@ -10,7 +11,8 @@ from gym_adapters.control.deployment import Deployment
 from gym_adapters.http import Server, Unreachable, json_of
 from gym_adapters.runtime import peer
 from gym_adapters.runtime.job import Job
-from gym_adapters.runtime.remote import checked_verdict
+from gym_adapters.runtime.remote import ResourcesServer
+from gym_adapters.runtime.remote_session import checked_verdict
 from gym_adapters.runtime.runner import Runner
 from gym_adapters.runtime.seat import Seat
 from gym_adapters.runtime.session import Session
@@ -39,16 +41,20 @@ _OF_THE_ATTEMPT = ("_ng_rollout_id", "_ng_attempt_index", "_ng_task_index", "_ng
 
 
 class EpisodeServer:
-    """The agent or environment server at `url`, which runs whole rollouts. `timeout` bounds one, in seconds."""
+    """The agent or environment server at `url`, which runs whole rollouts. `timeout` bounds one, in seconds.
+
+    Behind one of NeMo Gym's agents, name the `resources_url` too, so that a session which it loses is not scored.
+    """
 
     name = "episode_server"
     is_game = False
     timeout_kind = FailureKind.SERVER_ERROR
 
-    def __init__(self, url: str, *, timeout: float = 21600.0) -> None:
+    def __init__(self, url: str, *, timeout: float = 21600.0, resources_url: str | None = None) -> None:
         self.tools: list[JsonObject] = []
         self.server = Server(url, use_proxy=False)
         self.timeout = timeout
+        self.resources = None if resources_url is None else ResourcesServer(resources_url, control_token="")
 
     def check(self, task: Task) -> None:
         """Only the server knows its task fields."""
@@ -58,10 +64,23 @@ class EpisodeServer:
 
     async def open(self) -> Mapping[str, Any]:
         about = await peer.about(self.server, "agent or environment", patient=False)
+        if self.resources and not (about and about.get("settings")):  # Our own loops watch for themselves.
+            await self.resources.open()
         return {"environment": self.name, **(about or {}).get("settings", {})}
 
     async def aclose(self) -> None:
+        if self.resources:
+            await self.resources.aclose()
         await self.server.aclose()
+
+    @asynccontextmanager
+    async def watched(self) -> AsyncIterator[None]:
+        """Fails if the resources server went down meanwhile, whatever the block has got."""
+        watch = self.resources and self.resources.watch
+        losses = await watch.attach() if watch else 0
+        yield
+        if watch:
+            await watch.confirm(losses)
 
 
 class DispatchRunner(Runner):
@@ -82,7 +101,9 @@ class DispatchRunner(Runner):
                 await self._deployment.retire(EpisodeId(job.rollout_id, entry.episode.attempt - 1))
             with self._deployment.on_the_wire(entry.episode):
                 with self._settings.timeouts.pausable(self._target.timeout) as scope:
-                    result = self._result_in(await self._send(job, task, entry.episode))
+                    async with self._target.watched():
+                        response = await self._send(job, task, entry.episode)
+                    result = self._result_in(response)
                 if scope.cancelled_caught:
                     return Failure(FailureKind.SERVER_ERROR, f"/run took more than {self._target.timeout:g} s.")
                 self._finish(journal, attempt, result, await self._deployment.captured(entry.episode))
@@ -98,6 +119,8 @@ class DispatchRunner(Runner):
         row = task.row_with(task.params | self._settings.sampling) if self._settings.sampling else task.row
         row = {key: value for key, value in row.items() if key not in _OF_THE_ATTEMPT}
         row |= {"_ng_task_index": int(group_id) if group_id.isdigit() else job.submission, "_ng_rollout_index": index}
+        if episode.attempt:  # A policy server tells by it that the calls are made again.
+            row["_ng_attempt_index"] = episode.attempt
         body, headers = self._deployment.switches.stamp(row, episode), Caller(None, job.caller.epoch).headers
         while True:
             response = await self._target.server.call("POST", "/run", body, headers=headers, resend=False)

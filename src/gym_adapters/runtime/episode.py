@@ -32,6 +32,24 @@ class Episode:
         settings = checked_settings(self._run.params | params) if params else self._run.params
         return await self._run.call_model(Conversation(conversation), settings)
 
+    async def react(self, response: Response) -> tuple[list[items.Item], bool]:
+        """The environment's part of a turn: the outputs of the tool calls, or a game's answer to the move.
+
+        Returns the items that follow the response's output, and whether the episode is over.
+        """
+        if response.truncated == "context_length":
+            return [], True
+        if self._run.takes_whole_turns:
+            return await self._run.react(response)
+        if response.tool_calls:
+            is_cut_short = response["incomplete_details"] is not None
+            return ([], True) if is_cut_short else ([await self.answer(call) for call in response.tool_calls], False)
+        if not self.is_game:
+            return [], True
+        # Games cap replies at a few tokens, so a reply that was cut short is still a move.
+        observation, done = await self.respond(response.output_text)
+        return list(Conversation(observation or ())), done
+
     async def call_tool(self, name: str, arguments: str | Mapping[str, Any] = "{}") -> str:
         """Run a tool and return its output. `arguments` may be the model's own JSON text."""
         parsed = items.parsed_arguments(arguments)

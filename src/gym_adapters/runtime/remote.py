@@ -1,46 +1,23 @@
 """A resources server, ours or NeMo Gym's, driven over HTTP."""
 
-import re
 from collections.abc import Mapping
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack
 from typing import Any
 
-import anyio
-import httpx
-from attrs import asdict
-
 from gym_adapters.control.client import token_from
-from gym_adapters.http import Server, Unreachable, json_of
+from gym_adapters.http import Server
 from gym_adapters.runtime import peer
+from gym_adapters.runtime.gymnasium import GymnasiumSession
 from gym_adapters.runtime.job import Job
-from gym_adapters.runtime.peer import Line
-from gym_adapters.runtime.session import PROTOCOL_ROUTES, SessionStep, Snapshot
-from gym_adapters.runtime.tools import error_output
+from gym_adapters.runtime.remote_session import RemoteSession
 from gym_adapters.runtime.watch import Watch
 from gym_adapters.tasks import background_tasks
 from gym_core import (
-    EpisodeId,
     FailureKind,
-    Response,
-    RolloutIdRequiredError,
-    SessionLostError,
-    SetupError,
-    StaleAttemptError,
-    StepType,
-    legacy_run,
-    strict_json,
 )
-from gym_core.checkpoint import wire
-from gym_core.rollout.outcome import StepFailed, verdict_from
 from gym_core.rollout.seeds import Seeds
 from gym_core.rollout.task import Task
 from gym_core.strict_json import JsonObject
-
-# A tool's name comes from the model and becomes a path, so it must not reach the protocol's own routes.
-_TOOL_NAME = re.compile(r"[\w-][\w.-]{0,199}", re.ASCII)
-_NOT_THE_TOOLS_ANSWER = (408, 425, 429, 502, 503, 504)  # A 500 is: many tools crash on a model's bad arguments.
-_REFUSALS_OF_THE_GATE = (SessionLostError.code, StaleAttemptError.code, RolloutIdRequiredError.code)
-_CLOSE_SECONDS = 2.0
 
 
 class ResourcesServer:
@@ -51,7 +28,7 @@ class ResourcesServer:
 
     def __init__(self, url: str, *, control_token: str | None = None) -> None:
         self.tools: list[JsonObject] = []
-        self.is_game = self.is_ours = self.wants_prefix = False
+        self.is_game = self.is_ours = self.wants_prefix = self._is_gymnasium = False
         self.server = Server(url, use_proxy=False)  # A proxy would hide a restart.
         self.state_key = peer.state_key(token_from(control_token))
         self.watch: Watch | None = None
@@ -60,14 +37,15 @@ class ResourcesServer:
     def check(self, task: Task) -> None:
         """Only the server knows its task fields."""
 
-    def session(self, job: Job, task: Task, seeds: Seeds) -> "RemoteSession":
-        return RemoteSession(self, job, task, seeds)
+    def session(self, job: Job, task: Task, seeds: Seeds) -> RemoteSession:
+        return (GymnasiumSession if self._is_gymnasium else RemoteSession)(self, job, task, seeds)
 
     async def open(self, *, patient: bool = False, watched: bool = True) -> Mapping[str, Any]:
         self._stack.push_async_callback(self.server.aclose)
         if about := await peer.about(self.server, "resources", patient=patient):
             self.tools, self.is_game, self.is_ours, self.wants_prefix = about["tools"], about["is_game"], True, True
         elif watched:  # Ours refuse a session that they have lost.
+            self.is_game = self._is_gymnasium = await self.server.has_routes(posts="/step", but_not="/seed_session")
             self.watch = Watch(self.server)
             self._stack.push_async_callback(self.watch.aclose)
             (await self._stack.enter_async_context(background_tasks())).start_soon(self.watch.run)
@@ -75,152 +53,3 @@ class ResourcesServer:
 
     async def aclose(self) -> None:
         await self._stack.aclose()
-
-
-class RemoteSession:
-    """The legacy flow: it seeds with the row, and the cookie names the session."""
-
-    carries_state = True
-
-    def __init__(self, resources: ResourcesServer, job: Job, task: Task, seeds: Seeds) -> None:
-        self._resources = resources
-        self._server = resources.server
-        self._episode = job.caller.episode or EpisodeId(job.rollout_id)
-        self._task = task
-        row = task.row_with(task.params)
-        self._row = {key: value for key, value in row.items() if key != "_ng_rollout_id"}
-        self._line = Line(resources.server, wire.Caller(self._episode, job.caller.epoch))
-        if resources.is_ours:
-            self._line.headers = {peer.SEED_HEADER: str(seeds.run_seed), peer.SESSION_HEADER: seeds.session_name}
-            if self.carries_state and resources.state_key:
-                self._line.headers[peer.STATE_KEY_HEADER] = resources.state_key
-        self._handles: JsonObject = {"session_id": legacy_run(self._episode.capture_key), "seed_headers": {}}
-        """With the cookies, all that a later attempt needs to go on with the same session."""
-        self._state: str | None = None
-        self._is_seeded = False
-        self._losses_at_seed = 0
-
-    @property
-    def verify_step_type(self) -> StepType:
-        return wire.resources_verify_step_type(self._handles["seed_headers"])
-
-    @property
-    def is_restart(self) -> bool:
-        return wire.RESTART_HEADER in self._handles["seed_headers"]
-
-    async def seed(self, step: SessionStep) -> str | None:
-        return await self._start("/seed_session", self._row, step)
-
-    async def call_tool(self, step: SessionStep, name: str, arguments: JsonObject) -> str:
-        if name in PROTOCOL_ROUTES or not _TOOL_NAME.fullmatch(name):
-            return error_output(f"Unknown tool {name!r}.")
-        response = await self._post(f"/{name}", arguments, step)
-        if self._resources.is_ours:
-            return str(self._reply_in(response))
-        if (
-            response.status_code in _NOT_THE_TOOLS_ANSWER
-            or peer.error_in(response).get("code") in _REFUSALS_OF_THE_GATE
-        ):
-            self._check(response)
-        return response.text
-
-    async def respond(self, step: SessionStep, message: str) -> tuple[str, bool]:
-        if not self._resources.is_game:
-            raise StepFailed(FailureKind.AGENT_ERROR, "The agent called respond(), but this server is no text game.")
-        observation, done = self._reply_in(await self._post(peer.RESPOND, {"message": message}, step))
-        return observation, done
-
-    async def verify(self, step: SessionStep, response: Response) -> JsonObject:
-        reply = await self._post("/verify", self._row | {"response": response}, step, {wire.CLOSE_FOLLOWS_HEADER: "1"})
-        if self._resources.watch:
-            await self._resources.watch.check()
-        self._check_not_lost()
-        verdict = self._reply_in(reply)
-        if not isinstance(verdict, dict):
-            raise StepFailed(FailureKind.RESOURCES_ERROR, f"The reply is no verdict. {self._server.quote(reply)}")
-        return checked_verdict(self._server, verdict)
-
-    async def export(self) -> bytes | None:
-        return None if self._state is None else strict_json.dumps({"state": self._state})
-
-    async def snapshot(self, checkpoint_id: str, running: StepType | None) -> Snapshot | None:
-        if (
-            self._state is None
-            and running is not StepType.WAIT
-            and wire.can_be_continued(self._handles["seed_headers"])
-        ):
-            return self._reference()
-        return None
-
-    async def restore(self, state: bytes) -> None:
-        saved = strict_json.loads(state)
-        if "state" in saved:
-            await self._start(peer.RESTORE, {"row": self._row, "state": saved["state"]}, None)
-        else:
-            self._line.cookies, self._handles, self._resources.wants_prefix = saved["cookies"], saved["handles"], True
-            await self._attach()
-
-    async def close(self) -> None:
-        """Best effort: servers that keep nothing past /verify need no close, and older ones have no such route."""
-        if self._is_seeded:
-            body = {"resources_session_id": self._handles["session_id"], "episode_id": asdict(self._episode)}
-            with anyio.move_on_after(_CLOSE_SECONDS), suppress(StepFailed):
-                await self._post("/close_session", body, None)
-
-    def _reference(self) -> Snapshot:
-        return Snapshot(strict_json.dumps({"cookies": self._line.cookies, "handles": self._handles}), True)
-
-    async def _attach(self) -> None:
-        try:
-            self._losses_at_seed = await self._resources.watch.attach() if self._resources.watch else 0
-        except Unreachable as error:
-            raise StepFailed(FailureKind.RESOURCES_ERROR, str(error)) from None
-        self._is_seeded = True
-
-    async def _start(self, route: str, body: JsonObject, step: SessionStep | None) -> str | None:
-        await self._attach()
-        response = await self._post(route, body, step)
-        if peer.error_in(response).get("code") == RolloutIdRequiredError.code:
-            self._resources.wants_prefix = True  # Only now, because a server without a gate may not strip it.
-            response = await self._post(route, body, step)
-        if response.status_code in (401, 403, 404, 405) or response.is_redirect:
-            raise SetupError(
-                f"{self._server.quote(response)}. Check that this is a resources server with /seed_session."
-            )
-        opening = self._reply_in(response)
-        said = (wire.VERIFY_HEADER, wire.RESTART_HEADER)
-        self._handles["seed_headers"] = {name: response.headers[name] for name in said if name in response.headers}
-        return opening if self._resources.is_ours else None
-
-    async def _post(
-        self, route: str, body: JsonObject, step: SessionStep | None, headers: Mapping[str, str] | None = None
-    ) -> httpx.Response:
-        self._check_not_lost()
-        sent = {**(headers or {}), **({"idempotency-key": step.idempotency_key} if step else {})}
-        response = await self._line.post(route, body, sent, prefixed=self._resources.wants_prefix)
-        self._check_not_lost()
-        return response
-
-    def _reply_in(self, response: httpx.Response) -> Any:
-        self._check(response)
-        body = json_of(response)
-        if not self._resources.is_ours:
-            return body
-        self._state = body.get("state")
-        return body["reply"]
-
-    def _check_not_lost(self) -> None:
-        if self._resources.watch and self._resources.watch.losses != self._losses_at_seed:
-            raise StepFailed(FailureKind.SESSION_LOST, f"{self._server.address} went down, and its sessions with it.")
-
-    def _check(self, response: httpx.Response) -> None:
-        if not response.is_success:
-            raise peer.failure_in(self._server, response, FailureKind.RESOURCES_ERROR, FailureKind.RESOURCES_REJECTED)
-
-
-def checked_verdict(server: Server, verdict: JsonObject) -> JsonObject:
-    """NeMo Gym reports its own failures with a 200 and a reward of 0."""
-    if kind := verdict.get("_ng_failure_class") or (verdict.get("mask_sample") and verdict.get("failure_kind")):
-        ours = FailureKind.JUDGE_FAILED if kind == "judge_failed" else FailureKind.RESOURCES_ERROR
-        raise StepFailed(ours, f"{server.address} reported {kind}: {verdict.get('failure_reason')}")
-    return verdict_from(verdict)

@@ -15,7 +15,8 @@ from gym_adapters.runtime import peer
 from gym_adapters.runtime.attempt import AttemptRun
 from gym_adapters.runtime.job import Job
 from gym_adapters.runtime.peer import Line
-from gym_adapters.runtime.remote import RemoteSession, ResourcesServer
+from gym_adapters.runtime.remote import ResourcesServer
+from gym_adapters.runtime.remote_session import RemoteSession
 from gym_adapters.runtime.runner import Runner
 from gym_adapters.runtime.session import SessionStep, Snapshot
 from gym_adapters.runtime.steps import Steps
@@ -76,10 +77,12 @@ class GrantedSession(RemoteSession):
 class DelegatedResources(ResourcesServer):
     """A resources server, and the agent server that plays on its sessions."""
 
-    def __init__(self, resources_url: str, agent_url: str) -> None:
+    def __init__(self, resources_url: str, agent_url: str, *, closes_with_agent: bool) -> None:
         super().__init__(resources_url, control_token="")
         self.agent = Server(agent_url, use_proxy=False)
         self.agent_takes_checkpoints = False
+        # Prepared in the agent's own stage, it must not wait for a close that the agent is holding back.
+        self.close_step_type = StepType.REPLAY if closes_with_agent else StepType.WAIT
 
     def session(self, job: Job, task: Task, seeds: Seeds) -> "DelegatedSession":
         return DelegatedSession(self, job, task, seeds)
@@ -97,6 +100,7 @@ class DelegatedSession(RemoteSession):
     def __init__(self, resources: DelegatedResources, job: Job, task: Task, seeds: Seeds) -> None:
         super().__init__(resources, job, task, seeds)
         self._agent = Line(resources.agent, self._line.caller)
+        self.close_step_type = resources.close_step_type
         self._can_refer = resources.agent_takes_checkpoints
         self._task_id = task.row.get("_ng_task_id") or {"taskset": "default", "task_id": job.rollout_id}
         self._handles |= {"session_id": uuid.uuid4().hex, "agent_session_id": uuid.uuid4().hex, "agent_is_open": False}
@@ -173,5 +177,5 @@ class DelegatingRunner(Runner):
         response = await run.session_step(
             StepKind.TOOL, "invoke_agent", session.invoke_agent, params, step_type=StepType.REPLAY
         )
-        await run.session_step(StepKind.TOOL, "close_agent", session.close_agent)
+        await run.session_step(StepKind.TOOL, "close_agent", session.close_agent, step_type=session.close_step_type)
         return Response(response | {"output": [*opening, *response["output"]]})

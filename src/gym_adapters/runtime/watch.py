@@ -11,6 +11,8 @@ import anyio
 from anyio.abc import ByteStream
 
 from gym_adapters.http import Server, ssl_context
+from gym_core import FailureKind
+from gym_core.rollout.outcome import StepFailed
 
 _CHECK_SECONDS = 1.0  # Well under the time for which servers keep a silent connection.
 _CONNECT_SECONDS = 5.0
@@ -54,6 +56,15 @@ class Watch:
         """Bring `losses` up to date as of this call. Callers that arrive together share one check."""
         self._wanted.set()
         await self._checked.wait()
+
+    def raise_if_lost(self, losses: int) -> None:
+        """`losses` is what `attach` gave."""
+        if self.losses != losses:
+            raise StepFailed(FailureKind.SESSION_LOST, f"{self._server.address} went down, and its sessions with it.")
+
+    async def confirm(self, losses: int) -> None:
+        await self.check()
+        self.raise_if_lost(losses)
 
     async def _renew(self) -> None:
         successor, old = await self._connect(), self._held

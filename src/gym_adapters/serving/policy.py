@@ -61,6 +61,7 @@ class ModelSettings:
     seed: int
     step_timeout: float
     checkpoint: ModelCheckpointConfig
+    allow_changes: bool
 
 
 @frozen
@@ -82,7 +83,7 @@ class PolicyService(Host, Generic[_Ledger, _Running]):
 
     def __init__(self, engine: Engine, settings: ModelSettings, instance: str, **hosting: Any) -> None:
         super().__init__("model", instance, **hosting)
-        self.engine, self.settings, self.model = engine, settings, ""
+        self.engine, self.settings, self.identity = engine, settings, JsonObject()
         self._ledgers: dict[str, _Ledger] = {}
         self._running: dict[str, dict[anyio.CancelScope, _Running]] = {}
         """By rollout id. Calls of no rollout are under the empty one."""
@@ -92,14 +93,18 @@ class PolicyService(Host, Generic[_Ledger, _Running]):
         async with AsyncExitStack() as stack:
             self._store = await stack.enter_async_context(Store.open(self.settings.path))
             stack.push_async_callback(self.engine.aclose)
-            identity = await self.engine.open() or {}
+            self.identity = dict(await self.engine.open() or {})
             settings = {"use": self.use, "run id": self.settings.run_id, "seed": self.settings.seed}
-            self._store_id = (await self._store.bind({**settings, **identity, **self.settings.sampling})).run_id
-            self.model = str(identity.get("model", "model"))
+            settings |= self.identity | self.settings.sampling
+            self._store_id = (await self._store.bind(settings, allow_changes=self.settings.allow_changes)).run_id
             self._set_fences([Put(owner, FENCE, body) async for owner, body in self._store.scan(FENCE)])
             self._timeouts, self._loading, self._ledgers = Timeouts(), anyio.Lock(), {}
             await stack.enter_async_context(self.hosting(self._store))
             yield
+
+    @property
+    def model(self) -> str:
+        return str(self.identity.get("model", "model"))
 
     async def complete(self, asked: Asked) -> Response:
         raise NotImplementedError

@@ -21,6 +21,8 @@ class Outputs:
         self.failures = results.with_name(f"{results.stem}_failures.jsonl")
         self.metrics = results.with_name(f"{results.stem}_aggregate_metrics.json")
         self.journal = results.with_name(f"{results.stem}_journal.sqlite")
+        self.policy_store = results.with_name(f"{results.stem}_policy.sqlite")
+        """The second half of the journal, where the agent is a process of NeMo Gym's."""
         self.training_rows = results.with_name(f"{results.stem}_training_rows.jsonl")
         self.tally = Tally()
         self._has_training_rows = capture_tokens or self.training_rows.exists()  # Once there, it is never left behind.

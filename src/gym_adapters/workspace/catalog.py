@@ -35,7 +35,7 @@ def entries_in(workspace: Workspace, name: str | None = None) -> list[CatalogEnt
 
 
 def entry_named(workspace: Workspace, name: str, kind: str | None) -> CatalogEntry:
-    named = entries_in(workspace, name)
+    named = entries_in(workspace, name) or entries_in(workspace, f"{RESOURCES}/{name}")
     if len(matches := [entry for entry in named if kind in (None, entry.kind)]) == 1:
         return matches[0]
     if matches:
@@ -44,9 +44,7 @@ def entry_named(workspace: Workspace, name: str, kind: str | None) -> CatalogEnt
         raise InputError(f"There is no {kind} named {name!r}. It is of another kind. Use --{named[0].kind} {name}.")
     known = [entry.name for entry in entries_in(workspace) if kind in (None, entry.kind)]
     listing = f" There are: {', '.join(known)}." if len(known) < 12 else " `gym list` shows what there is."
-    hint = did_you_mean(name, known) or did_you_mean(
-        f"{RESOURCES}/{name}", [n for n in known if n.endswith(f"/{name}")]
-    )
+    hint = did_you_mean(name, [each.removeprefix(f"{RESOURCES}/") for each in known])
     raise InputError(
         f"There is no {kind or 'workload'} named {name!r}.{listing}{hint or ' Add its root with --search-dir.'}"
     )

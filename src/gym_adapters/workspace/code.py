@@ -31,11 +31,13 @@ def load(spec: str) -> Any:
     return getattr(module, name)
 
 
-def only_class(module: ModuleType, base: type[_Class]) -> type[_Class]:
+def only_class(module: ModuleType, base: type[_Class], default: type[_Class] | None = None) -> type[_Class]:
     """The module's one subclass of `base` that no other extends. Those that it defines come before imported ones."""
     found = {each for each in vars(module).values() if isinstance(each, type) and issubclass(each, base)} - {base}
     found = {each for each in found if each.__module__ == module.__name__} or found
     leaves = [each for each in found if not any(other is not each and issubclass(other, each) for other in found)]
+    if default and not leaves:
+        return default
     if len(leaves) != 1:
         names = ", ".join(sorted(each.__name__ for each in leaves)) or "none"
         raise InputError(f"{module.__file__} must have one {base.__name__} class, and has: {names}. Keep one in it.")

@@ -24,6 +24,7 @@ from gym_core.manifest.terms import SERVER_TYPES
 _log = logging.getLogger(__name__)
 
 _BUILD_SECONDS = 3600
+_OVERRIDES = "overrides.txt"
 _NEMO_PYTHON = ">=3.13.14"
 _OURS_OR_NEMO = re.compile(r"(?:-e\s+)?(gym[-_]core|nemo[-_]gym)(?![\w-])(\[[^]]*\])?(.*)", re.IGNORECASE)
 
@@ -37,28 +38,40 @@ def needs_no_build(folder: Path) -> bool:
     return all(map(_is_installed, _requirements(folder)))
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "gym-core").absolute()
+
+
 def python_for(folder: Path) -> Path:
     """`folder` is a server's, with its `requirements.txt` or `pyproject.toml`."""
     requirements = _requirements(folder)
     if all(map(_is_installed, requirements)):
         return Path(sys.executable)
     is_nemo = any(re.match(r"(-e\s+)?nemo-gym\b", line) for line in requirements)
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "gym-core", "environments")
-    target = cache / digest(requirements, _files_named(folder, requirements), sys.executable, sys.version)
+    if is_nemo and (built_by_nemo := folder / ".venv/bin/python").exists():
+        return built_by_nemo
+    overrides = ["--override", _OVERRIDES] if (folder / _OVERRIDES).is_file() else []
+    named = _files_named(folder, requirements + overrides)
+    cache = cache_folder() / "environments"
+    target = cache / digest(requirements, named, *([] if is_nemo else [sys.executable, sys.version]))
     with reporting(cache):
         cache.mkdir(parents=True, exist_ok=True)
         with target.with_suffix(".lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+            fcntl.flock(lock, fcntl.LOCK_EX)  # Its holder builds for an hour at most.
             if not ((target / "ready").exists() and (target / "bin/python").exists()):
                 _log.warning("Building the dependencies of %s, once, in %s.", folder, target)
-                _build(folder, target, requirements, is_nemo)
+                _build(folder, target, requirements, overrides, is_nemo)
     return target / "bin/python"
 
 
-def _build(folder: Path, target: Path, requirements: list[str], is_nemo: bool) -> None:
+def _build(folder: Path, target: Path, requirements: list[str], options: list[str], is_nemo: bool) -> None:
     shutil.rmtree(target, ignore_errors=True)
-    _uv(folder, "venv", "--python", os.environ.get("UV_PYTHON", _NEMO_PYTHON) if is_nemo else sys.executable, target)
-    _uv(folder, "pip", "install", "--python", target / "bin/python", "-r", "-", given="\n".join(requirements))
+    base = os.environ.get("UV_PYTHON", _NEMO_PYTHON) if is_nemo else sys.executable
+    needs = f"{folder} needs Python {_NEMO_PYTHON}. Install one, and name it in $UV_PYTHON."
+    _uv(folder, needs, "venv", "--python", base, target)
+    failure = f"The dependencies of {folder} cannot be installed. Check its list, and the network."
+    installing: tuple[str | Path, ...] = ("pip", "install", "--python", target / "bin/python", *options, "-r", "-")
+    _uv(folder, failure, *installing, given="\n".join(requirements))
     if not is_nemo:  # gym-core is in no index, so it comes from here, behind the server's own packages.
         [packages] = target.glob("lib/python*/site-packages")
         lines = [f"import site; site.addsitedir({each!r})" for each in site.getsitepackages()]
@@ -66,7 +79,7 @@ def _build(folder: Path, target: Path, requirements: list[str], is_nemo: bool) -
     (target / "ready").touch()
 
 
-def _uv(folder: Path, *arguments: str | Path, given: str = "") -> None:
+def _uv(folder: Path, failure: str, *arguments: str | Path, given: str = "") -> None:
     uv = [sys.executable, "-m", "uv"] if util.find_spec("uv") else [shutil.which("uv") or ""]
     if not uv[0]:
         raise SetupError(
@@ -79,9 +92,7 @@ def _uv(folder: Path, *arguments: str | Path, given: str = "") -> None:
     except subprocess.TimeoutExpired:
         raise SetupError(f"Installing the dependencies of {folder} took over an hour. Check the network.") from None
     if done.returncode:
-        raise SetupError(
-            f"The dependencies of {folder} cannot be installed. Mend its list. uv said:\n{done.stderr[-2000:].strip()}"
-        )
+        raise SetupError(f"{failure} uv said:\n{done.stderr[-2000:].strip()}")
 
 
 def _requirements(folder: Path) -> list[str]:
@@ -104,15 +115,17 @@ def _portable(folder: Path, line: str) -> str:
         return line
     if canonicalize_name(named[1]) == "gym-core":
         return ""
-    if "@" not in named[3] or "://" in named[3]:
-        return f"nemo-gym{named[3]}"
-    checkout = (folder / named[3].partition("@")[2].strip()).resolve()
-    if (checkout / "pyproject.toml").exists():
-        return f"-e nemo-gym @ {checkout}"
+    extras = [each for each in re.findall(r"[\w-]+", named[2] or "") if each != "dev"]
+    name = f"nemo-gym[{','.join(extras)}]" if extras else "nemo-gym"
+    if named[3].strip() and ("@" not in named[3] or "://" in named[3]):
+        return f"{name}{named[3]}"
+    checkout = (folder / (named[3].partition("@")[2].strip() or "../..")).resolve()
+    if (checkout / "pyproject.toml").exists() and (checkout / "nemo_gym").is_dir():
+        return f"-e {name} @ {checkout}"
     versions = [
         each.name.removesuffix(".dist-info").partition("-")[2] for each in checkout.glob("nemo_gym-*.dist-info")
     ]
-    return f"nemo-gym=={versions[0]}" if versions else "nemo-gym"
+    return f"{name}=={versions[0]}" if versions else name
 
 
 def _files_named(folder: Path, requirements: list[str]) -> list[object]:

@@ -133,6 +133,11 @@ class Workspace:
     def resolve(self, path: Path) -> Config:
         return config.resolve(self.config(real(path)), self.include, interpolated)
 
+    def resolve_for_a_run(self, path: Path, judges: Iterable[str]) -> Config:
+        """With the `env.yaml` in which NeMo Gym's users keep their URLs and keys."""
+        overrides = self.config(real(own)) if os.path.isfile(own := self.find("env.yaml")) else None
+        return config.resolve(self.config(real(path)), self.include, interpolated, overrides, judges)
+
 
 def filled_in(tree: Map, within: tuple[Any, ...] = (), *, strict: bool = False) -> dict[str, Any]:
     """A part of a config with its `${...}` filled in. Unless `strict`, what has no value stays as it is written."""

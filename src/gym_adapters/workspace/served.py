@@ -1,51 +1,69 @@
 """From the words of `gym serve` to what a server runs. Each worker does this for itself."""
 
+import os
+from collections.abc import Collection
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from gym_adapters.asgi.agent import agent_runners
 from gym_adapters.engines.choose import Judges, choose_engine, judges_from
 from gym_adapters.runtime.agent import Agent, StockAgent, checked_agent
-from gym_adapters.runtime.resources import Resources
+from gym_adapters.runtime.resources import Resources, with_settings
 from gym_adapters.serving.instances import Instances
 from gym_adapters.serving.runners import Runners
-from gym_adapters.workspace.code import load
+from gym_adapters.workspace.code import load, load_module, only_class
+from gym_core.manifest.terms import INSTANCE_VARIABLE
 from gym_core.strict_json import JsonObject
 
 if TYPE_CHECKING:
     from gym_adapters.workspace.workloads import Workload
 
 
-def resources_from(spec: str) -> type[Resources]:
-    resources: type[Resources] = load(spec) if _is_code(spec) else _workload(spec).resources()
-    return resources
+def is_configured() -> bool:
+    """Whether NeMo Gym's launcher has started this process."""
+    return bool(os.environ.get(INSTANCE_VARIABLE))
 
 
-def agent_from(spec: str | None) -> type[Agent]:
+def resources_from(spec: str, judges: Collection[str] = ()) -> type[Resources]:
+    if not _is_code(spec):
+        return _workload(spec, judges).resources()
+    resources = only_class(load_module(Path(spec)), Resources) if spec.endswith(".py") else load(spec)
+    if is_configured() and isinstance(resources, type):
+        from gym_adapters.workspace.configured import Configured
+
+        return with_settings(resources, Configured.read().instance.settings)
+    return cast(type[Resources], resources)
+
+
+def agent_from(spec: str | None, judges: Collection[str] = ()) -> type[Agent]:
     if spec is None:
         return StockAgent
-    return checked_agent(load(spec)) if _is_code(spec) else _workload(spec).agent()
+    if spec.endswith(".py"):  # An entrypoint with no agent of its own is there only to start the stock one.
+        return only_class(load_module(Path(spec)), Agent, StockAgent if is_configured() else None)
+    return checked_agent(load(spec)) if _is_code(spec) else _workload(spec, judges).agent()
 
 
 def _is_code(spec: str) -> bool:
     return (":" in spec or spec.endswith(".py")) and not spec.endswith(".yaml")
 
 
-def _workload(spec: str) -> "Workload":
+def _workload(spec: str, judges: Collection[str]) -> "Workload":
     from gym_adapters.workspace.roots import Workspace
     from gym_adapters.workspace.workloads import Workload
 
     if spec.endswith(".yaml"):
-        return Workload(Workspace(), Path(spec).absolute(), spec)
-    return Workload.named(Workspace(), spec, None)
+        return Workload(Workspace(), Path(spec).absolute(), spec, judges=judges)
+    return Workload.named(Workspace(), spec, None, judges)
 
 
 def instances_from(spec: str, judges: Judges) -> Instances:
-    return Instances(resources_from(spec), judges_from(judges))
+    return Instances(resources_from(spec, judges), judges_from(judges))
 
 
 def runners_from(
     engine: JsonObject, environment: str | None, url: str | None, agent: str | None, judges: Judges, limits: JsonObject
 ) -> Runners:
-    resources = url if environment is None else resources_from(environment)
-    return agent_runners(choose_engine(**engine), resources, agent_from(agent), judges_from(judges), None, limits)
+    resources = url if environment is None else resources_from(environment, judges)
+    return agent_runners(
+        choose_engine(**engine), resources, agent_from(agent, judges), judges_from(judges), None, limits
+    )

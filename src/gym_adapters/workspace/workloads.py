@@ -2,7 +2,7 @@
 
 import ast
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -13,6 +13,7 @@ from gym_adapters.tracebacks import USER_ERRORS, describe
 from gym_adapters.workspace.catalog import entry_named
 from gym_adapters.workspace.code import load_module, only_class, source_digest
 from gym_adapters.workspace.datasets import prompt_at
+from gym_adapters.workspace.dependencies import needs_no_build, python_for, server_folder
 from gym_adapters.workspace.manifests import located_manifest
 from gym_adapters.workspace.roots import Workspace, filled_in
 from gym_core import GymError, InputError, ManifestError, SetupError
@@ -24,34 +25,38 @@ from gym_core.manifest.config import ConfigDataset, Instance
 from gym_core.manifest.documents import child_of
 from gym_core.manifest.faults import Place, raise_errors
 from gym_core.manifest.inheritance import reached_from
+from gym_core.manifest.launching import called_by, is_stand_in
 from gym_core.manifest.model import MIRRORS
 from gym_core.manifest.prompts import Prompt
 from gym_core.manifest.reading import Reading
-from gym_core.manifest.terms import MANIFEST_FILE, STOCK_AGENT
+from gym_core.manifest.terms import GYMNASIUM_AGENT, MANIFEST_FILE, MODELS, STOCK_AGENT
 
 _Class = TypeVar("_Class")
 
 _NOT_BEHAVIOUR = ("entrypoint", "domain", "description", "verified", "datasets", "port", "num_workers")
+_SERVE_WEIGHTS = ("local_vllm_model", "genrm_model")
 _PREFERRED_TYPES = ("benchmark", "example", "validation", "train")
 
 
 class Workload:
-    def __init__(self, workspace: Workspace, path: Path, name: str = "", kind: str = "environment") -> None:
-        """`path` is its manifest, or its config if it has none."""
+    def __init__(
+        self, workspace: Workspace, path: Path, name: str = "", kind: str = "environment", judges: Collection[str] = ()
+    ) -> None:
+        """`path` is its manifest, or its config if it has none. `judges` are the models that flags have named."""
         self.path, self.name, self.kind, self.workspace = path, name, kind, workspace.around(path)
         self._reading: Reading | None
         self._reading, config_path = located_manifest(path) if path.name == MANIFEST_FILE else (None, path)
         if self._reading:
             raise_errors(fault for fault in self._reading.faults if fault.field.partition(".")[0] not in MIRRORS)
         assert config_path
-        config = self.workspace.resolve(config_path)
+        config = self.workspace.resolve_for_a_run(config_path, judges)
         raise_errors(config.faults)
         self.composition = compose(config, self._declared("dataset_owner"), Place(str(path)))
 
     @classmethod
-    def named(cls, workspace: Workspace, name: str, kind: str | None) -> Self:
+    def named(cls, workspace: Workspace, name: str, kind: str | None, judges: Collection[str] = ()) -> Self:
         entry = entry_named(workspace, name, kind)
-        return cls(workspace, Path(entry.manifest_path or entry.config_path or ""), name, entry.kind)
+        return cls(workspace, Path(entry.manifest_path or entry.config_path or ""), name, entry.kind, judges)
 
     @cached_property
     def resources_file(self) -> Path:
@@ -62,8 +67,49 @@ class Workload:
 
     @cached_property
     def agent_file(self) -> Path | None:
+        """None for the stock loop, which also stands for NeMo Gym's two."""
         agent = self.composition.agent
-        return None if agent.implementation == STOCK_AGENT else self._entrypoint(agent)
+        return None if agent.implementation in (STOCK_AGENT, GYMNASIUM_AGENT) else self._entrypoint(agent)
+
+    @property
+    def has_foreign_agent(self) -> bool:
+        return self.agent_file is not None and self.is_foreign(self.agent_file)
+
+    def is_foreign(self, file: Path) -> bool:
+        """Whether it is written for NeMo Gym, and so runs only as a process of its own."""
+        module = self.workspace.source(file)
+        return isinstance(module, ast.Module) and source.is_for_nemo_gym(module)
+
+    def loads_here(self, file: Path) -> bool:
+        return not self.is_foreign(file) and needs_no_build(server_folder(file))
+
+    def is_policy(self, instance: Instance) -> bool:
+        return instance == self.composition.model or is_stand_in(instance)
+
+    def python_of(self, instance: Instance) -> Path:
+        """The Python of one of NeMo Gym's servers, which is built if need be."""
+        if not self.is_foreign(file := self._entrypoint(instance)):
+            raise SetupError(f"A NeMo Gym server refers to {instance.name}, which is not one. Serve it with NeMo Gym.")
+        if instance.type == MODELS and instance.implementation.startswith(_SERVE_WEIGHTS):
+            raise SetupError(
+                f"{instance.name} would load its weights through Ray and vLLM. Serve that model yourself, and give "
+                f"--judge {instance.name}=URL."
+            )
+        return python_for(server_folder(file))
+
+    def install(self) -> dict[str, Path]:
+        """Build what a run would. Returns the Python of each server that has code of its own."""
+        parts, pythons = self.composition, dict[str, Path]()
+        pending = [each for each in (parts.resources, self.agent_file and parts.agent) if each]
+        for instance in pending:
+            if instance.name in pythons or self.is_policy(instance):
+                continue
+            if self.is_foreign(file := self._entrypoint(instance)):
+                pythons[instance.name] = self.python_of(instance)
+                pending += called_by(parts.config, instance)
+            else:
+                pythons[instance.name] = python_for(server_folder(file))
+        return pythons
 
     def resources(self) -> type[Resources]:
         found = self._class_in(self.resources_file, Resources)
@@ -76,7 +122,10 @@ class Workload:
     @cached_property
     def driver_file(self) -> Path | None:
         named = self.composition.driver
-        return None if named is None else self._written_for_us(self.workspace.module_file(named.partition(":")[0]))
+        if named is None:
+            return None
+        remedy = "Collect with NeMo Gym, which can use our servers, or write the driver for a Collector."
+        return self._written_for_us(self.workspace.module_file(named.partition(":")[0]), remedy)
 
     def driver(self) -> Callable[[Any], Any] | None:
         if (path := self.driver_file) is None:
@@ -93,11 +142,13 @@ class Workload:
 
     def sources(self) -> dict[str, str]:
         """Digests of what a run must not change. Settings count as written, so a key from the environment may."""
-        digests = {"environment source": self.digest_of(self.resources_file)}
-        server, written = self.composition.resources or self.composition.agent, self.composition.config.as_written
+        return self.sources_of("environment", self.composition.resources or self.composition.agent, self.resources_file)
+
+    def sources_of(self, role: str, server: Instance, file: Path) -> dict[str, str]:
+        digests, written = {f"{role} source": self.digest_of(file)}, self.composition.config.as_written
         if own := {key: value for key, value in child_of(written, *server.path).items() if key not in _NOT_BEHAVIOUR}:
             named = reached_from(written, [(*server.path, key) for key in own])
-            digests["environment settings"] = digest(named | {server.name: own})[:12]
+            digests[f"{role} settings"] = digest(named | {server.name: own})[:12]
         return digests
 
     def dataset(self, name: str | None = None) -> ConfigDataset:
@@ -130,7 +181,8 @@ class Workload:
             raise InputError(
                 f"The dataset {dataset.name} has no prepare_script. Put its rows at {dataset.jsonl_fpath}."
             )
-        script = self.workspace.find(dataset.prepare_script)
+        remedy = "Prepare the data with NeMo Gym's own `gym eval prepare`."
+        script = self._written_for_us(self.workspace.find(dataset.prepare_script), remedy)
         if not callable(function := getattr(self._module(script), "prepare", None)):
             raise InputError(f"{script} has no `def prepare`. Add one.")
         if origin and "source" not in inspect.signature(function).parameters:
@@ -154,15 +206,11 @@ class Workload:
             raise ManifestError(
                 [instance.fault(f"There is no file {path}. Put it back, or name another.", "entrypoint")]
             )
-        return self._written_for_us(path)
+        return path
 
-    def _written_for_us(self, path: Path) -> Path:
-        module = self.workspace.source(path)
-        if isinstance(module, ast.Module) and source.imports(module, "nemo_gym"):
-            raise SetupError(
-                f"{path} is written for NeMo Gym's own runtime. Start its servers with NeMo Gym, and give "
-                "--resources-url or --agent-url."
-            )
+    def _written_for_us(self, path: Path, remedy: str) -> Path:
+        if path.is_file() and self.is_foreign(path):
+            raise SetupError(f"{path} is written for NeMo Gym, and cannot be loaded here. {remedy}")
         return path
 
     def _root_of(self, path: Path) -> Path | None:
@@ -173,4 +221,4 @@ class Workload:
         return load_module(path, self._root_of(path))
 
     def _class_in(self, path: Path, base: type[_Class]) -> type[_Class]:
-        return only_class(self._module(path), base)
+        return only_class(self._module(self._written_for_us(path, "`gym eval run` and `gym env start` run it.")), base)

@@ -10,10 +10,11 @@ from gym_core.manifest.config import STAND_IN, Config, Instance
 from gym_core.manifest.documents import child_of, place_of
 from gym_core.manifest.faults import Fault, ManifestError, Place
 from gym_core.manifest.model import Dataset
-from gym_core.manifest.terms import AGENTS, ENVIRONMENT_SERVERS, RESOURCES
+from gym_core.manifest.terms import AGENTS, ENVIRONMENT_SERVERS, GYMNASIUM_AGENT, RESOURCES
 
 DRIVER_KEY = "rollout_collection_driver"
 
+_GYMNASIUM_STEPS = 10
 _PATHS = ("jsonl_fpath", "prepare_script", "prompt_config")
 
 
@@ -38,7 +39,7 @@ class Composition(NamedTuple):
     def max_steps(self) -> int | None:
         """An environment variable gives it as text."""
         if (steps := self.agent.settings.get("max_steps")) is None:
-            return None
+            return _GYMNASIUM_STEPS if self.agent.implementation == GYMNASIUM_AGENT else None
         if not re.fullmatch("[1-9][0-9]{0,17}", str(steps)):
             raise ManifestError([self.agent.fault(f"It is {steps!r:.60}. Give a whole number from 1.", "max_steps")])
         return int(steps)

@@ -1,6 +1,6 @@
 """A Gym config, resolved offline into its server instances."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Annotated, Any, Literal, NamedTuple, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -121,18 +121,24 @@ def blocks_in(tree: Map) -> Iterator[Instance]:
                         yield Instance(name, server_type, implementation, settings, place_of(tree, [name]))
 
 
-def inherited(config: Map, include: Include, faults: list[Fault]) -> Map:
+def inherited(config: Map, include: Include, faults: list[Fault], overrides: Map | None = None) -> Map:
     """The tree after includes, stand-ins and directives."""
-    tree = merged(with_includes(config, include, faults), located(_STAND_INS, config.place), faults)
+    tree = with_includes(config, include, faults)
+    tree = merged(merged(tree, overrides, faults) if overrides else tree, located(_STAND_INS, config.place), faults)
     directives = Directives(tree, faults)
     tree = directives.applied()
     moves = {source[0]: heirs for source, heirs in directives.heirs.items() if len(source) == 1}
     return _following(tree, {old: str(heirs[0][0]) for old, heirs in moves.items() if list(map(len, heirs)) == [1]})
 
 
-def resolve(config: Map, include: Include, interpolate: Interpolate) -> Config:
+def resolve(
+    config: Map, include: Include, interpolate: Interpolate, overrides: Map | None = None, judges: Iterable[str] = ()
+) -> Config:
+    """A run adds its `overrides`, and the names of the `judges` that it serves in place of the config's."""
     faults: list[Fault] = []
-    tree = _without_stand_ins(_with_agent_swapped(inherited(config, include, faults), faults), faults)
+    tree = _without_stand_ins(_with_agent_swapped(inherited(config, include, faults, overrides), faults), faults)
+    for name in (name for name in judges if name not in tree or child_of(tree, name, MODELS)):
+        tree = merged(replaced(tree, [name], None), located({name: _STAND_INS["policy_model"]}, config.place), faults)
     as_written, unfilled = tree, []
     for path, value in leaves(tree):
         if value == MISSING:
@@ -294,7 +300,16 @@ def _bad_references(instance: Instance, tree: Map, instances: dict[str, Instance
         else:
             hint = did_you_mean(str(name), fitting) or f" There are: {', '.join(fitting) or 'none'}."
             said = f"No instance under {server_type} is named {name!r:.100} (`_inherit_from` renames one).{hint}"
+            said += (
+                f" A run can also be given it, with --judge {name:.100}=URL."
+                if _is_judge(key, server_type, name)
+                else ""
+            )
         yield instance.fault(said, key, "name")
+
+
+def _is_judge(key: str, server_type: str, name: Any) -> bool:
+    return server_type == MODELS and key != "model_server" and isinstance(name, str)
 
 
 def _dotted(path: Sequence[Any]) -> str:

@@ -42,6 +42,12 @@ def imports(module: ast.Module, package: str) -> bool:
     return False
 
 
+def is_for_nemo_gym(module: ast.Module) -> bool:
+    """Some servers get all of NeMo Gym through another server's module."""
+    starts_one = any(isinstance(node, ast.Attribute) and node.attr == "run_webserver" for node in ast.walk(module))
+    return starts_one or imports(module, "nemo_gym")
+
+
 def exports_fixture(module: ast.Module) -> bool:
     for node in module.body:
         match node:

@@ -29,5 +29,6 @@ RESOURCES, AGENTS, MODELS, ENVIRONMENT_SERVERS = SERVER_TYPES = (
     "responses_api_models",
     "environment_servers",
 )
-STOCK_AGENT = "simple_agent"
+TREE_VARIABLE, INSTANCE_VARIABLE = "NEMO_GYM_CONFIG_DICT", "NEMO_GYM_CONFIG_PATH"
+STOCK_AGENT, GYMNASIUM_AGENT = "simple_agent", "gymnasium_agent"
 MANIFEST_FILE, CONFIG_FILE = "manifest.yaml", "config.yaml"

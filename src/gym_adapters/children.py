@@ -1,0 +1,181 @@
+"""Servers as child processes. They end when this process does, however it ends."""
+
+import logging
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import IO, Self
+
+import httpx
+from attrs import define, field
+
+from gym_adapters import http
+from gym_core import SetupError
+
+_log = logging.getLogger(__name__)
+
+HOST = "127.0.0.1"
+TIED_TO_STDIN = "GYM_EXIT_WITH_STDIN"
+"""Tells a child that its parent holds the other end of stdin, which closes even on SIGKILL."""
+
+_START_SECONDS = 1800.0  # Some servers download a corpus or load a model first.
+_STOP_SECONDS = 1.0
+_POLL_SECONDS = 0.05
+_LINES_KEPT = 20
+
+
+def end_with_parent() -> None:
+    def watch(descriptor: int) -> None:
+        os.read(descriptor, 1)
+        os.killpg(0, signal.SIGKILL)  # It leads a session, so these are its own children and itself.
+
+    if os.environ.pop(TIED_TO_STDIN, None) and os.getsid(0) == os.getpid():
+        threading.Thread(target=watch, args=(os.dup(0),), daemon=True).start()
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+
+
+@define(eq=False)
+class Child:
+    name: str
+    port: int
+    command: Sequence[object]
+    environment: Mapping[str, str] = field(repr=False)
+    on_line: Callable[[str], None]
+    folder: Path | None = None
+    process: "subprocess.Popen[bytes]" = field(init=False)
+    _said: deque[str] = field(factory=lambda: deque(maxlen=_LINES_KEPT), init=False)
+    _reader: threading.Thread = field(init=False)
+    _is_ready: bool = field(default=False, init=False)
+
+    @property
+    def url(self) -> str:
+        return f"http://{HOST}:{self.port}"
+
+    def launch(self) -> None:
+        self._is_ready = False
+        self._said.clear()
+        try:
+            self.process = subprocess.Popen(
+                list(map(str, self.command)),
+                cwd=self.folder,
+                env={**self.environment, TIED_TO_STDIN: "1", "PYTHONUNBUFFERED": "1"},
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,  # Ctrl-C is ours to act on.
+            )
+        except OSError as error:
+            raise SetupError(f"The {self.name} server did not start: {error}. Check its Python.") from None
+        self._reader = threading.Thread(target=self._read, args=(self.process.stdout,), daemon=True)
+        self._reader.start()
+
+    def wait_until_ready(self) -> None:
+        deadline = time.monotonic() + _START_SECONDS
+        with httpx.Client(trust_env=False, verify=False, timeout=1) as client:
+            while not self._is_ready:
+                if self.process.poll() is not None:
+                    raise SetupError(f"The {self.name} server did not start. {self.last_words()}")
+                if time.monotonic() > deadline:
+                    raise SetupError(f"The {self.name} server was not ready in {_START_SECONDS:g} s. Start it alone.")
+                with suppress(httpx.TransportError):
+                    self._is_ready = client.get(f"{self.url}/health") is not None
+                time.sleep(0 if self._is_ready else _POLL_SECONDS)
+
+    def last_words(self) -> str:
+        self._reader.join(_STOP_SECONDS)
+        return "\n".join(self._said).strip().removeprefix("error: ") or f"Its status was {self.process.returncode}."
+
+    def send(self, number: int) -> None:
+        """To whatever it has started, too."""
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.process.pid, number)
+
+    def _read(self, output: IO[bytes]) -> None:
+        with output:
+            for raw in iter(lambda: output.readline(4096), b""):
+                self._said.append(line := raw.decode(errors="replace").rstrip())
+                if self._is_ready:
+                    self.on_line(f"{self.name}: {line}")
+
+
+class Children:
+    def __init__(self) -> None:
+        self.all: list[Child] = []
+        self._reserved = ExitStack()
+        self._lock = threading.Lock()
+        self._is_closing = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._is_closing = True
+        running = [child for child in self.all if child.process.returncode is None]
+        for child in running:
+            child.send(signal.SIGTERM)
+        deadline = time.monotonic() + _STOP_SECONDS
+        for child in running:
+            with suppress(subprocess.TimeoutExpired):
+                child.process.wait(max(deadline - time.monotonic(), 0))
+            child.send(signal.SIGKILL)
+            child.process.wait()
+        self._reserved.close()
+
+    def reserve(self, port: int = 0) -> int:
+        """Linux lets a child listen on a port that stays bound here, so no connection takes it during a restart."""
+        holder = self._reserved.enter_context(socket.socket())
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            holder.bind((HOST, port))
+        except (OSError, OverflowError) as error:
+            raise SetupError(f"Cannot listen on {HOST}:{port}: {error.args[-1]}. Choose another port.") from None
+        port = int(holder.getsockname()[1])
+        if sys.platform != "linux":
+            holder.close()
+        return port
+
+    def start(self, child: Child) -> None:
+        child.launch()
+        self.all.append(child)
+
+    def wait_until_ready(self) -> None:
+        for child in self.all:
+            child.wait_until_ready()
+
+    def keep_running(self) -> None:
+        """From now on, one that ends is started again on its port. One that then does not come up is given up."""
+        for child in self.all:
+            threading.Thread(target=self._restart, args=(child,), daemon=True).start()
+
+    def first_to_end(self) -> Child:
+        while not (ended := [child for child in self.all if child.process.poll() is not None]):
+            time.sleep(2 * _POLL_SECONDS)
+        return ended[0]
+
+    def _restart(self, child: Child) -> None:
+        while True:
+            status = child.process.wait()
+            try:
+                with self._lock:
+                    if self._is_closing:
+                        return
+                    http.coming_back.add(child.url)
+                    _log.warning("The %s server has ended with status %d, and is started again.", child.name, status)
+                    child.send(signal.SIGKILL)
+                    child.launch()
+                child.wait_until_ready()
+            except SetupError as error:
+                if not self._is_closing:
+                    _log.warning("%s", error)
+                return
+            finally:
+                http.coming_back.discard(child.url)

@@ -1,0 +1,70 @@
+"""One of our servers as NeMo Gym's launcher starts it: from two environment variables."""
+
+import logging
+import os
+import socket
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from attrs import frozen
+
+from gym_adapters.workspace.roots import Workspace, filled_in
+from gym_core.errors import InputError, SetupError
+from gym_core.manifest import launching
+from gym_core.manifest.config import Instance
+from gym_core.manifest.documents import Map, located, read_mapping
+from gym_core.manifest.terms import INSTANCE_VARIABLE, TREE_VARIABLE
+
+_log = logging.getLogger(__name__)
+
+_PEER_SECONDS = 1800.0  # The launcher starts all servers at once, and some first build their dependencies.
+
+
+@frozen
+class Configured:
+    tree: Map
+    instance: Instance
+
+    @classmethod
+    def read(cls) -> "Configured":
+        if not (os.environ.get(TREE_VARIABLE) and os.environ.get(INSTANCE_VARIABLE)):
+            raise InputError(
+                f"Set both ${TREE_VARIABLE}, the whole config, and ${INSTANCE_VARIABLE}, this server's name."
+            )
+        written = read_mapping(os.environ[TREE_VARIABLE], f"${TREE_VARIABLE}", is_config=True)
+        tree = located(filled_in(written), written.place)
+        return cls(tree, launching.instance_in(tree, os.environ[INSTANCE_VARIABLE]))
+
+    @property
+    def kind(self) -> str:
+        return launching.KINDS[self.instance.type]
+
+    def options(self) -> dict[str, Any]:
+        code = {"resources": "environment", "agent": "agent"}.get(self.kind)
+        has_code = code and (file := self._entrypoint()).is_file()
+        return ({code: str(file)} if code and has_code else {}) | launching.options_of(self.tree, self.instance)
+
+    def wait_for_peers(self) -> None:
+        deadline = time.monotonic() + _PEER_SECONDS
+        for name, address in launching.peers_of(self.tree, self.instance).items():
+            if not _listens(address):
+                _log.warning("Waiting for %s at %s:%s.", name, *address)
+            while not _listens(address):
+                if time.monotonic() > deadline:
+                    raise SetupError(f"{name} has not come up in {_PEER_SECONDS:g} s. Start it, and then this server.")
+                time.sleep(0.2)
+
+    def _entrypoint(self) -> Path:
+        """The launcher runs it in its own folder."""
+        if "entrypoint" not in self.instance.settings:
+            return Path()
+        here = Path(str(self.instance.settings["entrypoint"])).absolute()
+        return here if here.is_file() else Workspace().entrypoint_of(self.instance)
+
+
+def _listens(address: tuple[str, int]) -> bool:
+    with suppress(OSError), socket.create_connection(address, timeout=5):
+        return True
+    return False

@@ -1,0 +1,118 @@
+"""The config as a running server gets it: what we hand to NeMo Gym's servers, and what ours read from theirs."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from gym_core.errors import InputError, did_you_mean
+from gym_core.manifest.config import STAND_IN, Config, Instance, blocks_in
+from gym_core.manifest.documents import Map, child_of
+from gym_core.manifest.inheritance import reached_from
+from gym_core.manifest.terms import AGENTS, ENVIRONMENT_SERVERS, MODELS, RESOURCES, SERVER_TYPES, TREE_VARIABLE
+
+KINDS = {RESOURCES: "resources", AGENTS: "agent", ENVIRONMENT_SERVERS: "environment", MODELS: "model"}
+
+OWN_KEY = "gym_core"
+
+_POLICY_URL = "policy_base_url"
+# With the first two, a verifier's calls to a judge would carry the rollout's key.
+_OURS_TO_SET = ("token_id_capture", "observability_enabled", "checkpoint", "head_server")
+
+
+def called_by(config: Config, instance: Instance) -> list[Instance]:
+    """The instances that its settings refer to, at any depth."""
+    names = dict.fromkeys(_references_in(instance.settings))
+    return [config.instances[name] for name in names if name in config.instances and name != instance.name]
+
+
+def reads_policy_url(config: Config, instance: Instance) -> bool:
+    return _POLICY_URL in reached_from(config.as_written, [instance.path])
+
+
+def is_stand_in(instance: Instance) -> bool:
+    return instance.type == MODELS and instance.implementation == STAND_IN
+
+
+def tree_for(
+    config: Config, instance: Instance, host: str, ports: Mapping[str, int], defaults: Mapping[str, Any]
+) -> dict[str, Any]:
+    """For one of NeMo Gym's servers, which fills in `${...}` itself. An agent names each rollout to its policy."""
+    tree = {key: _plain(value) for key, value in config.as_written.items() if key not in _OURS_TO_SET}
+    for each in (config.instances[name] for name in ports if name in config.instances):
+        # Sessions live in one worker, and the loss of just one could not be seen.
+        child_of(tree, *each.path).update(host=host, port=ports[each.name], num_workers=None)
+    if instance.type == AGENTS:
+        tree["token_id_capture"] = {"enabled": True, "all_agents": True, "rebuild_response": False}
+    return tree | {key: value for key, value in defaults.items() if not tree.get(key)} | {"dry_run": False}
+
+
+def instance_in(tree: Map, name: str) -> Instance:
+    instances = {each.name: each for each in blocks_in(tree)}
+    if name not in instances:
+        hint = did_you_mean(name, instances) or f" It has: {', '.join(instances) or 'none'}."
+        raise InputError(f"${TREE_VARIABLE} has no server named {name!r:.80}.{hint}")
+    return instances[name]
+
+
+def peers_of(tree: Map, instance: Instance) -> dict[str, tuple[str, int]]:
+    """The address of each server that it refers to."""
+    peers = {}
+    for *_, name in instance.references():
+        peer = instance_in(tree, str(name))
+        host, port = peer.settings.get("host"), peer.settings.get("port")
+        if not (isinstance(host, str) and isinstance(port, int) and 0 < port < 2**16):
+            raise InputError(f"{instance.name} refers to {name}, which has no host and port. Give it both.")
+        peers[peer.name] = host, port
+    return peers
+
+
+def options_of(tree: Map, instance: Instance) -> dict[str, Any]:
+    """The options of `gym serve` that NeMo Gym's settings stand for. Some are for other kinds of server."""
+    settings, is_on = instance.settings, control_token_in(tree) is not None
+    urls = {name: f"http://{host}:{port}" for name, (host, port) in peers_of(tree, instance).items()}
+    named = {key: (kind, name) for key, kind, name in instance.references()}
+    policy = urls.get(named.pop("model_server", ("", ""))[1]) if instance.type == AGENTS else None
+    engines = settings.get("base_url") if instance.type == MODELS else policy and f"{policy}/v1"
+    options = {
+        **{key: settings.get(key) for key in ("host", "port", "max_steps")},
+        **{f"{each}_url": urls.get(instance.referent(f"{each}_server")) for each in ("agent", "resources")},
+        **{key: is_on and bool(child_of(settings, "checkpoint", key)) for key in ("policy", "generation_cuts")},
+        "instance": instance.name,
+        "workers": settings.get("num_workers") if instance.type != MODELS else None,
+        "judge": [f"{name}={name}@{urls[name]}/v1" for kind, name in named.values() if kind == MODELS],
+        "model_url": [engines] if isinstance(engines, str) else _plain(engines),
+        "lease_grace": child_of(tree, "checkpoint", "lease_grace_seconds"),
+        "checkpoint_root": tree.get("checkpoint_root") if is_on else None,
+        "external_staging": all(child_of(tree, "token_id_capture", key) for key in ("enabled", "external_staging")),
+    }
+    if instance.type == MODELS:
+        options |= {"model": settings.get("model"), "model_api_key": settings.get("api_key")}
+    return {key: value for key, value in options.items() if value not in (None, "", [])}
+
+
+def own_options_of(instance: Instance) -> dict[str, Any]:
+    """Any other option of `gym serve`, by its name."""
+    if not isinstance(given := instance.settings.get(OWN_KEY) or {}, dict):
+        raise InputError(f"{instance.name}: {OWN_KEY} must be a mapping, such as {{store: FILE}}.")
+    return {str(key).replace("-", "_"): _plain(value) for key, value in given.items() if value is not None}
+
+
+def control_token_in(tree: Map) -> str | None:
+    if not child_of(tree, "checkpoint", "enabled"):
+        return None
+    if not (token := child_of(tree, "checkpoint", "control_auth_token")):
+        raise InputError("checkpoint.enabled is on, and checkpoint.control_auth_token is empty. Set it.")
+    return str(token)
+
+
+def _references_in(value: Any) -> Iterator[str]:
+    if isinstance(value, dict) and value.get("type") in SERVER_TYPES and isinstance(value.get("name"), str):
+        yield value["name"]
+    elif isinstance(value, dict | list):
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from _references_in(each)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _plain(each) for key, each in value.items()}
+    return list(map(_plain, value)) if isinstance(value, list) else value
