@@ -27,6 +27,7 @@ TIED_TO_STDIN = "GYM_EXIT_WITH_STDIN"
 """Tells a child that its parent holds the other end of stdin, which closes even on SIGKILL."""
 
 _START_SECONDS = 1800.0  # Some servers download a corpus or load a model first.
+_NOTE_SECONDS = 30.0
 _STOP_SECONDS = 1.0
 _POLL_SECONDS = 0.05
 _LINES_KEPT = 20
@@ -78,20 +79,28 @@ class Child:
         self._reader.start()
 
     def wait_until_ready(self) -> None:
-        deadline = time.monotonic() + _START_SECONDS
+        began = noted = time.monotonic()
         with httpx.Client(trust_env=False, verify=False, timeout=1) as client:
             while not self._is_ready:
                 if self.process.poll() is not None:
                     raise SetupError(f"The {self.name} server did not start. {self.last_words()}")
-                if time.monotonic() > deadline:
-                    raise SetupError(f"The {self.name} server was not ready in {_START_SECONDS:g} s. Start it alone.")
+                if (now := time.monotonic()) - began > _START_SECONDS:
+                    raise SetupError(
+                        f"The {self.name} server was not ready in {_START_SECONDS:g} s. {self.last_words()}"
+                    )
+                if now - noted > _NOTE_SECONDS:
+                    noted = now
+                    _log.warning("The %s server is still starting. %s", self.name, "".join(list(self._said)[-1:]))
                 with suppress(httpx.TransportError):
                     self._is_ready = client.get(f"{self.url}/health") is not None
                 time.sleep(0 if self._is_ready else _POLL_SECONDS)
 
     def last_words(self) -> str:
         self._reader.join(_STOP_SECONDS)
-        return "\n".join(self._said).strip().removeprefix("error: ") or f"Its status was {self.process.returncode}."
+        return (
+            "\n".join(self._said).strip().removeprefix("error: ")
+            or "It said nothing. Check that its entrypoint starts a server."
+        )
 
     def send(self, number: int) -> None:
         """To whatever it has started, too."""

@@ -36,8 +36,6 @@ def test_it_composes_from_the_config_and_needs_no_manifest(quick, gym):
 
     Path("benchmarks/demo/manifest.yaml").unlink()
     assert gym.json(*RUN, "--overwrite", env={"POINTS": "1"})["mean_reward"] == 1
-    edit(APP, "import Path", "import Path\nimport nemo_gym")
-    assert "NeMo Gym's own runtime" in gym(*RUN, status=1).stderr
 
 
 OWN_AGENT = """

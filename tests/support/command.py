@@ -54,9 +54,9 @@ class Gym:
             process.kill()
             process.communicate()
 
-    def start(self, *arguments, env=(), **options):
+    def start(self, *arguments, env=(), script=None, **options):
         process = subprocess.Popen(
-            [sys.executable, "-m", "gym_cli", *map(str, arguments)],
+            [sys.executable, *([script] if script else ["-m", "gym_cli"]), *map(str, arguments)],
             cwd=self.folder,
             env=os.environ | {"EVENTS": str(self.events)} | dict(env),
             text=True,
@@ -89,3 +89,20 @@ class Gym:
 
     def logged(self, kind=None):
         return [event for event in read_jsonl(self.events) if kind in (None, event[0])]
+
+
+def children_of(process, word):
+    """The ids of its children whose command has this word."""
+    ids = [each for task in Path(f"/proc/{process.pid}/task").iterdir() for each in _read(task / "children").split()]
+    return [int(each) for each in ids if word in _read(Path(f"/proc/{each}/cmdline"))]
+
+
+def has_ended(pid):
+    return ") Z " in (status := _read(Path(f"/proc/{pid}/stat"))) or not status
+
+
+def _read(path):
+    try:
+        return path.read_text()
+    except OSError:
+        return ""

@@ -135,7 +135,7 @@ class Workspace:
 
     def resolve_for_a_run(self, path: Path, judges: Iterable[str]) -> Config:
         """With the `env.yaml` in which NeMo Gym's users keep their URLs and keys."""
-        overrides = self.config(real(own)) if os.path.isfile(own := self.find("env.yaml")) else None
+        overrides = self.config(real(own)) if os.path.isfile(own := self.find("env.yaml")) else Map()
         return config.resolve(self.config(real(path)), self.include, interpolated, overrides, judges)
 
 

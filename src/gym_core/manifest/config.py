@@ -150,6 +150,7 @@ def resolve(
     for path, value in zip(unfilled, interpolate(tree, unfilled) if unfilled else (), strict=True):
         if isinstance(value, Exception):
             said = f"{value} Define it in this config, or read it with a default: ${{oc.env:NAME,default}}."
+            said += " A run also reads values from env.yaml." * (overrides is not None)
             faults.append(Fault(place_of(tree, path), said, _dotted(path)))
         else:
             tree = replaced(tree, path, located(value, place_of(tree, path)))

@@ -104,7 +104,7 @@ def _parts(item: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
 
 def _calls(item: Mapping[str, Any]) -> Iterator[tuple[str, str, str]]:
     if item.get("type") == "function_call":
-        name = "__".join(map(str, filter(None, (item.get("namespace"), item.get("name")))))
+        name = (f"{item['namespace']}__" if item.get("namespace") else "") + _first(item, "name")
         yield _first(item, "call_id", "id"), name, _arguments(item.get("arguments"))
     for block in _blocks(item, "tool_use"):
         yield _first(block, "id"), _first(block, "name"), _arguments(block.get("input"))
