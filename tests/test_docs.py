@@ -16,6 +16,7 @@ from support.cluster import counter_row
 from support.command import TOKEN
 from support.harness import bundled, row, run_one
 from support.tokens import END, ToyTokenizer, trained_text
+from support.worker import coordinates_of, staged
 
 ROOT = Path(__file__).parents[1]
 
@@ -123,6 +124,16 @@ def test_training_loop_resumes_with_each_task_once(tmp_path, monkeypatch):
     names["train"](*setting, Trainer(), 3)
     names["train"](*setting, resumed := Trainer(**published[0]), 3)
     assert len(set(resumed.trained)) == len(resumed.trained) == 24 and max(resumed.trained) < 32
+
+
+def test_receipt(capsys):
+    exec(blocks("docs/nemo-rl.md", "python")[0], names := {})
+    admission = {"rollout_id": "r", "model_call_id": "c", "prev_len": 0, "mode": "text"}
+    snapshot = staged(admission | dict.fromkeys(("parent_call_id", "parent_chain_hash")), [], [1], [2])
+    manifest = {"rollout_id": "r", "records": [coordinates_of(snapshot) | {"mode": "text", "response_id": "id"}]}
+    assert names["training_row"](manifest, {"reward": 1}, {"r/c": snapshot})["token_ids"] == [1, 2]
+    names["training_row"](manifest, {"reward": 1}, {"r/c": snapshot | {"token_ids_delta": [1, 3]}})
+    assert capsys.readouterr().out == "corrupt_digest\n"
 
 
 def test_ledger(tmp_path):
