@@ -17,7 +17,6 @@ from typing import IO, Self
 import httpx
 from attrs import define, field
 
-from gym_adapters import http
 from gym_core import SetupError
 
 _log = logging.getLogger(__name__)
@@ -27,6 +26,7 @@ TIED_TO_STDIN = "GYM_EXIT_WITH_STDIN"
 """Tells a child that its parent holds the other end of stdin, which closes even on SIGKILL."""
 
 _START_SECONDS = 1800.0  # Some servers download a corpus or load a model first.
+_SHORT_LIFE_SECONDS, _MOST_SHORT_LIVES = 60.0, 10
 _NOTE_SECONDS = 30.0
 _STOP_SECONDS = 1.0
 _POLL_SECONDS = 0.05
@@ -121,6 +121,7 @@ class Children:
         self._reserved = ExitStack()
         self._lock = threading.Lock()
         self._is_closing = False
+        self._restarting: set[Child] = set()
 
     def __enter__(self) -> Self:
         return self
@@ -161,7 +162,7 @@ class Children:
             child.wait_until_ready()
 
     def keep_running(self) -> None:
-        """From now on, one that ends is started again on its port. One that then does not come up is given up."""
+        """From now on, one that ends is started again on its port. One that does not stay up is given up."""
         for child in self.all:
             threading.Thread(target=self._restart, args=(child,), daemon=True).start()
 
@@ -170,21 +171,29 @@ class Children:
             time.sleep(2 * _POLL_SECONDS)
         return ended[0]
 
+    def is_restarting(self) -> bool:
+        return bool(self._restarting)
+
     def _restart(self, child: Child) -> None:
-        while True:
-            status = child.process.wait()
-            try:
+        short_lives = 0
+        try:
+            while True:
+                began, status = time.monotonic(), child.process.wait()
+                short_lives = short_lives + 1 if time.monotonic() - began < _SHORT_LIFE_SECONDS else 0
+                if short_lives > _MOST_SHORT_LIVES:
+                    raise SetupError(f"The {child.name} server keeps ending. {child.last_words()}")
                 with self._lock:
                     if self._is_closing:
                         return
-                    http.coming_back.add(child.url)
+                    self._restarting.add(child)
                     _log.warning("The %s server has ended with status %d, and is started again.", child.name, status)
                     child.send(signal.SIGKILL)
                     child.launch()
                 child.wait_until_ready()
-            except SetupError as error:
-                if not self._is_closing:
-                    _log.warning("%s", error)
-                return
-            finally:
-                http.coming_back.discard(child.url)
+                self._restarting.discard(child)
+        except SetupError as error:
+            if not self._is_closing:
+                _log.warning("%s", error)
+                child.send(signal.SIGKILL)
+        finally:
+            self._restarting.discard(child)

@@ -7,7 +7,7 @@ used without a client, which also means that no cookie can pass from one rollout
 import random
 import ssl
 import urllib.request
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from functools import cache
 from typing import Any
@@ -20,9 +20,6 @@ from gym_core import InputError, strict_json
 
 OUTAGE_SECONDS = 30.0
 """How long a server that refuses connections is given to come back."""
-
-coming_back: set[str] = set()
-"""The servers that this process is starting again. They are given as long as that takes."""
 
 _TRIES = 5
 _MAX_PAUSE_SECONDS = 30.0
@@ -56,6 +53,8 @@ class Server:
             raise InputError("The API key holds a character that a header cannot carry. Copy it again.")
         self._proxy = _proxy_for(self.url) if use_proxy else None
         self.limit = max_bytes()
+        self.is_coming_back: Callable[[], bool] = lambda: False
+        """While this process is starting the server again, it is given as long as that takes."""
         self._idle: list[httpx.AsyncHTTPTransport] = []
         self._down_since: float | None = None
 
@@ -94,20 +93,20 @@ class Server:
         async with self.stream(method, path, body, headers=headers, resend=resend) as response:
             return await self.read(response)
 
-    async def probe(self, path: str) -> httpx.Response:
-        """One quick GET, for start-up checks."""
+    async def probe(self, path: str, method: str = "GET") -> httpx.Response:
+        """One quick request, for start-up checks."""
         with anyio.move_on_after(_TIMEOUTS["connect"]):
             try:
                 async with self._new_transport() as transport:
-                    return await self.read(await transport.handle_async_request(self._request("GET", path, None, {})))
+                    return await self.read(await transport.handle_async_request(self._request(method, path, None, {})))
             except httpx.HTTPError as error:
                 raise Unreachable(f"Cannot reach {self.address}: {self._cause(error)}.") from None
         raise Unreachable(f"{self.address} did not answer within {_TIMEOUTS['connect']:g} s.")
 
-    async def has_routes(self, *, posts: str, but_not: str) -> bool:
-        """Without calling either: a route that takes only POST answers a GET with 405, and a missing one with 404."""
+    async def has_route(self, path: str, *, but_not: str) -> bool:
+        """Without calling either: a route answers a method that it lacks with 405, and a missing one with 404."""
         with suppress(Unreachable):
-            return (await self.probe(posts)).status_code == 405 and (await self.probe(but_not)).status_code == 404
+            return [(await self.probe(each, "OPTIONS")).status_code for each in (path, but_not)] == [405, 404]
         return False
 
     async def read(self, response: httpx.Response) -> httpx.Response:
@@ -139,7 +138,7 @@ class Server:
     async def outlast_outage(self, tries: int, error: Exception) -> None:
         """Pause after a refused connection, or give up. Callers share the clock, so a dead server costs one wait."""
         now = anyio.current_time()
-        if self._down_since is None or self.address in coming_back:
+        if self._down_since is None or self.is_coming_back():
             self._down_since = now
         if now - self._down_since > OUTAGE_SECONDS:
             raise Unreachable(

@@ -114,7 +114,6 @@ def run(
     from gym_adapters.control.series import Series
     from gym_adapters.engines.choose import choose_engine, judges_from
     from gym_adapters.runtime.collection import Collection
-    from gym_adapters.storage.database import discard
     from gym_adapters.storage.outputs import Outputs
     from gym_adapters.workspace.code import source_digest
     from gym_cli.target import Launch, Target
@@ -129,13 +128,8 @@ def run(
         target.name = target.environment.name
     target.use_code(code, agent)
 
-    def policy_flags() -> dict[str, object]:
-        outputs = Outputs(results, "", capture_tokens=False)
-        if overwrite or not outputs.journal.exists():
-            discard(outputs.policy_store)
-        sampling = {"--temperature": temperature, "--top-p": top_p, "--max-output-tokens": max_output_tokens}
-        return sampling | {"--store": outputs.policy_store, "--seed": seed, "--step-timeout": step_timeout}
-
+    sampling = {"--temperature": temperature, "--top-p": top_p, "--max-output-tokens": max_output_tokens}
+    policy_flags = {"--store": Outputs(results, "").policy_store, "--seed": seed, "--step-timeout": step_timeout}
     with ExitStack() as stack:
         if name is not None:
             launch = Launch(
@@ -144,7 +138,7 @@ def run(
                 api_key=model_api_key,
                 judges=judges,
                 resources_flags={"--judge": judge, "--step-timeout": step_timeout, "--checkpoint-root": checkpoint_dir},
-                policy_flags=policy_flags,
+                policy_flags=policy_flags | sampling,
             )
             kind = "benchmark" if environment is None else "environment"
             target.use_workload(name, kind, dataset, search_dir or [], launch)
@@ -192,6 +186,7 @@ def run(
             options=without_nulls(settings),
             series=Series(checkpoint_dir.absolute(), checkpoint_every, checkpoint_timeout) if checkpoint_dir else None,
             participants=participants,
+            own_policy=target.policy_url,
             may_take_part=environment_url if run_url else resources_url or target.resources_url,
         )
         return run_and_report(collection)

@@ -3,7 +3,7 @@
 import logging
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +12,13 @@ from attrs import define, field
 from gym_adapters.children import HOST, Child, Children
 from gym_adapters.engines.choose import Judges
 from gym_adapters.workspace.dependencies import cache_folder, python_for, server_folder
-from gym_adapters.workspace.foreign import launch_of
+from gym_adapters.workspace.foreign import check_reachable, launch_of
 from gym_adapters.workspace.roots import EXTRA_ROOTS
 from gym_adapters.workspace.workloads import Workload
 from gym_cli import options, output
 from gym_core.manifest import launching
 from gym_core.manifest.config import Instance
-from gym_core.manifest.terms import INSTANCE_VARIABLE, MODELS, TREE_VARIABLE
+from gym_core.manifest.terms import AGENTS, INSTANCE_VARIABLE, MODELS, TREE_VARIABLE
 
 _log = logging.getLogger("gym_adapters.children")
 
@@ -65,6 +65,12 @@ class Servers:
         model = self.workload.composition.model
         return self._theirs(self.workload.composition.agent, "agent", port, {model.name: policy.port} if model else {})
 
+    def supervise(self, *called: str) -> tuple[Callable[[], bool], list[str]]:
+        """Keep all of them up. Returns whether one is coming back, and the URLs of all but the `called` ones."""
+        self.children.wait_until_ready()
+        self.children.keep_running()
+        return self.children.is_restarting, [child.url for child in self.children.all if child.url not in called]
+
     def _theirs(self, instance: Instance, name: str, port: int, served: dict[str, int]) -> Child:
         config, python = self.workload.composition.config, self.workload.python_of(instance)
         port = self._ports[instance.name] = self.children.reserve(port)
@@ -78,7 +84,13 @@ class Servers:
             "policy_model_name": self.engine.get("--model") or "policy",
         }
         if launching.reads_policy_url(config, instance):
-            defaults["policy_base_url"] = f"http://{HOST}:{self._uncaptured_policy()}/v1"
+            defaults["policy_base_url"] = (
+                f"http://{HOST}:{next(iter(served.values()), 0) or self._uncaptured_policy()}/v1"
+            )
+        if instance.type == MODELS and (engine := self.workload.engine_url_of(instance)):
+            check_reachable(instance.name, engine)
+        if instance.type == AGENTS and self.workload.agent_names_no_rollout():
+            defaults["observability_enabled"] = True  # NeMo Gym's client then adds the prefix for it.
         tree = launching.tree_for(config, instance, HOST, self._ports | ports, defaults)
         inherited = {key: value for key, value in self._inherited().items() if key not in _ONLY_FOR_OURS}
         command, environment, folder = launch_of(self.workload.workspace, instance, python, tree, inherited)

@@ -43,7 +43,7 @@ def from_config(context: typer.Context) -> int | None:
 
     from gym_adapters.workspace.configured import Configured
     from gym_core.errors import InputError, did_you_mean
-    from gym_core.manifest.launching import OWN_KEY, control_token_in, own_options_of
+    from gym_core.manifest.launching import OWN_KEY, control_token_in, own_options_of, unread_settings
 
     configured = Configured.read()
     name, kind, own = configured.instance.name, configured.kind, own_options_of(configured.instance)
@@ -56,7 +56,9 @@ def from_config(context: typer.Context) -> int | None:
         raise InputError(f"{name}: {OWN_KEY}.{unknown} is no option of this server.{hint}")
     if token := control_token_in(configured.tree):
         os.environ["GYM_CONTROL_TOKEN"] = token
-    if configured.instance.settings.get("api_key"):  # Or an option's variable would stand above it.
+    if unread := unread_settings(configured.instance):
+        output.note(f"warning: {name}: gym-core does not read {', '.join(unread)}. Its own options go under {OWN_KEY}.")
+    if "model_api_key" in configured.options():  # Or an option's variable would stand above it.
         for variable in ("GYM_MODEL_API_KEY", "OPENAI_API_KEY"):
             os.environ.pop(variable, None)
     context.default_map = {kind: configured.options() | own}

@@ -100,7 +100,9 @@ def start(
         urls = {"--environment-url": run_url, "--agent-url": agent.url, "--resources-url": tools}
         chooses = {f"--{workload.kind}": workload.name, "--search-dir": search_dir, "--judge": judge}
         words = options.as_flags(chooses | urls | {"--model-url": f"{policy.url}/v1"})
-        command = shlex.join(["gym", "eval", "run", *map(str, words), "--output", "results.jsonl"])
+        command = shlex.join(
+            ["gym", "eval", "run", *map(str, words), "--output", f"results/{workload.name.replace('/', '_')}.jsonl"]
+        )
         started = {child.name: child.url for child in children.all}
         pids = {child.name: child.process.pid for child in children.all}
         rows = [*((name[:1].upper() + name[1:], url) for name, url in started.items()), ("Run", command)]

@@ -32,7 +32,7 @@ class Launch:
     api_key: str | None = field(repr=False)
     judges: Judges
     resources_flags: dict[str, Any]
-    policy_flags: Callable[[], dict[str, Any]]
+    policy_flags: dict[str, Any]
 
     def servers(self, workload: "Workload") -> "Servers":
         from gym_adapters.children import Children
@@ -95,9 +95,7 @@ class Target:
             return
         servers = launch.servers(workload)
         self.resources_url = servers.resources(launch.resources_flags).url
-        servers.children.wait_until_ready()
-        servers.children.keep_running()
-        self.environment = ResourcesServer(self.resources_url)
+        self.environment = ResourcesServer(self.resources_url)._supervised(*servers.supervise(self.resources_url))
 
     def _use_rows(self, workload: "Workload", dataset_name: str | None) -> None:
         from gym_core.manifest.prompts import has_input
@@ -116,8 +114,6 @@ class Target:
 
     def _start_agent(self, workload: "Workload", launch: Launch) -> None:
         """Its loop cannot be saved, so a policy server of ours answers the next attempt from the saved replies."""
-        from gym_adapters.engines.policy import settings_of
-
         agent = workload.composition.agent
         unusable = {
             "--max-steps": self.max_steps,
@@ -133,11 +129,11 @@ class Target:
         self.bind |= workload.sources() | workload.sources_of("agent", agent, workload.agent_file)
         self.bind |= {f"judge {name} model": model for name, (model, _) in launch.judges.items()}
         servers = launch.servers(workload)
-        policy = servers.ours("model", launch.engine | launch.policy_flags(), *_OF_THE_POLICY)
+        policy = servers.ours("model", launch.engine | launch.policy_flags, *_OF_THE_POLICY)
         if workload.composition.resources:
             self.resources_url = servers.resources(launch.resources_flags).url
         url = servers.foreign_agent(policy).url
-        servers.children.wait_until_ready()
-        servers.children.keep_running()
-        self.bind |= settings_of(policy.url)
-        self.environment, self.policy_url = EpisodeServer(url, resources_url=self.resources_url), policy.url
+        self.environment, self.policy_url = (
+            EpisodeServer(url)._supervised(*servers.supervise(url, policy.url)),
+            policy.url,
+        )

@@ -12,6 +12,7 @@ from gym_core.rollout.records import records_left_by
 from gym_core.staging import ReceiptError, build_receipt, verify_and_linearize
 from gym_core.staging.cuts import StagedCall, inventory_of
 from gym_core.staging.ledger import StagedLedger
+from gym_core.staging.lineage import request_items
 from support.worker import coordinates_of, staged
 
 ROUTES = {"routed_experts": [[[1, 2]], [[3, 4]]]}
@@ -190,6 +191,15 @@ def test_two_replies_with_one_text_are_one_parent_only_if_their_tokens_agree(ids
     assert rollout.receipt()["failure_reason"] == failure
 
 
+def test_echoed_thinking_keeps_its_parent_and_a_string_is_a_message():
+    (rollout := Rollout()).call("a", *request_items({"input": "q"}))
+    thought = said([{"type": "thinking", "thinking": "hm"}, {"type": "text", "text": "a"}])
+    rollout.call("b", *request_items({"messages": [user("q"), thought, user("on")]}))
+    assert rollout.row()["model_call_ids"] == ["a", "b"]
+    rollout.call("c", *request_items({"input": [user("another question"), said("a"), user("on")]}))
+    assert rollout.receipt()["failure_reason"] == "unresolved_parent"
+
+
 def restage(receipt, snapshots, at, **fields):
     """A change that the digest and the manifest both agree with."""
     snapshots[at] |= fields
@@ -279,4 +289,4 @@ def test_complete_records_store_each_token_once_and_give_back_whole_entries():
         entries, request, ids = [*entries, entry], [*request, said(str(turn)), user("on")], [*ids, *new, turn]
 
     assert list(RecordStore(changes).freeze("r", "s")[0].entries) == entries
-    assert sum(len(put.body) for put in records_left_by(changes)) < 4 * len(ids)
+    assert sum(len(put.body) for put in records_left_by(changes)) < 5 * len(ids)

@@ -22,7 +22,7 @@ NAMES = [
         "reasoning_gym",
         "example_tool_call_multireward",
     ),
-    *("example_multi_step", "example_multi_turn_gymnasium", "math_advanced_calculations", "gpqa_diamond", "xlam_fc"),
+    *("example_multi_step", "example_multi_turn_gymnasium", "hotpotqa_qa", "gpqa_diamond", "xlam_fc"),
 ]
 # Their blackjack deals from the system's randomness. For a comparison, a process's Nth game gets the seed N.
 SEEDED_DEALS = """
@@ -118,19 +118,25 @@ def test_rewards_are_those_of_their_own_stack_with_and_without_kills(gym, chat_s
     assert rewards_in(name, gym.rows()) == their_rewards[name]
 
 
+def with_own_agent(folder, code):
+    """Writes the workload `own`, and returns the name of its resources server."""
+    name, agent = NAMES[0], folder / "responses_api_agents/own_agent"
+    agent.mkdir(parents=True)
+    (agent / "app.py").write_text(code)
+    (agent / "requirements.txt").write_text("nemo-gym==0.7.0")
+    config = (WHEEL / f"resources_servers/{name}/configs/{name}.yaml").read_text()
+    (folder / "environments/own").mkdir(parents=True)
+    (folder / "environments/own/config.yaml").write_text(config.replace(" simple_agent:", " own_agent:"))
+    return name
+
+
 @pytest.mark.parametrize(
     "victims", [pytest.param(["session_state_mgmt/app.py"], marks=pytest.mark.smoke), ["own_agent/app.py"], ["--store"]]
 )
 def test_their_agent_runs_as_a_process_on_our_policy_server(gym, chat_server, victims):
-    name, agent = NAMES[0], gym.folder / "responses_api_agents/own_agent"
-    agent.mkdir(parents=True)
-    (agent / "app.py").write_text("from responses_api_agents.simple_agent.app import *\nSimpleAgent.run_webserver()")
-    (agent / "requirements.txt").write_text("nemo-gym==0.7.0")
-    config = (
-        (WHEEL / f"resources_servers/{name}/configs/{name}.yaml").read_text().replace(" simple_agent:", " own_agent:")
+    name = with_own_agent(
+        gym.folder, "from responses_api_agents.simple_agent.app import *\nSimpleAgent.run_webserver()"
     )
-    (gym.folder / "environments/own").mkdir(parents=True)
-    (gym.folder / "environments/own/config.yaml").write_text(config)
     script = chat_server.reply = script_for(name)
     command = run_command("own", "--model-url", chat_server.url)
 
@@ -141,13 +147,35 @@ def test_their_agent_runs_as_a_process_on_our_policy_server(gym, chat_server, vi
     assert len({json.dumps(request["messages"]) for request in first_turns}) == 5
     assert len(first_turns) <= 4 + 3, "only the task that was held in its first call makes that call again"
     assert "Changed: seed" in gym(*command, "--seed", 1, env=INSTALLED, status=1).stderr
+    if victims == ["--store"]:
+        chat_server.reply = lambda body: completion("No.")
+        assert gym.json(*command, "--overwrite", env=INSTALLED)["mean_reward"] == 0
 
 
-def test_their_agent_gives_training_rows(gym):
+def test_their_agent_gives_training_rows(gym, chat_server):
     name = "single_step_tool_use_with_argument_comparison"
     assert workload_of(name).has_foreign_agent
+    refused = gym(*run_command(name, "--model-url", chat_server.url, "--capture-tokens"), env=INSTALLED, status=1)
+    assert "gives text" in refused.stderr
     gym(*run_command(name, "--engine", "scripted", "--capture-tokens", "--limit", 2), env=INSTALLED)
     assert [any(row["token_mask"]) for row in read_jsonl(gym.folder / "out_training_rows.jsonl")] == [True, True]
+
+
+def test_an_agent_that_names_no_rollout_is_captured_too(gym):
+    code = """
+from responses_api_agents.simple_agent.app import *
+
+class Bare(SimpleAgent):
+    async def run(self, request: Request, body: SimpleAgentRunRequest) -> SimpleAgentVerifyResponse:
+        params = body.responses_create_params
+        reply = await self.server_client.post("policy_model", url_path="/v1/responses", json=params)
+        return SimpleAgentVerifyResponse(**body.model_dump(), response=await reply.json(), reward=1)
+
+Bare.run_webserver()
+"""
+    with_own_agent(gym.folder, code)
+    gym(*run_command("own", "--engine", "scripted", "--capture-tokens", "--limit", 1), env=INSTALLED)
+    assert [len(row["calls"]) for row in read_jsonl(gym.folder / "out_training_rows.jsonl")] == [1]
 
 
 def test_a_judge_comes_from_a_flag_or_from_the_config_and_its_failure_is_no_reward(gym, chat_server):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import sys
 import threading
@@ -13,6 +14,8 @@ import pytest
 from gym_adapters import EpisodeServer, ResourcesServer, Rollouts
 from gym_adapters.children import Child, Children
 from gym_adapters.engines import ScriptedEngine
+from gym_adapters.workspace.roots import Workspace
+from gym_adapters.workspace.workloads import Workload
 from gym_core import SetupError
 from support.chat_server import completion
 from support.cluster import SERVED, counter_row, http
@@ -27,13 +30,15 @@ ENTRYPOINT = 'if __name__ == "__main__":\n    from gym_cli import main\n\n    ma
 class Corridor(JsonServer):
     """Gymnasium style. Three moves reach the end, each worth 1. Like NeMo Gym's, it takes any cookie."""
 
+    routes = ("/reset", "/step", "/close")
+
     def __init__(self):
         super().__init__()
         self.moves, self.closed, self.step_ids = {}, [], []
 
     def handle(self, path, body, headers):
-        if body is None or path not in ("/reset", "/step", "/close"):
-            return (405 if path == "/step" else 404), {}
+        if path not in self.routes:
+            return 404, {}
         session = headers.get("cookie") or f"session={uuid.uuid4().hex}"
         if path == "/close":
             return self.closed.append(session) or (200, {})
@@ -233,7 +238,11 @@ class SimpleServer:
                 reply = {"secrets": [name for name in os.environ if re.fullmatch("GYM_.*(KEY|TOKEN)", name)]}
                 if self.path == "/verify":
                     asked = Request(f"http://{judge['host']}:{judge['port']}/v1/responses", b'{"input": "Grade."}')
-                    reply["reward"] = float(json.load(urlopen(asked))["output"][0]["content"][0]["text"]) + own["bonus"]
+                    try:
+                        grade = float(json.load(urlopen(asked))["output"][0]["content"][0]["text"])
+                    except OSError:
+                        grade = 0
+                    reply["reward"] = grade + own["bonus"]
                 self.send_response(200)
                 self.end_headers()
                 self.wfile.write(json.dumps(reply).encode())
@@ -293,6 +302,34 @@ def test_a_foreign_server_gets_its_judge_and_no_secret_and_ends_with_the_run(gym
     release.set()
     assert "is started again" in gym.finish(run).stderr
     assert [(row["reward"], row["secrets"]) for row in gym.rows()] == [(7.5, [])]
+
+
+def test_a_zero_that_came_of_a_dead_judge_server_is_not_kept(gym, foreign_tree, chat_server):
+    release = threading.Event()
+    chat_server.reply = lambda body: release.wait() and completion("7")
+    run = gym.start(*foreign_tree, "--engine", "scripted", "--judge", f"grader={chat_server.url}")
+    wait_for(lambda: chat_server.requests)
+    os.kill(*children_of(run, "gym_cli"), signal.SIGKILL)
+    release.set()
+    gym.finish(run)
+    assert [row["reward"] for row in gym.rows()] == [7.5]
+
+
+def test_a_configs_judge_and_a_servers_prompts_belong_to_the_run(gym, foreign_tree):
+    def sources(**settings):
+        grader = {"responses_api_models": {"judge": {"entrypoint": "app.py", "model": "a"} | settings}}
+        bonus = {"judged": {"resources_servers": {"judged": {"bonus": 1}}}}
+        (gym.folder / "env.yaml").write_text(json.dumps(bonus | {"grader": grader}))
+        return Workload.named(Workspace([gym.folder]), "judged", None).sources()
+
+    shutil.copytree(gym.folder / "resources_servers/judged", gym.folder / "responses_api_models/judge")
+    (prompt := gym.folder / "resources_servers/judged/prompts/judge.txt").parent.mkdir()
+    prompt.write_text("Grade it.")
+    before = sources()
+    assert before == sources(base_url="http://127.0.0.1:9/v1", api_key="new")
+    assert "the model behind grader" in gym(*foreign_tree, "--engine", "scripted", status=1).stderr
+    prompt.write_text("Grade it kindly.")
+    assert dict(sources(model="b").items() - before.items()).keys() == {"grader settings", "environment prompts"}
 
 
 def test_a_foreign_server_that_needs_ray_says_so(gym, foreign_tree, chat_server):

@@ -87,6 +87,37 @@ def test_a_restored_rollout_continues_its_chain_and_its_cut(cluster, worker, typ
         assert manifest(cluster, "a").status_code == 410
 
 
+def receipt_of(cluster, key, reply):
+    result = reply.result(60).json()
+    return build_receipt(manifest(cluster, key).json(), result.get("result", result))
+
+
+@pytest.mark.parametrize("typed", [False, True])
+def test_a_retry_replays_no_turn_that_its_ledger_lacks(cluster, worker, typed):
+    controller, worker.hold_turn = StockController(lay_out(cluster, worker, typed=typed)), 3
+    cluster.run("a")
+    wait_for(lambda: worker.held)
+    controller.retire(["a"])
+    worker.hold_turn = None
+    receipt = receipt_of(cluster, "a-a1", cluster.run("a-a1"))
+    assert (len(receipt["manifest"]), receipt["failure_reason"]) == (3, None)
+
+
+def test_a_ledger_that_was_lost_in_mid_rollout_poisons_it(cluster, worker):
+    lay_out(cluster, worker, typed=False).hold("add2")
+    reply = cluster.run("a")
+    wait_for(lambda: len(cluster.logged("tool")) == 2)
+    cluster.kill("model")
+    cluster.start("model").release()
+    assert receipt_of(cluster, "a", reply)["failure_reason"] == "ledger_lacks_a_used_call"
+
+
+def test_a_call_whose_reply_was_lost_is_made_again_under_a_new_id(cluster, worker):
+    worker.drops = 1
+    receipt = receipt_of(cluster, "a", lay_out(cluster, worker, typed=False).run("a"))
+    assert (len(worker.store), len(receipt["manifest"]), receipt["failure_reason"]) == (4, 3, None)
+
+
 def test_our_controller_saves_an_episode_server_that_is_an_agent(cluster, worker):
     controller, worker.hold_turn = OurController(lay_out(cluster, worker, typed=True)), 2
     cluster.run("a")
@@ -144,8 +175,7 @@ def test_a_cut_that_fails_or_cannot_be_continued_costs_only_its_call(cluster, wo
     assert [len(inventory["active_prefixes"]) for inventory in worker.inventories] == [1] * len(spoilers)
 
 
-def test_ledger_routes(cluster, worker, monkeypatch):
-    monkeypatch.setenv("NEMO_GYM_TOKEN_CAPTURE_CONTROL_TOKEN", "capture-secret")
+def test_ledger_routes(cluster, worker):
     url, trainer = (
         staging_server(cluster, worker, "--store", "ledger.sqlite"),
         {"authorization": "Bearer capture-secret"},

@@ -12,12 +12,12 @@ from pathlib import Path
 import httpx
 
 from gym_core import Checkpoint, Controller, EpisodeId
-from support.command import TOKEN, free_port, read_jsonl, wait_for
+from support.command import TOKEN, TOKENS, free_port, read_jsonl, wait_for
 
 SERVED = Path(__file__).with_name("served.py")
 CONTROL = "/ng-control/v1/checkpoint"
 AUTHORIZED = {"authorization": f"Bearer {TOKEN}"}
-ENV = {"GYM_CONTROL_TOKEN": TOKEN, "PYTHONPATH": str(SERVED.parents[1])}
+ENV = TOKENS | {"PYTHONPATH": str(SERVED.parents[1])}
 
 _HTTP = httpx.Client(timeout=100, limits=httpx.Limits(max_connections=None, max_keepalive_connections=0))
 

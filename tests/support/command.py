@@ -10,7 +10,8 @@ import time
 from pathlib import Path
 
 WORLD = Path(__file__).with_name("world.py")
-TOKEN = "control-secret"
+TOKEN, CAPTURE_TOKEN = "control-secret", "capture-secret"
+TOKENS = {"GYM_CONTROL_TOKEN": TOKEN, "NEMO_GYM_TOKEN_CAPTURE_CONTROL_TOKEN": CAPTURE_TOKEN}
 
 
 def wait_for(condition, seconds=60):
@@ -70,7 +71,7 @@ class Gym:
 
     def serve_model(self, *arguments, port=0, **options):
         """The process and its URL, once it is ready."""
-        process = self.start("serve", "model", "--port", port, *arguments, env={"GYM_CONTROL_TOKEN": TOKEN}, **options)
+        process = self.start("serve", "model", "--port", port, *arguments, env=TOKENS, **options)
         ready = process.stderr.readline()
         assert ready.startswith("Ready"), ready + process.stderr.read()
         return process, re.search(r"http://[\d.:]+", ready)[0]

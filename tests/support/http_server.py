@@ -13,6 +13,9 @@ class JsonServer:
     A body may be bytes, a JSON value, or an iterator of values to stream as events. None drops the connection.
     """
 
+    routes = ()
+    """Those that it admits to having."""
+
     def __init__(self, port=0):
         self.port = port
         self._connections = set()
@@ -51,6 +54,9 @@ class JsonServer:
                 self.answer(*reply)
 
             do_GET = do_POST
+
+            def do_OPTIONS(self):
+                self.answer(405 if self.path in owner.routes else 404, {})
 
             def answer(self, status, body, headers=()):
                 self.send_response(status)

@@ -35,6 +35,12 @@ class Recorded:
                 each for each in chat.messages_from_items(rollout["response"]["output"]) if each["role"] == "assistant"
             ]
             self.turns[self._prompt(rollout)] = said
+        for row in read_jsonl(rows):  # Where no recording is right, the row's own answer is.
+            if row.get("environment_name") == "workplace_assistant":
+                calls = [{"tool_calls": [{"function": call}]} for call in row["ground_truth"]]
+                self.turns[self._prompt(row)] = [*calls, {"content": "Done."}]
+            elif "expected_answer" in row and "follow_ups" not in row:
+                self.turns[self._prompt(row)] = [{"content": f"Answer: \\boxed{{{row['expected_answer']}}}"}]
         self.turns.pop(self._prompt(read_jsonl(rows)[2]), None)
 
     def __call__(self, body):

@@ -4,7 +4,7 @@ import json
 import threading
 
 from gym_core import staging
-from support.command import TOKEN
+from support.command import CAPTURE_TOKEN
 from support.http_server import JsonServer
 from support.world import tool_call
 
@@ -40,7 +40,7 @@ class Worker(JsonServer):
     def __init__(self):
         super().__init__()
         self.store, self.requests, self.inventories, self.held = {}, [], [], {}
-        self.hold_turn, self.released = None, threading.Event()
+        self.drops, self.hold_turn, self.released = 0, None, threading.Event()
         self.spoil_coordinates = self.spoil_answer = lambda given: given
 
     def stop(self):
@@ -52,7 +52,7 @@ class Worker(JsonServer):
 
     def handle(self, path, body, headers):
         if path == "/ng-control/v1/generation-cut":
-            return self._cut(body) if headers["authorization"] == f"Bearer {TOKEN}" else (401, {})
+            return self._cut(body) if headers["authorization"] == f"Bearer {CAPTURE_TOKEN}" else (401, {})
         if path != "/v1/chat/completions":
             return 404, {}
         self.requests.append(body)
@@ -70,6 +70,9 @@ class Worker(JsonServer):
         prefix = [each for key in admission["staging_chain"] for each in self.store[key]["token_ids_delta"]]
         snapshot = staged(admission, prefix, messages[-1]["content"].encode(), generated)
         self.store[coordinates_of(snapshot)["staging_key"]] = snapshot
+        if self.drops:
+            self.drops -= 1
+            return None
         return 200, reply | {"ng_commit_coords": self.spoil_coordinates(coordinates_of(snapshot))}
 
     def _cut(self, inventory):

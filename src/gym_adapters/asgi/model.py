@@ -2,6 +2,7 @@
 
 import base64
 import json
+import logging
 import math
 import os
 from collections.abc import Mapping
@@ -44,6 +45,9 @@ from gym_core.dialects import DIALECTS
 from gym_core.dialects.base import Dialect, Event
 from gym_core.rollout.task import checked_settings
 
+_log = logging.getLogger(__name__)
+
+_QUIET_SECONDS = 60.0
 _CAPTURE_TOKEN = "NEMO_GYM_TOKEN_CAPTURE_CONTROL_TOKEN"
 _MOST_KEYS = 4096
 _KEEPALIVE_SECONDS = 5.0
@@ -88,9 +92,9 @@ def model_app(
     )
     capture_token = token_from(os.environ.get(_CAPTURE_TOKEN, ""))
     if external_staging:
-        _check_can_stage(engine, reuse_replies, allow_changes, capture_token or token)
+        _check_can_stage(engine, reuse_replies, allow_changes, capture_token)
         assert isinstance(engine, OpenAIEngine)
-        service: PolicyService[Any, Any] = StagingService(engine, settings, instance, capture_token or token, **hosted)
+        service: PolicyService[Any, Any] = StagingService(engine, settings, instance, capture_token, **hosted)
     else:
         service = ModelService(checked_engine(engine), settings, instance, **hosted)
     server = _Server(service, (token, capture_token))
@@ -111,7 +115,14 @@ def model_app(
     return server_app(
         routes,
         service.opened,
-        lambda: {"kind": "model", "model": service.model, "policy": config.policy, "settings": service.identity},
+        lambda: {
+            "kind": "model",
+            "model": service.model,
+            "policy": config.policy,
+            "settings": service.identity,
+            "keeps_tokens": getattr(engine, "gives_token_ids", False),
+            "is_staging": external_staging,
+        },
         service if config.policy else None,
         token,
         routes_hint=hint,
@@ -139,10 +150,12 @@ class _Server:
 
     async def settle(self, request: Request) -> Response:
         match await read_json(request):
-            case {"loop": str(loop), "idempotency_keys": list(keys)} if all(isinstance(key, str) for key in keys):
-                await self.service.settle(caller_of(request), loop, keys)
+            case {"loop": str(loop), "used": dict(used)} if all(
+                isinstance(each, str) and each for each in used.values()
+            ):
+                await self.service.settle(caller_of(request), loop, used)
                 return json_response({})
-        raise InputError('The body must be {"loop": NAME, "idempotency_keys": [...]}.')
+        raise InputError('The body must be {"loop": NAME, "used": {IDEMPOTENCY_KEY: RESPONSE_ID, ...}}.')
 
     async def rows(self, request: Request) -> Response:
         calls, used = await self._captured(request)
@@ -191,6 +204,7 @@ class _Generate:
 
     service: PolicyService[Any, Any]
     dialect: Dialect
+    _quiet_until: float = -math.inf
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
@@ -216,7 +230,11 @@ class _Generate:
     async def _complete(self, asked: Asked) -> Any:
         try:
             response = await self.service.complete(asked)
-        except GymError:
+        except GymError as error:
+            # Its caller may report no more than a status.
+            if isinstance(error, EngineError | SetupError) and anyio.current_time() > self._quiet_until:
+                self._quiet_until = anyio.current_time() + _QUIET_SECONDS
+                _log.warning("The engine failed a call. %s", error)
             raise
         except Exception as error:
             raise EngineError(f"The engine raised {describe(error)}") from None

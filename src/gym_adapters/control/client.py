@@ -47,8 +47,12 @@ def token_from(given: str | None) -> str:
 async def takes_checkpoints(url: str) -> bool:
     """Asks without the token, which only participants may see."""
     with suppress(Unreachable):
-        return (await Server(url, use_proxy=False).probe(f"{CONTROL_PATH}/status")).status_code == 401
+        return await _wants_the_token(url)
     return True  # Whoever calls it next will say that it is down.
+
+
+async def _wants_the_token(url: str) -> bool:
+    return (await Server(url, use_proxy=False).probe(f"{CONTROL_PATH}/status")).status_code == 401
 
 
 async def _participants_at(url: str) -> list[str]:
@@ -60,7 +64,10 @@ async def _participants_at(url: str) -> list[str]:
     if not isinstance(listed, list):
         return [url]
     named = {str(each["url"]): each.get("name") for each in listed if isinstance(each, dict) and each.get("url")}
-    taking = [each for each in named if await takes_checkpoints(each)]
+    try:
+        taking = [each for each in named if await _wants_the_token(each)]
+    except Unreachable as error:
+        raise SetupError(f"{error} The head server {url} lists it. Check that it is up.") from None
     if not taking:
         cause = "none of its servers takes checkpoints" if named else "it lists no server yet"
         raise SetupError(f"{url} is a head server, but {cause}. Wait for them, and set checkpoint.enabled.")

@@ -10,6 +10,8 @@ from gym_adapters.storage import checkpoints
 from gym_core import Checkpoint, CheckpointError, InvalidStateError, RestoreResult
 from gym_core.checkpoint.replies import Status
 
+_RESET_SECONDS = 60.0
+
 
 async def status(urls: Sequence[str]) -> dict[str, Status]:
     async with ControlClient(urls, None) as client:
@@ -20,6 +22,12 @@ async def resume(urls: Sequence[str]) -> list[str]:
     async with ControlClient(urls, None) as client:
         await client.discover()
         return await client.resume_open_checkpoints()
+
+
+async def reset(urls: Sequence[str]) -> None:
+    async with ControlClient(urls, None) as client:
+        await client.discover()
+        await client.run("reset", client.controller.reset(now=time.time(), timeout=_RESET_SECONDS))
 
 
 async def save(directory: Path, urls: Sequence[str], timeout: float) -> Checkpoint:

@@ -6,6 +6,11 @@ from typing import Any, Protocol
 
 from gym_core import DeclarationError, EngineError, ModelReply, ModelRequest
 
+GIVES_NO_IDS = (
+    "Tokens cannot be captured: this engine gives text, not token ids. "
+    "Use transformers, vLLM, SGLang, llama.cpp or a TokenEngine of your own."
+)
+
 
 class Engine(Protocol):
     """Subclass it and write `generate`. It is called for many rollouts at once."""

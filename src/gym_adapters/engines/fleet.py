@@ -60,9 +60,18 @@ class Fleet:
 
     @asynccontextmanager
     async def stream(
-        self, rollout_id: str, path: str, body: JsonObject, headers: Mapping[str, str] | None = None
+        self,
+        rollout_id: str,
+        path: str,
+        body: JsonObject,
+        headers: Mapping[str, str] | None = None,
+        *,
+        once: bool = False,
     ) -> AsyncIterator[tuple[Server, httpx.Response]]:
-        """POST to the rollout's server, or to another if that fails, and yield a successful reply unread."""
+        """POST to the rollout's server, or to another if that fails, and yield a successful reply unread.
+
+        With `once`, a request that may have arrived is not sent again.
+        """
         tried: set[_Member] = set()
         while True:
             member = self._home_of(rollout_id, tried)
@@ -73,7 +82,9 @@ class Fleet:
             member.calls += 1
             try:
                 async with AsyncExitStack() as stack:
-                    request = server.stream("POST", path, body, headers=headers, resend=is_last, patient=is_last)
+                    request = server.stream(
+                        "POST", path, body, headers=headers, resend=is_last and not once, patient=is_last
+                    )
                     response = await stack.enter_async_context(request)
                     if response.is_success:
                         has_yielded = True
@@ -81,19 +92,25 @@ class Fleet:
                         return
                     if is_transient(response.status_code):
                         member.failed_at = anyio.current_time()
-                    if is_last or not is_transient(response.status_code):
+                    if once or is_last or not is_transient(response.status_code):
                         raise refusal(server, await server.read(response))
             except Unreachable as error:
                 member.failed_at = anyio.current_time()
-                if is_last or has_yielded:
+                if once or is_last or has_yielded:
                     raise EngineError(str(error)) from None
             finally:
                 member.calls -= 1
 
     async def call(
-        self, rollout_id: str, path: str, body: JsonObject, headers: Mapping[str, str] | None = None
+        self,
+        rollout_id: str,
+        path: str,
+        body: JsonObject,
+        headers: Mapping[str, str] | None = None,
+        *,
+        once: bool = False,
     ) -> tuple[Server, httpx.Response]:
-        async with self.stream(rollout_id, path, body, headers) as (server, response):
+        async with self.stream(rollout_id, path, body, headers, once=once) as (server, response):
             return server, await server.read(response)
 
     async def ask(self, rollout_id: str, path: str, body: JsonObject) -> Any:

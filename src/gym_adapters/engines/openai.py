@@ -40,7 +40,9 @@ async def complete_chat(fleet: Fleet, request: ModelRequest) -> ModelReply:
     return (await chat_completion(fleet, request, {"seed": request.seed % 2**31}))[0]
 
 
-async def chat_completion(fleet: Fleet, request: ModelRequest, more: JsonObject) -> tuple[ModelReply, JsonObject]:
+async def chat_completion(
+    fleet: Fleet, request: ModelRequest, more: JsonObject, *, once: bool = False
+) -> tuple[ModelReply, JsonObject]:
     """The reply, and the completion as it came. `more` are further fields of the request."""
     body = chat.params_to_chat(request.params) | {"model": fleet.model, "messages": messages_of(request)} | more
     limit, key = "max_tokens", request.idempotency_key
@@ -49,7 +51,7 @@ async def chat_completion(fleet: Fleet, request: ModelRequest, more: JsonObject)
         body[limit] = body.pop("max_tokens")
     while True:
         try:
-            return await _post(fleet, request.rollout_id, body, key)
+            return await _post(fleet, request.rollout_id, body, key, once)
         except ContextFull:
             # Servers say the same when only the reply's limit does not fit. Without one they use what is left.
             if body.pop(limit, None) is None:
@@ -57,9 +59,11 @@ async def chat_completion(fleet: Fleet, request: ModelRequest, more: JsonObject)
             key = key and f"{key}-rest"
 
 
-async def _post(fleet: Fleet, rollout_id: str, body: JsonObject, idempotency_key: str) -> tuple[ModelReply, JsonObject]:
+async def _post(
+    fleet: Fleet, rollout_id: str, body: JsonObject, idempotency_key: str, once: bool
+) -> tuple[ModelReply, JsonObject]:
     headers = {"idempotency-key": idempotency_key} if idempotency_key else {}
-    server, response = await fleet.call(rollout_id, "/chat/completions", body, headers)
+    server, response = await fleet.call(rollout_id, "/chat/completions", body, headers, once=once)
     try:
         completion = json_of(response)
         choice, usage = completion["choices"][0], completion.get("usage") or {}

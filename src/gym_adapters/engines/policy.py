@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-import anyio
 import httpx
 
 from gym_adapters.engines.base import Engine
@@ -13,7 +12,8 @@ from gym_adapters.runtime import peer
 from gym_core import Caller, EngineError, ModelReply, ModelRequest, Response, SetupError, StaleAttemptError
 from gym_core.capture.draft import NO_IDS
 from gym_core.checkpoint.wire import CAPTURED
-from gym_core.strict_json import JsonObject
+
+FORGETS_ATTEMPTS = "one ledger per attempt"
 
 
 async def is_policy_server(model_url: str) -> bool:
@@ -22,21 +22,11 @@ async def is_policy_server(model_url: str) -> bool:
     try:
         if peer.OURS_HEADER in (await server.call("GET", "/health", resend=False)).headers:
             return True
-        return await server.has_routes(posts="/v1/responses", but_not="/v1/models")
+        return await server.has_route("/v1/responses", but_not="/v1/models")
     except Unreachable as error:
         raise SetupError(f"{str(error).rstrip('.')}. Check the model URL, and that the server is up.") from None
     finally:
         await server.aclose()
-
-
-def settings_of(url: str) -> JsonObject:
-    """What one of our model servers is bound to: its model, its template and the like."""
-
-    async def ask() -> JsonObject:
-        about = await peer.about(Server(url, use_proxy=False), "model", patient=False)
-        return dict(about["settings"]) if about else {}
-
-    return anyio.run(ask)
 
 
 class PolicyEngine(Engine):
@@ -52,7 +42,9 @@ class PolicyEngine(Engine):
                 "Start it with $GYM_CONTROL_TOKEN and checkpoint.policy on (--checkpoint-root)."
             )
         self.policy_server = self if about else None
-        return {"model": about["model"]} if about else {}
+        # Only our own store of tokens knows an earlier attempt's calls without a restore.
+        forgets = {FORGETS_ATTEMPTS: True} if not about or about["is_staging"] else {}
+        return ({"model": about["model"]} if about else {}) | forgets
 
     async def aclose(self) -> None:
         await self._server.aclose()
@@ -85,9 +77,9 @@ class PolicyEngine(Engine):
         except (KeyError, TypeError, AttributeError, ValueError):
             raise EngineError(f"The reply is not a response. {self._server.quote(reply)}") from None
 
-    async def settle(self, caller: Caller, loop: str, idempotency_keys: list[str]) -> None:
+    async def settle(self, caller: Caller, loop: str, used: Mapping[str, str]) -> None:
         """Say which calls the finishing attempt used, so that just those are trained on."""
-        reply = await self._post(caller, peer.SETTLE, {"loop": loop, "idempotency_keys": idempotency_keys}, {})
+        reply = await self._post(caller, peer.SETTLE, {"loop": loop, "used": dict(used)}, {})
         if not reply.is_success:
             raise EngineError(self._server.quote(reply))
 

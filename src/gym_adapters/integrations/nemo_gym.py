@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from gym_adapters.storage.shared import SharedDatabase
 from gym_adapters.threads import in_thread
 from gym_core import FrozenError, RecordStore, RetiredError, SetupError
+from gym_core.capture.record_store import BODY
 from gym_core.fences import Removal
 from gym_core.rollout.records import Change
 from gym_core.staging import entry_digest
@@ -53,7 +54,7 @@ class TokenStore:
         )
 
     async def freeze(self, rollout_id: str) -> Any:
-        snapshot = await self._use([rollout_id], lambda store: store.freeze(rollout_id, uuid.uuid4().hex))
+        snapshot = await self._use([rollout_id], lambda store: store.freeze(rollout_id, uuid.uuid4().hex), without=None)
         entries = tuple(map(self._records.TokenEntry.model_validate, snapshot.entries))
         return self._protocols.TokenCaptureSnapshot(
             rollout_id, entries, snapshot.incomplete, snapshot.snapshot_id, snapshot.version
@@ -93,11 +94,19 @@ class TokenStore:
         return {"removed": removal.removed, "absent": removal.absent}
 
     async def _use(
-        self, keys: Sequence[str], action: Callable[[RecordStore], tuple[_T, list[Change]]], *, writes: bool = True
+        self,
+        keys: Sequence[str],
+        action: Callable[[RecordStore], tuple[_T, list[Change]]],
+        *,
+        writes: bool = True,
+        without: str | None = BODY,
     ) -> _T:
         def run() -> _T:
             self._database = self._database or SharedDatabase(self._path)
-            with self._database.transaction(RecordStore.owners_of(keys), writes=writes) as (records, batch):
+            with self._database.transaction(RecordStore.owners_of(keys), writes=writes, without=without) as (
+                records,
+                batch,
+            ):
                 answer, changes = action(RecordStore(records))
                 batch.add(changes)
             return answer

@@ -90,7 +90,7 @@ class AttemptRun:
             finish(self.transcript.result(response, await self._in_session(step, self.session.verify, response)))
 
         if (policy := policy_server_of(self._settings.engine)) and self._steps.model_steps:
-            keys = list(map(self._seeds.idempotency_key, self._steps.model_steps))
+            keys = {self._seeds.idempotency_key(step): name for step, name in self._steps.model_steps.items()}
             await self._steps.last(
                 "verify", StepType.REPLAY, lambda _: policy.settle(self.job.caller, self.job.run_id, keys)
             )

@@ -9,9 +9,12 @@ from typing import Any
 
 from attrs import define, field
 
+from gym_adapters.control import commands
 from gym_adapters.control.client import takes_checkpoints
 from gym_adapters.control.series import Series
-from gym_adapters.engines.base import Engine
+from gym_adapters.engines.base import GIVES_NO_IDS, Engine
+from gym_adapters.http import Server
+from gym_adapters.runtime import peer
 from gym_adapters.runtime.collector import Collector
 from gym_adapters.runtime.dispatch import EpisodeServer
 from gym_adapters.runtime.remote import ResourcesServer
@@ -49,6 +52,8 @@ class Collection:
     participants: Sequence[str] = ()
     may_take_part: str | None = None
     """A server that is a participant only if it has control routes. A relay or an older server has none."""
+    own_policy: str | None = None
+    """A model server whose store is the other half of the journal."""
 
     total: int = field(default=0, init=False)
     allowed_changes: list[JsonObject] = field(factory=list, init=False)
@@ -63,7 +68,7 @@ class Collection:
             self.environment,
             self.engine,
             journal=self.outputs.journal,
-            bind={"input": input_digest, **self.bind},
+            bind={"input": input_digest, **self.bind, **await self._policy_settings()},
             overwrite=self.overwrite,
             on_outcome=self.outputs.append,
             participants=await self._participants(),
@@ -80,6 +85,8 @@ class Collection:
                     await self.series.resume(rollouts, may_adopt=not self.overwrite)
                     background.start_soon(self.series.save_regularly, rollouts)
                 is_new = not rollouts.submitted()
+                if is_new and self.own_policy:
+                    await commands.reset([self.own_policy])
                 await self._catch_up(rollouts)
                 on_start(rollouts)
                 may_replace = bool(self.driver and self.allowed_changes)
@@ -96,6 +103,12 @@ class Collection:
             if is_new and not (rollouts.progress.new_turns or rollouts.progress.finished):
                 self.outputs.journal.unlink(missing_ok=True)
             raise
+
+    async def _policy_settings(self) -> JsonObject:
+        about = self.own_policy and await peer.about(Server(self.own_policy, use_proxy=False), "model", patient=False)
+        if about and self.options.get("capture_tokens") and not about["keeps_tokens"]:
+            raise SetupError(GIVES_NO_IDS)
+        return dict(about["settings"]) if about else {}
 
     async def _participants(self) -> list[str]:
         if not (self.series and self.may_take_part):

@@ -1,8 +1,8 @@
 """Rollouts whose loop runs in an agent or environment server. Here each attempt is one `/run`."""
 
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
-from typing import Any
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import Any, Self
 
 import anyio
 import httpx
@@ -11,13 +11,13 @@ from gym_adapters.control.deployment import Deployment
 from gym_adapters.http import Server, Unreachable, json_of
 from gym_adapters.runtime import peer
 from gym_adapters.runtime.job import Job
-from gym_adapters.runtime.remote import ResourcesServer
 from gym_adapters.runtime.remote_session import checked_verdict
 from gym_adapters.runtime.runner import Runner
 from gym_adapters.runtime.seat import Seat
 from gym_adapters.runtime.session import Session
 from gym_adapters.runtime.settings import Settings
 from gym_adapters.runtime.steps import Interruption
+from gym_adapters.runtime.watch import Watches
 from gym_core import (
     AdmissionClosedError,
     Caller,
@@ -54,7 +54,15 @@ class EpisodeServer:
         self.tools: list[JsonObject] = []
         self.server = Server(url, use_proxy=False)
         self.timeout = timeout
-        self.resources = None if resources_url is None else ResourcesServer(resources_url, control_token="")
+        self._called = [] if resources_url is None else [Server(resources_url, use_proxy=False)]
+        self._watches, self._stack = Watches(), AsyncExitStack()
+
+    def _supervised(self, is_coming_back: Callable[[], bool], helper_urls: Iterable[str]) -> Self:
+        """This process restarts it, and the servers that it calls."""
+        self._called = [Server(url, use_proxy=False) for url in helper_urls]
+        for server in (self.server, *self._called):
+            server.is_coming_back = is_coming_back
+        return self
 
     def check(self, task: Task) -> None:
         """Only the server knows its task fields."""
@@ -64,23 +72,20 @@ class EpisodeServer:
 
     async def open(self) -> Mapping[str, Any]:
         about = await peer.about(self.server, "agent or environment", patient=False)
-        if self.resources and not (about and about.get("settings")):  # Our own loops watch for themselves.
-            await self.resources.open()
+        for server in () if about and about.get("settings") else self._called:  # Our own loops watch for themselves.
+            await self._watches.add(server, self._stack)
         return {"environment": self.name, **(about or {}).get("settings", {})}
 
     async def aclose(self) -> None:
-        if self.resources:
-            await self.resources.aclose()
+        await self._stack.aclose()
         await self.server.aclose()
 
     @asynccontextmanager
     async def watched(self) -> AsyncIterator[None]:
-        """Fails if the resources server went down meanwhile, whatever the block has got."""
-        watch = self.resources and self.resources.watch
-        losses = await watch.attach() if watch else 0
+        """Fails if a server that it calls went down meanwhile, whatever the block has got."""
+        attached = await self._watches.attach()
         yield
-        if watch:
-            await watch.confirm(losses)
+        await self._watches.confirm(attached)
 
 
 class DispatchRunner(Runner):

@@ -63,7 +63,7 @@ class GymnasiumSession(RemoteSession):
         return [*outputs, *([items.user_message(turn.observation)] if turn.observation else [])], False
 
     async def verify(self, step: SessionStep, response: Response) -> JsonObject:
-        await self._confirm_not_lost()
+        await self._resources.watches.confirm(self._losses_at_seed)
         last = self._last
         ending = {"terminated": last.terminated, "truncated": last.truncated or not last.terminated}
         return verdict_from({"reward": self._reward, **ending, "info": last.info.model_dump(exclude_unset=True)})

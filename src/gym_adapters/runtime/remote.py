@@ -1,8 +1,8 @@
 """A resources server, ours or NeMo Gym's, driven over HTTP."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AsyncExitStack
-from typing import Any
+from typing import Any, Self
 
 from gym_adapters.control.client import token_from
 from gym_adapters.http import Server
@@ -10,8 +10,7 @@ from gym_adapters.runtime import peer
 from gym_adapters.runtime.gymnasium import GymnasiumSession
 from gym_adapters.runtime.job import Job
 from gym_adapters.runtime.remote_session import RemoteSession
-from gym_adapters.runtime.watch import Watch
-from gym_adapters.tasks import background_tasks
+from gym_adapters.runtime.watch import Watches
 from gym_core import (
     FailureKind,
 )
@@ -31,8 +30,16 @@ class ResourcesServer:
         self.is_game = self.is_ours = self.wants_prefix = self._is_gymnasium = False
         self.server = Server(url, use_proxy=False)  # A proxy would hide a restart.
         self.state_key = peer.state_key(token_from(control_token))
-        self.watch: Watch | None = None
+        self.watches = Watches()
+        self._helpers: list[Server] = []
         self._stack = AsyncExitStack()
+
+    def _supervised(self, is_coming_back: Callable[[], bool], helper_urls: Iterable[str]) -> Self:
+        """This process restarts it, and the servers that it calls. A verifier may take a dead judge for a 0."""
+        self._helpers = [Server(url, use_proxy=False) for url in helper_urls]
+        for server in (self.server, *self._helpers):
+            server.is_coming_back = is_coming_back
+        return self
 
     def check(self, task: Task) -> None:
         """Only the server knows its task fields."""
@@ -45,10 +52,10 @@ class ResourcesServer:
         if about := await peer.about(self.server, "resources", patient=patient):
             self.tools, self.is_game, self.is_ours, self.wants_prefix = about["tools"], about["is_game"], True, True
         elif watched:  # Ours refuse a session that they have lost.
-            self.is_game = self._is_gymnasium = await self.server.has_routes(posts="/step", but_not="/seed_session")
-            self.watch = Watch(self.server)
-            self._stack.push_async_callback(self.watch.aclose)
-            (await self._stack.enter_async_context(background_tasks())).start_soon(self.watch.run)
+            self.is_game = self._is_gymnasium = await self.server.has_route("/step", but_not="/seed_session")
+            await self.watches.add(self.server, self._stack)
+        for helper in self._helpers:
+            await self.watches.add(helper, self._stack)
         return {"environment": about["name"] if about else self.name}
 
     async def aclose(self) -> None:

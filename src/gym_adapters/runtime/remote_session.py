@@ -64,7 +64,7 @@ class RemoteSession:
         """With the cookies, all that a later attempt needs to go on with the same session."""
         self._state: str | None = None
         self._is_seeded = False
-        self._losses_at_seed = 0
+        self._losses_at_seed: list[int] = []
 
     @property
     def verify_step_type(self) -> StepType:
@@ -98,7 +98,7 @@ class RemoteSession:
 
     async def verify(self, step: SessionStep, response: Response) -> JsonObject:
         reply = await self._post("/verify", self._row | {"response": response}, step, {wire.CLOSE_FOLLOWS_HEADER: "1"})
-        await self._confirm_not_lost()
+        await self._resources.watches.confirm(self._losses_at_seed)
         verdict = self._reply_in(reply)
         if not isinstance(verdict, dict):
             raise StepFailed(FailureKind.RESOURCES_ERROR, f"The reply is no verdict. {self._server.quote(reply)}")
@@ -139,7 +139,7 @@ class RemoteSession:
 
     async def _attach(self) -> None:
         try:
-            self._losses_at_seed = await self._resources.watch.attach() if self._resources.watch else 0
+            self._losses_at_seed = await self._resources.watches.attach()
         except Unreachable as error:
             raise StepFailed(FailureKind.RESOURCES_ERROR, str(error)) from None
         self._is_seeded = True
@@ -162,10 +162,10 @@ class RemoteSession:
     async def _post(
         self, route: str, body: JsonObject, step: SessionStep | None, headers: Mapping[str, str] | None = None
     ) -> httpx.Response:
-        self._check_not_lost()
+        self._resources.watches.raise_if_lost(self._losses_at_seed)
         sent = {**(headers or {}), **({"idempotency-key": step.idempotency_key} if step else {})}
         response = await self._line.post(route, body, sent, prefixed=self._resources.wants_prefix)
-        self._check_not_lost()
+        self._resources.watches.raise_if_lost(self._losses_at_seed)
         return response
 
     def _reply_in(self, response: httpx.Response) -> Any:
@@ -175,14 +175,6 @@ class RemoteSession:
             return body
         self._state = body.get("state")
         return body["reply"]
-
-    async def _confirm_not_lost(self) -> None:
-        if self._resources.watch:
-            await self._resources.watch.confirm(self._losses_at_seed)
-
-    def _check_not_lost(self) -> None:
-        if self._resources.watch:
-            self._resources.watch.raise_if_lost(self._losses_at_seed)
 
     def _check(self, response: httpx.Response) -> None:
         if not response.is_success:

@@ -14,7 +14,7 @@ import anyio
 from attrs import asdict, evolve, frozen
 
 from gym_adapters.control.deployment import Deployment
-from gym_adapters.engines.base import Engine, NoEngine, checked_engine
+from gym_adapters.engines.base import GIVES_NO_IDS, Engine, NoEngine, checked_engine
 from gym_adapters.runtime.agent import Agent, StockAgent, checked_agent
 from gym_adapters.runtime.dispatch import EpisodeServer
 from gym_adapters.runtime.local import LocalEnvironment
@@ -433,10 +433,7 @@ class Rollouts:
             stack.push_async_callback(part.aclose)
             bound |= {prefix + key: value for key, value in (await part.open() or {}).items()}
         if self._needs_token_ids and not getattr(settings.engine, "gives_token_ids", False):
-            raise SetupError(
-                "Tokens cannot be captured: this engine gives text, not token ids. "
-                "Use transformers, vLLM, SGLang, llama.cpp or a TokenEngine of your own."
-            )
+            raise SetupError(GIVES_NO_IDS)
         return bound | settings.sampling | self._bind
 
     async def _bind_journal(self, bound: JsonObject) -> None:

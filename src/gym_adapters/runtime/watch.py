@@ -5,12 +5,14 @@ A connection does, because it dies with the process. The watch always holds one.
 and only then sends a request down the old one: an answer shows that both belong to the same process.
 """
 
-from contextlib import suppress
+from collections.abc import Sequence
+from contextlib import AsyncExitStack, suppress
 
 import anyio
 from anyio.abc import ByteStream
 
 from gym_adapters.http import Server, ssl_context
+from gym_adapters.tasks import background_tasks
 from gym_core import FailureKind
 from gym_core.rollout.outcome import StepFailed
 
@@ -24,7 +26,7 @@ class Watch:
     def __init__(self, server: Server) -> None:
         self.losses = 0
         """Sessions seeded before this number last rose are lost."""
-        self._server = server
+        self.address, self._server = server.address, server
         self._held: ByteStream | None = None
         self._wanted = anyio.Event()
         self._checked = anyio.Event()
@@ -56,15 +58,6 @@ class Watch:
         """Bring `losses` up to date as of this call. Callers that arrive together share one check."""
         self._wanted.set()
         await self._checked.wait()
-
-    def raise_if_lost(self, losses: int) -> None:
-        """`losses` is what `attach` gave."""
-        if self.losses != losses:
-            raise StepFailed(FailureKind.SESSION_LOST, f"{self._server.address} went down, and its sessions with it.")
-
-    async def confirm(self, losses: int) -> None:
-        await self.check()
-        self.raise_if_lost(losses)
 
     async def _renew(self) -> None:
         successor, old = await self._connect(), self._held
@@ -101,6 +94,31 @@ class Watch:
             # A 408 was written before our request, by a server that tired of the silence.
             return b" 408 " not in (await stream.receive())[:13]
         return False
+
+
+class Watches:
+    """Of all the servers that a reward depends on. The loss of any one is the loss of every session."""
+
+    def __init__(self) -> None:
+        self._all: list[Watch] = []
+
+    async def add(self, server: Server, stack: AsyncExitStack) -> None:
+        self._all.append(watch := Watch(server))
+        stack.push_async_callback(watch.aclose)
+        (await stack.enter_async_context(background_tasks())).start_soon(watch.run)
+
+    async def attach(self) -> list[int]:
+        return [await watch.attach() for watch in self._all]
+
+    def raise_if_lost(self, attached: Sequence[int]) -> None:
+        for watch, losses in zip(self._all, attached, strict=False):
+            if watch.losses != losses:
+                raise StepFailed(FailureKind.SESSION_LOST, f"{watch.address} went down, and its sessions with it.")
+
+    async def confirm(self, attached: Sequence[int]) -> None:
+        for watch in self._all:
+            await watch.check()
+        self.raise_if_lost(attached)
 
 
 async def _drop(stream: ByteStream | None) -> None:

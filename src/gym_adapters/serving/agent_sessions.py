@@ -149,7 +149,7 @@ class AgentSessions(Loops):
             self._names_in_use.discard(session.loop.name)
             self.drop(session.loop)
         # Two sessions of one rollout may be sent the same request at once.
-        names = (digest(rollout_id, index, params, twin) for twin in count())
+        names = (digest(self.lineage_of(Caller(entry.episode)) or rollout_id, index, params, twin) for twin in count())
         session.loop = Loop(rollout_id, next(name for name in names if name not in self._names_in_use))
         self._names_in_use.add(session.loop.name)
 

@@ -14,6 +14,7 @@ import anyio
 from attrs import define, field
 
 from gym_adapters.control.host import Host
+from gym_adapters.engines.policy import FORGETS_ATTEMPTS
 from gym_adapters.runtime.job import Grant, Job
 from gym_adapters.runtime.seat import Seat
 from gym_adapters.storage.store import Store
@@ -79,7 +80,7 @@ class Loops(Host):
             self.gate.end(earlier)
             self.gate.admits(Request.RUN, caller)
         entry = self.gate.start(key, caller, task_digest)
-        loop = entry.value = entry.value or Loop(rollout_id, digest(rollout_id, task_digest))
+        loop = entry.value = entry.value or Loop(rollout_id, digest(self.lineage_of(caller) or rollout_id, task_digest))
         has_delivered = False
         try:
             outcome = await self.play(entry, loop, caller, row, None)
@@ -91,6 +92,12 @@ class Loops(Host):
             can_be_sent_again = caller.episode and (self.gate.requires_ids or self._path)
             if has_delivered or not can_be_sent_again:
                 self.drop(loop)
+
+    def lineage_of(self, caller: Caller) -> str | None:
+        """What names a new journal. A retry must not replay turns whose tokens its policy server does not have."""
+        if caller.episode is None:
+            return None
+        return caller.episode.capture_key if self.settings.get(FORGETS_ATTEMPTS) else caller.episode.rollout_id
 
     async def play(self, entry: Entry, loop: Loop, caller: Caller, row: JsonObject, grant: Grant | None) -> Outcome:
         """Run a loop from its journal to its outcome."""

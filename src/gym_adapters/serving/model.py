@@ -9,9 +9,9 @@ from gym_adapters.runtime.generation import Generations
 from gym_adapters.serving.policy import Asked, PolicyService
 from gym_core import (
     Call,
-    Caller,
     Conversation,
     Entry,
+    EpisodeId,
     ModelRequest,
     Request,
     Response,
@@ -25,6 +25,7 @@ from gym_core.rollout.attempt import Attempt
 from gym_core.rollout.boundary import ledger_of, records_in, replacing
 from gym_core.rollout.harness import HarnessRollout
 from gym_core.rollout.journal import owner_of
+from gym_core.rollout.records import Change
 from gym_core.rollout.seeds import Seeds
 from gym_core.rollout.step import Step
 from gym_core.strict_json import JsonObject
@@ -69,14 +70,6 @@ class ModelService(PolicyService[HarnessRollout, ModelRequest]):
             raise
         return Response(strict_json.loads(reply))
 
-    async def settle(self, caller: Caller, loop: str, idempotency_keys: list[str]) -> None:
-        await self.admit(Request.GENERATE, caller)
-        if caller.episode:
-            rollout = await self._writable(caller, caller.episode)
-            _, changes = rollout.admit(caller.episode)
-            self._entry(caller)
-            await self._store.write(changes + rollout.settle(loop, idempotency_keys))
-
     async def captured(self, key: str) -> tuple[list[Call], list[str]] | None:
         rollout, episode = await self._readable(key)
         return rollout.captured(episode)
@@ -103,6 +96,9 @@ class ModelService(PolicyService[HarnessRollout, ModelRequest]):
 
     def _ledger_from(self, rollout_id: str, records: Mapping[str, bytes]) -> HarnessRollout:
         return HarnessRollout(rollout_id, records, reuse_replies=self.settings.reuse_replies)
+
+    def _settled(self, ledger: HarnessRollout, episode: EpisodeId, loop: str, used: Mapping[str, str]) -> list[Change]:
+        return ledger.admit(episode)[1] + ledger.settle(loop, list(used))
 
     def _cut_outcome(self, call: ModelRequest) -> str:
         return "cut_skipped" if cut_regenerate_reason(call.params) else "cut" if call.draft.generated else "cut_failed"

@@ -109,8 +109,13 @@ class PolicyService(Host, Generic[_Ledger, _Running]):
     async def complete(self, asked: Asked) -> Response:
         raise NotImplementedError
 
-    async def settle(self, caller: Caller, loop: str, idempotency_keys: list[str]) -> None:
-        """One of our agents says which calls its finishing attempt used."""
+    async def settle(self, caller: Caller, loop: str, used: Mapping[str, str]) -> None:
+        """One of our agents says which calls its finishing attempt used: each one's idempotency key and response id."""
+        await self.admit(Request.GENERATE, caller)
+        if caller.episode:
+            changes = self._settled(await self._writable(caller, caller.episode), caller.episode, loop, used)
+            self._entry(caller)
+            await self._store.write(changes)
 
     async def remove(self, keys: list[str], *, keep_fences: bool) -> Removal:
         async with self._loading:
@@ -149,6 +154,9 @@ class PolicyService(Host, Generic[_Ledger, _Running]):
         return super().extras() | {"counts": counts, "restored_generation_cuts": with_cuts}
 
     def _ledger_from(self, rollout_id: str, records: Mapping[str, bytes]) -> _Ledger:
+        raise NotImplementedError
+
+    def _settled(self, ledger: _Ledger, episode: EpisodeId, loop: str, used: Mapping[str, str]) -> list[Change]:
         raise NotImplementedError
 
     def _cut_outcome(self, call: _Running) -> str | None:

@@ -14,9 +14,10 @@ from gym_adapters.engines.openai import OpenAIEngine, chat_completion
 from gym_adapters.http import Server, Unreachable, json_of, server_root
 from gym_adapters.serving.policy import Asked, ModelSettings, PolicyService
 from gym_adapters.tasks import background_tasks
-from gym_core import Entry, InputError, ModelRequest, Request, Response, StepType, StorageError
+from gym_core import EngineError, Entry, EpisodeId, InputError, ModelRequest, Request, Response, StepType, StorageError
 from gym_core.rollout.boundary import replacing
 from gym_core.rollout.journal import owner_of
+from gym_core.rollout.records import Change
 from gym_core.staging.cuts import CUT_PATH, Cut, StagedCall, cuts_in, inventory_of
 from gym_core.staging.ledger import StagedLedger
 from gym_core.staging.lineage import request_items
@@ -24,6 +25,7 @@ from gym_core.strict_json import JsonObject
 
 _log = logging.getLogger(__name__)
 
+_TRIES, _PAUSE_SECONDS = 3, 0.2
 _WITH_TOKENS = {"logprobs": True, "top_logprobs": 0, "return_tokens_as_token_ids": True}
 
 
@@ -40,6 +42,17 @@ class StagingService(PolicyService[StagedLedger, StagedCall | None]):
         """Those of the open checkpoint, by rollout id."""
 
     async def complete(self, asked: Asked) -> Response:
+        """Each try is a call of its own, since a worker may have staged the one whose reply was lost."""
+        for tries in range(1, _TRIES):
+            try:
+                return await self._try(asked)
+            except EngineError as error:
+                if not error.retryable:
+                    raise
+            await anyio.sleep(tries * _PAUSE_SECONDS)
+        return await self._try(asked)
+
+    async def _try(self, asked: Asked) -> Response:
         caller, params, call_id = asked.caller, asked.params | self.settings.sampling, uuid.uuid4().hex
         rollout_id, ledger, call = caller.episode.rollout_id if caller.episode else "", None, None
         await self.admit(Request.GENERATE, caller)
@@ -53,7 +66,9 @@ class StagingService(PolicyService[StagedLedger, StagedCall | None]):
                 with self._cancellable(rollout_id, call):
                     with self._timed():
                         request = ModelRequest(asked.conversation, params, rollout_id=rollout_id)
-                        reply, completion = await chat_completion(self._fleet, request, _capture_fields(call))
+                        reply, completion = await chat_completion(
+                            self._fleet, request, _capture_fields(call), once=True
+                        )
                     response = Response.of(reply, call_id)
                     await self.until(lambda: self.gate.may_deliver(running))
             except BaseException:
@@ -115,6 +130,9 @@ class StagingService(PolicyService[StagedLedger, StagedCall | None]):
 
     def _ledger_from(self, rollout_id: str, records: Mapping[str, bytes]) -> StagedLedger:
         return StagedLedger(rollout_id, records)
+
+    def _settled(self, ledger: StagedLedger, episode: EpisodeId, loop: str, used: Mapping[str, str]) -> list[Change]:
+        return ledger.admit(episode) + ledger.settle(used.values())
 
     def _cut_outcome(self, call: StagedCall | None) -> str | None:
         if not (call and call.admission):

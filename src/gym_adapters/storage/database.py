@@ -176,16 +176,6 @@ class Database:
         return "another process"
 
 
-def discard(path: Path) -> None:
-    """Delete a journal, unless it is in use or is no journal."""
-    if path.exists():
-        with suppress(DamagedJournalError):
-            Database(path).close()
-        with reporting(path):
-            path.with_name(f"{path.name}-wal").unlink(missing_ok=True)
-            path.unlink()
-
-
 def read_from_copy(copy: Path, owner: str, slot: str) -> bytes | None:
     """One record of a checkpoint's journal."""
     try:

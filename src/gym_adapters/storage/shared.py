@@ -13,13 +13,18 @@ class SharedDatabase(Database):
     _APPLICATION_ID, _WHAT, _BUSY_SECONDS = 0x67796D74, "token store", 120.0  # "gymt"
 
     @contextmanager
-    def transaction(self, owners: Sequence[str], *, writes: bool = True) -> Iterator[tuple[list[Put], Batch]]:
-        """The records of these owners and of their `-aN`. What is added to the batch is durable after the block."""
+    def transaction(
+        self, owners: Sequence[str], *, writes: bool, without: str | None
+    ) -> Iterator[tuple[list[Put], Batch]]:
+        """The records of these owners and of their `-aN`, `without` the slots that begin so.
+
+        What is added to the batch is durable after the block.
+        """
         with self._guarded(), self._sqlite:
             self._sqlite.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
-            wanted = "owner = ?1 OR (owner > ?1 || '-a0' AND owner < ?1 || '-a:')"
+            wanted = "(owner = ?1 OR (owner > ?1 || '-a0' AND owner < ?1 || '-a:')) AND instr(slot, ?2) IS NOT 1"
             batch = Batch()
-            yield [Put(*row[1:]) for owner in owners for row in self._select(wanted, owner)], batch
+            yield [Put(*row[1:]) for owner in owners for row in self._select(wanted, owner, without)], batch
             if batch:
                 self._apply(batch)
 

@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 
 import anyio
 
-from gym_adapters.storage.database import DamagedJournalError, Database, discard, status_path
-from gym_adapters.storage.files import replacing, write_durably
+from gym_adapters.storage.database import DamagedJournalError, Database, status_path
+from gym_adapters.storage.files import replacing, reporting, write_durably
 from gym_adapters.tasks import background_tasks
 from gym_adapters.threads import in_thread
 from gym_core import StorageError, strict_json
@@ -66,7 +66,9 @@ class Store:
         except DamagedJournalError:
             if not (path and replace_damaged):
                 raise
-            discard(path)
+            with reporting(path):
+                path.with_name(f"{path.name}-wal").unlink(missing_ok=True)
+                path.unlink()
             database = await in_thread(Database, path)
         store = cls(database)
         try:

@@ -35,7 +35,9 @@ def entries_in(workspace: Workspace, name: str | None = None) -> list[CatalogEnt
 
 
 def entry_named(workspace: Workspace, name: str, kind: str | None) -> CatalogEntry:
-    named = entries_in(workspace, name) or entries_in(workspace, f"{RESOURCES}/{name}")
+    named = entries_in(workspace, name)
+    if not any(kind in (None, entry.kind) for entry in named):
+        named = [*named, *entries_in(workspace, f"{RESOURCES}/{name}")]
     if len(matches := [entry for entry in named if kind in (None, entry.kind)]) == 1:
         return matches[0]
     if matches:

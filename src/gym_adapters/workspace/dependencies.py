@@ -70,6 +70,7 @@ def _build(folder: Path, target: Path, requirements: list[str], options: list[st
     needs = f"{folder} needs Python {_NEMO_PYTHON}. Install one, and name it in $UV_PYTHON."
     _uv(folder, needs, "venv", "--python", base, target)
     failure = f"The dependencies of {folder} cannot be installed. Check its list, and the network."
+    failure += f" NeMo Gym also needs $UV_PYTHON, if set, to be {_NEMO_PYTHON}." * is_nemo
     installing: tuple[str | Path, ...] = ("pip", "install", "--python", target / "bin/python", *options, "-r", "-")
     _uv(folder, failure, *installing, given="\n".join(requirements))
     if not is_nemo:  # gym-core is in no index, so it comes from here, behind the server's own packages.

@@ -5,10 +5,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import anyio
 import yaml
 
+from gym_adapters.http import Server, Unreachable
 from gym_adapters.workspace.dependencies import server_folder
 from gym_adapters.workspace.roots import EXTRA_ROOTS, Workspace
+from gym_core import SetupError
 from gym_core.manifest.config import Instance
 from gym_core.manifest.terms import INSTANCE_VARIABLE, TREE_VARIABLE
 
@@ -37,3 +40,11 @@ def launch_of(
     }
     # -P, since the script's own folder has a nemo_gym.py and a ray.py.
     return [python, "-P", _CHILD, entrypoint], environment, folder
+
+
+def check_reachable(name: str, url: str) -> None:
+    """NeMo Gym's model servers try a dead address without end, and say nothing."""
+    try:
+        anyio.run(Server(url).probe, "/models")
+    except Unreachable as error:
+        raise SetupError(f"{error} It is the model behind {name}. Start it, or give --judge {name}=URL.") from None

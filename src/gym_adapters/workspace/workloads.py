@@ -2,6 +2,8 @@
 
 import ast
 import inspect
+import re
+import shlex
 from collections.abc import Callable, Collection
 from functools import cached_property
 from pathlib import Path
@@ -15,7 +17,7 @@ from gym_adapters.workspace.code import load_module, only_class, source_digest
 from gym_adapters.workspace.datasets import prompt_at
 from gym_adapters.workspace.dependencies import needs_no_build, python_for, server_folder
 from gym_adapters.workspace.manifests import located_manifest
-from gym_adapters.workspace.roots import Workspace, filled_in
+from gym_adapters.workspace.roots import BUNDLED, Workspace, filled_in, read_bytes, read_text
 from gym_core import GymError, InputError, ManifestError, SetupError
 from gym_core.errors import did_you_mean
 from gym_core.identity import digest
@@ -25,7 +27,7 @@ from gym_core.manifest.config import ConfigDataset, Instance
 from gym_core.manifest.documents import child_of
 from gym_core.manifest.faults import Place, raise_errors
 from gym_core.manifest.inheritance import reached_from
-from gym_core.manifest.launching import called_by, is_stand_in
+from gym_core.manifest.launching import all_called_by, called_by, engine_setting, is_stand_in
 from gym_core.manifest.model import MIRRORS
 from gym_core.manifest.prompts import Prompt
 from gym_core.manifest.reading import Reading
@@ -34,6 +36,9 @@ from gym_core.manifest.terms import GYMNASIUM_AGENT, MANIFEST_FILE, MODELS, STOC
 _Class = TypeVar("_Class")
 
 _NOT_BEHAVIOUR = ("entrypoint", "domain", "description", "verified", "datasets", "port", "num_workers")
+_PROMPTS = (".txt", ".md", ".yaml", ".yml", ".j2", ".jinja")
+_CALLS_THE_MODEL = re.compile(r"url_path=.?/v1/(responses|chat/completions)")
+_NAMES_ITS_ROLLOUT = re.compile(r"url_path_for_|base_url_for_run|rollout_path_prefix|resolve_model_base_url")
 _SERVE_WEIGHTS = ("local_vllm_model", "genrm_model")
 _PREFERRED_TYPES = ("benchmark", "example", "validation", "train")
 
@@ -85,6 +90,14 @@ class Workload:
 
     def is_policy(self, instance: Instance) -> bool:
         return instance == self.composition.model or is_stand_in(instance)
+
+    def engine_url_of(self, model: Instance) -> str | None:
+        url = engine_setting(filled_in(self.composition.config.tree, model.path), "base_url")
+        return url if isinstance(url, str) and url.startswith("http") else None
+
+    def agent_names_no_rollout(self) -> bool:
+        code = read_text(self.agent_file)[0] if self.agent_file else ""
+        return bool(_CALLS_THE_MODEL.search(code)) and not _NAMES_ITS_ROLLOUT.search(code)
 
     def python_of(self, instance: Instance) -> Path:
         """The Python of one of NeMo Gym's servers, which is built if need be."""
@@ -145,11 +158,26 @@ class Workload:
         return self.sources_of("environment", self.composition.resources or self.composition.agent, self.resources_file)
 
     def sources_of(self, role: str, server: Instance, file: Path) -> dict[str, str]:
-        digests, written = {f"{role} source": self.digest_of(file)}, self.composition.config.as_written
-        if own := {key: value for key, value in child_of(written, *server.path).items() if key not in _NOT_BEHAVIOUR}:
-            named = reached_from(written, [(*server.path, key) for key in own])
-            digests[f"{role} settings"] = digest(named | {server.name: own})[:12]
+        """With the other servers that it calls. A model's address and key may change."""
+        digests = {f"{role} source": self.digest_of(file)} | self._settings_digest(role, server, _NOT_BEHAVIOUR)
+        if not self.is_foreign(file):
+            return digests
+        if prompts := sorted(each for each in server_folder(file).glob("*prompt*/**/*.*") if each.suffix in _PROMPTS):
+            digests[f"{role} prompts"] = digest([read_bytes(each).replace(b"\r\n", b"\n").hex() for each in prompts])[
+                :12
+            ]
+        for each in all_called_by(self.composition.config, server):
+            if not (self.is_policy(each) or each == self.composition.resources):
+                free = [key for key in each.settings if str(key).endswith(("_url", "_key"))]
+                digests |= self._settings_digest(each.name, each, [*_NOT_BEHAVIOUR, *free])
+                digests[f"{each.name} source"] = self.digest_of(self._entrypoint(each))
         return digests
+
+    def _settings_digest(self, role: str, server: Instance, free: Collection[str]) -> dict[str, str]:
+        written = self.composition.config.as_written
+        own = {key: value for key, value in child_of(written, *server.path).items() if key not in free}
+        named = reached_from(written, [(*server.path, key) for key in own])
+        return {f"{role} settings": digest(named | {server.name: own})[:12]} if own else {}
 
     def dataset(self, name: str | None = None) -> ConfigDataset:
         """By its name or type. The default is a benchmark's own, and otherwise the examples."""
@@ -164,8 +192,13 @@ class Workload:
 
     def rows(self, dataset: ConfigDataset) -> Path:
         if not (path := self.workspace.find(dataset.jsonl_fpath)).exists():
-            command = f"Run: gym eval prepare --{self.kind} {self.name} --dataset {dataset.name}"
-            raise InputError(f"{path} is not there yet. {command if dataset.prepare_script else 'Put the rows there.'}")
+            root = self._root_of(self.path)
+            where = f" --search-dir {shlex.quote(str(root))}" if root not in (None, Path.cwd(), BUNDLED) else ""
+            command = f"Run: gym eval prepare --{self.kind} {self.name} --dataset {dataset.name}{where}"
+            origin = f", from {' '.join(dataset.source.model_dump().values())}" if dataset.source else ""
+            raise InputError(
+                f"{path} is not there yet. {command if dataset.prepare_script else f'Put the rows there{origin}.'}"
+            )
         return path
 
     def prompt(self, dataset: ConfigDataset) -> Prompt | None:
@@ -192,7 +225,8 @@ class Workload:
         except GymError:
             raise
         except USER_ERRORS as error:
-            raise InputError(f"prepare in {script} raised {describe(error)}") from None
+            remedy = f". Install {error.name} beside gym-core." if isinstance(error, ModuleNotFoundError) else ""
+            raise InputError(f"prepare in {script} raised {describe(error)}{remedy}") from None
         path = self.workspace.find(dataset.jsonl_fpath)
         if not path.exists() or (isinstance(returned, Path) and returned.is_file() and not returned.samefile(path)):
             raise InputError(f"{script} wrote {returned}, but the config names {dataset.jsonl_fpath}. Make them agree.")

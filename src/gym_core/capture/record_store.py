@@ -16,9 +16,11 @@ from gym_core.capture.tree import CallTree
 from gym_core.errors import FrozenError, InputError, RetiredError
 from gym_core.identity import EpisodeId
 from gym_core.rollout.records import Change, Put
+from gym_core.staging.digests import sha256
 from gym_core.staging.lineage import FINGERPRINT_VERSION, Ending, Items, Resolution, resolve
 from gym_core.strict_json import JsonObject
 
+BODY = "body/"
 _HEAD, _ENTRY, _INTENT = "head", "entry/", "intent/"
 _TOKEN_FIELDS = ("prompt_token_ids", "generation_token_ids", "generation_log_probs")
 _ENDING_FIELDS = ("continuation_fingerprint", "continuation_context_len", "continuation_context_digest")
@@ -37,7 +39,9 @@ class Snapshot:
 @define
 class _Rollout:
     entries: dict[str, JsonObject] = field(factory=dict)
-    """By call id, in the order of writing, and without their tokens."""
+    """By call id, in the order of writing: the fields that a lookup needs, and a digest of the rest."""
+    bodies: dict[str, bytes] = field(factory=dict)
+    """The rest, without the tokens. MoE routes make it far larger than they are, so only a freeze reads it."""
     tree: CallTree = field(factory=CallTree)
     intents: set[str] = field(factory=set)
     version: int = 0
@@ -45,7 +49,8 @@ class _Rollout:
     snapshot_id: str | None = None
 
     def whole(self, call_id: str) -> JsonObject:
-        entry, call = self.entries[call_id], self.tree.calls[call_id]
+        entry: JsonObject = strict_json.loads(self.bodies[call_id], any_depth=True)
+        call = self.tree.calls[call_id]
         inherited = self.tree.tokens(None if entry.get("prompt_is_delta") else call.parent)
         arrays = ((inherited + call.prompt).tolist(), call.generated.tolist(), call.logprobs.tolist())
         return entry | dict(zip(_TOKEN_FIELDS, arrays, strict=True))
@@ -68,16 +73,21 @@ class RecordStore(Fenced[_Rollout]):
         if missing := {"model_call_id", *_TOKEN_FIELDS} - entry.keys():
             raise InputError(f"The entry lacks {', '.join(sorted(missing))}.")
         rest = strict_json.dumps({name: entry[name] for name in entry if name not in _TOKEN_FIELDS}, sort_keys=True)
-        fields, call = strict_json.loads(rest, any_depth=True), _call_of(entry, rollout.tree)
+        call = _call_of(entry, rollout.tree)
+        whole = sha256(
+            rest, *(strict_json.dumps(list(entry[name])) for name in _TOKEN_FIELDS[:2]), call.logprobs.tobytes()
+        )
         if call.id in rollout.entries:
-            tokens = {name: list(entry[name]) for name in _TOKEN_FIELDS}
-            if rollout.whole(call.id) != fields | tokens:
+            if rollout.entries[call.id]["content"] != whole:
                 raise InputError(f"Call {call.id!r} was already stored with other content. Give each call its own id.")
             return []
         rollout.tree.add(call)
-        rollout.entries[call.id] = fields
-        body = strict_json.with_attachment(rest, call.pack())
-        return self._changed(episode, rollout, (f"{_ENTRY}{rollout.version}", body))
+        looked_up = (*_ENDING_FIELDS, "digest", "fingerprint_version")
+        index = rollout.entries[call.id] = {name: entry[name] for name in looked_up if name in entry} | {
+            "content": whole
+        }
+        rollout.bodies[call.id], indexed = rest, strict_json.with_attachment(strict_json.dumps(index), call.pack())
+        return self._changed(episode, rollout, (f"{_ENTRY}{rollout.version}", indexed), (BODY + call.id, rest))
 
     def resolve(self, key: str, request_items: Items) -> tuple[Resolution, list[int]]:
         """The entry that a request continues, by the entries' `continuation_` fields, and all the ids to its end."""
@@ -131,6 +141,7 @@ class RecordStore(Fenced[_Rollout]):
     def _load(self, slots: dict[str, bytes]) -> _Rollout:
         rollout = _Rollout(**strict_json.loads(slots.get(_HEAD, b"{}")))
         rollout.intents = {slot.removeprefix(_INTENT) for slot in slots if slot.startswith(_INTENT)}
+        rollout.bodies = {slot.removeprefix(BODY): body for slot, body in slots.items() if slot.startswith(BODY)}
         for version in sorted(int(slot.removeprefix(_ENTRY)) for slot in slots if slot.startswith(_ENTRY)):
             text, packed = strict_json.split_attachment(slots[f"{_ENTRY}{version}"])
             [call] = Call.unpack(packed)

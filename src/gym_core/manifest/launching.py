@@ -13,6 +13,13 @@ KINDS = {RESOURCES: "resources", AGENTS: "agent", ENVIRONMENT_SERVERS: "environm
 
 OWN_KEY = "gym_core"
 
+_UNREAD = (
+    "extra_body",
+    "chat_template_kwargs",
+    "sampling_overrides",
+    "return_token_id_information",
+    "skip_verification",
+)
 _POLICY_URL = "policy_base_url"
 # With the first two, a verifier's calls to a judge would carry the rollout's key.
 _OURS_TO_SET = ("token_id_capture", "observability_enabled", "checkpoint", "head_server")
@@ -22,6 +29,23 @@ def called_by(config: Config, instance: Instance) -> list[Instance]:
     """The instances that its settings refer to, at any depth."""
     names = dict.fromkeys(_references_in(instance.settings))
     return [config.instances[name] for name in names if name in config.instances and name != instance.name]
+
+
+def all_called_by(config: Config, instance: Instance) -> list[Instance]:
+    found = [instance]
+    for caller in found:
+        found += [each for each in called_by(config, caller) if each not in found]
+    return found[1:]
+
+
+def engine_setting(settings: Mapping[str, Any], name: str) -> Any:
+    """`base_url`, `api_key` or `model`, as either of NeMo Gym's two common model servers spells it."""
+    return settings.get(name) or settings.get(f"openai_{name}")
+
+
+def unread_settings(instance: Instance) -> list[str]:
+    """Those that change what NeMo Gym's server of its kind does, and that ours does not read."""
+    return [name for name in _UNREAD if instance.type != RESOURCES and instance.settings.get(name)]
 
 
 def reads_policy_url(config: Config, instance: Instance) -> bool:
@@ -71,7 +95,7 @@ def options_of(tree: Map, instance: Instance) -> dict[str, Any]:
     urls = {name: f"http://{host}:{port}" for name, (host, port) in peers_of(tree, instance).items()}
     named = {key: (kind, name) for key, kind, name in instance.references()}
     policy = urls.get(named.pop("model_server", ("", ""))[1]) if instance.type == AGENTS else None
-    engines = settings.get("base_url") if instance.type == MODELS else policy and f"{policy}/v1"
+    engines = engine_setting(settings, "base_url") if instance.type == MODELS else policy and f"{policy}/v1"
     options = {
         **{key: settings.get(key) for key in ("host", "port", "max_steps")},
         **{f"{each}_url": urls.get(instance.referent(f"{each}_server")) for each in ("agent", "resources")},
@@ -85,7 +109,7 @@ def options_of(tree: Map, instance: Instance) -> dict[str, Any]:
         "external_staging": all(child_of(tree, "token_id_capture", key) for key in ("enabled", "external_staging")),
     }
     if instance.type == MODELS:
-        options |= {"model": settings.get("model"), "model_api_key": settings.get("api_key")}
+        options |= {"model": engine_setting(settings, "model"), "model_api_key": engine_setting(settings, "api_key")}
     return {key: value for key, value in options.items() if value not in (None, "", [])}
 
 

@@ -90,6 +90,11 @@ class StagedLedger:
             return []
         return [self._add(_FailureRow(model_call_id=call.id, failure_reason=records.UNFINISHED))]
 
+    def settle(self, response_ids: Iterable[str]) -> list[Change]:
+        """A loop has ended, and used these replies. Without one of them, sampled turns would pass for prompt."""
+        missing = sorted(set(response_ids) - {row.response_id for row in self._staged.values()})
+        return [self._add(_FailureRow(model_call_id=each, failure_reason=records.CALLS_LOST)) for each in missing[:1]]
+
     def manifest(self, episode: EpisodeId) -> JsonObject:
         self._check_current(episode)
         rows = self._rows if episode.attempt == self.key_attempt else []

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from gym_core import strict_json
 from gym_core.errors import InputError
+from gym_core.items import user_message
 from gym_core.staging.digests import sha256, text
 from gym_core.strict_json import JsonObject
 
@@ -66,9 +67,12 @@ def resolve(endings: Iterable[Ending], request: Items) -> Resolution:
 
 
 def request_items(body: JsonObject) -> list[JsonObject]:
-    turns: list[JsonObject] = next(
-        (body[name] for name in ("messages", "input") if isinstance(body.get(name), list)), []
-    )
+    """What a ledger matches on. NeMo Gym's differ in two ways, each of which loses or mistakes a parent.
+
+    It takes a string for no item at all, and keeps the thinking that it leaves out of a reply.
+    """
+    given = body.get("messages") or body.get("input")
+    turns = [user_message(given)] if isinstance(given, str) else list(map(_without_thinking, _checked(given or [])))
     envelope = {name: body.get(name) for name in ("instructions", "tools")}
     if not any(envelope.values()):
         return turns
@@ -77,6 +81,11 @@ def request_items(body: JsonObject) -> list[JsonObject]:
 
 def is_by_the_model(item: Mapping[str, Any]) -> bool:
     return item.get("role") == "assistant" or item.get("type") == "function_call"
+
+
+def _without_thinking(item: Mapping[str, Any]) -> JsonObject:
+    thoughts = _blocks(item, "thinking") + _blocks(item, "redacted_thinking")
+    return {**item, "content": [each for each in item["content"] if each not in thoughts]} if thoughts else dict(item)
 
 
 def _checked(items: Items) -> Items:

@@ -18,6 +18,8 @@ UNRESOLVED_PARENT = "unresolved_parent"
 CAPTURE_FAILED = "worker_capture_failed"
 NO_COORDINATES = "worker_response_missing_commit_coordinates"
 BAD_COORDINATES = "invalid_worker_commit_coordinates"
+CALLS_LOST = "ledger_lacks_a_used_call"
+"""gym-core's own: one of our agents went on from a reply that has no row."""
 UNFINISHED = "request_finished_without_staged_coordinates"
 """The only failure that does not poison its rollout: the agent got no reply to go on from."""
 
