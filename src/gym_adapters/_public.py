@@ -10,6 +10,7 @@ from gym_adapters.runtime.remote import ResourcesServer
 from gym_adapters.runtime.resources import Resources
 from gym_adapters.runtime.rollouts import Rollouts
 from gym_adapters.runtime.tools import ToolError, tool
+from gym_adapters.workers.isolation import ProcessExecutor
 from gym_adapters.workspace.manifests import load_manifest
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "Engine",
     "Episode",
     "EpisodeServer",
+    "ProcessExecutor",
     "Resources",
     "ResourcesServer",
     "Rollouts",

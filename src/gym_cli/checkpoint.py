@@ -91,6 +91,25 @@ def resume(urls: Urls, json: options.Json = False) -> None:
 
 
 @app.command()
+def conform(
+    url: Annotated[str, Argument(metavar="URL", help="An idle participant, ours or anyone's.")],
+    checkpoint_root: Annotated[Path | None, Option(metavar="DIR", help="Where it may write test checkpoints.")] = None,
+    json: options.Json = False,
+) -> int:
+    """Check a participant against the protocol, and name each rule that it breaks."""
+    import anyio
+
+    from gym_adapters.control.conform import conform
+
+    findings = anyio.run(conform, url, checkpoint_root)
+    broken = sum(each.verdict == "broken" for each in findings)
+    rows = [(each.verdict, each.rule + (f": {each.detail}" if each.detail else "")) for each in findings]
+    ending = f"It breaks {broken} of {len(findings)} rules." if broken else "It breaks no rule that was checked."
+    output.result(f"{output.table(rows, 9)}\n{ending}", {"ok": not broken, "rules": [e._asdict() for e in findings]})
+    return 1 if broken else 0
+
+
+@app.command()
 def inspect(directory: Directory, json: options.Json = False) -> None:
     """Show what a checkpoint holds. It needs no server."""
     from gym_adapters.storage import checkpoints

@@ -55,6 +55,8 @@ def run(
     concurrency: Annotated[int, Option(min=1, metavar="N", help="Rollouts in flight.")] = 64,
     executor: Annotated[Literal["local", "ray"], Option(help="Where the environment's sessions run.")] = "local",
     workers: Annotated[int | None, Option(min=1, metavar="N", help="Ray actors, with --executor ray.")] = None,
+    isolate: Annotated[bool, Option("--isolate", help="Run each session in a process of its own.")] = False,
+    isolate_memory: Annotated[int | None, Option(min=1, metavar="MIB", help="The most that each may use.")] = None,
     max_steps: options.MaxSteps = None,
     step_timeout: options.StepTimeout = 600,
     max_attempts: options.MaxAttempts = 3,
@@ -100,6 +102,8 @@ def run(
         raise typer.BadParameter("--checkpoint-every and --participant need --checkpoint-dir")
     if (executor == "ray") != (workers is not None):
         raise typer.BadParameter("--executor ray and --workers N go together")
+    if (isolate and workers) or (isolate_memory and not isolate):
+        raise typer.BadParameter("--isolate goes with --isolate-memory, and not with --executor ray")
     if overwrite and resume:
         raise typer.BadParameter("give --overwrite or --resume, not both")
     if not results.name:
@@ -110,7 +114,7 @@ def run(
     output.reserve_stdout()
     output.set_verbose(verbose)
 
-    from gym_adapters import EpisodeServer, ResourcesServer
+    from gym_adapters import EpisodeServer, ProcessExecutor, ResourcesServer
     from gym_adapters.control.series import Series
     from gym_adapters.engines.choose import choose_engine, judges_from
     from gym_adapters.runtime.collection import Collection
@@ -171,6 +175,8 @@ def run(
             from gym_adapters.integrations.ray import RayExecutor
 
             settings["executor"] = RayExecutor(workers)
+        elif isolate:
+            settings["executor"] = ProcessExecutor(memory_mib=isolate_memory)
         assert target.environment and target.rows
         collection = Collection(
             environment=target.environment,

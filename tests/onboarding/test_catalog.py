@@ -52,7 +52,8 @@ def test_inspection(catalog):
         "sums",
     )
     assert shown["usage_example"].startswith("gym eval run --benchmark sums")
-    assert "Did you mean 'resources_servers/alone'?" in catalog("list", "environments", "alone", status=1).stderr
+    assert "resources_servers/alone" in catalog("list", "environments", "alone").stdout
+    assert "Did you mean 'alone'?" in catalog("list", "environments", "alon", status=1).stderr
 
 
 def test_search_is_ranked(catalog):

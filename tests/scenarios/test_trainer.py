@@ -72,7 +72,7 @@ async def test_each_combination_of_switches_runs_a_batch(servers, tmp_path, disc
     expected = {"health", "run"} | ({"status"} if discovery or capture else set())
     expected |= {"calls", "forget" if checkpointing else "delete"} if capture else set()
     expected |= {"reset", "prepare", "commit", "resume", "write"} if checkpointing else set()
-    assert {path.rpartition("/")[2] for path, _ in seen} == expected
+    assert {path.rpartition("/")[2] for path, _ in seen} - {"server_instances"} == expected
 
 
 async def test_restore_discards_what_came_later_and_a_damaged_checkpoint_is_an_error(tmp_path, monkeypatch):

@@ -150,12 +150,10 @@ class _Server:
 
     async def settle(self, request: Request) -> Response:
         match await read_json(request):
-            case {"loop": str(loop), "used": dict(used)} if all(
-                isinstance(each, str) and each for each in used.values()
-            ):
+            case {"loop": str(loop), "used": list(used)} if all(isinstance(each, str) and each for each in used):
                 await self.service.settle(caller_of(request), loop, used)
                 return json_response({})
-        raise InputError('The body must be {"loop": NAME, "used": {IDEMPOTENCY_KEY: RESPONSE_ID, ...}}.')
+        raise InputError('The body must be {"loop": NAME, "used": [RESPONSE_ID, ...]}.')
 
     async def rows(self, request: Request) -> Response:
         calls, used = await self._captured(request)

@@ -77,9 +77,9 @@ class PolicyEngine(Engine):
         except (KeyError, TypeError, AttributeError, ValueError):
             raise EngineError(f"The reply is not a response. {self._server.quote(reply)}") from None
 
-    async def settle(self, caller: Caller, loop: str, used: Mapping[str, str]) -> None:
+    async def settle(self, caller: Caller, loop: str, used: list[str]) -> None:
         """Say which calls the finishing attempt used, so that just those are trained on."""
-        reply = await self._post(caller, peer.SETTLE, {"loop": loop, "used": dict(used)}, {})
+        reply = await self._post(caller, peer.SETTLE, {"loop": loop, "used": used}, {})
         if not reply.is_success:
             raise EngineError(self._server.quote(reply))
 

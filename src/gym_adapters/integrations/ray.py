@@ -1,12 +1,8 @@
 """Sessions on Ray actors. Ray places them and notices their death; they speak the same protocol as all workers."""
 
 import asyncio
-import pickle
-import sys
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from functools import partial
-from pathlib import Path
 from typing import Any
 
 import anyio
@@ -14,9 +10,9 @@ from anyio.abc import ByteStream
 
 from gym_adapters.runtime.settings import check_positive
 from gym_adapters.threads import in_thread
+from gym_adapters.workers.packing import portable
 from gym_adapters.workers.pool import Backend, Pool
 from gym_adapters.workers.process import serve
-from gym_adapters.workspace.code import load_module, loaded_files
 from gym_core import SetupError
 
 __all__ = ["RayExecutor"]
@@ -44,7 +40,7 @@ class RayExecutor:
             packed = ray.cloudpickle.dumps(build)
         except Exception as error:
             raise SetupError(f"The environment cannot be sent to Ray: {error}. Define it in a module.") from None
-        return Pool(partial(_built, sys.path, dict(loaded_files), packed), self._workers, self._launch)
+        return Pool(portable(packed), self._workers, self._launch)
 
     @asynccontextmanager
     async def _launch(self) -> AsyncIterator[ByteStream]:
@@ -74,18 +70,6 @@ class RayExecutor:
             finally:
                 if ray.is_initialized():
                     ray.kill(actor)
-
-
-def _built(import_path: list[str], files: dict[Path, Path | None], packed: bytes) -> Backend:
-    sys.path += [each for each in import_path if each not in sys.path]
-    for path, root in files.items():
-        if path.exists():
-            load_module(path, root)
-    try:
-        backend: Backend = pickle.loads(packed)()
-    except ImportError as error:
-        raise SetupError(f"A Ray worker lacks {error.name}. Put the environment's code on every node.") from None
-    return backend
 
 
 class _Stream(ByteStream):

@@ -57,6 +57,8 @@ class AttemptRun:
         self._saves_state = saves_state
         self._params_digest = digest(self.params)
         self._model_calls = 0
+        self._sampled: list[str] = []
+        """The ids of the responses that the loop was given, and that hold tokens."""
 
     async def seed(self) -> str | None:
         opening: str | None = await self.session_step(StepKind.SEED, "seed", self.session.seed)
@@ -89,10 +91,9 @@ class AttemptRun:
         async def perform(step: Step) -> None:
             finish(self.transcript.result(response, await self._in_session(step, self.session.verify, response)))
 
-        if (policy := policy_server_of(self._settings.engine)) and self._steps.model_steps:
-            keys = {self._seeds.idempotency_key(step): name for step, name in self._steps.model_steps.items()}
+        if (policy := policy_server_of(self._settings.engine)) and self._sampled:
             await self._steps.last(
-                "verify", StepType.REPLAY, lambda _: policy.settle(self.job.caller, self.job.run_id, keys)
+                "verify", StepType.REPLAY, lambda _: policy.settle(self.job.caller, self.job.run_id, self._sampled)
             )
         await self._steps.last("verify", self.session.verify_step_type, perform)
 
@@ -128,6 +129,8 @@ class AttemptRun:
             turns.reused_tokens += response["usage"]["output_tokens"]
         else:
             turns.new_turns += 1
+        if response.output or response["usage"]["output_tokens"]:
+            self._sampled.append(response["id"])
         self.transcript.add(response)
         return response
 

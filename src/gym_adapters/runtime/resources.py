@@ -135,4 +135,5 @@ def load_state(saved: bytes, model: type[BaseModel]) -> BaseModel:
 
 
 def with_settings(resources: type[Resources], settings: Mapping[str, Any]) -> type[Resources]:
-    return type(resources.__name__, (resources,), {"settings": settings, "__module__": resources.__module__})
+    own = {"settings": settings, "__module__": resources.__module__, "_gym_configured": True}
+    return type(resources.__name__, (resources,), own)

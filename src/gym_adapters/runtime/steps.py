@@ -79,8 +79,6 @@ class Steps:
         self._write = write
         self._tasks = tasks
         self.owner = owner
-        self.model_steps: dict[Step, str] = {}
-        """Those whose replies the loop was given, each with its response's id."""
         self.session_step_type: StepType | None = None
         """The type of the session step that is under way."""
         self._session_lock = anyio.Lock(fast_acquire=True)
@@ -122,10 +120,7 @@ class Steps:
         await self._check_live()
         assert reply is not None
         self._journal.use(self._attempt, step)
-        value = strict_json.loads(reply)
-        if kind is StepKind.MODEL:
-            self.model_steps[step] = value["id"]
-        return value, was_saved
+        return strict_json.loads(reply), was_saved
 
     def draft(self, step: Step, conversation: Conversation, params: JsonObject) -> Draft:
         return self._journal.draft(self._attempt, step, conversation, params)

@@ -97,8 +97,8 @@ class ModelService(PolicyService[HarnessRollout, ModelRequest]):
     def _ledger_from(self, rollout_id: str, records: Mapping[str, bytes]) -> HarnessRollout:
         return HarnessRollout(rollout_id, records, reuse_replies=self.settings.reuse_replies)
 
-    def _settled(self, ledger: HarnessRollout, episode: EpisodeId, loop: str, used: Mapping[str, str]) -> list[Change]:
-        return ledger.admit(episode)[1] + ledger.settle(loop, list(used))
+    def _settled(self, ledger: HarnessRollout, episode: EpisodeId, loop: str, used: list[str]) -> list[Change]:
+        return ledger.admit(episode)[1] + ledger.settle(loop, used)
 
     def _cut_outcome(self, call: ModelRequest) -> str:
         return "cut_skipped" if cut_regenerate_reason(call.params) else "cut" if call.draft.generated else "cut_failed"

@@ -109,8 +109,8 @@ class PolicyService(Host, Generic[_Ledger, _Running]):
     async def complete(self, asked: Asked) -> Response:
         raise NotImplementedError
 
-    async def settle(self, caller: Caller, loop: str, used: Mapping[str, str]) -> None:
-        """One of our agents says which calls its finishing attempt used: each one's idempotency key and response id."""
+    async def settle(self, caller: Caller, loop: str, used: list[str]) -> None:
+        """One of our agents says which calls its finishing attempt used, by their responses' ids."""
         await self.admit(Request.GENERATE, caller)
         if caller.episode:
             changes = self._settled(await self._writable(caller, caller.episode), caller.episode, loop, used)
@@ -156,7 +156,7 @@ class PolicyService(Host, Generic[_Ledger, _Running]):
     def _ledger_from(self, rollout_id: str, records: Mapping[str, bytes]) -> _Ledger:
         raise NotImplementedError
 
-    def _settled(self, ledger: _Ledger, episode: EpisodeId, loop: str, used: Mapping[str, str]) -> list[Change]:
+    def _settled(self, ledger: _Ledger, episode: EpisodeId, loop: str, used: list[str]) -> list[Change]:
         raise NotImplementedError
 
     def _cut_outcome(self, call: _Running) -> str | None:

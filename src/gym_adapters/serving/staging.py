@@ -131,8 +131,8 @@ class StagingService(PolicyService[StagedLedger, StagedCall | None]):
     def _ledger_from(self, rollout_id: str, records: Mapping[str, bytes]) -> StagedLedger:
         return StagedLedger(rollout_id, records)
 
-    def _settled(self, ledger: StagedLedger, episode: EpisodeId, loop: str, used: Mapping[str, str]) -> list[Change]:
-        return ledger.admit(episode) + ledger.settle(used.values())
+    def _settled(self, ledger: StagedLedger, episode: EpisodeId, loop: str, used: list[str]) -> list[Change]:
+        return ledger.admit(episode) + ledger.settle(used)
 
     def _cut_outcome(self, call: StagedCall | None) -> str | None:
         if not (call and call.admission):

@@ -15,18 +15,18 @@ from gym_core.strict_json import JsonObject
 
 
 class _Root:
-    def __init__(self, tasks: TaskGroup) -> None:
-        self._tasks = tasks
+    def __init__(self, tasks: TaskGroup, backend: Backend | None) -> None:
+        self._tasks, self._backend = tasks, backend
 
     async def open(self, build: Callable[[], Backend]) -> Any:
         self._backend = build()
-        return await self._tasks.start(self._hold_open)
+        return await self._tasks.start(self._hold_open, self._backend)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._backend, name)
 
-    async def _hold_open(self, *, task_status: TaskStatus[JsonObject]) -> None:
-        async with self._backend.opened() as about:
+    async def _hold_open(self, backend: Backend, *, task_status: TaskStatus[JsonObject]) -> None:
+        async with backend.opened() as about:
             task_status.started(about)
             await anyio.sleep_forever()
 
@@ -36,9 +36,10 @@ class _LinkToServer(Link):
         os._exit(0)  # Nothing that still runs here can be saved.
 
 
-async def serve(stream: ByteStream) -> None:
+async def serve(stream: ByteStream, backend: Backend | None = None) -> None:
+    """Without a `backend`, the other side's first call says how to build one."""
     async with anyio.create_task_group() as tasks:
-        await _LinkToServer(stream, _Root(tasks)).run()
+        await _LinkToServer(stream, _Root(tasks, backend)).run()
 
 
 async def _main(descriptor: int) -> None:

@@ -35,7 +35,7 @@ class Workers:
     def __init__(self, executor: Executor, environments: Mapping[str, Environment]) -> None:
         classes = {name: each.resources for name, each in environments.items() if isinstance(each, LocalEnvironment)}
         if not hasattr(executor, "backend"):
-            raise InputError(f"{executor!r:.60} is not an executor. Pass a RayExecutor.")
+            raise InputError(f"{executor!r:.60} is not an executor. Pass a ProcessExecutor or a RayExecutor.")
         if not classes:
             raise InputError("An executor runs Resources classes, and this run has only servers. Leave it out.")
         self._backend = executor.backend(partial(_Sessions, classes))
@@ -104,7 +104,7 @@ class _FarSession:
             self._far = self._far or await self._make()
             return await self._far.call(method, *args)
         except WorkerLostError:
-            raise StepFailed(FailureKind.SESSION_LOST, "The worker that held its session has died.") from None
+            raise StepFailed(FailureKind.SESSION_LOST, f"The process that held its session died in {method}.") from None
 
 
 class _Judge(Shared):

@@ -86,10 +86,13 @@ class HarnessRollout:
         self._asked[slot] = step
         return step, self.journal.reply(step), [Put(self._owner, slot, step.key.encode())]
 
-    def settle(self, loop: str, idempotency_keys: list[str]) -> list[Change]:
-        """A loop has ended, and used just these calls. Only it can know: it replays some, and abandons others."""
+    def settle(self, loop: str, call_ids: list[str]) -> list[Change]:
+        """A loop has ended, and used just these calls. Only it can know: it replays some, and abandons others.
+
+        They go by their ids, because a request that arrived twice has one idempotency key and two replies.
+        """
         slot = _SETTLED + digest_of(loop)
-        self._settled[slot] = {"key_attempt": self.key_attempt, "asked": list(map(digest_of, idempotency_keys))}
+        self._settled[slot] = {"key_attempt": self.key_attempt, "calls": call_ids}
         return [Put(self._owner, slot, strict_json.dumps(self._settled[slot]))]
 
     def held(self) -> dict[str, bytes]:
@@ -146,8 +149,8 @@ class HarnessRollout:
         self._check_current(episode)
         if episode.attempt != self.key_attempt:
             return None
-        if settled := [each["asked"] for each in self._settled.values() if each["key_attempt"] == episode.attempt]:
-            return self._exactly([self._asked.get(_ASKED + name) for names in settled for name in names])
+        if settled := [each["calls"] for each in self._settled.values() if each["key_attempt"] == episode.attempt]:
+            return self._exactly(list(dict.fromkeys(call_id for call_ids in settled for call_id in call_ids)))
         tree, latest = self.journal.tree, self.journal.head.attempts - 1
         by_attempt: dict[int, list[str]] = {}
         for call_id, use in self._uses.items():
@@ -188,10 +191,9 @@ class HarnessRollout:
         self.journal.retire()
         self.attempt = None
 
-    def _exactly(self, steps: list[Step | None]) -> tuple[list[Call], list[str]]:
-        if not all(step and self.journal.reply(step) for step in steps):
+    def _exactly(self, used: list[str]) -> tuple[list[Call], list[str]]:
+        if not all(call_id in self.journal.tree.calls for call_id in used):
             return [Call("lost", untrainable=_LOST)], ["lost"]
-        used = list(dict.fromkeys(call.id for step in steps if step and (call := self.journal.call_of(step))))
         return self.journal.tree.needed_for(used), used
 
     def _is_free(self, step: Step) -> bool:

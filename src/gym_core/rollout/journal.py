@@ -164,9 +164,6 @@ class Journal:
     def reply(self, step: Step) -> bytes | None:
         return self._replies[step].body if step in self._replies else None
 
-    def call_of(self, step: Step) -> Call | None:
-        return self._calls.get(step)
-
     def draft(
         self,
         attempt: Attempt,

@@ -1,0 +1,67 @@
+"""Checks anyone's participant against the protocol, over HTTP."""
+
+import tempfile
+import time
+import uuid
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from gym_adapters.control.client import ControlClient
+from gym_adapters.http import Server
+from gym_adapters.storage import checkpoints
+from gym_core import SetupError
+from gym_core.checkpoint.conformance import Finding, conformance
+from gym_core.checkpoint.messages import CONTROL_PATH
+from gym_core.checkpoint.replies import EXTENSION, Status
+
+_TOKEN_RULE = "every route needs the token"
+
+
+async def conform(url: str, root: Path | None) -> list[Finding]:
+    """`root` is where it may write. Without one, that is its checkpoint root, or else a temporary folder."""
+    async with ControlClient([url], None) as client:
+        statuses = await client.discover()
+        if len(statuses) > 1:
+            raise SetupError(f"{url} is a head server. Name one of its servers: {', '.join(statuses)}.")
+        [(server, status)] = statuses.items()
+        if status.phase != "idle" or any(status.report.counts.values()):
+            raise SetupError(f"{server} is in use, and these checks would stop its work. Check a fresh one.")
+        name, root = f"conform-{uuid.uuid4().hex[:8]}", root or _root_of(server, status)
+        directory = root and root.absolute() / name
+        try:
+            read = partial(checkpoints.read, directory or Path())
+            findings = await client.run(
+                "conform", conformance(server, name, time.time, str(directory) if directory else None, read)
+            )
+        finally:
+            for each in directory.glob("*/") if directory else ():
+                checkpoints.remove(each)
+            if directory:
+                with suppress(OSError):
+                    directory.rmdir()
+    return [await _token_finding(server), *findings]
+
+
+def _root_of(server: str, status: Status) -> Path | None:
+    if EXTENSION in status.features:
+        return (
+            Path(status.checkpoint_root) if status.checkpoint_root and Path(status.checkpoint_root).is_dir() else None
+        )
+    return Path(tempfile.gettempdir()) if Server(server).url.host in ("127.0.0.1", "localhost", "::1") else None
+
+
+async def _token_finding(url: str) -> Finding:
+    body = {"checkpoint_id": f"conform-{uuid.uuid4().hex[:8]}", "deadline_ts": time.time() + 30}
+    for key, how in ((None, "with no token"), ("wrong", "with a wrong token")):
+        server = Server(url, api_key=key, use_proxy=False)
+        try:
+            for method, route in (("GET", "status"), ("POST", "resume")):
+                sent = body if method == "POST" else None
+                if (
+                    status := (await server.call(method, f"{CONTROL_PATH}/{route}", sent, resend=False)).status_code
+                ) != 401:
+                    return Finding(_TOKEN_RULE, "broken", f"{route} {how} should get 401, and got {status}")
+        finally:
+            await server.aclose()
+    return Finding(_TOKEN_RULE, "kept")

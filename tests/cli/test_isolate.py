@@ -1,0 +1,63 @@
+"""`--isolate`: whatever one session does to its process, it costs one rollout."""
+
+import pytest
+
+from support.command import WORLD, has_ended, wait_for, write_jsonl
+
+ENVIRONMENT = """
+import ctypes, os, re, subprocess
+from gym_adapters import Resources
+from support.world import log
+
+class Hostile(Resources):
+    def verify(self, response):
+        log("pid", os.getpid())
+        match self.task["does"]:
+            case "spin":
+                log("pid", subprocess.Popen(["sleep", "600"]).pid)
+                re.match("(a+)+b", "a" * 99)  # It holds the interpreter's lock.
+            case "crash":
+                ctypes.string_at(0)
+            case "hoard":
+                self.hoard = [bytearray(2**24) for _ in range(2**7)]
+        return 1
+"""
+ENV = {"PYTHONPATH": str(WORLD.parents[1])}
+RUN = ["eval", "run", "--engine", "scripted", "--output", "out.jsonl", "--isolate"]
+
+
+def lay_out(gym, deeds):
+    (gym.folder / "hostile.py").write_text(ENVIRONMENT)
+    write_jsonl(
+        gym.folder / "rows.jsonl", [{"responses_create_params": {"input": "Hi"}, "does": each} for each in deeds]
+    )
+    return [*RUN, "--environment", "hostile.py:Hostile", "--input", "rows.jsonl"]
+
+
+def all_have_ended(gym):
+    return all(has_ended(pid) for _, pid in gym.logged("pid"))
+
+
+def test_each_hostile_verifier_costs_its_own_rollout(gym):
+    command = lay_out(gym, ["spin", "crash", "hoard", *["score"] * 7])
+    gym(*command, "--isolate-memory", 400, "--step-timeout", 5, "--max-attempts", 1, env=ENV, status=1)
+    failures = gym.rows("out_failures.jsonl")
+    assert [row["failure_kind"] for row in failures] == ["environment_timeout", "session_lost", "environment_error"]
+    assert "MemoryError" in failures[2]["_ng_failure_message"]
+    assert [row["reward"] for row in gym.rows()] == [1] * 7
+    wait_for(lambda: all_have_ended(gym))
+
+
+def test_a_killed_run_leaves_no_process(gym):
+    run = gym.start(*lay_out(gym, ["spin"]), env=ENV)
+    wait_for(lambda: len(gym.logged("pid")) == 2)
+    run.kill()
+    wait_for(lambda: all_have_ended(gym))
+
+
+@pytest.mark.parametrize("name", ["counter", "blackjack"])
+def test_results_are_those_of_one_process(gym, name):
+    gym(*RUN, "--environment", name, "--num-repeats", 3)
+    isolated = gym.rows()
+    gym(*RUN[:-1], "--environment", name, "--num-repeats", 3, "--overwrite")
+    assert isolated == gym.rows()
