@@ -4,7 +4,7 @@ DEV := .venv
 MODELS := .venv-models
 PEERS := .peers
 
-.PHONY: run test check test-all smoke bench clean
+.PHONY: run test check test-all smoke soak bench clean
 
 run: $(MODELS)/.ready
 	$(MODELS)/bin/gym eval run --environment guess_number --num-repeats 4 --output results/guess_number.jsonl
@@ -24,6 +24,9 @@ test-all: test $(MODELS)/.peers-ready
 
 smoke: $(MODELS)/.peers-ready
 	scripts/offline $(MODELS)/bin/pytest -q tests/peers -m smoke
+
+soak: $(DEV)/.ready
+	$(DEV)/bin/python bench/soak.py
 
 bench: $(MODELS)/.peers-ready
 	scripts/offline $(DEV)/bin/python bench/capture.py --peer $(PEERS)/nemo-gym/bin/python

@@ -1,5 +1,7 @@
 """The simulator finds nothing in the real core, and finds each fault that is planted in it."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from gym_core.capture.draft import Draft
@@ -11,7 +13,7 @@ from gym_core.checkpoint.phases import Phases
 from gym_core.rollout.harness import HarnessRollout
 from gym_core.rollout.journal import Journal
 from gym_core.testing import explore, simulate
-from gym_core.testing.simulation.host import Disk
+from gym_core.testing.simulation.host import Host
 
 SEEDS, PARTS = 2000, 4
 
@@ -44,67 +46,59 @@ def without_restarts(real, *args):
     return controller.RestoreResult(result.continued, [], result.failed)
 
 
-def as_if_its_state_were_newest(real, journal, **options):
-    attempt, changes = real(journal, **options)
-    journal._reference = None
-    return attempt, changes
+def unsynced(host, changes):
+    host.disk.write(changes)
+    yield from ()
+
+
+def marks_only(gate, caller):
+    if caller.episode:
+        gate.marks.check(caller.episode)
+
+
+def never_parking(real, gate, entry):
+    return real(gate, entry) or True
+
+
+def unwritten(real, *args, **options):
+    real(*args, **options)
+    return []
+
+
+def starting_afresh(real, gate, key, caller, steps_seen=0):
+    """As NeMo Gym 0.7.0 answers an old cookie."""
+    if gate.kind == "resources" and key not in gate.entries:
+        gate.start(key, caller).value = SimpleNamespace(added=[], last_key="", is_busy=False)
+    return real(gate, key, caller)
+
+
+def less_the_first(real, rollout, loop, used):
+    return real(rollout, loop, used[1:])
+
+
+def spoilt_if_continued(real, draft, *args):
+    if draft.inherited:
+        draft.spoil("its cut is lost")
+    return real(draft, *args)
 
 
 FAULTS = {
     "no check of marks": ("6", RetiredAttempts, "check", lambda *args: None),
     "marks are not stored": ("6", Participant, "_remember", nothing),
-    "a skipped sync": ("[246]", Disk, "crash", lambda disk, choose: disk.__init__()),
-    "no check of a caller's epoch": ("6", Gate, "check", lambda gate, caller: gate.marks.check(caller.episode)),
+    "a skipped sync": ("[246]", Host, "store", unsynced),
+    "a reply with no write": ("[24]", *changed(Journal, "record", unwritten)),
+    "no check of a caller's epoch": ("6", Gate, "check", marks_only),
     "no check of a controller's epoch": ("6", Participant, "_check_epoch", lambda *args: None),
     "a swapped stage order": ("[235]", controller, "_PREPARE_STAGES", controller._PREPARE_STAGES[::-1]),
     "stragglers are waited for": ("3", Gate, "_fall_back", lambda *args: None),
-    "loops do not park": (
-        "[235]",
-        Gate,
-        "may_go_on",
-        lambda gate, entry: gate.check(controller.Caller(entry.episode, entry.epoch)) or True,
-    ),
+    "loops do not park": ("[235]", *changed(Gate, "may_go_on", never_parking)),
     "a lease never ends": ("Progress", Phases, "expire", lambda *args: False),
     "a restore drops the restarts": ("1", *changed(controller.Controller, "_restore", without_restarts)),
-    "a restore keeps the old ledger key": (
-        "4",
-        HarnessRollout,
-        "carried_over",
-        lambda records, episode: {"key_attempt": b"0"},
-    ),
+    "a restore drops the ledger": ("4", HarnessRollout, "carried_over", lambda *args: {}),
     "a session's state is never saved": ("2", Journal, "save_state", lambda *args, **options: []),
-    "saved replies are dropped": (
-        "2",
-        *changed(
-            Journal,
-            "begin",
-            lambda real, journal, **options: (
-                real(journal, **options) if journal._state else (journal._forget_steps(), real(journal, **options))[1]
-            ),
-        ),
-    ),
-    "a used call is not trained on": (
-        "4",
-        *changed(HarnessRollout, "settle", lambda real, rollout, loop, used: real(rollout, loop, used[1:])),
-    ),
-    "a cut is not continued with its logprobs": (
-        "4",
-        *changed(
-            Draft,
-            "seal",
-            lambda real, draft, *args: (draft.spoil("lost") if draft.inherited else None, real(draft, *args))[1],
-        ),
-    ),
-    "lost state is scored": (
-        "5",
-        *changed(
-            Participant,
-            "_install",
-            lambda real, gate, entries, records, request: real(
-                gate, entries, records[::-1] if gate.kind == "resources" else records, request
-            ),
-        ),
-    ),
+    "a used call is not trained on": ("4", *changed(HarnessRollout, "settle", less_the_first)),
+    "a cut is not continued": ("4", *changed(Draft, "seal", spoilt_if_continued)),
+    "a lost session starts afresh": ("5", *changed(Gate, "claim", starting_afresh)),
 }
 
 

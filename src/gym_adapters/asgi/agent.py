@@ -24,6 +24,7 @@ from gym_adapters.engines.policy import PolicyEngine
 from gym_adapters.http import Server
 from gym_adapters.runtime.agent import Agent, StockAgent, checked_agent
 from gym_adapters.runtime.local import LocalEnvironment
+from gym_adapters.runtime.peer import RESOURCES_HEADER
 from gym_adapters.runtime.remote import ResourcesServer
 from gym_adapters.runtime.resources import Resources
 from gym_adapters.runtime.session import Environment
@@ -165,7 +166,9 @@ class _Server:
         params, caller = await read_object(request), caller_of(request)
         if session_id := self._session_id(request):
             index = Activations.index_from(request.headers.get(wire.ACTIVATION_HEADER))
-            result = _result_of(await self.sessions.activate(caller, session_id, index, params))
+            moved = request.headers.get(RESOURCES_HEADER)
+            url = Server(moved).address if moved else None
+            result = _result_of(await self.sessions.activate(caller, session_id, index, params, url))
             cookies = {self.cookie: quote(session_id, safe="")}
         else:
             given = {name: value for name, value in request.cookies.items() if is_cookie(f"{name}={value}")}

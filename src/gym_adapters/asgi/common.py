@@ -30,7 +30,9 @@ from gym_adapters.control.client import token_from
 from gym_adapters.control.host import Host
 from gym_adapters.runtime import peer
 from gym_core import Failure, GymError, InputError, SetupError
+from gym_core.checkpoint.declarations import Kind
 from gym_core.checkpoint.messages import CONTROL_PATH, ROUTES
+from gym_core.openapi import description_of
 from gym_core.rollout.outcome import StepFailed
 from gym_core.rollout.report import metrics_of
 from gym_core.strict_json import JsonObject
@@ -104,6 +106,9 @@ def server_app(
     async def describe(request: Request) -> Response:
         return json_response(about())
 
+    async def openapi(request: Request) -> Response:
+        return json_response(description_of(Kind(about()["kind"])))
+
     async def control(request: Request) -> Response:
         assert host
         return await answer_control(host, token, request.path_params["route"], request)
@@ -131,7 +136,7 @@ def server_app(
 
         return opened_app
 
-    own = [*(Route(path, health) for path in _HEALTH), Route(peer.ABOUT, describe)]
+    own = [*(Route(path, health) for path in _HEALTH), Route(peer.ABOUT, describe), Route("/openapi.json", openapi)]
     if not for_model_clients:
         routes = [*posts({"/aggregate_metrics": aggregate_metrics}), *routes]
     if host and token:

@@ -21,6 +21,8 @@ LEDGER_CONTROL = "/training-token-capture/control/rollouts"
 SEED_HEADER = "x-gym-seed"
 """The run's seed. A request with it is answered as `{"reply": ..., "state": ...}`."""
 SESSION_HEADER = "x-gym-session"
+RESOURCES_HEADER = "x-gym-resources-url"
+"""On an activation: where a restored session's resources are now, since servers may come back on other hosts."""
 STATE_KEY_HEADER = "x-gym-state-key"
 
 

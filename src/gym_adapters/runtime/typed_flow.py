@@ -123,7 +123,8 @@ class DelegatedSession(RemoteSession):
         self._handles["agent_is_restart"] = wire.RESTART_HEADER in response.headers
 
     async def invoke_agent(self, step: SessionStep, params: JsonObject) -> JsonObject:
-        response = await self._ask_agent("/v1/responses", params, {wire.ACTIVATION_HEADER: "1"})
+        headers = {wire.ACTIVATION_HEADER: "1", peer.RESOURCES_HEADER: self._server.address}
+        response = await self._ask_agent("/v1/responses", params, headers)
         if not (isinstance(reply := json_of(response), dict) and isinstance(reply.get("output"), list)):
             raise StepFailed(
                 FailureKind.SERVER_ERROR, f"The reply is no response. {self._agent.server.quote(response)}"

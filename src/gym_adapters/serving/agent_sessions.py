@@ -54,12 +54,17 @@ class AgentSessions(Loops):
         elif self._claim(session_id, caller).value.request_digest != session.request_digest:
             raise CheckpointError(f"The session {session_id!r} was seeded with another body. Use a new id.")
 
-    async def activate(self, caller: Caller, session_id: str, index: int, params: JsonObject) -> Outcome:
+    async def activate(
+        self, caller: Caller, session_id: str, index: int, params: JsonObject, resources_url: str | None
+    ) -> Outcome:
         """It runs on if the caller hangs up, so that the same index can be sent again."""
         self.gate.admits(Request.ACTIVATE, caller)
         row = Task.from_row({PARAMS: params}).row
+        is_restored = session_id in self.gate.entries and self.gate.entries[session_id].unclaimed
         entry = self._claim(session_id, caller)
         session, activations = entry.value, entry.value.activations
+        if is_restored and session.url and resources_url:
+            session.url = resources_url
         if activations.answered_from_saved_reply(index):
             return await self.play(entry, session.loop, caller, row, self._grant(session))
         if activations.begin(index):

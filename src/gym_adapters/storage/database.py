@@ -11,7 +11,7 @@ from contextlib import closing, contextmanager, suppress
 from itertools import chain
 from pathlib import Path
 
-from gym_adapters.storage.files import reporting
+from gym_adapters.storage.files import reporting, sync_folders_of
 from gym_core import StorageError, strict_json
 from gym_core.rollout.records import FORMAT_VERSION, Batch
 
@@ -49,6 +49,7 @@ class Database:
             with reporting(path):
                 path.parent.mkdir(parents=True, exist_ok=True)
                 _check_locks_work(path)
+            sync_folders_of(path)
         with self._guarded():
             self._sqlite = sqlite3.connect(
                 path or ":memory:", timeout=self._BUSY_SECONDS, isolation_level=None, check_same_thread=False

@@ -44,8 +44,7 @@ def replacing(path: Path, *, sync: bool = True) -> Iterator[BinaryIO]:
 
 
 def write_durably(path: Path, chunks: Iterable[bytes]) -> str:
-    """Write a file, and sync it and every folder that was made for it. Returns its SHA-256."""
-    made = [folder for folder in path.parents if not folder.exists()]
+    """Write a file, and sync it and the way to it. Returns its SHA-256."""
     with reporting(path):
         path.parent.mkdir(parents=True, exist_ok=True)
     content = hashlib.sha256()
@@ -53,11 +52,26 @@ def write_durably(path: Path, chunks: Iterable[bytes]) -> str:
         for chunk in chunks:
             content.update(chunk)
             file.write(chunk)
-    with reporting(path):
-        for folder in {path.parent, *(folder.parent for folder in made)}:
-            descriptor = os.open(folder, os.O_RDONLY)
-            try:
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
+    sync_folders_of(path)
     return content.hexdigest()
+
+
+def sync_folders_of(path: Path) -> None:
+    """All of them, since whoever made one may not have synced it, and a file lasts only as long as its path."""
+    with reporting(path):
+        own, *above = path.resolve().parents
+        _sync(own)
+        for folder in above:
+            try:
+                _sync(folder)
+            except OSError as error:
+                if error.errno not in (errno.EACCES, errno.EPERM, errno.EINVAL, errno.EROFS, errno.ENOTSUP):
+                    raise
+
+
+def _sync(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

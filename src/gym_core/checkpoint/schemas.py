@@ -13,7 +13,7 @@ DIALECT = "https://json-schema.org/draft/2020-12/schema"
 
 def schemas() -> dict[str, JsonObject]:
     models: dict[str, type[BaseModel]] = {
-        **{f"requests/{route}": _body_at(route) for route in ROUTES},
+        **{f"requests/{route}": body_at(route) for route in ROUTES},
         **{f"replies/{operation}": model for operation, model in REPLIES.items()},
         "replies/error": ErrorReply,
         **{f"records/{kind}": model for kind, model in files.RECORDS.items()},
@@ -34,7 +34,7 @@ def schemas() -> dict[str, JsonObject]:
     }
 
 
-def _body_at(route: str) -> type[BaseModel]:
+def body_at(route: str) -> type[BaseModel]:
     stock = ROUTES[route]
     if not route.startswith(EXTENDED):
         return stock

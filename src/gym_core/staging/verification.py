@@ -25,6 +25,8 @@ class ReceiptError(GymError, ValueError):
 def verify_and_linearize(receipt: Any, snapshots: Sequence[Any]) -> JsonObject:
     """The row from the root to the scored call. `snapshots` has the staged call of each manifest row, in order."""
     given = read(Receipt, receipt)
+    if not isinstance(snapshots, Sequence):
+        raise InputError(f"`snapshots` is of type {type(snapshots).__name__}. Give a list, in the manifest's order.")
     records = given.manifest
     if given.failure_reason is not None:
         raise ReceiptError("rollout_failed", given.failure_reason)

@@ -1,0 +1,50 @@
+"""schemathesis against each real server's own description: no request gets a 500, a traceback or another shape."""
+
+import pytest
+import schemathesis
+from hypothesis import HealthCheck, Phase, given, settings
+from schemathesis import GenerationMode
+from schemathesis.specs.openapi.checks import response_schema_conformance
+
+from support.cluster import AUTHORIZED, Cluster, http
+
+EXAMPLES = 10
+
+
+@pytest.fixture(scope="module")
+def servers(tmp_path_factory):
+    with Cluster(folder := tmp_path_factory.mktemp("servers")) as cluster:
+        (folder / "anything.py").write_text(
+            "from gym_adapters import Resources\nclass Anything(Resources):\n    def verify(self, response): return 1"
+        )
+        model, resources = (
+            cluster.add("model", "model", "--engine", "scripted"),
+            cluster.add("resources", "resources", "anything.py"),
+        )
+        agent = cluster.add("agent", "agent", "--model-url", f"{model}/v1", "--resources-url", resources)
+        cluster.add("environment", "environment", "--agent-url", agent, "--resources-url", resources)
+        yield cluster.start()
+
+
+@pytest.mark.parametrize("kind", ["environment", "agent", "resources", "model"])
+def test_no_request_breaks_a_server(servers, kind):
+    url = servers.urls[kind]
+    schema = schemathesis.openapi.from_dict(http("GET", f"{url}/openapi.json").json())
+    statuses = set()
+
+    def check(case):
+        # No cookie is kept, so no agent session is activated, and no made-up URL in a grant is ever called.
+        response = case.call(url, headers=AUTHORIZED)
+        statuses.add(response.status_code)
+        assert response.status_code not in (500, 503), (case.body, response.text)
+        case.validate_response(response, checks=[response_schema_conformance])
+        if "ng-control" in case.path and (open_id := servers.status(kind)["checkpoint_id"]):
+            servers.control(kind, "resume", open_id)
+
+    quick = settings(max_examples=EXAMPLES, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
+    for operation in (each.ok() for each in schema.get_all_operations()):
+        if kind == "resources" or "ng-control" not in operation.path:  # All four share the code of those routes.
+            has_input = operation.method == "post" or "{" in operation.path
+            for mode in GenerationMode if has_input else [GenerationMode.POSITIVE]:
+                quick(given(operation.as_strategy(generation_mode=mode))(check))()
+    assert 200 in statuses and statuses & {400, 422}

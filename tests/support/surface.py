@@ -1,0 +1,68 @@
+"""All that a program may rely on: names with their parameters, flags and routes. As a script it records them."""
+
+import inspect
+from enum import Enum
+from importlib import import_module
+from pathlib import Path
+
+import typer
+
+from gym_adapters import asgi
+from gym_adapters.engines import ScriptedEngine
+from gym_cli.app import app
+from gym_core.checkpoint.messages import CONTROL_PATH, ROUTES
+from support.served import Counter
+
+LISTING = Path(__file__).parents[1] / "data/public_surface.txt"
+MODULES = (
+    *("gym_core", "gym_core.staging", "gym_core.testing", "gym_core.testing.strategies"),
+    *("gym_adapters", "gym_adapters.engines", "gym_adapters.asgi"),
+    *("gym_adapters.integrations.nemo_gym", "gym_adapters.integrations.ray"),
+)
+
+
+def surface():
+    names = (
+        line
+        for module in map(import_module, MODULES)
+        for name in module.__all__
+        for line in _python(f"{module.__name__}.{name}", getattr(module, name))
+    )
+    return sorted({*names, "gym_cli.main", *_flags("gym", typer.main.get_command(app)), *_routes()})
+
+
+def _python(path, value, is_member=False):
+    yield path
+    if inspect.isclass(value) and not is_member:
+        ours = [each for each in value.__mro__ if each.__module__.startswith("gym_")]
+        members = {name for each in ours for name in (*vars(each), *inspect.get_annotations(each))}
+        for name in sorted(name for name in members if not name.startswith(("_", "model_")) or name == "__init__"):
+            if not (name == "__init__" and issubclass(value, Enum)):
+                yield from _python(f"{path}.{name}", inspect.getattr_static(value, name, None), True)
+    elif inspect.isfunction(value := getattr(value, "__func__", value)):
+        yield from (f"{path}({name})" for name in inspect.signature(value).parameters if name not in ("self", "cls"))
+
+
+def _flags(path, command):
+    yield path
+    yield from (
+        f"{path} {flag}" for each in command.params for flag in (*each.opts, *each.secondary_opts) if flag[0] == "-"
+    )
+    for name, inner in getattr(command, "commands", {}).items():
+        yield from _flags(f"{path} {name}", inner)
+
+
+def _routes():
+    url, token = "http://127.0.0.1:9", {"control_token": "token"}
+    apps = {
+        "resources": asgi.resources_app(Counter, **token),
+        "agent": asgi.agent_app(url, url, **token),
+        "environment": asgi.environment_app(url, url, **token),
+        "model": asgi.model_app(ScriptedEngine(), **token),
+    }
+    yield from (f"{kind} {route.path}" for kind, each in apps.items() for route in each.routes)
+    yield from (f"participant {CONTROL_PATH}/{route}" for route in ("status", *ROUTES))
+
+
+if __name__ == "__main__":
+    LISTING.write_text("\n".join(surface()) + "\n")

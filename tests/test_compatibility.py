@@ -1,0 +1,52 @@
+"""Programs and files of an earlier release keep working."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from support.cluster import OurController, reward_of
+from support.command import read_jsonl
+from support.formats import rollouts_on
+from support.surface import LISTING, surface
+
+each_format = pytest.mark.parametrize(
+    "stored", sorted(Path(__file__).parent.glob("data/format_*")), ids=lambda p: p.name
+)
+
+
+def test_no_public_name_flag_or_route_goes():
+    listed, present = set(LISTING.read_text().splitlines()), set(surface())
+    assert not listed - present, "these were public, and must stay"
+    assert not present - listed, (
+        "these are new. Make them private, or record them: PYTHONPATH=tests python -m support.surface"
+    )
+
+
+@each_format
+@pytest.mark.anyio
+@pytest.mark.parametrize("is_restored", [False, True])
+async def test_a_stored_journal_and_its_checkpoint_go_on_in_mid_sentence(tmp_path, monkeypatch, stored, is_restored):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("EVENTS", "events.log")
+    async with rollouts_on(None if is_restored else shutil.copy(stored / "journal.sqlite", tmp_path)) as rollouts:
+        if is_restored:
+            await rollouts.restore(stored / "of_rollouts")
+        outcomes = [group.outcomes[0] for group in await rollouts.take(2)]
+    assert [(outcome.rollout_id, outcome.reward) for outcome in outcomes] == [("done-0", 1), ("cut-0", 1)]
+    assert [len(row.calls) for outcome in outcomes for row in outcome.training_rows()] == [3, 3]
+    assert read_jsonl("events.log") == [
+        ["model", "cut", 2, 3],
+        ["tool", "cut", 2],
+        ["model", "cut", 3, 0],
+        ["verify", "cut"],
+    ]
+
+
+@each_format
+def test_a_stored_checkpoint_of_four_servers_goes_on(cluster, stored):
+    shutil.copytree(stored / "of_servers", cluster.folder / "of_servers")
+    OurController(cluster.lay_out(flow="typed").start()).restore("of_servers")
+    assert reward_of(cluster.run("served-a1")) == 1
+    assert (cluster.logged("model", "served"), cluster.logged("tool", "served")) == ([[2, 3], [3, 0]], [[2]])
+    assert [len(row["calls"]) for row in cluster.rows("served-a1").json()["rows"]] == [3]
