@@ -136,6 +136,29 @@ def test_receipt(capsys):
     assert capsys.readouterr().out == "corrupt_digest\n"
 
 
+def pytest_on(code, folder):
+    (folder / "test_example.py").write_text(code)
+    seeded = "from hypothesis import settings as s\ns.register_profile('p', derandomize=True, deadline=None)\n"
+    (folder / "conftest.py").write_text(seeded + "s.load_profile('p')")
+    return subprocess.run([sys.executable, "-m", "pytest", "-q"], cwd=folder, capture_output=True, text=True)
+
+
+def test_the_carts_bug_is_found_and_shrunk_and_the_mended_cart_passes(tmp_path):
+    cart, engine = blocks("docs/testing.md", "python")
+    found = pytest_on(cart, tmp_path).stdout
+    assert blocks("docs/testing.md", "text")[0] in found
+    steps = re.findall(r"^E +state\.(?!is_as|start|teardown)(\w+)", found, re.MULTILINE)
+    assert steps in (["seed", "checkpoint", "crash_and_restore"], ["seed", "prepare", "commit", "crash_and_restore"])
+    mended = cart.replace("set(entry.value)", "entry.value") + engine + blocks("README.md", "python")[2]
+    assert "6 passed" in pytest_on(mended, tmp_path).stdout
+
+
+def test_each_promise_names_tests_that_exist():
+    named = set(re.findall(r"`(test_\w+)`", (ROOT / "docs/promises.md").read_text()))
+    written = {name for file in ROOT.glob("tests/**/*.py") for name in re.findall(r"def (test_\w+)", file.read_text())}
+    assert named and not named - written
+
+
 def test_ledger(tmp_path):
     assert python(blocks("docs/tokens.md", "python")[0] + "print(len(ledger), len(ledger.fences))", tmp_path) == "0 0\n"
 
