@@ -4,7 +4,7 @@ DEV := .venv
 MODELS := .venv-models
 PEERS := .peers
 
-.PHONY: run test check test-all smoke soak bench clean
+.PHONY: run test check test-all smoke coverage soak bench clean
 
 run: $(MODELS)/.ready
 	$(MODELS)/bin/gym eval run --environment guess_number --num-repeats 4 --output results/guess_number.jsonl
@@ -24,6 +24,12 @@ test-all: test $(MODELS)/.peers-ready
 
 smoke: $(MODELS)/.peers-ready
 	scripts/offline $(MODELS)/bin/pytest -q tests/peers -m smoke
+
+coverage: $(DEV)/.ready
+	$(DEV)/bin/coverage erase
+	$(DEV)/bin/coverage run -m pytest -q -n 3
+	$(DEV)/bin/coverage combine -q
+	$(DEV)/bin/coverage report
 
 soak: $(DEV)/.ready
 	$(DEV)/bin/python bench/soak.py

@@ -12,7 +12,7 @@ from pathlib import Path
 import httpx
 
 from gym_core import Checkpoint, Controller, EpisodeId
-from support.command import TOKEN, TOKENS, free_port, read_jsonl, wait_for
+from support.command import TOKEN, TOKENS, free_port, read_jsonl, stop_measured, wait_for
 
 SERVED = Path(__file__).with_name("served.py")
 CONTROL = "/ng-control/v1/checkpoint"
@@ -51,6 +51,7 @@ class Cluster:
         return self
 
     def __exit__(self, *_):
+        stop_measured(self._processes.values())
         self.kill()
         self._pool.shutdown(cancel_futures=True)
         logs = "".join(path.read_text() for path in self.folder.glob("*.stderr"))

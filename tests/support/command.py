@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 WORLD = Path(__file__).with_name("world.py")
@@ -20,6 +21,16 @@ def wait_for(condition, seconds=60):
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.002)
     return value
+
+
+def stop_measured(processes):
+    """Under `make coverage`, a process that is killed leaves no counts."""
+    if "COVERAGE_RUN" in os.environ:
+        for process in processes:
+            process.terminate()
+        for process in processes:
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(3)
 
 
 def free_port():
@@ -51,6 +62,7 @@ class Gym:
         return self
 
     def __exit__(self, *_):
+        stop_measured(self._started)
         for process in self._started:
             process.kill()
             process.communicate()
