@@ -84,6 +84,9 @@ def resources(
     judge: options.Judges = None,
     step_timeout: options.StepTimeout = 600,
     lease_grace: LeaseGrace = 600,
+    session_timeout: Annotated[
+        float, Option(min=0.001, metavar="SECONDS", help="A session that nobody uses for so long is closed.")
+    ] = 21600,
     seed: options.Seed = 0,
     verbose: options.Verbose = False,
 ) -> int:
@@ -102,6 +105,7 @@ def resources(
         seed=seed,
         step_timeout=step_timeout,
         lease_grace=lease_grace,
+        session_timeout=session_timeout,
     )
     return _serve(built, host, port, store, verbose, "The resources server is at {}")
 

@@ -17,7 +17,7 @@ from gym_adapters.asgi import CheckpointMiddleware, agent_app, environment_app, 
 from gym_adapters.engines import ScriptedEngine
 from gym_core import GymError
 from support.cluster import AUTHORIZED, CONTROL, code_of
-from support.command import TOKEN
+from support.command import TOKEN, wait_for
 from support.harness import in_turn, row
 from support.world import tool_call
 
@@ -365,3 +365,20 @@ async def test_spans_and_metrics(hosted):
     assert dict(points["control_errors_total"][0].attributes) == {
         "nemo.gym.checkpoint.error_code": "checkpoint_conflict"
     }
+
+
+@pytest.mark.parametrize("is_middleware", [False, True])
+async def test_sessions_of_dead_callers_are_freed(is_middleware):
+    class Sandboxed(Adder):
+        def close(self):
+            freed.append(self)
+
+    freed, theirs = [], FastAPI()
+    theirs.post("/seed_session")(lambda: {})
+    wrapped = CheckpointMiddleware(theirs, retire=freed.append, session_timeout=0.05)
+    app = wrapped if is_middleware else resources_app(Sandboxed, session_timeout=0.05)
+    callers = [Client(app) for _ in range(4)]
+    for each in callers:
+        assert (await each.post("/seed_session", json={})).status_code == 200
+    await anyio.to_thread.run_sync(wait_for, lambda: len(freed) == 4)
+    assert code_of(await callers[0].post("/verify", json=VERIFY)) == "session_lost"

@@ -372,3 +372,25 @@ def test_identity_and_headers():
     headers = [{"x-ng-checkpoint-verify": "replay"}, {"x-ng-checkpoint-verify": "later"}, {}]
     assert list(map(resources_verify_step_type, headers)) == ["replay", "wait", "wait"]
     assert legacy_run("7-0") == "run:7-0"
+
+
+def test_only_what_nobody_uses_is_abandoned():
+    def abandoned_after(seconds):
+        server.now += seconds
+        return [entry.key for entry in server.gate.end_abandoned(100)]
+
+    server = Server(disk=saved("7-0"))
+    server("restore"), server("resume")
+    server.hold("dead"), server.hold("alive")
+    step = server.gate.begin_step(server.hold("busy"), "a tool", "replay")
+    assert abandoned_after(99) == []
+    server.gate.claim("alive", caller("alive"))
+    assert abandoned_after(1) == ["dead"]
+    assert code(server.gate.claim, "dead", caller("dead")) == "session_lost"
+    server("prepare", "c2")
+    assert abandoned_after(500) == []
+    server("resume", "c2")
+    assert abandoned_after(99) == []
+    server.gate.end_step(step)
+    assert (abandoned_after(1), abandoned_after(99)) == (["alive"], ["busy"])
+    assert server.gate.unclaimed() == ["7-0-a1"]

@@ -1,6 +1,5 @@
 """Makes a tool server that already exists a resources participant."""
 
-import logging
 import uuid
 from collections.abc import Callable, Collection
 from typing import Any
@@ -16,18 +15,16 @@ from gym_adapters.asgi.lifetime import Lifetime
 from gym_adapters.asgi.resources import seed_headers
 from gym_adapters.asgi.wire import error_response, set_cookie, with_cookie_kept
 from gym_adapters.control.host import Host
+from gym_adapters.runtime.settings import check_positive
 from gym_adapters.serving.sessions import Ticket
 from gym_adapters.tasks import Signal
 from gym_adapters.threads import call
-from gym_adapters.tracebacks import describe
 from gym_core import Caller, DeclarationError, Entry, GymError, Request, StepType
 from gym_core.checkpoint import wire
 from gym_core.checkpoint.declarations import CheckpointMode
 from gym_core.checkpoint.files import SIDE
 from gym_core.checkpoint.messages import CONTROL_PATH
 from gym_core.strict_json import JsonObject
-
-_log = logging.getLogger(__name__)
 
 
 @define
@@ -74,11 +71,15 @@ class CheckpointMiddleware:
         control_token: str | None = None,
         checkpoint_root: PathLike | None = None,
         lease_grace: float = 600.0,
+        session_timeout: float = 21600.0,
     ) -> None:
+        check_positive(session_timeout=session_timeout)
         mode = checkpoint_mode or ("exported" if export or restore else "restart_only")
         self._token, hosted = hosting(control_token, checkpoint_root, lease_grace)
         hooks: dict[str, Callable[..., Any] | None] = {"export": export, "restore": restore, "retire": retire}
-        self._host = _HookedHost(instance, hooks, mode=mode, verify=checkpoint_verify, **hosted)
+        self._host = _HookedHost(
+            instance, hooks, mode=mode, verify=checkpoint_verify, session_timeout=session_timeout, **hosted
+        )
         if (callable(export), callable(restore)) != (self._host.gate.mode is CheckpointMode.EXPORTED,) * 2:
             raise DeclarationError('Give both export= and restore= for "exported", and neither for another mode.')
         if isinstance(session_starts, str) or not all(str(path).startswith("/") for path in session_starts):
@@ -164,10 +165,4 @@ class CheckpointMiddleware:
                 self._host.request_ended.notify()
                 if has_ended:
                     gate.end(entry)
-                    await self._retire(entry)
-
-    async def _retire(self, entry: Entry) -> None:
-        try:
-            await self._host.free(entry)
-        except Exception as error:
-            _log.warning("The retire hook raised %s", describe(error))
+                    await self._host.free_quietly(entry)

@@ -40,6 +40,7 @@ def resources_app(
     seed: int = 0,
     step_timeout: float = 600.0,
     lease_grace: float = 600.0,
+    session_timeout: float = 21600.0,
 ) -> Starlette:
     """Serves a session of `resources` to each rollout. See docs/serving.md."""
     return resources_server(
@@ -53,6 +54,7 @@ def resources_app(
         seed=seed,
         step_timeout=step_timeout,
         lease_grace=lease_grace,
+        session_timeout=session_timeout,
     )
 
 
@@ -68,11 +70,21 @@ def resources_server(
     seed: int,
     step_timeout: float,
     lease_grace: float,
+    session_timeout: float,
 ) -> Starlette:
-    check_positive(step_timeout=step_timeout)
+    check_positive(step_timeout=step_timeout, session_timeout=session_timeout)
     environment, (token, hosted) = LocalEnvironment(resources), hosting(control_token, checkpoint_root, lease_grace)
     backend = backend_of(build, workers)
-    sessions = Sessions(environment, backend, instance, optional_path(store), seed, step_timeout, **hosted)
+    sessions = Sessions(
+        environment,
+        backend,
+        instance,
+        optional_path(store),
+        seed,
+        step_timeout,
+        session_timeout=session_timeout,
+        **hosted,
+    )
     server = _Server(sessions, f"gym-resources-{instance}", peer.state_key(token))
     endpoints = {
         "/seed_session": server.seed,

@@ -28,6 +28,7 @@ from gym_core.strict_json import JsonObject
 _log = logging.getLogger(__name__)
 
 _LEASE_CHECK_SECONDS = 0.1
+_SESSION_CHECK_SECONDS = 60.0
 _MOST_HOOKS_AT_ONCE = 256
 _CUT_OFF_AT_DEADLINE = ("commit", "restore", "write")  # The others bound their own waits.
 
@@ -36,8 +37,16 @@ class Host(Hooks):
     """A server's participant. Subclasses add `export`, `install` and `free`."""
 
     def __init__(
-        self, kind: str, instance: str, *, root: Path | None = None, requires_ids: bool = True, **declared: Any
+        self,
+        kind: str,
+        instance: str,
+        *,
+        root: Path | None = None,
+        requires_ids: bool = True,
+        session_timeout: float | None = None,
+        **declared: Any,
     ) -> None:
+        self._session_timeout = session_timeout
         self.gate = Participant(kind, instance, self, clock=time.time, monotonic=time.monotonic, **declared)
         self.gate.requires_ids = requires_ids
         self.root = root
@@ -55,6 +64,8 @@ class Host(Hooks):
             self.gate.recall(await marks_store.read(participant.OWNER))
         async with background_tasks() as self.tasks:
             self.tasks.start_soon(self._watch_lease)
+            if self._session_timeout:
+                self.tasks.start_soon(self._watch_sessions, self._session_timeout)
             yield
 
     async def admit(self, request: Request, caller: Caller) -> None:
@@ -78,6 +89,13 @@ class Host(Hooks):
     def end_step(self, step: RunningStep) -> None:
         self.gate.end_step(step)
         self._progressed.notify()
+
+    async def free_quietly(self, entry: Entry) -> None:
+        """For where no caller waits to hear of a failure."""
+        try:
+            await call(self.free, entry)
+        except USER_ERRORS as error:
+            _log.warning("Freeing the session of %s raised %s", entry.capture_key, describe(error))
 
     def on_admission(self, is_open: bool) -> None:
         """Called when a checkpoint opens or ends."""
@@ -185,6 +203,13 @@ class Host(Hooks):
             self.on_admission(self._was_open)
         self._operated.notify()
         self._progressed.notify()
+
+    async def _watch_sessions(self, timeout: float) -> None:
+        while True:
+            await anyio.sleep(min(timeout / 4, _SESSION_CHECK_SECONDS))
+            for entry in self.gate.end_abandoned(timeout):
+                _log.warning("The session of %s is closed: nobody has used it for %g s.", entry.capture_key, timeout)
+                self.tasks.start_soon(self.free_quietly, entry)
 
     async def _watch_lease(self) -> None:
         while True:

@@ -1,5 +1,6 @@
 """A participant's data side: what it holds, which requests may go ahead, and which steps a checkpoint waits for."""
 
+import math
 from collections.abc import Callable, Iterable
 from enum import StrEnum
 from typing import Any
@@ -49,6 +50,7 @@ class Entry:
     epoch: int | None = None
     steps: int = 0
     """How many have changed its state."""
+    _used_at: float = field(default=0.0, init=False)
 
     @property
     def capture_key(self) -> str:
@@ -84,6 +86,7 @@ class Gate:
         """Turn it off where no controller can come, and the gate is only a table of sessions."""
         self._phases = phases
         self._monotonic = monotonic
+        self._reopened_at = -math.inf
         self.is_restoring = False
         self._steps: dict[StepType, set[RunningStep]] = {step_type: set() for step_type in StepType}
         self._carried_restarts: set[str] = set()
@@ -126,6 +129,7 @@ class Gate:
         if key not in self.entries:
             restart = self.mode is CheckpointMode.RESTART_ONLY
             self.entries[key] = Entry(key, caller.episode, restart=restart, task_digest=task_digest, epoch=caller.epoch)
+            self.entries[key]._used_at = self._monotonic()
             return self.entries[key]
         entry = self.entries[key]
         self._check_owner(entry, caller)
@@ -148,7 +152,7 @@ class Gate:
             self.marks.check_session(key or "")
             cause = "names no session" if key is None else f"names a session that {self.instance} does not hold"
             raise SessionLostError(
-                f"The request {cause}: it has ended, was lost in a restart, or was never seeded. "
+                f"The request {cause}: it has ended or expired, was lost in a restart, or was never seeded. "
                 "Seed a session and send its cookie, or restore this server."
             )
         entry = self.entries[key]
@@ -159,11 +163,25 @@ class Gate:
             if caller.episode is None:
                 raise RolloutIdRequiredError(f"This session was restored. Call it as /ng-rollout/{entry.capture_key}.")
             entry.unclaimed, entry.epoch = False, caller.epoch
+        entry._used_at = self._monotonic()
         return entry
 
     def end(self, entry: Entry) -> None:
         if self.entries.get(entry.key) is entry:
             del self.entries[entry.key]
+
+    def end_abandoned(self, idle_seconds: float) -> list[Entry]:
+        """End what nobody has used for so long, and return it to be freed. A checkpoint starts the time anew."""
+        since = self._monotonic() - idle_seconds
+        if not self.is_open or self._reopened_at > since:
+            return []
+        busy = {step.entry for steps in self._steps.values() for step in steps}
+        idle = [
+            each for each in self.entries.values() if each._used_at <= since and not (each.unclaimed or each in busy)
+        ]
+        for entry in idle:
+            self.end(entry)
+        return idle
 
     def unclaimed(self) -> list[str]:
         """The capture keys whose restored state their attempt has not touched."""
@@ -186,6 +204,7 @@ class Gate:
         return self.is_open
 
     def end_step(self, step: RunningStep) -> None:
+        step.entry._used_at = self._monotonic()
         for steps in self._steps.values():
             steps.discard(step)
 

@@ -513,6 +513,7 @@ class Participant(Gate):
         return self._phases.begin(request, self._now(), most_grace=_SHORT_LEASE_GRACE if extension else None)
 
     def _reopen(self) -> None:
+        self._reopened_at = self._monotonic()
         self._carried_restarts, self._stragglers, self._unsavable = set(), {}, set()
         if isinstance(self._turn, Commit):
             self._turn, self._is_publishing = None, False
