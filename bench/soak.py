@@ -42,7 +42,7 @@ class Counter(Resources):
 
 
 async def train(folder, seconds):
-    """It notes each group before it acknowledges it. After `seconds` it submits no more."""
+    """It notes each outcome, acknowledges it, and then notes its id alone. After `seconds` it submits no more."""
     began = time.monotonic()
     with (folder / "taken").open("ab", buffering=0) as taken:
         async with Rollouts(Counter, ScriptedEngine(), journal=folder / "journal.sqlite") as rollouts:
@@ -57,6 +57,7 @@ async def train(folder, seconds):
                     said = [json.loads(call["arguments"])["amount"] for call in calls]
                     taken.write(json.dumps([outcome.rollout_id, outcome.reward, said]).encode() + b"\n")
                 await rollouts.acknowledge(*groups)
+                taken.write(b"".join(b'["%s"]\n' % o.rollout_id.encode() for group in groups for o in group.outcomes))
 
 
 def usage_of(process, folder):
@@ -102,12 +103,17 @@ def kill(count, folder):
         time.sleep(1)
         in_one_life.append(usage_of(process, folder))
     groups, outcomes = int(process.communicate()[0]), {}
-    for name, reward, said in map(json.loads, taken.read_text().splitlines()):
-        outcomes.setdefault(name, set()).add((reward, *said))
+    acknowledged, doubled = set(), 0
+    for name, *outcome in map(json.loads, taken.read_text().splitlines()):
+        if outcome:
+            doubled += name in acknowledged
+            outcomes.setdefault(name, set()).add((outcome[0], *outcome[1]))
+        else:
+            acknowledged.add(name)
     lost = len({f"{group}-{index}" for group in range(groups) for index in range(GROUP)} ^ outcomes.keys())
-    doubled = sum(len(each) > 1 for each in outcomes.values())
+    doubled += sum(len(each) > 1 for each in outcomes.values())
     wrong = sum(reward != sum(said) for each in outcomes.values() for reward, *said in each)
-    print(f"{count} kills, {len(outcomes)} rollouts: {lost} lost, {doubled} with two outcomes, {wrong} wrongly scored")
+    print(f"{count} kills, {len(outcomes)} rollouts: {lost} lost, {doubled} doubled, {wrong} wrongly scored")
     return is_flat("Over the kills", over_kills) & is_flat("In one life", in_one_life) and not lost + doubled + wrong
 
 
@@ -129,6 +135,8 @@ def main():
     parser.add_argument("--kills", type=int, default=200)
     parser.add_argument("--train", nargs=2, help=argparse.SUPPRESS)
     given = parser.parse_args()
+    if 0 < given.kills < 5:
+        parser.error("--kills takes 0, or 5 and more")
     if given.train:
         return anyio.run(train, Path(given.train[0]), float(given.train[1]))
     workers, deadline = len(os.sched_getaffinity(0)), time.time() + 60 * given.minutes

@@ -144,13 +144,13 @@ def pytest_on(code, folder):
 
 
 def test_the_carts_bug_is_found_and_shrunk_and_the_mended_cart_passes(tmp_path):
-    cart, engine = blocks("docs/testing.md", "python")
+    cart, controller, engine = blocks("docs/testing.md", "python")
     found = pytest_on(cart, tmp_path).stdout
     assert blocks("docs/testing.md", "text")[0] in found
     steps = re.findall(r"^E +state\.(?!is_as|start|teardown)(\w+)", found, re.MULTILINE)
     assert steps in (["seed", "checkpoint", "crash_and_restore"], ["seed", "prepare", "commit", "crash_and_restore"])
-    mended = cart.replace("set(entry.value)", "entry.value") + engine + blocks("README.md", "python")[2]
-    assert "6 passed" in pytest_on(mended, tmp_path).stdout
+    mended = cart.replace("set(entry.value)", "entry.value") + controller + engine + blocks("README.md", "python")[2]
+    assert "7 passed" in pytest_on(mended, tmp_path).stdout
 
 
 def test_each_promise_names_tests_that_exist():

@@ -102,8 +102,10 @@ def run(
         raise typer.BadParameter("--checkpoint-every and --participant need --checkpoint-dir")
     if (executor == "ray") != (workers is not None):
         raise typer.BadParameter("--executor ray and --workers N go together")
-    if (isolate and workers) or (isolate_memory and not isolate):
-        raise typer.BadParameter("--isolate goes with --isolate-memory, and not with --executor ray")
+    if isolate and workers:
+        raise typer.BadParameter("give --isolate or --executor ray, not both")
+    if isolate_memory and not isolate:
+        raise typer.BadParameter("--isolate-memory needs --isolate")
     if overwrite and resume:
         raise typer.BadParameter("give --overwrite or --resume, not both")
     if not results.name:

@@ -382,3 +382,20 @@ async def test_sessions_of_dead_callers_are_freed(is_middleware):
         assert (await each.post("/seed_session", json={})).status_code == 200
     await anyio.to_thread.run_sync(wait_for, lambda: len(freed) == 4)
     assert code_of(await callers[0].post("/verify", json=VERIFY)) == "session_lost"
+
+
+async def test_a_seed_whose_reply_was_lost_allocates_once_and_two_closes_release_once():
+    class Sandboxed(Adder):
+        def seed(self):
+            happened.append("seed")
+
+        def close(self):
+            happened.append("close")
+
+    happened, client = [], Client(resources_app(Sandboxed))
+    close = {"resources_session_id": "s", "episode_id": EPISODE}
+    for route, body in (("/seed_session", close | {"task_id": TASK_ID, "task_data": {}}), ("/close_session", close)):
+        for _ in range(2):
+            client.cookies.clear()
+            assert (await client.post(route, json=body)).status_code == 200
+    assert happened == ["seed", "close"]

@@ -1,3 +1,4 @@
+import re
 import threading
 
 import pytest
@@ -81,6 +82,7 @@ async def test_engine_that_goes_down_is_given_a_bounded_time(chat_server, run, m
     failure = (await run()).failure
     assert failure.kind == "model_error"
     assert f"{chat_server.url} has been unreachable" in failure.message
+    assert re.search(r"\d+ tr(y|ies)", failure.message)
 
 
 @pytest.mark.parametrize(

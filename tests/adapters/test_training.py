@@ -1,7 +1,10 @@
 """Weight updates, deadlines, mixed environments and checkpoints, as a training loop uses them."""
 
 import signal
+import tempfile
 import threading
+from contextlib import suppress
+from pathlib import Path
 
 import anyio
 import pytest
@@ -294,3 +297,44 @@ def test_no_score_is_saved_after_a_ctrl_c_that_the_main_thread_has_not_acted_on(
         signal.signal(signal.SIGINT, earlier)
     with Rollouts(Struck, ToyEngine("1"), journal=tmp_path / "j") as rollouts:
         assert rollouts.outcomes() == []
+
+
+async def test_an_engine_that_ignores_the_cut_and_finishes_gives_one_whole_call():
+    async def finish_anyway(position):
+        if position == 2:
+            stalled.set()
+            with suppress(anyio.get_cancelled_exc_class()):
+                await anyio.sleep_forever()
+
+    engine, stalled = ToyEngine("123456"), anyio.Event()
+    engine.before_token = finish_anyway
+    async with Rollouts(Plain, engine, journal=None) as rollouts:
+        await rollouts.submit(row())
+        await stalled.wait()
+        await rollouts.pause()
+        await rollouts.resume()
+        [group] = await rollouts.take()
+    [tokens] = group.training_rows()
+    assert (len(engine.samplings), len(tokens.calls), tokens.token_ids[tokens.prompt_len :]) == (
+        1,
+        1,
+        [*b"123456", 256],
+    )
+    assert group.outcomes[0].response.truncated is None
+
+
+async def test_a_running_generation_reaches_the_disk_unasked(tmp_path):
+    async def position_after_a_kill():
+        copy = Path(tempfile.mkdtemp(dir=tmp_path))
+        for name in ("j", "j-wal"):  # By another process, since closing a file here would drop the journal's lock.
+            await anyio.run_process(["cp", tmp_path / name, copy])
+        async with Rollouts(Plain, again := ToyEngine("123456"), journal=copy / "j") as rollouts:
+            await rollouts.take()
+        return again.samplings[0].position
+
+    async with Rollouts(Plain, engine := Stalling("123456", at=4), journal=tmp_path / "j") as rollouts:
+        await rollouts.submit(row())
+        await engine.stalled.wait()
+        with anyio.fail_after(60):
+            while await position_after_a_kill() != 4:
+                await anyio.sleep(0.05)

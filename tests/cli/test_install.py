@@ -42,3 +42,9 @@ def test_installed_copy_runs_a_job(tmp_path, way):
     for command in ("gym", "gym-core"):
         job = ("eval", "run", "--environment", "guess_number", "--engine", "scripted", "--output", "o.jsonl", "--json")
         assert json.loads(run(home / "bin" / command, *job, cwd=elsewhere))["scored"] == 8
+    for name in ("torch", "ray"):  # So that it fails if it needs one.
+        next(home.glob("lib/*/site-packages")).joinpath(f"{name}.py").write_text("raise SystemExit(__name__)")
+    for command in ("env init --environment mine", "env validate mine", "eval run --environment mine"):
+        options = "--engine scripted --output mine.jsonl" if command.startswith("eval") else ""
+        run(home / "bin/gym", *command.split(), *options.split(), cwd=elsewhere)
+    assert '"reward"' in (elsewhere / "mine.jsonl").read_text()

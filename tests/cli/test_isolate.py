@@ -2,6 +2,9 @@
 
 import pytest
 
+from gym_adapters import ProcessExecutor, Resources, Rollouts
+from gym_adapters.engines import ScriptedEngine
+from gym_core import SetupError
 from support.command import WORLD, has_ended, wait_for, write_jsonl
 
 ENVIRONMENT = """
@@ -61,3 +64,25 @@ def test_results_are_those_of_one_process(gym, name):
     isolated = gym.rows()
     gym(*RUN[:-1], "--environment", name, "--num-repeats", 3, "--overwrite")
     assert isolated == gym.rows()
+
+
+def test_sessions_print_and_draw_their_own_numbers(gym):
+    command = lay_out(gym, ["score"] * 3)
+    drawing = ENVIRONMENT.replace("return 1", "print('said'); return DICE.random()")
+    (gym.folder / "hostile.py").write_text(f"import random\nDICE = random.Random()\n{drawing}")
+    assert gym(*command, env=ENV | {"PYTHONUNBUFFERED": ""}).stderr.count("said") == 3
+    assert len({row["reward"] for row in gym.rows()}) == 3
+
+
+def test_a_thread_that_a_fork_would_lack_is_refused(gym):
+    command = lay_out(gym, ["score"])
+    pool = "from concurrent.futures import ThreadPoolExecutor\n(POOL := ThreadPoolExecutor()).submit(int)"
+    (gym.folder / "hostile.py").write_text(pool + ENVIRONMENT)
+    assert "starts a thread" in gym(*command, env=ENV, status=1).stderr
+
+
+def test_a_class_of_the_main_script_is_refused_by_name():
+    scripted = type("Mine", (Resources,), {"verify": lambda self, response: 1, "__module__": "__main__"})
+    refused = pytest.raises(SetupError, match="Mine is in the script that you run")
+    with refused, Rollouts(scripted, ScriptedEngine(), journal=None, executor=ProcessExecutor()):
+        pass

@@ -97,7 +97,8 @@ FAULTS = {
     "a restore drops the ledger": ("4", HarnessRollout, "carried_over", lambda *args: {}),
     "a session's state is never saved": ("2", Journal, "save_state", lambda *args, **options: []),
     "a used call is not trained on": ("4", *changed(HarnessRollout, "settle", less_the_first)),
-    "a cut is not continued": ("4", *changed(Draft, "seal", spoilt_if_continued)),
+    "logprobs of other tokens": ("4", *changed(Draft, "extend", lambda real, draft, ids, _: real(draft, ids, [0.0]))),
+    "a continued cut is untrainable": ("4", *changed(Draft, "seal", spoilt_if_continued)),
     "a lost session starts afresh": ("5", *changed(Gate, "claim", starting_afresh)),
 }
 

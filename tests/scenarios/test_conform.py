@@ -17,6 +17,8 @@ def test_our_servers_keep_every_rule_and_are_left_as_they_were(gym, cluster):
     for url in cluster.urls.values():
         assert {rule["verdict"] for rule in gym.json("checkpoint", "conform", url, env=TOKENS)["rules"]} == {"kept"}
     assert cluster.holds_nothing() and not list(cluster.folder.glob("conform*"))
+    for root, said in (("/", "outside the checkpoint root"), ("missing", "is no directory")):
+        assert said in gym("checkpoint", "conform", url, "--checkpoint-root", root, env=TOKENS, status=1).stderr
     cluster.run_until_held("a")
     assert "is in use" in gym("checkpoint", "conform", cluster.urls["agent"], env=TOKENS, status=1).stderr
 
@@ -38,14 +40,14 @@ class Foreign(JsonServer, MemoryHooks):
         route = path.rpartition("/")[2]
         if not path.startswith("/ng-control/"):
             return 404, {}
-        if headers.get("authorization") != f"Bearer {TOKEN}" and not self._spoil(self, "token", None):
+        if headers.get("authorization") != f"Bearer {TOKEN}" and not self._spoil(self, "token", route):
             return 401, {}
         try:
             reply = self.gate.handle(route, body) | {"features": []}
         except CheckpointError as error:
             return error.status, {"error": {"code": error.code, "detail": ""}}
         except ValueError:
-            return 422, {"detail": []}
+            return self._spoil(self, "malformed", None) or 422, {"detail": []}
         return 200, self._spoil(self, route, reply) or reply
 
 
@@ -61,7 +63,8 @@ def ending_its_lease_early(server, route, reply):
     ("spoil", "broken"),
     [
         (lambda *_: None, []),
-        (lambda server, route, reply: route == "token", ["every route needs the token"]),
+        (lambda server, route, reply: (route, reply) == ("token", "commit"), ["every route needs the token"]),
+        (lambda server, route, reply: route == "malformed" and 500, ["requests are strict"]),
         (ending_its_lease_early, ["a lease outlasts the deadline and never shrinks"]),
         (lambda server, route, reply: route == "retire" and {"retired": 2}, ["retire marks until forget"]),
         (

@@ -96,6 +96,9 @@ async def test_a_journal_that_fails_stops_the_run_and_keeps_what_was_acknowledge
                 database._sqlite.execute("PRAGMA query_only = ON")  # SQLite itself then refuses the write.
         commit(database, batch)
 
+    async with Rollouts(COUNTER, ScriptedEngine(), journal=None) as rollouts:
+        await rollouts.submit(ROW), await rollouts.submit(ROW)
+        unbroken = {group.id: group.outcomes[0].result for group in await rollouts.take(2)}
     monkeypatch.setattr(Database, "commit", failing)
     for at in count(1):
         commits, submitted, path = count(), [], tmp_path / f"{at}.sqlite"
@@ -109,7 +112,8 @@ async def test_a_journal_that_fails_stops_the_run_and_keeps_what_was_acknowledge
             assert "what was saved is safe" in str(error)
         commits = count(at + 1)
         async with Rollouts(COUNTER, ScriptedEngine(), journal=path) as rollouts:
-            assert [group.id for group in await rollouts.take(2) if group.outcomes[0].result] == submitted
+            groups = await rollouts.take(2)
+        assert [(group.id, group.outcomes[0].result) for group in groups] == [(id, unbroken[id]) for id in submitted]
     assert at > 8
 
 

@@ -1,8 +1,11 @@
 """All that a program may rely on: names with their parameters, flags and routes. As a script it records them."""
 
 import inspect
+import re
+from ast import literal_eval
 from enum import Enum
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 
 import typer
@@ -28,7 +31,10 @@ def surface():
         for name in module.__all__
         for line in _python(f"{module.__name__}.{name}", getattr(module, name))
     )
-    return sorted({*names, "gym_cli.main", *_flags("gym", typer.main.get_command(app)), *_routes()})
+    # Importing it needs TRL.
+    source = Path(find_spec("gym_adapters.integrations.trl").origin).read_text()
+    trl = (f"gym_adapters.integrations.trl.{name}" for name in literal_eval(re.search("__all__ = (.*)", source)[1]))
+    return sorted({*names, *trl, "gym_cli.main", *_flags("gym", typer.main.get_command(app)), *_routes()})
 
 
 def _python(path, value, is_member=False):
@@ -37,10 +43,15 @@ def _python(path, value, is_member=False):
         ours = [each for each in value.__mro__ if each.__module__.startswith("gym_")]
         members = {name for each in ours for name in (*vars(each), *inspect.get_annotations(each))}
         for name in sorted(name for name in members if not name.startswith(("_", "model_")) or name == "__init__"):
-            if not (name == "__init__" and issubclass(value, Enum)):
-                yield from _python(f"{path}.{name}", inspect.getattr_static(value, name, None), True)
+            member = inspect.getattr_static(value, name, None)
+            is_rule = any(mark.startswith("hypothesis_stateful") for mark in getattr(member, "__dict__", ()))
+            if not (is_rule or name.startswith("test_") or (name == "__init__" and issubclass(value, Enum))):
+                yield from _python(f"{path}.{name}", member, True)
     elif inspect.isfunction(value := getattr(value, "__func__", value)):
-        yield from (f"{path}({name})" for name in inspect.signature(value).parameters if name not in ("self", "cls"))
+        given = [each for name, each in inspect.signature(value).parameters.items() if name not in ("self", "cls")]
+        for position, each in enumerate(given):
+            yield f"{path}({each.name})" + (f" at {position}" if each.kind <= each.POSITIONAL_OR_KEYWORD else "")
+            yield from [f"{path}({each.name}) is optional"] * (each.default is not each.empty)
 
 
 def _flags(path, command):

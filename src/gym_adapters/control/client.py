@@ -26,6 +26,7 @@ from gym_core import (
     InvalidStateError,
     SetupError,
 )
+from gym_core.checkpoint.errors import NoAnswerError
 from gym_core.checkpoint.messages import CONTROL_PATH, EXTENDED
 from gym_core.checkpoint.replies import EXTENSION, Status
 
@@ -138,7 +139,7 @@ class ControlClient:
 
     async def _abort(self, operation: str, call: ControlCall) -> None:
         """Or the servers would stay closed until their leases end."""
-        if operation in ("save", "restore") and call.body:
+        if operation in ("save", "restore", "conform") and call.body:
             resume = self.controller.resume(call.body["checkpoint_id"], now=time.time(), timeout=_PAST_DEADLINE_SECONDS)
             with anyio.move_on_after(_PAST_DEADLINE_SECONDS, shield=True), suppress(CheckpointError):
                 await self.run("resume", resume)
@@ -162,7 +163,7 @@ class ControlClient:
             except GymError as error:
                 replies[index] = error
             except Unreachable as error:
-                replies[index] = CheckpointError(f"{str(error).rstrip('.')}. Check that it is up.")
+                replies[index] = NoAnswerError(f"{str(error).rstrip('.')}. Check that it is up.")
 
         async with background_tasks(wait=True) as tasks:
             for index, call in enumerate(calls):

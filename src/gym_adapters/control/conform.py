@@ -14,6 +14,7 @@ from gym_core import SetupError
 from gym_core.checkpoint.conformance import Finding, conformance
 from gym_core.checkpoint.messages import CONTROL_PATH
 from gym_core.checkpoint.replies import EXTENSION, Status
+from gym_core.strict_json import JsonObject
 
 _TOKEN_RULE = "every route needs the token"
 
@@ -27,6 +28,10 @@ async def conform(url: str, root: Path | None) -> list[Finding]:
         [(server, status)] = statuses.items()
         if status.phase != "idle" or any(status.report.counts.values()):
             raise SetupError(f"{server} is in use, and these checks would stop its work. Check a fresh one.")
+        if root:
+            if not root.is_dir():
+                raise SetupError(f"{root} is no directory. Name one that the server can write to.")
+            client.check_can_write(root.absolute())
         name, root = f"conform-{uuid.uuid4().hex[:8]}", root or _root_of(server, status)
         directory = root and root.absolute() / name
         try:
@@ -40,7 +45,7 @@ async def conform(url: str, root: Path | None) -> list[Finding]:
             if directory:
                 with suppress(OSError):
                     directory.rmdir()
-    return [await _token_finding(server), *findings]
+        return [await _token_finding(client.servers[server], name), *findings]
 
 
 def _root_of(server: str, status: Status) -> Path | None:
@@ -51,16 +56,20 @@ def _root_of(server: str, status: Status) -> Path | None:
     return Path(tempfile.gettempdir()) if Server(server).url.host in ("127.0.0.1", "localhost", "::1") else None
 
 
-async def _token_finding(url: str) -> Finding:
-    body = {"checkpoint_id": f"conform-{uuid.uuid4().hex[:8]}", "deadline_ts": time.time() + 30}
+async def _token_finding(trusted: Server, name: str) -> Finding:
+    terms = {"checkpoint_id": name, "deadline_ts": time.time() + 30}
+    attempts: JsonObject = {"episode_ids": [{"rollout_id": name, "attempt": 0}]}
+    stored = attempts | {"checkpoint_dir": name}
+    fields = {"commit": stored, "restore": stored, "retire": attempts, "forget": {"rollout_ids": [name]}}
+    # The id is dead from here on, so a route that lacks its guard opens no checkpoint.
+    await trusted.call("POST", f"{CONTROL_PATH}/resume", terms, resend=False)
     for key, how in ((None, "with no token"), ("wrong", "with a wrong token")):
-        server = Server(url, api_key=key, use_proxy=False)
+        server = Server(trusted.address, api_key=key, use_proxy=False)
         try:
-            for method, route in (("GET", "status"), ("POST", "resume")):
-                sent = body if method == "POST" else None
-                if (
-                    status := (await server.call(method, f"{CONTROL_PATH}/{route}", sent, resend=False)).status_code
-                ) != 401:
+            for route in ("status", "prepare", "renew", "resume", *fields):
+                method, body = ("GET", None) if route == "status" else ("POST", terms | fields.get(route, {}))
+                status = (await server.call(method, f"{CONTROL_PATH}/{route}", body, resend=False)).status_code
+                if status != 401:
                     return Finding(_TOKEN_RULE, "broken", f"{route} {how} should get 401, and got {status}")
         finally:
             await server.aclose()

@@ -26,6 +26,7 @@ from gym_core import SetupError
 from gym_core.strict_json import JsonObject
 
 _STUCK_CLOSE_SECONDS = 1.0
+_LOAD_SECONDS = 600
 _GONE = "The process that starts the isolated sessions has ended. Run again to continue."
 
 
@@ -47,6 +48,8 @@ class ProcessExecutor:
 
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, type) and value.__module__ == "__main__":
+            raise pickle.PicklingError(f"{value.__name__} is in the script that you run")
         is_configured = isinstance(value, type) and "_gym_configured" in vars(value)
         return (with_settings, (value.__base__, value.settings)) if is_configured else NotImplemented
 
@@ -59,7 +62,7 @@ class _Forks:
     async def opened(self) -> AsyncIterator[JsonObject]:
         self._orders, theirs = socket.socketpair()
         with theirs:
-            command = [sys.executable, "-m", "gym_adapters.workers.template", str(theirs.fileno())]
+            command = [sys.executable, "-u", "-m", "gym_adapters.workers.template", str(theirs.fileno())]
             template = subprocess.Popen(
                 command, pass_fds=[theirs.fileno()], stdin=subprocess.PIPE, start_new_session=True
             )
@@ -67,7 +70,10 @@ class _Forks:
             assert template.stdin
             with template.stdin:
                 template.stdin.write(self._setup)
-            if (said := await in_thread(self._orders.recv, 65536)) != b"\0":
+            said = f"The environment was not loaded within {_LOAD_SECONDS} s. Check its imports.".encode()
+            with anyio.move_on_after(_LOAD_SECONDS):
+                said = await in_thread(self._orders.recv, 65536)
+            if said != b"\0":
                 raise SetupError(said.decode(errors="replace") or _GONE)
             async with background_tasks() as self._tasks:
                 yield {}

@@ -1,16 +1,19 @@
-"""A process that imports the environment once, and forks for each session. It has no thread, so forking is safe.
+"""A process that imports the environment once, and forks for each session.
 
 Its one argument is the descriptor on which it takes orders: a number with a socket starts a fork, and the same
 number alone ends it.
 """
 
+import gc
 import os
 import pickle
+import random
 import resource
 import signal
 import socket
 import struct
 import sys
+import threading
 from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
@@ -18,11 +21,16 @@ from typing import NoReturn
 import anyio
 from anyio.abc import UNIXSocketStream
 
+from gym_adapters.tracebacks import USER_ERRORS, describe
 from gym_adapters.workers.pool import Backend
 from gym_adapters.workers.process import serve
 from gym_core import GymError
 
 ORDER = struct.Struct("<Q")
+_HAS_THREADS = (
+    "The environment starts a thread when it is imported, and an isolated session would not have that thread. "
+    "Start it in seed(), or at its first use."
+)
 
 
 def _main(orders: socket.socket) -> None:
@@ -32,6 +40,11 @@ def _main(orders: socket.socket) -> None:
         backend = build()
     except GymError as error:
         return orders.sendall(str(error).encode())
+    except USER_ERRORS as error:
+        return orders.sendall(f"Loading the environment raised {describe(error)}".encode())
+    if threading.active_count() > 1:
+        return orders.sendall(_HAS_THREADS.encode())
+    generators = [each for each in gc.get_objects() if type(each) is random.Random]
     anyio.run(anyio.sleep, 0)  # Loads the event loop's modules before the first fork.
     orders.sendall(b"\0")
     forks: dict[int, int] = {}
@@ -39,13 +52,14 @@ def _main(orders: socket.socket) -> None:
         while (order := socket.recv_fds(orders, ORDER.size, 1))[0]:
             [number], descriptors = ORDER.unpack(order[0]), order[1]
             if not descriptors:
-                _end(forks.pop(number))
-            elif pid := os.fork():
+                if number in forks:
+                    _end(forks.pop(number))
+                continue
+            with suppress(OSError):  # With no room for another process, only that session is lost.
+                if not (pid := os.fork()):
+                    _run_fork(backend, orders, descriptors[0], memory, generators)
                 forks[number] = pid
-                os.close(descriptors[0])
-            else:
-                orders.close()
-                _run_fork(backend, descriptors[0], memory)
+            os.close(descriptors[0])
     finally:
         for pid in forks.values():
             _end(pid)
@@ -60,12 +74,25 @@ def _end(pid: int) -> None:
     os.waitpid(pid, 0)
 
 
-def _run_fork(backend: Backend, descriptor: int, memory: int) -> NoReturn:
+def _reseed(generators: list[random.Random]) -> None:
+    """Or every session would draw the same numbers."""
+    for generator in generators:
+        generator.seed()
+    for name in ("numpy.random", "torch"):
+        if name in sys.modules:
+            sys.modules[name].seed()
+
+
+def _run_fork(
+    backend: Backend, orders: socket.socket, descriptor: int, memory: int, generators: list[random.Random]
+) -> NoReturn:
     async def serve_one() -> None:
         await serve(await UNIXSocketStream.from_socket(socket.socket(fileno=descriptor)), backend)
 
     try:
+        orders.close()
         os.setsid()
+        _reseed(generators)
         os.set_inheritable(descriptor, False)
         with suppress(OSError):
             Path("/proc/self/oom_score_adj").write_text("1000")  # When memory runs out, Linux takes this first.

@@ -7,6 +7,7 @@ from attrs import define, field
 
 from gym_core.checkpoint import files
 from gym_core.checkpoint.controller import ControlCall
+from gym_core.checkpoint.errors import NoAnswerError
 from gym_core.checkpoint.exchange import Exchange, Rounds
 from gym_core.checkpoint.messages import parsed
 from gym_core.checkpoint.replies import REPLIES
@@ -56,6 +57,8 @@ class _Probe:
 
     def refused(self, codes: str, route: str, suffix: str = "", **fields: Any) -> Rounds[ControlCall, None]:
         reply = yield from self.ask(route, suffix, **fields)
+        if isinstance(reply, NoAnswerError):
+            raise _Broken(f"{route} should be refused, and the server failed: {reply}")
         code = reply.code.removeprefix("checkpoint_") if isinstance(reply, GymError) else None
         if code not in codes.split(" or "):
             raise _Broken(f"{route} should get {codes}, and {f'got {code}: {reply}' if code else 'succeeded'}")

@@ -7,7 +7,13 @@ from typing import Any
 from attrs import field, frozen
 
 from gym_core.checkpoint.declarations import LOOP_OWNERS, Kind
-from gym_core.checkpoint.errors import DeadlineExceededError, InvalidStateError, NotAParticipantError, error_for
+from gym_core.checkpoint.errors import (
+    DeadlineExceededError,
+    InvalidStateError,
+    NoAnswerError,
+    NotAParticipantError,
+    error_for,
+)
 from gym_core.checkpoint.exchange import Exchange, Rounds
 from gym_core.checkpoint.messages import CONTROL_PATH, EXTENDED, WireEpisodeId, parsed
 from gym_core.checkpoint.phases import Phase
@@ -54,7 +60,7 @@ class ControlCall:
         with suppress(InputError):
             refusal = parsed(ErrorReply, body).error
             return error_for(refusal.code, str(refusal.detail))
-        return CheckpointError(f"It answered {status}: {body!r:.300}")
+        return (NoAnswerError if status >= 500 else CheckpointError)(f"It answered {status}: {body!r:.300}")
 
 
 @frozen

@@ -123,7 +123,11 @@ class NotAParticipantError(CheckpointError):
     code, status = "checkpoint_not_a_participant", 404
 
 
+class NoAnswerError(CheckpointError):
+    """The server is down or has failed, so it neither did what was asked nor refused it."""
+
+
 def error_for(code: str, detail: str) -> CheckpointError:
     """The error that a participant's refusal stands for. A code from a later revision gives the base class."""
     classes = {kind.code: kind for kind in CheckpointError.__subclasses__() if kind.__module__.startswith("gym_core.")}
-    return classes.get(code, CheckpointError)(detail)
+    return (classes | {CheckpointError.code: CheckpointError}).get(code, CheckpointError)(detail)

@@ -44,7 +44,8 @@ class StoreContract:
                 if reopens:
                     store.close()
                     store = self.open(path)
-                assert {owner: store.read(owner) for owner in expected} == expected
+                found = {owner: store.read(owner) for owner in expected}
+                assert found == expected, f"It holds {found}, and should hold {expected}."
         finally:
             store.close()
 
@@ -58,9 +59,12 @@ class StoreContract:
         store.write([Put("a", "slot", b"old")])
         with pytest.raises(InterruptedError):
             store.write(broken())
-        store.close()
-        store = self.open(tmp_path / "store")
-        assert (store.read("a"), store.read("b")) == ({"slot": b"old"}, {})
+        for _ in range(2):
+            found = store.read("a"), store.read("b")
+            assert found == ({"slot": b"old"}, {}), f"Part of the broken batch shows: {found}."
+            store.write([Put("c", "slot", b"next")])
+            store.close()
+            store = self.open(tmp_path / "store")
         store.close()
 
     def test_large_bodies_and_many_records(self, tmp_path: Any) -> None:

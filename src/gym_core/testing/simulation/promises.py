@@ -75,6 +75,8 @@ class Promises:
         ids = [token for row in rows for token, is_on in zip(row.token_ids, row.token_mask, strict=True) if is_on]
         expected = [token for reply in replies for token in reply]
         require(ids == expected, 4, f"{key} was given {expected}, and its rows train on {ids or rows}")
+        logprobs = [each for row in rows for each, is_on in zip(row.logprobs, row.token_mask, strict=True) if is_on]
+        require(logprobs == [-token for token in ids], 4, f"{key} has the logprobs {logprobs} for {ids}")
         require(all(tuple(reply) in self.sampled for reply in replies), 4, f"{key} has a reply that was not sampled")
 
     def saved_calmly(self, checkpoint: Checkpoint | Exception, seconds_left: float) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from gym_core.errors import InputError
 from gym_core.testing.simulation.backends import Model, Resources
 from gym_core.testing.simulation.host import Cluster, Disk, Host
 from gym_core.testing.simulation.loops import Agent, Environment
@@ -18,6 +19,8 @@ _TRACE_LINES = 150
 
 def simulate(seed: int) -> list[str]:
     """Run the schedule that `seed` stands for, and return its trace. A broken promise raises `AssertionError`."""
+    if not isinstance(seed, int):
+        raise InputError(f"The seed is {seed!r}. Give a whole number.")
     run = _Run(seeded(seed), is_timed=True)
     with run.reported(f"gym_core.testing.simulate({seed})"):
         run.play(run.storm)

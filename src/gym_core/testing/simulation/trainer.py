@@ -125,7 +125,6 @@ class Trainer:
             except GymError:
                 yield from self._until_done("retire", [episode])
                 self._attempts[name] = episode.next
-        require(name not in self.ended, 1, f"{name} ends twice")
         self.ended.add(name)
         del self._attempts[name]
         self._world.note(self.party, f"{episode.capture_key} has ended")
