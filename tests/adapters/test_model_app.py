@@ -247,3 +247,36 @@ async def test_body_over_the_limit_is_refused(monkeypatch):
     monkeypatch.setenv("GYM_MAX_MIB", "1")
     async with serving(ToyEngine("one")) as client:
         await client.chat("r", {"role": "user", "content": "x" * 2**20}, status=413)
+
+
+async def whole_and_streamed(path, **request):
+    async with serving(ToyEngine('<think>Hm.</think>So.<call>{"name":"look","arguments":{"at":1}}')) as client:
+        whole, streamed = [await client.post(path, json=request | {"stream": each}) for each in (False, True)]
+    data = (line.removeprefix("data: ") for line in streamed.text.splitlines() if line.startswith("data: {"))
+    return whole.json(), list(map(json.loads, data))
+
+
+async def test_a_messages_stream_adds_up_to_the_whole_reply():
+    whole, events = await whole_and_streamed("/v1/messages", messages=[USER], max_tokens=99)
+    assert [block["type"] for block in whole["content"]] == ["thinking", "text", "tool_use"]
+    thought, text, call = (event["delta"] for event in events if event["type"] == "content_block_delta")
+    assert (thought["thinking"], text["text"], json.loads(call["partial_json"])) == ("Hm.", "So.", {"at": 1})
+    assert events[-2]["delta"]["stop_reason"] == whole["stop_reason"] == "tool_use"
+    assert (events[0]["type"], events[-1]["type"]) == ("message_start", "message_stop")
+
+
+async def test_a_responses_stream_adds_up_to_the_whole_reply():
+    whole, events = await whole_and_streamed("/v1/responses", input="Hi")
+    text, arguments = (event["delta"] for event in events if "delta" in event)
+    assert (text, arguments) == ("So.", whole["output"][-1]["arguments"])
+    assert [event["sequence_number"] for event in events] == list(range(len(events)))
+    done = [event["item"] for event in events if event["type"] == "response.output_item.done"]
+    assert (events[-1]["type"], events[-1]["response"]["output"]) == ("response.completed", done)
+
+
+async def test_a_chat_stream_numbers_its_tool_calls_and_ends_with_the_usage():
+    options = {"stream_options": {"include_usage": True}}
+    whole, events = await whole_and_streamed("/v1/chat/completions", messages=[USER], **options)
+    [call] = events[0]["choices"][0]["delta"]["tool_calls"]
+    assert (call["index"], call["function"]) == (0, whole["choices"][0]["message"]["tool_calls"][0]["function"])
+    assert (events[-1]["choices"], events[-1]["usage"]) == ([], whole["usage"])

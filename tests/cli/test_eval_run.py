@@ -172,7 +172,8 @@ def test_full_disk_stops_clearly_and_loses_nothing(gym, run, room):
         resource.setrlimit(resource.RLIMIT_FSIZE, (room, room))
 
     run = [*run, "--concurrency", 1]
-    assert "what was saved is safe" in gym(*run, status=1, preexec_fn=cap_files).stderr
+    unmeasured = {"COVERAGE_PROCESS_CONFIG": ""}  # Its counts would not fit either.
+    assert "what was saved is safe" in gym(*run, status=1, preexec_fn=cap_files, env=unmeasured).stderr
     gym(*run)
     assert len(gym.rows()) == 3
     assert len(gym.logged("model")) <= 3 * 6 + 1
