@@ -3,7 +3,7 @@ import statistics
 
 import pytest
 
-from gym_core import Failure, Outcome
+from gym_core import Failure, Group, Outcome
 from gym_core.rollout.report import Tally
 
 
@@ -30,3 +30,14 @@ def test_failures_are_counted_beside_the_mean_and_not_in_it():
     assert summary.failures_by_kind == {"model_error": 3}
     assert tally.aggregate_metrics("e")["agent_metrics"]["mean/output_tokens"] == 3
     assert tally_of([None]).summary().mean_reward is None
+
+
+def test_masked_and_failed_rollouts_count_in_no_mean_row_or_advantage():
+    result = {"reward": 1, "response": {"usage": {"output_tokens": 3}}}
+    scored, masked = Outcome("0-0", result, None), Outcome("0-1", result | {"reward": 9, "mask_sample": True}, None)
+    failed, tally = Outcome("0-2", None, Failure("model_error", "down")), Tally()
+    for outcome in (scored, masked, failed):
+        tally.add(outcome)
+    assert tally.summary().mean_reward == 1
+    assert (failed.training_rows(), masked.training_rows()[0].untrainable) == ([], "masked by the verifier")
+    assert Group("0", {}, (scored, masked, failed)).advantages() == {"0-0": 0}
