@@ -58,10 +58,11 @@ def from_config(context: typer.Context) -> int | None:
         os.environ["GYM_CONTROL_TOKEN"] = token
     if unread := unread_settings(configured.instance):
         output.note(f"warning: {name}: gym-core does not read {', '.join(unread)}. Its own options go under {OWN_KEY}.")
-    if "model_api_key" in configured.options():  # Or an option's variable would stand above it.
+    defaults = configured.options()
+    if "model_api_key" in defaults:  # Or an option's variable would stand above it.
         for variable in ("GYM_MODEL_API_KEY", "OPENAI_API_KEY"):
             os.environ.pop(variable, None)
-    context.default_map = {kind: configured.options() | own}
+    context.default_map = {kind: defaults | own}
     configured.wait_for_peers()
     if context.invoked_subcommand:
         return None

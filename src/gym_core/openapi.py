@@ -10,11 +10,11 @@ from gym_core.checkpoint.declarations import Kind
 from gym_core.checkpoint.messages import CONTROL_PATH, EXTENDED, ROUTES
 from gym_core.checkpoint.replies import REPLIES, ErrorReply
 from gym_core.checkpoint.schemas import body_at
+from gym_core.checkpoint.wire import LEDGER_CONTROL
 from gym_core.identity import NAME
 from gym_core.rollout.task import PARAMS
 from gym_core.strict_json import JsonObject
 
-_LEDGER = "/training-token-capture/control/rollouts"
 _TEXT, _OBJECT = {"type": "string"}, {"type": "object"}
 
 
@@ -88,9 +88,9 @@ def description_of(kind: Kind) -> JsonObject:
         paths |= operation(path, *bodies) | operation("/ng-rollout/{key}" + path, *bodies)
     if kind is Kind.MODEL:
         for name in ("{key}/rows", "{key}/calls", "{key}/manifest"):
-            paths |= operation(f"{_LEDGER}/{name}", is_control=True)
+            paths |= operation(f"{LEDGER_CONTROL}/{name}", is_control=True)
         for name in ("retire", "delete"):
-            paths |= operation(f"{_LEDGER}/{name}", _KEYS, is_control=True)
+            paths |= operation(f"{LEDGER_CONTROL}/{name}", _KEYS, is_control=True)
     else:
         paths |= operation("/aggregate_metrics", _RESULTS)
     paths |= operation(f"{CONTROL_PATH}/status", reply=REPLIES["status"], is_control=True)

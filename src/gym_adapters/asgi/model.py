@@ -31,7 +31,7 @@ from gym_adapters.asgi.wire import (
 from gym_adapters.control.client import token_from
 from gym_adapters.engines.base import Engine, checked_engine
 from gym_adapters.engines.openai import OpenAIEngine
-from gym_adapters.runtime.peer import LEDGER_CONTROL, SETTLE
+from gym_adapters.runtime.peer import SETTLE
 from gym_adapters.serving.model import ModelService
 from gym_adapters.serving.policy import Asked, ModelSettings, PolicyService
 from gym_adapters.serving.staging import StagingService
@@ -40,7 +40,7 @@ from gym_adapters.tracebacks import describe
 from gym_core import Call, EngineError, EpisodeId, GymError, InputError, ModelCheckpointConfig, SetupError
 from gym_core.capture.tree import CallTree
 from gym_core.checkpoint.messages import parsed
-from gym_core.checkpoint.wire import CAPTURED
+from gym_core.checkpoint.wire import CAPTURED, LEDGER_CONTROL
 from gym_core.dialects import DIALECTS
 from gym_core.dialects.base import Dialect, Event
 from gym_core.rollout.task import checked_settings

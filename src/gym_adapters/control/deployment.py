@@ -15,7 +15,6 @@ from attrs import define, field
 from gym_adapters.control.client import ControlClient
 from gym_adapters.control.host import Host
 from gym_adapters.http import Server, Unreachable, json_of
-from gym_adapters.runtime.peer import LEDGER_CONTROL
 from gym_adapters.runtime.runner import Runner
 from gym_adapters.runtime.session import Environment
 from gym_adapters.runtime.settings import Settings
@@ -26,6 +25,7 @@ from gym_adapters.threads import call, in_thread
 from gym_core import Call, Caller, Checkpoint, CheckpointError, Entry, EpisodeId, RestoreResult, SetupError, legacy_run
 from gym_core.checkpoint.declarations import Kind
 from gym_core.checkpoint.settings import Switches
+from gym_core.checkpoint.wire import LEDGER_CONTROL
 from gym_core.strict_json import JsonObject
 
 _log = logging.getLogger(__name__)

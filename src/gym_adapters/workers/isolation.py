@@ -6,7 +6,6 @@ import math
 import pickle
 import socket
 import subprocess
-import sys
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from typing import Any
@@ -20,7 +19,7 @@ from gym_adapters.tasks import background_tasks
 from gym_adapters.threads import in_thread
 from gym_adapters.workers.link import Link
 from gym_adapters.workers.packing import portable
-from gym_adapters.workers.pool import Backend
+from gym_adapters.workers.pool import Backend, python_on_a_socket
 from gym_adapters.workers.template import ORDER
 from gym_core import SetupError
 from gym_core.strict_json import JsonObject
@@ -60,12 +59,7 @@ class _Forks:
 
     @asynccontextmanager
     async def opened(self) -> AsyncIterator[JsonObject]:
-        self._orders, theirs = socket.socketpair()
-        with theirs:
-            command = [sys.executable, "-u", "-m", "gym_adapters.workers.template", str(theirs.fileno())]
-            template = subprocess.Popen(
-                command, pass_fds=[theirs.fileno()], stdin=subprocess.PIPE, start_new_session=True
-            )
+        self._orders, template = python_on_a_socket("-u", "-m", "gym_adapters.workers.template", stdin=subprocess.PIPE)
         try:
             assert template.stdin
             with template.stdin:

@@ -97,15 +97,18 @@ class Pool:
                 self._links.remove(link)
 
 
-@asynccontextmanager
-async def _child_process() -> AsyncIterator[ByteStream]:
+def python_on_a_socket(*arguments: str, stdin: int) -> tuple[socket.socket, "subprocess.Popen[bytes]"]:
+    """Start Python with one end's descriptor as its last argument. Returns the other end, and the process."""
     ours, theirs = socket.socketpair()
     with theirs:
-        command = [sys.executable, "-m", "gym_adapters.workers.process", str(theirs.fileno())]
+        command = [sys.executable, *arguments, str(theirs.fileno())]
         # A session of its own keeps Ctrl-C from it. It ends when its socket does.
-        process = subprocess.Popen(
-            command, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL, start_new_session=True
-        )
+        return ours, subprocess.Popen(command, pass_fds=[theirs.fileno()], stdin=stdin, start_new_session=True)
+
+
+@asynccontextmanager
+async def _child_process() -> AsyncIterator[ByteStream]:
+    ours, process = python_on_a_socket("-m", "gym_adapters.workers.process", stdin=subprocess.DEVNULL)
     try:
         async with await UNIXSocketStream.from_socket(ours) as stream:
             yield stream

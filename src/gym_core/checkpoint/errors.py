@@ -129,5 +129,5 @@ class NoAnswerError(CheckpointError):
 
 def error_for(code: str, detail: str) -> CheckpointError:
     """The error that a participant's refusal stands for. A code from a later revision gives the base class."""
-    classes = {kind.code: kind for kind in CheckpointError.__subclasses__() if kind.__module__.startswith("gym_core.")}
-    return (classes | {CheckpointError.code: CheckpointError}).get(code, CheckpointError)(detail)
+    ours = (kind for kind in CheckpointError.__subclasses__() if kind.__module__.startswith("gym_core."))
+    return {kind.code: kind for kind in ours if "code" in vars(kind)}.get(code, CheckpointError)(detail)

@@ -19,6 +19,7 @@ EPOCH_HEADER = "x-gym-epoch"
 
 CAPTURED = "/training-token-capture"
 """After a rollout's prefix, it asks NeMo Gym's model servers to capture the call."""
+LEDGER_CONTROL = f"{CAPTURED}/control/rollouts"
 
 _PREFIX = re.compile(rf"/ng-rollout/([^/]*)(?:{CAPTURED})?(?=/|\Z)")
 
