@@ -1,4 +1,4 @@
-"""The size limit on one row, request or reply."""
+"""The size limits that users can set."""
 
 import os
 
@@ -6,11 +6,20 @@ from gym_core.errors import InputError
 
 
 def max_bytes() -> int:
-    mebibytes = os.environ.get("GYM_MAX_MIB", "64").strip()
-    if not (mebibytes.isascii() and mebibytes.isdigit() and int(mebibytes)):
-        raise InputError(f"$GYM_MAX_MIB is {mebibytes!r}. Set it to a whole number of MiB, or unset it.")
-    return int(mebibytes) * 2**20
+    """Of one row, request or reply."""
+    return _mebibytes("GYM_MAX_MIB", 64) << 20
+
+
+def max_yaml_mebibytes() -> int:
+    return _mebibytes("GYM_MAX_YAML_MIB", 1)
 
 
 def too_large(limit: int) -> str:
     return f"over the limit of {limit >> 20} MiB ($GYM_MAX_MIB sets it)"
+
+
+def _mebibytes(variable: str, default: int) -> int:
+    text = os.environ.get(variable, str(default)).strip()
+    if not (text.isascii() and text.isdigit() and int(text)):
+        raise InputError(f"${variable} is {text!r}. Set it to a whole number of MiB, or unset it.")
+    return int(text)

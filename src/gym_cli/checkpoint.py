@@ -7,6 +7,7 @@ import typer
 from typer import Argument, Option
 
 from gym_cli import options, output
+from gym_cli.process import run_stoppably
 
 if TYPE_CHECKING:
     from gym_core import Checkpoint
@@ -24,11 +25,9 @@ Timeout = Annotated[float, Option(min=0.001, max=86400, metavar="SECONDS", help=
 @app.command()
 def status(urls: Urls, json: options.Json = False) -> None:
     """Show each participant's phase, what it holds and what it would wait for."""
-    import anyio
-
     from gym_adapters.control import commands
 
-    statuses, lines = anyio.run(commands.status, urls), []
+    statuses, lines = run_stoppably(commands.status, urls), []
     for url, each in statuses.items():
         report, phase = each.report, f"{each.phase} {each.checkpoint_id or ''}".strip()
         counts = {**report.counts, "restarts": len(report.restarts), "marks": each.retired_rollouts}
@@ -50,21 +49,17 @@ def save(
     if str(directory).startswith(("http:/", "https:/")):
         raise typer.BadParameter("give the directory first, and then the URLs")
 
-    import anyio
-
     from gym_adapters.control import commands
 
-    _show(directory, anyio.run(commands.save, directory.absolute(), urls, timeout))
+    _show(directory, run_stoppably(commands.save, directory.absolute(), urls, timeout))
 
 
 @app.command()
 def restore(directory: Directory, urls: Urls, timeout: Timeout = 60, json: options.Json = False) -> None:
     """Put the participants back to a checkpoint. Whatever they hold now is dropped."""
-    import anyio
-
     from gym_adapters.control import commands
 
-    result, headers = anyio.run(commands.restore, directory.absolute(), urls, timeout)
+    result, headers = run_stoppably(commands.restore, directory.absolute(), urls, timeout)
     continued, restarts = ([each.capture_key for each in listed] for listed in (result.continued, result.restarts))
     rows = [
         ("Continued", f"{len(continued)}" + (f"; send their tasks again as {_some(continued)}" if continued else "")),
@@ -82,11 +77,9 @@ def restore(directory: Directory, urls: Urls, timeout: Timeout = 60, json: optio
 @app.command()
 def resume(urls: Urls, json: options.Json = False) -> None:
     """Reopen participants that a dead controller has left in a checkpoint."""
-    import anyio
-
     from gym_adapters.control import commands
 
-    resumed = anyio.run(commands.resume, urls)
+    resumed = run_stoppably(commands.resume, urls)
     output.result(f"Resumed {', '.join(resumed)}." if resumed else "No checkpoint was open.", {"resumed": resumed})
 
 
@@ -97,11 +90,9 @@ def conform(
     json: options.Json = False,
 ) -> int:
     """Check a participant against the protocol, and name each rule that it breaks."""
-    import anyio
-
     from gym_adapters.control.conform import conform
 
-    findings = anyio.run(conform, url, checkpoint_root)
+    findings = run_stoppably(conform, url, checkpoint_root)
     broken = sum(each.verdict == "broken" for each in findings)
     rows = [(each.verdict, each.rule + (f": {each.detail}" if each.detail else "")) for each in findings]
     ending = f"It breaks {broken} of {len(findings)} rules." if broken else "It breaks no rule that was checked."

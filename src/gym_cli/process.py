@@ -1,7 +1,13 @@
-"""Settings of the process itself."""
+"""The process itself: its limits and its signals."""
 
 import resource
+import signal
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from typing import Any, TypeVar
+
+_T = TypeVar("_T")
+_STOPS = (signal.SIGINT, signal.SIGTERM)
 
 
 def allow_many_connections() -> None:
@@ -9,3 +15,30 @@ def allow_many_connections() -> None:
     with suppress(ValueError, OSError):
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 65536 if hard == resource.RLIM_INFINITY else hard), hard))
+
+
+def run_stoppably(function: Callable[..., Awaitable[_T]], *args: Any) -> _T:
+    """`anyio.run`, for work that must clean up before a signal ends the process."""
+    import anyio
+
+    from gym_adapters.tasks import background_tasks
+
+    async def run() -> None:
+        async def cancel_at_a_signal() -> None:
+            stops.append(await anext(signals))
+            tasks.cancel_scope.cancel()
+
+        with anyio.open_signal_receiver(*_STOPS) as signals:
+            async with background_tasks() as tasks:
+                tasks.start_soon(cancel_at_a_signal)
+                results.append(await function(*args))
+
+    handlers, stops, results = [signal.getsignal(each) for each in _STOPS], list[int](), list[_T]()
+    try:
+        anyio.run(run)
+    finally:
+        for number, handler in zip(_STOPS, handlers, strict=True):
+            signal.signal(number, handler)
+        for stop in stops:
+            signal.raise_signal(stop)
+    return results[0]

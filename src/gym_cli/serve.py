@@ -28,6 +28,9 @@ Root = Annotated[Path | None, Option(metavar="DIR", help="Checkpoints may be onl
 Store = Annotated[Path | None, Option(metavar="FILE", help="Keeps journals and marks across restarts.")]
 RunId = Annotated[str, Option(metavar="NAME", help="The run that the store belongs to.")]
 Workers = Annotated[int, Option(min=1, max=256, metavar="N", help="Processes that run its code.")]
+SessionTimeout = Annotated[
+    float, Option(min=0.001, metavar="SECONDS", help="A session that nobody uses for so long is closed.")
+]
 LeaseGrace = Annotated[
     float, Option(min=0.001, metavar="SECONDS", help="Past a checkpoint's deadline, after which it resumes by itself.")
 ]
@@ -85,9 +88,7 @@ def resources(
     judge: options.Judges = None,
     step_timeout: options.StepTimeout = 600,
     lease_grace: LeaseGrace = 600,
-    session_timeout: Annotated[
-        float, Option(min=0.001, metavar="SECONDS", help="A session that nobody uses for so long is closed.")
-    ] = 21600,
+    session_timeout: SessionTimeout = 21600,
     seed: options.Seed = 0,
     verbose: options.Verbose = False,
 ) -> int:
@@ -137,6 +138,7 @@ def agent(
     step_timeout: options.StepTimeout = 600,
     max_attempts: options.MaxAttempts = 3,
     lease_grace: LeaseGrace = 600,
+    session_timeout: SessionTimeout = 21600,
     seed: options.Seed = 0,
     verbose: options.Verbose = False,
 ) -> int:
@@ -161,6 +163,7 @@ def agent(
         store=store,
         run_id=run_id,
         lease_grace=lease_grace,
+        session_timeout=session_timeout,
     )
     return _serve(built, host, port, store, verbose, "The agent server is at {}")
 

@@ -399,3 +399,29 @@ async def test_a_seed_whose_reply_was_lost_allocates_once_and_two_closes_release
             client.cookies.clear()
             assert (await client.post(route, json=body)).status_code == 200
     assert happened == ["seed", "close"]
+
+
+async def test_an_agent_session_of_a_dead_caller_is_freed(hosted):
+    app = agent_app(ScriptedEngine(), session_timeout=0.05, **hosted)
+    seed = {"agent_session_id": "s", "episode_id": EPISODE, "task_id": TASK_ID, "tool_accesses": []}
+    assert (await (client := Client(app)).post("/v1/agent_sessions", json=seed)).status_code == 200
+    await anyio.to_thread.run_sync(wait_for, lambda: not app.state.host.gate.entries)
+    assert code_of(await client.post("/ng-rollout/7-0/v1/responses", json={"input": "Hi"})) == "session_lost"
+
+
+async def test_a_cookie_seed_whose_reply_was_lost_is_replaced_by_its_retry():
+    class Sandboxed(Adder):
+        def seed(self):
+            happened.append("seed")
+
+        def close(self):
+            happened.append("close")
+
+    happened, client = [], Client(resources_app(Sandboxed))
+    for _ in range(2):
+        client.cookies.clear()
+        await client.post("/seed_session", json={}, headers={"x-gym-session": "s"})
+    for _ in range(2):
+        closed = await client.post("/close_session", json={"resources_session_id": "other", "episode_id": EPISODE})
+        assert closed.status_code == 200
+    assert happened == ["seed", "close", "seed", "close"]

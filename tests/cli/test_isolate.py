@@ -43,7 +43,9 @@ def all_have_ended(gym):
 
 def test_each_hostile_verifier_costs_its_own_rollout(gym):
     command = lay_out(gym, ["spin", "crash", "hoard", *["score"] * 7])
-    gym(*command, "--isolate-memory", 400, "--step-timeout", 5, "--max-attempts", 1, env=ENV, status=1)
+    assert "Raise the limit" in gym(*command, "--isolate-memory", 20, env=ENV, status=1).stderr
+    ran = gym(*command, "--isolate-memory", 400, "--step-timeout", 5, "--max-attempts", 1, env=ENV, status=1)
+    assert "Segmentation fault" in ran.stderr and "in verify" in ran.stderr
     failures = gym.rows("out_failures.jsonl")
     assert [row["failure_kind"] for row in failures] == ["environment_timeout", "session_lost", "environment_error"]
     assert "MemoryError" in failures[2]["_ng_failure_message"]

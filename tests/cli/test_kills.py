@@ -177,3 +177,30 @@ def test_second_process_on_the_same_output_is_refused_by_name(gym):
     hold.unlink()
     gym.finish(first)
     assert len(gym.rows()) == 1
+
+
+TRAINER = """
+import os, signal, sys
+from gym_adapters import Resources, Rollouts
+from gym_adapters.engines import ScriptedEngine
+
+class Drawn(Resources):
+    def verify(self, response):
+        return int.from_bytes(os.urandom(4))
+
+with Rollouts(Drawn, ScriptedEngine(), journal="journal") as rollouts:
+    if sys.argv[1] == "first":
+        for name in "ab":
+            rollouts.submit({"responses_create_params": {"input": name}}, size=2, group_id=name)
+    for group in sorted(rollouts.take(2 if sys.argv[1] == "first" else 1), key=lambda group: group.id):
+        print(group.id, [outcome.reward for outcome in group.outcomes], flush=True)
+        if group.id == "a":
+            rollouts.acknowledge(group)
+    os.kill(os.getpid(), signal.SIGKILL)
+"""
+
+
+def test_a_group_that_was_not_acknowledged_is_offered_again_after_a_kill(gym):
+    (gym.folder / "trainer.py").write_text(TRAINER)
+    first, second = (gym(life, script="trainer.py", status=-9).stdout.splitlines() for life in ("first", "second"))
+    assert (len(first), second) == (2, first[1:])

@@ -51,3 +51,11 @@ def test_oversized_requests(gym):
         assert (long_id.status_code, "200" in long_id.text) == (400, True)
         assert client.post(f"/ng-rollout/a{route}", json={"input": "Hi"}).status_code == 200
     assert server.poll() is None
+
+
+def test_the_limits_on_yaml_can_be_raised(gym):
+    gym("env", "init", "--environment", "big")
+    with (gym.folder / "environments/big/config.yaml").open("a") as config:
+        config.write(f"table: [{'12345678, ' * 120_000}]")
+    assert "$GYM_MAX_YAML_MIB" in gym("env", "validate", "big", status=1).stderr
+    gym("env", "validate", "big", env={"GYM_MAX_YAML_MIB": "2"})

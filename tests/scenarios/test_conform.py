@@ -1,5 +1,6 @@
 """`gym checkpoint conform`, on our four servers and on someone else's."""
 
+import signal
 import time
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import pytest
 from gym_adapters.storage import checkpoints, files
 from gym_core import CheckpointError, Participant
 from gym_core.testing import MemoryHooks
-from support.command import TOKEN, TOKENS
+from support.command import TOKEN, TOKENS, wait_for
 from support.http_server import JsonServer
 
 
@@ -90,3 +91,17 @@ def test_each_broken_rule_is_named(gym, spoil, broken):
         )
     assert [rule["rule"] for rule in report["rules"] if rule["verdict"] != "kept"] == broken
     assert server.gate.is_open and not len(server.gate.marks)
+
+
+@pytest.mark.parametrize(("command", "during"), [("conform", "status"), ("save saved", "commit")])
+def test_an_interrupted_command_leaves_the_server_open(gym, command, during):
+    def interrupting(server, route, reply):
+        if route == during and not server.gate.is_open and not interrupted:
+            interrupted.append(check.send_signal(signal.SIGINT))
+            wait_for(lambda: server.gate.is_open or check.poll() is not None)
+
+    interrupted = []
+    with Foreign(interrupting) as server:
+        check = gym.start("checkpoint", *command.split(), server.root, env=TOKENS | {"TMPDIR": str(gym.folder)})
+        gym.finish(check, 130)
+    assert server.gate.is_open

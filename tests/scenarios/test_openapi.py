@@ -1,5 +1,8 @@
 """schemathesis against each real server's own description: no request gets a 500, a traceback or another shape."""
 
+import json
+import uuid
+
 import pytest
 import schemathesis
 from hypothesis import HealthCheck, Phase, given, settings
@@ -26,6 +29,15 @@ def servers(tmp_path_factory):
         yield cluster.start()
 
 
+def in_a_session(url, kind, route, body):
+    name = uuid.uuid4().hex
+    ids = {"episode_id": {"rollout_id": name, "attempt": 0}, "task_id": {"taskset": "t", "task_id": "1"}}
+    start, seed = ("v1/agent_sessions", ids | {"agent_session_id": name}) if kind == "agent" else ("seed_session", {})
+    seeded = http("POST", f"{url}/ng-rollout/{name}/{start}", seed).raise_for_status()
+    cookie = {"cookie": seeded.headers["set-cookie"].partition(";")[0]}
+    return http("POST", f"{url}/ng-rollout/{name}/{route}", headers=cookie, content=json.dumps(body))
+
+
 @pytest.mark.parametrize("kind", ["environment", "agent", "resources", "model"])
 def test_no_request_breaks_a_server(servers, kind):
     url = servers.urls[kind]
@@ -33,8 +45,11 @@ def test_no_request_breaks_a_server(servers, kind):
     statuses = set()
 
     def check(case):
-        # No cookie is kept, so no agent session is activated, and no made-up URL in a grant is ever called.
+        # Only a session that this test has seeded is used, so no made-up URL in a grant is ever called.
         response = case.call(url, headers=AUTHORIZED)
+        if kind in ("agent", "resources") and isinstance(case.body, dict) and "ng-control" not in case.path:
+            route = case.formatted_path.removeprefix("/ng-rollout/").partition("/")[2]
+            assert in_a_session(url, kind, route, case.body).status_code not in (500, 503), (route, case.body)
         statuses.add(response.status_code)
         assert response.status_code not in (500, 503), (case.body, response.text)
         case.validate_response(response, checks=[response_schema_conformance])

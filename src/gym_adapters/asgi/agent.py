@@ -59,6 +59,7 @@ def agent_app(
     step_timeout: float = 600.0,
     max_attempts: int = 3,
     lease_grace: float = 600.0,
+    session_timeout: float = 21600.0,
 ) -> Starlette:
     """`model` is an engine or a model server's URL, and `resources` a class or a server's URL. See docs/serving.md."""
     engine = PolicyEngine(model, must_be_gated=checkpoint_root is not None) if isinstance(model, str) else model
@@ -74,6 +75,7 @@ def agent_app(
         store=store,
         run_id=run_id,
         lease_grace=lease_grace,
+        session_timeout=session_timeout,
     )
 
 
@@ -111,9 +113,12 @@ def agent_server(
     store: PathLike | None,
     run_id: str,
     lease_grace: float,
+    session_timeout: float,
 ) -> Starlette:
+    check_positive(session_timeout=session_timeout)
     mode, (token, hosted) = checked_agent(agent).checkpoint_mode, hosting(control_token, checkpoint_root, lease_grace)
-    sessions = AgentSessions(instance, backend_of(build, workers), optional_path(store), run_id, mode=mode, **hosted)
+    hosted |= {"mode": mode, "session_timeout": session_timeout}
+    sessions = AgentSessions(instance, backend_of(build, workers), optional_path(store), run_id, **hosted)
     server = _Server(sessions, f"gym-agent-{instance}", resources_url)
     endpoints = {
         "/run": server.run,

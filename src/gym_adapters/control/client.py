@@ -107,8 +107,10 @@ class ControlClient:
             telemetry.span(f"coordinate.{operation}", participants=len(self.controller.servers), **about),
             telemetry.timed(operation, "controller"),
         ):
+            used: dict[str, None] = {}
             while exchange.calls:
                 first = exchange.calls[0]
+                used |= {first.body["checkpoint_id"]: None} if first.body else {}
                 stage = first.route.removeprefix(EXTENDED)
                 if stage == "prepare":
                     stage += f".{self.controller.statuses[first.server].kind}"
@@ -116,7 +118,7 @@ class ControlClient:
                     try:
                         replies = await self._send_all(exchange.calls)
                     except anyio.get_cancelled_exc_class():
-                        await self._abort(operation, first)
+                        await self._abort(operation, list(used))
                         raise
                 exchange.answer(replies)
         return exchange.result
@@ -137,12 +139,13 @@ class ControlClient:
         self.servers = {server.address: self.servers.get(server.address, server) for server in servers}
         self.controller.servers = [*self._hosts, *self.servers]
 
-    async def _abort(self, operation: str, call: ControlCall) -> None:
+    async def _abort(self, operation: str, checkpoint_ids: list[str]) -> None:
         """Or the servers would stay closed until their leases end."""
-        if operation in ("save", "restore", "conform") and call.body:
-            resume = self.controller.resume(call.body["checkpoint_id"], now=time.time(), timeout=_PAST_DEADLINE_SECONDS)
-            with anyio.move_on_after(_PAST_DEADLINE_SECONDS, shield=True), suppress(CheckpointError):
-                await self.run("resume", resume)
+        with anyio.move_on_after(_PAST_DEADLINE_SECONDS, shield=True):
+            for each in checkpoint_ids[::-1] if operation in ("save", "restore", "conform") else ():
+                resume = self.controller.resume(each, now=time.time(), timeout=_PAST_DEADLINE_SECONDS)
+                with suppress(CheckpointError):
+                    await self.run("resume", resume)
 
     async def resume_open_checkpoints(self) -> list[str]:
         """Those that a dead controller has left. Returns their ids."""

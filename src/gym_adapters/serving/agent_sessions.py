@@ -135,6 +135,11 @@ class AgentSessions(Loops):
         if loop := self.loop_of(entry):
             self._names_in_use.discard(loop.name)
 
+    async def free_quietly(self, entry: Entry) -> None:
+        await super().free_quietly(entry)
+        if loop := self.loop_of(entry):  # Its caller is gone, so no next try will ask for the journal.
+            self.drop(loop)
+
     async def discard(self, rollout_ids: Sequence[str] | None) -> None:
         if rollout_ids is None:  # The restored sessions were closed by a run that no longer counts.
             self._closed.clear()

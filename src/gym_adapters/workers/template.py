@@ -4,10 +4,12 @@ Its one argument is the descriptor on which it takes orders: a number with a soc
 number alone ends it.
 """
 
+import faulthandler
 import gc
 import os
 import pickle
 import random
+import re
 import resource
 import signal
 import socket
@@ -27,6 +29,7 @@ from gym_adapters.workers.process import serve
 from gym_core import GymError
 
 ORDER = struct.Struct("<Q")
+_ROOM_TO_START = 32 << 20  # For the stacks of its threads.
 _HAS_THREADS = (
     "The environment starts a thread when it is imported, and an isolated session would not have that thread. "
     "Start it in seed(), or at its first use."
@@ -44,6 +47,10 @@ def _main(orders: socket.socket) -> None:
         return orders.sendall(f"Loading the environment raised {describe(error)}".encode())
     if threading.active_count() > 1:
         return orders.sendall(_HAS_THREADS.encode())
+    if memory and memory < (least := _data_bytes() + _ROOM_TO_START):
+        said = f"A session needs {least >> 20} MiB before it does anything. Raise the limit on its memory."
+        return orders.sendall(said.encode())
+    faulthandler.enable()  # A fork that crashes then names the signal and the line.
     generators = [each for each in gc.get_objects() if type(each) is random.Random]
     anyio.run(anyio.sleep, 0)  # Loads the event loop's modules before the first fork.
     orders.sendall(b"\0")
@@ -64,6 +71,14 @@ def _main(orders: socket.socket) -> None:
         for pid in forks.values():
             _end(pid)
     return None
+
+
+def _data_bytes() -> int:
+    """What `RLIMIT_DATA` counts, where the system tells."""
+    with suppress(OSError):
+        if found := re.search(r"VmData:\s*(\d+) kB", Path("/proc/self/status").read_text()):
+            return int(found[1]) << 10
+    return 0
 
 
 def _end(pid: int) -> None:

@@ -10,11 +10,11 @@ from typing import Any
 
 from attrs import frozen
 
-from gym_adapters.workspace.roots import Workspace, filled_in
+from gym_adapters.workspace.roots import Workspace, config_in, filled_in
 from gym_core.errors import InputError, SetupError
 from gym_core.manifest import launching
 from gym_core.manifest.config import Instance
-from gym_core.manifest.documents import Map, located, read_mapping
+from gym_core.manifest.documents import Map, located
 from gym_core.manifest.terms import INSTANCE_VARIABLE, TREE_VARIABLE
 
 _log = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ class Configured:
             raise InputError(
                 f"Set both ${TREE_VARIABLE}, the whole config, and ${INSTANCE_VARIABLE}, this server's name."
             )
-        written = read_mapping(os.environ[TREE_VARIABLE], f"${TREE_VARIABLE}", is_config=True)
+        written = config_in(os.environ[TREE_VARIABLE], f"${TREE_VARIABLE}")
         tree = located(filled_in(written), written.place)
         return cls(tree, launching.instance_in(tree, os.environ[INSTANCE_VARIABLE]))
 

@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from gym_adapters.limits import max_yaml_mebibytes
 from gym_adapters.workspace.roots import catalog_folder_of, read_text, real
 from gym_core.manifest.documents import place_of
 from gym_core.manifest.faults import Fault, raise_errors
@@ -12,7 +13,7 @@ from gym_core.manifest.reading import Reading, read_manifest
 
 def load_manifest(path: str | os.PathLike[str]) -> Manifest:
     """Read one `manifest.yaml`. A `ManifestError` lists all its faults. No other file is looked at."""
-    reading = read_manifest(read_text(Path(path))[0], str(path))
+    reading = read_manifest(read_text(Path(path))[0], str(path), max_yaml_mebibytes())
     raise_errors(reading.faults)
     assert reading.manifest
     return reading.manifest
@@ -20,7 +21,7 @@ def load_manifest(path: str | os.PathLike[str]) -> Manifest:
 
 def located_manifest(path: Path, text: str | None = None) -> tuple[Reading, Path | None]:
     """The reading, with the faults of its place added, and its config if that is there."""
-    reading = read_manifest(read_text(path)[0] if text is None else text, str(path))
+    reading = read_manifest(read_text(path)[0] if text is None else text, str(path), max_yaml_mebibytes())
     folder, faults = real(path.parent), []
     tree = catalog_folder_of(folder)
 

@@ -9,6 +9,7 @@ from copy import copy
 from pathlib import Path
 from typing import Any, Self
 
+from gym_adapters.limits import max_yaml_mebibytes
 from gym_core.errors import InputError, did_you_mean
 from gym_core.manifest import config, documents, inheritance
 from gym_core.manifest.config import Config, Instance
@@ -24,7 +25,9 @@ CATALOG_FOLDERS = ("environments", "benchmarks")
 _MAX_SOURCE_BYTES = 8 * MAX_BYTES
 
 
-def read_bytes(path: Path, limit: int = MAX_BYTES) -> bytes:
+def read_bytes(path: Path, limit: int | None = None) -> bytes:
+    """The default limit is that of a manifest or config."""
+    remedy, limit = "" if limit else ", or raise $GYM_MAX_YAML_MIB", limit or max_yaml_mebibytes() << 20
     try:
         if not path.is_file():
             said = (
@@ -37,7 +40,7 @@ def read_bytes(path: Path, limit: int = MAX_BYTES) -> bytes:
         raise ManifestError([Fault(Place(str(path)), f"It cannot be read: {error.strerror}. Check that.")]) from None
     if len(content) > limit:
         raise ManifestError(
-            [Fault(Place(str(path)), f"It is over the limit of {limit >> 20} MiB. Move data out of it.")]
+            [Fault(Place(str(path)), f"It is over the limit of {limit >> 20} MiB. Move data out of it{remedy}.")]
         )
     return content
 
@@ -50,6 +53,10 @@ def read_text(path: Path) -> tuple[str, str]:
     except UnicodeDecodeError as error:
         place = Place(str(path), content.count(b"\n", 0, error.start) + 1)
         raise ManifestError([Fault(place, "It is not valid UTF-8. Save the file as UTF-8.")]) from None
+
+
+def config_in(text: str, file: str) -> Map:
+    return documents.read_mapping(text, file, is_config=True, mebibytes=max_yaml_mebibytes())
 
 
 def catalog_folder_of(folder: Path) -> Path | None:
@@ -117,7 +124,7 @@ class Workspace:
     def config(self, path: Path) -> Map:
         """One file as it is written."""
         if path not in self._configs:
-            self._configs[path] = documents.read_mapping(read_text(path)[0], str(path), is_config=True)
+            self._configs[path] = config_in(read_text(path)[0], str(path))
         return self._configs[path]
 
     def source(self, path: Path) -> ast.Module | SyntaxError:

@@ -198,6 +198,16 @@ def _restore_needs_an_idle_server_and_a_checkpoint(probe: _Probe) -> _Steps:
     yield from probe.refused("invalid_phase", "restore", **probe.terms())
 
 
+def _a_commit_can_be_restored(probe: _Probe) -> _Steps:
+    for route, fields in (("prepare", {}), ("commit", probe.terms()), ("resume", {})):
+        yield from probe.ok(route, **fields)
+    for _ in range(2):
+        reply = yield from probe.ok("restore", "-again", **probe.terms())
+        _check("restore", reply, phase="restored", source_checkpoint_id=probe.name, restored=[])
+    yield from probe.refused("invalid_phase", "prepare", "-again")
+    _check("resume", (yield from probe.ok("resume", "-again")), phase="idle")
+
+
 _ANYWHERE = (
     _prepare_closes_and_resume_reopens,
     _a_repeated_prepare_gets_the_stored_reply,
@@ -217,6 +227,7 @@ _WITH_A_DIRECTORY = (
     _commit_writes_what_it_says,
     _a_commit_repeats_only_unchanged,
     _restore_needs_an_idle_server_and_a_checkpoint,
+    _a_commit_can_be_restored,
 )
 
 

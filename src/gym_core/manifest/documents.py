@@ -92,9 +92,12 @@ def child_of(node: Any, *path: Any) -> Any:
     return node
 
 
-def read_mapping(text: str, file: str, *, is_config: bool = False) -> Map:
-    """In a config, as in OmegaConf, `1e3` is a number and a date is a string. An empty config is an empty mapping."""
-    document = _Builder(text, file, is_config).document()
+def read_mapping(text: str, file: str, *, is_config: bool = False, mebibytes: int = 1) -> Map:
+    """In a config, as in OmegaConf, `1e3` is a number and a date is a string. An empty config is an empty mapping.
+
+    `mebibytes` is the limit on the file's size, and the limit on nodes grows with it.
+    """
+    document = _Builder(text, file, is_config, MAX_NODES * mebibytes).document()
     if document is None and is_config:
         document = Map().at(Place(file, 1))
     if not isinstance(document, Map):
@@ -120,8 +123,8 @@ def written(value: Any, *, flow: bool = False) -> str:
 
 
 class _Builder:
-    def __init__(self, text: str, file: str, is_config: bool) -> None:
-        self._text, self._file, self._is_config = text, file, is_config
+    def __init__(self, text: str, file: str, is_config: bool, most_nodes: int) -> None:
+        self._text, self._file, self._is_config, self._most_nodes = text, file, is_config, most_nodes
         self._anchors: dict[str, tuple[Any, int]] = {}
         self._nodes = 0
         self._faults: list[Fault] = []
@@ -163,8 +166,9 @@ class _Builder:
             self._refuse(event, f"It is nested more than {MAX_DEPTH} levels deep. Flatten it.")
         else:
             value = (self._mapping if kind is yaml.MappingStartEvent else self._sequence)(event, depth + 1)
-        if self._nodes > MAX_NODES:
-            self._refuse(event, f"It has more than {MAX_NODES:,} nodes once aliases are expanded. Use fewer aliases.")
+        if self._nodes > self._most_nodes:
+            said = f"It has more than {self._most_nodes:,} nodes once aliases are expanded."
+            self._refuse(event, f"{said} Use fewer, or raise $GYM_MAX_YAML_MIB.")
         if event.anchor and kind is not yaml.AliasEvent:
             self._anchors[event.anchor] = value, self._nodes - before
         return value

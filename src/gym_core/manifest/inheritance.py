@@ -81,15 +81,15 @@ def merged(base: Map, over: Map, faults: list[Fault], path: str = "") -> Map:
 
 def leaves(tree: Any, path: tuple[Any, ...] = ()) -> list[tuple[tuple[Any, ...], Any]]:
     """Every scalar with its path. Copies share their source, so only here does it show how large a tree is."""
-    found, pending, count = [], [(path, tree)], 0
+    found, pending, seen, copied = [], [(path, tree)], set[int](), 0
     while pending:
         path, node = pending.pop()
-        if (count := count + 1) > MAX_NODES or len(path) > MAX_DEPTH:
-            said = (
-                f"The config has more than {MAX_NODES:,} nodes or {MAX_DEPTH} levels once copies are made. Use fewer."
-            )
+        if copied > MAX_NODES or len(path) > MAX_DEPTH:
+            said = f"Copies give the config more than {MAX_NODES:,} nodes or {MAX_DEPTH} levels. Use fewer."
             raise ManifestError([Fault(tree.place, said)])
         if isinstance(node, dict | list):
+            copied += len(node) if id(node) in seen else 0
+            seen.add(id(node))
             entries = node.items() if isinstance(node, dict) else enumerate(node)
             pending += reversed([((*path, key), child) for key, child in entries])
         else:

@@ -39,9 +39,9 @@ class Reading(NamedTuple):
         return self.value(field)
 
 
-def read_manifest(text: str, file: str) -> Reading:
+def read_manifest(text: str, file: str, mebibytes: int = 1) -> Reading:
     """Raises only where the text is not a YAML mapping."""
-    document, faults, fields = read_mapping(text, file), list[Fault](), None
+    document, faults, fields = read_mapping(text, file, mebibytes=mebibytes), list[Fault](), None
     try:
         fields = Fields.model_validate(document)
     except ValidationError as error:

@@ -107,7 +107,7 @@ class Model(Host):
                         draft.begin([0], parent=draft.parent.call.id if draft.parent else None, scale="raw")
                     while len(draft.generated) < 2:
                         yield from self.world.take(1.0, is_event=False)
-                        draft.extend([token := self.world.unique()], [-float(token)])
+                        draft.extend([token := self.world.unique()], [-float(token)], version=token // 8)
                         self.disk.write(rollout.journal.save_cut(attempt, step, draft))
                     self.promises.sampled.add(ids := tuple(draft.generated))
                     call = draft.seal(str(ids[-1]), conversation, {}, [said(ids)])

@@ -77,6 +77,9 @@ class Promises:
         require(ids == expected, 4, f"{key} was given {expected}, and its rows train on {ids or rows}")
         logprobs = [each for row in rows for each, is_on in zip(row.logprobs, row.token_mask, strict=True) if is_on]
         require(logprobs == [-token for token in ids], 4, f"{key} has the logprobs {logprobs} for {ids}")
+        spans = (span for row in rows for span in row.weight_version_spans)
+        versions = [span.version for span in spans for _ in range(span.start, span.end)]
+        require(versions == [token // 8 for token in ids], 4, f"{key} has the weight versions {versions} for {ids}")
         require(all(tuple(reply) in self.sampled for reply in replies), 4, f"{key} has a reply that was not sampled")
 
     def saved_calmly(self, checkpoint: Checkpoint | Exception, seconds_left: float) -> None:
