@@ -2,11 +2,15 @@
 
 import pytest
 
-from gym_core import Call, CaptureLedger, Controller, Conversation, GymError
+from gym_core import Call, CaptureLedger, Checkpoint, Controller, Conversation, GymError
+from gym_core.capture.record_store import RecordStore
 from gym_core.dialects.chat_completions import ChatCompletions
 from gym_core.manifest.documents import read_mapping
 from gym_core.manifest.prompts import Prompt
+from gym_core.manifest.scaffold import Scaffold
+from gym_core.rollout.boundary import records_in
 from gym_core.rollout.weights import Weights
+from gym_core.staging import digests
 from gym_core.testing import simulate
 from support.participants import Server
 
@@ -15,6 +19,7 @@ def prompt(text):
     return Prompt.read(read_mapping(text, "prompt.yaml"), text)
 
 
+ENTRY = {"model_call_id": "c", "prompt_token_ids": [1], "generation_token_ids": [2], "generation_log_probs": [0.0]}
 REFUSALS = {
     "whole number, a string or None": lambda: Call("a", generated=[1], logprobs=[0], versions=[(0, 1, 1.5)]),
     "do not cover": lambda: Call("a", generated=[1, 2], logprobs=[0, 0], versions=[(1, 2, 1)]),
@@ -38,6 +43,13 @@ REFUSALS = {
     "Give their version too": lambda: Weights(max_staleness=1).continuing(None),
     "is a whole number, not '2'": lambda: Weights().advanced("2"),
     "cannot go back to 1": lambda: Weights(2).advanced(1),
+    "nested more than 100": lambda: read_mapping("a: " + "[" * 101 + "]" * 101, "file.yaml"),
+    "The entry lacks": lambda: RecordStore().put("a", {}),
+    "stored with other content": lambda: [(store := RecordStore()).put("a", ENTRY), store.put("a", ENTRY | {"x": 1})],
+    "is not a digest": lambda: digests.chain_hash("abcd", [1]),
+    "no participant's folder": lambda: Checkpoint.from_folders([], {}.get),
+    "a newer gym-core wrote": lambda: records_in({"version": 2}),
+    "which is the stock one": lambda: Scaffold("environment", "simple", "custom-gym-agent-loop").files(),
     "The seed is 'x'": lambda: simulate("x"),
 }
 

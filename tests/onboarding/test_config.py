@@ -5,9 +5,14 @@ import yaml
 
 from gym_adapters.workspace.roots import Workspace
 from gym_core import ManifestError
+from gym_core.manifest import rows
 from gym_core.manifest.composition import compose
+from gym_core.manifest.documents import read_mapping
 from gym_core.manifest.faults import Place
-from gym_core.manifest.source import infer_profile, parsed_source, required_row_fields
+from gym_core.manifest.fixture import Case, Contract
+from gym_core.manifest.prompts import Prompt
+from gym_core.manifest.source import exports_fixture, infer_profile, parsed_source, required_row_fields
+from gym_core.manifest.sync import with_values
 
 
 @pytest.fixture
@@ -264,3 +269,46 @@ class Scorer(Resources):
     task: Task
 """
     assert required_row_fields(parsed_source(source.encode())) == ["inherited", "described"]
+
+
+def test_rare_directives(resolve):
+    assert "is not a mapping" in errors(resolve({"a": 1, "b": {"_copy": "a", "more": 2}}))
+    assert own(resolve({"a": {"b": {"c": 1}, "d": 2}, "e": {"_inherit_from": "a.b"}})) == {"a": {"d": 2}, "e": {"c": 1}}
+    assert "no effect here" in str(resolve({"rs": resources(datasets=data(), num_repeats=2)}).faults)
+    with pytest.raises(ManifestError, match="Too many files"):
+        resolve("config_paths: [f0.yaml]", **{f"f{n}": f"config_paths: [f{n + 1}.yaml]" for n in range(110)})
+
+
+def test_an_agent_s_own_taskset_is_routed_to_it(resolve):
+    tree = {"rs": resources(), "ag": agent(datasets=data(taskset="t")), "front": front("ag")}
+    assert compose(resolve(tree | {"environment_server_routes": {"t": "front"}}), None, Place("")).agent.name == "ag"
+
+
+def test_what_is_read_from_a_nemo_gym_server_s_text():
+    request = b"class Request(Base):\n answer: str\n kind: ClassVar[str]\n"
+    server = b"class Server:\n def verify(self, body: Request): ...\n"
+    assert [required_row_fields(parsed_source(code)) for code in (request + server, server)] == [["answer"], []]
+    assert [exports_fixture(parsed_source(code)) for code in (b"from a import VERIFIER_FIXTURE", server)] == [1, 0]
+    assert infer_profile(None, "mine", None).profile == "unknown"
+
+
+def test_a_tool_that_nemo_gym_would_refuse_is_named():
+    whole = {"type": "function", "name": "a", "parameters": {}, "strict": False}
+    params = {"input": "Hi", "tools": [whole, {"type": "function", "name": "b"}]}
+    assert "tools.1: NeMo Gym needs" in rows.unportable(rows.checked_task({"responses_create_params": params}))
+
+
+def test_a_prompt_leaves_other_keys_and_rows_that_are_no_objects_to_others():
+    assert Prompt.read(read_mapping("user: Hi\nauthor: Ada", "prompt.yaml")).applied_to([1]) == [1]
+
+
+def test_an_end_of_the_range_is_no_partial_credit():
+    case = Case(name="half", kind="partial_credit", request={}, expected_reward=1)
+    assert "no partial credit" in Contract(0, 1, False).fault_in(case, [1], updating=False)
+
+
+def test_a_sync_that_would_change_an_alias_is_left_to_the_author():
+    with pytest.raises(ManifestError, match="by hand"):
+        with_values("agent_server: &a [x]\nname: *a\n", "manifest.yaml", {"agent_server": "new"})
+    with pytest.raises(ManifestError, match="by hand"):
+        with_values("datasets: &a [{name: x}]\nother: *a\n", "manifest.yaml", {"datasets": [{"name": "y"}]})
