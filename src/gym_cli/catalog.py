@@ -26,8 +26,11 @@ _TYPES = ("environments", "benchmarks", *_COMPONENTS)
 Domain = Annotated[str | None, Option(metavar="D", help="Such as math or games.")]
 Modality = Annotated[str | None, Option(metavar="M", help="Such as text.")]
 Licensing = Annotated[str | None, Option(metavar="L", help="Such as Apache-2.0.")]
-Status = Annotated[Literal["experimental", "no-manifest", "broken"] | None, Option(help="Of its manifest.")]
+Status = Annotated[
+    Literal["validated", "experimental", "no-manifest", "broken"] | None, Option(help="Of its manifest.")
+]
 Lifecycle = Annotated[Literal["active", "deprecated"] | None, Option(help="As its manifest says.")]
+Index = Annotated[str | None, Option(metavar="URL|DIR", help="Read what `gym env index` wrote, not the search roots.")]
 Profile = Annotated[options.ProfileName | None, Option(metavar="P", help="Its integration profile.")]
 
 
@@ -44,6 +47,7 @@ def list_(
     status: Status = None,
     lifecycle: Lifecycle = None,
     profile: Profile = None,
+    index: Index = None,
     search_dir: options.SearchDirs = None,
     json: options.Json = False,
 ) -> None:
@@ -51,9 +55,9 @@ def list_(
     from gym_adapters.workspace.roots import Workspace
 
     workspace, only = Workspace(search_dir or ()), "benchmark" if what == "benchmarks" else kind
-    if name is not None and what not in _COMPONENTS:
+    if name is not None and what not in _COMPONENTS and index is None:
         return _inspect(workspace, name, only)
-    entries = [entry for entry in _entries(workspace, what) if name in (None, entry.name)]
+    entries = [entry for entry in _entries(workspace, what, index) if name in (None, entry.name)]
     return _show(_filtered(entries, only, domain, modality, licensing, status, lifecycle, profile), what)
 
 
@@ -66,6 +70,7 @@ def search(
     status: Status = None,
     lifecycle: Lifecycle = None,
     profile: Profile = None,
+    index: Index = None,
     search_dir: options.SearchDirs = None,
     json: options.Json = False,
 ) -> None:
@@ -77,14 +82,23 @@ def search(
     if not (query := " ".join(words).strip()):
         raise typer.BadParameter("give a word to search for")
     only = what.removesuffix("s") if what in ("environments", "benchmarks") else kind
-    entries = _entries(Workspace(search_dir or ()), what)
+    entries = _entries(Workspace(search_dir or ()), what, index)
     _show(ranked(_filtered(entries, only, domain, modality, licensing, status, lifecycle, profile), query[:200]), what)
 
 
-def _entries(workspace: "Workspace", what: str) -> "list[CatalogEntry]":
+def _entries(workspace: "Workspace", what: str, index: str | None) -> "list[CatalogEntry]":
     from gym_adapters.workspace.catalog import components_in, entries_in
+    from gym_adapters.workspace.content import with_certificates
 
-    return components_in(workspace, _COMPONENTS[what]) if what in _COMPONENTS else entries_in(workspace)
+    if index is not None:
+        from gym_adapters.workspace.indexes import read_index
+
+        if what in _COMPONENTS:
+            raise typer.BadParameter("an index holds only environments and benchmarks")
+        return read_index(index).catalog()
+    if what in _COMPONENTS:
+        return components_in(workspace, _COMPONENTS[what])
+    return with_certificates(workspace, entries_in(workspace))
 
 
 def _filtered(entries: "list[CatalogEntry]", *values: str | None) -> "list[CatalogEntry]":
@@ -119,9 +133,10 @@ def _show(entries: "Sequence[CatalogEntry]", what: str) -> None:
 
 def _inspect(workspace: "Workspace", name: str, kind: str | None) -> None:
     from gym_adapters.workspace.catalog import entry_named
+    from gym_adapters.workspace.content import with_certificates
     from gym_core.manifest.faults import ManifestError
 
-    entry = entry_named(workspace, name, kind)
+    [entry] = with_certificates(workspace, [entry_named(workspace, name, kind)])
     try:
         config = workspace.config(Path(entry.config_path)) if entry.config_path else None
     except ManifestError:

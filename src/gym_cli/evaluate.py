@@ -1,4 +1,4 @@
-"""`gym eval`: run and prepare."""
+"""`gym eval`: run and prepare. `reverify` has a module of its own."""
 
 from contextlib import ExitStack
 from pathlib import Path
@@ -7,13 +7,11 @@ from typing import Annotated, Literal
 import typer
 from typer import Option
 
-from gym_cli import options, output
+from gym_cli import options, output, replay
 
-app = typer.Typer(help="Run rollouts and prepare benchmarks.", rich_markup_mode=None)
+app = typer.Typer(help="Run rollouts, score them again, and prepare benchmarks.", rich_markup_mode=None)
 
 _STOP_SECONDS = 1.3  # Leaves time to close the journal within the 2 s that a signal allows.
-
-Dataset = Annotated[str | None, Option(metavar="NAME", help="One of the workload's datasets, by name or type.")]
 
 
 @app.command()
@@ -25,7 +23,7 @@ def run(
         str | None, Option(metavar="NAME|FILE.py:Class", help="An environment that `gym list` shows, or a class.")
     ] = None,
     benchmark: Annotated[str | None, Option(metavar="NAME", help="A benchmark that `gym list` shows.")] = None,
-    resources_url: Annotated[str | None, Option(metavar="URL", help="A resources server, ours or NeMo Gym's.")] = None,
+    resources_url: options.ResourcesUrl = None,
     agent_url: Annotated[str | None, Option(metavar="URL", help="An agent server, which runs the rollouts.")] = None,
     environment_url: Annotated[
         str | None, Option(metavar="URL", help="An environment server, which runs the rollouts.")
@@ -33,7 +31,7 @@ def run(
     rows: Annotated[
         Path | None, Option("--input", "-i", metavar="ROWS.jsonl", help="Tasks, if not the workload's own.")
     ] = None,
-    dataset: Dataset = None,
+    dataset: options.Dataset = None,
     search_dir: options.SearchDirs = None,
     agent: Annotated[
         str | None, Option(metavar="FILE.py:Class", help="Your agent, in place of the stock loop.")
@@ -67,6 +65,7 @@ def run(
     seed: options.Seed = 0,
     overwrite: Annotated[bool, Option("--overwrite", help="Discard the earlier run and start again.")] = False,
     allow_changes: Annotated[bool, Option("--allow-changes", help="Continue under changed settings.")] = False,
+    allow_mismatch: options.AllowMismatch = False,
     resume: Annotated[bool, Option("--resume", help="Continue the earlier run. This is the default.")] = False,
     checkpoint_dir: Annotated[
         Path | None, Option(metavar="DIR", help="Checkpoints of the run and its servers. SIGUSR1 and SIGTERM save one.")
@@ -85,7 +84,7 @@ def run(
 ) -> int:
     """Run rollouts and score them. Run the same command again to continue after a kill."""
     run_url = agent_url if environment_url is None else environment_url
-    code = environment if environment is not None and (":" in environment or environment.endswith(".py")) else None
+    code = environment if environment is not None and options.is_code(environment) else None
     name, is_served = benchmark if environment is None or code else environment, run_url or resources_url
     sources = [each for each in (environment, benchmark) if each is not None]
     if sources[1:] or (code and is_served) or not (sources or is_served):
@@ -126,7 +125,8 @@ def run(
     from gym_cli.watch import run_and_report
     from gym_core.model_call import without_nulls
 
-    target, participants, policy = Target(rows=rows, repeats=num_repeats, max_steps=max_steps), participant or [], None
+    target = Target(rows=rows, repeats=num_repeats, max_steps=max_steps, allow_mismatch=allow_mismatch)
+    participants, policy = participant or [], None
     if is_served:
         target.environment = (
             EpisodeServer(run_url, resources_url=resources_url) if run_url else ResourcesServer(resources_url or "")
@@ -172,6 +172,7 @@ def run(
             "max_attempts": max_attempts,
             "retry_failed": retry_failed,
             "allow_changes": allow_changes,
+            "allow_mismatch": allow_mismatch,
         }
         if workers:
             from gym_adapters.integrations.ray import RayExecutor
@@ -180,17 +181,19 @@ def run(
         elif isolate:
             settings["executor"] = ProcessExecutor(memory_mib=isolate_memory)
         assert target.environment and target.rows
+        outputs = Outputs(results, target.name, capture_tokens=capture_tokens)
+        outputs.mismatches += target.mismatches
         collection = Collection(
             environment=target.environment,
             engine=policy,
             input=target.rows,
             render=target.render,
             driver=target.driver,
-            outputs=Outputs(results, target.name, capture_tokens=capture_tokens),
+            outputs=outputs,
             limit=limit,
             repeats=target.repeats or 1,
             overwrite=overwrite,
-            bind=target.bind,
+            bind=target.bind | ({"mismatches": target.mismatches} if target.mismatches else {}),
             options=without_nulls(settings),
             series=Series(checkpoint_dir.absolute(), checkpoint_every, checkpoint_timeout) if checkpoint_dir else None,
             participants=participants,
@@ -204,7 +207,7 @@ def run(
 def prepare(
     benchmark: Annotated[str | None, Option(metavar="NAME", help="A benchmark that `gym list` shows.")] = None,
     environment: Annotated[str | None, Option(metavar="NAME", help="Or an environment with a prepare script.")] = None,
-    dataset: Dataset = None,
+    dataset: options.Dataset = None,
     source: Annotated[str | None, Option(metavar="FILE|URL", help="A copy of the source data, to use instead.")] = None,
     search_dir: options.SearchDirs = None,
     json: options.Json = False,
@@ -222,3 +225,6 @@ def prepare(
     path = Workload.named(Workspace(search_dir or ()), name, kind).prepare(dataset, source)
     count = sum(1 for _ in read_rows(path))
     output.result(f"Wrote {count} rows to {path}.", {"path": str(path), "rows": count})
+
+
+app.command()(replay.reverify)

@@ -16,6 +16,7 @@ from gym_adapters.workspace.foreign import check_reachable, launch_of
 from gym_adapters.workspace.roots import EXTRA_ROOTS
 from gym_adapters.workspace.workloads import Workload
 from gym_cli import options, output
+from gym_core.errors import SetupError
 from gym_core.manifest import launching
 from gym_core.manifest.config import Instance
 from gym_core.manifest.terms import AGENTS, INSTANCE_VARIABLE, MODELS, TREE_VARIABLE
@@ -109,6 +110,8 @@ class Servers:
         return self._theirs(instance, instance.name, 0, {}).port
 
     def _uncaptured_policy(self) -> int:
+        if not self.engine:
+            raise SetupError(f"{self.workload.name} asks the policy as a judge. Give --judge policy_model=URL.")
         if _UNCAPTURED not in self._ports:
             self._ports[_UNCAPTURED] = self.ours("model", self.engine, name=_UNCAPTURED).port
         return self._ports[_UNCAPTURED]

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from typer import BadParameter, Option
+from typer import Argument, BadParameter, Option
 
 Json = Annotated[bool, Option("--json", help="Print one JSON document on stdout, errors included.")]
 Verbose = Annotated[bool, Option("--verbose", "-v", help="Show the tracebacks of failing code.")]
@@ -46,6 +46,18 @@ Profiles:
     Your agent hands each episode to an outside harness.
   external-rollout-driver
     Your function decides which rollouts run, and when."""
+AllowMismatch = Annotated[
+    bool, Option("--allow-mismatch", help="Go on despite an unmet need, or a difference from the lock.")
+]
+OptionalWorkload = Annotated[str | None, Argument(help="A name that `gym list` shows.")]
+Workload = Annotated[str, Argument(help="A name that `gym list` shows.")]
+Dataset = Annotated[str | None, Option(metavar="NAME", help="One of the workload's datasets, by name or type.")]
+ResourcesUrl = Annotated[str | None, Option(metavar="URL", help="A resources server, ours or NeMo Gym's.")]
+Timeout = Annotated[float, Option(min=0.001, metavar="SECONDS", help="For each case or step.")]
+RecordedSeed = Annotated[int, Option(metavar="N", help="The seed of the run that recorded the rollouts.")]
+RecordedTasks = Annotated[
+    Path | None, Option("--input", "--inputs", "-i", metavar="ROWS.jsonl", help="The tasks that the rollouts ran.")
+]
 Seed = Annotated[int, Option(metavar="N", help="Seeds all that is random.")]
 
 
@@ -65,6 +77,10 @@ def parsed_judges(texts: list[str] | None) -> dict[str, tuple[str | None, str]]:
             raise BadParameter("--judge must look like NAME=URL or NAME=MODEL@URL")
         judges[parts[1]] = parts[2], parts[3]
     return judges
+
+
+def is_code(spec: str) -> bool:
+    return ":" in spec or spec.endswith(".py")
 
 
 def as_flags(values: dict[str, Any]) -> list[object]:

@@ -22,6 +22,8 @@ def wants_json() -> bool:
 def reserve_stdout() -> None:
     """From here on, whatever users' code or its children print goes to stderr."""
     global _stdout
+    if sys.stdout is sys.stderr:
+        return
     sys.stdout.flush()
     _stdout = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding, errors="backslashreplace")
     os.dup2(2, 1)

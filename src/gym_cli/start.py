@@ -1,5 +1,6 @@
 """`gym env install` and `gym env start`."""
 
+import os
 import shlex
 import signal
 from pathlib import Path
@@ -33,7 +34,7 @@ def install(
 
 
 def start(
-    name: Annotated[str | None, Argument(help="A name that `gym list` shows.")] = None,
+    name: options.OptionalWorkload = None,
     environment: Annotated[str | None, Option(metavar="NAME", help="In place of NAME and --kind.")] = None,
     benchmark: Annotated[str | None, Option(metavar="NAME", help="In place of NAME and --kind.")] = None,
     kind: options.Kind = None,
@@ -46,6 +47,7 @@ def start(
     judge: options.Judges = None,
     checkpoint_root: Annotated[Path | None, Option(metavar="DIR", help="Checkpoints may be only under it.")] = None,
     seed: options.Seed = 0,
+    allow_mismatch: options.AllowMismatch = False,
     search_dir: options.SearchDirs = None,
     verbose: options.Verbose = False,
     json: options.Json = False,
@@ -57,15 +59,20 @@ def start(
     output.set_verbose(verbose)
 
     from gym_adapters.children import Children
+    from gym_adapters.runtime.peer import CONTENT
     from gym_adapters.workspace.dependencies import python_for, server_folder
     from gym_adapters.workspace.roots import Workspace
     from gym_adapters.workspace.workloads import Workload
     from gym_cli.launch import Servers
     from gym_core import SetupError
+    from gym_core.capabilities import refuse_mismatches
 
     judges = options.parsed_judges(judge)
     workload = Workload.named(Workspace(search_dir or ()), named[0][0] or "", named[0][1], judges)
     parts, front = workload.composition, workload.composition.environment_server
+    found, cause = workload.differences_from_lock(), f"{workload.name} differs from its lock"
+    refuse_mismatches(found, is_allowed=allow_mismatch, cause=cause)
+    os.environ[CONTENT] = workload.locked.digest if workload.locked and not found else ""
     workload.install()
 
     def common(instance: "Instance | None") -> dict[str, Any]:

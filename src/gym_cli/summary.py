@@ -10,21 +10,8 @@ from gym_core.rollout.report import Summary
 def summary_text(
     summary: Summary, recovery: Mapping[str, int], changes: Sequence[Mapping[str, Any]], paths: Mapping[str, str]
 ) -> str:
-    mean = "none" if summary.mean_reward is None else f"{summary.mean_reward:.3f}"
-    if summary.standard_error is not None:
-        mean += f" ± {summary.standard_error:.3f} (standard error across {summary.tasks} tasks)"
-    counts = {"scored": summary.scored, "of them truncated": summary.truncated, "masked": summary.masked}
     rows = [
-        ("Mean reward", f"{mean}; {summary.failed_share:.1%} failed"),
-        ("Pass rate", ", ".join(f"{name} {rate:.3f}" for name, rate in summary.pass_at_k.items())),
-        (
-            "Rollouts",
-            "".join(f"{count} {what}, " for what, count in counts.items() if count) + f"{summary.failed} failed",
-        ),
-        *(
-            ("Failures", f"{count} {kind}, such as {' '.join(summary.failure_examples[kind].split())[:400]}")
-            for kind, count in summary.failures_by_kind.items()
-        ),
+        *score_rows(summary),
         (
             "Training",
             "training_rows" in paths
@@ -37,6 +24,25 @@ def summary_text(
         ("Results", paths["results"] + (f"; failures in {paths['failures']}" if summary.failed else "")),
     ]
     return output.table(rows)
+
+
+def score_rows(summary: Summary) -> list[tuple[str, str]]:
+    mean = "none" if summary.mean_reward is None else f"{summary.mean_reward:.3f}"
+    if summary.standard_error is not None:
+        mean += f" ± {summary.standard_error:.3f} (standard error across {summary.tasks} tasks)"
+    counts = {"scored": summary.scored, "of them truncated": summary.truncated, "masked": summary.masked}
+    return [
+        ("Mean reward", f"{mean}; {summary.failed_share:.1%} failed"),
+        ("Pass rate", ", ".join(f"{name} {rate:.3f}" for name, rate in summary.pass_at_k.items())),
+        (
+            "Rollouts",
+            "".join(f"{count} {what}, " for what, count in counts.items() if count) + f"{summary.failed} failed",
+        ),
+        *(
+            ("Failures", f"{count} {kind}, such as {' '.join(summary.failure_examples[kind].split())[:400]}")
+            for kind, count in summary.failures_by_kind.items()
+        ),
+    ]
 
 
 def _next_step(summary: Summary) -> str:

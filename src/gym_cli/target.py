@@ -4,16 +4,22 @@ import os
 import secrets
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import anyio
 from attrs import define, field
 
 from gym_adapters import Agent, EpisodeServer, Resources, ResourcesServer
 from gym_adapters.engines.choose import Judges
+from gym_adapters.engines.openai import OpenAIEngine
+from gym_adapters.http import Server
+from gym_adapters.runtime import peer
 from gym_adapters.workspace.code import load, source_digest
-from gym_cli import output
+from gym_cli import options, output
 from gym_core import InputError, SetupError
+from gym_core.capabilities import Component, refuse_mismatches, unmet
 
 if TYPE_CHECKING:
     from gym_adapters.workspace.workloads import Workload
@@ -33,6 +39,12 @@ class Launch:
     judges: Judges
     resources_flags: dict[str, Any]
     policy_flags: dict[str, Any]
+
+    @classmethod
+    def without_a_policy(cls, stack: ExitStack, judge: list[str] | None, timeout: float) -> "Launch":
+        flags = {"--judge": judge, "--step-timeout": timeout}
+        judges = options.parsed_judges(judge)
+        return cls(stack=stack, engine={}, api_key=None, judges=judges, resources_flags=flags, policy_flags={})
 
     def servers(self, workload: "Workload") -> "Servers":
         from gym_adapters.children import Children
@@ -58,6 +70,9 @@ class Target:
     resources_url: str | None = None
     policy_url: str | None = None
     """Of a model server that was started for an agent's process."""
+    allow_mismatch: bool = False
+    mismatches: list[str] = field(factory=list)
+    """What `allow_mismatch` has let pass."""
 
     def use_code(self, environment: str | None, agent: str | None) -> None:
         if environment is not None:
@@ -74,7 +89,11 @@ class Target:
         from gym_adapters.workspace.workloads import Workload
 
         workload = Workload.named(Workspace(search_dirs), name, kind, launch.judges)
-        self._use_rows(workload, dataset_name)
+        self.note_mismatches(self.swapped_in(workload), f"{name} differs from its lock, which `gym env lock` renews")
+        self.use_rows(workload, dataset_name)
+        self.driver = workload.driver()
+        if workload.driver_file:
+            self.bind["driver source"] = workload.digest_of(workload.driver_file)
         if isinstance(self.environment, EpisodeServer):
             return
         if self.agent is None and workload.has_foreign_agent:
@@ -86,18 +105,39 @@ class Target:
                     f"{file.parent} needs packages that are not here. Install them, or use `gym env start`."
                 )
             self.agent, self.bind["agent source"] = workload.agent(), workload.digest_of(file)
+        self.agent = self.agent or workload.agent()
         self.max_steps = self.max_steps or workload.composition.max_steps()
         if self.environment is not None:
             return
         self.bind |= workload.sources()
+        self.use_resources(workload, launch)
+
+    def swapped_in(self, workload: "Workload") -> list[str]:
+        """How this run would differ from the workload's lock."""
+        if not (workload.locked and (lock := workload.locked.recorded.lock)):
+            return []
+        found = workload.differences_from_lock() + ["--agent replaces its agent"] * (self.agent is not None)
+        if isinstance(self.environment, ResourcesServer | EpisodeServer):
+            about = _about(server := self.environment.server)
+            if about.get("content") != lock.digest:
+                found.append(f"{server.address} is not `gym env start` on the locked files")
+        return found
+
+    def note_mismatches(self, found: list[str], cause: str = "A need is not met") -> None:
+        refuse_mismatches(found, is_allowed=self.allow_mismatch, cause=cause)
+        self.mismatches += found
+
+    def use_resources(self, workload: "Workload", launch: Launch) -> None:
         if workload.loads_here(workload.resources_file):
             self.environment = workload.resources()
             return
         servers = launch.servers(workload)
         self.resources_url = servers.resources(launch.resources_flags).url
         self.environment = ResourcesServer(self.resources_url)._supervised(*servers.supervise(self.resources_url))
+        if server := workload.composition.resources:
+            self.environment.component = workload.declared_by("resources", server)
 
-    def _use_rows(self, workload: "Workload", dataset_name: str | None) -> None:
+    def use_rows(self, workload: "Workload", dataset_name: str | None) -> None:
         from gym_core.manifest.prompts import has_input
 
         dataset = workload.dataset(dataset_name)
@@ -108,9 +148,7 @@ class Target:
             self.render = (
                 (lambda row: row if has_input(row) else prompt.applied_to(row)) if self.rows else prompt.applied_to
             )
-        self.name, self.rows, self.driver = workload.name, self.rows or workload.rows(dataset), workload.driver()
-        if workload.driver_file:
-            self.bind["driver source"] = workload.digest_of(workload.driver_file)
+        self.name, self.rows = workload.name, self.rows or workload.rows(dataset)
 
     def _start_agent(self, workload: "Workload", launch: Launch) -> None:
         """Its loop cannot be saved, so a policy server of ours answers the next attempt from the saved replies."""
@@ -137,3 +175,12 @@ class Target:
             EpisodeServer(url)._supervised(*servers.supervise(url, policy.url)),
             policy.url,
         )
+        named = (("agent", agent), ("resources", workload.composition.resources))
+        has_ids = _about(Server(policy.url, use_proxy=False))["keeps_tokens"]
+        model = Component.model("policy", has_ids).declaring({} if has_ids else OpenAIEngine)
+        components = [workload.declared_by(role, each) for role, each in named if each]
+        self.note_mismatches(unmet([*components, model]))
+
+
+def _about(server: Server) -> dict[str, Any]:
+    return anyio.run(partial(peer.about, server, "resources or agent or environment or model", patient=False)) or {}

@@ -48,7 +48,11 @@ def run_and_report(collection: Collection) -> int:
     paths = {name: str(path) for name, path in collection.outputs.paths.items()}
     changes = collection.allowed_changes
     document = {"rollouts": collection.total, **asdict(summary), "recovery": recovery, "allowed_changes": changes}
-    output.result(summary_text(summary, recovery, changes, paths), document | {"paths": paths})
+    for mismatch in (mismatches := collection.outputs.mismatches):
+        output.note(f"warning: It ran although {mismatch}.")
+    output.result(
+        summary_text(summary, recovery, changes, paths), document | {"mismatches": mismatches, "paths": paths}
+    )
     return 1 if summary.failed else 0
 
 

@@ -29,6 +29,12 @@ class SetupError(GymError):
     code = "bad_setup"
 
 
+class MismatchError(SetupError):
+    """A component lacks what another needs, or differs from its workload's lock."""
+
+    code = "mismatch"
+
+
 class RunChangedError(GymError):
     """The journal was written under other settings."""
 

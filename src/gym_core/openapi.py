@@ -86,6 +86,7 @@ def description_of(kind: Kind) -> JsonObject:
     paths = operation("/health")
     for path, bodies in _POSTS[kind].items():
         paths |= operation(path, *bodies) | operation("/ng-rollout/{key}" + path, *bodies)
+    paths |= operation("/reverify_mode") if kind is Kind.RESOURCES else {}
     if kind is Kind.MODEL:
         for name in ("{key}/rows", "{key}/calls", "{key}/manifest"):
             paths |= operation(f"{LEDGER_CONTROL}/{name}", is_control=True)

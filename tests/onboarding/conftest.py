@@ -21,7 +21,7 @@ def quick(tmp_path, monkeypatch):
         monkeypatch.setattr(output, "leave", sys.exit)
         with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err), pytest.raises(SystemExit) as ended:
             app.run(words)
-        assert ended.value.code == status, out.getvalue() + err.getvalue()
+        assert status in (None, ended.value.code), out.getvalue() + err.getvalue()
         return SimpleNamespace(stdout=out.getvalue(), stderr=err.getvalue())
 
     run.json = lambda *arguments, **options: json.loads(run(*arguments, "--json", **options).stdout)

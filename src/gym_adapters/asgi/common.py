@@ -104,7 +104,7 @@ def server_app(
         return response
 
     async def describe(request: Request) -> Response:
-        return json_response(about())
+        return json_response(about() | ({"content": content} if (content := os.environ.get(peer.CONTENT)) else {}))
 
     async def openapi(request: Request) -> Response:
         return json_response(description_of(Kind(about()["kind"])))

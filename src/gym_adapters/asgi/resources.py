@@ -9,6 +9,7 @@ from attrs import define
 from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import Response
+from starlette.routing import Route
 
 from gym_adapters.asgi.common import PathLike, hosting, optional_path, posts, server_app
 from gym_adapters.asgi.wire import Refusal, caller_of, has_header, json_response, read_object, set_cookie
@@ -95,10 +96,11 @@ def resources_server(
         "/{tool}": server.call_tool,
     }
     about = {"kind": "resources", "name": environment.name, "tools": environment.tools, "is_game": environment.is_game}
+    about |= {key: sorted(getattr(environment.component, key)) for key in ("provides", "needs")}
+    reverify_mode = Route("/reverify_mode", lambda _: json_response(environment.mode.reverify_mode))
+    routes = [reverify_mode, *posts(endpoints)]
     hint = "POST to /seed_session, to a tool's name and to /verify. Control routes need a control token."
-    return server_app(
-        posts(endpoints), sessions.opened, lambda: about, sessions, token, routes_hint=hint, cookie=server.cookie
-    )
+    return server_app(routes, sessions.opened, lambda: about, sessions, token, routes_hint=hint, cookie=server.cookie)
 
 
 def seed_headers(gate: Any) -> dict[str, str]:

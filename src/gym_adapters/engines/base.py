@@ -1,7 +1,7 @@
 """The interface between rollouts and a model."""
 
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, Protocol
 
 from gym_core import DeclarationError, EngineError, ModelReply, ModelRequest
@@ -17,6 +17,9 @@ class Engine(Protocol):
 
     gives_token_ids: bool = False
     """Whether its calls yield training rows. A `TokenEngine`'s do."""
+
+    provides: Collection[str] = ()
+    """Capabilities besides token ids and text, such as `"modality:image"`."""
 
     @abstractmethod
     async def generate(self, request: ModelRequest) -> ModelReply:

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from attrs import define, field
@@ -72,6 +72,7 @@ class _Detected(Engine):
     needs_ids: bool
     must_be_gated: bool | None
     gives_token_ids: bool = False
+    provides: Collection[str] = ()
     _engine: Engine = field(init=False)
 
     def __attrs_post_init__(self) -> None:
@@ -97,6 +98,7 @@ class _Detected(Engine):
             else:
                 self._engine, self.gives_token_ids = engine, True
                 return identity
+        self.provides = self._engine.provides
         return await self._engine.open()
 
     @property

@@ -21,6 +21,8 @@ class OpenAIEngine(Engine):
     `model` may be left out if the server has only one.
     """
 
+    provides = ("modality:image",)  # It passes them on, and a server that takes none refuses the call.
+
     def __init__(self, url: str | Sequence[str], model: str | None = None, *, api_key: str | None = None) -> None:
         self._fleet = Fleet(url, model, api_key)
 

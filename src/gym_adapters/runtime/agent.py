@@ -1,6 +1,7 @@
 """The loop between the model and the environment."""
 
 import inspect
+from collections.abc import Collection
 from typing import Any, ClassVar
 
 from gym_adapters.runtime.declarations import refuse_near_misses
@@ -18,6 +19,8 @@ class Agent:
     """
 
     checkpoint_mode: ClassVar[str] = "restart_only"
+    provides: ClassVar[Collection[str]] = ()
+    needs: ClassVar[Collection[str]] = ()
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)

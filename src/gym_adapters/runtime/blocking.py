@@ -40,7 +40,7 @@ class BlockingRollouts:
         self._rollouts = rollouts
         self._portal: BlockingPortal | None = portal
         self._opener = threading.current_thread()
-        self.interrupt = rollouts.interrupt
+        self.interrupt, self.mismatches = rollouts.interrupt, rollouts.mismatches
 
     submit = _blocking(Rollouts.submit)
     take = _blocking(Rollouts.take)

@@ -85,6 +85,7 @@ class Collection:
                     await self.series.resume(rollouts, may_adopt=not self.overwrite)
                     background.start_soon(self.series.save_regularly, rollouts)
                 is_new = not rollouts.submitted()
+                self.outputs.mismatches += rollouts.mismatches
                 if is_new and self.own_policy:
                     await commands.reset([self.own_policy])
                 await self._catch_up(rollouts)

@@ -28,6 +28,7 @@ from gym_core import (
     InputError,
     SetupError,
 )
+from gym_core.capabilities import Component
 from gym_core.model_call import usage
 from gym_core.rollout.attempt import Attempt
 from gym_core.rollout.journal import Journal
@@ -49,6 +50,7 @@ class EpisodeServer:
     name = "episode_server"
     is_game = False
     timeout_kind = FailureKind.SERVER_ERROR
+    component = Component("resources", name)
 
     def __init__(self, url: str, *, timeout: float = 21600.0, resources_url: str | None = None) -> None:
         self.tools: list[JsonObject] = []

@@ -1,10 +1,11 @@
 """What a resources server exports so that its verifier can be tested."""
 
+import math
 import os
-from collections.abc import Mapping, Sequence
+import uuid
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AsyncExitStack
-from itertools import count
+from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -12,17 +13,19 @@ from typing import Any
 import anyio
 
 from gym_adapters.engines.base import Engine
-from gym_adapters.runtime.judging import Judging
-from gym_adapters.runtime.local import LocalEnvironment, LocalSession
+from gym_adapters.runtime.acting import act
+from gym_adapters.runtime.local import LocalEnvironment
+from gym_adapters.runtime.parts import judge_parts, open_parts
+from gym_adapters.runtime.player import Player
 from gym_adapters.runtime.resources import Resources, with_settings
-from gym_adapters.runtime.session import SessionStep
 from gym_adapters.tracebacks import USER_ERRORS, describe
 from gym_adapters.workspace.cases import run_cases
 from gym_adapters.workspace.code import only_class
-from gym_core import InputError, ModelReply, Response, items
+from gym_core import InputError
 from gym_core.manifest.fixture import Case, Contract
+from gym_core.rollout.recording import Recording
 from gym_core.rollout.seeds import Seeds
-from gym_core.rollout.task import Task
+from gym_core.rollout.sentinel import Act, Seen
 
 
 class VerifierFixture:
@@ -62,44 +65,30 @@ class VerifierFixture:
             except USER_ERRORS as error:
                 return describe(error)
 
-    async def _play(self, case: Case) -> float:
-        response = _response_in(case.request)
-        task = Task.from_row({key: value for key, value in case.request.items() if key != "response"})
-        self._environment.check(task)
-        if unknown := {call.name for call in case.tool_calls} - (tools := self.resources._gym_tools).keys():
-            raise InputError(f"There is no tool {min(unknown)!r}. The tools are: {', '.join(tools) or 'none'}.")
-        for call in case.tool_calls:  # A slip here would pass for the model's, and earn the zero that was expected.
-            tools[call.name].keywords(call.arguments)
-        session, numbers, played = LocalSession(self._environment, task), count(), list[items.Item]()
-        judging, seeds = Judging(self._judges, case.name, lambda: 0), Seeds(0, "", "0-0")
+    def _act(self, recordings: Sequence[Any], acts: Sequence[Any], watch: bool) -> list[Seen]:
+        """For the sentinel. The arguments have been through JSON."""
 
-        def step() -> SessionStep:
-            return SessionStep(seeds.for_session(number := next(numbers)), f"{case.name}/{number}", judging.ask)
+        async def run() -> list[Seen]:
+            async with self._players() as player_of:
+                known = list(map(Recording.from_json, recordings))
+                return await act([Act(*each) for each in acts], known, player_of, watch)
+
+        return anyio.run(run)
+
+    async def _play(self, case: Case) -> float:
+        async with self._players() as player_of:
+            player = player_of(case.recording(), 0)
+            if unknown := {call.name for call in case.tool_calls} - (tools := self.resources._gym_tools).keys():
+                raise InputError(f"There is no tool {min(unknown)!r}. The tools are: {', '.join(tools) or 'none'}.")
+            for call in case.tool_calls:  # A slip here would pass for the model's, and earn the expected zero.
+                tools[call.name].keywords(call.arguments)
+            return float((await player.play()).verdict["reward"])
+
+    @asynccontextmanager
+    async def _players(self) -> AsyncIterator[Callable[[Recording, int], Player]]:
+        def player_of(recording: Recording, seed: int) -> Player:
+            return Player(self._environment, recording, Seeds(seed, uuid.uuid4().hex, "0-0"), self._judges, math.inf)
 
         async with AsyncExitStack() as stack:
-            for judge in self._judges.values():
-                stack.push_async_callback(judge.aclose)
-                await judge.open()
-            stack.push_async_callback(session.close)
-            stack.enter_context(judging.watched())
-            played += map(items.user_message, filter(None, [await session.seed(step())]))
-            for index, call in enumerate(case.tool_calls):
-                played.append(items.function_call(call.name, call.arguments) | {"call_id": f"call_{index}"})
-                output = await session.call_tool(step(), call.name, call.arguments)
-                played.append(items.function_call_output(f"call_{index}", output))
-            for move in case.moves:
-                observation, is_over = await session.respond(step(), move)
-                played += (items.assistant_message(move), items.user_message(observation))
-                if is_over:
-                    break
-            verdict = await session.verify(step(), Response(response | {"output": played + response.output}))
-        return float(verdict["reward"])
-
-
-def _response_in(request: Mapping[str, Any]) -> Response:
-    given = request.get("response")
-    if isinstance(given, str):
-        return Response.of(ModelReply(output=[items.assistant_message(given)]), "fixture")
-    if not (isinstance(given, dict) and isinstance(given.get("output"), list)):
-        raise InputError("response: give the model's answer as text, or a response with an 'output' list.")
-    return Response(given)
+            await open_parts(stack, judge_parts(self._judges))
+            yield player_of

@@ -17,8 +17,10 @@ from gym_adapters.runtime.session import SessionStep, Snapshot
 from gym_adapters.runtime.tools import ToolError, error_output
 from gym_adapters.threads import call
 from gym_core import DeclarationError, FailureKind, Response, StepType, strict_json
+from gym_core.capabilities import Component
 from gym_core.checkpoint.declarations import CheckpointMode
 from gym_core.rollout.outcome import verdict_from
+from gym_core.rollout.recording import Style
 from gym_core.rollout.seeds import Seeds
 from gym_core.rollout.task import Task
 from gym_core.strict_json import JsonObject
@@ -42,6 +44,8 @@ class LocalEnvironment:
         self.state_model = declared_model(resources, "state")
         self.has_snapshots = hasattr(resources, "export_snapshot")
         self.has_state_hooks = self.has_snapshots or hasattr(resources, "export_state")
+        component = Component.saving("resources", self.name, self.mode, resources._gym_tools)
+        self.component = component.declaring(resources).declaring(resources.settings)
         self._warned_of: set[str] = set()
         if fault := self._fault():
             raise DeclarationError(f"{self.name} {fault}.")
@@ -58,6 +62,10 @@ class LocalEnvironment:
 
     async def aclose(self) -> None:
         return
+
+    async def replay_terms(self) -> tuple[Style, str]:
+        """What it answers, and NeMo Gym's `ReverifyMode`."""
+        return "game" if self.is_game else "tools", self.mode.reverify_mode
 
     def warn_of_unsaved(self, before: Mapping[str, object], after: Mapping[str, object]) -> None:
         """An attribute set beside `state` changes nothing until the first preemption, so say so at once."""

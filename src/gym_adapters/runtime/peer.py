@@ -16,6 +16,8 @@ from gym_core.strict_json import JsonObject
 OURS_HEADER = "x-gym-core"
 """On a health reply: the server answers `ABOUT`."""
 ABOUT, RESPOND, RESTORE = "/gym-core/about", "/gym-core/respond", "/gym-core/restore_session"
+CONTENT = "GYM_CONTENT_DIGEST"
+"""The variable in which `gym env start` tells its servers what they serve. They say it in `ABOUT`."""
 SETTLE = "/gym-core/settle"
 SEED_HEADER = "x-gym-seed"
 """The run's seed. A request with it is answered as `{"reply": ..., "state": ...}`."""

@@ -3,7 +3,7 @@
 import inspect
 import random
 import sys
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import partial
 from typing import Any, ClassVar
 
@@ -45,6 +45,10 @@ class Resources:
 
     checkpoint_mode: ClassVar[str] = "restart_only"
     checkpoint_verify: ClassVar[str] = "wait"
+
+    provides: ClassVar[Collection[str]] = ()
+    needs: ClassVar[Collection[str]] = ()
+    """Capabilities, such as `"modality:image"`. A run refuses components that do not meet each other's needs."""
 
     settings: ClassVar[Mapping[str, Any]] = {}
     """Its instance's settings in the config, when it is run by a workload's name."""

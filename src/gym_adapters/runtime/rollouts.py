@@ -18,6 +18,7 @@ from gym_adapters.engines.base import GIVES_NO_IDS, Engine, NoEngine, checked_en
 from gym_adapters.runtime.agent import Agent, StockAgent, checked_agent
 from gym_adapters.runtime.dispatch import EpisodeServer
 from gym_adapters.runtime.local import LocalEnvironment
+from gym_adapters.runtime.parts import judge_parts, open_parts, unmet_needs
 from gym_adapters.runtime.remote import ResourcesServer
 from gym_adapters.runtime.resources import Resources
 from gym_adapters.runtime.saving import Saving
@@ -42,6 +43,7 @@ from gym_core import (
     SetupError,
     strict_json,
 )
+from gym_core.capabilities import refuse_mismatches
 from gym_core.checkpoint.settings import Switches
 from gym_core.rollout import binding, groups, journal, weights
 from gym_core.rollout.groups import Groups
@@ -102,6 +104,7 @@ class Rollouts:
         retry_failed: RetryFailed | None = None,
         bind: Mapping[str, Any] | None = None,
         allow_changes: bool = False,
+        allow_mismatch: bool = False,
         overwrite: bool = False,
         on_outcome: Callable[[Outcome], None] | None = None,
         participants: Sequence[str] = (),
@@ -159,7 +162,9 @@ class Rollouts:
         self._is_served = is_served
         self.run_id = ""
         """Random, and kept by the journal and its checkpoints."""
-        self._stop_timeout, self._retry_failed = stop_timeout, retry_failed
+        self.mismatches: list[str] = []
+        """The needs that no component meets, which `allow_mismatch` has let pass."""
+        self._stop_timeout, self._retry_failed, self._allow_mismatch = stop_timeout, retry_failed, allow_mismatch
         self._bind, self._allow_changes, self._overwrite = dict(bind or {}), allow_changes, overwrite
         self._needs_token_ids = (capture_tokens or switches.token_capture) and not is_served
         self._changed = self._scheduler.changed
@@ -429,9 +434,10 @@ class Rollouts:
         ]
         if self._workers:
             await stack.enter_async_context(self._workers.opened())
-        for prefix, part in parts + [(f"judge {name} ", judge) for name, judge in settings.judges.items()]:
-            stack.push_async_callback(part.aclose)
-            bound |= {prefix + key: value for key, value in (await part.open() or {}).items()}
+        bound |= await open_parts(stack, parts + judge_parts(settings.judges))
+        for each in () if self._is_served else self._environments.values():
+            self.mismatches += unmet_needs(each, settings.agent, settings.engine, bound.get("model"))
+        refuse_mismatches(self.mismatches, is_allowed=self._allow_mismatch)
         if self._needs_token_ids and not getattr(settings.engine, "gives_token_ids", False):
             raise SetupError(GIVES_NO_IDS)
         return bound | settings.sampling | self._bind

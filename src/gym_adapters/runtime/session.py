@@ -7,6 +7,7 @@ from attrs import frozen
 
 from gym_adapters.runtime.job import Job
 from gym_core import FailureKind, Response, StepType
+from gym_core.capabilities import Component
 from gym_core.rollout.seeds import Seeds
 from gym_core.rollout.task import Task
 from gym_core.strict_json import JsonObject
@@ -65,6 +66,8 @@ class Environment(Protocol):
     """Offered to the model when a row lists none."""
     is_game: bool
     timeout_kind: FailureKind
+    component: Component
+    """Whole once it is open."""
 
     def check(self, task: Task) -> None:
         """Raise `InputError` for a task that can never run."""

@@ -8,6 +8,7 @@ from attrs import evolve
 
 from gym_adapters.engines.policy import policy_server_of
 from gym_adapters.runtime.job import Job
+from gym_adapters.runtime.parts import open_parts
 from gym_adapters.runtime.remote import ResourcesServer
 from gym_adapters.runtime.runner import Runner
 from gym_adapters.runtime.settings import Settings
@@ -54,9 +55,8 @@ class Runners:
             bound |= await (
                 environment.open(patient=True) if isinstance(environment, ResourcesServer) else environment.open()
             )
-            for name, engine in {"": settings.engine, **settings.judges}.items():
-                stack.push_async_callback(engine.aclose)
-                bound |= {f"{name} {key}".strip(): value for key, value in (await engine.open() or {}).items()}
+            engines = {"": settings.engine, **settings.judges}
+            bound |= await open_parts(stack, [(name and f"{name} ", each) for name, each in engines.items()])
             (await stack.enter_async_context(background_tasks())).start_soon(settings.generations.cut_regularly)
             calls = {
                 "model": policy_server_of(settings.engine),

@@ -3,12 +3,12 @@
 import itertools
 import logging
 import os
-from collections.abc import AsyncIterable
+from collections.abc import AsyncIterable, Iterable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from gym_adapters.storage.files import replacing, reporting
-from gym_core import Outcome, strict_json
+from gym_core import InputError, Outcome, strict_json
 from gym_core.rollout.report import Tally, indices_of, output_row
 from gym_core.strict_json import JsonObject
 
@@ -25,6 +25,8 @@ class Outputs:
         """The second half of the journal, where the agent is a process of NeMo Gym's."""
         self.training_rows = results.with_name(f"{results.stem}_training_rows.jsonl")
         self.tally = Tally()
+        self.mismatches: list[str] = []
+        """What the run was allowed despite. Every result says so."""
         self._has_training_rows = capture_tokens or self.training_rows.exists()  # Once there, it is never left behind.
         self._environment = environment
 
@@ -32,6 +34,17 @@ class Outputs:
     def paths(self) -> dict[str, Path]:
         always = {"results": self.results, "failures": self.failures, "metrics": self.metrics, "journal": self.journal}
         return always | ({"training_rows": self.training_rows} if self._has_training_rows else {})
+
+    def check_are_new(self, inputs: Iterable[Path], *, overwrite: bool) -> None:
+        """For files that no journal stands behind."""
+        there = list(filter(Path.exists, self.paths.values()))
+        for each in filter(Path.exists, inputs):
+            if any(map(each.samefile, there)):
+                raise InputError(f"It would write over its input {each}. Choose another output.")
+        if self.journal in there or self.training_rows in there:
+            raise InputError(f"{self.results} belongs to a run. Choose another output.")
+        if there and not overwrite:
+            raise InputError(f"{there[0]} exists. Choose another output, or add --overwrite.")
 
     async def rebuild(self, outcomes: AsyncIterable[Outcome], *, keep_foreign_rows: bool) -> None:
         """Write the row files afresh. Old results with lines that the journal lacks are set aside, not lost."""
@@ -60,7 +73,8 @@ class Outputs:
                     raise
 
     def write_metrics(self, allowed_changes: list[JsonObject]) -> None:
-        notes = {"allowed_changes": allowed_changes} if allowed_changes else {}
+        notes: JsonObject = {"allowed_changes": allowed_changes} if allowed_changes else {}
+        notes |= {"mismatches": self.mismatches} if self.mismatches else {}
         with replacing(self.metrics) as file:
             file.write(strict_json.dumps([self.tally.aggregate_metrics(self._environment) | notes]) + b"\n")
 
@@ -69,7 +83,8 @@ class Outputs:
         training_rows = outcome.training_rows() if self._has_training_rows else []
         self.tally.add(outcome, training_rows)
         rows = [(self.training_rows, indices_of(outcome) | row.to_json()) for row in training_rows]
-        rows.append((self.failures if outcome.failure else self.results, output_row(outcome, self._environment)))
+        own = output_row(outcome, self._environment) | ({"_gym_mismatches": self.mismatches} if self.mismatches else {})
+        rows.append((self.failures if outcome.failure else self.results, own))
         return [(path, strict_json.dumps(row) + b"\n") for path, row in rows]
 
     def _first_line_outside(self, lines: set[int]) -> int | None:

@@ -25,7 +25,7 @@ def run_cases(path: Path, contract: Contract | None, observe: Observe, *, update
     """What each case gave. A `ManifestError` lists every case that failed."""
     if update and (path.is_symlink() or real(path).is_relative_to(BUNDLED)):
         raise InputError(f"{path} is a symbolic link or a part of gym-core, so it is not rewritten. Update a copy.")
-    cases, rows = _read(path)
+    cases, rows = read_cases(path)
     contract = contract or Contract.implied_by(list(cases.values()))
     faults, results, changed = list(contract.missing_cases(list(cases.values()), str(path))), [], {}
     for line, case in cases.items():
@@ -45,7 +45,7 @@ def run_cases(path: Path, contract: Contract | None, observe: Observe, *, update
     return results
 
 
-def _read(path: Path) -> tuple[dict[int, Case], dict[int, Any]]:
+def read_cases(path: Path) -> tuple[dict[int, Case], dict[int, Any]]:
     rows, cases, faults = dict(read_rows(path, keep_going=True)), {}, []
     for line, row in rows.items():
         place = Place(str(path), line)

@@ -1,6 +1,5 @@
 """Finding the workloads under the search roots. No fault in one hides another."""
 
-import os
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
@@ -8,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from gym_adapters.workspace.manifests import located_manifest
-from gym_adapters.workspace.roots import Workspace, real
+from gym_adapters.workspace.roots import Workspace, files_under, real
 from gym_core.errors import InputError, did_you_mean
 from gym_core.manifest import catalog
 from gym_core.manifest.catalog import CatalogEntry
@@ -27,9 +26,7 @@ def entries_in(workspace: Workspace, name: str | None = None) -> list[CatalogEnt
             for entry in _of_tree(workspace, root / f"{kind}s", kind, name):
                 found.setdefault((kind, entry.name), entry)
         for entry in _of_servers(workspace, root, name):
-            flavour = entry.name.rpartition("/")[2]
-            is_taken = (entry.kind, flavour) in found if name is None else _has(workspace, root, entry.kind, flavour)
-            if not is_taken:
+            if name or (entry.kind, entry.name.rpartition("/")[2]) not in found:  # Its own name always finds it.
                 found.setdefault((entry.kind, entry.name), entry)
     return sorted(found.values(), key=lambda entry: (entry.name.casefold(), entry.name, entry.kind))
 
@@ -52,6 +49,18 @@ def entry_named(workspace: Workspace, name: str, kind: str | None) -> CatalogEnt
     )
 
 
+def manifest_named(workspace: Workspace, name: str, kind: str | None) -> Path:
+    if name.endswith((".yaml", ".yml")) and Path(name).exists():
+        raise InputError(f"{name} is a file, not a name. Check it with `gym env validate --manifest` or `--config`.")
+    entry = entry_named(workspace, name.rstrip("/"), kind)
+    if entry.manifest_path is None:
+        raise InputError(
+            f"{name} has no manifest.yaml. Write one with `gym env backfill {name}`, or check its parts with "
+            f"`gym env validate --config {entry.config_path}` and `gym env test --resources-server`."
+        )
+    return Path(entry.manifest_path)
+
+
 def components_in(workspace: Workspace, server_type: str) -> list[CatalogEntry]:
     entries = []
     for name, folder in sorted(workspace.implementations(server_type).items()):
@@ -61,13 +70,8 @@ def components_in(workspace: Workspace, server_type: str) -> list[CatalogEntry]:
     return entries
 
 
-def _has(workspace: Workspace, last_root: Path, kind: str, name: str) -> bool:
-    roots = workspace.roots[: workspace.roots.index(last_root) + 1]
-    return any(True for root in roots for _ in _of_tree(workspace, root / f"{kind}s", kind, name))
-
-
 def _of_tree(workspace: Workspace, tree: Path, kind: str, wanted: str | None) -> Iterator[CatalogEntry]:
-    files = _yaml_files(tree)
+    files = files_under(tree, ".yaml")
     if kind == "environment":
         files = [file for file in files if not (tree / file.partition("/")[0] / _TOMBSTONE).is_file()]
     manifests = {
@@ -129,23 +133,3 @@ def _description_of(workspace: Workspace, path: Path) -> dict[str, Any]:
         if len(described) < 2 and "config_paths" in config:
             described = catalog.described_by(inherited(config, workspace.around(path).include, [])) | described
     return described
-
-
-def _yaml_files(tree: Path) -> list[str]:
-    """Their paths from `tree`. A linked folder is looked into once, unless it leads back up."""
-    found, seen = list[str](), {os.stat(above)[1:3] for above in real(tree).parents if os.path.exists(above)}
-    for folder, children, names in os.walk(tree, followlinks=True):
-        if (identity := os.stat(folder)[1:3]) in seen:
-            children.clear()
-            continue
-        seen.add(identity)
-        children[:] = sorted(name for name in children if name[0] != "." and name != "__pycache__")
-        children[:] = [name for name in children if not _is_alias(Path(folder, name), tree)]
-        within = folder[len(str(tree)) + 1 :]
-        found += (f"{within}/{name}".lstrip("/") for name in sorted(names) if name.endswith(".yaml"))
-    return found
-
-
-def _is_alias(path: Path, tree: Path) -> bool:
-    """It must not hide the folder that it links to."""
-    return path.is_symlink() and real(path).is_relative_to(real(tree))

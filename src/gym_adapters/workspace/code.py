@@ -10,8 +10,7 @@ from types import ModuleType
 from typing import Any, TypeVar
 
 from gym_adapters.tracebacks import USER_ERRORS, describe
-from gym_core import GymError, InputError
-from gym_core.errors import did_you_mean
+from gym_core.errors import GymError, InputError, did_you_mean
 from gym_core.identity import digest
 
 _Class = TypeVar("_Class")
@@ -71,8 +70,11 @@ def load_module(path: Path, root: Path | None = None) -> ModuleType:
 
 def source_digest(path: Path, root: Path | None = None) -> str:
     """Covers the file and what it imports from its folder and `root`. Line endings and their place do not count."""
-    sources = _sources(path.resolve(), [path.resolve().parent, *filter(None, [root])])
-    return digest(sorted(hashlib.sha256(source).hexdigest() for source in sources.values()))[:12]
+    return digest(sorted(hashlib.sha256(source).hexdigest() for source in sources_of(path, root).values()))[:12]
+
+
+def sources_of(path: Path, root: Path | None) -> dict[Path, bytes]:
+    return _sources(path.resolve(), [path.resolve().parent, *filter(None, [root])])
 
 
 def _check_no_clash(path: Path) -> None:

@@ -64,6 +64,15 @@ def python_for(folder: Path) -> Path:
     return target / "bin/python"
 
 
+def package_versions(folder: Path) -> dict[str, str]:
+    """Of the packages that a server lists, as its own Python finds them."""
+    python = python_for(folder)
+    own = [] if python == Path(sys.executable) else list(map(str, python.parents[1].glob("lib/python*/site-packages")))
+    names = (named[1] for line in _requirements(folder) if (named := re.match(r"(?:-e\s+)?(\w[\w.-]*)", line)))
+    found = {name: next(iter(metadata.distributions(name=name, path=own + sys.path)), None) for name in names}
+    return {canonicalize_name(name): each.version for name, each in found.items() if each}
+
+
 def _build(folder: Path, target: Path, requirements: list[str], options: list[str], is_nemo: bool) -> None:
     shutil.rmtree(target, ignore_errors=True)
     base = os.environ.get("UV_PYTHON", _NEMO_PYTHON) if is_nemo else sys.executable

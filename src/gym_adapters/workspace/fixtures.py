@@ -6,39 +6,76 @@ import os
 import signal
 import subprocess
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from gym_adapters.workspace.cases import Observe, run_cases
+from gym_adapters.workspace.cases import read_cases, run_cases
 from gym_adapters.workspace.dependencies import python_for, server_folder
 from gym_adapters.workspace.roots import Workspace
 from gym_core.manifest import source
-from gym_core.manifest.faults import Fault, ManifestError, Place
+from gym_core.manifest.faults import Fault, ManifestError, Place, raise_errors
 from gym_core.manifest.fixture import Case, Contract
+from gym_core.rollout.recording import Recording
+from gym_core.rollout.sentinel import Act, Claims, Seen, Sentinel
+from gym_core.strict_json import JsonObject
+
+
+class Trial(NamedTuple):
+    """How a server is tested."""
+
+    timeout: float
+    update: bool = False
+    has_no_state: bool = False
+    is_stochastic: bool = False
+    rows: Sequence[JsonObject] = ()
+    """Some of its workload's tasks."""
 
 
 def test_verifier(
-    workspace: Workspace,
-    entrypoint: Path,
-    settings: dict[str, Any],
-    contract: Contract | None,
-    *,
-    update: bool,
-    timeout: float,
+    workspace: Workspace, entrypoint: Path, settings: JsonObject, contract: Contract | None, trial: Trial
 ) -> dict[str, Any]:
-    """The `fixture_path` and the `cases` of a report."""
+    """The `fixture_path`, the `cases` and the `sentinel` of a report."""
     module = workspace.source(entrypoint)
     if isinstance(module, ast.Module) and source.FIXTURE not in ast.dump(module):
         said = f"It exports no {source.FIXTURE}, so there is nothing to test. Add one, as `gym env init` writes it."
         raise ManifestError([Fault(Place(str(entrypoint)), said)])
-    with _observing(entrypoint, settings, timeout) as (cases, observe):
-        return {"fixture_path": str(cases), "cases": run_cases(cases, contract, observe, update=update)}
+    with _observing(entrypoint, settings) as ask:
+        about = ask(None, "its import", trial.timeout)
+
+        def observe(case: Case) -> Any:
+            return ask(case.model_dump(), f"the case {case.name!r}", trial.timeout)["observed"]
+
+        cases = run_cases(path := Path(about["cases"]), contract, observe, update=trial.update)
+    if about["claims"]:
+        claims = Claims(*about["claims"])._replace(has_no_state=trial.has_no_state, is_stochastic=trial.is_stochastic)
+        sentinel = _sentinel(entrypoint, settings, path, claims, trial)
+    else:
+        sentinel = {"verdict": "skipped", "detail": "a NeMo Gym fixture has no steps to interrupt"}
+    return {"fixture_path": str(path), "cases": cases, "sentinel": sentinel}
+
+
+def _sentinel(entrypoint: Path, settings: JsonObject, path: Path, claims: Claims, trial: Trial) -> JsonObject:
+    def run(recordings: Sequence[Recording], acts: Sequence[Act], watch: bool) -> list[Seen]:
+        with _observing(entrypoint, settings) as ask:
+            ask(None, "its import", trial.timeout)
+            steps = {"recordings": recordings, "acts": acts, "watch": watch}
+            seconds = trial.timeout * len({act.session for act in acts})
+            return [Seen(*each) for each in ask(steps, "the sentinel's plays", seconds)["seen"]]
+
+    cases = [(line, case) for line, case in read_cases(path)[0].items() if case.kind != "malformed"]
+    sentinel = Sentinel([case.recording() for _, case in cases], trial.rows, claims, run)
+    raise_errors(
+        Fault(Place(str(path), cases[each.case][0]), str(each), repr(cases[each.case][1].name))
+        for each in sentinel.findings()
+    )
+    return sentinel.evidence()
 
 
 @contextmanager
-def _observing(entrypoint: Path, settings: dict[str, Any], timeout: float) -> Iterator[tuple[Path, Observe]]:
+def _observing(entrypoint: Path, settings: JsonObject) -> Iterator[Callable[[JsonObject | None, str, float], Any]]:
+    """Yields a function of a question, what that is about, and its seconds. The first question is None."""
     folder = server_folder(entrypoint)
     command: list[str | Path] = [
         python_for(folder),
@@ -53,17 +90,16 @@ def _observing(entrypoint: Path, settings: dict[str, Any], timeout: float) -> It
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(child.pid, signal.SIGKILL)  # A grader's own children would keep the pipe open.
 
-    def ask(case: Case | None) -> dict[str, Any]:
+    def ask(question: JsonObject | None, during: str, timeout: float) -> JsonObject:
         assert child.stdin and child.stdout
         watchdog = threading.Timer(timeout, kill)
         watchdog.daemon = True
         watchdog.start()
         with suppress(BrokenPipeError):
-            child.stdin.write(json.dumps(case.model_dump() if case else settings, default=str) + "\n")
+            child.stdin.write(json.dumps(question or settings, default=str) + "\n")
             child.stdin.flush()
         line = child.stdout.readline()
         watchdog.cancel()
-        during = f"the case {case.name!r}" if case else "its import"
         ended = f"It crashed, or took over {timeout:g} s (--timeout), during {during}. Mend the verifier."
         answer: dict[str, Any] = json.loads(line) if line else {"fatal": ended}
         if "fatal" in answer:
@@ -71,7 +107,7 @@ def _observing(entrypoint: Path, settings: dict[str, Any], timeout: float) -> It
         return answer
 
     try:
-        yield Path(ask(None)["cases"]), lambda case: ask(case)["observed"]
+        yield ask
     finally:
         kill()
         with suppress(OSError), child:

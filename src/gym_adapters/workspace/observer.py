@@ -1,7 +1,7 @@
 """Runs a verifier on cases, in the server's own Python. That may lack gym-core, so this imports only the stdlib.
 
 Arguments: the search root and the entrypoint. It answers the server's settings with the path of the cases, and then
-each case with a reward or with the text of an error, one JSON line each.
+each case with a reward or with the text of an error, or the sentinel's steps with what they gave: one JSON line each.
 """
 
 import asyncio
@@ -30,6 +30,8 @@ async def _by_nemo_gym_s_fixture(fixture: Any, case: dict[str, Any]) -> Any:
 
 
 def _answer(fixture: Any, case: dict[str, Any]) -> dict[str, Any]:
+    if "acts" in case:
+        return {"seen": fixture._act(**case)}
     if hasattr(fixture, "_observe"):
         return {"observed": fixture._observe(case)}
     if case["tool_calls"] or case["moves"]:
@@ -64,7 +66,10 @@ def _main(root: Path, entrypoint: Path) -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     try:
         fixture = _loaded(root, entrypoint, json.loads(cases.readline()))
-        print(json.dumps({"cases": str(entrypoint.parent / fixture.cases_path)}), file=answers, flush=True)
+        ours = fixture.resources if hasattr(fixture, "_act") else None
+        claims = ours and [ours.checkpoint_mode, ours.checkpoint_verify == "replay"]
+        about = {"cases": str(entrypoint.parent / fixture.cases_path), "claims": claims}
+        print(json.dumps(about), file=answers, flush=True)
     except (Exception, SystemExit) as error:
         lines = [
             frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(entrypoint)

@@ -1,11 +1,13 @@
 """`gym env test` and `gym env publish`, for a workload or a resources server."""
 
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from gym_adapters.workspace import fixtures
 from gym_adapters.workspace.catalog import entries_in
+from gym_adapters.workspace.content import with_certificates
 from gym_adapters.workspace.roots import Workspace, filled_in, read_text, real
 from gym_adapters.workspace.rows import read_rows
 from gym_adapters.workspace.validation import Validation
@@ -16,6 +18,7 @@ from gym_core.manifest.fixture import Contract
 from gym_core.manifest.scaffold import is_example_row, placeholders_in
 from gym_core.manifest.templates import PLACEHOLDER_MARK
 from gym_core.manifest.terms import RESOURCES
+from gym_core.rollout.task import PARAMS
 
 
 def test_workload(validation: Validation, *, update: bool = False, timeout: float) -> dict[str, Any]:
@@ -28,9 +31,9 @@ def test_workload(validation: Validation, *, update: bool = False, timeout: floa
     entrypoint = validation.workspace.entrypoint_of(server)
     settings = filled_in(validation.composition.config.tree, server.path)
     contract = Contract.of(manifest.reward.range, manifest.reward.higher_is_better, manifest.determinism == "seeded")
-    tested = fixtures.test_verifier(
-        validation.workspace, entrypoint, settings, contract, update=update, timeout=timeout
-    )
+    rows = _first_tasks(validation)
+    trial = fixtures.Trial(timeout, update, manifest.state == "none", manifest.determinism == "stochastic", rows)
+    tested = fixtures.test_verifier(validation.workspace, entrypoint, settings, contract, trial)
     named = {"name": manifest.name, "kind": manifest.kind, "resources_server": server.implementation}
     return named | {"manifest_path": str(validation.path), **tested}
 
@@ -46,7 +49,7 @@ def test_server(workspace: Workspace, name: str, *, update: bool, timeout: float
         tree = workspace.config(config)
         settings = next((filled_in(tree, each.path) for each in blocks_in(tree) if each.type == RESOURCES), {})
     entrypoint = folder / str(settings.get("entrypoint") or "app.py")
-    tested = fixtures.test_verifier(workspace, entrypoint, settings, None, update=update, timeout=timeout)
+    tested = fixtures.test_verifier(workspace, entrypoint, settings, None, fixtures.Trial(timeout, update))
     return {"name": name, "kind": None, "resources_server": name, "manifest_path": None, **tested}
 
 
@@ -69,8 +72,15 @@ def publish(workspace: Workspace, validation: Validation, *, timeout: float) -> 
         )
         said = f"The catalog does not lead here: {cause}. Give it a name of its own in {manifest.kind}s/."
         raise ManifestError([Fault(Place(str(validation.path)), said)])
-    named = {"name": manifest.name, "version": manifest.version, "kind": manifest.kind, "status": found[0].status}
+    status = with_certificates(workspace, found)[0].status
+    named = {"name": manifest.name, "version": manifest.version, "kind": manifest.kind, "status": status}
     return named | {"manifest_path": str(validation.path), "verifier_cases": len(tested["cases"])}
+
+
+def _first_tasks(validation: Validation) -> list[dict[str, Any]]:
+    """A benchmark's rows have no prompt yet, and a seed needs none."""
+    paths = [Path(each["path"]) for each in validation.datasets if each["rows"]]
+    return [{PARAMS: {"input": ""}} | row for path in paths[:1] for _, row in islice(read_rows(path), 2)]
 
 
 def _left_from_init(validation: Validation) -> Iterator[Fault]:

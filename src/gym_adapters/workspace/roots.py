@@ -16,7 +16,7 @@ from gym_core.manifest.config import Config, Instance
 from gym_core.manifest.documents import MAX_BYTES, Map, child_of, place_of
 from gym_core.manifest.faults import Fault, ManifestError, Place
 from gym_core.manifest.source import parsed_source
-from gym_core.manifest.terms import RESOURCES
+from gym_core.manifest.terms import RESOURCES, SERVER_TYPES
 
 BUNDLED = Path(__file__).resolve().parent.parent / "bundled"
 EXTRA_ROOTS = "NEMO_GYM_EXTRA_ROOTS"
@@ -45,9 +45,9 @@ def read_bytes(path: Path, limit: int | None = None) -> bytes:
     return content
 
 
-def read_text(path: Path) -> tuple[str, str]:
+def read_text(path: Path, limit: int | None = None) -> tuple[str, str]:
     """The text, and the encoding that it came in."""
-    encoding = json.detect_encoding(content := read_bytes(path))
+    encoding = json.detect_encoding(content := read_bytes(path, limit))
     try:
         return content.decode(encoding), encoding
     except UnicodeDecodeError as error:
@@ -95,6 +95,12 @@ class Workspace:
         places = [root / path.replace("\0", "\\0") for root in self.roots]
         default = next((root / path for root in self.roots if root != BUNDLED), places[0])
         return next(filter(os.path.exists, places), default)
+
+    def root_of(self, path: Path) -> Path | None:
+        """Roots may lie within each other. The one in whose own folders the path lies comes first."""
+        holding = [root for root in self.roots if root in path.parents]
+        laid_out = (root for root in holding if path.relative_to(root).parts[0] in (*CATALOG_FOLDERS, *SERVER_TYPES))
+        return next(laid_out, holding[0] if holding else None)
 
     def absence_of(self, path: str, named_in: str) -> str:
         """Why `path` was not found, with the likely slip."""
@@ -180,3 +186,23 @@ def interpolated(tree: Map, paths: Sequence[tuple[Any, ...]]) -> list[Any]:
     except Exception as error:
         built = error
     return list(map(value_at, paths))
+
+
+def files_under(tree: Path, suffix: str = "") -> list[str]:
+    """Their paths from `tree`. A linked folder is looked into once, unless it leads back up."""
+    found, seen = list[str](), {os.stat(above)[1:3] for above in real(tree).parents if os.path.exists(above)}
+    for folder, children, names in os.walk(tree, followlinks=True):
+        if (identity := os.stat(folder)[1:3]) in seen:
+            children.clear()
+            continue
+        seen.add(identity)
+        children[:] = sorted(name for name in children if name[0] != "." and name != "__pycache__")
+        children[:] = [name for name in children if not _is_alias(Path(folder, name), tree)]
+        within = folder[len(str(tree)) + 1 :]
+        found += (f"{within}/{name}".lstrip("/") for name in sorted(names) if name.endswith(suffix))
+    return found
+
+
+def _is_alias(path: Path, tree: Path) -> bool:
+    """It must not hide the folder that it links to."""
+    return path.is_symlink() and real(path).is_relative_to(real(tree))

@@ -11,8 +11,10 @@ from gym_adapters.storage.files import replacing
 from gym_adapters.workspace.datasets import checked_dataset
 from gym_adapters.workspace.manifests import located_manifest
 from gym_adapters.workspace.roots import BUNDLED, Workspace, read_text, real
-from gym_core.errors import did_you_mean
+from gym_core.capabilities import Component
+from gym_core.errors import DeclarationError, did_you_mean
 from gym_core.manifest import source
+from gym_core.manifest.catalog import CatalogEntry
 from gym_core.manifest.composition import DRIVER_KEY, Composition, compose
 from gym_core.manifest.config import Instance
 from gym_core.manifest.documents import place_of
@@ -20,7 +22,7 @@ from gym_core.manifest.faults import Fault, ManifestError, Place, warning
 from gym_core.manifest.model import MIRRORS
 from gym_core.manifest.reading import Reading
 from gym_core.manifest.sync import with_values
-from gym_core.manifest.terms import AGENTS, RESOURCES, STOCK_AGENT
+from gym_core.manifest.terms import AGENTS, PROVENANCE_FILE, RESOURCES, STOCK_AGENT
 
 
 class Validation:
@@ -130,6 +132,13 @@ def validate_config(workspace: Workspace, path: Path) -> Validation:
     return validation
 
 
+def without_manifest(workspace: Workspace, entry: CatalogEntry) -> Validation:
+    validation = Validation(workspace, path := Path(entry.config_path or ""))
+    said = f"{entry.name} is not in the baseline, so it needs a manifest. Run `gym env backfill {entry.name}`."
+    validation.config_path, validation.faults = path, [Fault(Place(str(path)), said)]
+    return validation
+
+
 def validate_manifest(workspace: Workspace, path: Path, *, sync: bool = False) -> Validation:
     validation = Validation(workspace, path := path.absolute())
     with validation.noting():
@@ -190,6 +199,16 @@ def _check(validation: Validation) -> None:
         if reading.is_sound(field) and composition.config.is_sound:
             for path, said in composition.drift(field, reading.mirror(field)):
                 validation.faults.append(Fault(place_of(reading.document, path), said, ".".join(map(str, path))))
+    for server in filter(None, (composition.resources, composition.agent)):
+        try:
+            Component("", server.name).declaring(server.settings)
+        except DeclarationError as error:
+            validation.faults.append(Fault(server.place, str(error)))
+    if os.path.lexists(validation.path.with_name(PROVENANCE_FILE)):
+        from gym_adapters.workspace.content import provenance_in  # Most of a catalog has none.
+
+        with validation.noting():
+            provenance_in(validation.path.parent)
     resources = composition.resources
     verifier = validation.check_entrypoint(resources) if resources else None
     agent = validation.check_entrypoint(composition.agent)

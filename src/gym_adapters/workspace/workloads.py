@@ -14,11 +14,14 @@ from gym_adapters.runtime.resources import Resources, with_settings
 from gym_adapters.tracebacks import USER_ERRORS, describe
 from gym_adapters.workspace.catalog import entry_named
 from gym_adapters.workspace.code import load_module, only_class, source_digest
+from gym_adapters.workspace.content import Files, provenance_in
 from gym_adapters.workspace.datasets import prompt_at
 from gym_adapters.workspace.dependencies import needs_no_build, python_for, server_folder
+from gym_adapters.workspace.locks import differences
 from gym_adapters.workspace.manifests import located_manifest
 from gym_adapters.workspace.roots import BUNDLED, Workspace, filled_in, read_bytes, read_text
 from gym_core import GymError, InputError, ManifestError, SetupError
+from gym_core.capabilities import Component
 from gym_core.errors import did_you_mean
 from gym_core.identity import digest
 from gym_core.manifest import source
@@ -130,7 +133,26 @@ class Workload:
         return with_settings(found, filled_in(self.composition.config.tree, server.path, strict=True))
 
     def agent(self) -> type[Agent]:
-        return self._class_in(self.agent_file, Agent) if self.agent_file else StockAgent
+        found, server = (
+            self._class_in(self.agent_file, Agent) if self.agent_file else StockAgent,
+            self.composition.agent,
+        )
+        if not server.settings.keys() & {"provides", "needs"}:
+            return found
+        declared = self.declared_by("agent", server).declaring(found)
+        return type(found.__name__, (found,), {"provides": declared.provides, "needs": declared.needs})
+
+    def declared_by(self, role: str, server: Instance) -> Component:
+        return Component(role, server.name).declaring(server.settings)
+
+    @cached_property
+    def locked(self) -> Files | None:
+        """Its files, if it has a lock."""
+        has_lock = self.path.name == MANIFEST_FILE and provenance_in(self.path.parent).lock
+        return Files(self.workspace, self.path) if has_lock else None
+
+    def differences_from_lock(self) -> list[str]:
+        return differences(self.locked, self.composition) if self.locked else []
 
     @cached_property
     def driver_file(self) -> Path | None:
@@ -151,7 +173,7 @@ class Workload:
         return lambda collector: function(collector, filled_in(self.composition.config.tree))
 
     def digest_of(self, file: Path) -> str:
-        return source_digest(file, self._root_of(file))
+        return source_digest(file, self.workspace.root_of(file))
 
     def sources(self) -> dict[str, str]:
         """Digests of what a run must not change. Settings count as written, so a key from the environment may."""
@@ -192,7 +214,7 @@ class Workload:
 
     def rows(self, dataset: ConfigDataset) -> Path:
         if not (path := self.workspace.find(dataset.jsonl_fpath)).exists():
-            root = self._root_of(self.path)
+            root = self.workspace.root_of(self.path)
             where = f" --search-dir {shlex.quote(str(root))}" if root not in (None, Path.cwd(), BUNDLED) else ""
             command = f"Run: gym eval prepare --{self.kind} {self.name} --dataset {dataset.name}{where}"
             origin = f", from {' '.join(dataset.source.model_dump().values())}" if dataset.source else ""
@@ -247,12 +269,8 @@ class Workload:
             raise SetupError(f"{path} is written for NeMo Gym, and cannot be loaded here. {remedy}")
         return path
 
-    def _root_of(self, path: Path) -> Path | None:
-        roots = [root for root in self.workspace.roots if path.is_relative_to(root)]
-        return max(roots, key=lambda root: len(root.parts), default=None)
-
     def _module(self, path: Path) -> Any:
-        return load_module(path, self._root_of(path))
+        return load_module(path, self.workspace.root_of(path))
 
     def _class_in(self, path: Path, base: type[_Class]) -> type[_Class]:
         return only_class(self._module(self._written_for_us(path, "`gym eval run` and `gym env start` run it.")), base)

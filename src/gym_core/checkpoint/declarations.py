@@ -21,6 +21,11 @@ class CheckpointMode(StrEnum):
     STATELESS = "stateless"
     EXPORTED = "exported"
 
+    @property
+    def reverify_mode(self) -> str:
+        """NeMo Gym's word on whether a response can be scored with no session behind it."""
+        return {"stateless": "stateless", "exported": "unsupported"}.get(self, "unknown")
+
 
 class StepType(StrEnum):
     """Whether a planned stop waits for a running step, or drops it to run it again later."""

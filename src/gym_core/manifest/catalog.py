@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from difflib import SequenceMatcher
 from functools import cache
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gym_core.manifest.config import blocks_in
 from gym_core.manifest.documents import Map, child_of
@@ -13,7 +13,10 @@ from gym_core.manifest.inheritance import leaves
 from gym_core.manifest.model import Manifest
 from gym_core.manifest.terms import AGENTS, RESOURCES, WorkloadKind
 
-NO_MANIFEST, BROKEN, EXPERIMENTAL = "no-manifest", "broken", "experimental"
+if TYPE_CHECKING:
+    from gym_core.manifest.provenance import Certificate
+
+NO_MANIFEST, BROKEN, EXPERIMENTAL, VALIDATED = "no-manifest", "broken", "experimental", "validated"
 
 _OF_THE_MANIFEST = ("version", "integration_profile", "modality", "licensing", "lifecycle")
 _CLOSE_ENOUGH = 0.7
@@ -28,14 +31,22 @@ class CatalogEntry(NamedTuple):
     faults: Sequence[Fault] = ()
     domain: str | None = None
     description: str | None = None
+    certificate: "Certificate | None" = None
+    """Only one that matches its content."""
+    indexed: Mapping[str, Any] | None = None
+    """What an index says of it, where it is not on this disk."""
 
     @property
     def status(self) -> str | None:
+        if self.certificate:
+            return VALIDATED
         if self.manifest_path is None:
             return NO_MANIFEST
         return BROKEN if self.faults else EXPERIMENTAL if self.manifest and self.manifest.experimental else None
 
     def listed(self) -> dict[str, Any]:
+        if self.indexed:
+            return dict(self.indexed)
         return {
             "name": self.name,
             "kind": self.kind,
@@ -54,6 +65,7 @@ class CatalogEntry(NamedTuple):
             "config": self.config_path,
             "status": self.status,
             "manifest": self.manifest_path,
+            "certificate": self.certificate and self.certificate.summary(),
             **{name.removeprefix("integration_"): listed[name] for name in _OF_THE_MANIFEST},
             "resources servers": ", ".join(each.implementation for each in blocks if each.type == RESOURCES),
             "agent": agents[0].implementation if agents else None,

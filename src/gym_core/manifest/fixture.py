@@ -6,8 +6,12 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from gym_core import items
+from gym_core.errors import InputError
 from gym_core.manifest.faults import Fault, Place
 from gym_core.manifest.model import Text
+from gym_core.model_call import ModelReply, Response
+from gym_core.rollout.recording import Action, Recording
 
 _Finite = Annotated[float, Field(allow_inf_nan=False)]
 
@@ -41,6 +45,21 @@ class Case(_Closed):
         if getattr(self, wanted) is None or getattr(self, other) is not None:
             raise ValueError(f"A {self.kind} case has {wanted}, and no {other}.")
         return self
+
+    def recording(self) -> Recording:
+        """Its steps, with no answers yet."""
+        given = self.request.get("response")
+        if isinstance(given, str):
+            given = Response.of(ModelReply(output=[items.assistant_message(given)]), "fixture")
+        if not (isinstance(given, dict) and isinstance(given.get("output"), list)):
+            raise InputError("response: give the model's answer as text, or a response with an 'output' list.")
+        calls = [items.function_call(each.name, each.arguments, f"call_{n}") for n, each in enumerate(self.tool_calls)]
+        actions = [
+            Action("seed", [], []),
+            *(Action("tool", [call], [], call) for call in calls),
+            *(Action("move", [items.assistant_message(move)], []) for move in self.moves),
+        ]
+        return Recording({key: value for key, value in self.request.items() if key != "response"}, actions, given, {})
 
 
 class Contract(NamedTuple):

@@ -96,7 +96,7 @@ class Tally:
         response = Response(outcome.result["response"])
         self._rewards[int(outcome.group_id)].append(outcome.result["reward"])
         self._truncated += response.truncated is not None
-        for name, value in _numbers_in(outcome.result | response["usage"]):
+        for name, value in _numbers_in(outcome.result | (response.get("usage") or {})):
             self._fields[name].append(value)
 
     def summary(self) -> Summary:

@@ -5,6 +5,7 @@ from attrs import define
 from gym_core import items
 from gym_core.conversation import Addition, Conversation
 from gym_core.model_call import ModelReply, Response, usage
+from gym_core.rollout.recording import with_verdict
 from gym_core.rollout.task import PARAMS, Task
 from gym_core.strict_json import JsonObject
 
@@ -44,4 +45,4 @@ class Transcript:
     def result(self, response: Response, verdict: JsonObject) -> JsonObject:
         """NeMo Gym's result row. The request is the one that was really sent."""
         row = self.task.row_with(self.params)
-        return {**row, "mask_sample": False, **verdict, PARAMS: row[PARAMS], "response": response}
+        return {**row, **with_verdict(self.task.fields, verdict), PARAMS: row[PARAMS], "response": response}

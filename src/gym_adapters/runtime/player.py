@@ -1,0 +1,80 @@
+"""Plays a recording against an environment, with no model and no journal."""
+
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from typing import Any
+
+import anyio
+
+from gym_adapters.engines.base import Engine
+from gym_adapters.runtime.gymnasium import GymnasiumSession
+from gym_adapters.runtime.job import Job
+from gym_adapters.runtime.judging import Judging
+from gym_adapters.runtime.session import Environment, SessionStep
+from gym_core import Caller, EpisodeId, items
+from gym_core.identity import derive_seed, digest
+from gym_core.rollout.outcome import StepFailed
+from gym_core.rollout.recording import Action, Recording
+from gym_core.rollout.seeds import Seeds
+from gym_core.rollout.task import Task
+
+
+class Player:
+    """One session. `recording` takes on each answer that it gives."""
+
+    def __init__(
+        self, environment: Environment, recording: Recording, seeds: Seeds, judges: Mapping[str, Engine], timeout: float
+    ) -> None:
+        environment.check(task := Task.from_row(recording.row))
+        caller = Caller(EpisodeId(seeds.rollout_id))
+        job = Job(rollout_id=seeds.rollout_id, row=task.row, records={}, run_id=seeds.run_id, caller=caller)
+        self.recording, self.session = recording, environment.session(job, task, seeds)
+        self._seeds, self._judges, self._timeout = seeds, judges, timeout
+        self._timeout_kind, self._is_over = environment.timeout_kind, False
+
+    @asynccontextmanager
+    async def closing(self) -> AsyncIterator[None]:
+        try:
+            yield
+        finally:
+            with anyio.move_on_after(self._timeout, shield=True):
+                await self.session.close()
+
+    async def play(self, *, only_verify: bool = False) -> Recording:
+        """With `only_verify`, the recorded answers stand."""
+        recorded = self.recording
+        async with self.closing():
+            for number in range(1 if only_verify else len(recorded.actions)):
+                await self.take(number)
+            self.recording = recorded if only_verify else self.recording
+            await self.take(len(recorded.actions))
+        return self.recording
+
+    async def take(self, number: int) -> Any:
+        actions, seeds = self.recording.actions, self._seeds
+        judging = Judging(self._judges, seeds.rollout_id, lambda: derive_seed(seeds.run_seed, seeds.rollout_id, number))
+        so_far = sum(each.answer is not None for each in actions[:number])
+        step = SessionStep(seeds.for_session(so_far), digest(seeds.session_name, number), judging.ask)
+        with anyio.move_on_after(self._timeout), judging.watched():
+            if number < len(actions):
+                answer: Any = None if self._is_over else await self._act(step, actions[number])
+            else:
+                answer = await self.session.verify(step, self.recording.response())
+            self.recording = self.recording.with_answer(number, answer)
+            return answer
+        raise StepFailed(self._timeout_kind, f"{self.recording.label(number)} took over {self._timeout:g} s.")
+
+    async def _act(self, step: SessionStep, action: Action) -> list[items.Item]:
+        if call := action.call:
+            arguments: Any = items.parsed_arguments(call["arguments"])
+            output = await self.session.call_tool(step, call["name"], arguments)
+            return [items.function_call_output(call["call_id"], output)]
+        if action.kind == "turn":
+            assert isinstance(self.session, GymnasiumSession)
+            answer, self._is_over = await self.session.react(step, self.recording.ending | {"output": action.said})
+            return answer
+        if action.kind == "move":
+            text, self._is_over = await self.session.respond(step, "".join(items.assistant_texts(action.said)))
+        else:
+            text = await self.session.seed(step) or ""
+        return [items.user_message(text)] if text else []

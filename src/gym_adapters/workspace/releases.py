@@ -1,0 +1,85 @@
+"""`gym env release`: a version's content, its owners, and a local commit. Nothing is ever pushed."""
+
+import os
+import re
+import subprocess
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from gym_adapters.storage.files import replacing, reporting
+from gym_adapters.workspace.content import Files
+from gym_adapters.workspace.roots import read_text
+from gym_core.errors import InputError, SetupError
+from gym_core.manifest.owners import owners_among, with_entry
+from gym_core.manifest.provenance import Release
+from gym_core.manifest.terms import PROVENANCE_FILE
+
+_PLACES = (".github/CODEOWNERS", "CODEOWNERS", "docs/CODEOWNERS", ".gitlab/CODEOWNERS")
+_GIT_SECONDS = 600
+
+
+def release_of(files: Files) -> Release:
+    return Release(name=files.manifest.name, version=files.manifest.version, digest=files.digest)
+
+
+def release(files: Files, owners: Sequence[str], *, commit: bool) -> dict[str, Any]:
+    """All is checked before anything is written."""
+    files.check_writable()
+    is_known = files.recorded.has_released(released := release_of(files))
+    repository = next((each for each in files.folder.parents if (each / ".git").exists()), None)
+    top = repository or files.workspace.root_of(files.folder) or files.folder
+    path = next(filter(Path.exists, (top / each for each in _PLACES)), top / _PLACES[0])
+    text, encoding = read_text(path) if path.exists() else ("", "utf-8")
+    owners = owners or owners_among(files.manifest.authors)
+    text = with_entry(text, files.folder.relative_to(top).as_posix(), owners) if owners else text
+    branch = _new_branch(repository, released) if commit else None
+
+    if not is_known:
+        files.record(releases=[*files.recorded.releases, released])
+    if owners:
+        with reporting(path):
+            path.parent.mkdir(exist_ok=True)
+        with replacing(path) as file:
+            file.write(text.encode(encoding))
+    if branch:
+        kept = {*files.paths, files.folder / PROVENANCE_FILE, *[path] * bool(owners)}
+        _commit(top, branch, f"Release {released.name} {released.version}\n\nContent: {released.digest}", kept, files)
+    about = {"is_new": not is_known, "owners": list(owners), "codeowners_path": str(path) if owners else None}
+    return released.model_dump() | about | {"branch": branch}
+
+
+def _new_branch(repository: Path | None, released: Release) -> str:
+    if repository is None:
+        raise InputError(f"{released.name} is in no git repository. Run `git init`, or leave out --commit.")
+    branch = "release/" + re.sub(r"[^\w.+-]+", "-", f"{released.name}-{released.version}")
+    _git(repository, "check-ref-format", "--branch", branch)
+    _git(repository, "var", "GIT_COMMITTER_IDENT")
+    if _git(repository, "branch", "--list", branch):
+        raise InputError(f"The branch {branch} exists already. Delete it, or leave out --commit.")
+    return branch
+
+
+def _commit(top: Path, branch: str, message: str, paths: Iterable[Path], files: Files) -> None:
+    """Only the workload's files, and none that git ignores. Whatever else is staged stays so."""
+    wanted = {each.relative_to(top).as_posix() for each in paths if each.is_relative_to(top)}
+    folders = [str(each) for each in files.folders if each.is_relative_to(top)]
+    visible = _git(top, "ls-files", "-z", "--cached", "--others", "--exclude-standard").split("\0")
+    deleted = _git(top, "ls-files", "-z", "--deleted", "--", *folders).split("\0")
+    listed = "\0".join(filter(None, [*wanted.intersection(visible), *deleted]))
+    from_input = ("--pathspec-from-file=-", "--pathspec-file-nul")
+    _git(top, "switch", "--create", branch)
+    _git(top, "add", *from_input, given=listed)
+    _git(top, "commit", "--allow-empty", "--only", "--message", message, *from_input, given=listed)
+
+
+def _git(top: Path, *arguments: str, given: str = "") -> str:
+    command = ["git", "--literal-pathspecs", *arguments]
+    try:
+        done = subprocess.run(command, cwd=top, input=os.fsencode(given), capture_output=True, timeout=_GIT_SECONDS)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise SetupError(f"git cannot be run: {error}. Mend that, or leave out --commit.") from None
+    if done.returncode:
+        said = os.fsdecode(done.stderr or done.stdout).strip()
+        raise SetupError(f"`git {arguments[0]}` failed. Mend that, or commit by hand. It said:\n{said}")
+    return os.fsdecode(done.stdout)

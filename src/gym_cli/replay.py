@@ -1,0 +1,132 @@
+"""`gym eval reverify`, and what `gym env test --replay` shares with it."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+
+import typer
+from typer import Option
+
+from gym_cli import options, output
+
+if TYPE_CHECKING:
+    from gym_adapters.runtime.replay import Replay
+
+_MOST_SHOWN = 20
+
+
+class Source(NamedTuple):
+    """The words that say what to play against."""
+
+    name: str | None
+    kind: str | None
+    search_dirs: list[Path] | None
+    judge: list[str] | None
+    seed: int
+    timeout: float
+    tasks: Path | None = None
+    url: str | None = None
+
+    def compared_with(self, rollouts: Path) -> dict[str, Any]:
+        from gym_cli.process import run_stoppably
+
+        with self.replaying(rollouts) as replay:
+            return run_stoppably(replay.compare)
+
+    @contextmanager
+    def replaying(self, rollouts: Path) -> Iterator["Replay"]:
+        output.reserve_stdout()
+
+        from gym_adapters.engines.choose import judges_from
+        from gym_adapters.runtime.local import LocalEnvironment
+        from gym_adapters.runtime.remote import ResourcesServer
+        from gym_adapters.runtime.replay import Replay
+        from gym_adapters.workspace.recorded import tasks_for
+        from gym_adapters.workspace.roots import Workspace
+        from gym_adapters.workspace.workloads import Workload
+        from gym_cli.target import Launch, Target
+
+        target, workload = Target(environment=ResourcesServer(self.url) if self.url else None), None
+        with ExitStack() as stack:
+            launch = Launch.without_a_policy(stack, self.judge, self.timeout)
+            if self.name and options.is_code(self.name):
+                target.use_code(self.name, None)
+            elif self.name:
+                workload = Workload.named(Workspace(self.search_dirs or ()), self.name, self.kind, launch.judges)
+            tasks = tasks_for(rollouts, self.tasks, workload)
+            if workload and not self.url:
+                target.use_resources(workload, launch)
+            given: Any = target.environment
+            yield Replay(
+                environment=given if isinstance(given, ResourcesServer) else LocalEnvironment(given),
+                rollouts=rollouts,
+                tasks=tasks,
+                judges={} if isinstance(given, ResourcesServer) else judges_from(launch.judges),
+                seed=self.seed,
+                timeout=self.timeout,
+                has_own_agent=bool(workload and workload.agent_file),
+            )
+
+
+def report(found: dict[str, Any]) -> int:
+    different, path = found["different"], found["rollouts_path"]
+    lines = [f"{path}:{each['line']}: {each['summary']}" for each in different[:_MOST_SHOWN]]
+    lines += ["--json lists them all."] * (len(different) > _MOST_SHOWN)
+    count = found["rollouts"]
+    ending = f"{count - len(different)} of {count} rollouts give their recorded observations and reward."
+    output.result("\n".join([*lines, ending]), {"ok": not different, **found})
+    return 1 if different else 0
+
+
+def reverify(
+    rollouts: Annotated[
+        Path, Option(metavar="ROLLOUTS.jsonl", help="Results, ours or NeMo Gym's. They stay as they are.")
+    ],
+    results: Annotated[Path, Option("--output", "-o", metavar="OUT.jsonl", help="A new file for the new scores.")],
+    environment: Annotated[str | None, Option(metavar="NAME|FILE.py:Class", help="What scores them now.")] = None,
+    benchmark: Annotated[str | None, Option(metavar="NAME", help="Or a benchmark.")] = None,
+    resources_url: options.ResourcesUrl = None,
+    tasks: options.RecordedTasks = None,
+    judge: options.Judges = None,
+    seed: options.RecordedSeed = 0,
+    concurrency: Annotated[int, Option(min=1, metavar="N", help="Rollouts in flight.")] = 16,
+    step_timeout: options.StepTimeout = 600,
+    force: Annotated[bool, Option("--force", help="Score a session even if it may not be the recorded one.")] = False,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace the output of an earlier reverify.")] = False,
+    search_dir: options.SearchDirs = None,
+    verbose: options.Verbose = False,
+    json: options.Json = False,
+) -> int:
+    """Score recorded rollouts with today's verifier. One that has state gets the tool calls played first."""
+    name, kind = (environment, "environment") if benchmark is None else (benchmark, "benchmark")
+    if (environment and benchmark) or not (name or resources_url) or (resources_url and options.is_code(name or "")):
+        raise typer.BadParameter("give one of --environment, --benchmark and --resources-url")
+    if not results.name:
+        raise typer.BadParameter("--output must name a file")
+    output.set_verbose(verbose)
+
+    from functools import partial
+
+    from attrs import asdict
+
+    from gym_adapters.storage.outputs import Outputs
+    from gym_cli.process import run_stoppably
+    from gym_cli.summary import score_rows
+
+    outputs = Outputs(results, (name or "resources_server").rpartition(":")[2])
+    outputs.check_are_new([rollouts, *filter(None, [tasks])], overwrite=overwrite)
+    source = Source(name, kind, search_dir, judge, seed, step_timeout, tasks, resources_url)
+    with source.replaying(rollouts) as replay:
+        replay.concurrency = concurrency
+        found = run_stoppably(partial(replay.reverify, outputs, force=force))
+    summary, paths = outputs.tally.summary(), {key: str(path) for key, path in outputs.paths.items() if path.exists()}
+    how = "stateless" if found["reverify_mode"] == "stateless" else "not stateless, so its steps were played first"
+    rows = [
+        *score_rows(summary),
+        ("Changed", f"{found['rewards_changed']} rewards"),
+        ("Verifier", how),
+        ("Results", paths["results"] + (f"; failures in {paths['failures']}" if summary.failed else "")),
+    ]
+    output.result(output.table(rows), asdict(summary) | found | {"paths": paths})
+    return 1 if summary.failed else 0

@@ -1,0 +1,177 @@
+"""`gym env validate` and `gym env backfill`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer import Option
+
+from gym_cli import options, output
+
+if TYPE_CHECKING:
+    from gym_adapters.workspace.validation import Validation
+    from gym_core.manifest.catalog import CatalogEntry
+
+
+def validate(
+    name: options.OptionalWorkload = None,
+    manifest: Annotated[Path | None, Option(metavar="FILE", help="A manifest, or its folder.")] = None,
+    every: Annotated[bool, Option("--all", help="Every manifest in the catalog under the search roots.")] = False,
+    config: Annotated[Path | None, Option(metavar="FILE", help="A plain config, with no manifest.")] = None,
+    kind: options.Kind = None,
+    sync: Annotated[bool, Option("--sync", help="Copy the config's values into the manifest's mirrors.")] = False,
+    strict: Annotated[bool, Option("--strict", help="Fail on warnings too.")] = False,
+    baseline: Annotated[
+        Path | None, Option(metavar="FILE", help="With --all: only the workloads listed here may lack a manifest.")
+    ] = None,
+    update_baseline: Annotated[bool, Option("--update-baseline", help="List those that lack one now.")] = False,
+    search_dir: options.SearchDirs = None,
+    json: options.Json = False,
+) -> int:
+    """Check a workload's manifest, config, code and data. Nothing is imported or started."""
+    from gym_adapters.workspace.catalog import entries_in, manifest_named
+    from gym_adapters.workspace.roots import Workspace
+    from gym_adapters.workspace.validation import validate_config, validate_manifest
+    from gym_core.errors import InputError
+
+    if not (chosen := [each for each in (name is not None, manifest, every, config) if each]):
+        raise typer.BadParameter("say what to check: NAME, --manifest FILE, --config FILE or --all")
+    if chosen[1:] or (kind and (manifest or config)) or (sync and config):
+        raise InputError(
+            "Give one of NAME, --manifest, --config and --all. --kind goes with NAME or --all, --sync with a manifest."
+        )
+    if (baseline and not every) or (update_baseline and not baseline):
+        raise typer.BadParameter("--baseline FILE goes with --all, and --update-baseline with both")
+    workspace = Workspace(search_dir or ())
+    if every:
+        entries = entries_in(workspace)
+        new = _without_excuse(entries, kind, baseline, update_baseline) if baseline else []
+        paths = [each.manifest_path for each in entries if kind in (None, each.kind)]
+        return _report_all(
+            [validate_manifest(workspace, Path(path), sync=sync) for path in paths if path] + new, strict
+        )
+    if config:
+        return _report(validate_config(workspace, config), strict)
+    path = manifest / "manifest.yaml" if manifest and manifest.is_dir() else manifest
+    return _report(validate_manifest(workspace, path or manifest_named(workspace, name or "", kind), sync=sync), strict)
+
+
+def backfill(
+    name: options.OptionalWorkload = None,
+    every: Annotated[bool, Option("--all", help="Every workload that has no manifest.")] = False,
+    kind: options.Kind = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="List the files, and write none.")] = False,
+    search_dir: options.SearchDirs = None,
+    json: options.Json = False,
+) -> int:
+    """Write a manifest for a workload that has only a config. No file is changed."""
+    if (name is None) != every:
+        raise typer.BadParameter("give either NAME or --all")
+
+    from gym_adapters.workspace.backfill import backfill
+    from gym_adapters.workspace.catalog import entries_in, entry_named
+    from gym_adapters.workspace.roots import Workspace
+
+    catalog = entries_in(workspace := Workspace(search_dir or ()))
+    legacy = [each for each in catalog if each.manifest_path is None and kind in (None, each.kind)]
+    chosen = legacy if name is None else [entry_named(workspace, name, kind)]
+    reports = list(backfill(workspace, chosen, catalog, dry_run=dry_run))
+    done = [each for each in reports if not each["reason"]]
+    for each in reports:
+        if each["reason"]:
+            output.note(f"error: {each['name']} got no manifest. {each['reason']}")
+    lines = [f"{each['files'][-1]}: fill in {', '.join(each['placeholders'])}" for each in done]
+    ending = f"{'Would write' if dry_run else 'Wrote'} {len(done)} of {len(reports)} manifests."
+    output.result("\n".join([*lines, ending]), reports)
+    return 0 if done == reports else 1
+
+
+def validated(name: str, kind: str | None, search_dirs: list[Path] | None) -> "Validation":
+    """With its warnings shown. Its errors are the caller's to raise."""
+    from gym_adapters.workspace.catalog import manifest_named
+    from gym_adapters.workspace.roots import Workspace
+    from gym_adapters.workspace.validation import validate_manifest
+
+    workspace = Workspace(search_dirs or ())
+    warn(validation := validate_manifest(workspace, manifest_named(workspace, name, kind)))
+    return validation
+
+
+def _without_excuse(
+    entries: "list[CatalogEntry]", kind: str | None, baseline: Path, update: bool
+) -> "list[Validation]":
+    from gym_adapters.storage.files import write_durably
+    from gym_adapters.workspace.roots import Workspace, read_text
+    from gym_adapters.workspace.validation import without_manifest
+    from gym_core.errors import InputError
+    from gym_core.manifest.backfill import against_baseline, baseline_of
+
+    if update:
+        write_durably(baseline, [baseline_of(entries).encode(errors="replace")])
+    elif not baseline.exists():
+        raise InputError(f"There is no file {baseline}. Write it once with --update-baseline.")
+    new, spare = against_baseline(entries, read_text(baseline)[0])
+    for line in spare:
+        output.note(f"warning: {baseline}: {line!r:.200} has a manifest now, or is gone. Remove the line.")
+    return [without_manifest(Workspace(), each) for each in new if kind in (None, each.kind)]
+
+
+def warn(validation: "Validation") -> None:
+    for fault in validation.warnings:
+        output.note(f"warning: {fault}")
+
+
+def _noted(validation: "Validation", strict: bool) -> dict[str, Any]:
+    warn(validation)
+    for fault in validation.errors:
+        output.note(f"error: {fault}")
+    return validation.report(strict=strict)
+
+
+def _report(validation: "Validation", strict: bool) -> int:
+    report = _noted(validation, strict)
+    name, counts = (
+        report["name"] or validation.path,
+        ", ".join(
+            f"{len(report[kind + 's'])} {kind}{'s' * (len(report[kind + 's']) != 1)}" for kind in ("error", "warning")
+        ),
+    )
+    if not report["ok"]:
+        failed = {"code": "invalid_manifest", "detail": "\n".join(report["errors"] or report["warnings"])}
+        output.result(f"{name} is not valid: {counts}.", report | {"error": failed})
+        return 1
+    rows = [
+        (
+            "Profile",
+            report["inferred_profile"]
+            and f"{report['declared_profile']} (inferred {report['inferred_profile']}: {report['profile_evidence']})",
+        ),
+        *(
+            (each["role"].partition("_")[0].title(), f"{each['name']} ({each['implementation']})")
+            for each in report["components"]
+        ),
+        *(
+            (
+                "Dataset",
+                f"{each['name']} ({each['type']}): {'no' if each['rows'] is None else each['rows']} rows checked",
+            )
+            for each in report["datasets"]
+        ),
+        ("Synchronized", ", ".join(report["synchronized_fields"])),
+    ]
+    output.result(f"{output.table(rows)}\n{name} is valid.".lstrip(), report)
+    return 0
+
+
+def _report_all(validations: "list[Validation]", strict: bool) -> int:
+    reports = [_noted(validation, strict) for validation in validations]
+    failed = [
+        str(report["name"] or report["manifest_path"] or report["config_path"])
+        for report in reports
+        if not report["ok"]
+    ]
+    said = f"{len(reports) - len(failed)} of {len(reports)} manifests are valid." + (
+        f" Not: {', '.join(failed)}." if failed else ""
+    )
+    output.result(said, reports)
+    return 1 if failed else 0

@@ -1,0 +1,104 @@
+"""A manifest for a workload that has only a config, and the list of those that may still go without."""
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from gym_core.manifest.catalog import CatalogEntry
+from gym_core.manifest.composition import Composition
+from gym_core.manifest.documents import written
+from gym_core.manifest.faults import raise_errors
+from gym_core.manifest.reading import read_manifest
+from gym_core.manifest.source import UNKNOWN
+from gym_core.manifest.terms import AGENT_LOOP, EXTERNAL_LOOP, VERIFIER
+
+_SPDX = {
+    "Apache 2.0": "Apache-2.0",
+    "MIT": "MIT",
+    "Creative Commons Attribution 4.0 International": "CC-BY-4.0",
+    "Creative Commons Attribution-ShareAlike 4.0 International": "CC-BY-SA-4.0",
+    "CC BY-SA 4.0": "CC-BY-SA-4.0",
+    "CC BY-NC 3.0": "CC-BY-NC-3.0",
+    "GNU General Public License v3.0": "GPL-3.0-only",
+    "NVIDIA Internal Use Only, Do Not Distribute": "internal",
+}
+_MEDIA = re.compile(r"""['"]input_(image|audio|video)['"]""")
+
+
+class Draft(NamedTuple):
+    text: str
+    placeholders: list[str]
+    """The fields that nothing shows. Each has a TODO."""
+
+
+def draft_manifest(
+    entry: CatalogEntry,
+    config_path: str,
+    parts: Composition,
+    profile: str,
+    rows: Sequence[Any],
+    rewards: Sequence[float],
+) -> Draft:
+    """`rows` are some of its tasks, and `rewards` those of its recorded rollouts."""
+    mirrors, server = parts.mirrors(), parts.resources or parts.agent
+    benchmarks = [each for each in mirrors["datasets"] if each["type"] == "benchmark"]
+    prompt = next(filter(None, (each["prompt_config"] for each in benchmarks)), None)
+    media = sorted(set(_MEDIA.findall(repr(rows))))
+    can_loop = mirrors["model_server"] and (profile != VERIFIER or mirrors["resources_server"])
+    inferred: dict[str, Any] = {
+        "name": entry.name,
+        "version": "0.1.0",
+        "kind": entry.kind,
+        "integration_profile": None
+        if profile == UNKNOWN or (profile in (VERIFIER, AGENT_LOOP) and not can_loop)
+        else profile,
+        "domain": server.settings.get("domain") or entry.domain,
+        "description": server.settings.get("description") or entry.description,
+        "modality": "+".join(["text", *media]) if rows or prompt else None,
+        "licensing": _licensing(each.get("license") for each in parts.owner.settings["datasets"]),
+        "authors": None,
+        "reward": None,
+        **({"canonical_split": None} if entry.kind == "benchmark" else {}),
+    }
+    guesses = {
+        "integration_profile": AGENT_LOOP if mirrors["model_server"] else EXTERNAL_LOOP,
+        "domain": "other",
+        "description": f"TODO: say what {entry.name} tests.",
+        "modality": "text",
+        "licensing": "unknown",
+        "authors": ["TODO"],
+        "reward": {"range": [min([0.0, *rewards]), max([1.0, *rewards])], "higher_is_better": True},
+        "canonical_split": "TODO",
+    }
+    placeholders = [name for name, value in inferred.items() if value is None]
+    prompting = {"standard_prompt_config": prompt} if prompt else {"prompt_source": "prepared"} if benchmarks else {}
+    fields = inferred | {name: guesses[name] for name in placeholders} | {"config_path": config_path}
+    fields |= {name: value for name, value in mirrors.items() if value is not None or name == "resources_server"}
+    fields["datasets"] = [
+        {key: value for key, value in each.items() if value is not None} for each in mirrors["datasets"]
+    ]
+    text = "".join(
+        "# TODO: nothing in the config or the code shows this.\n" * (name in placeholders) + written({name: value})
+        for name, value in (fields | prompting).items()
+    )
+    raise_errors(read_manifest(text, f"the manifest of {entry.name}").faults)
+    return Draft(text, placeholders)
+
+
+def baseline_of(entries: Iterable[CatalogEntry]) -> str:
+    lines = (f"{entry.kind} {entry.name}\n" for entry in entries if entry.manifest_path is None)
+    return "# The workloads that need no manifest yet.\n" + "".join(lines)
+
+
+def against_baseline(entries: Iterable[CatalogEntry], text: str) -> tuple[list[CatalogEntry], list[str]]:
+    """The entries that need a manifest, and the lines that no longer excuse any."""
+    known = dict.fromkeys(" ".join(line.split(None, 1)).strip() for line in text.splitlines())
+    legacy = {f"{entry.kind} {entry.name}": entry for entry in entries if entry.manifest_path is None}
+    spare = [line for line in known if line[:1] not in ("", "#") and line not in legacy]
+    return [entry for line, entry in legacy.items() if line not in known], spare
+
+
+def _licensing(names: Iterable[Any]) -> str | None:
+    """All its datasets' licences, if each that is stated has an SPDX name."""
+    found = {_SPDX.get(str(name), "") for name in names if name is not None}
+    return "internal" if "internal" in found else " AND ".join(sorted(found)) if found and all(found) else None

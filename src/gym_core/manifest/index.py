@@ -1,0 +1,129 @@
+"""A static catalog: `index.json` for programs, and `index.html` for people."""
+
+import base64
+import hashlib
+from collections.abc import Iterable
+from html import escape
+from typing import Literal, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from gym_core.errors import InputError
+from gym_core.manifest.catalog import CatalogEntry
+from gym_core.manifest.provenance import Certificate
+
+JSON_FILE, PAGE_FILE = "index.json", "index.html"
+
+_STYLE = """
+:root { color-scheme: light dark; font: 15px/1.45 system-ui, sans-serif }
+body { max-width: 76rem; margin: 2rem auto; padding: 0 1rem }
+input, select { font: inherit; padding: .4rem .6rem } input { width: min(26rem, 55%) }
+table { border-collapse: collapse; width: 100%; margin-top: 1rem }
+th, td { text-align: left; vertical-align: top; padding: .45rem .6rem; border-top: 1px solid #8884 }
+td:first-child { font-weight: 600 } td:first-child, td:last-child { overflow-wrap: anywhere; min-width: 11rem }
+[data-status=validated] td:nth-child(4) { color: #18953f; font-weight: 600 }
+small { display: block; opacity: .7 }
+"""
+_SCRIPT = """
+const [query, chosen, count] = ["query", "status", "count"].map(id => document.getElementById(id));
+const rows = [...document.querySelectorAll("tbody tr")];
+const texts = rows.map(row => [...row.cells].map(cell => cell.textContent).join(" ").toLowerCase());
+function show() {
+  const words = query.value.toLowerCase().split(/\\s+/);
+  rows.forEach((row, at) => {
+    row.hidden = !(words.every(word => texts[at].includes(word)) && ["", row.dataset.status].includes(chosen.value));
+  });
+  count.textContent = `${rows.filter(row => !row.hidden).length} of ${rows.length}`;
+}
+query.value = new URLSearchParams(location.search).get("q") ?? "";
+query.oninput = chosen.onchange = show;
+show();
+"""
+_COLUMNS = ("name", "kind", "version", "status", "domain", "licensing")
+
+
+class _Lenient(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+
+class Listing(_Lenient):
+    name: str
+    kind: str
+    status: str | None = None
+    domain: str | None = None
+    description: str | None = None
+    version: str | None = None
+    integration_profile: str | None = None
+    modality: str | None = None
+    licensing: str | None = None
+    lifecycle: str | None = None
+    certificate: Certificate | None = None
+
+
+class Index(_Lenient):
+    """It holds no path of the machine that built it."""
+
+    format_version: Literal[1]
+    entries: list[Listing]
+
+    @classmethod
+    def of(cls, entries: Iterable[CatalogEntry]) -> Self:
+        return cls(
+            format_version=1, entries=[Listing(**each.listed(), certificate=each.certificate) for each in entries]
+        )
+
+    @classmethod
+    def read(cls, content: bytes, place: str) -> Self:
+        try:
+            return cls.model_validate_json(content.removeprefix(b"\xef\xbb\xbf"))
+        except ValidationError as error:
+            cause = ": ".join(filter(None, (".".join(map(str, error.errors()[0]["loc"])), error.errors()[0]["msg"])))
+            raise InputError(
+                f"{place} is no index that this gym-core can read ({cause}). Name one that `gym env index` wrote."
+            ) from None
+
+    def catalog(self) -> list[CatalogEntry]:
+        return [
+            CatalogEntry(each.kind, each.name, None, domain=each.domain, description=each.description)._replace(
+                indexed=each.model_dump(exclude={name for name in ("status", "certificate") if not getattr(each, name)})
+            )
+            for each in self.entries
+        ]
+
+    def files(self, title: str) -> dict[str, bytes]:
+        page = self._page(escape(title)).encode(errors="replace")
+        return {JSON_FILE: self.model_dump_json(indent=1).encode() + b"\n", PAGE_FILE: page}
+
+    def _page(self, title: str) -> str:
+        statuses = sorted({each.status for each in self.entries if each.status})
+        choices = "".join(f"<option>{escape(each)}</option>" for each in statuses)
+        heads = "".join(f"<th>{name.capitalize()}</th>" for name in (*_COLUMNS, "description"))
+        policy = f"default-src 'none'; style-src {_allowed(_STYLE)}; script-src {_allowed(_SCRIPT)}"
+        return f"""<!doctype html>
+<html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="{policy}">
+<title>{title}</title><style>{_STYLE}</style></head>
+<body><h1>{title}</h1>
+<p><input id="query" type="search" placeholder="Search" aria-label="Search" autofocus>
+<select id="status" aria-label="Status"><option value="">Any status</option>{choices}</select>
+<output id="count"></output></p>
+<p><small>"validated" means that its author's own checks passed on exactly these files. It does not show that the
+rewards are right or that the code is safe.</small></p>
+<table><thead><tr>{heads}</tr></thead><tbody>
+{"".join(map(_row, self.entries))}</tbody></table>
+<script>{_SCRIPT}</script></body></html>
+"""
+
+
+def _row(entry: Listing) -> str:
+    cells = "".join(f"<td>{escape(getattr(entry, name) or '')}</td>" for name in _COLUMNS)
+    proof = (
+        entry.certificate
+        and f"<small> {escape(entry.certificate.summary())}; content {entry.certificate.digest[:12]}</small>"
+    )
+    described = f"<td>{escape(entry.description or '')}{proof or ''}</td>"
+    return f'<tr data-status="{escape(entry.status or "")}">{cells}{described}</tr>\n'
+
+
+def _allowed(source: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"

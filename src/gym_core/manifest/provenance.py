@@ -1,0 +1,163 @@
+"""A workload's side file: its lock, its releases and its certificate, which share one content digest."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Annotated, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from gym_core.errors import MismatchError
+from gym_core.manifest.faults import Fault, ManifestError, Place
+from gym_core.manifest.terms import PROVENANCE_FILE
+
+FORMAT_VERSION = 1
+
+Part = Literal["code", "config", "prompts", "data"]
+Sha256 = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
+Content = dict[Part, dict[str, Sha256]]
+"""Each file's digest, by its path from its search root."""
+
+_MOST_NAMED = 20
+
+
+class _Closed(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
+
+
+class Pin(_Closed):
+    """One component, as it was resolved."""
+
+    implementation: str
+    version: str
+    """A digest of its files, or gym-core's version for the stock agent. The files themselves are what is compared."""
+    settings: dict[str, str]
+    """A digest of each, as it is written."""
+    packages: dict[str, str]
+
+
+class Lock(_Closed):
+    digest: Sha256
+    components: dict[str, Pin]
+    content: Content
+
+    def differences(self, content: Content, components: Mapping[str, Pin]) -> list[str]:
+        found = []
+        for role in self.components | dict(components):
+            was, now = self.components.get(role), components.get(role)
+            names = [each.implementation if each else "absent" for each in (was, now)]
+            if not (was and now and was.implementation == now.implementation):
+                found.append(f"the {role} was {names[0]} and is {names[1]}")
+                continue
+            found += (f"the setting {name} of the {role} {how}" for name, how in _changes(was.settings, now.settings))
+            for name, _ in _changes(was.packages, now.packages):
+                old, new = (each.packages.get(name, "absent") for each in (was, now))
+                found.append(f"the package {name} of the {role} was {old} and is {new}")
+        parts = {path: part for each in (self.content, content) for part, files in each.items() for path in files}
+        files = [f"{path} ({parts[path]}) {how}" for path, how in _changes(_flat(self.content), _flat(content))]
+        more = len(files) - _MOST_NAMED
+        return found + files[:_MOST_NAMED] + [f"{more} more files differ"] * (more > 0)
+
+
+class Release(_Closed):
+    name: str
+    version: str
+    digest: Sha256
+
+
+class Evidence(_Closed):
+    verdict: Literal["passed", "skipped"]
+    detail: str
+
+
+class Certificate(_Closed):
+    digest: Sha256
+    issued: str
+    gym_core: str
+    python: str
+    checks: dict[str, Evidence]
+
+    def summary(self) -> str:
+        return ", ".join(f"{name} {evidence.verdict}" for name, evidence in self.checks.items())
+
+
+class Provenance(_Closed):
+    """`provenance.json`, which lies beside a workload's manifest."""
+
+    format_version: Literal[1] = 1
+    prepared: dict[str, Sha256] = Field(default_factory=dict)
+    """The digests of data that a script writes. They stand in where that data is not there."""
+    lock: Lock | None = None
+    releases: list[Release] = Field(default_factory=list)
+    certificate: Certificate | None = None
+
+    @classmethod
+    def read(cls, text: str, file: str) -> Self:
+        try:
+            return cls.model_validate_json(text)
+        except ValidationError as error:
+            fault = error.errors()[0]
+            path, said = ".".join(map(str, fault["loc"])), f"{fault['msg']}. Restore the file from version control."
+            if any(each["loc"] == ("format_version",) for each in error.errors()):
+                path, said = "format_version", f"This gym-core reads only format {FORMAT_VERSION}. Upgrade it."
+            raise ManifestError([Fault(Place(file), said, path)]) from None
+
+    def to_bytes(self) -> bytes:
+        return self.model_dump_json(indent=1, exclude_none=True).encode() + b"\n"
+
+    def certifies(self, digest: str) -> bool:
+        return self.certificate is not None and self.certificate.digest == digest
+
+    def has_released(self, release: Release) -> bool:
+        """Other content under that name and version is refused."""
+        known = [each for each in self.releases if (each.name, each.version) == (release.name, release.version)]
+        if known and known[0] != release:
+            raise MismatchError(
+                f"{release.name} {release.version} was released with the content {known[0].digest[:12]}, and now has "
+                f"{release.digest[:12]}. Put the files back, or raise the version in the manifest."
+            )
+        return bool(known)
+
+
+def digest_of(content: Content) -> str:
+    """Side files store this, so the form is fixed."""
+    return hashlib.sha256(json.dumps(_flat(content), sort_keys=True).encode()).hexdigest()
+
+
+def file_digest(chunks: Iterable[bytes]) -> str:
+    """In text, which has no zero byte in its first 8,000, CRLF counts as LF. The first chunk must hold those bytes."""
+    whole, held, is_text = hashlib.sha256(), b"", None
+    for chunk in chunks:
+        is_text = b"\0" not in chunk[:8000] if is_text is None else is_text
+        if is_text:
+            chunk = (held + chunk).replace(b"\r\n", b"\n")
+            chunk, held = (chunk[:-1], b"\r") if chunk.endswith(b"\r") else (chunk, b"")
+        whole.update(chunk)
+    whole.update(held)
+    return whole.hexdigest()
+
+
+def is_content(path: Sequence[str]) -> bool:
+    """Whether a file in a workload's or a server's folder counts. `path` starts in that folder."""
+    *folders, name = path
+    is_cache = any(each.endswith(".egg-info") or each == "node_modules" for each in folders)
+    is_left_over = name.startswith(".") or name.endswith((".pyc", "~")) or name in ("Thumbs.db", "desktop.ini")
+    return not (is_cache or is_left_over or (not folders and name in (PROVENANCE_FILE, "README.md")))
+
+
+def part_of(path: str) -> Part:
+    if path.endswith((".py", ".sh", "requirements.txt", "pyproject.toml")):
+        return "code"
+    if "prompt" in path.split("/", 2)[-1]:
+        return "prompts"
+    return "config" if path.endswith((".yaml", ".yml")) else "data"
+
+
+def _flat(content: Content) -> dict[str, str]:
+    return {path: digest for files in content.values() for path, digest in files.items()}
+
+
+def _changes(was: Mapping[str, str], now: Mapping[str, str]) -> Iterator[tuple[str, str]]:
+    for name in sorted(was.keys() | now.keys()):
+        if was.get(name) != now.get(name):
+            yield name, "is new" if name not in was else "is gone" if name not in now else "has changed"

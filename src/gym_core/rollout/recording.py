@@ -1,0 +1,240 @@
+"""A rollout as its environment saw it, so that it can be played again with no model."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, Self
+
+from gym_core import items, strict_json
+from gym_core.conversation import Conversation
+from gym_core.errors import InputError
+from gym_core.items import Item
+from gym_core.model_call import Response
+from gym_core.rollout.outcome import Failure, FailureKind, Outcome
+from gym_core.rollout.task import PARAMS, Task
+from gym_core.strict_json import JsonObject
+
+Style = Literal["tools", "game", "turns"]
+"""What an environment answers: tool calls, plain messages too, or only whole turns."""
+
+_SHADOWED = "_gym_task_fields"
+"""In a result: the task's own values of the fields that the verifier has replaced."""
+
+_OF_THE_RESULT = ("response", "reward", "mask_sample", "failure_kind", "failure_reason")
+_ABSENT = "(nothing)"
+
+
+class Action(NamedTuple):
+    kind: str
+    """`seed`, `tool`, `move` or `turn`."""
+    said: list[Item]
+    """The model's items since the last answer."""
+    answer: list[Item] | None
+    """The environment's items. None if the game was over before it."""
+    call: Item | None = None
+
+
+class Change(NamedTuple):
+    step: str
+    field: str
+    was: Any
+    now: Any
+
+    def __str__(self) -> str:
+        return f"{self.step}: {self.field} was {self.was!r:.200} and is {self.now!r:.200}"
+
+
+class Recording(NamedTuple):
+    row: JsonObject
+    actions: list[Action]
+    """The seed comes first. The verifier's step has the number after the last."""
+    ending: JsonObject
+    """The response, with only the items after the last answer."""
+    verdict: JsonObject
+
+    @classmethod
+    def of(cls, result: Any, row: JsonObject | None, style: Style) -> Self:
+        """From a line of results, ours or NeMo Gym's. Theirs lack most fields of the task, which `row` then gives."""
+        own = task_of(result)
+        task = own if row is None else Task.from_row(row)
+        opening = own.input.after(task.input) or []  # Where NeMo Gym puts a game's first observation.
+        output = [*opening, *result["response"]["output"]]
+        actions, rest = _actions_in(output, style)
+        return cls(task.row, actions, result["response"] | {"output": rest}, {"reward": result.get("reward")})
+
+    @classmethod
+    def from_json(cls, fields: Sequence[Any]) -> Self:
+        return cls(fields[0], [Action(*each) for each in fields[1]], *fields[2:])
+
+    def response(self) -> Response:
+        played = (item for each in self.actions if each.answer is not None for item in (*each.said, *each.answer))
+        return Response(self.ending | {"output": [*played, *self.ending["output"]]})
+
+    def with_answer(self, number: int, answer: Any) -> Self:
+        """Where the words are the same, the recorded items stay, with their ids."""
+        if number == len(self.actions):
+            return self._replace(verdict=answer)
+        if _words(answer) == _words(self.actions[number].answer):
+            return self
+        actions = list(self.actions)
+        actions[number] = actions[number]._replace(answer=answer)
+        return self._replace(actions=actions)
+
+    def label(self, number: int) -> str:
+        if number == len(self.actions):
+            return "verify"
+        kind, _, _, call = self.actions[number]
+        return f"step {number} ({call['name'] if call else kind})" if number else "seed"
+
+    def change_at(self, number: int, answer: Any) -> Change | None:
+        if number == len(self.actions):
+            return _first_change("verify", "", self.verdict, {key: answer.get(key, _ABSENT) for key in self.verdict})
+        return _first_change(self.label(number), "output", _words(self.actions[number].answer), _words(answer))
+
+    def changes_to(self, played: "Recording") -> list[Change]:
+        answers = [*(each.answer for each in played.actions), played.verdict]
+        return list(filter(None, map(self.change_at, range(len(answers)), answers)))
+
+
+def task_of(result: Any) -> Task:
+    """As much of its task as a result holds."""
+    response = result.get("response") if isinstance(result, dict) else None
+    output = response.get("output") if isinstance(response, dict) else None
+    if not (isinstance(output, list) and all(isinstance(each, dict) for each in output)):
+        raise InputError("It has no response with an 'output' list. Give the results of a run, not its tasks.")
+    own = {key: value for key, value in result.items() if key not in _OF_THE_RESULT and not key.startswith("_gym_")}
+    return Task.from_row(own | (shadowed if isinstance(shadowed := result.get(_SHADOWED), dict) else {}))
+
+
+def summary_of(changes: Sequence[Change]) -> str:
+    """The first changed observation, which the later ones follow from, and the reward."""
+    observed = [each for each in changes if each.step != "verify"]
+    more = [f"{len(observed) - 1} later steps differ too"] if observed[1:] else []
+    return "; ".join(map(str, [*observed[:1], *more, *changes[len(observed) :]]))
+
+
+def indices_in(result: JsonObject, position: int) -> tuple[str, int]:
+    """Its task's index and its own. A result with none is taken for the only one of the task at its position."""
+    task, index = (result.get(key) for key in ("_ng_task_index", "_ng_rollout_index"))
+    return str(task if type(task) is int and task >= 0 else position), index if type(index) is int and index >= 0 else 0
+
+
+def rescored(
+    rollout_id: str, result: JsonObject, played: Recording, changes: Sequence[Change], *, force: bool
+) -> Outcome:
+    """A session that answered otherwise is in another state than the model left it in."""
+    observed = [str(each) for each in changes if each.step != "verify"]
+    if observed and not force:
+        said = (
+            f"The environment no longer answers as recorded, at {observed[0]}. Check --seed, or score it with --force."
+        )
+        return Outcome(rollout_id, failure=Failure(FailureKind.SESSION_LOST, said, terminal=True))
+    stamps = {"_gym_previous_reward": result.get("reward")} | ({"_gym_changes": observed} if observed else {})
+    kept = {key: value for key, value in result.items() if key not in (*_OF_THE_RESULT, "_gym_changes")}
+    scored = with_verdict(Task.from_row(played.row).fields, played.verdict)
+    return Outcome(rollout_id, kept | scored | stamps | {key: result[key] for key in (PARAMS, "response")})
+
+
+def with_verdict(fields: JsonObject, verdict: JsonObject) -> JsonObject:
+    """A result's fields, from which `task_of` gets the task's back."""
+    shadowed = {key: value for key, value in fields.items() if verdict.get(key, value) != value}
+    shadowed |= {key: fields[key] for key in _OF_THE_RESULT if key in fields}
+    return {**fields, "mask_sample": False, **verdict, **({_SHADOWED: shadowed} if shadowed else {})}
+
+
+class Tasks:
+    """Finds the row that a result came from, by its prompt."""
+
+    def __init__(self, files: Iterable[Iterable[Any]], *, are_all: bool = False) -> None:
+        self._by_prompt: dict[str, dict[int, JsonObject]] = {}
+        self._are_all = are_all
+        for index, row in (each for rows in files for each in enumerate(rows)):
+            task = Task.from_row(row)
+            index = stamp if type(stamp := task.row.get("_ng_task_index")) is int else index
+            self._by_prompt.setdefault(task.input.digest, {}).setdefault(index, task.row)
+
+    def row_of(self, result: Any) -> JsonObject | None:
+        own = task_of(result)
+        prompts = (own.input, Conversation(list(own.input)[:-1]))  # The second is without a game's opening.
+        rows = next(filter(None, (self._by_prompt.get(each.digest) for each in prompts)), {})
+        if self._are_all and not rows:
+            raise InputError("No task has its prompt. Give the file of tasks that it ran as --input.")
+        if type(index := own.row.get("_ng_task_index")) is int and index in rows:
+            return rows[index]
+        fields = own.fields
+        fitting = [row for row in rows.values() if all(row.get(key, fields[key]) == fields[key] for key in fields)]
+        candidates = fitting or list(rows.values())
+        if any(row | {PARAMS: None} != candidates[0] | {PARAMS: None} for row in candidates):
+            raise InputError(
+                "Several tasks have its prompt, and it has no _ng_task_index. Give --input with only its own."
+            )
+        return candidates[0] if candidates else None
+
+
+def difference(name: str, was: Any, now: Any) -> Iterator[tuple[str, Any, Any]]:
+    """The paths at which two JSON values differ."""
+    if isinstance(was, dict) and isinstance(now, dict):
+        for key in was | now:
+            yield from difference(f"{name}.{key}".lstrip("."), was.get(key, _ABSENT), now.get(key, _ABSENT))
+    elif isinstance(was, list) and isinstance(now, list) and len(was) == len(now):
+        for index, pair in enumerate(zip(was, now, strict=True)):
+            yield from difference(f"{name}.{index}", *pair)
+    elif was != now and not (type(was) is type(now) is float and math.isclose(was, now, abs_tol=1e-12)):
+        yield name, was, now
+
+
+def _first_change(step: str, name: str, was: Any, now: Any) -> Change | None:
+    return next((Change(step, *found) for found in difference(name, was, now)), None)
+
+
+def _words(answer: list[Item] | None) -> Any:
+    """What the model reads. JSON counts by its value, however it is spaced."""
+    if answer is None:
+        return "(the game is over)"
+    said = [_value_of(item.get("output", item.get("content"))) for item in answer]
+    return said[0] if len(said) == 1 else said or _ABSENT
+
+
+def _value_of(content: Any) -> Any:
+    text = items.text_of(content) if items.is_all_text(content) else content
+    try:
+        return strict_json.loads(text) if isinstance(text, str) and text.startswith(("{", "[")) else text
+    except ValueError:
+        return text
+
+
+def _is_answer(item: Item) -> bool:
+    return items.kind_of(item) == "function_call_output" or item.get("role") == "user"
+
+
+def _actions_in(output: list[Item], style: Style) -> tuple[list[Action], list[Item]]:
+    opening = output[:1] if output and output[0].get("role") == "user" else []
+    actions, said, calls = [Action("seed", [], opening)], list[Item](), dict[str, Item]()
+
+    def add(kind: str, answer: list[Item], call: Item | None = None) -> None:
+        actions.append(Action(kind, said.copy(), answer, call))
+        said.clear()
+
+    def has_moved() -> bool:
+        return style == "game" and bool(said) and items.is_assistant_message(said[-1])
+
+    for item in output[len(opening) :]:
+        kind, call_id = items.kind_of(item), str(item.get("call_id"))
+        if style == "turns" and _is_answer(item):
+            if said:
+                add("turn", [])
+            actions[-1] = actions[-1]._replace(answer=[*(actions[-1].answer or ()), item])
+        elif kind == "function_call_output" and call_id in calls:
+            add("tool", [item], calls.pop(call_id))
+        elif item.get("role") == "user" and has_moved():
+            add("move", [item])
+        else:
+            if items.is_assistant_message(item) and has_moved():  # The last move got an empty observation.
+                add("move", [])
+            said.append(item)
+            # The agent answers arguments that are no object, so the environment never saw that call.
+            is_sent = isinstance(items.parsed_arguments(item.get("arguments")), Mapping)
+            if kind == "function_call" and is_sent and isinstance(item.get("name"), str):
+                calls[call_id] = item
+    if has_moved() or (said and style == "turns"):
+        add("turn" if style == "turns" else "move", [])
+    return actions, said

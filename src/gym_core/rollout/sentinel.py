@@ -1,0 +1,204 @@
+"""The stateful sentinel: does an environment give the same answers when it is interrupted, or shares a process?"""
+
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from attrs import define, field
+
+from gym_core.rollout.recording import Action, Change, Recording, difference
+from gym_core.strict_json import JsonObject
+
+GLOBAL_RANDOM = "the random module"
+
+_REPEATS = 4
+
+
+class Act(NamedTuple):
+    """One step of one recording, in the session of that name."""
+
+    session: str
+    recording: int
+    number: int
+    seed: int = 0
+    restore: str | None = None
+    save: bool = False
+
+
+class Seen(NamedTuple):
+    answer: Any = None
+    error: str | None = None
+    state: str | None = None
+    changed: Sequence[str] = ()
+    """The names of what the step has changed."""
+
+
+Run = Callable[[Sequence[Recording], Sequence[Act], bool], list[Seen]]
+"""Takes the steps in a new process. The flag asks it to watch all variables, which is slow."""
+
+
+class Claims(NamedTuple):
+    checkpoint_mode: str
+    verify_replays: bool
+    has_no_state: bool = False
+    is_stochastic: bool = False
+
+
+class Finding(NamedTuple):
+    kind: str
+    case: int
+    change: Change
+    trial: str
+    remedy: str
+
+    def __str__(self) -> str:
+        return f"{self.kind.capitalize()}. {self.trial}, {self.change}. {self.remedy}"
+
+
+@define
+class Sentinel:
+    cases: Sequence[Recording]
+    other_rows: Sequence[JsonObject]
+    """Tasks whose sessions are only seeded, beside those of the cases."""
+    claims: Claims
+    run: Run
+    _restores: int = 0
+    _admitted: Finding | None = None
+    """The randomness that its manifest admits to. It hides every other fault."""
+    _played: list[Recording] = field(factory=list)
+    _changed: list[str] = field(factory=list)
+
+    def findings(self) -> list[Finding]:
+        self._played = list(self.cases)
+        acts = self._straight()
+        for act, seen in zip(acts, unbroken := self.run(self._played, acts, False), strict=True):
+            if failed := seen.error and self._first([act], [seen]):
+                return [Finding("unsteady answers", *failed, "In a second play", "Make every play of a case succeed.")]
+            self._played[act.recording] = self._played[act.recording].with_answer(act.number, seen.answer)
+        self._played = [
+            each._replace(actions=[step for step in each.actions if step.answer is not None]) for each in self._played
+        ]
+        shared, (lost, repeated), forgotten = self._interleaved(), self._interrupted(), self._without_memory()
+        if not (shared or lost or repeated or forgotten or any(GLOBAL_RANDOM in each.changed for each in unbroken)):
+            return []
+        if random := self._repeated() or (GLOBAL_RANDOM in self._changed and (shared or lost)):
+            source = (
+                f"It draws from {GLOBAL_RANDOM}"
+                if GLOBAL_RANDOM in self._changed
+                else "It reads chance, a clock or a file"
+            )
+            remedy = f"{source}. Use self.rng, or declare `determinism: stochastic`."
+            finding = Finding("unseeded randomness", *random, "In another play with the same seed", remedy)
+            self._admitted = finding if self.claims.is_stochastic else None
+            return [] if self._admitted else [finding]
+        return list(self._explained(shared, lost, repeated, forgotten))
+
+    def evidence(self) -> JsonObject:
+        """What was shown, where there are no findings."""
+        if self._admitted:
+            return {
+                "verdict": "skipped",
+                "detail": f"it is stochastic, so two plays differ at {self._admitted.change.step}",
+            }
+        steps = sum(len(each.actions) - 1 for each in self._played)
+        counts = f"{len(self._played)} cases with {steps} tool calls or moves, interleaved"
+        how = (
+            "restart_only, so never restored"
+            if self.claims.checkpoint_mode == "restart_only"
+            else f"{self._restores} restores in new processes"
+        )
+        return {"verdict": "passed", "detail": f"{counts}; {how}"}
+
+    def _explained(self, *found: tuple[int, Change] | None) -> Iterator[Finding]:
+        shared, lost, repeated, forgotten = found
+        outside = [name for name in self._changed if not name.startswith("state.")]
+        if shared:
+            suspects = _naming(name for name in outside if not name.startswith(("self.", "task.")))
+            remedy = f"{suspects or _naming(outside)}Keep what a session changes in self.state."
+            yield Finding("sessions share state", *shared, "Beside other sessions", remedy)
+        elif lost and self.claims.checkpoint_mode == "stateless":
+            remedy = f'{_naming(outside)}Keep that in self.state, and declare checkpoint_mode = "exported".'
+            yield Finding('false "stateless"', *lost, "With each step in a new process", remedy)
+        elif lost:
+            remedy = f"{_naming(outside)}Keep that in self.state, or save it in export_state."
+            yield Finding("state is kept outside `state`", *lost, "After a restore in a new process", remedy)
+        elif repeated:
+            remedy = 'Make verify safe to repeat, or declare checkpoint_verify = "wait".'
+            yield Finding('false "replay"', *repeated, "Once it had been scored", remedy)
+        if forgotten and not shared:
+            remedy = f"{_naming(self._changed)}Write `state: per_session` in the manifest."
+            yield Finding("false `state: none`", *forgotten, "With each step in a new session", remedy)
+
+    def _straight(self) -> list[Act]:
+        return [
+            Act(str(at), at, number) for at, each in enumerate(self._played) for number in range(len(each.actions) + 1)
+        ]
+
+    def _interleaved(self) -> tuple[int, Change] | None:
+        """Each case twice, in step. Other seeds and tasks are seeded after them, to overwrite what is shared."""
+        twins = [act._replace(session=f"{twin} {act.session}") for twin in "ab" for act in self._straight()]
+        others = [Recording(row, [Action("seed", [], [])], {}, {}) for row in [self._played[0].row, *self.other_rows]]
+        seeds = [Act(f"other {at}", len(self._played) + at, 0, seed=1) for at in range(len(others))]
+        acts = sorted(twins + seeds, key=lambda act: act.number)
+        return self._first(acts, self.run(self._played + others, acts, False))
+
+    def _interrupted(self) -> tuple[tuple[int, Change] | None, tuple[int, Change] | None]:
+        """Each step in a process of its own. Returns what a restore has lost, and what a second verify has changed."""
+        states, repeated, can_resume = dict[int, str | None](), None, self.claims.checkpoint_mode != "restart_only"
+        if not can_resume:  # It is played again from its seed, in a process that has seen a verify.
+            acts = [act._replace(session=f"{round_} {act.session}") for round_ in "ab" for act in self._straight()]
+            return None, self._first(acts, self.run(self._played, acts, False)) if self.claims.verify_replays else None
+        for number in range(max(len(each.actions) for each in self._played) + 1):
+            acts = [
+                act._replace(restore=states.get(act.recording), save=self.claims.verify_replays or not self._ends(act))
+                for act in self._straight()
+                if act.number == number
+            ]
+            ends = [act for act in acts if self._ends(act) and self.claims.verify_replays]
+            again = [act._replace(session=f"again {act.session}") for act in ends]
+            seen = self.run(self._played, acts + again, False)
+            self._restores += len(acts) * bool(number)
+            if lost := self._first(acts, seen[: len(acts)]):
+                return lost, None
+            states = {act.recording: each.state for act, each in zip(acts, seen, strict=False)}
+            repeated = repeated or self._first(again, seen[len(acts) :]) or self._changed_by_verify(ends, states)
+        return None, repeated
+
+    def _changed_by_verify(self, ends: Iterable[Act], states: Mapping[int, str | None]) -> tuple[int, Change] | None:
+        for act in ends:
+            before, after = (
+                json.loads(each or "null", parse_constant=str) for each in (act.restore, states[act.recording])
+            )
+            for found in difference("state", before, after):
+                return act.recording, Change("verify", *found)
+        return None
+
+    def _without_memory(self) -> tuple[int, Change] | None:
+        acts = [act._replace(session=f"{act.session} {act.number}") for act in self._straight()]
+        return self._first(acts, self.run(self._played, acts, False)) if self.claims.has_no_state else None
+
+    def _repeated(self) -> tuple[int, Change] | None:
+        acts = self._straight()
+        for _ in range(_REPEATS):
+            seen = self.run(self._played, acts, True)
+            self._changed = list(dict.fromkeys(name for each in seen for name in each.changed))
+            if found := self._first(acts, seen):
+                return found
+        return None
+
+    def _ends(self, act: Act) -> bool:
+        return act.number == len(self._played[act.recording].actions)
+
+    def _first(self, acts: Sequence[Act], seen: Sequence[Seen]) -> tuple[int, Change] | None:
+        """The first step that differs from the unbroken play, with its case."""
+        for act, each in zip(acts, seen, strict=True):
+            if act.recording < len(self._played):
+                played = self._played[act.recording]
+                failure = Change(played.label(act.number), "the outcome", "an answer", each.error)
+                if change := failure if each.error else played.change_at(act.number, each.answer):
+                    return act.recording, change
+        return None
+
+
+def _naming(names: Iterable[str]) -> str:
+    return f"Its steps change {listed}. " if (listed := ", ".join(list(names)[:10])) else ""
