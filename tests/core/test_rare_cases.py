@@ -1,8 +1,10 @@
 """What seldom happens in a run, or happens only beside NeMo Gym."""
 
+from contextlib import suppress
+
 import pytest
 
-from gym_core import Checkpoint, Conversation, EpisodeId, ModelReply, Response, RetiredError
+from gym_core import Checkpoint, Controller, Conversation, EpisodeId, GymError, ModelReply, Response, RetiredError
 from gym_core.capture.call import Span
 from gym_core.capture.rows import TrainingRow, without_stale_tokens
 from gym_core.checkpoint.conformance import conformance
@@ -108,3 +110,18 @@ def test_a_commit_that_is_repeated_after_a_restart_finds_its_own_files():
     (second := Server(disk=first.disk)).hold("7-0", 1)
     second("prepare")
     assert second("commit") == reply
+
+
+def test_of_two_controllers_that_start_together_with_slow_clocks_one_is_fenced():
+    def send(call):
+        return server.gate.handle(call.route, call.body)
+
+    server, first, twins = Server(), Controller(["s"]), [Controller(["s"]), Controller(["s"])]
+    first.discover().run(send)
+    first.reset(now=server.now + 5, timeout=60).run(send)
+    for twin in twins:
+        twin.discover().run(send)
+    for late, twin in enumerate(twins):
+        with suppress(GymError):
+            twin.reset(now=server.now + late / 100, timeout=60).run(send)
+    assert first.epoch < min(twin.epoch for twin in twins) < server.gate.epoch

@@ -8,11 +8,12 @@ import subprocess
 import pytest
 
 from gym_adapters import load_manifest
+from support.command import read_jsonl
 from support.nemo import INSTALLED, THEIRS, WHEEL
 
 SAME = [
     pytest.param("example_session_state_mgmt", marks=pytest.mark.smoke),
-    *("workplace_assistant", "mcqa", "reasoning_gym", "example_tool_call_multireward", "example_multi_step"),
+    *("reasoning_gym", "example_tool_call_multireward", "example_multi_step"),
     *("example_multi_turn_gymnasium", "hotpotqa_qa", "gpqa_diamond", "xlam_fc"),
 ]
 
@@ -32,6 +33,18 @@ def test_recorded_rollouts_are_reproduced(gym, name):
     assert report["rollouts"] >= 5 and report["different"] == []
 
 
+def test_their_mcqa_now_finds_an_answer_that_it_missed(gym):
+    [different] = replayed(gym, "mcqa")["different"]
+    assert different["summary"] == "verify: reward was 0.0 and is 1.0"
+    assert read_jsonl(recorded("mcqa"))[different["line"] - 1]["extracted_answer"] is None
+
+
+def test_their_workplace_rollouts_are_of_tasks_that_they_do_not_ship(gym):
+    assert all(
+        "No task of the workload" in each["summary"] for each in replayed(gym, "workplace_assistant")["different"]
+    )
+
+
 def test_their_blackjack_deals_other_cards(gym):
     assert "seed" in {each["changes"][0]["step"] for each in replayed(gym, "blackjack")["different"]}
 
@@ -44,10 +57,10 @@ def test_their_verifier_with_state_is_not_scored_on_none(gym):
 
 
 def test_backfill_of_the_whole_catalog(gym):
-    shutil.copytree(WHEEL, gym.folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns("nemo_gym*", "__pycache__"))
+    shutil.copytree(WHEEL, gym.folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns("__pycache__"))
     reports = gym.json("env", "backfill", "--all", status=1)
     manifests = [each["files"][-1] for each in reports if not each["reason"]]
-    assert (len(reports), len(manifests)) == (211, 0)
+    assert (len(reports), len(manifests)) == (211, 182)
     assert all(map(load_manifest, manifests))
     check = (
         "import sys\nfrom nemo_gym.environment.manifest import load_manifest\nlist(map(load_manifest, sys.argv[1:]))"

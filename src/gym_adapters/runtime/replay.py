@@ -128,7 +128,9 @@ class Replay:
         except SetupError:
             raise
         except StepFailed as error:
-            return Replayed(*known, Failure(error.kind, str(error)), [])
+            is_unknown = self.tasks and self.tasks.row_of(result) is None
+            hint = "No task of the workload has its prompt, so give its own as --input. " * bool(is_unknown)
+            return Replayed(*known, Failure(error.kind, hint + str(error)), [])
         except USER_ERRORS as error:
             return Replayed(*known, Failure(FailureKind.ENVIRONMENT_ERROR, describe(error)), [])
         return Replayed(*known, played, recording.changes_to(played))
