@@ -90,6 +90,14 @@ def test_onboarding_and_the_example_manifest(gym):
     assert gym.json("env", "validate", "sums", "--strict")["ok"]
 
 
+def test_trust(gym):
+    env = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    printed = subprocess.check_output(
+        ["sh", "-ec", blocks("docs/trust.md", "sh")[0]], cwd=gym.folder, env=env, text=True
+    )
+    assert printed.splitlines()[-1].split()[:3] == ["totals", "environment", "validated"]
+
+
 def test_text_game(gym, readme_command):
     (gym.folder / "nim.py").write_text(blocks("docs/environments.md", "python")[0])
     gym(*readme_command, "--environment", "nim.py:Nim")

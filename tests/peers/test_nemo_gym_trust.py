@@ -60,7 +60,7 @@ def test_backfill_of_the_whole_catalog(gym):
     shutil.copytree(WHEEL, gym.folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns("__pycache__"))
     reports = gym.json("env", "backfill", "--all", status=1)
     manifests = [each["files"][-1] for each in reports if not each["reason"]]
-    assert (len(reports), len(manifests)) == (211, 182)
+    assert (len(reports), len(manifests)) == (211, 183)
     assert all(map(load_manifest, manifests))
     check = (
         "import sys\nfrom nemo_gym.environment.manifest import load_manifest\nlist(map(load_manifest, sys.argv[1:]))"
