@@ -34,11 +34,15 @@ coverage: $(DEV)/.ready
 soak: $(DEV)/.ready
 	$(DEV)/bin/python bench/soak.py
 
-bench: $(MODELS)/.peers-ready
-	scripts/offline $(DEV)/bin/python bench/capture.py --peer $(PEERS)/nemo-gym/bin/python
+# Each prints its ratios, and exits with 1 if it misses a target. The others still run.
+bench: $(MODELS)/.peers-ready $(PEERS)/durable/.ready
+	-PYTHONPATH=tests scripts/offline $(DEV)/bin/python bench/served.py
+	-scripts/offline $(DEV)/bin/python bench/in_process.py --peer $(PEERS)/durable/bin/python
+	-scripts/offline $(DEV)/bin/python bench/capture.py --peer $(PEERS)/nemo-gym/bin/python
 	scripts/offline $(DEV)/bin/python bench/catalog.py --peer $(PEERS)/nemo-gym/bin/python --wheel $(PEERS)/nemo-gym-wheel
 	$(DEV)/bin/python bench/fences.py
 	$(DEV)/bin/python bench/carry_over.py
+	$(DEV)/bin/python bench/size.py
 
 clean:
 	rm -rf $(DEV) $(MODELS) $(PEERS) results
@@ -56,4 +60,9 @@ $(MODELS)/.ready: pyproject.toml requirements/dev.txt requirements/models.txt
 $(MODELS)/.peers-ready: $(DEV)/.ready $(MODELS)/.ready scripts/install-peers scripts/to_gguf.py
 	$(MODELS)/bin/pip install -q -c requirements/dev.txt -r requirements/models.txt pytest pytest-timeout hypothesis uv
 	scripts/install-peers $(PEERS) $(DEV) $(MODELS)
+	touch $@
+
+$(PEERS)/durable/.ready: $(DEV)/.ready requirements/durable.txt
+	$(DEV)/bin/uv venv -q --allow-existing -p $(DEV)/bin/python $(PEERS)/durable
+	$(DEV)/bin/uv pip install -q -p $(PEERS)/durable -r requirements/durable.txt
 	touch $@

@@ -11,13 +11,17 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import closing
 from pathlib import Path
 
 import anyio
+from measuring import missed, ratio, spread
 from workload import TOKENS_PER_TURN, turns
 
 from gym_adapters import Engine, Resources, Rollouts
-from gym_core import ModelReply
+from gym_adapters.storage.database import Database
+from gym_core import Call, CaptureLedger, ModelReply, Put
+from gym_core.rollout.records import Batch
 
 TURNS, ROLLOUTS, MOST_KB, MOST_GROWTH = 64, 50, 300, 12
 
@@ -62,8 +66,20 @@ async def measure(work, rollouts):
         return cpu / rollouts, sum(file.stat().st_size for file in Path(folder).iterdir()) / rollouts
 
 
-def spread(values):
-    return f"{statistics.median(values):.3g} ({min(values):.3g} to {max(values):.3g})"
+def store_alone(work):
+    """The peer's work: each turn is resolved from its whole prompt, written and synced, and then all is read back."""
+    with tempfile.TemporaryDirectory() as folder, closing(Database(Path(folder, "ledger"))) as database:
+        ledger, so_far, began = CaptureLedger(), [], time.process_time()
+        for number, (new, sampled, logprobs) in enumerate(work):
+            so_far += new
+            call = Call(f"c{number}", *ledger.resolve("r", so_far), sampled, logprobs)
+            (batch := Batch()).add(changes := ledger.record("r", call))
+            database.commit(batch)
+            so_far += sampled
+        owner = changes[0].owner
+        [row] = CaptureLedger(Put(owner, *record) for record in database.read(owner).items()).rows("r")
+        assert row.token_ids == so_far
+        return time.process_time() - began
 
 
 def main():
@@ -79,13 +95,16 @@ def main():
     growth = [anyio.run(measure, long, 10)[0] / anyio.run(measure, short, 10)[0] for _ in range(5)]
     print(f"Ten times the turns cost {spread(growth)} times the CPU")
     if peer:
-        alone = statistics.median(anyio.run(measure, short, 1)[0] for _ in range(5))
-        print(f"One rollout alone: {alone * 1000:.0f} ms of CPU")
         output = subprocess.check_output([peer, Path(__file__).with_name("capture_peer.py"), str(TURNS)])
         for mode, runs in json.loads(output.splitlines()[-1]).items():
-            ratios, theirs = [run["cpu"] / alone for run in runs], runs[0]["bytes"]
-            print(f"NeMo Gym, {mode}: {theirs / 1000:.0f} KB, {theirs / size:.1f}x the disk, {spread(ratios)}x the CPU")
-    sys.exit(size > MOST_KB * 1000 or statistics.median(growth) > MOST_GROWTH)
+            theirs, target = [run["cpu"] for run in runs], 20 if mode == "default" else None
+            print(f"NeMo Gym, {mode}: {runs[0]['bytes'] / 1000:.0f} KB")
+            ratio(
+                "  its store / our ledger and journal", theirs, [store_alone(short) for _ in runs], "s", at_least=target
+            )
+            ratio("  its store / a whole rollout", theirs, [anyio.run(measure, short, 1)[0] for _ in runs], "s")
+    ratio("Our ledger and journal, ten times the turns", [store_alone(long)], [store_alone(short)], "s")
+    sys.exit(bool(missed) or size > MOST_KB * 1000 or statistics.median(growth) > MOST_GROWTH)
 
 
 if __name__ == "__main__":

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 from hypothesis import settings
 
@@ -5,6 +7,7 @@ from support.chat_server import ChatServer
 from support.cluster import Cluster
 from support.command import Gym
 
+os.environ.setdefault("GYM_FAST", "0")  # `make test-fast` covers the other libraries.
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

@@ -1,20 +1,17 @@
-"""All outgoing HTTP.
-
-httpx's pool does work quadratic in its size, so each connection here has a pool of its own. Transports are
-used without a client, which also means that no cookie can pass from one rollout to another.
-"""
+"""All outgoing HTTP: addresses, retries and limits."""
 
 import random
-import ssl
 import urllib.request
 from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager, suppress
-from functools import cache
+from contextlib import aclosing, asynccontextmanager, suppress
+from functools import partial
 from typing import Any
 
 import anyio
 import httpx
 
+from gym_adapters import fast
+from gym_adapters.connections import CONNECT_SECONDS, AiohttpConnections, Broken, HttpxConnections, NotSent, Reply
 from gym_adapters.limits import max_bytes, too_large
 from gym_core import InputError, strict_json
 
@@ -23,10 +20,9 @@ OUTAGE_SECONDS = 30.0
 
 _TRIES = 5
 _MAX_PAUSE_SECONDS = 30.0
-_TIMEOUTS = {"connect": 5.0, "read": None, "write": None, "pool": None}  # The step's deadline covers the rest.
-# uvicorn drops a connection after 5 idle seconds. Letting go sooner avoids racing with it.
-_ONE_CONNECTION = httpx.Limits(max_connections=1, keepalive_expiry=3)
 _jitter = random.Random()
+
+_Request = tuple[str, str, Mapping[str, str], bytes | None]
 
 
 class Unreachable(Exception):
@@ -35,11 +31,6 @@ class Unreachable(Exception):
 
 def is_transient(status: int) -> bool:
     return status in (408, 425, 429) or status >= 500
-
-
-@cache
-def ssl_context() -> ssl.SSLContext:
-    return httpx.create_ssl_context()
 
 
 class Server:
@@ -51,11 +42,13 @@ class Server:
         self._api_key = (api_key or "").strip()
         if not (self._api_key.isascii() and self._api_key.isprintable()):
             raise InputError("The API key holds a character that a header cannot carry. Copy it again.")
-        self._proxy = _proxy_for(self.url) if use_proxy else None
+        self._query = f"?{self.url.query.decode()}" if self.url.query else ""
+        proxy, is_tls = _proxy_for(self.url) if use_proxy else None, self.url.scheme == "https"
+        self._plain = partial(HttpxConnections, proxy, is_tls=is_tls)
+        self._connections = AiohttpConnections(is_tls=is_tls) if fast.has("aiohttp") and not proxy else self._plain()
         self.limit = max_bytes()
         self.is_coming_back: Callable[[], bool] = lambda: False
         """While this process is starting the server again, it is given as long as that takes."""
-        self._idle: list[httpx.AsyncHTTPTransport] = []
         self._down_since: float | None = None
 
     @asynccontextmanager
@@ -68,40 +61,38 @@ class Server:
         headers: Mapping[str, str] | None = None,
         resend: bool,
         patient: bool = True,
-    ) -> AsyncIterator[httpx.Response]:
+    ) -> AsyncIterator[Reply]:
         """Send a request and yield its reply unread.
 
         A request that never left is tried again if `patient`. One that may have arrived is resent only with `resend`.
         """
-        request = self._request(method, path, body, headers or {})
-        transport = self._idle.pop() if self._idle else self._new_transport()
-        response = None
+        response = await self._send(self._request(method, path, body, headers), resend=resend, patient=patient)
         try:
-            response = await self._send(transport, request, resend=resend, patient=patient)
             yield response
-        except httpx.HTTPError as error:
-            raise Unreachable(f"{self.address} broke off its reply: {self._cause(error)}") from None
         finally:
-            if response is not None:
-                with anyio.CancelScope(shield=True):
-                    await response.aclose()
-            self._idle.append(transport)
+            await response.aclose()
 
     async def call(
         self, method: str, path: str, body: object = None, *, headers: Mapping[str, str] | None = None, resend: bool
-    ) -> httpx.Response:
-        async with self.stream(method, path, body, headers=headers, resend=resend) as response:
+    ) -> Reply:
+        response = await self._send(self._request(method, path, body, headers), resend=resend, patient=True)
+        try:
             return await self.read(response)
+        finally:
+            await response.aclose()
 
-    async def probe(self, path: str, method: str = "GET") -> httpx.Response:
-        """One quick request, for start-up checks."""
-        with anyio.move_on_after(_TIMEOUTS["connect"]):
+    async def probe(self, path: str, method: str = "GET") -> Reply:
+        """One quick request on a connection of its own, for start-up checks."""
+        with anyio.move_on_after(CONNECT_SECONDS):
             try:
-                async with self._new_transport() as transport:
-                    return await self.read(await transport.handle_async_request(self._request(method, path, None, {})))
-            except httpx.HTTPError as error:
+                async with (
+                    aclosing(self._plain()) as connection,
+                    aclosing(await connection.send(*self._request(method, path, None, None))) as response,
+                ):
+                    return await self.read(response)
+            except Broken as error:
                 raise Unreachable(f"Cannot reach {self.address}: {self._cause(error)}.") from None
-        raise Unreachable(f"{self.address} did not answer within {_TIMEOUTS['connect']:g} s.")
+        raise Unreachable(f"{self.address} did not answer within {CONNECT_SECONDS:g} s.")
 
     async def has_route(self, path: str, *, but_not: str) -> bool:
         """Without calling either: a route answers a method that it lacks with 405, and a missing one with 404."""
@@ -109,22 +100,25 @@ class Server:
             return [(await self.probe(each, "OPTIONS")).status_code for each in (path, but_not)] == [405, 404]
         return False
 
-    async def read(self, response: httpx.Response) -> httpx.Response:
+    async def read(self, response: Reply) -> Reply:
         """The response with its body loaded, up to the size limit."""
         content = bytearray()
-        async for chunk in response.aiter_bytes():
+        while chunk := await self.next_chunk(response):
             content += chunk
             if len(content) > self.limit:
                 raise Unreachable(f"{self.address} sent a reply {too_large(self.limit)}")
-        response.headers.pop("content-encoding", None)
-        return httpx.Response(
-            response.status_code, headers=response.headers, content=bytes(content), extensions=response.extensions
-        )
+        response.content = bytes(content)
+        return response
 
-    def quote(self, response: httpx.Response) -> str:
+    async def next_chunk(self, response: Reply) -> bytes:
+        try:
+            return await response.next_chunk()
+        except Broken as error:
+            raise Unreachable(f"{self.address} broke off its reply: {self._cause(error)}") from None
+
+    def quote(self, response: Reply) -> str:
         """A reply as an error message may show it: short, on one line and without the key."""
-        tries = response.extensions.get("tries", 1)
-        after = f" after {tries} tries" if tries > 1 else ""
+        after = f" after {response.tries} tries" if response.tries > 1 else ""
         return f"{self.address} answered {response.status_code}{after}: {self.excerpt(response.text)}"
 
     def excerpt(self, text: str) -> str:
@@ -132,8 +126,7 @@ class Server:
         return " ".join(hidden[:2000].split())[:300]
 
     async def aclose(self) -> None:
-        while self._idle:
-            await self._idle.pop().aclose()
+        await self._connections.aclose()
 
     async def outlast_outage(self, tries: int, error: Exception) -> None:
         """Pause after a refused connection, or give up. Callers share the clock, so a dead server costs one wait."""
@@ -150,20 +143,18 @@ class Server:
     def note_reached(self) -> None:
         self._down_since = None
 
-    async def _send(
-        self, transport: httpx.AsyncHTTPTransport, request: httpx.Request, *, resend: bool, patient: bool
-    ) -> httpx.Response:
+    async def _send(self, request: _Request, *, resend: bool, patient: bool) -> Reply:
         refusals = tries = 0
         while True:
             try:
-                response = await transport.handle_async_request(request)
-            except (httpx.ConnectError, httpx.ConnectTimeout) as error:
+                response = await self._connections.send(*request)
+            except NotSent as error:
                 if not patient:
                     raise Unreachable(f"Cannot reach {self.address}: {self._cause(error)}") from None
                 refusals += 1
                 await self.outlast_outage(refusals, error)
                 continue
-            except httpx.HTTPError as error:
+            except Broken as error:
                 tries += 1
                 if not resend or tries == _TRIES:
                     raise Unreachable(
@@ -172,33 +163,28 @@ class Server:
                 await anyio.sleep(_backoff(tries))
                 continue
             self.note_reached()
-            response.extensions["tries"] = tries = tries + 1
+            response.tries = tries = tries + 1
             if not (resend and is_transient(response.status_code)) or tries == _TRIES:
                 return response
             await response.aclose()
             await anyio.sleep(max(_backoff(tries), _retry_after(response)))
 
-    def _request(self, method: str, path: str, body: object, headers: Mapping[str, str]) -> httpx.Request:
-        sent = {"user-agent": "gym-core", **headers}
+    def _request(self, method: str, path: str, body: object, headers: Mapping[str, str] | None) -> _Request:
+        sent = {"user-agent": "gym-core", **(headers or {})}
         if self._api_key:
             sent["authorization"] = f"Bearer {self._api_key}"
         if body is not None:
             sent["content-type"] = "application/json"
-        url = self.address + path + (f"?{self.url.query.decode()}" if self.url.query else "")
-        content = None if body is None else strict_json.dumps(body)
-        return httpx.Request(method, url, headers=sent, content=content, extensions={"timeout": _TIMEOUTS})
-
-    def _new_transport(self) -> httpx.AsyncHTTPTransport:
-        return httpx.AsyncHTTPTransport(verify=ssl_context(), limits=_ONE_CONNECTION, proxy=self._proxy)
+        return method, self.address + path + self._query, sent, None if body is None else strict_json.dumps(body)
 
     def _cause(self, error: Exception) -> str:
         return self.excerpt(str(error)).rstrip(".") or type(error).__name__
 
 
-async def events_of(server: Server, response: httpx.Response) -> AsyncIterator[Any]:
-    """The JSON of each server-sent event. httpx's own `aiter_lines` would also split at U+2028, inside strings."""
+async def events_of(server: Server, response: Reply) -> AsyncIterator[Any]:
+    """The JSON of each server-sent event. Only a newline ends one: U+2028 may stand inside a string."""
     pending = bytearray()
-    async for chunk in response.aiter_bytes():
+    while chunk := await server.next_chunk(response):
         pending += chunk
         if len(pending) > server.limit:
             raise Unreachable(f"{server.address} sent an event {too_large(server.limit)}")
@@ -220,7 +206,7 @@ def server_root(url: str) -> str:
     return url.strip().rstrip("/").removesuffix("/v1")
 
 
-def json_of(response: httpx.Response) -> Any:
+def json_of(response: Reply) -> Any:
     """The body as JSON, or None if it is not."""
     with suppress(ValueError):
         return strict_json.loads(response.content)
@@ -251,6 +237,6 @@ def _backoff(tries: int) -> float:
     return 0.1 * 2.0 ** min(tries, 8) * _jitter.uniform(0.5, 1.0)
 
 
-def _retry_after(response: httpx.Response) -> float:
+def _retry_after(response: Reply) -> float:
     seconds = response.headers.get("retry-after", "")
     return min(float(seconds), _MAX_PAUSE_SECONDS) if seconds.isascii() and seconds.isdigit() else 0.0

@@ -1,4 +1,4 @@
-"""`gym eval`: run and prepare. `reverify` has a module of its own."""
+"""`gym eval`: run and prepare, and the list of its commands."""
 
 from contextlib import ExitStack
 from pathlib import Path
@@ -7,9 +7,9 @@ from typing import Annotated, Literal
 import typer
 from typer import Option
 
-from gym_cli import options, output, replay
+from gym_cli import options, output, replay, seeing
 
-app = typer.Typer(help="Run rollouts, score them again, and prepare benchmarks.", rich_markup_mode=None)
+app = typer.Typer(help="Run rollouts, look at them, score them again, and prepare benchmarks.", rich_markup_mode=None)
 
 _STOP_SECONDS = 1.3  # Leaves time to close the journal within the 2 s that a signal allows.
 
@@ -125,7 +125,7 @@ def run(
     from gym_cli.watch import run_and_report
     from gym_core.model_call import without_nulls
 
-    target = Target(rows=rows, repeats=num_repeats, max_steps=max_steps, allow_mismatch=allow_mismatch)
+    target = Target(rows=rows, results=results, repeats=num_repeats, max_steps=max_steps, allow_mismatch=allow_mismatch)
     participants, policy = participant or [], None
     if is_served:
         target.environment = (
@@ -181,7 +181,7 @@ def run(
         elif isolate:
             settings["executor"] = ProcessExecutor(memory_mib=isolate_memory)
         assert target.environment and target.rows
-        outputs = Outputs(results, target.name, capture_tokens=capture_tokens)
+        outputs = Outputs(results, target.name, capture_tokens=capture_tokens, seed=seed)
         outputs.mismatches += target.mismatches
         collection = Collection(
             environment=target.environment,
@@ -227,4 +227,5 @@ def prepare(
     output.result(f"Wrote {count} rows to {path}.", {"path": str(path), "rows": count})
 
 
-app.command()(replay.reverify)
+for command in (seeing.status, seeing.report, seeing.compare, replay.reverify):
+    app.command()(command)

@@ -54,7 +54,7 @@ Workload = Annotated[str, Argument(help="A name that `gym list` shows.")]
 Dataset = Annotated[str | None, Option(metavar="NAME", help="One of the workload's datasets, by name or type.")]
 ResourcesUrl = Annotated[str | None, Option(metavar="URL", help="A resources server, ours or NeMo Gym's.")]
 Timeout = Annotated[float, Option(min=0.001, metavar="SECONDS", help="For each case or step.")]
-RecordedSeed = Annotated[int, Option(metavar="N", help="The seed of the run that recorded the rollouts.")]
+RecordedSeed = Annotated[int, Option(metavar="N", help="Of the recording run, if its results lack it.")]
 RecordedTasks = Annotated[
     Path | None, Option("--input", "--inputs", "-i", metavar="ROWS.jsonl", help="The tasks that the rollouts ran.")
 ]

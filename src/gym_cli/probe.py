@@ -2,7 +2,7 @@
 
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from typer import Argument, Option
@@ -46,13 +46,11 @@ def probe(
     from gym_adapters.runtime.rollouts import environment_of
     from gym_adapters.storage.outputs import Outputs
     from gym_adapters.workspace.roots import Workspace
-    from gym_adapters.workspace.rows import read_rows
     from gym_adapters.workspace.workloads import Workload
     from gym_cli.process import run_stoppably
     from gym_cli.target import Launch, Target
-    from gym_core import InputError
 
-    target = Target(rows=rows, environment=ResourcesServer(resources_url) if resources_url else None)
+    target = Target(rows=rows, results=results, environment=ResourcesServer(resources_url) if resources_url else None)
     found: list[Probed] = []
     with ExitStack() as stack:
         launch = Launch.without_a_policy(stack, judge, timeout)
@@ -68,13 +66,12 @@ def probe(
             if workload.agent_file is None or workload.loads_here(workload.agent_file):
                 target.agent = workload.agent()
             else:
-                found.append(Probed("agent", "skipped", "it is a server of its own, which only a run starts"))
+                found.append(
+                    Probed("agent", "skipped", "it is a server of its own, so only a run checks it and its needs")
+                )
             if not resources_url:
                 target.use_resources(workload, launch)
         assert target.environment and target.rows
-        first: Any = next((row for _, row in read_rows(target.rows)), None)
-        if first is None:
-            raise InputError(f"{target.rows} has no rows. Put one JSON object on each line.")
         probes = Probes(
             environment=environment_of(target.environment),
             agent=target.agent or StockAgent,
@@ -82,7 +79,8 @@ def probe(
                 engine, model, model_url or [], needs_ids=capture_tokens, api_key=model_api_key, tokenizer=tokenizer
             ),
             judges=judges_from(launch.judges),
-            row=target.render(first) if target.render else first,
+            rows=target.rows,
+            render=target.render or (lambda row: row),
             outputs=Outputs(results, "") if results else None,
             needs_token_ids=capture_tokens,
             timeout=timeout,

@@ -125,6 +125,7 @@ def reverify(
     rows = [
         *score_rows(summary),
         ("Changed", f"{found['rewards_changed']} rewards"),
+        ("Forced", found["forced"] and f"{found['forced']} were scored although their observations have changed"),
         ("Verifier", how),
         ("Results", paths["results"] + (f"; failures in {paths['failures']}" if summary.failed else "")),
     ]

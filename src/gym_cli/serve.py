@@ -281,6 +281,7 @@ def model(
 def _serve(built: "Starlette", host: str, port: int, store: Path | None, verbose: bool, ready: str) -> int:
     import anyio
 
+    from gym_adapters import fast
     from gym_adapters.asgi.serve import AppServer
     from gym_adapters.children import end_with_parent
     from gym_core import RunChangedError, SetupError
@@ -305,7 +306,7 @@ def _serve(built: "Starlette", host: str, port: int, store: Path | None, verbose
 
     allow_many_connections()
     try:
-        anyio.run(server.listen, host, port, on_ready)
+        anyio.run(server.listen, host, port, on_ready, backend_options=fast.loop_options())
     except RunChangedError as error:
         raise SetupError(f"{store} belongs to another run. {error} Put that back, or name another --store.") from None
     return status

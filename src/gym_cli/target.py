@@ -70,6 +70,7 @@ class Target:
     resources_url: str | None = None
     policy_url: str | None = None
     """Of a model server that was started for an agent's process."""
+    results: Path | None = None
     allow_mismatch: bool = False
     mismatches: list[str] = field(factory=list)
     """What `allow_mismatch` has let pass."""
@@ -116,6 +117,10 @@ class Target:
         """How this run would differ from the workload's lock."""
         if not (workload.locked and (lock := workload.locked.recorded.lock)):
             return []
+        if self.results and not set(workload.locked.folders).isdisjoint(self.results.resolve().parents):
+            raise InputError(
+                f"{self.results} is in a folder that is locked, so it would break the lock. Write elsewhere."
+            )
         found = workload.differences_from_lock() + ["--agent replaces its agent"] * (self.agent is not None)
         if isinstance(self.environment, ResourcesServer | EpisodeServer):
             about = _about(server := self.environment.server)

@@ -104,10 +104,13 @@ def _without_excuse(
     from gym_adapters.workspace.roots import Workspace, read_text
     from gym_adapters.workspace.validation import without_manifest
     from gym_core.errors import InputError
-    from gym_core.manifest.backfill import against_baseline, baseline_of
+    from gym_core.manifest.backfill import against_baseline, baseline_of, is_baseline
 
     if update:
+        if baseline.exists() and not is_baseline(read_text(baseline)[0]):
+            raise InputError(f"{baseline} holds something else than a baseline. Name another file.")
         write_durably(baseline, [baseline_of(entries).encode(errors="replace")])
+        output.note(f"Wrote {baseline}.")
     elif not baseline.exists():
         raise InputError(f"There is no file {baseline}. Write it once with --update-baseline.")
     new, spare = against_baseline(entries, read_text(baseline)[0])

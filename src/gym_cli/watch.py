@@ -12,7 +12,8 @@ from types import FrameType
 import anyio
 from attrs import asdict
 
-from gym_adapters import EpisodeServer, Rollouts
+from gym_adapters import EpisodeServer, fast
+from gym_adapters.runtime.collected import Collected
 from gym_adapters.runtime.collection import Collection
 from gym_adapters.tasks import background_tasks
 from gym_cli import output
@@ -30,7 +31,7 @@ def run_and_report(collection: Collection) -> int:
     allow_many_connections()
     foreground = _Foreground(collection)
     try:
-        anyio.run(foreground.run)
+        anyio.run(foreground.run, backend_options=fast.loop_options())
     finally:
         if collection.series and foreground.rollouts:
             collection.series.close()
@@ -58,7 +59,7 @@ def run_and_report(collection: Collection) -> int:
 
 class _Foreground:
     def __init__(self, collection: Collection) -> None:
-        self.rollouts: Rollouts | None = None
+        self.rollouts: Collected | None = None
         self.signal: signal.Signals | None = None
         self._collection = collection
 
@@ -75,12 +76,12 @@ class _Foreground:
                 if self.signal is None:
                     raise
 
-    def _on_start(self, rollouts: Rollouts) -> None:
+    def _on_start(self, rollouts: Collected) -> None:
         self.rollouts, series = rollouts, self._collection.series
         if series and series.restored:
             name, result = series.restored
             output.note(f"Restored {name}: {len(result.continued)} rollouts were in flight.")
-        if rollouts.submitted():
+        if rollouts.position:
             ended, total = self._collection.ended_earlier, self._collection.total
             output.note(f"Continuing from the journal: {ended} of {total} rollouts have ended.")
         self._tasks.start_soon(self._show_bar if sys.stderr.isatty() else self._show_lines, rollouts)
@@ -92,7 +93,7 @@ class _Foreground:
         series, is_first = self._collection.series, self.signal is None
         stopped_by = self.signal = self.signal or signal.Signals(number)
         if is_first and number == signal.SIGTERM and series and self.rollouts:
-            self.rollouts._distrust_local_steps()
+            self.rollouts.distrust_local_steps()
             self._soon(self._tasks.start_soon, self._save_and_stop)
             seconds = series.timeout + _STOP_SECONDS
         elif is_first or number == signal.SIGINT:
@@ -128,14 +129,14 @@ class _Foreground:
         self._stop()
         threading.Timer(_STOP_SECONDS, lambda: output.leave(_report_stop(signal.SIGTERM, self._collection))).start()
 
-    async def _show_lines(self, rollouts: Rollouts) -> None:
+    async def _show_lines(self, rollouts: Collected) -> None:
         started = time.monotonic()
         while True:
             await anyio.sleep(min(_LINE_SECONDS + (time.monotonic() - started) / 20, 60))  # Long runs keep short logs.
             ended, details = _standing(rollouts)
             output.note(f"[{time.monotonic() - started:4.0f} s] {ended}/{self._collection.total} rollouts, {details}")
 
-    async def _show_bar(self, rollouts: Rollouts) -> None:
+    async def _show_bar(self, rollouts: Collected) -> None:
         from rich import progress
         from rich.console import Console
 
@@ -159,7 +160,7 @@ def _report_stop(number: signal.Signals, collection: Collection) -> int:
     return output.fail("stopped", detail, 128 + number)
 
 
-def _standing(rollouts: Rollouts) -> tuple[int, str]:
+def _standing(rollouts: Collected) -> tuple[int, str]:
     now = rollouts.progress
     failed = f", {now.failed} failed" if now.failed else ""
     reused = f" (+{now.reused_turns} recovered)" if now.reused_turns else ""

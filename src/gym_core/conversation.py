@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, overload
 
-from attrs import frozen
+from attrs import define
 
 from gym_core import chat, items, strict_json
 from gym_core.errors import InputError
@@ -13,7 +13,7 @@ from gym_core.items import Item
 Addition = str | Mapping[str, Any] | Iterable[Mapping[str, Any]]
 
 
-@frozen(eq=False, repr=False)
+@define(eq=False, repr=False)
 class _Link:
     previous: "_Link | None"
     item: Item
@@ -28,14 +28,22 @@ class Conversation(Sequence[Item]):
     Items are copied on the way in. Treat those that you read back as read-only.
     """
 
-    __slots__ = ("_last",)
+    __slots__ = ("_added", "_last")
 
     def __init__(self, content: Addition = ()) -> None:
         self._last: _Link | None = content._last if isinstance(content, Conversation) else _extend(None, content)
+        self._added: tuple[bytes, _Link | None] = b"", None
+        """What was last added to it, and the result. The ledger and then the loop both add each reply."""
 
     def __add__(self, more: Addition) -> "Conversation":
-        longer = Conversation()
-        longer._last = _extend(self._last, more)
+        try:
+            text = strict_json.dumps(more) if type(more) is list else b""
+        except (TypeError, ValueError):
+            text = b""
+        if not text or text != self._added[0]:
+            self._added = text, _extend(self._last, more)
+        longer = Conversation.__new__(Conversation)
+        longer._last, longer._added = self._added[1], (b"", None)
         return longer
 
     @property
@@ -98,7 +106,7 @@ class Conversation(Sequence[Item]):
 def _extend(last: _Link | None, more: Addition) -> _Link | None:
     if isinstance(more, str):
         more = items.user_message(more)
-    for entry in [more] if isinstance(more, Mapping) else more:
+    for entry in [more] if isinstance(more, dict | Mapping) else more:
         for item in _items_from(entry):
             chained = digest(last.digest if last else "", items.meaning_of(item))
             last = _Link(last, item, chained, last.length + 1 if last else 1)
@@ -106,7 +114,7 @@ def _extend(last: _Link | None, more: Addition) -> _Link | None:
 
 
 def _items_from(entry: Mapping[str, Any]) -> list[Item]:
-    if isinstance(entry, Mapping) and entry.get("object") == "response":
+    if isinstance(entry, dict | Mapping) and entry.get("object") == "response":
         raise InputError("A response is not a conversation item. Add `response.output` to the conversation.")
     try:
         copy = strict_json.loads(strict_json.dumps(entry))

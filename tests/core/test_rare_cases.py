@@ -4,7 +4,18 @@ from contextlib import suppress
 
 import pytest
 
-from gym_core import Checkpoint, Controller, Conversation, EpisodeId, GymError, ModelReply, Response, RetiredError
+from gym_core import (
+    Checkpoint,
+    Controller,
+    Conversation,
+    EpisodeId,
+    Failure,
+    GymError,
+    ModelReply,
+    Outcome,
+    Response,
+    RetiredError,
+)
 from gym_core.capture.call import Span
 from gym_core.capture.rows import TrainingRow, without_stale_tokens
 from gym_core.checkpoint.conformance import conformance
@@ -43,7 +54,7 @@ def test_extras_of_different_types_have_different_digests():
 
 
 def test_a_new_group_s_id_passes_those_that_were_chosen_and_a_discarded_one_is_gone():
-    groups, _ = Groups.load(None, [], [], None, [])
+    groups = Groups()
     assert [groups.submit({}, 1, name)[0] for name in ("0", None)] == ["0", "1"]
     assert [bool(groups.note_begun("0-0", version)) for version in (1, 2)] == [True, False]
     assert [bool(groups.discard("0")) for _ in range(2)] == [True, False]
@@ -125,3 +136,17 @@ def test_of_two_controllers_that_start_together_with_slow_clocks_one_is_fenced()
         with suppress(GymError):
             twin.reset(now=server.now + late / 100, timeout=60).run(send)
     assert first.epoch < min(twin.epoch for twin in twins) < server.gate.epoch
+
+
+def test_groups_that_nobody_takes_are_packed_and_lose_nothing():
+    groups, names = Groups(offers_groups=False), ["3", "03", "9999999999", "named"]
+    for name in names:
+        groups.submit({"n": name}, 1, name)
+        groups.end(Outcome(groups.start_next(), failure=Failure("agent_error", "")))
+    assert dict(groups.sizes()) == dict.fromkeys(names, 1) and all(groups.holds(name, {"n": name}) for name in names)
+    assert groups.members("2") == groups.members("4") == []
+    groups.submit({"n": "3"}, 2, "3")
+    groups.end(Outcome(groups.start_next(), {}))
+    assert (groups.counts.finished, groups.counts.failed, groups.has_ended("3")) == (1, 4, True)
+    groups.discard("3")
+    assert (groups.counts.finished, groups.counts.failed, groups.members("3")) == (0, 3, [])

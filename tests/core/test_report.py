@@ -1,3 +1,4 @@
+import json
 import math
 import statistics
 
@@ -28,7 +29,7 @@ def test_failures_are_counted_beside_the_mean_and_not_in_it():
     summary = tally.summary()
     assert (summary.mean_reward, summary.standard_error, summary.failed_share) == (1, None, 0.75)
     assert summary.failures_by_kind == {"model_error": 3}
-    assert tally.aggregate_metrics("e")["agent_metrics"]["mean/output_tokens"] == 3
+    assert json.loads(b"".join(tally.aggregate_metrics("e", {})))[0]["agent_metrics"]["mean/output_tokens"] == 3
     assert tally_of([None]).summary().mean_reward is None
 
 

@@ -48,6 +48,7 @@ def test_a_baseline_excuses_only_what_it_lists(legacy):
     check = ["env", "validate", "--all", "--baseline", "legacy.txt"]
     assert "--update-baseline" in legacy(*check, status=1).stderr
     legacy(*check, "--update-baseline")
+    assert "something else" in legacy(*check[:-1], "benchmarks/sums/hard.yaml", "--update-baseline", status=1).stderr
     legacy("env", "init", "--resources-server", "fresh")
     assert "resources_servers/fresh is not in the baseline" in legacy(*check, status=1).stderr
     for name in ("fresh", "loop"):
@@ -69,5 +70,7 @@ def test_an_index_lists_what_the_folders_do_and_holds_no_path(legacy, tmp_path):
         assert "status 404" in legacy("list", "--index", url, status=1).stderr
         host.shutdown()
     Path("site/index.json").write_text('{"format_version": 2}')
+    assert "Upgrade" in legacy("list", "--index", "site", status=1).stderr
+    Path("site/index.json").write_text("{}")
     assert "is no index" in legacy("list", "--index", "site", status=1).stderr
     assert "did not write" in legacy("env", "index", "--output", "site", status=1).stderr

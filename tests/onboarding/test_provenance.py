@@ -78,6 +78,7 @@ def test_one_byte_breaks_all_three_and_a_checkout_s_accidents_break_none(demo, t
 def test_a_run_refuses_what_differs_from_the_lock_and_records_an_override(demo, gym):
     demo("env", "lock", "demo")
     assert gym.json(*RUN)["mismatches"] == [] and "_gym_mismatches" not in gym.rows()[0]
+    assert "is locked" in gym(*RUN[:-1], FOLDER / "out.jsonl", status=1).stderr
     Path("mine.py").write_text("from gym_adapters import Agent\nclass Mine(Agent): pass")
     assert "--agent replaces its agent" in gym(*RUN, "--overwrite", "--agent", "mine.py:Mine", status=1).stderr
 
@@ -96,6 +97,22 @@ def test_a_run_refuses_what_differs_from_the_lock_and_records_an_override(demo, 
     mismatches = gym.json(*RUN, "--overwrite", "--allow-mismatch")["mismatches"]
     assert len(mismatches) == 3 and gym.rows()[0]["_gym_mismatches"] == mismatches
     assert json.loads(Path("out_aggregate_metrics.json").read_text())[0]["mismatches"] == mismatches
+
+
+def test_a_link_and_files_outside_the_root_count(demo, tmp_path_factory):
+    outside = [tmp_path_factory.mktemp("outside") / "rows.jsonl" for _ in range(2)]
+    listed = "".join(f"      - {{name: d{n}, type: example, jsonl_fpath: {path}}}\n" for n, path in enumerate(outside))
+    edit(FOLDER / "config.yaml", "      datasets:\n", f"      datasets:\n{listed}")
+    for path in outside:
+        shutil.copy(SERVER / "example.jsonl", path)
+    (link := SERVER / "current").symlink_to("tests")
+    demo("env", "validate", "demo", "--sync")
+    demo("env", "lock", "demo")
+    outside[0].write_text(outside[0].read_text() * 2)
+    link.unlink()
+    link.symlink_to("configs")
+    said = demo("env", "lock", "demo", "--check", status=1).stderr
+    assert "(the dataset d0) (data) has changed" in said and "current (data) has changed" in said
 
 
 def test_a_swapped_server_is_named(demo):
@@ -149,11 +166,15 @@ def test_a_release_commits_only_its_own_files_on_a_local_branch(demo):
     ):
         git(*words.split())
     edit(FOLDER / "manifest.yaml", "- Ada", "- Ada <ada@example.com>")
+    assert "git ignores" in demo("env", "release", "demo", "--commit", status=1).stderr
+    git("add", "--force", FOLDER / "data/source.jsonl")
+    (hook := Path(".git/hooks/pre-commit")).write_text("#!/bin/sh\nexit 1")
+    hook.chmod(0o755)
+    assert "`git commit` failed" in demo("env", "release", "demo", "--commit", status=1).stderr
+    hook.unlink()
     assert [demo.json("env", "release", "demo", "--commit")["branch"]] == git("branch", "--show-current")
     committed = git("show", "--name-only", "--format=")
-    assert {"CODEOWNERS", "helpers.py", str(SIDE)} <= set(committed) and not any(
-        "source.j" in each for each in committed
-    )
+    assert {"CODEOWNERS", "helpers.py", str(SIDE), str(SERVER / "README.md")} <= set(committed)
     assert git("diff", "--cached", "--name-only") == ["notes.txt"] and git("ls-remote", "origin") == []
     assert Path("CODEOWNERS").read_text() == "* @all\n/benchmarks/demo/ ada@example.com\n"
     assert "exists already" in demo("env", "release", "demo", "--commit", status=1).stderr

@@ -78,7 +78,7 @@ def test_a_config_declares_needs_and_an_override_is_in_the_results(gym):
 
 def test_a_ready_run_passes_and_leaves_nothing(gym):
     report = gym.json("env", "probe", "counter", "--engine", "scripted", "--capture-tokens", "--output", "a/out.jsonl")
-    assert (verdicts(report), len(report["probes"]), snapshot(gym.folder)) == ({}, 6, {})
+    assert (verdicts(report), len(report["probes"]), snapshot(gym.folder)) == ({}, 7, {})
 
 
 def test_each_fault_is_found_in_one_go(gym):

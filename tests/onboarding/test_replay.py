@@ -28,6 +28,8 @@ def counter(gym):
 @pytest.mark.parametrize("name", ["blackjack", "guess_number"])
 def test_a_game_of_chance_replays_with_its_seed(gym, name):
     gym(*RECORD, "--environment", name, "--seed", 5)
+    assert gym.json("env", "test", name, "--replay", "old.jsonl")["different"] == []
+    edit(gym.folder / "old.jsonl", ',"_gym_seed":5', "")
     assert gym.json("env", "test", name, "--replay", "old.jsonl", "--seed", 5)["different"] == []
     assert gym.json("env", "test", name, "--replay", "old.jsonl", status=1)["different"]
 
@@ -90,7 +92,7 @@ class Graded(Resources):
     checkpoint_mode = "stateless"
     @tool
     def search(self): log("tool"); return "found"
-    def verify(self, response): return {"reward": self.task["answer"], "answer": "the model's"}
+    def verify(self, response): return {"reward": self.task.get("bonus", self.task["answer"]), "answer": "", "bonus": 1}
 """
 
 
@@ -145,6 +147,10 @@ def test_a_result_finds_its_task():
         assert tasks.row_of(result) == rows[1]
     other = result_of(responses_create_params={"input": "Other."})
     assert Tasks([rows]).row_of(other) is None
-    for result, said in ((result_of(), "Several tasks"), (other, "No task")):
+    for result, said in (
+        (result_of(), "cannot be told"),
+        (result_of(_ng_task_index=0, answer=2), "cannot be told"),
+        (other, "No task"),
+    ):
         with pytest.raises(InputError, match=said):
             tasks.row_of(result)

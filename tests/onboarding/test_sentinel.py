@@ -42,6 +42,7 @@ VERIFIER_FIXTURE = VerifierFixture(Demo, Path(__file__).parent / "tests" / "veri
 EXPORTED = 'checkpoint_mode = "exported"; state: State'
 REPLAYS = EXPORTED + '; checkpoint_verify = "replay"'
 ON_SELF = "def store(self): return vars(self).setdefault('kept', {})"
+TIMED = "def verify(self, response): return {'reward': super().verify(response), 'seconds': os.times().elapsed}"
 CLEARS = "def verify(self, response): return [super().verify(response), self.seed()][0]"
 ONCE = """def verify(self, response):
         is_fresh = (path := Path(self.state.ticket)).exists(); path.unlink(missing_ok=True)
@@ -72,6 +73,10 @@ FAULTS = {
     ),
     "the system's chance": ([EXPORTED, "def extra(self): return os.urandom(8).hex()"], ["Unseeded", "step 1 (add)"]),
     "the order of a set": ([EXPORTED, "def extra(self): return ''.join(set('abcdefghijkl'))"], ["Unseeded"]),
+    "a file of its own": (
+        [TICKET, "def extra(self): return (file := open(self.state.ticket, 'a')).write('x') + file.tell()"],
+        ["State is kept outside", "step 1 (add): output.extra", "a file or a service"],
+    ),
     "stateless": (['checkpoint_mode = "stateless"', ON_SELF], ['False "stateless"', "step 2 (add)", "self.kept"]),
     "a verify that clears the state": (
         [REPLAYS, CLEARS],
@@ -110,12 +115,16 @@ def test_sessions_that_share_only_their_task(plant):
     )
     shares = ["def seed(self): SHARED['goal'] = self.task.expected_total", "def extra(self): return SHARED['goal']"]
     assert "Sessions share" in plant(EXPORTED, *shares)("env", "test", "demo", status=1).stderr
+    by_a_tool = "def extra(self): SHARED['goal'] = self.task.expected_total"
+    reads = "def verify(self, response): return self.store()['total'] == SHARED['goal']"
+    assert "Sessions share" in plant(ON_SELF, by_a_tool, reads)("env", "test", "demo", status=1).stderr
 
 
 @pytest.mark.parametrize(
     ("lines", "detail"),
     [
         ([REPLAYS, "def extra(self): random.random(); return self.rng.random()"], "6 restores"),
+        ([EXPORTED, "def extra(self): return self.idempotency_key", TIMED], "6 restores"),
         (['checkpoint_verify = "replay"', ON_SELF], "restart_only"),
         (
             [
@@ -136,6 +145,8 @@ def test_what_is_sound_passes(plant, lines, detail):
 def test_declared_chance_is_no_fault_and_no_proof(plant):
     edit(MANIFEST, "determinism: unknown", "determinism: stochastic")
     assert plant(*FAULTS["the random module"][0]).json("env", "test", "demo")["sentinel"]["verdict"] == "skipped"
+    unused = "def extra(self): random.random()"
+    assert "kept outside" in plant(EXPORTED, ON_SELF, unused)("env", "test", "demo", status=1).stderr
 
 
 def test_a_case_that_passes_only_once(plant):

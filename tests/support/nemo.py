@@ -75,6 +75,10 @@ class Stack:
         wait_for(is_ready, 600)
         return self
 
+    @property
+    def pids(self):
+        return [process.pid for process in self._processes]
+
     def start_collecting(self, agent, rows, output, *more):
         where = ["+head_server.host=127.0.0.1", f"+head_server.port={self.head}"]
         chosen = ["--agent", agent] if agent else []

@@ -153,7 +153,7 @@ def _relay(agent: Server) -> Starlette:
         except Unreachable as error:
             raise Refusal(502, FailureKind.SERVER_ERROR.value, f"{error}. Check that the agent is up.") from None
         response = Response(reply.content, reply.status_code, media_type=reply.headers.get("content-type"))
-        response.raw_headers += [(name, value) for name, value in reply.headers.raw if name.lower() == b"set-cookie"]
+        response.raw_headers += [(b"set-cookie", each.encode("latin-1")) for each in reply.set_cookies]
         return response
 
     hint = "POST to /run. A relay has no control routes: the agent behind it is the participant."

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 import uvicorn
 from starlette.applications import Starlette
 
+from gym_adapters import fast
 from gym_core import SetupError
 
 
@@ -19,6 +20,8 @@ class AppServer(uvicorn.Server):
             uvicorn.Config(
                 app,
                 lifespan="off",
+                http="httptools" if fast.has("httptools") else "h11",
+                proxy_headers=False,
                 log_config=None,
                 access_log=False,
                 timeout_keep_alive=75,

@@ -9,7 +9,7 @@ from pathlib import Path
 import anyio
 from attrs import define, field
 
-from gym_adapters.runtime.rollouts import Rollouts
+from gym_adapters.runtime.collected import Collected
 from gym_adapters.storage import checkpoints
 from gym_adapters.storage.files import replacing, reporting, write_durably
 from gym_adapters.threads import in_thread
@@ -37,23 +37,23 @@ class Series:
             (each.parent for each in self.directory.glob(f"ckpt-*-{run_id[:8] or '*'}/{ROOT_MANIFEST}")), reverse=True
         )
 
-    async def resume(self, rollouts: Rollouts, *, may_adopt: bool) -> None:
-        """Restore the newest sound checkpoint. A journal that has anything is ahead of it, and is kept."""
-        rollouts._deployment.check_can_write(self.directory)
+    async def resume(self, rollouts: Collected, *, may_adopt: bool) -> None:
+        """Restore the newest sound checkpoint."""
+        rollouts.check_can_write(self.directory)
         with reporting(self.directory):
             self.directory.mkdir(parents=True, exist_ok=True)
         with replacing(self.directory / _PID, sync=False) as file:
             file.write(str(os.getpid()).encode())
-        has_journal = bool(rollouts.submitted())
+        has_journal = bool(rollouts.position)
         found = self.published(rollouts.run_id) if has_journal else self.published() if may_adopt else []
         if has_journal and not rollouts.progress.waiting:
             return
         for path in found:
             try:
-                self.restored = path.name, await rollouts._restore(path, self.timeout, keep_journal=has_journal)
+                self.restored = path.name, await rollouts.go_on_from(path, self.timeout)
             except InvalidStateError as error:
                 _log.warning("A checkpoint is passed over. %s", error)
-                has_journal = bool(rollouts.submitted())
+                has_journal = bool(rollouts.position)
             else:
                 for key, cause in self.restored[1].failed.items():
                     _log.warning("Rollout %s runs again from its input: %s.", key, cause)
@@ -61,15 +61,15 @@ class Series:
         if found and not has_journal:
             raise InvalidStateError(f"No checkpoint in {self.directory} can be used. Start again with --overwrite.")
         if found:
-            await rollouts._deployment.reset()
+            await rollouts.reset_servers()
 
-    async def save_regularly(self, rollouts: Rollouts) -> None:
+    async def save_regularly(self, rollouts: Collected) -> None:
         while self.every:
             await anyio.sleep(self.every)
             if rollouts.progress.running:
                 await self.save(rollouts)
 
-    async def save(self, rollouts: Rollouts, *, is_last: bool = False) -> Checkpoint | None:
+    async def save(self, rollouts: Collected, *, is_last: bool = False) -> Checkpoint | None:
         """A failure is a warning: the run goes on, and the checkpoints before this one stand."""
         self._is_ending |= is_last
         async with self._lock:
@@ -99,7 +99,7 @@ class Series:
         with suppress(OSError):
             (self.directory / _PID).unlink()
 
-    async def _prune(self, rollouts: Rollouts, newest: str) -> None:
+    async def _prune(self, rollouts: Collected, newest: str) -> None:
         older = [path.name for path in self.published(rollouts.run_id) if path.name != newest][: _KEPT - 1]
         for path in self.directory.glob(f"ckpt-*-{rollouts.run_id[:8]}"):
             if path.name not in (newest, *older):

@@ -3,13 +3,13 @@
 import math
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import asynccontextmanager
 from typing import Any
 
 import anyio
-import httpx
 from attrs import define
 
+from gym_adapters.connections import Reply
 from gym_adapters.engines.refusals import find_model, refusal
 from gym_adapters.http import Server, Unreachable, is_transient, json_of
 from gym_core import EngineError, InputError, SetupError
@@ -67,7 +67,7 @@ class Fleet:
         headers: Mapping[str, str] | None = None,
         *,
         once: bool = False,
-    ) -> AsyncIterator[tuple[Server, httpx.Response]]:
+    ) -> AsyncIterator[tuple[Server, Reply]]:
         """POST to the rollout's server, or to another if that fails, and yield a successful reply unread.
 
         With `once`, a request that may have arrived is not sent again.
@@ -81,11 +81,10 @@ class Fleet:
             server, has_yielded = member.server, False
             member.calls += 1
             try:
-                async with AsyncExitStack() as stack:
-                    request = server.stream(
-                        "POST", path, body, headers=headers, resend=is_last and not once, patient=is_last
-                    )
-                    response = await stack.enter_async_context(request)
+                resend = is_last and not once
+                async with server.stream(
+                    "POST", path, body, headers=headers, resend=resend, patient=is_last
+                ) as response:
                     if response.is_success:
                         has_yielded = True
                         yield server, response
@@ -109,7 +108,7 @@ class Fleet:
         headers: Mapping[str, str] | None = None,
         *,
         once: bool = False,
-    ) -> tuple[Server, httpx.Response]:
+    ) -> tuple[Server, Reply]:
         async with self.stream(rollout_id, path, body, headers, once=once) as (server, response):
             return server, await server.read(response)
 

@@ -3,8 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-import httpx
-
+from gym_adapters.connections import Reply
 from gym_adapters.engines.base import Engine
 from gym_adapters.engines.refusals import ContextFull, refusal
 from gym_adapters.http import Server, Unreachable, json_of, server_root
@@ -83,7 +82,7 @@ class PolicyEngine(Engine):
         if not reply.is_success:
             raise EngineError(self._server.quote(reply))
 
-    async def _post(self, caller: Caller, route: str, body: object, headers: dict[str, str]) -> httpx.Response:
+    async def _post(self, caller: Caller, route: str, body: object, headers: dict[str, str]) -> Reply:
         try:
             reply = await self._server.call(
                 "POST", caller.prefix + route, body, headers=headers | caller.headers, resend=True

@@ -2,8 +2,7 @@
 
 import re
 
-import httpx
-
+from gym_adapters.connections import Reply
 from gym_adapters.http import Server, Unreachable, is_transient, json_of
 from gym_core import EngineError, SetupError
 from gym_core.errors import did_you_mean
@@ -47,7 +46,7 @@ def is_context_full(message: str) -> bool:
     return _CONTEXT_FULL.search(message) is not None
 
 
-def refusal(server: Server, response: httpx.Response) -> Exception:
+def refusal(server: Server, response: Reply) -> Exception:
     """The error that a reply other than 2xx stands for."""
     _check_key(server, response)
     status = response.status_code
@@ -72,6 +71,6 @@ async def _listed(server: Server, path: str) -> dict[str, JsonObject]:
     return {}
 
 
-def _check_key(server: Server, response: httpx.Response) -> None:
+def _check_key(server: Server, response: Reply) -> None:
     if response.status_code in (401, 403):
         raise SetupError(f"The API key is missing or wrong: {server.quote(response)}")

@@ -1,5 +1,6 @@
 """Takes the sentinel's steps in this process, and sees what each changes."""
 
+import json
 import random
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -17,22 +18,24 @@ from gym_core.rollout.sentinel import GLOBAL_RANDOM, Act, Seen
 
 
 async def act(
-    acts: Sequence[Act], recordings: Sequence[Recording], player_of: Callable[[Recording, int], Player], watch: bool
+    acts: Sequence[Act],
+    recordings: Sequence[Recording],
+    player_of: Callable[[Recording, int, str], Player],
+    watch: bool,
 ) -> list[Seen]:
     """A session that is saved for a later step stays open, as after a kill. The others are closed at the end."""
-    players, to_close, seen = dict[str, Player](), dict[str, Player](), list[Seen]()
+    players, to_close, seen = dict[str, Player](), dict[Player, None](), list[Seen]()
     for each in acts:
         try:
-            player = players[each.session] = players.get(each.session) or player_of(
-                recordings[each.recording], each.seed
-            )
-            to_close[each.session] = player
+            if each.is_fresh or each.session not in players:
+                players[each.session] = player_of(recordings[each.recording], each.seed, each.session)
+            to_close[player := players[each.session]] = None
             seen.append(await _take(player, each, watch))
             if each.save and each.number < len(player.recording.actions):
-                del to_close[each.session]
+                del to_close[player]
         except USER_ERRORS as error:
             seen.append(Seen(error=describe(error)))
-    for player in to_close.values():
+    for player in to_close:
         with suppress(*USER_ERRORS):
             await player.session.close()
     return seen
@@ -44,13 +47,15 @@ async def _take(player: Player, act: Act, watch: bool) -> Seen:
     if act.restore is not None:
         await session.restore(act.restore.encode())
     before = _fingerprints(session._instance, watch)
-    answer = await player.take(act.number)
+    said = json.dumps(await player.take(act.number))
+    for number in range(act.number + 1):  # They differ from play to play by design.
+        said = said.replace(player.idempotency_key(number), f"(the idempotency key of step {number})")
     changed = [name for name, value in _fingerprints(session._instance, watch).items() if before.get(name) != value]
     state = None
     if act.save:
         snapshot = await session.snapshot(f"sentinel-{act.number}", None)
         state = snapshot.state if snapshot else await session.export()
-    return Seen(answer, None, None if state is None else state.decode(), changed)
+    return Seen(json.loads(said), None, None if state is None else state.decode(), changed)
 
 
 def _fingerprints(instance: Resources, watch: bool) -> dict[str, int]:

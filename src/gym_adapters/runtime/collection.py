@@ -2,12 +2,14 @@
 
 import hashlib
 import logging
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from attrs import define, field
+import anyio
+from attrs import asdict, define, field
 
 from gym_adapters.control import commands
 from gym_adapters.control.client import takes_checkpoints
@@ -15,11 +17,12 @@ from gym_adapters.control.series import Series
 from gym_adapters.engines.base import GIVES_NO_IDS, Engine
 from gym_adapters.http import Server
 from gym_adapters.runtime import peer
+from gym_adapters.runtime.collected import Collected
 from gym_adapters.runtime.collector import Collector
 from gym_adapters.runtime.dispatch import EpisodeServer
 from gym_adapters.runtime.remote import ResourcesServer
 from gym_adapters.runtime.resources import Resources
-from gym_adapters.runtime.rollouts import Rollouts, environment_of
+from gym_adapters.runtime.rollouts import environment_of
 from gym_adapters.storage.outputs import Outputs
 from gym_adapters.tasks import background_tasks
 from gym_adapters.threads import in_thread
@@ -28,6 +31,7 @@ from gym_adapters.workspace.rows import check_rows, read_rows
 from gym_core import GymError, InputError, SetupError, strict_json
 from gym_core.checkpoint.settings import Switches
 from gym_core.rollout.task import Task
+from gym_core.seeing.timeline import Note, seconds_to_next_note
 from gym_core.strict_json import JsonObject
 
 _log = logging.getLogger(__name__)
@@ -58,13 +62,14 @@ class Collection:
     total: int = field(default=0, init=False)
     allowed_changes: list[JsonObject] = field(factory=list, init=False)
     ended_earlier: int = field(default=0, init=False)
+    _has_ended: bool = field(default=False, init=False)
 
-    async def run(self, on_start: Callable[[Rollouts], None]) -> None:
+    async def run(self, on_start: Callable[[Collected], None]) -> None:
         """Run to the end. Nothing is ever acknowledged, so the outputs can always be rebuilt."""
         self._check_paths()
         tasks, input_digest = await in_thread(self._check_input)
         self.total = tasks * self.repeats
-        rollouts = Rollouts(
+        rollouts = Collected(
             self.environment,
             self.engine,
             journal=self.outputs.journal,
@@ -84,19 +89,21 @@ class Collection:
                 if self.series:
                     await self.series.resume(rollouts, may_adopt=not self.overwrite)
                     background.start_soon(self.series.save_regularly, rollouts)
-                is_new = not rollouts.submitted()
+                is_new = not rollouts.position
                 self.outputs.mismatches += rollouts.mismatches
                 if is_new and self.own_policy:
                     await commands.reset([self.own_policy])
                 await self._catch_up(rollouts)
                 on_start(rollouts)
-                may_replace = bool(self.driver and self.allowed_changes)
-                await self._drive(collector := Collector(rollouts, self._rows, self.repeats, may_replace))
-                await rollouts.wait_until_idle()
-                if collector._has_replaced:
-                    await self.outputs.rebuild(rollouts.outcomes(), keep_foreign_rows=False)
-                self.total = sum(rollouts.submitted().values())
-                self.outputs.write_metrics(self.allowed_changes)
+                self._note("start", rollouts, is_first=is_new)
+                background.start_soon(self._note_progress, rollouts)
+                ending: Literal["stop", "end"] = "stop"
+                try:
+                    await self._collect(rollouts)
+                    ending = "end"
+                finally:
+                    self._has_ended = True
+                    self._note(ending, rollouts)
                 if self.series:
                     await self.series.finish()
         except SetupError:
@@ -104,6 +111,25 @@ class Collection:
             if is_new and not (rollouts.progress.new_turns or rollouts.progress.finished):
                 self.outputs.journal.unlink(missing_ok=True)
             raise
+
+    async def _collect(self, rollouts: Collected) -> None:
+        may_replace = bool(self.driver and self.allowed_changes)
+        await self._drive(Collector(rollouts, self._rows, self.repeats, may_replace))
+        await rollouts.wait_until_idle()
+        if may_replace:
+            await self.outputs.rebuild(rollouts.outcomes(), keep_foreign_rows=False)
+        self.total = rollouts.progress.finished + rollouts.progress.failed
+        self.outputs.write_metrics(self.allowed_changes)
+
+    def _note(self, event: Any, rollouts: Collected, *, is_first: bool = False) -> None:
+        note = Note(event=event, time=time.time(), total=self.total, **asdict(rollouts.progress))
+        self.outputs.note(note, is_first=is_first)
+
+    async def _note_progress(self, rollouts: Collected) -> None:
+        began = time.monotonic()
+        while not self._has_ended:
+            self._note("progress", rollouts)
+            await anyio.sleep(seconds_to_next_note(time.monotonic() - began))
 
     async def _policy_settings(self) -> JsonObject:
         about = self.own_policy and await peer.about(Server(self.own_policy, use_proxy=False), "model", patient=False)
@@ -122,9 +148,9 @@ class Collection:
             )
         return list(self.participants)
 
-    async def _catch_up(self, rollouts: Rollouts) -> None:
+    async def _catch_up(self, rollouts: Collected) -> None:
         """Bring the journal in line with the input, and the outputs in line with the journal."""
-        self.allowed_changes = rollouts._binding.allowed_changes
+        self.allowed_changes = rollouts.allowed_changes
         if not self.driver:  # A driver chooses its own rows and sizes.
             self._check_not_shrunk(rollouts)
         if self.allowed_changes and not self.driver:
@@ -158,9 +184,8 @@ class Collection:
         count = check_rows(self.input, check)
         return min(count, self.limit or count), content.hexdigest()[:12]
 
-    def _check_not_shrunk(self, rollouts: Rollouts) -> None:
-        submitted = rollouts.submitted()
-        tasks, repeats = max(map(int, submitted), default=-1) + 1, max(submitted.values(), default=0)
+    def _check_not_shrunk(self, rollouts: Collected) -> None:
+        tasks, repeats = rollouts.reached()
         for flag, now, was in (("--limit", self.limit or tasks, tasks), ("--num-repeats", self.repeats, repeats)):
             if now < was:
                 raise InputError(
@@ -168,11 +193,8 @@ class Collection:
                     "raise it, or start again with --overwrite."
                 )
 
-    async def _drop_changed_rows(self, rollouts: Rollouts) -> None:
-        stale = set(rollouts.submitted()) - {
-            str(index) for index, row in self._rows() if rollouts._groups.holds(str(index), row)
-        }
-        if stale:
+    async def _drop_changed_rows(self, rollouts: Collected) -> None:
+        if stale := rollouts.changed_or_gone(self._rows()):
             _log.warning("%d rows were changed or removed, so their rollouts are dropped.", len(stale))
             await rollouts.cancel(*stale)
 

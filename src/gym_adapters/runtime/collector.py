@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from gym_adapters.runtime.rollouts import Rollouts
+from gym_adapters.runtime.collected import Collected
 from gym_adapters.tasks import background_tasks
 from gym_core import InputError, Outcome
 from gym_core.strict_json import JsonObject
@@ -15,9 +15,9 @@ class Collector:
     """All that it runs is journalled and written to the outputs. After a kill the driver starts again from the top."""
 
     def __init__(
-        self, rollouts: Rollouts, rows: Callable[[], Iterator[tuple[int, JsonObject]]], repeats: int, may_replace: bool
+        self, rollouts: Collected, rows: Callable[[], Iterator[tuple[int, JsonObject]]], repeats: int, may_replace: bool
     ) -> None:
-        self._may_replace, self._has_replaced = may_replace, False
+        self._may_replace = may_replace
         self._rollouts, self._rows, self._repeats = rollouts, rows, repeats
 
     def rows(self) -> Iterator[tuple[int, JsonObject]]:
@@ -29,15 +29,13 @@ class Collector:
         if type(index) is not int or index < 0:
             raise InputError(f"A task's index is a whole number from 0, not {index!r:.60}.")
         group_id = await self._submit(index, row, repeats or self._repeats)
-        return list((await self._rollouts._ended(group_id)).outcomes)
+        return list((await self._rollouts.ended(group_id)).outcomes)
 
     async def run_all(self) -> None:
         """Run every row, as many at once as the concurrency allows."""
-        rollouts, submitted = self._rollouts, self._rollouts.submitted()
+        rollouts = self._rollouts
         rows = (
-            (index, row)
-            for index, row in self.rows()
-            if self._may_replace or submitted.get(str(index)) != self._repeats
+            (index, row) for index, row in self.rows() if self._may_replace or rollouts.size_of(index) != self._repeats
         )
 
         async def submit_in_turn() -> None:
@@ -53,8 +51,6 @@ class Collector:
         await rollouts.wait_until_idle()
 
     async def _submit(self, index: int, row: Mapping[str, Any], size: int) -> str:
-        book, group_id = self._rollouts._groups, str(index)
-        if self._may_replace and book.members(group_id) and not book.holds(group_id, dict(row)):
-            self._has_replaced = True
-            await self._rollouts.cancel(group_id)
-        return await self._rollouts.submit(row, size=size, group_id=group_id)
+        if self._may_replace and self._rollouts.has_another_row(index, dict(row)):
+            await self._rollouts.cancel(str(index))
+        return await self._rollouts.submit(row, size=size, group_id=str(index))

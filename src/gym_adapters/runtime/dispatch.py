@@ -5,8 +5,8 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any, Self
 
 import anyio
-import httpx
 
+from gym_adapters.connections import Reply
 from gym_adapters.control.deployment import Deployment
 from gym_adapters.http import Server, Unreachable, json_of
 from gym_adapters.runtime import peer
@@ -121,7 +121,7 @@ class DispatchRunner(Runner):
             return Failure(FailureKind.SERVER_ERROR, str(error))
         return None
 
-    async def _send(self, job: Job, task: Task, episode: EpisodeId) -> httpx.Response:
+    async def _send(self, job: Job, task: Task, episode: EpisodeId) -> Reply:
         group_id, index = split_rollout_id(job.rollout_id)
         row = task.row_with(task.params | self._settings.sampling) if self._settings.sampling else task.row
         row = {key: value for key, value in row.items() if key not in _OF_THE_ATTEMPT}
@@ -136,7 +136,7 @@ class DispatchRunner(Runner):
             with self._deployment.on_the_wire(episode, False):
                 await anyio.sleep(_CLOSED_PAUSE_SECONDS)
 
-    def _result_in(self, response: httpx.Response) -> JsonObject:
+    def _result_in(self, response: Reply) -> JsonObject:
         server, error = self._target.server, peer.error_in(response)
         if response.status_code in (401, 403, 404, 405) or error.get("code") == SetupError.code:
             raise SetupError(f"{server.quote(response)}. Check that this server takes /run, and how it was started.")

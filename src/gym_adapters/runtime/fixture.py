@@ -1,5 +1,6 @@
 """What a resources server exports so that its verifier can be tested."""
 
+import logging
 import math
 import os
 import uuid
@@ -73,11 +74,12 @@ class VerifierFixture:
                 known = list(map(Recording.from_json, recordings))
                 return await act([Act(*each) for each in acts], known, player_of, watch)
 
+        logging.getLogger("gym_adapters").setLevel(logging.ERROR)  # The cases have shown each warning already.
         return anyio.run(run)
 
     async def _play(self, case: Case) -> float:
         async with self._players() as player_of:
-            player = player_of(case.recording(), 0)
+            player = player_of(case.recording(), 0, uuid.uuid4().hex)
             if unknown := {call.name for call in case.tool_calls} - (tools := self.resources._gym_tools).keys():
                 raise InputError(f"There is no tool {min(unknown)!r}. The tools are: {', '.join(tools) or 'none'}.")
             for call in case.tool_calls:  # A slip here would pass for the model's, and earn the expected zero.
@@ -85,9 +87,9 @@ class VerifierFixture:
             return float((await player.play()).verdict["reward"])
 
     @asynccontextmanager
-    async def _players(self) -> AsyncIterator[Callable[[Recording, int], Player]]:
-        def player_of(recording: Recording, seed: int) -> Player:
-            return Player(self._environment, recording, Seeds(seed, uuid.uuid4().hex, "0-0"), self._judges, math.inf)
+    async def _players(self) -> AsyncIterator[Callable[[Recording, int, str], Player]]:
+        def player_of(recording: Recording, seed: int, name: str) -> Player:
+            return Player(self._environment, recording, Seeds(seed, name, "0-0"), self._judges, math.inf)
 
         async with AsyncExitStack() as stack:
             await open_parts(stack, judge_parts(self._judges))

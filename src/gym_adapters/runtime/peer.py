@@ -5,9 +5,9 @@ import hmac
 from collections.abc import Mapping
 from contextlib import suppress
 
-import httpx
 from attrs import define, field
 
+from gym_adapters.connections import Reply
 from gym_adapters.http import Server, Unreachable, is_transient, json_of
 from gym_core import Caller, FailureKind, SetupError, StaleAttemptError
 from gym_core.rollout.outcome import StepFailed
@@ -47,7 +47,7 @@ async def about(server: Server, what: str, *, patient: bool) -> JsonObject | Non
     return said
 
 
-def error_in(response: httpx.Response) -> JsonObject:
+def error_in(response: Reply) -> JsonObject:
     """The `error` of a refusal, or nothing."""
     match None if response.is_success else json_of(response):
         case {"error": {"code": str()} as error}:
@@ -55,7 +55,7 @@ def error_in(response: httpx.Response) -> JsonObject:
     return {}
 
 
-def failure_in(server: Server, response: httpx.Response, transient: FailureKind, refused: FailureKind) -> StepFailed:
+def failure_in(server: Server, response: Reply, transient: FailureKind, refused: FailureKind) -> StepFailed:
     """The failure that a reply other than 2xx stands for. Our servers name it."""
     error = error_in(response)
     code, detail = error.get("code"), f"{server.address}: {error.get('detail')}"
@@ -79,7 +79,7 @@ class Line:
 
     async def post(
         self, route: str, body: object, headers: Mapping[str, str] | None = None, *, prefixed: bool = True
-    ) -> httpx.Response:
+    ) -> Reply:
         sent = {**self.headers, **self.caller.headers, **(headers or {})}
         if self.cookies:
             sent["cookie"] = "; ".join(f"{name}={value}" for name, value in self.cookies.items())
@@ -89,7 +89,7 @@ class Line:
             response = await self.server.call("POST", path, body, headers=sent, resend=False)
         except Unreachable as error:
             raise StepFailed(FailureKind.SESSION_LOST, f"{route}: {error}") from None
-        for cookie in response.headers.get_list("set-cookie"):
+        for cookie in response.set_cookies:
             name, _, value = cookie.partition(";")[0].partition("=")
             self.cookies[name.strip()] = value.strip()
         return response

@@ -37,8 +37,10 @@ class Player:
         try:
             yield
         finally:
-            with anyio.move_on_after(self._timeout, shield=True):
+            with anyio.move_on_after(self._timeout, shield=True) as deadline:
                 await self.session.close()
+        if deadline.cancelled_caught:
+            raise StepFailed(self._timeout_kind, f"close took over {self._timeout:g} s.")
 
     async def play(self, *, only_verify: bool = False) -> Recording:
         """With `only_verify`, the recorded answers stand."""
@@ -50,11 +52,14 @@ class Player:
             await self.take(len(recorded.actions))
         return self.recording
 
+    def idempotency_key(self, number: int) -> str:
+        return digest(self._seeds.session_name, number)
+
     async def take(self, number: int) -> Any:
         actions, seeds = self.recording.actions, self._seeds
         judging = Judging(self._judges, seeds.rollout_id, lambda: derive_seed(seeds.run_seed, seeds.rollout_id, number))
         so_far = sum(each.answer is not None for each in actions[:number])
-        step = SessionStep(seeds.for_session(so_far), digest(seeds.session_name, number), judging.ask)
+        step = SessionStep(seeds.for_session(so_far), self.idempotency_key(number), judging.ask)
         with anyio.move_on_after(self._timeout), judging.watched():
             if number < len(actions):
                 answer: Any = None if self._is_over else await self._act(step, actions[number])

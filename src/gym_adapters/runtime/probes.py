@@ -19,12 +19,13 @@ from gym_adapters.storage.files import reporting
 from gym_adapters.storage.outputs import Outputs
 from gym_adapters.storage.store import Store
 from gym_adapters.tracebacks import USER_ERRORS, describe
+from gym_adapters.workspace.rows import check_rows, read_rows
 from gym_core import Conversation, GymError, ModelRequest, Put, SetupError
-from gym_core.capabilities import refuse_mismatches
+from gym_core.capabilities import TOKEN_IDS, refuse_mismatches
 from gym_core.rollout.outcome import StepFailed
 from gym_core.rollout.recording import Action, Recording
 from gym_core.rollout.seeds import Seeds
-from gym_core.strict_json import JsonObject
+from gym_core.rollout.task import Task
 
 _TOKENS = 16  # The least that every API takes.
 
@@ -41,7 +42,8 @@ class Probes:
     agent: type[Agent]
     engine: Engine
     judges: Mapping[str, Engine]
-    row: JsonObject
+    rows: Path
+    render: Callable[[Any], Any]
     outputs: Outputs | None
     needs_token_ids: bool
     timeout: float
@@ -56,10 +58,12 @@ class Probes:
                 await self._probe(f"judge {name}", self._ask, judge)
             has_model = await self._probe("model", self._ask, self.engine)
             no_model = not has_model and "the model does not answer"
-            await self._probe("token ids", self._ids, unless=no_model or (not self.needs_token_ids and "not asked for"))
+            needs_ids = self.needs_token_ids or TOKEN_IDS in (*self.environment.component.needs, *self.agent.needs)
+            await self._probe("token ids", self._ids, unless=no_model or (not needs_ids and "not needed"))
             no_resources = not await self._probe("resources", self._open) and "the resources do not answer"
             await self._probe("capabilities", self._needs, unless=no_model or no_resources)
-            await self._probe("seed and close", self._seed, unless=no_resources)
+            no_rows = not await self._probe("rows", self._check_rows) and "the rows are faulty"
+            await self._probe("seed and close", self._seed, unless=no_resources or no_rows)
             await self._probe("output", self._write, self.outputs, unless=not self.outputs and "no --output was given")
         return self._found
 
@@ -94,8 +98,12 @@ class Probes:
         refuse_mismatches(unmet_needs(self.environment, self.agent, self.engine, self._model), is_allowed=False)
         return "every need is met"
 
+    async def _check_rows(self) -> str:
+        return f"all {check_rows(self.rows, lambda row: self.environment.check(Task.from_row(self.render(row))))} fit"
+
     async def _seed(self) -> str:
-        recording, name = Recording(self.row, [Action("seed", [], [])], {}, {}), uuid.uuid4().hex
+        row = self.render(next(read_rows(self.rows))[1])
+        recording, name = Recording(row, [Action("seed", [], [])], {}, {}), uuid.uuid4().hex
         player = Player(self.environment, recording, Seeds(0, name, f"probe{name}-0"), self.judges, self.timeout)
         async with player.closing():
             await player.take(0)

@@ -6,9 +6,9 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import anyio
-import httpx
 from attrs import asdict
 
+from gym_adapters.connections import Reply
 from gym_adapters.http import Server, Unreachable, json_of
 from gym_adapters.runtime import peer
 from gym_adapters.runtime.job import Job
@@ -161,14 +161,14 @@ class RemoteSession:
 
     async def _post(
         self, route: str, body: JsonObject, step: SessionStep | None, headers: Mapping[str, str] | None = None
-    ) -> httpx.Response:
+    ) -> Reply:
         self._resources.watches.raise_if_lost(self._losses_at_seed)
         sent = {**(headers or {}), **({"idempotency-key": step.idempotency_key} if step else {})}
         response = await self._line.post(route, body, sent, prefixed=self._resources.wants_prefix)
         self._resources.watches.raise_if_lost(self._losses_at_seed)
         return response
 
-    def _reply_in(self, response: httpx.Response) -> Any:
+    def _reply_in(self, response: Reply) -> Any:
         self._check(response)
         body = json_of(response)
         if not self._resources.is_ours:
@@ -176,7 +176,7 @@ class RemoteSession:
         self._state = body.get("state")
         return body["reply"]
 
-    def _check(self, response: httpx.Response) -> None:
+    def _check(self, response: Reply) -> None:
         if not response.is_success:
             raise peer.failure_in(self._server, response, FailureKind.RESOURCES_ERROR, FailureKind.RESOURCES_REJECTED)
 

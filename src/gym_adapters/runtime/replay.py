@@ -22,7 +22,7 @@ from gym_adapters.tracebacks import USER_ERRORS, describe
 from gym_adapters.workspace.rows import check_rows, read_rows
 from gym_core import Failure, FailureKind, InputError, Outcome, SetupError
 from gym_core.rollout.outcome import StepFailed, rollout_id_of
-from gym_core.rollout.recording import Change, Recording, Style, Tasks, indices_in, rescored, summary_of
+from gym_core.rollout.recording import Change, Recording, Style, Tasks, indices_in, rescored, seed_of, summary_of
 from gym_core.rollout.seeds import Seeds
 from gym_core.strict_json import JsonObject
 
@@ -64,7 +64,7 @@ class Replay:
 
     async def reverify(self, outputs: Outputs, *, force: bool) -> JsonObject:
         """A verifier that is not stateless scores only a session that has given the recorded answers."""
-        counts = {"rewards_changed": 0}
+        counts = {"rewards_changed": 0, "forced": 0}
 
         async def outcomes() -> AsyncIterator[Outcome]:
             async for _, rollout_id, result, recording, changes in played:
@@ -73,6 +73,7 @@ class Replay:
                 else:
                     yield (outcome := rescored(rollout_id, result, recording, changes, force=force))
                     counts["rewards_changed"] += outcome.reward not in (None, result.get("reward"))
+                    counts["forced"] += "_gym_changes" in (outcome.result or {})
 
         async with self._opened():
             is_stateless = self._mode == "stateless"
@@ -93,7 +94,7 @@ class Replay:
         async with AsyncExitStack() as stack:
             await open_parts(stack, [("", self.environment), *judge_parts(self.judges)])
             self._style, self._mode = await self.environment.replay_terms()
-            check_rows(self.rollouts, lambda result: self._player(self._recording_of(result), "0-0"))
+            check_rows(self.rollouts, lambda result: self._player(self._recording_of(result), "0-0", 0))
             yield
 
     async def _played(self, *, only_verify: bool) -> AsyncGenerator[Replayed]:
@@ -123,7 +124,8 @@ class Replay:
         recording, (task, index) = self._recording_of(result), indices_in(result, position)
         known = line, rollout_id_of(task, index), result
         try:
-            player = self._player(recording, rollout_id_of(task, position))  # The task's index seeds its session.
+            # The task's index seeds its session.
+            player = self._player(recording, rollout_id_of(task, position), seed_of(result, self.seed))
             played = await player.play(only_verify=only_verify)
         except SetupError:
             raise
@@ -138,6 +140,6 @@ class Replay:
     def _recording_of(self, result: Any) -> Recording:
         return Recording.of(result, self.tasks.row_of(result) if self.tasks else None, self._style)
 
-    def _player(self, recording: Recording, rollout_id: str) -> Player:
-        seeds = Seeds(self.seed, uuid.uuid4().hex, rollout_id)
+    def _player(self, recording: Recording, rollout_id: str, seed: int) -> Player:
+        seeds = Seeds(seed, uuid.uuid4().hex, rollout_id)
         return Player(self.environment, recording, seeds, self.judges, self.timeout)

@@ -84,6 +84,8 @@ class Rollouts:
     Nothing runs before the first `submit`, `take` or wait. docs/rollouts.md describes the arguments.
     """
 
+    _offers_groups = True
+
     def __init__(
         self,
         environment: Given | Mapping[str, type[Resources] | ResourcesServer],
@@ -311,7 +313,7 @@ class Rollouts:
 
     def submitted(self) -> dict[str, int]:
         """The id and size of each group that was neither acknowledged nor cancelled."""
-        return self._groups.sizes()
+        return dict(self._groups.sizes())
 
     async def checkpoint(
         self, directory: str | os.PathLike[str], *, checkpoint_id: str | None = None, timeout: float = 60.0
@@ -346,10 +348,6 @@ class Rollouts:
         """
         self._settings.shutdown.interrupted = True
         self._scheduler.error, self._error_seen = self._scheduler.error or GymError("Rollouts was interrupted."), True
-
-    def _distrust_local_steps(self) -> None:
-        """The part of `interrupt` that still lets a last checkpoint be taken. No signal of ours reaches a server."""
-        self._settings.shutdown.interrupted |= isinstance(self._settings.environment, LocalEnvironment)
 
     @property
     def progress(self) -> Progress:
@@ -394,7 +392,7 @@ class Rollouts:
             self._scheduler.store = self._store
             await self._bind_journal(await self._open_parts(stack))
             await self._load_groups()
-            await stack.enter_async_context(self._deployment.opened(self._store, is_new=not self._groups.sizes()))
+            await stack.enter_async_context(self._deployment.opened(self._store, is_new=not any(self._groups.sizes())))
             self._scheduler.error, self._error_seen = None, False
             try:
                 async with background_tasks() as self._tasks:
@@ -451,17 +449,17 @@ class Rollouts:
         self.run_id = self._scheduler.run_id = self._binding.run_id
 
     async def _load_groups(self) -> None:
-        self._scheduler.groups, retried = Groups.load(
-            (await self._store.read(groups.COUNTER_OWNER)).get(groups.COUNTER),
-            [record async for record in self._store.scan(groups.GROUP)],
-            [record async for record in self._store.scan(journal.HEAD)],
-            self._retry_failed,
-            [record async for record in self._store.scan(groups.BEGUN)],
-        )
+        counter = (await self._store.read(groups.COUNTER_OWNER)).get(groups.COUNTER)
+        begun, retried = [record async for record in self._store.scan(groups.BEGUN)], list[str]()
+        book = Groups.load(counter, begun, offers_groups=self._offers_groups)
+        async for page in self._store.pages(groups.GROUP):
+            heads = await self._store.read_slot(groups.journals_in(page), journal.HEAD)
+            retried += book.take_up(page, heads, self._retry_failed)
+        self._scheduler.groups = book
         for rollout_id in retried:
             failed = Journal(rollout_id, await self._store.read(journal.owner_of(rollout_id)))
             self._store.write(failed.reopen(self._retry_failed))
-        if gone := set(map(self._groups.environment_of, self._groups.sizes())) - self._environments.keys():
+        if gone := {book.environment_of(group_id) for group_id, _ in book.sizes()} - self._environments.keys():
             raise RunChangedError(f"The journal has groups of the environment {min(gone)!r}. Give that one too.")
         try:
             adopted = self._said.continuing((await self._store.read(weights.OWNER)).get(weights.SLOT))
@@ -490,12 +488,6 @@ class Rollouts:
             await self._bind_journal(self._bound)
             await self._load_groups()
         return await self._deployment.restore(directory, checkpoint, self._groups.waiting, timeout)
-
-    async def _ended(self, group_id: str) -> Group:
-        while True:
-            await self._wait_until(lambda: self._groups.has_ended(group_id))
-            if group := await self._load(group_id):
-                return group
 
     async def _load(self, group_id: str) -> Group | None:
         """None if the group was cancelled meanwhile."""
@@ -530,7 +522,7 @@ class Rollouts:
     async def _publish_status(self) -> None:
         while True:
             await anyio.sleep(_STATUS_SECONDS)
-            await self._store.publish(asdict(self.progress))
+            await self._store.publish(asdict(self.progress) | self._scheduler.in_flight())
 
 
 def environment_of(given: Given) -> Environment:

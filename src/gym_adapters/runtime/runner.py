@@ -50,6 +50,10 @@ class Runner(Shared):
         """Its outcome is written, though its session may still be closing."""
         return self._ending is not None
 
+    @property
+    def unsaved_steps(self) -> int:
+        return self._live[0].unsaved_steps if self._live else 0
+
     def stop(self) -> None:
         self._scope.cancel()
 

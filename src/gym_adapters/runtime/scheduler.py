@@ -1,5 +1,7 @@
 """Starts queued rollouts while there is room, and stops those that are cancelled, overdue or stale."""
 
+import heapq
+import time
 from collections.abc import Callable, Mapping
 
 import anyio
@@ -20,6 +22,9 @@ from gym_core.rollout.journal import Journal
 from gym_core.rollout.outcome import split_rollout_id
 from gym_core.rollout.records import Change
 from gym_core.rollout.weights import Weights
+from gym_core.strict_json import JsonObject
+
+_OLDEST_LISTED = 5
 
 
 class Scheduler:
@@ -51,6 +56,26 @@ class Scheduler:
     @property
     def all_are_parked(self) -> bool:
         return len(self._shared.generations.parked) == self.busy == len(self._runners)
+
+    def in_flight(self) -> JsonObject:
+        """For the status file."""
+        steps, now = self._deployment.host.gate.running_steps(), time.monotonic()
+        calls, runners = self._shared.generations.in_flight, self._runners.values()
+        repeated = {
+            "generations" if getattr(self._shared.engine, "gives_token_ids", False) else "model_calls": calls,
+            "other_steps": max(len(steps) - calls, 0),
+            "unsaved_steps": sum(runner.unsaved_steps for runner in runners),
+        }
+        oldest = [
+            {"rollout_id": step.entry.episode.rollout_id, "step": step.name, "seconds": round(now - step.since, 3)}
+            for step in heapq.nsmallest(_OLDEST_LISTED, steps, key=lambda step: step.since)
+            if step.entry.episode
+        ]
+        is_served = isinstance(self._shared.environment, EpisodeServer)
+        return {
+            "oldest_steps": oldest,
+            "kill_would_repeat": {"served_rollouts": len(runners)} if is_served else repeated,
+        }
 
     def dispatch(self) -> None:
         while self.groups.counts.waiting and self.busy < self._concurrency:

@@ -1,16 +1,24 @@
-"""Deadlines that can stand still."""
+"""Deadlines that can stand still. They share one timer, since nearly all are moved or dropped before they are due."""
 
+import asyncio
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from time import monotonic
 
 import anyio
+
+_LEAST_SECONDS_APART = 0.01  # Each look goes through all deadlines.
 
 
 class Timeouts:
     def __init__(self) -> None:
-        self._left: dict[anyio.CancelScope, float] = {}
+        self._due: dict[anyio.CancelScope, float] = {}
+        """On a clock that leaves out the time for which they were held."""
         self._holders: set[str] = set()
+        self._held_at = self._time_held = 0.0
+        self._timer: asyncio.TimerHandle | None = None
+        self._timer_due = math.inf
 
     @contextmanager
     def pausable(self, seconds: float) -> Iterator[anyio.CancelScope]:
@@ -19,15 +27,36 @@ class Timeouts:
             try:
                 yield scope
             finally:
-                del self._left[scope]
+                del self._due[scope]
 
     def renew(self, scope: anyio.CancelScope, seconds: float) -> None:
-        self._left[scope], scope.deadline = seconds, math.inf if self._holders else anyio.current_time() + seconds
+        due = self._due[scope] = self._now() + seconds
+        if due < self._timer_due and not self._holders:
+            self._look_at(due)
 
     def hold(self, is_held: bool, holder: str = "checkpoint") -> None:
         was_held = bool(self._holders)
         (self._holders.add if is_held else self._holders.discard)(holder)
-        if was_held != bool(self._holders):
-            now = anyio.current_time()
-            for scope, left in self._left.items():
-                self.renew(scope, left if was_held else scope.deadline - now)
+        if self._holders and not was_held:
+            self._held_at = monotonic()
+            self._look_at(math.inf)
+        elif was_held and not self._holders:
+            self._time_held += monotonic() - self._held_at
+            self._cancel_overdue()
+
+    def _now(self) -> float:
+        return (self._held_at if self._holders else monotonic()) - self._time_held
+
+    def _look_at(self, due: float) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer, self._timer_due = None, due
+        if due < math.inf:
+            seconds = max(due - self._now(), _LEAST_SECONDS_APART)
+            self._timer = asyncio.get_running_loop().call_later(seconds, self._cancel_overdue)
+
+    def _cancel_overdue(self) -> None:
+        now = self._now()
+        for scope in [scope for scope, due in self._due.items() if due <= now]:
+            scope.cancel()
+        self._look_at(min((due for due in self._due.values() if due > now), default=math.inf))

@@ -6,9 +6,9 @@ from contextlib import suppress
 from typing import Any
 
 import anyio
-import httpx
 from attrs import asdict
 
+from gym_adapters.connections import Reply
 from gym_adapters.control.client import takes_checkpoints
 from gym_adapters.http import Server, json_of
 from gym_adapters.runtime import peer
@@ -159,7 +159,7 @@ class DelegatedSession(RemoteSession):
 
     async def _ask_agent(
         self, route: str, body: JsonObject, headers: Mapping[str, str] | None = None, *, prefixed: bool = True
-    ) -> httpx.Response:
+    ) -> Reply:
         response = await self._agent.post(route, body, headers, prefixed=prefixed)
         if not response.is_success:
             raise peer.failure_in(self._agent.server, response, FailureKind.SERVER_ERROR, FailureKind.SERVER_ERROR)

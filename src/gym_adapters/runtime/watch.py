@@ -11,7 +11,8 @@ from contextlib import AsyncExitStack, suppress
 import anyio
 from anyio.abc import ByteStream
 
-from gym_adapters.http import Server, ssl_context
+from gym_adapters.connections import ssl_context
+from gym_adapters.http import Server
 from gym_adapters.tasks import background_tasks
 from gym_core import FailureKind
 from gym_core.rollout.outcome import StepFailed

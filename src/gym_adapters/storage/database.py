@@ -96,6 +96,12 @@ class Database:
     def read(self, owner: str) -> dict[str, bytes]:
         return {slot: body for _, _, slot, body in self._select("owner = ?", owner)}
 
+    def read_slot(self, owners: Sequence[str], slot: str) -> dict[str, bytes]:
+        """By owner."""
+        chunks = (owners[start : start + _ROWS_PER_STATEMENT] for start in range(0, len(owners), _ROWS_PER_STATEMENT))
+        pages = (self._select(f"slot = ? AND owner IN ({','.join('?' * len(each))})", slot, *each) for each in chunks)
+        return {owner: body for page in pages for _, owner, _, body in page}
+
     def scan(self, slot: str, after: int, limit: int) -> list[tuple[int, str, bytes]]:
         """One page of every owner's record in `slot`, in the order of writing, each with its cursor."""
         rows = self._select("slot = ? AND rowid > ? ORDER BY rowid LIMIT ?", slot, after, limit)

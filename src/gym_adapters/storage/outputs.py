@@ -3,20 +3,23 @@
 import itertools
 import logging
 import os
-from collections.abc import AsyncIterable, Iterable
+from array import array
+from collections.abc import AsyncIterable, Iterable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from gym_adapters.storage.files import replacing, reporting
 from gym_core import InputError, Outcome, strict_json
+from gym_core.rollout.recording import SEED
 from gym_core.rollout.report import Tally, indices_of, output_row
+from gym_core.seeing.timeline import Note
 from gym_core.strict_json import JsonObject
 
 _log = logging.getLogger(__name__)
 
 
 class Outputs:
-    def __init__(self, results: Path, environment: str, *, capture_tokens: bool = False) -> None:
+    def __init__(self, results: Path, environment: str, *, capture_tokens: bool = False, seed: int = 0) -> None:
         self.results = results
         self.failures = results.with_name(f"{results.stem}_failures.jsonl")
         self.metrics = results.with_name(f"{results.stem}_aggregate_metrics.json")
@@ -24,11 +27,12 @@ class Outputs:
         self.policy_store = results.with_name(f"{results.stem}_policy.sqlite")
         """The second half of the journal, where the agent is a process of NeMo Gym's."""
         self.training_rows = results.with_name(f"{results.stem}_training_rows.jsonl")
+        self.timeline = results.with_name(f"{results.stem}_timeline.jsonl")
         self.tally = Tally()
         self.mismatches: list[str] = []
         """What the run was allowed despite. Every result says so."""
         self._has_training_rows = capture_tokens or self.training_rows.exists()  # Once there, it is never left behind.
-        self._environment = environment
+        self._environment, self._seed = environment, seed
 
     @property
     def paths(self) -> dict[str, Path]:
@@ -48,14 +52,14 @@ class Outputs:
 
     async def rebuild(self, outcomes: AsyncIterable[Outcome], *, keep_foreign_rows: bool) -> None:
         """Write the row files afresh. Old results with lines that the journal lacks are set aside, not lost."""
-        lines: set[int] = set()
+        lines = array("q")
         with ExitStack() as stack:
             paths = [path for path in self.paths.values() if path not in (self.metrics, self.journal)]
             files = {path: stack.enter_context(replacing(path)) for path in paths}
             async for outcome in outcomes:
                 for path, line in self._lines(outcome):
                     files[path].write(line)
-                    lines.add(hash(line))
+                    lines.append(hash(line))
             if keep_foreign_rows and (number := self._first_line_outside(lines)):
                 self._set_aside(number)
             self.metrics.unlink(missing_ok=True)
@@ -72,26 +76,41 @@ class Outputs:
                         os.truncate(path, size)  # Readers never meet half a row.
                     raise
 
+    def note(self, note: Note, *, is_first: bool = False) -> None:
+        """The timeline is a courtesy. A real fault of the disk shows in the journal."""
+        with suppress(OSError), self.timeline.open("wb" if is_first else "ab+") as file:
+            is_torn = file.tell() and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n"
+            file.write(b"\n" * bool(is_torn) + note.model_dump_json().encode() + b"\n")
+
     def write_metrics(self, allowed_changes: list[JsonObject]) -> None:
         notes: JsonObject = {"allowed_changes": allowed_changes} if allowed_changes else {}
         notes |= {"mismatches": self.mismatches} if self.mismatches else {}
         with replacing(self.metrics) as file:
-            file.write(strict_json.dumps([self.tally.aggregate_metrics(self._environment) | notes]) + b"\n")
+            file.writelines(self.tally.aggregate_metrics(self._environment, notes))
 
     def _lines(self, outcome: Outcome) -> list[tuple[Path, bytes]]:
         """Count an outcome, and say what each file gets for it."""
         training_rows = outcome.training_rows() if self._has_training_rows else []
         self.tally.add(outcome, training_rows)
         rows = [(self.training_rows, indices_of(outcome) | row.to_json()) for row in training_rows]
-        own = output_row(outcome, self._environment) | ({"_gym_mismatches": self.mismatches} if self.mismatches else {})
+        stamps = {SEED: self._seed, "_gym_mismatches": self.mismatches}
+        own = output_row(outcome, self._environment) | {name: value for name, value in stamps.items() if value}
         rows.append((self.failures if outcome.failure else self.results, own))
         return [(path, strict_json.dumps(row) + b"\n") for path, row in rows]
 
-    def _first_line_outside(self, lines: set[int]) -> int | None:
+    def _first_line_outside(self, lines: Sequence[int]) -> int | None:
         if not self.results.exists():
             return None
+        # They are nearly in one order, so only those that the file has not reached yet are held.
+        ahead, rest = set[int](), iter(lines)
         with self.results.open("rb") as file:
-            return next((n for n, line in enumerate(file, 1) if hash(line) not in lines and line.strip()), None)
+            for number, line in enumerate(file, 1):
+                while line.strip() and hash(line) not in ahead:
+                    if (following := next(rest, None)) is None:
+                        return number
+                    ahead.add(following)
+                ahead.discard(hash(line))
+        return None
 
     def _set_aside(self, line_number: int) -> None:
         names = (self.results.with_name(f"{self.results.name}.old-{n}") for n in itertools.count(1))

@@ -96,13 +96,20 @@ class Store:
     async def read_all(self, owners: Sequence[str]) -> list[dict[str, bytes]]:
         return await self._ask(lambda: [self._database.read(owner) for owner in owners])
 
+    async def read_slot(self, owners: Sequence[str], slot: str) -> dict[str, bytes]:
+        return await self._ask(lambda: self._database.read_slot(owners, slot))
+
     async def scan(self, slot: str) -> AsyncIterator[tuple[str, bytes]]:
         """Every owner's record in `slot`, in the order of writing."""
+        async for page in self.pages(slot):
+            for record in page:
+                yield record
+
+    async def pages(self, slot: str) -> AsyncIterator[list[tuple[str, bytes]]]:
         cursor = 0
         while page := await self._page(slot, cursor):
             cursor = page[-1][0]
-            for _, owner, body in page:
-                yield owner, body
+            yield [(owner, body) for _, owner, body in page]
 
     async def bind(self, settings: Mapping[str, Any], *, allow_changes: bool = False) -> Binding:
         """Tie a new journal to `settings`, or check them against those of an old one."""

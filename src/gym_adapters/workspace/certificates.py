@@ -19,7 +19,6 @@ _RECORDED = "data/example_rollouts.jsonl"
 
 def certify(validation: Validation, replay: Callable[[Path], JsonObject], *, timeout: float) -> Files:
     """A check that fails withdraws the certificate, even if no file has changed."""
-    raise_errors(validation.faults)
     (files := Files(validation.workspace, validation.path)).check_writable()
     digest = files.digest
     try:
@@ -49,7 +48,8 @@ def _replayed(files: Files, replay: Callable[[Path], JsonObject]) -> Evidence:
     if not (path := next(filter(Path.is_file, (each / _RECORDED for each in own)), None)):
         return Evidence(verdict="skipped", detail=f"it has no {_RECORDED}")
     report = replay(path)
-    if report["different"] and files.manifest.determinism == "stochastic":
+    has_failed = not all(each["changes"] for each in report["different"])
+    if report["different"] and files.manifest.determinism == "stochastic" and not has_failed:
         counts = f"{len(report['different'])} of {report['rollouts']}"
         return Evidence(verdict="skipped", detail=f"it is stochastic, and {counts} rollouts differ")
     raise_errors(

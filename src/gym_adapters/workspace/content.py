@@ -83,16 +83,12 @@ class Files:
         found |= dict.fromkeys(self._code(), "code")
         found |= dict.fromkeys(map(find, filter(None, prompts)), "prompts")
         found |= dict.fromkeys((find(each.jsonl_fpath) for each in datasets), "data")
-        return {path: part for path, part in found.items() if path.is_file()}
+        return {path: part for path, part in found.items() if path.is_file() or path.is_symlink()}
 
     @cached_property
     def prepared(self) -> dict[str, Path]:
         """The datasets that are fetched or built, and so may be absent from a checkout."""
-        datasets = (
-            each
-            for each in self.composition.owner.datasets
-            if each.prepare_script or each.source or each.type != "example"
-        )
+        datasets = (each for each in self.composition.owner.datasets if each.prepare_script or each.source)
         return {self.name_of(path): path for path in (self.workspace.find(each.jsonl_fpath) for each in datasets)}
 
     @cached_property
@@ -120,7 +116,12 @@ class Files:
 
     def name_of(self, path: Path) -> str:
         root = self.workspace.root_of(path := Path(os.path.normpath(path)))
-        return path.relative_to(root).as_posix() if root else f"(elsewhere)/{path.name}"
+        if root:
+            return path.relative_to(root).as_posix()
+        named = (
+            each.name for each in self.composition.owner.datasets if Path(os.path.normpath(each.jsonl_fpath)) == path
+        )
+        return next((f"(the dataset {name})" for name in named), path.as_posix())
 
     def check_writable(self) -> None:
         if self.folder.is_relative_to(BUNDLED) and real(Path.cwd()) != BUNDLED:
@@ -160,6 +161,8 @@ def _files_in(folder: Path) -> list[Path]:
 
 def _digest_of(path: Path) -> str:
     try:
+        if not path.is_file():  # A link to nothing, or to a folder whose files count under their own names.
+            return provenance.file_digest([os.fsencode(path.readlink())])
         with path.open("rb") as file:
             return provenance.file_digest(iter(partial(file.read, _CHUNK_BYTES), b""))
     except OSError as error:

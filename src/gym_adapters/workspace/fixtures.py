@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import threading
+import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -57,10 +58,13 @@ def test_verifier(
 
 
 def _sentinel(entrypoint: Path, settings: JsonObject, path: Path, claims: Claims, trial: Trial) -> JsonObject:
+    nonce = uuid.uuid4().hex  # A service that honours idempotency keys must not know these from an earlier test.
+
     def run(recordings: Sequence[Recording], acts: Sequence[Act], watch: bool) -> list[Seen]:
         with _observing(entrypoint, settings) as ask:
             ask(None, "its import", trial.timeout)
-            steps = {"recordings": recordings, "acts": acts, "watch": watch}
+            named = [act._replace(session=f"{nonce}/{act.session}") for act in acts]
+            steps = {"recordings": recordings, "acts": named, "watch": watch}
             seconds = trial.timeout * len({act.session for act in acts})
             return [Seen(*each) for each in ask(steps, "the sentinel's plays", seconds)["seen"]]
 

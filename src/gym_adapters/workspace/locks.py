@@ -8,10 +8,7 @@ from gym_core.identity import digest
 from gym_core.manifest.composition import Composition
 from gym_core.manifest.config import Instance
 from gym_core.manifest.documents import child_of
-from gym_core.manifest.provenance import Lock, Pin
-
-_FREE = ("host", "port", "num_workers")
-_FREE_ENDINGS = ("_url", "_key")
+from gym_core.manifest.provenance import Lock, Pin, is_pinned
 
 
 def lock_of(files: Files) -> Lock:
@@ -32,11 +29,7 @@ def _pins(files: Files, parts: Composition) -> dict[str, Pin]:
         return Pin(
             implementation=server.implementation,
             version=digest(own)[:12] if folder else f"gym-core {metadata.version('gym-core')}",
-            settings={
-                str(key): digest(value)[:12]
-                for key, value in written.items()
-                if key not in _FREE and not str(key).endswith(_FREE_ENDINGS)
-            },
+            settings={str(key): digest(value)[:12] for key, value in written.items() if is_pinned(str(key))},
             packages=package_versions(folder) if folder else {},
         )
 

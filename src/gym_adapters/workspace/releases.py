@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,7 @@ def release(files: Files, owners: Sequence[str], *, commit: bool) -> dict[str, A
     owners = owners or owners_among(files.manifest.authors)
     text = with_entry(text, files.folder.relative_to(top).as_posix(), owners) if owners else text
     branch = _new_branch(repository, released) if commit else None
+    kept = _committed(top, files) if commit else []
 
     if not is_known:
         files.record(releases=[*files.recorded.releases, released])
@@ -43,8 +45,8 @@ def release(files: Files, owners: Sequence[str], *, commit: bool) -> dict[str, A
         with replacing(path) as file:
             file.write(text.encode(encoding))
     if branch:
-        kept = {*files.paths, files.folder / PROVENANCE_FILE, *[path] * bool(owners)}
-        _commit(top, branch, f"Release {released.name} {released.version}\n\nContent: {released.digest}", kept, files)
+        kept += [files.folder / PROVENANCE_FILE, *[path] * bool(owners)]
+        _commit(top, branch, f"Release {released.name} {released.version}\n\nContent: {released.digest}", kept)
     about = {"is_new": not is_known, "owners": list(owners), "codeowners_path": str(path) if owners else None}
     return released.model_dump() | about | {"branch": branch}
 
@@ -60,17 +62,34 @@ def _new_branch(repository: Path | None, released: Release) -> str:
     return branch
 
 
-def _commit(top: Path, branch: str, message: str, paths: Iterable[Path], files: Files) -> None:
-    """Only the workload's files, and none that git ignores. Whatever else is staged stays so."""
-    wanted = {each.relative_to(top).as_posix() for each in paths if each.is_relative_to(top)}
-    folders = [str(each) for each in files.folders if each.is_relative_to(top)]
-    visible = _git(top, "ls-files", "-z", "--cached", "--others", "--exclude-standard").split("\0")
-    deleted = _git(top, "ls-files", "-z", "--deleted", "--", *folders).split("\0")
-    listed = "\0".join(filter(None, [*wanted.intersection(visible), *deleted]))
-    from_input = ("--pathspec-from-file=-", "--pathspec-file-nul")
+def _committed(top: Path, files: Files) -> list[Path]:
+    """A clone must have the content that was released."""
+
+    def listed(*options: str) -> set[Path]:
+        return {top / name for name in _git(top, "ls-files", "-z", *options).split("\0") if name}
+
+    visible, own = (
+        listed("--cached", "--others", "--exclude-standard"),
+        [each for each in files.paths if top in each.parents],
+    )
+    if ignored := [each for each in own if each not in visible and each not in files.prepared.values()]:
+        raise InputError(f"git ignores {ignored[0]}, so a clone would lack it. Remove it, or `git add --force` it.")
+    gone = [each for each in listed("--deleted") if not set(files.folders).isdisjoint(each.parents)]
+    return [*visible.intersection([*own, *(each / "README.md" for each in files.folders)]), *gone]
+
+
+def _commit(top: Path, branch: str, message: str, paths: Iterable[Path]) -> None:
+    """Whatever else is staged stays so."""
+    listed, from_input = "\0".join(map(str, paths)), ("--pathspec-from-file=-", "--pathspec-file-nul")
     _git(top, "switch", "--create", branch)
-    _git(top, "add", *from_input, given=listed)
-    _git(top, "commit", "--allow-empty", "--only", "--message", message, *from_input, given=listed)
+    try:
+        _git(top, "add", *from_input, given=listed)
+        _git(top, "commit", "--allow-empty", "--only", "--message", message, *from_input, given=listed)
+    except SetupError:
+        with suppress(SetupError):  # So that the same command can be run again.
+            _git(top, "switch", "-")
+            _git(top, "branch", "--delete", branch)
+        raise
 
 
 def _git(top: Path, *arguments: str, given: str = "") -> str:
@@ -81,5 +100,5 @@ def _git(top: Path, *arguments: str, given: str = "") -> str:
         raise SetupError(f"git cannot be run: {error}. Mend that, or leave out --commit.") from None
     if done.returncode:
         said = os.fsdecode(done.stderr or done.stdout).strip()
-        raise SetupError(f"`git {arguments[0]}` failed. Mend that, or commit by hand. It said:\n{said}")
+        raise SetupError(f"`git {arguments[0]}` failed. Mend that, and run again. It said:\n{said}")
     return os.fsdecode(done.stdout)

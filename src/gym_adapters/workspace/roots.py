@@ -197,7 +197,8 @@ def files_under(tree: Path, suffix: str = "") -> list[str]:
             continue
         seen.add(identity)
         children[:] = sorted(name for name in children if name[0] != "." and name != "__pycache__")
-        children[:] = [name for name in children if not _is_alias(Path(folder, name), tree)]
+        aliases = [name for name in children if _is_alias(Path(folder, name), tree)]
+        children[:], names = [name for name in children if name not in aliases], names + aliases
         within = folder[len(str(tree)) + 1 :]
         found += (f"{within}/{name}".lstrip("/") for name in sorted(names) if name.endswith(suffix))
     return found

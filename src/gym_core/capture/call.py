@@ -43,7 +43,7 @@ def checked_logprobs(logprobs: Iterable[float]) -> Logprobs:
         checked = array("d", logprobs)
     except (TypeError, OverflowError) as error:
         raise InputError(f"Logprobs are numbers: {error}.") from None
-    if not math.isfinite(sum(checked)) or max(checked, default=0) > _ROUNDING_ABOVE_ZERO:
+    if checked and not (math.isfinite(sum(checked)) and max(checked) <= _ROUNDING_ABOVE_ZERO):
         raise InputError("Logprobs are finite and at most 0. Check that the engine sends logprobs, not logits.")
     return checked
 
@@ -106,17 +106,18 @@ class Call:
 
     def pack(self) -> bytes:
         """Ids take only the bytes that the largest needs, and logprobs four each if that loses nothing."""
-        named = ((attribute, getattr(self, attribute.name)) for attribute in fields(Call))
-        header = {a.name: value for a, value in named if a.name not in _ARRAYS and value != a.default}
+        header = {name: value for name, default in _HEADER.items() if (value := getattr(self, name)) != default}
         if self.versions:
             header["versions"] = list(map(list, self.versions))
+        described = strict_json.dumps(header)
+        if not (self.prompt or self.generated):
+            return _SIZES.pack(len(described), 0, 0, 0, 4) + described
         ids = _little_endian(self.prompt + self.generated).tobytes()
         planes = [ids[byte::4] for byte in range(4)]
         while planes and planes[-1] == bytes(len(planes[-1])):
             planes.pop()
         narrow = array("f", self.logprobs)
         logprobs = _little_endian(narrow if array("d", narrow) == self.logprobs else self.logprobs)
-        described = strict_json.dumps(header)
         sizes = _SIZES.pack(len(described), len(self.prompt), len(self.generated), len(planes), logprobs.itemsize)
         return b"".join([sizes, described, *planes, logprobs.tobytes()])
 
@@ -139,6 +140,9 @@ class Call:
             ids = _little_endian(array("I", whole))
             logprobs = _little_endian(array("f" if width == 4 else "d", take(generated * width)))
             yield cls(prompt=ids[:prompt], generated=ids[prompt:], logprobs=logprobs, **header)
+
+
+_HEADER = {each.name: each.default for each in fields(Call) if each.name not in _ARRAYS}
 
 
 def covers(spans: Iterable[Span], length: int) -> bool:

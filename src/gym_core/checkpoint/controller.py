@@ -25,11 +25,11 @@ from gym_core.identity import EpisodeId, check_name, derive_seed
 from gym_core.strict_json import JsonObject
 
 # Callers close before those that they call, so that a step which is waited for can still finish.
-_TIE_BITS = 20
 _PREPARE_STAGES = ((Kind.ENVIRONMENT,), (Kind.MODEL,), (Kind.AGENT,), (Kind.RESOURCES,))
 _RETIRE_STAGES = ((Kind.ENVIRONMENT,), (Kind.AGENT,), (Kind.MODEL, Kind.RESOURCES))
 _CLEANUP_SECONDS = 30.0
 _SHARE_FOR_PREPARE = 2 / 3
+_TIE_BITS = 14  # With these, an epoch is still exact for JSON readers that use doubles.
 
 
 @frozen
@@ -346,9 +346,9 @@ class Controller:
     def _next_epoch(self, now: float) -> None:
         # Restarted servers may have forgotten the last epoch. The clock has not.
         last = max(self.epoch, *(status.epoch for status in self.statuses.values()), 0)
-        milliseconds = max((last >> _TIE_BITS) + 1, int(now * 1000))
+        ticks = max((last >> _TIE_BITS) + 1, int(now * 100))
         # Two controllers that start together see the same last epoch. With one epoch, neither would fence the other.
-        self.epoch = milliseconds << _TIE_BITS | derive_seed(now) % 2**_TIE_BITS
+        self.epoch = ticks << _TIE_BITS | derive_seed(now) % 2**_TIE_BITS
 
     def _release(self, kept: Sequence[str], deadline: float) -> Rounds[ControlCall, None]:
         keepers = [server for server in self._servers() if self.statuses[server].keeps_external_state]

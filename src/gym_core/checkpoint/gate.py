@@ -208,6 +208,9 @@ class Gate:
         for steps in self._steps.values():
             steps.discard(step)
 
+    def running_steps(self) -> list[RunningStep]:
+        return [step for steps in self._steps.values() for step in steps]
+
     def is_ready(self) -> bool:
         return not any(True for _ in self._blocking())
 

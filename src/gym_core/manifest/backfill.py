@@ -90,6 +90,10 @@ def baseline_of(entries: Iterable[CatalogEntry]) -> str:
     return "# The workloads that need no manifest yet.\n" + "".join(lines)
 
 
+def is_baseline(text: str) -> bool:
+    return all(re.match(r"\s*($|#|environment\s|benchmark\s)", line) for line in text.splitlines())
+
+
 def against_baseline(entries: Iterable[CatalogEntry], text: str) -> tuple[list[CatalogEntry], list[str]]:
     """The entries that need a manifest, and the lines that no longer excuse any."""
     known = dict.fromkeys(" ".join(line.split(None, 1)).strip() for line in text.splitlines())

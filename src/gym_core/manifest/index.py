@@ -1,7 +1,5 @@
 """A static catalog: `index.json` for programs, and `index.html` for people."""
 
-import base64
-import hashlib
 from collections.abc import Iterable
 from html import escape
 from typing import Literal, Self
@@ -11,18 +9,14 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from gym_core.errors import InputError
 from gym_core.manifest.catalog import CatalogEntry
 from gym_core.manifest.provenance import Certificate
+from gym_core.pages import page
 
 JSON_FILE, PAGE_FILE = "index.json", "index.html"
 
 _STYLE = """
-:root { color-scheme: light dark; font: 15px/1.45 system-ui, sans-serif }
-body { max-width: 76rem; margin: 2rem auto; padding: 0 1rem }
-input, select { font: inherit; padding: .4rem .6rem } input { width: min(26rem, 55%) }
-table { border-collapse: collapse; width: 100%; margin-top: 1rem }
-th, td { text-align: left; vertical-align: top; padding: .45rem .6rem; border-top: 1px solid #8884 }
+input { width: min(26rem, 55%) }
 td:first-child { font-weight: 600 } td:first-child, td:last-child { overflow-wrap: anywhere; min-width: 11rem }
 [data-status=validated] td:nth-child(4) { color: #18953f; font-weight: 600 }
-small { display: block; opacity: .7 }
 """
 _SCRIPT = """
 const [query, chosen, count] = ["query", "status", "count"].map(id => document.getElementById(id));
@@ -46,6 +40,10 @@ class _Lenient(BaseModel):
     model_config = ConfigDict(frozen=True, defer_build=True)
 
 
+class ListedCertificate(Certificate):
+    model_config = ConfigDict(extra="ignore")
+
+
 class Listing(_Lenient):
     name: str
     kind: str
@@ -57,7 +55,7 @@ class Listing(_Lenient):
     modality: str | None = None
     licensing: str | None = None
     lifecycle: str | None = None
-    certificate: Certificate | None = None
+    certificate: ListedCertificate | None = None
 
 
 class Index(_Lenient):
@@ -68,15 +66,18 @@ class Index(_Lenient):
 
     @classmethod
     def of(cls, entries: Iterable[CatalogEntry]) -> Self:
-        return cls(
-            format_version=1, entries=[Listing(**each.listed(), certificate=each.certificate) for each in entries]
-        )
+        listed = [
+            each.listed() | {"certificate": each.certificate and each.certificate.model_dump()} for each in entries
+        ]
+        return cls.model_validate({"format_version": 1, "entries": listed})
 
     @classmethod
     def read(cls, content: bytes, place: str) -> Self:
         try:
             return cls.model_validate_json(content.removeprefix(b"\xef\xbb\xbf"))
         except ValidationError as error:
+            if any(each["loc"] == ("format_version",) and each["type"] != "missing" for each in error.errors()):
+                raise InputError(f"{place} has a newer format than this gym-core reads. Upgrade gym-core.") from None
             cause = ": ".join(filter(None, (".".join(map(str, error.errors()[0]["loc"])), error.errors()[0]["msg"])))
             raise InputError(
                 f"{place} is no index that this gym-core can read ({cause}). Name one that `gym env index` wrote."
@@ -91,19 +92,14 @@ class Index(_Lenient):
         ]
 
     def files(self, title: str) -> dict[str, bytes]:
-        page = self._page(escape(title)).encode(errors="replace")
-        return {JSON_FILE: self.model_dump_json(indent=1).encode() + b"\n", PAGE_FILE: page}
+        html = b"".join(page(title, _STYLE, [self._body()], _SCRIPT))
+        return {JSON_FILE: self.model_dump_json(indent=1).encode() + b"\n", PAGE_FILE: html}
 
-    def _page(self, title: str) -> str:
+    def _body(self) -> str:
         statuses = sorted({each.status for each in self.entries if each.status})
         choices = "".join(f"<option>{escape(each)}</option>" for each in statuses)
         heads = "".join(f"<th>{name.capitalize()}</th>" for name in (*_COLUMNS, "description"))
-        policy = f"default-src 'none'; style-src {_allowed(_STYLE)}; script-src {_allowed(_SCRIPT)}"
-        return f"""<!doctype html>
-<html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="{policy}">
-<title>{title}</title><style>{_STYLE}</style></head>
-<body><h1>{title}</h1>
+        return f"""
 <p><input id="query" type="search" placeholder="Search" aria-label="Search" autofocus>
 <select id="status" aria-label="Status"><option value="">Any status</option>{choices}</select>
 <output id="count"></output></p>
@@ -111,7 +107,6 @@ class Index(_Lenient):
 rewards are right or that the code is safe.</small></p>
 <table><thead><tr>{heads}</tr></thead><tbody>
 {"".join(map(_row, self.entries))}</tbody></table>
-<script>{_SCRIPT}</script></body></html>
 """
 
 
@@ -123,7 +118,3 @@ def _row(entry: Listing) -> str:
     )
     described = f"<td>{escape(entry.description or '')}{proof or ''}</td>"
     return f'<tr data-status="{escape(entry.status or "")}">{cells}{described}</tr>\n'
-
-
-def _allowed(source: str) -> str:
-    return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"

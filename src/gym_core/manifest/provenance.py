@@ -142,7 +142,13 @@ def is_content(path: Sequence[str]) -> bool:
     *folders, name = path
     is_cache = any(each.endswith(".egg-info") or each == "node_modules" for each in folders)
     is_left_over = name.startswith(".") or name.endswith((".pyc", "~")) or name in ("Thumbs.db", "desktop.ini")
+    is_left_over |= "_journal.sqlite" in name
     return not (is_cache or is_left_over or (not folders and name in (PROVENANCE_FILE, "README.md")))
+
+
+def is_pinned(setting: str) -> bool:
+    """Where a server listens, and the addresses and keys of what it calls, differ from machine to machine."""
+    return setting not in ("host", "port", "num_workers") and not setting.endswith(("_url", "api_key"))
 
 
 def part_of(path: str) -> Part:

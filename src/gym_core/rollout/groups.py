@@ -1,7 +1,7 @@
 """Which rollouts wait, which run, and which groups are ready to be taken."""
 
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from attrs import define, field, frozen
 
@@ -9,6 +9,7 @@ from gym_core import strict_json
 from gym_core.errors import InputError
 from gym_core.identity import MAX_ID_LENGTH, check_name, digest
 from gym_core.rollout import journal
+from gym_core.rollout.entries import Entries, GroupEntry
 from gym_core.rollout.journal import Head, RetryFailed
 from gym_core.rollout.outcome import Group, Outcome, rollout_id_of, split_rollout_id
 from gym_core.rollout.records import Change, Delete, Put
@@ -38,23 +39,12 @@ class Counts:
 
 
 @define
-class _Entry:
-    row_digest: str
-    submission: int
-    environment: str = ""
-    timeout: float | None = None
-    size: int = 0
-    unended: int = 0
-    failed: int = 0
-
-
-@define
 class Groups:
     """The bookkeeping behind `Rollouts`. Rows and results stay in the store; only ids are held here."""
 
     _next_id: int = 0
     _submissions: int = 0
-    _entries: dict[str, _Entry] = field(factory=dict)
+    _entries: Entries = field(factory=Entries)
     _waiting: OrderedDict[str, None] = field(factory=OrderedDict)
     _running: set[str] = field(factory=set)
     _ready: OrderedDict[str, None] = field(factory=OrderedDict)
@@ -62,32 +52,31 @@ class Groups:
     """The weight version under which each rollout began, while stale ones are restarted."""
     _finished: int = 0
     _failed: int = 0
+    offers_groups: bool = True
+    """Where nobody will `take` them, ended groups are not queued, and are packed."""
 
     @classmethod
-    def load(
-        cls,
-        counter: bytes | None,
-        groups: Iterable[tuple[str, bytes]],
-        heads: Iterable[tuple[str, bytes]],
-        retry_failed: RetryFailed | None,
-        begun: Iterable[tuple[str, bytes]] = (),
-    ) -> tuple["Groups", list[str]]:
-        """Rebuild from the store. Also returns the failed rollouts that are to run again."""
-        book = cls(**strict_json.loads(counter or "{}"))
-        stands = {journal.rollout_of(owner): Head.from_bytes(record) for owner, record in heads}
-        book._begun_at = {owner.removeprefix(_begun_owner("")): int(version) for owner, version in begun}
+    def load(cls, counter: bytes | None, begun: Iterable[tuple[str, bytes]], *, offers_groups: bool = True) -> "Groups":
+        """Begin to rebuild from the store. `take_up` adds the groups."""
+        begun_at = {owner.removeprefix(_begun_owner("")): int(version) for owner, version in begun}
+        return cls(**strict_json.loads(counter or "{}"), begun_at=begun_at, offers_groups=offers_groups)
+
+    def take_up(
+        self, groups: Iterable[tuple[str, bytes]], heads: Mapping[str, bytes], retry_failed: RetryFailed | None
+    ) -> list[str]:
+        """`heads` are those of `journals_in(groups)`. Returns the failed rollouts that are to run again."""
         retried = []
         for owner, record in groups:
             group_id, stored = owner.removeprefix(owner_of("")), strict_json.loads(record)
-            entry = book._entries[group_id] = _Entry(*map(stored.get, _STORED))
-            for rollout_id in book._grow(group_id, entry, stored["size"]):
-                head = stands.get(rollout_id, Head())
+            entry = self._entries[group_id] = GroupEntry(*map(stored.get, _STORED))
+            for rollout_id in self._grow(group_id, entry, stored["size"]):
+                head = Head.from_bytes(heads.get(journal.owner_of(rollout_id), b"{}"))
                 if not head.should_run(retry_failed):
-                    del book._waiting[rollout_id]
-                    book._count_end(group_id, failed=head.status == "failed")
+                    del self._waiting[rollout_id]
+                    self._count_end(group_id, failed=head.status == "failed")
                 elif head.status == "failed":
                     retried.append(rollout_id)
-        return book, retried
+        return retried
 
     @property
     def counts(self) -> Counts:
@@ -115,8 +104,8 @@ class Groups:
     def timeout_of(self, group_id: str) -> float | None:
         return self._entries[group_id].timeout
 
-    def sizes(self) -> dict[str, int]:
-        return {group_id: entry.size for group_id, entry in self._entries.items()}
+    def sizes(self) -> Iterator[tuple[str, int]]:
+        return ((group_id, entry.size) for group_id, entry in self._entries.items())
 
     def holds(self, group_id: str, row: JsonObject) -> bool:
         return group_id in self._entries and self._entries[group_id].row_digest == digest(row)
@@ -139,7 +128,7 @@ class Groups:
         check_name(group_id, "group id", max_length=_MAX_GROUP_ID_LENGTH)
         if group_id not in self._entries:
             self._submissions += 1
-            self._entries[group_id] = _Entry(digest(row), self._submissions, environment, timeout)
+            self._entries[group_id] = GroupEntry(digest(row), self._submissions, environment, timeout)
             counters = {"next_id": self._next_id, "submissions": self._submissions}
             changes.append(Put(COUNTER_OWNER, COUNTER, strict_json.dumps(counters)))
             changes.append(Put(owner_of(group_id), ROW, strict_json.dumps(row)))
@@ -239,9 +228,10 @@ class Groups:
         entry = self._entries[group_id := split_rollout_id(rollout_id)[0]]
         return self._is_unended(rollout_id) or (not entry.failed and (entry.unended > 0 or group_id in self._ready))
 
-    def _grow(self, group_id: str, entry: _Entry, size: int) -> list[str]:
+    def _grow(self, group_id: str, entry: GroupEntry, size: int) -> list[str]:
         added = [rollout_id_of(group_id, index) for index in range(entry.size, size)]
         if added:
+            self._entries[group_id] = entry
             entry.size, entry.unended = size, entry.unended + len(added)
             self._waiting.update(dict.fromkeys(added))
             self._ready.pop(group_id, None)
@@ -253,12 +243,20 @@ class Groups:
         entry.failed += failed
         self._failed += failed
         self._finished += not failed
-        if not entry.unended:
+        if not entry.unended and self.offers_groups:
             self._ready[group_id] = None
+        elif not entry.unended:
+            self._entries.pack(group_id)
 
 
 def _begun_owner(rollout_id: str) -> str:
     return f"begun/{rollout_id}"
+
+
+def journals_in(groups: Iterable[tuple[str, bytes]]) -> list[str]:
+    """The owners of the journals of these stored groups."""
+    sizes = ((owner.removeprefix(owner_of("")), strict_json.loads(record)["size"]) for owner, record in groups)
+    return [journal.owner_of(rollout_id_of(group_id, index)) for group_id, size in sizes for index in range(size)]
 
 
 def row_owner_of(rollout_id: str) -> str:

@@ -16,7 +16,7 @@ Methods that change the journal return the changes. The caller makes them durabl
 
 import struct
 from collections.abc import Mapping
-from typing import Literal, Self
+from typing import Literal, NamedTuple, Self
 
 from attrs import asdict, evolve, frozen
 
@@ -49,8 +49,7 @@ _FAULTS_IN_CODE = {
 _REFUSALS = {FailureKind.MODEL_REJECTED, FailureKind.RESOURCES_REJECTED}
 
 
-@frozen
-class _Saved:
+class _Saved(NamedTuple):
     """A reply or a state, and the place in the journal of the step that it came from."""
 
     position: int
@@ -117,6 +116,8 @@ class Journal:
         self._next_position = max((saved.position for saved in steps.values()), default=-1) + 1
         self._live: Attempt | None = None
         self._diverged = False
+        self.unsaved_steps = 0
+        """The live attempt's finished session steps that a kill would have it take again."""
         self.failures = 0
         """Failed attempts since the journal was loaded."""
 
@@ -156,7 +157,7 @@ class Journal:
             if step.kind.in_session and saved.position > last_included:
                 del self._replies[step]
                 changes.append(Delete(self._owner, _STEP + step.key))
-        episode_id = EpisodeId(self.rollout_id, self.head.attempts)
+        episode_id, self.unsaved_steps = EpisodeId(self.rollout_id, self.head.attempts), 0
         replies = {step: saved.body for step, saved in self._replies.items()}
         self._live = Attempt(episode_id, self._state.body if self._state else None, replies)
         return self._live, [*changes, self._set(evolve(self.head, attempts=self.head.attempts + 1))]
@@ -206,8 +207,12 @@ class Journal:
         self._keep(step, saved, call)
         self._next_position += 1
         attempt.session_steps += step.kind.in_session
+        self.unsaved_steps += step.kind.in_session
         record = strict_json.with_attachment(reply, call.pack() if call else b"")
-        changes = [*self._drop_cuts(step), Put(self._owner, _STEP + step.key, evolve(saved, body=record).to_bytes())]
+        changes = [
+            *self._drop_cuts(step),
+            Put(self._owner, _STEP + step.key, _Saved(saved.position, record).to_bytes()),
+        ]
         return changes if state is None else changes + self._put_state(_Saved(saved.position, state), None)
 
     def save_state(self, attempt: Attempt, state: bytes, *, reference: str | None = None) -> list[Change]:
@@ -278,6 +283,7 @@ class Journal:
                 Put(self._owner, _REFERENCE, reference.encode()) if reference else Delete(self._owner, _REFERENCE)
             )
         self._state, self._reference = state, reference
+        self.unsaved_steps *= bool(reference)  # A reference is good only after a restore.
         return changes
 
     def _drop_cuts(self, step: Step) -> list[Change]:

@@ -16,8 +16,11 @@ from gym_core.strict_json import JsonObject
 Style = Literal["tools", "game", "turns"]
 """What an environment answers: tool calls, plain messages too, or only whole turns."""
 
-_SHADOWED = "_gym_task_fields"
-"""In a result: the task's own values of the fields that the verifier has replaced."""
+SEED = "_gym_seed"
+"""In a result: the run's seed, if that is not 0."""
+
+_SHADOWED, _ADDED = "_gym_task_fields", "_gym_verifier_fields"
+"""In a result: the task's own values of the fields that the verifier replaced, and the names of those that it added."""
 
 _OF_THE_RESULT = ("response", "reward", "mask_sample", "failure_kind", "failure_reason")
 _ABSENT = "(nothing)"
@@ -101,7 +104,7 @@ def task_of(result: Any) -> Task:
     output = response.get("output") if isinstance(response, dict) else None
     if not (isinstance(output, list) and all(isinstance(each, dict) for each in output)):
         raise InputError("It has no response with an 'output' list. Give the results of a run, not its tasks.")
-    own = {key: value for key, value in result.items() if key not in _OF_THE_RESULT and not key.startswith("_gym_")}
+    own = {key: value for key, value in _without_verdict(result).items() if not key.startswith("_gym_")}
     return Task.from_row(own | (shadowed if isinstance(shadowed := result.get(_SHADOWED), dict) else {}))
 
 
@@ -129,16 +132,29 @@ def rescored(
         )
         return Outcome(rollout_id, failure=Failure(FailureKind.SESSION_LOST, said, terminal=True))
     stamps = {"_gym_previous_reward": result.get("reward")} | ({"_gym_changes": observed} if observed else {})
-    kept = {key: value for key, value in result.items() if key not in (*_OF_THE_RESULT, "_gym_changes")}
     scored = with_verdict(Task.from_row(played.row).fields, played.verdict)
-    return Outcome(rollout_id, kept | scored | stamps | {key: result[key] for key in (PARAMS, "response")})
+    return Outcome(
+        rollout_id, _without_verdict(result) | scored | stamps | {key: result[key] for key in (PARAMS, "response")}
+    )
 
 
 def with_verdict(fields: JsonObject, verdict: JsonObject) -> JsonObject:
     """A result's fields, from which `task_of` gets the task's back."""
     shadowed = {key: value for key, value in fields.items() if verdict.get(key, value) != value}
     shadowed |= {key: fields[key] for key in _OF_THE_RESULT if key in fields}
-    return {**fields, "mask_sample": False, **verdict, **({_SHADOWED: shadowed} if shadowed else {})}
+    added = [key for key in verdict if key not in fields and key not in (*_OF_THE_RESULT, PARAMS) and key[:4] != "_ng_"]
+    notes = {name: note for name, note in ((_SHADOWED, shadowed), (_ADDED, added)) if note}
+    return {**fields, "mask_sample": False, **verdict, **notes}
+
+
+def seed_of(result: JsonObject, default: int) -> int:
+    return seed if type(seed := result.get(SEED)) is int else default
+
+
+def _without_verdict(result: JsonObject) -> JsonObject:
+    added = listed if isinstance(listed := result.get(_ADDED), list) else []
+    dropped = (*_OF_THE_RESULT, *added, _SHADOWED, _ADDED, "_gym_changes")
+    return {key: value for key, value in result.items() if key not in dropped}
 
 
 class Tasks:
@@ -157,15 +173,23 @@ class Tasks:
         prompts = (own.input, Conversation(list(own.input)[:-1]))  # The second is without a game's opening.
         rows = next(filter(None, (self._by_prompt.get(each.digest) for each in prompts)), {})
         if self._are_all and not rows:
-            raise InputError("No task has its prompt. Give the file of tasks that it ran as --input.")
-        if type(index := own.row.get("_ng_task_index")) is int and index in rows:
-            return rows[index]
-        fields = own.fields
-        fitting = [row for row in rows.values() if all(row.get(key, fields[key]) == fields[key] for key in fields)]
-        candidates = fitting or list(rows.values())
-        if any(row | {PARAMS: None} != candidates[0] | {PARAMS: None} for row in candidates):
             raise InputError(
-                "Several tasks have its prompt, and it has no _ng_task_index. Give --input with only its own."
+                "No task has its prompt. Give the tasks that it ran as --input, with their prompts unchanged."
+            )
+        fields, index = own.fields, own.row.get("_ng_task_index")
+        fitting = [row for row in rows.values() if all(row.get(key, fields[key]) == fields[key] for key in fields)]
+        if (
+            type(index) is int
+            and (row := rows.get(index))
+            and (row in fitting or not fitting or "_ng_task_index" in row)
+        ):
+            return row
+        candidates = fitting or list(rows.values())
+        is_reordered = self._are_all and index is not None
+        if is_reordered or any(row | {PARAMS: None} != candidates[0] | {PARAMS: None} for row in candidates):
+            raise InputError(
+                "Its task cannot be told from the others. Give --input with the rows in the order that they ran, or "
+                "give each row and result its _ng_task_index."
             )
         return candidates[0] if candidates else None
 
@@ -178,7 +202,11 @@ def difference(name: str, was: Any, now: Any) -> Iterator[tuple[str, Any, Any]]:
     elif isinstance(was, list) and isinstance(now, list) and len(was) == len(now):
         for index, pair in enumerate(zip(was, now, strict=True)):
             yield from difference(f"{name}.{index}", *pair)
-    elif was != now and not (type(was) is type(now) is float and math.isclose(was, now, abs_tol=1e-12)):
+    elif type(was) is type(now) is float:  # The order of a sum may differ.
+        yield from (
+            [] if math.isclose(was, now, rel_tol=1e-12, abs_tol=1e-12) or str(was) == str(now) else [(name, was, now)]
+        )
+    elif was != now or isinstance(was, bool) != isinstance(now, bool):
         yield name, was, now
 
 

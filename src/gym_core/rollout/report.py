@@ -2,18 +2,28 @@
 
 import math
 import statistics
+from array import array
+from bisect import bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import groupby
+from typing import Any
 
 from attrs import define, field, frozen
 
+from gym_core import strict_json
 from gym_core.capture.rows import TrainingRow
+from gym_core.errors import InputError
 from gym_core.model_call import Response
 from gym_core.rollout.outcome import Failure, Outcome
 from gym_core.strict_json import JsonObject
 
 PASSING_REWARD = 1.0
 
+_Tasks = Counter[tuple[float, ...]]
+"""How many tasks have each set of rewards."""
+
+_LARGEST = 1e150  # Its square is still finite.
 _NOT_METRICS = ("mask_sample",)
 
 
@@ -32,6 +42,14 @@ def output_row(outcome: Outcome, environment: str) -> JsonObject:
     if outcome.failure is None:
         return {**(outcome.result or {}), **stamps}
     return stamps | failure_fields(outcome.failure)
+
+
+def scored_in(result: Any) -> tuple[int | None, float]:
+    """The task's index and the reward, in a line of anyone's results."""
+    reward = result.get("reward") if isinstance(result, dict) else None
+    if not (isinstance(reward, int | float) and abs(reward) < _LARGEST and isinstance(result.get("response"), dict)):
+        raise InputError("It has no reward or no response. Give the results of a run, such as its OUT.jsonl.")
+    return index if type(index := result.get("_ng_task_index")) is int and index >= 0 else None, float(reward)
 
 
 def failure_fields(failure: Failure) -> JsonObject:
@@ -65,11 +83,28 @@ class Summary:
 
 
 @define
+class _Rewards:
+    """In arrays, since a run may have millions."""
+
+    values: "array[float]" = field(factory=lambda: array("d"))
+    _tasks: "array[int]" = field(factory=lambda: array("q"))
+
+    def add(self, task: int, reward: float) -> None:
+        """They come nearly in order, so this moves few."""
+        self._tasks.insert(at := bisect_right(self._tasks, task), task)
+        self.values.insert(at, reward)
+
+    def by_task(self) -> Iterator[tuple[int, list[float]]]:
+        for task, pairs in groupby(zip(self._tasks, self.values, strict=True), key=lambda pair: pair[0]):
+            yield task, [reward for _, reward in pairs]
+
+
+@define
 class Tally:
     """Takes outcomes one by one and keeps only their numbers."""
 
-    _rewards: defaultdict[int, list[float]] = field(factory=lambda: defaultdict(list))
-    _fields: defaultdict[str, list[float]] = field(factory=lambda: defaultdict(list))
+    _rewards: _Rewards = field(factory=_Rewards)
+    _fields: defaultdict[str, "array[float]"] = field(factory=lambda: defaultdict(lambda: array("d")))
     _failures: Counter[str] = field(factory=Counter)
     _examples: dict[str, str] = field(factory=dict)
     _terminal: int = 0
@@ -94,15 +129,15 @@ class Tally:
             self._masked += 1
             return
         response = Response(outcome.result["response"])
-        self._rewards[int(outcome.group_id)].append(outcome.result["reward"])
+        self._rewards.add(int(outcome.group_id), outcome.result["reward"])
         self._truncated += response.truncated is not None
         for name, value in _numbers_in(outcome.result | (response.get("usage") or {})):
             self._fields[name].append(value)
 
     def summary(self) -> Summary:
-        by_task = list(self._rewards.values())
-        scored, failed = sum(map(len, by_task)), self._failures.total()
-        mean = statistics.fmean(reward for rewards in by_task for reward in rewards) if scored else None
+        by_task = Counter(tuple(sorted(rewards)) for _, rewards in self._rewards.by_task())
+        scored, failed = len(self._rewards.values), self._failures.total()
+        mean = statistics.fmean(self._rewards.values) if scored else None
         most = max(map(len, by_task), default=0)
         sizes = sorted({2**power for power in range(most.bit_length())} | {most} - {0})
         return Summary(
@@ -112,7 +147,7 @@ class Tally:
             terminal=self._terminal,
             truncated=self._truncated,
             masked=self._masked,
-            tasks=len(by_task),
+            tasks=by_task.total(),
             mean_reward=mean,
             standard_error=None if mean is None else _standard_error(by_task, mean),
             pass_at_k={f"pass@{k}": _pass_at(k, by_task) for k in sizes},
@@ -123,14 +158,16 @@ class Tally:
             untrainable_by_reason=dict(self._untrainable.most_common()),
         )
 
-    def aggregate_metrics(self, environment: str) -> JsonObject:
+    def aggregate_metrics(self, environment: str, notes: JsonObject) -> Iterator[bytes]:
+        """The file's content. The figures of each task come last, and are never all in memory."""
         summary = self.summary()
         ours = {"se/reward": summary.standard_error, "failed_share": summary.failed_share, **summary.pass_at_k}
-        return {
-            "agent_ref": {"name": environment},
-            "_ng_environment_server": environment,
-            **_metrics(self._fields, self._rewards, ours),
-        }
+        named = {"agent_ref": {"name": environment}, "_ng_environment_server": environment}
+        whole: JsonObject = named | notes | _metrics(self._fields, ours) | {"group_level_metrics": []}
+        yield strict_json.dumps([whole]).removesuffix(b"]}]")
+        for number, metrics in enumerate(_of_groups(self._rewards.by_task())):
+            yield b"," * bool(number) + strict_json.dumps(metrics)
+        yield b"]}]\n"
 
 
 def metrics_of(results: Sequence[JsonObject]) -> JsonObject:
@@ -141,23 +178,24 @@ def metrics_of(results: Sequence[JsonObject]) -> JsonObject:
             fields[name].append(value)
             if name == "reward" and isinstance(result.get("_ng_task_index"), int):
                 rewards[result["_ng_task_index"]].append(value)
-    return _metrics(fields, rewards, {})
+    return _metrics(fields, {}) | {"group_level_metrics": list(_of_groups(sorted(rewards.items())))}
 
 
-def _metrics(fields: Mapping[str, list[float]], rewards: Mapping[int, list[float]], more: JsonObject) -> JsonObject:
+def _metrics(fields: Mapping[str, Sequence[float]], more: JsonObject) -> JsonObject:
     metrics = {key: value for name in sorted(fields) for key, value in _described(name, fields[name])}
     return {
         "agent_metrics": metrics | more,
         "key_metrics": {key: value for key, value in metrics.items() if key.startswith("mean/")} | more,
-        "group_level_metrics": [
-            {"_ng_task_index": index, **dict(_described("reward", values))} for index, values in sorted(rewards.items())
-        ],
     }
+
+
+def _of_groups(by_task: Iterable[tuple[int, list[float]]]) -> Iterator[JsonObject]:
+    return ({"_ng_task_index": index, **dict(_described("reward", values))} for index, values in by_task)
 
 
 def _numbers_in(result: JsonObject) -> Iterator[tuple[str, float]]:
     for name, value in result.items():
-        if isinstance(value, int | float) and abs(value) < 1e150 and name not in _NOT_METRICS and name[:1] != "_":
+        if isinstance(value, int | float) and abs(value) < _LARGEST and name not in _NOT_METRICS and name[:1] != "_":
             yield name, float(value)
 
 
@@ -168,19 +206,19 @@ def _described(name: str, values: Sequence[float]) -> list[tuple[str, float]]:
     return [(f"{figure}/{name}", value) for figure, value in figures.items()]
 
 
-def _standard_error(by_task: Sequence[Sequence[float]], mean: float) -> float | None:
+def _standard_error(by_task: _Tasks, mean: float) -> float | None:
     """Clustered by task, because repeats of one task are not independent samples."""
-    tasks = len(by_task)
-    if tasks < 2:
+    if (tasks := by_task.total()) < 2:
         return None
-    residuals = sorted(math.fsum(rewards) - mean * len(rewards) for rewards in by_task)
-    return math.hypot(*residuals) * math.sqrt(tasks / (tasks - 1)) / sum(map(len, by_task))
+    residuals = sorted((math.fsum(each) - mean * len(each)) * math.sqrt(count) for each, count in by_task.items())
+    scored = sum(len(rewards) * count for rewards, count in by_task.items())
+    return math.hypot(*residuals) * math.sqrt(tasks / (tasks - 1)) / scored
 
 
-def _pass_at(k: int, by_task: Sequence[Sequence[float]]) -> float:
+def _pass_at(k: int, by_task: _Tasks) -> float:
     """The unbiased estimate, over the tasks that have at least `k` scored rollouts."""
-    return statistics.fmean(
-        1 - math.comb(sum(reward < PASSING_REWARD for reward in rewards), k) / math.comb(len(rewards), k)
-        for rewards in by_task
-        if len(rewards) >= k
+    enough = [rewards for rewards in by_task if len(rewards) >= k]
+    misses = (
+        math.comb(sum(reward < PASSING_REWARD for reward in each), k) / math.comb(len(each), k) for each in enough
     )
+    return statistics.fmean([1 - miss for miss in misses], [by_task[rewards] for rewards in enough])

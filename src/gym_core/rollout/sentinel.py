@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from attrs import define, field
 
-from gym_core.rollout.recording import Action, Change, Recording, difference
+from gym_core.rollout.recording import Change, Recording, difference
 from gym_core.strict_json import JsonObject
 
 GLOBAL_RANDOM = "the random module"
@@ -23,6 +23,8 @@ class Act(NamedTuple):
     seed: int = 0
     restore: str | None = None
     save: bool = False
+    is_fresh: bool = False
+    """It gets a new instance, and keeps its session's idempotency keys."""
 
 
 class Seen(NamedTuple):
@@ -59,10 +61,11 @@ class Finding(NamedTuple):
 class Sentinel:
     cases: Sequence[Recording]
     other_rows: Sequence[JsonObject]
-    """Tasks whose sessions are only seeded, beside those of the cases."""
+    """Tasks that are played beside the cases, and not compared."""
     claims: Claims
     run: Run
     _restores: int = 0
+    _plays: int = 0
     _admitted: Finding | None = None
     """The randomness that its manifest admits to. It hides every other fault."""
     _played: list[Recording] = field(factory=list)
@@ -74,14 +77,15 @@ class Sentinel:
         for act, seen in zip(acts, unbroken := self.run(self._played, acts, False), strict=True):
             if failed := seen.error and self._first([act], [seen]):
                 return [Finding("unsteady answers", *failed, "In a second play", "Make every play of a case succeed.")]
-            self._played[act.recording] = self._played[act.recording].with_answer(act.number, seen.answer)
+            answer = {"reward": seen.answer["reward"]} if self._ends(act) else seen.answer  # The rest may be timings.
+            self._played[act.recording] = self._played[act.recording].with_answer(act.number, answer)
         self._played = [
             each._replace(actions=[step for step in each.actions if step.answer is not None]) for each in self._played
         ]
         shared, (lost, repeated), forgotten = self._interleaved(), self._interrupted(), self._without_memory()
         if not (shared or lost or repeated or forgotten or any(GLOBAL_RANDOM in each.changed for each in unbroken)):
             return []
-        if random := self._repeated() or (GLOBAL_RANDOM in self._changed and (shared or lost)):
+        if random := self._repeated():
             source = (
                 f"It draws from {GLOBAL_RANDOM}"
                 if GLOBAL_RANDOM in self._changed
@@ -120,7 +124,8 @@ class Sentinel:
             remedy = f'{_naming(outside)}Keep that in self.state, and declare checkpoint_mode = "exported".'
             yield Finding('false "stateless"', *lost, "With each step in a new process", remedy)
         elif lost:
-            remedy = f"{_naming(outside)}Keep that in self.state, or save it in export_state."
+            remedy = _naming(outside) or "Its steps may change a file or a service. "
+            remedy += "Keep that in self.state, or have export_state and restore_state bring it back exactly."
             yield Finding("state is kept outside `state`", *lost, "After a restore in a new process", remedy)
         elif repeated:
             remedy = 'Make verify safe to repeat, or declare checkpoint_verify = "wait".'
@@ -130,38 +135,47 @@ class Sentinel:
             yield Finding("false `state: none`", *forgotten, "With each step in a new session", remedy)
 
     def _straight(self) -> list[Act]:
-        return [
-            Act(str(at), at, number) for at, each in enumerate(self._played) for number in range(len(each.actions) + 1)
-        ]
+        """A new play of every case."""
+        self._plays += 1
+        steps = ((at, number) for at, each in enumerate(self._played) for number in range(len(each.actions) + 1))
+        return [Act(f"{self._plays}/{at}", at, number) for at, number in steps]
 
     def _interleaved(self) -> tuple[int, Change] | None:
-        """Each case twice, in step. Other seeds and tasks are seeded after them, to overwrite what is shared."""
-        twins = [act._replace(session=f"{twin} {act.session}") for twin in "ab" for act in self._straight()]
-        others = [Recording(row, [Action("seed", [], [])], {}, {}) for row in [self._played[0].row, *self.other_rows]]
-        seeds = [Act(f"other {at}", len(self._played) + at, 0, seed=1) for at in range(len(others))]
-        acts = sorted(twins + seeds, key=lambda act: act.number)
+        """Each case twice, in step. Other seeds and tasks take each step after them, to overwrite what is shared."""
+        twins = self._straight() + self._straight()
+        longest = max(self._played, key=lambda each: len(each.actions))
+        others = [longest._replace(row=row) for row in [longest.row, *self.other_rows]]
+        decoys = [
+            Act(f"other {at}", len(self._played) + at, number, seed=1)
+            for at in range(len(others))
+            for number in range(len(longest.actions))
+        ]
+        acts = sorted(twins + decoys, key=lambda act: act.number)
         return self._first(acts, self.run(self._played + others, acts, False))
 
     def _interrupted(self) -> tuple[tuple[int, Change] | None, tuple[int, Change] | None]:
-        """Each step in a process of its own. Returns what a restore has lost, and what a second verify has changed."""
-        states, repeated, can_resume = dict[int, str | None](), None, self.claims.checkpoint_mode != "restart_only"
-        if not can_resume:  # It is played again from its seed, in a process that has seen a verify.
-            acts = [act._replace(session=f"{round_} {act.session}") for round_ in "ab" for act in self._straight()]
+        """Each step in a process of its own, and twice from one state, as after a kill during it.
+
+        Returns what a restore has lost, and what a second verify has changed.
+        """
+        play, states, repeated = self._straight(), dict[int, str | None](), None
+        if self.claims.checkpoint_mode == "restart_only":
+            acts = play + self._straight()
             return None, self._first(acts, self.run(self._played, acts, False)) if self.claims.verify_replays else None
         for number in range(max(len(each.actions) for each in self._played) + 1):
             acts = [
                 act._replace(restore=states.get(act.recording), save=self.claims.verify_replays or not self._ends(act))
-                for act in self._straight()
+                for act in play
                 if act.number == number
             ]
-            ends = [act for act in acts if self._ends(act) and self.claims.verify_replays]
-            again = [act._replace(session=f"again {act.session}") for act in ends]
-            seen = self.run(self._played, acts + again, False)
+            steps = [act._replace(is_fresh=True) for act in acts if number and not self._ends(act)]
+            ends = [act._replace(is_fresh=True) for act in acts if self._ends(act) and self.claims.verify_replays]
+            seen, count = self.run(self._played, acts + steps + ends, False), len(acts + steps)
             self._restores += len(acts) * bool(number)
-            if lost := self._first(acts, seen[: len(acts)]):
+            if lost := self._first(acts + steps, seen[:count]):
                 return lost, None
-            states = {act.recording: each.state for act, each in zip(acts, seen, strict=False)}
-            repeated = repeated or self._first(again, seen[len(acts) :]) or self._changed_by_verify(ends, states)
+            states = {act.recording: each.state for act, each in zip(acts + steps, seen, strict=False)}
+            repeated = repeated or self._first(ends, seen[count:]) or self._changed_by_verify(ends, states)
         return None, repeated
 
     def _changed_by_verify(self, ends: Iterable[Act], states: Mapping[int, str | None]) -> tuple[int, Change] | None:
@@ -174,13 +188,12 @@ class Sentinel:
         return None
 
     def _without_memory(self) -> tuple[int, Change] | None:
-        acts = [act._replace(session=f"{act.session} {act.number}") for act in self._straight()]
+        acts = [act._replace(is_fresh=True) for act in self._straight()]
         return self._first(acts, self.run(self._played, acts, False)) if self.claims.has_no_state else None
 
     def _repeated(self) -> tuple[int, Change] | None:
-        acts = self._straight()
         for _ in range(_REPEATS):
-            seen = self.run(self._played, acts, True)
+            seen = self.run(self._played, acts := self._straight(), True)
             self._changed = list(dict.fromkeys(name for each in seen for name in each.changed))
             if found := self._first(acts, seen):
                 return found
@@ -194,7 +207,7 @@ class Sentinel:
         for act, each in zip(acts, seen, strict=True):
             if act.recording < len(self._played):
                 played = self._played[act.recording]
-                failure = Change(played.label(act.number), "the outcome", "an answer", each.error)
+                failure = Change(played.label(act.number), "the error", None, each.error)
                 if change := failure if each.error else played.change_at(act.number, each.answer):
                     return act.recording, change
         return None

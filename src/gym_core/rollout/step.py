@@ -1,9 +1,7 @@
 """Steps, and the names that they keep across attempts."""
 
 from enum import StrEnum
-from typing import Self
-
-from attrs import frozen
+from typing import NamedTuple, Self
 
 from gym_core.checkpoint.declarations import StepType
 from gym_core.rollout.outcome import Failure, FailureKind
@@ -19,12 +17,12 @@ class StepKind(StrEnum):
 
     @property
     def in_session(self) -> bool:
-        return self not in (StepKind.MODEL, StepKind.AGENT)
+        return self not in _OUTSIDE_THE_SESSION
 
     @property
     def step_type(self) -> StepType:
         """A verify step has the type that its environment declares."""
-        return StepType.REPLAY if self in (StepKind.MODEL, StepKind.SEED) else StepType.WAIT
+        return _STEP_TYPES[self]
 
     def blame(self, *, timed_out: bool) -> FailureKind:
         """The kind of a failure that the step itself does not name."""
@@ -32,8 +30,11 @@ class StepKind(StrEnum):
         return FailureKind(f"{party}_{'timeout' if timed_out else 'error'}")
 
 
-@frozen
-class Step:
+_OUTSIDE_THE_SESSION = {StepKind.MODEL, StepKind.AGENT}
+_STEP_TYPES = dict.fromkeys(StepKind, StepType.WAIT) | dict.fromkeys((StepKind.MODEL, StepKind.SEED), StepType.REPLAY)
+
+
+class Step(NamedTuple):
     """The `occurrence`-th request of an attempt with this kind and digest."""
 
     kind: StepKind

@@ -1,0 +1,148 @@
+"""One request and its reply, over httpx or over aiohttp. Neither keeps cookies, follows redirects or queues callers."""
+
+import ssl
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
+from functools import cache
+from typing import Any
+
+import anyio
+import httpx
+
+CONNECT_SECONDS = 5.0  # The step's deadline covers the rest.
+
+_TIMEOUTS = {"connect": CONNECT_SECONDS, "read": None, "write": None, "pool": None}
+_IDLE_SECONDS = 3  # uvicorn drops a connection after 5. Letting go sooner avoids racing with it.
+_MOST_HEADER_BYTES = 2**16
+
+
+class Broken(Exception):
+    """The request may have arrived."""
+
+
+class NotSent(Broken):
+    """It has not."""
+
+
+class Reply:
+    """`content` is empty until `Server.read` has loaded it."""
+
+    content, tries = b"", 1
+
+    def __init__(
+        self,
+        status_code: int,
+        headers: Iterable[tuple[bytes, bytes]],
+        next_chunk: Callable[[], Awaitable[bytes]],
+        aclose: Callable[[], Awaitable[None]],
+    ) -> None:
+        """`next_chunk` gives no bytes at the end."""
+        self.status_code, self.next_chunk, self.aclose = status_code, next_chunk, aclose
+        self.is_success, self.is_redirect = 200 <= status_code < 300, 300 <= status_code < 400
+        pairs = [(name.decode("latin-1").lower(), value.decode("latin-1")) for name, value in headers]
+        self.headers, self.set_cookies = dict(pairs), [value for name, value in pairs if name == "set-cookie"]
+
+    @property
+    def text(self) -> str:
+        return self.content.decode(errors="replace")
+
+
+@cache
+def ssl_context() -> ssl.SSLContext:
+    return httpx.create_ssl_context()
+
+
+class HttpxConnections:
+    """httpx's pool does work quadratic in its size, so each connection has a pool of its own."""
+
+    def __init__(self, proxy: str | None, *, is_tls: bool) -> None:
+        self._proxy, self._is_tls = proxy, is_tls
+        self._idle: list[httpx.AsyncHTTPTransport] = []
+
+    async def send(self, method: str, url: str, headers: Mapping[str, str], content: bytes | None) -> Reply:
+        request = httpx.Request(method, url, headers=headers, content=content, extensions={"timeout": _TIMEOUTS})
+        transport = self._idle.pop() if self._idle else self._new_transport()
+        try:
+            response = await transport.handle_async_request(request)
+        except BaseException as error:
+            self._idle.append(transport)
+            if isinstance(error, httpx.HTTPError):
+                is_unsent = isinstance(error, httpx.ConnectError | httpx.ConnectTimeout)
+                raise (NotSent if is_unsent else Broken)(_cause(error)) from None
+            raise
+        chunks: AsyncIterator[bytes] = response.aiter_bytes()
+
+        async def next_chunk() -> bytes:
+            try:
+                return await anext(chunks, b"")
+            except httpx.HTTPError as error:
+                raise Broken(_cause(error)) from None
+
+        async def aclose() -> None:
+            if not response.is_closed:
+                with anyio.CancelScope(shield=True):
+                    await response.aclose()
+            self._idle.append(transport)
+
+        return Reply(response.status_code, response.headers.raw, next_chunk, aclose)
+
+    async def aclose(self) -> None:
+        while self._idle:
+            await self._idle.pop().aclose()
+
+    def _new_transport(self) -> httpx.AsyncHTTPTransport:
+        # Loading the certificates takes longer than all else before a first call. An empty context trusts nobody.
+        trusted = ssl_context() if self._is_tls or self._proxy else _no_trust()
+        limits = httpx.Limits(max_connections=1, keepalive_expiry=_IDLE_SECONDS)
+        return httpx.AsyncHTTPTransport(verify=trusted, limits=limits, proxy=self._proxy)
+
+
+class AiohttpConnections:
+    def __init__(self, *, is_tls: bool) -> None:
+        self._is_tls = is_tls
+        self._session: Any = None
+
+    async def send(self, method: str, url: str, headers: Mapping[str, str], content: bytes | None) -> Reply:
+        import aiohttp
+        from yarl import URL
+
+        self._session = self._session or aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(
+                limit=0, keepalive_timeout=_IDLE_SECONDS, ssl=self._is_tls and ssl_context()
+            ),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            timeout=aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_SECONDS),
+            max_field_size=_MOST_HEADER_BYTES,
+        )
+        try:
+            response = await self._session.request(
+                method, URL(url, encoded=True), headers=headers, data=content, allow_redirects=False
+            )
+        except aiohttp.ClientError as error:
+            is_unsent = isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError)
+            raise (NotSent if is_unsent else Broken)(_cause(error)) from None
+
+        async def next_chunk() -> bytes:
+            try:
+                chunk: bytes = await response.content.readany()
+            except (aiohttp.ClientError, aiohttp.http.HttpProcessingError) as error:
+                raise Broken(_cause(error)) from None
+            return chunk
+
+        async def aclose() -> None:
+            response.release()
+
+        return Reply(response.status, response.raw_headers, next_chunk, aclose)
+
+    async def aclose(self) -> None:
+        if session := self._session:
+            self._session = None
+            await session.close()
+
+
+@cache
+def _no_trust() -> ssl.SSLContext:
+    return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+
+
+def _cause(error: Exception) -> str:
+    return str(error) or type(error).__name__

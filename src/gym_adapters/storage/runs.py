@@ -1,0 +1,93 @@
+"""Reading a run from outside, also while it is live. Its journal is never opened, so no reader keeps a run out."""
+
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from gym_adapters.storage.database import status_path
+from gym_adapters.storage.files import write_durably
+from gym_adapters.storage.outputs import Outputs
+from gym_adapters.workspace.rows import BadLine, read_rows
+from gym_core import InputError, strict_json
+from gym_core.seeing.comparison import Scores
+from gym_core.seeing.report import Report
+from gym_core.seeing.timeline import Life, lives_in
+from gym_core.strict_json import JsonObject
+
+
+class Run:
+    def __init__(self, results: Path) -> None:
+        if not results.name or not (results.is_file() or Outputs(results, "").journal.exists()):
+            raise InputError(f"There is no run at {results}. Give the file that was its --output.")
+        self.outputs = Outputs(results, "")
+
+    @property
+    def is_live(self) -> bool:
+        """Whether a process holds the journal's lock. Asking takes none."""
+        try:
+            with self.outputs.journal.open("rb") as journal:
+                os.lockf(journal.fileno(), os.F_TEST, 0)
+        except OSError as error:
+            return isinstance(error, BlockingIOError | PermissionError) and os.access(self.outputs.journal, os.R_OK)
+        return False
+
+    def lives(self) -> list[Life]:
+        lines = read_rows(self.outputs.timeline, keep_going=True) if self.outputs.timeline.is_file() else ()
+        return lives_in((line for _, line in lines), is_live=self.is_live)
+
+    def status(self) -> JsonObject:
+        """After a kill, what is said of steps in flight is from the last second before it."""
+        lives, is_live, published = self.lives(), self.is_live, JsonObject()
+        with suppress(OSError, ValueError, TypeError):
+            published = dict(strict_json.loads(status_path(self.outputs.journal).read_bytes()))
+        last = lives[-1] if lives else None
+        counted = {"finished": _lines_in(self.outputs.results), "failed": _lines_in(self.outputs.failures)}
+        return {
+            "state": "running" if is_live else last.ending if last else "ended",
+            "total": last.notes[-1].total if last else None,
+            **counted,
+            **{name: published.get(name) for name in ("pid", "host", "kill_would_repeat")},
+            "running": published.get("running", 0),
+            "oldest_steps": published.get("oldest_steps", []),
+            "seconds_old": round(time.time() - published["time"], 1) if "time" in published else None,
+            "kills": sum(life.ending == "killed" for life in lives),
+            "turns_recovered": sum(life.notes[-1].reused_turns for life in lives),
+        }
+
+    def scores(self) -> Scores:
+        self._feed(self.outputs.results, (scores := Scores()).add)
+        return scores
+
+    def write_report(self, path: Path) -> int:
+        """Returns the number of rollouts."""
+        if path.suffix not in (".html", ".htm"):
+            raise InputError(f"{path} would be written over with a page. Give a name that ends in .html.")
+        report = Report()
+        self._feed(self.outputs.training_rows, report.add_training_row)
+        self._feed(self.outputs.results, report.add_result)
+        self._feed(self.outputs.failures, report.add_failure)
+        write_durably(path, report.page(self.outputs.results.name, self.lives()))
+        return len(report)
+
+    def _feed(self, path: Path, add: Callable[[Any], None]) -> None:
+        """A last line may still be on its way, or was cut short by a kill."""
+        torn = None
+        for line, row in read_rows(path, keep_going=True) if path.exists() else ():
+            if torn or (isinstance(row, BadLine) and not self.outputs.journal.exists()):
+                raise torn or row
+            if isinstance(row, BadLine):
+                torn = row
+                continue
+            try:
+                add(row)
+            except InputError as error:
+                raise InputError(f"{path}, line {line}: {error}") from None
+
+
+def _lines_in(path: Path) -> int:
+    with suppress(OSError), path.open("rb") as file:
+        return sum(not line.isspace() for line in file)
+    return 0

@@ -1,0 +1,95 @@
+"""`gym eval status`, `report` and `compare`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from gym_cli import options, output
+
+Results = Annotated[Path, Argument(metavar="OUT.jsonl", help="A run's --output.")]
+
+_COSTS = {
+    "model_calls": "{} model calls in flight",
+    "generations": "at most 1 s of {} generations",
+    "other_steps": "{} tool or verify steps in flight",
+    "unsaved_steps": "{} finished steps whose state is not saved",
+    "served_rollouts": "whatever the servers do not keep of {} rollouts",
+}
+
+
+def status(results: Results, json: options.Json = False) -> None:
+    """Show how far a run is, its oldest steps, and what a kill would cost. The run may be live."""
+    from gym_adapters.storage.runs import Run
+
+    found: dict[str, Any] = Run(results).status()
+    is_live, total = found["state"] == "running", found["total"]
+    owner = f", as process {found['pid']} on {found['host']}" if is_live and found["pid"] else ""
+    silence = (
+        f"; it has been silent for {found['seconds_old']:.0f} s" if is_live and (found["seconds_old"] or 0) > 10 else ""
+    )
+    remedy = ": run the same command to continue" * (found["state"] in ("killed", "stopped"))
+    left = total and total - found["finished"] - found["failed"] - found["running"] * is_live
+    counts = f"{found['finished']} finished, {found['running'] * is_live} running, {found['failed']} failed"
+    costs = [_COSTS[name].format(count) for name, count in (found["kill_would_repeat"] or {}).items() if count]
+    rows = [
+        ("State", found["state"] + owner + silence + remedy),
+        ("Rollouts", counts + (f", {max(left, 0)} to come, of {total}" if total else "")),
+        *(
+            ("" if at else "Oldest steps", f"{each['seconds']:.1f} s  {each['rollout_id']}  {each['step']}")
+            for at, each in enumerate(found["oldest_steps"])
+        ),
+        ("A kill repeats" if is_live else "To repeat", ", ".join(costs) or "nothing" * is_live),
+        ("Recovery", found["kills"] and f"{found['kills']} kills; {found['turns_recovered']} turns were spared"),
+    ]
+    output.result(output.table(rows, 16), found)
+
+
+def report(
+    results: Results,
+    page: Annotated[Path | None, Option("--output", "-o", metavar="FILE.html", help="OUT_report.html.")] = None,
+    json: options.Json = False,
+) -> None:
+    """Write one self-contained page: rewards, lengths, failures, a timeline and every transcript."""
+    from gym_adapters.storage.runs import Run
+
+    run = Run(results)
+    count = run.write_report(page := page or results.with_name(f"{results.stem}_report.html"))
+    output.result(f"Wrote {page}, with {count} rollouts.", {"path": str(page), "rollouts": count})
+
+
+def compare(
+    a: Annotated[Path, Argument(metavar="A.jsonl", help="The results to compare with.")],
+    b: Annotated[Path, Argument(metavar="B.jsonl", help="Results of the same tasks.")],
+    confidence: Annotated[float, Option(metavar="P", help="Of the interval.")] = 0.95,
+    json: options.Json = False,
+) -> None:
+    """Show B's reward minus A's, task by task, with its confidence interval."""
+    if not 0 < confidence < 1:
+        raise typer.BadParameter("--confidence lies between 0 and 1, such as 0.95")
+
+    from gym_adapters.storage.runs import Run
+    from gym_core.seeing import comparison
+
+    runs = Run(a), Run(b)
+    found, failed = (
+        comparison.compare(runs[0].scores(), runs[1].scores(), confidence),
+        [run.status()["failed"] for run in runs],
+    )
+    interval = "one task gives none"
+    if found.interval:
+        low, high = found.interval
+        verdict = "B is higher" if low > 0 else "B is lower" if high < 0 else "no clear difference"
+        verdict = "every task differs alike, so this shows no spread" if low == high else verdict
+        interval = f"{low:+.3f} to {high:+.3f} at {confidence * 100:g}%: {verdict}"
+    left_out = {"tasks only in A": found.only_in_a, "tasks only in B": found.only_in_b}
+    left_out |= {f"failed rollouts of {name}": count for name, count in zip("AB", failed, strict=True)}
+    rows = [
+        ("A", f"{found.mean_a:.3f}  {a}"),
+        ("B", f"{found.mean_b:.3f}  {b}"),
+        ("Difference", f"{found.difference:+.3f} over {found.tasks} tasks: {found.higher} higher, {found.lower} lower"),
+        ("Interval", interval),
+        ("Left out", ", ".join(f"{count} {what}" for what, count in left_out.items() if count)),
+    ]
+    output.result(output.table(rows), found._asdict() | {"failed_in_a": failed[0], "failed_in_b": failed[1]})

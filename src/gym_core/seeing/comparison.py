@@ -1,0 +1,89 @@
+"""The paired difference in reward between two runs of the same tasks."""
+
+import math
+import statistics
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+from attrs import define, field
+
+from gym_core.errors import InputError
+from gym_core.identity import digest
+from gym_core.rollout.recording import task_of
+from gym_core.rollout.report import scored_in
+
+_MOST_DEGREES = 2000  # Beyond it, Student's t hardly moves.
+
+
+@define
+class Scores:
+    """One run's rewards by task."""
+
+    rewards: defaultdict[int, list[float]] = field(factory=lambda: defaultdict(list))
+    tasks: dict[int, tuple[str, str]] = field(factory=dict)
+    """Digests of each task's prompt and of its fields."""
+
+    def add(self, result: Any) -> None:
+        index, reward = scored_in(result)
+        if index is None:
+            raise InputError("It has no _ng_task_index, so it cannot be paired. Give the results of `gym eval run`.")
+        if index not in self.tasks:
+            task = task_of(result)
+            self.tasks[index] = task.input.digest, digest(task.fields) if task.fields else ""
+        if not result.get("mask_sample"):
+            self.rewards[index].append(reward)
+
+
+class Comparison(NamedTuple):
+    tasks: int
+    """Those that both runs have scored. Each counts once, with the mean of its rollouts."""
+    mean_a: float
+    mean_b: float
+    difference: float
+    confidence: float
+    interval: tuple[float, float] | None
+    higher: int
+    lower: int
+    only_in_a: int
+    only_in_b: int
+
+
+def compare(a: Scores, b: Scores, confidence: float) -> Comparison:
+    """B minus A. A task may have another prompt or other fields in each run, but not both."""
+    if not (paired := sorted(a.rewards.keys() & b.rewards.keys())):
+        raise InputError("The two runs have no scored task in common. Run both on the same rows.")
+    for index in paired:
+        if not any(ours == theirs != "" for ours, theirs in zip(a.tasks[index], b.tasks[index], strict=True)):
+            raise InputError(f"Task {index} is another task in each run. Run both on the same rows, in one order.")
+    first, second = ([statistics.fmean(run.rewards[index]) for index in paired] for run in (a, b))
+    differences = [new - old for old, new in zip(first, second, strict=True)]
+    mean, interval = statistics.fmean(differences), None
+    if len(paired) > 1:
+        half = _t_quantile(confidence, len(paired) - 1) * statistics.stdev(differences) / math.sqrt(len(paired))
+        interval = mean - half, mean + half
+    return Comparison(
+        tasks=len(paired),
+        mean_a=statistics.fmean(first),
+        mean_b=statistics.fmean(second),
+        difference=mean,
+        confidence=confidence,
+        interval=interval,
+        higher=sum(each > 0 for each in differences),
+        lower=sum(each < 0 for each in differences),
+        only_in_a=len(a.rewards) - len(paired),
+        only_in_b=len(b.rewards) - len(paired),
+    )
+
+
+def _t_quantile(confidence: float, degrees: int) -> float:
+    """Two-sided. It bisects the closed form that Student's distribution has in the angle atan(t / sqrt(degrees))."""
+    degrees, low, high = min(degrees, _MOST_DEGREES), 0.0, math.pi / 2
+    is_odd = degrees % 2
+    for _ in range(60):
+        angle = (low + high) / 2
+        term, total = math.cos(angle) if is_odd else 1.0, 0.0
+        for power in range(is_odd, degrees - 1, 2):
+            total, term = total + term, term * math.cos(angle) ** 2 * (power + 1) / (power + 2)
+        within = (angle + math.sin(angle) * total) * 2 / math.pi if is_odd else math.sin(angle) * total
+        low, high = (angle, high) if within < confidence else (low, angle)
+    return math.tan(low) * math.sqrt(degrees)

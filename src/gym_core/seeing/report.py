@@ -1,0 +1,213 @@
+"""One page about a run. Transcripts are packed in chunks, and the browser unpacks only the one that is looked at."""
+
+import base64
+import zlib
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from html import escape
+from itertools import groupby
+from typing import Any
+
+from attrs import define, field
+from pydantic import BaseModel, ConfigDict, Field
+
+from gym_core import items, strict_json
+from gym_core.checkpoint.messages import parsed
+from gym_core.errors import InputError
+from gym_core.items import Item
+from gym_core.model_call import Response
+from gym_core.pages import page
+from gym_core.rollout.outcome import Outcome, rollout_id_of
+from gym_core.rollout.recording import indices_in, task_of
+from gym_core.rollout.report import Tally, scored_in
+from gym_core.seeing import charts, viewer
+from gym_core.seeing.timeline import Life
+from gym_core.strict_json import JsonObject
+
+_CHUNK_BYTES = 2**20
+_MOST_CHARACTERS = 20_000
+_MOST_LIVES_LISTED = 50
+
+
+class _Span(BaseModel):
+    start: int
+    end: int
+    version: int | str | None = None
+
+
+class _TrainingRow(BaseModel):
+    model_config = ConfigDict(defer_build=True)
+
+    task: int = Field(alias="_ng_task_index")
+    index: int = Field(alias="_ng_rollout_index")
+    branch: int
+    untrainable: str | None = None
+    token_mask: list[int]
+    weight_version_spans: list[_Span]
+    calls: list[_Span]
+
+
+@define
+class Report:
+    """Give it the training rows first."""
+
+    _tally: Tally = field(factory=Tally)
+    _failures: Counter[str] = field(factory=Counter)
+    _examples: dict[str, str] = field(factory=dict)
+    _rows: defaultdict[tuple[str, int], list[JsonObject]] = field(factory=lambda: defaultdict(list))
+    _index: list[list[Any]] = field(factory=list)
+    _figures: defaultdict[str, list[float]] = field(factory=lambda: defaultdict(list))
+    _chunks: list[str] = field(factory=list)
+    _pending: list[bytes] = field(factory=list)
+    _pending_bytes: int = 0
+
+    def add_training_row(self, given: Any) -> None:
+        row, segments, at = parsed(_TrainingRow, given), list[tuple[int, bool, Any]](), 0
+        for span in row.weight_version_spans:
+            segments += [(span.start - at, False, None), (span.end - span.start, True, span.version)]
+            at = span.end
+        segments.append((len(row.token_mask) - at, False, None))
+        calls = [
+            (
+                call.end - call.start,
+                [each.version for each in row.weight_version_spans if call.start <= each.start < call.end],
+            )
+            for call in row.calls
+        ]
+        shown = {
+            "branch": row.branch,
+            "untrainable": row.untrainable,
+            "segments": [each for each in segments if each[0]],
+        }
+        self._rows[str(row.task), row.index].append(shown | {"calls": calls})
+
+    def add_result(self, result: Any) -> None:
+        (_, reward), task = scored_in(result), task_of(result)
+        key, response = indices_in(result, len(self._index)), Response(result["response"])
+        self._tally.add(Outcome(rollout_id_of(*key), result | {"reward": reward}))
+        rows = self._rows.pop(key, [])
+        turns = [list(turn) for _, turn in groupby(response.output, _is_the_model_s)]
+        count = sum(_is_the_model_s(turn[0]) for turn in turns)
+        calls = iter(rows[0]["calls"] if len(rows) == 1 and len(rows[0]["calls"]) == count else ())
+        shown = [["task", _clipped(strict_json.dumps(task.fields).decode()), False, None]] * bool(task.fields)
+        shown += [[*_said(item), False, None] for item in task.input]
+        for turn in turns:
+            is_model = _is_the_model_s(turn[0])
+            shown += (
+                [*_said(item), is_model, next(calls, None) if is_model and not at else None]
+                for at, item in enumerate(turn)
+            )
+        tokens = usage.get("output_tokens") if isinstance(usage := response.get("usage"), dict) else None
+        figures = {"Reward": None if result.get("mask_sample") else reward, "Turns": count, "Output tokens": tokens}
+        for name, value in figures.items():
+            self._figures[name] += [value] if isinstance(value, int | float) else []
+        flag = "masked" if result.get("mask_sample") else str(response.truncated or "")
+        self._keep([int(key[0]), key[1], reward, count, tokens or 0, flag, None], shown, rows)
+
+    def add_failure(self, row: Any) -> None:
+        if not isinstance(row, dict):
+            raise InputError("A failure must be a JSON object. Run the same command again, which writes the file anew.")
+        kind = str(row.get("failure_kind") or row.get("_ng_failure_class") or "failed")
+        message = _clipped(str(row.get("_ng_failure_message") or row.get("failure_reason") or ""))
+        self._failures[kind] += 1
+        self._examples.setdefault(kind, message[:300])
+        task, index = indices_in(row, len(self._index))
+        self._keep(
+            [int(task), index, None, 0, 0, "", kind],
+            [[str(row.get("_ng_failure_stage", "")), message, False, None]],
+            [],
+        )
+
+    def __len__(self) -> int:
+        return len(self._index)
+
+    def page(self, title: str, lives: Sequence[Life]) -> Iterator[bytes]:
+        return page(title, viewer.STYLE, self._body(lives), viewer.SCRIPT)
+
+    def _body(self, lives: Sequence[Life]) -> Iterator[str]:
+        summary = self._tally.summary()
+        error = "" if summary.standard_error is None else f" ± {summary.standard_error:.3f}"
+        cards = {
+            "mean reward, ± its standard error": "none"
+            if summary.mean_reward is None
+            else f"{summary.mean_reward:.3f}{error}",
+            f"scored, of {summary.tasks:,} tasks": f"{summary.scored:,}",
+            "failed": f"{self._failures.total():,}",
+            "truncated": f"{summary.truncated:,}",
+            **({"masked": f"{summary.masked:,}"} if summary.masked else {}),
+            **(
+                {"turns spared by recovery": f"{sum(life.notes[-1].reused_turns for life in lives):,}"}
+                if lives[1:]
+                else {}
+            ),
+        }
+        yield '<div class="cards">'
+        yield from (f"<div><b>{value}</b><small>{name}</small></div>" for name, value in cards.items())
+        yield '</div><div class="charts">'
+        yield from (charts.histogram(name, values) for name, values in self._figures.items())
+        yield "</div>"
+        if self._failures:
+            failures = ((kind, f"{count:,}", self._examples[kind]) for kind, count in self._failures.most_common())
+            yield "<h2>Failures</h2>" + _table("failures", ("Kind", "Rollouts", "For example"), failures)
+        if lives:
+            heads = ("Process", "Ran for", "Rollouts ended", "Turns recovered", "Ending", "In flight then")
+            listed = [_life_row(number, life) for number, life in enumerate(lives, 1)][-_MOST_LIVES_LISTED:]
+            yield "<h2>Timeline</h2>" + charts.timeline(lives) + _table("lives", heads, listed)
+        yield viewer.CONTROLS
+        self._pack()
+        yield _packed("index", strict_json.dumps(self._index))
+        yield from self._chunks
+
+    def _keep(self, entry: list[Any], shown: list[list[Any]], rows: list[JsonObject]) -> None:
+        self._index.append([*entry, len(self._chunks), len(self._pending)])
+        self._pending.append(text := strict_json.dumps({"items": shown, "rows": rows}))
+        self._pending_bytes += len(text)
+        if self._pending_bytes > _CHUNK_BYTES:
+            self._pack()
+
+    def _pack(self) -> None:
+        self._chunks.append(_packed(f"chunk-{len(self._chunks)}", b"[%b]" % b",".join(self._pending)))
+        self._pending, self._pending_bytes = [], 0
+
+
+def _is_the_model_s(item: Item) -> bool:
+    return items.is_assistant_message(item) or items.kind_of(item) in ("reasoning", "function_call")
+
+
+def _said(item: Item) -> tuple[str, str]:
+    """Its label and its text."""
+    kind, content = items.kind_of(item), item.get("content", item.get("output"))
+    if kind == "function_call":
+        return f"calls {item.get('name')}", _clipped(str(item.get("arguments")))
+    if kind == "reasoning":
+        return "reasoning", _clipped(items.reasoning_text(item))
+    is_text = content is not None and items.is_all_text(content)
+    label = item.get("role") or ("tool output" if kind == "function_call_output" else kind)
+    return str(label), _clipped(items.text_of(content) if is_text else strict_json.dumps(item).decode())
+
+
+def _clipped(text: str) -> str:
+    half, over = _MOST_CHARACTERS // 2, len(text) - _MOST_CHARACTERS
+    return text if over <= 0 else f"{text[:half]}\n[{over:,} characters are left out]\n{text[-half:]}"
+
+
+def _life_row(number: int, life: Life) -> tuple[str, ...]:
+    first, last = life.notes[0], life.notes[-1]
+    ended = f"{first.ended:,} to {last.ended:,}"
+    return (
+        str(number),
+        charts.duration(last.time - first.time),
+        ended,
+        f"{last.reused_turns:,}",
+        life.ending,
+        str(last.running),
+    )
+
+
+def _table(name: str, heads: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    body = "".join(f"<tr>{''.join(f'<td>{escape(cell)}</td>' for cell in row)}</tr>" for row in rows)
+    return f'<table id="{name}"><thead><tr>{"".join(f"<th>{each}</th>" for each in heads)}</tr></thead>{body}</table>'
+
+
+def _packed(name: str, content: bytes) -> str:
+    return f'<script type="text/plain" id="{name}">{base64.b64encode(zlib.compress(content)).decode()}</script>\n'

@@ -1,0 +1,126 @@
+"""`gym eval status`, `report` and `compare`. tests/peers opens the report in a browser."""
+
+import base64
+import json
+import re
+import statistics
+import zlib
+
+import pytest
+
+from gym_core.seeing.comparison import Scores, compare
+from support.command import wait_for, write_jsonl
+
+ENVIRONMENT = """
+import os, anyio
+from gym_adapters import Resources, tool
+
+class Slow(Resources):
+    @tool
+    async def think(self):
+        return "done"
+
+    async def verify(self, response):
+        while self.task["n"] == 2 and os.path.exists("hold"):
+            await anyio.sleep(0.01)
+        return 1 / self.task["n"]
+"""
+RUN = "eval run --environment slow.py:Slow --input rows.jsonl --engine scripted --output out.jsonl --capture-tokens"
+ROW = {"responses_create_params": {"input": "Go."}}
+
+
+def unpacked(page, name):
+    return json.loads(zlib.decompress(base64.b64decode(re.search(f'id="{name}">(.*?)<', page)[1])))
+
+
+def test_a_run_is_seen_live_killed_and_ended(gym):
+    def status():
+        return gym.json("eval", "status", "out.jsonl")
+
+    (gym.folder / "slow.py").write_text(ENVIRONMENT)
+    (gym.folder / "hold").touch()
+    write_jsonl(gym.folder / "rows.jsonl", [ROW | {"n": n} for n in range(3)])
+    assert "no run at" in gym("eval", "status", "out.jsonl", status=1).stderr
+    run = gym.start(*RUN.split())
+    wait_for(lambda: gym.rows() and gym.rows("out_failures.jsonl"))
+    live = wait_for(lambda: (found := status())["running"] == 1 and found)
+    assert [live[key] for key in ("state", "pid", "total", "finished", "failed")] == ["running", run.pid, 3, 1, 1]
+    assert [(each["rollout_id"], each["step"]) for each in live["oldest_steps"]] == [("2-0", "verify")]
+    cost = live["kill_would_repeat"]
+    assert "1 tool or verify steps in flight" in gym("eval", "status", "out.jsonl").stdout
+    assert gym.json("eval", "report", "out.jsonl")["rollouts"] == 2
+
+    run.kill()
+    run.wait()
+    for name in ("out.jsonl", "out_timeline.jsonl"):
+        with (gym.folder / name).open("a") as file:
+            file.write('{"cut": ')
+    assert status()["state"] == "killed" and gym.json("eval", "report", "out.jsonl")["rollouts"] == 2
+    (gym.folder / "hold").unlink()
+    gym(*RUN.split(), status=1)
+    ended, output = status(), gym.rows()[-1]["response"]["output"]
+    assert [ended[key] for key in ("state", "finished", "kills", "running")] == ["ended", 2, 1, 0]
+    calls = sum(item["type"] == "function_call" for item in output)
+    assert (cost["unsaved_steps"], ended["turns_recovered"] > calls) == (1 + calls, True)
+
+    gym("eval", "report", "out.jsonl")
+    page = (gym.folder / "out_report.html").read_text()
+    assert re.findall("<td>(killed|ended|environment_error)</td>", page) == ["environment_error", "killed", "ended"]
+    [row, _] = gym.rows("out_training_rows.jsonl")
+    [strip] = unpacked(page, "chunk-0")[0]["rows"]
+    assert [int(is_on) for length, is_on, _ in strip["segments"] for _ in range(length)] == row["token_mask"]
+    assert "ends in .html" in gym("eval", "report", "out.jsonl", "--output", "rows.jsonl", status=1).stderr
+
+
+def result(index, reward, **more):
+    return ROW | {"_ng_task_index": index, "reward": reward, "response": {"output": []}} | more
+
+
+def test_a_report_takes_anyone_s_results(gym):
+    items = [
+        {"type": "reasoning", "summary": []},
+        {"type": "web_search_call"},
+        {"role": "user", "content": "x" * 30_000},
+    ]
+    rows = [result(index, index / 7, response={"output": items, "usage": None}) for index in range(70)]
+    write_jsonl(gym.folder / "out.jsonl", [*rows, result(70, 0, mask_sample=True)])
+    gym("eval", "report", "out.jsonl")
+    page = (gym.folder / "out_report.html").read_text()
+    assert "10,000 characters are left out" in unpacked(page, "chunk-1")[0]["items"][-1][1]
+    assert sum(map(int, re.findall(r"\+: (\d+)</title>", page))) == 70
+    write_jsonl(gym.folder / "out_failures.jsonl", [[]])
+    assert "out_failures.jsonl, line 1" in gym("eval", "report", "out.jsonl", status=1).stderr
+    write_jsonl(gym.folder / "out.jsonl", [ROW])
+    assert "line 1: It has no reward" in gym("eval", "report", "out.jsonl", status=1).stderr
+
+
+def test_compare_pairs_tasks_and_counts_each_once(gym):
+    # Student's sleep data, for which the paired t-test's interval is 0.700 to 2.460.
+    first = [0.7, -1.6, -0.2, -1.2, -0.1, 3.4, 3.7, 0.8, 0.0, 2.0]
+    second = [1.9, 0.8, 1.1, 0.1, -0.1, 4.4, 5.5, 1.6, 4.6, 3.4]
+    extra = [result(0, 0.7), result(1, 99, mask_sample=True), result(10, 5)]
+    write_jsonl(gym.folder / "a.jsonl", [*(result(*each) for each in enumerate(first)), *extra])
+    write_jsonl(gym.folder / "b.jsonl", [result(*each) for each in enumerate(second)][::-1])
+    found = gym.json("eval", "compare", "a.jsonl", "b.jsonl")
+    assert [found["difference"], *found["interval"]] == pytest.approx([1.58, 0.7001, 2.4599], abs=1e-4)
+    assert [found[key] for key in ("tasks", "higher", "lower", "only_in_a")] == [10, 9, 0, 1]
+    assert "B is lower" in gym("eval", "compare", "b.jsonl", "a.jsonl").stdout
+    refusals = {
+        "another task": result(0, 1, responses_create_params={"input": "Other."}),
+        "no scored task in common": result(99, 1),
+        "cannot be paired": result(None, 1),
+    }
+    for said, row in refusals.items():
+        write_jsonl(gym.folder / "b.jsonl", [row])
+        assert said in gym("eval", "compare", "a.jsonl", "b.jsonl", status=1).stderr
+
+
+@pytest.mark.parametrize(("tasks", "t"), [(1, None), (2, 12.706), (3, 4.303), (31, 2.042), (5000, 1.960)])
+def test_the_interval_is_student_s(tasks, t):
+    a, b, rewards = Scores(), Scores(), [index % 2 for index in range(tasks)]
+    for index, reward in enumerate(rewards):
+        a.add(result(index, 0))
+        b.add(result(index, reward))
+    found = compare(a, b, 0.95)
+    ratio = found.interval and (found.interval[1] - found.difference) / statistics.stdev(rewards) * tasks**0.5
+    assert ratio == pytest.approx(t, abs=2e-3)
