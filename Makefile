@@ -3,14 +3,24 @@ PYTHON ?= python3
 DEV := .venv
 MODELS := .venv-models
 PEERS := .peers
+MUCH_HTTP := $(addprefix tests/,adapters/test_openai_engine.py adapters/test_engine_servers.py adapters/test_resources_server.py scenarios/test_trainer.py)
 
-.PHONY: run test check test-all smoke coverage soak bench clean
+.PHONY: run test test-fast test-oldest check test-all smoke coverage soak bench clean
 
 run: $(MODELS)/.ready
 	$(MODELS)/bin/gym eval run --environment guess_number --num-repeats 4 --output results/guess_number.jsonl
 
 test: $(DEV)/.ready
 	$(DEV)/bin/pytest -q -n 3
+
+test-fast: $(DEV)/.ready
+	GYM_FAST=1 $(DEV)/bin/pytest -q -n 3 $(MUCH_HTTP)
+
+test-oldest: $(DEV)/.ready
+	$(DEV)/bin/uv venv -q --allow-existing --seed -p $(DEV)/bin/python .venv-oldest
+	$(DEV)/bin/uv pip compile -q --resolution lowest-direct --extra fast --extra testing pyproject.toml -o .venv-oldest/lowest.txt
+	$(DEV)/bin/uv pip install -q -p .venv-oldest -r .venv-oldest/lowest.txt -r requirements/tools.txt -e .
+	.venv-oldest/bin/pytest -q -n 3
 
 check: $(DEV)/.ready
 	$(DEV)/bin/ruff check .
@@ -45,7 +55,7 @@ bench: $(MODELS)/.peers-ready $(PEERS)/durable/.ready
 	$(DEV)/bin/python bench/size.py
 
 clean:
-	rm -rf $(DEV) $(MODELS) $(PEERS) results
+	rm -rf $(DEV) $(MODELS) $(PEERS) .venv-oldest results
 
 $(DEV)/.ready: pyproject.toml requirements/dev.txt
 	$(PYTHON) -m venv $(DEV)

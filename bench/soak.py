@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from itertools import takewhile
 from pathlib import Path
 from statistics import median
 
@@ -120,11 +121,14 @@ def kill(count, folder):
 def simulate_until(seeds, deadline):
     from gym_core.testing import simulate
 
-    for done, seed in enumerate(seeds):
-        if time.time() > deadline:
-            return done
-        simulate(seed)
-    return len(seeds)
+    kept = broken = 0
+    for seed in takewhile(lambda _: time.time() < deadline, seeds):
+        try:
+            kept += bool(simulate(seed))
+        except AssertionError as error:
+            broken += 1
+            print(str(error).splitlines()[-1], flush=True)
+    return kept, broken
 
 
 def main():
@@ -143,9 +147,10 @@ def main():
     seeds = range(given.first_seed, given.first_seed + given.schedules)
     with ProcessPoolExecutor(workers) as pool:
         done = pool.map(simulate_until, [seeds[part::workers] for part in range(workers)], [deadline] * workers)
-        print(f"{sum(done)} schedules kept every promise", flush=True)
+        kept, broken = map(sum, zip(*done, strict=True))
+        print(f"{kept} schedules kept every promise, and {broken} did not", flush=True)
     with tempfile.TemporaryDirectory() as folder:
-        return int(given.kills > 0 and not kill(given.kills, Path(folder)))
+        return int((given.kills > 0 and not kill(given.kills, Path(folder))) or broken > 0)
 
 
 if __name__ == "__main__":

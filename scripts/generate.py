@@ -1,7 +1,8 @@
-"""Writes what is drawn from the code: `schemas/`, and the phase diagram in the docs. A test keeps both current."""
+"""Writes `schemas/`, the phase diagram and the API reference from the code. A test keeps them current."""
 
 import json
 import re
+import runpy
 from pathlib import Path
 
 from gym_core.checkpoint.phases import diagram
@@ -20,6 +21,7 @@ def generated():
     for name, model in {"verifier-case": Case, "provenance": Provenance, "index": Index}.items():
         schema = {"$schema": DIALECT} | model.model_json_schema()
         files[ROOT / f"schemas/{name}.schema.json"] = json.dumps(schema, indent=1) + "\n"
+    files[ROOT / "docs/api.md"] = runpy.run_path(ROOT / "scripts/reference.py")["reference"]()
     page = ROOT / "docs/protocol.md"
     return files | {page: re.sub(r"(?<=```mermaid\n).*?(?=```)", diagram(), page.read_text(), count=1, flags=re.DOTALL)}
 

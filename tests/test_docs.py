@@ -98,6 +98,19 @@ def test_trust(gym):
     assert printed.splitlines()[-1].split()[:3] == ["totals", "environment", "validated"]
 
 
+def test_seeing(gym):
+    for command in blocks("docs/seeing.md", "sh")[0].splitlines():
+        printed = gym(*shlex.split(command)[1:]).stdout
+    assert "B is lower" in printed and (gym.folder / "a_report.html").exists()
+
+
+def test_mounting(gym, readme_command):
+    client = "from starlette.testclient import TestClient\nwith TestClient(app) as client:\n"
+    client += "    client.post('/counter/seed_session', json={'expected_count': 3})\n"
+    client += "    print(client.post('/counter/add', json={'count': 3}).text)"
+    assert python(blocks("README.md", "python")[2] + client, gym.folder) == "3\n"
+
+
 def test_text_game(gym, readme_command):
     (gym.folder / "nim.py").write_text(blocks("docs/environments.md", "python")[0])
     gym(*readme_command, "--environment", "nim.py:Nim")
@@ -157,7 +170,7 @@ def test_the_carts_bug_is_found_and_shrunk_and_the_mended_cart_passes(tmp_path):
     assert blocks("docs/testing.md", "text")[0] in found
     steps = re.findall(r"^E +state\.(?!is_as|start|teardown)(\w+)", found, re.MULTILINE)
     assert steps in (["seed", "checkpoint", "crash_and_restore"], ["seed", "prepare", "commit", "crash_and_restore"])
-    mended = cart.replace("set(entry.value)", "entry.value") + controller + engine + blocks("README.md", "python")[2]
+    mended = cart.replace("set(entry.value)", "entry.value") + controller + engine + blocks("README.md", "python")[3]
     assert "7 passed" in pytest_on(mended, tmp_path).stdout
 
 

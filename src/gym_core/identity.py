@@ -54,6 +54,11 @@ class EpisodeId:
         return cls(key[: suffix.start()], int(suffix[1])) if suffix else cls(key)
 
 
+def checked_capture_key(key: str) -> str:
+    is_first_attempt = "-a" not in key and len(key) <= MAX_ID_LENGTH and NAME.fullmatch(key)
+    return key if is_first_attempt else EpisodeId.from_capture_key(key).capture_key
+
+
 def digest(*parts: object) -> str:
     """128 bits of SHA-256 over the canonical JSON of `parts`. Journals store these, so the form is fixed."""
     return hashlib.sha256(strict_json.dumps(parts, sort_keys=True)).hexdigest()[:32]

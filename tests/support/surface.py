@@ -22,6 +22,8 @@ MODULES = (
     *("gym_adapters", "gym_adapters.engines", "gym_adapters.asgi"),
     *("gym_adapters.integrations.nemo_gym", "gym_adapters.integrations.ray"),
 )
+# As in docs/api.md: the members of these are for the runtime, and so are the constructors of those.
+OPAQUE, NOT_MADE = ("EpisodeServer", "ResourcesServer", "ProcessExecutor", "RayExecutor"), ("Collector", "Episode")
 
 
 def surface():
@@ -42,6 +44,8 @@ def _python(path, value, is_member=False):
     if inspect.isclass(value) and not is_member:
         ours = [each for each in value.__mro__ if each.__module__.startswith("gym_")]
         members = {name for each in ours for name in (*vars(each), *inspect.get_annotations(each))}
+        members = members & {"__init__"} if value.__name__ in OPAQUE else members
+        members -= {"__init__"} if value.__name__ in NOT_MADE else set()
         for name in sorted(name for name in members if not name.startswith(("_", "model_")) or name == "__init__"):
             member = inspect.getattr_static(value, name, None)
             is_rule = any(mark.startswith("hypothesis_stateful") for mark in getattr(member, "__dict__", ()))

@@ -15,6 +15,7 @@ from attrs import define, field
 from gym_adapters.control.client import ControlClient
 from gym_adapters.control.host import Host
 from gym_adapters.http import Server, Unreachable, json_of
+from gym_adapters.runtime.local import LocalEnvironment
 from gym_adapters.runtime.runner import Runner
 from gym_adapters.runtime.session import Environment
 from gym_adapters.runtime.settings import Settings
@@ -75,7 +76,7 @@ class Deployment:
     def __init__(
         self,
         settings: Settings,
-        environments: Iterable[Environment],
+        environments: Collection[Environment],
         urls: Sequence[str],
         token: str | None,
         switches: Switches,
@@ -92,6 +93,10 @@ class Deployment:
         self._settings = settings
         self._owns_loops = owns_loops
         self._drives_servers = bool(urls) and switches.participant_checkpointing
+        self._journal_is_all = not self._drives_servers and all(
+            isinstance(each, LocalEnvironment) and not each.has_snapshots for each in environments
+        )
+        """Then no rollout has anything to export, and a checkpoint holds them up only for its `wait` steps."""
         self._next: dict[str, tuple[EpisodeId, str | None]] = {}
         """The attempts that a restore chose, until they start, each with the checkpoint that it continues."""
         self._ending: set[str] = set()
@@ -192,14 +197,16 @@ class Deployment:
             in_flight = [entry.episode for entry in self.host.gate.entries.values() if entry.episode]
             in_flight += [episode for episode, source in self._next.values() if source]
             now, is_useless = time.time(), self._settings.shutdown.interrupted  # No step can be saved any more.
+            scope = [] if self._journal_is_all else in_flight
             exchange = self._controller.save(
-                checkpoint_id, str(directory), in_flight, now=now, timeout=deadline - now, wait=not is_useless
+                checkpoint_id, str(directory), scope, now=now, timeout=deadline - now, wait=not is_useless
             )
             checkpoint = await self._client.run("save", exchange)
             with anyio.move_on_after(min(_REPLY_SECONDS, (deadline - time.time()) / 2)):
                 await self._changed.until(lambda: self._on_the_wire.isdisjoint(checkpoint.replying))
             copied = {checkpoints.JOURNAL: await self._store.copy_to(directory / checkpoints.JOURNAL, on_fixed)}
-        checkpoint = checkpoint.model_copy(update={"own_files": copied, "run_id": run_id})
+        own = {"continued": sorted(each.capture_key for each in in_flight)} if self._journal_is_all else {}
+        checkpoint = checkpoint.model_copy(update={"own_files": copied, "run_id": run_id, **own})
         await in_thread(checkpoints.publish, directory, checkpoint)
         return checkpoint
 

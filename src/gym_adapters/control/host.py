@@ -168,22 +168,24 @@ class Host(Hooks):
 
     async def _do(self, round_: list[Work]) -> list[Any]:
         outcomes: list[Any] = [TimeoutError()] * len(round_)
-        slots = anyio.Semaphore(_MOST_HOOKS_AT_ONCE)
+        pending, began = enumerate(round_), anyio.current_time()
 
-        async def do(index: int, work: Work) -> None:
-            with anyio.move_on_after(work.seconds):
-                try:
-                    async with slots:
+        async def do_in_turn() -> None:
+            for index, work in pending:
+                if (deadline := began + (math.inf if work.seconds is None else work.seconds)) <= anyio.current_time():
+                    continue
+                with anyio.CancelScope(deadline=deadline):
+                    try:
                         outcomes[index] = await call(work.function, *work.args)
-                except GymError as error:
-                    outcomes[index] = error
-                except USER_ERRORS as error:
-                    outcomes[index] = GymError(describe(error))
+                    except GymError as error:
+                        outcomes[index] = error
+                    except USER_ERRORS as error:
+                        outcomes[index] = GymError(describe(error))
 
         with telemetry.span(f"{round_[0].name}", participant_kind=self.gate.kind.value):
             async with background_tasks(wait=True) as tasks:
-                for index, work in enumerate(round_):
-                    tasks.start_soon(do, index, work)
+                for _ in round_[:_MOST_HOOKS_AT_ONCE]:
+                    tasks.start_soon(do_in_turn)
         return outcomes
 
     def _note(self, operation: str, reply: JsonObject, noted: dict[str, Any]) -> None:

@@ -25,6 +25,8 @@ _CANDIDATES = (32, 2048, 2**20)  # How many of the likeliest tokens to list, in 
 
 
 class LlamaCppEngine(ServedEngine):
+    """llama.cpp's `llama-server`, with exact tokens."""
+
     async def open(self) -> Mapping[str, Any]:
         await self._fleet.open()
         try:

@@ -19,6 +19,8 @@ _CONTEXT_MARGIN = 2  # It refuses a request that would fill the window to the la
 
 
 class SGLangEngine(ServedEngine):
+    """An SGLang server, with exact tokens."""
+
     logprob_scale = "tempered"
     _extras = (*ServedEngine._extras, "repetition_penalty")
 

@@ -13,6 +13,8 @@ from gym_core.capture.call import Version
 
 
 class VLLMEngine(ServedEngine):
+    """A vLLM server, with exact tokens."""
+
     _extras = (*ServedEngine._extras, "repetition_penalty", "logit_bias", "structured_outputs")
 
     def sample(self, sampling: Sampling) -> AsyncGenerator[Chunk, None]:

@@ -45,6 +45,8 @@ class Generations:
 
         def look_in() -> None:
             nonlocal length
+            if request.draft.scale is None:  # It has no tokens, and a text engine's never will.
+                return
             with suppress(StaleAttemptError, StorageError):  # The call meets the same error when it ends.
                 save_cut()
             if length != (length := len(request.draft.generated)):

@@ -57,6 +57,8 @@ class _Rollout:
 
 
 class RecordStore(Fenced[_Rollout]):
+    """Whole token records by capture key, as NeMo Gym's model server writes them."""
+
     _OWNER = "records/"
 
     def begin_call(self, key: str, call_id: str) -> list[Change]:

@@ -12,6 +12,8 @@ from gym_core.errors import CheckpointError
 
 @define
 class Activations:
+    """Which of an agent session's activations has ended, so that a repeated one gets its saved reply."""
+
     completed: int = 0
     """The index of the last activation that finished."""
     running: int | None = None

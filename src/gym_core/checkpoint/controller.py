@@ -66,6 +66,8 @@ class ControlCall:
 
 @frozen
 class PrepareResult:
+    """Whether every participant is ready, and which attempts a commit would save."""
+
     checkpoint_id: str
     prepared: bool
     continued: list[EpisodeId] | None

@@ -21,6 +21,8 @@ _MODES = {Kind.RESOURCES: tuple(CheckpointMode), Kind.MODEL: (CheckpointMode.EXP
 
 
 class Request(StrEnum):
+    """The kinds of data request that a participant admits."""
+
     RUN = "run"
     SEED = "seed"
     TOOL = "tool"

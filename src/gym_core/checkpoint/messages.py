@@ -5,7 +5,7 @@ from typing import Annotated, Any, Self, TypeVar
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
 from gym_core.errors import InputError, did_you_mean
-from gym_core.identity import NAME, EpisodeId, check_name
+from gym_core.identity import NAME, EpisodeId, check_name, checked_capture_key
 
 CONTROL_PATH = "/ng-control/v1/checkpoint"
 EXTENDED = "gym-core/"
@@ -29,7 +29,7 @@ _SHOWN = Field(json_schema_extra={"pattern": f"^{NAME.pattern}$"})  # The valida
 Name = Annotated[str, _SHOWN, _name("name")]
 CheckpointId = Annotated[str, _SHOWN, _name("checkpoint id", max_length=_MAX_CHECKPOINT_ID_LENGTH)]
 RolloutId = Annotated[str, _SHOWN, AfterValidator(lambda text: EpisodeId(text).rollout_id)]
-CaptureKey = Annotated[str, _SHOWN, AfterValidator(lambda text: EpisodeId.from_capture_key(text).capture_key)]
+CaptureKey = Annotated[str, _SHOWN, AfterValidator(checked_capture_key)]
 
 
 def parsed(model: type[_Model], given: object) -> _Model:

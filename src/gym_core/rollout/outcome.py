@@ -19,6 +19,8 @@ _MAX_MESSAGE_LENGTH = 2000
 
 
 class FailureKind(StrEnum):
+    """Whose fault a failure is, and whether it was a timeout."""
+
     ENVIRONMENT_ERROR = "environment_error"
     ENVIRONMENT_TIMEOUT = "environment_timeout"
     INVALID_REWARD = "invalid_reward"

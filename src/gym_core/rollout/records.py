@@ -13,6 +13,8 @@ FORMAT_VERSION = 1
 
 @frozen
 class Put:
+    """A change that stores a record."""
+
     owner: str
     slot: str
     body: bytes
@@ -20,6 +22,8 @@ class Put:
 
 @frozen
 class Delete:
+    """A change that removes a record."""
+
     owner: str
     slot: str | None = None
     """None deletes all the owner's records."""

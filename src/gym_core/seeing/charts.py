@@ -17,7 +17,9 @@ def histogram(title: str, values: Sequence[float]) -> str:
     if not values:
         return ""
     counts, low, high = Counter(values), min(values), max(values)
-    if len(counts) <= _MOST_BARS:
+    if high - low <= _MOST_BARS and all(value == int(value) for value in counts):
+        counts.update(dict.fromkeys(range(int(low), int(high)), 0))
+    if len(counts) <= _MOST_BARS + 1:
         bars = [(f"{value:.4g}", count) for value, count in sorted(counts.items())]
     else:
         step = (high - low) / _MOST_BARS

@@ -6,7 +6,7 @@ h2 { font-size: 1.15rem; margin: 1.6rem 0 .5rem }
 figure { margin: .8rem 0; flex: 1 1 18rem } .charts figure { max-width: 26rem } figcaption { opacity: .7 }
 svg text { font-size: 11px; text-anchor: middle; fill: currentColor } .bar { fill: #4c84c4 }
 path { stroke: #888; stroke-width: 2 } path.killed { stroke: #d33 } .failed { color: #d33 }
-td { overflow-wrap: anywhere }
+td:last-child { overflow-wrap: anywhere }
 .viewer { display: grid; grid-template-columns: 24rem minmax(0, 1fr); gap: 1.5rem; align-items: start }
 #list tr { cursor: pointer } #list tr:hover, #list tr[aria-selected=true] { background: #4c84c433 }
 #list td { padding: .15rem .6rem } #find { width: 7rem }

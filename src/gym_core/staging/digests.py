@@ -27,6 +27,7 @@ def chain_hash(parent: str | None, token_ids_delta: Sequence[int]) -> str:
 
 
 def extras_digest(extras: Mapping[str, Any] | None) -> str:
+    """The digest of a record's extras, such as MoE routes."""
     return sha256(b"nemo-gym-staging-extras-v1\1", _tagged(extras))
 
 

@@ -67,7 +67,9 @@ class Trainer:
             outcome = error
         if self._training.current is not self:
             return
-        is_calm = were_open and self._world.disturbances == before == self._quiet_since
+        # A replaced trainer that begins its epoch last takes the servers over, which is no fault of theirs.
+        is_ours = all(server.gate.epoch == self._controller.epoch for server in self._cluster.servers.values())
+        is_calm = were_open and is_ours and self._world.disturbances == before == self._quiet_since
         if is_calm:
             self._promises.saved_calmly(outcome, began + TIMEOUT - self._world.now)
         if isinstance(outcome, Checkpoint):
