@@ -44,15 +44,24 @@ coverage: $(DEV)/.ready
 soak: $(DEV)/.ready
 	$(DEV)/bin/python bench/soak.py
 
-# Each prints its ratios, and exits with 1 if it misses a target. The others still run.
-bench: $(MODELS)/.peers-ready $(PEERS)/durable/.ready
-	-PYTHONPATH=tests scripts/offline $(DEV)/bin/python bench/served.py
-	-scripts/offline $(DEV)/bin/python bench/in_process.py --peer $(PEERS)/durable/bin/python
-	-scripts/offline $(DEV)/bin/python bench/capture.py --peer $(PEERS)/nemo-gym/bin/python
+# Each prints its ratios, and fails if it misses a target. The others still run.
+bench:
+	$(MAKE) -k -j1 $(addprefix bench-,served in-process capture catalog fences carry_over size)
+
+bench-served: $(MODELS)/.peers-ready
+	PYTHONPATH=tests scripts/offline $(DEV)/bin/python bench/served.py
+
+bench-in-process: $(PEERS)/durable/.ready
+	scripts/offline $(DEV)/bin/python bench/in_process.py --peer $(PEERS)/durable/bin/python
+
+bench-capture: $(MODELS)/.peers-ready
+	scripts/offline $(DEV)/bin/python bench/capture.py --peer $(PEERS)/nemo-gym/bin/python
+
+bench-catalog: $(MODELS)/.peers-ready
 	scripts/offline $(DEV)/bin/python bench/catalog.py --peer $(PEERS)/nemo-gym/bin/python --wheel $(PEERS)/nemo-gym-wheel
-	$(DEV)/bin/python bench/fences.py
-	$(DEV)/bin/python bench/carry_over.py
-	$(DEV)/bin/python bench/size.py
+
+bench-fences bench-carry_over bench-size: $(DEV)/.ready
+	$(DEV)/bin/python bench/$(@:bench-%=%).py
 
 clean:
 	rm -rf $(DEV) $(MODELS) $(PEERS) .venv-oldest results

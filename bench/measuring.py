@@ -29,6 +29,15 @@ def rss_mib(pids):
     return sum(int(fields[21]) for fields in _stats(pids)) * os.sysconf("SC_PAGESIZE") / 2**20
 
 
+def pss_mib(pids):
+    """A page that processes share counts once."""
+    total = 0
+    for pid in tree_of(pids):
+        with suppress(OSError, IndexError):
+            total += int(Path(f"/proc/{pid}/smaps_rollup").read_text().split("\nPss:")[1].split()[0])
+    return total / 1024
+
+
 def has_exited(process):
     return os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
 

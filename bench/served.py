@@ -13,7 +13,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import httpx
-from measuring import cpu_seconds, has_exited, missed, ratio, rss_mib
+from measuring import cpu_seconds, has_exited, missed, pss_mib, ratio, rss_mib
 from work.counter import row_of
 
 from support.command import free_port, read_jsonl, wait_for, write_jsonl
@@ -58,13 +58,13 @@ class Model:
         before, began, collector = self.calls(), time.monotonic(), start()
         wait_for(lambda: self.calls() > before or time.sleep(0.01), 300)
         first, pids = time.monotonic() - began, [collector.pid, *servers]
-        cpu, most = cpu_seconds(pids), 0
+        cpu, most = cpu_seconds(pids), (0, 0)
         while not has_exited(collector):
-            most = max(most, rss_mib(pids))
+            most = (rss, pss_mib(pids)) if (rss := rss_mib(pids)) > 1.02 * most[0] else most
             time.sleep(0.25)
         cpu = cpu_seconds(pids) - cpu
         assert [row["reward"] for row in read_jsonl(output)] == [1] * count
-        return {"cpu": 1000 * cpu / count / self.turns, "start": first, "memory": most}
+        return {"cpu": 1000 * cpu / count / self.turns, "start": first, "memory": most[0], "pss": most[1]}
 
 
 def run_command(model, folder, count, concurrency, *source):
@@ -89,9 +89,9 @@ def ours(model, count, concurrency, *, fast=True, is_served=False):
             calls = ("--model-url", f"{policy}/v1", "--resources-url", tools)
             source = "--agent-url", serve("agent", *calls, "--store", "agent.sqlite")
         command = run_command(model, folder, count, concurrency, *source)
-        return model.watch(
-            lambda: stack.enter_context(running(*command, fast=fast)), servers, f"{folder}/out.jsonl", count
-        )
+        start, output = lambda: stack.enter_context(running(*command, fast=fast)), f"{folder}/out.jsonl"
+        found = model.watch(start, servers, output, count)
+        return found | {"peak": max(note["running"] for note in read_jsonl(f"{folder}/out_timeline.jsonl"))}
 
 
 def theirs(model, work):
@@ -134,11 +134,11 @@ def main(rounds):
     with ExitStack() as stack:
         model, runs = Model(stack, TURNS), {}
         for _ in range(rounds):
-            peer, crowded = theirs(model, [(128, 64), (512, 512)])
+            peer, crowded = theirs(model, [(256, 64), (512, 512)])
             one_round = {
                 "peer": peer,
                 "peer 512": crowded,
-                "fast": ours(model, 512, 64),
+                "fast": ours(model, 256, 64),
                 "plain": ours(model, 256, 64, fast=False),
                 "served": ours(model, 256, 64, is_served=True),
                 "512": ours(model, 512, 512),
@@ -153,15 +153,12 @@ def main(rounds):
         ratio("Start to first call", column(runs["peer"], "start"), column(runs["fast"], "start"), "s", at_least=20)
         ratio("Memory, idle", column(runs["peer"], "idle"), column(runs["idle"], "memory"), "MiB", at_least=15)
         ratio("Memory at 512", column(runs["peer 512"], "memory"), column(runs["512"], "memory"), "MiB", at_least=15)
-        ratio(
-            "CPU per turn, 8,192 in flight / 64",
-            [ours(model, 8192, 8192)["cpu"]],
-            [ours(model, 512, 64)["cpu"]],
-            "ms",
-            at_most=1.5,
-        )
+        ratio("The same in proportional set size", column(runs["peer 512"], "pss"), column(runs["512"], "pss"), "MiB")
+        crowd = ours(model, 8192, 8192)
+        assert crowd["peak"] == 8192, crowd
+        ratio("CPU per turn, 8,192 in flight / 64", [crowd["cpu"]] * rounds, cpu["fast"], "ms", at_most=1.5)
         repeated, made = repeated_after_a_kill(model, 512)
-        ratio(f"Calls repeated, of {made} before a SIGKILL / in flight", [repeated], [512], "calls", at_most=1)
+        ratio(f"Calls repeated, of {made} before a SIGKILL / the concurrency", [repeated], [512], "calls", at_most=1)
         long = Model(stack, 10 * TURNS)
         for name, options in {"fast": {}, "plain": {"fast": False}, "served": {"is_served": True}}.items():
             ratio(f"CPU per turn, {name}, 160 turns / 16", [ours(long, 16, 16, **options)["cpu"]], cpu[name][-1:], "ms")

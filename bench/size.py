@@ -47,7 +47,7 @@ def main(rows):
         for what, short, long in zip(
             ("a run", "its rerun"), list(peak_mib(folder, rows // 100)), peak_mib(folder, rows), strict=True
         ):
-            ratio(f"Peak memory of {what}, {rows:,} rows / {rows // 100:,}", [long], [short], "MiB")
+            ratio(f"Peak memory of {what}, {rows:,} rows / {rows // 100:,}", [long], [short], "MiB", at_most=1.5)
     return bool(missed)
 
 

@@ -13,6 +13,7 @@ GUIDES = {
     "gym_adapters": "[Environments](environments.md), [Agents](agents.md), [Rollouts](rollouts.md)",
     "gym_adapters.engines": "[Engines](engines.md)",
     "gym_adapters.asgi": "[Servers](serving.md)",
+    "gym_adapters.formats": "[Training](training.md#groups-and-formats)",
     "gym_adapters.integrations.trl": "[Training](training.md)",
     "gym_adapters.integrations.ray": "[Training](training.md#ray)",
     "gym_adapters.integrations.nemo_gym": "[Coming from NeMo Gym](nemo-gym.md)",
@@ -21,8 +22,13 @@ GUIDES = {
     "gym_core.testing": "[Testing](testing.md)",
 }
 # You are given these, or you only hand them over.
-NOT_MADE = ("Collector", "Episode")
+NOT_MADE = ("Collector", "Episode", "Outcome", "Group")
 OPAQUE = ("EpisodeServer", "ResourcesServer", "ProcessExecutor", "RayExecutor")
+# The runtime's own use of public classes.
+INTERNAL = (
+    *("Participant.running_steps", "Outcome.from_bytes", "Checkpoint.from_folders", "Conversation.prefixes"),
+    *("Response.of", "Response.echoing", "Response.mark_truncated", "CaptureLedger.owners_of", "RecordStore.owners_of"),
+)
 
 
 def first_sentence(text):
@@ -51,7 +57,7 @@ def members_of(cls):
     return [
         call_of(name, value) if inspect.isfunction(value) else name
         for name, value in shown.items()
-        if not is_rule(value)
+        if not is_rule(value) and f"{cls.__name__}.{name}" not in INTERNAL
     ]
 
 
@@ -82,7 +88,7 @@ def reference():
         [
             "# API reference",
             "",
-            "Every public name. It is generated from the code; `name=` marks an optional parameter.",
+            "What is not here or in a guide may change. `name=` marks an optional parameter.",
         ],
         [],
     )

@@ -1,5 +1,6 @@
 """One request and its reply, over httpx or over aiohttp. Neither keeps cookies, follows redirects or queues callers."""
 
+import re
 import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from functools import cache
@@ -43,7 +44,11 @@ class Reply:
 
     @property
     def text(self) -> str:
-        return self.content.decode(errors="replace")
+        named = re.search(r"charset=\"?([\w-]+)", self.headers.get("content-type", ""), re.IGNORECASE)
+        try:
+            return self.content.decode(named[1] if named else "utf-8", "replace")
+        except (LookupError, UnicodeError):
+            return self.content.decode(errors="replace")
 
 
 @cache
@@ -59,7 +64,8 @@ class HttpxConnections:
         self._idle: list[httpx.AsyncHTTPTransport] = []
 
     async def send(self, method: str, url: str, headers: Mapping[str, str], content: bytes | None) -> Reply:
-        request = httpx.Request(method, url, headers=headers, content=content, extensions={"timeout": _TIMEOUTS})
+        sent = [(name.encode(), value.encode()) for name, value in headers.items()]
+        request = httpx.Request(method, url, headers=sent, content=content, extensions={"timeout": _TIMEOUTS})
         transport = self._idle.pop() if self._idle else self._new_transport()
         try:
             response = await transport.handle_async_request(request)

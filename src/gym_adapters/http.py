@@ -175,7 +175,10 @@ class Server:
             sent["authorization"] = f"Bearer {self._api_key}"
         if body is not None:
             sent["content-type"] = "application/json"
-        return method, self.address + path + self._query, sent, None if body is None else strict_json.dumps(body)
+        base = self.address
+        if path.startswith("/../"):  # A route beside the API's base.
+            base, path = base.rpartition("/")[0] if self.url.path.strip("/") else base, path.removeprefix("/..")
+        return method, base + path + self._query, sent, None if body is None else strict_json.dumps(body)
 
     def _cause(self, error: Exception) -> str:
         return self.excerpt(str(error)).rstrip(".") or type(error).__name__

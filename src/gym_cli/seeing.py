@@ -10,6 +10,7 @@ from gym_cli import options, output
 
 Results = Annotated[Path, Argument(metavar="OUT.jsonl", help="A run's --output.")]
 
+_STALE_SECONDS = 3
 _COSTS = {
     "model_calls": "{} model calls in flight",
     "generations": "at most 1 s of {} generations",
@@ -26,22 +27,27 @@ def status(results: Results, json: options.Json = False) -> None:
     found: dict[str, Any] = Run(results).status()
     is_live, total = found["state"] == "running", found["total"]
     owner = f", as process {found['pid']} on {found['host']}" if is_live and found["pid"] else ""
-    silence = (
-        f"; it has been silent for {found['seconds_old']:.0f} s" if is_live and (found["seconds_old"] or 0) > 10 else ""
-    )
-    remedy = ": run the same command to continue" * (found["state"] in ("killed", "stopped"))
+    is_silent = is_live and (found["seconds_old"] or 0) > _STALE_SECONDS
+    silence = f"; silent for {found['seconds_old']:.0f} s: an `async def` may be blocking it" if is_silent else ""
+    remedy = {"killed": ": run the same command to continue", "stopped": ", by a signal or an error"}
     left = total and total - found["finished"] - found["failed"] - found["running"] * is_live
     counts = f"{found['finished']} finished, {found['running'] * is_live} running, {found['failed']} failed"
     costs = [_COSTS[name].format(count) for name, count in (found["kill_would_repeat"] or {}).items() if count]
     rows = [
-        ("State", found["state"] + owner + silence + remedy),
+        ("State", found["state"] + owner + silence + remedy.get(found["state"], "")),
         ("Rollouts", counts + (f", {max(left, 0)} to come, of {total}" if total else "")),
         *(
             ("" if at else "Oldest steps", f"{each['seconds']:.1f} s  {each['rollout_id']}  {each['step']}")
             for at, each in enumerate(found["oldest_steps"])
         ),
-        ("A kill repeats" if is_live else "To repeat", ", ".join(costs) or "nothing" * is_live),
-        ("Recovery", found["kills"] and f"{found['kills']} kills; {found['turns_recovered']} turns were spared"),
+        (
+            "A kill repeats" if is_live else "To repeat",
+            ", ".join(costs) or ("nothing" if found["kill_would_repeat"] else "not known yet") * is_live,
+        ),
+        (
+            "Recovery",
+            found["kills"] and f"kills: {found['kills']}; turns answered from the journal: {found['turns_recovered']}",
+        ),
     ]
     output.result(output.table(rows, 16), found)
 
@@ -73,23 +79,29 @@ def compare(
     from gym_core.seeing import comparison
 
     runs = Run(a), Run(b)
-    found, failed = (
-        comparison.compare(runs[0].scores(), runs[1].scores(), confidence),
-        [run.status()["failed"] for run in runs],
-    )
-    interval = "one task gives none"
+    found = comparison.compare(runs[0].scores(), runs[1].scores(), confidence)
+    standing = [run.status() for run in runs]
+    failed, interval = [each["failed"] for each in standing], "none: it needs two tasks"
+    doubts = [f"{name} is unfinished" for name, each in zip("AB", standing, strict=True) if each["state"] != "ended"]
+    doubts += [f"{found.changed_tasks} paired tasks differ in their prompt, fields or seed"] * bool(found.changed_tasks)
     if found.interval:
         low, high = found.interval
         verdict = "B is higher" if low > 0 else "B is lower" if high < 0 else "no clear difference"
-        verdict = "every task differs alike, so this shows no spread" if low == high else verdict
+        verdict = "the difference is the same in every task" if low == high else verdict
         interval = f"{low:+.3f} to {high:+.3f} at {confidence * 100:g}%: {verdict}"
     left_out = {"tasks only in A": found.only_in_a, "tasks only in B": found.only_in_b}
     left_out |= {f"failed rollouts of {name}": count for name, count in zip("AB", failed, strict=True)}
     rows = [
         ("A", f"{found.mean_a:.3f}  {a}"),
         ("B", f"{found.mean_b:.3f}  {b}"),
-        ("Difference", f"{found.difference:+.3f} over {found.tasks} tasks: {found.higher} higher, {found.lower} lower"),
+        (
+            "Difference",
+            f"{found.difference:+.3f}; tasks in both: {found.tasks}, higher: {found.higher}, lower: {found.lower}",
+        ),
         ("Interval", interval),
         ("Left out", ", ".join(f"{count} {what}" for what, count in left_out.items() if count)),
+        ("Beware", "; ".join(doubts)),
     ]
-    output.result(output.table(rows), found._asdict() | {"failed_in_a": failed[0], "failed_in_b": failed[1]})
+    output.result(
+        output.table(rows), found._asdict() | {"doubts": doubts, "failed_in_a": failed[0], "failed_in_b": failed[1]}
+    )

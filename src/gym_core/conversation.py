@@ -40,10 +40,11 @@ class Conversation(Sequence[Item]):
             text = strict_json.dumps(more) if type(more) is list else b""
         except (TypeError, ValueError):
             text = b""
-        if not text or text != self._added[0]:
-            self._added = text, _extend(self._last, more)
+        added = self._added  # Read once: another thread may be adding to the same conversation.
+        if not text or text != added[0]:
+            added = self._added = text, _extend(self._last, more)
         longer = Conversation.__new__(Conversation)
-        longer._last, longer._added = self._added[1], (b"", None)
+        longer._last, longer._added = added[1], (b"", None)
         return longer
 
     @property

@@ -11,6 +11,7 @@ from fastapi import FastAPI, Request
 from pydantic import BaseModel
 from starlette.applications import Starlette
 from starlette.routing import Mount
+from starlette.testclient import TestClient
 
 from gym_adapters import Resources, tool
 from gym_adapters.asgi import CheckpointMiddleware, agent_app, environment_app, model_app, resources_app
@@ -425,3 +426,10 @@ async def test_a_cookie_seed_whose_reply_was_lost_is_replaced_by_its_retry():
         closed = await client.post("/close_session", json={"resources_session_id": "other", "episode_id": EPISODE})
         assert closed.status_code == 200
     assert happened == ["seed", "close", "seed", "close"]
+
+
+def test_an_app_can_be_started_again():
+    app = resources_app(Adder)
+    for _ in range(2):
+        with TestClient(app) as client:
+            assert client.post("/seed_session", json={}).status_code == 200

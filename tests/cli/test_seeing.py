@@ -56,6 +56,9 @@ def test_a_run_is_seen_live_killed_and_ended(gym):
         with (gym.folder / name).open("a") as file:
             file.write('{"cut": ')
     assert status()["state"] == "killed" and gym.json("eval", "report", "out.jsonl")["rollouts"] == 2
+    assert gym.json("eval", "compare", "out.jsonl", "out.jsonl")["doubts"] == ["A is unfinished", "B is unfinished"]
+    for other in ("out", "rows.jsonl", "out_journal.sqlite"):
+        gym("eval", "status", other, status=1)
     (gym.folder / "hold").unlink()
     gym(*RUN.split(), status=1)
     ended, output = status(), gym.rows()[-1]["response"]["output"]
@@ -105,6 +108,8 @@ def test_compare_pairs_tasks_and_counts_each_once(gym):
     assert [found["difference"], *found["interval"]] == pytest.approx([1.58, 0.7001, 2.4599], abs=1e-4)
     assert [found[key] for key in ("tasks", "higher", "lower", "only_in_a")] == [10, 9, 0, 1]
     assert "B is lower" in gym("eval", "compare", "b.jsonl", "a.jsonl").stdout
+    write_jsonl(gym.folder / "b.jsonl", [result(0, 1, target=2)])
+    assert gym.json("eval", "compare", "a.jsonl", "b.jsonl")["changed_tasks"] == 1
     refusals = {
         "another task": result(0, 1, responses_create_params={"input": "Other."}),
         "no scored task in common": result(99, 1),

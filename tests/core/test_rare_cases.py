@@ -150,3 +150,11 @@ def test_groups_that_nobody_takes_are_packed_and_lose_nothing():
     assert (groups.counts.finished, groups.counts.failed, groups.has_ended("3")) == (1, 4, True)
     groups.discard("3")
     assert (groups.counts.finished, groups.counts.failed, groups.members("3")) == (0, 3, [])
+
+
+def test_an_earlier_input_spares_only_what_is_the_same():
+    def parsed(texts, earlier=None):
+        return ChatCompletions().parse({"messages": [{"role": "user", "content": each} for each in texts]}, earlier)[0]
+
+    for texts in ("abc", "ab", "a", "xbc"):
+        assert parsed(texts, parsed("ab")) == parsed(texts)

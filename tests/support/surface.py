@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import runpy
 from ast import literal_eval
 from enum import Enum
 from importlib import import_module
@@ -19,11 +20,10 @@ from support.served import Counter
 LISTING = Path(__file__).parents[1] / "data/public_surface.txt"
 MODULES = (
     *("gym_core", "gym_core.staging", "gym_core.testing", "gym_core.testing.strategies"),
-    *("gym_adapters", "gym_adapters.engines", "gym_adapters.asgi"),
+    *("gym_adapters", "gym_adapters.engines", "gym_adapters.asgi", "gym_adapters.formats"),
     *("gym_adapters.integrations.nemo_gym", "gym_adapters.integrations.ray"),
 )
-# As in docs/api.md: the members of these are for the runtime, and so are the constructors of those.
-OPAQUE, NOT_MADE = ("EpisodeServer", "ResourcesServer", "ProcessExecutor", "RayExecutor"), ("Collector", "Episode")
+REFERENCE = runpy.run_path(Path(__file__).parents[2] / "scripts/reference.py")
 
 
 def surface():
@@ -44,8 +44,9 @@ def _python(path, value, is_member=False):
     if inspect.isclass(value) and not is_member:
         ours = [each for each in value.__mro__ if each.__module__.startswith("gym_")]
         members = {name for each in ours for name in (*vars(each), *inspect.get_annotations(each))}
-        members = members & {"__init__"} if value.__name__ in OPAQUE else members
-        members -= {"__init__"} if value.__name__ in NOT_MADE else set()
+        members = members & {"__init__"} if value.__name__ in REFERENCE["OPAQUE"] else members
+        members -= {"__init__"} if value.__name__ in REFERENCE["NOT_MADE"] else set()
+        members = {name for name in members if f"{value.__name__}.{name}" not in REFERENCE["INTERNAL"]}
         for name in sorted(name for name in members if not name.startswith(("_", "model_")) or name == "__init__"):
             member = inspect.getattr_static(value, name, None)
             is_rule = any(mark.startswith("hypothesis_stateful") for mark in getattr(member, "__dict__", ()))

@@ -1,7 +1,7 @@
 """What all four apps have: health, the control routes, refusals, and a lifetime of their own."""
 
 import os
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 from typing import Any
@@ -38,7 +38,6 @@ from gym_core.rollout.report import metrics_of
 from gym_core.strict_json import JsonObject
 
 PathLike = str | os.PathLike[str]
-Endpoint = Callable[[Request], Awaitable[Response]]
 
 _HEALTH = ("/", "/health", "/healthz", "/livez", "/readyz")
 

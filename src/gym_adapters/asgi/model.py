@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 import anyio
-from attrs import define
+from attrs import define, field
 from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import Response
@@ -37,18 +37,20 @@ from gym_adapters.serving.policy import Asked, ModelSettings, PolicyService
 from gym_adapters.serving.staging import StagingService
 from gym_adapters.tasks import background_tasks
 from gym_adapters.tracebacks import describe
-from gym_core import Call, EngineError, EpisodeId, GymError, InputError, ModelCheckpointConfig, SetupError
+from gym_core import Call, Conversation, EngineError, EpisodeId, GymError, InputError, ModelCheckpointConfig, SetupError
 from gym_core.capture.tree import CallTree
 from gym_core.checkpoint.messages import parsed
 from gym_core.checkpoint.wire import CAPTURED, LEDGER_CONTROL
 from gym_core.dialects import DIALECTS
 from gym_core.dialects.base import Dialect, Event
-from gym_core.rollout.task import checked_settings
+from gym_core.rollout.task import Checked, checked_settings
+from gym_core.strict_json import JsonObject
 
 _log = logging.getLogger(__name__)
 
 _QUIET_SECONDS = 60.0
 _CAPTURE_TOKEN = "NEMO_GYM_TOKEN_CAPTURE_CONTROL_TOKEN"
+_MOST_BYTES_KEPT, _BYTES_PER_ENTRY = 32 * 2**20, 2048
 _MOST_KEYS = 4096
 _KEEPALIVE_SECONDS = 5.0
 
@@ -203,11 +205,25 @@ class _Generate:
     service: PolicyService[Any, Any]
     dialect: Dialect
     _quiet_until: float = -math.inf
+    _latest: dict[str, tuple[Checked, int]] = field(factory=dict)
+    """Each key's last input and its size, oldest first. Clients send the whole conversation with every call."""
+    _latest_bytes: int = 0
+
+    def _parsed(self, request: Request, body: Any) -> tuple[Conversation, JsonObject]:
+        earlier, freed = self._latest.pop(key := request.path_params.get("key", ""), (None, 0))
+        self._latest_bytes -= freed
+        checked, params = self.dialect.parse(body, earlier)
+        if (length := request.headers.get("content-length", "")).isdigit():
+            self._latest[key] = checked, (size := int(length) + _BYTES_PER_ENTRY)
+            self._latest_bytes += size
+        while self._latest_bytes > _MOST_BYTES_KEPT:
+            self._latest_bytes -= self._latest.pop(next(iter(self._latest)))[1]
+        return checked.conversation, params
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
         body = await read_json(request)
-        conversation, params = self.dialect.parse(body)
+        conversation, params = self._parsed(request, body)
         key, wants_capture = request.headers.get("idempotency-key"), f"{CAPTURED}/" in scope["path"]
         asked = Asked(caller_of(request), body, conversation, params, key, wants_capture)
         stream = _EventStream(send) if body.get("stream") else None

@@ -59,6 +59,7 @@ class Host(Hooks):
 
     @asynccontextmanager
     async def hosting(self, marks_store: Store | None = None) -> AsyncIterator[None]:
+        self._operated, self._progressed = Signal(), Signal()  # An app may be started again, on another event loop.
         if marks_store and marks_store.is_durable:
             self._marks_store = marks_store
             self.gate.recall(await marks_store.read(participant.OWNER))

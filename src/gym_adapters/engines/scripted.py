@@ -17,7 +17,7 @@ class ScriptedEngine(Engine):
     """Answers with what `script(request)` returns: text, a Chat message, a list of items or a `ModelReply`.
 
     Without a script it makes a few tool calls and then names a number, all drawn from the call's seed.
-    Its token ids are the UTF-8 bytes of the conversation, with 256 after each turn.
+    Its token ids are the UTF-8 bytes of the conversation, with 256 after each turn. Its `usage` counts words.
     """
 
     gives_token_ids = True

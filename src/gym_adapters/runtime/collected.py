@@ -16,6 +16,10 @@ class Collected(Rollouts):
     def allowed_changes(self) -> list[JsonObject]:
         return self._binding.allowed_changes
 
+    @property
+    def concurrency(self) -> int:
+        return self._scheduler.concurrency
+
     def reached(self) -> tuple[int, int]:
         """How many tasks and repeats have been submitted, at most."""
         tasks = repeats = 0

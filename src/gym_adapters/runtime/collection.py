@@ -162,9 +162,8 @@ class Collection:
         results = self.outputs.results
         if results.exists() and not results.is_file():
             raise InputError(f"{results} is not a regular file. Name a file for the results, such as out.jsonl.")
-        if any(
-            path.exists() and self.input.exists() and path.samefile(self.input) for path in self.outputs.paths.values()
-        ):
+        written = (*self.outputs.paths.values(), self.outputs.timeline, self.outputs.policy_store)
+        if self.input.exists() and any(path.exists() and path.samefile(self.input) for path in written):
             raise InputError(f"The run would write over its input {self.input}. Choose another output.")
         can_continue = self.outputs.journal.exists() or (self.series and self.series.published())
         if results.exists() and results.stat().st_size and not can_continue and not self.overwrite:

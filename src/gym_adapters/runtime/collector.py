@@ -8,7 +8,7 @@ from gym_adapters.tasks import background_tasks
 from gym_core import InputError, Outcome
 from gym_core.strict_json import JsonObject
 
-_SUBMITTERS = 32  # Their submissions share commits, so a slow disk does not hold back the start of rollouts.
+_SUBMITTERS = 32  # At least. They share commits, so a slow disk does not hold back the start of rollouts.
 
 
 class Collector:
@@ -46,7 +46,7 @@ class Collector:
                 await self._submit(*entry, self._repeats)
 
         async with background_tasks(wait=True) as tasks:
-            for _ in range(_SUBMITTERS):
+            for _ in range(max(_SUBMITTERS, rollouts.concurrency // 8)):
                 tasks.start_soon(submit_in_turn)
         await rollouts.wait_until_idle()
 

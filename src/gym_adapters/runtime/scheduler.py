@@ -48,7 +48,7 @@ class Scheduler:
         self.is_held = False
         """No rollout starts."""
         self._by_environment, self._shared = by_environment, next(iter(by_environment.values()))
-        self._deployment, self._concurrency, self._on_outcome = deployment, concurrency, on_outcome
+        self._deployment, self.concurrency, self._on_outcome = deployment, concurrency, on_outcome
         self._runners: dict[str, Runner] = {}
         self._deadlines: dict[str, anyio.CancelScope] = {}
         self._shared.generations.on_parked = self.changed.notify
@@ -78,7 +78,7 @@ class Scheduler:
         }
 
     def dispatch(self) -> None:
-        while self.groups.counts.waiting and self.busy < self._concurrency:
+        while self.groups.counts.waiting and self.busy < self.concurrency:
             if self.error or self.is_held or self._shared.shutdown.is_stopping:
                 return
             rollout_id = self.groups.start_next()

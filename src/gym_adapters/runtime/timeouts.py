@@ -19,6 +19,7 @@ class Timeouts:
         self._held_at = self._time_held = 0.0
         self._timer: asyncio.TimerHandle | None = None
         self._timer_due = math.inf
+        self._loop: asyncio.AbstractEventLoop | None = None
 
     @contextmanager
     def pausable(self, seconds: float) -> Iterator[anyio.CancelScope]:
@@ -31,7 +32,11 @@ class Timeouts:
 
     def renew(self, scope: anyio.CancelScope, seconds: float) -> None:
         due = self._due[scope] = self._now() + seconds
-        if due < self._timer_due and not self._holders:
+        if self._holders:
+            return
+        if self._loop is not asyncio.get_running_loop():  # The timer has gone with its loop.
+            self._loop, self._timer_due = asyncio.get_running_loop(), math.inf
+        if due < self._timer_due:
             self._look_at(due)
 
     def hold(self, is_held: bool, holder: str = "checkpoint") -> None:

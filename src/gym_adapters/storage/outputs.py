@@ -59,7 +59,7 @@ class Outputs:
             async for outcome in outcomes:
                 for path, line in self._lines(outcome):
                     files[path].write(line)
-                    lines.append(hash(line))
+                    lines.extend([hash(line)] if path == self.results else ())
             if keep_foreign_rows and (number := self._first_line_outside(lines)):
                 self._set_aside(number)
             self.metrics.unlink(missing_ok=True)

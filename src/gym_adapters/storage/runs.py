@@ -12,6 +12,7 @@ from gym_adapters.storage.files import write_durably
 from gym_adapters.storage.outputs import Outputs
 from gym_adapters.workspace.rows import BadLine, read_rows
 from gym_core import InputError, strict_json
+from gym_core.rollout.report import scored_in
 from gym_core.seeing.comparison import Scores
 from gym_core.seeing.report import Report
 from gym_core.seeing.timeline import Life, lives_in
@@ -20,8 +21,9 @@ from gym_core.strict_json import JsonObject
 
 class Run:
     def __init__(self, results: Path) -> None:
-        if not results.name or not (results.is_file() or Outputs(results, "").journal.exists()):
-            raise InputError(f"There is no run at {results}. Give the file that was its --output.")
+        is_starting = results.suffix == ".jsonl" and Outputs(results, "").journal.exists()
+        if not (results.is_file() or is_starting):
+            raise InputError(f"There is no run at {results}. Give the file that was its --output, with its suffix.")
         self.outputs = Outputs(results, "")
 
     @property
@@ -43,10 +45,12 @@ class Run:
         lives, is_live, published = self.lives(), self.is_live, JsonObject()
         with suppress(OSError, ValueError, TypeError):
             published = dict(strict_json.loads(status_path(self.outputs.journal).read_bytes()))
-        last = lives[-1] if lives else None
+        if not (last := lives[-1] if lives else None):  # Another program's results, if they are results at all.
+            self._feed(self.outputs.results, scored_in)
+        has_journal = self.outputs.journal.exists()
         counted = {"finished": _lines_in(self.outputs.results), "failed": _lines_in(self.outputs.failures)}
         return {
-            "state": "running" if is_live else last.ending if last else "ended",
+            "state": "running" if is_live else last.ending if last else "stopped" if has_journal else "ended",
             "total": last.notes[-1].total if last else None,
             **counted,
             **{name: published.get(name) for name in ("pid", "host", "kill_would_repeat")},
@@ -64,7 +68,7 @@ class Run:
     def write_report(self, path: Path) -> int:
         """Returns the number of rollouts."""
         if path.suffix not in (".html", ".htm"):
-            raise InputError(f"{path} would be written over with a page. Give a name that ends in .html.")
+            raise InputError(f"{path} is no name for a page. Give a file that ends in .html.")
         report = Report()
         self._feed(self.outputs.training_rows, report.add_training_row)
         self._feed(self.outputs.results, report.add_result)
@@ -72,7 +76,7 @@ class Run:
         write_durably(path, report.page(self.outputs.results.name, self.lives()))
         return len(report)
 
-    def _feed(self, path: Path, add: Callable[[Any], None]) -> None:
+    def _feed(self, path: Path, add: Callable[[Any], object]) -> None:
         """A last line may still be on its way, or was cut short by a kill."""
         torn = None
         for line, row in read_rows(path, keep_going=True) if path.exists() else ():
@@ -89,5 +93,5 @@ class Run:
 
 def _lines_in(path: Path) -> int:
     with suppress(OSError), path.open("rb") as file:
-        return sum(not line.isspace() for line in file)
+        return sum(line.endswith(b"\n") and not line.isspace() for line in file)
     return 0

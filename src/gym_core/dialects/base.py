@@ -3,10 +3,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from gym_core import chat
-from gym_core.conversation import Conversation
 from gym_core.errors import InputError
 from gym_core.model_call import Response, without_nulls
-from gym_core.rollout.task import checked_input, checked_settings
+from gym_core.rollout.task import Checked, checked_input, checked_settings
 from gym_core.strict_json import JsonObject
 
 Event = tuple[str | None, JsonObject | str]
@@ -20,8 +19,8 @@ _IGNORED = (
 
 
 class Dialect(ABC):
-    def parse(self, body: object) -> tuple[Conversation, JsonObject]:
-        """The request's conversation and its Responses API settings."""
+    def parse(self, body: object, earlier: Checked | None = None) -> tuple[Checked, JsonObject]:
+        """The request's conversation and its Responses API settings. `earlier` is the same client's last."""
         if not isinstance(body, dict):
             raise InputError("The request's body must be a JSON object.")
         fields = {name: value for name, value in without_nulls(body).items() if name not in _IGNORED}
@@ -33,9 +32,9 @@ class Dialect(ABC):
         _check_extra(extra)
         if not conversation:
             raise InputError("The request has no messages.")
-        return checked_input(conversation, "messages"), checked_settings(settings) | (
-            {chat.EXTRA: extra} if extra else {}
-        )
+        checked = checked_input(conversation, "messages", earlier)
+        given = conversation if isinstance(conversation, list) else list(checked)
+        return Checked(given, checked), checked_settings(settings) | ({chat.EXTRA: extra} if extra else {})
 
     @abstractmethod
     def _parse(self, fields: JsonObject) -> tuple[Any, JsonObject, JsonObject]:

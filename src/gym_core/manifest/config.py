@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, NamedTuple, get_args
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from gym_core.errors import closest, did_you_mean
-from gym_core.manifest.documents import Map, child_of, located, place_of
+from gym_core.manifest.documents import Map, child_of, dotted, located, place_of
 from gym_core.manifest.faults import Fault, Place, warning
 from gym_core.manifest.inheritance import MISSING, Directives, Include, leaves, merged, replaced, with_includes
 from gym_core.manifest.model import Count, Text
@@ -142,16 +142,14 @@ def resolve(
     as_written, unfilled = tree, []
     for path, value in leaves(tree):
         if value == MISSING:
-            faults.append(
-                Fault(place_of(tree, path), "It is still ???. Give it a value in this config.", _dotted(path))
-            )
+            faults.append(Fault(place_of(tree, path), "It is still ???. Give it a value in this config.", dotted(path)))
         elif isinstance(value, str) and "${" in value and _is_read_offline(path):
             unfilled.append(path)
     for path, value in zip(unfilled, interpolate(tree, unfilled) if unfilled else (), strict=True):
         if isinstance(value, Exception):
             said = f"{value} Define it in this config, or read it with a default: ${{oc.env:NAME,default}}."
             said += " A run also reads values from env.yaml." * (overrides is not None)
-            faults.append(Fault(place_of(tree, path), said, _dotted(path)))
+            faults.append(Fault(place_of(tree, path), said, dotted(path)))
         else:
             tree = replaced(tree, path, located(value, place_of(tree, path)))
     instances = _instances_in(tree, faults)
@@ -311,7 +309,3 @@ def _bad_references(instance: Instance, tree: Map, instances: dict[str, Instance
 
 def _is_judge(key: str, server_type: str, name: Any) -> bool:
     return server_type == MODELS and key != "model_server" and isinstance(name, str)
-
-
-def _dotted(path: Sequence[Any]) -> str:
-    return ".".join(map(str, path))

@@ -72,6 +72,16 @@ def located(value: Any, place: Place) -> Any:
     return Seq(located(each, place) for each in value).at(place) if isinstance(value, list) else value
 
 
+def plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: plain(each) for key, each in value.items()}
+    return list(map(plain, value)) if isinstance(value, list) else value
+
+
+def dotted(path: Iterable[Any]) -> str:
+    return ".".join(map(str, path))
+
+
 def place_of(node: Any, path: Iterable[Any] = ()) -> Place:
     """Where the entry at `path` is, or the nearest one above it that exists."""
     place: Place = node.place

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from gym_core.errors import did_you_mean
-from gym_core.manifest.documents import MAX_BYTES, MAX_DEPTH, MAX_NODES, Map, Seq, child_of, place_of
+from gym_core.manifest.documents import MAX_BYTES, MAX_DEPTH, MAX_NODES, Map, Seq, child_of, place_of, plain
 from gym_core.manifest.faults import Fault, ManifestError, Place
 
 MISSING = "???"
@@ -203,13 +203,7 @@ def reached_from(tree: Map, paths: Sequence[tuple[Any, ...]]) -> dict[str, Any]:
         if size_of(child_of(tree, *path), 0) > MAX_BYTES:
             said = f"It grows past {MAX_BYTES >> 20} MiB when ${{...}} is filled in. Use fewer references."
             raise ManifestError([Fault(place_of(tree, path), said, ".".join(map(str, path)))])
-    return {key: _plain(value) for key, value in tree.items() if key in keys}
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _plain(each) for key, each in value.items()}
-    return list(map(_plain, value)) if isinstance(value, list) else value
+    return {key: plain(value) for key, value in tree.items() if key in keys}
 
 
 def replaced(tree: Any, path: Sequence[Any], value: Any) -> Any:

@@ -5,7 +5,7 @@ from typing import Any
 
 from gym_core.errors import InputError, did_you_mean
 from gym_core.manifest.config import STAND_IN, Config, Instance, blocks_in
-from gym_core.manifest.documents import Map, child_of
+from gym_core.manifest.documents import Map, child_of, plain
 from gym_core.manifest.inheritance import reached_from
 from gym_core.manifest.terms import AGENTS, ENVIRONMENT_SERVERS, MODELS, RESOURCES, SERVER_TYPES, TREE_VARIABLE
 
@@ -60,7 +60,7 @@ def tree_for(
     config: Config, instance: Instance, host: str, ports: Mapping[str, int], defaults: Mapping[str, Any]
 ) -> dict[str, Any]:
     """For one of NeMo Gym's servers, which fills in `${...}` itself. An agent names each rollout to its policy."""
-    tree = {key: _plain(value) for key, value in config.as_written.items() if key not in _OURS_TO_SET}
+    tree = {key: plain(value) for key, value in config.as_written.items() if key not in _OURS_TO_SET}
     for each in (config.instances[name] for name in ports if name in config.instances):
         # Sessions live in one worker, and the loss of just one could not be seen.
         child_of(tree, *each.path).update(host=host, port=ports[each.name], num_workers=None)
@@ -103,7 +103,7 @@ def options_of(tree: Map, instance: Instance) -> dict[str, Any]:
         "instance": instance.name,
         "workers": settings.get("num_workers") if instance.type != MODELS else None,
         "judge": [f"{name}={name}@{urls[name]}/v1" for kind, name in named.values() if kind == MODELS],
-        "model_url": [engines] if isinstance(engines, str) else _plain(engines),
+        "model_url": [engines] if isinstance(engines, str) else plain(engines),
         "lease_grace": child_of(tree, "checkpoint", "lease_grace_seconds"),
         "checkpoint_root": tree.get("checkpoint_root") if is_on else None,
         "external_staging": all(child_of(tree, "token_id_capture", key) for key in ("enabled", "external_staging")),
@@ -117,7 +117,7 @@ def own_options_of(instance: Instance) -> dict[str, Any]:
     """Any other option of `gym serve`, by its name."""
     if not isinstance(given := instance.settings.get(OWN_KEY) or {}, dict):
         raise InputError(f"{instance.name}: {OWN_KEY} must be a mapping, such as {{store: FILE}}.")
-    return {str(key).replace("-", "_"): _plain(value) for key, value in given.items() if value is not None}
+    return {str(key).replace("-", "_"): plain(value) for key, value in given.items() if value is not None}
 
 
 def control_token_in(tree: Map) -> str | None:
@@ -134,9 +134,3 @@ def _references_in(value: Any) -> Iterator[str]:
     elif isinstance(value, dict | list):
         for each in value.values() if isinstance(value, dict) else value:
             yield from _references_in(each)
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _plain(each) for key, each in value.items()}
-    return list(map(_plain, value)) if isinstance(value, list) else value

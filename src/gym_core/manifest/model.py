@@ -86,11 +86,11 @@ def _shown(pattern: str) -> Any:
     return Field(json_schema_extra={"pattern": pattern})
 
 
-class _Closed(BaseModel):
+class Closed(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
 
 
-class Reward(_Closed):
+class Reward(Closed):
     range: tuple[Number, Number]
     """Inclusive, lowest first."""
     higher_is_better: bool
@@ -102,7 +102,7 @@ class Reward(_Closed):
         return self
 
 
-class Dataset(_Closed):
+class Dataset(Closed):
     name: Text
     type: DatasetType
     jsonl_fpath: Text
@@ -111,13 +111,13 @@ class Dataset(_Closed):
     num_repeats: Count = 1
 
 
-class AdoptedFrom(_Closed):
+class AdoptedFrom(Closed):
     source: Annotated[Text, _shown(_SOURCE), _must(_SOURCE, "is no repository. Give a URL, or user@host:path.")]
     ref: Annotated[Text, _shown(r"^\S+$"), _must(r"^\S+$", "holds a space. Give one tag, branch or commit.")]
     reconciled: Annotated[str, BeforeValidator(_date), Field(json_schema_extra={"format": "date"})]
 
 
-class Fields(_Closed):
+class Fields(Closed):
     """A manifest before the rules between its fields are checked."""
 
     name: Annotated[Text, _must(r"^(?!/|(.*/)?\.\.(/|$))", "leads out of the catalog. Use the folder's path in it.")]

@@ -5,10 +5,11 @@ import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import Field, ValidationError
 
 from gym_core.errors import MismatchError
 from gym_core.manifest.faults import Fault, ManifestError, Place
+from gym_core.manifest.model import Closed
 from gym_core.manifest.terms import PROVENANCE_FILE
 
 FORMAT_VERSION = 1
@@ -21,11 +22,7 @@ Content = dict[Part, dict[str, Sha256]]
 _MOST_NAMED = 20
 
 
-class _Closed(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
-
-
-class Pin(_Closed):
+class Pin(Closed):
     """One component, as it was resolved."""
 
     implementation: str
@@ -36,7 +33,7 @@ class Pin(_Closed):
     packages: dict[str, str]
 
 
-class Lock(_Closed):
+class Lock(Closed):
     digest: Sha256
     components: dict[str, Pin]
     content: Content
@@ -59,18 +56,18 @@ class Lock(_Closed):
         return found + files[:_MOST_NAMED] + [f"{more} more files differ"] * (more > 0)
 
 
-class Release(_Closed):
+class Release(Closed):
     name: str
     version: str
     digest: Sha256
 
 
-class Evidence(_Closed):
+class Evidence(Closed):
     verdict: Literal["passed", "skipped"]
     detail: str
 
 
-class Certificate(_Closed):
+class Certificate(Closed):
     digest: Sha256
     issued: str
     gym_core: str
@@ -81,7 +78,7 @@ class Certificate(_Closed):
         return ", ".join(f"{name} {evidence.verdict}" for name, evidence in self.checks.items())
 
 
-class Provenance(_Closed):
+class Provenance(Closed):
     """`provenance.json`, which lies beside a workload's manifest."""
 
     format_version: Literal[1] = 1

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, get_args
 from pydantic import BaseModel, ValidationError
 
 from gym_core.errors import did_you_mean
-from gym_core.manifest.documents import Map, Timestamp, child_of, place_of, read_mapping
+from gym_core.manifest.documents import Map, Timestamp, child_of, dotted, place_of, read_mapping
 from gym_core.manifest.faults import Fault, warning
 from gym_core.manifest.model import MIRRORS, Dataset, Fields, Manifest, broken_rules
 
@@ -48,7 +48,7 @@ def read_manifest(text: str, file: str, mebibytes: int = 1) -> Reading:
         faults += explained(error, Fields, document)
     failed = {fault.field for fault in faults}
     for path, said in broken_rules(document):
-        if (name := _dotted(path)) not in failed:
+        if (name := dotted(path)) not in failed:
             faults.append(Fault(place_of(document, path), said, name))
     for index, fault in enumerate(faults):
         if fault.field in MIRRORS and fault.field not in document:
@@ -62,7 +62,7 @@ def read_manifest(text: str, file: str, mebibytes: int = 1) -> Reading:
 def explained(error: ValidationError, model: type[BaseModel], document: Any, prefix: str = "") -> Iterator[Fault]:
     for found in error.errors():
         path = found["loc"]
-        yield Fault(place_of(document, path), _message(found, model, document), prefix + _dotted(path))
+        yield Fault(place_of(document, path), _message(found, model, document), prefix + dotted(path))
 
 
 def _message(found: Any, model: type[BaseModel], document: Any) -> str:
@@ -113,8 +113,4 @@ def _advice(document: Map) -> Iterator[Fault]:
         spelled = getattr(child_of(document, *path[:-1]), "spellings", {}).get(path[-1], "")
         if re.fullmatch(r"[-+]?0[0-7_]+", spelled):
             said = f"YAML reads {spelled} as the octal number {child_of(document, *path)}. Remove the leading zero."
-            yield warning(place_of(document, path), said, _dotted(path))
-
-
-def _dotted(path: Iterable[Any]) -> str:
-    return ".".join(map(str, path))
+            yield warning(place_of(document, path), said, dotted(path))

@@ -1,9 +1,9 @@
 """Output rows and aggregate metrics of a collection, in NeMo Gym's shapes."""
 
+import heapq
 import math
 import statistics
 from array import array
-from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
@@ -24,6 +24,7 @@ _Tasks = Counter[tuple[float, ...]]
 """How many tasks have each set of rewards."""
 
 _LARGEST = 1e150  # Its square is still finite.
+_SORTED_AT_ONCE = 2**14
 _NOT_METRICS = ("mask_sample",)
 
 
@@ -48,7 +49,9 @@ def scored_in(result: Any) -> tuple[int | None, float]:
     """The task's index and the reward, in a line of anyone's results."""
     reward = result.get("reward") if isinstance(result, dict) else None
     if not (isinstance(reward, int | float) and abs(reward) < _LARGEST and isinstance(result.get("response"), dict)):
-        raise InputError("It has no reward or no response. Give the results of a run, such as its OUT.jsonl.")
+        raise InputError(
+            "It has no reward that is a number, or no response. Give the results of a run, such as its OUT.jsonl."
+        )
     return index if type(index := result.get("_ng_task_index")) is int and index >= 0 else None, float(reward)
 
 
@@ -90,13 +93,16 @@ class _Rewards:
     _tasks: "array[int]" = field(factory=lambda: array("q"))
 
     def add(self, task: int, reward: float) -> None:
-        """They come nearly in order, so this moves few."""
-        self._tasks.insert(at := bisect_right(self._tasks, task), task)
-        self.values.insert(at, reward)
+        self._tasks.append(task)
+        self.values.append(reward)
 
     def by_task(self) -> Iterator[tuple[int, list[float]]]:
-        for task, pairs in groupby(zip(self._tasks, self.values, strict=True), key=lambda pair: pair[0]):
-            yield task, [reward for _, reward in pairs]
+        """In the order of the tasks. It sorts in runs and merges them, which needs little memory."""
+        count, task_at = len(self._tasks), self._tasks.__getitem__
+        starts = range(0, count, _SORTED_AT_ONCE)
+        runs = [array("q", sorted(range(at, min(at + _SORTED_AT_ONCE, count)), key=task_at)) for at in starts]
+        for task, places in groupby(heapq.merge(*runs, key=task_at), key=task_at):
+            yield task, [self.values[place] for place in places]
 
 
 @define

@@ -1,7 +1,8 @@
 """A dataset row, checked and taken apart."""
 
 from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, Self
+from itertools import islice
+from typing import Annotated, Any, NamedTuple, Self
 
 from attrs import frozen
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -120,16 +121,28 @@ def checked_settings(settings: Mapping[str, Any], where: str = "") -> JsonObject
     return checked
 
 
-def checked_input(given: object, name: str) -> Conversation:
+class Checked(NamedTuple):
+    """An input as it came, and as a conversation."""
+
+    given: list[Any]
+    conversation: Conversation
+
+
+def checked_input(given: object, name: str, earlier: Checked | None = None) -> Conversation:
+    """If it begins with an `earlier` input, only the rest costs time."""
     if not isinstance(given, str | list):
         raise InputError(f"{name}: must be a string or a list of messages, not {given!r:.60}.")
-    conversation = Conversation()
-    for index, entry in enumerate([items.user_message(given)] if isinstance(given, str) else given):
-        where = f"{name}.{index}"
+    entries = [items.user_message(given)] if isinstance(given, str) else given
+    known, conversation = (
+        earlier if earlier and entries[: len(earlier.given)] == earlier.given else ([], Conversation())
+    )
+    for index, entry in enumerate(entries[len(known) :], len(known)):
+        where, before = f"{name}.{index}", len(conversation)
         try:
-            added = Conversation([entry])
+            conversation += (entry,)
         except InputError as error:
             raise InputError(f"{where}: {error}") from None
+        added = islice(reversed(conversation), len(conversation) - before)
         for message in (item for item in added if items.kind_of(item) == "message"):
             role = message.get("role")
             if role not in _ROLES:
@@ -138,7 +151,6 @@ def checked_input(given: object, name: str) -> Conversation:
                 raise InputError(f"{where}.{_missing('content', message)}")
             if not isinstance(message["content"], str | list):
                 raise InputError(f"{where}.content: must be a string or a list of parts.")
-        conversation += added
     return conversation
 
 

@@ -9,7 +9,7 @@ from attrs import define, field
 
 from gym_core.errors import InputError
 from gym_core.identity import digest
-from gym_core.rollout.recording import task_of
+from gym_core.rollout.recording import seed_of, task_of
 from gym_core.rollout.report import scored_in
 
 _MOST_DEGREES = 2000  # Beyond it, Student's t hardly moves.
@@ -20,8 +20,8 @@ class Scores:
     """One run's rewards by task."""
 
     rewards: defaultdict[int, list[float]] = field(factory=lambda: defaultdict(list))
-    tasks: dict[int, tuple[str, str]] = field(factory=dict)
-    """Digests of each task's prompt and of its fields."""
+    tasks: dict[int, tuple[str, str, int]] = field(factory=dict)
+    """Digests of each task's prompt and of its fields, and its run's seed."""
 
     def add(self, result: Any) -> None:
         index, reward = scored_in(result)
@@ -29,7 +29,7 @@ class Scores:
             raise InputError("It has no _ng_task_index, so it cannot be paired. Give the results of `gym eval run`.")
         if index not in self.tasks:
             task = task_of(result)
-            self.tasks[index] = task.input.digest, digest(task.fields) if task.fields else ""
+            self.tasks[index] = task.input.digest, digest(task.fields) if task.fields else "", seed_of(result, 0)
         if not result.get("mask_sample"):
             self.rewards[index].append(reward)
 
@@ -46,6 +46,8 @@ class Comparison(NamedTuple):
     lower: int
     only_in_a: int
     only_in_b: int
+    changed_tasks: int
+    """Paired tasks with another prompt, other fields or another seed."""
 
 
 def compare(a: Scores, b: Scores, confidence: float) -> Comparison:
@@ -53,7 +55,7 @@ def compare(a: Scores, b: Scores, confidence: float) -> Comparison:
     if not (paired := sorted(a.rewards.keys() & b.rewards.keys())):
         raise InputError("The two runs have no scored task in common. Run both on the same rows.")
     for index in paired:
-        if not any(ours == theirs != "" for ours, theirs in zip(a.tasks[index], b.tasks[index], strict=True)):
+        if not any(ours == theirs != "" for ours, theirs in zip(a.tasks[index][:2], b.tasks[index][:2], strict=True)):
             raise InputError(f"Task {index} is another task in each run. Run both on the same rows, in one order.")
     first, second = ([statistics.fmean(run.rewards[index]) for index in paired] for run in (a, b))
     differences = [new - old for old, new in zip(first, second, strict=True)]
@@ -70,6 +72,7 @@ def compare(a: Scores, b: Scores, confidence: float) -> Comparison:
         interval=interval,
         higher=sum(each > 0 for each in differences),
         lower=sum(each < 0 for each in differences),
+        changed_tasks=sum(a.tasks[index] != b.tasks[index] for index in paired),
         only_in_a=len(a.rewards) - len(paired),
         only_in_b=len(b.rewards) - len(paired),
     )

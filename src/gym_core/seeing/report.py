@@ -141,6 +141,8 @@ class Report:
                 else {}
             ),
         }
+        if lives and lives[-1].ending != "ended":
+            yield '<p class="failed">This run is unfinished, so these figures favour its shorter rollouts.</p>'
         yield '<div class="cards">'
         yield from (f"<div><b>{value}</b><small>{name}</small></div>" for name, value in cards.items())
         yield '</div><div class="charts">'
