@@ -91,7 +91,7 @@ def test_a_report_takes_anyone_s_results(gym):
     page = (gym.folder / "out_report.html").read_text()
     assert "10,000 characters are left out" in unpacked(page, "chunk-1")[0]["items"][-1][1]
     assert sum(map(int, re.findall(r"\+: (\d+)</title>", page))) == 70
-    write_jsonl(gym.folder / "out_failures.jsonl", [[]])
+    write_jsonl(gym.folder / "out_failures.jsonl", [5])
     assert "out_failures.jsonl, line 1" in gym("eval", "report", "out.jsonl", status=1).stderr
     write_jsonl(gym.folder / "out.jsonl", [ROW])
     assert "line 1: It has no reward" in gym("eval", "report", "out.jsonl", status=1).stderr

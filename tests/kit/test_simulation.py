@@ -23,6 +23,11 @@ def test_schedules(part):
     assert all("faults stop" in "".join(simulate(seed)) for seed in range(part, SEEDS, PARTS))
 
 
+@pytest.mark.parametrize("seed", [13415, 18365, 26314, 40200, 41731])
+def test_rare_schedules_that_a_soak_found(seed):
+    assert "faults stop" in "".join(simulate(seed))
+
+
 def test_a_seed_repeats_its_schedule():
     assert simulate(7) == simulate(7) != simulate(8)
 

@@ -30,7 +30,7 @@ def add_case(kind, total, **more):
 def test_bundled_workloads_go_through_all_four_commands(quick, name):
     assert quick.json("env", "validate", name)["inferred_profile"] == "custom-gym-verifier"
     assert len(quick.json("env", "test", name)["cases"]) == 4
-    assert quick.json("env", "publish", name)["status"] == "experimental"
+    assert quick.json("env", "publish", name)["status"] == "validated"
     assert "part of gym-core" in quick("env", "test", name, "--update-expected", status=1).stderr
     contract = ["--reward-range", -1 if name == "blackjack" else 0, 1, "--higher-is-better"]
     quick("env", "init", "--environment", "mine", "--reuse-verifier", name, *contract, *METADATA)
@@ -96,8 +96,9 @@ def test_lower_is_better_partial_credit_tolerance_and_update(demo):
 def test_seeded_determinism(demo, source, status):
     edit(APP, SCORING, f"{SCORING} if self.state.total else {source}.random()")
     add_case("determinism", 0, expected_reward=0.5)
+    edit(MANIFEST, "determinism: unknown", "determinism: stochastic")
     assert demo.json("env", "test", "demo")["cases"][-1]["observed_rewards"] == []
-    edit(MANIFEST, "determinism: unknown", "determinism: seeded")
+    edit(MANIFEST, "determinism: stochastic", "determinism: seeded")
     assert (
         "Two runs with one seed" in demo("env", "test", "demo", "--update-expected", status=status).stderr
     ) == status

@@ -186,7 +186,7 @@ def test_a_broken_manifest_is_shown_as_broken_and_hides_nothing(demo):
 
     statuses = {each["name"]: each["status"] for each in demo.json("list")}
     assert {name for name in statuses if statuses[name] == "broken"} == {"nested/copy", "typo", "date", "."}
-    assert statuses["demo"] == statuses["counter"] == "experimental"
+    assert (statuses["demo"], statuses["counter"]) == ("experimental", "validated")
     assert "manifest.yaml:2: This is not valid YAML" in demo("env", "validate", "typo", status=1).stderr
     reports = demo.json("env", "validate", "--all", status=1)
     assert sorted(report["ok"] for report in reports) == [False] * 4 + [True] * 5

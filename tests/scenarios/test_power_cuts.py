@@ -11,6 +11,7 @@ import pytest
 from gym_adapters import Rollouts
 from gym_adapters.control.series import Series
 from gym_adapters.engines import ScriptedEngine
+from gym_adapters.runtime.collected import Collected
 from gym_adapters.runtime.collection import Collection
 from gym_adapters.storage import checkpoints, files
 from gym_adapters.storage.database import Database
@@ -29,7 +30,7 @@ ROW = {"responses_create_params": {"input": "Count."}, "initial_count": 0, "expe
 async def save_thrice(folder, journal, cuts):
     """Each has one more group. The third removes the first."""
     series = Series(folder / "runs/1")
-    async with Rollouts(COUNTER, ScriptedEngine(), journal=journal) as rollouts:
+    async with Collected(COUNTER, ScriptedEngine(), journal=journal) as rollouts:
         await series.resume(rollouts, may_adopt=False)
         await rollouts.pause()
         for size in (1, 2, 3):
@@ -40,7 +41,7 @@ async def save_thrice(folder, journal, cuts):
 
 
 async def groups_after_recovery(folder):
-    async with Rollouts(COUNTER, ScriptedEngine(), journal=None) as rollouts:
+    async with Collected(COUNTER, ScriptedEngine(), journal=None) as rollouts:
         await Series(folder / "runs/1").resume(rollouts, may_adopt=True)
         assert all(group.outcomes[0].result for group in await rollouts.take(3))
         return len(rollouts.submitted())
@@ -96,7 +97,7 @@ async def test_a_journal_that_fails_stops_the_run_and_keeps_what_was_acknowledge
                 database._sqlite.execute("PRAGMA query_only = ON")  # SQLite itself then refuses the write.
         commit(database, batch)
 
-    async with Rollouts(COUNTER, ScriptedEngine(), journal=None) as rollouts:
+    async with Collected(COUNTER, ScriptedEngine(), journal=None) as rollouts:
         await rollouts.submit(ROW), await rollouts.submit(ROW)
         unbroken = {group.id: group.outcomes[0].result for group in await rollouts.take(2)}
     monkeypatch.setattr(Database, "commit", failing)

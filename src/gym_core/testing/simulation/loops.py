@@ -186,8 +186,10 @@ class Agent(Loops):
 
     def close(self, caller: Caller, session: str) -> Process[None]:
         yield from self.admit(Request.CLOSE, caller)
+        assert caller.episode
         self.gate.check(Caller(None, caller.epoch))
         if (entry := self.gate.entries.get(session)) and entry.episode == caller.episode:
+            self.promises.closed.add(caller.episode.rollout_id)
             self.free(entry)
             self.gate.end(entry)
 

@@ -25,6 +25,8 @@ def require(holds: object, promise: int | str, what: str) -> None:
 class Promises:
     replies: set[tuple[str, str]] = field(factory=set)
     """The model calls that an agent has acted on, by rollout and conversation."""
+    closed: set[str] = field(factory=set)
+    """Rollouts whose agent session has ended. A checkpoint holds their outcome, and no longer their turns."""
     sampled: set[tuple[int, ...]] = field(factory=set)
     slow: set[str] = field(factory=set)
     unexportable: set[str] = field(factory=set)

@@ -31,7 +31,7 @@ class Published:
     in_flight: list[EpisodeId]
     ended: frozenset[str]
     replies: frozenset[tuple[str, str]]
-    is_calm: bool
+    closed: frozenset[str]
 
 
 @define
@@ -77,7 +77,8 @@ class Trainer:
             require(not (findings.faults or findings.lost), 3, f"{name} was published, and is damaged: {findings}")
             kept = {EpisodeId.from_capture_key(key).rollout_id for key in outcome.continued}
             replies = {each for each in replies if each[0] in kept and is_calm}
-            self._training.published = Published(outcome, in_flight, ended, frozenset(replies), is_calm)
+            closed = frozenset(self._promises.closed)
+            self._training.published = Published(outcome, in_flight, ended, frozenset(replies), closed)
             self._world.note(self.party, f"publishes {name}: {outcome.continued} go on, {outcome.restarts} restart")
 
     def _start(self) -> Process[None]:
@@ -95,6 +96,7 @@ class Trainer:
         self.is_running = True
 
     def _restored(self, published: Published | None) -> Process[dict[str, EpisodeId]]:
+        self._promises.closed = set()
         if published is None:
             yield from self._run(self._controller.reset(**self._terms()))
             self._promises.replies = set()
@@ -110,6 +112,7 @@ class Trainer:
             for episode in result.continued
             if not saved.stragglers and any(each[0] == episode.rollout_id for each in self._promises.replies)
         }
+        self._promises.replies = {each for each in self._promises.replies if each[0] not in published.closed}
         return {episode.rollout_id: episode for episode in result.continued + result.restarts}
 
     def _roll_out(self, name: str) -> Process[None]:
