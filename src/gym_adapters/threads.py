@@ -17,7 +17,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 import anyio
-from anyio import from_thread, lowlevel
+from anyio import lowlevel
 
 _T = TypeVar("_T")
 
@@ -56,7 +56,7 @@ os.register_at_fork(after_in_child=_pool.reset)
 
 async def in_thread(function: Callable[..., _T], *args: Any) -> _T:
     """Run `function` on a thread. If the caller is cancelled, the thread is abandoned."""
-    done, token, context = anyio.Event(), lowlevel.current_token(), contextvars.copy_context()
+    done, loop, context = asyncio.Event(), asyncio.get_running_loop(), contextvars.copy_context()
     future: Future[_T] = Future()
 
     # The thread lets go of the arguments before it reports. Were it the last to hold a torch model, it would
@@ -70,7 +70,7 @@ async def in_thread(function: Callable[..., _T], *args: Any) -> _T:
             future.set_exception(error)
         _unfinished.discard(future)
         with suppress(RuntimeError):  # The event loop may be gone by now.
-            from_thread.run_sync(done.set, token=token)
+            loop.call_soon_threadsafe(done.set)
 
     _unfinished.add(future)
     _pool.submit(job)

@@ -97,7 +97,7 @@ async def test_a_journal_that_fails_stops_the_run_and_keeps_what_was_acknowledge
                 database._sqlite.execute("PRAGMA query_only = ON")  # SQLite itself then refuses the write.
         commit(database, batch)
 
-    async with Collected(COUNTER, ScriptedEngine(), journal=None) as rollouts:
+    async with Rollouts(COUNTER, ScriptedEngine(), journal=None) as rollouts:
         await rollouts.submit(ROW), await rollouts.submit(ROW)
         unbroken = {group.id: group.outcomes[0].result for group in await rollouts.take(2)}
     monkeypatch.setattr(Database, "commit", failing)

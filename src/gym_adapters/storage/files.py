@@ -50,6 +50,8 @@ def write_durably(path: Path, chunks: Iterable[bytes]) -> str:
     content = hashlib.sha256()
     with replacing(path) as file:
         for chunk in chunks:
+            if file.tell():  # One large sync at the end would hold up the journal's commits on the same disk.
+                os.fsync(file.fileno())
             content.update(chunk)
             file.write(chunk)
     sync_folders_of(path)
