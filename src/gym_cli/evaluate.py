@@ -84,7 +84,9 @@ def run(
 ) -> int:
     """Run rollouts and score them. Run the same command again to continue after a kill."""
     run_url = agent_url if environment_url is None else environment_url
-    code = environment if environment is not None and options.is_code(environment) else None
+    from gym_adapters.workspace.code import is_code
+
+    code = environment if environment is not None and is_code(environment) else None
     name, is_served = benchmark if environment is None or code else environment, run_url or resources_url
     sources = [each for each in (environment, benchmark) if each is not None]
     if sources[1:] or (code and is_served) or not (sources or is_served):

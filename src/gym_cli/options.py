@@ -79,10 +79,6 @@ def parsed_judges(texts: list[str] | None) -> dict[str, tuple[str | None, str]]:
     return judges
 
 
-def is_code(spec: str) -> bool:
-    return ":" in spec or spec.endswith(".py")
-
-
 def as_flags(values: dict[str, Any]) -> list[object]:
     """The words of a command line. A list repeats its flag, and None leaves it out."""
     listed = {flag: value if isinstance(value, list) else [value] for flag, value in values.items()}

@@ -32,7 +32,9 @@ def probe(
     json: options.Json = False,
 ) -> int:
     """Check that a run with these options would start: the model, the judges, one session and the output."""
-    if options.is_code(name) and (rows is None or resources_url):
+    from gym_adapters.workspace.code import is_code
+
+    if is_code(name) and (rows is None or resources_url):
         raise typer.BadParameter("a class needs --input ROWS.jsonl, and takes no --resources-url")
     if results and not results.name:
         raise typer.BadParameter("--output must name a file")
@@ -55,7 +57,7 @@ def probe(
     with ExitStack() as stack:
         launch = Launch.without_a_policy(stack, judge, timeout)
         launch.engine, launch.api_key = options.engine_flags(engine, model, model_url, tokenizer), model_api_key
-        if options.is_code(name):
+        if is_code(name):
             target.use_code(name, None)
         else:
             workload = Workload.named(Workspace(search_dir or ()), name, kind, launch.judges)

@@ -42,6 +42,7 @@ class Source(NamedTuple):
         from gym_adapters.runtime.local import LocalEnvironment
         from gym_adapters.runtime.remote import ResourcesServer
         from gym_adapters.runtime.replay import Replay
+        from gym_adapters.workspace.code import is_code
         from gym_adapters.workspace.recorded import tasks_for
         from gym_adapters.workspace.roots import Workspace
         from gym_adapters.workspace.workloads import Workload
@@ -50,7 +51,7 @@ class Source(NamedTuple):
         target, workload = Target(environment=ResourcesServer(self.url) if self.url else None), None
         with ExitStack() as stack:
             launch = Launch.without_a_policy(stack, self.judge, self.timeout)
-            if self.name and options.is_code(self.name):
+            if self.name and is_code(self.name):
                 target.use_code(self.name, None)
             elif self.name:
                 workload = Workload.named(Workspace(self.search_dirs or ()), self.name, self.kind, launch.judges)
@@ -100,7 +101,9 @@ def reverify(
 ) -> int:
     """Score recorded rollouts with today's verifier. One that has state gets the tool calls played first."""
     name, kind = (environment, "environment") if benchmark is None else (benchmark, "benchmark")
-    if (environment and benchmark) or not (name or resources_url) or (resources_url and options.is_code(name or "")):
+    from gym_adapters.workspace.code import is_code
+
+    if (environment and benchmark) or not (name or resources_url) or (resources_url and is_code(name or "")):
         raise typer.BadParameter("give one of --environment, --benchmark and --resources-url")
     if not results.name:
         raise typer.BadParameter("--output must name a file")

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gym_cli import output
-from gym_core.rollout.report import Summary
+from gym_core.rollout.metrics import Summary
 
 
 def summary_text(

@@ -54,6 +54,12 @@ class EpisodeId:
         return cls(key[: suffix.start()], int(suffix[1])) if suffix else cls(key)
 
 
+def check_not_replaced(episode: EpisodeId, latest: int | None, refusal: type[Exception]) -> None:
+    if latest is not None and episode.attempt < latest:
+        newer = EpisodeId(episode.rollout_id, latest).capture_key
+        raise refusal(f"{episode.capture_key} was replaced by {newer}. Use that key, or a later attempt.")
+
+
 def checked_capture_key(key: str) -> str:
     is_first_attempt = "-a" not in key and len(key) <= MAX_ID_LENGTH and NAME.fullmatch(key)
     return key if is_first_attempt else EpisodeId.from_capture_key(key).capture_key

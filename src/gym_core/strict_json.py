@@ -18,7 +18,8 @@ _TOO_DEEP = "nested more than 200 levels deep"  # The limit of the fast decoder.
 def dumps(value: object, *, sort_keys: bool = False) -> bytes:
     """Encode `value` compactly. NaN and infinities become null."""
     try:
-        return orjson.dumps(value, option=orjson.OPT_SORT_KEYS if sort_keys else 0)
+        # A copy, since orjson's result holds on to a buffer of up to 16 times its size.
+        return memoryview(orjson.dumps(value, option=orjson.OPT_SORT_KEYS if sort_keys else 0)).tobytes()
     except TypeError:
         finite = json.loads(json.dumps(value), parse_constant=lambda _: None)
         return json.dumps(finite, sort_keys=sort_keys, separators=(",", ":")).encode()

@@ -1,5 +1,6 @@
 import copy
 import json
+import tracemalloc
 
 import pytest
 from hypothesis import given
@@ -95,3 +96,11 @@ def test_capture_key_is_reversible(rollout_id, attempt):
 def test_unsafe_capture_key_is_refused(key):
     with pytest.raises(InputError):
         EpisodeId.from_capture_key(key)
+
+
+def test_encoded_json_holds_no_more_than_its_bytes():
+    tracemalloc.start()
+    kept = [strict_json.dumps({"content": "word " * 400}) for _ in range(100)]
+    held, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert held < 2 * sum(map(len, kept))

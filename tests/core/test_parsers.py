@@ -19,7 +19,7 @@ from gym_core.dialects import DIALECTS
 from gym_core.manifest import config, launching
 from gym_core.manifest.composition import compose
 from gym_core.manifest.documents import read_mapping
-from gym_core.rollout.report import metrics_of
+from gym_core.rollout.metrics import metrics_of
 from gym_core.rollout.task import Task
 from gym_core.staging.ledger import StagedLedger
 from gym_core.staging.lineage import request_items

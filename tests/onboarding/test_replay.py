@@ -7,7 +7,8 @@ import pytest
 
 from gym_adapters.workspace.roots import BUNDLED
 from gym_core import InputError, items
-from gym_core.rollout.recording import Recording, Tasks
+from gym_core.rollout.recording import Recording
+from gym_core.rollout.results import Tasks
 from support.cluster import http
 from support.command import free_port, wait_for, write_jsonl
 from support.files import edit

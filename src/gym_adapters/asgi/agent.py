@@ -28,7 +28,7 @@ from gym_adapters.runtime.peer import RESOURCES_HEADER
 from gym_adapters.runtime.remote import ResourcesServer
 from gym_adapters.runtime.resources import Resources
 from gym_adapters.runtime.session import Environment
-from gym_adapters.runtime.settings import Settings, check_positive
+from gym_adapters.runtime.settings import CATCH_UP_SECONDS, Settings, check_positive
 from gym_adapters.runtime.typed_flow import COOKIES
 from gym_adapters.serving.agent_sessions import AgentSession, AgentSessions
 from gym_adapters.serving.runners import NoResources, Runners
@@ -39,8 +39,6 @@ from gym_core.checkpoint.data_plane import AgentClose, AgentSeed, DirectGrant, t
 from gym_core.checkpoint.messages import parsed
 from gym_core.identity import digest
 from gym_core.strict_json import JsonObject
-
-_CATCH_UP_SECONDS = 10.0
 
 
 def agent_app(
@@ -97,7 +95,7 @@ def agent_runners(
             raise DeclarationError(f"{environment.name} takes snapshots. Serve it as resources, and give its URL here.")
     checked = {name: checked_engine(judge) for name, judge in judges.items()}
     return Runners(
-        Settings(environment, agent, checked_engine(engine), checked, {}, catch_up_timeout=_CATCH_UP_SECONDS, **limits)
+        Settings(environment, agent, checked_engine(engine), checked, {}, catch_up_timeout=CATCH_UP_SECONDS, **limits)
     )
 
 

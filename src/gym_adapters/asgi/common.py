@@ -33,8 +33,8 @@ from gym_core import Failure, GymError, InputError, SetupError
 from gym_core.checkpoint.declarations import Kind
 from gym_core.checkpoint.messages import CONTROL_PATH, ROUTES
 from gym_core.openapi import description_of
+from gym_core.rollout.metrics import metrics_of
 from gym_core.rollout.outcome import StepFailed
-from gym_core.rollout.report import metrics_of
 from gym_core.strict_json import JsonObject
 
 PathLike = str | os.PathLike[str]

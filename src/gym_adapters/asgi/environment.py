@@ -13,7 +13,7 @@ from gym_adapters.asgi.wire import Refusal, caller_of, json_response, read_objec
 from gym_adapters.engines.base import NoEngine
 from gym_adapters.http import Server, Unreachable
 from gym_adapters.runtime.agent import StockAgent
-from gym_adapters.runtime.settings import Settings, check_positive
+from gym_adapters.runtime.settings import CATCH_UP_SECONDS, Settings, check_positive
 from gym_adapters.runtime.typed_flow import DelegatedResources
 from gym_adapters.serving.loops import Loops
 from gym_adapters.serving.runners import Runners
@@ -23,9 +23,7 @@ from gym_core.checkpoint import wire
 from gym_core.checkpoint.data_plane import EnvironmentRun, task_digest
 from gym_core.checkpoint.declarations import LOOP_OWNERS, Kind, declared
 from gym_core.checkpoint.messages import parsed
-from gym_core.rollout.report import failure_fields
-
-_CATCH_UP_SECONDS = 10.0
+from gym_core.rollout.results import failure_fields
 
 
 def environment_app(
@@ -103,7 +101,7 @@ def _runners(
 ) -> Runners:
     resources = DelegatedResources(resources_url, agent_url, closes_with_agent=kind is Kind.AGENT)
     return Runners(
-        Settings(resources, StockAgent, NoEngine(), {}, {}, seed, None, step_timeout, _CATCH_UP_SECONDS, max_attempts)
+        Settings(resources, StockAgent, NoEngine(), {}, {}, seed, None, step_timeout, CATCH_UP_SECONDS, max_attempts)
     )
 
 

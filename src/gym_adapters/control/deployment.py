@@ -4,7 +4,7 @@ import base64
 import logging
 import time
 import uuid
-from collections.abc import AsyncIterator, Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,21 +13,20 @@ import anyio
 from attrs import define, field
 
 from gym_adapters.control.client import ControlClient
-from gym_adapters.control.host import Host
+from gym_adapters.control.own import OwnRollouts
 from gym_adapters.http import Server, Unreachable, json_of
 from gym_adapters.runtime.local import LocalEnvironment
-from gym_adapters.runtime.runner import Runner
 from gym_adapters.runtime.session import Environment
 from gym_adapters.runtime.settings import Settings
 from gym_adapters.storage import checkpoints
 from gym_adapters.storage.store import Store
 from gym_adapters.tasks import Signal
-from gym_adapters.threads import call, in_thread
+from gym_adapters.threads import in_thread
 from gym_core import Call, Caller, Checkpoint, CheckpointError, Entry, EpisodeId, RestoreResult, SetupError, legacy_run
 from gym_core.checkpoint.declarations import Kind
+from gym_core.checkpoint.leftovers import Clearing, Leftovers
 from gym_core.checkpoint.settings import Switches
 from gym_core.checkpoint.wire import LEDGER_CONTROL
-from gym_core.strict_json import JsonObject
 
 _log = logging.getLogger(__name__)
 
@@ -39,35 +38,8 @@ _REPLY_SECONDS = 5.0
 _BATCH = 1024
 
 
-class _OwnRollouts(Host):
-    """Their journals are copied whole, so a record only says from which checkpoint a session is continued."""
-
-    def __init__(self, settings: Settings, environments: Iterable[Environment]) -> None:
-        super().__init__("agent", "rollouts")
-        self._settings = settings
-        classes = dict.fromkeys(getattr(each, "resources", None) for each in environments)
-        self._releases = list(filter(None, (getattr(each, "release_snapshots", None) for each in classes)))
-        self.keeps_external_state = bool(self._releases)
-
-    async def export(self, entry: Entry, checkpoint_id: str) -> JsonObject:
-        continues = await entry.value.snapshot(checkpoint_id) if isinstance(entry.value, Runner) else entry.value
-        return {"session": {"continues": continues}, "episode": {"journal": checkpoints.JOURNAL}}
-
-    async def install(self, entry: Entry, record: JsonObject) -> None:
-        entry.value = record["session"]["continues"]
-
-    async def release(self, kept: Sequence[str]) -> None:
-        for release in self._releases:
-            await call(release, kept)
-
-    def on_admission(self, is_open: bool) -> None:
-        self._settings.timeouts.hold(not is_open)
-
-
 @define
-class _Batch:
-    retired: list[EpisodeId] = field(factory=list)
-    forgotten: list[EpisodeId] = field(factory=list)
+class _Round:
     error: Exception | None = None
     done: anyio.Event = field(factory=anyio.Event)
 
@@ -84,7 +56,7 @@ class Deployment:
         owns_loops: bool,
     ) -> None:
         self.switches = switches
-        self.host = _OwnRollouts(settings, environments)
+        self.host = OwnRollouts(settings, environments)
         urls = urls if switches.discovers else ()
         hosts = {_THIS_PROCESS: self.host} if owns_loops else {}
         self._fetches_tokens = switches.token_capture and not owns_loops
@@ -99,11 +71,10 @@ class Deployment:
         """Then no rollout has anything to export, and a checkpoint holds them up only for its `wait` steps."""
         self._next: dict[str, tuple[EpisodeId, str | None]] = {}
         """The attempts that a restore chose, until they start, each with the checkpoint that it continues."""
-        self._ending: set[str] = set()
-        self._failed: dict[str, EpisodeId] = {}
+        self._leftovers = Leftovers()
         self._on_the_wire: set[str] = set()
         self._changed = Signal()
-        self._batch = _Batch()
+        self._round = _Round()
 
     @asynccontextmanager
     async def opened(self, store: Store, *, is_new: bool) -> AsyncIterator[None]:
@@ -124,10 +95,10 @@ class Deployment:
     async def admit(self, rollout_id: str, attempts: int) -> tuple[Entry, Caller, str | None]:
         """The rollout's entry, its name on the wire, and the checkpoint that it continues."""
         gate, key = self.host.gate, legacy_run(rollout_id)
-        if rollout_id in self._ending:  # An earlier group had this id.
+        if rollout_id in self._leftovers:  # An earlier group had this id.
             self._wanted.set()
         await self._changed.until(
-            lambda: rollout_id not in self._ending and (key not in gate.entries or gate.entries[key].unclaimed)
+            lambda: rollout_id not in self._leftovers and (key not in gate.entries or gate.entries[key].unclaimed)
         )
         episode, source = self._next.pop(rollout_id, (EpisodeId(rollout_id, attempts), None))
         caller = Caller(episode, self._controller.epoch if self._drives_servers else None)
@@ -135,25 +106,18 @@ class Deployment:
         return entry, caller, entry.value if self._owns_loops else source
 
     def dismiss(self, rollout_id: str, entry: Entry | None, *, has_result: bool, is_over: bool) -> None:
-        """The runner has ended. A failure is not over, since a retry goes on from the servers' journals."""
+        """The runner has ended."""
         restored, _ = self._next.pop(rollout_id, (None, None))
-        episode, failed = entry.episode if entry else restored, self._failed.pop(rollout_id, None)
         if entry:
             self.host.gate.end(entry)
             self._changed.notify()
-        if not (self._drives_servers or self._fetches_tokens or rollout_id in self.host.gate.marks.highest):
-            return
-        if episode and (episode.attempt or not has_result):
-            self._batch.retired.append(episode)
-        if is_over:
-            self._batch.forgotten.append(episode or failed or EpisodeId(rollout_id))
-        elif episode:
-            self._failed[rollout_id] = episode
-        self._ending.add(rollout_id)
+        if self._drives_servers or self._fetches_tokens or rollout_id in self.host.gate.marks.highest:
+            episode = entry.episode if entry else restored
+            self._leftovers.ended(rollout_id, episode, has_result=has_result, is_over=is_over)
 
     async def retire(self, episode: EpisodeId) -> None:
         if self._drives_servers:
-            self._batch.retired.append(episode)
+            self._leftovers.retire(episode)
             if error := await self._tidied():
                 raise CheckpointError(str(error))
 
@@ -264,33 +228,32 @@ class Deployment:
         return [self._client.servers[url] for url, each in self._controller.statuses.items() if each.kind is Kind.MODEL]
 
     async def _tidied(self) -> Exception | None:
-        batch = self._batch
+        round_ = self._round
         self._wanted.set()
-        await batch.done.wait()
-        return batch.error
+        await round_.done.wait()
+        return round_.error
 
     async def _tidy_regularly(self) -> None:
         has_warned = False
         while True:
             with anyio.move_on_after(_TIDY_SECONDS):
                 await self._wanted.wait()
-            batch, self._batch, self._wanted = self._batch, _Batch(), anyio.Event()
+            round_, self._round, self._wanted = self._round, _Round(), anyio.Event()
             try:
-                if batch.retired or batch.forgotten:
+                if clearing := self._leftovers.take():
                     async with self._turn(None):
-                        await self._tidy(batch)
-                self._ending -= {episode.rollout_id for episode in batch.retired + batch.forgotten}
+                        await self._tidy(clearing)
+                self._leftovers.cleared(clearing)
                 self._changed.notify()
             except (CheckpointError, Unreachable) as error:
                 if not has_warned:
                     _log.warning("The servers could not clear up after ended rollouts. %s", error)
-                batch.error = error
-                self._batch.retired += [each for each in batch.retired if each.rollout_id in self._ending]
-                self._batch.forgotten += batch.forgotten
-            has_warned = batch.error is not None
-            batch.done.set()
+                round_.error = error
+                self._leftovers.put_back(clearing)
+            has_warned = round_.error is not None
+            round_.done.set()
 
-    async def _tidy(self, batch: _Batch) -> None:
+    async def _tidy(self, batch: Clearing) -> None:
         for start in range(0, max(len(batch.retired), len(batch.forgotten)), _BATCH):
             retired, forgotten = batch.retired[start : start + _BATCH], batch.forgotten[start : start + _BATCH]
             if self._drives_servers or self._owns_loops:

@@ -22,7 +22,8 @@ from gym_adapters.tracebacks import USER_ERRORS, describe
 from gym_adapters.workspace.rows import check_rows, read_rows
 from gym_core import Failure, FailureKind, InputError, Outcome, SetupError
 from gym_core.rollout.outcome import StepFailed, rollout_id_of
-from gym_core.rollout.recording import Change, Recording, Style, Tasks, indices_in, rescored, seed_of, summary_of
+from gym_core.rollout.recording import Change, Recording, Style, rescored, summary_of
+from gym_core.rollout.results import Tasks, indices_in, seed_of
 from gym_core.rollout.seeds import Seeds
 from gym_core.strict_json import JsonObject
 

@@ -17,6 +17,7 @@ from gym_adapters.control.deployment import Deployment
 from gym_adapters.engines.base import GIVES_NO_IDS, Engine, NoEngine, checked_engine
 from gym_adapters.runtime.agent import Agent, StockAgent, checked_agent
 from gym_adapters.runtime.dispatch import EpisodeServer
+from gym_adapters.runtime.loading import load_group, load_groups
 from gym_adapters.runtime.local import LocalEnvironment
 from gym_adapters.runtime.parts import judge_parts, open_parts, unmet_needs
 from gym_adapters.runtime.remote import ResourcesServer
@@ -24,7 +25,7 @@ from gym_adapters.runtime.resources import Resources
 from gym_adapters.runtime.saving import Saving
 from gym_adapters.runtime.scheduler import Scheduler
 from gym_adapters.runtime.session import Environment
-from gym_adapters.runtime.settings import Settings, check_positive
+from gym_adapters.runtime.settings import CATCH_UP_SECONDS, Settings, check_positive
 from gym_adapters.storage import checkpoints
 from gym_adapters.storage.database import read_from_copy
 from gym_adapters.storage.store import Store
@@ -47,7 +48,7 @@ from gym_core.capabilities import refuse_mismatches
 from gym_core.checkpoint.settings import Switches
 from gym_core.rollout import binding, groups, journal, weights
 from gym_core.rollout.groups import Groups
-from gym_core.rollout.journal import Journal, RetryFailed
+from gym_core.rollout.journal import RetryFailed
 from gym_core.rollout.task import Task, checked_settings
 from gym_core.rollout.weights import OnStale, Weights
 from gym_core.strict_json import JsonObject
@@ -101,7 +102,7 @@ class Rollouts:
         max_steps: int | None = None,
         step_timeout: float = 600.0,
         stop_timeout: float = 15.0,
-        catch_up_timeout: float = 10.0,
+        catch_up_timeout: float = CATCH_UP_SECONDS,
         max_attempts: int = 3,
         retry_failed: RetryFailed | None = None,
         bind: Mapping[str, Any] | None = None,
@@ -449,16 +450,7 @@ class Rollouts:
         self.run_id = self._scheduler.run_id = self._binding.run_id
 
     async def _load_groups(self) -> None:
-        counter = (await self._store.read(groups.COUNTER_OWNER)).get(groups.COUNTER)
-        begun, retried = [record async for record in self._store.scan(groups.BEGUN)], list[str]()
-        book = Groups.load(counter, begun, offers_groups=self._offers_groups)
-        async for page in self._store.pages(groups.GROUP):
-            heads = await self._store.read_slot(groups.journals_in(page), journal.HEAD)
-            retried += book.take_up(page, heads, self._retry_failed)
-        self._scheduler.groups = book
-        for rollout_id in retried:
-            failed = Journal(rollout_id, await self._store.read(journal.owner_of(rollout_id)))
-            self._store.write(failed.reopen(self._retry_failed))
+        book = self._scheduler.groups = await load_groups(self._store, self._retry_failed, offered=self._offers_groups)
         if gone := {book.environment_of(group_id) for group_id, _ in book.sizes()} - self._environments.keys():
             raise RunChangedError(f"The journal has groups of the environment {min(gone)!r}. Give that one too.")
         try:
@@ -490,18 +482,7 @@ class Rollouts:
         return await self._deployment.restore(directory, checkpoint, self._groups.waiting, timeout)
 
     async def _load(self, group_id: str) -> Group | None:
-        """None if the group was cancelled meanwhile."""
-        members = self._groups.members(group_id)
-        group, *saved = await self._store.read_all([groups.owner_of(group_id), *map(journal.owner_of, members)])
-        outcomes = [
-            Outcome.from_bytes(rollout_id, records[journal.OUTCOME], self._scheduler.weights.oldest)
-            for rollout_id, records in zip(members, saved, strict=True)
-            if journal.OUTCOME in records
-        ]
-        if groups.ROW not in group or len(outcomes) < len(members) or not self._groups.has_ended(group_id):
-            return None
-        row, submission = groups.read_group(group)
-        return Group(group_id, row, tuple(outcomes), self._groups.environment_of(group_id), submission)
+        return await load_group(self._store, self._groups, group_id, self._scheduler.weights.oldest)
 
     async def _wait_until(self, condition: Callable[[], object]) -> None:
         self._check_usable()

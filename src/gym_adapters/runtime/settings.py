@@ -20,6 +20,9 @@ if TYPE_CHECKING:
     from gym_adapters.runtime.agent import Agent
 
 
+CATCH_UP_SECONDS = 10.0
+
+
 @define
 class TurnCounts:
     new_turns: int = 0

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from gym_adapters.storage.files import replacing, reporting
 from gym_core import InputError, Outcome, strict_json
-from gym_core.rollout.recording import SEED
-from gym_core.rollout.report import Tally, indices_of, output_row
+from gym_core.rollout.metrics import Tally
+from gym_core.rollout.results import SEED, indices_of, output_row
 from gym_core.seeing.timeline import Note
 from gym_core.strict_json import JsonObject
 

@@ -12,7 +12,7 @@ from gym_adapters.storage.files import write_durably
 from gym_adapters.storage.outputs import Outputs
 from gym_adapters.workspace.rows import BadLine, read_rows
 from gym_core import InputError, strict_json
-from gym_core.rollout.report import scored_in
+from gym_core.rollout.results import scored_in
 from gym_core.seeing.comparison import Scores
 from gym_core.seeing.report import Report
 from gym_core.seeing.timeline import Life, lives_in

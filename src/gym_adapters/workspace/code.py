@@ -19,6 +19,11 @@ loaded_files: dict[Path, Path | None] = {}
 """Each with its root, so that a worker can load the same."""
 
 
+def is_code(spec: str) -> bool:
+    """Whether it names Python code, and no workload."""
+    return (":" in spec or spec.endswith(".py")) and not spec.endswith(".yaml")
+
+
 def load(spec: str) -> Any:
     """The object that `FILE.py:Name` names."""
     file, _, name = spec.rpartition(":")

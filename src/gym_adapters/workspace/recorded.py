@@ -7,7 +7,7 @@ from typing import Any
 from gym_adapters.workspace.rows import check_rows, read_rows
 from gym_adapters.workspace.workloads import Workload
 from gym_core.manifest.prompts import Prompt, has_input
-from gym_core.rollout.recording import Tasks
+from gym_core.rollout.results import Tasks
 from gym_core.rollout.task import Task
 
 

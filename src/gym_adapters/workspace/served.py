@@ -11,7 +11,7 @@ from gym_adapters.runtime.agent import Agent, StockAgent, checked_agent
 from gym_adapters.runtime.resources import Resources, with_settings
 from gym_adapters.serving.instances import Instances
 from gym_adapters.serving.runners import Runners
-from gym_adapters.workspace.code import load, load_module, only_class
+from gym_adapters.workspace.code import is_code, load, load_module, only_class
 from gym_core.manifest.terms import INSTANCE_VARIABLE
 from gym_core.strict_json import JsonObject
 
@@ -25,7 +25,7 @@ def is_configured() -> bool:
 
 
 def resources_from(spec: str, judges: Collection[str] = ()) -> type[Resources]:
-    if not _is_code(spec):
+    if not is_code(spec):
         return _workload(spec, judges).resources()
     resources = only_class(load_module(Path(spec)), Resources) if spec.endswith(".py") else load(spec)
     if is_configured() and isinstance(resources, type):
@@ -40,11 +40,7 @@ def agent_from(spec: str | None, judges: Collection[str] = ()) -> type[Agent]:
         return StockAgent
     if spec.endswith(".py"):  # An entrypoint with no agent of its own is there only to start the stock one.
         return only_class(load_module(Path(spec)), Agent, StockAgent if is_configured() else None)
-    return checked_agent(load(spec)) if _is_code(spec) else _workload(spec, judges).agent()
-
-
-def _is_code(spec: str) -> bool:
-    return (":" in spec or spec.endswith(".py")) and not spec.endswith(".yaml")
+    return checked_agent(load(spec)) if is_code(spec) else _workload(spec, judges).agent()
 
 
 def _workload(spec: str, judges: Collection[str]) -> "Workload":

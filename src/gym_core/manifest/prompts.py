@@ -8,13 +8,13 @@ from typing import Any, NamedTuple, Self
 from gym_core.errors import InputError, closest, did_you_mean
 from gym_core.manifest.documents import Map, place_of
 from gym_core.manifest.faults import Fault, raise_errors, warning
+from gym_core.rollout.task import PARAMS
 
-_PARAMS = "responses_create_params"
 _ROLES = ("system", "user")
 
 
 def has_input(row: Any) -> bool:
-    return isinstance(row, dict) and isinstance(row.get(_PARAMS), dict) and bool(row[_PARAMS].get("input"))
+    return isinstance(row, dict) and isinstance(row.get(PARAMS), dict) and bool(row[PARAMS].get("input"))
 
 
 class Prompt(NamedTuple):
@@ -37,7 +37,7 @@ class Prompt(NamedTuple):
         return cls(document.place.file, texts, tuple(_doubts(document, texts, text)))
 
     def applied_to(self, row: Any) -> Any:
-        if not isinstance(row, dict) or not isinstance(params := row.get(_PARAMS) or {}, dict):
+        if not isinstance(row, dict) or not isinstance(params := row.get(PARAMS) or {}, dict):
             return row
         if has_input(row):
             raise InputError(
@@ -50,7 +50,7 @@ class Prompt(NamedTuple):
             raise InputError(f"{self.file} needs the field {error}, which the row lacks.{hint}") from None
         except (IndexError, TypeError, ValueError, AttributeError) as error:
             raise InputError(f"{self.file} does not fit the row: {error}. Mend one of them.") from None
-        return row | {_PARAMS: params | {"input": messages}}
+        return row | {PARAMS: params | {"input": messages}}
 
 
 def _doubts(document: Map, templates: dict[str, str], text: str) -> Iterator[Fault]:

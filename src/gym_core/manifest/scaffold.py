@@ -25,8 +25,8 @@ from gym_core.manifest.terms import (
     STOCK_AGENT,
     VERIFIER,
 )
+from gym_core.rollout.task import PARAMS
 
-_PARAMS = "responses_create_params"
 _MAX_NAME_LENGTH = 64
 _QUESTIONS = {False: "What is 6 x 7? Reply with the number alone.", True: "Bring the total to 42 with the add tool."}
 _AGENT_WORDS = {
@@ -117,10 +117,8 @@ class Scaffold(NamedTuple):
             "data/example.jsonl": _lines([row]),
         }
         if self.kind == "benchmark":
-            params = {key: value for key, value in row[_PARAMS].items() if key != "input"}
-            fields = {key: value for key, value in row.items() if key != _PARAMS} | (
-                {_PARAMS: params} if params else {}
-            )
+            params = {key: value for key, value in row[PARAMS].items() if key != "input"}
+            fields = {key: value for key, value in row.items() if key != PARAMS} | ({PARAMS: params} if params else {})
             rows = _lines([fields | {"question": question}])
             files |= {"data/example.jsonl": rows, "data/source.jsonl": rows}
             files |= {"prompt.yaml": templates.PROMPT, "prepare.py": templates.PREPARE}
@@ -165,18 +163,18 @@ class Scaffold(NamedTuple):
             expected = {"expected_reward": float(number == 42)}
             return {"name": name, "kind": kind, "request": request, **(played if self.is_stateful else {}), **expected}
 
-        [field] = row.keys() - {_PARAMS}
-        request = {_PARAMS: row[_PARAMS], "response": "42"}
+        [field] = row.keys() - {PARAMS}
+        request = {PARAMS: row[PARAMS], "response": "42"}
         malformed = {"name": f"no {field}", "kind": "malformed", "request": request, "expected_error": field}
         return [case("right", "full_reward", 42), case("wrong", "zero_reward", 41), malformed]
 
     def _example(self) -> tuple[str, dict[str, Any]]:
         question = _QUESTIONS[self.is_stateful]
-        row: dict[str, Any] = {_PARAMS: {"input": [{"role": "user", "content": question}]}}
+        row: dict[str, Any] = {PARAMS: {"input": [{"role": "user", "content": question}]}}
         sample = self.reused and self.reused.sample
-        if not (sample and isinstance(sample.get(_PARAMS), dict)):
+        if not (sample and isinstance(sample.get(PARAMS), dict)):
             return question, row | ({"expected_total": 42} if self.is_stateful else {"expected_answer": "42"})
-        given = sample[_PARAMS].get("input")
+        given = sample[PARAMS].get("input")
         last = given if not isinstance(given, list) else child_of(given[-1:], 0, "content")
         return last if isinstance(last, str) else question, {k: v for k, v in sample.items() if k != "response"}
 

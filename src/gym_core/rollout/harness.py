@@ -13,7 +13,7 @@ from gym_core.capture.call import Call
 from gym_core.capture.draft import Draft
 from gym_core.conversation import Conversation
 from gym_core.errors import StaleAttemptError
-from gym_core.identity import EpisodeId
+from gym_core.identity import EpisodeId, check_not_replaced
 from gym_core.identity import digest as digest_of
 from gym_core.rollout.attempt import Attempt
 from gym_core.rollout.journal import Journal, owner_of
@@ -61,7 +61,7 @@ class HarnessRollout:
         return self.attempt is not None
 
     def admit(self, episode: EpisodeId) -> tuple[Attempt, list[Change]]:
-        self._check_current(episode)
+        check_not_replaced(episode, self.key_attempt, StaleAttemptError)
         if self.attempt and episode.attempt == self.key_attempt:
             return self.attempt, []
         self.key_attempt, self._taken, self._earlier_uses = episode.attempt, set(), {}
@@ -146,7 +146,7 @@ class HarnessRollout:
 
         None if the key made no call.
         """
-        self._check_current(episode)
+        check_not_replaced(episode, self.key_attempt, StaleAttemptError)
         if episode.attempt != self.key_attempt:
             return None
         if settled := [each["calls"] for each in self._settled.values() if each["key_attempt"] == episode.attempt]:
@@ -205,8 +205,3 @@ class HarnessRollout:
             return Delete(self._owner, _USED + call_id)
         self._uses[call_id] = use
         return Put(self._owner, _USED + call_id, strict_json.dumps(list(use)))
-
-    def _check_current(self, episode: EpisodeId) -> None:
-        if self.key_attempt is not None and episode.attempt < self.key_attempt:
-            newer = EpisodeId(episode.rollout_id, self.key_attempt).capture_key
-            raise StaleAttemptError(f"{episode.capture_key} was replaced by {newer}. Use that key, or a later attempt.")

@@ -1,28 +1,20 @@
 """A rollout as its environment saw it, so that it can be played again with no model."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Self
 
 from gym_core import items, strict_json
-from gym_core.conversation import Conversation
-from gym_core.errors import InputError
 from gym_core.items import Item
 from gym_core.model_call import Response
 from gym_core.rollout.outcome import Failure, FailureKind, Outcome
+from gym_core.rollout.results import task_of, with_verdict, without_verdict
 from gym_core.rollout.task import PARAMS, Task
 from gym_core.strict_json import JsonObject
 
 Style = Literal["tools", "game", "turns"]
 """What an environment answers: tool calls, plain messages too, or only whole turns."""
 
-SEED = "_gym_seed"
-"""In a result: the run's seed, if that is not 0."""
-
-_SHADOWED, _ADDED = "_gym_task_fields", "_gym_verifier_fields"
-"""In a result: the task's own values of the fields that the verifier replaced, and the names of those that it added."""
-
-_OF_THE_RESULT = ("response", "reward", "mask_sample", "failure_kind", "failure_reason")
 _ABSENT = "(nothing)"
 
 
@@ -98,27 +90,11 @@ class Recording(NamedTuple):
         return list(filter(None, map(self.change_at, range(len(answers)), answers)))
 
 
-def task_of(result: Any) -> Task:
-    """As much of its task as a result holds."""
-    response = result.get("response") if isinstance(result, dict) else None
-    output = response.get("output") if isinstance(response, dict) else None
-    if not (isinstance(output, list) and all(isinstance(each, dict) for each in output)):
-        raise InputError("It has no response with an 'output' list. Give the results of a run, not its tasks.")
-    own = {key: value for key, value in _without_verdict(result).items() if not key.startswith("_gym_")}
-    return Task.from_row(own | (shadowed if isinstance(shadowed := result.get(_SHADOWED), dict) else {}))
-
-
 def summary_of(changes: Sequence[Change]) -> str:
     """The first changed observation, which the later ones follow from, and the reward."""
     observed = [each for each in changes if each.step != "verify"]
     more = [f"{len(observed) - 1} later steps differ too"] if observed[1:] else []
     return "; ".join(map(str, [*observed[:1], *more, *changes[len(observed) :]]))
-
-
-def indices_in(result: JsonObject, position: int) -> tuple[str, int]:
-    """Its task's index and its own. A result with none is taken for the only one of the task at its position."""
-    task, index = (result.get(key) for key in ("_ng_task_index", "_ng_rollout_index"))
-    return str(task if type(task) is int and task >= 0 else position), index if type(index) is int and index >= 0 else 0
 
 
 def rescored(
@@ -134,64 +110,8 @@ def rescored(
     stamps = {"_gym_previous_reward": result.get("reward")} | ({"_gym_changes": observed} if observed else {})
     scored = with_verdict(Task.from_row(played.row).fields, played.verdict)
     return Outcome(
-        rollout_id, _without_verdict(result) | scored | stamps | {key: result[key] for key in (PARAMS, "response")}
+        rollout_id, without_verdict(result) | scored | stamps | {key: result[key] for key in (PARAMS, "response")}
     )
-
-
-def with_verdict(fields: JsonObject, verdict: JsonObject) -> JsonObject:
-    """A result's fields, from which `task_of` gets the task's back."""
-    shadowed = {key: value for key, value in fields.items() if verdict.get(key, value) != value}
-    shadowed |= {key: fields[key] for key in _OF_THE_RESULT if key in fields}
-    added = [key for key in verdict if key not in fields and key not in (*_OF_THE_RESULT, PARAMS) and key[:4] != "_ng_"]
-    notes = {name: note for name, note in ((_SHADOWED, shadowed), (_ADDED, added)) if note}
-    return {**fields, "mask_sample": False, **verdict, **notes}
-
-
-def seed_of(result: JsonObject, default: int) -> int:
-    return seed if type(seed := result.get(SEED)) is int else default
-
-
-def _without_verdict(result: JsonObject) -> JsonObject:
-    added = listed if isinstance(listed := result.get(_ADDED), list) else []
-    dropped = (*_OF_THE_RESULT, *added, _SHADOWED, _ADDED, "_gym_changes")
-    return {key: value for key, value in result.items() if key not in dropped}
-
-
-class Tasks:
-    """Finds the row that a result came from, by its prompt."""
-
-    def __init__(self, files: Iterable[Iterable[Any]], *, are_all: bool = False) -> None:
-        self._by_prompt: dict[str, dict[int, JsonObject]] = {}
-        self._are_all = are_all
-        for index, row in (each for rows in files for each in enumerate(rows)):
-            task = Task.from_row(row)
-            index = stamp if type(stamp := task.row.get("_ng_task_index")) is int else index
-            self._by_prompt.setdefault(task.input.digest, {}).setdefault(index, task.row)
-
-    def row_of(self, result: Any) -> JsonObject | None:
-        own = task_of(result)
-        prompts = (own.input, Conversation(list(own.input)[:-1]))  # The second is without a game's opening.
-        rows = next(filter(None, (self._by_prompt.get(each.digest) for each in prompts)), {})
-        if self._are_all and not rows:
-            raise InputError(
-                "No task has its prompt. Give the tasks that it ran as --input, with their prompts unchanged."
-            )
-        fields, index = own.fields, own.row.get("_ng_task_index")
-        fitting = [row for row in rows.values() if all(row.get(key, fields[key]) == fields[key] for key in fields)]
-        if (
-            type(index) is int
-            and (row := rows.get(index))
-            and (row in fitting or not fitting or "_ng_task_index" in row)
-        ):
-            return row
-        candidates = fitting or list(rows.values())
-        is_reordered = self._are_all and index is not None
-        if is_reordered or any(row | {PARAMS: None} != candidates[0] | {PARAMS: None} for row in candidates):
-            raise InputError(
-                "Its task cannot be told from the others. Give --input with the rows in the order that they ran, or "
-                "give each row and result its _ng_task_index."
-            )
-        return candidates[0] if candidates else None
 
 
 def difference(name: str, was: Any, now: Any) -> Iterator[tuple[str, Any, Any]]:

@@ -5,7 +5,7 @@ from attrs import define
 from gym_core import items
 from gym_core.conversation import Addition, Conversation
 from gym_core.model_call import ModelReply, Response, usage
-from gym_core.rollout.recording import with_verdict
+from gym_core.rollout.results import with_verdict
 from gym_core.rollout.task import PARAMS, Task
 from gym_core.strict_json import JsonObject
 

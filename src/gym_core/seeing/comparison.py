@@ -9,8 +9,7 @@ from attrs import define, field
 
 from gym_core.errors import InputError
 from gym_core.identity import digest
-from gym_core.rollout.recording import seed_of, task_of
-from gym_core.rollout.report import scored_in
+from gym_core.rollout.results import scored_in, seed_of, task_of
 
 _MOST_DEGREES = 2000  # Beyond it, Student's t hardly moves.
 

@@ -17,9 +17,9 @@ from gym_core.errors import InputError
 from gym_core.items import Item
 from gym_core.model_call import Response
 from gym_core.pages import page
+from gym_core.rollout.metrics import Tally
 from gym_core.rollout.outcome import Outcome, rollout_id_of
-from gym_core.rollout.recording import indices_in, task_of
-from gym_core.rollout.report import Tally, scored_in
+from gym_core.rollout.results import indices_in, scored_in, task_of
 from gym_core.seeing import charts, viewer
 from gym_core.seeing.timeline import Life
 from gym_core.strict_json import JsonObject

@@ -6,7 +6,7 @@ from typing import Any
 from gym_core import strict_json
 from gym_core.capture.draft import cut_regenerate_reason
 from gym_core.errors import InputError, RetiredError
-from gym_core.identity import EpisodeId
+from gym_core.identity import EpisodeId, check_not_replaced
 from gym_core.rollout.journal import owner_of
 from gym_core.rollout.records import Change, Delete, Put
 from gym_core.staging import lineage, records
@@ -44,7 +44,7 @@ class StagedLedger:
         self._load(stored)
 
     def admit(self, episode: EpisodeId) -> list[Change]:
-        self._check_current(episode)
+        check_not_replaced(episode, self.key_attempt, RetiredError)
         self.is_served = True
         if episode.attempt == self.key_attempt:
             return []
@@ -96,7 +96,7 @@ class StagedLedger:
         return [self._add(_FailureRow(model_call_id=each, failure_reason=records.CALLS_LOST)) for each in missing[:1]]
 
     def manifest(self, episode: EpisodeId) -> JsonObject:
-        self._check_current(episode)
+        check_not_replaced(episode, self.key_attempt, RetiredError)
         rows = self._rows if episode.attempt == self.key_attempt else []
         index = _Row.model_fields.keys() - CallRecord.model_fields.keys()
         return SCHEMA | {
@@ -181,11 +181,6 @@ class StagedLedger:
             "staging_chain": self._chain_of(row),
             **({_SOURCE: row.capture_key} if row.capture_key else {}),
         }
-
-    def _check_current(self, episode: EpisodeId) -> None:
-        if self.key_attempt is not None and episode.attempt < self.key_attempt:
-            newer = EpisodeId(episode.rollout_id, self.key_attempt).capture_key
-            raise RetiredError(f"{episode.capture_key} was replaced by {newer}. Use that key, or a later attempt.")
 
 
 def _row_for(call: StagedCall, coordinates: Any, response_id: str, output: Items) -> _Row | _FailureRow:

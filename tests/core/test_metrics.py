@@ -5,7 +5,7 @@ import statistics
 import pytest
 
 from gym_core import Failure, Group, Outcome
-from gym_core.rollout.report import Tally
+from gym_core.rollout.metrics import Tally
 
 
 def tally_of(*tasks):

@@ -1,4 +1,4 @@
-"""Output rows and aggregate metrics of a collection, in NeMo Gym's shapes."""
+"""The summary and aggregate metrics of a collection, in NeMo Gym's shapes."""
 
 import heapq
 import math
@@ -7,15 +7,14 @@ from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
-from typing import Any
 
 from attrs import define, field, frozen
 
 from gym_core import strict_json
 from gym_core.capture.rows import TrainingRow
-from gym_core.errors import InputError
 from gym_core.model_call import Response
-from gym_core.rollout.outcome import Failure, Outcome
+from gym_core.rollout.outcome import Outcome
+from gym_core.rollout.results import LARGEST
 from gym_core.strict_json import JsonObject
 
 PASSING_REWARD = 1.0
@@ -23,46 +22,8 @@ PASSING_REWARD = 1.0
 _Tasks = Counter[tuple[float, ...]]
 """How many tasks have each set of rewards."""
 
-_LARGEST = 1e150  # Its square is still finite.
 _SORTED_AT_ONCE = 2**14
 _NOT_METRICS = ("mask_sample",)
-
-
-def indices_of(outcome: Outcome) -> JsonObject:
-    """In a collection, a group's id is its task's index."""
-    return {"_ng_task_index": int(outcome.group_id), "_ng_rollout_index": outcome.index}
-
-
-def output_row(outcome: Outcome, environment: str) -> JsonObject:
-    """The line for `outcome` in the results or the failures."""
-    stamps = {
-        **indices_of(outcome),
-        "_ng_environment_server": environment,
-        "_ng_result_type": "single_agent_turn_legacy",
-    }
-    if outcome.failure is None:
-        return {**(outcome.result or {}), **stamps}
-    return stamps | failure_fields(outcome.failure)
-
-
-def scored_in(result: Any) -> tuple[int | None, float]:
-    """The task's index and the reward, in a line of anyone's results."""
-    reward = result.get("reward") if isinstance(result, dict) else None
-    if not (isinstance(reward, int | float) and abs(reward) < _LARGEST and isinstance(result.get("response"), dict)):
-        raise InputError(
-            "It has no reward that is a number, or no response. Give the results of a run, such as its OUT.jsonl."
-        )
-    return index if type(index := result.get("_ng_task_index")) is int and index >= 0 else None, float(reward)
-
-
-def failure_fields(failure: Failure) -> JsonObject:
-    return {
-        "_ng_failure_class": "environment_server_failed",
-        "_ng_failure_terminal": failure.terminal,
-        "_ng_failure_message": failure.message,
-        "_ng_failure_stage": failure.stage,
-        "failure_kind": failure.kind.value,
-    }
 
 
 @frozen
@@ -201,7 +162,7 @@ def _of_groups(by_task: Iterable[tuple[int, list[float]]]) -> Iterator[JsonObjec
 
 def _numbers_in(result: JsonObject) -> Iterator[tuple[str, float]]:
     for name, value in result.items():
-        if isinstance(value, int | float) and abs(value) < _LARGEST and name not in _NOT_METRICS and name[:1] != "_":
+        if isinstance(value, int | float) and abs(value) < LARGEST and name not in _NOT_METRICS and name[:1] != "_":
             yield name, float(value)
 
 

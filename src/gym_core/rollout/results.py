@@ -1,0 +1,129 @@
+"""A line of results, ours or NeMo Gym's: how it is written, and what can be read back from it."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from gym_core.conversation import Conversation
+from gym_core.errors import InputError
+from gym_core.rollout.outcome import Failure, Outcome
+from gym_core.rollout.task import PARAMS, Task
+from gym_core.strict_json import JsonObject
+
+LARGEST = 1e150  # Its square is still finite.
+
+SEED = "_gym_seed"
+"""In a result: the run's seed, if that is not 0."""
+
+_SHADOWED, _ADDED = "_gym_task_fields", "_gym_verifier_fields"
+"""In a result: the task's own values of the fields that the verifier replaced, and the names of those that it added."""
+
+_OF_THE_RESULT = ("response", "reward", "mask_sample", "failure_kind", "failure_reason")
+
+
+def indices_of(outcome: Outcome) -> JsonObject:
+    """In a collection, a group's id is its task's index."""
+    return {"_ng_task_index": int(outcome.group_id), "_ng_rollout_index": outcome.index}
+
+
+def output_row(outcome: Outcome, environment: str) -> JsonObject:
+    """The line for `outcome` in the results or the failures."""
+    stamps = {
+        **indices_of(outcome),
+        "_ng_environment_server": environment,
+        "_ng_result_type": "single_agent_turn_legacy",
+    }
+    if outcome.failure is None:
+        return {**(outcome.result or {}), **stamps}
+    return stamps | failure_fields(outcome.failure)
+
+
+def scored_in(result: Any) -> tuple[int | None, float]:
+    """The task's index and the reward, in a line of anyone's results."""
+    reward = result.get("reward") if isinstance(result, dict) else None
+    if not (isinstance(reward, int | float) and abs(reward) < LARGEST and isinstance(result.get("response"), dict)):
+        raise InputError(
+            "It has no reward that is a number, or no response. Give the results of a run, such as its OUT.jsonl."
+        )
+    return index if type(index := result.get("_ng_task_index")) is int and index >= 0 else None, float(reward)
+
+
+def failure_fields(failure: Failure) -> JsonObject:
+    return {
+        "_ng_failure_class": "environment_server_failed",
+        "_ng_failure_terminal": failure.terminal,
+        "_ng_failure_message": failure.message,
+        "_ng_failure_stage": failure.stage,
+        "failure_kind": failure.kind.value,
+    }
+
+
+def task_of(result: Any) -> Task:
+    """As much of its task as a result holds."""
+    response = result.get("response") if isinstance(result, dict) else None
+    output = response.get("output") if isinstance(response, dict) else None
+    if not (isinstance(output, list) and all(isinstance(each, dict) for each in output)):
+        raise InputError("It has no response with an 'output' list. Give the results of a run, not its tasks.")
+    own = {key: value for key, value in without_verdict(result).items() if not key.startswith("_gym_")}
+    return Task.from_row(own | (shadowed if isinstance(shadowed := result.get(_SHADOWED), dict) else {}))
+
+
+def indices_in(result: JsonObject, position: int) -> tuple[str, int]:
+    """Its task's index and its own. A result with none is taken for the only one of the task at its position."""
+    task, index = (result.get(key) for key in ("_ng_task_index", "_ng_rollout_index"))
+    return str(task if type(task) is int and task >= 0 else position), index if type(index) is int and index >= 0 else 0
+
+
+def with_verdict(fields: JsonObject, verdict: JsonObject) -> JsonObject:
+    """A result's fields, from which `task_of` gets the task's back."""
+    shadowed = {key: value for key, value in fields.items() if verdict.get(key, value) != value}
+    shadowed |= {key: fields[key] for key in _OF_THE_RESULT if key in fields}
+    added = [key for key in verdict if key not in fields and key not in (*_OF_THE_RESULT, PARAMS) and key[:4] != "_ng_"]
+    notes = {name: note for name, note in ((_SHADOWED, shadowed), (_ADDED, added)) if note}
+    return {**fields, "mask_sample": False, **verdict, **notes}
+
+
+def seed_of(result: JsonObject, default: int) -> int:
+    return seed if type(seed := result.get(SEED)) is int else default
+
+
+def without_verdict(result: JsonObject) -> JsonObject:
+    added = listed if isinstance(listed := result.get(_ADDED), list) else []
+    dropped = (*_OF_THE_RESULT, *added, _SHADOWED, _ADDED, "_gym_changes")
+    return {key: value for key, value in result.items() if key not in dropped}
+
+
+class Tasks:
+    """Finds the row that a result came from, by its prompt."""
+
+    def __init__(self, files: Iterable[Iterable[Any]], *, are_all: bool = False) -> None:
+        self._by_prompt: dict[str, dict[int, JsonObject]] = {}
+        self._are_all = are_all
+        for index, row in (each for rows in files for each in enumerate(rows)):
+            task = Task.from_row(row)
+            index = stamp if type(stamp := task.row.get("_ng_task_index")) is int else index
+            self._by_prompt.setdefault(task.input.digest, {}).setdefault(index, task.row)
+
+    def row_of(self, result: Any) -> JsonObject | None:
+        own = task_of(result)
+        prompts = (own.input, Conversation(list(own.input)[:-1]))  # The second is without a game's opening.
+        rows = next(filter(None, (self._by_prompt.get(each.digest) for each in prompts)), {})
+        if self._are_all and not rows:
+            raise InputError(
+                "No task has its prompt. Give the tasks that it ran as --input, with their prompts unchanged."
+            )
+        fields, index = own.fields, own.row.get("_ng_task_index")
+        fitting = [row for row in rows.values() if all(row.get(key, fields[key]) == fields[key] for key in fields)]
+        if (
+            type(index) is int
+            and (row := rows.get(index))
+            and (row in fitting or not fitting or "_ng_task_index" in row)
+        ):
+            return row
+        candidates = fitting or list(rows.values())
+        is_reordered = self._are_all and index is not None
+        if is_reordered or any(row | {PARAMS: None} != candidates[0] | {PARAMS: None} for row in candidates):
+            raise InputError(
+                "Its task cannot be told from the others. Give --input with the rows in the order that they ran, or "
+                "give each row and result its _ng_task_index."
+            )
+        return candidates[0] if candidates else None
