@@ -43,7 +43,7 @@ def has_exited(process):
 
 
 def spread(values):
-    return f"{statistics.median(values):.3g} ({min(values):.3g} to {max(values):.3g})"
+    return f"{statistics.median(values):.4g} ({min(values):.4g} to {max(values):.4g})"
 
 
 def ratio(what, above, below, unit, *, at_least=None, at_most=None):
