@@ -33,7 +33,11 @@ class Span(NamedTuple):
 
 def checked_ids(ids: Iterable[int]) -> Ids:
     try:
-        return array("I", list(ids) if isinstance(ids, bytes | bytearray) else ids)
+        if not isinstance(ids, list | bytes | bytearray):
+            return array("I", ids)
+        checked = array("I")
+        checked.fromlist(ids if isinstance(ids, list) else list(ids))  # Almost twice as quick as the constructor.
+        return checked
     except (TypeError, OverflowError) as error:
         raise InputError(f"Token ids are whole numbers from 0 to 2**32 - 1: {error}.") from None
 

@@ -62,13 +62,13 @@ class CallTree:
         """The call whose tokens are the longest beginning of `prompt`, if there is one, and the rest."""
         ids = checked_ids(prompt)
         best: tuple[str | None, int] = (None, 0)
-        pending = [best]
+        pending, holds, width = [best], ids.tobytes().startswith, ids.itemsize  # Bytes compare without a copy.
         while pending:
             parent, start = pending.pop()
             for call in self._children.get(parent, ()):
-                end = start + len(call.prompt) + len(call.generated)
-                if ids[start:end] == call.prompt + call.generated:
-                    pending.append((call.id, end))
+                middle = start + len(call.prompt)
+                if holds(call.prompt, start * width) and holds(call.generated, middle * width):
+                    pending.append((call.id, end := middle + len(call.generated)))
                     best = pending[-1] if end > best[1] else best
         return best[0], ids[best[1] :]
 
