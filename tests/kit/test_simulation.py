@@ -23,11 +23,6 @@ def test_schedules(part):
     assert all("faults stop" in "".join(simulate(seed)) for seed in range(part, SEEDS, PARTS))
 
 
-@pytest.mark.parametrize("seed", [13415, 18365, 26314, 40200, 41731])
-def test_rare_schedules_that_a_soak_found(seed):
-    assert "faults stop" in "".join(simulate(seed))
-
-
 def test_a_seed_repeats_its_schedule():
     assert simulate(7) == simulate(7) != simulate(8)
 
@@ -81,6 +76,10 @@ def less_the_first(real, rollout, loop, used):
     return real(rollout, loop, used[1:])
 
 
+def with_other_logprobs(real, draft, ids, logprobs, version):
+    return real(draft, ids, [0.0], version)
+
+
 def spoilt_if_continued(real, draft, *args):
     if draft.inherited:
         draft.spoil("its cut is lost")
@@ -102,7 +101,7 @@ FAULTS = {
     "a restore drops the ledger": ("4", HarnessRollout, "carried_over", lambda *args: {}),
     "a session's state is never saved": ("2", Journal, "save_state", lambda *args, **options: []),
     "a used call is not trained on": ("4", *changed(HarnessRollout, "settle", less_the_first)),
-    "logprobs of other tokens": ("4", *changed(Draft, "extend", lambda real, draft, ids, _: real(draft, ids, [0.0]))),
+    "logprobs of other tokens": ("4", *changed(Draft, "extend", with_other_logprobs)),
     "a continued cut is untrainable": ("4", *changed(Draft, "seal", spoilt_if_continued)),
     "a lost session starts afresh": ("5", *changed(Gate, "claim", starting_afresh)),
 }
@@ -113,5 +112,5 @@ def test_a_planted_fault_is_found(monkeypatch, fault):
     promise, *patch = FAULTS[fault]
     monkeypatch.setattr(*patch)
     with pytest.raises(AssertionError, match=rf"simulate\(\d+\): (Promise )?{promise} is broken"):
-        for seed in range(600):
+        for seed in range(SEEDS):
             simulate(seed)

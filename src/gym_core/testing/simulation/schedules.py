@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from attrs import evolve
+
 from gym_core.errors import InputError
 from gym_core.testing.simulation.backends import Model, Resources
 from gym_core.testing.simulation.host import Cluster, Disk, Host
@@ -70,6 +72,8 @@ class _Run:
         world = self._world
         rates = {"loss": 20, "duplicate": 60, "delay": 20, "slow_tool": 200, "bad_record": 100}
         world.faults = Faults(**{name: rate for name, rate in rates.items() if world.chance(300)})
+        if world.chance(200):  # Marks matter only where a retired attempt's requests come late.
+            world.faults = evolve(world.faults, giving_up=600, delay=200)
         kinds = (self._crash_one, self._crash_all, self._crash_trainer, self._replace_trainer)
         happenings = [self._save, self._save_and_wait, *(kind for kind in kinds if world.chance(500))]
         for _ in range(2 + world.choose(8)):

@@ -118,8 +118,9 @@ class Trainer:
     def _roll_out(self, name: str) -> Process[None]:
         while True:
             caller = Caller(episode := self._attempts[name], self._controller.epoch)
+            seconds = self._patience_with(episode)
             try:
-                result = yield from self._ask("environment", "run", caller, seconds=_RUN_SECONDS, may_repeat=False)
+                result = yield from self._ask("environment", "run", caller, seconds=seconds, may_repeat=False)
                 self._promises.scored(episode.capture_key, [ids[0] for ids in result["replies"]], result["state"])
                 self._promises.trained(
                     episode.capture_key, result["replies"], (yield from self._ask("model", "rows", caller))
@@ -136,6 +137,12 @@ class Trainer:
         yield from self._until_done("retire", [episode])
         self._promises.replies -= {each for each in self._promises.replies if each[0] == name}
         yield from self._until_done("forget", [name])
+
+    def _patience_with(self, episode: EpisodeId) -> float:
+        """An attempt that is retired in mid-episode leaves requests on their way, which marks must stop."""
+        if self._world.disturbs(self._world.faults.giving_up, self.party, f"it will give up on {episode.capture_key}"):
+            return (1 + self._world.choose(400)) / 100
+        return _RUN_SECONDS
 
     def _until_done(self, operation: str, named: list[Any]) -> Process[None]:
         while True:

@@ -37,6 +37,7 @@ class Faults:
     delay: int = 0
     slow_tool: int = 0
     bad_record: int = 0
+    giving_up: int = 0
 
 
 @define(eq=False)
@@ -148,7 +149,7 @@ class World:
 
         def travel(leg: str, is_event: bool) -> Process[None]:
             is_late = self.disturbs(self.faults.delay, caller, f"the {leg} {what} is delayed")
-            yield from self.take(60.0 if is_late else 0.05, is_event=is_event)
+            yield from self.take((4.0, 4.0, 60.0)[self.choose(3)] if is_late else 0.05, is_event=is_event)
             if self.disturbs(self.faults.loss, caller, f"the {leg} {what} is lost"):
                 raise Lost("The connection broke.")
 
