@@ -112,5 +112,5 @@ def test_a_planted_fault_is_found(monkeypatch, fault):
     promise, *patch = FAULTS[fault]
     monkeypatch.setattr(*patch)
     with pytest.raises(AssertionError, match=rf"simulate\(\d+\): (Promise )?{promise} is broken"):
-        for seed in range(SEEDS):
+        for seed in range(600):
             simulate(seed)
