@@ -44,8 +44,8 @@ def probe(
     from gym_adapters import ResourcesServer
     from gym_adapters.engines.choose import choose_engine, judges_from
     from gym_adapters.runtime.agent import StockAgent
+    from gym_adapters.runtime.parts import environment_of
     from gym_adapters.runtime.probes import Probed, Probes
-    from gym_adapters.runtime.rollouts import environment_of
     from gym_adapters.storage.outputs import Outputs
     from gym_adapters.workspace.roots import Workspace
     from gym_adapters.workspace.workloads import Workload

@@ -25,6 +25,12 @@ def test_training_rows_sit_beside_the_results_and_can_be_asked_for_afterwards(gy
     assert summary["trained_tokens"] == sum(sum(row["token_mask"]) for row in rows)
 
 
+def test_overwriting_leaves_no_training_rows_of_the_old_run(gym):
+    gym(*RUN, "--engine", "scripted", "--capture-tokens")
+    summary = gym.json(*RUN, "--engine", "scripted", "--overwrite")
+    assert summary["training_rows"] == 0 and not (gym.folder / "out_training_rows.jsonl").exists()
+
+
 def test_capture_is_refused_at_the_start_on_an_engine_with_no_ids(gym, chat_server):
     assert "not token ids" in gym(*RUN, "--model-url", chat_server.url, "--capture-tokens", status=1).stderr
     assert chat_server.requests == []

@@ -3,7 +3,10 @@ import math
 import statistics
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
+from gym_adapters.storage.scratch import PileOnDisk
 from gym_core import Failure, Group, Outcome
 from gym_core.rollout.metrics import Tally
 
@@ -42,3 +45,20 @@ def test_masked_and_failed_rollouts_count_in_no_mean_row_or_advantage():
     assert tally.summary().mean_reward == 1
     assert (failed.training_rows(), masked.training_rows()[0].untrainable) == ([], "masked by the verifier")
     assert Group("0", {}, (scored, masked, failed)).advantages() == {"0-0": 0}
+
+
+@settings(derandomize=True, max_examples=60, deadline=None)
+@given(st.lists(st.tuples(st.integers(0, 5), st.floats(-1e6, 1e6)), min_size=2, max_size=30), st.integers(1, 30))
+def test_figures_are_exact_and_the_same_from_disk_as_from_memory(scores, repeats):
+    tallies, odd = [Tally(), Tally(PileOnDisk(), PileOnDisk())], "half \ud83d of \0 a name"
+    for tally, order in zip(tallies, (scores, scores[::-1]), strict=True):
+        for index, (task, reward) in enumerate(order * repeats):
+            tally.add(Outcome(f"{task}-{index}", {"reward": reward, odd: task, "response": {}}))
+    in_memory, on_disk = (json.loads(b"".join(tally.aggregate_metrics("e", {})))[0] for tally in tallies)
+    assert in_memory == on_disk
+    rewards, figures = [reward for _, reward in scores] * repeats, on_disk["agent_metrics"]
+    exact = {"mean": statistics.fmean, "median": statistics.median, "min": min, "max": max}
+    assert {name: figures[f"{name}/reward"] for name in exact} == {name: of(rewards) for name, of in exact.items()}
+    assert figures["std/reward"] == pytest.approx(statistics.stdev(rewards), abs=1e-6)
+    assert [each["_ng_task_index"] for each in on_disk["group_level_metrics"]] == sorted(dict(scores))
+    assert figures[f"max/{odd}"] == max(dict(scores))

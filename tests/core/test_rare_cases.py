@@ -138,12 +138,13 @@ def test_of_two_controllers_that_start_together_with_slow_clocks_one_is_fenced()
     assert first.epoch < min(twin.epoch for twin in twins) < server.gate.epoch
 
 
-def test_groups_that_nobody_takes_are_packed_and_lose_nothing():
-    groups, names = Groups(offers_groups=False), ["3", "03", "9999999999", "named"]
+def test_groups_that_nobody_takes_are_shelved_and_lose_nothing():
+    groups, names = Groups.load(None, (), shelf := {}), ["3", "03", "9999999999", "named"]
     for name in names:
         groups.submit({"n": name}, 1, name)
         groups.end(Outcome(groups.start_next(), failure=Failure("agent_error", "")))
     assert dict(groups.sizes()) == dict.fromkeys(names, 1) and all(groups.holds(name, {"n": name}) for name in names)
+    assert list(shelf) == names and not groups.ready
     assert groups.members("2") == groups.members("4") == []
     groups.submit({"n": "3"}, 2, "3")
     groups.end(Outcome(groups.start_next(), {}))

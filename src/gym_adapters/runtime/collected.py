@@ -14,7 +14,7 @@ class Collected(Rollouts):
 
     @property
     def allowed_changes(self) -> list[JsonObject]:
-        return self._binding.allowed_changes
+        return self._loader.bound.allowed_changes
 
     @property
     def concurrency(self) -> int:

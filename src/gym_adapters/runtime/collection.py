@@ -20,9 +20,9 @@ from gym_adapters.runtime import peer
 from gym_adapters.runtime.collected import Collected
 from gym_adapters.runtime.collector import Collector
 from gym_adapters.runtime.dispatch import EpisodeServer
+from gym_adapters.runtime.parts import environment_of
 from gym_adapters.runtime.remote import ResourcesServer
 from gym_adapters.runtime.resources import Resources
-from gym_adapters.runtime.rollouts import environment_of
 from gym_adapters.storage.outputs import Outputs
 from gym_adapters.tasks import background_tasks
 from gym_adapters.threads import in_thread
@@ -155,6 +155,8 @@ class Collection:
             self._check_not_shrunk(rollouts)
         if self.allowed_changes and not self.driver:
             await self._drop_changed_rows(rollouts)
+        if self.overwrite and not self.options.get("capture_tokens"):
+            self.outputs.discard_training_rows()
         await self.outputs.rebuild(rollouts.outcomes(), keep_foreign_rows=not self.overwrite)
         self.ended_earlier = rollouts.progress.finished + rollouts.progress.failed
 

@@ -26,8 +26,8 @@ class Collector:
 
     async def run(self, index: int, row: Mapping[str, Any], *, repeats: int | None = None) -> list[Outcome]:
         """Run a task, or give back what it gave before. A row of your own needs an index that no other has."""
-        if type(index) is not int or index < 0:
-            raise InputError(f"A task's index is a whole number from 0, not {index!r:.60}.")
+        if type(index) is not int or not 0 <= index < 2**63:
+            raise InputError(f"A task's index is a whole number from 0 and below 2**63, not {index!r:.60}.")
         group_id = await self._submit(index, row, repeats or self._repeats)
         return list((await self._rollouts.ended(group_id)).outcomes)
 

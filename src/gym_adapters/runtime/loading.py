@@ -1,23 +1,76 @@
-"""Reading groups back from the journal."""
+"""Taking up a journal: binding it to the run's settings, and reading its groups back."""
 
+from collections.abc import Collection
+from pathlib import Path
+
+from attrs import define, field
+
+from gym_adapters.runtime.scheduler import Scheduler
+from gym_adapters.storage.database import read_from_copy
+from gym_adapters.storage.scratch import Shelf
 from gym_adapters.storage.store import Store
-from gym_core import Group, Outcome
-from gym_core.rollout import groups, journal
+from gym_adapters.threads import in_thread
+from gym_core import Group, Outcome, RunChangedError
+from gym_core.rollout import binding, groups, journal, weights
+from gym_core.rollout.binding import Binding
 from gym_core.rollout.groups import Groups
 from gym_core.rollout.journal import Journal, RetryFailed
+from gym_core.rollout.weights import Weights
+from gym_core.strict_json import JsonObject
 
 
-async def load_groups(store: Store, retry_failed: RetryFailed | None, *, offered: bool) -> Groups:
-    """Where every rollout stands. Failures that are to be tried again are reopened."""
-    counter = (await store.read(groups.COUNTER_OWNER)).get(groups.COUNTER)
-    begun, retried = [record async for record in store.scan(groups.BEGUN)], list[str]()
-    book = Groups.load(counter, begun, offers_groups=offered)
-    async for page in store.pages(groups.GROUP):
-        heads = await store.read_slot(groups.journals_in(page), journal.HEAD)
-        retried += book.take_up(page, heads, retry_failed)
-    for rollout_id in retried:
-        store.write(Journal(rollout_id, await store.read(journal.owner_of(rollout_id))).reopen(retry_failed))
-    return book
+@define
+class Loader:
+    """Puts a scheduler where its store stands."""
+
+    scheduler: Scheduler
+    environments: Collection[str]
+    said: Weights
+    """What the trainer says that its weights are."""
+    retry_failed: RetryFailed | None
+    allow_changes: bool
+    offers_groups: bool
+    bound: Binding = field(init=False)
+    needs_restore: RunChangedError | None = field(default=None, init=False)
+    """The journal is ahead of the trainer's weights."""
+    _settings: JsonObject = field(init=False)
+
+    async def take_up(self, settings: JsonObject, *, overwrite: bool = False) -> None:
+        scheduler, store, self._settings = self.scheduler, self.scheduler.store, settings
+        # A journal to which nothing was ever submitted holds nobody to its settings.
+        if overwrite or groups.COUNTER not in await store.read(groups.COUNTER_OWNER):
+            await store.clear()
+        self.bound = await store.bind(settings, allow_changes=self.allow_changes)
+        scheduler.run_id, scheduler.groups = self.bound.run_id, await self._groups_in(store)
+        if gone := scheduler.groups.environments.difference(self.environments):
+            raise RunChangedError(f"The journal has groups of the environment {min(gone)!r}. Give that one too.")
+        try:
+            adopted = self.said.continuing((await store.read(weights.OWNER)).get(weights.SLOT))
+        except RunChangedError as error:
+            self.needs_restore = error
+        else:
+            self.needs_restore = None
+            await scheduler.adopt(adopted)
+
+    async def go_back_to(self, copy: Path) -> None:
+        """Replace the journal with a checkpoint's. One that does not fit is refused before anything changes."""
+        stored = await in_thread(read_from_copy, copy, binding.OWNER, binding.SLOT)
+        Binding.bind(stored, self._settings, run_id="", allow_changes=self.allow_changes)
+        self.said.continuing(await in_thread(read_from_copy, copy, weights.OWNER, weights.SLOT))
+        await self.scheduler.store.replace_with(copy)
+        await self.take_up(self._settings)
+
+    async def _groups_in(self, store: Store) -> Groups:
+        """Failures that are to be tried again are reopened."""
+        counter = (await store.read(groups.COUNTER_OWNER)).get(groups.COUNTER)
+        begun, retried = [record async for record in store.scan(groups.BEGUN)], list[str]()
+        book = Groups.load(counter, begun, None if self.offers_groups else Shelf())
+        async for page in store.pages(groups.GROUP):
+            heads = await store.read_slot(groups.journals_in(page), journal.HEAD)
+            retried += book.take_up(page, heads, self.retry_failed)
+        for rollout_id in retried:
+            store.write(Journal(rollout_id, await store.read(journal.owner_of(rollout_id))).reopen(self.retry_failed))
+        return book
 
 
 async def load_group(store: Store, book: Groups, group_id: str, oldest_version: int | None) -> Group | None:

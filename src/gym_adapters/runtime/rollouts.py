@@ -17,17 +17,14 @@ from gym_adapters.control.deployment import Deployment
 from gym_adapters.engines.base import GIVES_NO_IDS, Engine, NoEngine, checked_engine
 from gym_adapters.runtime.agent import Agent, StockAgent, checked_agent
 from gym_adapters.runtime.dispatch import EpisodeServer
-from gym_adapters.runtime.loading import load_group, load_groups
-from gym_adapters.runtime.local import LocalEnvironment
-from gym_adapters.runtime.parts import judge_parts, open_parts, unmet_needs
+from gym_adapters.runtime.loading import Loader, load_group
+from gym_adapters.runtime.parts import Given, environments_in, open_run, unmet_needs
 from gym_adapters.runtime.remote import ResourcesServer
 from gym_adapters.runtime.resources import Resources
 from gym_adapters.runtime.saving import Saving
 from gym_adapters.runtime.scheduler import Scheduler
-from gym_adapters.runtime.session import Environment
 from gym_adapters.runtime.settings import CATCH_UP_SECONDS, Settings, check_positive
 from gym_adapters.storage import checkpoints
-from gym_adapters.storage.database import read_from_copy
 from gym_adapters.storage.store import Store
 from gym_adapters.tasks import background_tasks
 from gym_adapters.threads import in_thread
@@ -40,13 +37,12 @@ from gym_core import (
     InvalidStateError,
     Outcome,
     RestoreResult,
-    RunChangedError,
     SetupError,
     strict_json,
 )
 from gym_core.capabilities import refuse_mismatches
 from gym_core.checkpoint.settings import Switches
-from gym_core.rollout import binding, groups, journal, weights
+from gym_core.rollout import journal
 from gym_core.rollout.groups import Groups
 from gym_core.rollout.journal import RetryFailed
 from gym_core.rollout.task import Task, checked_settings
@@ -58,8 +54,6 @@ if TYPE_CHECKING:
 
 _STATUS_SECONDS = 1.0
 _NOT_OUR_MODEL = "An EpisodeServer calls the model itself, so its weights cannot be paused or given versions here."
-
-Given = type[Resources] | ResourcesServer | EpisodeServer
 
 
 @frozen
@@ -129,15 +123,10 @@ class Rollouts:
         is_served = isinstance(environment, EpisodeServer)
         if is_served and (engine or judges or max_steps or agent is not StockAgent):
             raise InputError("An EpisodeServer has its own engine, agent, judges and max_steps. Leave them out here.")
-        self._said = Weights(version, max_staleness, on_stale)
-        if is_served and self._said != Weights():
+        said = Weights(version, max_staleness, on_stale)
+        if is_served and said != Weights():
             raise InputError(_NOT_OUR_MODEL)
-        named = dict(environment) if isinstance(environment, Mapping) else {"": environment}
-        if not named or (not is_served and any(isinstance(each, EpisodeServer) for each in named.values())):
-            raise InputError(
-                "Give one or more Resources classes or ResourcesServers by name. An EpisodeServer runs alone."
-            )
-        environments = {name: environment_of(each) for name, each in named.items()}
+        environments = environments_in(environment)
         self._workers = None if executor is None else Workers(executor, environments)
         environments = self._workers.environments if self._workers else environments
         if isinstance(participants, str):
@@ -167,12 +156,12 @@ class Rollouts:
         """Random, and kept by the journal and its checkpoints."""
         self.mismatches: list[str] = []
         """The needs that no component meets, which `allow_mismatch` has let pass."""
-        self._stop_timeout, self._retry_failed, self._allow_mismatch = stop_timeout, retry_failed, allow_mismatch
-        self._bind, self._allow_changes, self._overwrite = dict(bind or {}), allow_changes, overwrite
+        self._loader = Loader(self._scheduler, environments, said, retry_failed, allow_changes, self._offers_groups)
+        self._stop_timeout, self._allow_mismatch = stop_timeout, allow_mismatch
+        self._bind, self._overwrite = dict(bind or {}), overwrite
         self._needs_token_ids = (capture_tokens or switches.token_capture) and not is_served
         self._changed = self._scheduler.changed
         self._scheduler.error = GymError("Rollouts is not open. Use it as `async with Rollouts(...) as rollouts`.")
-        self._needs_restore: RunChangedError | None = None
         self._savings: list[Saving] = []
         self._stale_tokens = 0
         self._error_seen = False
@@ -391,9 +380,9 @@ class Rollouts:
             # The journal comes first, so that a second process is refused before it loads a model.
             self._store = await stack.enter_async_context(Store.open(self._path, replace_damaged=self._overwrite))
             self._scheduler.store = self._store
-            await self._bind_journal(await self._open_parts(stack))
-            await self._load_groups()
-            await stack.enter_async_context(self._deployment.opened(self._store, is_new=not any(self._groups.sizes())))
+            await self._loader.take_up(await self._open_parts(stack), overwrite=self._overwrite)
+            self.run_id, is_new = self._scheduler.run_id, not any(self._groups.sizes())
+            await stack.enter_async_context(self._deployment.opened(self._store, is_new=is_new))
             self._scheduler.error, self._error_seen = None, False
             try:
                 async with background_tasks() as self._tasks:
@@ -426,40 +415,15 @@ class Rollouts:
     async def _open_parts(self, stack: AsyncExitStack) -> JsonObject:
         """Open the environment and the engines, and return all that the journal is bound to."""
         settings = self._settings
-        bound = {"seed": settings.seed, "agent": settings.agent.__name__, "max_steps": settings.max_steps}
-        parts: list[tuple[str, Environment | Engine]] = [
-            *((name and f"{name} ", each) for name, each in self._environments.items()),
-            ("", settings.engine),
-        ]
         if self._workers:
             await stack.enter_async_context(self._workers.opened())
-        bound |= await open_parts(stack, parts + judge_parts(settings.judges))
+        bound = await open_run(stack, settings, self._environments)
         for each in () if self._is_served else self._environments.values():
             self.mismatches += unmet_needs(each, settings.agent, settings.engine, bound.get("model"))
         refuse_mismatches(self.mismatches, is_allowed=self._allow_mismatch)
         if self._needs_token_ids and not getattr(settings.engine, "gives_token_ids", False):
             raise SetupError(GIVES_NO_IDS)
         return bound | settings.sampling | self._bind
-
-    async def _bind_journal(self, bound: JsonObject) -> None:
-        # A journal to which nothing was ever submitted holds nobody to its settings.
-        if self._overwrite or groups.COUNTER not in await self._store.read(groups.COUNTER_OWNER):
-            await self._store.clear()
-        self._binding = await self._store.bind(bound, allow_changes=self._allow_changes)
-        self._bound = bound
-        self.run_id = self._scheduler.run_id = self._binding.run_id
-
-    async def _load_groups(self) -> None:
-        book = self._scheduler.groups = await load_groups(self._store, self._retry_failed, offered=self._offers_groups)
-        if gone := {book.environment_of(group_id) for group_id, _ in book.sizes()} - self._environments.keys():
-            raise RunChangedError(f"The journal has groups of the environment {min(gone)!r}. Give that one too.")
-        try:
-            adopted = self._said.continuing((await self._store.read(weights.OWNER)).get(weights.SLOT))
-        except RunChangedError as error:
-            self._needs_restore = error
-        else:
-            self._needs_restore = None
-            await self._scheduler.adopt(adopted)
 
     async def _restore(self, directory: Path, timeout: float, *, keep_journal: bool) -> RestoreResult:
         self._check_open()
@@ -470,15 +434,8 @@ class Rollouts:
             raise InvalidStateError(f"{directory} holds servers but no journal. Use `gym checkpoint restore` for it.")
         await self._deployment.check_same_servers(checkpoint)
         if not keep_journal:
-            stored = await in_thread(read_from_copy, directory / checkpoints.JOURNAL, binding.OWNER, binding.SLOT)
-            binding.Binding.bind(stored, self._bound, run_id="", allow_changes=self._allow_changes)
-            self._said.continuing(
-                await in_thread(read_from_copy, directory / checkpoints.JOURNAL, weights.OWNER, weights.SLOT)
-            )
-            await self._store.replace_with(directory / checkpoints.JOURNAL)
-            self._overwrite = False
-            await self._bind_journal(self._bound)
-            await self._load_groups()
+            await self._loader.go_back_to(directory / checkpoints.JOURNAL)
+            self.run_id = self._scheduler.run_id
         return await self._deployment.restore(directory, checkpoint, self._groups.waiting, timeout)
 
     async def _load(self, group_id: str) -> Group | None:
@@ -492,8 +449,8 @@ class Rollouts:
 
     def _check_usable(self) -> None:
         self._check_open()
-        if self._needs_restore:
-            raise self._needs_restore
+        if self._loader.needs_restore:
+            raise self._loader.needs_restore
 
     def _check_open(self) -> None:
         if self._scheduler.error:
@@ -504,10 +461,6 @@ class Rollouts:
         while True:
             await anyio.sleep(_STATUS_SECONDS)
             await self._store.publish(asdict(self.progress) | self._scheduler.in_flight())
-
-
-def environment_of(given: Given) -> Environment:
-    return given if isinstance(given, ResourcesServer | EpisodeServer) else LocalEnvironment(given)
 
 
 def _id_of(group: Group | str) -> str:

@@ -32,7 +32,7 @@ def replacing(path: Path, *, sync: bool = True) -> Iterator[BinaryIO]:
     try:
         with reporting(path):
             draft.unlink(missing_ok=True)  # It may be a link that leads elsewhere.
-            with draft.open("xb") as file:
+            with draft.open("xb+") as file:
                 yield file
                 if sync:
                     file.flush()

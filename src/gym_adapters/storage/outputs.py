@@ -3,12 +3,12 @@
 import itertools
 import logging
 import os
-from array import array
-from collections.abc import AsyncIterable, Iterable, Sequence
+from collections.abc import AsyncIterable, Iterable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from gym_adapters.storage.files import replacing, reporting
+from gym_adapters.storage.scratch import PileOnDisk
 from gym_core import InputError, Outcome, strict_json
 from gym_core.rollout.metrics import Tally
 from gym_core.rollout.results import SEED, indices_of, output_row
@@ -28,7 +28,7 @@ class Outputs:
         """The second half of the journal, where the agent is a process of NeMo Gym's."""
         self.training_rows = results.with_name(f"{results.stem}_training_rows.jsonl")
         self.timeline = results.with_name(f"{results.stem}_timeline.jsonl")
-        self.tally = Tally()
+        self.tally = Tally(PileOnDisk(), PileOnDisk())
         self.mismatches: list[str] = []
         """What the run was allowed despite. Every result says so."""
         self._has_training_rows = capture_tokens or self.training_rows.exists()  # Once there, it is never left behind.
@@ -50,17 +50,22 @@ class Outputs:
         if there and not overwrite:
             raise InputError(f"{there[0]} exists. Choose another output, or add --overwrite.")
 
+    def discard_training_rows(self) -> None:
+        """Those of a run that is overwritten by one which captures no tokens."""
+        self._has_training_rows = False
+        with reporting(self.training_rows):
+            self.training_rows.unlink(missing_ok=True)
+
     async def rebuild(self, outcomes: AsyncIterable[Outcome], *, keep_foreign_rows: bool) -> None:
         """Write the row files afresh. Old results with lines that the journal lacks are set aside, not lost."""
-        lines = array("q")
         with ExitStack() as stack:
             paths = [path for path in self.paths.values() if path not in (self.metrics, self.journal)]
             files = {path: stack.enter_context(replacing(path)) for path in paths}
             async for outcome in outcomes:
                 for path, line in self._lines(outcome):
                     files[path].write(line)
-                    lines.extend([hash(line)] if path == self.results else ())
-            if keep_foreign_rows and (number := self._first_line_outside(lines)):
+            files[self.results].seek(0)
+            if keep_foreign_rows and (number := self._first_line_outside(files[self.results])):
                 self._set_aside(number)
             self.metrics.unlink(missing_ok=True)
 
@@ -98,11 +103,11 @@ class Outputs:
         rows.append((self.failures if outcome.failure else self.results, own))
         return [(path, strict_json.dumps(row) + b"\n") for path, row in rows]
 
-    def _first_line_outside(self, lines: Sequence[int]) -> int | None:
+    def _first_line_outside(self, lines: Iterable[bytes]) -> int | None:
         if not self.results.exists():
             return None
         # They are nearly in one order, so only those that the file has not reached yet are held.
-        ahead, rest = set[int](), iter(lines)
+        ahead, rest = set[int](), map(hash, lines)
         with self.results.open("rb") as file:
             for number, line in enumerate(file, 1):
                 while line.strip() and hash(line) not in ahead:

@@ -1,14 +1,10 @@
-"""What is known of each group, in little memory: a collection keeps millions that have ended."""
+"""What is known of each group. A collection keeps millions that have ended, so those can go on a shelf."""
 
-import re
-import struct
 from collections.abc import Iterator, MutableMapping
 
-from attrs import define
+from attrs import astuple, define
 
-_PACKED = struct.Struct("<16sQII")
-_INDEX = re.compile(r"0|[1-9][0-9]{0,9}")
-_WIDEST_GAP = 2**20
+from gym_core import strict_json
 
 
 @define
@@ -23,56 +19,31 @@ class GroupEntry:
 
 
 class Entries(MutableMapping[str, GroupEntry]):
-    """A packed entry is read as a copy, so put it back before you change it."""
+    """A shelved entry is read as a copy, so put it back before you change it."""
 
-    def __init__(self) -> None:
-        self._whole: dict[str, GroupEntry] = {}
-        self._packed = bytearray()
+    def __init__(self, shelf: MutableMapping[str, bytes] | None = None) -> None:
+        self.has_shelf = shelf is not None
+        self._at_hand: dict[str, GroupEntry] = {}
+        self._shelf = {} if shelf is None else shelf
 
-    def pack(self, group_id: str) -> None:
-        """For a group that has ended. Only a plain one whose id is a task's index fits."""
-        entry, at = self._whole[group_id], _offset(group_id)
-        if (
-            at is not None
-            and at - len(self._packed) < _WIDEST_GAP * _PACKED.size
-            and not (entry.environment or entry.timeout)
-        ):
-            self._packed += bytes(max(at + _PACKED.size - len(self._packed), 0))
-            _PACKED.pack_into(
-                self._packed, at, bytes.fromhex(entry.row_digest), entry.submission, entry.size, entry.failed
-            )
-            del self._whole[group_id]
+    def shelve(self, group_id: str) -> None:
+        self._shelf[group_id] = strict_json.dumps(astuple(self._at_hand[group_id], recurse=False))
+        del self._at_hand[group_id]
 
     def __getitem__(self, group_id: str) -> GroupEntry:
-        if entry := self._whole.get(group_id):
-            return entry
-        if (at := _offset(group_id)) is not None and at < len(self._packed):
-            row_digest, submission, size, failed = _PACKED.unpack_from(self._packed, at)
-            if size:
-                return GroupEntry(row_digest.hex(), submission, size=size, failed=failed)
-        raise KeyError(group_id)
+        return self._at_hand.get(group_id) or GroupEntry(*strict_json.loads(self._shelf[group_id]))
 
     def __setitem__(self, group_id: str, entry: GroupEntry) -> None:
-        self._clear_packed(group_id)
-        self._whole[group_id] = entry
+        if group_id not in self._at_hand:
+            self._shelf.pop(group_id, None)
+        self._at_hand[group_id] = entry
 
     def __delitem__(self, group_id: str) -> None:
-        self._clear_packed(group_id)
-        self._whole.pop(group_id, None)
+        del (self._at_hand if group_id in self._at_hand else self._shelf)[group_id]
 
     def __iter__(self) -> Iterator[str]:
-        yield from (
-            str(index) for index, (_, _, size, _) in enumerate(_PACKED.iter_unpack(bytes(self._packed))) if size
-        )
-        yield from self._whole
+        yield from self._shelf
+        yield from self._at_hand
 
     def __len__(self) -> int:
-        return sum(1 for _ in self)
-
-    def _clear_packed(self, group_id: str) -> None:
-        if (at := _offset(group_id)) is not None and at < len(self._packed):
-            self._packed[at : at + _PACKED.size] = bytes(_PACKED.size)
-
-
-def _offset(group_id: str) -> int | None:
-    return int(group_id) * _PACKED.size if _INDEX.fullmatch(group_id) else None
+        return len(self._shelf) + len(self._at_hand)

@@ -1,7 +1,7 @@
 """Which rollouts wait, which run, and which groups are ready to be taken."""
 
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 
 from attrs import define, field, frozen
 
@@ -52,14 +52,17 @@ class Groups:
     """The weight version under which each rollout began, while stale ones are restarted."""
     _finished: int = 0
     _failed: int = 0
-    offers_groups: bool = True
-    """Where nobody will `take` them, ended groups are not queued, and are packed."""
 
     @classmethod
-    def load(cls, counter: bytes | None, begun: Iterable[tuple[str, bytes]], *, offers_groups: bool = True) -> "Groups":
-        """Begin to rebuild from the store. `take_up` adds the groups."""
+    def load(
+        cls, counter: bytes | None, begun: Iterable[tuple[str, bytes]], shelf: MutableMapping[str, bytes] | None = None
+    ) -> "Groups":
+        """Begin to rebuild from the store. `take_up` adds the groups.
+
+        Give a `shelf` where nobody will `take` them. Ended groups then go there, and are not offered.
+        """
         begun_at = {owner.removeprefix(_begun_owner("")): int(version) for owner, version in begun}
-        return cls(**strict_json.loads(counter or "{}"), begun_at=begun_at, offers_groups=offers_groups)
+        return cls(**strict_json.loads(counter or "{}"), begun_at=begun_at, entries=Entries(shelf))
 
     def take_up(
         self, groups: Iterable[tuple[str, bytes]], heads: Mapping[str, bytes], retry_failed: RetryFailed | None
@@ -97,6 +100,11 @@ class Groups:
     @property
     def position(self) -> int:
         return self._submissions
+
+    @property
+    def environments(self) -> set[str]:
+        """Of all groups. It is empty if there are none."""
+        return {entry.environment or "" for entry in self._entries.values()}
 
     def environment_of(self, group_id: str) -> str:
         return self._entries[group_id].environment or ""
@@ -243,10 +251,10 @@ class Groups:
         entry.failed += failed
         self._failed += failed
         self._finished += not failed
-        if not entry.unended and self.offers_groups:
-            self._ready[group_id] = None
+        if not entry.unended and self._entries.has_shelf:
+            self._entries.shelve(group_id)
         elif not entry.unended:
-            self._entries.pack(group_id)
+            self._ready[group_id] = None
 
 
 def _begun_owner(rollout_id: str) -> str:

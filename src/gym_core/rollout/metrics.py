@@ -1,12 +1,12 @@
 """The summary and aggregate metrics of a collection, in NeMo Gym's shapes."""
 
-import heapq
 import math
 import statistics
-from array import array
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
+from operator import itemgetter
+from typing import Any, Protocol
 
 from attrs import define, field, frozen
 
@@ -19,10 +19,6 @@ from gym_core.strict_json import JsonObject
 
 PASSING_REWARD = 1.0
 
-_Tasks = Counter[tuple[float, ...]]
-"""How many tasks have each set of rewards."""
-
-_SORTED_AT_ONCE = 2**14
 _NOT_METRICS = ("mask_sample",)
 
 
@@ -46,32 +42,32 @@ class Summary:
     untrainable_by_reason: dict[str, int]
 
 
-@define
-class _Rewards:
-    """In arrays, since a run may have millions."""
+class Pile(Protocol):
+    """Numbers under keys. Medians and figures by task need them all, and a run may have more than fit in memory."""
 
-    values: "array[float]" = field(factory=lambda: array("d"))
-    _tasks: "array[int]" = field(factory=lambda: array("q"))
+    def add(self, key: Any, value: float) -> None: ...
 
-    def add(self, task: int, reward: float) -> None:
-        self._tasks.append(task)
-        self.values.append(reward)
+    def ascending(self) -> Iterable[tuple[Any, float]]: ...
 
-    def by_task(self) -> Iterator[tuple[int, list[float]]]:
-        """In the order of the tasks. It sorts in runs and merges them, which needs little memory."""
-        count, task_at = len(self._tasks), self._tasks.__getitem__
-        starts = range(0, count, _SORTED_AT_ONCE)
-        runs = [array("q", sorted(range(at, min(at + _SORTED_AT_ONCE, count)), key=task_at)) for at in starts]
-        for task, places in groupby(heapq.merge(*runs, key=task_at), key=task_at):
-            yield task, [self.values[place] for place in places]
+
+class _PileInMemory(list[tuple[Any, float]]):
+    def add(self, key: Any, value: float) -> None:
+        self.append((key, value))
+
+    def ascending(self) -> Iterable[tuple[Any, float]]:
+        self.sort()
+        return self
 
 
 @define
 class Tally:
     """Takes outcomes one by one and keeps only their numbers."""
 
-    _rewards: _Rewards = field(factory=_Rewards)
-    _fields: defaultdict[str, "array[float]"] = field(factory=lambda: defaultdict(lambda: array("d")))
+    _rewards: Pile = field(factory=_PileInMemory)
+    """By task."""
+    _fields: Pile = field(factory=_PileInMemory)
+    """By name."""
+    _scored: int = 0
     _failures: Counter[str] = field(factory=Counter)
     _examples: dict[str, str] = field(factory=dict)
     _terminal: int = 0
@@ -96,16 +92,20 @@ class Tally:
             self._masked += 1
             return
         response = Response(outcome.result["response"])
-        self._rewards.add(int(outcome.group_id), outcome.result["reward"])
+        self._rewards.add(int(outcome.group_id), float(outcome.result["reward"]))
+        self._scored += 1
         self._truncated += response.truncated is not None
         for name, value in _numbers_in(outcome.result | (response.get("usage") or {})):
-            self._fields[name].append(value)
+            self._fields.add(name, value)
 
     def summary(self) -> Summary:
-        by_task = Counter(tuple(sorted(rewards)) for _, rewards in self._rewards.by_task())
-        scored, failed = len(self._rewards.values), self._failures.total()
-        mean = statistics.fmean(self._rewards.values) if scored else None
-        most = max(map(len, by_task), default=0)
+        scored, failed = self._scored, self._failures.total()
+        mean = math.fsum(reward for _, reward in self._rewards.ascending()) / scored if scored else 0.0
+        by_task, residual = Counter[tuple[int, int]](), 0.0
+        for _, rewards in _by_task(self._rewards):
+            by_task[len(rewards), sum(reward < PASSING_REWARD for reward in rewards)] += 1
+            residual = math.hypot(residual, math.fsum(rewards) - mean * len(rewards))
+        tasks, most = by_task.total(), max(by_task, default=(0, 0))[0]
         sizes = sorted({2**power for power in range(most.bit_length())} | {most} - {0})
         return Summary(
             scored=scored,
@@ -114,9 +114,10 @@ class Tally:
             terminal=self._terminal,
             truncated=self._truncated,
             masked=self._masked,
-            tasks=by_task.total(),
-            mean_reward=mean,
-            standard_error=None if mean is None else _standard_error(by_task, mean),
+            tasks=tasks,
+            mean_reward=mean if scored else None,
+            # Clustered by task, because repeats of one task are not independent samples.
+            standard_error=residual * math.sqrt(tasks / (tasks - 1)) / scored if tasks > 1 else None,
             pass_at_k={f"pass@{k}": _pass_at(k, by_task) for k in sizes},
             failures_by_kind=dict(sorted(self._failures.items())),
             failure_examples=self._examples,
@@ -132,32 +133,50 @@ class Tally:
         named = {"agent_ref": {"name": environment}, "_ng_environment_server": environment}
         whole: JsonObject = named | notes | _metrics(self._fields, ours) | {"group_level_metrics": []}
         yield strict_json.dumps([whole]).removesuffix(b"]}]")
-        for number, metrics in enumerate(_of_groups(self._rewards.by_task())):
+        for number, metrics in enumerate(_of_groups(self._rewards)):
             yield b"," * bool(number) + strict_json.dumps(metrics)
         yield b"]}]\n"
 
 
 def metrics_of(results: Sequence[JsonObject]) -> JsonObject:
     """A server's reply to `/aggregate_metrics`."""
-    fields, rewards = defaultdict[str, list[float]](list), defaultdict[int, list[float]](list)
+    fields, rewards = _PileInMemory(), _PileInMemory()
     for result in (each for each in results if not each.get("mask_sample")):
         for name, value in _numbers_in(result):
-            fields[name].append(value)
+            fields.add(name, value)
             if name == "reward" and isinstance(result.get("_ng_task_index"), int):
-                rewards[result["_ng_task_index"]].append(value)
-    return _metrics(fields, {}) | {"group_level_metrics": list(_of_groups(sorted(rewards.items())))}
+                rewards.add(result["_ng_task_index"], value)
+    return _metrics(fields, {}) | {"group_level_metrics": list(_of_groups(rewards))}
 
 
-def _metrics(fields: Mapping[str, Sequence[float]], more: JsonObject) -> JsonObject:
-    metrics = {key: value for name in sorted(fields) for key, value in _described(name, fields[name])}
+def _metrics(fields: Pile, more: JsonObject) -> JsonObject:
+    counts, metrics = Counter[str](), JsonObject()
+    sums = {name: math.fsum(_counted(name, values, counts)) for name, values in _by_key(fields)}
+    for name, values in _by_key(fields):
+        metrics |= _described(name, values, counts[name], sums[name])
     return {
         "agent_metrics": metrics | more,
         "key_metrics": {key: value for key, value in metrics.items() if key.startswith("mean/")} | more,
     }
 
 
-def _of_groups(by_task: Iterable[tuple[int, list[float]]]) -> Iterator[JsonObject]:
-    return ({"_ng_task_index": index, **dict(_described("reward", values))} for index, values in by_task)
+def _of_groups(rewards: Pile) -> Iterator[JsonObject]:
+    for index, values in _by_task(rewards):
+        yield {"_ng_task_index": index} | _described("reward", values, len(values), math.fsum(values))
+
+
+def _by_key(pile: Pile) -> Iterator[tuple[Any, Iterator[float]]]:
+    return ((key, map(itemgetter(1), pairs)) for key, pairs in groupby(pile.ascending(), itemgetter(0)))
+
+
+def _by_task(rewards: Pile) -> Iterator[tuple[int, list[float]]]:
+    return ((index, list(values)) for index, values in _by_key(rewards))
+
+
+def _counted(name: str, values: Iterable[float], counts: Counter[str]) -> Iterator[float]:
+    for value in values:
+        counts[name] += 1
+        yield value
 
 
 def _numbers_in(result: JsonObject) -> Iterator[tuple[str, float]]:
@@ -166,26 +185,20 @@ def _numbers_in(result: JsonObject) -> Iterator[tuple[str, float]]:
             yield name, float(value)
 
 
-def _described(name: str, values: Sequence[float]) -> list[tuple[str, float]]:
-    mean = statistics.fmean(values)
-    spread = math.sqrt(math.fsum((value - mean) * (value - mean) for value in values) / max(len(values) - 1, 1))
-    figures = {"mean": mean, "max": max(values), "min": min(values), "median": statistics.median(values), "std": spread}
-    return [(f"{figure}/{name}", value) for figure, value in figures.items()]
+def _described(name: str, ascending: Iterable[float], count: int, total: float) -> JsonObject:
+    mean, squares, last = total / count, 0.0, count - 1
+    at = dict.fromkeys((0, last // 2, count // 2, last), 0.0)
+    for place, value in enumerate(ascending):
+        squares += (value - mean) * (value - mean)
+        if place in at:
+            at[place] = value
+    median, spread = (at[last // 2] + at[count // 2]) / 2, math.sqrt(squares / max(last, 1))
+    figures = {"mean": mean, "max": at[last], "min": at[0], "median": median, "std": spread}
+    return {f"{figure}/{name}": value for figure, value in figures.items()}
 
 
-def _standard_error(by_task: _Tasks, mean: float) -> float | None:
-    """Clustered by task, because repeats of one task are not independent samples."""
-    if (tasks := by_task.total()) < 2:
-        return None
-    residuals = sorted((math.fsum(each) - mean * len(each)) * math.sqrt(count) for each, count in by_task.items())
-    scored = sum(len(rewards) * count for rewards, count in by_task.items())
-    return math.hypot(*residuals) * math.sqrt(tasks / (tasks - 1)) / scored
-
-
-def _pass_at(k: int, by_task: _Tasks) -> float:
-    """The unbiased estimate, over the tasks that have at least `k` scored rollouts."""
-    enough = [rewards for rewards in by_task if len(rewards) >= k]
-    misses = (
-        math.comb(sum(reward < PASSING_REWARD for reward in each), k) / math.comb(len(each), k) for each in enough
-    )
-    return statistics.fmean([1 - miss for miss in misses], [by_task[rewards] for rewards in enough])
+def _pass_at(k: int, by_task: Counter[tuple[int, int]]) -> float:
+    """The unbiased estimate, over the tasks with at least `k` scored rollouts. They are counted by size and misses."""
+    enough = [(size, misses) for size, misses in by_task if size >= k]
+    passes = [1 - math.comb(misses, k) / math.comb(size, k) for size, misses in enough]
+    return statistics.fmean(passes, [by_task[each] for each in enough])
