@@ -1,14 +1,14 @@
 """Rollouts whose loop runs in an agent or environment server. Here each attempt is one `/run`."""
 
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager
-from typing import Any, Self
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from typing import Any
 
 import anyio
 
 from gym_adapters.connections import Reply
 from gym_adapters.control.deployment import Deployment
-from gym_adapters.http import Server, Unreachable, json_of
+from gym_adapters.http import Unreachable, json_of
 from gym_adapters.runtime import peer
 from gym_adapters.runtime.job import Job
 from gym_adapters.runtime.remote_session import checked_verdict
@@ -17,7 +17,7 @@ from gym_adapters.runtime.seat import Seat
 from gym_adapters.runtime.session import Session
 from gym_adapters.runtime.settings import Settings
 from gym_adapters.runtime.steps import Interruption
-from gym_adapters.runtime.watch import Watches
+from gym_adapters.runtime.watch import WatchedServer
 from gym_core import (
     AdmissionClosedError,
     Caller,
@@ -34,6 +34,7 @@ from gym_core.rollout.attempt import Attempt
 from gym_core.rollout.journal import Journal
 from gym_core.rollout.outcome import StepFailed, split_rollout_id
 from gym_core.rollout.seeds import Seeds
+from gym_core.rollout.served import attempt_to_send
 from gym_core.rollout.task import Task
 from gym_core.strict_json import JsonObject
 
@@ -41,7 +42,7 @@ _CLOSED_PAUSE_SECONDS = 0.2
 _OF_THE_ATTEMPT = ("_ng_rollout_id", "_ng_attempt_index", "_ng_task_index", "_ng_rollout_index")
 
 
-class EpisodeServer:
+class EpisodeServer(WatchedServer):
     """The agent or environment server at `url`, which runs whole rollouts. `timeout` bounds one, in seconds.
 
     Behind one of NeMo Gym's agents, name the `resources_url` too, so that a session which it loses is not scored.
@@ -54,20 +55,8 @@ class EpisodeServer:
 
     def __init__(self, url: str, *, timeout: float = 21600.0, resources_url: str | None = None) -> None:
         self.tools: list[JsonObject] = []
-        self.server = Server(url, use_proxy=False)
         self.timeout = timeout
-        self._called = [] if resources_url is None else [Server(resources_url, use_proxy=False)]
-        self._watches, self._stack = Watches(), AsyncExitStack()
-
-    def _supervised(self, is_coming_back: Callable[[], bool], helper_urls: Iterable[str]) -> Self:
-        """This process restarts it, and the servers that it calls."""
-        self._called = [Server(url, use_proxy=False) for url in helper_urls]
-        for server in (self.server, *self._called):
-            server.is_coming_back = is_coming_back
-        return self
-
-    def check(self, task: Task) -> None:
-        """Only the server knows its task fields."""
+        super().__init__(url, [] if resources_url is None else [resources_url])
 
     def session(self, job: Job, task: Task, seeds: Seeds) -> Session:
         raise InputError("An EpisodeServer runs its own sessions. Give it to Rollouts.")
@@ -75,19 +64,15 @@ class EpisodeServer:
     async def open(self) -> Mapping[str, Any]:
         about = await peer.about(self.server, "agent or environment", patient=False)
         for server in () if about and about.get("settings") else self._called:  # Our own loops watch for themselves.
-            await self._watches.add(server, self._stack)
+            await self.watches.add(server, self._stack)
         return {"environment": self.name, **(about or {}).get("settings", {})}
-
-    async def aclose(self) -> None:
-        await self._stack.aclose()
-        await self.server.aclose()
 
     @asynccontextmanager
     async def watched(self) -> AsyncIterator[None]:
         """Fails if a server that it calls went down meanwhile, whatever the block has got."""
-        attached = await self._watches.attach()
+        attached = await self.watches.attach()
         yield
-        await self._watches.confirm(attached)
+        await self.watches.confirm(attached)
 
 
 class DispatchRunner(Runner):
@@ -101,11 +86,12 @@ class DispatchRunner(Runner):
     ) -> Interruption | None:
         entry = self._seat.entry
         assert entry.episode
-        if journal.failures:
-            entry.episode = EpisodeId(job.rollout_id, max(entry.episode.attempt + 1, attempt.id.attempt))
+        entry.episode, replaced = attempt_to_send(
+            entry.episode, attempt.id.attempt, has_failed=bool(journal.failures), was_restored=bool(job.continues)
+        )
         try:
-            if entry.episode.attempt and (journal.failures or not job.continues):
-                await self._deployment.retire(EpisodeId(job.rollout_id, entry.episode.attempt - 1))
+            if replaced:
+                await self._deployment.retire(replaced)
             with self._deployment.on_the_wire(entry.episode):
                 with self._settings.timeouts.pausable(self._target.timeout) as scope:
                     async with self._target.watched():

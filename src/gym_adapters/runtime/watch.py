@@ -5,8 +5,9 @@ A connection does, because it dies with the process. The watch always holds one.
 and only then sends a request down the old one: an answer shows that both belong to the same process.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AsyncExitStack, suppress
+from typing import Self
 
 import anyio
 from anyio.abc import ByteStream
@@ -16,6 +17,7 @@ from gym_adapters.http import Server
 from gym_adapters.tasks import background_tasks
 from gym_core import FailureKind
 from gym_core.rollout.outcome import StepFailed
+from gym_core.rollout.task import Task
 
 _CHECK_SECONDS = 1.0  # Well under the time for which servers keep a silent connection.
 _CONNECT_SECONDS = 5.0
@@ -120,6 +122,29 @@ class Watches:
         for watch in self._all:
             await watch.check()
         self.raise_if_lost(attached)
+
+
+class WatchedServer:
+    """A server that holds sessions, with the servers that it calls."""
+
+    def __init__(self, url: str, called_urls: Iterable[str] = ()) -> None:
+        self.server = Server(url, use_proxy=False)  # A proxy would hide a restart.
+        self._called = [Server(each, use_proxy=False) for each in called_urls]
+        self.watches, self._stack = Watches(), AsyncExitStack()
+
+    def _supervised(self, is_coming_back: Callable[[], bool], called_urls: Iterable[str]) -> Self:
+        """This process restarts them all. A verifier may take a dead judge for a 0."""
+        self._called = [Server(url, use_proxy=False) for url in called_urls]
+        for server in (self.server, *self._called):
+            server.is_coming_back = is_coming_back
+        return self
+
+    def check(self, task: Task) -> None:
+        """Only the server knows its task fields."""
+
+    async def aclose(self) -> None:
+        await self._stack.aclose()
+        await self.server.aclose()
 
 
 async def _drop(stream: ByteStream | None) -> None:

@@ -11,8 +11,8 @@ from attrs import define, field
 from gym_adapters.runtime.job import Grant
 from gym_adapters.runtime.typed_flow import COOKIES
 from gym_adapters.serving.loops import Loop, Loops
-from gym_adapters.serving.sessions import ClosedIds
 from gym_core import Activations, Caller, CheckpointError, Entry, Outcome, Request, SessionLostError, StaleAttemptError
+from gym_core.checkpoint.marks import ClosedIds
 from gym_core.identity import digest
 from gym_core.rollout.task import PARAMS, Task
 from gym_core.strict_json import JsonObject

@@ -23,7 +23,7 @@ from gym_core import Caller, Delete, Entry, Outcome, Put, Request, StaleAttemptE
 from gym_core.checkpoint import participant
 from gym_core.checkpoint.declarations import Kind
 from gym_core.identity import digest
-from gym_core.rollout import binding, journal
+from gym_core.rollout import binding, journal, served
 from gym_core.rollout.boundary import boundary_of, records_in, replacing
 from gym_core.rollout.task import Task
 from gym_core.strict_json import JsonObject
@@ -89,15 +89,16 @@ class Loops(Host):
             return outcome
         finally:
             self.gate.end(entry)
-            can_be_sent_again = caller.episode and (self.gate.requires_ids or self._path)
-            if has_delivered or not can_be_sent_again:
+            if not served.keeps_journal(
+                caller.episode,
+                has_delivered=has_delivered,
+                requires_ids=self.gate.requires_ids,
+                is_durable=bool(self._path),
+            ):
                 self.drop(loop)
 
     def lineage_of(self, caller: Caller) -> str | None:
-        """What names a new journal. A retry must not replay turns whose tokens its policy server does not have."""
-        if caller.episode is None:
-            return None
-        return caller.episode.capture_key if self.settings.get(FORGETS_ATTEMPTS) else caller.episode.rollout_id
+        return served.lineage_of(caller.episode, policy_forgets_attempts=bool(self.settings.get(FORGETS_ATTEMPTS)))
 
     async def play(self, entry: Entry, loop: Loop, caller: Caller, row: JsonObject, grant: Grant | None) -> Outcome:
         """Run a loop from its journal to its outcome."""
@@ -112,7 +113,7 @@ class Loops(Host):
             if loop.is_stopped:
                 raise StaleAttemptError(f"{entry.capture_key} was stopped.")
             self._store.write([Put(_JOURNALS + loop.rollout_id, loop.name, loop.run_id.encode())])
-            if journal.OUTCOME in records and journal.Head.from_bytes(records[journal.HEAD]).status == "finished":
+            if served.has_finished(records):
                 if not (grant and is_new):  # An activation's reply is true only of the session that it ran on.
                     return Outcome.from_bytes(loop.rollout_id, records[journal.OUTCOME])
                 records = {}

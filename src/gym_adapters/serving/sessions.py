@@ -3,7 +3,6 @@
 import logging
 import secrets
 import uuid
-from collections import OrderedDict
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -35,6 +34,7 @@ from gym_core import (
 )
 from gym_core.checkpoint.declarations import CheckpointMode
 from gym_core.checkpoint.files import SIDE
+from gym_core.checkpoint.marks import ClosedIds
 from gym_core.identity import digest
 from gym_core.rollout.outcome import StepFailed
 from gym_core.rollout.seeds import Seeds
@@ -42,7 +42,6 @@ from gym_core.strict_json import JsonObject
 
 _log = logging.getLogger(__name__)
 
-_CLOSED_IDS_REMEMBERED = 65536
 _STOP_SECONDS = 5.0
 
 
@@ -82,28 +81,6 @@ class Session:
     def facts(self) -> JsonObject:
         names = ("row", "seed", "group", "secret", "last", "opening")
         return {name: getattr(self, name) for name in names}
-
-
-class ClosedIds:
-    """Sessions that were closed lately, so that a seed which arrives late does not bring one back."""
-
-    def __init__(self) -> None:
-        self._ids: OrderedDict[str, Any] = OrderedDict()
-
-    def add(self, session_id: str, reply: Any = None) -> None:
-        self._ids[session_id] = reply
-        if len(self._ids) > _CLOSED_IDS_REMEMBERED:
-            self._ids.popitem(last=False)
-
-    def reply(self, session_id: str) -> Any:
-        return self._ids.get(session_id)
-
-    def check(self, session_id: str) -> None:
-        if session_id in self._ids:
-            raise CheckpointError(f"The session {session_id!r} was closed. Seed one under a new id.")
-
-    def clear(self) -> None:
-        self._ids.clear()
 
 
 class Sessions(Host):

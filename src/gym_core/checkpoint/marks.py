@@ -1,9 +1,13 @@
-"""Marks: a participant's refusal of attempts that were replaced."""
+"""Marks: a participant's refusal of attempts that were replaced, and of sessions that were closed."""
 
+from collections import OrderedDict
 from collections.abc import Iterable, Mapping
+from typing import Any
 
-from gym_core.errors import StaleAttemptError
+from gym_core.errors import CheckpointError, StaleAttemptError
 from gym_core.identity import EpisodeId
+
+_CLOSED_IDS_REMEMBERED = 65536
 
 
 class RetiredAttempts:
@@ -49,3 +53,25 @@ class RetiredAttempts:
     def check_session(self, session_id: str) -> None:
         if rollout_id := self._rollout_of_session.get(session_id):
             raise StaleAttemptError(f"This session of {rollout_id} was retired. Seed a new one under a later attempt.")
+
+
+class ClosedIds:
+    """Sessions that were closed lately, so that a seed which arrives late does not bring one back."""
+
+    def __init__(self) -> None:
+        self._ids: OrderedDict[str, Any] = OrderedDict()
+
+    def add(self, session_id: str, reply: Any = None) -> None:
+        self._ids[session_id] = reply
+        if len(self._ids) > _CLOSED_IDS_REMEMBERED:
+            self._ids.popitem(last=False)
+
+    def reply(self, session_id: str) -> Any:
+        return self._ids.get(session_id)
+
+    def check(self, session_id: str) -> None:
+        if session_id in self._ids:
+            raise CheckpointError(f"The session {session_id!r} was closed. Seed one under a new id.")
+
+    def clear(self) -> None:
+        self._ids.clear()

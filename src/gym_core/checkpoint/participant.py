@@ -10,8 +10,6 @@ write off until after the resume, and a restore replaces whatever a live server 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from attrs import define, field
-
 from gym_core import strict_json
 from gym_core.checkpoint import files
 from gym_core.checkpoint.declarations import CheckpointMode, Kind
@@ -20,13 +18,13 @@ from gym_core.checkpoint.errors import (
     DeadlineExceededError,
     ExportFailedError,
     InvalidPhaseError,
-    InvalidStateError,
     RestartInScopeError,
     RestoreRecoveryPendingError,
     RetireIncompleteError,
     StaleCheckpointError,
 )
 from gym_core.checkpoint.exchange import Exchange, Rounds
+from gym_core.checkpoint.exports import Export, cause_of, on_disk, read_export
 from gym_core.checkpoint.gate import Entry, Gate
 from gym_core.checkpoint.hooks import Hooks, Work
 from gym_core.checkpoint.marks import RetiredAttempts
@@ -46,8 +44,7 @@ from gym_core.checkpoint.messages import (
     read_request,
 )
 from gym_core.checkpoint.phases import Now, Phase, Phases, check_deadline, check_units
-from gym_core.checkpoint.replies import EXTENSION, ParticipantManifest
-from gym_core.checkpoint.root import mixed
+from gym_core.checkpoint.replies import EXTENSION
 from gym_core.errors import CheckpointError, GymError
 from gym_core.identity import EpisodeId
 from gym_core.rollout.records import Change, Delete, Put
@@ -60,16 +57,6 @@ _MOST_SECONDS_KEPT_BACK = 60.0
 _SHORT_LEASE_GRACE = 30.0  # Our controller never holds a checkpoint open past its deadline.
 
 _Reply = Rounds[Work, JsonObject]
-
-
-@define
-class _Export:
-    request: Commit
-    folder: str
-    records: list[files.Exported] = field(factory=list)
-    failed: dict[str, str] = field(factory=dict)
-    error: ExportFailedError | None = None
-    manifest: ParticipantManifest | None = None
 
 
 class Participant(Gate):
@@ -90,7 +77,7 @@ class Participant(Gate):
         super().__init__(kind, instance, mode, verify, Phases(lease_grace=lease_grace), monotonic or clock)
         self._hooks = hooks
         self._clock = clock
-        self._export: _Export | None = None
+        self._export: Export | None = None
         self._unsavable: set[str] = set()
         self._turn: ControlRequest | None = None
         """The commit, restore or reset that is under way."""
@@ -209,9 +196,10 @@ class Participant(Gate):
                 raise export.error
             if export.request.terms != request.terms:
                 raise ConflictError("This commit began with another directory or scope. Repeat it unchanged.")
-            reply = self._commit_reply(export)
+            reply = export.reply(self.mode)
             if not extension:
-                reply["manifest"] = (yield from self._write(export, abortable=True)).model_dump(mode="json")
+                manifest = yield from export.write(self._hooks, lambda: self._begin_to_publish(request))
+                reply["manifest"] = manifest.model_dump(mode="json")
             self._is_publishing = True
             if (scope := request.scope) is not None:
                 dropped = [each for each in self.entries.values() if each.unclaimed and each.capture_key not in scope]
@@ -225,30 +213,18 @@ class Participant(Gate):
             if self._turn is request:
                 self._turn, self._is_publishing = None, False
 
-    def _export_all(self, request: Commit, folder: str, extension: Extension | None) -> Rounds[Work, _Export]:
+    def _export_all(self, request: Commit, folder: str, extension: Extension | None) -> Rounds[Work, Export]:
         if not self.is_ready():
             raise ExportFailedError(f"{self.instance} is no longer ready. Resume, and prepare under a new id.")
         if restarts := sorted(self._unsavable.intersection(request.scope or ())):
             raise RestartInScopeError(
                 f"{', '.join(restarts[:10])} cannot be saved. Leave the restarts out of the scope."
             )
-        entries, export = self._in_scope(request), _Export(request, folder)
+        entries, export = self._in_scope(request), Export(self.kind, self.instance, request, folder)
         seconds = self._most_of(request) if extension else None
         exported = yield [Work("export", self._hooks.export, (e, request.checkpoint_id), seconds) for e in entries]
         self._check_current(request)
-        for entry, fields in zip(entries, exported, strict=True):
-            assert entry.episode
-            try:
-                if isinstance(fields, Exception):
-                    raise fields
-                if fields is not None:
-                    export.records.append(files.Exported.of(self.kind, entry.key, entry.episode, fields))
-            except Exception as error:
-                export.failed[entry.capture_key] = f"{self.instance} could not export it: {_cause(error)}"
-        if export.failed and not extension:
-            key, cause = next(iter(export.failed.items()))
-            export.error = ExportFailedError(f"{key}: {cause}. Resume, retire it, and prepare under a new id.")
-        export.records = [record for record in export.records if record.episode.capture_key not in export.failed]
+        export.collect(zip(entries, exported, strict=True), is_all_or_nothing=not extension)
         self._export = export
         return export
 
@@ -267,47 +243,17 @@ class Participant(Gate):
             if scope is None or entry.capture_key in scope
         ]
 
-    def _commit_reply(self, export: _Export) -> JsonObject:
-        keys = sorted({record.episode.capture_key for record in export.records})
-        reply: JsonObject = {"phase": Phase.COMMITTED.value, "episode_ids": keys}
-        if self.kind is Kind.AGENT and self.mode is CheckpointMode.EXPORTED:
-            reply["run_episode_ids"] = sorted(record.episode.capture_key for record in export.records if record.is_run)
-        if self.kind is Kind.MODEL:
-            staged = {record.episode.capture_key: sorted(record.staging_keys) for record in export.records}
-            reply |= {"staging_keys": sorted(set().union(*staged.values())), "staging_keys_by_episode": staged}
-        return reply | ({"failed": export.failed} if export.failed else {})
-
     def _write_later(self, request: Write, extension: Extension) -> _Reply:
         export = self._export
         if export is None or export.error or export.request.checkpoint_id != request.checkpoint_id:
             raise InvalidPhaseError(
                 f"{self.instance} holds no commit of {request.checkpoint_id}. Take a new checkpoint."
             )
-        return {"manifest": (yield from self._write(export, abortable=False)).model_dump(mode="json")}
+        return {"manifest": (yield from export.write(self._hooks, None)).model_dump(mode="json")}
 
-    def _write(self, export: _Export, *, abortable: bool) -> Rounds[Work, ParticipantManifest]:
-        if export.manifest:
-            return export.manifest
-        request, folder = export.request, export.folder
-        (manifest, contents), existing = yield from _on_disk(
-            Work(
-                "write", files.encode, (self.kind, self.instance, request.checkpoint_id, export.records, not abortable)
-            ),
-            Work("write", self._hooks.read, (folder, files.MANIFEST)),
-        )
-        if existing is None:
-            yield from _on_disk(*(Work("write", self._hooks.write, (folder, *file)) for file in contents.items()))
-            if abortable:
-                self._check_current(request)
-                self._is_publishing = True
-            yield from _on_disk(
-                Work("write", self._hooks.write, (folder, files.MANIFEST, files.manifest_bytes(manifest)))
-            )
-        elif files.read_manifest(existing, self.kind, self.instance) != manifest:
-            raise InvalidStateError(f"{request.checkpoint_dir} holds another commit. Resume, and use a new directory.")
-        written: ParticipantManifest = manifest
-        export.manifest, export.records = written, export.records if abortable else []
-        return written
+    def _begin_to_publish(self, request: Commit) -> None:
+        self._check_current(request)
+        self._is_publishing = True
 
     def _restore(self, request: Restore, extension: Extension | None) -> _Reply:
         yield from self._await_turn(request, extension)
@@ -324,7 +270,9 @@ class Participant(Gate):
         try:
             if not extension:
                 yield from self._set_marks(scope)
-            source, records, failed = yield from self._read(folder, request, extension)
+            source, records, failed = yield from read_export(
+                self._hooks, self.kind, self.instance, folder, request, extension
+            )
             if extension:
                 yield from self._start_epoch(request, extension)
                 yield from self._set_marks(scope)
@@ -355,20 +303,6 @@ class Participant(Gate):
         finally:
             self._turn, self.is_restoring = None, False
 
-    def _read(
-        self, folder: str, request: Restore, extension: Extension | None
-    ) -> Rounds[Work, tuple[str, list[files.Stored], dict[str, str]]]:
-        [content] = yield from _on_disk(Work("read", self._hooks.read, (folder, files.MANIFEST)))
-        manifest = files.read_manifest(content, self.kind, self.instance)
-        if extension and extension.source_checkpoint_id not in (None, manifest.checkpoint_id):
-            raise mixed(self.instance, manifest.checkpoint_id, str(extension.source_checkpoint_id))
-        names = (manifest.records_file, files.index_name(manifest))
-        contents = yield from _on_disk(*(Work("read", self._hooks.read, (folder, name)) for name in names))
-        [(records, lost)] = yield from _on_disk(Work("read", files.decode, (manifest, *contents, request.scope)))
-        if lost and not extension:
-            raise files.damaged(": ".join(next(iter(lost.items()))))
-        return manifest.checkpoint_id, records, {key: lost[key] for key in lost if key in (request.scope or ())}
-
     def _install(
         self, entries: list[Entry], records: list[files.Stored], request: Restore
     ) -> Rounds[Work, dict[str, str]]:
@@ -377,7 +311,7 @@ class Participant(Gate):
         pairs, seconds = zip(entries, records, strict=True), self._most_of(request)
         outcomes = yield [Work("install", self._hooks.install, (entry, each.fields), seconds) for entry, each in pairs]
         return {
-            record.episode.capture_key: f"{self.instance} could not install it: {_cause(outcome)}"
+            record.episode.capture_key: f"{self.instance} could not install it: {cause_of(outcome)}"
             for record, outcome in zip(records, outcomes, strict=True)
             if isinstance(outcome, Exception)
         }
@@ -459,7 +393,7 @@ class Participant(Gate):
         self._begin(request, extension)
         [outcome] = yield [Work("release", self._hooks.release, (request.kept,), self._left(request))]
         if isinstance(outcome, Exception):
-            raise CheckpointError(f"{self.instance} could not release its snapshots: {_cause(outcome)}. Try again.")
+            raise CheckpointError(f"{self.instance} could not release its snapshots: {cause_of(outcome)}. Try again.")
         return {"released": True}
 
     def _free(self, entries: list[Entry], request: ControlRequest) -> Rounds[Work, list[str]]:
@@ -468,14 +402,14 @@ class Participant(Gate):
         faults = []
         for entry, outcome in zip(entries, outcomes, strict=True):
             if isinstance(outcome, Exception):
-                faults.append(f"{entry.capture_key}: {_cause(outcome)}")
+                faults.append(f"{entry.capture_key}: {cause_of(outcome)}")
             else:
                 self.end(entry)
         return faults
 
     def _discard(self, rollout_ids: list[str] | None) -> Rounds[Work, None]:
         if rollout_ids != []:
-            yield from _on_disk(Work("discard", self._hooks.discard, (rollout_ids,)))
+            yield from on_disk(Work("discard", self._hooks.discard, (rollout_ids,)))
 
     def _set_marks(self, episodes: list[EpisodeId]) -> Rounds[Work, None]:
         """Marks above these came from a run that the restore undoes."""
@@ -484,7 +418,7 @@ class Participant(Gate):
         yield from self._remember([self._mark_of(episode) for episode in episodes])
 
     def _remember(self, changes: list[Change]) -> Rounds[Work, None]:
-        yield from _on_disk(Work("remember", self._hooks.remember, (changes,)))
+        yield from on_disk(Work("remember", self._hooks.remember, (changes,)))
 
     def _mark_of(self, episode: EpisodeId) -> Put:
         return Put(OWNER, _MARK + episode.rollout_id, str(self.marks.highest[episode.rollout_id]).encode())
@@ -544,19 +478,3 @@ class Participant(Gate):
 
     def _now(self) -> Now:
         return Now(self._clock(), self._monotonic())
-
-
-def _on_disk(*work: Work) -> Rounds[Work, list[Any]]:
-    outcomes = yield list(work)
-    for outcome in outcomes:
-        if isinstance(outcome, CheckpointError):
-            raise outcome
-        if isinstance(outcome, Exception):
-            raise InvalidStateError(f"Storage failed: {_cause(outcome)}. Mend that, and repeat the call.")
-    return outcomes
-
-
-def _cause(error: Exception) -> str:
-    if isinstance(error, TimeoutError):
-        return "it did not end before the deadline"
-    return (str(error) if isinstance(error, GymError) else f"{type(error).__name__}: {error}").rstrip(".")[:500]
