@@ -1,6 +1,7 @@
 """An immutable conversation whose digest is chained, so that a turn costs only what it adds."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, overload
 
 from attrs import define
@@ -9,6 +10,7 @@ from gym_core import chat, items, strict_json
 from gym_core.errors import InputError
 from gym_core.identity import digest
 from gym_core.items import Item
+from gym_core.strict_json import JsonObject
 
 Addition = str | Mapping[str, Any] | Iterable[Mapping[str, Any]]
 
@@ -19,6 +21,8 @@ class _Link:
     item: Item
     digest: str
     length: int
+    messages: tuple[JsonObject, ...] | None = None
+    """The Chat form of all up to here. Only the latest that was asked for has it."""
 
 
 class Conversation(Sequence[Item]):
@@ -42,7 +46,7 @@ class Conversation(Sequence[Item]):
             text = b""
         added = self._added  # Read once: another thread may be adding to the same conversation.
         if not text or text != added[0]:
-            added = self._added = text, _extend(self._last, more)
+            added = self._added = text, _extend(self._last, more, text)
         longer = Conversation.__new__(Conversation)
         longer._last, longer._added = added[1], (b"", None)
         return longer
@@ -73,7 +77,7 @@ class Conversation(Sequence[Item]):
         return (link.item for link in self._links())
 
     def __iter__(self) -> Iterator[Item]:
-        return reversed(list(reversed(self)))
+        return reversed([link.item for link in self._links()])
 
     @overload
     def __getitem__(self, index: int) -> Item: ...
@@ -104,21 +108,40 @@ class Conversation(Sequence[Item]):
             link = link.previous
 
 
-def _extend(last: _Link | None, more: Addition) -> _Link | None:
+def shared_messages(conversation: Conversation) -> tuple[JsonObject, ...]:
+    """Like `to_chat`, but only what is new since the last call is converted. The messages must not be changed."""
+    known, new = None, []
+    for link in conversation._links():
+        if (known := link.messages) is not None:
+            link.messages = None
+            break
+        new.append(link.item)
+    messages = (*(known or ()), *chat.messages_from_items(reversed(new)))
+    if conversation._last and messages[-1]["role"] != "assistant":  # Later items could still join such a one.
+        conversation._last.messages = messages
+    return messages
+
+
+def _extend(last: _Link | None, more: Addition, text: bytes = b"") -> _Link | None:
+    """`text` is a list's JSON, where that is at hand."""
     if isinstance(more, str):
         more = items.user_message(more)
-    for entry in [more] if isinstance(more, dict | Mapping) else more:
-        for item in _items_from(entry):
+    copies = None
+    if text:
+        with suppress(ValueError):
+            copies = strict_json.loads(text)
+    for entry in copies or ([more] if isinstance(more, dict | Mapping) else more):
+        for item in _items_from(entry, is_copy=bool(copies)):
             chained = digest(last.digest if last else "", items.meaning_of(item))
             last = _Link(last, item, chained, last.length + 1 if last else 1)
     return last
 
 
-def _items_from(entry: Mapping[str, Any]) -> list[Item]:
+def _items_from(entry: Mapping[str, Any], *, is_copy: bool) -> list[Item]:
     if isinstance(entry, dict | Mapping) and entry.get("object") == "response":
         raise InputError("A response is not a conversation item. Add `response.output` to the conversation.")
     try:
-        copy = strict_json.loads(strict_json.dumps(entry))
+        copy = entry if is_copy else strict_json.loads(strict_json.dumps(entry))
         if isinstance(copy, dict) and items.kind_of(copy) is not None:
             return chat.items_from_message(copy)
     except (TypeError, ValueError, KeyError, AttributeError):

@@ -67,7 +67,7 @@ def checked_capture_key(key: str) -> str:
 
 def digest(*parts: object) -> str:
     """128 bits of SHA-256 over the canonical JSON of `parts`. Journals store these, so the form is fixed."""
-    return hashlib.sha256(strict_json.dumps(parts, sort_keys=True)).hexdigest()[:32]
+    return hashlib.sha256(strict_json.dumps_briefly(parts, sort_keys=True)).hexdigest()[:32]
 
 
 def derive_seed(*parts: object) -> int:

@@ -56,7 +56,7 @@ def is_all_text(content: object) -> bool:
 def text_of(content: object) -> str:
     """The text in a message's content, whether that is a string or a list of parts."""
     if isinstance(content, list):
-        return "".join(part["text"] for part in content if is_text_part(part))
+        return "".join([part["text"] for part in content if is_text_part(part)])
     return content if isinstance(content, str) else ""
 
 

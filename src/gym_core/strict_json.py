@@ -17,9 +17,14 @@ _TOO_DEEP = "nested more than 200 levels deep"  # The limit of the fast decoder.
 
 def dumps(value: object, *, sort_keys: bool = False) -> bytes:
     """Encode `value` compactly. NaN and infinities become null."""
+    # A copy, since orjson's result holds on to a buffer of up to 16 times its size.
+    return memoryview(dumps_briefly(value, sort_keys)).tobytes()
+
+
+def dumps_briefly(value: object, sort_keys: bool = False) -> bytes:
+    """For a text that is not kept."""
     try:
-        # A copy, since orjson's result holds on to a buffer of up to 16 times its size.
-        return memoryview(orjson.dumps(value, option=orjson.OPT_SORT_KEYS if sort_keys else 0)).tobytes()
+        return orjson.dumps(value, option=orjson.OPT_SORT_KEYS if sort_keys else 0)
     except TypeError:
         finite = json.loads(json.dumps(value), parse_constant=lambda _: None)
         return json.dumps(finite, sort_keys=sort_keys, separators=(",", ":")).encode()

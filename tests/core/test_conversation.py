@@ -1,12 +1,14 @@
 import copy
 import json
 import tracemalloc
+from itertools import accumulate
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from gym_core import Conversation, EpisodeId, InputError, strict_json
+from gym_core.conversation import shared_messages
 
 calls = st.lists(
     st.fixed_dictionaries(
@@ -32,6 +34,13 @@ chats = st.lists(st.tuples(other, assistant), max_size=4).map(lambda turns: [m f
 @given(chats)
 def test_chat_form_survives_the_round_trip(messages):
     assert Conversation(messages).to_chat() == messages
+
+
+@given(chats, st.lists(assistant, max_size=2), st.data())
+def test_shared_messages_are_the_chat_form_wherever_they_were_last_asked_for(messages, more, data):
+    beginnings = list(accumulate(Conversation(more + messages + more), initial=Conversation()))
+    for each in data.draw(st.lists(st.sampled_from(beginnings))) + beginnings:
+        assert list(shared_messages(each)) == each.to_chat()
 
 
 @given(chats, st.integers(0, 8))

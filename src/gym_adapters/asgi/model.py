@@ -5,7 +5,8 @@ import json
 import logging
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -228,9 +229,7 @@ class _Generate:
         asked = Asked(caller_of(request), body, conversation, params, key, wants_capture)
         stream = _EventStream(send) if body.get("stream") else None
         try:
-            async with background_tasks() as tasks:
-                if stream:
-                    tasks.start_soon(stream.keep_alive)
+            async with stream.kept_alive() if stream else nullcontext():
                 response = await while_connected(receive, self._complete(asked))
         except GymError as error:
             if not (stream and stream.has_begun):
@@ -263,7 +262,13 @@ class _EventStream:
     send: Send
     has_begun: bool = False
 
-    async def keep_alive(self) -> None:
+    @asynccontextmanager
+    async def kept_alive(self) -> AsyncIterator[None]:
+        async with background_tasks() as tasks:
+            tasks.start_soon(self._keep_alive)
+            yield
+
+    async def _keep_alive(self) -> None:
         """The status waits for the first of these, so that a quick refusal keeps its own."""
         while True:
             await anyio.sleep(_KEEPALIVE_SECONDS)

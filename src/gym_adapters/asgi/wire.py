@@ -1,5 +1,6 @@
 """Reading requests and writing refusals, the same way in every app."""
 
+import asyncio
 import hmac
 from collections.abc import Awaitable
 from typing import Any, TypeVar
@@ -10,7 +11,6 @@ from starlette.responses import Response
 from starlette.types import Receive
 
 from gym_adapters.limits import max_bytes, too_large
-from gym_adapters.tasks import background_tasks
 from gym_core import (
     Caller,
     CheckpointError,
@@ -140,15 +140,17 @@ def with_cookie_kept(request: Request, name: str, response: Response) -> Respons
 async def while_connected(receive: Receive, work: Awaitable[_T]) -> _T:
     """Cancel `work` if the caller hangs up. The body must have been read."""
 
-    async def watch(scope: anyio.CancelScope) -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        scope.cancel()
+    async def watch() -> None:
+        try:
+            while (await receive())["type"] != "http.disconnect":
+                pass
+        finally:
+            scope.cancel()
 
-    async with background_tasks() as tasks:
-        tasks.start_soon(watch, tasks.cancel_scope)
+    with anyio.CancelScope() as scope:
+        watcher = asyncio.ensure_future(watch())  # A task group costs much more, and every model call has this.
         try:
             return await work
         finally:
-            tasks.cancel_scope.cancel()
+            watcher.cancel()
     raise ClientDisconnect

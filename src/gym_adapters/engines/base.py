@@ -4,7 +4,8 @@ from abc import abstractmethod
 from collections.abc import Collection, Mapping
 from typing import Any, Protocol
 
-from gym_core import DeclarationError, EngineError, ModelReply, ModelRequest
+from gym_core import DeclarationError, EngineError, ModelReply, ModelRequest, chat
+from gym_core.conversation import shared_messages
 
 GIVES_NO_IDS = (
     "Tokens cannot be captured: this engine gives text, not token ids. "
@@ -48,8 +49,12 @@ def checked_engine(engine: Any) -> Engine:
     return checked
 
 
-def messages_of(request: ModelRequest) -> list[dict[str, Any]]:
+def messages_of(request: ModelRequest, *, read_only: bool = False) -> list[dict[str, Any]]:
+    """`read_only` ones are shared with later calls, which saves converting them again."""
     try:
-        return request.messages
+        if not read_only:
+            return request.messages
+        instructions = chat.messages_from_items((), request.params.get("instructions"))
+        return [*instructions, *shared_messages(request.conversation)]
     except ValueError as error:
         raise EngineError(f"The conversation cannot be sent: {error}.", retryable=False) from None

@@ -46,7 +46,8 @@ async def chat_completion(
     fleet: Fleet, request: ModelRequest, more: JsonObject, *, once: bool = False
 ) -> tuple[ModelReply, JsonObject]:
     """The reply, and the completion as it came. `more` are further fields of the request."""
-    body = chat.params_to_chat(request.params) | {"model": fleet.model, "messages": messages_of(request)} | more
+    messages = messages_of(request, read_only=True)
+    body = chat.params_to_chat(request.params) | {"model": fleet.model, "messages": messages} | more
     limit, key = "max_tokens", request.idempotency_key
     if limit in body and fleet.first.url.host == "api.openai.com":  # Its newer models refuse the common name.
         limit = "max_completion_tokens"

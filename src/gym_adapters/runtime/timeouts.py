@@ -2,9 +2,8 @@
 
 import asyncio
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from time import monotonic
+from typing import Any
 
 import anyio
 
@@ -21,22 +20,14 @@ class Timeouts:
         self._timer_due = math.inf
         self._loop: asyncio.AbstractEventLoop | None = None
 
-    @contextmanager
-    def pausable(self, seconds: float) -> Iterator[anyio.CancelScope]:
-        with anyio.CancelScope() as scope:
-            self.renew(scope, seconds)
-            try:
-                yield scope
-            finally:
-                del self._due[scope]
+    def pausable(self, seconds: float) -> "_Deadline":
+        if self._loop is not (loop := asyncio.get_running_loop()):  # The timer has gone with its loop.
+            self._loop, self._timer_due = loop, math.inf
+        return _Deadline(self, seconds)
 
     def renew(self, scope: anyio.CancelScope, seconds: float) -> None:
-        due = self._due[scope] = self._now() + seconds
-        if self._holders:
-            return
-        if self._loop is not asyncio.get_running_loop():  # The timer has gone with its loop.
-            self._loop, self._timer_due = asyncio.get_running_loop(), math.inf
-        if due < self._timer_due:
+        due = self._due[scope] = seconds if seconds == math.inf else self._now() + seconds
+        if due < self._timer_due and not self._holders:
             self._look_at(due)
 
     def hold(self, is_held: bool, holder: str = "checkpoint") -> None:
@@ -65,3 +56,20 @@ class Timeouts:
         for scope in [scope for scope, due in self._due.items() if due <= now]:
             scope.cancel()
         self._look_at(min((due for due in self._due.values() if due > now), default=math.inf))
+
+
+class _Deadline:
+    """A class, since every step has one and a generator costs more."""
+
+    __slots__ = ("_scope", "_seconds", "_timeouts")
+
+    def __init__(self, timeouts: Timeouts, seconds: float) -> None:
+        self._timeouts, self._seconds, self._scope = timeouts, seconds, anyio.CancelScope()
+
+    def __enter__(self) -> anyio.CancelScope:
+        self._timeouts.renew(self._scope, self._seconds)
+        return self._scope.__enter__()
+
+    def __exit__(self, *raised: Any) -> bool:
+        del self._timeouts._due[self._scope]
+        return bool(self._scope.__exit__(*raised))
