@@ -85,9 +85,9 @@ def any_unfinished() -> bool:
 async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call a user's `async def` here, or their `def` on a thread."""
     try:
-        bound = partial(function, *args, **kwargs)
-        result = bound() if inspect.iscoroutinefunction(function) else await in_thread(bound)
-        if inspect.isawaitable(result):
+        if inspect.iscoroutinefunction(function):
+            result = await function(*args, **kwargs)
+        elif inspect.isawaitable(result := await in_thread(partial(function, *args, **kwargs))):
             result = await result
         await lowlevel.checkpoint_if_cancelled()  # What a bare `except:` returns after a timeout is no result.
         return result

@@ -1,8 +1,10 @@
 """Weight updates, deadlines, mixed environments and checkpoints, as a training loop uses them."""
 
+import gc
 import signal
 import tempfile
 import threading
+import weakref
 from contextlib import suppress
 from pathlib import Path
 
@@ -338,3 +340,21 @@ async def test_a_running_generation_reaches_the_disk_unasked(tmp_path):
         with anyio.fail_after(60):
             while await position_after_a_kill() != 4:
                 await anyio.sleep(0.05)
+
+
+async def test_an_ended_rollout_is_freed_without_the_garbage_collector():
+    alive = weakref.WeakSet()
+
+    class Watched(Plain):
+        async def seed(self):
+            alive.add(self)
+            assert self in alive
+
+    gc.disable()
+    try:
+        async with Rollouts(Watched, ScriptedEngine(lambda request: "Done."), journal=None) as rollouts:
+            await rollouts.submit(row(), size=8)
+            [group] = await rollouts.take()
+            assert [each.reward for each in group.outcomes] == [5] * 8 and not alive
+    finally:
+        gc.enable()

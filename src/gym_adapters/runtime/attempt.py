@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from typing import Any
 
 import anyio
@@ -161,6 +162,6 @@ class AttemptRun:
             self._steps.session_timeout_kind = FailureKind.JUDGE_FAILED if is_waiting else self.environment.timeout_kind
 
         judging = Judging(self._settings.judges, self.job.rollout_id, lambda: self._seeds.for_sampling(step), blame)
-        rng_seed = self._seeds.for_session(self._steps.session_steps)
+        rng_seed = partial(self._seeds.for_session, self._steps.session_steps)
         with judging.watched():
-            return await method(SessionStep(rng_seed, self._seeds.idempotency_key(step), judging.ask), *args)
+            return await method(SessionStep(rng_seed, partial(self._seeds.idempotency_key, step), judging.ask), *args)

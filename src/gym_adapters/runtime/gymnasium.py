@@ -54,7 +54,7 @@ class GymnasiumSession(RemoteSession):
     async def react(self, step: SessionStep, response: JsonObject) -> tuple[list[items.Item], bool]:
         body = self._row | {"response": Response(response).echoing(self._task.params)}
         if self._first.info.supports_step_idempotency is True:
-            body["_ng_step_request_id"] = step.idempotency_key
+            body["_ng_step_request_id"] = step.idempotency_key()
         turn = self._last = await self._turn("/step", body, step)
         self._reward += turn.reward
         if turn.terminated or turn.truncated:

@@ -178,8 +178,10 @@ class LocalSession:
             self._instance.state = load_state(state, environment.state_model)
 
     async def close(self) -> None:
-        if "_instance" in vars(self) and hasattr(self._instance, "close"):
-            await call(self._instance.close)
+        if "_instance" in vars(self):
+            if hasattr(self._instance, "close"):
+                await call(self._instance.close)
+            self._instance._gym_step = None  # A cycle, which would keep the whole attempt until a full collection.
 
     async def _call(self, step: SessionStep, method: str, /, *args: Any, **kwargs: Any) -> Any:
         self._instance._gym_step = StepContext(step, lowlevel.current_token())

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any
 
 import anyio
@@ -59,7 +60,7 @@ class Player:
         actions, seeds = self.recording.actions, self._seeds
         judging = Judging(self._judges, seeds.rollout_id, lambda: derive_seed(seeds.run_seed, seeds.rollout_id, number))
         so_far = sum(each.answer is not None for each in actions[:number])
-        step = SessionStep(seeds.for_session(so_far), self.idempotency_key(number), judging.ask)
+        step = SessionStep(partial(seeds.for_session, so_far), partial(self.idempotency_key, number), judging.ask)
         with anyio.move_on_after(self._timeout), judging.watched():
             if number < len(actions):
                 answer: Any = None if self._is_over else await self._act(step, actions[number])

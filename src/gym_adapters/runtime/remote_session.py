@@ -163,7 +163,7 @@ class RemoteSession:
         self, route: str, body: JsonObject, step: SessionStep | None, headers: Mapping[str, str] | None = None
     ) -> Reply:
         self._resources.watches.raise_if_lost(self._losses_at_seed)
-        sent = {**(headers or {}), **({"idempotency-key": step.idempotency_key} if step else {})}
+        sent = {**(headers or {}), **({"idempotency-key": step.idempotency_key()} if step else {})}
         response = await self._line.post(route, body, sent, prefixed=self._resources.wants_prefix)
         self._resources.watches.raise_if_lost(self._losses_at_seed)
         return response

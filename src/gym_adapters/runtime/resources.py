@@ -76,13 +76,13 @@ class Resources:
     def rng(self) -> random.Random:
         """Random numbers that a repeated step draws again, and that all members of a group share."""
         context = self._gym_current()
-        context.rng = context.rng or random.Random(context.step.rng_seed)
+        context.rng = context.rng or random.Random(context.step.rng_seed())
         return context.rng
 
     @property
     def idempotency_key(self) -> str:
         """Names this step in every attempt. Pass it to outside services: a step cut by a kill runs twice."""
-        return self._gym_current().step.idempotency_key
+        return self._gym_current().step.idempotency_key()
 
     async def judge(self, name: str, prompt: Addition, **params: Any) -> str:
         """Ask the judge model called `name`. If it fails, so does this step, with no reward."""

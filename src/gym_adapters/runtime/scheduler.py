@@ -208,5 +208,7 @@ class Scheduler:
             )
         finally:
             seat.vacate()
+            if runner.outcome:
+                seat.entry.value = None  # A cycle, which would keep the outcome until a full collection.
             has_result = bool(runner.outcome and runner.outcome.result)
             self._deployment.dismiss(rollout_id, seat.entry, has_result=has_result, is_over=has_result or runner.fenced)

@@ -3,8 +3,6 @@
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, NamedTuple, Protocol
 
-from attrs import frozen
-
 from gym_adapters.runtime.job import Job
 from gym_core import FailureKind, Response, StepType
 from gym_core.capabilities import Component
@@ -16,12 +14,11 @@ PROTOCOL_ROUTES = ("seed_session", "verify", "close_session", "aggregate_metrics
 """A served tool is a route, so none can have one of these names."""
 
 
-@frozen
-class SessionStep:
-    """Identifies a step to the session that runs it."""
+class SessionStep(NamedTuple):
+    """Identifies a step to the session that runs it. Most steps need neither digest, so they are made on demand."""
 
-    rng_seed: int
-    idempotency_key: str
+    rng_seed: Callable[[], int]
+    idempotency_key: Callable[[], str]
     judge: Callable[..., Awaitable[str]]
 
 

@@ -48,13 +48,10 @@ class Shutdown:
     def is_stopping(self) -> bool:
         return self.begun or self.interrupted
 
-    @contextmanager
-    def running(self, step_type: StepType) -> Iterator[None]:
-        self._wait_steps += step_type is StepType.WAIT
-        try:
-            yield
-        finally:
-            self._wait_steps -= step_type is StepType.WAIT
+    def count(self, step_type: StepType, more: int) -> None:
+        """Steps that begin, or with -1 end."""
+        if step_type is StepType.WAIT:
+            self._wait_steps += more
             self._changed.notify()
 
     @contextmanager

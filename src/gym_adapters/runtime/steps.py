@@ -2,9 +2,9 @@
 
 import itertools
 import math
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import anyio
 from anyio import lowlevel
@@ -49,6 +49,8 @@ Perform = Callable[[Step], Awaitable[Performed]]
 _ORDER_PATIENCE = 0.25
 _HOPS_TO_SETTLE = 8  # Turns of the event loop in which a released reply reaches the code that awaits it.
 
+_T = TypeVar("_T")
+
 _tickets = itertools.count()
 
 
@@ -86,6 +88,8 @@ class Steps:
         self._running = 0
         self.deadlines: dict[Step, anyio.CancelScope] = {}
         self._idle: anyio.CancelScope | None = None
+        self._run_in_session = self._run_in_turn if settings.agent._has_stock_loop() else self._run_to_the_end
+        """The stock loop never stops waiting for a step, so its steps need no tasks of their own."""
 
     @property
     def session_steps(self) -> int:
@@ -110,13 +114,16 @@ class Steps:
         """The step's reply, and whether it was a saved one. Either way it has been through JSON."""
         await self._check_live()
         step = self._attempt.ask(kind, digest)
-        with self._counted():
+        self._count(1)
+        try:
             if was_saved := self._attempt.has_saved_reply(step):
                 reply: bytes | None = await self._in_journal_order(step)
             else:
                 await self._catch_up(step)
-                run = self._run_to_the_end if kind.in_session else self._run
+                run = self._run_in_session if kind.in_session else self._run
                 reply = await run(step, label, step_type or kind.step_type, perform)
+        finally:
+            self._count(-1)
         await self._check_live()
         assert reply is not None
         self._journal.use(self._attempt, step)
@@ -135,25 +142,31 @@ class Steps:
         if self._attempt.owes_steps:
             return self.interrupt(Diverged())
         step = self._attempt.ask(StepKind.VERIFY, "")
-        async with self._session_lock, self._admitted(step, label, step_type):
-            with self._guarded(step, label, step_type):
-                await perform(step)
-        return None
+        async with self._session_lock:
+            return await self._guarded(step, label, step_type, lambda _: perform(step))
 
-    async def _run(self, step: Step, label: str, step_type: StepType, perform: Perform) -> bytes | None:
-        async with self._admitted(step, label, step_type):
-            with self._guarded(step, label, step_type) as deadline:
-                self.deadlines[step] = deadline
-                try:
-                    value, state, call = await perform(step)
-                finally:
-                    del self.deadlines[step]
-                reply = strict_json.dumps(value)
-                self._timeouts_of(step_type).renew(deadline, math.inf)
-                changes = self._journal.record(self._attempt, step, reply, state, call)
-                await self._write(changes, despite_signal=step.kind is StepKind.MODEL).wait()
-                return reply
-        return None
+    def _run(self, step: Step, label: str, step_type: StepType, perform: Perform) -> Awaitable[bytes | None]:
+        async def perform_and_save(deadline: anyio.CancelScope) -> bytes:
+            self.deadlines[step] = deadline
+            try:
+                value, state, call = await perform(step)
+            finally:
+                del self.deadlines[step]
+            reply = strict_json.dumps(value)
+            self._timeouts_of(step_type).renew(deadline, math.inf)
+            changes = self._journal.record(self._attempt, step, reply, state, call)
+            await self._write(changes, despite_signal=step.kind is StepKind.MODEL).wait()
+            return reply
+
+        return self._guarded(step, label, step_type, perform_and_save)
+
+    async def _run_in_turn(self, step: Step, label: str, step_type: StepType, perform: Perform) -> bytes | None:
+        try:
+            async with self._session_lock:
+                return await self._run(step, label, step_type, perform)
+        except StaleAttemptError as error:
+            self.interrupt(error)
+            return None
 
     async def _run_to_the_end(self, step: Step, label: str, step_type: StepType, perform: Perform) -> bytes | None:
         """An agent may stop waiting for a session step, but not stop it: the state would be unknown."""
@@ -162,10 +175,7 @@ class Steps:
         async def run() -> None:
             nonlocal reply
             try:
-                async with self._session_lock:
-                    reply = await self._run(step, label, step_type, perform)
-            except StaleAttemptError as error:
-                self.interrupt(error)
+                reply = await self._run_in_turn(step, label, step_type, perform)
             finally:
                 done.set()
 
@@ -173,43 +183,37 @@ class Steps:
         await done.wait()
         return reply
 
-    @contextmanager
-    def _guarded(self, step: Step, label: str, step_type: StepType) -> Iterator[anyio.CancelScope]:
-        """Gives a running step its deadline, and turns whatever goes wrong into an interruption."""
-        seconds = self._settings.step_timeout
-        timeout = self._timeouts_of(step_type).pausable
-        terminal = False
+    async def _guarded(
+        self, step: Step, label: str, step_type: StepType, work: Callable[[anyio.CancelScope], Awaitable[_T]]
+    ) -> _T | None:
+        """Admits a step, gives it its deadline, and turns whatever goes wrong into an interruption."""
+        ticket, in_session, seconds = next(_tickets), step.kind.in_session, self._settings.step_timeout
         try:
-            with self._settings.shutdown.running(step_type), timeout(seconds) as deadline:
-                yield deadline
-            if not deadline.cancelled_caught:
-                return
-            kind = self.session_timeout_kind if step.kind.in_session else step.kind.blame(timed_out=True)
-            message = f"{label} did not finish within the step timeout of {seconds:g} s."
-        except (SetupError, StorageError, StaleAttemptError) as error:
-            return self.interrupt(error)
-        except StepFailed as error:
-            kind, message, terminal = error.kind, str(error), error.terminal
-        except EngineError as error:
-            kind, message = FailureKind.MODEL_ERROR if error.retryable else FailureKind.MODEL_REJECTED, str(error)
-        except USER_ERRORS as error:
-            kind, message = step.kind.blame(timed_out=False), f"{label} raised {describe(error)}"
-        return self.interrupt(step.failure(kind, message, terminal))
+            await self._admit(ticket, label, step_type)
+            self.session_step_type = step_type if in_session else self.session_step_type
+            self._settings.shutdown.count(step_type, 1)
+            try:
+                with self._timeouts_of(step_type).pausable(seconds) as deadline:
+                    return await work(deadline)
+            except USER_ERRORS as error:
+                self.interrupt(_interruption_by(error, step, label))
+            else:
+                kind = self.session_timeout_kind if in_session else step.kind.blame(timed_out=True)
+                self.interrupt(step.failure(kind, f"{label} did not finish within the step timeout of {seconds:g} s."))
+            finally:
+                self._settings.shutdown.count(step_type, -1)
+        finally:
+            self.session_step_type = None if in_session else self.session_step_type
+            self.owner.end_step(ticket)
+        return None
 
     def _timeouts_of(self, step_type: StepType) -> Timeouts:
         return self._settings.timeouts if step_type is StepType.REPLAY else self._settings.work_timeouts
 
-    @contextmanager
-    def _counted(self) -> Iterator[None]:
-        self._running += 1
+    def _count(self, more: int) -> None:
+        self._running += more
         if self._idle:
-            self._settings.work_timeouts.renew(self._idle, math.inf)
-        try:
-            yield
-        finally:
-            self._running -= 1
-            if self._idle and not self._running:
-                self._settings.work_timeouts.renew(self._idle, self._settings.step_timeout)
+            self._settings.work_timeouts.renew(self._idle, math.inf if self._running else self._settings.step_timeout)
 
     async def _in_journal_order(self, step: Step) -> bytes:
         try:
@@ -243,24 +247,16 @@ class Steps:
         await _settle()  # On a busy event loop the timer can overtake a task that is ready to ask.
         return self._attempt.released == before
 
-    @asynccontextmanager
-    async def _admitted(self, step: Step, label: str, step_type: StepType) -> AsyncIterator[None]:
+    async def _admit(self, ticket: int, label: str, step_type: StepType) -> None:
         """The boundary before a step. The loop parks here during a checkpoint, and for good after a stop."""
-        ticket, shutdown = next(_tickets), self._settings.shutdown
         try:
-            try:
-                await self.owner.begin_step(ticket, label, step_type)
-            except StaleAttemptError as error:
-                self.interrupt(error)
-            if shutdown.is_stopping:
-                self.owner.end_step(ticket)
-                await anyio.sleep_forever()
-            await self._check_live()
-            self.session_step_type = step_type if step.kind.in_session else self.session_step_type
-            yield
-        finally:
-            self.session_step_type = None if step.kind.in_session else self.session_step_type
+            await self.owner.begin_step(ticket, label, step_type)
+        except StaleAttemptError as error:
+            self.interrupt(error)
+        if self._settings.shutdown.is_stopping:
             self.owner.end_step(ticket)
+            await anyio.sleep_forever()
+        await self._check_live()
 
     async def _check_live(self) -> None:
         if self._tasks.cancel_scope.cancel_called:
@@ -269,6 +265,17 @@ class Steps:
     async def _refuse(self) -> NoReturn:
         await lowlevel.checkpoint()  # Raises in the attempt's own tasks. Only a stray one gets further.
         raise StaleAttemptError(f"Attempt {self._attempt.id.attempt} of {self._attempt.id.rollout_id} has ended.")
+
+
+def _interruption_by(error: BaseException, step: Step, label: str) -> Interruption:
+    match error:
+        case SetupError() | StorageError() | StaleAttemptError():
+            return error
+        case StepFailed():
+            return step.failure(error.kind, str(error), error.terminal)
+        case EngineError():
+            return step.failure(FailureKind.MODEL_ERROR if error.retryable else FailureKind.MODEL_REJECTED, str(error))
+    return step.failure(step.kind.blame(timed_out=False), f"{label} raised {describe(error)}")
 
 
 async def _settle() -> None:

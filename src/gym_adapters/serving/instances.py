@@ -55,7 +55,8 @@ class Instance(Shared):
         label = f"The tool {args[0]}" if method == "call_tool" else method
         async with _blamed(label):
             with judging.watched():
-                reply = await getattr(self._session, method)(SessionStep(rng_seed, idempotency_key, judging.ask), *args)
+                step = SessionStep(lambda: rng_seed, lambda: idempotency_key, judging.ask)
+                reply = await getattr(self._session, method)(step, *args)
             return reply, None if method == "verify" else await self._session.export()
 
     async def snapshot(self, checkpoint_id: str) -> bytes | None:

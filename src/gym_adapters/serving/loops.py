@@ -206,12 +206,12 @@ class Loops(Host):
 
         async def stop_when_cancelled() -> None:
             try:
-                await anyio.sleep_forever()
+                await ended.wait()
             finally:
-                if not has_ended:
+                if not ended.is_set():
                     self._stop(loop)
 
-        has_ended, outcome, fault = False, None, None
+        ended, outcome, fault = anyio.Event(), None, None
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(stop_when_cancelled)
             with anyio.CancelScope(shield=True):
@@ -219,8 +219,7 @@ class Loops(Host):
                     outcome = await loop.runner.run(job)
                 except Exception as error:
                     fault = error
-            has_ended = True
-            tasks.cancel_scope.cancel()
+            ended.set()
         if fault and not (loop.is_stopped and isinstance(fault, StaleAttemptError | WorkerLostError)):
             raise fault
         return outcome

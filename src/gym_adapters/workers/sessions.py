@@ -9,8 +9,6 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppres
 from functools import partial
 from typing import Any, Protocol
 
-from attrs import evolve
-
 from gym_adapters.runtime.job import Job
 from gym_adapters.runtime.local import LocalEnvironment, LocalSession
 from gym_adapters.runtime.resources import Resources
@@ -97,7 +95,7 @@ class _FarSession:
                 await self._far.call("close")
 
     def _step(self, method: str, step: SessionStep, *args: Any) -> Awaitable[Any]:
-        return self._call(method, evolve(step, judge=partial(_ask, _Judge(step.judge))), *args)
+        return self._call(method, step._replace(judge=partial(_ask, _Judge(step.judge))), *args)
 
     async def _call(self, method: str, *args: Any) -> Any:
         try:
