@@ -6,8 +6,10 @@ import re
 import statistics
 import zlib
 
+import anyio
 import pytest
 
+from gym_adapters.storage.store import Store
 from gym_core.seeing.comparison import Scores, compare
 from support.command import wait_for, write_jsonl
 
@@ -37,6 +39,10 @@ def test_a_run_is_seen_live_killed_and_ended(gym):
     def status():
         return gym.json("eval", "status", "out.jsonl")
 
+    async def while_it_loads():
+        async with Store.open(gym.folder / "out_journal.sqlite"):
+            return status()
+
     (gym.folder / "slow.py").write_text(ENVIRONMENT)
     (gym.folder / "hold").touch()
     write_jsonl(gym.folder / "rows.jsonl", [ROW | {"n": n} for n in range(3)])
@@ -57,6 +63,8 @@ def test_a_run_is_seen_live_killed_and_ended(gym):
             file.write('{"cut": ')
     assert status()["state"] == "killed" and gym.json("eval", "report", "out.jsonl")["rollouts"] == 2
     assert gym.json("eval", "compare", "out.jsonl", "out.jsonl")["doubts"] == ["A is unfinished", "B is unfinished"]
+    loading = anyio.run(while_it_loads)
+    assert (loading["state"], loading["kills"]) == ("running", 1)
     for other in ("out", "rows.jsonl", "out_journal.sqlite"):
         gym("eval", "status", other, status=1)
     (gym.folder / "hold").unlink()

@@ -1,5 +1,6 @@
 """Reading a run from outside, also while it is live. Its journal is never opened, so no reader keeps a run out."""
 
+import math
 import os
 import time
 from collections.abc import Callable
@@ -38,13 +39,12 @@ class Run:
 
     def lives(self) -> list[Life]:
         lines = read_rows(self.outputs.timeline, keep_going=True) if self.outputs.timeline.is_file() else ()
-        return lives_in((line for _, line in lines), is_live=self.is_live)
+        live_since = self._published().get("opened", 0.0) if self.is_live else math.inf
+        return lives_in((line for _, line in lines), live_since=live_since)
 
     def status(self) -> JsonObject:
         """After a kill, what is said of steps in flight is from the last second before it."""
-        lives, is_live, published = self.lives(), self.is_live, JsonObject()
-        with suppress(OSError, ValueError, TypeError):
-            published = dict(strict_json.loads(status_path(self.outputs.journal).read_bytes()))
+        lives, is_live, published = self.lives(), self.is_live, self._published()
         if not (last := lives[-1] if lives else None):  # Another program's results, if they are results at all.
             self._feed(self.outputs.results, scored_in)
         has_journal = self.outputs.journal.exists()
@@ -75,6 +75,11 @@ class Run:
         self._feed(self.outputs.failures, report.add_failure)
         write_durably(path, report.page(self.outputs.results.name, self.lives()))
         return len(report)
+
+    def _published(self) -> JsonObject:
+        with suppress(OSError, ValueError, TypeError):
+            return dict(strict_json.loads(status_path(self.outputs.journal).read_bytes()))
+        return {}
 
     def _feed(self, path: Path, add: Callable[[Any], object]) -> None:
         """A last line may still be on its way, or was cut short by a kill."""

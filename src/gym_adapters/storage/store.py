@@ -50,7 +50,7 @@ class Store:
     def __init__(self, database: Database) -> None:
         self.error: StorageError | None = None
         """After one failure nothing more is written: a later change must never outlive an earlier one."""
-        self._database = database
+        self._database, self._opened_at = database, time.time()
         self._next = Commit()
         self._wanted = anyio.Event()
 
@@ -139,6 +139,7 @@ class Store:
         """Tell other processes, which the lock keeps out, who owns the journal and how far it is."""
         if path := self._database.path:
             owner = {"version": FORMAT_VERSION, "pid": os.getpid(), "host": socket.gethostname(), "time": time.time()}
+            owner["opened"] = self._opened_at
             await in_thread(_write_status, status_path(path), strict_json.dumps(owner | dict(status)))
 
     async def _page(self, slot: str, cursor: int) -> list[tuple[int, str, bytes]]:

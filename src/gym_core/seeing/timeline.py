@@ -33,8 +33,8 @@ class Life(NamedTuple):
     """`ended`, `stopped`, `killed` or `running`."""
 
 
-def lives_in(lines: Iterable[Any], *, is_live: bool) -> list[Life]:
-    """A line that a kill has cut short is passed over."""
+def lives_in(lines: Iterable[Any], *, live_since: float) -> list[Life]:
+    """A line that a kill has cut short is passed over. A live process has noted nothing while it loads."""
     lives: list[list[Note]] = []
     for line in lines:
         with suppress(ValidationError):
@@ -43,10 +43,8 @@ def lives_in(lines: Iterable[Any], *, is_live: bool) -> list[Life]:
                 lives.append([])
             lives[-1].append(note)
     endings = {"end": "ended", "stop": "stopped"}
-    return [
-        Life(notes, endings.get(notes[-1].event, "running" if is_live and notes is lives[-1] else "killed"))
-        for notes in lives
-    ]
+    live = lives[-1] if lives and lives[-1][-1].time >= live_since else None
+    return [Life(notes, endings.get(notes[-1].event, "running" if notes is live else "killed")) for notes in lives]
 
 
 def seconds_to_next_note(seconds_alive: float) -> float:
