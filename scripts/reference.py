@@ -28,6 +28,10 @@ OPAQUE = ("EpisodeServer", "ResourcesServer", "ProcessExecutor", "RayExecutor")
 INTERNAL = (
     *("Participant.running_steps", "Outcome.from_bytes", "Checkpoint.from_folders", "Conversation.prefixes"),
     *("Response.of", "Response.echoing", "Response.mark_truncated", "CaptureLedger.owners_of", "RecordStore.owners_of"),
+    *("Controller.parts_of", "Controller.unnamed", "Participant.end_abandoned", "Participant.run_key"),
+    *("Participant.holds_still", "Activations.index_from", "RetiredAttempts.retired_sessions", "Engine.__init__"),
+    *("TrainerSettings.discovers", "TrainerSettings.names_attempts", "TransformersEngine.wait_until_quiet"),
+    *("EngineContract.pytestmark", "Saving.run", "Saving.fixed"),
 )
 
 

@@ -1,5 +1,6 @@
 """Small pieces of concurrency."""
 
+import math
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
@@ -22,6 +23,11 @@ async def background_tasks(*, wait: bool = False) -> AsyncIterator[TaskGroup]:
         lone = group.exceptions[0]
     if lone is not None:
         raise lone
+
+
+def is_stray_cancel() -> bool:
+    """Whether the cancellation that is being handled came from asyncio itself, and not from a cancel scope."""
+    return anyio.current_effective_deadline() != -math.inf
 
 
 class Signal:

@@ -6,7 +6,6 @@ anyio's own workers keep the process alive, so one verifier that never returns w
 import asyncio
 import contextvars
 import inspect
-import math
 import os
 import queue
 import threading
@@ -16,8 +15,9 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
-import anyio
 from anyio import lowlevel
+
+from gym_adapters.tasks import is_stray_cancel
 
 _T = TypeVar("_T")
 
@@ -94,6 +94,6 @@ async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
     except asyncio.CancelledError as error:
         # Awaiting a task that was cancelled raises this too. Passed on, it would end every rollout.
         task = asyncio.current_task()
-        if task is None or task.cancelling() or anyio.current_effective_deadline() == -math.inf:
+        if task is None or task.cancelling() or not is_stray_cancel():
             raise
         raise RuntimeError("a CancelledError escaped from it").with_traceback(error.__traceback__) from None

@@ -121,7 +121,7 @@ def run(
     from gym_adapters.control.series import Series
     from gym_adapters.engines.choose import choose_engine, judges_from
     from gym_adapters.runtime.collection import Collection
-    from gym_adapters.storage.outputs import Outputs
+    from gym_adapters.storage.outputs import Outputs, RunFiles
     from gym_adapters.workspace.code import source_digest
     from gym_cli.target import Launch, Target
     from gym_cli.watch import run_and_report
@@ -137,7 +137,7 @@ def run(
     target.use_code(code, agent)
 
     sampling = {"--temperature": temperature, "--top-p": top_p, "--max-output-tokens": max_output_tokens}
-    policy_flags = {"--store": Outputs(results, "").policy_store, "--seed": seed, "--step-timeout": step_timeout}
+    policy_flags = {"--store": RunFiles(results).policy_store, "--seed": seed, "--step-timeout": step_timeout}
     with ExitStack() as stack:
         if name is not None:
             launch = Launch(

@@ -15,6 +15,7 @@ from starlette.testclient import TestClient
 
 from gym_adapters import Resources, tool
 from gym_adapters.asgi import CheckpointMiddleware, agent_app, environment_app, model_app, resources_app
+from gym_adapters.asgi.wire import while_connected
 from gym_adapters.engines import ScriptedEngine
 from gym_core import GymError
 from support.cluster import AUTHORIZED, CONTROL, code_of
@@ -433,3 +434,11 @@ def test_an_app_can_be_started_again():
     for _ in range(2):
         with TestClient(app) as client:
             assert client.post("/seed_session", json={}).status_code == 200
+
+
+def test_a_fault_of_the_host_s_receive_is_not_taken_for_a_hang_up():
+    async def receive():
+        raise OSError("the host broke")
+
+    with pytest.raises(OSError, match="the host broke"):
+        anyio.run(lambda: while_connected(receive, anyio.sleep_forever()))

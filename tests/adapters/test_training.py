@@ -1,5 +1,6 @@
 """Weight updates, deadlines, mixed environments and checkpoints, as a training loop uses them."""
 
+import asyncio
 import gc
 import signal
 import tempfile
@@ -15,6 +16,7 @@ from gym_adapters import Resources, Rollouts
 from gym_adapters.engines import ScriptedEngine
 from gym_adapters.formats import verl_fields
 from gym_core import GymError, InputError, InvalidStateError, RunChangedError, Span
+from support.command import wait_for
 from support.harness import bundled, row
 from support.tokens import ToyEngine
 
@@ -358,3 +360,44 @@ async def test_an_ended_rollout_is_freed_without_the_garbage_collector():
             assert [each.reward for each in group.outcomes] == [5] * 8 and not alive
     finally:
         gc.enable()
+
+
+async def cancel_own_task(self, *args):
+    asyncio.current_task().cancel()
+    await anyio.sleep_forever()
+
+
+async def test_a_step_s_cancel_of_its_own_task_reaches_no_other_step_and_ends_no_run_in_silence():
+    class Late(Plain):
+        async def seed(self):
+            self.seeding = asyncio.current_task()
+
+        async def verify(self, response):
+            self.seeding.cancel()
+            await anyio.lowlevel.checkpoint()
+            return 1
+
+    async def outcome_of(environment):
+        async with Rollouts(environment, ScriptedEngine(), journal=None) as rollouts:
+            await rollouts.submit(row())
+            return (await rollouts.take())[0].outcomes[0]
+
+    assert (await outcome_of(Late)).reward == 1
+    assert (await outcome_of(type("Seeds", (Plain,), {"seed": cancel_own_task}))).failure.kind == "environment_error"
+    with pytest.raises(GymError, match="rollout 0-0 was cancelled from outside"):
+        await outcome_of(type("Verifies", (Resources,), {"verify": cancel_own_task}))
+
+
+async def test_a_method_that_outlives_its_timeout_keeps_its_idempotency_key():
+    is_over, keys = threading.Event(), []
+
+    class Slow(Plain):
+        def seed(self):
+            is_over.wait()
+            keys.append(self.idempotency_key)
+
+    async with Rollouts(Slow, ScriptedEngine(), journal=None, step_timeout=0.5, max_attempts=1) as rollouts:
+        await rollouts.submit(row())
+        await rollouts.take()
+    is_over.set()
+    assert wait_for(lambda: keys)

@@ -19,10 +19,12 @@ from gym_core import (
 from gym_core.capture.call import Span
 from gym_core.capture.rows import TrainingRow, without_stale_tokens
 from gym_core.checkpoint.conformance import conformance
+from gym_core.checkpoint.leftovers import Leftovers
 from gym_core.checkpoint.root import examine
 from gym_core.dialects.chat_completions import ChatCompletions
 from gym_core.dialects.messages import Messages
 from gym_core.rollout.groups import Groups
+from gym_core.rollout.results import indices_in
 from gym_core.staging import digests
 from gym_core.staging.ledger import StagedLedger
 from support.participants import Server
@@ -159,3 +161,18 @@ def test_an_earlier_input_spares_only_what_is_the_same():
 
     for texts in ("abc", "ab", "a", "xbc"):
         assert parsed(texts, parsed("ab")) == parsed(texts)
+
+
+def test_an_id_is_not_free_while_a_later_clearing_would_still_hit_it():
+    leftovers = Leftovers()
+    leftovers.ended("r", EpisodeId("r"), has_result=False, is_over=False)
+    retiring = leftovers.take()
+    leftovers.ended("r", None, has_result=False, is_over=True)
+    leftovers.cleared(retiring)
+    assert "r" in leftovers
+    leftovers.cleared(leftovers.take())
+    assert "r" not in leftovers
+
+
+def test_an_index_beyond_64_bits_counts_as_none():
+    assert indices_in({"_ng_task_index": 2**63, "_ng_rollout_index": 2**63 - 1}, 7) == ("7", 2**63 - 1)

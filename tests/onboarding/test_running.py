@@ -168,7 +168,7 @@ def test_a_driver_s_own_rollouts_outlast_allowed_changes(quick, gym):
     gym(*RUN)
     edit("benchmarks/demo/rollout_driver.py", '"x"', '"y"')
     assert "driver source" in gym(*RUN, status=1).stderr
-    gym(*RUN, "--allow-changes")
+    assert gym.json(*RUN, "--allow-changes")["scored"] == 2
     assert [row["expected_answer"] for row in gym.rows()] == ["42", "yy"]
     assert "dropped" not in gym(*RUN).stderr
 

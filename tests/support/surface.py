@@ -13,7 +13,11 @@ import typer
 
 from gym_adapters import asgi
 from gym_adapters.engines import ScriptedEngine
+from gym_adapters.runtime.blocking import BlockingRollouts
+from gym_adapters.runtime.rollouts import Progress
+from gym_adapters.runtime.saving import Saving
 from gym_cli.app import app
+from gym_core.checkpoint.hooks import Work
 from gym_core.checkpoint.messages import CONTROL_PATH, ROUTES
 from support.served import Counter
 
@@ -23,6 +27,7 @@ MODULES = (
     *("gym_adapters", "gym_adapters.engines", "gym_adapters.asgi", "gym_adapters.formats"),
     *("gym_adapters.integrations.nemo_gym", "gym_adapters.integrations.ray"),
 )
+RETURNED = (Progress, Saving, BlockingRollouts, Work)  # Programs use their members, and never import or make them.
 REFERENCE = runpy.run_path(Path(__file__).parents[2] / "scripts/reference.py")
 
 
@@ -36,7 +41,8 @@ def surface():
     # Importing it needs TRL.
     source = Path(find_spec("gym_adapters.integrations.trl").origin).read_text()
     trl = (f"gym_adapters.integrations.trl.{name}" for name in literal_eval(re.search("__all__ = (.*)", source)[1]))
-    return sorted({*names, *trl, "gym_cli.main", *_flags("gym", typer.main.get_command(app)), *_routes()})
+    members = (line for each in RETURNED for line in _python(each.__name__, each) if ".__init__" not in line)
+    return sorted({*names, *members, *trl, "gym_cli.main", *_flags("gym", typer.main.get_command(app)), *_routes()})
 
 
 def _python(path, value, is_member=False):

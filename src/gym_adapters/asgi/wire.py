@@ -153,4 +153,5 @@ async def while_connected(receive: Receive, work: Awaitable[_T]) -> _T:
             return await work
         finally:
             watcher.cancel()
+    watcher.result()
     raise ClientDisconnect

@@ -29,10 +29,6 @@ class Agent:
         if not inspect.iscoroutinefunction(cls.run):
             raise DeclarationError(f"{cls.__name__}.run must be an `async def`.")
 
-    @classmethod
-    def _has_stock_loop(cls) -> bool:
-        return cls.run is Agent.run
-
     async def run(self, episode: Episode) -> Addition:
         """Play the episode and return the conversation to score, or just the final answer as a string.
 

@@ -6,6 +6,7 @@ from typing import Any
 from gym_adapters.runtime.collected import Collected
 from gym_adapters.tasks import background_tasks
 from gym_core import InputError, Outcome
+from gym_core.rollout.results import is_index
 from gym_core.strict_json import JsonObject
 
 _SUBMITTERS = 32  # At least. They share commits, so a slow disk does not hold back the start of rollouts.
@@ -26,7 +27,7 @@ class Collector:
 
     async def run(self, index: int, row: Mapping[str, Any], *, repeats: int | None = None) -> list[Outcome]:
         """Run a task, or give back what it gave before. A row of your own needs an index that no other has."""
-        if type(index) is not int or not 0 <= index < 2**63:
+        if not is_index(index):
             raise InputError(f"A task's index is a whole number from 0 and below 2**63, not {index!r:.60}.")
         group_id = await self._submit(index, row, repeats or self._repeats)
         return list((await self._rollouts.ended(group_id)).outcomes)

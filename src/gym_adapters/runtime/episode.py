@@ -17,15 +17,17 @@ class Episode:
     A step that fails ends the attempt, whatever the agent catches.
     """
 
+    input: Conversation
+    """The row's input, followed by what `seed` returned."""
+    task: JsonObject
+    """The row's own fields."""
+    rollout_id: str
+    is_game: bool
+    """Whether the environment answers plain messages."""
+
     def __init__(self, run: AttemptRun, opening: str | None) -> None:
-        self._run = run
-        self.input = run.task.input + (opening or ())
-        """The row's input, followed by what `seed` returned."""
-        self.task: JsonObject = run.task.fields
-        """The row's own fields."""
-        self.rollout_id = run.job.rollout_id
-        self.is_game = run.environment.is_game
-        """Whether the environment answers plain messages."""
+        self._run, self.input, self.task = run, run.task.input + (opening or ()), run.task.fields
+        self.rollout_id, self.is_game = run.job.rollout_id, run.environment.is_game
 
     async def model(self, conversation: Addition, **params: Any) -> Response:
         """Call the policy. `params` are Responses API settings that replace the row's; None removes one."""

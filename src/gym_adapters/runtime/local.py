@@ -104,6 +104,8 @@ class LocalSession:
         self._lock = Lock(fast_acquire=True)  # Keeps a snapshot and a step apart.
         self.verify_step_type = environment.verify_step_type
         self.is_restart = False
+        self._is_abandoned = False
+        """Whether the last method has not returned, so that its thread may still be running."""
 
     @cached_property
     def _instance(self) -> Any:
@@ -181,13 +183,16 @@ class LocalSession:
         if "_instance" in vars(self):
             if hasattr(self._instance, "close"):
                 await call(self._instance.close)
-            self._instance._gym_step = None  # A cycle, which would keep the whole attempt until a full collection.
+            if not self._is_abandoned:  # A cycle, which would keep the whole attempt until a full collection.
+                self._instance._gym_step = None
 
     async def _call(self, step: SessionStep, method: str, /, *args: Any, **kwargs: Any) -> Any:
         self._instance._gym_step = StepContext(step, lowlevel.current_token())
         before = dict(vars(self._instance))
         async with self._lock:
+            self._is_abandoned = True
             result = await call(getattr(self._instance, method), *args, **kwargs)
+            self._is_abandoned = False
         if method != "verify":
             self._environment.warn_of_unsaved(before, vars(self._instance))
         return result

@@ -79,6 +79,10 @@ class Rollouts:
     Nothing runs before the first `submit`, `take` or wait. docs/rollouts.md describes the arguments.
     """
 
+    run_id: str
+    """Random, and kept by the journal and its checkpoints."""
+    mismatches: list[str]
+    """The needs that no component meets, which `allow_mismatch` has let pass."""
     _offers_groups = True
 
     def __init__(
@@ -152,10 +156,7 @@ class Rollouts:
         self._scheduler = Scheduler(by_name, self._deployment, concurrency, on_outcome)
         self._path = None if journal is None else Path(journal)
         self._is_served = is_served
-        self.run_id = ""
-        """Random, and kept by the journal and its checkpoints."""
-        self.mismatches: list[str] = []
-        """The needs that no component meets, which `allow_mismatch` has let pass."""
+        self.run_id, self.mismatches = "", []
         self._loader = Loader(self._scheduler, environments, said, retry_failed, allow_changes, self._offers_groups)
         self._stop_timeout, self._allow_mismatch = stop_timeout, allow_mismatch
         self._bind, self._overwrite = dict(bind or {}), overwrite

@@ -14,8 +14,8 @@ from gym_adapters.runtime.runner import Runner
 from gym_adapters.runtime.seat import Seat
 from gym_adapters.runtime.settings import Settings
 from gym_adapters.storage.store import Commit, Store
-from gym_adapters.tasks import Signal
-from gym_core import Failure, FailureKind, Outcome, StorageError
+from gym_adapters.tasks import Signal, is_stray_cancel
+from gym_core import Failure, FailureKind, GymError, Outcome, StorageError
 from gym_core.rollout import groups, journal
 from gym_core.rollout.groups import Groups
 from gym_core.rollout.journal import Journal
@@ -25,6 +25,10 @@ from gym_core.rollout.weights import Weights
 from gym_core.strict_json import JsonObject
 
 _OLDEST_LISTED = 5
+_STRAY_CANCEL = (
+    "The task of rollout {} was cancelled from outside gym-core. Look in the environment and the agent for "
+    "`task.cancel()`, or for an await of a cancelled task. What was saved is safe."
+)
 
 
 class Scheduler:
@@ -173,6 +177,11 @@ class Scheduler:
                         self._end(runner.outcome)
         except Exception as error:
             self._fail(error)
+        except anyio.get_cancelled_exc_class():
+            if not is_stray_cancel():
+                raise
+            # Passed on, it would end the caller's block as if all had gone well.
+            self._fail(GymError(_STRAY_CANCEL.format(rollout_id)))
         finally:
             self.busy -= 1
             self.dispatch()

@@ -42,7 +42,7 @@ class Seat(Shared):
             self._host.end_step(step)
 
     async def wait_until_open(self) -> None:
-        await self._host.until(lambda: self._is_vacated or self._host.gate.is_open or self.entry.restart)
+        await self._host.until(lambda: self._is_vacated or not self._host.gate.holds_still(self.entry))
 
     def mark_restart(self) -> None:
         self.entry.restart = True

@@ -14,7 +14,7 @@ from gym_adapters.runtime.job import Owner
 from gym_adapters.runtime.settings import Settings
 from gym_adapters.runtime.timeouts import Timeouts
 from gym_adapters.storage.store import Commit
-from gym_adapters.tasks import Signal
+from gym_adapters.tasks import Signal, is_stray_cancel
 from gym_adapters.tracebacks import USER_ERRORS, describe
 from gym_core import (
     Call,
@@ -88,8 +88,6 @@ class Steps:
         self._running = 0
         self.deadlines: dict[Step, anyio.CancelScope] = {}
         self._idle: anyio.CancelScope | None = None
-        self._run_in_session = self._run_in_turn if settings.agent._has_stock_loop() else self._run_to_the_end
-        """The stock loop never stops waiting for a step, so its steps need no tasks of their own."""
 
     @property
     def session_steps(self) -> int:
@@ -120,7 +118,7 @@ class Steps:
                 reply: bytes | None = await self._in_journal_order(step)
             else:
                 await self._catch_up(step)
-                run = self._run_in_session if kind.in_session else self._run
+                run = self._run_to_the_end if kind.in_session else self._run
                 reply = await run(step, label, step_type or kind.step_type, perform)
         finally:
             self._count(-1)
@@ -160,22 +158,24 @@ class Steps:
 
         return self._guarded(step, label, step_type, perform_and_save)
 
-    async def _run_in_turn(self, step: Step, label: str, step_type: StepType, perform: Perform) -> bytes | None:
-        try:
-            async with self._session_lock:
-                return await self._run(step, label, step_type, perform)
-        except StaleAttemptError as error:
-            self.interrupt(error)
-            return None
-
     async def _run_to_the_end(self, step: Step, label: str, step_type: StepType, perform: Perform) -> bytes | None:
-        """An agent may stop waiting for a session step, but not stop it: the state would be unknown."""
+        """An agent may stop waiting for a session step, but not stop it: the state would be unknown.
+
+        A task of its own also keeps what a step does to its task, such as a late cancel, from the steps after it.
+        """
         done, reply = anyio.Event(), None
 
         async def run() -> None:
             nonlocal reply
             try:
-                reply = await self._run_in_turn(step, label, step_type, perform)
+                async with self._session_lock:
+                    reply = await self._run(step, label, step_type, perform)
+            except StaleAttemptError as error:
+                self.interrupt(error)
+            except anyio.get_cancelled_exc_class():
+                if not is_stray_cancel():
+                    raise
+                self.interrupt(step.failure(step.kind.blame(timed_out=False), f"{label} cancelled its own task."))
             finally:
                 done.set()
 

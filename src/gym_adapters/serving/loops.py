@@ -114,7 +114,7 @@ class Loops(Host):
                 raise StaleAttemptError(f"{entry.capture_key} was stopped.")
             self._store.write([Put(_JOURNALS + loop.rollout_id, loop.name, loop.run_id.encode())])
             if served.has_finished(records):
-                if not (grant and is_new):  # An activation's reply is true only of the session that it ran on.
+                if served.outcome_stands(is_activation=bool(grant), is_same_session=not is_new):
                     return Outcome.from_bytes(loop.rollout_id, records[journal.OUTCOME])
                 records = {}
                 self._store.write([Delete(loop.owner)])

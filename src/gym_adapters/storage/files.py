@@ -10,6 +10,8 @@ from typing import BinaryIO
 
 from gym_core.errors import StorageError
 
+_MOST_UNSYNCED_BYTES = 4 * 2**20  # One large sync at the end would hold up the journal's commits on the same disk.
+
 
 @contextmanager
 def reporting(path: Path) -> Iterator[None]:
@@ -47,11 +49,12 @@ def write_durably(path: Path, chunks: Iterable[bytes]) -> str:
     """Write a file, and sync it and the way to it. Returns its SHA-256."""
     with reporting(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-    content = hashlib.sha256()
+    content, synced = hashlib.sha256(), 0
     with replacing(path) as file:
         for chunk in chunks:
-            if file.tell():  # One large sync at the end would hold up the journal's commits on the same disk.
+            if file.tell() - synced >= _MOST_UNSYNCED_BYTES:
                 os.fsync(file.fileno())
+                synced = file.tell()
             content.update(chunk)
             file.write(chunk)
     sync_folders_of(path)

@@ -18,8 +18,8 @@ from gym_core.strict_json import JsonObject
 _log = logging.getLogger(__name__)
 
 
-class Outputs:
-    def __init__(self, results: Path, environment: str, *, capture_tokens: bool = False, seed: int = 0) -> None:
+class RunFiles:
+    def __init__(self, results: Path) -> None:
         self.results = results
         self.failures = results.with_name(f"{results.stem}_failures.jsonl")
         self.metrics = results.with_name(f"{results.stem}_aggregate_metrics.json")
@@ -28,7 +28,12 @@ class Outputs:
         """The second half of the journal, where the agent is a process of NeMo Gym's."""
         self.training_rows = results.with_name(f"{results.stem}_training_rows.jsonl")
         self.timeline = results.with_name(f"{results.stem}_timeline.jsonl")
-        self.tally = Tally(PileOnDisk(), PileOnDisk())
+
+
+class Outputs(RunFiles):
+    def __init__(self, results: Path, environment: str, *, capture_tokens: bool = False, seed: int = 0) -> None:
+        super().__init__(results)
+        self.tally = Tally()
         self.mismatches: list[str] = []
         """What the run was allowed despite. Every result says so."""
         self._has_training_rows = capture_tokens or self.training_rows.exists()  # Once there, it is never left behind.
@@ -58,6 +63,7 @@ class Outputs:
 
     async def rebuild(self, outcomes: AsyncIterable[Outcome], *, keep_foreign_rows: bool) -> None:
         """Write the row files afresh. Old results with lines that the journal lacks are set aside, not lost."""
+        self.tally = Tally(PileOnDisk(), PileOnDisk())
         with ExitStack() as stack:
             paths = [path for path in self.paths.values() if path not in (self.metrics, self.journal)]
             files = {path: stack.enter_context(replacing(path)) for path in paths}

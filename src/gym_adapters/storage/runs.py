@@ -10,7 +10,7 @@ from typing import Any
 
 from gym_adapters.storage.database import status_path
 from gym_adapters.storage.files import write_durably
-from gym_adapters.storage.outputs import Outputs
+from gym_adapters.storage.outputs import RunFiles
 from gym_adapters.workspace.rows import BadLine, read_rows
 from gym_core import InputError, strict_json
 from gym_core.rollout.results import scored_in
@@ -22,10 +22,10 @@ from gym_core.strict_json import JsonObject
 
 class Run:
     def __init__(self, results: Path) -> None:
-        is_starting = results.suffix == ".jsonl" and Outputs(results, "").journal.exists()
+        is_starting = results.suffix == ".jsonl" and RunFiles(results).journal.exists()
         if not (results.is_file() or is_starting):
             raise InputError(f"There is no run at {results}. Give the file that was its --output, with its suffix.")
-        self.outputs = Outputs(results, "")
+        self.outputs = RunFiles(results)
 
     @property
     def is_live(self) -> bool:

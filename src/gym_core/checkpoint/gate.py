@@ -192,7 +192,11 @@ class Gate:
     def may_go_on(self, entry: Entry) -> bool:
         """Whether a loop at a boundary may take its next step, or deliver its result. If not, it is parked."""
         self.check(Caller(entry.episode, entry.epoch))
-        return self.is_open or entry.restart
+        return not self.holds_still(entry)
+
+    def holds_still(self, entry: Entry) -> bool:
+        """Whether an open checkpoint may be saving it, so that it must neither change nor close."""
+        return not (self.is_open or entry.restart)
 
     def begin_step(self, entry: Entry, name: str, step_type: str = StepType.WAIT) -> RunningStep:
         step = RunningStep(entry, name, self._monotonic())

@@ -11,6 +11,10 @@ class Clearing:
     forgotten: list[EpisodeId] = field(factory=list)
     """Each after the retirements."""
 
+    @property
+    def rollout_ids(self) -> set[str]:
+        return {episode.rollout_id for episode in self.retired + self.forgotten}
+
     def __bool__(self) -> bool:
         return bool(self.retired or self.forgotten)
 
@@ -44,7 +48,7 @@ class Leftovers:
         return clearing
 
     def cleared(self, clearing: Clearing) -> None:
-        self._ending -= {episode.rollout_id for episode in clearing.retired + clearing.forgotten}
+        self._ending -= clearing.rollout_ids - self._due.rollout_ids
 
     def put_back(self, clearing: Clearing) -> None:
         """After a failure. Whoever waited to retire a running rollout's attempt has heard of it, and asks again."""

@@ -4,9 +4,10 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import Field, model_validator
 
 from gym_core import items
+from gym_core.checkpoint.messages import Strict
 from gym_core.errors import InputError
 from gym_core.manifest.faults import Fault, Place
 from gym_core.manifest.model import Text
@@ -16,16 +17,12 @@ from gym_core.rollout.recording import Action, Recording
 _Finite = Annotated[float, Field(allow_inf_nan=False)]
 
 
-class _Closed(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True, frozen=True, defer_build=True)
-
-
-class ToolCall(_Closed):
+class ToolCall(Strict):
     name: Text
     arguments: dict[str, Any] = Field(default_factory=dict)
 
 
-class Case(_Closed):
+class Case(Strict):
     """One line of `verifier_cases.jsonl`."""
 
     name: Text

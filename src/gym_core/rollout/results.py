@@ -1,7 +1,7 @@
 """A line of results, ours or NeMo Gym's: how it is written, and what can be read back from it."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeGuard
 
 from gym_core.conversation import Conversation
 from gym_core.errors import InputError
@@ -70,7 +70,11 @@ def task_of(result: Any) -> Task:
 def indices_in(result: JsonObject, position: int) -> tuple[str, int]:
     """Its task's index and its own. A result with none is taken for the only one of the task at its position."""
     task, index = (result.get(key) for key in ("_ng_task_index", "_ng_rollout_index"))
-    return str(task if type(task) is int and task >= 0 else position), index if type(index) is int and index >= 0 else 0
+    return str(task if is_index(task) else position), index if is_index(index) else 0
+
+
+def is_index(value: object) -> TypeGuard[int]:
+    return type(value) is int and 0 <= value < 2**63
 
 
 def with_verdict(fields: JsonObject, verdict: JsonObject) -> JsonObject:

@@ -29,3 +29,8 @@ def keeps_journal(episode: EpisodeId | None, *, has_delivered: bool, requires_id
 
 def has_finished(records: Mapping[str, bytes]) -> bool:
     return journal.OUTCOME in records and journal.Head.from_bytes(records[journal.HEAD]).status == "finished"
+
+
+def outcome_stands(*, is_activation: bool, is_same_session: bool) -> bool:
+    """An activation's saved reply is true only of the session that it ran on."""
+    return is_same_session or not is_activation
