@@ -14,7 +14,7 @@ _STALE_SECONDS = 3
 _COSTS = {
     "model_calls": "{} model calls in flight",
     "generations": "at most 1 s of {} generations",
-    "other_steps": "{} tool or verify steps in flight",
+    "other_steps": "{} seed, tool or verify steps in flight",
     "unsaved_steps": "{} finished steps whose state is not saved",
     "served_rollouts": "whatever the servers do not keep of {} rollouts",
 }

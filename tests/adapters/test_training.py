@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import json
 import signal
 import tempfile
 import threading
@@ -15,6 +16,7 @@ import pytest
 from gym_adapters import Resources, Rollouts
 from gym_adapters.engines import ScriptedEngine
 from gym_adapters.formats import verl_fields
+from gym_adapters.storage.database import Database
 from gym_core import GymError, InputError, InvalidStateError, RunChangedError, Span
 from support.command import wait_for
 from support.harness import bundled, row
@@ -401,3 +403,26 @@ async def test_a_method_that_outlives_its_timeout_keeps_its_idempotency_key():
         await rollouts.take()
     is_over.set()
     assert wait_for(lambda: keys)
+
+
+async def test_a_model_call_that_waits_for_its_commit_counts_as_one_in_the_status(tmp_path, monkeypatch):
+    may_commit, commit = threading.Event(), Database.commit
+
+    def slow_commit(self, batch):
+        if any(slot.startswith("step/model") for _, slot, _ in batch.puts):
+            may_commit.wait()
+        commit(self, batch)
+
+    monkeypatch.setattr(Database, "commit", slow_commit)
+    async with Rollouts(Plain, ScriptedEngine(), journal=tmp_path / "j") as rollouts:
+        await rollouts.submit(row())
+        status = await anyio.to_thread.run_sync(
+            wait_for,
+            lambda: (
+                (found := json.loads((tmp_path / "j.status").read_text())).get("oldest_steps")
+                and found["oldest_steps"][0]["step"] == "The model call"
+                and found
+            ),
+        )
+        may_commit.set()
+    assert (status["kill_would_repeat"]["generations"], status["kill_would_repeat"]["other_steps"]) == (1, 0)

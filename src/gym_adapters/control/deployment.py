@@ -26,6 +26,7 @@ from gym_core import Call, Caller, Checkpoint, CheckpointError, Entry, EpisodeId
 from gym_core.checkpoint.declarations import Kind
 from gym_core.checkpoint.leftovers import Clearing, Leftovers
 from gym_core.checkpoint.settings import Switches
+from gym_core.checkpoint.upcoming import Upcoming
 from gym_core.checkpoint.wire import LEDGER_CONTROL
 
 _log = logging.getLogger(__name__)
@@ -69,8 +70,7 @@ class Deployment:
             isinstance(each, LocalEnvironment) and not each.has_snapshots for each in environments
         )
         """Then no rollout has anything to export, and a checkpoint holds them up only for its `wait` steps."""
-        self._next: dict[str, tuple[EpisodeId, str | None]] = {}
-        """The attempts that a restore chose, until they start, each with the checkpoint that it continues."""
+        self._upcoming = Upcoming()
         self._leftovers = Leftovers()
         self._on_the_wire: set[str] = set()
         self._changed = Signal()
@@ -100,14 +100,15 @@ class Deployment:
         await self._changed.until(
             lambda: rollout_id not in self._leftovers and (key not in gate.entries or gate.entries[key].unclaimed)
         )
-        episode, source = self._next.pop(rollout_id, (EpisodeId(rollout_id, attempts), None))
+        restored, source = self._upcoming.take(rollout_id)
+        episode = restored or EpisodeId(rollout_id, attempts)
         caller = Caller(episode, self._controller.epoch if self._drives_servers else None)
         entry = gate.start(key, caller)
         return entry, caller, entry.value if self._owns_loops else source
 
     def dismiss(self, rollout_id: str, entry: Entry | None, *, has_result: bool, is_over: bool) -> None:
         """The runner has ended."""
-        restored, _ = self._next.pop(rollout_id, (None, None))
+        restored, _ = self._upcoming.take(rollout_id)
         if entry:
             self.host.gate.end(entry)
             self._changed.notify()
@@ -158,8 +159,7 @@ class Deployment:
         deadline = time.time() + timeout
         await in_thread(checkpoints.check_unused, directory)
         async with self._turn(directory), self._holding_timeouts():
-            in_flight = [entry.episode for entry in self.host.gate.entries.values() if entry.episode]
-            in_flight += [episode for episode, source in self._next.values() if source]
+            in_flight = self._upcoming.in_flight_with(entry.episode for entry in self.host.gate.entries.values())
             now, is_useless = time.time(), self._settings.shutdown.interrupted  # No step can be saved any more.
             scope = [] if self._journal_is_all else in_flight
             exchange = self._controller.save(
@@ -190,8 +190,7 @@ class Deployment:
                 restore_id, str(directory), checkpoint, only=only, now=time.time(), timeout=timeout
             )
             result = await self._client.run("restore", exchange)
-        self._next = {episode.rollout_id: (episode, None) for episode in result.restarts}
-        self._next |= {episode.rollout_id: (episode, checkpoint.checkpoint_id) for episode in result.continued}
+        self._upcoming = Upcoming(result, checkpoint.checkpoint_id)
         return result
 
     async def reset(self) -> None:

@@ -26,6 +26,8 @@ from gym_core.strict_json import JsonObject
 
 _log = logging.getLogger(__name__)
 
+MODEL_CALL = "The model call"
+
 _SUSPICIOUSLY_MANY_TURNS = 1000
 
 
@@ -123,7 +125,7 @@ class AttemptRun:
             return Performed(response, call=tokens)
 
         request_digest = digest(conversation.digest, self._params_digest if params is self.params else digest(params))
-        stored, was_saved = await self._steps.take(StepKind.MODEL, request_digest, "The model call", perform)
+        stored, was_saved = await self._steps.take(StepKind.MODEL, request_digest, MODEL_CALL, perform)
         response = Response(stored)
         if was_saved:
             turns.reused_turns += 1

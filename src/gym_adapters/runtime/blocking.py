@@ -40,7 +40,6 @@ class BlockingRollouts:
         self._rollouts = rollouts
         self._portal: BlockingPortal | None = portal
         self._opener = threading.current_thread()
-        self.interrupt, self.mismatches = rollouts.interrupt, rollouts.mismatches
 
     submit = _blocking(Rollouts.submit)
     take = _blocking(Rollouts.take)
@@ -86,6 +85,13 @@ class BlockingRollouts:
     @property
     def version(self) -> int | None:
         return self._rollouts.version
+
+    def interrupt(self) -> None:
+        self._rollouts.interrupt()
+
+    @property
+    def mismatches(self) -> list[str]:
+        return self._rollouts.mismatches
 
     @property
     def run_id(self) -> str:

@@ -65,10 +65,6 @@ class Generations:
         response = Response.of(reply, digest(request.seed))
         return response, request.draft.seal(response["id"], request.conversation, request.params, response.output)
 
-    @property
-    def in_flight(self) -> int:
-        return len(self._savers)
-
     async def pause(self) -> None:
         """Returns once no call is at the engine."""
         self.halt()

@@ -37,8 +37,7 @@ class Loader:
 
     async def take_up(self, settings: JsonObject, *, overwrite: bool = False) -> None:
         scheduler, store, self._settings = self.scheduler, self.scheduler.store, settings
-        # A journal to which nothing was ever submitted holds nobody to its settings.
-        if overwrite or groups.COUNTER not in await store.read(groups.COUNTER_OWNER):
+        if overwrite or not groups.was_ever_submitted_to(await store.read(groups.COUNTER_OWNER)):
             await store.clear()
         self.bound = await store.bind(settings, allow_changes=self.allow_changes)
         scheduler.run_id, scheduler.groups = self.bound.run_id, await self._groups_in(store)

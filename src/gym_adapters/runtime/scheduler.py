@@ -8,6 +8,7 @@ import anyio
 from anyio.abc import TaskGroup
 
 from gym_adapters.control.deployment import Deployment
+from gym_adapters.runtime.attempt import MODEL_CALL
 from gym_adapters.runtime.dispatch import DispatchRunner, EpisodeServer
 from gym_adapters.runtime.job import Job
 from gym_adapters.runtime.runner import Runner
@@ -64,10 +65,10 @@ class Scheduler:
     def in_flight(self) -> JsonObject:
         """For the status file."""
         steps, now = self._deployment.host.gate.running_steps(), time.monotonic()
-        calls, runners = self._shared.generations.in_flight, self._runners.values()
+        calls, runners = sum(step.name == MODEL_CALL for step in steps), self._runners.values()
         repeated = {
             "generations" if getattr(self._shared.engine, "gives_token_ids", False) else "model_calls": calls,
-            "other_steps": max(len(steps) - calls, 0),
+            "other_steps": len(steps) - calls,
             "unsaved_steps": sum(runner.unsaved_steps for runner in runners),
         }
         oldest = [

@@ -261,6 +261,11 @@ def _begun_owner(rollout_id: str) -> str:
     return f"begun/{rollout_id}"
 
 
+def was_ever_submitted_to(counters: Mapping[str, bytes]) -> bool:
+    """If not, a journal holds nobody to its settings."""
+    return COUNTER in counters
+
+
 def journals_in(groups: Iterable[tuple[str, bytes]]) -> list[str]:
     """The owners of the journals of these stored groups."""
     sizes = ((owner.removeprefix(owner_of("")), strict_json.loads(record)["size"]) for owner, record in groups)
