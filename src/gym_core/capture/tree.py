@@ -17,6 +17,9 @@ class CallTree:
         """Parents come before their children."""
         self._children: defaultdict[str | None, list[Call]] = defaultdict(list)
         self._by_ending: defaultdict[str | None, list[Call]] = defaultdict(list)
+        self._is_one_chain = True
+        self._last_split: tuple[str | None, bytes] = None, b""
+        """The call that the last prompt began with, and its tokens. In a chain the next search can start there."""
         for call in calls:
             self.add(call)
 
@@ -36,6 +39,7 @@ class CallTree:
             raise InputError(f"Call {call.id!r} has neither a parent nor a prompt. Give the ids that the model saw.")
         self.calls[call.id] = call
         if not call.untrainable:
+            self._is_one_chain &= call.parent not in self._children
             self._children[call.parent].append(call)
         self._by_ending[call.ending].append(call)
         return True
@@ -61,8 +65,10 @@ class CallTree:
     def split(self, prompt: Iterable[int]) -> tuple[str | None, Ids]:
         """The call whose tokens are the longest beginning of `prompt`, if there is one, and the rest."""
         ids = checked_ids(prompt)
-        best: tuple[str | None, int] = (None, 0)
-        pending, holds, width = [best], ids.tobytes().startswith, ids.itemsize  # Bytes compare without a copy.
+        whole, width, (known, beginning) = ids.tobytes(), ids.itemsize, self._last_split
+        holds = whole.startswith  # Bytes compare without a copy.
+        best = (known, len(beginning) // width) if self._is_one_chain and holds(beginning) else (None, 0)
+        pending = [best]
         while pending:
             parent, start = pending.pop()
             for call in self._children.get(parent, ()):
@@ -70,6 +76,7 @@ class CallTree:
                 if holds(call.prompt, start * width) and holds(call.generated, middle * width):
                     pending.append((call.id, end := middle + len(call.generated)))
                     best = pending[-1] if end > best[1] else best
+        self._last_split = best[0], whole[: best[1] * width]
         return best[0], ids[best[1] :]
 
     def needed_for(self, trained: Iterable[str]) -> list[Call]:
