@@ -79,11 +79,17 @@ def compare(
     from gym_core.seeing import comparison
 
     runs = Run(a), Run(b)
-    found = comparison.compare(runs[0].scores(), runs[1].scores(), confidence)
+    scores = {"A": runs[0].scores(), "B": runs[1].scores()}
+    found = comparison.compare(scores["A"], scores["B"], confidence)
     standing = [run.status() for run in runs]
     failed, interval = [each["failed"] for each in standing], "none: it needs two tasks"
     doubts = [f"{name} is unfinished" for name, each in zip("AB", standing, strict=True) if each["state"] != "ended"]
-    doubts += [f"{found.changed_tasks} paired tasks differ in their prompt, fields or seed"] * bool(found.changed_tasks)
+    doubts += [f"tasks that differ in their {part}: {count}" for part, count in found.changed_tasks.items() if count]
+    doubts += [
+        f"results of {name} that repeat a task and rollout index, all counted: {each.repeated}"
+        for name, each in scores.items()
+        if each.repeated
+    ]
     if found.interval:
         low, high = found.interval
         verdict = "B is higher" if low > 0 else "B is lower" if high < 0 else "no clear difference"

@@ -116,8 +116,6 @@ def test_compare_pairs_tasks_and_counts_each_once(gym):
     assert [found["difference"], *found["interval"]] == pytest.approx([1.58, 0.7001, 2.4599], abs=1e-4)
     assert [found[key] for key in ("tasks", "higher", "lower", "only_in_a")] == [10, 9, 0, 1]
     assert "B is lower" in gym("eval", "compare", "b.jsonl", "a.jsonl").stdout
-    write_jsonl(gym.folder / "b.jsonl", [result(0, 1, target=2)])
-    assert gym.json("eval", "compare", "a.jsonl", "b.jsonl")["changed_tasks"] == 1
     refusals = {
         "another task": result(0, 1, responses_create_params={"input": "Other."}),
         "no scored task in common": result(99, 1),
@@ -126,6 +124,20 @@ def test_compare_pairs_tasks_and_counts_each_once(gym):
     for said, row in refusals.items():
         write_jsonl(gym.folder / "b.jsonl", [row])
         assert said in gym("eval", "compare", "a.jsonl", "b.jsonl", status=1).stderr
+
+
+def test_compare_names_what_makes_a_pair_doubtful(gym):
+    write_jsonl(gym.folder / "a.jsonl", [result(task, 0, target=1, _ng_rollout_index=0) for task in range(3)])
+    changed = [result(0, 1, target=2), result(1, 1, target=2, _gym_seed=5)]
+    joined = [result(2, 1, target=1, _ng_rollout_index=index) for index in (0, 1, 0)]
+    write_jsonl(gym.folder / "b.jsonl", changed + joined)
+    found = gym.json("eval", "compare", "a.jsonl", "b.jsonl")
+    assert found["changed_tasks"] == {"prompt": 0, "fields": 2, "seed": 1}
+    assert found["doubts"] == [
+        "tasks that differ in their fields: 2",
+        "tasks that differ in their seed: 1",
+        "results of B that repeat a task and rollout index, all counted: 1",
+    ]
 
 
 @pytest.mark.parametrize(("tasks", "t"), [(1, None), (2, 12.706), (3, 4.303), (31, 2.042), (5000, 1.960)])

@@ -9,9 +9,21 @@ from attrs import define, field
 
 from gym_core.errors import InputError
 from gym_core.identity import digest
-from gym_core.rollout.results import scored_in, seed_of, task_of
+from gym_core.rollout.results import is_index, scored_in, seed_of, task_of
 
 _MOST_DEGREES = 2000  # Beyond it, Student's t hardly moves.
+
+
+class Identity(NamedTuple):
+    """Digests of a task's prompt and of its fields, and its run's seed."""
+
+    prompt: str
+    fields: str
+    seed: int
+
+    def is_same_task(self, other: "Identity") -> bool:
+        """It may have another prompt or other fields, but not both."""
+        return self.prompt == other.prompt or self.fields == other.fields != ""
 
 
 @define
@@ -19,8 +31,10 @@ class Scores:
     """One run's rewards by task."""
 
     rewards: defaultdict[int, list[float]] = field(factory=lambda: defaultdict(list))
-    tasks: dict[int, tuple[str, str, int]] = field(factory=dict)
-    """Digests of each task's prompt and of its fields, and its run's seed."""
+    tasks: dict[int, Identity] = field(factory=dict)
+    repeated: int = 0
+    """Results with the task and rollout index of an earlier one, as when two files were joined."""
+    _seen: set[tuple[int, int]] = field(factory=set)
 
     def add(self, result: Any) -> None:
         index, reward = scored_in(result)
@@ -28,7 +42,11 @@ class Scores:
             raise InputError("It has no _ng_task_index, so it cannot be paired. Give the results of `gym eval run`.")
         if index not in self.tasks:
             task = task_of(result)
-            self.tasks[index] = task.input.digest, digest(task.fields) if task.fields else "", seed_of(result, 0)
+            fields = digest(task.fields) if task.fields else ""
+            self.tasks[index] = Identity(task.input.digest, fields, seed_of(result, 0))
+        if is_index(member := result.get("_ng_rollout_index")):
+            self.repeated += (index, member) in self._seen
+            self._seen.add((index, member))
         if not result.get("mask_sample"):
             self.rewards[index].append(reward)
 
@@ -45,16 +63,16 @@ class Comparison(NamedTuple):
     lower: int
     only_in_a: int
     only_in_b: int
-    changed_tasks: int
-    """Paired tasks with another prompt, other fields or another seed."""
+    changed_tasks: dict[str, int]
+    """How many paired tasks differ in their `prompt`, their `fields` and their `seed`."""
 
 
 def compare(a: Scores, b: Scores, confidence: float) -> Comparison:
-    """B minus A. A task may have another prompt or other fields in each run, but not both."""
+    """B minus A."""
     if not (paired := sorted(a.rewards.keys() & b.rewards.keys())):
         raise InputError("The two runs have no scored task in common. Run both on the same rows.")
     for index in paired:
-        if not any(ours == theirs != "" for ours, theirs in zip(a.tasks[index][:2], b.tasks[index][:2], strict=True)):
+        if not a.tasks[index].is_same_task(b.tasks[index]):
             raise InputError(f"Task {index} is another task in each run. Run both on the same rows, in one order.")
     first, second = ([statistics.fmean(run.rewards[index]) for index in paired] for run in (a, b))
     differences = [new - old for old, new in zip(first, second, strict=True)]
@@ -71,7 +89,10 @@ def compare(a: Scores, b: Scores, confidence: float) -> Comparison:
         interval=interval,
         higher=sum(each > 0 for each in differences),
         lower=sum(each < 0 for each in differences),
-        changed_tasks=sum(a.tasks[index] != b.tasks[index] for index in paired),
+        changed_tasks={
+            name: sum(a.tasks[index][at] != b.tasks[index][at] for index in paired)
+            for at, name in enumerate(Identity._fields)
+        },
         only_in_a=len(a.rewards) - len(paired),
         only_in_b=len(b.rewards) - len(paired),
     )
