@@ -120,7 +120,7 @@ def verify(directory: Directory, json: options.Json = False) -> int:
     records, is_whole = sum(part.manifest.record_count for part in checkpoint.participants), not findings.faults
     lines = [*findings.faults, *(f"{key} cannot be continued: {cause}." for key, cause in findings.lost.items())]
     if not lines:
-        held = f"{len(checkpoint.continued)} rollouts in flight, {records} records"
+        held = f"{output.counted(len(checkpoint.continued), 'rollout')} in flight, {output.counted(records, 'record')}"
         lines.append(f"{directory} is sound: {held} of {len(checkpoint.participants)} participants.")
     elif is_whole:
         lines.append("The other rollouts can be restored.")

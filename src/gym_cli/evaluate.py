@@ -230,7 +230,7 @@ def prepare(
     name, kind = (benchmark, "benchmark") if benchmark is not None else (environment or "", "environment")
     path = Workload.named(Workspace(search_dir or ()), name, kind).prepare(dataset, source)
     count = sum(1 for _ in read_rows(path))
-    output.result(f"Wrote {count} rows to {path}.", {"path": str(path), "rows": count})
+    output.result(f"Wrote {output.counted(count, 'row')} to {path}.", {"path": str(path), "rows": count})
 
 
 for command in (seeing.status, seeing.report, seeing.compare, replay.reverify):

@@ -35,6 +35,10 @@ def as_text(text: str) -> str:
     return _CONTROLS.sub(lambda control: ascii(control[0])[1:-1], text)
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" + "s" * (count != 1)
+
+
 def note(text: str) -> None:
     with suppress(OSError):  # A closed terminal or a full log disk is no reason to stop.
         print(as_text(text), file=sys.stderr, flush=True)

@@ -7,16 +7,17 @@ import typer
 from typer import Argument, Option
 
 from gym_cli import options, output
+from gym_cli.output import counted
 
 Results = Annotated[Path, Argument(metavar="OUT.jsonl", help="A run's --output.")]
 
 _STALE_SECONDS = 3
 _COSTS = {
-    "model_calls": "{} model calls in flight",
-    "generations": "at most 1 s of {} generations",
-    "other_steps": "{} seed, tool or verify steps in flight",
-    "unsaved_steps": "{} finished steps whose state is not saved",
-    "served_rollouts": "whatever the servers do not keep of {} rollouts",
+    "model_calls": ("{} in flight", "model call"),
+    "generations": ("at most 1 s of {}", "generation"),
+    "other_steps": ("{} in flight", "seed, tool or verify step"),
+    "unsaved_steps": ("{} whose state is not saved", "finished step"),
+    "served_rollouts": ("whatever the servers do not keep of {}", "rollout"),
 }
 
 
@@ -32,7 +33,8 @@ def status(results: Results, json: options.Json = False) -> None:
     remedy = {"killed": ": run the same command to continue", "stopped": ", by a signal or an error"}
     left = total and total - found["finished"] - found["failed"] - found["running"] * is_live
     counts = f"{found['finished']} finished, {found['running'] * is_live} running, {found['failed']} failed"
-    costs = [_COSTS[name].format(count) for name, count in (found["kill_would_repeat"] or {}).items() if count]
+    at_risk = found["kill_would_repeat"] or {}
+    costs = [text.format(counted(at_risk[name], noun)) for name, (text, noun) in _COSTS.items() if at_risk.get(name)]
     rows = [
         ("State", found["state"] + owner + silence + remedy.get(found["state"], "")),
         ("Rollouts", counts + (f", {max(left, 0)} to come, of {total}" if total else "")),
@@ -62,7 +64,7 @@ def report(
 
     run = Run(results)
     count = run.write_report(page := page or results.with_name(f"{results.stem}_report.html"))
-    output.result(f"Wrote {page}, with {count} rollouts.", {"path": str(page), "rollouts": count})
+    output.result(f"Wrote {page}, with {counted(count, 'rollout')}.", {"path": str(page), "rollouts": count})
 
 
 def compare(

@@ -4,19 +4,17 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gym_cli import output
+from gym_cli.output import counted
 from gym_core.rollout.metrics import Summary
 
 
 def summary_text(
     summary: Summary, recovery: Mapping[str, int], changes: Sequence[Mapping[str, Any]], paths: Mapping[str, str]
 ) -> str:
+    training = f"{counted(summary.training_rows, 'row')}, {counted(summary.trained_tokens, 'sampled token')}"
     rows = [
         *score_rows(summary),
-        (
-            "Training",
-            "training_rows" in paths
-            and f"{summary.training_rows} rows, {summary.trained_tokens} sampled tokens, in {paths['training_rows']}",
-        ),
+        ("Training", "training_rows" in paths and f"{training}, in {paths['training_rows']}"),
         *(("Untrainable", f"{count}: {reason}") for reason, count in list(summary.untrainable_by_reason.items())[:5]),
         ("Next", _next_step(summary)),
         ("Recovery", _recovery_text(recovery)),
@@ -58,8 +56,10 @@ def _recovery_text(recovery: Mapping[str, int]) -> str:
     if not any(recovery.values()):
         return "not needed"
     said = {
-        "turns_saved": "spared {turns_saved} turns ({tokens_saved} tokens) mid-episode",
-        "rollouts_restored": "{rollouts_restored} rollouts went on from a checkpoint",
-        "rollouts_kept": "{rollouts_kept} rollouts had already ended",
+        "turns_saved": "spared {turns_saved} ({tokens_saved}) mid-episode",
+        "rollouts_restored": "{rollouts_restored} went on from a checkpoint",
+        "rollouts_kept": "{rollouts_kept} had already ended",
     }
-    return "; ".join(text.format(**recovery) for name, text in said.items() if recovery.get(name))
+    nouns = {"turns_saved": "turn", "tokens_saved": "token"}
+    counts = {name: counted(count, nouns.get(name, "rollout")) for name, count in recovery.items()}
+    return "; ".join(text.format(**counts) for name, text in said.items() if recovery.get(name))

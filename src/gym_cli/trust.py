@@ -117,7 +117,8 @@ def index(
     workspace = Workspace(search_dir or ())
     write_index(built := Index.of(with_certificates(workspace, entries_in(workspace))), folder, title)
     count = len(built.entries)
-    output.result(f"Wrote {count} workloads to {folder / 'index.html'}.", {"path": str(folder), "entries": count})
+    said = f"Wrote {output.counted(count, 'workload')} to {folder / 'index.html'}."
+    output.result(said, {"path": str(folder), "entries": count})
 
 
 def _files_of(name: str, kind: str | None, search_dirs: list[Path] | None, *, validate: bool) -> "Files":

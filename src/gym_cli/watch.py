@@ -80,7 +80,7 @@ class _Foreground:
         self.rollouts, series = rollouts, self._collection.series
         if series and series.restored:
             name, result = series.restored
-            output.note(f"Restored {name}: {len(result.continued)} rollouts were in flight.")
+            output.note(f"Restored {name}: {output.counted(len(result.continued), 'rollout')} in flight.")
         if rollouts.position:
             ended, total = self._collection.ended_earlier, self._collection.total
             output.note(f"Continuing from the journal: {ended} of {total} rollouts have ended.")
@@ -122,7 +122,8 @@ class _Foreground:
             output.note("SIGUSR1 saves a checkpoint only with --checkpoint-dir. Every finished step is in the journal.")
         elif self.rollouts and (saved := await self._collection.series.save(self.rollouts, is_last=is_last)):
             restarts = f", and {len(saved.restarts)} would restart" if saved.restarts else ""
-            output.note(f"Saved {saved.checkpoint_id}: {len(saved.continued)} rollouts in flight{restarts}.")
+            in_flight = output.counted(len(saved.continued), "rollout")
+            output.note(f"Saved {saved.checkpoint_id}: {in_flight} in flight{restarts}.")
 
     async def _save_and_stop(self) -> None:
         await self._save(is_last=True)
@@ -164,5 +165,6 @@ def _standing(rollouts: Collected) -> tuple[int, str]:
     now = rollouts.progress
     failed = f", {now.failed} failed" if now.failed else ""
     reused = f" (+{now.reused_turns} recovered)" if now.reused_turns else ""
-    turns = f", {now.new_turns} turns{reused}" if now.new_turns or reused else ""  # Servers count their own.
+    # Servers count their own turns.
+    turns = f", {output.counted(now.new_turns, 'turn')}{reused}" if now.new_turns or reused else ""
     return now.finished + now.failed, f"{now.running} running{failed}{turns}"

@@ -53,7 +53,7 @@ def test_a_run_is_seen_live_killed_and_ended(gym):
     assert [live[key] for key in ("state", "pid", "total", "finished", "failed")] == ["running", run.pid, 3, 1, 1]
     assert [(each["rollout_id"], each["step"]) for each in live["oldest_steps"]] == [("2-0", "verify")]
     cost = live["kill_would_repeat"]
-    assert "1 seed, tool or verify steps in flight" in gym("eval", "status", "out.jsonl").stdout
+    assert "1 seed, tool or verify step in flight" in gym("eval", "status", "out.jsonl").stdout
     assert gym.json("eval", "report", "out.jsonl")["rollouts"] == 2
 
     run.kill()
