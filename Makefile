@@ -5,6 +5,9 @@ MODELS := .venv-models
 PEERS := .peers
 MUCH_HTTP := $(addprefix tests/,adapters/test_openai_engine.py adapters/test_engine_servers.py adapters/test_resources_server.py scenarios/test_trainer.py)
 
+# Without cached bytecode each child process compiles its imports again, which slows the tests and skews start times.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: run test test-fast test-oldest check test-all smoke coverage soak bench clean
 
 run: $(MODELS)/.ready
