@@ -88,9 +88,9 @@ def compare(
     doubts = [f"{name} is unfinished" for name, each in zip("AB", standing, strict=True) if each["state"] != "ended"]
     doubts += [f"tasks that differ in their {part}: {count}" for part, count in found.changed_tasks.items() if count]
     doubts += [
-        f"results of {name} that repeat a task and rollout index, all counted: {each.repeated}"
+        f"results of {name} that repeat a task and rollout index, all counted: {each.repeats.count}"
         for name, each in scores.items()
-        if each.repeated
+        if each.repeats.count
     ]
     if found.interval:
         low, high = found.interval

@@ -126,6 +126,13 @@ def test_compare_pairs_tasks_and_counts_each_once(gym):
         assert said in gym("eval", "compare", "a.jsonl", "b.jsonl", status=1).stderr
 
 
+@pytest.mark.parametrize(("members", "warnings"), [((0, 1, 0, 0), ["2"]), ((0, 1), []), ((None, None), [])])
+def test_report_warns_of_a_rollout_that_is_in_the_file_twice(gym, members, warnings):
+    write_jsonl(gym.folder / "a.jsonl", [result(0, 1, _ng_rollout_index=member) for member in members])
+    gym("eval", "report", "a.jsonl")
+    assert re.findall(r"all counted: (\d+)", (gym.folder / "a_report.html").read_text()) == warnings
+
+
 def test_compare_names_what_makes_a_pair_doubtful(gym):
     write_jsonl(gym.folder / "a.jsonl", [result(task, 0, target=1, _ng_rollout_index=0) for task in range(3)])
     changed = [result(0, 1, target=2), result(1, 1, target=2, _gym_seed=5)]

@@ -9,7 +9,8 @@ from attrs import define, field
 
 from gym_core.errors import InputError
 from gym_core.identity import digest
-from gym_core.rollout.results import is_index, scored_in, seed_of, task_of
+from gym_core.rollout.results import scored_in, seed_of, task_of
+from gym_core.seeing.repeats import Repeats
 
 _MOST_DEGREES = 2000  # Beyond it, Student's t hardly moves.
 
@@ -32,9 +33,7 @@ class Scores:
 
     rewards: defaultdict[int, list[float]] = field(factory=lambda: defaultdict(list))
     tasks: dict[int, Identity] = field(factory=dict)
-    repeated: int = 0
-    """Results with the task and rollout index of an earlier one, as when two files were joined."""
-    _seen: set[tuple[int, int]] = field(factory=set)
+    repeats: Repeats = field(factory=Repeats)
 
     def add(self, result: Any) -> None:
         index, reward = scored_in(result)
@@ -44,9 +43,7 @@ class Scores:
             task = task_of(result)
             fields = digest(task.fields) if task.fields else ""
             self.tasks[index] = Identity(task.input.digest, fields, seed_of(result, 0))
-        if is_index(member := result.get("_ng_rollout_index")):
-            self.repeated += (index, member) in self._seen
-            self._seen.add((index, member))
+        self.repeats.add(result)
         if not result.get("mask_sample"):
             self.rewards[index].append(reward)
 

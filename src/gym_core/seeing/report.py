@@ -21,6 +21,7 @@ from gym_core.rollout.metrics import Tally
 from gym_core.rollout.outcome import Outcome, rollout_id_of
 from gym_core.rollout.results import indices_in, scored_in, task_of
 from gym_core.seeing import charts, viewer
+from gym_core.seeing.repeats import Repeats
 from gym_core.seeing.timeline import Life
 from gym_core.strict_json import JsonObject
 
@@ -52,6 +53,7 @@ class Report:
     """Give it the training rows first."""
 
     _tally: Tally = field(factory=Tally)
+    _repeats: Repeats = field(factory=Repeats)
     _failures: Counter[str] = field(factory=Counter)
     _examples: dict[str, str] = field(factory=dict)
     _rows: defaultdict[tuple[str, int], list[JsonObject]] = field(factory=lambda: defaultdict(list))
@@ -85,6 +87,7 @@ class Report:
         (_, reward), task = scored_in(result), task_of(result)
         key, response = indices_in(result, len(self._index)), Response(result["response"])
         self._tally.add(Outcome(rollout_id_of(*key), result | {"reward": reward}))
+        self._repeats.add(result)
         rows = self._rows.pop(key, [])
         turns = [list(turn) for _, turn in groupby(response.output, _is_the_model_s)]
         count = sum(_is_the_model_s(turn[0]) for turn in turns)
@@ -143,6 +146,8 @@ class Report:
         }
         if lives and lives[-1].ending != "ended":
             yield '<p class="failed">This run is unfinished, so these figures favour its shorter rollouts.</p>'
+        if repeated := self._repeats.count:
+            yield f'<p class="failed">Results that repeat a task and rollout index, all counted: {repeated:,}.</p>'
         yield '<div class="cards">'
         yield from (f"<div><b>{value}</b><small>{name}</small></div>" for name, value in cards.items())
         yield '</div><div class="charts">'
