@@ -3,6 +3,7 @@ PYTHON ?= python3
 DEV := .venv
 MODELS := .venv-models
 PEERS := .peers
+PARALLEL := -n 3 --dist worksteal
 MUCH_HTTP := $(addprefix tests/,adapters/test_openai_engine.py adapters/test_engine_servers.py adapters/test_resources_server.py scenarios/test_trainer.py)
 
 # Without cached bytecode each child process compiles its imports again, which slows the tests and skews start times.
@@ -14,16 +15,16 @@ run: $(MODELS)/.ready
 	$(MODELS)/bin/gym eval run --environment guess_number --num-repeats 4 --output results/guess_number.jsonl
 
 test: $(DEV)/.ready
-	$(DEV)/bin/pytest -q -n 3
+	$(DEV)/bin/pytest -q $(PARALLEL)
 
 test-fast: $(DEV)/.ready
-	GYM_FAST=1 $(DEV)/bin/pytest -q -n 3 $(MUCH_HTTP)
+	GYM_FAST=1 $(DEV)/bin/pytest -q $(PARALLEL) $(MUCH_HTTP)
 
 test-oldest: $(DEV)/.ready
 	$(DEV)/bin/uv venv -q --allow-existing --seed -p $(DEV)/bin/python .venv-oldest
 	$(DEV)/bin/uv pip compile -q --resolution lowest-direct --extra fast --extra testing pyproject.toml -o .venv-oldest/lowest.txt
 	$(DEV)/bin/uv pip install -q -p .venv-oldest -r .venv-oldest/lowest.txt -r requirements/tools.txt -e .
-	.venv-oldest/bin/pytest -q -n 3
+	.venv-oldest/bin/pytest -q $(PARALLEL)
 
 check: $(DEV)/.ready
 	$(DEV)/bin/ruff check .
@@ -40,7 +41,7 @@ smoke: $(MODELS)/.peers-ready
 
 coverage: $(DEV)/.ready
 	$(DEV)/bin/coverage erase
-	$(DEV)/bin/coverage run -m pytest -q -n 3
+	$(DEV)/bin/coverage run -m pytest -q $(PARALLEL)
 	$(DEV)/bin/coverage combine -q
 	$(DEV)/bin/coverage report
 
