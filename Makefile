@@ -9,13 +9,16 @@ MUCH_HTTP := $(addprefix tests/,adapters/test_openai_engine.py adapters/test_eng
 # Without cached bytecode each child process compiles its imports again, which slows the tests and skews start times.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-fast test-oldest check test-all smoke coverage soak bench clean
+.PHONY: run test test-thorough test-fast test-oldest check test-all smoke coverage soak bench clean
 
 run: $(MODELS)/.ready
 	$(MODELS)/bin/gym eval run --environment guess_number --num-repeats 4 --output results/guess_number.jsonl
 
 test: $(DEV)/.ready
-	$(DEV)/bin/pytest -q $(PARALLEL)
+	$(DEV)/bin/pytest -q $(PARALLEL) -m "not thorough"
+
+test-thorough: $(DEV)/.ready
+	$(DEV)/bin/pytest -q $(PARALLEL) -m thorough
 
 test-fast: $(DEV)/.ready
 	GYM_FAST=1 $(DEV)/bin/pytest -q $(PARALLEL) $(MUCH_HTTP)
@@ -33,7 +36,7 @@ check: $(DEV)/.ready
 	$(DEV)/bin/lint-imports
 
 # Real models and real peers. `smoke` is one test for each.
-test-all: test $(MODELS)/.peers-ready
+test-all: test test-thorough $(MODELS)/.peers-ready
 	scripts/offline $(MODELS)/bin/pytest -q tests/peers
 
 smoke: $(MODELS)/.peers-ready
@@ -72,16 +75,16 @@ clean:
 
 $(DEV)/.ready: pyproject.toml requirements/dev.txt
 	$(PYTHON) -m venv $(DEV)
-	$(DEV)/bin/pip install -q -r requirements/dev.txt -e .
+	$(DEV)/bin/pip install -q --no-compile -r requirements/dev.txt -e .
 	touch $@
 
 $(MODELS)/.ready: pyproject.toml requirements/dev.txt requirements/models.txt
 	$(PYTHON) -m venv $(MODELS)
-	$(MODELS)/bin/pip install -q -c requirements/dev.txt -c requirements/models.txt -e ".[local]"
+	$(MODELS)/bin/pip install -q --no-compile -c requirements/dev.txt -c requirements/models.txt -e ".[local]"
 	touch $@
 
 $(MODELS)/.peers-ready: $(DEV)/.ready $(MODELS)/.ready scripts/install-peers scripts/to_gguf.py
-	$(MODELS)/bin/pip install -q -c requirements/dev.txt -r requirements/models.txt pytest pytest-timeout hypothesis uv
+	$(MODELS)/bin/pip install -q --no-compile -c requirements/dev.txt -r requirements/models.txt pytest pytest-timeout hypothesis uv
 	scripts/install-peers $(PEERS) $(DEV) $(MODELS)
 	touch $@
 

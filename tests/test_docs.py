@@ -164,12 +164,16 @@ def pytest_on(code, folder):
     return subprocess.run([sys.executable, "-m", "pytest", "-q"], cwd=folder, capture_output=True, text=True)
 
 
-def test_the_carts_bug_is_found_and_shrunk_and_the_mended_cart_passes(tmp_path):
-    cart, controller, engine = blocks("docs/testing.md", "python")
-    found = pytest_on(cart, tmp_path).stdout
+@pytest.mark.thorough
+def test_the_carts_bug_is_found_and_shrunk(tmp_path):
+    found = pytest_on(blocks("docs/testing.md", "python")[0], tmp_path).stdout
     assert blocks("docs/testing.md", "text")[0] in found
     steps = re.findall(r"^E +state\.(?!is_as|start|teardown)(\w+)", found, re.MULTILINE)
     assert steps in (["seed", "checkpoint", "crash_and_restore"], ["seed", "prepare", "commit", "crash_and_restore"])
+
+
+def test_the_mended_cart_and_the_other_examples_pass(tmp_path):
+    cart, controller, engine = blocks("docs/testing.md", "python")
     mended = cart.replace("set(entry.value)", "entry.value") + controller + engine + blocks("README.md", "python")[3]
     assert "7 passed" in pytest_on(mended, tmp_path).stdout
 

@@ -17,7 +17,7 @@ jobs:
       matrix:
         include:
           - {python: "3.11", targets: check test test-fast}
-          - {python: "3.13", targets: test}
+          - {python: "3.13", targets: test test-thorough}
           - {python: "3.11", targets: test-oldest}
     steps:
       - uses: actions/checkout@v4

@@ -12,6 +12,7 @@ from collections import defaultdict
 import pytest
 
 from support import world
+from support.cases import thorough
 from support.chat_server import completion
 from support.command import WORLD, wait_for, write_jsonl
 from support.harness import row
@@ -82,10 +83,10 @@ def assert_only_steps_in_flight_repeat(events, kind):
     ("environment", "agent", "tools_repeat"),
     [
         ("Walk", None, False),
-        ("ReplayWalk", None, False),
-        ("StatelessWalk", None, False),
+        thorough("ReplayWalk", None, False),
+        thorough("StatelessWalk", None, False),
         ("RestartOnlyWalk", None, True),
-        ("Walk", "RestartOnlyAgent", True),
+        thorough("Walk", "RestartOnlyAgent", True),
     ],
 )
 def test_killed_run_equals_an_unbroken_one(gym, chat_server, walk, environment, agent, tools_repeat):

@@ -14,6 +14,7 @@ from gym_core.rollout.harness import HarnessRollout
 from gym_core.rollout.journal import Journal
 from gym_core.testing import explore, simulate
 from gym_core.testing.simulation.host import Host
+from support.cases import thorough_except
 
 SEEDS, PARTS = 2000, 4
 
@@ -107,7 +108,10 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize("fault", FAULTS)
+RARELY_SHOWN = {"no check of marks", "loops do not park", "a lost session starts afresh"}
+
+
+@pytest.mark.parametrize("fault", thorough_except(FAULTS.keys() - RARELY_SHOWN, FAULTS))
 def test_a_planted_fault_is_found(monkeypatch, fault):
     promise, *patch = FAULTS[fault]
     monkeypatch.setattr(*patch)

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from gym_adapters import load_manifest
+from support.cases import thorough_except
 from support.files import METADATA, edit, snapshot
 
 PROFILES = ["custom-gym-verifier", "custom-gym-agent-loop", "external-agent-loop", "external-rollout-driver"]
@@ -21,9 +22,12 @@ def answer(request):
 """
 
 
-@pytest.mark.parametrize(("kind", "profile"), list(itertools.product(KINDS, PROFILES)))
-@pytest.mark.parametrize("variant", ["plain", "stateful", "reused"])
-def test_every_scaffold_validates_passes_its_cases_and_runs(quick, gym, kind, profile, variant):
+SCAFFOLDS = list(itertools.product(KINDS, PROFILES, ["plain", "stateful", "reused"]))
+
+
+@pytest.mark.parametrize("scaffold", thorough_except(SCAFFOLDS[::4], SCAFFOLDS), ids="-".join)
+def test_every_scaffold_validates_passes_its_cases_and_runs(quick, gym, scaffold):
+    kind, profile, variant = scaffold
     options = {"plain": [], "stateful": ["--stateful"], "reused": ["--reuse-verifier", "shared", *CONTRACT]}[variant]
     if variant == "reused":
         quick("env", "init", "--resources-server", "shared", "--stateful")

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from support.cases import thorough_except
 from support.command import write_jsonl
 from support.files import METADATA, edit
 
@@ -96,7 +97,7 @@ def plant(quick):
     return planted
 
 
-@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("fault", thorough_except(list(FAULTS)[::3], FAULTS))
 def test_a_fault_is_named_with_its_step_and_field(plant, fault):
     lines, words = FAULTS[fault]
     said = plant(*lines)("env", "test", "demo", status=1).stderr

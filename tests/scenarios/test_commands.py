@@ -6,6 +6,7 @@ from functools import partial
 
 import pytest
 
+from support.cases import thorough
 from support.cluster import ENV, SERVED, counter_row, reward_of
 from support.command import WORLD, wait_for, write_jsonl
 from support.harness import bundled
@@ -50,7 +51,7 @@ def kill(run):
     run.wait()
 
 
-@pytest.mark.parametrize("flow", ["typed", "relay", "legacy"])
+@pytest.mark.parametrize("flow", ["typed", thorough("relay"), thorough("legacy")])
 def test_sigterm_saves_the_servers_and_the_same_command_continues(gym, cluster, command, flow):
     command += [*served(cluster.lay_out(flow=flow).start()), "--capture-tokens"]
     assert "outside the checkpoint root" in gym(*command, "--checkpoint-dir", "../ck", env=ENV, status=1).stderr
@@ -197,7 +198,7 @@ def gym_resources(gym):
     return server.stderr.readline().split()[-1]
 
 
-@pytest.mark.parametrize("name", ["guess_number", "blackjack", "counter"])
+@pytest.mark.parametrize("name", [thorough("guess_number"), "blackjack", thorough("counter")])
 def test_served_rollouts_equal_those_in_one_process(gym, cluster, name):
     tools = cluster.add("resources", "resources", name)
     agent = cluster.add("agent", "agent", "--engine", "scripted", "--resources-url", tools)

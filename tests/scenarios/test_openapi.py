@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, Phase, given, settings
 from schemathesis import GenerationMode
 from schemathesis.specs.openapi.checks import response_schema_conformance
 
+from support.cases import thorough
 from support.cluster import AUTHORIZED, Cluster, http
 
 EXAMPLES = 10
@@ -38,7 +39,7 @@ def in_a_session(url, kind, route, body):
     return http("POST", f"{url}/ng-rollout/{name}/{route}", headers=cookie, content=json.dumps(body))
 
 
-@pytest.mark.parametrize("kind", ["environment", "agent", "resources", "model"])
+@pytest.mark.parametrize("kind", [thorough("environment"), thorough("agent"), "resources", thorough("model")])
 def test_no_request_breaks_a_server(servers, kind):
     url = servers.urls[kind]
     schema = schemathesis.openapi.from_dict(http("GET", f"{url}/openapi.json").json())

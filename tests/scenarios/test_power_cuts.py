@@ -77,6 +77,7 @@ async def test_a_skipped_sync_shows(tmp_path, monkeypatch, skipped):
         await check_checkpoints(tmp_path, monkeypatch)
 
 
+@pytest.mark.thorough
 async def test_a_failing_disk_costs_at_most_the_checkpoint_being_written(tmp_path, monkeypatch):
     for call in count(12, 3):  # From when the run has begun.
         (disk := tmp_path / f"disk{call}").mkdir()

@@ -16,10 +16,11 @@ TOKENS = {"GYM_CONTROL_TOKEN": TOKEN, "NEMO_GYM_TOKEN_CAPTURE_CONTROL_TOKEN": CA
 
 
 def wait_for(condition, seconds=60):
-    deadline = time.monotonic() + seconds
+    deadline, used = time.monotonic() + seconds, time.thread_time()
     while not (value := condition()):
         assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.002)
+        time.sleep(0.002 + min(0.05, 9 * (time.thread_time() - used)))  # Leaves the cores to what is waited for.
+        used = time.thread_time()
     return value
 
 
