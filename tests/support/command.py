@@ -2,17 +2,24 @@
 
 import json
 import os
+import random
 import re
 import socket
 import subprocess
 import sys
 import time
 from contextlib import suppress
+from itertools import cycle, islice
 from pathlib import Path
 
 WORLD = Path(__file__).with_name("world.py")
 TOKEN, CAPTURE_TOKEN = "control-secret", "capture-secret"
 TOKENS = {"GYM_CONTROL_TOKEN": TOKEN, "NEMO_GYM_TOKEN_CAPTURE_CONTROL_TOKEN": CAPTURE_TOKEN}
+
+# Each test worker has its own ports, above those of Ray and NeMo Gym and below those that the kernel hands out.
+_WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+_OWN_PORTS = range(20_001 + _WORKER % 32, 32_768, 32)
+_next_ports = cycle(random.Random().sample(_OWN_PORTS, len(_OWN_PORTS)))
 
 
 def wait_for(condition, seconds=60):
@@ -35,9 +42,12 @@ def stop_measured(processes):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """Not the kernel's choice: it may give that port again, or to a connection, before the server listens."""
+    for port in islice(_next_ports, len(_OWN_PORTS)):
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise OSError(f"No port is free in {_OWN_PORTS}.")
 
 
 def read_jsonl(path):
