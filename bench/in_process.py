@@ -1,6 +1,7 @@
 """`Rollouts` in this process: a durable turn beside LangGraph and DBOS, and a checkpoint beside its bare bytes."""
 
 import argparse
+import gc
 import hashlib
 import os
 import subprocess
@@ -72,6 +73,12 @@ async def checkpoints(rollouts):
     return len(content), *zip(*found, strict=True)
 
 
+def compare_checkpoints(rollouts):
+    size, stalls, writes, bare = anyio.run(checkpoints, rollouts)
+    ratio(f"Checkpoint of {rollouts:,} rollouts ({size >> 20} MiB), stall / write", stalls, writes, "s", at_most=0.1)
+    ratio("That write / hashing and syncing its bytes", writes, bare, "s", at_most=3)
+
+
 def main(peer):
     def theirs(system, turns, rollouts):
         command = [peer, Path(__file__).with_name("work") / "durable.py", system, str(turns), str(rollouts)]
@@ -89,9 +96,9 @@ def main(peer):
         langgraph, dbos, ours = zip(*rounds, strict=True)
         ratio(f"CPU per durable turn, {turns} turns, LangGraph / ours", langgraph, ours, "ms", at_least=target)
         ratio(f"CPU per durable turn, {turns} turns, DBOS / ours", dbos, ours, "ms", at_least=target)
-    size, stalls, writes, bare = anyio.run(checkpoints, 4096)
-    ratio(f"Checkpoint of 4,096 rollouts ({size >> 20} MiB), stall / write", stalls, writes, "s", at_most=0.1)
-    ratio("That write / hashing and syncing its bytes", writes, bare, "s", at_most=3)
+    compare_checkpoints(4096)
+    gc.set_threshold(500 * 40_960)  # As docs/performance.md advises at this concurrency.
+    compare_checkpoints(40_960)
     return bool(missed)
 
 

@@ -130,6 +130,14 @@ def column(runs, name):
     return [run[name] for run in runs]
 
 
+def at_ten_times_the_rollouts(model):
+    usual, large = ours(model, 512, 512), ours(model, 5120, 5120)
+    ratio("Start to first call, 5,120 at once / 512", [large["start"]], [usual["start"]], "s")
+    ratio("Memory at 5,120 / 512", [large["memory"]], [usual["memory"]], "MiB")
+    repeated, made = repeated_after_a_kill(model, 5120)
+    ratio(f"Calls repeated, of {made} before a SIGKILL / the concurrency", [repeated], [5120], "calls", at_most=1)
+
+
 def main(rounds):
     with ExitStack() as stack:
         model, runs = Model(stack, TURNS), {}
@@ -159,6 +167,7 @@ def main(rounds):
         ratio("CPU per turn, 8,192 in flight / 64", [crowd["cpu"]] * rounds, cpu["fast"], "ms", at_most=1.5)
         repeated, made = repeated_after_a_kill(model, 512)
         ratio(f"Calls repeated, of {made} before a SIGKILL / the concurrency", [repeated], [512], "calls", at_most=1)
+        at_ten_times_the_rollouts(model)
         long = Model(stack, 10 * TURNS)
         for name, options in {"fast": {}, "plain": {"fast": False}, "served": {"is_served": True}}.items():
             ratio(f"CPU per turn, {name}, 160 turns / 16", [ours(long, 16, 16, **options)["cpu"]], cpu[name][-1:], "ms")
