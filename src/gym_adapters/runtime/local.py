@@ -9,17 +9,16 @@ from typing import Any
 
 from anyio import Lock, lowlevel
 from pydantic import ValidationError
-from pydantic_core import to_json, to_jsonable_python
 
 from gym_adapters.runtime.job import Job
-from gym_adapters.runtime.resources import Resources, StepContext, declared_model, dump_state, load_state
+from gym_adapters.runtime.resources import Resources, StepContext, declared_model
 from gym_adapters.runtime.session import SessionStep, Snapshot
 from gym_adapters.runtime.tools import ToolError, error_output
+from gym_adapters.runtime.values import dump_state, load_state, plain_verdict, tool_output
 from gym_adapters.threads import call
 from gym_core import DeclarationError, FailureKind, Response, StepType, strict_json
 from gym_core.capabilities import Component
 from gym_core.checkpoint.declarations import CheckpointMode
-from gym_core.rollout.outcome import verdict_from
 from gym_core.rollout.recording import Style
 from gym_core.rollout.seeds import Seeds
 from gym_core.rollout.task import Task
@@ -134,7 +133,7 @@ class LocalSession:
             result = await self._call(step, name, **tools[name].keywords(arguments))
         except ToolError as error:
             return error_output(str(error))
-        return result if isinstance(result, str) else to_json(result, fallback=_plain).decode()
+        return tool_output(result)
 
     async def respond(self, step: SessionStep, message: str) -> tuple[str, bool]:
         match await self._call(step, "respond", message):
@@ -145,10 +144,7 @@ class LocalSession:
 
     async def verify(self, step: SessionStep, response: Response) -> JsonObject:
         own_copy = Response(strict_json.loads(strict_json.dumps(response)))
-        verdict: JsonObject = to_jsonable_python(
-            verdict_from(await self._call(step, "verify", own_copy)), fallback=_plain
-        )
-        return verdict
+        return plain_verdict(await self._call(step, "verify", own_copy))
 
     async def export(self) -> bytes | None:
         environment = self._environment
@@ -196,9 +192,3 @@ class LocalSession:
         if method != "verify":
             self._environment.warn_of_unsaved(before, vars(self._instance))
         return result
-
-
-def _plain(value: Any) -> Any:
-    if hasattr(value, "tolist"):  # NumPy and torch values.
-        return value.tolist()
-    raise TypeError(f"a {type(value).__name__} cannot be sent as JSON; return plain values")

@@ -10,7 +10,6 @@ from typing import Any, ClassVar
 from anyio import from_thread, lowlevel
 from attrs import define
 from pydantic import BaseModel
-from pydantic_core import to_json
 
 from gym_adapters.runtime.declarations import refuse_near_misses
 from gym_adapters.runtime.session import PROTOCOL_ROUTES, SessionStep
@@ -115,27 +114,6 @@ def declared_model(cls: type[Resources], attribute: str) -> type[BaseModel] | No
             f"{cls.__name__}.{attribute} is annotated with {hint!r}. Use a pydantic model defined at module level."
         )
     return hint
-
-
-def dump_state(state: object, model: type[BaseModel]) -> bytes:
-    """`state` as JSON, checked to come back the same: a difference would change the rollout after a recovery."""
-    if not isinstance(state, model):
-        raise TypeError(f"self.state must be a {model.__name__}, not {type(state).__name__}; set it in seed()")
-    saved = to_json(state.model_dump(round_trip=True, warnings=False), inf_nan_mode="constants")
-    restored = load_state(saved, model)
-    if restored != state:
-        before, after = (vars(each) | (each.__pydantic_private__ or {}) for each in (state, restored))
-        for name, value in before.items():
-            if value != after.get(name) and repr(value) != repr(after.get(name)):  # NaN differs from itself.
-                raise TypeError(
-                    f"state.{name} is {value!r:.100} but would be restored as {after.get(name)!r:.100}; "
-                    "make it a field with an exact type"
-                )
-    return saved
-
-
-def load_state(saved: bytes, model: type[BaseModel]) -> BaseModel:
-    return model.model_validate_json(saved, by_alias=False, by_name=True)
 
 
 def with_settings(resources: type[Resources], settings: Mapping[str, Any]) -> type[Resources]:

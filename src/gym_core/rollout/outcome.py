@@ -29,6 +29,7 @@ class FailureKind(StrEnum):
     MODEL_ERROR = "model_error"
     MODEL_TIMEOUT = "model_timeout"
     MODEL_REJECTED = "model_rejected"
+    PROMPT_TOO_LONG = "prompt_too_long"
     JUDGE_FAILED = "judge_failed"
     RESOURCES_ERROR = "resources_error"
     RESOURCES_REJECTED = "resources_rejected"
