@@ -43,6 +43,12 @@ class Reply:
         self.headers, self.set_cookies = dict(pairs), [value for name, value in pairs if name == "set-cookie"]
 
     @property
+    def retry_after(self) -> float:
+        """The seconds that the server asks to be left alone for."""
+        seconds = self.headers.get("retry-after", "")
+        return float(seconds) if re.fullmatch(r"[0-9]{1,9}(\.[0-9]+)?", seconds) else 0.0
+
+    @property
     def text(self) -> str:
         named = re.search(r"charset=\"?([\w-]+)", self.headers.get("content-type", ""), re.IGNORECASE)
         try:

@@ -13,8 +13,10 @@ import httpx
 from gym_adapters import fast
 from gym_adapters.connections import CONNECT_SECONDS, AiohttpConnections, Broken, HttpxConnections, NotSent, Reply
 from gym_adapters.limits import max_bytes, too_large
+from gym_adapters.waits import Waits
 from gym_core import InputError, strict_json
 
+USER_AGENT = "gym-core"
 OUTAGE_SECONDS = 30.0
 """How long a server that refuses connections is given to come back."""
 
@@ -27,6 +29,10 @@ _Request = tuple[str, str, Mapping[str, str], bytes | None]
 
 class Unreachable(Exception):
     """The server gave no whole reply."""
+
+
+class Refused(Unreachable):
+    """It took no connection, so the request has not arrived."""
 
 
 def is_transient(status: int) -> bool:
@@ -49,6 +55,8 @@ class Server:
         self.limit = max_bytes()
         self.is_coming_back: Callable[[], bool] = lambda: False
         """While this process is starting the server again, it is given as long as that takes."""
+        self.waits: Waits | None = None
+        """With these, an outage is waited out, and stops the run if it lasts too long."""
         self._down_since: float | None = None
 
     @asynccontextmanager
@@ -73,9 +81,16 @@ class Server:
             await response.aclose()
 
     async def call(
-        self, method: str, path: str, body: object = None, *, headers: Mapping[str, str] | None = None, resend: bool
+        self,
+        method: str,
+        path: str,
+        body: object = None,
+        *,
+        headers: Mapping[str, str] | None = None,
+        resend: bool,
+        patient: bool = True,
     ) -> Reply:
-        response = await self._send(self._request(method, path, body, headers), resend=resend, patient=True)
+        response = await self._send(self._request(method, path, body, headers), resend=resend, patient=patient)
         try:
             return await self.read(response)
         finally:
@@ -133,12 +148,21 @@ class Server:
         now = anyio.current_time()
         if self._down_since is None or self.is_coming_back():
             self._down_since = now
+        pause = min(_backoff(tries), 1.0)
+        if self.waits:
+            cause = f"{self.address}, which cannot be reached: {self._cause(error)}"
+            if now - self._down_since > self.waits.timeout:
+                self._down_since = None
+                raise self.waits.outlasted(cause)
+            with self.waits.waiting() as note:
+                note(cause)
+                return await anyio.sleep(pause)
         if now - self._down_since > OUTAGE_SECONDS:
             raise Unreachable(
                 f"{self.address} has been unreachable for {now - self._down_since:.0f} s "
                 f"({tries} {'try' if tries == 1 else 'tries'} by this call): {self._cause(error)}"
             )
-        await anyio.sleep(min(_backoff(tries), 1.0))
+        return await anyio.sleep(pause)
 
     def note_reached(self) -> None:
         self._down_since = None
@@ -150,16 +174,15 @@ class Server:
                 response = await self._connections.send(*request)
             except NotSent as error:
                 if not patient:
-                    raise Unreachable(f"Cannot reach {self.address}: {self._cause(error)}") from None
+                    raise Refused(f"Cannot reach {self.address}: {self._cause(error)}") from None
                 refusals += 1
                 await self.outlast_outage(refusals, error)
                 continue
             except Broken as error:
                 tries += 1
                 if not resend or tries == _TRIES:
-                    raise Unreachable(
-                        f"{self.address} dropped the connection (try {tries}): {self._cause(error)}"
-                    ) from None
+                    after = f" after {tries} tries" if tries > 1 else ""
+                    raise Unreachable(f"{self.address} dropped the connection{after}: {self._cause(error)}") from None
                 await anyio.sleep(_backoff(tries))
                 continue
             self.note_reached()
@@ -167,10 +190,10 @@ class Server:
             if not (resend and is_transient(response.status_code)) or tries == _TRIES:
                 return response
             await response.aclose()
-            await anyio.sleep(max(_backoff(tries), _retry_after(response)))
+            await anyio.sleep(max(_backoff(tries), min(response.retry_after, _MAX_PAUSE_SECONDS)))
 
     def _request(self, method: str, path: str, body: object, headers: Mapping[str, str] | None) -> _Request:
-        sent = {"user-agent": "gym-core", **(headers or {})}
+        sent = {"user-agent": USER_AGENT, **(headers or {})}
         if self._api_key:
             sent["authorization"] = f"Bearer {self._api_key}"
         if body is not None:
@@ -238,8 +261,3 @@ def _proxy_for(url: httpx.URL) -> str | None:
 
 def _backoff(tries: int) -> float:
     return 0.1 * 2.0 ** min(tries, 8) * _jitter.uniform(0.5, 1.0)
-
-
-def _retry_after(response: Reply) -> float:
-    seconds = response.headers.get("retry-after", "")
-    return min(float(seconds), _MAX_PAUSE_SECONDS) if seconds.isascii() and seconds.isdigit() else 0.0

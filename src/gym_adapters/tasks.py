@@ -25,9 +25,13 @@ async def background_tasks(*, wait: bool = False) -> AsyncIterator[TaskGroup]:
         raise lone
 
 
+def is_in_cancelled_scope() -> bool:
+    return anyio.current_effective_deadline() == -math.inf
+
+
 def is_stray_cancel() -> bool:
     """Whether the cancellation that is being handled came from asyncio itself, and not from a cancel scope."""
-    return anyio.current_effective_deadline() != -math.inf
+    return not is_in_cancelled_scope()
 
 
 class Signal:

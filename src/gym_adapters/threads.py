@@ -1,29 +1,64 @@
 """Blocking calls on daemon threads.
 
-anyio's own workers keep the process alive, so one verifier that never returns would block every exit.
+anyio's own workers keep the process alive, so one verifier that never returns would block every exit. Users' code
+has a pool of its own, so that the journal keeps a thread however many of those hang.
 """
 
 import asyncio
 import contextvars
+import ctypes
 import inspect
 import os
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, TypeVar
 
 from anyio import lowlevel
 
 from gym_adapters.tasks import is_stray_cancel
+from gym_core.errors import SetupError
 
 _T = TypeVar("_T")
-
 _IDLE_SECONDS = 10
+_SECONDS_TO_RETURN = 2.0
 
-_unfinished: set[Future[Any]] = set()
+
+class _Stopped(BaseException):
+    """Raised in an abandoned thread."""
+
+
+class _Job:
+    def __init__(self, work: Callable[[], Any], on_done: Callable[[], object]) -> None:
+        self.future: Future[Any] = Future()
+        self.is_abandoned = False
+        # The thread lets go of the arguments before it reports. Were it the last to hold a torch model, it would
+        # free it while the interpreter exits, which aborts the process.
+        self._work, self._on_done = [work], on_done
+        self._thread: int | None = None
+
+    def run(self) -> None:
+        if not self.future.set_running_or_notify_cancel():
+            return
+        try:
+            try:
+                self._thread = threading.get_ident()
+                result = self._work.pop()()
+            finally:
+                self._thread = None
+            self.future.set_result(result)
+        except BaseException as error:
+            self.future.set_exception(error)
+        with suppress(RuntimeError):  # The event loop may be gone by now.
+            self._on_done()
+
+    def stop(self) -> None:
+        """It takes effect at the thread's next line of Python, and so not while that waits in C."""
+        if self._thread is not None:
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(self._thread), ctypes.py_object(_Stopped))
 
 
 class _Pool:
@@ -31,55 +66,107 @@ class _Pool:
         self.reset()
 
     def reset(self) -> None:
-        self._jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._idle = threading.Semaphore(0)
+        self.unfinished: set[_Job] = set()
+        self._jobs: queue.SimpleQueue[_Job] = queue.SimpleQueue()
+        self._lock = threading.Lock()
+        self._threads = 0
 
-    def submit(self, job: Callable[[], None]) -> None:
-        if not self._idle.acquire(blocking=False):
-            threading.Thread(target=self._work, name="gym-core worker", daemon=True).start()
+    async def run(self, work: Callable[[], _T], on_abandoned: Callable[[_Job], object]) -> _T:
+        done, loop = asyncio.Event(), asyncio.get_running_loop()
+        job = _Job(partial(contextvars.copy_context().run, work), lambda: loop.call_soon_threadsafe(done.set))
+        self._submit(job)
+        try:
+            await done.wait()
+        except BaseException:
+            job.is_abandoned = True
+            on_abandoned(job)
+            raise
+        result: _T = job.future.result()
+        return result
+
+    def _submit(self, job: _Job) -> None:
+        with self._lock:
+            if len(self.unfinished) >= self._threads:
+                self._add_thread()
+            self.unfinished.add(job)
         self._jobs.put(job)
+
+    def _add_thread(self) -> None:
+        """Where the system allows no more, the job waits for one that is still expected to end."""
+        try:
+            threading.Thread(target=self._work, name="gym-core worker", daemon=True).start()
+        except RuntimeError:
+            stuck = sum(job.is_abandoned and job.future.running() for job in self.unfinished)
+            if stuck >= self._threads:
+                raise SetupError(
+                    f"No thread can be started, and {stuck} are stuck in code that has timed out. Run again to "
+                    "continue, with --isolate so that such code can be killed."
+                ) from None
+        else:
+            self._threads += 1
 
     def _work(self) -> None:
         while True:
             try:
-                self._jobs.get(timeout=_IDLE_SECONDS)()
+                self._run_next()
             except queue.Empty:
-                if self._idle.acquire(blocking=False):
-                    return
-            else:
-                self._idle.release()
+                with self._lock:
+                    if self._threads > max(len(self.unfinished), 1):  # The last stays, in case no other can start.
+                        self._threads -= 1
+                        return
+
+    def _run_next(self) -> None:
+        job = self._jobs.get(timeout=_IDLE_SECONDS)
+        with suppress(_Stopped):  # It may land just after the work has ended.
+            job.run()
+        with self._lock:
+            self.unfinished.discard(job)
 
 
-_pool = _Pool()
-os.register_at_fork(after_in_child=_pool.reset)
+_ours, _users = _Pool(), _Pool()
+os.register_at_fork(after_in_child=_ours.reset)
+os.register_at_fork(after_in_child=_users.reset)
 
 
 async def in_thread(function: Callable[..., _T], *args: Any) -> _T:
-    """Run `function` on a thread. If the caller is cancelled, the thread is abandoned."""
-    done, loop, context = asyncio.Event(), asyncio.get_running_loop(), contextvars.copy_context()
-    future: Future[_T] = Future()
+    """Run our own `function` on a thread. If the caller is cancelled, it runs on."""
+    return await _ours.run(partial(function, *args), lambda job: None)
 
-    # The thread lets go of the arguments before it reports. Were it the last to hold a torch model, it would
-    # free it while the interpreter exits, which aborts the process.
-    work = [partial(context.run, function, *args)]
 
-    def job() -> None:
-        try:
-            future.set_result(work.pop()())
-        except BaseException as error:
-            future.set_exception(error)
-        _unfinished.discard(future)
-        with suppress(RuntimeError):  # The event loop may be gone by now.
-            loop.call_soon_threadsafe(done.set)
+async def in_users_thread(work: Callable[[], _T], *, stops: bool = False) -> _T:
+    """If the caller is cancelled, the thread is abandoned. With `stops`, it is also told to end."""
 
-    _unfinished.add(future)
-    _pool.submit(job)
-    await done.wait()
-    return future.result()
+    def abandon(job: _Job) -> None:
+        if not job.future.cancel() and stops:
+            asyncio.get_running_loop().call_later(_SECONDS_TO_RETURN, job.stop)
+
+    def guarded() -> _T:
+        with ending_forks():
+            try:
+                return work()
+            except (KeyboardInterrupt, GeneratorExit) as error:  # On this thread, neither can be meant for us.
+                raise RuntimeError(f"a {type(error).__name__} escaped from it") from error
+
+    return await _users.run(guarded, abandon)
+
+
+@contextmanager
+def ending_forks() -> Iterator[None]:
+    """A child that users' code has forked must not come back here, where it would go on as a second run."""
+    pid, status = os.getpid(), 1
+    try:
+        yield
+        status = 0
+    except SystemExit as leaving:
+        status = leaving.code if isinstance(leaving.code, int) else int(leaving.code is not None)
+        raise
+    finally:
+        if os.getpid() != pid:
+            os._exit(status)
 
 
 def any_unfinished() -> bool:
-    return bool(_unfinished)
+    return any(not job.future.done() for pool in (_ours, _users) for job in list(pool.unfinished))
 
 
 async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -87,7 +174,7 @@ async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
     try:
         if inspect.iscoroutinefunction(function):
             result = await function(*args, **kwargs)
-        elif inspect.isawaitable(result := await in_thread(partial(function, *args, **kwargs))):
+        elif inspect.isawaitable(result := await in_users_thread(partial(function, *args, **kwargs))):
             result = await result
         await lowlevel.checkpoint_if_cancelled()  # What a bare `except:` returns after a timeout is no result.
         return result

@@ -16,7 +16,11 @@ def main(arguments: list[str] | None = None) -> NoReturn:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _leave_early)
     signal.signal(signal.SIGUSR1, lambda *_: None)  # It asks for a checkpoint, so it must never kill.
-    from gym_cli.app import run  # After the handlers, because imports are most of the start-up.
+    # After the handlers, because imports are most of the start-up.
+    from gym_adapters.signals import keep_handlers_from_forks
+    from gym_cli.app import run
+
+    keep_handlers_from_forks()
 
     run(sys.argv[1:] if arguments is None else arguments)
 

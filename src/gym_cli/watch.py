@@ -1,6 +1,7 @@
 """Runs a collection in the foreground: progress, signals and the closing summary."""
 
 import asyncio
+import os
 import signal
 import sys
 import threading
@@ -12,9 +13,10 @@ from types import FrameType
 import anyio
 from attrs import asdict
 
-from gym_adapters import EpisodeServer, fast
+from gym_adapters import EpisodeServer, fast, processes
 from gym_adapters.runtime.collected import Collected
 from gym_adapters.runtime.collection import Collection
+from gym_adapters.runtime.local import LocalEnvironment
 from gym_adapters.tasks import background_tasks
 from gym_cli import output
 from gym_cli.process import allow_many_connections
@@ -29,6 +31,9 @@ _LINE_SECONDS = 2.0
 def run_and_report(collection: Collection) -> int:
     """Returns the exit status."""
     allow_many_connections()
+    if isinstance(collection.environment, type):  # Here every child is the run's, however it was started.
+        mark = LocalEnvironment(collection.environment).process_mark()
+        os.environ.update({processes.MARK: f"{mark}0"} if mark else {})
     foreground = _Foreground(collection)
     try:
         anyio.run(foreground.run, backend_options=fast.loop_options())
@@ -145,7 +150,7 @@ class _Foreground:
             progress.BarColumn(24),
             progress.MofNCompleteColumn(),
             progress.TimeElapsedColumn(),
-            "{task.description}",
+            progress.TextColumn("{task.description}", markup=False),
         )
         with progress.Progress(*columns, console=Console(stderr=True), auto_refresh=False, transient=True) as bar:
             task = bar.add_task("", total=self._collection.total)
@@ -167,4 +172,5 @@ def _standing(rollouts: Collected) -> tuple[int, str]:
     reused = f" (+{now.reused_turns} recovered)" if now.reused_turns else ""
     # Servers count their own turns.
     turns = f", {output.counted(now.new_turns, 'turn')}{reused}" if now.new_turns or reused else ""
-    return now.finished + now.failed, f"{now.running} running{failed}{turns}"
+    waiting = f"; waiting for {output.as_text(now.waiting_for)}" if now.waiting_for else ""
+    return now.finished + now.failed, f"{now.running} running{failed}{turns}{waiting}"

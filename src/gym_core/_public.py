@@ -46,11 +46,13 @@ from gym_core.errors import (
     GymError,
     InputError,
     MismatchError,
+    OutageError,
     RetiredError,
     RunChangedError,
     SetupError,
     StaleAttemptError,
     StorageError,
+    UnavailableError,
 )
 from gym_core.fences import FenceStore
 from gym_core.identity import EpisodeId
@@ -100,6 +102,7 @@ __all__ = [
     "ModelReply",
     "ModelRequest",
     "NotAParticipantError",
+    "OutageError",
     "Outcome",
     "Participant",
     "PrepareResult",
@@ -127,6 +130,7 @@ __all__ = [
     "TrainerSettings",
     "TrainingRow",
     "UnauthorizedError",
+    "UnavailableError",
     "WorkerLostError",
     "legacy_run",
     "resources_verify_step_type",

@@ -80,6 +80,26 @@ class EngineError(GymError):
         self.retryable = retryable
 
 
+class UnavailableError(EngineError):
+    """The engine is down or rate-limiting. The call waits and is made again, at no cost in attempts."""
+
+    code = "engine_unavailable"
+
+    def __init__(self, message: str, *, retry_after: float = 0.0) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+
+
+class ServerFaultError(EngineError):
+    """An engine's server broke down on a call. The cause may be this one request, or an outage."""
+
+
+class OutageError(SetupError):
+    """A model, a judge or a server stayed away for longer than the run waits. No task is lost."""
+
+    code = "outage"
+
+
 def closest(word: str, choices: Iterable[str], *, cutoff: float = 0.7) -> str | None:
     """The choice that `word` most likely misspells, ignoring case and outer spaces."""
     by_folded = {choice.strip().casefold(): choice for choice in choices}

@@ -6,6 +6,7 @@ from typing import Any, Literal, Self
 from attrs import field, frozen
 
 from gym_core import chat, items
+from gym_core.answers import last_answer
 from gym_core.capture.draft import Draft
 from gym_core.checkpoint.wire import Caller
 from gym_core.conversation import Conversation
@@ -99,8 +100,8 @@ class Response(dict[str, Any]):
 
     @property
     def output_text(self) -> str:
-        """The text of the last assistant message, or an empty string."""
-        return next(reversed(items.assistant_texts(self.output)), "")
+        """The answer in the model's last reply, without its reasoning. It is empty if that reply has none."""
+        return last_answer(self.output)
 
     @property
     def tool_calls(self) -> list[Item]:
@@ -119,6 +120,33 @@ class Response(dict[str, Any]):
 
     def mark_truncated(self, reason: str | None) -> None:
         self["metadata"] = {_TERMINATION_REASON: reason} if reason else None
+
+
+def did_not_fit(response: Response) -> bool:
+    """Whether the model never got to answer, because the prompt filled its context."""
+    return response.truncated == "context_length" and not (response.output or response["usage"]["output_tokens"])
+
+
+def is_blank_at_limit(response: Mapping[str, Any]) -> bool:
+    """How NeMo Gym's servers say that a prompt did not fit: a reply at its token limit that has no tokens."""
+    is_at_limit = (response.get("incomplete_details") or {}).get("reason") == "max_output_tokens"
+    has_tokens = (response.get("usage") or {}).get("output_tokens")
+    output = response.get("output") or ()
+    is_blank = all(isinstance(item, dict) and items.assistant_texts([item]) == [""] for item in output)
+    return is_at_limit and is_blank and not has_tokens
+
+
+def check_verdict(response: Response) -> None:
+    """Refuse a judge's reply that is no whole verdict. Whatever a verifier read from it would be false."""
+    causes = {
+        "context_length": "the prompt and the verdict do not fit in its context. Shorten the prompt",
+        "max_output_tokens": "its reply was cut off at the token limit. Raise max_output_tokens",
+        "content_filter": "its provider's filter stopped the reply",
+    }
+    if cause := causes.get(response.truncated or ""):
+        raise EngineError(f"It gave no verdict: {cause}.")
+    if not (response.output_text.strip() or response.tool_calls):
+        raise EngineError("It gave no verdict: its reply has no text besides reasoning.")
 
 
 def usage(input_tokens: int, output_tokens: int) -> JsonObject:

@@ -31,7 +31,7 @@ def test_any_series_of_kills_ends_in_the_unbroken_state(plan, kills):
     """`plan` is the loop: each step's kind, its request, and whether the state is saved after it."""
     records, model_calls = {}, []
     for kill_at, use_state in [*kills, (None, True)]:
-        journal = Journal("r", records.get("rollout/r"))
+        journal = Journal("r", records.get("rollout/r", {}))
         attempt, changes = journal.begin(use_state=use_state)
         apply(records, changes)
         applied = json.loads(attempt.state or "[]")
@@ -55,7 +55,7 @@ def test_any_series_of_kills_ends_in_the_unbroken_state(plan, kills):
 
 
 def test_replaced_attempt_cannot_write():
-    journal = Journal("r")
+    journal = Journal("r", {})
     old, _ = journal.begin(use_state=True)
     journal.begin(use_state=True)
     for write in (
@@ -80,7 +80,7 @@ def test_replaced_attempt_cannot_write():
 def test_which_failures_are_terminal_also_across_restarts(failures, terminal):
     records = {}
     for kind, step in failures:
-        journal = Journal("r", records.get("rollout/r"))
+        journal = Journal("r", records.get("rollout/r", {}))
         attempt, begun = journal.begin(use_state=True)
         outcome, changes = journal.fail(attempt, Failure(kind, "", step=step), max_attempts=3)
         apply(records, begun + changes)

@@ -142,7 +142,7 @@ def test_splice_allows_respelling_and_nothing_else(said, rendered, new):
 
 
 def test_versions_corrected_after_a_cut_reach_the_saved_prefix():
-    journal, disk = Journal("r"), Disk()
+    journal, disk = Journal("r", {}), Disk()
     attempt, _ = journal.begin(use_state=False)
     step = attempt.ask(StepKind.MODEL, "a")
     draft = journal.draft(attempt, step, Conversation("hi"), {})

@@ -117,8 +117,11 @@ class Gym:
 
 def children_of(process, word):
     """The ids of its children whose command has this word."""
-    ids = [each for task in Path(f"/proc/{process.pid}/task").iterdir() for each in _read(task / "children").split()]
-    return [int(each) for each in ids if word in _read(Path(f"/proc/{each}/cmdline"))]
+    ids = [int(each.name) for each in Path("/proc").iterdir() if each.name.isdigit()]
+    parents = {each: _read(Path(f"/proc/{each}/stat")).rpartition(")")[2].split()[1:2] for each in ids}
+    return [
+        each for each in ids if parents[each] == [str(process.pid)] and word in _read(Path(f"/proc/{each}/cmdline"))
+    ]
 
 
 def has_ended(pid):

@@ -28,6 +28,7 @@ from gym_core.checkpoint.leftovers import Clearing, Leftovers
 from gym_core.checkpoint.settings import Switches
 from gym_core.checkpoint.upcoming import Upcoming
 from gym_core.checkpoint.wire import LEDGER_CONTROL
+from gym_core.rollout.keys import own_id
 
 _log = logging.getLogger(__name__)
 
@@ -61,6 +62,7 @@ class Deployment:
         urls = urls if switches.discovers else ()
         hosts = {_THIS_PROCESS: self.host} if owns_loops else {}
         self._fetches_tokens = switches.token_capture and not owns_loops
+        self._clears_policies = bool(urls) and not owns_loops
         self._client = ControlClient(urls, token, hosts, needs_model=self._fetches_tokens)
         self._controller = self._client.controller
         self._settings = settings
@@ -102,7 +104,8 @@ class Deployment:
         )
         restored, source = self._upcoming.take(rollout_id)
         episode = restored or EpisodeId(rollout_id, attempts)
-        caller = Caller(episode, self._controller.epoch if self._drives_servers else None)
+        epoch = self._controller.epoch if self._drives_servers else None
+        caller = Caller(episode, epoch, wants_tokens=self._owns_loops or self.switches.names_attempts)
         entry = gate.start(key, caller)
         return entry, caller, entry.value if self._owns_loops else source
 
@@ -112,7 +115,7 @@ class Deployment:
         if entry:
             self.host.gate.end(entry)
             self._changed.notify()
-        if self._drives_servers or self._fetches_tokens or rollout_id in self.host.gate.marks.highest:
+        if self._drives_servers or self._clears_policies or rollout_id in self.host.gate.marks.highest:
             episode = entry.episode if entry else restored
             self._leftovers.ended(rollout_id, episode, has_result=has_result, is_over=is_over)
 
@@ -182,8 +185,10 @@ class Deployment:
             self._controller.parts_of(checkpoint)
 
     async def restore(
-        self, directory: Path, checkpoint: Checkpoint, only: Collection[str], timeout: float
+        self, directory: Path, checkpoint: Checkpoint, waiting: Collection[str], timeout: float
     ) -> RestoreResult:
+        keys = (EpisodeId.from_capture_key(each).rollout_id for each in (*checkpoint.continued, *checkpoint.restarts))
+        only = {*waiting, *(key for key in keys if own_id(key) in waiting)}
         async with self._turn(directory):
             restore_id = f"restore-{uuid.uuid4().hex[:12]}"
             exchange = self._controller.restore(

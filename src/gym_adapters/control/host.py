@@ -17,6 +17,7 @@ from gym_adapters.storage.store import Store
 from gym_adapters.tasks import Signal, background_tasks
 from gym_adapters.threads import call
 from gym_adapters.tracebacks import USER_ERRORS, describe
+from gym_adapters.waits import Notice
 from gym_core import Caller, DeadlineExceededError, Entry, GymError, Hooks, Participant, Request
 from gym_core.checkpoint import participant
 from gym_core.checkpoint.gate import RunningStep
@@ -52,6 +53,8 @@ class Host(Hooks):
         self.root = root
         self.is_interrupted = False
         """A signal may have hit the steps' child processes too, so nothing more is saved or answered."""
+        self.waiting_for, self.stopped_by = Notice(), Notice()
+        """The outage that it waits out, and an error that should stop the runs which use it."""
         self._marks_store: Store | None = None
         self._was_open = True
         # Two signals, so that the end of each step does not wake every parked rollout.

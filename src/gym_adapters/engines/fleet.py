@@ -3,16 +3,17 @@
 import math
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 import anyio
 from attrs import define
 
 from gym_adapters.connections import Reply
-from gym_adapters.engines.refusals import find_model, refusal
+from gym_adapters.engines.refusals import cards_in, find_model, no_reply, refusal
 from gym_adapters.http import Server, Unreachable, is_transient, json_of
 from gym_core import EngineError, InputError, SetupError
+from gym_core.rollout.binding import MODEL_ROOT
 from gym_core.strict_json import JsonObject
 
 _REST_SECONDS = 5.0  # How long a server that has failed is given no new work.
@@ -25,6 +26,9 @@ class _Member:
     calls: int = 0
     rollouts: int = 0
     failed_at: float = -math.inf
+    root: str | None = None
+    was_away: bool = False
+    """It may have been started again, with another model."""
 
     @property
     def is_healthy(self) -> bool:
@@ -50,9 +54,41 @@ class Fleet:
 
     async def open(self) -> None:
         self.card = await find_model(self.first, self.card["id"])
+        self._members[0].root = await _root_of(self.first, self.card)
         for member in self._members[1:]:
-            if (await find_model(member.server, self.model)).get("owned_by") != self.card.get("owned_by"):
+            card = await find_model(member.server, self.model)
+            if card.get("owned_by") != self.card.get("owned_by"):
                 raise SetupError(f"{member.server.address} is another kind of engine than {self.first.address}.")
+            member.root = await _root_of(member.server, card)
+
+    @property
+    def identity(self) -> JsonObject:
+        """The model's name, and what the server has loaded under it, if it tells."""
+        root = self._members[0].root
+        return {"model": self.model} | ({MODEL_ROOT: root} if root else {})
+
+    async def current_root(self) -> str | None:
+        return await self._root_at(self.first)
+
+    async def check_same_model(self) -> None:
+        """Stop the run if a server has come back with another model under the same name."""
+        suspects = [member for member in self._members if member.was_away and member.root]
+        if suspects and any(member.is_healthy for member in self._members):
+            suspects = [member for member in suspects if member.is_healthy]  # The others get no call yet.
+        for member in suspects:
+            root = await self._root_at(member.server)
+            if root == member.root:
+                member.was_away = False
+            elif root is not None:
+                raise SetupError(
+                    f"{member.server.address} came back with {root} in place of {member.root}. Start it as before, "
+                    "or run again with --allow-changes to go on with this one."
+                )
+
+    async def _root_at(self, server: Server) -> str | None:
+        with suppress(Unreachable):
+            return await _root_of(server, cards_in(await server.probe("/models")).get(self.model, {}))
+        return None
 
     async def aclose(self) -> None:
         for member in self._members:
@@ -70,33 +106,30 @@ class Fleet:
     ) -> AsyncIterator[tuple[Server, Reply]]:
         """POST to the rollout's server, or to another if that fails, and yield a successful reply unread.
 
-        With `once`, a request that may have arrived is not sent again.
+        Each server is tried once, since `Outages` does the waiting. With `once`, no other is tried.
         """
         tried: set[_Member] = set()
         while True:
             member = self._home_of(rollout_id, tried)
             tried.add(member)
-            # With another server to turn to, there is no point in waiting for this one.
             is_last = not any(other.is_healthy for other in self._members if other not in tried)
             server, has_yielded = member.server, False
             member.calls += 1
             try:
-                resend = is_last and not once
-                async with server.stream(
-                    "POST", path, body, headers=headers, resend=resend, patient=is_last
-                ) as response:
+                async with server.stream("POST", path, body, headers=headers, resend=False, patient=False) as response:
                     if response.is_success:
                         has_yielded = True
                         yield server, response
                         return
                     if is_transient(response.status_code):
                         member.failed_at = anyio.current_time()
+                        member.was_away |= response.status_code != 429
                     if once or is_last or not is_transient(response.status_code):
                         raise refusal(server, await server.read(response))
             except Unreachable as error:
-                member.failed_at = anyio.current_time()
+                member.failed_at, member.was_away = anyio.current_time(), True
                 if once or is_last or has_yielded:
-                    raise EngineError(str(error)) from None
+                    raise no_reply(error) from None
             finally:
                 member.calls -= 1
 
@@ -139,3 +172,22 @@ class Fleet:
         if len(self._homes) > _MOST_ROLLOUTS_REMEMBERED:
             self._homes.popitem(last=False)
         return home
+
+
+async def _root_of(server: Server, card: JsonObject) -> str | None:
+    """What is loaded under a served name: a path, or for llama.cpp the size of its weights."""
+    match card:
+        case {"owned_by": "sglang"}:
+            with suppress(Unreachable, KeyError, TypeError):
+                return str(json_of(await server.probe("/../model_info"))["model_path"])
+        case {"root": str(root)}:
+            return root
+        case {"meta": {"n_params": parameters, "size": size}}:
+            return f"{parameters} parameters in {size} bytes"
+    return None
+
+
+def fleet_of(engine: object) -> Fleet | None:
+    """The servers behind an open engine, if it is one of ours."""
+    fleet = getattr(engine, "_fleet", None)
+    return fleet if isinstance(fleet, Fleet) else None

@@ -5,13 +5,15 @@ from typing import Any
 
 from gym_adapters.engines.base import Engine, messages_of
 from gym_adapters.engines.fleet import Fleet
-from gym_adapters.engines.refusals import ContextFull
+from gym_adapters.engines.refusals import ContextFull, error_in_reply
 from gym_adapters.http import json_of
-from gym_core import EngineError, ModelReply, ModelRequest, chat
+from gym_core import ModelReply, ModelRequest, chat
 from gym_core.capture.draft import NO_IDS
+from gym_core.errors import ServerFaultError
 from gym_core.model_call import Incomplete
 from gym_core.strict_json import JsonObject
 
+_GAVE_UP = ("abort", "error", "cancelled", "insufficient_system_resource")
 _INCOMPLETE: dict[str, Incomplete] = {"length": "max_output_tokens", "content_filter": "content_filter"}
 
 
@@ -28,7 +30,7 @@ class OpenAIEngine(Engine):
 
     async def open(self) -> Mapping[str, Any]:
         await self._fleet.open()
-        return {"model": self._fleet.model}
+        return self._fleet.identity
 
     async def aclose(self) -> None:
         await self._fleet.aclose()
@@ -69,9 +71,12 @@ async def _post(
     server, response = await fleet.call(rollout_id, "/chat/completions", body, headers, once=once)
     try:
         completion = json_of(response)
+        if completion.get("error"):
+            raise error_in_reply(server, completion["error"])
         choice, usage = completion["choices"][0], completion.get("usage") or {}
-        if (finish := choice.get("finish_reason")) in ("abort", "error"):
-            raise EngineError(f"{server.address} gave up on the call, with finish_reason {finish!r}.")
+        finish = choice.get("finish_reason")
+        if choice.get("error") or finish in _GAVE_UP:
+            raise error_in_reply(server, choice.get("error") or f"finish_reason {finish!r}")
         reply = ModelReply.from_message(
             {**choice["message"]},
             model=fleet.model,
@@ -80,5 +85,9 @@ async def _post(
             incomplete=_INCOMPLETE.get(finish),
         )
     except (KeyError, IndexError, TypeError, AttributeError, ValueError):
-        raise EngineError(f"The reply is not a chat completion. {server.quote(response)}") from None
+        raise ServerFaultError(f"The reply is not a chat completion. {server.quote(response)}") from None
+    if not reply.output and finish == "length" and not reply.output_tokens:
+        raise ContextFull  # This is how NeMo Gym's model server passes on a prompt that does not fit.
+    if not reply.output and not finish:
+        raise ServerFaultError(f"The reply is blank, and does not say why it ended. {server.quote(response)}")
     return reply, completion

@@ -5,12 +5,13 @@ from typing import Any
 
 from gym_adapters.connections import Reply
 from gym_adapters.engines.base import Engine
-from gym_adapters.engines.refusals import ContextFull, refusal
+from gym_adapters.engines.refusals import ContextFull, error_in_reply, no_reply, refusal
 from gym_adapters.http import Server, Unreachable, json_of, server_root
 from gym_adapters.runtime import peer
 from gym_core import Caller, EngineError, ModelReply, ModelRequest, Response, SetupError, StaleAttemptError
 from gym_core.capture.draft import NO_IDS
 from gym_core.checkpoint.wire import CAPTURED
+from gym_core.model_call import is_blank_at_limit
 
 FORGETS_ATTEMPTS = "one ledger per attempt"
 
@@ -63,10 +64,15 @@ class PolicyEngine(Engine):
             raise fault
         try:
             response = Response(json_of(reply))
+            if response.get("error") or response.get("status") in ("failed", "cancelled"):
+                fault = error_in_reply(self._server, response.get("error") or response["status"])
+                if isinstance(fault, ContextFull):
+                    return ModelReply(incomplete="context_length")
+                raise fault
             usage, details = response.get("usage") or {}, response.get("incomplete_details") or {}
-            is_full = response.truncated == "context_length"
+            is_full = response.truncated == "context_length" or is_blank_at_limit(response)
             return ModelReply(
-                output=list(response.output),
+                output=[] if is_blank_at_limit(response) else list(response.output),
                 model=response.get("model") or "",
                 input_tokens=int(usage.get("input_tokens") or 0),
                 output_tokens=int(usage.get("output_tokens") or 0),
@@ -80,15 +86,15 @@ class PolicyEngine(Engine):
         """Say which calls the finishing attempt used, so that just those are trained on."""
         reply = await self._post(caller, peer.SETTLE, {"loop": loop, "used": used}, {})
         if not reply.is_success:
-            raise EngineError(self._server.quote(reply))
+            raise refusal(self._server, reply)
 
     async def _post(self, caller: Caller, route: str, body: object, headers: dict[str, str]) -> Reply:
         try:
             reply = await self._server.call(
-                "POST", caller.prefix + route, body, headers=headers | caller.headers, resend=True
+                "POST", caller.prefix + route, body, headers=headers | caller.headers, resend=False, patient=False
             )
         except Unreachable as error:
-            raise EngineError(str(error)) from None
+            raise no_reply(error) from None
         if (refused := peer.error_in(reply)).get("code") == StaleAttemptError.code:
             raise StaleAttemptError(str(refused.get("detail")))
         return reply

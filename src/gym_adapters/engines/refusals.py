@@ -1,19 +1,14 @@
 """Telling a wrong set-up, a full context and a passing fault apart, from what an engine's server answers."""
 
-import re
-
 from gym_adapters.connections import Reply
-from gym_adapters.http import Server, Unreachable, is_transient, json_of
-from gym_core import EngineError, SetupError
-from gym_core.errors import did_you_mean
+from gym_adapters.http import Refused, Server, Unreachable, is_transient, json_of
+from gym_adapters.runtime.peer import STOPS_THE_RUN
+from gym_core import EngineError, SetupError, UnavailableError
+from gym_core.errors import ServerFaultError, did_you_mean
+from gym_core.server_errors import ServerError
 from gym_core.strict_json import JsonObject
 
-_CONTEXT_FULL = re.compile(
-    r"context[ _](length|size|window)|maximum model length|max_model_len|prompt is too long|too many (input )?tokens"
-    r"|maximum allowed length",
-    re.IGNORECASE,
-)
-_NO_SUCH_MODEL = re.compile(r"model_not_found|(invalid|unknown) model|not a valid model", re.IGNORECASE)
+_BUSY = (425, 429, 503, 529)
 
 
 class ContextFull(Exception):
@@ -42,21 +37,41 @@ async def find_model(server: Server, wanted: str | None) -> JsonObject:
     raise SetupError(f"{server.address} has no model {wanted!r}. It serves: {offered}.{did_you_mean(wanted, models)}")
 
 
-def is_context_full(message: str) -> bool:
-    return _CONTEXT_FULL.search(message) is not None
-
-
 def refusal(server: Server, response: Reply) -> Exception:
     """The error that a reply other than 2xx stands for."""
+    status, said = response.status_code, ServerError.in_body(json_of(response) or response.text)
+    quoted = server.quote(response)
+    if status == 402 or said.is_out_of_quota:
+        return _out_of_quota(quoted)
     _check_key(server, response)
-    status = response.status_code
-    if status == 402:
-        return SetupError(f"The account cannot pay for the call: {server.quote(response)}")
-    if status in (404, 405) or response.is_redirect or (status == 400 and _NO_SUCH_MODEL.search(response.text)):
-        return SetupError(f"{server.quote(response)}. Check the model's name, and that the URL ends in /v1.")
-    if status in (400, 413, 422) and is_context_full(response.text):
+    for code in said.codes & STOPS_THE_RUN.keys():
+        return STOPS_THE_RUN[code](f"{server.address}: {said.message}")
+    if status in (404, 405) or response.is_redirect or (status == 400 and said.is_unknown_model):
+        return SetupError(f"{quoted}. Check the model's name, and that the URL ends in /v1.")
+    if status in (400, 413, 422) and said.is_context_full:
         return ContextFull()
-    return EngineError(server.quote(response), retryable=is_transient(status))
+    if status in _BUSY:
+        return UnavailableError(quoted, retry_after=response.retry_after)
+    return ServerFaultError(quoted) if is_transient(status) else EngineError(quoted, retryable=False)
+
+
+def error_in_reply(server: Server, error: object) -> Exception:
+    """What an error stands for that came with status 200, as gateways and streams send it."""
+    said = ServerError.in_body({"error": error})
+    quoted = f"{server.address} sent an error in place of a reply: {server.excerpt(str(error))}"
+    if said.is_context_full:
+        return ContextFull()
+    if said.is_out_of_quota or "402" in said.codes:
+        return _out_of_quota(quoted)
+    return UnavailableError(quoted) if said.codes & set(map(str, _BUSY)) else ServerFaultError(quoted)
+
+
+def no_reply(error: Unreachable) -> EngineError:
+    return UnavailableError(str(error)) if isinstance(error, Refused) else ServerFaultError(str(error))
+
+
+def _out_of_quota(quoted: str) -> SetupError:
+    return SetupError(f"The account's quota is used up: {quoted}. No task is lost: top it up, and run again.")
 
 
 async def _listed(server: Server, path: str) -> dict[str, JsonObject]:
@@ -65,6 +80,11 @@ async def _listed(server: Server, path: str) -> dict[str, JsonObject]:
     except Unreachable as error:
         raise SetupError(f"{error} Check the model URL, and that the server is up.") from None
     _check_key(server, response)
+    return cards_in(response)
+
+
+def cards_in(response: Reply) -> dict[str, JsonObject]:
+    """A list of models, by their names."""
     match json_of(response):
         case {"data": list(entries)} if response.is_success:
             return {str(entry["id"]): entry for entry in entries if isinstance(entry, dict) and "id" in entry}
@@ -73,4 +93,7 @@ async def _listed(server: Server, path: str) -> dict[str, JsonObject]:
 
 def _check_key(server: Server, response: Reply) -> None:
     if response.status_code in (401, 403):
-        raise SetupError(f"The API key is missing or wrong: {server.quote(response)}")
+        raise SetupError(
+            f"The API key is missing or wrong: {server.quote(response)}. Give this server's key with --model-api-key "
+            "or $GYM_MODEL_API_KEY, a judge's with $GYM_JUDGE_API_KEY, or either with api_key= in Python."
+        )

@@ -7,7 +7,7 @@ from typing import Any
 from gym_adapters.engines.chat_format import ChatFormat, TokenizerFormat
 from gym_adapters.engines.fleet import Fleet
 from gym_adapters.engines.openai import complete_chat
-from gym_adapters.engines.refusals import ContextFull, is_context_full
+from gym_adapters.engines.refusals import error_in_reply
 from gym_adapters.engines.tokens import Chunk, Sampling, TokenEngine
 from gym_adapters.http import events_of
 from gym_adapters.threads import in_thread
@@ -51,7 +51,7 @@ class ServedEngine(TokenEngine):
         self._format = await (
             in_thread(TokenizerFormat.load, self._tokenizer) if self._tokenizer else self._find_format()
         )
-        return await super().open()
+        return {**await super().open(), **self._fleet.identity}
 
     async def aclose(self) -> None:
         await self._fleet.aclose()
@@ -78,9 +78,7 @@ class ServedEngine(TokenEngine):
         async with self._fleet.stream(sampling.request.rollout_id, path, body) as (server, response):
             async for event in events_of(server, response):
                 if isinstance(event, dict) and event.get("error"):
-                    if is_context_full(said := str(event["error"])):
-                        raise ContextFull
-                    raise EngineError(f"{server.address} failed in mid-reply: {server.excerpt(said)}")
+                    raise error_in_reply(server, event["error"])
                 try:
                     chunk = read(event)
                 except GARBAGE:

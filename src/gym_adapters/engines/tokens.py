@@ -11,7 +11,7 @@ from attrs import evolve, frozen
 from gym_adapters.engines.base import Engine, messages_of
 from gym_adapters.engines.chat_format import ChatFormat, TokenizerFormat
 from gym_adapters.engines.refusals import ContextFull
-from gym_core import EngineError, InputError, ModelReply, ModelRequest, Span, chat, items
+from gym_core import EngineError, InputError, ModelReply, ModelRequest, Span, UnavailableError, chat, items
 from gym_core.capture.call import Finish, Scale, Version
 from gym_core.capture.draft import Draft, cut_regenerate_reason
 from gym_core.capture.splice import text_after_reply
@@ -169,6 +169,8 @@ class TokenEngine(Engine):
                     break
                 fruitless = 0 if len(draft.generated) > position else fruitless + 1
                 can_continue = error.retryable and not draft.untrainable and not cut_regenerate_reason(params)
+                if isinstance(error, UnavailableError):
+                    raise
                 if not can_continue or fruitless == _FRUITLESS_TRIES or (fruitless and not position):
                     raise
         draft.finish = draft.finish or "length"

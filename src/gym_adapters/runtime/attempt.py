@@ -7,21 +7,25 @@ from typing import Any
 
 import anyio
 
+from gym_adapters.engines.outages import Outages
 from gym_adapters.engines.policy import policy_server_of
 from gym_adapters.runtime.gymnasium import GymnasiumSession
 from gym_adapters.runtime.job import Job
 from gym_adapters.runtime.judging import Judging
 from gym_adapters.runtime.session import Session, SessionStep
 from gym_adapters.runtime.settings import Settings
+from gym_adapters.runtime.spawned import Spawned, check_no_signal_since
 from gym_adapters.runtime.steps import Performed, Steps
 from gym_adapters.threads import call
-from gym_core import Conversation, FailureKind, ModelRequest, Response, StepType
+from gym_adapters.tracebacks import USER_ERRORS
+from gym_core import Conversation, Failure, FailureKind, ModelRequest, Response, StepType
 from gym_core.identity import digest
 from gym_core.items import Item
+from gym_core.rollout.keys import own_id
 from gym_core.rollout.seeds import Seeds
 from gym_core.rollout.step import Step, StepKind
 from gym_core.rollout.task import Task
-from gym_core.rollout.transcript import Transcript
+from gym_core.rollout.transcript import NEVER_FITTED, Transcript
 from gym_core.strict_json import JsonObject
 
 _log = logging.getLogger(__name__)
@@ -42,8 +46,9 @@ class AttemptRun:
         seeds: Seeds,
         *,
         saves_state: bool,
+        signals_at_start: int,
     ) -> None:
-        self.job = job
+        self.job, self.rollout_id = job, own_id(job.rollout_id)
         self.task = task
         self.environment = settings.environment
         self.params = task.params | settings.sampling
@@ -60,6 +65,7 @@ class AttemptRun:
         self._saves_state = saves_state
         self._params_digest = digest(self.params)
         self._model_calls = 0
+        self._signals = signals_at_start
         self._sampled: list[str] = []
         """The ids of the responses that the loop was given, and that hold tokens."""
 
@@ -94,11 +100,12 @@ class AttemptRun:
         async def perform(step: Step) -> None:
             finish(self.transcript.result(response, await self._in_session(step, self.session.verify, response)))
 
+        if self.transcript.never_fitted:
+            return self._steps.interrupt(Failure(FailureKind.PROMPT_TOO_LONG, NEVER_FITTED))
         if (policy := policy_server_of(self._settings.engine)) and self._sampled:
-            await self._steps.last(
-                "verify", StepType.REPLAY, lambda _: policy.settle(self.job.caller, self.job.run_id, self._sampled)
-            )
-        await self._steps.last("verify", self.session.verify_step_type, perform)
+            settle = partial(policy.settle, self.job.caller, self.job.run_id, self._sampled)
+            await self._steps.last("verify", StepType.REPLAY, lambda _: self._settings.generations.outages.call(settle))
+        return await self._steps.last("verify", self.session.verify_step_type, perform)
 
     async def call_model(self, conversation: Conversation, params: JsonObject) -> Response:
         if self._model_calls == self._settings.max_steps:
@@ -117,7 +124,7 @@ class AttemptRun:
             seed, key = self._seeds.for_sampling(step), self._seeds.idempotency_key(step)
             draft = self._steps.draft(step, conversation, params)
             response, tokens = await self._settings.generations.generate(
-                ModelRequest(conversation, params, seed, self.job.rollout_id, key, draft, self.job.caller),
+                ModelRequest(conversation, params, seed, self.rollout_id, key, draft, self.job.caller),
                 lambda: self._steps.save_cut(step, draft),
                 self._steps.deadlines[step],
             )
@@ -134,12 +141,16 @@ class AttemptRun:
             turns.new_turns += 1
         if response.output or response["usage"]["output_tokens"]:
             self._sampled.append(response["id"])
-        self.transcript.add(response)
+        self.transcript.add(conversation, response)
         return response
 
     async def own_step(self, name: str, function: Callable[..., Any], args: Sequence[Any]) -> Any:
         async def perform(step: Step) -> Performed:
-            return Performed(await call(function, *args))
+            spawned = Spawned(None)
+            with spawned.step():
+                result = await call(function, *args)
+            await self._believe(step, spawned.doubt)
+            return Performed(result)
 
         return (await self._steps.take(StepKind.AGENT, digest(name, args), f"The step {name}", perform))[0]
 
@@ -160,10 +171,31 @@ class AttemptRun:
         return (await self._steps.take(kind, digest(*args), label, perform, step_type))[0]
 
     async def _in_session(self, step: Step, method: Callable[..., Awaitable[Any]], *args: Any) -> Any:
-        def blame(is_waiting: bool) -> None:
-            self._steps.session_timeout_kind = FailureKind.JUDGE_FAILED if is_waiting else self.environment.timeout_kind
+        def note_waiting(judge: Outages | None) -> None:
+            self._steps.awaited_judge = judge
 
-        judging = Judging(self._settings.judges, self.job.rollout_id, lambda: self._seeds.for_sampling(step), blame)
-        rng_seed = partial(self._seeds.for_session, self._steps.session_steps)
-        with judging.watched():
-            return await method(SessionStep(rng_seed, partial(self._seeds.idempotency_key, step), judging.ask), *args)
+        seeds = self._seeds
+        judging = Judging(
+            self._settings.patient_judges, self.rollout_id, lambda: seeds.for_sampling(step), note_waiting
+        )
+        graded = args if step.kind is StepKind.VERIFY else ()
+        lent = SessionStep(
+            partial(seeds.for_session, self._steps.session_steps),
+            partial(seeds.idempotency_key, step, *graded),
+            judging.ask,
+        )
+        try:
+            with judging.watched():
+                reply = await method(lent, *args)
+        except USER_ERRORS:
+            await self._believe(step, self.session.doubt)
+            raise
+        await self._believe(step, self.session.doubt)
+        return reply
+
+    async def _believe(self, step: Step, doubt: float | None) -> None:
+        """Ends the attempt if a signal may have killed a child process that the step depends on."""
+        if doubt:
+            await self._steps.wait_untimed(step, doubt)
+        if doubt is not None:
+            check_no_signal_since(self._signals)

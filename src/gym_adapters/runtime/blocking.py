@@ -1,16 +1,15 @@
 """`Rollouts` for plain code. It has an event loop on a thread of its own, so it also works inside a running one."""
 
 import os
-import signal
-import socket
 import threading
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial, wraps
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 
+from gym_adapters import signals
 from gym_adapters.runtime.rollouts import Progress, Rollouts
 from gym_core import Checkpoint, GymError, InputError, Outcome
 
@@ -114,7 +113,7 @@ class BlockingRollouts:
 @contextmanager
 def blocking(rollouts: Rollouts) -> Iterator[BlockingRollouts]:
     with (
-        _watching_for_ctrl_c(rollouts),
+        signals.watching_for_another_thread(),
         start_blocking_portal(name="gym-core rollouts") as portal,
         portal.wrap_async_context_manager(rollouts),
     ):
@@ -123,29 +122,3 @@ def blocking(rollouts: Rollouts) -> Iterator[BlockingRollouts]:
             yield view
         finally:
             view._portal = None
-
-
-@contextmanager
-def _watching_for_ctrl_c(rollouts: Rollouts) -> Iterator[None]:
-    """Python handles a signal only after a long call in C, such as a training step. Its descriptor tells at once."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    reader, writer = socket.socketpair()
-
-    def look() -> None:
-        with suppress(OSError):
-            if signal.SIGINT in reader.recv(4096):
-                rollouts.interrupt()
-
-    with reader, writer:
-        reader.setblocking(False)
-        writer.setblocking(False)
-        if (earlier := signal.set_wakeup_fd(writer.fileno(), warn_on_full_buffer=False)) != -1:
-            signal.set_wakeup_fd(earlier)  # An event loop, or another Rollouts, depends on it.
-        rollouts._settings.shutdown.look_for_signal = look
-        try:
-            yield
-        finally:
-            if (now := signal.set_wakeup_fd(-1)) != writer.fileno():
-                signal.set_wakeup_fd(now)

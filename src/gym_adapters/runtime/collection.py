@@ -4,6 +4,7 @@ import hashlib
 import logging
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
@@ -15,7 +16,8 @@ from gym_adapters.control import commands
 from gym_adapters.control.client import takes_checkpoints
 from gym_adapters.control.series import Series
 from gym_adapters.engines.base import GIVES_NO_IDS, Engine
-from gym_adapters.http import Server
+from gym_adapters.engines.refusals import cards_in
+from gym_adapters.http import Server, Unreachable, server_root
 from gym_adapters.runtime import peer
 from gym_adapters.runtime.collected import Collected
 from gym_adapters.runtime.collector import Collector
@@ -28,8 +30,9 @@ from gym_adapters.tasks import background_tasks
 from gym_adapters.threads import in_thread
 from gym_adapters.tracebacks import USER_ERRORS, describe
 from gym_adapters.workspace.rows import check_rows, read_rows
-from gym_core import GymError, InputError, SetupError, strict_json
+from gym_core import GymError, InputError, OutageError, SetupError, strict_json
 from gym_core.checkpoint.settings import Switches
+from gym_core.rollout.binding import MODEL_ROOT
 from gym_core.rollout.task import Task
 from gym_core.seeing.timeline import Note, seconds_to_next_note
 from gym_core.strict_json import JsonObject
@@ -78,6 +81,7 @@ class Collection:
             on_outcome=self.outputs.append,
             participants=await self._participants(),
             settings=Switches(
+                capability_discovery=self.own_policy is not None,  # So that its ledgers are freed.
                 token_capture=bool(self.options.get("capture_tokens")),
                 participant_checkpointing=self.series is not None,
             ),
@@ -106,6 +110,8 @@ class Collection:
                     self._note(ending, rollouts)
                 if self.series:
                     await self.series.finish()
+        except OutageError:
+            raise
         except SetupError:
             # Some wrong names show only at the first call. An empty journal must not hold the user to them.
             if is_new and not (rollouts.progress.new_turns or rollouts.progress.finished):
@@ -135,7 +141,20 @@ class Collection:
         about = self.own_policy and await peer.about(Server(self.own_policy, use_proxy=False), "model", patient=False)
         if about and self.options.get("capture_tokens") and not about["keeps_tokens"]:
             raise SetupError(GIVES_NO_IDS)
-        return dict(about["settings"]) if about else {}
+        bound = dict(about["settings"]) if about else {}
+        if isinstance(self.environment, EpisodeServer):
+            for url in self.participants:
+                bound |= await self._follow_policy(self.environment, Server(server_root(url), use_proxy=False))
+        return bound
+
+    async def _follow_policy(self, environment: EpisodeServer, server: Server) -> JsonObject:
+        """If it is one of our model servers: hear of its outages, and bind what its engine has loaded now."""
+        with suppress(Unreachable):
+            for card in cards_in(await server.probe("/v1/models")).values():
+                if card.get("owned_by") == "gym-core":
+                    environment.ours.append(server)
+                    return {MODEL_ROOT: card["root"]} if card.get("root") else {}
+        return {}
 
     async def _participants(self) -> list[str]:
         if not (self.series and self.may_take_part):

@@ -8,7 +8,7 @@ import anyio
 
 from gym_adapters.connections import Reply
 from gym_adapters.control.deployment import Deployment
-from gym_adapters.http import Unreachable, json_of
+from gym_adapters.http import Server, Unreachable, json_of
 from gym_adapters.runtime import peer
 from gym_adapters.runtime.job import Job
 from gym_adapters.runtime.remote_session import checked_verdict
@@ -20,7 +20,6 @@ from gym_adapters.runtime.steps import Interruption
 from gym_adapters.runtime.watch import WatchedServer
 from gym_core import (
     AdmissionClosedError,
-    Caller,
     CheckpointError,
     EpisodeId,
     Failure,
@@ -29,13 +28,15 @@ from gym_core import (
     SetupError,
 )
 from gym_core.capabilities import Component
-from gym_core.model_call import usage
+from gym_core.model_call import is_blank_at_limit, usage
 from gym_core.rollout.attempt import Attempt
+from gym_core.rollout.excuses import Disturbed, Excused
 from gym_core.rollout.journal import Journal
 from gym_core.rollout.outcome import StepFailed, split_rollout_id
 from gym_core.rollout.seeds import Seeds
 from gym_core.rollout.served import attempt_to_send
 from gym_core.rollout.task import Task
+from gym_core.rollout.transcript import NEVER_FITTED
 from gym_core.strict_json import JsonObject
 
 _CLOSED_PAUSE_SECONDS = 0.2
@@ -63,8 +64,9 @@ class EpisodeServer(WatchedServer):
 
     async def open(self) -> Mapping[str, Any]:
         about = await peer.about(self.server, "agent or environment", patient=False)
+        self.ours += [self.server] if about else []
         for server in () if about and about.get("settings") else self._called:  # Our own loops watch for themselves.
-            await self.watches.add(server, self._stack)
+            await self._watch(server)
         return {"environment": self.name, **(about or {}).get("settings", {})}
 
     @asynccontextmanager
@@ -87,10 +89,14 @@ class DispatchRunner(Runner):
         entry = self._seat.entry
         assert entry.episode
         entry.episode, replaced = attempt_to_send(
-            entry.episode, attempt.id.attempt, has_failed=bool(journal.failures), was_restored=bool(job.continues)
+            entry.episode,
+            attempt.id.attempt,
+            has_failed=bool(journal.failures or journal.excuses),
+            was_restored=bool(job.continues),
         )
         try:
             if replaced:
+                await self._target.server.call("GET", "/health", resend=False)  # Waits for one that is down.
                 await self._deployment.retire(replaced)
             with self._deployment.on_the_wire(entry.episode):
                 with self._settings.timeouts.pausable(self._target.timeout) as scope:
@@ -100,6 +106,8 @@ class DispatchRunner(Runner):
                 if scope.cancelled_caught:
                     return Failure(FailureKind.SERVER_ERROR, f"/run took more than {self._target.timeout:g} s.")
                 self._finish(journal, attempt, result, await self._deployment.captured(entry.episode))
+        except Disturbed as lost:
+            return Excused(Failure(lost.kind, str(lost), step="/run"))
         except StepFailed as failed:
             return Failure(failed.kind, str(failed), step="/run", terminal=failed.terminal)
         except (Unreachable, CheckpointError) as error:
@@ -114,7 +122,9 @@ class DispatchRunner(Runner):
         row |= {"_ng_task_index": int(group_id) if group_id.isdigit() else job.submission, "_ng_rollout_index": index}
         if episode.attempt:  # A policy server tells by it that the calls are made again.
             row["_ng_attempt_index"] = episode.attempt
-        body, headers = self._deployment.switches.stamp(row, episode), Caller(None, job.caller.epoch).headers
+        # Always, since servers would otherwise name it by its indices, which every run has.
+        row["_ng_rollout_id"] = episode.rollout_id
+        body, headers = self._deployment.switches.stamp(row, episode), job.caller.headers
         while True:
             response = await self._target.server.call("POST", "/run", body, headers=headers, resend=False)
             if peer.error_in(response).get("code") != AdmissionClosedError.code:
@@ -123,8 +133,8 @@ class DispatchRunner(Runner):
                 await anyio.sleep(_CLOSED_PAUSE_SECONDS)
 
     def _result_in(self, response: Reply) -> JsonObject:
-        server, error = self._target.server, peer.error_in(response)
-        if response.status_code in (401, 403, 404, 405) or error.get("code") == SetupError.code:
+        server = self._target.server
+        if response.status_code in (401, 403, 404, 405):
             raise SetupError(f"{server.quote(response)}. Check that this server takes /run, and how it was started.")
         if not response.is_success:
             failed = peer.failure_in(server, response, FailureKind.SERVER_ERROR, FailureKind.SERVER_ERROR)
@@ -135,5 +145,14 @@ class DispatchRunner(Runner):
             raise StepFailed(kind, str(result["_ng_failure_message"]), result.get("_ng_failure_terminal") is True)
         if not (isinstance(result, dict) and isinstance(result.get("response"), dict)):
             raise StepFailed(FailureKind.SERVER_ERROR, f"The reply is no result. {server.quote(response)}")
+        _check_is_an_answer(server, result["response"])
         result["response"]["usage"] = result["response"].get("usage") or usage(0, 0)
         return {key: value for key, value in checked_verdict(server, result).items() if key not in _OF_THE_ATTEMPT}
+
+
+def _check_is_an_answer(server: Server, response: JsonObject) -> None:
+    """Someone else's agent scores whatever its model server gave it."""
+    if response.get("error") or response.get("status") == "failed":
+        raise StepFailed(FailureKind.MODEL_ERROR, f"{server.address} gave up: {response.get('error')}")
+    if is_blank_at_limit(response):
+        raise StepFailed(FailureKind.PROMPT_TOO_LONG, NEVER_FITTED)

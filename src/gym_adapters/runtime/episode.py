@@ -27,7 +27,7 @@ class Episode:
 
     def __init__(self, run: AttemptRun, opening: str | None) -> None:
         self._run, self.input, self.task = run, run.task.input + (opening or ()), run.task.fields
-        self.rollout_id, self.is_game = run.job.rollout_id, run.environment.is_game
+        self.rollout_id, self.is_game = run.rollout_id, run.environment.is_game
 
     async def model(self, conversation: Addition, **params: Any) -> Response:
         """Call the policy. `params` are Responses API settings that replace the row's; None removes one."""

@@ -2,16 +2,18 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
 
 import anyio
 
 from gym_adapters.engines.base import Engine
+from gym_adapters.engines.outages import Outages
 from gym_adapters.runtime.timeouts import Timeouts
 from gym_adapters.tasks import Signal
 from gym_adapters.threads import call
+from gym_adapters.waits import Waits
 from gym_core import Call, ModelRequest, Response, StaleAttemptError, StorageError
 from gym_core.identity import digest
 
@@ -22,7 +24,10 @@ _CUT_SECONDS = 0.4  # With the engine's own delay and the commit, a saved prefix
 class Generations:
     """The calls that are running on one engine."""
 
-    def __init__(self, engine: Engine, timeouts: Timeouts, step_timeout: float) -> None:
+    def __init__(self, engine: Engine, timeouts: Timeouts, step_timeout: float, waits: Waits) -> None:
+        self.outages = Outages("the model", engine, waits)
+        self.pins_model = False
+        """Whether the model must stay the same while it has no version. A server outlives its weights."""
         self.version: int | None = None
         self.is_paused = False
         self.parked: Counter[str] = Counter()
@@ -38,9 +43,12 @@ class Generations:
         self._savers: set[Callable[[], None]] = set()
 
     async def generate(
-        self, request: ModelRequest, save_cut: Callable[[], None], deadline: anyio.CancelScope
+        self, request: ModelRequest, save_cut: Callable[[], None], deadline: anyio.CancelScope, *, patient: bool = True
     ) -> tuple[Response, Call | None]:
-        """A generation that is still growing is not stuck, so its `deadline` moves with it."""
+        """A generation that is still growing is not stuck, so its `deadline` moves with it.
+
+        An outage is waited out if `patient`, and otherwise left to the caller.
+        """
         length = len(request.draft.generated)
 
         def look_in() -> None:
@@ -52,14 +60,22 @@ class Generations:
             if length != (length := len(request.draft.generated)):
                 self._timeouts.renew(deadline, self._step_timeout)
 
-        self._savers.add(look_in)
-        try:
-            while (reply := await self._until_cut(request, deadline)) is _CUT:
+        async def ask() -> Any:
+            try:
+                return await call(self._engine.generate, request)
+            except BaseException:
                 look_in()
                 request.draft.interrupt()
-        except BaseException:
-            look_in()
-            raise
+                raise
+
+        def ask_patiently() -> Awaitable[Any]:
+            return self.outages.call(ask, pins_model=self.pins_model and self.version is None)
+
+        self._savers.add(look_in)
+        try:
+            reply: Any = _CUT
+            while reply is _CUT:
+                reply = await self._until_cut(request, deadline, ask_patiently if patient else ask)
         finally:
             self._savers.discard(look_in)
         response = Response.of(reply, digest(request.seed))
@@ -81,7 +97,9 @@ class Generations:
         self.is_paused, self._is_one_round, self.parked = stay_paused, stay_paused, Counter()
         self._release.notify()
 
-    async def _until_cut(self, request: ModelRequest, deadline: anyio.CancelScope) -> Any:
+    async def _until_cut(
+        self, request: ModelRequest, deadline: anyio.CancelScope, ask: Callable[[], Awaitable[Any]]
+    ) -> Any:
         with anyio.CancelScope() as scope:
             if self.is_paused:
                 self._timeouts.renew(deadline, math.inf)
@@ -92,7 +110,7 @@ class Generations:
             request.draft.version = self.version
             self._calls.add(scope)
             try:
-                return await call(self._engine.generate, request)
+                return await ask()
             finally:
                 self._calls.discard(scope)
                 self._call_ended.notify()

@@ -8,6 +8,7 @@ from gym_adapters.runtime.remote_session import RemoteSession
 from gym_adapters.runtime.session import SessionStep
 from gym_adapters.runtime.tools import error_output
 from gym_core import FailureKind, ModelReply, Response, items
+from gym_core.answers import with_reasoning_apart
 from gym_core.rollout.outcome import StepFailed, verdict_from
 from gym_core.strict_json import JsonObject
 
@@ -52,7 +53,8 @@ class GymnasiumSession(RemoteSession):
         return self._last.observation or "", done
 
     async def react(self, step: SessionStep, response: JsonObject) -> tuple[list[items.Item], bool]:
-        body = self._row | {"response": Response(response).echoing(self._task.params)}
+        move = Response(response, output=with_reasoning_apart(response["output"]))
+        body = self._row | {"response": move.echoing(self._task.params)}
         if self._first.info.supports_step_idempotency is True:
             body["_ng_step_request_id"] = step.idempotency_key()
         turn = self._last = await self._turn("/step", body, step)

@@ -7,21 +7,29 @@ from typing import Any
 from attrs import define
 
 from gym_adapters.engines.base import Engine
+from gym_adapters.engines.outages import Outages
 from gym_adapters.tracebacks import describe
+from gym_adapters.waits import Waits
 from gym_core import Conversation, FailureKind, ModelRequest, Response, SetupError
 from gym_core.conversation import Addition
 from gym_core.errors import did_you_mean
 from gym_core.identity import derive_seed
+from gym_core.model_call import check_verdict
 from gym_core.rollout.outcome import StepFailed
 from gym_core.rollout.task import checked_settings
 
 
+def patient_judges(judges: Mapping[str, Engine], waits: Waits) -> dict[str, Outages]:
+    return {name: Outages(f"the judge {name}", engine, waits) for name, engine in judges.items()}
+
+
 @define
 class Judging:
-    judges: Mapping[str, Engine]
+    judges: Mapping[str, Outages]
     rollout_id: str
     seed: Callable[[], int]
-    on_waiting: Callable[[bool], None] = lambda is_waiting: None
+    on_waiting: Callable[[Outages | None], None] = lambda judge: None
+    pins_model: bool = True
     _failure: StepFailed | SetupError | None = None
 
     @contextmanager
@@ -42,15 +50,14 @@ class Judging:
                     f"The environment asks for a judge named {name!r}, and none was given "
                     f"(judges= or --judge).{did_you_mean(name, self.judges)}"
                 )
-            self.on_waiting(True)
-            reply = await self.judges[name].generate(request)
-            self.on_waiting(False)
-            if reply.incomplete == "context_length":
-                raise ValueError("the prompt does not fit in its context")
+            self.on_waiting(judge := self.judges[name])
+            reply = await judge.call(lambda: judge.engine.generate(request), pins_model=self.pins_model)
+            self.on_waiting(None)
+            check_verdict(response := Response.of(reply, "judge"))
         except SetupError as error:
             self._failure = error
         except Exception as error:
             self._failure = StepFailed(FailureKind.JUDGE_FAILED, f"The judge {name} failed: {describe(error)}")
         else:
-            return Response.of(reply, "judge").output_text
+            return response.output_text
         raise self._failure

@@ -10,8 +10,8 @@ from gym_adapters.storage.database import read_from_copy
 from gym_adapters.storage.scratch import Shelf
 from gym_adapters.storage.store import Store
 from gym_adapters.threads import in_thread
-from gym_core import Group, Outcome, RunChangedError
-from gym_core.rollout import binding, groups, journal, weights
+from gym_core import Group, Outcome, Put, RunChangedError
+from gym_core.rollout import binding, groups, journal, keys, weights
 from gym_core.rollout.binding import Binding
 from gym_core.rollout.groups import Groups
 from gym_core.rollout.journal import Journal, RetryFailed
@@ -39,12 +39,16 @@ class Loader:
         scheduler, store, self._settings = self.scheduler, self.scheduler.store, settings
         if overwrite or not groups.was_ever_submitted_to(await store.read(groups.COUNTER_OWNER)):
             await store.clear()
-        self.bound = await store.bind(settings, allow_changes=self.allow_changes)
+        self.bound = await store.bind(
+            self._binding(await self._read(weights.OWNER, weights.SLOT)), allow_changes=self.allow_changes
+        )
         scheduler.run_id, scheduler.groups = self.bound.run_id, await self._groups_in(store)
+        scheduler.unmarked = int(await self._read(keys.OWNER, keys.SLOT) or scheduler.groups.position)
+        store.write([Put(keys.OWNER, keys.SLOT, b"%d" % scheduler.unmarked)])
         if gone := scheduler.groups.environments.difference(self.environments):
             raise RunChangedError(f"The journal has groups of the environment {min(gone)!r}. Give that one too.")
         try:
-            adopted = self.said.continuing((await store.read(weights.OWNER)).get(weights.SLOT))
+            adopted = self.said.continuing(await self._read(weights.OWNER, weights.SLOT))
         except RunChangedError as error:
             self.needs_restore = error
         else:
@@ -54,10 +58,20 @@ class Loader:
     async def go_back_to(self, copy: Path) -> None:
         """Replace the journal with a checkpoint's. One that does not fit is refused before anything changes."""
         stored = await in_thread(read_from_copy, copy, binding.OWNER, binding.SLOT)
-        Binding.bind(stored, self._settings, run_id="", allow_changes=self.allow_changes)
-        self.said.continuing(await in_thread(read_from_copy, copy, weights.OWNER, weights.SLOT))
+        stored_weights = await in_thread(read_from_copy, copy, weights.OWNER, weights.SLOT)
+        Binding.bind(stored, self._binding(stored_weights), run_id="", allow_changes=self.allow_changes)
+        self.said.continuing(stored_weights)
         await self.scheduler.store.replace_with(copy)
         await self.take_up(self._settings)
+
+    def _binding(self, stored_weights: bytes | None) -> JsonObject:
+        """A trainer that gives versions changes what is behind the model's name on purpose."""
+        if self.said.version is None and Weights.from_record(stored_weights).version is None:
+            return self._settings
+        return {name: value for name, value in self._settings.items() if name != binding.MODEL_ROOT}
+
+    async def _read(self, owner: str, slot: str) -> bytes | None:
+        return (await self.scheduler.store.read(owner)).get(slot)
 
     async def _groups_in(self, store: Store) -> Groups:
         """Failures that are to be tried again are reopened."""

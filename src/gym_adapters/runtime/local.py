@@ -2,20 +2,26 @@
 
 import copy
 import logging
-from collections.abc import Mapping
+import os
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from anyio import Lock, lowlevel
 from pydantic import ValidationError
 
+from gym_adapters import processes
 from gym_adapters.runtime.job import Job
 from gym_adapters.runtime.resources import Resources, StepContext, declared_model
 from gym_adapters.runtime.session import SessionStep, Snapshot
+from gym_adapters.runtime.session_task import SessionTask
+from gym_adapters.runtime.spawned import Spawned
 from gym_adapters.runtime.tools import ToolError, error_output
+from gym_adapters.runtime.unsaved import differing, digests_of
 from gym_adapters.runtime.values import dump_state, load_state, plain_verdict, tool_output
-from gym_adapters.threads import call
+from gym_adapters.threads import in_thread
+from gym_adapters.tracebacks import USER_ERRORS
 from gym_core import DeclarationError, FailureKind, Response, StepType, strict_json
 from gym_core.capabilities import Component
 from gym_core.checkpoint.declarations import CheckpointMode
@@ -56,7 +62,12 @@ class LocalEnvironment:
     def session(self, job: Job, task: Task, seeds: Seeds) -> "LocalSession":
         return LocalSession(self, task)
 
+    def process_mark(self) -> str | None:
+        """State outside the process may live in processes that are meant to outlast a session."""
+        return None if self.has_state_hooks else processes.mark_for(self.name, os.getpid())
+
     async def open(self) -> Mapping[str, Any]:
+        await in_thread(processes.end_those_of_dead_runs, self.name)
         return {"environment": self.name}
 
     async def aclose(self) -> None:
@@ -66,15 +77,15 @@ class LocalEnvironment:
         """What it answers, and NeMo Gym's `ReverifyMode`."""
         return "game" if self.is_game else "tools", self.mode.reverify_mode
 
-    def warn_of_unsaved(self, before: Mapping[str, object], after: Mapping[str, object]) -> None:
-        """An attribute set beside `state` changes nothing until the first preemption, so say so at once."""
-        if self.mode is CheckpointMode.RESTART_ONLY or self.has_state_hooks:
-            return
-        for name, value in after.items():
-            is_cache = isinstance(getattr(self.resources, name, None), cached_property)
-            if name not in ("state", *self._warned_of) and before.get(name) is not value and not is_cache:
-                self._warned_of.add(name)
-                _log.warning("%s sets self.%s, which a recovery would lose. Keep it in self.state.", self.name, name)
+    def warn_of_unsaved(self, names: Iterable[str]) -> None:
+        """The cost shows only at the first preemption, so say so at once."""
+        for name in set(names) - self._warned_of:
+            self._warned_of.add(name)
+            _log.warning(
+                "%s changes self.%s, or it cannot be compared, so a recovery runs the seed and the tools again. "
+                "Keep it in self.state, or name it in `transient` if it may be lost.",
+                *(self.name, name),
+            )
 
     def _fault(self) -> str | None:
         """What an intermediate base class may leave open, but a class in use may not."""
@@ -105,18 +116,25 @@ class LocalSession:
         self.is_restart = False
         self._is_abandoned = False
         """Whether the last method has not returned, so that its thread may still be running."""
+        self._runner, self._spawned = SessionTask(), Spawned(environment.process_mark())
+
+    @property
+    def doubt(self) -> float:
+        return self._spawned.doubt
 
     @cached_property
     def _instance(self) -> Any:
         """Made by the first step, so that a failing constructor fails that step."""
         instance, environment = self._environment.resources(), self._environment
-        task_model = environment.task_model
-        instance.task = self._task.typed(task_model) if task_model else copy.deepcopy(self._task.fields)
+        instance.task = self._new_task()
         if hasattr(type(instance), "state") and "state" not in vars(instance):
             instance.state = copy.deepcopy(instance.state)  # A default on the class must not be shared.
         elif environment.state_model and "state" not in vars(instance):
             with suppress(ValidationError):  # With required fields, seed() makes it.
                 instance.state = environment.state_model()
+        if environment.mode is not CheckpointMode.RESTART_ONLY and not environment.has_state_hooks:
+            self._original_task = self._new_task()
+            self._unsaved_at_first = digests_of(instance, self._original_task)
         return instance
 
     async def seed(self, step: SessionStep) -> str | None:
@@ -148,47 +166,66 @@ class LocalSession:
 
     async def export(self) -> bytes | None:
         environment = self._environment
-        if environment.mode is not CheckpointMode.EXPORTED:
-            return b"null" if environment.mode is CheckpointMode.STATELESS else None
-        if environment.has_snapshots:
+        if environment.mode is CheckpointMode.RESTART_ONLY or environment.has_snapshots:
             return None
         if environment.has_state_hooks:
-            return strict_json.dumps(await call(self._instance.export_state))
-        assert environment.state_model
-        return dump_state(getattr(self._instance, "state", None), environment.state_model)
+            return strict_json.dumps(await self._runner.call(self._instance.export_state))
+        model = environment.state_model
+        state = dump_state(getattr(self._instance, "state", None), model) if model else b"null"
+        unsaved = digests_of(self._instance, self._original_task)
+        environment.warn_of_unsaved(differing(self._unsaved_at_first, unsaved))
+        return strict_json.with_attachment(state, strict_json.dumps(unsaved) if unsaved else b"")
 
     async def snapshot(self, checkpoint_id: str, running: StepType | None) -> Snapshot | None:
         environment = self._environment
         if running or not (environment.has_snapshots and environment.mode is CheckpointMode.EXPORTED):
             return None
         async with self._lock:
-            is_seeded = "_instance" in vars(self)
-            saved = await call(self._instance.export_snapshot, checkpoint_id) if is_seeded else None
-        return Snapshot(strict_json.dumps(saved)) if is_seeded else None
+            if "_instance" not in vars(self):
+                return None
+            saved = await self._runner.call(partial(self._instance.export_snapshot, checkpoint_id))
+        return Snapshot(strict_json.dumps(saved))
 
     async def restore(self, state: bytes) -> None:
-        environment = self._environment
+        environment, instance = self._environment, self._instance
         if environment.mode is CheckpointMode.RESTART_ONLY:
             raise TypeError('the class is now "restart_only"')
         if environment.has_state_hooks:
-            await call(self._instance.restore_state, strict_json.loads(state))
-        elif environment.state_model:
-            self._instance.state = load_state(state, environment.state_model)
+            with self._spawned.step():
+                await self._runner.call(partial(instance.restore_state, strict_json.loads(state)))
+            return
+        state, unsaved = strict_json.split_attachment(state)
+        if lost := differing(strict_json.loads(unsaved or "{}"), self._unsaved_at_first):
+            raise LookupError(f"self.{lost[0]} was not saved")
+        if environment.state_model:
+            instance.state = load_state(state, environment.state_model)
 
     async def close(self) -> None:
-        if "_instance" in vars(self):
+        if "_instance" not in vars(self):
+            return
+        try:
+            if self._is_abandoned and self._spawned.has_started_any:
+                await in_thread(self._spawned.end_last_step)
             if hasattr(self._instance, "close"):
-                await call(self._instance.close)
-            if not self._is_abandoned:  # A cycle, which would keep the whole attempt until a full collection.
-                self._instance._gym_step = None
+                await self._runner.call(self._instance.close, is_last=True)
+        finally:
+            self._runner.end()
+        if not self._is_abandoned:  # A cycle, which would keep the whole attempt until a full collection.
+            self._instance._gym_step = None
 
     async def _call(self, step: SessionStep, method: str, /, *args: Any, **kwargs: Any) -> Any:
         self._instance._gym_step = StepContext(step, lowlevel.current_token())
-        before = dict(vars(self._instance))
         async with self._lock:
             self._is_abandoned = True
-            result = await call(getattr(self._instance, method), *args, **kwargs)
+            try:
+                with self._spawned.step():
+                    result = await self._runner.call(partial(getattr(self._instance, method), *args, **kwargs))
+            except USER_ERRORS:
+                self._is_abandoned = False
+                raise
             self._is_abandoned = False
-        if method != "verify":
-            self._environment.warn_of_unsaved(before, vars(self._instance))
         return result
+
+    def _new_task(self) -> Any:
+        model = self._environment.task_model
+        return self._task.typed(model) if model else copy.deepcopy(self._task.fields)

@@ -9,7 +9,7 @@ from attrs import define, field
 
 from gym_adapters.connections import Reply
 from gym_adapters.http import Server, Unreachable, is_transient, json_of
-from gym_core import Caller, FailureKind, SetupError, StaleAttemptError
+from gym_core import Caller, FailureKind, OutageError, SetupError, StaleAttemptError
 from gym_core.rollout.outcome import StepFailed
 from gym_core.strict_json import JsonObject
 
@@ -19,12 +19,17 @@ ABOUT, RESPOND, RESTORE = "/gym-core/about", "/gym-core/respond", "/gym-core/res
 CONTENT = "GYM_CONTENT_DIGEST"
 """The variable in which `gym env start` tells its servers what they serve. They say it in `ABOUT`."""
 SETTLE = "/gym-core/settle"
+NOTICES = "/gym-core/notices"
 SEED_HEADER = "x-gym-seed"
 """The run's seed. A request with it is answered as `{"reply": ..., "state": ...}`."""
 SESSION_HEADER = "x-gym-session"
 RESOURCES_HEADER = "x-gym-resources-url"
 """On an activation: where a restored session's resources are now, since servers may come back on other hosts."""
 STATE_KEY_HEADER = "x-gym-state-key"
+
+
+STOPS_THE_RUN = {SetupError.code: SetupError, OutageError.code: OutageError}
+"""The codes with which our servers pass such an error on."""
 
 
 def state_key(control_token: str) -> str:
@@ -56,9 +61,11 @@ def error_in(response: Reply) -> JsonObject:
 
 
 def failure_in(server: Server, response: Reply, transient: FailureKind, refused: FailureKind) -> StepFailed:
-    """The failure that a reply other than 2xx stands for. Our servers name it."""
+    """The failure that a reply other than 2xx stands for. Our servers name it, or an error that stops the run."""
     error = error_in(response)
     code, detail = error.get("code"), f"{server.address}: {error.get('detail')}"
+    if code in STOPS_THE_RUN:
+        raise STOPS_THE_RUN[code](detail)
     if code in (StaleAttemptError.code, "checkpoint_worker_lost"):
         return StepFailed(FailureKind.SESSION_LOST, detail)
     with suppress(ValueError):

@@ -10,10 +10,14 @@ import anyio
 from gym_adapters.engines.base import Engine
 from gym_adapters.runtime.gymnasium import GymnasiumSession
 from gym_adapters.runtime.job import Job
-from gym_adapters.runtime.judging import Judging
+from gym_adapters.runtime.judging import Judging, patient_judges
 from gym_adapters.runtime.session import Environment, SessionStep
+from gym_adapters.runtime.timeouts import Timeouts
+from gym_adapters.waits import Waits
 from gym_core import Caller, EpisodeId, items
+from gym_core.answers import last_answer
 from gym_core.identity import derive_seed, digest
+from gym_core.rollout.keys import key_of
 from gym_core.rollout.outcome import StepFailed
 from gym_core.rollout.recording import Action, Recording
 from gym_core.rollout.seeds import Seeds
@@ -27,10 +31,11 @@ class Player:
         self, environment: Environment, recording: Recording, seeds: Seeds, judges: Mapping[str, Engine], timeout: float
     ) -> None:
         environment.check(task := Task.from_row(recording.row))
-        caller = Caller(EpisodeId(seeds.rollout_id))
+        caller = Caller(EpisodeId(key_of(seeds.rollout_id, seeds.run_id)))
         job = Job(rollout_id=seeds.rollout_id, row=task.row, records={}, run_id=seeds.run_id, caller=caller)
         self.recording, self.session = recording, environment.session(job, task, seeds)
-        self._seeds, self._judges, self._timeout = seeds, judges, timeout
+        self._seeds, self._timeout, self._timeouts = seeds, timeout, Timeouts()
+        self._judges = patient_judges(judges, Waits(self._timeouts))
         self._timeout_kind, self._is_over = environment.timeout_kind, False
 
     @asynccontextmanager
@@ -61,14 +66,17 @@ class Player:
         judging = Judging(self._judges, seeds.rollout_id, lambda: derive_seed(seeds.run_seed, seeds.rollout_id, number))
         so_far = sum(each.answer is not None for each in actions[:number])
         step = SessionStep(partial(seeds.for_session, so_far), partial(self.idempotency_key, number), judging.ask)
-        with anyio.move_on_after(self._timeout), judging.watched():
+        with self._timeouts.pausable(self._timeout) as deadline, judging.watched():
             if number < len(actions):
                 answer: Any = None if self._is_over else await self._act(step, actions[number])
             else:
                 answer = await self.session.verify(step, self.recording.response())
-            self.recording = self.recording.with_answer(number, answer)
-            return answer
-        raise StepFailed(self._timeout_kind, f"{self.recording.label(number)} took over {self._timeout:g} s.")
+        if deadline.cancelled_caught:
+            raise StepFailed(self._timeout_kind, f"{self.recording.label(number)} took over {self._timeout:g} s.")
+        if self.session.doubt:
+            await anyio.sleep(self.session.doubt)  # The signal that killed its child would stop this command too.
+        self.recording = self.recording.with_answer(number, answer)
+        return answer
 
     async def _act(self, step: SessionStep, action: Action) -> list[items.Item]:
         if call := action.call:
@@ -80,7 +88,7 @@ class Player:
             answer, self._is_over = await self.session.react(step, self.recording.ending | {"output": action.said})
             return answer
         if action.kind == "move":
-            text, self._is_over = await self.session.respond(step, "".join(items.assistant_texts(action.said)))
+            text, self._is_over = await self.session.respond(step, last_answer(action.said))
         else:
             text = await self.session.seed(step) or ""
         return [items.user_message(text)] if text else []

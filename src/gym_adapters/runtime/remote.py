@@ -19,12 +19,16 @@ from gym_core.strict_json import JsonObject
 
 
 class ResourcesServer(WatchedServer):
-    """The resources server at `url`. docs/serving.md says how much of a session survives with each kind."""
+    """The resources server at `url`. docs/serving.md says how much of a session survives with each kind.
+
+    `show_tool_errors` gives a tool's 500 to the model, for a server that answers bad arguments so.
+    """
 
     name = "resources_server"
     timeout_kind = FailureKind.RESOURCES_ERROR
 
-    def __init__(self, url: str, *, control_token: str | None = None) -> None:
+    def __init__(self, url: str, *, control_token: str | None = None, show_tool_errors: bool = False) -> None:
+        self.show_tool_errors = show_tool_errors
         self.tools: list[JsonObject] = []
         self.is_game = self.is_ours = self.wants_prefix = self._is_gymnasium = False
         super().__init__(url)
@@ -37,12 +41,13 @@ class ResourcesServer(WatchedServer):
     async def open(self, *, patient: bool = False, watched: bool = True) -> Mapping[str, Any]:
         if about := await peer.about(self.server, "resources", patient=patient):
             self.tools, self.is_game, self.is_ours, self.wants_prefix = about["tools"], about["is_game"], True, True
+            self.ours.append(self.server)
             self.component = self.component._replace(name=about["name"]).declaring(about)
         elif watched:  # Ours refuse a session that they have lost.
             self.is_game = self._is_gymnasium = await self.server.has_route("/step", but_not="/seed_session")
             await self.watches.add(self.server, self._stack)
         for helper in self._called:
-            await self.watches.add(helper, self._stack)
+            await self._watch(helper)
         return {"environment": about["name"] if about else self.name}
 
     async def replay_terms(self) -> tuple[Style, str]:

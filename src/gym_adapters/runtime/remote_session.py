@@ -6,10 +6,10 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import anyio
-from attrs import asdict
+from attrs import asdict, evolve
 
 from gym_adapters.connections import Reply
-from gym_adapters.http import Server, Unreachable, json_of
+from gym_adapters.http import Server, Unreachable, is_transient, json_of
 from gym_adapters.runtime import peer
 from gym_adapters.runtime.job import Job
 from gym_adapters.runtime.peer import Line
@@ -38,7 +38,7 @@ if TYPE_CHECKING:
 
 # A tool's name comes from the model and becomes a path, so it must not reach the protocol's own routes.
 _TOOL_NAME = re.compile(r"[\w-][\w.-]{0,199}", re.ASCII)
-_NOT_THE_TOOLS_ANSWER = (408, 425, 429, 502, 503, 504)  # A 500 is: many tools crash on a model's bad arguments.
+_NOT_LET_IN = (401, 403, 407)
 _REFUSALS_OF_THE_GATE = (SessionLostError.code, StaleAttemptError.code, RolloutIdRequiredError.code)
 _CLOSE_SECONDS = 2.0
 
@@ -47,6 +47,7 @@ class RemoteSession:
     """The legacy flow: it seeds with the row, and the cookie names the session."""
 
     carries_state = True
+    doubt = None
 
     def __init__(self, resources: "ResourcesServer", job: Job, task: Task, seeds: Seeds) -> None:
         self._resources = resources
@@ -55,7 +56,7 @@ class RemoteSession:
         self._task = task
         row = task.row_with(task.params)
         self._row = {key: value for key, value in row.items() if key != "_ng_rollout_id"}
-        self._line = Line(resources.server, wire.Caller(self._episode, job.caller.epoch))
+        self._line = Line(resources.server, evolve(job.caller, episode=self._episode))
         if resources.is_ours:
             self._line.headers = {peer.SEED_HEADER: str(seeds.run_seed), peer.SESSION_HEADER: seeds.session_name}
             if self.carries_state and resources.state_key:
@@ -83,11 +84,17 @@ class RemoteSession:
         response = await self._post(f"/{name}", arguments, step)
         if self._resources.is_ours:
             return str(self._reply_in(response))
-        if (
-            response.status_code in _NOT_THE_TOOLS_ANSWER
-            or peer.error_in(response).get("code") in _REFUSALS_OF_THE_GATE
-        ):
+        status = response.status_code
+        if peer.error_in(response).get("code") in _REFUSALS_OF_THE_GATE:
             self._check(response)
+        if status == 500 and not self._resources.show_tool_errors:
+            raise StepFailed(
+                FailureKind.RESOURCES_ERROR,
+                f"The tool {name} failed: {self._server.quote(response)}. If this is how the server answers bad "
+                "arguments, give such replies to the model with --show-tool-errors (show_tool_errors= in Python).",
+            )
+        if status in _NOT_LET_IN or response.is_redirect or (is_transient(status) and status != 500):
+            raise StepFailed(FailureKind.RESOURCES_ERROR, f"The tool {name} failed: {self._server.quote(response)}")
         return response.text
 
     async def respond(self, step: SessionStep, message: str) -> tuple[str, bool]:
@@ -166,6 +173,7 @@ class RemoteSession:
         sent = {**(headers or {}), **({"idempotency-key": step.idempotency_key()} if step else {})}
         response = await self._line.post(route, body, sent, prefixed=self._resources.wants_prefix)
         self._resources.watches.raise_if_lost(self._losses_at_seed)
+        self._resources.watches.note_status(self._server, response.status_code)
         return response
 
     def _reply_in(self, response: Reply) -> Any:

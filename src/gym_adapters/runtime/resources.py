@@ -45,6 +45,8 @@ class Resources:
     checkpoint_mode: ClassVar[str] = "restart_only"
     checkpoint_verify: ClassVar[str] = "wait"
 
+    transient: ClassVar[Collection[str]] = ()
+    """The attributes of `self` that a recovery may lose, such as caches and clients. Make them in `__init__`."""
     provides: ClassVar[Collection[str]] = ()
     needs: ClassVar[Collection[str]] = ()
     """Capabilities, such as `"modality:image"`. A run refuses components that do not meet each other's needs."""
@@ -65,6 +67,8 @@ class Resources:
         refuse_near_misses(cls, ("checkpoint_mode", "checkpoint_verify"))
         declared(f"{cls.__name__}.checkpoint_mode", cls.checkpoint_mode, CheckpointMode)
         declared(f"{cls.__name__}.checkpoint_verify", cls.checkpoint_verify, StepType)
+        if not isinstance(cls.transient, tuple | list | set | frozenset):
+            raise DeclarationError(f"{cls.__name__}.transient is {cls.transient!r:.60}. Give names, as in ('client',).")
         names = dict.fromkeys(name for base in reversed(cls.__mro__) for name, m in vars(base).items() if is_tool(m))
         for name in names:
             if name in _RESERVED_NAMES or hasattr(Resources, name):

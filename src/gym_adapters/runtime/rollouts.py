@@ -13,11 +13,13 @@ from typing import TYPE_CHECKING, Any, Self, get_args
 import anyio
 from attrs import asdict, evolve, frozen
 
+from gym_adapters import signals
 from gym_adapters.control.deployment import Deployment
 from gym_adapters.engines.base import GIVES_NO_IDS, Engine, NoEngine, checked_engine
 from gym_adapters.runtime.agent import Agent, StockAgent, checked_agent
 from gym_adapters.runtime.dispatch import EpisodeServer
 from gym_adapters.runtime.loading import Loader, load_group
+from gym_adapters.runtime.notices import share_outages
 from gym_adapters.runtime.parts import Given, environments_in, open_run, unmet_needs
 from gym_adapters.runtime.remote import ResourcesServer
 from gym_adapters.runtime.resources import Resources
@@ -40,6 +42,7 @@ from gym_core import (
     SetupError,
     strict_json,
 )
+from gym_core.backoff import OUTAGE_TIMEOUT
 from gym_core.capabilities import refuse_mismatches
 from gym_core.checkpoint.settings import Switches
 from gym_core.rollout import journal
@@ -70,6 +73,8 @@ class Progress:
     new_turns: int
     reused_turns: int
     reused_tokens: int
+    waiting_for: str | None = None
+    """The model, judge or server whose outage is being waited out, and what it last said."""
 
 
 class Rollouts:
@@ -101,6 +106,7 @@ class Rollouts:
         step_timeout: float = 600.0,
         stop_timeout: float = 15.0,
         catch_up_timeout: float = CATCH_UP_SECONDS,
+        outage_timeout: float = OUTAGE_TIMEOUT,
         max_attempts: int = 3,
         retry_failed: RetryFailed | None = None,
         bind: Mapping[str, Any] | None = None,
@@ -120,6 +126,7 @@ class Rollouts:
             concurrency=concurrency, max_attempts=max_attempts, max_steps=1 if max_steps is None else max_steps
         )
         check_positive(step_timeout=step_timeout, stop_timeout=stop_timeout, catch_up_timeout=catch_up_timeout)
+        check_positive(outage_timeout=outage_timeout)
         if inspect.iscoroutinefunction(on_outcome):
             raise InputError("on_outcome is called, not awaited. Make it a plain function.")
         if retry_failed not in (None, *get_args(RetryFailed)):
@@ -146,7 +153,9 @@ class Rollouts:
             step_timeout,
             catch_up_timeout,
             max_attempts,
+            outage_timeout,
         )
+        self._settings.generations.pins_model = True
         switches = settings or Switches(token_capture=capture_tokens, participant_checkpointing=bool(participants))
         self._environments = environments
         self._deployment = Deployment(
@@ -333,17 +342,15 @@ class Rollouts:
         await self._deployment.release(list(kept))
 
     def interrupt(self) -> None:
-        """Save nothing that ends from now on, and fail the next call. It is safe in a signal handler.
-
-        A signal to the process group also kills a verifier's children, and the score that follows is false.
-        """
+        """Save nothing that ends from now on, and fail the next call. It is safe in a signal handler."""
         self._settings.shutdown.interrupted = True
         self._scheduler.error, self._error_seen = self._scheduler.error or GymError("Rollouts was interrupted."), True
 
     @property
     def progress(self) -> Progress:
         stale = {"stale_tokens": self._stale_tokens, "stale_restarts": self._scheduler.stale_restarts}
-        return Progress(**asdict(self._groups.counts), **stale, **asdict(self._settings.turns))
+        turns, cause = asdict(self._settings.turns), self._settings.waits.cause
+        return Progress(**asdict(self._groups.counts), **stale, **turns, waiting_for=cause)
 
     @property
     def position(self) -> int:
@@ -378,6 +385,7 @@ class Rollouts:
     @asynccontextmanager
     async def _opened(self) -> AsyncIterator[None]:
         async with AsyncExitStack() as stack:
+            stack.enter_context(signals.watching())
             # The journal comes first, so that a second process is refused before it loads a model.
             self._store = await stack.enter_async_context(Store.open(self._path, replace_damaged=self._overwrite))
             self._scheduler.store = self._store
@@ -389,6 +397,7 @@ class Rollouts:
                 async with background_tasks() as self._tasks:
                     self._scheduler.tasks = self._tasks
                     self._tasks.start_soon(self._publish_status)
+                    share_outages(self._tasks, self._environments.values(), self._settings.waits, self._scheduler.fail)
                     self._tasks.start_soon(self._settings.generations.cut_regularly)
                     try:
                         yield

@@ -2,14 +2,17 @@
 
 import logging
 from collections.abc import Iterable
+from contextlib import AsyncExitStack
 from functools import partial
 
 import anyio
 from attrs import evolve
 
+from gym_adapters import signals
 from gym_adapters.runtime.attempt import AttemptRun
 from gym_adapters.runtime.episode import Episode
 from gym_adapters.runtime.job import Job, Owner
+from gym_adapters.runtime.local import LocalSession
 from gym_adapters.runtime.session import Session
 from gym_adapters.runtime.settings import Settings
 from gym_adapters.runtime.steps import Diverged, Interruption, Steps
@@ -18,9 +21,11 @@ from gym_adapters.tasks import background_tasks
 from gym_adapters.threads import call
 from gym_adapters.tracebacks import USER_ERRORS, describe
 from gym_adapters.workers.link import Shared
-from gym_core import Call, Failure, FailureKind, Outcome, Response, StaleAttemptError
+from gym_core import Call, Failure, FailureKind, OutageError, Outcome, Response, StaleAttemptError, StorageError
 from gym_core.checkpoint.declarations import CheckpointMode
 from gym_core.rollout.attempt import Attempt
+from gym_core.rollout.deaths import Deaths
+from gym_core.rollout.excuses import Excused
 from gym_core.rollout.journal import Journal
 from gym_core.rollout.records import Change
 from gym_core.rollout.seeds import Seeds
@@ -105,7 +110,9 @@ class Runner(Shared):
             match interruption:
                 case Diverged():
                     journal.diverge(attempt)
-                case Failure() as failure:
+                case Excused() if journal.excuse(attempt):
+                    await anyio.sleep(_RETRY_PAUSE_SECONDS * (journal.excuses - 1))
+                case Excused(failure) | (Failure() as failure):
                     outcome, failing = journal.fail(attempt, failure, max_attempts=self._settings.max_attempts)
                     commit = self._write(failing)
                     if outcome:
@@ -118,14 +125,28 @@ class Runner(Shared):
     async def _run_attempt(
         self, job: Job, journal: Journal, attempt: Attempt, task: Task, seeds: Seeds
     ) -> Interruption | None:
-        session = self._settings.environment.session(job, task, seeds)
+        session, signals_at_start = self._settings.environment.session(job, task, seeds), signals.begin_counting()
+        is_here = isinstance(session, LocalSession)
         try:
-            if attempt.state is not None and not await self._restore(session, attempt.state):
+            if attempt.state is not None and not await self._restore(
+                session, attempt.state, journal.deaths if is_here else None
+            ):
                 return Diverged()
             async with background_tasks() as tasks:
-                steps = Steps(self._settings, journal, attempt, self._write, tasks, self._owner)
+                steps = Steps(
+                    self._settings, journal, attempt, self._write, tasks, self._owner, session_is_here=is_here
+                )
                 self._live, self._continues = (journal, attempt, session, steps), None
-                run = AttemptRun(self._settings, job, task, session, steps, seeds, saves_state=self._saves_state)
+                run = AttemptRun(
+                    self._settings,
+                    job,
+                    task,
+                    session,
+                    steps,
+                    seeds,
+                    saves_state=self._saves_state,
+                    signals_at_start=signals_at_start,
+                )
                 if response := await self._play(run, steps):
                     await run.verify(response, partial(self._finish, journal, attempt))
             await anyio.lowlevel.checkpoint_if_cancelled()  # A stop or a cancel is no failure of the rollout.
@@ -169,12 +190,21 @@ class Runner(Shared):
         assert run.over_limit is not None
         return run.transcript.response(run.over_limit, "max_steps")
 
-    async def _restore(self, session: Session, state: bytes) -> bool:
+    async def _restore(self, session: Session, state: bytes, deaths: Deaths | None) -> bool:
+        settings = self._settings
         try:
-            with self._settings.work_timeouts.pausable(self._settings.step_timeout) as deadline:
-                await session.restore(state)
+            async with AsyncExitStack() as stack:
+                if deaths:
+                    blame = FailureKind.ENVIRONMENT_ERROR
+                    await stack.enter_async_context(
+                        settings.suspects.running(deaths, self._write, "restore", "It", blame)
+                    )
+                with settings.work_timeouts.pausable(settings.step_timeout) as deadline:
+                    await session.restore(state)
             if deadline.cancelled_caught:
                 raise TimeoutError
+        except (OutageError, StaleAttemptError, StorageError):
+            raise  # They say nothing against the state.
         except USER_ERRORS as error:
             _log.warning("Rollout %s runs again from its seed: restoring raised %s", self._rollout_id, describe(error))
             return False
@@ -195,7 +225,6 @@ class Runner(Shared):
 
     @property
     def _may_write(self) -> bool:
-        self._settings.shutdown.look_for_signal()
         return not (self.fenced or self._settings.shutdown.interrupted)
 
     def _write(self, changes: Iterable[Change], *, despite_signal: bool = False) -> Commit:

@@ -14,10 +14,11 @@ from gym_adapters.runtime.job import Job
 from gym_adapters.runtime.runner import Runner
 from gym_adapters.runtime.seat import Seat
 from gym_adapters.runtime.settings import Settings
+from gym_adapters.runtime.watch import WatchedServer
 from gym_adapters.storage.store import Commit, Store
 from gym_adapters.tasks import Signal, is_stray_cancel
 from gym_core import Failure, FailureKind, GymError, Outcome, StorageError
-from gym_core.rollout import groups, journal
+from gym_core.rollout import groups, journal, keys
 from gym_core.rollout.groups import Groups
 from gym_core.rollout.journal import Journal
 from gym_core.rollout.outcome import split_rollout_id
@@ -44,6 +45,8 @@ class Scheduler:
         on_outcome: Callable[[Outcome], None] | None,
     ) -> None:
         self.groups, self.weights, self.run_id = Groups(), Weights(), ""
+        self.unmarked = 0
+        """The groups up to this submission go by their bare ids."""
         self.changed = Signal()
         self.error: Exception | None = None
         """What stopped all rollouts."""
@@ -57,6 +60,8 @@ class Scheduler:
         self._runners: dict[str, Runner] = {}
         self._deadlines: dict[str, anyio.CancelScope] = {}
         self._shared.generations.on_parked = self.changed.notify
+        self._shared.waits.on_change = self._on_outage
+        self._uses_servers = any(isinstance(each.environment, WatchedServer) for each in by_environment.values())
 
     @property
     def all_are_parked(self) -> bool:
@@ -72,7 +77,11 @@ class Scheduler:
             "unsaved_steps": sum(runner.unsaved_steps for runner in runners),
         }
         oldest = [
-            {"rollout_id": step.entry.episode.rollout_id, "step": step.name, "seconds": round(now - step.since, 3)}
+            {
+                "rollout_id": keys.own_id(step.entry.episode.rollout_id),
+                "step": step.name,
+                "seconds": round(now - step.since, 3),
+            }
             for step in heapq.nsmallest(_OLDEST_LISTED, steps, key=lambda step: step.since)
             if step.entry.episode
         ]
@@ -84,7 +93,7 @@ class Scheduler:
 
     def dispatch(self) -> None:
         while self.groups.counts.waiting and self.busy < self.concurrency:
-            if self.error or self.is_held or self._shared.shutdown.is_stopping:
+            if self.error or self.is_held or self._shared.shutdown.is_stopping or self._shared.waits.cause:
                 return
             rollout_id = self.groups.start_next()
             group_id, seat = split_rollout_id(rollout_id)[0], Seat(self._deployment.host, self.store)
@@ -116,7 +125,7 @@ class Scheduler:
         stale, changes = ([], []) if oldest is None else self.groups.restart_older_than(oldest)
         for rollout_id in stale:
             self._fence(rollout_id)
-            changes += Journal(rollout_id, saved.get(rollout_id)).start_over()
+            changes += Journal(rollout_id, saved.get(rollout_id, {})).start_over()
         self.stale_restarts += len(stale)
         await self.store.write([weights.record(), *changes])
 
@@ -128,7 +137,17 @@ class Scheduler:
         if runner := self._runners.pop(rollout_id, None):
             runner.fence()
         else:
-            self._deployment.dismiss(rollout_id, None, has_result=False, is_over=True)
+            self._deployment.dismiss(self._key_of(rollout_id), None, has_result=False, is_over=True)
+
+    def _key_of(self, rollout_id: str, resamples: int = 0) -> str:
+        submission = self.groups.submission_of(split_rollout_id(rollout_id)[0])
+        if self._uses_servers and submission > self.unmarked:
+            return keys.key_of(rollout_id, self.run_id, submission, resamples)
+        return rollout_id
+
+    def _on_outage(self, cause: str | None) -> None:
+        if cause is None:
+            self.dispatch()
 
     def _drop_deadline(self, group_id: str) -> None:
         if scope := self._deadlines.pop(group_id, None):
@@ -141,16 +160,22 @@ class Scheduler:
             return
         failure = Failure(FailureKind.GROUP_TIMEOUT, f"Its group did not end within {seconds:g} s.")
         try:
+            overdue = self.groups.unended(group_id)
+            # Read first: from the first change to the last write, nothing may come between.
+            heads = await self.store.read_slot(list(map(journal.owner_of, overdue)), journal.HEAD)
+            if scope.cancel_called:
+                return
             for rollout_id in self.groups.unended(group_id):
                 if (runner := self._runners.get(rollout_id)) and runner.has_ended:
                     continue
                 self._fence(rollout_id)
-                outcome, changes = Journal(rollout_id).give_up(failure)
+                head = heads.get(journal.owner_of(rollout_id), b"{}")
+                outcome, changes = Journal(rollout_id, {journal.HEAD: head}).give_up(failure)
                 commit = self.store.write(changes)  # `take` reads the outcome back, which waits for this.
                 self.groups.end(outcome)
                 self.tasks.start_soon(self._report_when_durable, commit, outcome)
         except StorageError as error:
-            self._fail(error)
+            self.fail(error)
         self._drop_deadline(group_id)
         self.changed.notify()
 
@@ -160,9 +185,9 @@ class Scheduler:
             if self._on_outcome:
                 self._on_outcome(outcome)
         except Exception as error:
-            self._fail(error)
+            self.fail(error)
 
-    def _fail(self, error: Exception) -> None:
+    def fail(self, error: Exception) -> None:
         self.error = self.error or error
         self.stop_all()
         self.changed.notify()
@@ -177,12 +202,12 @@ class Scheduler:
                     if runner.outcome:
                         self._end(runner.outcome)
         except Exception as error:
-            self._fail(error)
+            self.fail(error)
         except anyio.get_cancelled_exc_class():
             if not is_stray_cancel():
                 raise
             # Passed on, it would end the caller's block as if all had gone well.
-            self._fail(GymError(_STRAY_CANCEL.format(rollout_id)))
+            self.fail(GymError(_STRAY_CANCEL.format(rollout_id)))
         finally:
             self.busy -= 1
             self.dispatch()
@@ -201,8 +226,9 @@ class Scheduler:
             return
         if self.weights.restarts:
             self.store.write(self.groups.note_begun(rollout_id, self.weights.version or 0))
-        attempts = journal.Head.from_bytes(records[journal.HEAD]).attempts if journal.HEAD in records else 0
-        seat.entry, caller, continues = await self._deployment.admit(rollout_id, attempts)
+        head = journal.Head.from_bytes(records.get(journal.HEAD, b"{}"))
+        key = self._key_of(rollout_id, head.resamples)
+        seat.entry, caller, continues = await self._deployment.admit(key, head.attempts)
         seat.entry.value, (row, submission) = runner, groups.read_group(group)
         try:
             await runner.run(
@@ -221,4 +247,4 @@ class Scheduler:
             if runner.outcome:
                 seat.entry.value = None  # A cycle, which would keep the outcome until a full collection.
             has_result = bool(runner.outcome and runner.outcome.result)
-            self._deployment.dismiss(rollout_id, seat.entry, has_result=has_result, is_over=has_result or runner.fenced)
+            self._deployment.dismiss(key, seat.entry, has_result=has_result, is_over=has_result or runner.fenced)

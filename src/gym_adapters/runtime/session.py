@@ -38,6 +38,10 @@ class Session(Protocol):
     def is_restart(self) -> bool:
         """Whether a server has said that no checkpoint can save it."""
 
+    @property
+    def doubt(self) -> float | None:
+        """Seconds to wait for a signal before the last step is believed. None where no signal of ours reaches."""
+
     async def seed(self, step: SessionStep) -> str | None: ...
 
     async def call_tool(self, step: SessionStep, name: str, arguments: JsonObject) -> str: ...

@@ -1,19 +1,24 @@
 """What all the rollouts of one `Rollouts` or one server share."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 import anyio
-from attrs import Factory, define, field
+from attrs import define, field
 
 from gym_adapters.engines.base import Engine
+from gym_adapters.engines.outages import Outages
+from gym_adapters.runtime.crashes import Suspects
 from gym_adapters.runtime.generation import Generations
+from gym_adapters.runtime.judging import patient_judges
 from gym_adapters.runtime.session import Environment
 from gym_adapters.runtime.timeouts import Timeouts
 from gym_adapters.tasks import Signal
+from gym_adapters.waits import Waits
 from gym_core import InputError, StepType
+from gym_core.backoff import OUTAGE_TIMEOUT
 from gym_core.strict_json import JsonObject
 
 if TYPE_CHECKING:
@@ -37,8 +42,6 @@ class Shutdown:
     begun: bool = False
     interrupted: bool = False
     """A signal may have hit the steps' child processes too, so nothing that they return is to be believed."""
-    look_for_signal: Callable[[], None] = lambda: None
-    """Sets `interrupted` for a signal that the main thread has not had time to handle."""
     _wait_steps: int = 0
     _changed: Signal = field(factory=Signal)
     _cleanups: set[anyio.CancelScope] = field(factory=set)
@@ -87,15 +90,29 @@ class Settings:
     step_timeout: float
     catch_up_timeout: float
     max_attempts: int
+    outage_timeout: float = OUTAGE_TIMEOUT
     timeouts: Timeouts = field(factory=Timeouts)
     """Of `replay` steps. They stand still in a pause, and in a checkpoint, when a reply may be held back."""
     work_timeouts: Timeouts = field(factory=Timeouts)
     """All others. They stand still in a pause, when the trainer may block the event loop."""
     turns: TurnCounts = field(factory=TurnCounts)
     shutdown: Shutdown = field(factory=Shutdown)
-    generations: Generations = field(
-        default=Factory(lambda self: Generations(self.engine, self.timeouts, self.step_timeout), takes_self=True)
-    )
+    suspects: Suspects = field(factory=Suspects)
+    waits: Waits = field()
+    generations: Generations = field()
+    patient_judges: Mapping[str, Outages] = field()
+
+    @waits.default
+    def _new_waits(self) -> Waits:
+        return Waits(self.timeouts, self.work_timeouts, timeout=self.outage_timeout)
+
+    @generations.default
+    def _new_generations(self) -> Generations:
+        return Generations(self.engine, self.timeouts, self.step_timeout, self.waits)
+
+    @patient_judges.default
+    def _new_judges(self) -> Mapping[str, Outages]:
+        return patient_judges(self.judges, self.waits)
 
 
 def check_positive(**numbers: object) -> None:

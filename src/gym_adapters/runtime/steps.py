@@ -10,6 +10,7 @@ import anyio
 from anyio import lowlevel
 from anyio.abc import TaskGroup
 
+from gym_adapters.engines.outages import Outages
 from gym_adapters.runtime.job import Owner
 from gym_adapters.runtime.settings import Settings
 from gym_adapters.runtime.timeouts import Timeouts
@@ -30,6 +31,7 @@ from gym_core import (
 )
 from gym_core.capture.draft import Draft
 from gym_core.rollout.attempt import Attempt
+from gym_core.rollout.excuses import Disturbed, Excused
 from gym_core.rollout.journal import Journal
 from gym_core.rollout.outcome import StepFailed
 from gym_core.rollout.step import Step, StepKind
@@ -58,7 +60,7 @@ class Diverged:
     """The installed state is of no use to this attempt. The next one starts from the seed."""
 
 
-Interruption = Failure | Diverged | SetupError | StorageError | StaleAttemptError
+Interruption = Failure | Excused | Diverged | SetupError | StorageError | StaleAttemptError
 
 
 class Steps:
@@ -70,16 +72,19 @@ class Steps:
         write: Callable[..., Commit],
         tasks: TaskGroup,
         owner: Owner,
+        *,
+        session_is_here: bool,
     ) -> None:
         self.interruption: Interruption | None = None
         """What ended the attempt early. The first cause stands."""
-        self.session_timeout_kind = settings.environment.timeout_kind
-        """Whose fault it is if the running session step times out."""
+        self.awaited_judge: Outages | None = None
+        """The judge that the running session step is waiting for."""
         self._settings = settings
         self._journal = journal
         self._attempt = attempt
         self._write = write
         self._tasks = tasks
+        self._session_is_here = session_is_here
         self.owner = owner
         self.session_step_type: StepType | None = None
         """The type of the session step that is under way."""
@@ -87,6 +92,7 @@ class Steps:
         self._released = Signal()
         self._running = 0
         self.deadlines: dict[Step, anyio.CancelScope] = {}
+        self._timeouts_by_step: dict[Step, Timeouts] = {}
         self._idle: anyio.CancelScope | None = None
 
     @property
@@ -127,6 +133,13 @@ class Steps:
         self._journal.use(self._attempt, step)
         return strict_json.loads(reply), was_saved
 
+    async def wait_untimed(self, step: Step, seconds: float) -> None:
+        """Within a running step, for a cause that is not its own."""
+        deadline, timeouts = self.deadlines[step], self._timeouts_by_step[step]
+        timeouts.renew(deadline, math.inf)
+        await anyio.sleep(seconds)
+        timeouts.renew(deadline, self._settings.step_timeout)
+
     def draft(self, step: Step, conversation: Conversation, params: JsonObject) -> Draft:
         return self._journal.draft(self._attempt, step, conversation, params)
 
@@ -145,11 +158,7 @@ class Steps:
 
     def _run(self, step: Step, label: str, step_type: StepType, perform: Perform) -> Awaitable[bytes | None]:
         async def perform_and_save(deadline: anyio.CancelScope) -> bytes:
-            self.deadlines[step] = deadline
-            try:
-                value, state, call = await perform(step)
-            finally:
-                del self.deadlines[step]
+            value, state, call = await perform(step)
             reply = strict_json.dumps(value)
             self._timeouts_of(step_type).renew(deadline, math.inf)
             changes = self._journal.record(self._attempt, step, reply, state, call)
@@ -186,26 +195,56 @@ class Steps:
     async def _guarded(
         self, step: Step, label: str, step_type: StepType, work: Callable[[anyio.CancelScope], Awaitable[_T]]
     ) -> _T | None:
-        """Admits a step, gives it its deadline, and turns whatever goes wrong into an interruption."""
-        ticket, in_session, seconds = next(_tickets), step.kind.in_session, self._settings.step_timeout
+        """Runs a step, and turns whatever goes wrong into an interruption."""
+        runs_here = self._session_is_here if step.kind.in_session else step.kind is StepKind.AGENT
+        try:
+            if not (runs_here and self._journal.deaths):
+                return await self._admitted(step, label, step_type, work)
+            blame = step.kind.blame(timed_out=False)
+            async with self._settings.suspects.running(self._journal.deaths, self._write, step.key, label, blame):
+                return await self._admitted(step, label, step_type, work)
+        except USER_ERRORS as error:
+            self.interrupt(_interruption_by(error, step, label))
+        return None
+
+    async def _admitted(
+        self, step: Step, label: str, step_type: StepType, work: Callable[[anyio.CancelScope], Awaitable[_T]]
+    ) -> _T | None:
+        ticket, timeouts = next(_tickets), self._timeouts_of(step_type)
         try:
             await self._admit(ticket, label, step_type)
-            self.session_step_type = step_type if in_session else self.session_step_type
+            if step.kind.in_session:
+                self.session_step_type = step_type
             self._settings.shutdown.count(step_type, 1)
             try:
-                with self._timeouts_of(step_type).pausable(seconds) as deadline:
+                with timeouts.pausable(self._settings.step_timeout) as deadline:
+                    self.deadlines[step], self._timeouts_by_step[step] = deadline, timeouts
                     return await work(deadline)
-            except USER_ERRORS as error:
+            except USER_ERRORS as error:  # Before the step ends, so that no checkpoint saves its session.
                 self.interrupt(_interruption_by(error, step, label))
             else:
-                kind = self.session_timeout_kind if in_session else step.kind.blame(timed_out=True)
-                self.interrupt(step.failure(kind, f"{label} did not finish within the step timeout of {seconds:g} s."))
+                self.interrupt(await self._timed_out(step, label))
             finally:
+                del self.deadlines[step], self._timeouts_by_step[step]
                 self._settings.shutdown.count(step_type, -1)
         finally:
-            self.session_step_type = None if in_session else self.session_step_type
+            if step.kind.in_session:
+                self.session_step_type = None
             self.owner.end_step(ticket)
         return None
+
+    async def _timed_out(self, step: Step, label: str) -> Failure | Excused:
+        settings, awaited = self._settings, None
+        if step.kind is StepKind.MODEL:
+            kind, awaited = FailureKind.MODEL_TIMEOUT, settings.generations.outages
+        elif not step.kind.in_session:
+            kind = FailureKind.AGENT_TIMEOUT
+        elif awaited := self.awaited_judge:
+            kind = FailureKind.JUDGE_FAILED
+        else:
+            kind = settings.environment.timeout_kind
+        failure = step.failure(kind, f"{label} did not finish within the step timeout of {settings.step_timeout:g} s.")
+        return Excused(failure) if awaited and await awaited.explains_timeout() else failure
 
     def _timeouts_of(self, step_type: StepType) -> Timeouts:
         return self._settings.timeouts if step_type is StepType.REPLAY else self._settings.work_timeouts
@@ -271,6 +310,8 @@ def _interruption_by(error: BaseException, step: Step, label: str) -> Interrupti
     match error:
         case SetupError() | StorageError() | StaleAttemptError():
             return error
+        case Disturbed():
+            return Excused(step.failure(error.kind, str(error)))
         case StepFailed():
             return step.failure(error.kind, str(error), error.terminal)
         case EngineError():

@@ -21,12 +21,16 @@ from gym_adapters.runtime.runner import Runner
 from gym_adapters.runtime.session import SessionStep, Snapshot
 from gym_adapters.runtime.steps import Steps
 from gym_adapters.runtime.tools import error_output
+from gym_adapters.waits import Waits
 from gym_core import Conversation, FailureKind, Response, StepType
+from gym_core.answers import with_reasoning_apart
 from gym_core.checkpoint import wire
+from gym_core.model_call import is_blank_at_limit
 from gym_core.rollout.outcome import StepFailed
 from gym_core.rollout.seeds import Seeds
 from gym_core.rollout.step import StepKind
 from gym_core.rollout.task import Task
+from gym_core.rollout.transcript import NEVER_FITTED
 from gym_core.strict_json import JsonObject
 
 COOKIES = "resources_cookies"
@@ -89,9 +93,14 @@ class DelegatedResources(ResourcesServer):
 
     async def open(self, *, patient: bool = True, watched: bool = True) -> Mapping[str, Any]:
         self._stack.push_async_callback(self.agent.aclose)
-        await peer.about(self.agent, "agent", patient=patient)
+        if await peer.about(self.agent, "agent", patient=patient):
+            self.ours.append(self.agent)
         self.agent_takes_checkpoints = await takes_checkpoints(self.agent.address)
         return await super().open(patient=patient, watched=watched)
+
+    def wait_out_outages(self, waits: Waits) -> None:
+        super().wait_out_outages(waits)
+        self.agent.waits = waits
 
 
 class DelegatedSession(RemoteSession):
@@ -131,6 +140,8 @@ class DelegatedSession(RemoteSession):
             )
         if reply.get("status") == "failed":
             raise StepFailed(FailureKind.MODEL_ERROR, f"{self._agent.server.address} gave up: {reply.get('error')}")
+        if is_blank_at_limit(reply):
+            raise StepFailed(FailureKind.PROMPT_TOO_LONG, NEVER_FITTED)
         return reply
 
     async def close_agent(self, step: SessionStep | None) -> None:
@@ -179,4 +190,4 @@ class DelegatingRunner(Runner):
             StepKind.TOOL, "invoke_agent", session.invoke_agent, params, step_type=StepType.REPLAY
         )
         await run.session_step(StepKind.TOOL, "close_agent", session.close_agent, step_type=session.close_step_type)
-        return Response(response | {"output": [*opening, *response["output"]]})
+        return Response(response | {"output": [*opening, *with_reasoning_apart(response["output"])]})

@@ -3,6 +3,8 @@
 A restarted NeMo Gym server answers an old cookie with 200 and empty state, so its replies prove nothing.
 A connection does, because it dies with the process. The watch always holds one. To check, it opens the next
 and only then sends a request down the old one: an answer shows that both belong to the same process.
+
+Behind a proxy the connection is the proxy's. There a 502 or a 503, to the watch or to any session, stands for the loss.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -13,15 +15,18 @@ import anyio
 from anyio.abc import ByteStream
 
 from gym_adapters.connections import ssl_context
-from gym_adapters.http import Server
+from gym_adapters.http import Server, Unreachable
+from gym_adapters.runtime.peer import OURS_HEADER
 from gym_adapters.tasks import background_tasks
+from gym_adapters.waits import Waits
 from gym_core import FailureKind
-from gym_core.rollout.outcome import StepFailed
+from gym_core.rollout.excuses import Disturbed
 from gym_core.rollout.task import Task
 
 _CHECK_SECONDS = 1.0  # Well under the time for which servers keep a silent connection.
 _CONNECT_SECONDS = 5.0
 _ANSWER_SECONDS = 120.0  # A server may block on one slow verify. Silent for longer, it counts as lost.
+_GONE_BEHIND_A_PROXY = (502, 503)
 _BROKEN = (OSError, anyio.BrokenResourceError, anyio.EndOfStream)
 
 
@@ -29,11 +34,13 @@ class Watch:
     def __init__(self, server: Server) -> None:
         self.losses = 0
         """Sessions seeded before this number last rose are lost."""
-        self.address, self._server = server.address, server
+        self.address, self.server = server.address, server
         self._held: ByteStream | None = None
         self._wanted = anyio.Event()
         self._checked = anyio.Event()
         self._error: Exception | None = None
+        self._is_gone = False
+        """By the proxy's last word."""
 
     async def run(self) -> None:
         """All checks run here, so that no caller's cancellation can cut one short."""
@@ -50,12 +57,17 @@ class Watch:
     async def attach(self) -> int:
         """Wait until the server is up and watched. Returns `losses`, for a new session to remember."""
         tries = 0
-        while self._held is None:
+        while self._held is None or self._is_gone:
             await self.check()
-            if self._held is None and self._error:
+            if (self._held is None or self._is_gone) and self._error:
                 tries += 1
-                await self._server.outlast_outage(tries, self._error)
+                await self.server.outlast_outage(tries, self._error)
         return self.losses
+
+    def note_status(self, status: int) -> None:
+        if status in _GONE_BEHIND_A_PROXY:
+            self.losses += 1
+            self._is_gone, self._error = True, ConnectionError(f"its proxy answers {status}")
 
     async def check(self) -> None:
         """Bring `losses` up to date as of this call. Callers that arrive together share one check."""
@@ -73,7 +85,7 @@ class Watch:
             await _drop(old)
 
     async def _connect(self) -> ByteStream | None:
-        url = self._server.url
+        url = self.server.url
         try:
             with anyio.fail_after(_CONNECT_SECONDS):
                 stream: ByteStream
@@ -86,16 +98,20 @@ class Watch:
         except _BROKEN as error:
             self._error = error
             return None
-        self._server.note_reached()
+        if not self._is_gone:
+            self.server.note_reached()
         return stream
 
     async def _answers(self, stream: ByteStream) -> bool:
-        url = self._server.url
+        url = self.server.url
         path = url.raw_path.partition(b"?")[0].rstrip(b"/")
         with suppress(*_BROKEN), anyio.fail_after(_ANSWER_SECONDS):
             await stream.send(b"GET %s/health HTTP/1.1\r\nhost: %s\r\nconnection: close\r\n\r\n" % (path, url.netloc))
-            # A 408 was written before our request, by a server that tired of the silence.
-            return b" 408 " not in (await stream.receive())[:13]
+            status = (await stream.receive())[9:12]
+            self._is_gone = False
+            if status.isdigit():
+                self.note_status(int(status))
+            return status != b"408"  # That was written before our request, by a server that tired of the silence.
         return False
 
 
@@ -116,7 +132,12 @@ class Watches:
     def raise_if_lost(self, attached: Sequence[int]) -> None:
         for watch, losses in zip(self._all, attached, strict=False):
             if watch.losses != losses:
-                raise StepFailed(FailureKind.SESSION_LOST, f"{watch.address} went down, and its sessions with it.")
+                raise Disturbed(FailureKind.SESSION_LOST, f"{watch.address} went down, and its sessions with it.")
+
+    def note_status(self, server: Server, status: int) -> None:
+        for watch in self._all:
+            if watch.server is server:
+                watch.note_status(status)
 
     async def confirm(self, attached: Sequence[int]) -> None:
         for watch in self._all:
@@ -131,6 +152,8 @@ class WatchedServer:
         self.server = Server(url, use_proxy=False)  # A proxy would hide a restart.
         self._called = [Server(each, use_proxy=False) for each in called_urls]
         self.watches, self._stack = Watches(), AsyncExitStack()
+        self.ours: list[Server] = []
+        """Those that are gym-core's, and so tell of the outages that they wait for."""
 
     def _supervised(self, is_coming_back: Callable[[], bool], called_urls: Iterable[str]) -> Self:
         """This process restarts them all. A verifier may take a dead judge for a 0."""
@@ -138,6 +161,17 @@ class WatchedServer:
         for server in (self.server, *self._called):
             server.is_coming_back = is_coming_back
         return self
+
+    def wait_out_outages(self, waits: Waits) -> None:
+        """Once it is open. Until then, a server that cannot be reached more likely has a wrong address."""
+        for server in (self.server, *self._called):
+            server.waits = waits
+
+    async def _watch(self, called: Server) -> None:
+        await self.watches.add(called, self._stack)
+        with suppress(Unreachable):
+            if OURS_HEADER in (await called.probe("/health")).headers:
+                self.ours.append(called)
 
     def check(self, task: Task) -> None:
         """Only the server knows its task fields."""

@@ -2,18 +2,22 @@
 
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 from typing import Any
 
 from gym_adapters.engines.base import Engine, checked_engine
-from gym_adapters.runtime.judging import Judging
+from gym_adapters.engines.outages import Outages
+from gym_adapters.runtime.judging import Judging, patient_judges
 from gym_adapters.runtime.local import LocalEnvironment, LocalSession
 from gym_adapters.runtime.resources import Resources
 from gym_adapters.runtime.session import SessionStep
 from gym_adapters.tracebacks import USER_ERRORS, describe
+from gym_adapters.waits import Waits
 from gym_adapters.workers.link import Shared
 from gym_core import Conversation, FailureKind, SetupError
-from gym_core.identity import derive_seed
+from gym_core.backoff import OUTAGE_TIMEOUT
 from gym_core.rollout.outcome import StepFailed
+from gym_core.rollout.seeds import Seeds
 from gym_core.rollout.task import Task
 from gym_core.strict_json import JsonObject
 
@@ -24,20 +28,24 @@ def task_of(row: JsonObject) -> Task:
 
 
 class Instances:
-    def __init__(self, resources: type[Resources], judges: Mapping[str, Engine]) -> None:
-        self._environment = LocalEnvironment(resources)
-        self._judges = {name: checked_engine(judge) for name, judge in judges.items()}
+    def __init__(
+        self, resources: type[Resources], judges: Mapping[str, Engine], outage_timeout: float = OUTAGE_TIMEOUT
+    ) -> None:
+        self._environment, self._waits = LocalEnvironment(resources), Waits(timeout=outage_timeout)
+        self._judges = patient_judges({name: checked_engine(judge) for name, judge in judges.items()}, self._waits)
 
     @asynccontextmanager
     async def opened(self) -> AsyncIterator[JsonObject]:
         async with AsyncExitStack() as stack:
+            await self._environment.open()
             for judge in self._judges.values():
-                stack.push_async_callback(judge.aclose)
-                await judge.open()
+                stack.push_async_callback(judge.engine.aclose)
+                await judge.engine.open()
             yield {}
 
     async def make(self, *args: Any) -> "Instance":
-        [row] = args
+        row, notice = args
+        self._waits.on_change = notice.give
         return Instance(LocalSession(self._environment, task_of(row)), self._judges)
 
     def hold_timeouts(self, held: bool) -> None:
@@ -45,19 +53,21 @@ class Instances:
 
 
 class Instance(Shared):
-    def __init__(self, session: LocalSession, judges: Mapping[str, Engine]) -> None:
+    def __init__(self, session: LocalSession, judges: Mapping[str, Outages]) -> None:
         self._session = session
         self._judges = judges
 
-    async def step(self, method: str, rng_seed: int, idempotency_key: str, *args: Any) -> tuple[Any, bytes | None]:
-        """The reply of `seed`, `call_tool`, `respond` or `verify`, and the state after it."""
-        judging = Judging(self._judges, "", lambda: derive_seed(idempotency_key))
+    async def step(
+        self, method: str, seeds: Seeds, steps_so_far: int, idempotency_key: str, *args: Any
+    ) -> tuple[Any, bytes | None, float]:
+        """The reply of `seed`, `call_tool`, `respond` or `verify`, the state after it, and the session's `doubt`."""
+        judging = Judging(self._judges, "", partial(seeds.for_served_judge, steps_so_far), pins_model=False)
         label = f"The tool {args[0]}" if method == "call_tool" else method
         async with _blamed(label):
             with judging.watched():
-                step = SessionStep(lambda: rng_seed, lambda: idempotency_key, judging.ask)
+                step = SessionStep(partial(seeds.for_session, steps_so_far), lambda: idempotency_key, judging.ask)
                 reply = await getattr(self._session, method)(step, *args)
-            return reply, None if method == "verify" else await self._session.export()
+            return reply, None if method == "verify" else await self._session.export(), self._session.doubt
 
     async def snapshot(self, checkpoint_id: str) -> bytes | None:
         async with _blamed("export_snapshot"):

@@ -13,6 +13,7 @@ from typing import Any
 import anyio
 from attrs import define, field
 
+from gym_adapters import signals
 from gym_adapters.control.host import Host
 from gym_adapters.engines.policy import FORGETS_ATTEMPTS
 from gym_adapters.runtime.job import Grant, Job
@@ -65,6 +66,7 @@ class Loops(Host):
             about = await stack.enter_async_context(self._backend.opened())
             self.settings, self._calls = about["settings"], about["calls"]
             await self._store.bind({"use": f"{self.gate.kind} server", "run id": self._run_id, **self.settings})
+            stack.enter_context(signals.watching())
             await stack.enter_async_context(self.hosting(self._store))
             stack.callback(self._stop_all)
             yield
@@ -128,7 +130,7 @@ class Loops(Host):
                 continues=loop.continues,
                 grant=grant,
             )
-            runner = await self._backend.make(seat, job)
+            runner = await self._backend.make(seat, job, self.waiting_for)
             loop.seat, loop.runner = seat, runner
             outcome: Outcome | None = None if loop.is_stopped else await self._run_to_its_end(loop, job)
             if outcome is None:

@@ -9,7 +9,6 @@ from gym_adapters.runtime.generation import Generations
 from gym_adapters.serving.policy import Asked, PolicyService
 from gym_core import (
     Call,
-    Conversation,
     Entry,
     EpisodeId,
     ModelRequest,
@@ -21,10 +20,12 @@ from gym_core import (
 )
 from gym_core.capture.draft import cut_regenerate_reason
 from gym_core.identity import digest
+from gym_core.model_call import check_verdict, did_not_fit
 from gym_core.rollout.attempt import Attempt
 from gym_core.rollout.boundary import ledger_of, records_in, replacing
 from gym_core.rollout.harness import HarnessRollout
 from gym_core.rollout.journal import owner_of
+from gym_core.rollout.keys import own_id
 from gym_core.rollout.records import Change
 from gym_core.rollout.seeds import Seeds
 from gym_core.rollout.step import Step
@@ -37,7 +38,7 @@ class ModelService(PolicyService[HarnessRollout, ModelRequest]):
     @asynccontextmanager
     async def opened(self) -> AsyncIterator[None]:
         async with super().opened():
-            self._generations = Generations(self.engine, self._timeouts, self.settings.step_timeout)
+            self._generations = Generations(self.engine, self._timeouts, self.settings.step_timeout, self._waits)
             self.tasks.start_soon(self._generations.cut_regularly)
             try:
                 yield
@@ -51,7 +52,9 @@ class ModelService(PolicyService[HarnessRollout, ModelRequest]):
         if caller.episode is None:
             with self.step(self._entry(caller), "model call", StepType.REPLAY) as running:
                 request = ModelRequest(conversation, params, secrets.randbits(63))
-                response, _ = await self._generate(request, lambda: None)
+                response, _ = await self._generate("", request, lambda: None, asked)
+                if self.settings.is_judge:
+                    check_verdict(response)
                 await self.until(lambda: self.gate.may_deliver(running))
                 return response
         rollout = await self._writable(caller, caller.episode)
@@ -61,7 +64,7 @@ class ModelService(PolicyService[HarnessRollout, ModelRequest]):
         try:
             with self.step(self._entry(caller), "model call", StepType.REPLAY) as running:
                 if reply is None:
-                    reply = await self._sample(rollout, attempt, step, conversation, params)
+                    reply = await self._sample(rollout, attempt, step, asked, params)
                 await self.until(lambda: self.gate.may_deliver(running))
                 await self._store.write(rollout.deliver(attempt, step)).wait()
         except BaseException:
@@ -109,23 +112,32 @@ class ModelService(PolicyService[HarnessRollout, ModelRequest]):
         super()._cancel(rollout_id)
 
     async def _sample(
-        self, rollout: HarnessRollout, attempt: Attempt, step: Step, conversation: Conversation, params: JsonObject
+        self, rollout: HarnessRollout, attempt: Attempt, step: Step, asked: Asked, params: JsonObject
     ) -> bytes:
+        conversation = asked.conversation
         journal, draft = rollout.journal, rollout.draft(attempt, step, conversation, params)
         seeds = Seeds(self.settings.seed, self._store_id, journal.rollout_id)
         request = ModelRequest(
-            conversation, params, seeds.for_sampling(step), journal.rollout_id, seeds.idempotency_key(step), draft
+            conversation,
+            params,
+            seeds.for_sampling(step),
+            own_id(journal.rollout_id),
+            seeds.idempotency_key(step),
+            draft,
         )
 
         def save_cut() -> None:
             if changes := journal.save_cut(attempt, step, draft):
                 self._store.write(changes)
 
-        response, call = await self._generate(request, save_cut)
+        response, call = await self._generate(journal.rollout_id, request, save_cut, asked)
         reply = strict_json.dumps(response)
-        self._store.write(journal.record(attempt, step, reply, call=call))
+        if not did_not_fit(response):  # A retry may meet a larger context window.
+            self._store.write(journal.record(attempt, step, reply, call=call))
         return reply
 
-    async def _generate(self, request: ModelRequest, save_cut: Callable[[], None]) -> tuple[Response, Call | None]:
-        with self._cancellable(request.rollout_id, request), self._timed() as deadline:
-            return await self._generations.generate(request, save_cut, deadline)
+    async def _generate(
+        self, key: str, request: ModelRequest, save_cut: Callable[[], None], asked: Asked
+    ) -> tuple[Response, Call | None]:
+        with self._cancellable(key, request), self._timed() as deadline:
+            return await self._generations.generate(request, save_cut, deadline, patient=asked.patient)

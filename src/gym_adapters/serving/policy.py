@@ -12,6 +12,7 @@ from gym_adapters.control.host import Host
 from gym_adapters.engines.base import Engine
 from gym_adapters.runtime.timeouts import Timeouts
 from gym_adapters.storage.store import Store
+from gym_adapters.waits import Waits
 from gym_core import (
     Caller,
     Conversation,
@@ -28,6 +29,7 @@ from gym_core import (
     RetiredError,
     StaleAttemptError,
 )
+from gym_core.backoff import OUTAGE_TIMEOUT
 from gym_core.checkpoint import participant
 from gym_core.fences import FENCE, Removal, episodes_of
 from gym_core.rollout import binding
@@ -62,6 +64,9 @@ class ModelSettings:
     step_timeout: float
     checkpoint: ModelCheckpointConfig
     allow_changes: bool
+    outage_timeout: float = OUTAGE_TIMEOUT
+    is_judge: bool = False
+    """Whether a reply that is no whole verdict is an error."""
 
 
 @frozen
@@ -75,6 +80,8 @@ class Asked:
     idempotency_key: str | None
     wants_capture: bool
     """Whether its path says so, as NeMo Gym's agents do."""
+    patient: bool = True
+    """Whether it is held through an outage. Our own clients would rather hear of it, and wait at their end."""
 
 
 class PolicyService(Host, Generic[_Ledger, _Running]):
@@ -95,10 +102,12 @@ class PolicyService(Host, Generic[_Ledger, _Running]):
             stack.push_async_callback(self.engine.aclose)
             self.identity = dict(await self.engine.open() or {})
             settings = {"use": self.use, "run id": self.settings.run_id, "seed": self.settings.seed}
-            settings |= self.identity | self.settings.sampling
+            settings |= self._bound_identity() | self.settings.sampling
             self._store_id = (await self._store.bind(settings, allow_changes=self.settings.allow_changes)).run_id
             self._set_fences([Put(owner, FENCE, body) async for owner, body in self._store.scan(FENCE)])
             self._timeouts, self._loading, self._ledgers = Timeouts(), anyio.Lock(), {}
+            self._waits = Waits(self._timeouts, timeout=self.settings.outage_timeout)
+            self._waits.on_change = self.waiting_for.give
             await stack.enter_async_context(self.hosting(self._store))
             yield
 
@@ -116,6 +125,9 @@ class PolicyService(Host, Generic[_Ledger, _Running]):
             changes = self._settled(await self._writable(caller, caller.episode), caller.episode, loop, used)
             self._entry(caller)
             await self._store.write(changes)
+            if not caller.wants_tokens:
+                self.gate.entries.pop(caller.episode.rollout_id, None)
+                await self.discard([caller.episode.rollout_id])
 
     async def remove(self, keys: list[str], *, keep_fences: bool) -> Removal:
         async with self._loading:
@@ -152,6 +164,9 @@ class PolicyService(Host, Generic[_Ledger, _Running]):
                     counts[outcome] += 1
         with_cuts = sorted(entry.capture_key for entry in self.gate.entries.values() if entry.unclaimed and entry.value)
         return super().extras() | {"counts": counts, "restored_generation_cuts": with_cuts}
+
+    def _bound_identity(self) -> JsonObject:
+        return self.identity
 
     def _ledger_from(self, rollout_id: str, records: Mapping[str, bytes]) -> _Ledger:
         raise NotImplementedError

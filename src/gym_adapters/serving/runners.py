@@ -8,6 +8,7 @@ from attrs import evolve
 
 from gym_adapters.engines.policy import policy_server_of
 from gym_adapters.runtime.job import Job
+from gym_adapters.runtime.notices import share_outages
 from gym_adapters.runtime.parts import open_parts
 from gym_adapters.runtime.remote import ResourcesServer
 from gym_adapters.runtime.runner import Runner
@@ -36,8 +37,8 @@ class NoResources(GrantedResources):
 
 
 class Runners:
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+    def __init__(self, settings: Settings, *, show_tool_errors: bool = False) -> None:
+        self._settings, self._show_tool_errors = settings, show_tool_errors
         self._granted: dict[str | None, ResourcesServer] = {None: NoResources()}
 
     @asynccontextmanager
@@ -57,7 +58,9 @@ class Runners:
             )
             engines = {"": settings.engine, **settings.judges}
             bound |= await open_parts(stack, [(name and f"{name} ", each) for name, each in engines.items()])
-            (await stack.enter_async_context(background_tasks())).start_soon(settings.generations.cut_regularly)
+            tasks = await stack.enter_async_context(background_tasks())
+            tasks.start_soon(settings.generations.cut_regularly)
+            share_outages(tasks, [environment], settings.waits)
             calls = {
                 "model": policy_server_of(settings.engine),
                 "agent": getattr(environment, "agent_takes_checkpoints", False),
@@ -66,7 +69,8 @@ class Runners:
             yield {"settings": bound, "calls": [kind for kind, is_called in calls.items() if is_called]}
 
     async def make(self, *args: Any) -> Runner:
-        seat, job = args
+        seat, job, notice = args
+        self._settings.waits.on_change = notice.give
         assert isinstance(job, Job)
         if job.grant:  # Only the environment can seed again, so it does the retrying.
             return Runner(evolve(self._settings, environment=await self._grant(job.grant.url), max_attempts=1), seat)
@@ -79,7 +83,7 @@ class Runners:
 
     async def _grant(self, url: str | None) -> ResourcesServer:
         if url is not None and url not in self._granted:
-            resources = GrantedResources(url, control_token="")
+            resources = GrantedResources(url, control_token="", show_tool_errors=self._show_tool_errors)
             try:
                 await resources.open(patient=True, watched=False)  # The server that seeded the session watches it.
             except SetupError as error:

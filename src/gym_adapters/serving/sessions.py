@@ -1,6 +1,7 @@
 """The sessions of a resources server."""
 
 import logging
+import math
 import secrets
 import uuid
 from collections.abc import AsyncIterator, Sequence
@@ -12,8 +13,10 @@ from urllib.parse import quote, unquote
 import anyio
 from attrs import define, field, frozen
 
+from gym_adapters import signals
 from gym_adapters.control.host import Host
 from gym_adapters.runtime.local import LocalEnvironment
+from gym_adapters.runtime.timeouts import Timeouts
 from gym_adapters.serving.instances import task_of
 from gym_adapters.storage.store import Store
 from gym_adapters.tasks import background_tasks
@@ -76,6 +79,8 @@ class Session:
     state: bytes | None = None
     """As of the last step, so that it can be exported during the next."""
     instance: Any = None
+    signals_at_start: int = field(factory=signals.begin_counting)
+    deadline: anyio.CancelScope | None = None
     lock: anyio.Lock = field(factory=lambda: anyio.Lock(fast_acquire=True))
 
     def facts(self) -> JsonObject:
@@ -99,11 +104,14 @@ class Sessions(Host):
         self.keeps_external_state = hasattr(environment.resources, "release_snapshots")
         self._backend, self._path, self._step_timeout = backend, store, step_timeout
         self._closed = ClosedIds()
+        self._timeouts = Timeouts()
 
     @asynccontextmanager
     async def opened(self) -> AsyncIterator[None]:
         async with Store.open(self._path) as store, self._backend.opened(), self.hosting(store):
-            yield
+            self.tasks.start_soon(self._hold_timeouts_in_outages)
+            with signals.watching():
+                yield
             with anyio.move_on_after(_STOP_SECONDS):
                 async with background_tasks(wait=True) as tasks:
                     for entry in list(self.gate.entries.values()):
@@ -141,7 +149,7 @@ class Sessions(Host):
         entry.value = session = Session(row, self.default_seed if seed is None else seed, group)
         entry.has_recovery_point = False
         async with self._running(entry, "seed", StepType.WAIT):
-            session.instance = await self._backend.make(row)
+            session.instance = await self._backend.make(row, self.waiting_for)
             if saved is None:
                 session.opening = await self._step(entry, "seed", idempotency_key)
             else:
@@ -218,7 +226,7 @@ class Sessions(Host):
         state = record["state"].encode() if facts.pop("is_text", False) else strict_json.dumps(record["state"])
         entry.value = session = Session(**facts, state=state)
         entry.has_recovery_point = not self.environment.has_snapshots
-        session.instance = await self._backend.make(session.row)
+        session.instance = await self._backend.make(session.row, self.waiting_for)
         await session.instance.restore(state)
 
     async def free(self, entry: Entry) -> None:
@@ -231,6 +239,12 @@ class Sessions(Host):
     def release(self, kept: Sequence[str]) -> Any:
         hook = getattr(self.environment.resources, "release_snapshots", None)
         return hook and hook(kept)
+
+    async def _hold_timeouts_in_outages(self) -> None:
+        """A step that waits for its judge is not stuck."""
+        while True:
+            await anyio.sleep(min(self._step_timeout / 4, 1.0))
+            self._timeouts.hold(self.waiting_for.text is not None, "outage")
 
     def _claim(self, caller: Caller, ticket: Ticket | None) -> Entry:
         entry = self.gate.entries.get(ticket.key) if ticket else None
@@ -246,7 +260,8 @@ class Sessions(Host):
                 if self.gate.entries.get(entry.key) is not entry:
                     raise SessionLostError("The session ended while this request waited. Seed a new one.")
                 try:
-                    with anyio.move_on_after(self._step_timeout) as deadline:
+                    with self._timeouts.pausable(self._step_timeout) as deadline:
+                        entry.value.deadline = deadline
                         yield
                     if deadline.cancelled_caught:
                         message = f"{name} did not finish within the step timeout of {self._step_timeout:g} s."
@@ -261,13 +276,16 @@ class Sessions(Host):
         if session.instance is None:  # A verify has used it up.
             if session.state is None:
                 raise SessionLostError("This session was already scored. Seed a new one.")
-            session.instance = await self._backend.make(session.row)
+            session.instance = await self._backend.make(session.row, self.waiting_for)
             await session.instance.restore(session.state)
-        rng_seed = Seeds(session.seed, "", session.group).for_session(entry.steps)
-        key = idempotency_key or digest(entry.key, entry.steps)
-        reply, state = await session.instance.step(method, rng_seed, key, *args)
-        if self.is_interrupted:
-            raise SessionLostError("The server is shutting down. Seed a new session when it is back.")
+        seeds = Seeds(session.seed, "", session.group)
+        key = idempotency_key or digest(entry.key, entry.steps, *args)
+        reply, state, doubt = await session.instance.step(method, seeds, entry.steps, key, *args)
+        self._timeouts.renew(session.deadline, math.inf)
+        if doubt:
+            await anyio.sleep(doubt)
+        if self.is_interrupted or signals.count() != session.signals_at_start:
+            raise SessionLostError("The server got a signal, which may have killed the session's children. Seed again.")
         if method != "verify":
             entry.steps, session.state, session.last = entry.steps + 1, state, (idempotency_key, reply)
         return reply

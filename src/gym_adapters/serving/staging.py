@@ -3,18 +3,20 @@
 import logging
 import time
 import uuid
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 import anyio
 
 from gym_adapters.control import telemetry
 from gym_adapters.engines.openai import OpenAIEngine, chat_completion
+from gym_adapters.engines.outages import Outages
 from gym_adapters.http import Server, Unreachable, json_of, server_root
 from gym_adapters.serving.policy import Asked, ModelSettings, PolicyService
 from gym_adapters.tasks import background_tasks
-from gym_core import EngineError, Entry, EpisodeId, InputError, ModelRequest, Request, Response, StepType, StorageError
+from gym_core import Entry, EpisodeId, InputError, ModelRequest, Request, Response, StepType, StorageError
+from gym_core.rollout.binding import MODEL_ROOT
 from gym_core.rollout.boundary import replacing
 from gym_core.rollout.journal import owner_of
 from gym_core.rollout.records import Change
@@ -25,7 +27,6 @@ from gym_core.strict_json import JsonObject
 
 _log = logging.getLogger(__name__)
 
-_TRIES, _PAUSE_SECONDS = 3, 0.2
 _WITH_TOKENS = {"logprobs": True, "top_logprobs": 0, "return_tokens_as_token_ids": True}
 
 
@@ -41,15 +42,16 @@ class StagingService(PolicyService[StagedLedger, StagedCall | None]):
         self._cuts: dict[str, dict[StagedCall, Cut]] = {}
         """Those of the open checkpoint, by rollout id."""
 
+    @asynccontextmanager
+    async def opened(self) -> AsyncIterator[None]:
+        async with super().opened():
+            self._outages = Outages("the workers", self.engine, self._waits)
+            yield
+
     async def complete(self, asked: Asked) -> Response:
         """Each try is a call of its own, since a worker may have staged the one whose reply was lost."""
-        for tries in range(1, _TRIES):
-            try:
-                return await self._try(asked)
-            except EngineError as error:
-                if not error.retryable:
-                    raise
-            await anyio.sleep(tries * _PAUSE_SECONDS)
+        if asked.patient:
+            return await self._outages.call(lambda: self._try(asked))
         return await self._try(asked)
 
     async def _try(self, asked: Asked) -> Response:
@@ -127,6 +129,10 @@ class StagingService(PolicyService[StagedLedger, StagedCall | None]):
             record = record | {"generation_cuts": []}
         await self._store.write(replacing(owner_of(entry.key), StagedLedger.carried_over(record, entry.episode)))
         entry.value = bool(record["generation_cuts"])
+
+    def _bound_identity(self) -> JsonObject:
+        """The trainer changes the workers' weights."""
+        return {name: value for name, value in self.identity.items() if name != MODEL_ROOT}
 
     def _ledger_from(self, rollout_id: str, records: Mapping[str, bytes]) -> StagedLedger:
         return StagedLedger(rollout_id, records)

@@ -59,6 +59,7 @@ class _FarSession:
     def __init__(self, make: Callable[[], Awaitable[Any]], verify_step_type: StepType) -> None:
         self.verify_step_type, self._make = verify_step_type, make
         self._far: Any = None
+        self.doubt = 0.0
 
     async def seed(self, step: SessionStep) -> Any:
         return await self._step("seed", step)
@@ -86,7 +87,7 @@ class _FarSession:
 
     async def snapshot(self, checkpoint_id: str, running: StepType | None) -> Snapshot | None:
         with suppress(WorkerLostError):
-            return await self._far.call("snapshot", checkpoint_id, running) if self._far else None
+            return (await self._far.call("snapshot", checkpoint_id, running))[0] if self._far else None
         return None
 
     async def close(self) -> None:
@@ -100,7 +101,8 @@ class _FarSession:
     async def _call(self, method: str, *args: Any) -> Any:
         try:
             self._far = self._far or await self._make()
-            return await self._far.call(method, *args)
+            reply, self.doubt = await self._far.call(method, *args)
+            return reply
         except WorkerLostError:
             raise StepFailed(FailureKind.SESSION_LOST, f"The process that held its session died in {method}.") from None
 
@@ -122,9 +124,12 @@ class _Sessions:
 
     def __init__(self, classes: Mapping[str, type[Resources]]) -> None:
         self._environments = {name: LocalEnvironment(each) for name, each in classes.items()}
+        self.keeps_outside_state = any(each.has_state_hooks for each in self._environments.values())
 
     @asynccontextmanager
     async def opened(self) -> AsyncIterator[JsonObject]:
+        for environment in self._environments.values():
+            await environment.open()
         yield {}
 
     async def make(self, *args: Any) -> "_Held":
@@ -139,9 +144,9 @@ class _Held(Shared):
     def __init__(self, session: LocalSession) -> None:
         self._session = session
 
-    async def call(self, method: str, *args: Any) -> Any:
+    async def call(self, method: str, *args: Any) -> tuple[Any, float]:
         try:
-            return await getattr(self._session, method)(*args)
+            return await getattr(self._session, method)(*args), self._session.doubt
         except (StepFailed, SetupError):
             raise
         except USER_ERRORS as error:  # Its traceback does not cross the link.

@@ -23,6 +23,7 @@ from typing import NoReturn
 import anyio
 from anyio.abc import UNIXSocketStream
 
+from gym_adapters import processes
 from gym_adapters.tracebacks import USER_ERRORS, describe
 from gym_adapters.workers.pool import Backend
 from gym_adapters.workers.process import serve
@@ -53,6 +54,10 @@ def _main(orders: socket.socket) -> None:
     faulthandler.enable()  # A fork that crashes then names the signal and the line.
     generators = [each for each in gc.get_objects() if type(each) is random.Random]
     anyio.run(anyio.sleep, 0)  # Loads the event loop's modules before the first fork.
+    of_the_import = processes.children()
+    # A command may leave its process group. Through adoption it still ends up here when its session has ended.
+    if ends_descendants := not getattr(backend, "keeps_outside_state", False):
+        processes.adopt_orphans()
     orders.sendall(b"\0")
     forks: dict[int, int] = {}
     try:
@@ -61,6 +66,8 @@ def _main(orders: socket.socket) -> None:
             if not descriptors:
                 if number in forks:
                     _end(forks.pop(number))
+                    if ends_descendants:
+                        processes.end_children(but_not={*forks.values(), *of_the_import})
                 continue
             with suppress(OSError):  # With no room for another process, only that session is lost.
                 if not (pid := os.fork()):
@@ -70,6 +77,8 @@ def _main(orders: socket.socket) -> None:
     finally:
         for pid in forks.values():
             _end(pid)
+        if ends_descendants:
+            processes.end_children(but_not=())
     return None
 
 
@@ -107,6 +116,7 @@ def _run_fork(
     try:
         orders.close()
         os.setsid()
+        processes.adopt_orphans()  # While it lives, the end of another session leaves its daemons alone.
         _reseed(generators)
         os.set_inheritable(descriptor, False)
         with suppress(OSError):

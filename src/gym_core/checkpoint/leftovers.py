@@ -3,6 +3,7 @@
 from attrs import define, field
 
 from gym_core.identity import EpisodeId
+from gym_core.rollout.keys import own_id
 
 
 @define
@@ -31,14 +32,14 @@ class Leftovers:
 
     def ended(self, rollout_id: str, episode: EpisodeId | None, *, has_result: bool, is_over: bool) -> None:
         """A first attempt with a result has closed its sessions. A failure keeps its journals, for a retry."""
-        failed = self._failed.pop(rollout_id, None)
+        failed = self._failed.pop(own_id(rollout_id), None)
         if episode and (episode.attempt or not has_result):
             self.retire(episode)
         if is_over:
             self._due.forgotten.append(episode or failed or EpisodeId(rollout_id))
         elif episode:
-            self._failed[rollout_id] = episode
-        self._ending.add(rollout_id)
+            self._failed[own_id(rollout_id)] = episode
+        self._ending.add((episode or failed or EpisodeId(rollout_id)).rollout_id)
 
     def retire(self, episode: EpisodeId) -> None:
         self._due.retired.append(episode)

@@ -16,6 +16,7 @@ RESTART_HEADER = "x-ng-checkpoint-restart"
 CLOSE_FOLLOWS_HEADER = "x-ng-checkpoint-close-follows"
 ACTIVATION_HEADER = "x-ng-agent-activation"
 EPOCH_HEADER = "x-gym-epoch"
+WANTS_TOKENS_HEADER = "x-gym-wants-tokens"
 
 CAPTURED = "/training-token-capture"
 """After a rollout's prefix, it asks NeMo Gym's model servers to capture the call."""
@@ -30,6 +31,8 @@ class Caller:
 
     episode: EpisodeId | None = None
     epoch: int | None = None
+    wants_tokens: bool = True
+    """False if the sender of `/run` has said that it will not fetch them, so that the model server can let go."""
 
     @classmethod
     def of(cls, key: str | None, headers: Mapping[str, str]) -> Self:
@@ -37,7 +40,7 @@ class Caller:
             episode = None if key is None else EpisodeId.from_capture_key(key)
         except InputError as error:
             raise InvalidRolloutIdError(str(error)) from None
-        return cls(episode, whole_number(headers, EPOCH_HEADER))
+        return cls(episode, whole_number(headers, EPOCH_HEADER), headers.get(WANTS_TOKENS_HEADER) != "0")
 
     @property
     def prefix(self) -> str:
@@ -45,7 +48,8 @@ class Caller:
 
     @property
     def headers(self) -> dict[str, str]:
-        return {} if self.epoch is None else {EPOCH_HEADER: str(self.epoch)}
+        epoch = {} if self.epoch is None else {EPOCH_HEADER: str(self.epoch)}
+        return epoch if self.wants_tokens else epoch | {WANTS_TOKENS_HEADER: "0"}
 
 
 def whole_number(headers: Mapping[str, str], name: str) -> int | None:

@@ -11,6 +11,8 @@ from gym_core.rollout.records import Put
 from gym_core.strict_json import JsonObject
 
 OWNER, SLOT = "run", "binding"
+MODEL_ROOT = "model root"
+"""Ends the name of a setting that says what a server has loaded. Not every server tells, or always did."""
 
 
 @frozen
@@ -27,10 +29,12 @@ class Binding:
         if stored is None:
             return cls(run_id, now, [])
         old = cls(**strict_json.loads(stored))
+        known_before = {name: value for name, value in old.settings.items() if name.endswith(MODEL_ROOT)}
+        now = known_before | now
         changes = [
             {"setting": name, "was": old.settings.get(name), "now": now.get(name)}
             for name in old.settings | now
-            if old.settings.get(name) != now.get(name)
+            if old.settings.get(name) != now.get(name) and (name in old.settings or not name.endswith(MODEL_ROOT))
         ]
         if changes and not allow_changes:
             named = "; ".join(f"{c['setting']} (was {_shown(c['was'])}, now {_shown(c['now'])})" for c in changes)

@@ -109,6 +109,9 @@ class Groups:
     def environment_of(self, group_id: str) -> str:
         return self._entries[group_id].environment or ""
 
+    def submission_of(self, group_id: str) -> int:
+        return self._entries[group_id].submission
+
     def timeout_of(self, group_id: str) -> float | None:
         return self._entries[group_id].timeout
 

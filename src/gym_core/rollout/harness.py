@@ -182,7 +182,7 @@ class HarnessRollout:
         if self.key_attempt is None or self.key_attempt > episode.attempt:
             return []
         self.close()
-        self.journal, self.key_attempt, self._uses = Journal(episode.rollout_id), None, {}
+        self.journal, self.key_attempt, self._uses = Journal(episode.rollout_id, {}), None, {}
         self._asked, self._held, self._settled = {}, set(), {}
         return [Delete(self._owner)]
 

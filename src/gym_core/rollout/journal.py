@@ -27,10 +27,12 @@ from gym_core.capture.tree import CallTree
 from gym_core.conversation import Conversation
 from gym_core.errors import StaleAttemptError
 from gym_core.identity import EpisodeId
+from gym_core.model_call import Response, did_not_fit
 from gym_core.rollout.attempt import Attempt
+from gym_core.rollout.deaths import Deaths
 from gym_core.rollout.outcome import Failure, FailureKind, Outcome
 from gym_core.rollout.records import Change, Delete, Put
-from gym_core.rollout.step import Step
+from gym_core.rollout.step import Step, StepKind
 from gym_core.strict_json import JsonObject
 
 HEAD, OUTCOME, CUT, _STATE, _REFERENCE, _STEP = "head", "outcome", "cut/", "state", "reference", "step/"
@@ -46,7 +48,8 @@ _FAULTS_IN_CODE = {
     FailureKind.AGENT_ERROR,
     FailureKind.AGENT_TIMEOUT,
 }
-_REFUSALS = {FailureKind.MODEL_REJECTED, FailureKind.RESOURCES_REJECTED}
+_REFUSALS = {FailureKind.MODEL_REJECTED, FailureKind.RESOURCES_REJECTED, FailureKind.PROMPT_TOO_LONG}
+_MOST_EXCUSES = 20
 
 
 class _Saved(NamedTuple):
@@ -94,8 +97,7 @@ def rollout_of(owner: str) -> str:
 class Journal:
     """What one rollout has saved. Only its newest attempt can write to it."""
 
-    def __init__(self, rollout_id: str, records: Mapping[str, bytes] | None = None, *, owner: str = "") -> None:
-        records = records or {}
+    def __init__(self, rollout_id: str, records: Mapping[str, bytes], *, owner: str = "") -> None:
         self.rollout_id = rollout_id
         self.head = Head.from_bytes(records[HEAD]) if HEAD in records else Head()
         self._owner = owner or owner_of(rollout_id)
@@ -120,6 +122,10 @@ class Journal:
         """The live attempt's finished session steps that a kill would have it take again."""
         self.failures = 0
         """Failed attempts since the journal was loaded."""
+        self.excuses = 0
+        """And those that ended for something that was none of this rollout's doing."""
+        self.deaths = Deaths(self._owner, records) if self.head.attempts else None
+        """Counted only once the rollout has been resumed."""
 
     def reopen(self, retry_failed: RetryFailed | None) -> list[Change]:
         """Take up a failed rollout again. `resample` forgets its steps and changes its seeds."""
@@ -249,7 +255,19 @@ class Journal:
         head = evolve(self.head, faulty_step=failure.step) if in_code else self.head
         if self.failures < max_attempts and not terminal:
             return None, [self._set(head)]
-        return self._failed(head, evolve(failure, terminal=terminal))
+        outcome, changes = self._failed(head, evolve(failure, terminal=terminal))
+        if failure.kind is FailureKind.PROMPT_TOO_LONG:
+            changes += self._drop_calls_that_did_not_fit()
+        return outcome, changes
+
+    def excuse(self, attempt: Attempt) -> bool:
+        """End an attempt at no cost. False if that has happened so often that the rollout may be the cause."""
+        self.check(attempt)
+        if self.excuses == _MOST_EXCUSES:
+            return False
+        self._live = None
+        self.excuses += 1
+        return True
 
     def diverge(self, attempt: Attempt) -> None:
         """End an attempt that cannot use its state. That is no failure: the next one starts from the seed."""
@@ -285,6 +303,14 @@ class Journal:
         self._state, self._reference = state, reference
         self.unsaved_steps *= bool(reference)  # A reference is good only after a restore.
         return changes
+
+    def _drop_calls_that_did_not_fit(self) -> list[Change]:
+        """A retry may meet a larger context window."""
+        calls = {step: saved.body for step, saved in self._replies.items() if step.kind is StepKind.MODEL}
+        unfit = [step for step, reply in calls.items() if did_not_fit(Response(strict_json.loads(reply)))]
+        for step in unfit:
+            del self._replies[step]
+        return [Delete(self._owner, _STEP + step.key) for step in unfit]
 
     def _drop_cuts(self, step: Step) -> list[Change]:
         return [Delete(self._owner, f"{CUT}{step.key}/{index}") for index in range(len(self._cuts.pop(step, ())))]

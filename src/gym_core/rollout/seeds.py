@@ -3,6 +3,7 @@
 from attrs import frozen
 
 from gym_core.identity import derive_seed, digest
+from gym_core.rollout.keys import own_id, resamples_in
 from gym_core.rollout.step import Step
 
 
@@ -16,17 +17,25 @@ class Seeds:
     resamples: int = 0
 
     def for_sampling(self, step: Step) -> int:
-        return derive_seed(self.run_seed, self.rollout_id, self.resamples, step.key)
+        return derive_seed(
+            self.run_seed, own_id(self.rollout_id), self.resamples + resamples_in(self.rollout_id), step.key
+        )
 
     def for_session(self, steps_so_far: int) -> int:
         """The same for all members of a group."""
-        group, _, index = self.rollout_id.rpartition("-")  # Another program's ids may have no index.
-        return derive_seed(self.run_seed, group if group and index.isdigit() else self.rollout_id, steps_so_far)
+        rollout_id = own_id(self.rollout_id)
+        group, _, index = rollout_id.rpartition("-")  # Another program's ids may have no index.
+        return derive_seed(self.run_seed, group if group and index.isdigit() else rollout_id, steps_so_far)
+
+    def for_served_judge(self, steps_so_far: int) -> int:
+        """A server does not know the steps' keys."""
+        return derive_seed(self.run_seed, own_id(self.rollout_id), resamples_in(self.rollout_id), steps_so_far)
 
     @property
     def session_name(self) -> str:
         """The same in every attempt, so that a server can let a new session take the place of a dead one."""
         return digest(self.run_id, self.submission, self.rollout_id)
 
-    def idempotency_key(self, step: Step) -> str:
-        return digest(self.run_id, self.submission, self.rollout_id, self.resamples, step.key)
+    def idempotency_key(self, step: Step, *graded: object) -> str:
+        """A verify step has one name whatever it grades, so its key takes in the response."""
+        return digest(self.run_id, self.submission, self.rollout_id, self.resamples, step.key, *graded)

@@ -28,6 +28,10 @@ class Weights:
         if self.on_stale not in (None, *get_args(OnStale)):
             raise InputError(f"on_stale is {self.on_stale!r:.60}; it must be 'mask' or 'restart'.")
 
+    @classmethod
+    def from_record(cls, record: bytes | None) -> Self:
+        return cls(**strict_json.loads(record or "{}"))
+
     @property
     def oldest(self) -> int | None:
         """The oldest version whose tokens may be trained on."""
@@ -39,7 +43,7 @@ class Weights:
 
     def continuing(self, record: bytes | None) -> Self:
         """These, with a journal's in place of what was not said. A journal that is ahead is refused."""
-        stored = Weights(**strict_json.loads(record or "{}"))
+        stored = self.from_record(record)
         if self.version is not None and (stored.version or 0) > self.version:
             raise RunChangedError(
                 f"The rollouts have reached weight version {stored.version}, but the trainer is at {self.version}. "

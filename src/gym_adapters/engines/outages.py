@@ -1,0 +1,150 @@
+"""Calls to one engine, which wait out its outages.
+
+An engine that says it is unavailable is simply waited for. One that breaks down on a call leaves open whether it is
+down or cannot take that request, so it is asked for a few tokens of something else. If that works, the call fails.
+"""
+
+import logging
+import random
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+import anyio
+
+from gym_adapters.engines.base import Engine
+from gym_adapters.engines.fleet import fleet_of
+from gym_adapters.engines.policy import policy_server_of
+from gym_adapters.tasks import Signal
+from gym_adapters.waits import RENEW_SECONDS, Waits
+from gym_core import Conversation, EngineError, ModelRequest, UnavailableError
+from gym_core.backoff import Backoff
+from gym_core.errors import ServerFaultError
+
+_log = logging.getLogger(__name__)
+_T = TypeVar("_T")
+
+_TRIES = 5
+_PROBE_SECONDS = 30.0
+_LONGEST_OWN_PAUSE = 30.0
+# A server that has never answered is more likely set up wrongly than down, so its first failures are reported.
+_FAILURES_BEFORE_ANY_ANSWER = 16
+_jitter = random.Random()
+
+
+class Outages:
+    def __init__(self, name: str, engine: Engine, waits: Waits) -> None:
+        """`name` stands in messages, as in "the model"."""
+        self.engine = engine
+        self._name, self._waits = name, waits
+        self._backoff = Backoff(waits.timeout)
+        self._cause = ""
+        self._calls = 0
+        self._failures_to_report = _FAILURES_BEFORE_ANY_ANSWER
+        self._answered = Signal()
+        self._is_hanging = False
+        """Calls then end by their timeouts, and the outage goes on between them."""
+
+    async def call(self, ask: Callable[[], Awaitable[_T]], *, pins_model: bool = False) -> _T:
+        """Call `ask` until it answers, or fails for a reason of its own.
+
+        With `pins_model`, a server that comes back with other weights stops the run.
+        """
+        self._calls += 1
+        try:
+            return await self._call(ask, pins_model)
+        finally:
+            self._calls -= 1
+            if not self._calls and not self._is_hanging:
+                self._backoff.nobody_waits()
+
+    async def explains_timeout(self) -> bool:
+        """After a call has timed out: whether the server answers nobody, so that the call is not to blame."""
+        sent_in = self._backoff.round
+        is_remote = fleet_of(self.engine) or policy_server_of(self.engine)
+        if not is_remote or self._must_report() or not (error := await self._probe()):
+            return False
+        self._is_hanging = True
+        self._note_down(error, sent_in)
+        return True
+
+    async def _call(self, ask: Callable[[], Awaitable[_T]], pins_model: bool) -> _T:
+        faults = outages_begun = 0
+        while True:
+            await self._wait_for_turn()
+            sent_in = self._backoff.round
+            try:
+                if pins_model and (fleet := fleet_of(self.engine)):
+                    await fleet.check_same_model()
+                reply = await ask()
+            except UnavailableError as error:
+                was_up = self._backoff.down_since is None
+                self._note_down(error, sent_in)
+                if was_up:  # A request that alone is refused, each time, must not keep pausing the others.
+                    await _pause(outages_begun)
+                    outages_begun += 1
+            except ServerFaultError as error:
+                faults += 1
+                if faults > _TRIES or (faults == _TRIES and self._must_report()):
+                    raise _after_tries(error) from None
+                may_be_down = faults == _TRIES or self._backoff.down_since is not None
+                if may_be_down and (cause := await self._probe()):
+                    self._note_down(cause, sent_in)
+                    # A server that is gone each time right after this call may be dying of it.
+                    faults = faults if isinstance(cause, UnavailableError) else 0
+                elif faults == _TRIES:
+                    raise _after_tries(error) from None
+                else:
+                    await _pause(faults)
+            else:
+                self._note_up(sent_in)
+                return reply
+
+    async def _wait_for_turn(self) -> None:
+        if not (seconds := self._backoff.wait(anyio.current_time())):
+            return
+        with self._waits.waiting() as note:
+            while seconds:
+                note(self._cause)
+                with anyio.move_on_after(min(seconds, RENEW_SECONDS)):
+                    await self._answered.wait()
+                seconds = self._backoff.wait(anyio.current_time())
+
+    async def _probe(self) -> EngineError | None:
+        """What is wrong with the server, if it does not answer the simplest call."""
+        sent_in = self._backoff.round
+        with self._waits.waiting() as note, anyio.move_on_after(_PROBE_SECONDS):
+            note(f"{self._name}, which has failed a call and may be down")
+            try:
+                await self.engine.generate(ModelRequest(Conversation("Hi."), {"max_output_tokens": 16}))
+            except (UnavailableError, ServerFaultError) as error:
+                return error
+            except EngineError:
+                pass  # To refuse a call is to be up.
+            self._note_up(sent_in)
+            return None
+        return ServerFaultError(f"It gave no answer within {_PROBE_SECONDS:g} s.")
+
+    def _must_report(self) -> bool:
+        self._failures_to_report -= 1
+        return self._failures_to_report >= 0
+
+    def _note_up(self, sent_in: int) -> None:
+        self._failures_to_report, self._is_hanging = 0, False
+        self._backoff.succeeded(sent_in)
+        if sent_in == self._backoff.round:
+            self._answered.notify()
+
+    def _note_down(self, error: EngineError, sent_in: int) -> None:
+        retry_after = error.retry_after if isinstance(error, UnavailableError) else 0.0
+        self._cause = f"{self._name}: {str(error).rstrip('.')}"
+        _log.debug("Waiting for %s.", self._cause)
+        if self._backoff.failed(sent_in, anyio.current_time(), retry_after):
+            raise self._waits.outlasted(self._cause)
+
+
+def _after_tries(error: EngineError) -> EngineError:
+    return EngineError(f"{str(error).rstrip('.')} (after {_TRIES} tries).")
+
+
+async def _pause(number: int) -> None:
+    await anyio.sleep(min(0.1 * 2.0 ** min(number, 10), _LONGEST_OWN_PAUSE) * _jitter.uniform(0.5, 1.0))

@@ -1,0 +1,108 @@
+"""Finding and ending what is left of a dead session's processes. It needs Linux's /proc, and does nothing without."""
+
+import ctypes
+import hashlib
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+MARK = "GYM_SESSION_PROCESS"
+"""The variable by which a session's descendants are known, however they have detached themselves."""
+
+_PROC = Path("/proc")
+_PR_SET_CHILD_SUBREAPER = 36
+_SECONDS_TO_DIE = 5.0
+
+
+@cache
+def mark_for(environment: str, pid: int) -> str:
+    """For the sessions of this environment in that process. A step's number follows it."""
+    return f"{_family(environment)}{pid}:{_started_at(pid)}:"
+
+
+def end_marked(mark: str) -> None:
+    _end_all(lambda: [pid for pid, found in _marks() if found == mark])
+
+
+def end_those_of_dead_runs(environment: str) -> None:
+    family = _family(environment)
+
+    def orphans() -> Iterator[int]:
+        for pid, mark in _marks():
+            match mark.removeprefix(family).split(":"):
+                case [owner, started_at, _] if owner.isdigit() and _started_at(int(owner)) != started_at:
+                    yield pid
+
+    _end_all(lambda: list(orphans()))
+
+
+def adopt_orphans() -> None:
+    """From now on, a descendant whose parent has ended becomes a child of this process."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def children() -> list[int]:
+    parent = str(os.getpid())
+    return [pid for pid in _pids() if _status(pid)[1:2] == [parent]]
+
+
+def end_children(*, but_not: Collection[int]) -> None:
+    """For a process that adopts orphans: each one that is killed hands it the next generation."""
+    while found := [pid for pid in children() if pid not in but_not]:
+        for pid in found:
+            try:
+                os.kill(pid, signal.SIGKILL)
+                os.waitpid(pid, 0)
+            except OSError:  # It runs as another user.
+                but_not = [*but_not, pid]
+
+
+def _end_all(find: Callable[[], list[int]]) -> None:
+    """Until none is left, since one may have forked meanwhile."""
+    deadline = time.monotonic() + _SECONDS_TO_DIE
+    while (found := find()) and time.monotonic() < deadline:
+        for pid in found:
+            with suppress(OSError):
+                os.kill(pid, signal.SIGKILL)
+
+
+def _family(environment: str) -> str:
+    """A process id means something only within its namespace."""
+    namespace = ""
+    with suppress(OSError):
+        namespace = str((_PROC / "self/ns/pid").readlink())
+    return hashlib.sha256(ascii((environment, namespace)).encode()).hexdigest()[:16] + ":"
+
+
+def _pids() -> list[int]:
+    with suppress(OSError):
+        return [int(each.name) for each in os.scandir(_PROC) if each.name.isdigit() and int(each.name) != os.getpid()]
+    return []
+
+
+def _marks() -> Iterator[tuple[int, str]]:
+    prefix = f"{MARK}=".encode()
+    for pid in _pids():
+        with suppress(OSError):
+            for variable in (_PROC / f"{pid}/environ").read_bytes().split(b"\0"):
+                if variable.startswith(prefix):
+                    yield pid, variable.removeprefix(prefix).decode(errors="replace")
+
+
+def _status(pid: int) -> list[str]:
+    """The fields of `stat` from the state on. The name before them may hold anything."""
+    with suppress(OSError):
+        return (_PROC / f"{pid}/stat").read_bytes().rpartition(b")")[2].decode().split()
+    return []
+
+
+def _started_at(pid: int) -> str:
+    """Tells a live process from a dead one, and from a later one with its id."""
+    status = _status(pid)
+    return status[19] if status and status[0] != "Z" else ""
