@@ -14,7 +14,7 @@ class ChatServer(JsonServer):
         super().__init__()
         self.reply = lambda body: completion("7")
         self.models = ["tiny"]
-        self.key = None
+        self.key = self.model_root = None
         self.requests = []
 
     @property
@@ -25,7 +25,7 @@ class ChatServer(JsonServer):
         if self.key and headers.get("authorization") != f"Bearer {self.key}":
             return 401, {"error": {"message": f"Incorrect key: {headers.get('authorization')}"}}
         if path == "/v1/models" and self.models is not None:
-            return 200, {"data": [{"id": name} for name in self.models]}
+            return 200, {"data": [{"id": name, "root": self.model_root} for name in self.models]}
         if path != "/v1/chat/completions":
             return 404, {"detail": "Not Found"}
         self.requests.append(body)

@@ -68,36 +68,37 @@ class Outages:
         return True
 
     async def _call(self, ask: Callable[[], Awaitable[_T]], pins_model: bool) -> _T:
-        faults = outages_begun = 0
+        faults = 0
+        outages_begun = 0  # How often the server was up until this call, and then was not.
         while True:
             await self._wait_for_turn()
-            sent_in = self._backoff.round
+            sent_in, was_up = self._backoff.round, self._backoff.down_since is None
             try:
                 if pins_model and (fleet := fleet_of(self.engine)):
                     await fleet.check_same_model()
                 reply = await ask()
             except UnavailableError as error:
-                was_up = self._backoff.down_since is None
-                self._note_down(error, sent_in)
-                if was_up:  # A request that alone is refused, each time, must not keep pausing the others.
-                    await _pause(outages_begun)
-                    outages_begun += 1
+                cause: EngineError | None = error
             except ServerFaultError as error:
                 faults += 1
-                if faults > _TRIES or (faults == _TRIES and self._must_report()):
-                    raise _after_tries(error) from None
-                may_be_down = faults == _TRIES or self._backoff.down_since is not None
-                if may_be_down and (cause := await self._probe()):
-                    self._note_down(cause, sent_in)
-                    # A server that is gone each time right after this call may be dying of it.
-                    faults = faults if isinstance(cause, UnavailableError) else 0
-                elif faults == _TRIES:
-                    raise _after_tries(error) from None
-                else:
-                    await _pause(faults)
+                if faults == _TRIES and self._must_report():
+                    raise _after(faults, error) from None
+                cause = await self._probe() if faults >= _TRIES or not was_up else None
+                # It has failed between two answers to the probe, or the server keeps dying of it.
+                if (cause is None and faults > _TRIES) or (was_up and outages_begun > _TRIES):
+                    raise _after(faults, error) from None
             else:
                 self._note_up(sent_in)
                 return reply
+            if cause is None:
+                await _pause(faults)
+                continue
+            is_first = self._backoff.down_since is None
+            self._note_down(cause, sent_in)
+            faults = 0
+            if is_first:  # A request that alone is refused, each time, must not keep pausing the others.
+                await _pause(outages_begun)
+                outages_begun += 1
 
     async def _wait_for_turn(self) -> None:
         if not (seconds := self._backoff.wait(anyio.current_time())):
@@ -142,8 +143,8 @@ class Outages:
             raise self._waits.outlasted(self._cause)
 
 
-def _after_tries(error: EngineError) -> EngineError:
-    return EngineError(f"{str(error).rstrip('.')} (after {_TRIES} tries).")
+def _after(tries: int, error: EngineError) -> EngineError:
+    return EngineError(f"{str(error).rstrip('.')} (try {tries}).")
 
 
 async def _pause(number: int) -> None:

@@ -103,7 +103,9 @@ class AttemptRun:
         if self.transcript.never_fitted:
             return self._steps.interrupt(Failure(FailureKind.PROMPT_TOO_LONG, NEVER_FITTED))
         if (policy := policy_server_of(self._settings.engine)) and self._sampled:
-            settle = partial(policy.settle, self.job.caller, self.job.run_id, self._sampled)
+            # A `/run` is the whole rollout, so its calls replace those of any earlier one under the same key.
+            loop = self.job.run_id if self.job.grant else "run"
+            settle = partial(policy.settle, self.job.caller, loop, self._sampled)
             await self._steps.last("verify", StepType.REPLAY, lambda _: self._settings.generations.outages.call(settle))
         return await self._steps.last("verify", self.session.verify_step_type, perform)
 

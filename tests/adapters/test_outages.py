@@ -1,0 +1,165 @@
+"""An outage delays tasks, and costs neither a task nor an attempt."""
+
+import threading
+
+import anyio
+import pytest
+
+from gym_adapters import Resources, ResourcesServer, Rollouts, tool
+from gym_adapters.engines import OpenAIEngine, ScriptedEngine, outages
+from gym_core import OutageError, SetupError, UnavailableError
+from support.chat_server import completion
+from support.harness import in_turn, row, run_one
+from support.http_server import JsonServer
+from support.world import tool_call
+
+pytestmark = pytest.mark.anyio
+
+
+class Looking(Resources):
+    @tool
+    async def look(self) -> str:
+        return "Nothing."
+
+    async def verify(self, response):
+        return 1
+
+
+class Judged(Resources):
+    async def verify(self, response):
+        return float(await self.judge("grader", "Is it right?") == "YES")
+
+
+def two_turns(body):
+    return completion("Done." if body["messages"][1:] else tool_call("look"))
+
+
+async def until(condition):
+    with anyio.fail_after(60):
+        while not condition():
+            await anyio.sleep(0.005)
+
+
+async def rewards_of(rollouts, count):
+    return [outcome.reward for group in await rollouts.take(count) for outcome in group.outcomes]
+
+
+@pytest.mark.parametrize("outage", [(429, {}), (503, {}), (500, {}), (502, b"Bad Gateway"), None, "refused"])
+async def test_rollouts_wait_and_nothing_is_admitted_or_repeated(chat_server, outage):
+    answered, is_over = [], threading.Event()
+
+    def reply(body):
+        if len(answered) >= 2 and not is_over.is_set():
+            return chat_server.stop() if outage == "refused" else outage
+        answered.append(body["messages"])
+        return two_turns(body)
+
+    chat_server.reply = reply
+    async with Rollouts(
+        Looking, OpenAIEngine(chat_server.url), journal=None, concurrency=4, max_attempts=1
+    ) as rollouts:
+        for number in range(12):
+            await rollouts.submit(row(f"Task {number}."))
+        await until(lambda: chat_server.url in (rollouts.progress.waiting_for or ""))
+        assert rollouts.progress.waiting >= 6
+        is_over.set()
+        if outage == "refused":
+            chat_server.start()
+        assert await rewards_of(rollouts, 12) == [1] * 12
+        assert rollouts.progress.waiting_for is None
+    assert len([messages for messages in answered if messages[0]["content"].startswith("Task")]) == 24
+
+
+async def test_no_deadline_runs_while_a_judge_is_away():
+    async def judge(request):
+        calls.append(request)
+        if len(calls) <= 3:  # The pauses add up to more than the deadlines.
+            raise UnavailableError("It is loading.", retry_after=1)
+        return "YES"
+
+    calls, options = [], {"judges": {"grader": ScriptedEngine(judge)}, "step_timeout": 2, "max_attempts": 1}
+    async with Rollouts(Judged, ScriptedEngine(in_turn("4")), journal=None, **options) as rollouts:
+        await rollouts.submit(row(), timeout=2)
+        assert await rewards_of(rollouts, 1) == [1]
+
+
+async def test_a_long_outage_stops_the_run_with_its_queue_intact(chat_server, tmp_path):
+    def opened():
+        engine = OpenAIEngine(chat_server.url)
+        return Rollouts(Looking, engine, journal=tmp_path / "journal", concurrency=2, outage_timeout=0.5)
+
+    chat_server.reply = lambda body: (503, {"error": "Loading."}) if body["messages"][1:] else two_turns(body)
+    async with opened() as rollouts:
+        await rollouts.submit(row(), size=5)
+        with pytest.raises(OutageError, match=r"Waited 0.5 s for the model: .* answered 503.*--outage-timeout"):
+            await rollouts.take()
+        assert rollouts.progress.failed == 0
+    chat_server.reply = two_turns
+    async with opened() as rollouts:
+        assert await rewards_of(rollouts, 1) == [1] * 5
+        assert rollouts.progress.reused_turns == 2
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        (429, {"error": {"code": "insufficient_quota", "message": "Pay."}}),
+        (402, {}),
+        (400, {"error": {"message": "Your credit balance is too low to access the API."}}),
+        (200, {"error": {"code": 402, "message": "Pay."}}),
+    ],
+)
+async def test_an_exhausted_quota_stops_the_run_at_once(chat_server, reply):
+    chat_server.reply = lambda body: reply
+    with pytest.raises(SetupError, match="quota is used up"):
+        await run_one(Looking, OpenAIEngine(chat_server.url))
+    assert len(chat_server.requests) == 1
+
+
+async def test_a_request_that_alone_breaks_the_server_fails_alone(chat_server):
+    chat_server.reply = lambda body: (500, {}) if body["messages"][0]["content"] == "Poison." else completion("Done.")
+    async with Rollouts(Looking, OpenAIEngine(chat_server.url), journal=None, max_attempts=1) as rollouts:
+        await rollouts.submit(row("Poison."))
+        await rollouts.submit(row())
+        outcomes = {group.id: group.outcomes[0] for group in await rollouts.take(2)}
+    assert (outcomes["0"].failure.kind, outcomes["1"].reward) == ("model_error", 1)
+
+
+async def test_a_server_that_hangs_for_everyone_costs_no_attempt(chat_server, monkeypatch):
+    monkeypatch.setattr(outages, "_PROBE_SECONDS", 0.2)
+    is_over = threading.Event()
+
+    def reply(body):
+        if len(chat_server.requests) in (2, 3):  # The second turn, and then the probe.
+            is_over.wait()
+        return two_turns(body)
+
+    chat_server.reply = reply
+    outcome = await run_one(Looking, OpenAIEngine(chat_server.url), step_timeout=2, max_attempts=1)
+    is_over.set()
+    assert outcome.reward == 1
+
+
+async def test_a_server_that_comes_back_with_another_model_stops_the_run(chat_server):
+    def reply(body):
+        chat_server.model_root = "/models/other"
+        return 503, {}
+
+    chat_server.reply, chat_server.model_root = reply, "/models/base"
+    with pytest.raises(SetupError, match="came back with /models/other in place of /models/base"):
+        await run_one(Looking, OpenAIEngine(chat_server.url))
+
+
+async def test_a_resources_server_that_is_away_is_waited_for():
+    class Verifier(JsonServer):
+        def handle(self, path, body, headers):
+            return 200, {"reward": 1}
+
+    with Verifier() as server:
+        environment, engine = ResourcesServer(server.root), ScriptedEngine(in_turn("4"))
+        async with Rollouts(environment, engine, journal=None, max_attempts=1) as rollouts:
+            server.stop()
+            await rollouts.submit(row())
+            await until(lambda: server.root in (rollouts.progress.waiting_for or ""))
+            server.start()
+            assert await rewards_of(rollouts, 1) == [1]
