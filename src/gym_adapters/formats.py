@@ -1,15 +1,23 @@
 """Training rows in the shapes that trainers take. A row that cannot be trained on is refused, never given reward 0."""
 
+import copy
 import importlib
-from collections.abc import Iterable
-from itertools import groupby
+from collections.abc import Iterable, Iterator
+from itertools import accumulate, groupby, pairwise
 from typing import Any, Literal
 
-from gym_core import InputError, SetupError, TrainingRow
+from gym_core import InputError, SetupError, TrainingRow, items
+from gym_core.items import Item
+from gym_core.rollout.fields import flattened, verifier_fields_in
+from gym_core.strict_json import JsonObject
 
 __all__ = ["nemo_rl_result", "padded", "verl_fields"]
 
 Arrays = Literal["numpy", "torch"]
+
+# What NeMo RL looks for unless its config names others.
+_TOOL_CALL_TAGS = ("<tool_call>", "</tool_call>", "<function_call>", "</function_call>")
+_THINKING_TAGS = ("<think>", "</think>")
 
 
 def padded(rows: Iterable[TrainingRow], *, pad_id: int, arrays: Arrays = "torch") -> dict[str, Any]:
@@ -32,33 +40,89 @@ def padded(rows: Iterable[TrainingRow], *, pad_id: int, arrays: Arrays = "torch"
     }
 
 
-def nemo_rl_result(row: TrainingRow, *, arrays: Arrays = "torch") -> dict[str, Any]:
-    """NeMo RL's message log. All tokens that are not trained on are the user's."""
-    log, start = list[dict[str, Any]](), 0
-    for is_sampled, run in groupby(_trainable(row).token_mask):
-        end = start + len(list(run))
+def nemo_rl_result(row: TrainingRow, *, arrays: Arrays = "torch", result: JsonObject | None = None) -> dict[str, Any]:
+    """NeMo RL's message log and the rollout's whole result. Give `result` only for a row that came from no outcome."""
+    _trainable(row)
+    result = result or row.result or {}
+    if not isinstance(output := (result.get("response") or {}).get("output"), list):
+        raise InputError(
+            f"{row.rollout_id} has no result with a response, and NeMo RL's penalties would zero its reward. "
+            "Take the row from group.training_rows(), or give result= with the rollout's line of the results."
+        )
+    log = []
+    for start, end, call in _stretches(row):
         message = {"role": "user", "content": "", "token_ids": _array(row.token_ids[start:end], "int64", arrays)}
-        if is_sampled:
+        if call:
+            message |= {"role": "assistant", **_flags_of(_last_item_of(call, output))}
+        if row.token_mask[start]:  # NeMo RL trains on exactly the assistant messages that have logprobs.
             message |= {"role": "assistant", "generation_logprobs": _array(row.logprobs[start:end], "float32", arrays)}
         log.append(message)
-        start = end
-    return {"message_log": log, "input_message_log": log[:1], "full_result": {"reward": row.reward}}
+    # A copy, because NeMo RL writes its penalties into it.
+    whole = copy.deepcopy({**result, "reward": row.reward})
+    return {"message_log": log, "input_message_log": log[:1], "full_result": whole}
 
 
-def verl_fields(row: TrainingRow) -> dict[str, Any]:
-    """The arguments of verl's `AgentLoopOutput`."""
+def verl_fields(
+    row: TrainingRow, *, prompt_length: int | None = None, response_length: int | None = None
+) -> dict[str, Any]:
+    """The arguments of verl's `AgentLoopOutput`. The lengths are those of its `rollout` config."""
     start = _trainable(row).prompt_len
-    versions = [span.version for span in row.weight_version_spans if isinstance(span.version, int)]
+    if prompt_length is not None and start > prompt_length:
+        raise InputError(
+            f"The prompt of {row.rollout_id} has {start} tokens, and its replies were sampled after all of them. "
+            f"Raise rollout.prompt_length from {prompt_length}, or leave this row out."
+        )
+    end = len(row.token_ids) if response_length is None else start + max(response_length, 0)
+    if response_length is not None and 1 not in row.token_mask[start:end]:
+        raise InputError(
+            f"{row.rollout_id} has nothing to train on in the first {response_length} tokens of its response. "
+            "Raise rollout.response_length, or leave this row out."
+        )
+    spans = [span for span in row.weight_version_spans if span.start < end]
+    versions = [span.version for span in spans if isinstance(span.version, int)]
     steps = {"min_global_steps": min(versions), "max_global_steps": max(versions)} if versions else {}
+    # verl puts each of these in an array and averages it, which it cannot do with a dict or a list.
+    extra = dict(pair for field in verifier_fields_in(row.result or {}).items() for pair in flattened(*field))
     return {
         "prompt_ids": row.token_ids[:start],
-        "response_ids": row.token_ids[start:],
-        "response_mask": row.token_mask[start:],
-        "response_logprobs": row.logprobs[start:],
+        "response_ids": row.token_ids[start:end],
+        "response_mask": row.token_mask[start:end],
+        "response_logprobs": row.logprobs[start:end],
         "reward_score": row.reward,
-        "num_turns": 2 * len(row.calls),
+        "num_turns": 2 * sum(call["start"] < end for call in (*row.stale_calls, *row.calls)),
         "metrics": {},
-        "extra_fields": {"rollout_id": row.rollout_id, "group_id": row.group_id, "reward_extra_info": {}, **steps},
+        "extra_fields": {"rollout_id": row.rollout_id, "group_id": row.group_id, "reward_extra_info": extra, **steps},
+    }
+
+
+def _stretches(row: TrainingRow) -> Iterator[tuple[int, int, JsonObject | None]]:
+    """The start and end of each message, and the call that it is the reply of, if any.
+
+    A stale reply stays the assistant's: NeMo RL counts the think tags in a user's message to judge the next reply.
+    """
+    first_trained = row.token_mask.index(1) if 1 in row.token_mask else 0
+    leading = [call for call in row.stale_calls if call["end"] <= first_trained]
+    calls = {call["start"]: call for call in (*leading, *row.calls)}
+    edges = {0, row.prompt_len, *calls, *(call["end"] for call in calls.values())}
+    edges.update(accumulate(len(list(run)) for _, run in groupby(row.token_mask)))
+    for start, end in pairwise(sorted(edges)):
+        yield start, end, calls.get(start)
+
+
+def _last_item_of(call: JsonObject, output: list[Item]) -> Item:
+    """Empty if the agent kept that reply out of its response. An item's id repeats the start of its call's."""
+    stem = call["id"].removeprefix("resp_")[:20]
+    return next((item for item in reversed(output) if str(item.get("id")).partition("_")[2].startswith(stem)), {})
+
+
+def _flags_of(last: Item) -> dict[str, bool]:
+    """NeMo RL can penalise a reply that ends in text with an unparsed tool call, or with stray think tags."""
+    is_reasoning = items.kind_of(last) == "reasoning"
+    text = items.reasoning_text(last) if is_reasoning else items.text_of(last.get("content"))
+    allowed = 1 if is_reasoning else 0
+    return {
+        "is_invalid_tool_call": any(tag in text for tag in _TOOL_CALL_TAGS),
+        "has_malformed_thinking": any(text.count(tag) > allowed for tag in _THINKING_TAGS),
     }
 
 

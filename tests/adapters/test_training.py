@@ -91,7 +91,7 @@ async def test_the_staleness_limit_is_applied_counted_and_survives_a_restore(tmp
         [group] = await rollouts.take()
         assert (rollouts.progress.stale_tokens, rollouts.progress.stale_restarts) == counts
     [tokens] = group.training_rows()
-    assert sum(tokens.token_mask) == trained == len(tokens.token_ids) - tokens.prompt_len
+    assert tokens.token_mask[tokens.prompt_len :] == [0] * (7 - trained) + [1] * trained
     assert {span.version for span in tokens.weight_version_spans} == {6}
 
 

@@ -1,6 +1,7 @@
 """Multi-turn environments for TRL's GRPO trainers."""
 
 import logging
+import math
 from collections.abc import AsyncGenerator, Iterable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -11,6 +12,7 @@ from gym_adapters.runtime.blocking import BlockingRollouts
 from gym_adapters.runtime.rollouts import Rollouts
 from gym_core import Group, InputError, Outcome, RunChangedError, SetupError, TrainingRow, chat, strict_json
 from gym_core.identity import digest
+from gym_core.rollout.rewards import levelled
 
 try:
     from datasets import Dataset
@@ -71,7 +73,7 @@ class GRPORollouts(TrainerCallback):  # type: ignore[misc]
         finally:
             trainer.model.train(is_training)
         tokenizer = trainer.processing_class
-        fields = [_fields(each, tokenizer.eos_token_id) for name in ids for each in self._ended.pop(name).outcomes]
+        fields = [each for name in ids for each in _fields_of(self._ended.pop(name), tokenizer.eos_token_id)]
         return {name: [each[name] for each in fields] for name in fields[0]}
 
     @staticmethod
@@ -155,6 +157,12 @@ class EnvironmentLoop(AsyncRolloutLoop):  # type: ignore[misc]
             reward=outcome.reward,
         )
 
+    def compute_advantages(self, group: Any) -> Any:
+        """Levels the rewards in place, since TRL then drops a group whose rewards are all equal."""
+        scored = [at for at, reward in enumerate(group.rewards) if not math.isnan(reward)]
+        group.rewards[scored] = levelled(float(group.rewards[at]) for at in scored)
+        return super().compute_advantages(group)
+
 
 class _LoopEngine(TokenEngine):
     def __init__(self, loop: Any) -> None:
@@ -174,9 +182,16 @@ def _row_in(prompt: Any) -> Any:
         raise InputError(f"The prompt {prompt!r:.80} is not a task. Make the dataset with dataset_of(rows).") from None
 
 
-def _fields(outcome: Outcome, filler: int) -> dict[str, Any]:
+def _fields_of(group: Group, filler: int) -> list[dict[str, Any]]:
+    rows = group.training_rows()  # The group's, since their rewards are levelled.
+    return [
+        _fields(outcome, [row for row in rows if row.rollout_id == outcome.rollout_id], filler)
+        for outcome in group.outcomes
+    ]
+
+
+def _fields(outcome: Outcome, rows: list[TrainingRow], filler: int) -> dict[str, Any]:
     """TRL takes one row a rollout, and none may be empty."""
-    rows = [row for row in outcome.training_rows() if not row.untrainable]
     if not rows:
         _warn_of(outcome)
     blank = TrainingRow(

@@ -19,7 +19,7 @@ class TrainingRow:
     untrainable: str | None = None
     """Why there is nothing to train on. The row then has no tokens."""
     prompt_len: int = 0
-    """The number of tokens before the first with mask 1."""
+    """The number of tokens before the first that this branch sampled, whether or not that one is stale."""
     logprob_scale: str | None = None
     weight_version_spans: list[Span] = field(factory=list)
     """They cover the tokens with mask 1."""
@@ -30,6 +30,10 @@ class TrainingRow:
     token_ids: list[int] = field(factory=list)
     token_mask: list[int] = field(factory=list)
     logprobs: list[float] = field(factory=list)
+    stale_calls: list[JsonObject] = field(factory=list)
+    """Like `calls`, for those that the staleness limit has masked whole."""
+    result: JsonObject | None = field(default=None, repr=False, eq=False)
+    """The rollout's result, if the row came from an outcome. It is not in the row's JSON."""
 
     @property
     def group_id(self) -> str:
@@ -37,8 +41,9 @@ class TrainingRow:
 
     def to_json(self) -> JsonObject:
         whole = {attribute.name: getattr(self, attribute.name) for attribute in self.__attrs_attrs__}
+        del whole["result"]
         if not self.stale_tokens:
-            del whole["stale_tokens"]
+            del whole["stale_tokens"], whole["stale_calls"]
         return whole | {"weight_version_spans": [span._asdict() for span in self.weight_version_spans]}
 
 
@@ -55,14 +60,20 @@ def without_stale_tokens(row: TrainingRow, oldest: int) -> TrainingRow:
     mask, logprobs = [0] * len(row.token_ids), [0.0] * len(row.token_ids)
     for start, end, _ in fresh:
         mask[start:end], logprobs[start:end] = row.token_mask[start:end], row.logprobs[start:end]
-    first = fresh[0].start
-    calls = [call | {"start": max(call["start"], first)} for call in row.calls if call["end"] > first]
+    calls, stale_calls = [], []
+    for call in row.calls:
+        sampled = mask[call["start"] : call["end"]]
+        if 1 in sampled:
+            calls.append(call | {"start": call["start"] + sampled.index(1)})
+        else:
+            stale_calls.append(call)
+    # The prompt stays as it was: trainers find a group by equal prompts, and limit their length.
     return evolve(
         row,
         token_mask=mask,
         logprobs=logprobs,
-        prompt_len=first,
         weight_version_spans=fresh,
         calls=calls,
+        stale_calls=stale_calls,
         stale_tokens=stale,
     )

@@ -6,13 +6,14 @@ from collections.abc import Mapping
 from enum import StrEnum
 from typing import Any, Self
 
-from attrs import field, frozen
+from attrs import evolve, field, frozen
 
 from gym_core import strict_json
 from gym_core.capture.call import Call
 from gym_core.capture.rows import TrainingRow, without_stale_tokens
 from gym_core.capture.tree import CallTree
 from gym_core.model_call import Response
+from gym_core.rollout.rewards import levelled
 from gym_core.strict_json import JsonObject
 
 _MAX_MESSAGE_LENGTH = 2000
@@ -107,6 +108,7 @@ class Outcome:
             ]
         used = None if self._used is None else dict.fromkeys(self._used)
         rows = CallTree(Call.unpack(self._calls)).rows(self.rollout_id, self.reward, used)
+        rows = [evolve(row, result=self.result) for row in rows]
         return rows if self._oldest is None else [without_stale_tokens(row, self._oldest) for row in rows]
 
     @classmethod
@@ -136,17 +138,26 @@ class Group:
     _submission: int | None = field(default=None, repr=False, eq=False)
 
     def training_rows(self) -> list[TrainingRow]:
-        """The rows that can be trained on. Failed, masked and wholly stale rollouts have none."""
-        return [row for outcome in self.outcomes for row in outcome.training_rows() if not row.untrainable]
+        """The rows that can be trained on. Failed, masked and wholly stale rollouts have none.
+
+        Rewards that differ only by rounding are made equal, since a trainer may work out advantages itself.
+        """
+        rewards = self._rewards()
+        rows = (row for outcome in self.outcomes for row in outcome.training_rows() if not row.untrainable)
+        return [evolve(row, reward=rewards[row.rollout_id]) for row in rows]
 
     def advantages(self) -> dict[str, float]:
         """Standardised rewards by rollout id. A rollout counts once, unless it failed or its verifier masked it."""
-        results = {each.rollout_id: each.result for each in self.outcomes if each.result}
-        rewards = {name: float(result["reward"]) for name, result in results.items() if not result.get("mask_sample")}
+        rewards = self._rewards()
         if len(set(rewards.values())) < 2:
             return dict.fromkeys(rewards, 0.0)
-        mean, spread = statistics.fmean(rewards.values()), statistics.pstdev(rewards.values())
+        mean, spread = statistics.mean(rewards.values()), statistics.pstdev(rewards.values())
         return {name: (reward - mean) / spread for name, reward in rewards.items()}
+
+    def _rewards(self) -> dict[str, float]:
+        results = {each.rollout_id: each.result for each in self.outcomes if each.result}
+        rewards = {name: float(result["reward"]) for name, result in results.items() if not result.get("mask_sample")}
+        return dict(zip(rewards, levelled(rewards.values()), strict=True))
 
 
 def rollout_id_of(group_id: str, index: int) -> str:
