@@ -1,5 +1,5 @@
 name: gsm8k
-version: 0.1.0
+version: 1.0.0
 kind: benchmark
 integration_profile: custom-gym-verifier
 domain: math
