@@ -44,7 +44,10 @@ def win_rate(engine, games):
     with Rollouts(GuessNumber, engine, journal=None, seed=1) as rollouts:
         for _ in range(games):
             rollouts.submit(ROW)
-        return sum(group.outcomes[0].reward for group in rollouts.take(games)) / games
+        outcomes = [group.outcomes[0] for group in rollouts.take(games)]
+    if failures := [each.failure for each in outcomes if each.failure]:
+        raise SystemExit(f"{len(failures)} of {games} games failed, so there is no win rate: {failures[0].message}")
+    return sum(each.reward for each in outcomes) / games
 
 
 def update(model, optimizer, groups):
@@ -69,8 +72,8 @@ def train(folder, steps, games):
     optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
     engine = TransformersEngine(model, tokenizer, max_batch=1)  # A reply's last bits depend on its batch.
     saved = max(folder.glob("step-*/trainer.pt"), default=None)
-    state = torch.load(saved) if saved else {"curve": [], "before": win_rate(engine, games)}
-    curve = state["curve"]
+    state = torch.load(saved) if saved else {"curve": [], "counts": [], "before": win_rate(engine, games)}
+    curve, counts = state["curve"], state["counts"]
     if saved:
         model.load_state_dict(state["model"])
         optimizer.load_state_dict(state["optimizer"])
@@ -89,6 +92,8 @@ def train(folder, steps, games):
                 rollouts.advance()
             groups = sorted(rollouts.take(1000), key=lambda group: int(group.id))  # In a pause: all that have ended.
             curve.append(update(model, optimizer, groups) if groups else None)
+            trained = {row.rollout_id for group in groups for row in group.training_rows()}
+            counts.append((len(trained), SIZE * len(groups)))
             rollouts.acknowledge(*groups)
             rollouts.set_version(step)
 
@@ -103,7 +108,9 @@ def train(folder, steps, games):
     for start in range(0, len(curve), 20):
         rewards = [each for each in curve[start : start + 20] if each is not None] or [0.0]
         mean = sum(rewards) / len(rewards)
-        print(f"steps {start + 1:3}-{min(start + 20, len(curve)):3}  {mean:.2f}  {'#' * round(40 * mean)}")
+        trained, ended = map(sum, zip(*counts[start : start + 20], strict=True))
+        note = f"  ({1 - trained / ended:.1%} failed or stale, and left out)" if trained < ended else ""
+        print(f"steps {start + 1:3}-{min(start + 20, len(curve)):3}  {mean:.2f}  {'#' * round(40 * mean)}{note}")
     print(f"win rate on {games} fresh games: {state['before']:.3f} before, {win_rate(engine, games):.3f} after")
     weights = b"".join(each.detach().numpy().tobytes() for each in model.parameters())
     print("weights", hashlib.sha256(weights).hexdigest())

@@ -65,6 +65,7 @@ def run(
         Option(help="Also retry terminal failures: from their last step, or with new samples."),
     ] = None,
     seed: options.Seed = 0,
+    pass_threshold: seeing.PassThreshold = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Discard the earlier run and start again.")] = False,
     allow_changes: Annotated[bool, Option("--allow-changes", help="Continue under changed settings.")] = False,
     allow_mismatch: options.AllowMismatch = False,
@@ -189,6 +190,7 @@ def run(
         assert target.environment and target.rows
         outputs = Outputs(results, target.name, capture_tokens=capture_tokens, seed=seed)
         outputs.mismatches += target.mismatches
+        outputs.tally.pass_rule = target.pass_rule.with_threshold(pass_threshold)
         collection = Collection(
             environment=target.environment,
             engine=policy,

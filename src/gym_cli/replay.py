@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 import typer
 from typer import Option
 
-from gym_cli import options, output
+from gym_cli import options, output, seeing
 
 if TYPE_CHECKING:
     from gym_adapters.runtime.replay import Replay
+    from gym_core.rollout.rewards import PassRule
 
 _MOST_SHOWN = 20
 
@@ -31,11 +32,12 @@ class Source(NamedTuple):
     def compared_with(self, rollouts: Path) -> dict[str, Any]:
         from gym_cli.process import run_stoppably
 
-        with self.replaying(rollouts) as replay:
+        with self.replaying(rollouts) as (replay, _):
             return run_stoppably(replay.compare)
 
     @contextmanager
-    def replaying(self, rollouts: Path) -> Iterator["Replay"]:
+    def replaying(self, rollouts: Path) -> Iterator[tuple["Replay", "PassRule"]]:
+        """Also gives what the manifest, if there is one, counts as a pass."""
         output.reserve_stdout()
 
         from gym_adapters.engines.choose import judges_from
@@ -59,7 +61,7 @@ class Source(NamedTuple):
             if workload and not self.url:
                 target.use_resources(workload, launch)
             given: Any = target.environment
-            yield Replay(
+            replay = Replay(
                 environment=given if isinstance(given, ResourcesServer) else LocalEnvironment(given),
                 rollouts=rollouts,
                 tasks=tasks,
@@ -68,6 +70,7 @@ class Source(NamedTuple):
                 timeout=self.timeout,
                 has_own_agent=bool(workload and workload.agent_file),
             )
+            yield replay, workload.pass_rule if workload else target.pass_rule
 
 
 def report(found: dict[str, Any]) -> int:
@@ -91,6 +94,7 @@ def reverify(
     tasks: options.RecordedTasks = None,
     judge: options.Judges = None,
     seed: options.RecordedSeed = 0,
+    pass_threshold: seeing.PassThreshold = None,
     concurrency: Annotated[int, Option(min=1, metavar="N", help="Rollouts in flight.")] = 16,
     step_timeout: options.StepTimeout = 600,
     force: Annotated[bool, Option("--force", help="Score a session even if it may not be the recorded one.")] = False,
@@ -120,7 +124,8 @@ def reverify(
     outputs = Outputs(results, (name or "resources_server").rpartition(":")[2])
     outputs.check_are_new([rollouts, *filter(None, [tasks])], overwrite=overwrite)
     source = Source(name, kind, search_dir, judge, seed, step_timeout, tasks, resources_url)
-    with source.replaying(rollouts) as replay:
+    with source.replaying(rollouts) as (replay, pass_rule):
+        outputs.tally.pass_rule = pass_rule.with_threshold(pass_threshold)
         replay.concurrency = concurrency
         found = run_stoppably(partial(replay.reverify, outputs, force=force))
     summary, paths = outputs.tally.summary(), {key: str(path) for key, path in outputs.paths.items() if path.exists()}

@@ -1,5 +1,6 @@
 """`gym eval status`, `report` and `compare`."""
 
+import math
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,7 +10,18 @@ from typer import Argument, Option
 from gym_cli import options, output
 from gym_cli.output import counted
 
+
+def _finite(number: float | None) -> float | None:
+    if number is not None and not math.isfinite(number):
+        raise typer.BadParameter("give a finite number, on the scale of the rewards")
+    return number
+
+
 Results = Annotated[Path, Argument(metavar="OUT.jsonl", help="A run's --output.")]
+PassThreshold = Annotated[
+    float | None,
+    Option(metavar="REWARD", callback=_finite, help="The worst reward that passes, in the manifest's direction."),
+]
 
 _STALE_SECONDS = 3
 _COSTS = {
@@ -71,6 +83,7 @@ def compare(
     a: Annotated[Path, Argument(metavar="A.jsonl", help="The results to compare with.")],
     b: Annotated[Path, Argument(metavar="B.jsonl", help="Results of the same tasks.")],
     confidence: Annotated[float, Option(metavar="P", help="Of the interval.")] = 0.95,
+    pass_threshold: PassThreshold = None,
     json: options.Json = False,
 ) -> None:
     """Show B's reward minus A's, task by task, with its confidence interval."""
@@ -78,6 +91,7 @@ def compare(
         raise typer.BadParameter("--confidence lies between 0 and 1, such as 0.95")
 
     from gym_adapters.storage.runs import Run
+    from gym_cli.summary import pass_text
     from gym_core.seeing import comparison
 
     runs = Run(a), Run(b)
@@ -92,24 +106,36 @@ def compare(
         for name, each in scores.items()
         if each.repeats.count
     ]
+    recorded = [rule for run in runs if (rule := run.outputs.recorded_pass_rule())]
+    rule = comparison.shared_rule(recorded, pass_threshold)
+    if recorded and not rule:
+        doubts.append("the runs differ in what a pass is, so no pass rate is shown")
     if found.interval:
         low, high = found.interval
         verdict = "B is higher" if low > 0 else "B is lower" if high < 0 else "no clear difference"
         verdict = "the difference is the same in every task" if low == high else verdict
         interval = f"{low:+.3f} to {high:+.3f} at {confidence * 100:g}%: {verdict}"
+    direction = " (lower is better)" if rule and not rule.higher_is_better else ""
     left_out = {"tasks only in A": found.only_in_a, "tasks only in B": found.only_in_b}
-    left_out |= {f"failed rollouts of {name}": count for name, count in zip("AB", failed, strict=True)}
+    document = found._asdict() | {"doubts": doubts}
+    means, passes = [], []
+    sides = (("A", "B", found.mean_a, a, failed[0]), ("B", "A", found.mean_b, b, failed[1]))
+    for name, other, mean, path, failures in sides:
+        own = scores[name]
+        shares = own.shares_beside(scores[other], failures)
+        rates = own.pass_rates_beside(scores[other], rule) if rule else {}
+        means.append((name, f"{mean:.3f}; {shares}  {path}"))
+        passes.append((f"{name} passes", pass_text(rates, rule) if rule and rates else ""))
+        left_out |= {f"failed rollouts of {name}": failures, f"masked rollouts of {name}": own.masked}
+        figures = {"failed": failures, "masked": own.masked, **shares._asdict(), "pass_at_k": rates}
+        document |= {f"{figure}_in_{name.lower()}": value for figure, value in figures.items()}
+    counts = f"tasks in both: {found.tasks}, higher: {found.higher}, lower: {found.lower}"
     rows = [
-        ("A", f"{found.mean_a:.3f}  {a}"),
-        ("B", f"{found.mean_b:.3f}  {b}"),
-        (
-            "Difference",
-            f"{found.difference:+.3f}; tasks in both: {found.tasks}, higher: {found.higher}, lower: {found.lower}",
-        ),
+        *means,
+        ("Difference", f"{found.difference:+.3f}{direction}; {counts}"),
         ("Interval", interval),
+        *passes,
         ("Left out", ", ".join(f"{count} {what}" for what, count in left_out.items() if count)),
         ("Beware", "; ".join(doubts)),
     ]
-    output.result(
-        output.table(rows), found._asdict() | {"doubts": doubts, "failed_in_a": failed[0], "failed_in_b": failed[1]}
-    )
+    output.result(output.table(rows), document)

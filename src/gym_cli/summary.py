@@ -6,6 +6,7 @@ from typing import Any
 from gym_cli import output
 from gym_cli.output import counted
 from gym_core.rollout.metrics import Summary
+from gym_core.rollout.rewards import PassRule
 
 
 def summary_text(
@@ -30,8 +31,8 @@ def score_rows(summary: Summary) -> list[tuple[str, str]]:
         mean += f" ± {summary.standard_error:.3f} (standard error across {summary.tasks} tasks)"
     counts = {"scored": summary.scored, "of them truncated": summary.truncated, "masked": summary.masked}
     return [
-        ("Mean reward", f"{mean}; {summary.failed_share:.1%} failed"),
-        ("Pass rate", ", ".join(f"{name} {rate:.3f}" for name, rate in summary.pass_at_k.items())),
+        ("Mean reward", f"{mean}; {summary.shares}"),
+        ("Pass rate", pass_text(summary.pass_at_k, summary.pass_rule) if summary.scored else ""),
         (
             "Rollouts",
             "".join(f"{count} {what}, " for what, count in counts.items() if count) + f"{summary.failed} failed",
@@ -41,6 +42,13 @@ def score_rows(summary: Summary) -> list[tuple[str, str]]:
             for kind, count in summary.failures_by_kind.items()
         ),
     ]
+
+
+def pass_text(rates: Mapping[str, float], rule: PassRule) -> str:
+    if not rates:
+        return "not known, since the rewards leave 0 to 1; --pass-threshold says which ones pass"
+    text = ", ".join(f"{name} {rate:.3f}" for name, rate in rates.items())
+    return text if rule in (PassRule(), PassRule(1.0)) else f"{text} ({rule})"
 
 
 def _next_step(summary: Summary) -> str:

@@ -20,6 +20,7 @@ from gym_adapters.workspace.code import load, source_digest
 from gym_cli import options, output
 from gym_core import InputError, SetupError
 from gym_core.capabilities import Component, refuse_mismatches, unmet
+from gym_core.rollout.rewards import PassRule
 
 if TYPE_CHECKING:
     from gym_adapters.workspace.workloads import Workload
@@ -74,6 +75,7 @@ class Target:
     allow_mismatch: bool = False
     mismatches: list[str] = field(factory=list)
     """What `allow_mismatch` has let pass."""
+    pass_rule: PassRule = field(factory=PassRule)
 
     def use_code(self, environment: str | None, agent: str | None) -> None:
         if environment is not None:
@@ -92,6 +94,7 @@ class Target:
         workload = Workload.named(Workspace(search_dirs), name, kind, launch.judges)
         self.note_mismatches(self.swapped_in(workload), f"{name} differs from its lock, which `gym env lock` renews")
         self.use_rows(workload, dataset_name)
+        self.pass_rule = workload.pass_rule
         self.driver = workload.driver()
         if workload.driver_file:
             self.bind["driver source"] = workload.digest_of(workload.driver_file)

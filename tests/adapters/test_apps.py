@@ -167,7 +167,7 @@ async def test_resources_need_no_prefix_without_a_token_and_refuse_what_they_do_
         {"reward": 9, "mask_sample": True},
     ]
     metrics = (await client.post("/aggregate_metrics", json={"verify_responses": results})).json()
-    assert (metrics["key_metrics"], metrics["group_level_metrics"][0]["max/reward"]) == ({"mean/reward": 0.5}, 1)
+    assert (metrics["key_metrics"]["mean/reward"], metrics["group_level_metrics"][0]["max/reward"]) == (0.5, 1)
     verdict = (await client.post("/verify", json=VERIFY)).json()
     assert verdict == VERIFY | {"reward": 1, "total": "4.0", "mask_sample": False}
     assert code_of(await client.post("/verify", json=VERIFY)) == "session_lost"

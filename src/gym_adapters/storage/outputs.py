@@ -10,8 +10,9 @@ from pathlib import Path
 from gym_adapters.storage.files import replacing, reporting
 from gym_adapters.storage.scratch import PileOnDisk
 from gym_core import InputError, Outcome, strict_json
-from gym_core.rollout.metrics import Tally
+from gym_core.rollout.metrics import PASS_RULE, Tally
 from gym_core.rollout.results import SEED, indices_of, output_row
+from gym_core.rollout.rewards import PassRule
 from gym_core.seeing.timeline import Note
 from gym_core.strict_json import JsonObject
 
@@ -28,6 +29,13 @@ class RunFiles:
         """The second half of the journal, where the agent is a process of NeMo Gym's."""
         self.training_rows = results.with_name(f"{results.stem}_training_rows.jsonl")
         self.timeline = results.with_name(f"{results.stem}_timeline.jsonl")
+
+    def recorded_pass_rule(self) -> PassRule | None:
+        """None for a run of ours that has not ended: it records its rule with its metrics."""
+        try:
+            return PassRule.from_json(strict_json.loads(self.metrics.read_bytes())[0].get(PASS_RULE))
+        except (OSError, ValueError, LookupError, TypeError, AttributeError):
+            return None if self.journal.exists() else PassRule()
 
 
 class Outputs(RunFiles):
@@ -63,7 +71,7 @@ class Outputs(RunFiles):
 
     async def rebuild(self, outcomes: AsyncIterable[Outcome], *, keep_foreign_rows: bool) -> None:
         """Write the row files afresh. Old results with lines that the journal lacks are set aside, not lost."""
-        self.tally = Tally(PileOnDisk(), PileOnDisk())
+        self.tally = Tally(PileOnDisk(), PileOnDisk(), pass_rule=self.tally.pass_rule)
         with ExitStack() as stack:
             paths = [path for path in self.paths.values() if path not in (self.metrics, self.journal)]
             files = {path: stack.enter_context(replacing(path)) for path in paths}

@@ -31,10 +31,11 @@ from gym_core.manifest.documents import child_of
 from gym_core.manifest.faults import Place, raise_errors
 from gym_core.manifest.inheritance import reached_from
 from gym_core.manifest.launching import all_called_by, called_by, engine_setting, is_stand_in
-from gym_core.manifest.model import MIRRORS
+from gym_core.manifest.model import MIRRORS, Reward
 from gym_core.manifest.prompts import Prompt
 from gym_core.manifest.reading import Reading
 from gym_core.manifest.terms import GYMNASIUM_AGENT, MANIFEST_FILE, MODELS, STOCK_AGENT
+from gym_core.rollout.rewards import PassRule
 
 _Class = TypeVar("_Class")
 
@@ -82,6 +83,13 @@ class Workload:
     @property
     def has_foreign_agent(self) -> bool:
         return self.agent_file is not None and self.is_foreign(self.agent_file)
+
+    @property
+    def pass_rule(self) -> PassRule:
+        if (declared := self._declared("reward")) is None:
+            return PassRule()
+        reward = Reward.model_validate(declared)  # It is still plain data if a mirror has a fault.
+        return PassRule.of_scale(*reward.range, reward.higher_is_better)
 
     def is_foreign(self, file: Path) -> bool:
         """Whether it is written for NeMo Gym, and so runs only as a process of its own."""

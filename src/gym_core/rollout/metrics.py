@@ -2,31 +2,59 @@
 
 import math
 import statistics
-from collections import Counter
+from array import array
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from operator import itemgetter
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol, TypeGuard
 
-from attrs import define, field, frozen
+from attrs import asdict, define, field, frozen
 
 from gym_core import strict_json
 from gym_core.capture.rows import TrainingRow
 from gym_core.model_call import Response
+from gym_core.rollout.fields import fields_in, flattened
 from gym_core.rollout.outcome import Outcome
 from gym_core.rollout.results import LARGEST
+from gym_core.rollout.rewards import PassRule
 from gym_core.strict_json import JsonObject
 
-PASSING_REWARD = 1.0
+PASS_RULE = "pass_rule"
+"""Its key in the metrics file."""
 
-_NOT_METRICS = ("mask_sample",)
+_LEFT_OUT = math.inf
+"""Stands among a task's rewards for a rollout that failed or was masked. No reward is infinite."""
+_MOST_NAMES = 2000
+_MOST_NAMES_IN_A_FIELD = 200
+
+
+class Shares(NamedTuple):
+    """The rollouts that a mean leaves out, as shares of all that ended."""
+
+    left_out_share: float
+    failed_share: float
+    masked_share: float
+
+    @classmethod
+    def of(cls, *, counted: int, failed: int, masked: int, others: int = 0) -> "Shares":
+        total = max(counted + failed + masked + others, 1)
+        return cls((failed + masked + others) / total, failed / total, masked / total)
+
+    def __str__(self) -> str:
+        failed = f"{_percent(self.failed_share)} failed"
+        if self.left_out_share == self.failed_share:
+            return failed
+        return f"{_percent(self.left_out_share)} left out ({failed}, {_percent(self.masked_share)} masked)"
 
 
 @frozen
 class Summary:
     scored: int
     failed: int
+    left_out_share: float
     failed_share: float
+    masked_share: float
     terminal: int
     truncated: int
     masked: int
@@ -35,11 +63,17 @@ class Summary:
     mean_reward: float | None
     standard_error: float | None
     pass_at_k: dict[str, float]
+    """Empty where nothing says what a pass is."""
+    pass_rule: PassRule
     failures_by_kind: dict[str, int]
     failure_examples: dict[str, str]
     training_rows: int
     trained_tokens: int
     untrainable_by_reason: dict[str, int]
+
+    @property
+    def shares(self) -> Shares:
+        return Shares(self.left_out_share, self.failed_share, self.masked_share)
 
 
 class Pile(Protocol):
@@ -50,13 +84,65 @@ class Pile(Protocol):
     def ascending(self) -> Iterable[tuple[Any, float]]: ...
 
 
-class _PileInMemory(list[tuple[Any, float]]):
+class _PileInMemory:
+    def __init__(self) -> None:
+        self._values: defaultdict[Any, array[float]] = defaultdict(lambda: array("d"))
+
     def add(self, key: Any, value: float) -> None:
-        self.append((key, value))
+        self._values[key].append(value)
 
     def ascending(self) -> Iterable[tuple[Any, float]]:
-        self.sort()
-        return self
+        return ((key, value) for key in sorted(self._values) for value in sorted(self._values[key]))
+
+
+@define
+class _Fields:
+    """The numbers in results, by name. The names are limited, since a field's keys may be new in every result."""
+
+    _pile: Pile
+    _names: set[str] = field(factory=set)
+    _plain_names: int = 0
+    _nested_names: Counter[str] = field(factory=Counter)
+    """By the field that they are in."""
+    _skipped: int = 0
+
+    def add(self, fields: JsonObject) -> None:
+        seen: set[str] = set()  # A key with a slash in it may spell the name of a nested one.
+        for outer, whole in fields.items():
+            for name, value in flattened(outer, whole):
+                if not _is_number(value) or name in seen:
+                    continue
+                if name in self._names or self._admit(outer, name):
+                    seen.add(name)
+                    self._pile.add(name, float(value))
+                else:
+                    self._skipped += 1
+
+    def metrics(self, scored: int, ended: int, more: JsonObject) -> JsonObject:
+        counts, metrics = Counter[str](), JsonObject()
+        sums = {name: math.fsum(_counted(name, values, counts)) for name, values in _by_key(self._pile)}
+        for name, values in _by_key(self._pile):
+            metrics |= _described(name, values, counts[name], sums[name])
+            if counts[name] < scored:  # This mean also leaves out the results that lack the field.
+                metrics[f"left_out_share/{name}"] = (ended - counts[name]) / ended
+        key_metrics = {key: value for key, value in metrics.items() if key.startswith(("mean/", "left_out_share/"))}
+        if self._skipped:
+            metrics["numbers_without_metrics"] = self._skipped
+        return {"agent_metrics": metrics | more, "key_metrics": key_metrics | more}
+
+    def _admit(self, outer: str, name: str) -> bool:
+        if name == outer and (self._plain_names < _MOST_NAMES or name == "reward"):
+            self._plain_names += 1
+        elif name != outer and self._has_room_in(outer):
+            self._nested_names[outer] += 1
+        else:
+            return False
+        self._names.add(name)
+        return True
+
+    def _has_room_in(self, outer: str) -> bool:
+        nested = len(self._names) - self._plain_names
+        return nested < _MOST_NAMES and self._nested_names[outer] < _MOST_NAMES_IN_A_FIELD
 
 
 @define
@@ -65,8 +151,9 @@ class Tally:
 
     _rewards: Pile = field(factory=_PileInMemory)
     """By task."""
-    _fields: Pile = field(factory=_PileInMemory)
+    _numbers: Pile = field(factory=_PileInMemory)
     """By name."""
+    pass_rule: PassRule = field(factory=PassRule, kw_only=True)
     _scored: int = 0
     _failures: Counter[str] = field(factory=Counter)
     _examples: dict[str, str] = field(factory=dict)
@@ -76,41 +163,47 @@ class Tally:
     _training_rows: int = 0
     _trained_tokens: int = 0
     _untrainable: Counter[str] = field(factory=Counter)
+    _fields: _Fields = field(init=False)
+
+    def __attrs_post_init__(self) -> None:
+        self._fields = _Fields(self._numbers)
 
     def add(self, outcome: Outcome, training_rows: Sequence[TrainingRow] = ()) -> None:
         self._untrainable.update(row.untrainable for row in training_rows if row.untrainable)
         self._training_rows += sum(not row.untrainable for row in training_rows)
         self._trained_tokens += sum(call["end"] - call["start"] for row in training_rows for call in row.calls)
+        task = int(outcome.group_id)
         if outcome.failure:
             kind = outcome.failure.kind.value
             self._failures[kind] += 1
             self._examples.setdefault(kind, f"rollout {outcome.rollout_id}: {outcome.failure.message}")
             self._terminal += outcome.failure.terminal
+            self._rewards.add(task, _LEFT_OUT)
             return
         assert outcome.result is not None
         if outcome.result.get("mask_sample"):
             self._masked += 1
+            self._rewards.add(task, _LEFT_OUT)
             return
         response = Response(outcome.result["response"])
-        self._rewards.add(int(outcome.group_id), float(outcome.result["reward"]))
+        self._rewards.add(task, float(outcome.result["reward"]))
         self._scored += 1
         self._truncated += response.truncated is not None
-        for name, value in _numbers_in(outcome.result | (response.get("usage") or {})):
-            self._fields.add(name, value)
+        tokens = {name: count for name, count in (response.get("usage") or {}).items() if _is_number(count)}
+        self._fields.add(fields_in(outcome.result) | tokens)
 
     def summary(self) -> Summary:
         scored, failed = self._scored, self._failures.total()
-        mean = math.fsum(reward for _, reward in self._rewards.ascending()) / scored if scored else 0.0
-        by_task, residual = Counter[tuple[int, int]](), 0.0
-        for _, rewards in _by_task(self._rewards):
-            by_task[len(rewards), sum(reward < PASSING_REWARD for reward in rewards)] += 1
+        total = math.fsum(reward for rewards in self._of_tasks() for reward in rewards)
+        mean = total / scored if scored else 0.0
+        tasks, residual = 0, 0.0
+        for rewards in self._of_tasks():
+            tasks += 1
             residual = math.hypot(residual, math.fsum(rewards) - mean * len(rewards))
-        tasks, most = by_task.total(), max(by_task, default=(0, 0))[0]
-        sizes = sorted({2**power for power in range(most.bit_length())} | {most} - {0})
         return Summary(
             scored=scored,
             failed=failed,
-            failed_share=failed / (scored + self._masked + failed) if failed else 0.0,
+            **Shares.of(counted=scored, failed=failed, masked=self._masked)._asdict(),
             terminal=self._terminal,
             truncated=self._truncated,
             masked=self._masked,
@@ -118,7 +211,8 @@ class Tally:
             mean_reward=mean if scored else None,
             # Clustered by task, because repeats of one task are not independent samples.
             standard_error=residual * math.sqrt(tasks / (tasks - 1)) / scored if tasks > 1 else None,
-            pass_at_k={f"pass@{k}": _pass_at(k, by_task) for k in sizes},
+            pass_at_k=pass_rates(self._of_tasks(), self.pass_rule),
+            pass_rule=self.pass_rule,
             failures_by_kind=dict(sorted(self._failures.items())),
             failure_examples=self._examples,
             training_rows=self._training_rows,
@@ -129,48 +223,67 @@ class Tally:
     def aggregate_metrics(self, environment: str, notes: JsonObject) -> Iterator[bytes]:
         """The file's content. The figures of each task come last, and are never all in memory."""
         summary = self.summary()
-        ours = {"se/reward": summary.standard_error, "failed_share": summary.failed_share, **summary.pass_at_k}
-        named = {"agent_ref": {"name": environment}, "_ng_environment_server": environment}
-        whole: JsonObject = named | notes | _metrics(self._fields, ours) | {"group_level_metrics": []}
-        yield strict_json.dumps([whole]).removesuffix(b"]}]")
+        ours = {"se/reward": summary.standard_error, **summary.shares._asdict(), **summary.pass_at_k}
+        whole: JsonObject = {"agent_ref": {"name": environment}, "_ng_environment_server": environment}
+        whole |= notes | {PASS_RULE: asdict(self.pass_rule)}
+        whole |= self._fields.metrics(summary.scored, summary.scored + summary.failed + summary.masked, ours)
+        yield strict_json.dumps([whole | {"group_level_metrics": []}]).removesuffix(b"]}]")
         for number, metrics in enumerate(_of_groups(self._rewards)):
             yield b"," * bool(number) + strict_json.dumps(metrics)
         yield b"]}]\n"
 
+    def _of_tasks(self) -> Iterator[list[float]]:
+        return (rewards for _, rewards, _ in _by_task(self._rewards))
+
 
 def metrics_of(results: Sequence[JsonObject]) -> JsonObject:
-    """A server's reply to `/aggregate_metrics`."""
-    fields, rewards = _PileInMemory(), _PileInMemory()
-    for result in (each for each in results if not each.get("mask_sample")):
-        for name, value in _numbers_in(result):
-            fields.add(name, value)
-            if name == "reward" and isinstance(result.get("_ng_task_index"), int):
-                rewards.add(result["_ng_task_index"], value)
-    return _metrics(fields, {}) | {"group_level_metrics": list(_of_groups(rewards))}
+    """A server's reply to `/aggregate_metrics`. It knows only of the failures that it is sent."""
+    fields, rewards = _Fields(_PileInMemory()), _PileInMemory()
+    scored = failed = masked = 0
+    for result in results:
+        reward = _LEFT_OUT
+        if result.get("_ng_failure_class") or not _is_number(result.get("reward")):
+            failed += 1
+        elif result.get("mask_sample"):
+            masked += 1
+        else:
+            scored += 1
+            reward = float(result["reward"])
+            fields.add(fields_in(result))
+        if isinstance(result.get("_ng_task_index"), int):
+            rewards.add(result["_ng_task_index"], reward)
+    shares = Shares.of(counted=scored, failed=failed, masked=masked)
+    return fields.metrics(scored, len(results), shares._asdict()) | {"group_level_metrics": list(_of_groups(rewards))}
 
 
-def _metrics(fields: Pile, more: JsonObject) -> JsonObject:
-    counts, metrics = Counter[str](), JsonObject()
-    sums = {name: math.fsum(_counted(name, values, counts)) for name, values in _by_key(fields)}
-    for name, values in _by_key(fields):
-        metrics |= _described(name, values, counts[name], sums[name])
-    return {
-        "agent_metrics": metrics | more,
-        "key_metrics": {key: value for key, value in metrics.items() if key.startswith("mean/")} | more,
-    }
+def pass_rates(tasks: Iterable[Sequence[float]], rule: PassRule) -> dict[str, float]:
+    """pass@k from each task's rewards, for the powers of two and the largest task. Empty if the rule cannot judge."""
+    by_task = Counter[tuple[int, int]]()
+    for rewards in tasks:
+        if not all(map(rule.can_judge, rewards)):
+            return {}
+        by_task[len(rewards), sum(not rule.passes(reward) for reward in rewards)] += 1
+    most = max((size for size, _ in by_task), default=0)
+    sizes = sorted({2**power for power in range(most.bit_length())} | {most} - {0})
+    return {f"pass@{k}": _pass_at(k, by_task) for k in sizes}
 
 
 def _of_groups(rewards: Pile) -> Iterator[JsonObject]:
-    for index, values in _by_task(rewards):
-        yield {"_ng_task_index": index} | _described("reward", values, len(values), math.fsum(values))
+    for index, values, left_out in _by_task(rewards):
+        figures = _described("reward", values, len(values), math.fsum(values))
+        yield {"_ng_task_index": index, **figures, "left_out_share": left_out / (left_out + len(values))}
 
 
 def _by_key(pile: Pile) -> Iterator[tuple[Any, Iterator[float]]]:
     return ((key, map(itemgetter(1), pairs)) for key, pairs in groupby(pile.ascending(), itemgetter(0)))
 
 
-def _by_task(rewards: Pile) -> Iterator[tuple[int, list[float]]]:
-    return ((index, list(values)) for index, values in _by_key(rewards))
+def _by_task(rewards: Pile) -> Iterator[tuple[int, list[float], int]]:
+    """Each task that has a score: its index, its rewards, and how many of its rollouts are left out."""
+    for index, values in _by_key(rewards):
+        ended = list(values)
+        if scored := [reward for reward in ended if reward != _LEFT_OUT]:
+            yield index, scored, len(ended) - len(scored)
 
 
 def _counted(name: str, values: Iterable[float], counts: Counter[str]) -> Iterator[float]:
@@ -179,10 +292,12 @@ def _counted(name: str, values: Iterable[float], counts: Counter[str]) -> Iterat
         yield value
 
 
-def _numbers_in(result: JsonObject) -> Iterator[tuple[str, float]]:
-    for name, value in result.items():
-        if isinstance(value, int | float) and abs(value) < LARGEST and name not in _NOT_METRICS and name[:1] != "_":
-            yield name, float(value)
+def _is_number(value: object) -> TypeGuard[float]:
+    return isinstance(value, int | float) and abs(value) < LARGEST
+
+
+def _percent(share: float) -> str:
+    return "under 0.1%" if 0 < share < 0.001 else f"{share:.1%}"
 
 
 def _described(name: str, ascending: Iterable[float], count: int, total: float) -> JsonObject:

@@ -3,13 +3,16 @@
 import math
 import statistics
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from attrs import define, field
 
 from gym_core.errors import InputError
 from gym_core.identity import digest
+from gym_core.rollout.metrics import Shares, pass_rates
 from gym_core.rollout.results import scored_in, seed_of, task_of
+from gym_core.rollout.rewards import PassRule, are_same, levelled
 from gym_core.seeing.repeats import Repeats
 
 _MOST_DEGREES = 2000  # Beyond it, Student's t hardly moves.
@@ -34,6 +37,7 @@ class Scores:
     rewards: defaultdict[int, list[float]] = field(factory=lambda: defaultdict(list))
     tasks: dict[int, Identity] = field(factory=dict)
     repeats: Repeats = field(factory=Repeats)
+    masked: int = 0
 
     def add(self, result: Any) -> None:
         index, reward = scored_in(result)
@@ -44,8 +48,24 @@ class Scores:
             fields = digest(task.fields) if task.fields else ""
             self.tasks[index] = Identity(task.input.digest, fields, seed_of(result, 0))
         self.repeats.add(result)
-        if not result.get("mask_sample"):
+        if result.get("mask_sample"):
+            self.masked += 1
+        else:
             self.rewards[index].append(reward)
+
+    def shares_beside(self, other: "Scores", failed: int) -> Shares:
+        """What the mean over the tasks of both runs leaves out of this one."""
+        paired = sum(map(len, self._paired_with(other)))
+        unpaired = sum(map(len, self.rewards.values())) - paired
+        return Shares.of(counted=paired, failed=failed, masked=self.masked, others=unpaired)
+
+    def pass_rates_beside(self, other: "Scores", rule: PassRule) -> dict[str, float]:
+        """Over the tasks of both runs. A reward that the rule cannot judge, in either run, leaves both without."""
+        rewards = (reward for run in (self, other) for task in run.rewards.values() for reward in task)
+        return pass_rates(self._paired_with(other), rule) if all(map(rule.can_judge, rewards)) else {}
+
+    def _paired_with(self, other: "Scores") -> list[list[float]]:
+        return [rewards for index, rewards in self.rewards.items() if index in other.rewards]
 
 
 class Comparison(NamedTuple):
@@ -72,7 +92,7 @@ def compare(a: Scores, b: Scores, confidence: float) -> Comparison:
         if not a.tasks[index].is_same_task(b.tasks[index]):
             raise InputError(f"Task {index} is another task in each run. Run both on the same rows, in one order.")
     first, second = ([statistics.fmean(run.rewards[index]) for index in paired] for run in (a, b))
-    differences = [new - old for old, new in zip(first, second, strict=True)]
+    differences = levelled(_difference(a.rewards[index], b.rewards[index]) for index in paired)
     mean, interval = statistics.fmean(differences), None
     if len(paired) > 1:
         half = _t_quantile(confidence, len(paired) - 1) * statistics.stdev(differences) / math.sqrt(len(paired))
@@ -93,6 +113,20 @@ def compare(a: Scores, b: Scores, confidence: float) -> Comparison:
         only_in_a=len(a.rewards) - len(paired),
         only_in_b=len(b.rewards) - len(paired),
     )
+
+
+def shared_rule(recorded: Sequence[PassRule], threshold: float | None) -> PassRule | None:
+    """The one rule for both runs, if there is one. A run that was not told what a pass is follows the other."""
+    declared = [rule for rule in recorded if rule.threshold is not None]
+    rules = {rule.with_threshold(threshold) for rule in declared or recorded}
+    return rules.pop() if len(rules) == 1 else None
+
+
+def _difference(old: list[float], new: list[float]) -> float:
+    """Of one task's means. Rounding, in the rewards or in their means, is no win and no loss."""
+    rewards = levelled(old + new)
+    before, after = statistics.fmean(rewards[: len(old)]), statistics.fmean(rewards[len(old) :])
+    return 0.0 if are_same(before, after) else after - before
 
 
 def _t_quantile(confidence: float, degrees: int) -> float:

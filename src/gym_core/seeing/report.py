@@ -17,9 +17,10 @@ from gym_core.errors import InputError
 from gym_core.items import Item
 from gym_core.model_call import Response
 from gym_core.pages import page
-from gym_core.rollout.metrics import Tally
+from gym_core.rollout.metrics import Shares, Tally
 from gym_core.rollout.outcome import Outcome, rollout_id_of
 from gym_core.rollout.results import indices_in, scored_in, task_of
+from gym_core.rollout.rewards import PassRule, levelled
 from gym_core.seeing import charts, viewer
 from gym_core.seeing.repeats import Repeats
 from gym_core.seeing.timeline import Life
@@ -52,6 +53,8 @@ class _TrainingRow(BaseModel):
 class Report:
     """Give it the training rows first."""
 
+    _pass_rule: PassRule | None = None
+    """Without one, the page has no pass rate."""
     _tally: Tally = field(factory=Tally)
     _repeats: Repeats = field(factory=Repeats)
     _failures: Counter[str] = field(factory=Counter)
@@ -86,7 +89,8 @@ class Report:
     def add_result(self, result: Any) -> None:
         (_, reward), task = scored_in(result), task_of(result)
         key, response = indices_in(result, len(self._index)), Response(result["response"])
-        self._tally.add(Outcome(rollout_id_of(*key), result | {"reward": reward}))
+        counted = {"reward": reward, "response": response, "mask_sample": result.get("mask_sample")}
+        self._tally.add(Outcome(rollout_id_of(*key), counted))
         self._repeats.add(result)
         rows = self._rows.pop(key, [])
         turns = [list(turn) for _, turn in groupby(response.output, _is_the_model_s)]
@@ -128,12 +132,16 @@ class Report:
         return page(title, viewer.STYLE, self._body(lives), viewer.SCRIPT)
 
     def _body(self, lives: Sequence[Life]) -> Iterator[str]:
+        self._tally.pass_rule = self._pass_rule or PassRule()
         summary = self._tally.summary()
+        shares = Shares.of(counted=summary.scored, failed=self._failures.total(), masked=summary.masked)
+        pass_rates = summary.pass_at_k if self._pass_rule else {}
         error = "" if summary.standard_error is None else f" ± {summary.standard_error:.3f}"
         cards = {
-            "mean reward, ± its standard error": "none"
+            f"mean reward, ± its standard error; {shares}": "none"
             if summary.mean_reward is None
             else f"{summary.mean_reward:.3f}{error}",
+            **{f"{name}: {self._pass_rule}": f"{rate:.3f}" for name, rate in pass_rates.items()},
             f"scored, of {summary.tasks:,} tasks": f"{summary.scored:,}",
             "failed": f"{self._failures.total():,}",
             "truncated": f"{summary.truncated:,}",
@@ -151,7 +159,7 @@ class Report:
         yield '<div class="cards">'
         yield from (f"<div><b>{value}</b><small>{name}</small></div>" for name, value in cards.items())
         yield '</div><div class="charts">'
-        yield from (charts.histogram(name, values) for name, values in self._figures.items())
+        yield from (charts.histogram(name, levelled(values)) for name, values in self._figures.items())
         yield "</div>"
         if self._failures:
             failures = ((kind, f"{count:,}", self._examples[kind]) for kind, count in self._failures.most_common())
