@@ -2,9 +2,28 @@
 
 import importlib
 import importlib.util
+import opcode
 import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
+
+# Written out, since the core must not import the adapters. A test keeps them equal to each `__all__`.
+NAMES_OF_ADAPTERS = {
+    "gym_adapters": (
+        *("Agent", "Collector", "Engine", "Episode", "EpisodeServer", "ProcessExecutor", "Resources"),
+        *("ResourcesServer", "Rollouts", "ToolError", "VerifierFixture", "load_manifest", "tool"),
+    ),
+    "gym_adapters.engines": (
+        *("Chunk", "LlamaCppEngine", "OpenAIEngine", "SGLangEngine", "Sampling", "ScriptedEngine", "TokenEngine"),
+        *("TransformersEngine", "VLLMEngine"),
+    ),
+    "gym_adapters.asgi": ("CheckpointMiddleware", "agent_app", "environment_app", "model_app", "resources_app"),
+}
+_PACKAGES_OF_MODULES = {
+    **dict.fromkeys(("asgi", "engines", "formats", "integrations"), "gym_adapters"),
+    **dict.fromkeys(("staging", "testing"), "gym_core"),
+}
 
 
 def public_names_of(package: str) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
@@ -16,10 +35,34 @@ def public_names_of(package: str) -> tuple[Callable[[str], Any], Callable[[], li
         return names
 
     def get(name: str) -> Any:
+        if name == "__all__":
+            return load()[name]
+        missing = f"module {package!r} has no attribute {name!r}"
         # `from package import module` asks here before it imports the module.
-        is_public = name == "__all__" or not (name.startswith("_") or importlib.util.find_spec(f"{package}.{name}"))
-        if is_public and name in (names := load()):
+        if name.startswith("_") or not name.isidentifier() or importlib.util.find_spec(f"{package}.{name}"):
+            raise AttributeError(missing)
+        if name in (names := load()):
             return names[name]
-        raise AttributeError(f"module {package!r} has no attribute {name!r}")
+        home = _home_of(name)
+        if home is None:
+            raise AttributeError(missing)
+        remedy = f"It is in {home}: write `from {home} import {name}`."
+        if _is_importing(sys._getframe().f_back):
+            raise ImportError(f"cannot import name {name!r} from {package!r}. {remedy}", name=package)
+        raise AttributeError(f"{missing}. {remedy}")
 
     return get, lambda: sorted(load())
+
+
+def _home_of(name: str) -> str | None:
+    for package, names in NAMES_OF_ADAPTERS.items():
+        if name in names:
+            return package
+    if name in importlib.import_module("gym_core._public").__all__:
+        return "gym_core"
+    return _PACKAGES_OF_MODULES.get(name)
+
+
+def _is_importing(caller: FrameType | None) -> bool:
+    """`from package import name` drops an `AttributeError`'s message, while `hasattr` can take no other error."""
+    return caller is not None and caller.f_code.co_code[caller.f_lasti] == opcode.opmap["IMPORT_FROM"]

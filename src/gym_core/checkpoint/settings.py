@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, Self
 
-from pydantic import model_validator
+from pydantic import ConfigDict, Field, model_validator
 
 from gym_core.checkpoint.messages import Strict
 from gym_core.identity import EpisodeId
@@ -23,6 +23,27 @@ class ModelCheckpointConfig(Strict):
         if self.generation_cuts and not self.policy:
             raise ValueError("checkpoint.generation_cuts needs checkpoint.policy. Turn that on, or the cuts off")
         return self
+
+
+class _ConfigBlock(Strict):
+    """As lenient with types as NeMo Gym is, since a value from an environment variable is a string."""
+
+    model_config = ConfigDict(strict=False, coerce_numbers_to_str=True)
+
+
+class GlobalBlock(_ConfigBlock):
+    """The `checkpoint:` block at the top of NeMo Gym's config."""
+
+    enabled: bool = False
+    control_auth_token: str | None = Field(default=None, repr=False)
+    lease_grace_seconds: float | None = Field(default=None, gt=0, allow_inf_nan=False)
+
+
+class ModelBlock(_ConfigBlock):
+    """A model server's `checkpoint:` block as it is written. It has no effect while checkpoints are off."""
+
+    policy: bool = False
+    generation_cuts: bool = False
 
 
 class Switches(Strict):
@@ -51,6 +72,23 @@ class Switches(Strict):
 
 class TrainerSettings(Switches):
     """A trainer's three switches."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _under_our_names(cls, given: Any) -> Any:
+        """NeMo RL ends two of them with `_enabled`, and has the third as `enabled` in its `token_capture` block."""
+        if not isinstance(given, Mapping):
+            return given
+        settings = dict(given)
+        capture = settings.get("token_capture")
+        if isinstance(capture, Mapping) and "enabled" in capture:
+            settings["token_capture"] = capture["enabled"]
+        for name in cls.model_fields:
+            if f"{name}_enabled" in settings:
+                value = settings.pop(f"{name}_enabled")
+                if settings.setdefault(name, value) != value:
+                    raise ValueError(f"{name} and {name}_enabled are one switch, and they differ. Give one of them")
+        return settings
 
     @model_validator(mode="after")
     def _checkpoints_need_tokens(self) -> Self:
