@@ -169,7 +169,11 @@ def test_the_carts_bug_is_found_and_shrunk(tmp_path):
     found = pytest_on(blocks("docs/testing.md", "python")[0], tmp_path).stdout
     assert blocks("docs/testing.md", "text")[0] in found
     steps = re.findall(r"^E +state\.(?!is_as|start|teardown)(\w+)", found, re.MULTILINE)
-    assert steps in (["seed", "checkpoint", "crash_and_restore"], ["seed", "prepare", "commit", "crash_and_restore"])
+    assert steps in (
+        ["checkpoint_at_each_step"],
+        ["seed", "checkpoint", "crash_and_restore"],
+        ["seed", "prepare", "commit", "crash_and_restore"],
+    )
 
 
 def test_the_mended_cart_and_the_other_examples_pass(tmp_path):
