@@ -10,21 +10,20 @@ from typing import Any
 from attrs import define, field
 
 from gym_adapters.children import HOST, Child, Children
-from gym_adapters.engines.choose import Judges
+from gym_adapters.engines.choose import Judges, keys_of
 from gym_adapters.workspace.dependencies import cache_folder, python_for, server_folder
 from gym_adapters.workspace.foreign import check_reachable, launch_of
 from gym_adapters.workspace.roots import EXTRA_ROOTS
 from gym_adapters.workspace.workloads import Workload
 from gym_cli import options, output
 from gym_core.errors import SetupError
+from gym_core.keys import MODEL_KEY, is_key_variable
 from gym_core.manifest import launching
 from gym_core.manifest.config import Instance
 from gym_core.manifest.terms import AGENTS, INSTANCE_VARIABLE, MODELS, TREE_VARIABLE
 
 _log = logging.getLogger("gym_adapters.children")
 
-_MODEL_KEY, _JUDGE_KEY = "GYM_MODEL_API_KEY", "GYM_JUDGE_API_KEY"
-_ONLY_FOR_OURS = ("GYM_CONTROL_TOKEN", _MODEL_KEY, _JUDGE_KEY)
 _UNCAPTURED = "policy, as a judge"
 
 
@@ -46,9 +45,11 @@ class Servers:
         port = self.children.reserve(flags.get("--port") or 0)
         command = [python or sys.executable, "-m", "gym_cli", "serve", kind, *words]
         environment = self._inherited() | {EXTRA_ROOTS: os.pathsep.join(map(str, self.workload.workspace.roots))}
+        environment.pop(MODEL_KEY, None)
         if kind == "model":
-            key = os.environ.get(_JUDGE_KEY) if name in self.judges else self.api_key
-            environment |= {_MODEL_KEY: key or "", "OPENAI_API_KEY": ""}
+            # Only a key that was given for it. The child decides by its own URLs where $OPENAI_API_KEY goes.
+            key = keys_of(self.judges)[name] if name in self.judges else self.api_key
+            environment[MODEL_KEY] = key or ""
         given = options.as_flags({**flags, "--port": port})
         self.children.start(child := Child(name or kind, port, [*command, *given], environment, output.note))
         return child
@@ -93,7 +94,7 @@ class Servers:
         if instance.type == AGENTS and self.workload.agent_names_no_rollout():
             defaults["observability_enabled"] = True  # NeMo Gym's client then adds the prefix for it.
         tree = launching.tree_for(config, instance, HOST, self._ports | ports, defaults)
-        inherited = {key: value for key, value in self._inherited().items() if key not in _ONLY_FOR_OURS}
+        inherited = {key: value for key, value in self._inherited().items() if not _is_only_for_ours(key)}
         command, environment, folder = launch_of(self.workload.workspace, instance, python, tree, inherited)
         self.children.start(child := Child(name, port, command, environment, _log.debug, folder))
         return child
@@ -119,3 +120,7 @@ class Servers:
     def _inherited(self) -> dict[str, str]:
         configuring = (TREE_VARIABLE, INSTANCE_VARIABLE)
         return {key: value for key, value in os.environ.items() if key not in configuring}
+
+
+def _is_only_for_ours(variable: str) -> bool:
+    return variable == "GYM_CONTROL_TOKEN" or is_key_variable(variable)

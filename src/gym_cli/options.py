@@ -13,7 +13,12 @@ ModelUrls = Annotated[
     list[str] | None, Option(metavar="URL", help="An OpenAI-style base, ending in /v1. Repeat it to spread the load.")
 ]
 ApiKey = Annotated[
-    str | None, Option(envvar=["GYM_MODEL_API_KEY", "OPENAI_API_KEY"], metavar="KEY", help="Never stored.")
+    str | None,
+    Option(
+        envvar="GYM_MODEL_API_KEY",
+        metavar="KEY",
+        help="Never stored. Without it, $OPENAI_API_KEY goes to OpenAI and to $OPENAI_BASE_URL only.",
+    ),
 ]
 EngineName = Annotated[
     Literal["auto", "transformers", "openai", "vllm", "sglang", "llamacpp", "scripted"],
@@ -29,7 +34,11 @@ StepTimeout = Annotated[float, Option(min=0.001, metavar="SECONDS", help="For ea
 MaxSteps = Annotated[int | None, Option(min=1, metavar="N", help="Model calls per rollout.")]
 MaxAttempts = Annotated[int, Option(min=1, metavar="N", help="Tries per rollout in one run.")]
 Judges = Annotated[
-    list[str] | None, Option(metavar="NAME=[MODEL@]URL", help="A judge model. Its key is $GYM_JUDGE_API_KEY.")
+    list[str] | None,
+    Option(metavar="NAME=[MODEL@]URL", help="A judge model. Its key is $GYM_JUDGE_API_KEY_NAME or $GYM_JUDGE_API_KEY."),
+]
+CheckpointRoot = Annotated[
+    Path | None, Option(metavar="DIR", help="Checkpoints may be only under it. The default is the working directory.")
 ]
 SearchDirs = Annotated[
     list[Path] | None, Option(metavar="DIR", help="A root that holds workloads. Repeat it for several.")

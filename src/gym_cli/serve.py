@@ -24,7 +24,6 @@ app = typer.Typer(
 Port = Annotated[int, Option(min=0, max=65535, metavar="P", help="0 takes any free port.")]
 Host = Annotated[str, Option(metavar="ADDRESS", help="Only control routes need a key, so open it with care.")]
 Instance = Annotated[str, Option(metavar="NAME", help="Its name in checkpoints.")]
-Root = Annotated[Path | None, Option(metavar="DIR", help="Checkpoints may be only under this directory.")]
 Store = Annotated[Path | None, Option(metavar="FILE", help="Keeps journals and marks across restarts.")]
 RunId = Annotated[str, Option(metavar="NAME", help="The run that the store belongs to.")]
 Workers = Annotated[int, Option(min=1, max=256, metavar="N", help="Processes that run its code.")]
@@ -46,7 +45,7 @@ def from_config(context: typer.Context) -> int | None:
 
     from gym_adapters.workspace.configured import Configured
     from gym_core.errors import InputError, did_you_mean
-    from gym_core.manifest.launching import OWN_KEY, control_token_in, own_options_of, unread_settings
+    from gym_core.manifest.launching import OWN_KEY, own_options_of, unread_settings
 
     configured = Configured.read()
     name, kind, own = configured.instance.name, configured.kind, own_options_of(configured.instance)
@@ -57,16 +56,11 @@ def from_config(context: typer.Context) -> int | None:
     if unknown := next((key for key in own if key not in known), None):
         hint = did_you_mean(unknown, known) or f" See `gym serve {kind} --help`."
         raise InputError(f"{name}: {OWN_KEY}.{unknown} is no option of this server.{hint}")
-    if token := control_token_in(configured.tree):
-        os.environ["GYM_CONTROL_TOKEN"] = token
+    configured.set_secrets()
     if unread := unread_settings(configured.instance):
         output.note(f"warning: {name}: gym-core does not read {', '.join(unread)}. Its own options go under {OWN_KEY}.")
-    defaults = configured.options()
-    if "model_api_key" in defaults:  # Or an option's variable would stand above it.
-        for variable in ("GYM_MODEL_API_KEY", "OPENAI_API_KEY"):
-            os.environ.pop(variable, None)
-    context.default_map = {kind: defaults | own}
-    configured.wait_for_peers()
+    context.default_map = {kind: configured.options() | own}
+    context.obj = configured
     if context.invoked_subcommand:
         return None
     with command.make_context(kind, [], parent=context) as inner:
@@ -76,13 +70,14 @@ def from_config(context: typer.Context) -> int | None:
 
 @app.command()
 def resources(
+    context: typer.Context,
     environment: Annotated[
         str, Argument(metavar="NAME|FILE.py:Class", help="A workload's name, manifest or config; or a class.")
     ],
     port: Port,
     host: Host = "127.0.0.1",
     instance: Instance = "resources",
-    checkpoint_root: Root = None,
+    checkpoint_root: options.CheckpointRoot = None,
     store: Store = None,
     workers: Workers = 1,
     judge: options.Judges = None,
@@ -93,6 +88,8 @@ def resources(
     verbose: options.Verbose = False,
 ) -> int:
     """Serve an environment's tools, state and reward."""
+    _join(context, checkpoint_root, takes_part=True)
+
     from gym_adapters.asgi.resources import resources_server
     from gym_adapters.workspace.served import instances_from, resources_from
 
@@ -109,11 +106,12 @@ def resources(
         lease_grace=lease_grace,
         session_timeout=session_timeout,
     )
-    return _serve(built, host, port, store, verbose, "The resources server is at {}")
+    return _serve(built, host, port, store, checkpoint_root, verbose, "The resources server is at {}")
 
 
 @app.command()
 def agent(
+    context: typer.Context,
     port: Port,
     host: Host = "127.0.0.1",
     agent: Annotated[
@@ -130,7 +128,7 @@ def agent(
     tokenizer: options.Tokenizer = None,
     judge: options.Judges = None,
     instance: Instance = "agent",
-    checkpoint_root: Root = None,
+    checkpoint_root: options.CheckpointRoot = None,
     store: Store = None,
     run_id: RunId = "",
     workers: Workers = 1,
@@ -145,6 +143,7 @@ def agent(
     """Serve the loop between a model and resources."""
     if resources_url is not None and environment is not None:
         raise typer.BadParameter("give --resources-url or --environment, not both")
+    _join(context, checkpoint_root, takes_part=True)
 
     from gym_adapters.asgi.agent import agent_server
     from gym_adapters.workspace.served import agent_from, runners_from
@@ -165,11 +164,12 @@ def agent(
         lease_grace=lease_grace,
         session_timeout=session_timeout,
     )
-    return _serve(built, host, port, store, verbose, "The agent server is at {}")
+    return _serve(built, host, port, store, checkpoint_root, verbose, "The agent server is at {}")
 
 
 @app.command()
 def environment(
+    context: typer.Context,
     port: Port,
     agent_url: Annotated[str, Option(metavar="URL", help="The agent server.")],
     resources_url: Annotated[
@@ -183,7 +183,7 @@ def environment(
     participant_kind: Annotated[
         Literal["environment", "agent"], Option(help="What it is to a controller. NeMo RL takes only agent.")
     ] = "environment",
-    checkpoint_root: Root = None,
+    checkpoint_root: options.CheckpointRoot = None,
     store: Store = None,
     run_id: RunId = "",
     workers: Workers = 1,
@@ -196,6 +196,8 @@ def environment(
     verbose: options.Verbose = False,
 ) -> int:
     """Serve whole episodes: seed, let an agent play, verify."""
+    _join(context, checkpoint_root, takes_part=resources_url is not None)
+
     from gym_adapters.asgi.environment import environment_server
 
     built = environment_server(
@@ -214,11 +216,12 @@ def environment(
         lease_grace=lease_grace,
         control_token=None,
     )
-    return _serve(built, host, port, store, verbose, "The environment server is at {}")
+    return _serve(built, host, port, store, checkpoint_root, verbose, "The environment server is at {}")
 
 
 @app.command()
 def model(
+    context: typer.Context,
     port: Port,
     host: Host = "127.0.0.1",
     store: Annotated[Path | None, Option(metavar="FILE", help="Keeps replies and tokens across restarts.")] = None,
@@ -237,7 +240,7 @@ def model(
     top_p: options.TopP = None,
     max_output_tokens: options.MaxOutputTokens = None,
     instance: Instance = "model",
-    checkpoint_root: Root = None,
+    checkpoint_root: options.CheckpointRoot = None,
     policy: Annotated[
         bool | None, Option(help="checkpoint.policy: take part in checkpoints. On with --checkpoint-root.")
     ] = None,
@@ -253,11 +256,12 @@ def model(
     """Serve a model to agents, capturing calls under /ng-rollout/KEY/."""
     if workers > 1:
         raise typer.BadParameter("a model server is one process, in front of engines; repeat --model-url to add some")
+    policy = checkpoint_root is not None if policy is None else policy
+    _join(context, checkpoint_root, takes_part=policy)
 
     from gym_adapters.asgi import model_app
     from gym_adapters.engines.choose import choose_engine
 
-    policy = checkpoint_root is not None if policy is None else policy
     engine = "openai" if external_staging and engine == "auto" else engine
     built = model_app(
         choose_engine(engine, model, model_url or [], api_key=model_api_key, tokenizer=tokenizer, needs_ids=False),
@@ -275,17 +279,29 @@ def model(
         lease_grace=lease_grace,
     )
     captured = "/training-token-capture" * external_staging
-    return _serve(built, host, port, store, verbose, f"An agent's base URL is {{}}/ng-rollout/KEY{captured}/v1")
+    return _serve(
+        built, host, port, store, checkpoint_root, verbose, f"An agent's base URL is {{}}/ng-rollout/KEY{captured}/v1"
+    )
 
 
-def _serve(built: "Starlette", host: str, port: int, store: Path | None, verbose: bool, ready: str) -> int:
+def _join(context: typer.Context, checkpoint_root: Path | None, *, takes_part: bool) -> None:
+    """Under NeMo Gym's launcher. It comes after the flags are read, since they stand above the config."""
+    if configured := context.obj:
+        configured.check_checkpoints(takes_part=takes_part, has_root=checkpoint_root is not None)
+        configured.wait_for_peers()
+
+
+def _serve(
+    built: "Starlette", host: str, port: int, store: Path | None, root: Path | None, verbose: bool, ready: str
+) -> int:
     import anyio
 
     from gym_adapters import fast
     from gym_adapters.asgi.serve import AppServer
-    from gym_adapters.children import end_with_parent
+    from gym_adapters.children import TIED_TO_STDIN, end_with_parent
     from gym_core import RunChangedError, SetupError
 
+    is_started_by_a_command = TIED_TO_STDIN in os.environ  # Which has chosen its options.
     end_with_parent()
     output.set_verbose(verbose)
     logging.getLogger("uvicorn").setLevel(logging.DEBUG if verbose else logging.ERROR)
@@ -303,6 +319,8 @@ def _serve(built: "Starlette", host: str, port: int, store: Path | None, verbose
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, on_signal)
         output.note("Ready. " + ready.format(f"http://{host}:{bound_port}"))
+        if root is None and built.state.host and built.state.host.root and not is_started_by_a_command:
+            output.note(f"Checkpoints may be only under {built.state.host.root}. --checkpoint-root changes that.")
 
     allow_many_connections()
     try:

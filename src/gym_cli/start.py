@@ -3,7 +3,6 @@
 import os
 import shlex
 import signal
-from pathlib import Path
 from types import FrameType
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -45,7 +44,7 @@ def start(
     engine: options.EngineName = "auto",
     tokenizer: options.Tokenizer = None,
     judge: options.Judges = None,
-    checkpoint_root: Annotated[Path | None, Option(metavar="DIR", help="Checkpoints may be only under it.")] = None,
+    checkpoint_root: options.CheckpointRoot = None,
     seed: options.Seed = 0,
     allow_mismatch: options.AllowMismatch = False,
     search_dir: options.SearchDirs = None,
@@ -58,7 +57,9 @@ def start(
         raise typer.BadParameter("give exactly one of NAME, --environment and --benchmark")
     output.set_verbose(verbose)
 
+    from gym_adapters.asgi.common import checkpoint_root_of
     from gym_adapters.children import Children
+    from gym_adapters.control.client import token_from
     from gym_adapters.runtime.peer import CONTENT
     from gym_adapters.workspace.dependencies import python_for, server_folder
     from gym_adapters.workspace.roots import Workspace
@@ -74,6 +75,7 @@ def start(
     refuse_mismatches(found, is_allowed=allow_mismatch, cause=cause)
     os.environ[CONTENT] = workload.locked.digest if workload.locked and not found else ""
     workload.install()
+    checkpoint_root = checkpoint_root_of(token_from(None), checkpoint_root)  # Given to all, so the policy takes part.
 
     def common(instance: "Instance | None") -> dict[str, Any]:
         listening = {"--port": instance and instance.settings.get("port"), "--instance": instance and instance.name}
@@ -112,7 +114,9 @@ def start(
         )
         started = {child.name: child.url for child in children.all}
         pids = {child.name: child.process.pid for child in children.all}
-        rows = [*((name[:1].upper() + name[1:], url) for name, url in started.items()), ("Run", command)]
+        rows = [*((name[:1].upper() + name[1:], url) for name, url in started.items())]
+        rows += [("Checkpoints", f"under {checkpoint_root}")] if checkpoint_root else []
+        rows.append(("Run", command))
         output.result(
             output.table(rows, max(11, *map(len, started)) + 2),
             {"name": workload.name, "urls": started, "pids": pids, "command": command},

@@ -103,6 +103,7 @@ def test_their_collector_and_agent_repeat_only_the_calls_in_flight_after_a_kill_
         "policy_model": server(MODELS, "ours", base_url=chat_server.url, **own),
         "token_id_capture": {"enabled": True, "all_agents": True, "rebuild_response": False},
         "checkpoint": {"enabled": True, "control_auth_token": TOKEN},
+        "checkpoint_root": str(gym.folder),
     }
     request = read_jsonl(WHEEL / f"resources_servers/{name}/data/example.jsonl")[0]["responses_create_params"]
     prompts = [f"t{number} 1 2" if number < 4 else f"t{number} 1 2 3 4 5" for number in range(16)]

@@ -47,10 +47,20 @@ def hosting(control_token: str | None, checkpoint_root: PathLike | None, lease_g
     token = token_from(control_token)
     if checkpoint_root is not None and not token:
         raise SetupError("A checkpoint root needs a control token. Set $GYM_CONTROL_TOKEN, or pass control_token=.")
-    root = None if checkpoint_root is None else Path(checkpoint_root).absolute()
+    root = checkpoint_root_of(token, checkpoint_root)
     if root and root.exists() and not root.is_dir():
         raise SetupError(f"The checkpoint root {root} is a file. Name a directory.")
     return token, {"root": root, "requires_ids": bool(token), "lease_grace": lease_grace}
+
+
+def checkpoint_root_of(token: str, given: PathLike | None) -> Path | None:
+    """A server that offers checkpoints can write them: under its working directory, unless a root is given."""
+    if given is not None:
+        return Path(given).absolute()
+    if not token:
+        return None
+    here = Path.cwd()
+    return here / "checkpoints" if here == here.parent else here  # The top of the file system would confine nothing.
 
 
 def optional_path(path: PathLike | None) -> Path | None:

@@ -10,9 +10,10 @@ from typing import Any, Self, TypeVar
 
 import anyio
 
+from gym_adapters.connections import Reply
 from gym_adapters.control import telemetry
 from gym_adapters.control.host import Host
-from gym_adapters.http import Server, Unreachable, json_of, server_root
+from gym_adapters.http import Server, Unreachable, is_transient, json_of, server_root
 from gym_adapters.storage.checkpoints import confined
 from gym_adapters.tasks import background_tasks
 from gym_core import (
@@ -25,6 +26,7 @@ from gym_core import (
     InputError,
     InvalidStateError,
     SetupError,
+    UnauthorizedError,
 )
 from gym_core.checkpoint.errors import NoAnswerError
 from gym_core.checkpoint.messages import CONTROL_PATH, EXTENDED
@@ -53,7 +55,34 @@ async def takes_checkpoints(url: str) -> bool:
 
 
 async def _wants_the_token(url: str) -> bool:
-    return (await Server(url, use_proxy=False).probe(f"{CONTROL_PATH}/status")).status_code == 401
+    return _is_a_participants_refusal(await _status_without_token(url))
+
+
+async def _status_without_token(url: str) -> Reply:
+    return await Server(url, use_proxy=False).probe(f"{CONTROL_PATH}/status")
+
+
+def _is_a_participants_refusal(reply: Reply) -> bool:
+    """A 401 alone shows nothing: a provider answers any path with one."""
+    match json_of(reply):
+        case {"error": {"code": UnauthorizedError.code}}:
+            return reply.status_code == 401
+    return False
+
+
+async def _check_is_participant(model_url: str) -> None:
+    """A model's base URL may as well be an engine's or a provider's, which must not see the token."""
+    try:
+        reply = await _status_without_token(model_url)
+    except Unreachable as error:
+        raise SetupError(f"{error} Check that it is up.") from None
+    if is_transient(reply.status_code):
+        raise SetupError(f"{model_url} answered {reply.status_code}. Check that it is up.")
+    if not _is_a_participants_refusal(reply):
+        raise SetupError(
+            f"{model_url} has no control routes, so the control token was not sent to it. Name a model server that "
+            "was started with $GYM_CONTROL_TOKEN and with checkpoint.policy on (--policy)."
+        )
 
 
 async def _participants_at(url: str) -> list[str]:
@@ -89,6 +118,7 @@ class ControlClient:
         self.controller = Controller([], needs_model=needs_model)
         self.servers: dict[str, Server] = {}
         self._name(map(server_root, urls))
+        self._models = [server_root(url) for url in urls if url.strip().rstrip("/").endswith("/v1")]
 
     async def __aenter__(self) -> Self:
         return self
@@ -98,6 +128,8 @@ class ControlClient:
             await server.aclose()
 
     async def discover(self, optional: Collection[str] = ()) -> dict[str, Status]:
+        for url in self._models:
+            await _check_is_participant(url)
         self._name([each for url in self.servers for each in await _participants_at(url)])
         return await self.run("discover", self.controller.discover(optional=optional))
 

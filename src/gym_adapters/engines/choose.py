@@ -19,6 +19,7 @@ from gym_adapters.engines.transformers import DEFAULT_MODEL, TransformersEngine
 from gym_adapters.engines.vllm import VLLMEngine
 from gym_adapters.workspace.code import load
 from gym_core import InputError, ModelReply, ModelRequest, SetupError
+from gym_core.keys import judge_keys
 
 _log = logging.getLogger(__name__)
 
@@ -30,9 +31,13 @@ Judges = Mapping[str, tuple[str | None, str]]
 """Each judge's model and URL."""
 
 
+def keys_of(judges: Judges) -> dict[str, str | None]:
+    return judge_keys({name: url for name, (_, url) in judges.items()}, os.environ)
+
+
 def judges_from(judges: Judges) -> dict[str, Engine]:
-    key = os.environ.get("GYM_JUDGE_API_KEY")
-    return {name: OpenAIEngine(url, model, api_key=key) for name, (model, url) in judges.items()}
+    keys = keys_of(judges)
+    return {name: OpenAIEngine(url, model, api_key=keys[name]) for name, (model, url) in judges.items()}
 
 
 def choose_engine(

@@ -12,6 +12,7 @@ from attrs import frozen
 
 from gym_adapters.workspace.roots import Workspace, config_in, filled_in
 from gym_core.errors import InputError, SetupError
+from gym_core.keys import JUDGE_KEY, MODEL_KEY
 from gym_core.manifest import launching
 from gym_core.manifest.config import Instance
 from gym_core.manifest.documents import Map, located
@@ -45,6 +46,20 @@ class Configured:
         code = {"resources": "environment", "agent": "agent"}.get(self.kind)
         has_code = code and (file := self._entrypoint()).is_file()
         return ({code: str(file)} if code and has_code else {}) | launching.options_of(self.tree, self.instance)
+
+    def set_secrets(self) -> None:
+        """The launcher gives all servers the same variables, so each keeps only those that are meant for it."""
+        if token := launching.control_token_in(self.tree):
+            os.environ["GYM_CONTROL_TOKEN"] = token
+        chosen, own = launching.options_of(self.tree, self.instance), launching.own_options_of(self.instance)
+        # The variable is the policy's key, and would stand above one in the config.
+        if "model_api_key" in chosen | own or launching.is_only_a_judge(self.tree, self.instance):
+            os.environ.pop(MODEL_KEY, None)
+        if "judge" in chosen and "judge" not in own:  # These are model servers, which have their own keys.
+            os.environ.pop(JUDGE_KEY, None)
+
+    def check_checkpoints(self, *, takes_part: bool, has_root: bool) -> None:
+        launching.check_checkpoints(self.tree, self.instance, takes_part=takes_part, has_root=has_root)
 
     def wait_for_peers(self) -> None:
         deadline = time.monotonic() + _PEER_SECONDS

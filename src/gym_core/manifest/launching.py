@@ -1,13 +1,17 @@
 """The config as a running server gets it: what we hand to NeMo Gym's servers, and what ours read from theirs."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
+from gym_core.checkpoint.messages import parsed
+from gym_core.checkpoint.settings import GlobalBlock, ModelBlock
 from gym_core.errors import InputError, did_you_mean
 from gym_core.manifest.config import STAND_IN, Config, Instance, blocks_in
 from gym_core.manifest.documents import Map, child_of, plain
 from gym_core.manifest.inheritance import reached_from
 from gym_core.manifest.terms import AGENTS, ENVIRONMENT_SERVERS, MODELS, RESOURCES, SERVER_TYPES, TREE_VARIABLE
+
+_Block = TypeVar("_Block", GlobalBlock, ModelBlock)
 
 KINDS = {RESOURCES: "resources", AGENTS: "agent", ENVIRONMENT_SERVERS: "environment", MODELS: "model"}
 
@@ -99,17 +103,18 @@ def options_of(tree: Map, instance: Instance) -> dict[str, Any]:
     options = {
         **{key: settings.get(key) for key in ("host", "port", "max_steps")},
         **{f"{each}_url": urls.get(instance.referent(f"{each}_server")) for each in ("agent", "resources")},
-        **{key: is_on and bool(child_of(settings, "checkpoint", key)) for key in ("policy", "generation_cuts")},
         "instance": instance.name,
         "workers": settings.get("num_workers") if instance.type != MODELS else None,
         "judge": [f"{name}={name}@{urls[name]}/v1" for kind, name in named.values() if kind == MODELS],
         "model_url": [engines] if isinstance(engines, str) else plain(engines),
-        "lease_grace": child_of(tree, "checkpoint", "lease_grace_seconds"),
+        "lease_grace": _global_block(tree).lease_grace_seconds,
         "checkpoint_root": tree.get("checkpoint_root") if is_on else None,
         "external_staging": all(child_of(tree, "token_id_capture", key) for key in ("enabled", "external_staging")),
     }
     if instance.type == MODELS:
         options |= {"model": engine_setting(settings, "model"), "model_api_key": engine_setting(settings, "api_key")}
+        block = _model_block(instance)
+        options |= {"policy": is_on and block.policy, "generation_cuts": is_on and block.generation_cuts}
     return {key: value for key, value in options.items() if value not in (None, "", [])}
 
 
@@ -121,11 +126,83 @@ def own_options_of(instance: Instance) -> dict[str, Any]:
 
 
 def control_token_in(tree: Map) -> str | None:
-    if not child_of(tree, "checkpoint", "enabled"):
+    block = _global_block(tree)
+    if not block.enabled:
         return None
-    if not (token := child_of(tree, "checkpoint", "control_auth_token")):
+    token = (block.control_auth_token or "").strip()
+    if not token:
         raise InputError("checkpoint.enabled is on, and checkpoint.control_auth_token is empty. Set it.")
-    return str(token)
+    if token == "???" or token.startswith("${"):  # Anyone who has seen the config would know this token.
+        raise InputError("checkpoint.control_auth_token is left open, or refers to something that is not set. Set it.")
+    return token
+
+
+def check_checkpoints(tree: Map, instance: Instance, *, takes_part: bool, has_root: bool) -> None:
+    """Refuse at the start what would otherwise show at the first checkpoint, or at the first restore."""
+    if control_token_in(tree) is None:
+        return
+    if takes_part and not has_root:
+        # No default would do: each server runs in its own folder, and the controller may name any other.
+        raise InputError(
+            f"{instance.name}: checkpoint.enabled is on, and the config has no checkpoint_root. Add it at the top "
+            "level: the absolute path of a directory that all checkpoints will be under, such as the trainer's "
+            "checkpoint directory."
+        )
+    if instance.type == AGENTS and (name := instance.referent("model_server")):
+        policy = instance_in(tree, str(name))
+        if not _is_gated(policy):
+            raise _ungated(policy, instance)
+    if instance.type == MODELS and not takes_part:
+        has_policy = any(_is_gated(each) for each in _policies_in(tree) if each.name != instance.name)
+        for agent in _agents_of(tree, instance):
+            # Beside a gated policy, NeMo Gym lets an agent whose tokens nobody keeps use another model.
+            if _captures_tokens(tree, agent) or not has_policy:
+                raise _ungated(instance, agent)
+
+
+def is_only_a_judge(tree: Map, instance: Instance) -> bool:
+    """Whether it is a model that servers call, and that no agent has as its policy."""
+    is_called = any(instance.name in _references_in(each.settings) for each in blocks_in(tree))
+    return instance.type == MODELS and is_called and not _agents_of(tree, instance)
+
+
+def _agents_of(tree: Map, model: Instance) -> list[Instance]:
+    return [each for each in blocks_in(tree) if each.type == AGENTS and each.referent("model_server") == model.name]
+
+
+def _policies_in(tree: Map) -> list[Instance]:
+    return [each for each in blocks_in(tree) if each.type == MODELS and _agents_of(tree, each)]
+
+
+def _captures_tokens(tree: Map, agent: Instance) -> bool:
+    is_chosen = child_of(tree, "token_id_capture", "all_agents") or agent.settings.get("token_id_capture")
+    return bool(child_of(tree, "token_id_capture", "enabled") and is_chosen)
+
+
+def _is_gated(model: Instance) -> bool:
+    return bool(own_options_of(model).get("policy", _model_block(model).policy))
+
+
+def _ungated(policy: Instance, agent: Instance) -> InputError:
+    return InputError(
+        f"{policy.name} is the policy of {agent.name} and is outside the checkpoint gate, so a restored rollout would "
+        f"lose its tokens. Turn checkpoint.policy on in the settings of {policy.name}."
+    )
+
+
+def _global_block(tree: Map) -> GlobalBlock:
+    return _block(GlobalBlock, tree.get("checkpoint"), "The config's")
+
+
+def _model_block(model: Instance) -> ModelBlock:
+    return _block(ModelBlock, model.settings.get("checkpoint"), f"{model.name}: its")
+
+
+def _block(shape: type[_Block], given: Any, whose: str) -> _Block:
+    try:
+        return parsed(shape, {} if given is None else plain(given))
+    except InputError as error:
+        raise InputError(f"{whose} `checkpoint:` block is wrong. {error}") from None
 
 
 def _references_in(value: Any) -> Iterator[str]:
