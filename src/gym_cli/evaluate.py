@@ -59,6 +59,8 @@ def run(
     isolate_memory: Annotated[int | None, Option(min=1, metavar="MIB", help="The most that each may use.")] = None,
     max_steps: options.MaxSteps = None,
     step_timeout: options.StepTimeout = 600,
+    outage_timeout: options.OutageTimeout = 1800,
+    show_tool_errors: options.ShowToolErrors = False,
     max_attempts: options.MaxAttempts = 3,
     retry_failed: Annotated[
         Literal["resume", "resample"] | None,
@@ -97,6 +99,7 @@ def run(
             "give exactly one of --environment and --benchmark, or a server's URL, such as --resources-url"
         )
     own = {"--agent": agent, "--model": model, "--tokenizer": tokenizer, "--max-steps": max_steps}
+    own["--show-tool-errors"] = show_tool_errors
     own["--judge"] = None if name else len(judge or ())  # A workload's config may be incomplete without one.
     if run_url and (given := [flag for flag, value in own.items() if value] + ["--engine"] * (engine != "auto")):
         raise typer.BadParameter(f"the servers run the rollouts, so give {given[0]} to them and not here")
@@ -142,7 +145,8 @@ def run(
     target.use_code(code, agent)
 
     sampling = {"--temperature": temperature, "--top-p": top_p, "--max-output-tokens": max_output_tokens}
-    policy_flags = {"--store": RunFiles(results).policy_store, "--seed": seed, "--step-timeout": step_timeout}
+    timeouts = {"--step-timeout": step_timeout, "--outage-timeout": outage_timeout}
+    policy_flags = {"--store": RunFiles(results).policy_store, "--seed": seed, **timeouts}
     with ExitStack() as stack:
         if name is not None:
             launch = Launch(
@@ -150,11 +154,16 @@ def run(
                 engine=options.engine_flags(engine, model, model_url, tokenizer),
                 api_key=model_api_key,
                 judges=judges,
-                resources_flags={"--judge": judge, "--step-timeout": step_timeout, "--checkpoint-root": checkpoint_dir},
+                resources_flags={"--judge": judge, "--checkpoint-root": checkpoint_dir, **timeouts},
                 policy_flags=policy_flags | sampling,
             )
             kind = "benchmark" if environment is None else "environment"
             target.use_workload(name, kind, dataset, search_dir or [], launch)
+        if show_tool_errors:
+            if not isinstance(target.environment, ResourcesServer):
+                raise typer.BadParameter("--show-tool-errors is for a resources server whose tools this run calls")
+            target.environment.show_tool_errors = True
+            target.bind["show tool errors"] = True
         if target.policy_url:
             participants, judges = [*participants, target.policy_url], {}
         elif run_url:
@@ -175,6 +184,7 @@ def run(
             "concurrency": concurrency,
             "max_steps": target.max_steps,
             "step_timeout": step_timeout,
+            "outage_timeout": outage_timeout,
             "stop_timeout": _STOP_SECONDS,
             "max_attempts": max_attempts,
             "retry_failed": retry_failed,

@@ -105,7 +105,9 @@ class Servers:
         if instance.type == MODELS and instance.name in self.judges:
             model, url = self.judges[instance.name]
             flags = {"--engine": "openai", "--model": model, "--model-url": url}
-            return self._ports.setdefault(instance.name, self.ours("model", flags, name=instance.name).port)
+            return self._ports.setdefault(
+                instance.name, self.ours("model", flags, "--judging", name=instance.name).port
+            )
         if self.workload.is_policy(instance):
             return self._uncaptured_policy()
         return self._theirs(instance, instance.name, 0, {}).port

@@ -31,6 +31,12 @@ Temperature = Annotated[float | None, Option(min=0, metavar="T", help="Replaces 
 TopP = Annotated[float | None, Option(min=0, max=1, metavar="P", help="Replaces the requests' own.")]
 MaxOutputTokens = Annotated[int | None, Option(min=1, metavar="N", help="Per model call; replaces the requests' own.")]
 StepTimeout = Annotated[float, Option(min=0.001, metavar="SECONDS", help="For each call, or between two tokens.")]
+OutageTimeout = Annotated[
+    float, Option(min=0.001, metavar="SECONDS", help="How long to wait for a model, judge or server that is away.")
+]
+ShowToolErrors = Annotated[
+    bool, Option("--show-tool-errors", help="Give a remote tool's 500 to the model, and do not fail the rollout.")
+]
 MaxSteps = Annotated[int | None, Option(min=1, metavar="N", help="Model calls per rollout.")]
 MaxAttempts = Annotated[int, Option(min=1, metavar="N", help="Tries per rollout in one run.")]
 Judges = Annotated[

@@ -50,6 +50,7 @@ def status(results: Results, json: options.Json = False) -> None:
     rows = [
         ("State", found["state"] + owner + silence + remedy.get(found["state"], "")),
         ("Rollouts", counts + (f", {max(left, 0)} to come, of {total}" if total else "")),
+        ("Waiting for", is_live and found["waiting_for"]),
         *(
             ("" if at else "Oldest steps", f"{each['seconds']:.1f} s  {each['rollout_id']}  {each['step']}")
             for at, each in enumerate(found["oldest_steps"])
@@ -69,13 +70,14 @@ def status(results: Results, json: options.Json = False) -> None:
 def report(
     results: Results,
     page: Annotated[Path | None, Option("--output", "-o", metavar="FILE.html", help="OUT_report.html.")] = None,
+    pass_threshold: PassThreshold = None,
     json: options.Json = False,
 ) -> None:
     """Write one self-contained page: rewards, lengths, failures, a timeline and every transcript."""
     from gym_adapters.storage.runs import Run
 
     run = Run(results)
-    count = run.write_report(page := page or results.with_name(f"{results.stem}_report.html"))
+    count = run.write_report(page := page or results.with_name(f"{results.stem}_report.html"), pass_threshold)
     output.result(f"Wrote {page}, with {counted(count, 'rollout')}.", {"path": str(page), "rollouts": count})
 
 

@@ -58,7 +58,10 @@ def from_config(context: typer.Context) -> int | None:
         raise InputError(f"{name}: {OWN_KEY}.{unknown} is no option of this server.{hint}")
     configured.set_secrets()
     if unread := unread_settings(configured.instance):
-        output.note(f"warning: {name}: gym-core does not read {', '.join(unread)}. Its own options go under {OWN_KEY}.")
+        raise InputError(
+            f"{name}: gym-core does not read {', '.join(unread)}, so the results would differ from the config's. "
+            f"Take that out. Our own options go under {OWN_KEY}."
+        )
     context.default_map = {kind: configured.options() | own}
     context.obj = configured
     if context.invoked_subcommand:
@@ -82,6 +85,7 @@ def resources(
     workers: Workers = 1,
     judge: options.Judges = None,
     step_timeout: options.StepTimeout = 600,
+    outage_timeout: options.OutageTimeout = 1800,
     lease_grace: LeaseGrace = 600,
     session_timeout: SessionTimeout = 21600,
     seed: options.Seed = 0,
@@ -94,7 +98,7 @@ def resources(
     from gym_adapters.workspace.served import instances_from, resources_from
 
     built = resources_server(
-        partial(instances_from, environment, options.parsed_judges(judge)),
+        partial(instances_from, environment, options.parsed_judges(judge), outage_timeout),
         workers,
         resources_from(environment, options.parsed_judges(judge)),
         instance=instance,
@@ -133,7 +137,9 @@ def agent(
     run_id: RunId = "",
     workers: Workers = 1,
     max_steps: options.MaxSteps = None,
+    show_tool_errors: options.ShowToolErrors = False,
     step_timeout: options.StepTimeout = 600,
+    outage_timeout: options.OutageTimeout = 1800,
     max_attempts: options.MaxAttempts = 3,
     lease_grace: LeaseGrace = 600,
     session_timeout: SessionTimeout = 21600,
@@ -151,6 +157,7 @@ def agent(
     chosen = {"name": engine, "model": model, "urls": model_url or [], "api_key": model_api_key, "tokenizer": tokenizer}
     chosen_engine = chosen | {"needs_ids": False, "must_be_gated": checkpoint_root is not None}
     limits = {"seed": seed, "max_steps": max_steps, "step_timeout": step_timeout, "max_attempts": max_attempts}
+    limits |= {"outage_timeout": outage_timeout, "show_tool_errors": show_tool_errors}
     built = agent_server(
         partial(runners_from, chosen_engine, environment, resources_url, agent, options.parsed_judges(judge), limits),
         workers,
@@ -229,6 +236,9 @@ def model(
     external_staging: Annotated[
         bool, Option("--external-staging", help="For NeMo RL: the workers at --model-url stage the tokens.")
     ] = False,
+    judging: Annotated[
+        bool, Option("--judging", help="It serves a judge: a reply that is empty or cut off is an error.")
+    ] = False,
     run_id: RunId = "",
     allow_changes: Annotated[bool, Option("--allow-changes", help="Go on with a store of other settings.")] = False,
     model: options.Model = None,
@@ -249,6 +259,7 @@ def model(
     ] = None,
     workers: Annotated[int, Option(min=1, metavar="N", help="Only 1: repeat --model-url to spread the load.")] = 1,
     step_timeout: options.StepTimeout = 600,
+    outage_timeout: options.OutageTimeout = 1800,
     lease_grace: LeaseGrace = 600,
     seed: options.Seed = 0,
     verbose: options.Verbose = False,
@@ -268,6 +279,8 @@ def model(
         store=store,
         reuse_replies=reuse_replies,
         external_staging=external_staging,
+        judging=judging,
+        outage_timeout=outage_timeout,
         allow_changes=allow_changes,
         run_id=run_id,
         sampling=options.sampling_of(temperature, top_p, max_output_tokens),

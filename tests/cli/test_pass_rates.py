@@ -45,6 +45,9 @@ def test_the_manifest_s_direction_holds_everywhere(gym):
     reverify = ("eval", "reverify", "--environment", "cost", "--rollouts", "a.jsonl", "--output", "b.jsonl")
     assert "pass@1 0.750 (a reward of 5 or less passes)" in gym(*reverify, "--pass-threshold", "5").stdout
 
+    gym("eval", "report", "b.jsonl")
+    assert "<b>0.750</b><small>pass@1: a reward of 5 or less" in (gym.folder / "b_report.html").read_text()
+
     compare = ("eval", "compare", "a.jsonl", "b.jsonl")
     assert "differ in what a pass is" in gym(*compare).stdout
     said = gym(*compare, "--pass-threshold", "2").stdout

@@ -34,6 +34,7 @@ from gym_adapters.serving.agent_sessions import AgentSession, AgentSessions
 from gym_adapters.serving.runners import NoResources, Runners
 from gym_adapters.workers.pool import backend_of
 from gym_core import Activations, CheckpointError, DeclarationError, InputError, Outcome
+from gym_core.backoff import OUTAGE_TIMEOUT
 from gym_core.checkpoint import wire
 from gym_core.checkpoint.data_plane import AgentClose, AgentSeed, DirectGrant, task_digest
 from gym_core.checkpoint.messages import parsed
@@ -55,6 +56,8 @@ def agent_app(
     seed: int = 0,
     max_steps: int | None = None,
     step_timeout: float = 600.0,
+    outage_timeout: float = OUTAGE_TIMEOUT,
+    show_tool_errors: bool = False,
     max_attempts: int = 3,
     lease_grace: float = 600.0,
     session_timeout: float = 21600.0,
@@ -62,6 +65,7 @@ def agent_app(
     """`model` is an engine or a model server's URL, and `resources` a class or a server's URL. See docs/serving.md."""
     engine = PolicyEngine(model, must_be_gated=checkpoint_root is not None) if isinstance(model, str) else model
     limits = {"seed": seed, "max_steps": max_steps, "step_timeout": step_timeout, "max_attempts": max_attempts}
+    limits |= {"outage_timeout": outage_timeout, "show_tool_errors": show_tool_errors}
     return agent_server(
         partial(agent_runners, engine, resources, agent, judges or {}, control_token, limits),
         1,
@@ -85,17 +89,20 @@ def agent_runners(
     control_token: str | None,
     limits: JsonObject,
 ) -> Runners:
+    limits = dict(limits)
+    show_tool_errors = limits.pop("show_tool_errors")
     check_positive(**{name: value for name, value in limits.items() if name != "seed" and value is not None})
     environment: Environment
     if isinstance(resources, str):
-        environment = ResourcesServer(resources, control_token=control_token)
+        environment = ResourcesServer(resources, control_token=control_token, show_tool_errors=show_tool_errors)
     else:
         environment = NoResources() if resources is None else LocalEnvironment(resources)
         if hasattr(resources, "export_snapshot"):
             raise DeclarationError(f"{environment.name} takes snapshots. Serve it as resources, and give its URL here.")
     checked = {name: checked_engine(judge) for name, judge in judges.items()}
     return Runners(
-        Settings(environment, agent, checked_engine(engine), checked, {}, catch_up_timeout=CATCH_UP_SECONDS, **limits)
+        Settings(environment, agent, checked_engine(engine), checked, {}, catch_up_timeout=CATCH_UP_SECONDS, **limits),
+        show_tool_errors=show_tool_errors,
     )
 
 

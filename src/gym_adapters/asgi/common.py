@@ -93,6 +93,13 @@ async def answer_control(host: Host, token: str, route: str, request: Request) -
         return error_response(error, "POST")
 
 
+def notices_route(host: Host) -> Route:
+    async def notices(request: Request) -> Response:
+        return json_response({"waiting_for": host.waiting_for.text, "stopped_by": host.stopped_by.text})
+
+    return Route(peer.NOTICES, notices)
+
+
 def server_app(
     routes: list[Route],
     opened: Callable[[], AbstractAsyncContextManager[None]],
@@ -148,6 +155,8 @@ def server_app(
     own = [*(Route(path, health) for path in _HEALTH), Route(peer.ABOUT, describe), Route("/openapi.json", openapi)]
     if not for_model_clients:
         routes = [*posts({"/aggregate_metrics": aggregate_metrics}), *routes]
+    if host and not for_model_clients:
+        own.append(notices_route(host))
     if host and token:
         own.append(Route(CONTROL_PATH + "/{route:path}", control, methods=["GET", "POST"]))
     handlers: dict[Any, Any] = dict.fromkeys((GymError, StepFailed, HTTPException, ClientDisconnect), refuse)

@@ -25,6 +25,8 @@ from gym_core.checkpoint.declarations import LOOP_OWNERS, Kind, declared
 from gym_core.checkpoint.messages import parsed
 from gym_core.rollout.results import failure_fields
 
+_PASSED_ON = ("cookie", wire.EPOCH_HEADER, wire.WANTS_TOKENS_HEADER)
+
 
 def environment_app(
     agent_url: str,
@@ -141,7 +143,7 @@ def _relay(agent: Server) -> Starlette:
     async def relay(request: Request) -> Response:
         if "episode_id" in (row := await read_object(request)):
             raise InputError("This server only relays flat rows. Start it with a resources URL for the typed flow.")
-        passed = {name: request.headers[name] for name in ("cookie", wire.EPOCH_HEADER) if name in request.headers}
+        passed = {name: request.headers[name] for name in _PASSED_ON if name in request.headers}
         if not all(text.isascii() for text in passed.values()):
             raise InputError("A header holds a character that is not ASCII. Encode it.")
         try:

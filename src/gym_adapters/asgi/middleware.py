@@ -1,25 +1,29 @@
 """Makes a tool server that already exists a resources participant."""
 
 import uuid
-from collections.abc import Callable, Collection
+from collections.abc import AsyncIterator, Callable, Collection
+from contextlib import asynccontextmanager
 from typing import Any
 
-from attrs import define
+import anyio
+from attrs import define, field
 from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from gym_adapters import signals
 from gym_adapters.asgi.common import PathLike, answer_control, hosting
 from gym_adapters.asgi.lifetime import Lifetime
 from gym_adapters.asgi.resources import seed_headers
 from gym_adapters.asgi.wire import error_response, set_cookie, with_cookie_kept
 from gym_adapters.control.host import Host
 from gym_adapters.runtime.settings import check_positive
+from gym_adapters.runtime.spawned import AFTER_A_SIGNAL, Spawned
 from gym_adapters.serving.sessions import Ticket
 from gym_adapters.tasks import Signal
 from gym_adapters.threads import call
-from gym_core import Caller, DeclarationError, Entry, GymError, Request, StepType
+from gym_core import Caller, DeclarationError, Entry, GymError, Request, SessionLostError, StepType
 from gym_core.checkpoint import wire
 from gym_core.checkpoint.declarations import CheckpointMode
 from gym_core.checkpoint.files import SIDE
@@ -30,6 +34,8 @@ from gym_core.strict_json import JsonObject
 @define
 class _Session:
     requests: int = 0
+    spawned: Spawned = field(factory=lambda: Spawned(None))
+    signals_at_start: int = field(factory=signals.begin_counting)
 
 
 class _HookedHost(Host):
@@ -37,6 +43,12 @@ class _HookedHost(Host):
         super().__init__("resources", instance, **hosted)
         self.request_ended = Signal()
         self._hooks = hooks
+
+    @asynccontextmanager
+    async def opened(self) -> AsyncIterator[None]:
+        async with self.hosting():
+            with signals.watching():
+                yield
 
     async def export(self, entry: Entry, checkpoint_id: str) -> JsonObject:
         return {"state": await self._call("export", entry.key), SIDE: entry.steps}
@@ -85,7 +97,7 @@ class CheckpointMiddleware:
         if isinstance(session_starts, str) or not all(str(path).startswith("/") for path in session_starts):
             raise DeclarationError(f"session_starts is {session_starts!r}. Give a list of paths, each from '/'.")
         self._app, self._starts, self._cookie = app, tuple(session_starts), f"gym-resources-{instance}"
-        self._lifetime = Lifetime(self._host.hosting)
+        self._lifetime = Lifetime(self._host.opened)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -133,13 +145,22 @@ class CheckpointMiddleware:
         is_replay = kind is Request.VERIFY and gate.verify is StepType.REPLAY
         has_ended = kind in (Request.SEED, Request.CLOSE)  # A seed's session stands only once that has gone well.
 
+        is_refused = False
+
         def end_session() -> None:
             nonlocal has_ended
             has_ended = True
             gate.end(entry)
 
         async def send_with_cookie(message: Message) -> None:
-            nonlocal has_ended
+            nonlocal has_ended, is_refused
+            if message["type"] == "http.response.start":
+                await anyio.sleep(session.spawned.doubt_so_far())
+                if is_refused := signals.count() != session.signals_at_start:
+                    end_session()
+                    await error_response(SessionLostError(AFTER_A_SIGNAL), "POST")(scope, request.receive, send)
+            if is_refused:
+                return
             if message["type"] == "http.response.start":
                 went_well, added = 200 <= message["status"] < 300, Response()
                 stays_for_close = is_replay and request.headers.get(wire.CLOSE_FOLLOWS_HEADER) == "1"
@@ -159,7 +180,8 @@ class CheckpointMiddleware:
         with self._host.step(entry, scope["path"], StepType.REPLAY if is_replay else StepType.WAIT):
             session.requests += 1
             try:
-                await self._app(scope, request.receive, send_with_cookie)
+                with session.spawned.step():
+                    await self._app(scope, request.receive, send_with_cookie)
             finally:
                 session.requests -= 1
                 self._host.request_ended.notify()

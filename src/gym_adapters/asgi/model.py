@@ -18,7 +18,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from gym_adapters.asgi.common import PathLike, hosting, optional_path, posts, server_app
+from gym_adapters.asgi.common import PathLike, hosting, notices_route, optional_path, posts, server_app
 from gym_adapters.asgi.wire import (
     PREFIXES,
     Refusal,
@@ -31,14 +31,27 @@ from gym_adapters.asgi.wire import (
 )
 from gym_adapters.control.client import token_from
 from gym_adapters.engines.base import Engine, checked_engine
+from gym_adapters.engines.fleet import fleet_of
 from gym_adapters.engines.openai import OpenAIEngine
+from gym_adapters.http import USER_AGENT
 from gym_adapters.runtime.peer import SETTLE
 from gym_adapters.serving.model import ModelService
 from gym_adapters.serving.policy import Asked, ModelSettings, PolicyService
 from gym_adapters.serving.staging import StagingService
 from gym_adapters.tasks import background_tasks
 from gym_adapters.tracebacks import describe
-from gym_core import Call, Conversation, EngineError, EpisodeId, GymError, InputError, ModelCheckpointConfig, SetupError
+from gym_core import (
+    Call,
+    Conversation,
+    EngineError,
+    EpisodeId,
+    GymError,
+    InputError,
+    ModelCheckpointConfig,
+    SetupError,
+    UnavailableError,
+)
+from gym_core.backoff import OUTAGE_TIMEOUT
 from gym_core.capture.tree import CallTree
 from gym_core.checkpoint.messages import parsed
 from gym_core.checkpoint.wire import CAPTURED, LEDGER_CONTROL
@@ -62,11 +75,13 @@ def model_app(
     store: PathLike | None = None,
     reuse_replies: bool = False,
     external_staging: bool = False,
+    judging: bool = False,
     run_id: str = "",
     allow_changes: bool = False,
     sampling: Mapping[str, Any] | None = None,
     seed: int = 0,
     step_timeout: float = 600.0,
+    outage_timeout: float = OUTAGE_TIMEOUT,
     instance: str = "model",
     control_token: str | None = None,
     checkpoint_root: PathLike | None = None,
@@ -92,6 +107,8 @@ def model_app(
         step_timeout=step_timeout,
         checkpoint=config,
         allow_changes=allow_changes,
+        outage_timeout=outage_timeout,
+        is_judge=judging,
     )
     capture_token = token_from(os.environ.get(_CAPTURE_TOKEN, ""))
     if external_staging:
@@ -103,6 +120,7 @@ def model_app(
     server = _Server(service, (token, capture_token))
     routes = posts({path: _Generate(service, dialect) for path, dialect in DIALECTS.items()} | {SETTLE: server.settle})
     routes += [Route(f"{prefix}/v1/models", server.models) for prefix in PREFIXES]
+    routes.append(notices_route(service))
     if token or capture_token:
         routes += [
             Route(LEDGER_CONTROL + "/{key}/rows", server.rows),
@@ -149,6 +167,8 @@ class _Server:
 
     async def models(self, request: Request) -> Response:
         card = {"id": self.service.model, "object": "model", "created": 0, "owned_by": "gym-core"}
+        if fleet := fleet_of(self.service.engine):  # Its engine may have been given other weights since the start.
+            card["root"] = await fleet.current_root()
         return json_response({"object": "list", "data": [card]})
 
     async def settle(self, request: Request) -> Response:
@@ -226,7 +246,8 @@ class _Generate:
         body = await read_json(request)
         conversation, params = self._parsed(request, body)
         key, wants_capture = request.headers.get("idempotency-key"), f"{CAPTURED}/" in scope["path"]
-        asked = Asked(caller_of(request), body, conversation, params, key, wants_capture)
+        patient = request.headers.get("user-agent") != USER_AGENT
+        asked = Asked(caller_of(request), body, conversation, params, key, wants_capture, patient)
         stream = _EventStream(send) if body.get("stream") else None
         try:
             async with stream.kept_alive() if stream else nullcontext():
@@ -243,7 +264,11 @@ class _Generate:
     async def _complete(self, asked: Asked) -> Any:
         try:
             response = await self.service.complete(asked)
+        except UnavailableError as error:
+            raise Refusal(503, error.code, str(error), retry_after=error.retry_after) from None
         except GymError as error:
+            if isinstance(error, SetupError) and asked.patient:  # Someone else's client would take it for a fault.
+                self.service.stopped_by.give(str(error))
             # Its caller may report no more than a status.
             if isinstance(error, EngineError | SetupError) and anyio.current_time() > self._quiet_until:
                 self._quiet_until = anyio.current_time() + _QUIET_SECONDS
@@ -251,6 +276,7 @@ class _Generate:
             raise
         except Exception as error:
             raise EngineError(f"The engine raised {describe(error)}") from None
+        self.service.stopped_by.give(None)
         if response.truncated == "context_length" and not response.output:
             detail = "The prompt is too long: it exceeds the model's maximum context length. Shorten the conversation."
             raise Refusal(400, "context_length_exceeded", detail)

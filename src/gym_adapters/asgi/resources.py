@@ -23,6 +23,7 @@ from gym_adapters.serving.instances import Instances
 from gym_adapters.serving.sessions import Sessions, Ticket, saved_state_of, ticket_of
 from gym_adapters.workers.pool import backend_of
 from gym_core import Entry, InputError, UnauthorizedError
+from gym_core.backoff import OUTAGE_TIMEOUT
 from gym_core.checkpoint import wire
 from gym_core.checkpoint.data_plane import ResourcesClose, ResourcesSeed
 from gym_core.checkpoint.messages import parsed
@@ -40,12 +41,13 @@ def resources_app(
     judges: Mapping[str, Engine] | None = None,
     seed: int = 0,
     step_timeout: float = 600.0,
+    outage_timeout: float = OUTAGE_TIMEOUT,
     lease_grace: float = 600.0,
     session_timeout: float = 21600.0,
 ) -> Starlette:
     """Serves a session of `resources` to each rollout. See docs/serving.md."""
     return resources_server(
-        partial(Instances, resources, judges or {}),
+        partial(Instances, resources, judges or {}, outage_timeout),
         1,
         resources,
         instance=instance,

@@ -28,7 +28,7 @@ from gym_core.checkpoint.leftovers import Clearing, Leftovers
 from gym_core.checkpoint.settings import Switches
 from gym_core.checkpoint.upcoming import Upcoming
 from gym_core.checkpoint.wire import LEDGER_CONTROL
-from gym_core.rollout.keys import own_id
+from gym_core.rollout.wire_ids import own_id
 
 _log = logging.getLogger(__name__)
 

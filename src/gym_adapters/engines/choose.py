@@ -8,7 +8,7 @@ from typing import Any
 from attrs import define, field
 
 from gym_adapters.engines.base import Engine
-from gym_adapters.engines.fleet import Fleet
+from gym_adapters.engines.fleet import Fleet, fleet_of
 from gym_adapters.engines.llamacpp import LlamaCppEngine
 from gym_adapters.engines.openai import OpenAIEngine
 from gym_adapters.engines.policy import PolicyEngine, is_policy_server, policy_server_of
@@ -105,6 +105,10 @@ class _Detected(Engine):
                 return identity
         self.provides = self._engine.provides
         return await self._engine.open()
+
+    @property
+    def _fleet(self) -> Fleet | None:
+        return fleet_of(self._engine)
 
     @property
     def policy_server(self) -> PolicyEngine | None:

@@ -1,6 +1,7 @@
 """Several servers of one model. A rollout stays on one, which has its prompt cached, while that is healthy."""
 
 import math
+import os
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
@@ -13,6 +14,7 @@ from gym_adapters.connections import Reply
 from gym_adapters.engines.refusals import cards_in, find_model, no_reply, refusal
 from gym_adapters.http import Server, Unreachable, is_transient, json_of
 from gym_core import EngineError, InputError, SetupError
+from gym_core.keys import key_for
 from gym_core.rollout.binding import MODEL_ROOT
 from gym_core.strict_json import JsonObject
 
@@ -37,7 +39,8 @@ class _Member:
 
 class Fleet:
     def __init__(self, urls: str | Sequence[str], model: str | None, api_key: str | None) -> None:
-        self._members = [_Member(Server(url, api_key=api_key)) for url in ([urls] if isinstance(urls, str) else urls)]
+        urls = [urls] if isinstance(urls, str) else urls
+        self._members = [_Member(Server(url, api_key=key_for(url, api_key, os.environ))) for url in urls]
         if not self._members:
             raise InputError("An engine needs at least one URL.")
         self.first = self._members[0].server

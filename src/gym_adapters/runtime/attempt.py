@@ -21,11 +21,11 @@ from gym_adapters.tracebacks import USER_ERRORS
 from gym_core import Conversation, Failure, FailureKind, ModelRequest, Response, StepType
 from gym_core.identity import digest
 from gym_core.items import Item
-from gym_core.rollout.keys import own_id
 from gym_core.rollout.seeds import Seeds
 from gym_core.rollout.step import Step, StepKind
 from gym_core.rollout.task import Task
 from gym_core.rollout.transcript import NEVER_FITTED, Transcript
+from gym_core.rollout.wire_ids import own_id
 from gym_core.strict_json import JsonObject
 
 _log = logging.getLogger(__name__)

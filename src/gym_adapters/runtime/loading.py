@@ -11,7 +11,7 @@ from gym_adapters.storage.scratch import Shelf
 from gym_adapters.storage.store import Store
 from gym_adapters.threads import in_thread
 from gym_core import Group, Outcome, Put, RunChangedError
-from gym_core.rollout import binding, groups, journal, keys, weights
+from gym_core.rollout import binding, groups, journal, weights, wire_ids
 from gym_core.rollout.binding import Binding
 from gym_core.rollout.groups import Groups
 from gym_core.rollout.journal import Journal, RetryFailed
@@ -43,8 +43,8 @@ class Loader:
             self._binding(await self._read(weights.OWNER, weights.SLOT)), allow_changes=self.allow_changes
         )
         scheduler.run_id, scheduler.groups = self.bound.run_id, await self._groups_in(store)
-        scheduler.unmarked = int(await self._read(keys.OWNER, keys.SLOT) or scheduler.groups.position)
-        store.write([Put(keys.OWNER, keys.SLOT, b"%d" % scheduler.unmarked)])
+        scheduler.unmarked = int(await self._read(wire_ids.OWNER, wire_ids.SLOT) or scheduler.groups.position)
+        store.write([Put(wire_ids.OWNER, wire_ids.SLOT, b"%d" % scheduler.unmarked)])
         if gone := scheduler.groups.environments.difference(self.environments):
             raise RunChangedError(f"The journal has groups of the environment {min(gone)!r}. Give that one too.")
         try:

@@ -22,7 +22,7 @@ def share_outages(
     waits: Waits,
     stop: Callable[[SetupError], None] = lambda error: None,
 ) -> None:
-    """`stop` is for what a model server cannot pass on, because its caller is someone else's agent or verifier."""
+    """`stop` gets an outage that lasts too long, and what a model server cannot pass on through another's agent."""
     for environment in environments:
         if isinstance(environment, WatchedServer):
             environment.wait_out_outages(waits)
@@ -31,12 +31,17 @@ def share_outages(
 
 
 async def _follow(server: Server, waits: Waits, stop: Callable[[SetupError], None]) -> None:
+    last_was_well = anyio.current_time()
     while True:
         await anyio.sleep(_ASK_SECONDS)
         said = None
         with suppress(Unreachable):
             said = json_of(await server.probe(NOTICES))
         notices = said if isinstance(said, dict) else {}
-        waits.note(server, notices.get("waiting_for"))
-        if cause := notices.get("stopped_by"):
-            stop(SetupError(f"{server.address}: {cause}"))
+        waits.note(server, cause := notices.get("waiting_for"))
+        if cause is None:
+            last_was_well = anyio.current_time()
+        elif anyio.current_time() - last_was_well > waits.timeout:
+            stop(waits.outlasted(cause))
+        if error := notices.get("stopped_by"):
+            stop(SetupError(f"{server.address}: {error}"))

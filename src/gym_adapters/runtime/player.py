@@ -17,11 +17,11 @@ from gym_adapters.waits import Waits
 from gym_core import Caller, EpisodeId, items
 from gym_core.answers import last_answer
 from gym_core.identity import derive_seed, digest
-from gym_core.rollout.keys import key_of
 from gym_core.rollout.outcome import StepFailed
 from gym_core.rollout.recording import Action, Recording
 from gym_core.rollout.seeds import Seeds
 from gym_core.rollout.task import Task
+from gym_core.rollout.wire_ids import key_of
 
 
 class Player:

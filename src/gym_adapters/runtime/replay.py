@@ -24,6 +24,7 @@ from gym_core import Failure, FailureKind, InputError, Outcome, SetupError
 from gym_core.rollout.outcome import StepFailed, rollout_id_of
 from gym_core.rollout.recording import Change, Recording, Style, rescored, summary_of
 from gym_core.rollout.results import Tasks, indices_in, seed_of
+from gym_core.rollout.rewards import are_same
 from gym_core.rollout.seeds import Seeds
 from gym_core.strict_json import JsonObject
 
@@ -73,7 +74,7 @@ class Replay:
                     yield Outcome(rollout_id, failure=recording)
                 else:
                     yield (outcome := rescored(rollout_id, result, recording, changes, force=force))
-                    counts["rewards_changed"] += outcome.reward not in (None, result.get("reward"))
+                    counts["rewards_changed"] += _has_changed(result.get("reward"), outcome.reward)
                     counts["forced"] += "_gym_changes" in (outcome.result or {})
 
         async with self._opened():
@@ -144,3 +145,9 @@ class Replay:
     def _player(self, recording: Recording, rollout_id: str, seed: int) -> Player:
         seeds = Seeds(seed, uuid.uuid4().hex, rollout_id)
         return Player(self.environment, recording, seeds, self.judges, self.timeout)
+
+
+def _has_changed(recorded: object, reward: float | None) -> bool:
+    if reward is None:
+        return False
+    return not (isinstance(recorded, int | float) and are_same(recorded, reward))

@@ -18,7 +18,7 @@ from gym_adapters.runtime.watch import WatchedServer
 from gym_adapters.storage.store import Commit, Store
 from gym_adapters.tasks import Signal, is_stray_cancel
 from gym_core import Failure, FailureKind, GymError, Outcome, StorageError
-from gym_core.rollout import groups, journal, keys
+from gym_core.rollout import groups, journal, wire_ids
 from gym_core.rollout.groups import Groups
 from gym_core.rollout.journal import Journal
 from gym_core.rollout.outcome import split_rollout_id
@@ -78,7 +78,7 @@ class Scheduler:
         }
         oldest = [
             {
-                "rollout_id": keys.own_id(step.entry.episode.rollout_id),
+                "rollout_id": wire_ids.own_id(step.entry.episode.rollout_id),
                 "step": step.name,
                 "seconds": round(now - step.since, 3),
             }
@@ -142,7 +142,7 @@ class Scheduler:
     def _key_of(self, rollout_id: str, resamples: int = 0) -> str:
         submission = self.groups.submission_of(split_rollout_id(rollout_id)[0])
         if self._uses_servers and submission > self.unmarked:
-            return keys.key_of(rollout_id, self.run_id, submission, resamples)
+            return wire_ids.key_of(rollout_id, self.run_id, submission, resamples)
         return rollout_id
 
     def _on_outage(self, cause: str | None) -> None:

@@ -24,6 +24,7 @@ from gym_core.rollout.excuses import Disturbed
 
 _SECONDS_AFTER_A_SIGNAL, _SECONDS_AFTER_A_FAILURE = 2.0, 0.5
 _BY_A_SIGNAL = {code for number in signals.STOPS for code in (-number, 128 + number)}  # The second is a shell's.
+AFTER_A_SIGNAL = "A SIGTERM or SIGINT may have killed the session's child processes, so it must be seeded again."
 _numbers = itertools.count(1)
 
 
@@ -45,20 +46,27 @@ class Spawned:
     @contextmanager
     def step(self) -> Iterator[None]:
         self._number, self._of_this_step, self._is_in_step = next(_numbers), [], True
-        began, reaped, token = time.monotonic(), _reaped(), signals.in_step.set(self)
+        self._began, self._reaped_before = time.monotonic(), _reaped()
+        token = signals.in_step.set(self)
         try:
             yield
         finally:
             signals.in_step.reset(token)
-            self._is_in_step = False
-            self.doubt = self._doubt_of_children()
-            may_be_known = self._with_children or self._last_step_with_children > began
-            if not may_be_known and _reaped() != reaped:
-                # Only so does a child of os.system, multiprocessing or uvloop show, and not how it ended.
-                self.doubt = max(self.doubt, _SECONDS_AFTER_A_FAILURE)
+            self.doubt, self._is_in_step = self.doubt_so_far(), False
             if self in self._with_children:
                 self._with_children.discard(self)
                 Spawned._last_step_with_children = time.monotonic()
+
+    def doubt_so_far(self) -> float:
+        """Of the running step. Each child's end counts once."""
+        codes = [(child, _exit_code(child)) for child in self._children]
+        self._children = [child for child, code in codes if code is None]
+        if any(code in _BY_A_SIGNAL for _, code in codes):
+            return _SECONDS_AFTER_A_SIGNAL
+        # A child of os.system, multiprocessing or uvloop shows only by having been reaped, and not how it ended.
+        may_be_known = self._with_children or self._last_step_with_children > self._began
+        is_unknown = not may_be_known and _reaped() != self._reaped_before
+        return _SECONDS_AFTER_A_FAILURE if is_unknown or any(code for _, code in codes) else 0.0
 
     @property
     def has_started_any(self) -> bool:
@@ -83,13 +91,6 @@ class Spawned:
         if self._mark is None:
             return given
         return {**(os.environ if given is None else given), processes.MARK: f"{self._mark}{self._number}"}
-
-    def _doubt_of_children(self) -> float:
-        codes = [(child, _exit_code(child)) for child in self._children]
-        self._children = [child for child, code in codes if code is None]
-        if any(code in _BY_A_SIGNAL for _, code in codes):
-            return _SECONDS_AFTER_A_SIGNAL
-        return _SECONDS_AFTER_A_FAILURE if any(code for _, code in codes) else 0.0
 
 
 def _reaped() -> int:
@@ -129,4 +130,4 @@ def _wrap_popen() -> None:
 def check_no_signal_since(count: int) -> None:
     """`count` is from when the session began."""
     if signals.count() != count:
-        raise Disturbed(FailureKind.SESSION_LOST, "A SIGTERM or SIGINT may have killed its child processes.")
+        raise Disturbed(FailureKind.SESSION_LOST, AFTER_A_SIGNAL)

@@ -25,10 +25,10 @@ from gym_core.rollout.attempt import Attempt
 from gym_core.rollout.boundary import ledger_of, records_in, replacing
 from gym_core.rollout.harness import HarnessRollout
 from gym_core.rollout.journal import owner_of
-from gym_core.rollout.keys import own_id
 from gym_core.rollout.records import Change
 from gym_core.rollout.seeds import Seeds
 from gym_core.rollout.step import Step
+from gym_core.rollout.wire_ids import own_id
 from gym_core.strict_json import JsonObject
 
 
@@ -53,8 +53,6 @@ class ModelService(PolicyService[HarnessRollout, ModelRequest]):
             with self.step(self._entry(caller), "model call", StepType.REPLAY) as running:
                 request = ModelRequest(conversation, params, secrets.randbits(63))
                 response, _ = await self._generate("", request, lambda: None, asked)
-                if self.settings.is_judge:
-                    check_verdict(response)
                 await self.until(lambda: self.gate.may_deliver(running))
                 return response
         rollout = await self._writable(caller, caller.episode)
@@ -140,4 +138,7 @@ class ModelService(PolicyService[HarnessRollout, ModelRequest]):
         self, key: str, request: ModelRequest, save_cut: Callable[[], None], asked: Asked
     ) -> tuple[Response, Call | None]:
         with self._cancellable(key, request), self._timed() as deadline:
-            return await self._generations.generate(request, save_cut, deadline, patient=asked.patient)
+            response, call = await self._generations.generate(request, save_cut, deadline, patient=asked.patient)
+        if self.settings.is_judge:
+            check_verdict(response)
+        return response, call

@@ -16,6 +16,7 @@ from attrs import define, field, frozen
 from gym_adapters import signals
 from gym_adapters.control.host import Host
 from gym_adapters.runtime.local import LocalEnvironment
+from gym_adapters.runtime.spawned import AFTER_A_SIGNAL
 from gym_adapters.runtime.timeouts import Timeouts
 from gym_adapters.serving.instances import task_of
 from gym_adapters.storage.store import Store
@@ -285,7 +286,7 @@ class Sessions(Host):
         if doubt:
             await anyio.sleep(doubt)
         if self.is_interrupted or signals.count() != session.signals_at_start:
-            raise SessionLostError("The server got a signal, which may have killed the session's children. Seed again.")
+            raise SessionLostError(AFTER_A_SIGNAL)
         if method != "verify":
             entry.steps, session.state, session.last = entry.steps + 1, state, (idempotency_key, reply)
         return reply

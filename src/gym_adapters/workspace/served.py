@@ -52,8 +52,8 @@ def _workload(spec: str, judges: Collection[str]) -> "Workload":
     return Workload.named(Workspace(), spec, None, judges)
 
 
-def instances_from(spec: str, judges: Judges) -> Instances:
-    return Instances(resources_from(spec, judges), judges_from(judges))
+def instances_from(spec: str, judges: Judges, outage_timeout: float) -> Instances:
+    return Instances(resources_from(spec, judges), judges_from(judges), outage_timeout)
 
 
 def runners_from(

@@ -3,7 +3,7 @@
 from attrs import define, field
 
 from gym_core.identity import EpisodeId
-from gym_core.rollout.keys import own_id
+from gym_core.rollout.wire_ids import own_id
 
 
 @define
