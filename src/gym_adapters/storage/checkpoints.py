@@ -5,9 +5,10 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+from gym_adapters.storage.database import damage_in
 from gym_adapters.storage.files import write_durably
 from gym_core import Checkpoint, InvalidStateError
-from gym_core.checkpoint.files import MANIFEST
+from gym_core.checkpoint.files import MANIFEST, damaged
 from gym_core.checkpoint.root import ROOT_MANIFEST, Findings, examine
 
 JOURNAL = "journal.sqlite"
@@ -60,7 +61,10 @@ def findings_in(directory: Path, checkpoint: Checkpoint) -> Findings:
             return hashlib.file_digest(file, "sha256").hexdigest()
         return None
 
-    return examine(checkpoint, partial(read, directory), sha256)
+    findings = examine(checkpoint, partial(read, directory), sha256)
+    if JOURNAL in checkpoint.own_files and not findings.faults and (cause := damage_in(directory / JOURNAL)):
+        findings.faults.append(str(damaged(f"{JOURNAL} is not a sound journal ({cause})")))
+    return findings
 
 
 def load_whole(directory: Path) -> Checkpoint:
@@ -91,7 +95,7 @@ def remove(directory: Path) -> None:
     if directory.is_symlink():
         return
     folders = [each for each in directory.glob("gym/*/*/") if each.resolve().is_relative_to(directory.resolve())]
-    ours = [directory / name for name in (ROOT_MANIFEST, JOURNAL, f".{JOURNAL}.draft")]
+    ours = [directory / name for name in (ROOT_MANIFEST, JOURNAL, f".{JOURNAL}.draft", f".{JOURNAL}.draft-journal")]
     ours += [file for folder in folders for pattern in _WRITTEN_BY_PARTICIPANTS for file in folder.glob(pattern)]
     for file in ours:
         with suppress(OSError):

@@ -1,17 +1,19 @@
 """The journal's SQLite file: blocking calls, one owner, a checksum on every record."""
 
 import fcntl
-import io
+import hashlib
+import os
 import sqlite3
 import tempfile
 import threading
 import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from itertools import chain
 from pathlib import Path
 
-from gym_adapters.storage.files import reporting, sync_folders_of
+from gym_adapters.storage.files import replacing, reporting, sync_folders_of
+from gym_adapters.storage.locks import locked
 from gym_core import StorageError, strict_json
 from gym_core.rollout.records import FORMAT_VERSION, Batch
 
@@ -25,7 +27,8 @@ COMMIT;
 """
 # Each statement gives up the interpreter lock and must win it back, so rows go many to a statement.
 _ROWS_PER_STATEMENT = 200
-_CHUNK_BYTES = 4 * 2**20
+# Some thousand rows of a copy. One large sync at its end would hold up the journal's commits on the same disk.
+_INSTRUCTIONS_PER_SYNC = 10_000
 
 
 class DamagedJournalError(StorageError):
@@ -36,6 +39,41 @@ def status_path(journal: Path) -> Path:
     return journal.with_name(f"{journal.name}.status")
 
 
+class Snapshot:
+    """A journal as it was at one moment, until `close`."""
+
+    def __init__(self, source: sqlite3.Connection) -> None:
+        self._source: sqlite3.Connection | None = source
+        self._writing = threading.Lock()
+
+    def write_to(self, path: Path) -> str:
+        """Write a new file with only the records, and none of the deleted ones' pages. Returns its SHA-256."""
+        with self._writing:
+            if self._source is None:
+                raise StorageError(f"The journal was closed before it was copied to {path}. Take another checkpoint.")
+            with reporting(path):
+                path.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(path) as file:
+                self._source.set_progress_handler(lambda: os.fsync(file.fileno()), _INSTRUCTIONS_PER_SYNC)
+                try:
+                    self._source.execute("VACUUM INTO ?", (_uri(Path(file.name)),))
+                except sqlite3.Error as error:
+                    raise StorageError(
+                        f"Cannot copy the journal to {path}: {error}. Check that the disk is not full, and try again."
+                    ) from None
+        sync_folders_of(path)
+        with reporting(path), path.open("rb") as written:
+            return hashlib.file_digest(written, "sha256").hexdigest()
+
+    def close(self) -> None:
+        """Stop a copy that is under way. After this, nothing more is read or written."""
+        if source := self._source:
+            source.interrupt()
+            with self._writing:
+                self._source = None
+                source.close()
+
+
 class Database:
     """Holds an exclusive lock from opening to closing. Without a path it lives in memory."""
 
@@ -43,22 +81,16 @@ class Database:
 
     def __init__(self, path: Path | None) -> None:
         self.path = path
-        self._raw: io.FileIO | None = None
+        self._snapshot: Snapshot | None = None
         self._lock = threading.RLock()  # A call abandoned by a cancel may still be running.
         if path:
             with reporting(path):
                 path.parent.mkdir(parents=True, exist_ok=True)
                 _check_locks_work(path)
             sync_folders_of(path)
-        with self._guarded():
-            self._sqlite = sqlite3.connect(
-                path or ":memory:", timeout=self._BUSY_SECONDS, isolation_level=None, check_same_thread=False
-            )
-            try:
-                self._claim()
-            except BaseException:
-                self._sqlite.close()
-                raise
+        with self._guarded(), ExitStack() as opened:
+            self._claim(opened)
+            self._opened = opened.pop_all()
 
     def commit(self, batch: Batch) -> None:
         with self._guarded(), self._sqlite:
@@ -69,21 +101,22 @@ class Database:
         with self._guarded():
             self._sqlite.execute(f"DELETE FROM records WHERE owner NOT IN ({','.join('?' * len(keep))})", keep)
 
-    def freeze(self) -> Iterator[bytes]:
-        """The file as it is now. Until `thaw`, commits go on in the write-ahead log and leave it alone."""
+    def freeze(self) -> Snapshot:
+        """The records as they are now. Until `thaw`, commits go on in the write-ahead log and leave the file alone."""
         with self._guarded():
             if self.path is None:
-                return iter([self._sqlite.serialize()])
-            self._sqlite.execute("PRAGMA wal_checkpoint(TRUNCATE)")
-            self._sqlite.execute("PRAGMA wal_autocheckpoint = 0")
-            # It stays open: closing any descriptor of a file drops all the process's locks on it.
-            with reporting(self.path):
-                file = self._raw = self._raw or self.path.open("rb", buffering=0)
-            file.seek(0)
-            return iter(lambda: file.read(_CHUNK_BYTES), b"")
+                source = sqlite3.connect(":memory:", uri=True, check_same_thread=False)
+                self._sqlite.backup(source)
+            else:
+                self._sqlite.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+                self._sqlite.execute("PRAGMA wal_autocheckpoint = 0")
+                source = _open_copy(self.path)
+            self._snapshot = Snapshot(source)
+            return self._snapshot
 
     def thaw(self) -> None:
         with self._guarded():
+            self._close_snapshot()
             self._sqlite.execute("PRAGMA wal_autocheckpoint = 1000")
 
     def replace_with(self, copy: Path) -> None:
@@ -109,14 +142,39 @@ class Database:
 
     def close(self) -> None:
         with self._lock:
-            self._sqlite.close()
-            if self._raw:
-                self._raw.close()
+            self._close_snapshot()
+            self._opened.close()
 
-    def _claim(self) -> None:
+    def _close_snapshot(self) -> None:
+        if self._snapshot:
+            self._snapshot.close()
+            self._snapshot = None
+
+    def _claim(self, opened: ExitStack) -> None:
+        opened.enter_context(self._file_locked())
+        self._connect(opened)
         # Exclusive locking comes first: with it, WAL needs no shared memory, which network file systems lack.
         self._sqlite.execute("PRAGMA locking_mode = EXCLUSIVE")
         self._set_up("WAL")
+
+    def _connect(self, opened: ExitStack) -> None:
+        name = _uri(self.path) if self.path else ":memory:"
+        self._sqlite = sqlite3.connect(name, uri=True, isolation_level=None, check_same_thread=False)
+        opened.callback(self._sqlite.close)
+
+    @contextmanager
+    def _file_locked(self) -> Iterator[None]:
+        with ExitStack() as held:
+            try:
+                if self.path:
+                    held.enter_context(locked(self.path, self._BUSY_SECONDS))
+            except TimeoutError:
+                raise StorageError(
+                    f"{self.path} is in use by {self._owner()}. Wait for it or stop it, or choose another output."
+                ) from None
+            except OSError as error:
+                raise self._unwritable(error.strerror) from None
+            yield
 
     def _set_up(self, journal_mode: str) -> None:
         application, version, tables = self._sqlite.execute(
@@ -148,7 +206,7 @@ class Database:
             query = f"SELECT rowid, owner, slot, body, crc FROM records WHERE {condition}"
             rows = self._sqlite.execute(query, values).fetchall()
         for _, owner, slot, body, crc in rows:
-            if not isinstance(body, bytes) or crc != _checksum(owner, slot, body):
+            if not _is_intact(owner, slot, body, crc):
                 raise self._damaged(f"the record {owner}/{slot} fails its checksum")
         return [row[:4] for row in rows]
 
@@ -159,16 +217,15 @@ class Database:
                 yield
         except sqlite3.Error as error:
             code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF
-            if code == sqlite3.SQLITE_BUSY:
-                raise StorageError(
-                    f"{self.path} is in use by {self._owner()}. Wait for it or stop it, or choose another output."
-                ) from None
             if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
                 raise self._damaged(str(error)) from None
-            raise StorageError(
-                f"Cannot write the {self._WHAT} {self.path}: {error}. Check that the disk is not full and that "
-                "the path is writable, then run again; what was saved is safe."
-            ) from None
+            raise self._unwritable(error) from None
+
+    def _unwritable(self, cause: object) -> StorageError:
+        return StorageError(
+            f"Cannot write the {self._WHAT} {self.path}: {cause}. Check that the disk is not full and that "
+            "the path is writable, then run again; what was saved is safe."
+        )
 
     def _damaged(self, cause: str) -> DamagedJournalError:
         return DamagedJournalError(
@@ -193,8 +250,27 @@ def read_from_copy(copy: Path, owner: str, slot: str) -> bytes | None:
     return found[0] if found else None
 
 
+def damage_in(copy: Path) -> str | None:
+    """What is wrong inside a checkpoint's journal. Its digest only shows that it is as it was written."""
+    try:
+        with closing(_open_copy(copy)) as source:
+            [verdict] = source.execute("PRAGMA integrity_check(1)").fetchone()
+            if verdict != "ok":
+                return " ".join(verdict.split())
+            for owner, slot, body, crc in source.execute("SELECT owner, slot, body, crc FROM records"):
+                if not _is_intact(owner, slot, body, crc):
+                    return f"the record {owner}/{slot} fails its checksum"
+    except sqlite3.Error as error:
+        return str(error)
+    return None
+
+
+def _uri(path: Path) -> str:
+    return f"{path.resolve().as_uri()}?vfs=unix-none"  # SQLite takes no locks: see locks.py.
+
+
 def _open_copy(copy: Path) -> sqlite3.Connection:
-    source = sqlite3.connect(f"{copy.resolve().as_uri()}?immutable=1", uri=True)
+    source = sqlite3.connect(f"{_uri(copy)}&immutable=1", uri=True, check_same_thread=False)
     _check_version(copy, source.execute("PRAGMA user_version").fetchone()[0])
     return source
 
@@ -204,6 +280,10 @@ def _check_version(path: Path | None, version: int) -> None:
         raise StorageError(
             f"{path} has format version {version}, and this gym-core reads up to {FORMAT_VERSION}. Upgrade gym-core."
         )
+
+
+def _is_intact(owner: str, slot: str, body: object, crc: object) -> bool:
+    return isinstance(body, bytes) and crc == _checksum(owner, slot, body)
 
 
 def _checksum(owner: str, slot: str, body: bytes) -> int:

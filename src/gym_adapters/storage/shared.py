@@ -1,14 +1,14 @@
 """The same records in a file that several processes use at once."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from gym_adapters.storage.database import Database
 from gym_core.rollout.records import Batch, Put
 
 
 class SharedDatabase(Database):
-    """It keeps SQLite's rollback journal, which needs only file locks. A shared write-ahead log needs one host."""
+    """Each transaction holds the file's lock. It keeps a rollback journal: a shared write-ahead log needs one host."""
 
     _APPLICATION_ID, _WHAT, _BUSY_SECONDS = 0x67796D74, "token store", 120.0  # "gymt"
 
@@ -20,7 +20,7 @@ class SharedDatabase(Database):
 
         What is added to the batch is durable after the block.
         """
-        with self._guarded(), self._sqlite:
+        with self._guarded(), self._file_locked(), self._sqlite:
             self._sqlite.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
             wanted = "(owner = ?1 OR (owner > ?1 || '-a0' AND owner < ?1 || '-a:')) AND instr(slot, ?2) IS NOT 1"
             batch = Batch()
@@ -28,5 +28,7 @@ class SharedDatabase(Database):
             if batch:
                 self._apply(batch)
 
-    def _claim(self) -> None:
-        self._set_up("TRUNCATE")
+    def _claim(self, opened: ExitStack) -> None:
+        with self._file_locked():
+            self._connect(opened)
+            self._set_up("TRUNCATE")

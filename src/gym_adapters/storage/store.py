@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import anyio
 
 from gym_adapters.storage.database import DamagedJournalError, Database, status_path
-from gym_adapters.storage.files import replacing, reporting, write_durably
+from gym_adapters.storage.files import replacing, reporting
 from gym_adapters.tasks import background_tasks
 from gym_adapters.threads import in_thread
 from gym_core import StorageError, strict_json
@@ -53,6 +53,7 @@ class Store:
         self._database, self._opened_at = database, time.time()
         self._next = Commit()
         self._wanted = anyio.Event()
+        self._copying = anyio.Lock(fast_acquire=True)
 
     @property
     def is_durable(self) -> bool:
@@ -124,13 +125,15 @@ class Store:
 
     async def copy_to(self, path: Path, on_fixed: Callable[[], None] = lambda: None) -> str:
         """Copy the journal as it is now, while writes go on. Returns the copy's SHA-256."""
-        try:
-            content = await self._ask(self._database.freeze)
-            on_fixed()
-            return await in_thread(write_durably, path, content)
-        finally:
-            with suppress(StorageError):
-                self.write(()).reads.append(self._database.thaw)
+        async with self._copying:
+            try:
+                snapshot = await self._ask(self._database.freeze)
+                on_fixed()
+                return await in_thread(snapshot.write_to, path)
+            finally:
+                # A cancel leaves the thread running. The thaw stops it, and is queued ahead of the next freeze.
+                with suppress(StorageError):
+                    self.write(()).reads.append(self._database.thaw)
 
     async def replace_with(self, copy: Path) -> None:
         await self._ask(lambda: self._database.replace_with(copy))
