@@ -2,7 +2,10 @@
 
 import os
 
+from gym_core import strict_json
 from gym_core.errors import InputError
+
+_PARSED_FACTOR = 4
 
 
 def max_bytes() -> int:
@@ -16,6 +19,17 @@ def max_yaml_mebibytes() -> int:
 
 def too_large(limit: int) -> str:
     return f"over the limit of {limit >> 20} MiB ($GYM_MAX_MIB sets it)"
+
+
+def too_many_values(text: bytes | str, limit: int) -> str | None:
+    """Why JSON within the size limit must still not be parsed, if so."""
+    budget = _PARSED_FACTOR * limit
+    if strict_json.fits_in_memory(text, budget):
+        return None
+    return (
+        f"made of so many values that it would take over {budget >> 20} MiB of memory "
+        f"({_PARSED_FACTOR} times the limit that $GYM_MAX_MIB sets)"
+    )
 
 
 def _mebibytes(variable: str, default: int) -> int:

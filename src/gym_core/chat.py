@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from gym_core import items
+from gym_core import items, unicode
 from gym_core.items import Item
 from gym_core.strict_json import JsonObject
 
@@ -40,8 +40,14 @@ def output_from_message(message: JsonObject) -> list[Item]:
 
 
 def messages_from_items(conversation: Iterable[Item], instructions: str | None = None) -> list[JsonObject]:
+    """The Chat messages to send to a model for `conversation`."""
+    system = [{"role": "system", "content": unicode.valid(instructions)}] if instructions else []
+    return system + messages_as_written(map(items.sendable, conversation))
+
+
+def messages_as_written(conversation: Iterable[Item]) -> list[JsonObject]:
     """Chat messages for `conversation`. The reasoning, text and calls of one turn become one message."""
-    messages: list[JsonObject] = [{"role": "system", "content": instructions}] if instructions else []
+    messages: list[JsonObject] = []
     turn: JsonObject | None = None  # The assistant message that later items of its turn still join.
     for item in conversation:
         kind = items.kind_of(item)

@@ -68,7 +68,7 @@ class Conversation(Sequence[Item]):
 
     def to_chat(self) -> list[dict[str, Any]]:
         """The conversation as Chat Completions messages."""
-        return chat.messages_from_items(self)
+        return chat.messages_as_written(self)
 
     def __len__(self) -> int:
         return self._last.length if self._last else 0
@@ -109,7 +109,7 @@ class Conversation(Sequence[Item]):
 
 
 def shared_messages(conversation: Conversation) -> tuple[JsonObject, ...]:
-    """Like `to_chat`, but only what is new since the last call is converted. The messages must not be changed."""
+    """The messages to send. Only what is new since the last call is converted, so they must not be changed."""
     known, new = None, []
     for link in conversation._links():
         if (known := link.messages) is not None:

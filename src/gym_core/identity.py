@@ -4,6 +4,7 @@ import hashlib
 import re
 from typing import Self
 
+import orjson
 from attrs import frozen
 
 from gym_core import strict_json
@@ -13,6 +14,8 @@ MAX_ID_LENGTH = 200
 
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]*")
 _ATTEMPT_SUFFIX = re.compile(r"-a([1-9][0-9]*)\Z")
+_EXPONENT = re.compile(rb"e[-+]?[0-9]+(?:[,\]}]|\Z)")
+_STRING_OR_EXPONENT = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"|(?<![0-9.])([0-9.]++e[-+]?[0-9]+)')
 
 
 def check_name(name: object, what: str, *, max_length: int = MAX_ID_LENGTH) -> None:
@@ -65,9 +68,32 @@ def checked_capture_key(key: str) -> str:
     return key if is_first_attempt else EpisodeId.from_capture_key(key).capture_key
 
 
+def canonical(value: object) -> bytes:
+    """The JSON that digests are made of: compact, with sorted keys, and the same under every version of orjson.
+
+    A float has the fewest digits that give it back. Below 1e-5 and from 1e16 on it has a signed, unpadded exponent.
+    """
+    try:
+        text = orjson.dumps(value, option=orjson.OPT_SORT_KEYS)
+    except TypeError:  # Format 1 has the standard library's spelling for these, which does not vary.
+        return strict_json.dumps_slowly(value, sort_keys=True)
+    return _STRING_OR_EXPONENT.sub(_respelled, text) if _EXPONENT.search(text) else text
+
+
+def _respelled(found: re.Match[bytes]) -> bytes:
+    if found[1] is None:
+        return found[0]
+    digits, _, exponent = repr(float(found[1])).encode().partition(b"e")
+    if not exponent:
+        return digits
+    if int(exponent) == -5:
+        return b"0.0000" + digits.replace(b".", b"")
+    return b"%se%+d" % (digits, int(exponent))
+
+
 def digest(*parts: object) -> str:
     """128 bits of SHA-256 over the canonical JSON of `parts`. Journals store these, so the form is fixed."""
-    return hashlib.sha256(strict_json.dumps_briefly(parts, sort_keys=True)).hexdigest()[:32]
+    return hashlib.sha256(canonical(parts)).hexdigest()[:32]
 
 
 def derive_seed(*parts: object) -> int:

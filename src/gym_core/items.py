@@ -2,12 +2,13 @@
 
 from collections.abc import Iterable
 
-from gym_core import strict_json
+from gym_core import strict_json, unicode
 from gym_core.strict_json import JsonObject
 
 Item = JsonObject
 
 _TEXT_PARTS = (None, "text", "input_text", "output_text", "summary_text", "reasoning_text")
+_ARGUMENTS_BUDGET = 256 << 20  # They are JSON within a string, which the limit on a request's values does not see.
 
 
 def user_message(text: str) -> Item:
@@ -94,9 +95,27 @@ def meaning_of(item: Item) -> object:
             return item
 
 
+def sendable(item: Item) -> Item:
+    """`item` as a strict server takes it in a history: all text is valid, and a call's arguments spell an object."""
+    if item.get("type") == "function_call":
+        item = item | {"arguments": _sendable_arguments(item.get("arguments"))}
+    return unicode.valid_throughout(item)
+
+
+def _sendable_arguments(arguments: object) -> str:
+    parsed = parsed_arguments("" if arguments is None else arguments)
+    if not isinstance(parsed, dict):
+        # The model still sees its mistake. The key adds no letter, so the turn is still found in a rendered prompt.
+        return strict_json.dumps({"_": unicode.valid_throughout(parsed)}).decode()
+    valid = unicode.valid_throughout(parsed)
+    if isinstance(arguments, str) and valid is parsed:
+        return arguments.strip() or "{}"
+    return strict_json.dumps(valid).decode()
+
+
 def parsed_arguments(arguments: object) -> object:
     """A call's arguments as an object where they spell one, and otherwise unchanged."""
-    if not isinstance(arguments, str):
+    if not (isinstance(arguments, str) and strict_json.fits_in_memory(arguments, _ARGUMENTS_BUDGET)):
         return arguments
     try:
         parsed = strict_json.loads(arguments.strip() or "{}")

@@ -5,6 +5,7 @@ and half of a surrogate pair, which an engine emits when it cuts a reply inside 
 """
 
 import json
+from collections.abc import Mapping
 from typing import Any, NoReturn
 
 import orjson
@@ -15,19 +16,36 @@ JsonObject = dict[str, Any]
 _TOO_DEEP = "nested more than 200 levels deep"  # The limit of the fast decoder.
 
 
+# The bytes of memory that a parsed value and one copy of it take, by the mark that comes with it.
+_COSTS = {b",": 48, b"[": 256, b"{": 384}
+_STRING_COST = 64
+_MOST_PER_BYTE = max(_COSTS.values()) + 1
+_PIECE_BYTES = 2**20
+
+
 def dumps(value: object, *, sort_keys: bool = False) -> bytes:
-    """Encode `value` compactly. NaN and infinities become null."""
-    # A copy, since orjson's result holds on to a buffer of up to 16 times its size.
-    return memoryview(dumps_briefly(value, sort_keys)).tobytes()
-
-
-def dumps_briefly(value: object, sort_keys: bool = False) -> bytes:
-    """For a text that is not kept."""
+    """Encode `value` compactly. NaN and infinities become null, and NumPy's values become plain ones."""
     try:
-        return orjson.dumps(value, option=orjson.OPT_SORT_KEYS if sort_keys else 0)
+        text = orjson.dumps(value, default=plain, option=orjson.OPT_SORT_KEYS if sort_keys else 0)
     except TypeError:
-        finite = json.loads(json.dumps(value), parse_constant=lambda _: None)
-        return json.dumps(finite, sort_keys=sort_keys, separators=(",", ":")).encode()
+        return dumps_slowly(value, sort_keys=sort_keys)
+    # A copy, since orjson's result holds on to a buffer of up to 16 times its size.
+    return memoryview(text).tobytes()
+
+
+def dumps_slowly(value: object, *, sort_keys: bool) -> bytes:
+    """For what orjson refuses."""
+    finite = json.loads(json.dumps(value, default=plain), parse_constant=lambda _: None)
+    return json.dumps(finite, sort_keys=sort_keys, separators=(",", ":")).encode()
+
+
+def plain(value: Any) -> Any:
+    """What stands in JSON for a value of another type."""
+    if hasattr(value, "tolist"):  # NumPy, pandas and torch values.
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return dict(value)
+    raise TypeError(f"a {type(value).__name__} is not JSON serializable; use plain values")
 
 
 def loads(text: bytes | str, *, any_depth: bool = False) -> Any:
@@ -44,6 +62,30 @@ def loads(text: bytes | str, *, any_depth: bool = False) -> Any:
         return json.loads(text, parse_constant=_refuse_constant)
     except RecursionError:
         raise ValueError(_TOO_DEEP) from None
+
+
+def fits_in_memory(text: bytes | str, budget: int) -> bool:
+    """Whether `text` would take at most about `budget` bytes once parsed. `[],` takes 20 times its own size."""
+    if len(text) * _MOST_PER_BYTE <= budget:
+        return True
+    content = text.encode(errors="replace") if isinstance(text, str) else text
+    cost = len(content) + content.count(b'"') // 2 * _STRING_COST + _cost_of_marks(content)
+    if cost <= budget or b"\0" in content:  # In UTF-16, a byte that looks like a quote may be none.
+        return cost <= budget
+    # Marks within strings cost nothing. With the escapes gone, every quote begins or ends a string.
+    unescaped = content.replace(b"\\\\", b"").replace(b'\\"', b"")
+    cost, quotes = len(content), 0
+    for start in range(0, len(unescaped), _PIECE_BYTES):
+        parts = unescaped[start : start + _PIECE_BYTES].split(b'"')
+        cost += _cost_of_marks(b"".join(parts[quotes % 2 :: 2]))
+        quotes += len(parts) - 1
+        if cost + quotes // 2 * _STRING_COST > budget:
+            return False
+    return True
+
+
+def _cost_of_marks(text: bytes) -> int:
+    return sum(text.count(mark) * cost for mark, cost in _COSTS.items())
 
 
 def _refuse_constant(name: str) -> NoReturn:

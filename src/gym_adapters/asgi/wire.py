@@ -10,7 +10,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive
 
-from gym_adapters.limits import max_bytes, too_large
+from gym_adapters.limits import max_bytes, too_large, too_many_values
 from gym_core import (
     Caller,
     CheckpointError,
@@ -85,7 +85,11 @@ async def read_body(request: Request) -> bytes:
         body += chunk
         if len(body) > limit:
             raise Refusal(413, "body_too_large", f"The body is {too_large(limit)}.")
-    return bytes(body)
+    content = bytes(body)
+    del body  # The check may copy it twice more.
+    if cause := too_many_values(content, limit):
+        raise Refusal(413, "body_too_large", f"The body is {cause}.")
+    return content
 
 
 async def read_json(request: Request) -> Any:

@@ -32,7 +32,7 @@ class ChatCompletions(Dialect):
 
     def reply(self, response: Response, params: JsonObject) -> JsonObject:
         message: JsonObject = next(
-            iter(chat.messages_from_items(response.output)), {"role": "assistant", "content": ""}
+            iter(chat.messages_as_written(response.output)), {"role": "assistant", "content": ""}
         )
         if response.tool_calls:
             message["content"] = message["content"] or None

@@ -1,0 +1,70 @@
+"""The spelling that digests are made of, and the memory that parsed JSON may take."""
+
+import json
+import re
+
+import orjson
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gym_core import items, strict_json
+from gym_core.identity import canonical, digest
+
+FLOATS = [6.02e23, -1e16, 1e15, 1e-7, 1.5e-6, 1e-5, -1.25e-5, 0.0001, -0.0, 5e-324]
+SPELLED = b"[6.02e+23,-1e+16,1000000000000000.0,1e-7,1.5e-6,0.00001,-0.0000125,0.0001,-0.0,5e-324]"
+BUDGET = 4 << 20
+
+REAL_DUMPS = orjson.dumps
+SPELLINGS = {
+    "installed": REAL_DUMPS,
+    "no plus": lambda value, option: re.sub(rb"(?<=\de)\+(?=\d+[,\]}])", b"", REAL_DUMPS(value, option=option)),
+    "standard library": lambda value, option: json.dumps(value, sort_keys=True, separators=(",", ":")).encode(),
+}
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_floats_have_one_spelling_and_strings_keep_theirs(monkeypatch, spelling):
+    monkeypatch.setattr(orjson, "dumps", SPELLINGS[spelling])
+    assert canonical(FLOATS) == SPELLED
+    assert canonical({"b": '\\"[1e5, 1e-07]\\', "a": 1e22}) == rb'{"a":1e+22,"b":"\\\"[1e5, 1e-07]\\"}'
+
+
+@pytest.mark.parametrize(
+    ("parts", "expected"),
+    [
+        (("a", 1, None, {"b": True, "a": "é\n"}), "b96e626bbda7460cda35362a05928f15"),
+        ((FLOATS,), "899bd64447fe512b8e3853434555f26e"),
+        ((10**30, 1e-7, "é"), "55c28efe2731ade5b00947bce336e8bc"),
+        (("\ud83d", 1e-5), "57cda43856093d2f2e3b9e1e4292ab49"),
+    ],
+)
+def test_digests_are_those_of_format_1(parts, expected):
+    assert digest(*parts) == expected
+
+
+@given(st.floats(allow_nan=False, allow_infinity=False))
+def test_canonical_float_reads_back(number):
+    assert json.loads(canonical([number, 1e30])) == [number, 1e30]
+
+
+@pytest.mark.parametrize("member", ["[]", "{}", "0", '""', '{"a":1}', '"\\\\",[]', '"\\"",[]'])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_many_small_values_do_not_fit(member, encoding):
+    text = '["\u2200",' + f"{member}," * 100_000 + "0]"
+    assert len(text.encode(encoding)) < BUDGET
+    assert not strict_json.fits_in_memory(text.encode(encoding), BUDGET)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [list(range(50_000)), "A" * 2**21, ['[{"a\\": []},' * 150_000, "[{," * 100_000]],
+    ids=["ids", "image", "text"],
+)
+def test_token_ids_images_and_text_full_of_marks_fit(value):
+    assert strict_json.fits_in_memory(json.dumps({"value": value}), BUDGET)
+
+
+def test_arguments_with_too_many_values_stay_text():
+    arguments = '{"a":[' + "[]," * 2**20 + "0]}"
+    assert items.parsed_arguments(arguments) is arguments
