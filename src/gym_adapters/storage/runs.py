@@ -11,9 +11,9 @@ from typing import Any
 from gym_adapters.storage.database import status_path
 from gym_adapters.storage.files import write_durably
 from gym_adapters.storage.outputs import RunFiles
-from gym_adapters.workspace.rows import BadLine, read_rows
+from gym_adapters.workspace.rows import BadLine, read_results, read_rows
 from gym_core import InputError, strict_json
-from gym_core.rollout.results import scored_in
+from gym_core.rollout.results import comparable, scored_in
 from gym_core.seeing.comparison import Scores
 from gym_core.seeing.report import Report
 from gym_core.seeing.timeline import Life, lives_in
@@ -62,7 +62,8 @@ class Run:
         }
 
     def scores(self) -> Scores:
-        self._feed(self.outputs.results, (scores := Scores()).add)
+        scores = Scores()
+        self._feed(self.outputs.results, lambda result: scores.add(comparable(result)))
         return scores
 
     def write_report(self, path: Path) -> int:
@@ -84,7 +85,7 @@ class Run:
     def _feed(self, path: Path, add: Callable[[Any], object]) -> None:
         """A last line may still be on its way, or was cut short by a kill."""
         torn = None
-        for line, row in read_rows(path, keep_going=True) if path.exists() else ():
+        for line, row in read_results(path, keep_going=True) if path.exists() else ():
             if torn or (isinstance(row, BadLine) and not self.outputs.journal.exists()):
                 raise torn or row
             if isinstance(row, BadLine):

@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from gym_adapters.limits import max_bytes, too_large
+from gym_adapters.limits import max_bytes, too_large, too_many_values
 from gym_core import strict_json
 from gym_core.errors import InputError
+from gym_core.rollout.results import as_written
 
 _BETWEEN_VALUES = re.compile(r"[\s,]*")
 _UNDECODED = re.compile("[\udc80-\udcff]")
@@ -40,6 +41,11 @@ def read_rows(path: Path, *, keep_going: bool = False) -> Iterator[tuple[int, An
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not valid {error.encoding} text. Save it as UTF-8.") from None
+
+
+def read_results(path: Path, *, keep_going: bool = False) -> Iterator[tuple[int, Any]]:
+    """Like `read_rows`, for a run's outputs, which may have been through a table since."""
+    return ((line, as_written(row)) for line, row in read_rows(path, keep_going=keep_going))
 
 
 def check_rows(path: Path, check: Callable[[Any], object]) -> int:
@@ -108,6 +114,8 @@ def _document_rows(path: Path, text: str) -> Iterator[tuple[int, Any]]:
 def _parsed(path: Path, line: int, text: str) -> Any:
     if not text.isascii() and _UNDECODED.search(text):
         raise BadLine(path, line, "not valid UTF-8. Save the file as UTF-8.")
+    if cause := too_many_values(text, max_bytes()):
+        raise BadLine(path, line, f"{cause}. Make the row smaller.")
     try:
         return strict_json.loads(text)
     except ValueError as error:

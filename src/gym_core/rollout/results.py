@@ -5,6 +5,7 @@ from typing import Any, TypeGuard
 
 from gym_core.conversation import Conversation
 from gym_core.errors import InputError
+from gym_core.rollout import padding
 from gym_core.rollout.outcome import Failure, Outcome
 from gym_core.rollout.task import PARAMS, Task
 from gym_core.strict_json import JsonObject
@@ -18,6 +19,7 @@ _SHADOWED, _ADDED = "_gym_task_fields", "_gym_verifier_fields"
 """In a result: the task's own values of the fields that the verifier replaced, and the names of those that it added."""
 
 _OF_THE_RESULT = ("response", "reward", "mask_sample", "failure_kind", "failure_reason")
+_NESTED = ("output", "usage", "metadata", "incomplete_details")
 
 
 def indices_of(outcome: Outcome) -> JsonObject:
@@ -35,6 +37,28 @@ def output_row(outcome: Outcome, environment: str) -> JsonObject:
     if outcome.failure is None:
         return {**(outcome.result or {}), **stamps}
     return stamps | failure_fields(outcome.failure)
+
+
+def as_written(line: Any) -> Any:
+    """A line of results or failures, without what a table has added to the parts that are read back."""
+    if not isinstance(line, dict):
+        return line
+    result = padding.stamps_without(line)
+    if isinstance(response := line.get("response"), dict):
+        result["response"] = response | {key: padding.bare(response[key]) for key in _NESTED if key in response}
+    if isinstance(request := line.get(PARAMS), dict):
+        result[PARAMS] = padding.request_without(request)
+    if isinstance(shadowed := line.get(_SHADOWED), dict) and result != line:  # Only then are its nulls a table's.
+        result[_SHADOWED] = {key: value for key, value in shadowed.items() if value is not None}
+    return result
+
+
+def comparable(result: Any) -> Any:
+    """With its task's fields in a form that is the same whether or not they have been through a table."""
+    if not isinstance(result, dict):
+        return result
+    whole = {key: result[key] for key in (PARAMS, "response") if key in result}
+    return padding.bare({key: value for key, value in result.items() if key not in whole}) | whole
 
 
 def scored_in(result: Any) -> tuple[int | None, float]:

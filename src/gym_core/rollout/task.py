@@ -7,10 +7,11 @@ from typing import Annotated, Any, NamedTuple, Self
 from attrs import frozen
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from gym_core import chat, items, strict_json
+from gym_core import chat, items
 from gym_core.conversation import Conversation
 from gym_core.errors import InputError, closest, did_you_mean
 from gym_core.model_call import without_nulls
+from gym_core.rollout import padding
 from gym_core.strict_json import JsonObject
 
 PARAMS = "responses_create_params"
@@ -69,12 +70,14 @@ class Task:
         """Check a flat or materialized row. An `InputError` names the field at fault."""
         if not isinstance(row, dict):
             raise InputError(f"A row must be a JSON object, not {row!r:.60}.")
-        if PARAMS not in row and isinstance(row.get("task_input"), dict):
+        if row.get(PARAMS) is None and isinstance(row.get("task_input"), dict):
             row = _flattened(row)
         request = row.get(PARAMS)
         if not isinstance(request, dict):
             example = ' It holds the prompt, as in {"input": "What is 2+2?"}.'
             raise InputError((f"{PARAMS}: must be an object." if PARAMS in row else _missing(PARAMS, row)) + example)
+        request = padding.request_without(request)
+        row = padding.stamps_without(row) | {PARAMS: request}
         params = checked_settings({key: value for key, value in request.items() if key != "input"}, f"{PARAMS}.")
         return cls(row, checked_input(request.get("input"), f"{PARAMS}.input"), params)
 
@@ -93,9 +96,10 @@ class Task:
         """The row's own fields as `model`. A field that nearly spells an absent optional one is refused."""
         fields = self.fields
         known = {info.alias or name for name, info in model.model_fields.items()}
-        unknown = fields.keys() - known - model.model_fields.keys()
+        given = {key for key, value in fields.items() if value is not None}
+        unknown = given - known - model.model_fields.keys()
         try:
-            typed = model.model_validate_json(strict_json.dumps(fields))
+            typed = padding.validated_without(fields, model)
         except ValidationError as error:
             raise InputError(_described(error, unknown, known)) from None
         for key in sorted(unknown):
@@ -160,6 +164,7 @@ def _flattened(row: JsonObject) -> JsonObject:
     if not isinstance(data, dict):
         raise InputError("task_input.task_data: must be an object.")
     stamps = {key: value for key, value in row.items() if key not in ("task_id", "task_input")}
+    stamps = {key: value for key, value in stamps.items() if value is not None or key not in (*data, *task_input)}
     return {**data, **task_input, **stamps, "_ng_task_id": row.get("task_id")}
 
 
