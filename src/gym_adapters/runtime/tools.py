@@ -9,7 +9,7 @@ from attrs import frozen
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 from pydantic.json_schema import GenerateJsonSchema
 
-from gym_core import DeclarationError, strict_json
+from gym_core import DeclarationError, strict_json, unicode
 from gym_core.strict_json import JsonObject
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
@@ -77,4 +77,4 @@ class Tool:
 
 
 def error_output(message: str) -> str:
-    return strict_json.dumps({"error": message}).decode()
+    return strict_json.dumps({"error": unicode.valid(message)}).decode()
