@@ -2,6 +2,8 @@
 
 import hashlib
 import re
+from collections.abc import Callable
+from functools import cache
 from typing import Self
 
 import orjson
@@ -14,8 +16,11 @@ MAX_ID_LENGTH = 200
 
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]*")
 _ATTEMPT_SUFFIX = re.compile(r"-a([1-9][0-9]*)\Z")
-_EXPONENT = re.compile(rb"e[-+]?[0-9]+(?:[,\]}]|\Z)")
-_STRING_OR_EXPONENT = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"|(?<![0-9.])([0-9.]++e[-+]?[0-9]+)')
+_STRING_OR_FLOAT = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"|(?<![0-9])([0-9]++[.eE][-+0-9eE]++)')
+_FLOATS = (0.1, 1.0, -0.0, 0.0001, 1.25e-5, 9.5e-6, 1e-7, 5e-324, 1e15, 1e16, 2.0**63, 6.02e23, 1e100)
+_FLOATS_SPELLED = (
+    b"[0.1,1.0,-0.0,0.0001,0.0000125,9.5e-6,1e-7,5e-324,1000000000000000.0,1e+16,9.223372036854776e+18,6.02e+23,1e+100]"
+)
 
 
 def check_name(name: object, what: str, *, max_length: int = MAX_ID_LENGTH) -> None:
@@ -77,7 +82,13 @@ def canonical(value: object) -> bytes:
         text = orjson.dumps(value, option=orjson.OPT_SORT_KEYS)
     except TypeError:  # Format 1 has the standard library's spelling for these, which does not vary.
         return strict_json.dumps_slowly(value, sort_keys=True)
-    return _STRING_OR_EXPONENT.sub(_respelled, text) if _EXPONENT.search(text) else text
+    return text if _spells_floats_our_way(orjson.dumps) else _STRING_OR_FLOAT.sub(_respelled, text)
+
+
+@cache
+def _spells_floats_our_way(dumps: Callable[[object], bytes]) -> bool:
+    """Asked once, since searching each text for floats would cost several times as much as hashing it."""
+    return dumps(_FLOATS) == _FLOATS_SPELLED
 
 
 def _respelled(found: re.Match[bytes]) -> bytes:

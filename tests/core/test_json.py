@@ -2,6 +2,7 @@
 
 import json
 import re
+from unittest import mock
 
 import orjson
 import pytest
@@ -18,8 +19,8 @@ BUDGET = 4 << 20
 REAL_DUMPS = orjson.dumps
 SPELLINGS = {
     "installed": REAL_DUMPS,
-    "no plus": lambda value, option: re.sub(rb"(?<=\de)\+(?=\d+[,\]}])", b"", REAL_DUMPS(value, option=option)),
-    "standard library": lambda value, option: json.dumps(value, sort_keys=True, separators=(",", ":")).encode(),
+    "no plus": lambda value, option=0: re.sub(rb"(?<=\de)\+(?=\d+[,\]}])", b"", REAL_DUMPS(value, option=option)),
+    "standard library": lambda value, option=0: json.dumps(value, sort_keys=True, separators=(",", ":")).encode(),
 }
 
 
@@ -44,8 +45,12 @@ def test_digests_are_those_of_format_1(parts, expected):
 
 
 @given(st.floats(allow_nan=False, allow_infinity=False))
-def test_canonical_float_reads_back(number):
-    assert json.loads(canonical([number, 1e30])) == [number, 1e30]
+def test_any_float_is_spelled_alike_by_every_library(number):
+    spelled = set()
+    for dumps in SPELLINGS.values():
+        with mock.patch.object(orjson, "dumps", dumps):
+            spelled.add(canonical([number]))
+    assert [json.loads(text) for text in spelled] == [[number]]
 
 
 @pytest.mark.parametrize("member", ["[]", "{}", "0", '""', '{"a":1}', '"\\\\",[]', '"\\"",[]'])
