@@ -12,7 +12,7 @@ import httpx
 
 from gym_adapters import fast
 from gym_adapters.connections import CONNECT_SECONDS, AiohttpConnections, Broken, HttpxConnections, NotSent, Reply
-from gym_adapters.limits import max_bytes, too_large
+from gym_adapters.limits import max_bytes, too_large, too_many_values
 from gym_adapters.waits import Waits
 from gym_core import InputError, strict_json
 
@@ -123,6 +123,8 @@ class Server:
             if len(content) > self.limit:
                 raise Unreachable(f"{self.address} sent a reply {too_large(self.limit)}")
         response.content = bytes(content)
+        if cause := too_many_values(response.content, self.limit):
+            raise Unreachable(f"{self.address} sent a reply {cause}")
         return response
 
     async def next_chunk(self, response: Reply) -> bytes:
@@ -219,6 +221,8 @@ async def events_of(server: Server, response: Reply) -> AsyncIterator[Any]:
         *lines, pending = pending.split(b"\n")
         for line in lines:
             if line.startswith(b"data:") and (data := bytes(line[5:].strip())) != b"[DONE]":
+                if cause := too_many_values(data, server.limit):
+                    raise Unreachable(f"{server.address} sent an event {cause}")
                 try:
                     event = strict_json.loads(data)
                 except ValueError:

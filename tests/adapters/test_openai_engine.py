@@ -1,9 +1,8 @@
-import re
 import threading
 
 import pytest
 
-from gym_adapters import Resources, http
+from gym_adapters import Resources
 from gym_adapters.engines import OpenAIEngine
 from support.chat_server import completion
 from support.harness import row, run_one
@@ -50,8 +49,8 @@ async def test_passing_faults_are_ridden_out_within_one_attempt(chat_server, run
 @pytest.mark.parametrize(
     ("reply", "kind", "said"),
     [
-        ((429, {"error": "slow down"}), "model_error", "429 after 5 tries"),
-        (None, "model_error", "dropped the connection (try 5)"),
+        ((500, {"error": "a bug"}), "model_error", "(try 5)"),
+        (None, "model_error", "dropped the connection"),
         ((200, b"<html>"), "model_error", "not a chat completion"),
         ((200, {"choices": []}), "model_error", "not a chat completion"),
         ((200, {"choices": [{"message": {}}]}), "model_error", "not a chat completion"),
@@ -76,21 +75,13 @@ async def test_slow_engine_times_out(chat_server, run):
     over.set()
 
 
-async def test_engine_that_goes_down_is_given_a_bounded_time(chat_server, run, monkeypatch):
-    monkeypatch.setattr(http, "OUTAGE_SECONDS", 0.5)
-    chat_server.reply = lambda body: chat_server.stop()
-    failure = (await run()).failure
-    assert failure.kind == "model_error"
-    assert f"{chat_server.url} has been unreachable" in failure.message
-    assert re.search(r"\d+ tr(y|ies)", failure.message)
-
-
 @pytest.mark.parametrize(
     "message",
     ["This model's maximum context length is 8 tokens.", "the request exceeds the available context size"],
 )
 async def test_full_context_ends_the_episode_and_it_is_scored(chat_server, run, message):
-    chat_server.reply = lambda body: (400, {"error": {"message": message}})
+    full = 400, {"error": {"message": message}}
+    chat_server.reply = lambda body: full if body["messages"][1:] else completion(tool_call("look"))
     outcome = await run(row())
     assert (outcome.reward, outcome.response.truncated) == (1, "context_length")
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import hmac
+import math
 from collections.abc import Awaitable
 from typing import Any, TypeVar
 
@@ -74,6 +75,8 @@ def error_response(error: GymError, method: str, *, for_model_clients: bool = Fa
         case _:
             status = 503
     response = json_response(error_body(error, for_model_clients=for_model_clients), status)
+    if isinstance(error, Refusal) and error.more.get("retry_after"):
+        response.headers["retry-after"] = str(math.ceil(error.more["retry_after"]))
     if status == 409:  # The official clients would otherwise try again.
         response.headers["x-should-retry"] = "false"
     return response

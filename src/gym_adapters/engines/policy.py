@@ -8,7 +8,7 @@ from gym_adapters.engines.base import Engine
 from gym_adapters.engines.refusals import ContextFull, error_in_reply, no_reply, refusal
 from gym_adapters.http import Server, Unreachable, json_of, server_root
 from gym_adapters.runtime import peer
-from gym_core import Caller, EngineError, ModelReply, ModelRequest, Response, SetupError, StaleAttemptError
+from gym_core import Caller, EngineError, ModelReply, ModelRequest, Response, SetupError, StaleAttemptError, items
 from gym_core.capture.draft import NO_IDS
 from gym_core.checkpoint.wire import CAPTURED
 from gym_core.model_call import is_blank_at_limit
@@ -51,8 +51,10 @@ class PolicyEngine(Engine):
 
     async def generate(self, request: ModelRequest) -> ModelReply:
         request.draft.spoil(NO_IDS)
+        # Our own server finds a call's parent by the items as they were written, and mends them itself.
+        history = request.conversation if self.policy_server else map(items.sendable, request.conversation)
         body, headers = (
-            {"input": list(request.conversation), **request.params},
+            {"input": list(history), **request.params},
             {"idempotency-key": request.idempotency_key},
         )
         reply = await self._post(

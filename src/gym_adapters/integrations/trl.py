@@ -151,7 +151,7 @@ class EnvironmentLoop(AsyncRolloutLoop):  # type: ignore[misc]
         ]
         assert outcome.response
         return Rollout(
-            completion=chat.messages_from_items(outcome.response.output, None),
+            completion=chat.messages_as_written(outcome.response.output),
             completion_ids=[each for turn in turns for each in turn.output_ids],
             turns=turns,
             reward=outcome.reward,

@@ -30,8 +30,9 @@ from gym_adapters.tasks import background_tasks
 from gym_adapters.threads import in_thread
 from gym_adapters.tracebacks import USER_ERRORS, describe
 from gym_adapters.workspace.rows import check_rows, read_rows
-from gym_core import GymError, InputError, OutageError, SetupError, strict_json
+from gym_core import GymError, InputError, OutageError, SetupError
 from gym_core.checkpoint.settings import Switches
+from gym_core.identity import canonical
 from gym_core.rollout.binding import MODEL_ROOT
 from gym_core.rollout.task import Task
 from gym_core.seeing.timeline import Note, seconds_to_next_note
@@ -199,7 +200,7 @@ class Collection:
 
         def check(row: Any) -> None:
             environment.check(Task.from_row(row := self._rendered(row)))
-            content.update(strict_json.dumps(row, sort_keys=True))
+            content.update(canonical(row))
 
         count = check_rows(self.input, check)
         return min(count, self.limit or count), content.hexdigest()[:12]

@@ -19,10 +19,10 @@ from gym_adapters.runtime.session_task import SessionTask
 from gym_adapters.runtime.spawned import Spawned
 from gym_adapters.runtime.tools import ToolError, error_output
 from gym_adapters.runtime.unsaved import differing, digests_of
-from gym_adapters.runtime.values import dump_state, load_state, plain_verdict, tool_output
+from gym_adapters.runtime.values import dump_exported, dump_state, load_exported, load_state, plain_verdict, tool_output
 from gym_adapters.threads import in_thread
 from gym_adapters.tracebacks import USER_ERRORS
-from gym_core import DeclarationError, FailureKind, Response, StepType, strict_json
+from gym_core import DeclarationError, FailureKind, Response, StepType, strict_json, unicode
 from gym_core.capabilities import Component
 from gym_core.checkpoint.declarations import CheckpointMode
 from gym_core.rollout.recording import Style
@@ -139,9 +139,9 @@ class LocalSession:
 
     async def seed(self, step: SessionStep) -> str | None:
         opening = await self._call(step, "seed") if hasattr(self._instance, "seed") else None
-        if not isinstance(opening, str | None):
+        if not isinstance(opening, str | bytes | None):
             raise TypeError(f"seed() must return a string or None, not {opening!r:.100}")
-        return opening
+        return None if opening is None else unicode.valid(opening)
 
     async def call_tool(self, step: SessionStep, name: str, arguments: JsonObject) -> str:
         tools = self._environment.resources._gym_tools
@@ -155,8 +155,8 @@ class LocalSession:
 
     async def respond(self, step: SessionStep, message: str) -> tuple[str, bool]:
         match await self._call(step, "respond", message):
-            case (str() as observation, done):
-                return observation, bool(done)
+            case (str() | bytes() as observation, done):
+                return unicode.valid(observation), bool(done)
             case other:
                 raise TypeError(f"respond() must return (observation text, done), not {other!r:.100}")
 
@@ -169,7 +169,7 @@ class LocalSession:
         if environment.mode is CheckpointMode.RESTART_ONLY or environment.has_snapshots:
             return None
         if environment.has_state_hooks:
-            return strict_json.dumps(await self._runner.call(self._instance.export_state))
+            return dump_exported(await self._runner.call(self._instance.export_state))
         model = environment.state_model
         state = dump_state(getattr(self._instance, "state", None), model) if model else b"null"
         unsaved = digests_of(self._instance, self._original_task)
@@ -184,7 +184,7 @@ class LocalSession:
             if "_instance" not in vars(self):
                 return None
             saved = await self._runner.call(partial(self._instance.export_snapshot, checkpoint_id))
-        return Snapshot(strict_json.dumps(saved))
+        return Snapshot(dump_exported(saved))
 
     async def restore(self, state: bytes) -> None:
         environment, instance = self._environment, self._instance
@@ -192,7 +192,7 @@ class LocalSession:
             raise TypeError('the class is now "restart_only"')
         if environment.has_state_hooks:
             with self._spawned.step():
-                await self._runner.call(partial(instance.restore_state, strict_json.loads(state)))
+                await self._runner.call(partial(instance.restore_state, load_exported(state)))
             return
         state, unsaved = strict_json.split_attachment(state)
         if lost := differing(strict_json.loads(unsaved or "{}"), self._unsaved_at_first):

@@ -19,7 +19,7 @@ from gym_adapters.storage.files import reporting
 from gym_adapters.storage.outputs import Outputs
 from gym_adapters.tasks import background_tasks
 from gym_adapters.tracebacks import USER_ERRORS, describe
-from gym_adapters.workspace.rows import check_rows, read_rows
+from gym_adapters.workspace.rows import check_rows, read_results
 from gym_core import Failure, FailureKind, InputError, Outcome, SetupError
 from gym_core.rollout.outcome import StepFailed, rollout_id_of
 from gym_core.rollout.recording import Change, Recording, Style, rescored, summary_of
@@ -111,7 +111,7 @@ class Replay:
                     done[position] = error
                     tasks.cancel_scope.cancel()
 
-        rows = enumerate(read_rows(self.rollouts))
+        rows = enumerate(read_results(self.rollouts))
         while batch := list(islice(rows, self.concurrency * _BATCHES_AHEAD)):
             done: dict[int, Replayed | SetupError] = {}
             async with background_tasks(wait=True) as tasks:

@@ -53,7 +53,7 @@ class Run:
             "state": "running" if is_live else last.ending if last else "stopped" if has_journal else "ended",
             "total": last.notes[-1].total if last else None,
             **counted,
-            **{name: published.get(name) for name in ("pid", "host", "kill_would_repeat")},
+            **{name: published.get(name) for name in ("pid", "host", "kill_would_repeat", "waiting_for")},
             "running": published.get("running", 0),
             "oldest_steps": published.get("oldest_steps", []),
             "seconds_old": round(time.time() - published["time"], 1) if "time" in published else None,
@@ -66,11 +66,12 @@ class Run:
         self._feed(self.outputs.results, lambda result: scores.add(comparable(result)))
         return scores
 
-    def write_report(self, path: Path) -> int:
+    def write_report(self, path: Path, pass_threshold: float | None = None) -> int:
         """Returns the number of rollouts."""
         if path.suffix not in (".html", ".htm"):
             raise InputError(f"{path} is no name for a page. Give a file that ends in .html.")
-        report = Report()
+        rule = self.outputs.recorded_pass_rule()
+        report = Report(rule and rule.with_threshold(pass_threshold))
         self._feed(self.outputs.training_rows, report.add_training_row)
         self._feed(self.outputs.results, report.add_result)
         self._feed(self.outputs.failures, report.add_failure)
