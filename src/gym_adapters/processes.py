@@ -1,18 +1,24 @@
 """Finding and ending what is left of a dead session's processes. It needs Linux's /proc, and does nothing without."""
 
+import atexit
 import ctypes
 import hashlib
+import logging
 import os
 import signal
+import socket
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
+_log = logging.getLogger(__name__)
+
 MARK = "GYM_SESSION_PROCESS"
-"""The variable by which a session's descendants are known, however they have detached themselves."""
+"""The variable by which a session's descendants are known, however they have detached. Empty, it exempts them."""
 
 _PROC = Path("/proc")
 _PR_SET_CHILD_SUBREAPER = 36
@@ -21,24 +27,39 @@ _SECONDS_TO_DIE = 5.0
 
 @cache
 def mark_for(environment: str, pid: int) -> str:
-    """For the sessions of this environment in that process. A step's number follows it."""
-    return f"{_family(environment)}{pid}:{_started_at(pid)}:"
+    """For the sessions of this environment in that process, which is this one. A child's number follows it.
+
+    A file of that name stays behind only if the process is killed. What a run leaves on purpose is left alone.
+    """
+    mark = f"{_family(environment)}{pid}-{_started_at(pid)}-"
+    with suppress(OSError):
+        (file := Path(tempfile.gettempdir(), mark)).touch(exist_ok=False)
+        atexit.register(_remove_at_exit, file, pid)
+    return mark
 
 
 def end_marked(mark: str) -> None:
-    _end_all(lambda: [pid for pid, found in _marks() if found == mark])
+    _end_all(lambda found: found == mark)
 
 
 def end_those_of_dead_runs(environment: str) -> None:
     family = _family(environment)
+    for file in Path(tempfile.gettempdir()).glob(f"{family}*-*-"):
+        pid, started_at, *_ = file.name.removeprefix(family).split("-")
+        if pid.isdigit() and _started_at(int(pid)) != started_at:
+            if ended := _end_all(partial(_has_prefix, file.name)):
+                _log.warning("A killed run of %s had left processes, which are now ended: %s.", environment, ended)
+            with suppress(OSError):
+                file.unlink()
 
-    def orphans() -> Iterator[int]:
-        for pid, mark in _marks():
-            match mark.removeprefix(family).split(":"):
-                case [owner, started_at, _] if owner.isdigit() and _started_at(int(owner)) != started_at:
-                    yield pid
 
-    _end_all(lambda: list(orphans()))
+def _remove_at_exit(file: Path, pid: int) -> None:
+    if os.getpid() == pid:  # Not in a forked child.
+        file.unlink(missing_ok=True)
+
+
+def _has_prefix(prefix: str, mark: str) -> bool:
+    return mark.startswith(prefix)
 
 
 def adopt_orphans() -> None:
@@ -63,21 +84,24 @@ def end_children(*, but_not: Collection[int]) -> None:
                 but_not = [*but_not, pid]
 
 
-def _end_all(find: Callable[[], list[int]]) -> None:
+def _end_all(matches: Callable[[str], bool]) -> list[int]:
     """Until none is left, since one may have forked meanwhile."""
-    deadline = time.monotonic() + _SECONDS_TO_DIE
-    while (found := find()) and time.monotonic() < deadline:
+    deadline, ended = time.monotonic() + _SECONDS_TO_DIE, set()
+    while (found := [pid for pid, mark in _marks() if matches(mark)]) and time.monotonic() < deadline:
+        ended.update(found)
         for pid in found:
             with suppress(OSError):
                 os.kill(pid, signal.SIGKILL)
+    return sorted(ended)
 
 
 def _family(environment: str) -> str:
-    """A process id means something only within its namespace."""
+    """A process id means something only on its machine and in its namespace."""
     namespace = ""
     with suppress(OSError):
         namespace = str((_PROC / "self/ns/pid").readlink())
-    return hashlib.sha256(ascii((environment, namespace)).encode()).hexdigest()[:16] + ":"
+    family = ascii((environment, socket.gethostname(), namespace, os.getuid()))
+    return f"gym-core-{hashlib.sha256(family.encode()).hexdigest()[:16]}-"
 
 
 def _pids() -> list[int]:

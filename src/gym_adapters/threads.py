@@ -39,6 +39,7 @@ class _Job:
         # free it while the interpreter exits, which aborts the process.
         self._work, self._on_done = [work], on_done
         self._thread: int | None = None
+        self._lock = threading.Lock()
 
     def run(self) -> None:
         if not self.future.set_running_or_notify_cancel():
@@ -48,7 +49,10 @@ class _Job:
                 self._thread = threading.get_ident()
                 result = self._work.pop()()
             finally:
-                self._thread = None
+                with self._lock:
+                    self._thread = None
+                    if self.is_abandoned:  # A stop that has not landed yet must not hit the thread's next job.
+                        _raise_in(threading.get_ident(), None)
             self.future.set_result(result)
         except BaseException as error:
             self.future.set_exception(error)
@@ -57,8 +61,13 @@ class _Job:
 
     def stop(self) -> None:
         """It takes effect at the thread's next line of Python, and so not while that waits in C."""
-        if self._thread is not None:
-            ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(self._thread), ctypes.py_object(_Stopped))
+        with self._lock:
+            if self._thread is not None:
+                _raise_in(self._thread, ctypes.py_object(_Stopped))
+
+
+def _raise_in(thread: int, error: object) -> None:
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), error)
 
 
 class _Pool:

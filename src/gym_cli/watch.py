@@ -31,9 +31,9 @@ _LINE_SECONDS = 2.0
 def run_and_report(collection: Collection) -> int:
     """Returns the exit status."""
     allow_many_connections()
-    if isinstance(collection.environment, type):  # Here every child is the run's, however it was started.
-        mark = LocalEnvironment(collection.environment).process_mark()
-        os.environ.update({processes.MARK: f"{mark}0"} if mark else {})
+    if isinstance(collection.environment, type) and (local := LocalEnvironment(collection.environment)).marks_children:
+        # Here every child is the run's, however it was started.
+        os.environ[processes.MARK] = processes.mark_for(local.name, os.getpid())
     foreground = _Foreground(collection)
     try:
         anyio.run(foreground.run, backend_options=fast.loop_options())

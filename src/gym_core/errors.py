@@ -94,6 +94,10 @@ class ServerFaultError(EngineError):
     """An engine's server broke down on a call. The cause may be this one request, or an outage."""
 
 
+class GatewayError(ServerFaultError):
+    """A proxy got no reply from the engine behind it."""
+
+
 class OutageError(SetupError):
     """A model, a judge or a server stayed away for longer than the run waits. No task is lost."""
 

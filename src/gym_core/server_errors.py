@@ -59,5 +59,10 @@ class ServerError(NamedTuple):
         return bool("model_not_found" in self.codes or _NO_SUCH_MODEL.match(self.message))
 
     @property
+    def is_over_any_rate(self) -> bool:
+        """The request alone has more tokens than the account may use in a minute, so no wait helps."""
+        return self.message.startswith("Request too large for ")
+
+    @property
     def is_out_of_quota(self) -> bool:
         return bool(self.codes & _QUOTA_CODES or _QUOTA.match(self.message))

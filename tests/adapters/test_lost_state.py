@@ -1,5 +1,6 @@
 """State that was lost, or that a signal may have falsified, is never scored."""
 
+import asyncio
 import os
 import signal
 import subprocess
@@ -267,6 +268,41 @@ async def test_what_a_step_that_timed_out_has_started_is_killed(tmp_path):
     failure = (await run_one(Slow, in_turn("Done."), step_timeout=2, max_attempts=1)).failure
     assert failure.kind == "environment_timeout"
     assert has_ended((tmp_path / "pid").read_text().strip())
+
+
+async def test_a_helper_that_a_step_which_timed_out_has_started_is_left_to_the_others():
+    class Sharing(Resources):
+        def verify(self, response):
+            helpers.append(subprocess.Popen(["sleep", "100"]))
+            subprocess.run(["sleep", "100"])
+
+    helpers = []
+    assert (await run_one(Sharing, in_turn("Done."), step_timeout=2, max_attempts=1)).failure
+    assert helpers[0].poll() is None
+    helpers[0].kill()
+    helpers[0].wait()
+
+
+async def test_an_asyncio_task_group_that_fails_between_steps_is_not_scored():
+    class Client(Resources):
+        async def seed(self):
+            self.group = await asyncio.TaskGroup().__aenter__()
+            tasks.append(self.group.create_task(self.lose_connection()))
+
+        async def lose_connection(self):
+            await asked.wait()
+            raise ConnectionError
+
+        def verify(self, response):
+            return 0
+
+    async def script(request):
+        asked.set()
+        await asyncio.wait(tasks)
+        return "Done."
+
+    asked, tasks = asyncio.Event(), []
+    assert (await run_one(Client, script, max_attempts=1)).failure.kind == "environment_error"
 
 
 async def test_verify_has_one_idempotency_key_for_each_answer():

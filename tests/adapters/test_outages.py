@@ -88,7 +88,7 @@ async def test_a_long_outage_stops_the_run_with_its_queue_intact(chat_server, tm
         engine = OpenAIEngine(chat_server.url)
         return Rollouts(Looking, engine, journal=tmp_path / "journal", concurrency=2, outage_timeout=0.5)
 
-    chat_server.reply = lambda body: (503, {"error": "Loading."}) if body["messages"][1:] else two_turns(body)
+    chat_server.reply = lambda body: (503, {"error": "Loading."}) if chat_server.requests[2:] else two_turns(body)
     async with opened() as rollouts:
         await rollouts.submit(row(), size=5)
         with pytest.raises(OutageError, match=r"Waited 0.5 s for the model: .* answered 503.*--outage-timeout"):
@@ -123,6 +123,17 @@ async def test_a_request_that_alone_breaks_the_server_fails_alone(chat_server):
         await rollouts.submit(row())
         outcomes = {group.id: group.outcomes[0] for group in await rollouts.take(2)}
     assert (outcomes["0"].failure.kind, outcomes["1"].reward) == ("model_error", 1)
+
+
+async def test_a_request_that_alone_is_rate_limited_fails_alone(chat_server):
+    chat_server.reply = lambda body: (429, {}) if body["messages"][0]["content"] == "Go." else completion("Hello.")
+    failure = (await run_one(Looking, OpenAIEngine(chat_server.url), outage_timeout=0.5, max_attempts=1)).failure
+    assert "This request alone" in failure.message
+
+
+async def test_a_proxy_with_nothing_behind_it_yet_is_waited_for(chat_server):
+    chat_server.reply = lambda body: completion("Done.") if chat_server.requests[7:] else (502, b"Bad Gateway")
+    assert (await run_one(Looking, OpenAIEngine(chat_server.url), max_attempts=1)).reward == 1
 
 
 async def test_a_server_that_hangs_for_everyone_costs_no_attempt(chat_server, monkeypatch):

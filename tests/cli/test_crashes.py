@@ -1,5 +1,7 @@
 """One rollout cannot take the run down, and a dead run's processes cannot touch the next."""
 
+import os
+import signal
 import textwrap
 
 import pytest
@@ -115,3 +117,17 @@ def test_a_killed_runs_daemon_is_gone_before_the_next_attempt(gym, start, flags)
     process.kill()
     process.wait()
     assert gym.json(*run)["mean_reward"] == 1
+
+
+def test_what_a_run_that_ended_has_left_on_purpose_stays(gym):
+    verify = """
+    def verify(self, response):
+        if not Path("pid").exists():
+            os.system("setsid sleep 100 >/dev/null 2>&1 & echo $! >pid")
+        return 1
+    """
+    for _ in range(2):
+        gym(*command(gym, verify, [row()], "--overwrite"))
+    pid = int((gym.folder / "pid").read_text())
+    assert not has_ended(pid)
+    os.kill(pid, signal.SIGKILL)

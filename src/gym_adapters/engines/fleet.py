@@ -13,7 +13,8 @@ from attrs import define
 from gym_adapters.connections import Reply
 from gym_adapters.engines.refusals import cards_in, find_model, no_reply, refusal
 from gym_adapters.http import Server, Unreachable, is_transient, json_of
-from gym_core import EngineError, InputError, SetupError
+from gym_core import InputError, SetupError
+from gym_core.errors import ServerFaultError
 from gym_core.keys import key_for
 from gym_core.rollout.binding import MODEL_ROOT
 from gym_core.strict_json import JsonObject
@@ -152,7 +153,7 @@ class Fleet:
         """The reply as a JSON object."""
         server, response = await self.call(rollout_id, path, body)
         if not isinstance(reply := json_of(response), dict):
-            raise EngineError(f"The reply is not a JSON object. {server.quote(response)}")
+            raise ServerFaultError(f"The reply is not a JSON object. {server.quote(response)}")
         return reply
 
     def server_of(self, rollout_id: str) -> Server:

@@ -13,12 +13,12 @@ import anyio
 
 from gym_adapters.engines.base import Engine
 from gym_adapters.engines.fleet import fleet_of
-from gym_adapters.engines.policy import policy_server_of
+from gym_adapters.engines.policy import PolicyEngine, policy_server_of
 from gym_adapters.tasks import Signal
 from gym_adapters.waits import RENEW_SECONDS, Waits
 from gym_core import Conversation, EngineError, ModelRequest, UnavailableError
 from gym_core.backoff import Backoff
-from gym_core.errors import ServerFaultError
+from gym_core.errors import GatewayError, ServerFaultError
 
 _log = logging.getLogger(__name__)
 _T = TypeVar("_T")
@@ -57,14 +57,21 @@ class Outages:
             if not self._calls and not self._is_hanging:
                 self._backoff.nobody_waits()
 
+    def note_has_answered(self) -> None:
+        """In this process or before a resume."""
+        self._failures_to_report = 0
+
+    @property
+    def _is_remote(self) -> bool:
+        return isinstance(self.engine, PolicyEngine) or bool(fleet_of(self.engine) or policy_server_of(self.engine))
+
     async def explains_timeout(self) -> bool:
         """After a call has timed out: whether the server answers nobody, so that the call is not to blame."""
         sent_in = self._backoff.round
-        is_remote = fleet_of(self.engine) or policy_server_of(self.engine)
-        if not is_remote or self._must_report() or not (error := await self._probe()):
+        if not self._is_remote or self._must_report() or not (error := await self._probe()):
             return False
         self._is_hanging = True
-        self._note_down(error, sent_in)
+        await self._note_down(error, sent_in)
         return True
 
     async def _call(self, ask: Callable[[], Awaitable[_T]], pins_model: bool) -> _T:
@@ -81,9 +88,10 @@ class Outages:
                 cause: EngineError | None = error
             except ServerFaultError as error:
                 faults += 1
-                if faults == _TRIES and self._must_report():
+                if faults == _TRIES and not isinstance(error, GatewayError) and self._must_report():
                     raise _after(faults, error) from None
-                cause = await self._probe() if faults >= _TRIES or not was_up else None
+                may_be_down = self._is_remote and (faults >= _TRIES or not was_up)
+                cause = await self._probe() if may_be_down else None
                 # It has failed between two answers to the probe, or the server keeps dying of it.
                 if (cause is None and faults > _TRIES) or (was_up and outages_begun > _TRIES):
                     raise _after(faults, error) from None
@@ -94,7 +102,7 @@ class Outages:
                 await _pause(faults)
                 continue
             is_first = self._backoff.down_since is None
-            self._note_down(cause, sent_in)
+            await self._note_down(cause, sent_in)
             faults = 0
             if is_first:  # A request that alone is refused, each time, must not keep pausing the others.
                 await _pause(outages_begun)
@@ -135,11 +143,13 @@ class Outages:
         if sent_in == self._backoff.round:
             self._answered.notify()
 
-    def _note_down(self, error: EngineError, sent_in: int) -> None:
+    async def _note_down(self, error: EngineError, sent_in: int) -> None:
         retry_after = error.retry_after if isinstance(error, UnavailableError) else 0.0
         self._cause = f"{self._name}: {str(error).rstrip('.')}"
         _log.debug("Waiting for %s.", self._cause)
         if self._backoff.failed(sent_in, anyio.current_time(), retry_after):
+            if self._is_remote and not await self._probe():
+                raise EngineError(f"This request alone was refused for {self._waits.timeout:g} s. {error}")
             raise self._waits.outlasted(self._cause)
 
 

@@ -8,9 +8,10 @@ from gym_adapters.engines.base import Engine
 from gym_adapters.engines.refusals import ContextFull, error_in_reply, no_reply, refusal
 from gym_adapters.http import Server, Unreachable, json_of, server_root
 from gym_adapters.runtime import peer
-from gym_core import Caller, EngineError, ModelReply, ModelRequest, Response, SetupError, StaleAttemptError, items
+from gym_core import Caller, ModelReply, ModelRequest, Response, SetupError, StaleAttemptError, items
 from gym_core.capture.draft import NO_IDS
 from gym_core.checkpoint.wire import CAPTURED
+from gym_core.errors import ServerFaultError
 from gym_core.model_call import is_blank_at_limit
 
 FORGETS_ATTEMPTS = "one ledger per attempt"
@@ -82,7 +83,7 @@ class PolicyEngine(Engine):
                 id=str(response.get("id") or ""),
             )
         except (KeyError, TypeError, AttributeError, ValueError):
-            raise EngineError(f"The reply is not a response. {self._server.quote(reply)}") from None
+            raise ServerFaultError(f"The reply is not a response. {self._server.quote(reply)}") from None
 
     async def settle(self, caller: Caller, loop: str, used: list[str]) -> None:
         """Say which calls the finishing attempt used, so that just those are trained on."""

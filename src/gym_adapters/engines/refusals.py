@@ -4,7 +4,7 @@ from gym_adapters.connections import Reply
 from gym_adapters.http import Refused, Server, Unreachable, is_transient, json_of
 from gym_adapters.runtime.peer import STOPS_THE_RUN
 from gym_core import EngineError, SetupError, UnavailableError
-from gym_core.errors import ServerFaultError, did_you_mean
+from gym_core.errors import GatewayError, ServerFaultError, did_you_mean
 from gym_core.server_errors import ServerError
 from gym_core.strict_json import JsonObject
 
@@ -50,6 +50,10 @@ def refusal(server: Server, response: Reply) -> Exception:
         return SetupError(f"{quoted}. Check the model's name, and that the URL ends in /v1.")
     if status in (400, 413, 422) and said.is_context_full:
         return ContextFull()
+    if status == 429 and said.is_over_any_rate:
+        return EngineError(quoted, retryable=False)
+    if status in (502, 504) and EngineError.code not in said.codes:  # With that code, our own model server has judged.
+        return GatewayError(quoted)
     if status in _BUSY:
         return UnavailableError(quoted, retry_after=response.retry_after)
     return ServerFaultError(quoted) if is_transient(status) else EngineError(quoted, retryable=False)

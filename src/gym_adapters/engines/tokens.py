@@ -15,6 +15,7 @@ from gym_core import EngineError, InputError, ModelReply, ModelRequest, Span, Un
 from gym_core.capture.call import Finish, Scale, Version
 from gym_core.capture.draft import Draft, cut_regenerate_reason
 from gym_core.capture.splice import text_after_reply
+from gym_core.errors import ServerFaultError
 from gym_core.identity import digest
 from gym_core.model_call import Incomplete
 
@@ -159,7 +160,7 @@ class TokenEngine(Engine):
             try:
                 said = await self._consume(sampling, draft, limit)
                 if not draft.finish and len(draft.generated) < limit:
-                    raise EngineError(f"The engine for {self._model or 'the model'} broke off the reply.")
+                    raise ServerFaultError(f"The engine for {self._model or 'the model'} broke off the reply.")
                 if draft.untrainable:
                     return await self._format.decode(draft.generated[:position]) + said
             except ContextFull:

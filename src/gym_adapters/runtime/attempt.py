@@ -137,6 +137,7 @@ class AttemptRun:
         stored, was_saved = await self._steps.take(StepKind.MODEL, request_digest, MODEL_CALL, perform)
         response = Response(stored)
         if was_saved:
+            self._settings.generations.outages.note_has_answered()
             turns.reused_turns += 1
             turns.reused_tokens += response["usage"]["output_tokens"]
         else:

@@ -2,7 +2,6 @@
 
 import copy
 import logging
-import os
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import cached_property, partial
@@ -51,6 +50,8 @@ class LocalEnvironment:
         self.has_state_hooks = self.has_snapshots or hasattr(resources, "export_state")
         component = Component.saving("resources", self.name, self.mode, resources._gym_tools)
         self.component = component.declaring(resources).declaring(resources.settings)
+        self.marks_children = not self.has_state_hooks
+        """State outside the process may live in processes that are meant to outlast a run."""
         self._warned_of: set[str] = set()
         if fault := self._fault():
             raise DeclarationError(f"{self.name} {fault}.")
@@ -61,10 +62,6 @@ class LocalEnvironment:
 
     def session(self, job: Job, task: Task, seeds: Seeds) -> "LocalSession":
         return LocalSession(self, task)
-
-    def process_mark(self) -> str | None:
-        """State outside the process may live in processes that are meant to outlast a session."""
-        return None if self.has_state_hooks else processes.mark_for(self.name, os.getpid())
 
     async def open(self) -> Mapping[str, Any]:
         await in_thread(processes.end_those_of_dead_runs, self.name)
@@ -116,7 +113,7 @@ class LocalSession:
         self.is_restart = False
         self._is_abandoned = False
         """Whether the last method has not returned, so that its thread may still be running."""
-        self._runner, self._spawned = SessionTask(), Spawned(environment.process_mark())
+        self._runner, self._spawned = SessionTask(), Spawned(environment.name if environment.marks_children else None)
 
     @property
     def doubt(self) -> float:
@@ -204,8 +201,8 @@ class LocalSession:
         if "_instance" not in vars(self):
             return
         try:
-            if self._is_abandoned and self._spawned.has_started_any:
-                await in_thread(self._spawned.end_last_step)
+            if self._is_abandoned and self._spawned.has_children:
+                await in_thread(self._spawned.end_awaited)
             if hasattr(self._instance, "close"):
                 await self._runner.call(self._instance.close, is_last=True)
         finally:

@@ -392,6 +392,8 @@ class Rollouts:
             await self._loader.take_up(await self._open_parts(stack), overwrite=self._overwrite)
             self.run_id, is_new = self._scheduler.run_id, not any(self._groups.sizes())
             await stack.enter_async_context(self._deployment.opened(self._store, is_new=is_new))
+            if self._groups.counts.finished:
+                self._settings.generations.outages.note_has_answered()
             self._scheduler.error, self._error_seen = None, False
             try:
                 async with background_tasks() as self._tasks:

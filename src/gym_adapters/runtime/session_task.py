@@ -18,7 +18,11 @@ from gym_adapters.tasks import is_in_cancelled_scope, is_stray_cancel
 from gym_adapters.threads import ending_forks, in_users_thread
 
 _CANCEL_AGAIN_SECONDS = 1.0  # A bare `except:` may have swallowed the last.
-_GROUP_FAILED = "a task group that the session holds was cancelled, as it is when one of its tasks fails"
+_GROUP_FAILED = "the session's task was cancelled, as it is when a task fails in a group that the session holds"
+
+
+async def _nothing() -> None:
+    return
 
 
 class _Call(NamedTuple):
@@ -35,19 +39,26 @@ class SessionTask:
         self._task: asyncio.Task[None] | None = None
         self._running: _Call | None = None
         self._cancels = 0
+        self._was_cancelled = False
 
     async def call(self, work: Callable[[], Any], *, is_last: bool = False) -> Any:
         """A `def` runs on a thread. The last call is the one that closes what the session holds."""
         if inspect.iscoroutinefunction(work):
             return await self._in_task(work, is_last)
         if self._task and not is_last:
-            await self._in_task(anyio.lowlevel.checkpoint_if_cancelled, is_last)  # Fails if a held group has.
+            await self._in_task(_nothing, is_last)  # Fails if a held group has.
         result = await in_users_thread(work, stops=True)
+        if self._task and not is_last:
+            await self._in_task(_nothing, is_last)
         return await self._in_task(lambda: result, is_last) if inspect.isawaitable(result) else result
 
     def end(self) -> None:
         self._calls.append(None)
         self._arrived.set()
+
+    @property
+    def _has_failed(self) -> bool:
+        return self._was_cancelled or is_in_cancelled_scope()
 
     async def _in_task(self, work: Callable[[], Awaitable[Any]], is_last: bool) -> Any:
         call = _Call(work, asyncio.get_running_loop().create_future(), signals.in_step.get(), is_last)
@@ -65,6 +76,7 @@ class SessionTask:
         return result
 
     def _start(self) -> None:
+        self._was_cancelled = self._task is not None  # Nothing else ends it before the session.
         self._task = asyncio.create_task(self._serve())
         self._task.add_done_callback(self._start_again_if_needed)
 
@@ -97,7 +109,8 @@ class SessionTask:
     async def _next(self) -> _Call | None:
         if not self._calls:
             self._arrived.clear()
-            with anyio.CancelScope(shield=True):  # A held group that fails is for the next call to report.
+            # A held group that fails is for the next call to report. anyio's cancels a scope, and asyncio's the task.
+            with anyio.CancelScope(shield=True):
                 await self._arrived.wait()
         return self._calls.popleft()
 
@@ -105,7 +118,7 @@ class SessionTask:
         signals.in_step.set(call.step)
         result = None
         try:
-            if call.is_last or not is_in_cancelled_scope():
+            if call.is_last or not self._has_failed:
                 with ending_forks():
                     result = await call.work()
         except asyncio.CancelledError as error:
@@ -113,4 +126,4 @@ class SessionTask:
             return None, RuntimeError(cause).with_traceback(error.__traceback__)
         except (Exception, SystemExit, BaseExceptionGroup) as error:
             return None, error
-        return result, RuntimeError(_GROUP_FAILED) if is_in_cancelled_scope() else None
+        return result, RuntimeError(_GROUP_FAILED) if self._has_failed and not call.is_last else None

@@ -12,9 +12,11 @@ import math
 import os
 import resource
 import subprocess
+import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache, wraps
 from typing import Any, ClassVar
 
@@ -25,6 +27,8 @@ from gym_core.rollout.excuses import Disturbed
 _SECONDS_AFTER_A_SIGNAL, _SECONDS_AFTER_A_FAILURE = 2.0, 0.5
 _BY_A_SIGNAL = {code for number in signals.STOPS for code in (-number, 128 + number)}  # The second is a shell's.
 AFTER_A_SIGNAL = "A SIGTERM or SIGINT may have killed the session's child processes, so it must be seeded again."
+Child = subprocess.Popen[Any]
+_WAITING = (subprocess.Popen.wait.__code__, subprocess.Popen.communicate.__code__)
 _numbers = itertools.count(1)
 
 
@@ -34,18 +38,18 @@ class Spawned:
     _last_step_with_children: ClassVar[float] = -math.inf
     """When the last such step ended."""
 
-    def __init__(self, mark: str | None) -> None:
-        """Without a `mark`, its processes are meant to outlive it."""
+    def __init__(self, environment: str | None) -> None:
+        """Its children are marked as those of the `environment`, unless they are meant to outlive it."""
         _wrap_popen()
         self.doubt = 0.0
         """How many seconds to wait for a signal before the last step is believed."""
-        self._mark, self._number, self._is_in_step = mark, 0, False
-        self._children: list[subprocess.Popen[Any]] = []
-        self._of_this_step: list[subprocess.Popen[Any]] = []
+        self._environment, self._is_in_step = environment, False
+        self._children: dict[Child, str] = {}
+        """Those that have not been seen to end, with their marks."""
 
     @contextmanager
     def step(self) -> Iterator[None]:
-        self._number, self._of_this_step, self._is_in_step = next(_numbers), [], True
+        self._is_in_step = True
         self._began, self._reaped_before = time.monotonic(), _reaped()
         token = signals.in_step.set(self)
         try:
@@ -59,8 +63,10 @@ class Spawned:
 
     def doubt_so_far(self) -> float:
         """Of the running step. Each child's end counts once."""
-        codes = [(child, _exit_code(child)) for child in self._children]
-        self._children = [child for child, code in codes if code is None]
+        codes = [(child, _exit_code(child)) for child in list(self._children)]
+        for child, code in codes:
+            if code is not None:
+                del self._children[child]
         if any(code in _BY_A_SIGNAL for _, code in codes):
             return _SECONDS_AFTER_A_SIGNAL
         # A child of os.system, multiprocessing or uvloop shows only by having been reaped, and not how it ended.
@@ -69,28 +75,31 @@ class Spawned:
         return _SECONDS_AFTER_A_FAILURE if is_unknown or any(code for _, code in codes) else 0.0
 
     @property
-    def has_started_any(self) -> bool:
-        """In the last step."""
-        return bool(self._of_this_step)
+    def has_children(self) -> bool:
+        return bool(self._children)
 
-    def end_last_step(self) -> None:
-        """Kill what an abandoned step has started, so that it cannot touch the next attempt. It blocks."""
-        if self._mark:
-            processes.end_marked(f"{self._mark}{self._number}")
-        for child in self._of_this_step:
-            with suppress(OSError):
+    def end_awaited(self) -> None:
+        """Kill the commands that an abandoned step is still waiting for, with their descendants. It blocks.
+
+        Its other children stay: one may be a helper that other sessions use.
+        """
+        frames = (frame for top in sys._current_frames().values() for frame, _ in traceback.walk_stack(top))
+        awaited = [frame.f_locals["self"] for frame in frames if frame.f_code in _WAITING]
+        for child, mark in list(self._children.items()):
+            if child in awaited:
+                if mark:
+                    processes.end_marked(mark)
                 child.kill()
 
-    def _add(self, child: "subprocess.Popen[Any]") -> None:
-        self._children.append(child)
-        self._of_this_step.append(child)
+    def _start(self, start: Callable[..., None], child: Child, *args: Any, **options: Any) -> None:
+        variables, mark = os.environ if options.get("env") is None else options["env"], ""
+        if self._environment and variables.get(processes.MARK) != "":
+            mark = f"{processes.mark_for(self._environment, os.getpid())}{next(_numbers)}"
+            options["env"] = {**variables, processes.MARK: mark}
+        start(child, *args, **options)
+        self._children[child] = mark
         if self._is_in_step:
             self._with_children.add(self)
-
-    def _environment_for(self, given: Any) -> Any:
-        if self._mark is None:
-            return given
-        return {**(os.environ if given is None else given), processes.MARK: f"{self._mark}{self._number}"}
 
 
 def _reaped() -> int:
@@ -98,7 +107,7 @@ def _reaped() -> int:
     return resource.getrusage(resource.RUSAGE_CHILDREN).ru_minflt
 
 
-def _exit_code(child: "subprocess.Popen[Any]") -> int | None:
+def _exit_code(child: Child) -> int | None:
     """Without reaping it, which is its owner's job."""
     if child.returncode is not None or not hasattr(os, "waitid"):
         return child.returncode
@@ -116,13 +125,12 @@ def _wrap_popen() -> None:
     start = subprocess.Popen.__init__
 
     @wraps(start)
-    def start_in_step(child: "subprocess.Popen[Any]", *args: Any, **options: Any) -> None:
+    def start_in_step(child: Child, *args: Any, **options: Any) -> None:
         spawned: Spawned | None = signals.in_step.get()
         if spawned is None:
-            return start(child, *args, **options)
-        start(child, *args, **options | {"env": spawned._environment_for(options.get("env"))})
-        spawned._add(child)
-        return None
+            start(child, *args, **options)
+        else:
+            spawned._start(start, child, *args, **options)
 
     subprocess.Popen.__init__ = start_in_step  # type: ignore[method-assign, assignment]
 

@@ -17,13 +17,20 @@ Digests = dict[str, str | None]
 """By attribute. None stands for a value that cannot be compared, and is equal to nothing."""
 
 _CONTAINERS = (list, dict, set, deque, bytearray)
+_MOST_BYTES = 2**16
+_too_large: set[tuple[type, str]] = set()
 
 
 def digests_of(instance: Resources, original_task: object) -> Digests:
     cls: Any = type(instance)
-    values = {name: getattr(cls, name) for name in _containers_of(cls)} | _attributes_of(instance)
-    skipped = ("state", "task", "_gym_step", *cls.transient)
-    digests = {name: _digest(value) for name, value in values.items() if name not in skipped}
+    own = _attributes_of(instance)
+    values = {name: getattr(cls, name) for name in _containers_of(cls)} | own
+    digests: Digests = {}
+    for name in values.keys() - {"state", "task", "_gym_step", *cls.transient}:
+        try:
+            digests[name] = _digest(values[name], (cls, name))
+        except _TooLarge:  # On the class, that is a table which all sessions read.
+            digests[name] = None if name in own else f"{len(values[name])} entries"
     if "task" not in cls.transient and not _is_equal(instance.task, original_task):
         digests["task"] = None
     return digests
@@ -48,16 +55,37 @@ def _attributes_of(instance: object) -> dict[str, Any]:
     return vars(instance)
 
 
-def _digest(value: object) -> str | None:
+class _TooLarge(Exception):
+    """Comparing it after every step would slow all rollouts down."""
+
+
+class _Hashing:
+    def __init__(self) -> None:
+        self.hash, self._size = hashlib.sha256(), 0
+
+    def write(self, data: Any) -> None:
+        self._size += memoryview(data).nbytes
+        if self._size > _MOST_BYTES:
+            raise _TooLarge
+        self.hash.update(data)
+
+
+def _digest(value: object, place: tuple[type, str]) -> str | None:
+    if place in _too_large:
+        raise _TooLarge
     try:
         in_order = sorted(value, key=repr) if isinstance(value, set | frozenset) else value
-        return hashlib.sha256(pickle.dumps(in_order, protocol=5)).hexdigest()[:16]  # It is never loaded.
+        pickle.dump(in_order, hashing := _Hashing(), protocol=4)  # It is never loaded.
+    except _TooLarge:
+        _too_large.add(place)
+        raise
     except Exception:
         return None
+    return hashing.hash.hexdigest()[:16]
 
 
 def _is_equal(one: object, other: object) -> bool:
     try:
         return bool(one == other)
     except ValueError:  # Arrays refuse to say.
-        return _digest(one) is not None and _digest(one) == _digest(other)
+        return False

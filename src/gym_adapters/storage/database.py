@@ -1,6 +1,5 @@
 """The journal's SQLite file: blocking calls, one owner, a checksum on every record."""
 
-import fcntl
 import hashlib
 import os
 import sqlite3
@@ -292,15 +291,12 @@ def _checksum(owner: str, slot: str, body: bytes) -> int:
 
 def _check_locks_work(path: Path) -> None:
     """Without locks two runs could share a journal and corrupt it."""
-    with (
-        tempfile.NamedTemporaryFile(dir=path.parent, prefix=".lock-test-") as first,
-        Path(first.name).open("r+b") as second,
-    ):
-        with suppress(OSError):
-            fcntl.flock(first, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    with tempfile.NamedTemporaryFile(dir=path.parent, prefix=".lock-test-") as file:
+        with suppress(OSError), locked(Path(file.name), 0):
             try:
-                fcntl.flock(second, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except (BlockingIOError, PermissionError):
+                with locked(Path(file.name), 0):
+                    pass
+            except TimeoutError:
                 return
         raise StorageError(
             f"File locks do not work in {path.parent}, so the journal cannot be kept from a second process. "

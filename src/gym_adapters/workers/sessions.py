@@ -126,6 +126,10 @@ class _Sessions:
         self._environments = {name: LocalEnvironment(each) for name, each in classes.items()}
         self.keeps_outside_state = any(each.has_state_hooks for each in self._environments.values())
 
+    def leave_children_to_the_template(self) -> None:
+        for environment in self._environments.values():
+            environment.marks_children = False
+
     @asynccontextmanager
     async def opened(self) -> AsyncIterator[JsonObject]:
         for environment in self._environments.values():

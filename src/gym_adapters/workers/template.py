@@ -56,7 +56,8 @@ def _main(orders: socket.socket) -> None:
     anyio.run(anyio.sleep, 0)  # Loads the event loop's modules before the first fork.
     of_the_import = processes.children()
     # A command may leave its process group. Through adoption it still ends up here when its session has ended.
-    if ends_descendants := not getattr(backend, "keeps_outside_state", False):
+    if ends_descendants := not backend.keeps_outside_state:
+        backend.leave_children_to_the_template()
         processes.adopt_orphans()
     orders.sendall(b"\0")
     forks: dict[int, int] = {}
