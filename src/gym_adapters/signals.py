@@ -61,6 +61,11 @@ def begin_counting() -> int:
     return count()
 
 
+def is_counting_interrupts() -> bool:
+    """Whether a Ctrl-C cannot raise on this thread without `count` showing it."""
+    return not _is_main_thread() or signal.getsignal(signal.SIGINT) is not signal.default_int_handler
+
+
 @contextmanager
 def watching() -> Iterator[None]:
     _process.watchers += 1

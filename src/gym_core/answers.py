@@ -10,9 +10,10 @@ from collections.abc import Iterable, Sequence
 from gym_core import items
 from gym_core.items import Item
 
-_OPENING, _CLOSING = "<think>", "</think>"
+_OPENINGS, _CLOSINGS = ("<think>", "[THINK]", "<seed:think>"), ("</think>", "[/THINK]", "</seed:think>")
+_ANY = "|".join(map(re.escape, _OPENINGS + _CLOSINGS))
 # A tag in quotes or backticks is spoken of, not used.
-_TAG = re.compile(r"""((?<![`'"])</?think>|</?think>(?![`'"]))""")
+_TAG = re.compile(rf"""((?<![`'"])(?:{_ANY})|(?:{_ANY})(?![`'"]))""")
 
 
 def reasoning_and_answer(text: str) -> tuple[str, str]:
@@ -24,9 +25,9 @@ def reasoning_and_answer(text: str) -> tuple[str, str]:
     answer: list[str] = []
     is_thinking = False
     for piece in pieces:
-        if piece == _OPENING:
+        if piece in _OPENINGS:
             is_thinking = True
-        elif piece == _CLOSING:
+        elif piece in _CLOSINGS:
             if not is_thinking:
                 reasoning, answer = reasoning + answer, []
             is_thinking = False

@@ -141,7 +141,7 @@ def check_verdict(response: Response) -> None:
     causes = {
         "context_length": "the prompt and the verdict do not fit in its context. Shorten the prompt",
         "max_output_tokens": "its reply was cut off at the token limit. Raise max_output_tokens",
-        "content_filter": "its provider's filter stopped the reply",
+        "content_filter": "it refused, or its provider's filter stopped the reply",
     }
     if cause := causes.get(response.truncated or ""):
         raise EngineError(f"It gave no verdict: {cause}.")

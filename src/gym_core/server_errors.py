@@ -29,8 +29,21 @@ _FULL_OPENINGS = (
 )
 _FULL = re.compile("|".join(_FULL_OPENINGS), re.IGNORECASE)
 _NO_SUCH_MODEL = re.compile(r"(invalid|unknown) model|\S+ is not a valid model", re.IGNORECASE)
-_QUOTA_CODES = {"insufficient_quota", "billing_hard_limit_reached", "billing_not_active", "billing_error"}
-_QUOTA = re.compile(r"your credit balance is too low|insufficient (credits|balance)", re.IGNORECASE)
+_QUOTA_CODES = {
+    "insufficient_quota",
+    "billing_hard_limit_reached",
+    "billing_not_active",
+    "billing_error",
+    "budget_exceeded",
+}
+_QUOTA_OPENINGS = (
+    r"your credit balance is too low",
+    r"insufficient (credits|balance)",
+    r"you have reached your specified (workspace )?api usage limits",
+    r"budget has been exceeded",
+)
+_QUOTA = re.compile("|".join(_QUOTA_OPENINGS), re.IGNORECASE)
+_BAD_KEY = re.compile(r"api key (expired|not valid)|incorrect api key", re.IGNORECASE)
 
 
 class ServerError(NamedTuple):
@@ -57,6 +70,11 @@ class ServerError(NamedTuple):
     @property
     def is_unknown_model(self) -> bool:
         return bool("model_not_found" in self.codes or _NO_SUCH_MODEL.match(self.message))
+
+    @property
+    def is_bad_key(self) -> bool:
+        """Some providers say so with status 400."""
+        return bool(_BAD_KEY.match(self.message))
 
     @property
     def is_over_any_rate(self) -> bool:

@@ -36,6 +36,7 @@ class Judged(Resources):
         ("<think>41? No.</think>\n\n42", "42"),
         ("41? No.\n</think>\n\n42", "42"),
         ("<think>It may be 42, or", ""),
+        ("[THINK]41? No.[/THINK]42", "42"),
         ("<think>a</think>4<think>b</think>2", "42"),
         ('<think>Say "41"</think>42', "42"),
         ("Write `<think>` first.", "Write `<think>` first."),
@@ -84,6 +85,7 @@ async def test_a_last_reply_that_only_calls_a_tool_has_no_answer():
         ModelReply.from_message("YES", incomplete="max_output_tokens"),
         ModelReply.from_message("YES", incomplete="content_filter"),
         ModelReply(incomplete="context_length"),
+        ModelReply.from_message(tool_call("look")),
     ],
 )
 async def test_a_judge_with_no_whole_verdict_fails_the_rollout(verdict):
@@ -91,6 +93,25 @@ async def test_a_judge_with_no_whole_verdict_fails_the_rollout(verdict):
     failure = (await run_one(Judged, in_turn("4"), judges=judges)).failure
     assert failure.kind == "judge_failed"
     assert "no verdict" in failure.message
+
+
+@pytest.mark.parametrize(
+    "reply", [completion("NO", "MAX_TOKENS"), completion("NO", "sensitive"), completion({"refusal": "I will not."})]
+)
+async def test_a_judge_that_stops_in_its_providers_own_words_fails_the_rollout(chat_server, reply):
+    chat_server.reply = lambda body: reply
+    outcome = await run_one(Judged, in_turn("4"), judges={"grader": OpenAIEngine(chat_server.url)}, max_attempts=1)
+    assert outcome.failure.kind == "judge_failed"
+
+
+async def test_an_empty_move_shows_in_the_result_so_that_a_replay_makes_it():
+    class Game(Graded):
+        def respond(self, message):
+            return "", message == "42"
+
+    moves = iter(["7", "", "", "42"])
+    outcome = await run_one(Game, lambda request: next(moves))
+    assert items.assistant_texts(outcome.response.output) == ["7", "", "", "42"]
 
 
 async def test_a_judges_reasoning_is_not_its_verdict():
@@ -108,6 +129,7 @@ BLANK = {"message": {"role": "assistant", "content": ""}, "finish_reason": None}
         {"choices": [BLANK | {"finish_reason": "stop", "error": {"message": "Overloaded."}}]},
         {"choices": [BLANK]},
         completion("Half an ans", "insufficient_system_resource")[1],
+        completion("Half an ans", "network_error")[1],
     ],
 )
 async def test_an_error_dressed_as_a_reply_is_asked_again(chat_server, body):

@@ -168,10 +168,11 @@ async def test_generation_that_keeps_growing_outlasts_the_step_timeout():
     assert len(engine.samplings) == 1
 
 
-@pytest.mark.parametrize(("prompt", "said"), [("x" * 50, ""), ("x", "y" * 11)])
-async def test_full_context_truncates(prompt, said):
-    outcome = await run_one(World, ToyEngine("y" * 99, context_length=30), row(prompt))
-    assert (outcome.response.truncated, outcome.response.output_text) == ("context_length", said)
+async def test_full_context_truncates_unless_the_prompt_never_fitted():
+    outcome = await run_one(World, ToyEngine("y" * 99, context_length=30), row("x"))
+    assert (outcome.response.truncated, outcome.response.output_text) == ("context_length", "y" * 11)
+    outcome = await run_one(World, ToyEngine("y" * 99, context_length=30), row("x" * 50))
+    assert outcome.failure.kind == "prompt_too_long"
 
 
 @pytest.mark.parametrize(

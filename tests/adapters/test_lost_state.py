@@ -6,13 +6,15 @@ import signal
 import subprocess
 import threading
 import uuid
+from collections import defaultdict
 from contextlib import AsyncExitStack
 from functools import cached_property
 from typing import ClassVar
 
 import anyio
+import numpy
 import pytest
-from pydantic import BaseModel
+from pydantic import BaseModel, ConfigDict
 
 from gym_adapters import Resources, ResourcesServer, Rollouts, tool
 from gym_adapters.engines import ScriptedEngine
@@ -134,6 +136,66 @@ class Drawn(Basket):
 )
 async def test_what_is_kept_beside_state_is_rebuilt_from_the_seed(environment):
     assert (await run_one(environment, failing_once_after_the_tool())).reward == 1
+
+
+class Shelves(BaseModel):
+    model_config = ConfigDict(arbitrary_types_allowed=True)
+
+    rows: list[list[str]] = [[]]
+    current: list[str] = []
+    counts: dict[str, int] = {}
+    grid: numpy.ndarray | None = None
+    line: numpy.ndarray | None = None
+
+
+class SharingAList(Basket):
+    state: Shelves
+
+    def seed(self):
+        self.state.current = self.state.rows[0]
+
+    def verify(self, response):
+        self.state.current.append("fig")
+        return len(self.state.rows[0])
+
+    def basket(self):
+        return []
+
+
+class SharingAnArray(SharingAList):
+    def seed(self):
+        self.state.grid = numpy.zeros((2, 2))
+        self.state.line = self.state.grid[0]
+
+    def verify(self, response):
+        self.state.line[0] = 1
+        return self.state.grid.sum()
+
+
+class Counting(SharingAList):
+    def seed(self):
+        self.state.counts = defaultdict(lambda: 1)
+
+    def verify(self, response):
+        return self.state.counts["fig"]
+
+
+@pytest.mark.parametrize("environment", [SharingAList, SharingAnArray, Counting])
+async def test_a_state_that_a_copy_would_change_is_rebuilt_from_the_seed(environment, caplog):
+    assert (await run_one(environment, failing_once_after_the_tool())).reward == 1
+    assert "in self.state, so a recovery runs the seed" in caplog.text
+
+
+@pytest.mark.parametrize("leaving", [SystemExit(0), KeyboardInterrupt()])
+async def test_an_exit_in_a_task_that_a_step_starts_fails_only_that_rollout(leaving):
+    async def graded_code():
+        raise leaving
+
+    class Grading(Basket):
+        async def verify(self, response):
+            return await asyncio.create_task(graded_code())
+
+    assert (await run_one(Grading, in_turn("."), max_attempts=1)).failure.kind == "environment_error"
 
 
 async def test_a_list_on_the_class_is_rebuilt_too(tmp_path):

@@ -105,6 +105,8 @@ async def test_a_long_outage_stops_the_run_with_its_queue_intact(chat_server, tm
     [
         (429, {"error": {"code": "insufficient_quota", "message": "Pay."}}),
         (402, {}),
+        (400, {"error": {"type": "budget_exceeded", "message": "Pay."}}),
+        (400, {"error": {"message": "You have reached your specified API usage limits."}}),
         (400, {"error": {"message": "Your credit balance is too low to access the API."}}),
         (200, {"error": {"code": 402, "message": "Pay."}}),
     ],

@@ -106,7 +106,7 @@ async def test_tool_schema_comes_from_the_signature_and_mistakes_go_back_to_the_
     ("reply", "truncated"),
     [
         (ModelReply.from_message(tool_call("f"), incomplete="max_output_tokens"), "max_output_tokens"),
-        (ModelReply(incomplete="context_length"), "context_length"),
+        (ModelReply.from_message("So", incomplete="context_length"), "context_length"),
         (ModelReply(), "empty_output"),
         (ModelReply.from_message({"reasoning_content": "Hmm."}), "incomplete_reasoning"),
     ],
@@ -339,4 +339,5 @@ async def test_attribute_that_a_recovery_would_lose_is_warned_of(caplog):
             self.won = True
 
     await run_one(Leaky, in_turn("."))
-    assert caplog.messages == ["Leaky sets self.won, which a recovery would lose. Keep it in self.state."]
+    [warning] = caplog.messages
+    assert warning.startswith("Leaky changes self.won")

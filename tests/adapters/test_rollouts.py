@@ -187,6 +187,7 @@ async def test_journal_has_one_owner_and_one_set_of_settings(tmp_path):
 
 async def test_file_system_without_working_locks_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(fcntl, "flock", lambda *_: None)
+    monkeypatch.setattr(fcntl, "fcntl", lambda *_: 0)
     with pytest.raises(StorageError, match="locks do not work"):
         await run_one(Plain, None, journal=tmp_path / "j")
 

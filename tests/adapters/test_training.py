@@ -369,7 +369,7 @@ async def cancel_own_task(self, *args):
     await anyio.sleep_forever()
 
 
-async def test_a_step_s_cancel_of_its_own_task_reaches_no_other_step_and_ends_no_run_in_silence():
+async def test_a_step_s_cancel_of_its_session_s_task_fails_that_rollout_alone():
     class Late(Plain):
         async def seed(self):
             self.seeding = asyncio.current_task()
@@ -384,10 +384,11 @@ async def test_a_step_s_cancel_of_its_own_task_reaches_no_other_step_and_ends_no
             await rollouts.submit(row())
             return (await rollouts.take())[0].outcomes[0]
 
-    assert (await outcome_of(Late)).reward == 1
-    assert (await outcome_of(type("Seeds", (Plain,), {"seed": cancel_own_task}))).failure.kind == "environment_error"
-    with pytest.raises(GymError, match="rollout 0-0 was cancelled from outside"):
-        await outcome_of(type("Verifies", (Resources,), {"verify": cancel_own_task}))
+    seeds, verifies = (
+        type("Seeds", (Plain,), {"seed": cancel_own_task}),
+        type("Ends", (Plain,), {"verify": cancel_own_task}),
+    )
+    assert [(await outcome_of(each)).failure.kind for each in (Late, seeds, verifies)] == ["environment_error"] * 3
 
 
 async def test_a_method_that_outlives_its_timeout_keeps_its_idempotency_key():

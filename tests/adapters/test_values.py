@@ -93,7 +93,7 @@ def spelled(value):
 )
 def test_state_comes_back_exactly(kind, value):
     state, model = state_with(kind, value)
-    saved = dump_state(state, model)
+    saved, _ = dump_state(state, model)
     json.dumps(json.loads(saved), ensure_ascii=False, allow_nan=False).encode()  # Any store can carry it.
     assert spelled(load_state(saved, model).kept) == spelled(value)
 

@@ -55,7 +55,7 @@ TICKET = """class State(BaseModel):
     def seed(self): self.state.ticket = tempfile.mkstemp(dir=".")[1]"""
 
 FAULTS = {
-    "an attribute": ([EXPORTED, ON_SELF], ["State is kept outside", "step 2 (add): output.total", "self.kept"]),
+    "an attribute": ([EXPORTED, ON_SELF], ["State is kept outside", "step 1 (add)", "self.kept was not saved"]),
     "a global": (
         [EXPORTED, "def store(self): return SHARED"],
         ["Sessions share", "step 1 (add): output.total", "app.SHARED"],

@@ -58,7 +58,8 @@ def test_sigterm_saves_the_servers_and_the_same_command_continues(gym, cluster, 
     run = start_until_held(gym, cluster, *command)
     run.terminate()
     assert "Saved ckpt-" in gym.finish(run, 128 + signal.SIGTERM).stderr
-    assert gym.json("checkpoint", "inspect", "ck")["continued"] == ["0-0", "1-0", "2-0"]
+    continued = gym.json("checkpoint", "inspect", "ck")["continued"]
+    assert sorted(key.partition(".")[2] for key in continued) == ["0-0", "1-0", "2-0"]
     cluster.crash()
     cluster.release()
 

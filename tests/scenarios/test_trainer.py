@@ -1,6 +1,7 @@
 """`Rollouts` as a trainer's controller."""
 
 import itertools
+import re
 
 import anyio
 import pytest
@@ -65,12 +66,13 @@ async def test_each_combination_of_switches_runs_a_batch(servers, tmp_path, disc
     assert [outcome.reward for outcome in group.outcomes] == [1, 1]
     assert [not each.training_rows()[0].untrainable for each in group.outcomes] == [capture] * 2
     sent = sorted((body for path, body in seen if path == "/run"), key=lambda body: body["_ng_rollout_index"])
-    named_as = [
-        {"_ng_rollout_id": f"{group_id}-{index}", "_ng_attempt_index": 0} if capture else {} for index in (0, 1)
-    ]
-    assert sent == [counter_row("a") | {"_ng_task_index": 1, "_ng_rollout_index": i} | named_as[i] for i in (0, 1)]
+    for index, body in enumerate(sent):
+        assert re.fullmatch(rf"run-\w+\.{group_id}-{index}", body.pop("_ng_rollout_id"))
+    named_as = {"_ng_attempt_index": 0} if capture else {}
+    assert sent == [counter_row("a") | {"_ng_task_index": 1, "_ng_rollout_index": i} | named_as for i in (0, 1)]
     expected = {"health", "run"} | ({"status"} if discovery or capture else set())
-    expected |= {"calls", "forget" if checkpointing else "delete"} if capture else set()
+    expected |= {"forget" if checkpointing else "delete"} if discovery or capture else set()
+    expected |= {"calls"} if capture else set()
     expected |= {"reset", "prepare", "commit", "resume", "write"} if checkpointing else set()
     assert {path.rpartition("/")[2] for path, _ in seen} - {"server_instances"} == expected
 

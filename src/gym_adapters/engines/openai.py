@@ -13,8 +13,10 @@ from gym_core.errors import ServerFaultError
 from gym_core.model_call import Incomplete
 from gym_core.strict_json import JsonObject
 
-_GAVE_UP = ("abort", "error", "cancelled", "insufficient_system_resource")
-_INCOMPLETE: dict[str, Incomplete] = {"length": "max_output_tokens", "content_filter": "content_filter"}
+# Gateways pass on their providers' own reasons.
+_GAVE_UP = ("abort", "aborted", "cancelled", "insufficient_system_resource", "timeout")
+_AT_LIMIT = ("length", "max_tokens", "max_output_tokens", "model_length", "model_context_window_exceeded")
+_FILTERED = ("content_filter", "content_filtered", "sensitive", "safety", "recitation", "refusal", "prohibited_content")
 
 
 class OpenAIEngine(Engine):
@@ -74,15 +76,15 @@ async def _post(
         if completion.get("error"):
             raise error_in_reply(server, completion["error"])
         choice, usage = completion["choices"][0], completion.get("usage") or {}
-        finish = choice.get("finish_reason")
-        if choice.get("error") or finish in _GAVE_UP:
+        finish = str(choice.get("finish_reason") or "").lower()
+        if choice.get("error") or finish in _GAVE_UP or finish.endswith("error"):
             raise error_in_reply(server, choice.get("error") or f"finish_reason {finish!r}")
         reply = ModelReply.from_message(
             {**choice["message"]},
             model=fleet.model,
             input_tokens=int(usage.get("prompt_tokens") or 0),
             output_tokens=int(usage.get("completion_tokens") or 0),
-            incomplete=_INCOMPLETE.get(finish),
+            incomplete=_why_incomplete(finish, choice["message"]),
         )
     except (KeyError, IndexError, TypeError, AttributeError, ValueError):
         raise ServerFaultError(f"The reply is not a chat completion. {server.quote(response)}") from None
@@ -91,3 +93,9 @@ async def _post(
     if not reply.output and not finish:
         raise ServerFaultError(f"The reply is blank, and does not say why it ended. {server.quote(response)}")
     return reply, completion
+
+
+def _why_incomplete(finish: str, message: JsonObject) -> Incomplete | None:
+    if finish in _AT_LIMIT:
+        return "max_output_tokens"
+    return "content_filter" if finish in _FILTERED or message.get("refusal") else None

@@ -96,7 +96,7 @@ def cards_in(response: Reply) -> dict[str, JsonObject]:
 
 
 def _check_key(server: Server, response: Reply) -> None:
-    if response.status_code in (401, 403):
+    if response.status_code in (401, 403) or ServerError.in_body(json_of(response)).is_bad_key:
         raise SetupError(
             f"The API key is missing or wrong: {server.quote(response)}. Give this server's key with --model-api-key "
             "or $GYM_MODEL_API_KEY, a judge's with $GYM_JUDGE_API_KEY, or either with api_key= in Python."

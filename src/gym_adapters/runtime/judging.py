@@ -10,7 +10,7 @@ from gym_adapters.engines.base import Engine
 from gym_adapters.engines.outages import Outages
 from gym_adapters.tracebacks import describe
 from gym_adapters.waits import Waits
-from gym_core import Conversation, FailureKind, ModelRequest, Response, SetupError
+from gym_core import Conversation, EngineError, FailureKind, ModelRequest, Response, SetupError
 from gym_core.conversation import Addition
 from gym_core.errors import did_you_mean
 from gym_core.identity import derive_seed
@@ -54,6 +54,8 @@ class Judging:
             reply = await judge.call(lambda: judge.engine.generate(request), pins_model=self.pins_model)
             self.on_waiting(None)
             check_verdict(response := Response.of(reply, "judge"))
+            if not response.output_text.strip():
+                raise EngineError("It gave no verdict: its reply is only a tool call.")
         except SetupError as error:
             self._failure = error
         except Exception as error:

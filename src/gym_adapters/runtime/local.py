@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any
@@ -17,7 +17,7 @@ from gym_adapters.runtime.session import SessionStep, Snapshot
 from gym_adapters.runtime.session_task import SessionTask
 from gym_adapters.runtime.spawned import Spawned
 from gym_adapters.runtime.tools import ToolError, error_output
-from gym_adapters.runtime.unsaved import differing, digests_of
+from gym_adapters.runtime.unsaved import differing, digests_of, flaw_in_copy
 from gym_adapters.runtime.values import dump_exported, dump_state, load_exported, load_state, plain_verdict, tool_output
 from gym_adapters.threads import in_thread
 from gym_adapters.tracebacks import USER_ERRORS
@@ -74,15 +74,11 @@ class LocalEnvironment:
         """What it answers, and NeMo Gym's `ReverifyMode`."""
         return "game" if self.is_game else "tools", self.mode.reverify_mode
 
-    def warn_of_unsaved(self, names: Iterable[str]) -> None:
+    def warn_of_unsaved(self, fault: str, remedy: str) -> None:
         """The cost shows only at the first preemption, so say so at once."""
-        for name in set(names) - self._warned_of:
-            self._warned_of.add(name)
-            _log.warning(
-                "%s changes self.%s, or it cannot be compared, so a recovery runs the seed and the tools again. "
-                "Keep it in self.state, or name it in `transient` if it may be lost.",
-                *(self.name, name),
-            )
+        if fault not in self._warned_of:
+            self._warned_of.add(fault)
+            _log.warning("%s %s, so a recovery runs the seed and the tools again. %s", self.name, fault, remedy)
 
     def _fault(self) -> str | None:
         """What an intermediate base class may leave open, but a class in use may not."""
@@ -168,9 +164,15 @@ class LocalSession:
         if environment.has_state_hooks:
             return dump_exported(await self._runner.call(self._instance.export_state))
         model = environment.state_model
-        state = dump_state(getattr(self._instance, "state", None), model) if model else b"null"
-        unsaved = digests_of(self._instance, self._original_task)
-        environment.warn_of_unsaved(differing(self._unsaved_at_first, unsaved))
+        state, unsaved = b"null", digests_of(self._instance, self._original_task)
+        for name in differing(self._unsaved_at_first, unsaved):
+            remedy = "Keep it in self.state, or name it in `transient` if it may be lost."
+            environment.warn_of_unsaved(f"changes self.{name}, or it cannot be compared", remedy)
+        if model:
+            state, restored = dump_state(getattr(self._instance, "state", None), model)
+            if flaw := flaw_in_copy(self._instance.state, restored):
+                unsaved["state"] = None
+                environment.warn_of_unsaved(f"keeps {flaw} in self.state", "Store a copy or an index, in its own type.")
         return strict_json.with_attachment(state, strict_json.dumps(unsaved) if unsaved else b"")
 
     async def snapshot(self, checkpoint_id: str, running: StepType | None) -> Snapshot | None:
@@ -215,7 +217,7 @@ class LocalSession:
         async with self._lock:
             self._is_abandoned = True
             try:
-                with self._spawned.step():
+                with self._spawned.step(gives_reward=method == "verify"):
                     result = await self._runner.call(partial(getattr(self._instance, method), *args, **kwargs))
             except USER_ERRORS:
                 self._is_abandoned = False

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import anyio
 
 from gym_adapters import signals
+from gym_adapters.runtime.exits import keep_exits_in_their_tasks, own_interrupts_as_errors
 from gym_adapters.tasks import is_in_cancelled_scope, is_stray_cancel
 from gym_adapters.threads import ending_forks, in_users_thread
 
@@ -76,6 +77,7 @@ class SessionTask:
         return result
 
     def _start(self) -> None:
+        keep_exits_in_their_tasks()
         self._was_cancelled = self._task is not None  # Nothing else ends it before the session.
         self._task = asyncio.create_task(self._serve())
         self._task.add_done_callback(self._start_again_if_needed)
@@ -119,7 +121,7 @@ class SessionTask:
         result = None
         try:
             if call.is_last or not self._has_failed:
-                with ending_forks():
+                with own_interrupts_as_errors(), ending_forks():
                     result = await call.work()
         except asyncio.CancelledError as error:
             cause = "a CancelledError escaped from it" if is_stray_cancel() else _GROUP_FAILED

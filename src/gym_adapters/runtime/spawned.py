@@ -2,9 +2,10 @@
 
 A scheduler that stops a job may signal a grader a moment before it signals the run, and the verifier then returns a
 false 0. So a step whose child ended badly is believed only after a short wait, in which that signal would arrive.
-Steps whose children succeed, or that have none, do not wait.
+A verifier waits after any child, since a pipeline's status hides how its first command ended. Other steps whose
+children succeed, or that have none, do not wait.
 
-Python tells nobody of a new child, so `Popen` is wrapped to do that. Outside a step the wrapper does nothing.
+Python tells nobody of a new child, so the functions that start one are wrapped. Outside a step they only note the time.
 """
 
 import itertools
@@ -37,10 +38,12 @@ class Spawned:
     """Those in this process whose running step has started a child."""
     _last_step_with_children: ClassVar[float] = -math.inf
     """When the last such step ended."""
+    _last_stray_child: ClassVar[float] = -math.inf
+    """When the last child was started whose step or exit status cannot be known."""
 
     def __init__(self, environment: str | None) -> None:
         """Its children are marked as those of the `environment`, unless they are meant to outlive it."""
-        _wrap_popen()
+        _watch_starts()
         self.doubt = 0.0
         """How many seconds to wait for a signal before the last step is believed."""
         self._environment, self._is_in_step = environment, False
@@ -48,8 +51,8 @@ class Spawned:
         """Those that have not been seen to end, with their marks."""
 
     @contextmanager
-    def step(self) -> Iterator[None]:
-        self._is_in_step = True
+    def step(self, *, gives_reward: bool = False) -> Iterator[None]:
+        self._is_in_step, self._gives_reward = True, gives_reward
         self._began, self._reaped_before = time.monotonic(), _reaped()
         token = signals.in_step.set(self)
         try:
@@ -71,8 +74,10 @@ class Spawned:
             return _SECONDS_AFTER_A_SIGNAL
         # A child of os.system, multiprocessing or uvloop shows only by having been reaped, and not how it ended.
         may_be_known = self._with_children or self._last_step_with_children > self._began
-        is_unknown = not may_be_known and _reaped() != self._reaped_before
-        return _SECONDS_AFTER_A_FAILURE if is_unknown or any(code for _, code in codes) else 0.0
+        may_be_stray = not may_be_known or self._last_stray_child > self._began
+        is_unknown = may_be_stray and _reaped() != self._reaped_before
+        may_have_failed = any(code or self._gives_reward for _, code in codes)
+        return _SECONDS_AFTER_A_FAILURE if is_unknown or may_have_failed else 0.0
 
     @property
     def has_children(self) -> bool:
@@ -120,14 +125,31 @@ def _exit_code(child: Child) -> int | None:
     return ended.si_status if ended.si_code == os.CLD_EXITED else -ended.si_status
 
 
+def _note_stray_child() -> None:
+    Spawned._last_stray_child = time.monotonic()
+
+
+def _noting_stray_child(start: Callable[..., int]) -> Callable[..., int]:
+    @wraps(start)
+    def noting(*args: Any, **options: Any) -> int:
+        _note_stray_child()
+        return start(*args, **options)
+
+    return noting
+
+
 @cache
-def _wrap_popen() -> None:
+def _watch_starts() -> None:
+    os.register_at_fork(before=_note_stray_child)
+    for name in ("system", "posix_spawn", "posix_spawnp"):
+        setattr(os, name, _noting_stray_child(getattr(os, name)))
     start = subprocess.Popen.__init__
 
     @wraps(start)
     def start_in_step(child: Child, *args: Any, **options: Any) -> None:
         spawned: Spawned | None = signals.in_step.get()
-        if spawned is None:
+        if spawned is None:  # Perhaps on a thread that a step has started.
+            _note_stray_child()
             start(child, *args, **options)
         else:
             spawned._start(start, child, *args, **options)

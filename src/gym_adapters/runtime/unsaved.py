@@ -1,4 +1,4 @@
-"""What a session keeps on `self` beside `state`, and would lose in a recovery.
+"""What a session would lose in a recovery: above all, what it keeps on `self` beside `state`.
 
 A digest of each such attribute is saved with the state. The state is installed only in a new instance whose own
 attributes are the same. Otherwise the session is recovered from its seed, which builds them up again.
@@ -7,16 +7,19 @@ attributes are the same. Otherwise the session is recovered from its seed, which
 import hashlib
 import pickle
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import Any
 
+from gym_adapters.runtime import tagged
 from gym_adapters.runtime.resources import Resources
+from gym_adapters.runtime.values import fields_of
 
 Digests = dict[str, str | None]
 """By attribute. None stands for a value that cannot be compared, and is equal to nothing."""
 
 _CONTAINERS = (list, dict, set, deque, bytearray)
+_SCALARS = frozenset((str, int, float, bool, bytes, type(None)))
 _MOST_BYTES = 2**16
 _too_large: set[tuple[type, str]] = set()
 
@@ -38,6 +41,38 @@ def digests_of(instance: Resources, original_task: object) -> Digests:
 
 def differing(before: Mapping[str, str | None], after: Mapping[str, str | None]) -> list[str]:
     return [name for name in {**before, **after} if before.get(name) is None or before[name] != after.get(name)]
+
+
+def flaw_in_copy(state: object, restored: object) -> str | None:
+    """What `==` does not see: a saved state keeps neither shared objects nor the classes of its containers."""
+    seen: set[int] = set()
+    pairs: list[tuple[Any, Any]] = [(state, restored)]
+    while pairs:
+        value, copied = pairs.pop()
+        if isinstance(value, _CONTAINERS) and type(value) is not type(copied):
+            return f"a {type(value).__name__} that would come back as a {type(copied).__name__}"
+        if (identity := _identity_of(value)) is not None:
+            if identity in seen:
+                return f"one {type(value).__name__} in two places"
+            seen.add(identity)
+        if type(value) is type(copied):
+            members = zip(_members_of(value), _members_of(copied), strict=False)
+            pairs += [pair for pair in members if type(pair[0]) not in _SCALARS]
+    return None
+
+
+def _identity_of(value: Any) -> int | None:
+    """Of what can be changed in place. The views of an array share that of its memory."""
+    if tagged.is_numpy(value) and hasattr(value, "__setitem__"):
+        return id(value if value.base is None else value.base)
+    is_frozen = getattr(value, "model_config", {}).get("frozen")
+    return id(value) if isinstance(value, _CONTAINERS) or (fields_of(value) and not is_frozen) else None
+
+
+def _members_of(value: Any) -> Iterable[Any]:
+    if isinstance(value, list | tuple | deque):
+        return value
+    return (value if isinstance(value, dict) else fields_of(value) or {}).values()
 
 
 @cache

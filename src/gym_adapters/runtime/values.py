@@ -40,8 +40,8 @@ def plain_verdict(returned: object) -> JsonObject:
     return verdict
 
 
-def dump_state(state: object, model: type[BaseModel]) -> bytes:
-    """`state` as JSON, checked to come back the same: a difference would change the rollout after a recovery."""
+def dump_state(state: object, model: type[BaseModel]) -> tuple[bytes, BaseModel]:
+    """`state` as JSON, and as a recovery would get it. A difference would change the rollout, and is refused."""
     if not isinstance(state, model):
         raise TypeError(f"self.state must be a {model.__name__}, not {type(state).__name__}; set it in seed()")
     fields = state.model_dump(round_trip=True, warnings=False, by_alias=False)
@@ -59,15 +59,15 @@ def dump_state(state: object, model: type[BaseModel]) -> bytes:
         raise TypeError(f"{where} could not be restored: {fault['msg']}; give it a value of its type") from None
     with suppress(ValueError):  # Arrays, as in a private attribute, have no single answer.
         if not is_tagged and restored == state:
-            return saved
-    after = _attributes(restored) or {}
-    for name, value in (_attributes(state) or {}).items():
+            return saved, restored
+    after = fields_of(restored) or {}
+    for name, value in (fields_of(state) or {}).items():
         if not _is_same(value, after.get(name)):
             raise TypeError(
                 f"state.{name} is {value!r:.100} but would be restored as {after.get(name)!r:.100}; "
                 "make it a field with an exact type"
             )
-    return saved
+    return saved, restored
 
 
 def load_state(saved: bytes, model: type[BaseModel]) -> BaseModel:
@@ -109,7 +109,7 @@ def _name_unsavable(fields: object) -> None:
             ) from None
 
 
-def _attributes(value: Any) -> dict[str, Any] | None:
+def fields_of(value: Any) -> dict[str, Any] | None:
     """Of a model or a dataclass."""
     if isinstance(value, BaseModel):
         return vars(value) | (value.__pydantic_extra__ or {}) | (value.__pydantic_private__ or {})
@@ -124,7 +124,7 @@ def _with_numpy(validated: Any, saved: Any) -> Any:
         return saved
     if isinstance(validated, RootModel):
         saved = {"root": saved}
-    if isinstance(saved, dict) and (attributes := _attributes(validated)):
+    if isinstance(saved, dict) and (attributes := fields_of(validated)):
         for name in saved.keys() & attributes.keys():
             if (value := _with_numpy(attributes[name], saved[name])) is not attributes[name]:
                 object.__setattr__(validated, name, value)  # It may be frozen, or validate what is assigned.
@@ -156,8 +156,8 @@ def _is_same(before: Any, after: Any) -> bool:
         with suppress(*_NOT_JSON):
             return bool(tagged.encode(before) == tagged.encode(after))
         return False
-    if (attributes := _attributes(before)) is not None:
-        return type(before) is type(after) and _is_same(attributes, _attributes(after))
+    if (attributes := fields_of(before)) is not None:
+        return type(before) is type(after) and _is_same(attributes, fields_of(after))
     if isinstance(before, dict) and isinstance(after, dict):
         return before.keys() == after.keys() and all(_is_same(value, after[key]) for key, value in before.items())
     if _are_sequences(before, after):
@@ -182,5 +182,5 @@ def _readable(value: Any) -> Any:
         return tuple(map(_readable, value))
     if hasattr(value, "tolist"):
         return _readable(value.tolist())
-    attributes = _attributes(value)
+    attributes = fields_of(value)
     return value if attributes is None else _readable(attributes)

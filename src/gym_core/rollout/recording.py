@@ -173,7 +173,7 @@ def _actions_in(output: list[Item], style: Style) -> tuple[list[Action], list[It
             actions[-1] = actions[-1]._replace(answer=[*(actions[-1].answer or ()), item])
         elif kind == "function_call_output" and call_id in calls:
             add("tool", [item], calls.pop(call_id))
-        elif item.get("role") == "user" and has_moved():
+        elif item.get("role") == "user" and style == "game":  # Some files show nothing of an empty move.
             add("move", [item])
         else:
             if items.is_assistant_message(item) and has_moved():  # The last move got an empty observation.

@@ -23,13 +23,16 @@ class Transcript:
     task: Task
     params: JsonObject
     _last: Response | None = None
-    _last_prompt: Conversation = field(factory=Conversation)
+    _blanks: list[tuple[Conversation, Response]] = field(factory=list)
+    """The replies with neither text nor calls, each with its prompt."""
     _has_answered: bool = False
     _input_tokens: int = 0
     _output_tokens: int = 0
 
     def add(self, prompt: Conversation, response: Response) -> None:
-        self._last, self._last_prompt = Response(response), prompt
+        self._last = Response(response)
+        if not (did_not_fit(response) or response.tool_calls or items.assistant_texts(response.output)):
+            self._blanks.append((prompt, self._last))
         self._has_answered |= not did_not_fit(response)
         self._input_tokens += response["usage"]["input_tokens"]
         self._output_tokens += response["usage"]["output_tokens"]
@@ -47,7 +50,7 @@ class Transcript:
     def response(self, ending: Addition, truncated: str | None = None) -> Response:
         """The last model response, with every item after the task's input as output, and usage summed."""
         conversation = Conversation(items.assistant_message(ending) if isinstance(ending, str) else ending)
-        conversation = self._with_last_reply_shown(conversation)
+        conversation = self._with_blank_replies_shown(conversation)
         output = conversation.after(self.task.input)
         response = Response(self._last or Response.of(ModelReply(output=[items.assistant_message("")]), "none"))
         response.update(
@@ -62,14 +65,13 @@ class Transcript:
         row = self.task.row_with(self.params)
         return {**row, **with_verdict(self.task.fields, verdict), PARAMS: row[PARAMS], "response": response}
 
-    def _with_last_reply_shown(self, conversation: Conversation) -> Conversation:
-        """A last reply with no answer gets an empty message, or a verifier would grade the reply before it."""
-        last = self._last
-        if last is None or did_not_fit(last) or last.tool_calls or items.assistant_texts(last.output):
-            return conversation
-        replied = self._last_prompt + last.output
-        rest = conversation.after(replied)
-        if rest is None or items.assistant_texts(rest):  # The agent has chosen another answer.
-            return conversation
-        empty = items.assistant_message("") | {"id": f"msg_{last['id']}"}
-        return replied + empty + rest
+    def _with_blank_replies_shown(self, conversation: Conversation) -> Conversation:
+        """Each gets an empty message. Without it a verifier would grade the reply before, and a replay skip a move."""
+        for prompt, blank in reversed(self._blanks):
+            replied = prompt + blank.output
+            rest = conversation.after(replied)
+            if rest is None or (blank is self._last and items.assistant_texts(rest)):
+                continue  # The agent has dropped the turn, or chosen another answer.
+            empty = items.assistant_message("") | {"id": f"msg_{blank['id']}"}
+            conversation = replied + empty + rest
+        return conversation
