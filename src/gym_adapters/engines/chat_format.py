@@ -15,6 +15,8 @@ Params = Mapping[str, Any]
 class ChatFormat(Protocol):
     template: str
     reads_tool_calls: bool
+    stop_ids: Sequence[int]
+    """The tokens that end a turn."""
 
     async def render(self, messages: list[JsonObject], params: Params) -> str:
         """The prompt for the next assistant turn."""
@@ -38,12 +40,13 @@ class TokenizerFormat:
             raise SetupError(f"{tokenizer.name_or_path} has no chat template. Choose an instruction-tuned model.")
         self.template = str(tokenizer.chat_template)
         self._tokenizer = tokenizer
+        self.stop_ids: Sequence[int] = ()
         self._response_template = getattr(tokenizer, "response_template", None) or _known_template(tokenizer, config)
         self.reads_tool_calls = self._response_template is not None
 
     @classmethod
-    def load(cls, name: str) -> "TokenizerFormat":
-        """Blocks."""
+    def load(cls, name: str, chat_template: str | None = None) -> "TokenizerFormat":
+        """Blocks. The text of a `chat_template` replaces the tokenizer's own."""
         try:
             import transformers
         except ImportError:
@@ -57,6 +60,7 @@ class TokenizerFormat:
             raise SetupError(
                 f"Cannot load the tokenizer {name!r}; name it with --tokenizer. {first_line(error)}"
             ) from None
+        tokenizer.chat_template = chat_template or tokenizer.chat_template
         with suppress(OSError, ValueError):  # A tokenizer's folder need not hold the model's configuration.
             return cls(tokenizer, transformers.AutoConfig.from_pretrained(name, trust_remote_code=False))
         return cls(tokenizer)

@@ -119,6 +119,7 @@ class _ServerFormat:
     """The template and tokenizer inside the server's GGUF file. It has no route that reads tool calls."""
 
     reads_tool_calls = False
+    stop_ids: Sequence[int] = ()
 
     def __init__(self, fleet: Fleet, template: str) -> None:
         self._fleet = fleet

@@ -10,11 +10,11 @@ from attrs import evolve, frozen
 
 from gym_adapters.engines.base import Engine, messages_of
 from gym_adapters.engines.chat_format import ChatFormat, TokenizerFormat
+from gym_adapters.engines.prompts import begin_prompt
 from gym_adapters.engines.refusals import ContextFull
 from gym_core import EngineError, InputError, ModelReply, ModelRequest, Span, UnavailableError, chat, items
 from gym_core.capture.call import Finish, Scale, Version
 from gym_core.capture.draft import Draft, cut_regenerate_reason
-from gym_core.capture.splice import text_after_reply
 from gym_core.errors import ServerFaultError
 from gym_core.identity import digest
 from gym_core.model_call import Incomplete
@@ -89,7 +89,7 @@ class TokenEngine(Engine):
             _log.warning("%s has no known format for tool calls, so it will make none.", self._model or "The model")
         draft.drop_prefix_unless_continuable(params, self.logprob_scale)
         if draft.scale is None:
-            await self._begin(request, messages)
+            await begin_prompt(self._format, request, self.logprob_scale)
         prompt = draft.prompt_ids()
         budget = params.get("max_output_tokens", self._default_max_tokens)
         limit = min(budget or 2**31, (self._context_length or 2**31) - len(prompt))
@@ -122,26 +122,6 @@ class TokenEngine(Engine):
 
     async def _generate_without_ids(self, request: ModelRequest, obstacle: str) -> ModelReply:
         raise EngineError(f"This engine cannot take a request with {obstacle}. Use an engine server.", retryable=False)
-
-    async def _begin(self, request: ModelRequest, messages: list[dict[str, Any]]) -> None:
-        """Fix the prompt: the parent's own tokens and then what is new, or else a whole new rendering."""
-        draft, now = request.draft, await self._format.render(messages, request.params)
-        if parent := draft.parent:
-            call, instructions = parent.call, request.params.get("instructions")
-            earlier = chat.messages_from_items(request.conversation[: call.request_length], instructions)
-            end = len(call.generated) - (call.finish == "stop")
-            new_text = text_after_reply(
-                now,
-                then=await self._format.render(earlier, request.params),
-                said=await self._format.decode(call.generated[:end]),
-                stop=await self._format.decode(call.generated[end:]),
-            )
-            if new_text is not None:
-                # The stop token is encoded too, because some tokenizers treat the start of a text specially.
-                ids, stop = await self._format.encode(new_text, is_start=False), call.generated[end:].tolist()
-                if ids[: len(stop)] == stop:
-                    return draft.begin(ids[len(stop) :], parent=call.id, scale=self.logprob_scale)
-        return draft.begin(await self._format.encode(now, is_start=True), parent=None, scale=self.logprob_scale)
 
     async def _sample_to_the_end(self, request: ModelRequest, prompt: list[int], limit: int) -> str | None:
         """Fill the draft. If its ids prove incomplete, the reply's text comes back in their place."""
