@@ -48,22 +48,25 @@ def choose_engine(
     api_key: str | None,
     tokenizer: str | None,
     needs_ids: bool,
+    chat_template: str | None = None,
     must_be_gated: bool | None = None,
 ) -> Engine:
     """A served agent says whether a policy server `must_be_gated`, and then calls one under each rollout's key."""
     if name in ("transformers", "scripted") and urls:
         raise InputError(f"The {name} engine runs in this process. Leave out --model-url, or choose another --engine.")
+    if chat_template and name in ("openai", "scripted"):
+        raise InputError(f"The {name} engine renders no prompts, so it cannot use --chat-template. Leave that out.")
     if name == "scripted":
         return ScriptedEngine(load(model) if model and ":" in model else None)
     if not urls:
         if name not in ("auto", "transformers"):
             raise InputError(f"The {name} engine needs --model-url, such as http://127.0.0.1:8000/v1.")
-        return TransformersEngine(model or DEFAULT_MODEL)
+        return TransformersEngine(model or DEFAULT_MODEL, chat_template=chat_template)
     if name == "auto":
-        return _Detected(urls, model, api_key, tokenizer, needs_ids, must_be_gated)
+        return _Detected(urls, model, api_key, tokenizer, needs_ids, must_be_gated, chat_template)
     if name == "openai":
         return OpenAIEngine(urls, model, api_key=api_key)
-    return _SERVED[name](urls, model, api_key=api_key, tokenizer=tokenizer)
+    return _SERVED[name](urls, model, api_key=api_key, tokenizer=tokenizer, chat_template=chat_template)
 
 
 @define
@@ -76,6 +79,7 @@ class _Detected(Engine):
     tokenizer: str | None
     needs_ids: bool
     must_be_gated: bool | None
+    chat_template: str | None
     gives_token_ids: bool = False
     provides: Collection[str] = ()
     _engine: Engine = field(init=False)
@@ -92,12 +96,14 @@ class _Detected(Engine):
         fleet = Fleet(self.urls[0], self.model, self.api_key)
         await fleet.open()
         if kind := _SERVED.get(str(fleet.card.get("owned_by"))):
-            engine = kind(self.urls, self.model, api_key=self.api_key, tokenizer=self.tokenizer)
+            engine = kind(
+                self.urls, self.model, api_key=self.api_key, tokenizer=self.tokenizer, chat_template=self.chat_template
+            )
             try:
                 identity = await engine.open()
             except SetupError as error:
                 await engine.aclose()
-                if self.needs_ids or self.tokenizer:
+                if self.needs_ids or self.tokenizer or self.chat_template:
                     raise
                 _log.warning("Using the chat route, so a generation cannot continue after a kill. %s", error)
             else:

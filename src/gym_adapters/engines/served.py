@@ -35,6 +35,7 @@ class ServedEngine(TokenEngine):
         *,
         api_key: str | None = None,
         tokenizer: str | None = None,
+        chat_template: str | None = None,
         logprob_scale: Scale | None = None,
     ) -> None:
         super().__init__()
@@ -42,15 +43,13 @@ class ServedEngine(TokenEngine):
         """The version for tokens that the server itself has not labelled."""
         self.logprob_scale = logprob_scale or self.logprob_scale
         self._fleet = Fleet(url, model, api_key)
-        self._tokenizer = tokenizer
+        self._tokenizer, self._chat_template = tokenizer, chat_template
 
     async def open(self) -> Mapping[str, Any]:
         await self._fleet.open()
         self._model = self._fleet.model
         self._context_length = self._fleet.card.get("max_model_len")
-        self._format = await (
-            in_thread(TokenizerFormat.load, self._tokenizer) if self._tokenizer else self._find_format()
-        )
+        self._format = await (self._load_format(self._tokenizer) if self._tokenizer else self._find_format())
         return {**await super().open(), **self._fleet.identity}
 
     async def aclose(self) -> None:
@@ -58,6 +57,9 @@ class ServedEngine(TokenEngine):
 
     @abstractmethod
     async def _find_format(self) -> ChatFormat: ...
+
+    async def _load_format(self, tokenizer: str) -> ChatFormat:
+        return await in_thread(TokenizerFormat.load, tokenizer, self._chat_template)
 
     def _obstacle(self, messages: list[JsonObject], params: Mapping[str, Any]) -> str | None:
         if params.get("tools") and not self._format.reads_tool_calls and "tools" in self._format.template:

@@ -7,11 +7,10 @@ from typing import Any
 
 from attrs import define
 
-from gym_adapters.engines.chat_format import ChatFormat, TokenizerFormat
+from gym_adapters.engines.chat_format import ChatFormat
 from gym_adapters.engines.served import ServedEngine, common_settings, json_schema_of, seed_at, spans_from, version_from
 from gym_adapters.engines.tokens import Chunk, Sampling
 from gym_adapters.http import Unreachable, json_of
-from gym_adapters.threads import in_thread
 from gym_core import strict_json
 from gym_core.capture.call import Version
 
@@ -44,7 +43,7 @@ class SGLangEngine(ServedEngine):
         name = self._model
         with suppress(Unreachable, KeyError, TypeError):
             name = json_of(await self._fleet.first.probe("/../model_info"))["tokenizer_path"] or name
-        return await in_thread(TokenizerFormat.load, name)
+        return await self._load_format(name)
 
 
 @define

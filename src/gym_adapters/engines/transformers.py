@@ -25,16 +25,24 @@ class TransformersEngine(TokenEngine):
     _extras = (*TokenEngine._extras, "top_k")
 
     def __init__(
-        self, model: Any = DEFAULT_MODEL, tokenizer: Any = None, *, device: str | None = None, max_batch: int = 32
+        self,
+        model: Any = DEFAULT_MODEL,
+        tokenizer: Any = None,
+        *,
+        device: str | None = None,
+        max_batch: int = 32,
+        chat_template: str | None = None,
     ) -> None:
         is_live = hasattr(model, "forward")
-        if is_live != (tokenizer is not None) or (is_live and device):
-            raise InputError("Give a model's name and perhaps a device, or a loaded model and its tokenizer.")
+        if is_live != (tokenizer is not None) or (is_live and (device or chat_template)):
+            raise InputError(
+                "Give a model's name, with any device or chat template, or a loaded model and its tokenizer."
+            )
         super().__init__(model=type(model).__name__ if is_live else str(model))
         self._live = (model, tokenizer) if is_live else None
         self.weight_version: Version = None
         """Read before each forward pass, and recorded with the tokens that it samples."""
-        self._device = device
+        self._device, self._chat_template = device, chat_template
         self._max_batch = max_batch
         self._batcher: Batcher | None = None
 
@@ -83,4 +91,5 @@ class TransformersEngine(TokenEngine):
             model = transformers.AutoModelForCausalLM.from_pretrained(self._model, dtype=dtype, trust_remote_code=False)
         except Exception as error:
             raise SetupError(f"Cannot load the model {self._model!r}; check its name. {first_line(error)}") from None
+        tokenizer.chat_template = self._chat_template or tokenizer.chat_template
         return model.to(device).eval(), tokenizer

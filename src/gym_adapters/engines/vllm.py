@@ -4,10 +4,9 @@ from collections.abc import AsyncGenerator
 from functools import partial
 from typing import Any
 
-from gym_adapters.engines.chat_format import ChatFormat, TokenizerFormat
+from gym_adapters.engines.chat_format import ChatFormat
 from gym_adapters.engines.served import ServedEngine, common_settings, seed_at, spans_from
 from gym_adapters.engines.tokens import Chunk, Sampling
-from gym_adapters.threads import in_thread
 from gym_core import chat
 from gym_core.capture.call import Version
 
@@ -53,4 +52,4 @@ class VLLMEngine(ServedEngine):
     async def _find_format(self) -> ChatFormat:
         # An adapter's own entry names its base model as `parent`.
         card = self._fleet.card
-        return await in_thread(TokenizerFormat.load, card.get("parent") or card.get("root") or self._model)
+        return await self._load_format(card.get("parent") or card.get("root") or self._model)
