@@ -148,10 +148,10 @@ async def test_finished_prefix_is_returned_without_decoding():
     class FailsOnce(ToyTokenizer):
         failures = iter([EngineError("lost at the last moment")])
 
-        def parse_response(self, *arguments, **options):
-            for error in self.failures:
+        def parse_response(self, reply, *arguments, **options):
+            if reply == "whole" and (error := next(self.failures, None)):
                 raise error
-            return super().parse_response(*arguments, **options)
+            return super().parse_response(reply, *arguments, **options)
 
     engine = ToyEngine("whole", tokenizer=FailsOnce())
     assert trained_text((await rows_of(engine))[0]) == "whole¶"

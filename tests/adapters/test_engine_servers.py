@@ -5,8 +5,8 @@ from collections import Counter
 import pytest
 
 from gym_adapters import Resources, Rollouts
-from gym_adapters.engines.chat_format import TokenizerFormat
 from gym_adapters.engines.choose import choose_engine
+from gym_adapters.engines.tokenizer_format import TokenizerFormat
 from gym_core import SetupError
 from support.harness import row, run_one
 from support.tokens import (
@@ -39,7 +39,7 @@ def auto(*servers, needs_ids=True):
 
 @pytest.fixture(params=[FakeVLLM, FakeSGLang, IncrementalSGLang])
 def server(request, monkeypatch):
-    monkeypatch.setattr(TokenizerFormat, "load", lambda name: TokenizerFormat({"toy": ToyTokenizer()}[name]))
+    monkeypatch.setattr(TokenizerFormat, "load", lambda name, template: TokenizerFormat({"toy": ToyTokenizer()}[name]))
     with request.param(*REPLIES) as running:
         yield running
 
@@ -106,7 +106,7 @@ async def test_rollouts_spread_and_stay_on_their_server_until_it_dies(server):
 
 
 async def test_auto_without_a_tokenizer_uses_chat_unless_ids_are_needed(server, monkeypatch, caplog):
-    def missing(name):
+    def missing(name, template):
         raise SetupError("No tokenizer.")
 
     monkeypatch.setattr(TokenizerFormat, "load", missing)

@@ -21,7 +21,6 @@ from gym_adapters.engines import ScriptedEngine
 from gym_adapters.runtime.values import dump_exported, dump_state, load_exported, load_state, plain_verdict, tool_output
 from gym_adapters.workspace.rows import check_rows
 from gym_core import Conversation, InputError, ModelRequest, items
-from gym_core.capture.splice import text_after_reply
 from support.chat_server import completion
 from support.command import write_jsonl
 from support.harness import row
@@ -161,12 +160,6 @@ def test_model_is_sent_arguments_that_spell_an_object(written, sent):
     conversation = Conversation([items.function_call("look", written, "c")])
     assert ModelRequest(conversation).messages[0]["tool_calls"][0]["function"]["arguments"] == sent
     assert conversation.to_chat()[0]["tool_calls"][0]["function"]["arguments"] == written
-
-
-def test_turn_with_broken_arguments_is_still_found_in_the_next_prompt():
-    written = '{"place": "the hill}'
-    sent = items.sendable(items.function_call("look", written))["arguments"]
-    assert text_after_reply(f"Go. look {sent}<end>Error", "Go. ", f"look {written}", "<end>") == "<end>Error"
 
 
 FILES = """

@@ -20,7 +20,6 @@ from gym_core import (
     Span,
 )
 from gym_core.capture.draft import cut_regenerate_reason
-from gym_core.capture.splice import text_after_reply
 from gym_core.rollout.journal import Journal
 from gym_core.rollout.step import StepKind
 
@@ -122,23 +121,6 @@ def test_bad_value_is_refused_when_written_and_changes_nothing(fields):
 )
 def test_regenerate_reasons(params, reason):
     assert cut_regenerate_reason({"tools": [{"type": "function", "name": "f"}], **params}) == reason
-
-
-@pytest.mark.parametrize(
-    ("said", "rendered", "new"),
-    [
-        ("hi", "hi$ user", "$ user"),
-        ('{"b":True, "a":1} ', '{"a": 1, "b": true}$ tool', "$ tool"),
-        ("a $ sign ", "a $ sign$ user", "$ user"),
-        ("<think>hm</think>hi", "hi$ user", None),
-        ("hi", "hi<system>Be brief.$ user", None),
-        ("hi ", "hi<call>f$ tool", None),
-        ("hi ", "hi<other end> user", None),
-    ],
-)
-def test_splice_allows_respelling_and_nothing_else(said, rendered, new):
-    assert text_after_reply("Q:" + rendered, "Q:", said, "$") == new
-    assert text_after_reply("Edited:" + rendered, "Q:", said, "$") is None
 
 
 def test_versions_corrected_after_a_cut_reach_the_saved_prefix():

@@ -1,146 +1,97 @@
-"""A model's own chat template, tokenizer and reply parser."""
+"""A model's chat template and tokenizer: from messages to ids, and from ids to a reply."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from typing import Any, Protocol
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
-from gym_adapters.threads import in_thread
-from gym_core import EngineError, SetupError, chat, items
+from gym_core import EngineError, chat
+from gym_core.errors import did_you_mean
 from gym_core.items import Item
 from gym_core.strict_json import JsonObject
+from gym_core.templates import replies
+from gym_core.templates.markers import SEAM, Markers
+from gym_core.templates.profile import Profile
 
 Params = Mapping[str, Any]
 
+_PROMPT_END = 32  # Tokens enough for the marker that opens reasoning, even byte by byte.
 
-class ChatFormat(Protocol):
-    template: str
-    reads_tool_calls: bool
-    stop_ids: Sequence[int]
-    """The tokens that end a turn."""
 
-    async def render(self, messages: list[JsonObject], params: Params) -> str:
-        """The prompt for the next assistant turn."""
+class ChatFormat(ABC):
+    def __init__(self, template: str, profile: Profile, markers: Iterable[str], special: Iterable[str]) -> None:
+        """`special` are those of the control `markers` that have no place within a model's own turn."""
+        self.template, self.profile = template, profile
+        self.reads_tool_calls = profile.calls is not None
+        self.stop_ids: Sequence[int] = ()
+        """The tokens that end a turn."""
+        self._markers, self._special = Markers(markers), Markers(special)
+        self._anchor = next(iter(profile.stops), "")
 
-    async def encode(self, text: str, *, is_start: bool) -> list[int]: ...
+    async def render(self, messages: Sequence[JsonObject], params: Params) -> str:
+        """The prompt for the next assistant turn. Markers in the messages have seams, which `encode` takes out."""
+        tools = self._markers.with_seams(chat_tools(params))
+        adapted = self.profile.habits.applied([self._with_seams(message) for message in messages], tools)
+        return await self._render(adapted, tools, self._variables(params))
 
+    async def encode(self, text: str, *, is_start: bool) -> list[int]:
+        first, *pieces = text.encode(errors="replace").decode().split(SEAM)  # Half a surrogate pair is refused.
+        ids = await self._encode(first, is_start)
+        # Some tokenizers put a space before a text, but not after a control token.
+        anchor = await self._encode(self._anchor, False) if pieces else []
+        for piece in pieces:
+            ids += (await self._encode(self._anchor + piece, False))[len(anchor) :]
+        return ids
+
+    async def parse(
+        self, prompt: Sequence[int], reply: Sequence[int] | str, stopped: bool, params: Params
+    ) -> list[Item]:
+        """The reply as output items. `stopped` says that it ended on a stop token, which an engine may leave out."""
+        if not isinstance(reply, str):
+            has_stop = stopped and len(reply) > 0 and self.is_stop(reply[-1], params)
+            reply = await self.decode(reply[:-1] if has_stop else reply)
+        return chat.output_from_message(await self._message_in(reply, prompt, params))
+
+    @abstractmethod
     async def decode(self, ids: Sequence[int]) -> str:
         """With special tokens spelled out."""
 
-    async def parse(
-        self, prompt: Sequence[int], reply: Sequence[int] | str, stopped: bool, params: Params
-    ) -> list[Item]:
-        """The reply as output items. `stopped` says that its last id is a stop token."""
+    @abstractmethod
+    async def _render(self, messages: list[JsonObject], tools: list[JsonObject], variables: JsonObject) -> str: ...
 
+    @abstractmethod
+    async def _encode(self, text: str, is_start: bool) -> list[int]: ...
 
-class TokenizerFormat:
-    """By way of a Hugging Face tokenizer. Tool calls and reasoning are read by transformers' response parser."""
+    def is_stop(self, token: int, params: Params) -> bool:
+        return True
 
-    def __init__(self, tokenizer: Any, config: Any = None) -> None:
-        if not tokenizer.chat_template:
-            raise SetupError(f"{tokenizer.name_or_path} has no chat template. Choose an instruction-tuned model.")
-        self.template = str(tokenizer.chat_template)
-        self._tokenizer = tokenizer
-        self.stop_ids: Sequence[int] = ()
-        self._response_template = getattr(tokenizer, "response_template", None) or _known_template(tokenizer, config)
-        self.reads_tool_calls = self._response_template is not None
+    async def _message_in(self, text: str, prompt: Sequence[int], params: Params) -> JsonObject:
+        profile, prompt_end = self.profile, await self.decode(prompt[-_PROMPT_END:]) if self.profile.reasoning else ""
+        schemas = {tool.get("name"): tool.get("parameters") for tool in params.get("tools", [])}
+        calls = None if params.get("tool_choice") == "none" else profile.calls
+        return replies.parse(text, prompt_end, profile.reasoning, calls, schemas).as_message()
 
-    @classmethod
-    def load(cls, name: str, chat_template: str | None = None) -> "TokenizerFormat":
-        """Blocks. The text of a `chat_template` replaces the tokenizer's own."""
-        try:
-            import transformers
-        except ImportError:
-            raise SetupError(
-                "Sending token ids needs the model's tokenizer. Install gym-core with its `tokens` extra "
-                '(in a clone: pip install ".[tokens]").'
-            ) from None
-        try:
-            tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        except Exception as error:
-            raise SetupError(
-                f"Cannot load the tokenizer {name!r}; name it with --tokenizer. {first_line(error)}"
-            ) from None
-        tokenizer.chat_template = chat_template or tokenizer.chat_template
-        with suppress(OSError, ValueError):  # A tokenizer's folder need not hold the model's configuration.
-            return cls(tokenizer, transformers.AutoConfig.from_pretrained(name, trust_remote_code=False))
-        return cls(tokenizer)
+    def _with_seams(self, message: JsonObject) -> JsonObject:
+        """An example of a model's turn may use the tags that the model writes, such as `<think>`."""
+        guarded: JsonObject = self._markers.with_seams(message)
+        if message["role"] == "assistant":
+            guarded["content"] = self._special.with_seams(message["content"])
+        return guarded
 
-    async def render(self, messages: list[JsonObject], params: Params) -> str:
-        # They are the template's variables. As arguments they could also replace the template itself.
-        variables = params.get(chat.EXTRA, {}).get("chat_template_kwargs", {})
-        if effort := params.get("reasoning", {}).get("effort"):
-            variables = {"reasoning_effort": effort, **variables}
-        try:
-            text: str = await in_thread(
-                lambda: self._tokenizer.apply_chat_template(
-                    list(map(_with_parsed_arguments, messages)),
-                    tools=_chat_tools(params) or None,
-                    chat_template=None,
-                    add_generation_prompt=True,
-                    tokenize=False,
-                    **variables,
+    def _variables(self, params: Params) -> JsonObject:
+        variables: JsonObject = params.get(chat.EXTRA, {}).get("chat_template_kwargs", {})
+        for name, value in variables.items():
+            is_already_so = value is False and "think" in name and not self.profile.reasoning
+            if not (is_already_so or re.search(rf"\b{re.escape(name)}\b", self.template)):
+                known = set(re.findall(r"\w+", self.template))
+                raise EngineError(
+                    f"The chat template has no variable {name!r}, so that setting would have no effect. "
+                    f"Leave it out of chat_template_kwargs.{did_you_mean(name, known)}",
+                    retryable=False,
                 )
-            )
-        except Exception as error:  # Templates raise whatever they like.
-            raise EngineError(f"The chat template refused the conversation: {error}", retryable=False) from None
-        return text
-
-    async def encode(self, text: str, *, is_start: bool) -> list[int]:
-        whole = text.encode(errors="replace").decode()  # Tokenizers refuse half of a surrogate pair.
-        ids: list[int] = await in_thread(lambda: self._tokenizer.encode(whole, add_special_tokens=False, verbose=False))
-        return ids
-
-    async def decode(self, ids: Sequence[int]) -> str:
-        text: str = self._tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)
-        return text
-
-    async def parse(
-        self, prompt: Sequence[int], reply: Sequence[int] | str, stopped: bool, params: Params
-    ) -> list[Item]:
-        if self._response_template and reply:
-            # A malformed tool call is the model's mistake: it stays text.
-            with suppress(ValueError, KeyError, TypeError):
-                message = await in_thread(
-                    lambda: self._tokenizer.parse_response(
-                        reply if isinstance(reply, str) else list(reply),
-                        self._response_template,
-                        prefix=list(prompt),
-                        tools=_chat_tools(params),
-                    )
-                )
-                if not (message.get("tool_calls") and params.get("tool_choice") == "none"):
-                    return chat.output_from_message({"reasoning_content": message.get("thinking"), **message})
-        if stopped and not isinstance(reply, str):  # An engine may have left the stop token out.
-            stopped = not self._tokenizer.decode(list(reply[-1:]), skip_special_tokens=True)
-        return await plain_reply(self, reply, stopped)
+        effort = params.get("reasoning", {}).get("effort")
+        return {"reasoning_effort": effort, **variables} if effort else variables
 
 
-async def plain_reply(chat_format: ChatFormat, reply: Sequence[int] | str, stopped: bool) -> list[Item]:
-    text = reply if isinstance(reply, str) else await chat_format.decode(reply[: len(reply) - stopped])
-    return chat.output_from_message({"content": text})
-
-
-def first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0][:300]
-
-
-def _chat_tools(params: Params) -> list[JsonObject]:
+def chat_tools(params: Params) -> list[JsonObject]:
     return [chat.tool_to_chat(tool) for tool in params.get("tools", [])]
-
-
-def _with_parsed_arguments(message: JsonObject) -> JsonObject:
-    """Templates expect a call's arguments as an object."""
-    calls = [
-        call | {"function": call["function"] | {"arguments": items.parsed_arguments(call["function"]["arguments"])}}
-        for call in message.get("tool_calls", [])
-    ]
-    return message | {"tool_calls": calls} if calls else message
-
-
-def _known_template(tokenizer: Any, config: Any) -> Any:
-    if config is not None:
-        with suppress(ImportError):  # The table for models that ship none is not in transformers' stable API.
-            from transformers.cli.serving.utils import get_response_template
-
-            return get_response_template(tokenizer, config)
-    return None

@@ -5,19 +5,22 @@ a generation is asked for in short slices, each of which finds its prompt in the
 those tokens are still missing there, and are looked up one by one.
 """
 
+import re
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from typing import Any
 
 import anyio
 
-from gym_adapters.engines.chat_format import ChatFormat, Params, plain_reply
+from gym_adapters.engines.chat_format import ChatFormat
 from gym_adapters.engines.fleet import Fleet
 from gym_adapters.engines.served import GARBAGE, ServedEngine, common_settings, json_schema_of, seed_at
 from gym_adapters.engines.tokens import Chunk, Sampling
 from gym_adapters.http import Unreachable, json_of
-from gym_core import EngineError, SetupError, chat
-from gym_core.items import Item
+from gym_core import EngineError, SetupError
 from gym_core.strict_json import JsonObject
+from gym_core.templates.habits import Habits
+from gym_core.templates.markers import MARKER_SHAPE
+from gym_core.templates.profile import Profile, reasoning_syntax_of
 
 _SLICE_SECONDS = 0.4
 _FIRST_SLICE = 4
@@ -112,32 +115,30 @@ class LlamaCppEngine(ServedEngine):
         return await self._fleet.ask(rollout_id, "/../completion", body)
 
     async def _find_format(self) -> ChatFormat:
-        return _ServerFormat(self._fleet, str(self._properties.get("chat_template")))
+        if self._chat_template:
+            raise SetupError("llama.cpp renders the template in its GGUF file. To use another, give --tokenizer too.")
+        template = str(self._properties.get("chat_template"))
+        # The server does not list its control tokens, so they are taken from the template's text.
+        markers = [each for each in re.findall(MARKER_SHAPE, template) if re.fullmatch(r"<\S+>|\[/?[A-Z_]+\]", each)]
+        markers += [str(self._properties.get(name, "")) for name in ("bos_token", "eos_token")]
+        return _ServerFormat(self._fleet, template, markers)
 
 
-class _ServerFormat:
-    """The template and tokenizer inside the server's GGUF file. It has no route that reads tool calls."""
+class _ServerFormat(ChatFormat):
+    """The template and tokenizer inside the server's GGUF file. Calls with tools go through its chat route."""
 
-    reads_tool_calls = False
-    stop_ids: Sequence[int] = ()
-
-    def __init__(self, fleet: Fleet, template: str) -> None:
+    def __init__(self, fleet: Fleet, template: str, markers: list[str]) -> None:
+        profile = Profile(reasoning=reasoning_syntax_of(template), habits=Habits(arguments_as_text=True))
+        super().__init__(template, profile, markers, markers)
         self._fleet = fleet
-        self.template = template
-
-    async def render(self, messages: list[JsonObject], params: Params) -> str:
-        body = chat.params_to_chat(params)
-        shown: JsonObject = {name: body[name] for name in ("tools", "chat_template_kwargs") if name in body}
-        return str((await self._fleet.ask("", "/../apply-template", {"messages": messages, **shown}))["prompt"])
-
-    async def encode(self, text: str, *, is_start: bool) -> list[int]:
-        body = {"content": text.encode(errors="replace").decode(), "add_special": is_start, "parse_special": True}
-        return list((await self._fleet.ask("", "/../tokenize", body))["tokens"])
 
     async def decode(self, ids: Sequence[int]) -> str:
         return str((await self._fleet.ask("", "/../detokenize", {"tokens": list(ids)}))["content"]) if ids else ""
 
-    async def parse(
-        self, prompt: Sequence[int], reply: Sequence[int] | str, stopped: bool, params: Params
-    ) -> list[Item]:
-        return await plain_reply(self, reply, stopped)
+    async def _render(self, messages: list[JsonObject], tools: list[JsonObject], variables: JsonObject) -> str:
+        shown = {name: value for name, value in [("tools", tools), ("chat_template_kwargs", variables)] if value}
+        return str((await self._fleet.ask("", "/../apply-template", {"messages": messages, **shown}))["prompt"])
+
+    async def _encode(self, text: str, is_start: bool) -> list[int]:
+        body = {"content": text, "add_special": is_start, "parse_special": True}
+        return list((await self._fleet.ask("", "/../tokenize", body))["tokens"])

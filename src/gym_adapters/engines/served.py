@@ -4,10 +4,11 @@ from abc import abstractmethod
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from typing import Any
 
-from gym_adapters.engines.chat_format import ChatFormat, TokenizerFormat
+from gym_adapters.engines.chat_format import ChatFormat
 from gym_adapters.engines.fleet import Fleet
 from gym_adapters.engines.openai import complete_chat
 from gym_adapters.engines.refusals import error_in_reply
+from gym_adapters.engines.tokenizer_format import TokenizerFormat
 from gym_adapters.engines.tokens import Chunk, Sampling, TokenEngine
 from gym_adapters.http import events_of
 from gym_adapters.threads import in_thread

@@ -9,9 +9,10 @@ from typing import Any, Literal
 from attrs import evolve, frozen
 
 from gym_adapters.engines.base import Engine, messages_of
-from gym_adapters.engines.chat_format import ChatFormat, TokenizerFormat
+from gym_adapters.engines.chat_format import ChatFormat
 from gym_adapters.engines.prompts import begin_prompt
 from gym_adapters.engines.refusals import ContextFull
+from gym_adapters.engines.tokenizer_format import TokenizerFormat
 from gym_core import EngineError, InputError, ModelReply, ModelRequest, Span, UnavailableError, chat, items
 from gym_core.capture.call import Finish, Scale, Version
 from gym_core.capture.draft import Draft, cut_regenerate_reason

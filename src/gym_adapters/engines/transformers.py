@@ -3,7 +3,7 @@
 from collections.abc import AsyncGenerator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from gym_adapters.engines.chat_format import TokenizerFormat, first_line
+from gym_adapters.engines.tokenizer_format import TokenizerFormat, first_line
 from gym_adapters.engines.tokens import Chunk, Sampling, TokenEngine
 from gym_adapters.threads import in_thread
 from gym_core import InputError, SetupError
@@ -50,7 +50,7 @@ class TransformersEngine(TokenEngine):
         model, tokenizer = self._live or await in_thread(self._load)
         from gym_adapters.engines.batcher import Batcher
 
-        self._format = await in_thread(TokenizerFormat, tokenizer, model.config)
+        self._format = await in_thread(TokenizerFormat, tokenizer)
         self._context_length = getattr(model.config.get_text_config(), "max_position_embeddings", None)
         stops = model.generation_config.eos_token_id
         stop_ids = frozenset([*(stops if isinstance(stops, list) else [stops]), tokenizer.eos_token_id]) - {None}

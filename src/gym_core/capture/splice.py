@@ -1,29 +1,80 @@
 """Finding the new part of a prompt, so that a parent's sampled tokens are sent again as they were.
 
-Text does not tokenise back to the ids that were sampled. So only what a chat template renders after the
-parent's reply is tokenised. That is sound only while the template shows the history as it was; one that has
-rewritten it, by dropping earlier reasoning for instance, starts a new branch.
+Text does not tokenise back to the ids that were sampled. So only what a chat template renders after the parent's
+reply is tokenised. To find that, the reply is replaced by a stub whose end is easy to see, and the history by its last
+turns, so that a turn costs what it adds. A template that rewrites the history, by dropping earlier reasoning for
+instance, starts a new branch.
 """
 
-from collections import Counter
+import re
+from collections.abc import Sequence
+
+from attrs import frozen
+
+from gym_core.strict_json import JsonObject
+from gym_core.templates.habits import reasoning_of
+from gym_core.templates.profile import Profile
+
+_SAID, _THOUGHT = "w4HnQ8sLb3Tx", "r6PfD1cVg5Nz"
 
 
-def text_after_reply(now: str, then: str, said: str, stop: str) -> str | None:
-    """What follows the parent's reply in the rendering `now`, or None if the history was rewritten.
+@frozen
+class Splice:
+    """A conversation in three parts: the parent's request, its reply, and the messages since."""
 
-    `then` is the rendering of the parent's own request, `said` the text of its tokens up to the stop token,
-    and `stop` that token's text, or empty if it did not end on one. The result begins with `stop`.
-    """
-    if not now.startswith(then):
-        return None
-    rest = now[len(then) :]
-    if rest.startswith(said + stop):
-        return rest[len(said) :]
-    # Templates trim white space, and write tool calls with other spacing, quotes and key order. None of that
-    # changes the letters and digits, while dropped reasoning or a swallowed message does.
-    *turn, after = rest.split(stop, said.count(stop) + 1) if stop else [rest]
-    return stop + after if turn and _letters(stop.join(turn)) == _letters(said) else None
+    profile: Profile
+    earlier: Sequence[JsonObject]
+    reply: JsonObject
+    new: Sequence[JsonObject]
+
+    def messages_then(self) -> list[JsonObject]:
+        """What stands for the parent's request: the system messages, and the turns from the last user message on."""
+        earlier = self.earlier
+        last_user = _last_with_role(earlier, "user")
+        if self.profile.needs_whole_history or last_user is None:
+            return list(earlier)
+        system = next(index for index, message in enumerate(earlier) if message["role"] != "system")
+        first = last_user + 1
+        if all(message["role"] == "tool" for message in self.new):  # Only a user's message makes old turns change.
+            first = max(first, _last_with_role(earlier, "assistant") or 0)
+        return [*earlier[:system], earlier[last_user], *earlier[first:]]
+
+    def messages_now(self) -> list[JsonObject]:
+        stub: JsonObject = {"role": "assistant", "content": _SAID}
+        if reasoning_of(self.reply):
+            stub["reasoning_content"] = _THOUGHT
+        if calls := self.reply.get("tool_calls"):
+            shown = calls[:1] if self.profile.habits.one_call_per_turn else calls
+            arguments = {"arguments": f'{{"value": "{_SAID}"}}'}
+            stub |= {"content": "", "tool_calls": [call | {"function": call["function"] | arguments} for call in shown]}
+        return [*self.messages_then(), stub, *self.new]
+
+    def keeps_history(self, then: str, now: str) -> bool:
+        """`then` and `now` are the renderings of the two lists of messages."""
+        return now.startswith(then) and (_THOUGHT in now or not reasoning_of(self.reply))
+
+    def new_text(self, now: str, stop: str, *, may_stand_in: bool) -> str | None:
+        """What follows the reply, beginning with `stop`: the text of the token that ended it, if one did.
+
+        With `may_stand_in`, that token may take the place of another that closes a turn. None means that it cannot.
+        """
+        _, found, after = now.rpartition(_SAID)
+        profile, has_calls = self.profile, bool(self.reply.get("tool_calls"))
+        if not found or not (stop or has_calls):
+            return after if found else None
+        markers = filter(None, [stop, *profile.stops, *profile.closers])
+        end = re.search("|".join(map(re.escape, markers)) or "(?!)", after)
+        if end is None:
+            return None
+        if (
+            not has_calls
+            and re.sub(profile.reasoning.framing if profile.reasoning else "", "", after[: end.start()]).strip()
+        ):
+            return None  # The marker belongs to a later message.
+        if stop in ("", end[0]):
+            return after[end.start() :]
+        return stop + after[end.end() :] if may_stand_in and end[0] in profile.closers else None
 
 
-def _letters(text: str) -> Counter[str]:
-    return Counter(filter(str.isalnum, text.casefold()))
+def _last_with_role(messages: Sequence[JsonObject], role: str) -> int | None:
+    return next((index for index in reversed(range(len(messages))) if messages[index]["role"] == role), None)

@@ -1,0 +1,113 @@
+"""The chat format of a Hugging Face tokenizer."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from gym_adapters.engines.chat_format import ChatFormat, Params, chat_tools
+from gym_adapters.threads import in_thread
+from gym_core import EngineError, SetupError, chat
+from gym_core.strict_json import JsonObject
+from gym_core.templates.markers import MARKER_SHAPE
+from gym_core.templates.probe import Probe
+
+
+class TokenizerFormat(ChatFormat):
+    def __init__(self, tokenizer: Any) -> None:
+        """It tries the template out, which blocks for a moment."""
+        if not tokenizer.chat_template:
+            raise SetupError(
+                f"{tokenizer.name_or_path} has no chat template. Choose an instruction-tuned model, "
+                "or give a template with --chat-template."
+            )
+        self._tokenizer, template = tokenizer, str(tokenizer.chat_template)
+        added = getattr(tokenizer, "added_tokens_decoder", {})
+        special = {token.content for token in added.values() if token.special}
+        # Other added tokens may be plain words or HTML tags. They are markers if the template writes them.
+        used = set(re.findall(MARKER_SHAPE, template))
+        ids = {token.content: number for number, token in added.items() if token.special or token.content in used}
+        probe = Probe(template, self._try_to_render, ids)
+        special |= {marker for marker in ids if not re.fullmatch(r"</?\w+>", marker)}  # Not all are flagged.
+        super().__init__(template, probe.profile(), ids, special)
+        self.stop_ids = [ids[marker] for marker in self.profile.stops]
+        # A model may ship a description of its replies. That parser trims arguments, so ours comes first.
+        is_described = not self.reads_tool_calls and getattr(tokenizer, "response_template", None)
+        self._uses_own_parser = bool(is_described and probe.is_read_by(self._parse_as_described))
+        self.reads_tool_calls |= self._uses_own_parser
+
+    @classmethod
+    def load(cls, name: str, chat_template: str | None = None) -> "TokenizerFormat":
+        """Blocks. The text of a `chat_template` replaces the tokenizer's own."""
+        try:
+            import transformers
+        except ImportError:
+            raise SetupError(
+                "Sending token ids needs the model's tokenizer. Install gym-core with its `tokens` extra "
+                '(in a clone: pip install ".[tokens]").'
+            ) from None
+        try:
+            tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        except Exception as error:
+            raise SetupError(
+                f"Cannot load the tokenizer {name!r}; name it with --tokenizer. {first_line(error)}"
+            ) from None
+        tokenizer.chat_template = chat_template or tokenizer.chat_template
+        return cls(tokenizer)
+
+    async def decode(self, ids: Sequence[int]) -> str:
+        text: str = self._tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)
+        return text
+
+    async def _render(self, messages: list[JsonObject], tools: list[JsonObject], variables: JsonObject) -> str:
+        try:
+            return await in_thread(self._apply_template, messages, tools, True, variables)
+        except Exception as error:  # Templates raise whatever they like.
+            raise EngineError(f"The chat template refused the conversation: {error}", retryable=False) from None
+
+    async def _encode(self, text: str, is_start: bool) -> list[int]:
+        ids: list[int] = await in_thread(lambda: self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
+        return ids
+
+    def is_stop(self, token: int, params: Params) -> bool:
+        asked_for = params.get(chat.EXTRA, {}).get("stop_token_ids", ())
+        return token in (*self.stop_ids, *asked_for) or not self._tokenizer.decode([token], skip_special_tokens=True)
+
+    async def _message_in(self, text: str, prompt: Sequence[int], params: Params) -> JsonObject:
+        if self._uses_own_parser and text:
+            message = await in_thread(self._parse_as_described, text, list(prompt), chat_tools(params))
+            if message and not (message.get("tool_calls") and params.get("tool_choice") == "none"):
+                return {"reasoning_content": message.get("thinking"), **message}
+        return await super()._message_in(text, prompt, params)
+
+    def _parse_as_described(self, text: str, prompt: str | list[int], tools: list[JsonObject]) -> JsonObject:
+        try:
+            message: JsonObject = self._tokenizer.parse_response(
+                text, self._tokenizer.response_template, prefix=prompt, tools=tools
+            )
+        except (ValueError, KeyError, TypeError):  # A malformed tool call stays text.
+            return {}
+        return message
+
+    def _try_to_render(self, messages: list[JsonObject], tools: list[JsonObject], opens_turn: bool) -> str | None:
+        try:
+            return self._apply_template(messages, tools, opens_turn, {})
+        except Exception:
+            return None
+
+    def _apply_template(
+        self, messages: list[JsonObject], tools: list[JsonObject], opens_turn: bool, variables: JsonObject
+    ) -> str:
+        # Naming `chat_template` keeps a variable of that name from replacing the template itself.
+        text: str = self._tokenizer.apply_chat_template(
+            messages,
+            tools=tools or None,
+            chat_template=None,
+            add_generation_prompt=opens_turn,
+            tokenize=False,
+            **variables,
+        )
+        return text
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0][:300]
