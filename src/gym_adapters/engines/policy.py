@@ -13,6 +13,7 @@ from gym_core.capture.draft import NO_IDS
 from gym_core.checkpoint.wire import CAPTURED
 from gym_core.errors import ServerFaultError
 from gym_core.model_call import is_blank_at_limit
+from gym_core.rollout import extras
 
 FORGETS_ATTEMPTS = "one ledger per attempt"
 
@@ -51,11 +52,16 @@ class PolicyEngine(Engine):
         await self._server.aclose()
 
     async def generate(self, request: ModelRequest) -> ModelReply:
+        if extras.keeps_reasoning(request.params) and not self.policy_server:
+            raise SetupError(
+                f"{self._server.address} is not a gym-core model server, so it cannot honour keep_reasoning. "
+                "Leave that out, or serve the model with `gym serve model`."
+            )
         request.draft.spoil(NO_IDS)
         # Our own server finds a call's parent by the items as they were written, and mends them itself.
         history = request.conversation if self.policy_server else map(items.sendable, request.conversation)
         body, headers = (
-            {"input": list(history), **request.params},
+            {"input": list(history), **extras.portable(request.params)},
             {"idempotency-key": request.idempotency_key},
         )
         reply = await self._post(

@@ -21,6 +21,7 @@ from gym_adapters.tracebacks import USER_ERRORS
 from gym_core import Conversation, Failure, FailureKind, ModelRequest, Response, StepType
 from gym_core.identity import digest
 from gym_core.items import Item
+from gym_core.rollout import extras
 from gym_core.rollout.seeds import Seeds
 from gym_core.rollout.step import Step, StepKind
 from gym_core.rollout.task import Task
@@ -51,7 +52,7 @@ class AttemptRun:
         self.job, self.rollout_id = job, own_id(job.rollout_id)
         self.task = task
         self.environment = settings.environment
-        self.params = task.params | settings.sampling
+        self.params = extras.merged(task.params, settings.sampling)
         if settings.environment.tools and not self.params.get("tools"):
             self.params["tools"] = settings.environment.tools
         self.transcript = Transcript(task, self.params)

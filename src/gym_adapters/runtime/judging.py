@@ -16,7 +16,7 @@ from gym_core.errors import did_you_mean
 from gym_core.identity import derive_seed
 from gym_core.model_call import check_verdict
 from gym_core.rollout.outcome import StepFailed
-from gym_core.rollout.task import checked_settings
+from gym_core.rollout.task import changed_settings
 
 
 def patient_judges(judges: Mapping[str, Engine], waits: Waits) -> dict[str, Outages]:
@@ -42,7 +42,7 @@ class Judging:
                 raise self._failure
 
     async def ask(self, name: str, prompt: Addition, **params: Any) -> str:
-        conversation, settings = Conversation(prompt), checked_settings(params)
+        conversation, settings = Conversation(prompt), changed_settings({}, params)
         request = ModelRequest(conversation, settings, derive_seed(self.seed(), conversation.digest), self.rollout_id)
         try:
             if name not in self.judges:

@@ -26,6 +26,7 @@ from gym_core import Conversation, FailureKind, Response, StepType
 from gym_core.answers import with_reasoning_apart
 from gym_core.checkpoint import wire
 from gym_core.model_call import is_blank_at_limit
+from gym_core.rollout import extras
 from gym_core.rollout.outcome import StepFailed
 from gym_core.rollout.seeds import Seeds
 from gym_core.rollout.step import StepKind
@@ -184,7 +185,7 @@ class DelegatingRunner(Runner):
         session = run.session
         assert isinstance(session, DelegatedSession)
         opening = Conversation(await run.seed() or ())
-        params = {"input": [*run.task.input, *opening], **run.params}
+        params = {"input": [*run.task.input, *opening], **extras.portable(run.params)}
         await run.session_step(StepKind.TOOL, "seed", session.seed_agent, step_type=StepType.REPLAY)
         response = await run.session_step(
             StepKind.TOOL, "invoke_agent", session.invoke_agent, params, step_type=StepType.REPLAY

@@ -47,7 +47,7 @@ class ModelService(PolicyService[HarnessRollout, ModelRequest]):
 
     async def complete(self, asked: Asked) -> Response:
         """Answer one call. Cancelling it keeps its prefix for a retry."""
-        caller, conversation, params = asked.caller, asked.conversation, asked.params | self.settings.sampling
+        caller, conversation, params = asked.caller, asked.conversation, self.settings.applied_to(asked.params)
         await self.admit(Request.GENERATE, caller)
         if caller.episode is None:
             with self.step(self._entry(caller), "model call", StepType.REPLAY) as running:

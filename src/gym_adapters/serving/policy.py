@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar
 
 import anyio
-from attrs import define, frozen
+from attrs import define, field, frozen
 
 from gym_adapters.control.host import Host
 from gym_adapters.engines.base import Engine
@@ -32,7 +32,7 @@ from gym_core import (
 from gym_core.backoff import OUTAGE_TIMEOUT
 from gym_core.checkpoint import participant
 from gym_core.fences import FENCE, Removal, episodes_of
-from gym_core.rollout import binding
+from gym_core.rollout import binding, extras
 from gym_core.rollout.journal import owner_of
 from gym_core.rollout.records import Change
 from gym_core.strict_json import JsonObject
@@ -67,6 +67,11 @@ class ModelSettings:
     outage_timeout: float = OUTAGE_TIMEOUT
     is_judge: bool = False
     """Whether a reply that is no whole verdict is an error."""
+    defaults: JsonObject = field(factory=dict)
+    """Settings that a request's own replace, as `sampling` replaces those."""
+
+    def applied_to(self, params: JsonObject) -> JsonObject:
+        return extras.merged(extras.merged(self.defaults, params), self.sampling)
 
 
 @frozen
@@ -102,7 +107,8 @@ class PolicyService(Host, Generic[_Ledger, _Running]):
             stack.push_async_callback(self.engine.aclose)
             self.identity = dict(await self.engine.open() or {})
             settings = {"use": self.use, "run id": self.settings.run_id, "seed": self.settings.seed}
-            settings |= self._bound_identity() | self.settings.sampling
+            settings |= self._bound_identity() | extras.by_name(self.settings.sampling)
+            settings |= {f"default {name}": value for name, value in extras.by_name(self.settings.defaults).items()}
             self._store_id = (await self._store.bind(settings, allow_changes=self.settings.allow_changes)).run_id
             self._set_fences([Put(owner, FENCE, body) async for owner, body in self._store.scan(FENCE)])
             self._timeouts, self._loading, self._ledgers = Timeouts(), anyio.Lock(), {}

@@ -55,7 +55,7 @@ class StagingService(PolicyService[StagedLedger, StagedCall | None]):
         return await self._try(asked)
 
     async def _try(self, asked: Asked) -> Response:
-        caller, params, call_id = asked.caller, asked.params | self.settings.sampling, uuid.uuid4().hex
+        caller, params, call_id = asked.caller, self.settings.applied_to(asked.params), uuid.uuid4().hex
         rollout_id, ledger, call = caller.episode.rollout_id if caller.episode else "", None, None
         await self.admit(Request.GENERATE, caller)
         if caller.episode:

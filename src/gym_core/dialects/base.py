@@ -5,6 +5,7 @@ from typing import Any
 from gym_core import chat
 from gym_core.errors import InputError
 from gym_core.model_call import Response, without_nulls
+from gym_core.rollout import extras
 from gym_core.rollout.task import Checked, checked_input, checked_settings
 from gym_core.strict_json import JsonObject
 
@@ -29,12 +30,21 @@ class Dialect(ABC):
         except (KeyError, TypeError, AttributeError) as error:
             cause = f"{error} is missing" if isinstance(error, KeyError) else "a field has the wrong type"
             raise InputError(f"The request does not follow this API: {cause}.") from None
-        _check_extra(extra)
+        # Where NeMo Gym's agents pass on a row's own settings. The rest of the metadata changes nothing.
+        if isinstance(metadata := body.get("metadata"), dict):
+            passed_on = {
+                name: metadata[name] for name in (extras.TEMPLATE_KWARGS, extras.EXTRA_BODY) if name in metadata
+            }
+            settings["metadata"] = passed_on
+        params = checked_settings(settings | {name: extra.pop(name) for name in extras.SWITCHES if name in extra})
+        params.pop("metadata", None)
+        if extra:
+            params[chat.EXTRA] = params.get(chat.EXTRA, {}) | extra
         if not conversation:
             raise InputError("The request has no messages.")
         checked = checked_input(conversation, "messages", earlier)
         given = conversation if isinstance(conversation, list) else list(checked)
-        return Checked(given, checked), checked_settings(settings) | ({chat.EXTRA: extra} if extra else {})
+        return Checked(given, checked), params
 
     @abstractmethod
     def _parse(self, fields: JsonObject) -> tuple[Any, JsonObject, JsonObject]:
@@ -46,11 +56,3 @@ class Dialect(ABC):
     @abstractmethod
     def events(self, reply: JsonObject, body: JsonObject) -> Iterator[Event]:
         """The whole reply as a stream."""
-
-
-def _check_extra(extra: JsonObject) -> None:
-    stop = extra.get("stop", [])
-    if not (isinstance(stop, list) and all(isinstance(each, str) and each for each in stop)):
-        raise InputError("stop: must be a list of strings that are not empty.")
-    if type(extra.get("top_k", 0)) is not int or not isinstance(extra.get("chat_template_kwargs", {}), dict):
-        raise InputError("top_k must be a whole number, and chat_template_kwargs an object.")

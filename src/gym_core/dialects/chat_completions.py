@@ -26,8 +26,6 @@ class ChatCompletions(Dialect):
             settings["text"] = {"format": {"type": wanted["type"], **wanted.get("json_schema", {})}}
         if effort := fields.pop("reasoning_effort", None):
             settings["reasoning"] = {"effort": effort}
-        if isinstance(fields.get("stop"), str):
-            fields["stop"] = [fields["stop"]]
         return messages, settings, {name: value for name, value in fields.items() if value != _NEUTRAL.get(name)}
 
     def reply(self, response: Response, params: JsonObject) -> JsonObject:

@@ -8,6 +8,7 @@ from gym_core import items, strict_json
 from gym_core.dialects.base import Dialect, Event
 from gym_core.items import Item
 from gym_core.model_call import Response
+from gym_core.rollout import extras
 from gym_core.strict_json import JsonObject
 
 _OWN_ITEMS = ("tool_use", "tool_result", "thinking")
@@ -32,6 +33,7 @@ class Messages(Dialect):
             "tool_choice": choices.get(choice.get("type")),
             "text": wanted and {"format": {"name": "output", **wanted}},
         }
+        settings |= {name: fields[name] for name in extras.NAMES if name in fields and name != "top_k"}
         extra = {"stop": fields.get("stop_sequences"), "top_k": fields.get("top_k")}
         conversation = [item for message in fields["messages"] for item in _items_of(message)]
         return conversation, settings, {name: value for name, value in extra.items() if value}

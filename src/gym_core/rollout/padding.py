@@ -14,7 +14,7 @@ from gym_core import strict_json
 from gym_core.strict_json import JsonObject
 
 _STAMPS = ("_ng_", "_gym_", "agent_ref", "task_source", "skills_ref")
-_COUNTS = ("max_output_tokens", "max_tool_calls", "top_logprobs")
+_COUNTS = ("max_output_tokens", "max_tool_calls", "top_logprobs", "top_k")
 _SMALL_OBJECTS = ("reasoning", "metadata", "tool_choice")
 
 _SCHEMAS_BY_NAME = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")

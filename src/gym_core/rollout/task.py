@@ -10,15 +10,21 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from gym_core import chat, items
 from gym_core.conversation import Conversation
 from gym_core.errors import InputError, closest, did_you_mean
-from gym_core.model_call import without_nulls
-from gym_core.rollout import padding
+from gym_core.rollout import extras, padding
 from gym_core.strict_json import JsonObject
 
 PARAMS = "responses_create_params"
 
 _ROLES = ("system", "developer", "user", "assistant")
 _ROUTING_KEYS = (PARAMS, "agent_ref", "task_source", "skills_ref")
-_CHAT_SPELLINGS = {"messages": "input", "max_tokens": "max_output_tokens", "max_completion_tokens": "max_output_tokens"}
+_OTHER_SPELLINGS = {
+    "messages": "input",
+    "max_tokens": "max_output_tokens",
+    "max_completion_tokens": "max_output_tokens",
+    "stop_sequences": "stop",
+    "enable_thinking": extras.TEMPLATE_KWARGS,
+    **dict.fromkeys(("presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias"), extras.EXTRA_BODY),
+}
 
 
 class _Settings(BaseModel):
@@ -63,7 +69,7 @@ class Task:
     """The flat row."""
     input: Conversation
     params: JsonObject
-    """The request's other settings, with no nulls and with tools in Responses form."""
+    """The request's other settings, as `checked_settings` gives them."""
 
     @classmethod
     def from_row(cls, row: object) -> Self:
@@ -90,7 +96,7 @@ class Task:
 
     def row_with(self, params: JsonObject) -> JsonObject:
         """The row with its request in Responses form, under these settings."""
-        return self.row | {PARAMS: {"input": list(self.input), **params}}
+        return self.row | {PARAMS: {"input": list(self.input), **extras.portable(params)}}
 
     def typed(self, model: type[BaseModel]) -> BaseModel:
         """The row's own fields as `model`. A field that nearly spells an absent optional one is refused."""
@@ -110,14 +116,26 @@ class Task:
 
 def checked_settings(settings: Mapping[str, Any], where: str = "") -> JsonObject:
     """Responses API settings in the form that engines get."""
+    return extras.without_any_nulls(_checked_with_nulls(settings, where))
+
+
+def changed_settings(params: JsonObject, changes: Mapping[str, Any]) -> JsonObject:
+    """Checked settings with some replaced, or removed by None."""
+    if extras.EXTRA_BODY in changes and changes[extras.EXTRA_BODY] is None:
+        switches = {name: value for name, value in params.get(chat.EXTRA, {}).items() if name in extras.SWITCHES}
+        params = params | {chat.EXTRA: switches}
+    return extras.merged(params, _checked_with_nulls(changes, ""))
+
+
+def _checked_with_nulls(settings: Mapping[str, Any], where: str) -> JsonObject:
+    checked = extras.gathered(settings, where)
     try:
-        _Settings.model_validate(dict(settings))
+        _Settings.model_validate({name: value for name, value in checked.items() if name != chat.EXTRA})
     except ValidationError as error:
-        raise InputError(_described(error, (), ["input", *_Settings.model_fields], where)) from None
-    checked = without_nulls(settings)
-    if not isinstance(checked.get("text", {}).get("format") or {}, dict):
+        raise InputError(_described(error, (), ["input", *_Settings.model_fields, *extras.NAMES], where)) from None
+    if not isinstance((checked.get("text") or {}).get("format") or {}, dict):
         raise InputError(f"{where}text.format: must be an object with a 'type'.")
-    if "tools" in checked:
+    if checked.get("tools"):
         checked["tools"] = [chat.tool_from_chat(tool) for tool in checked["tools"]]
         for index, tool in enumerate(checked["tools"]):
             if "type" not in tool or (tool["type"] == "function" and not isinstance(tool.get("name"), str)):
@@ -180,7 +198,7 @@ def _described(error: ValidationError, unknown: Iterable[str], known: Iterable[s
         if fault["type"] == "missing":
             faults.append(where + _missing(path, unknown))
         elif fault["type"] == "extra_forbidden":
-            faults.append(f"{where}{path}: unknown field.{did_you_mean(_CHAT_SPELLINGS.get(path, path), known)}")
+            faults.append(f"{where}{path}: unknown field.{did_you_mean(_OTHER_SPELLINGS.get(path, path), known)}")
         else:
             faults.append(f"{where}{path or 'row'}: {fault['msg']}, not {fault['input']!r:.60}.")
     return " ".join(faults)
