@@ -57,7 +57,7 @@ class Deployment:
         *,
         owns_loops: bool,
     ) -> None:
-        self.switches = switches
+        self.switches, self.has_participants = switches, bool(urls)
         self.host = OwnRollouts(settings, environments)
         urls = urls if switches.discovers else ()
         hosts = {_THIS_PROCESS: self.host} if owns_loops else {}

@@ -91,6 +91,8 @@ class _Detected(Engine):
         if self.must_be_gated is not None and await is_policy_server(self.urls[0]):
             if len(self.urls) > 1:
                 raise SetupError("An agent has one policy server. Give the engines' URLs to that server instead.")
+            if self.chat_template:
+                raise SetupError("The policy server renders the prompts. Give --chat-template to it, and not here.")
             self._engine = PolicyEngine(self.urls[0], must_be_gated=self.must_be_gated)
             return await self._engine.open()
         fleet = Fleet(self.urls[0], self.model, self.api_key)
@@ -109,6 +111,11 @@ class _Detected(Engine):
             else:
                 self._engine, self.gives_token_ids = engine, True
                 return identity
+        if self.chat_template:
+            raise SetupError(
+                f"{self.urls[0]} is called through its chat route, where it renders the prompts itself. Give the "
+                "template to that server in place of --chat-template, or name its kind with --engine."
+            )
         self.provides = self._engine.provides
         return await self._engine.open()
 

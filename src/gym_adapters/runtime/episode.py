@@ -7,7 +7,7 @@ from gym_adapters.runtime.attempt import AttemptRun
 from gym_adapters.runtime.tools import error_output
 from gym_core import Conversation, Response, items
 from gym_core.conversation import Addition
-from gym_core.rollout.task import checked_settings
+from gym_core.rollout.task import changed_settings
 from gym_core.strict_json import JsonObject
 
 
@@ -30,8 +30,8 @@ class Episode:
         self.rollout_id, self.is_game = run.rollout_id, run.environment.is_game
 
     async def model(self, conversation: Addition, **params: Any) -> Response:
-        """Call the policy. `params` are Responses API settings that replace the row's; None removes one."""
-        settings = checked_settings(self._run.params | params) if params else self._run.params
+        """Call the policy. `params` are settings that replace the row's; None removes one."""
+        settings = changed_settings(self._run.params, params) if params else self._run.params
         return await self._run.call_model(Conversation(conversation), settings)
 
     async def react(self, response: Response) -> tuple[list[items.Item], bool]:

@@ -5,6 +5,7 @@ from typing import Any
 
 from gym_core import items
 from gym_core.errors import InputError, closest, did_you_mean
+from gym_core.rollout import extras
 from gym_core.rollout.task import PARAMS, Task
 
 _CALLS = (
@@ -41,6 +42,10 @@ def lacking(task: Task, required: Sequence[str]) -> str | None:
 
 def unportable(task: Task) -> str | None:
     """Why NeMo Gym would refuse a row that runs here."""
+    for name in extras.NAMES:
+        if name in task.row[PARAMS]:
+            place = extras.TEMPLATE_KWARGS if name == extras.TEMPLATE_KWARGS else extras.EXTRA_BODY
+            return f"{PARAMS}.{name}: NeMo Gym has no such field. Move it into metadata.{place}, a JSON string."
     for index, tool in enumerate(task.row[PARAMS].get("tools") or []):
         if tool.get("type") == "function" and (absent := [key for key in _TOOL_KEYS if key not in tool]):
             return f"{PARAMS}.tools.{index}: NeMo Gym needs the keys {', '.join(absent)} on a function tool. Add them."
