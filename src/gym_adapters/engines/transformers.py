@@ -22,7 +22,7 @@ class TransformersEngine(TokenEngine):
     """
 
     _default_max_tokens = 1024
-    _extras = (*TokenEngine._extras, "top_k")
+    _extras = (*TokenEngine._extras, "top_k", "min_p")
 
     def __init__(
         self,
@@ -53,7 +53,8 @@ class TransformersEngine(TokenEngine):
         self._format = await in_thread(TokenizerFormat, tokenizer, model.config)
         self._context_length = getattr(model.config.get_text_config(), "max_position_embeddings", None)
         stops = model.generation_config.eos_token_id
-        stop_ids = frozenset([*(stops if isinstance(stops, list) else [stops]), tokenizer.eos_token_id]) - {None}
+        of_the_model = stops if isinstance(stops, list) else [stops]
+        stop_ids = frozenset([*of_the_model, tokenizer.eos_token_id, *self._format.stop_ids]) - {None}
         self._batcher = Batcher(model, stop_ids, self._max_batch, lambda: self.weight_version)
         self._batcher.start()
         return await super().open()
