@@ -34,6 +34,7 @@ from gym_adapters.engines.base import Engine, checked_engine
 from gym_adapters.engines.fleet import fleet_of
 from gym_adapters.engines.openai import OpenAIEngine
 from gym_adapters.http import USER_AGENT
+from gym_adapters.runtime.branching import BranchWarning
 from gym_adapters.runtime.peer import SETTLE
 from gym_adapters.serving.model import ModelService
 from gym_adapters.serving.policy import Asked, ModelSettings, PolicyService
@@ -79,6 +80,7 @@ def model_app(
     run_id: str = "",
     allow_changes: bool = False,
     sampling: Mapping[str, Any] | None = None,
+    sampling_defaults: Mapping[str, Any] | None = None,
     seed: int = 0,
     step_timeout: float = 600.0,
     outage_timeout: float = OUTAGE_TIMEOUT,
@@ -103,6 +105,7 @@ def model_app(
         reuse_replies=reuse_replies,
         run_id=run_id,
         sampling=checked_settings(sampling or {}),
+        defaults=checked_settings(sampling_defaults or {}),
         seed=seed,
         step_timeout=step_timeout,
         checkpoint=config,
@@ -164,6 +167,7 @@ def _check_can_stage(engine: Engine, reuse_replies: bool, allow_changes: bool, t
 class _Server:
     service: PolicyService[Any, Any]
     tokens: tuple[str, ...]
+    _branch_warning: BranchWarning = field(factory=BranchWarning)
 
     async def models(self, request: Request) -> Response:
         card = {"id": self.service.model, "object": "model", "created": 0, "owned_by": "gym-core"}
@@ -188,6 +192,7 @@ class _Server:
         if reward is not None and not math.isfinite(reward):
             raise InputError("reward must be a finite number, or be left out.")
         rollout_id = EpisodeId.from_capture_key(request.path_params["key"]).rollout_id
+        self._branch_warning.give_if_due(rollout_id, calls)
         rows = CallTree(calls).rows(rollout_id, reward, dict.fromkeys(used))
         return json_response({"rows": [row.to_json() for row in rows]})
 

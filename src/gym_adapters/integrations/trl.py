@@ -27,6 +27,8 @@ __all__ = ["EnvironmentLoop", "GRPORollouts", "dataset_of"]
 
 _log = logging.getLogger(__name__)
 
+_SWITCHES = ("top_k", "min_p", "chat_template_kwargs")  # TRL's config has them under our names.
+
 
 def dataset_of(rows: Iterable[Mapping[str, Any]]) -> Any:
     """TRL hands its hooks nothing but the prompt, so each prompt is a whole row."""
@@ -114,6 +116,7 @@ class GRPORollouts(TrainerCallback):  # type: ignore[misc]
         options["sampling"] = {
             "temperature": args.temperature,
             "top_p": args.top_p,
+            **{name: getattr(args, name) for name in _SWITCHES if getattr(args, name, None)},
             **self._options.get("sampling", {}),
         }
         rollouts = self._stack.enter_context(Rollouts(self._environment, engine, **options))

@@ -26,16 +26,18 @@ from gym_core import (
     FailureKind,
     InputError,
     SetupError,
+    chat,
 )
 from gym_core.capabilities import Component
 from gym_core.model_call import is_blank_at_limit, usage
+from gym_core.rollout import extras
 from gym_core.rollout.attempt import Attempt
 from gym_core.rollout.excuses import Disturbed, Excused
 from gym_core.rollout.journal import Journal
 from gym_core.rollout.outcome import StepFailed, split_rollout_id
 from gym_core.rollout.seeds import Seeds
 from gym_core.rollout.served import attempt_to_send
-from gym_core.rollout.task import Task
+from gym_core.rollout.task import PARAMS, Task
 from gym_core.rollout.transcript import NEVER_FITTED
 from gym_core.strict_json import JsonObject
 
@@ -117,8 +119,7 @@ class DispatchRunner(Runner):
 
     async def _send(self, job: Job, task: Task, episode: EpisodeId) -> Reply:
         group_id, index = split_rollout_id(job.rollout_id)
-        row = task.row_with(task.params | self._settings.sampling) if self._settings.sampling else task.row
-        row = {key: value for key, value in row.items() if key not in _OF_THE_ATTEMPT}
+        row = {key: value for key, value in self._row_of(task).items() if key not in _OF_THE_ATTEMPT}
         row |= {"_ng_task_index": int(group_id) if group_id.isdigit() else job.submission, "_ng_rollout_index": index}
         if episode.attempt:  # A policy server tells by it that the calls are made again.
             row["_ng_attempt_index"] = episode.attempt
@@ -131,6 +132,18 @@ class DispatchRunner(Runner):
                 return response
             with self._deployment.on_the_wire(episode, False):
                 await anyio.sleep(_CLOSED_PAUSE_SECONDS)
+
+    def _row_of(self, task: Task) -> JsonObject:
+        """As it was given, unless it has or gets settings that are not yet in NeMo Gym's form."""
+        sampling = self._settings.sampling
+        params = extras.merged(task.params, sampling)
+        if extras.keeps_reasoning(params) and not (self._target.ours or self._deployment.has_participants):
+            raise SetupError(
+                f"{self._target.server.address} is not a gym-core server, and only our model server can honour "
+                "keep_reasoning. If the agent calls one, name it with --model-url (participants= in Python)."
+            )
+        has_own_names = not task.row[PARAMS].keys().isdisjoint(extras.NAMES)
+        return task.row_with(params) if sampling or has_own_names or chat.EXTRA in params else task.row
 
     def _result_in(self, response: Reply) -> JsonObject:
         server = self._target.server

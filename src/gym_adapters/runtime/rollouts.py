@@ -17,6 +17,7 @@ from gym_adapters import signals
 from gym_adapters.control.deployment import Deployment
 from gym_adapters.engines.base import GIVES_NO_IDS, Engine, NoEngine, checked_engine
 from gym_adapters.runtime.agent import Agent, StockAgent, checked_agent
+from gym_adapters.runtime.branching import BranchWarning
 from gym_adapters.runtime.dispatch import EpisodeServer
 from gym_adapters.runtime.loading import Loader, load_group
 from gym_adapters.runtime.notices import share_outages
@@ -45,9 +46,10 @@ from gym_core import (
 from gym_core.backoff import OUTAGE_TIMEOUT
 from gym_core.capabilities import refuse_mismatches
 from gym_core.checkpoint.settings import Switches
-from gym_core.rollout import journal
+from gym_core.rollout import extras, journal
 from gym_core.rollout.groups import Groups
 from gym_core.rollout.journal import RetryFailed
+from gym_core.rollout.outcome import used_calls
 from gym_core.rollout.task import Task, checked_settings
 from gym_core.rollout.weights import OnStale, Weights
 from gym_core.strict_json import JsonObject
@@ -162,7 +164,9 @@ class Rollouts:
             self._settings, environments.values(), participants, control_token, switches, owns_loops=not is_served
         )
         by_name = {name: evolve(self._settings, environment=each) for name, each in environments.items()}
-        self._scheduler = Scheduler(by_name, self._deployment, concurrency, on_outcome)
+        self._on_outcome = on_outcome
+        self._branch_warning = BranchWarning() if capture_tokens or switches.token_capture else None
+        self._scheduler = Scheduler(by_name, self._deployment, concurrency, self._report)
         self._path = None if journal is None else Path(journal)
         self._is_served = is_served
         self.run_id, self.mismatches = "", []
@@ -369,6 +373,12 @@ class Rollouts:
     def _is_paused(self) -> bool:
         return self._settings.generations.is_paused
 
+    def _report(self, outcome: Outcome) -> None:
+        if self._branch_warning:
+            self._branch_warning.give_if_due(outcome.rollout_id, used_calls(outcome))
+        if self._on_outcome:
+            self._on_outcome(outcome)
+
     def _hold(self, is_held: bool) -> None:
         self._scheduler.is_held = is_held
         for timeouts in (self._settings.timeouts, self._settings.work_timeouts):
@@ -435,7 +445,7 @@ class Rollouts:
         refuse_mismatches(self.mismatches, is_allowed=self._allow_mismatch)
         if self._needs_token_ids and not getattr(settings.engine, "gives_token_ids", False):
             raise SetupError(GIVES_NO_IDS)
-        return bound | settings.sampling | self._bind
+        return bound | extras.by_name(settings.sampling) | self._bind
 
     async def _restore(self, directory: Path, timeout: float, *, keep_journal: bool) -> RestoreResult:
         self._check_open()

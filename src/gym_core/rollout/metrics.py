@@ -68,6 +68,8 @@ class Summary:
     failures_by_kind: dict[str, int]
     failure_examples: dict[str, str]
     training_rows: int
+    trainable_rollouts: int
+    """Those that gave the training rows. One that branches gives several."""
     trained_tokens: int
     untrainable_by_reason: dict[str, int]
 
@@ -161,6 +163,7 @@ class Tally:
     _truncated: int = 0
     _masked: int = 0
     _training_rows: int = 0
+    _trainable_rollouts: int = 0
     _trained_tokens: int = 0
     _untrainable: Counter[str] = field(factory=Counter)
     _fields: _Fields = field(init=False)
@@ -171,6 +174,7 @@ class Tally:
     def add(self, outcome: Outcome, training_rows: Sequence[TrainingRow] = ()) -> None:
         self._untrainable.update(row.untrainable for row in training_rows if row.untrainable)
         self._training_rows += sum(not row.untrainable for row in training_rows)
+        self._trainable_rollouts += any(not row.untrainable for row in training_rows)
         self._trained_tokens += sum(call["end"] - call["start"] for row in training_rows for call in row.calls)
         task = int(outcome.group_id)
         if outcome.failure:
@@ -216,6 +220,7 @@ class Tally:
             failures_by_kind=dict(sorted(self._failures.items())),
             failure_examples=self._examples,
             training_rows=self._training_rows,
+            trainable_rollouts=self._trainable_rollouts,
             trained_tokens=self._trained_tokens,
             untrainable_by_reason=dict(self._untrainable.most_common()),
         )

@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from enum import StrEnum
 from typing import Any, Self
 
@@ -158,6 +158,12 @@ class Group:
         results = {each.rollout_id: each.result for each in self.outcomes if each.result}
         rewards = {name: float(result["reward"]) for name, result in results.items() if not result.get("mask_sample")}
         return dict(zip(rewards, levelled(rewards.values()), strict=True))
+
+
+def used_calls(outcome: Outcome) -> Iterator[Call]:
+    """Those of the attempt that finished. Nothing is unpacked until the first is asked for."""
+    used = None if outcome._used is None else set(outcome._used)
+    yield from (call for call in Call.unpack(outcome._calls) if used is None or call.id in used)
 
 
 def rollout_id_of(group_id: str, index: int) -> str:
