@@ -43,11 +43,20 @@ def run(
     model_api_key: options.ApiKey = None,
     engine: options.EngineName = "auto",
     tokenizer: options.Tokenizer = None,
+    chat_template: options.ChatTemplate = None,
     capture_tokens: Annotated[bool, Option("--capture-tokens", help="Write training rows beside the results.")] = False,
     judge: options.Judges = None,
     temperature: options.Temperature = None,
     top_p: options.TopP = None,
     max_output_tokens: options.MaxOutputTokens = None,
+    top_k: options.TopK = None,
+    min_p: options.MinP = None,
+    stop: options.Stop = None,
+    stop_token_id: options.StopTokenIds = None,
+    reasoning_effort: options.ReasoningEffort = None,
+    keep_reasoning: options.KeepReasoning = False,
+    chat_template_kwargs: options.ChatTemplateKwargs = None,
+    extra_body: options.ExtraBody = None,
     num_repeats: Annotated[
         int | None, Option(min=1, metavar="N", help="Rollouts per row: the dataset's, or 1.")
     ] = None,
@@ -99,7 +108,7 @@ def run(
             "give exactly one of --environment and --benchmark, or a server's URL, such as --resources-url"
         )
     own = {"--agent": agent, "--model": model, "--tokenizer": tokenizer, "--max-steps": max_steps}
-    own["--show-tool-errors"] = show_tool_errors
+    own |= {"--show-tool-errors": show_tool_errors, "--chat-template": chat_template is not None}
     own["--judge"] = None if name else len(judge or ())  # A workload's config may be incomplete without one.
     if run_url and (given := [flag for flag, value in own.items() if value] + ["--engine"] * (engine != "auto")):
         raise typer.BadParameter(f"the servers run the rollouts, so give {given[0]} to them and not here")
@@ -122,6 +131,20 @@ def run(
     if name is None and (rows is None or dataset):
         raise typer.BadParameter("this environment has no rows of its own; give --input ROWS.jsonl")
     judges = options.parsed_judges(judge)
+    sampling = options.sampling_of(
+        temperature=temperature,
+        top_p=top_p,
+        max_output_tokens=max_output_tokens,
+        top_k=top_k,
+        min_p=min_p,
+        stop=stop,
+        stop_token_ids=stop_token_id,
+        reasoning_effort=reasoning_effort,
+        keep_reasoning=keep_reasoning,
+        chat_template_kwargs=chat_template_kwargs,
+        extra_body=extra_body,
+    )
+    template = options.template_in(chat_template)
     output.reserve_stdout()
     output.set_verbose(verbose)
 
@@ -133,6 +156,7 @@ def run(
     from gym_adapters.workspace.code import source_digest
     from gym_cli.target import Launch, Target
     from gym_cli.watch import run_and_report
+    from gym_core.identity import digest
     from gym_core.model_call import without_nulls
 
     target = Target(rows=rows, results=results, repeats=num_repeats, max_steps=max_steps, allow_mismatch=allow_mismatch)
@@ -144,18 +168,17 @@ def run(
         target.name = target.environment.name
     target.use_code(code, agent)
 
-    sampling = {"--temperature": temperature, "--top-p": top_p, "--max-output-tokens": max_output_tokens}
     timeouts = {"--step-timeout": step_timeout, "--outage-timeout": outage_timeout}
     policy_flags = {"--store": RunFiles(results).policy_store, "--seed": seed, **timeouts}
     with ExitStack() as stack:
         if name is not None:
             launch = Launch(
                 stack=stack,
-                engine=options.engine_flags(engine, model, model_url, tokenizer),
+                engine=options.engine_flags(engine, model, model_url, tokenizer, chat_template),
                 api_key=model_api_key,
                 judges=judges,
                 resources_flags={"--judge": judge, "--checkpoint-root": checkpoint_dir, **timeouts},
-                policy_flags=policy_flags | sampling,
+                policy_flags=policy_flags | options.sampling_flags(sampling),
             )
             kind = "benchmark" if environment is None else "environment"
             target.use_workload(name, kind, dataset, search_dir or [], launch)
@@ -166,19 +189,27 @@ def run(
             target.bind["show tool errors"] = True
         if target.policy_url:
             participants, judges = [*participants, target.policy_url], {}
+            if template:  # That server takes any change, and leaves it to this run's journal to refuse one.
+                target.bind["chat template"] = digest(template)[:12]
         elif run_url:
             participants += [*(model_url or []), *(url for url in (agent_url, resources_url) if url and checkpoint_dir)]
             judges = {}
         else:
             policy = choose_engine(
-                engine, model, model_url or [], api_key=model_api_key, tokenizer=tokenizer, needs_ids=capture_tokens
+                engine,
+                model,
+                model_url or [],
+                api_key=model_api_key,
+                tokenizer=tokenizer,
+                needs_ids=capture_tokens,
+                chat_template=template,
             )
         if engine == "scripted" and model and ":" in model:
             target.bind["model source"] = source_digest(Path(model.rpartition(":")[0]))
         settings: dict[str, object] = {
             "agent": target.agent,
             "judges": judges_from(judges),
-            "sampling": options.sampling_of(temperature, top_p, max_output_tokens),
+            "sampling": sampling,
             "capture_tokens": capture_tokens,
             "seed": seed,
             "concurrency": concurrency,

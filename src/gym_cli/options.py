@@ -30,6 +30,23 @@ Tokenizer = Annotated[
 Temperature = Annotated[float | None, Option(min=0, metavar="T", help="Replaces the requests' own.")]
 TopP = Annotated[float | None, Option(min=0, max=1, metavar="P", help="Replaces the requests' own.")]
 MaxOutputTokens = Annotated[int | None, Option(min=1, metavar="N", help="Per model call; replaces the requests' own.")]
+TopK = Annotated[int | None, Option(min=-1, metavar="K", help="Sample from the K likeliest tokens. 0 is no limit.")]
+MinP = Annotated[
+    float | None, Option(min=0, max=1, metavar="P", help="Leave out tokens below this share of the likeliest.")
+]
+Stop = Annotated[list[str] | None, Option(metavar="TEXT", help="End a reply at this text. Repeat it for several.")]
+StopTokenIds = Annotated[
+    list[int] | None, Option(min=0, metavar="ID", help="Also end a reply at this token. Repeat it for several.")
+]
+ReasoningEffort = Annotated[str | None, Option(metavar="LEVEL", help="Such as low or high, for models that have it.")]
+KeepReasoning = Annotated[
+    bool, Option("--keep-reasoning", help="Keep earlier turns' reasoning in the prompt: one training row per rollout.")
+]
+ChatTemplateKwargs = Annotated[
+    str | None, Option(metavar="JSON", help="The template's variables, such as '{\"enable_thinking\": false}'.")
+]
+ExtraBody = Annotated[str | None, Option(metavar="JSON", help="Further fields of each request to the engine.")]
+ChatTemplate = Annotated[Path | None, Option(metavar="FILE", help="A Jinja template, in place of the tokenizer's.")]
 StepTimeout = Annotated[float, Option(min=0.001, metavar="SECONDS", help="For each call, or between two tokens.")]
 OutageTimeout = Annotated[
     float, Option(min=0.001, metavar="SECONDS", help="How long to wait for a model, judge or server that is away.")
@@ -76,13 +93,58 @@ RecordedTasks = Annotated[
 Seed = Annotated[int, Option(metavar="N", help="Seeds all that is random.")]
 
 
-def sampling_of(temperature: float | None, top_p: float | None, max_output_tokens: int | None) -> dict[str, Any]:
-    given = {"temperature": temperature, "top_p": top_p, "max_output_tokens": max_output_tokens}
-    return {name: value for name, value in given.items() if value is not None}
+_SAMPLING_FLAGS = {
+    "temperature": "--temperature",
+    "top_p": "--top-p",
+    "max_output_tokens": "--max-output-tokens",
+    "top_k": "--top-k",
+    "min_p": "--min-p",
+    "stop": "--stop",
+    "stop_token_ids": "--stop-token-id",
+    "reasoning_effort": "--reasoning-effort",
+    "keep_reasoning": "--keep-reasoning",
+    "chat_template_kwargs": "--chat-template-kwargs",
+    "extra_body": "--extra-body",
+}
 
 
-def engine_flags(engine: str, model: str | None, urls: list[str] | None, tokenizer: str | None) -> dict[str, Any]:
-    return {"--engine": engine, "--model": model, "--model-url": urls, "--tokenizer": tokenizer}
+def sampling_of(**values: Any) -> dict[str, Any]:
+    """The settings whose flags were given. They are checked now, before a model is loaded or a server started."""
+    from gym_core.errors import InputError
+    from gym_core.rollout.task import checked_settings
+
+    given = {name: value for name, value in values.items() if value is not None and value is not False and value != []}
+    for name, value in given.items():
+        try:
+            checked_settings({name: value})
+        except InputError as error:
+            raise BadParameter(str(error), param_hint=_SAMPLING_FLAGS[name]) from None
+    return given
+
+
+def sampling_flags(sampling: dict[str, Any]) -> dict[str, Any]:
+    return {_SAMPLING_FLAGS[name]: value for name, value in sampling.items()}
+
+
+def template_in(file: Path | None) -> str | None:
+    if file is None:
+        return None
+    try:
+        template = file.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise BadParameter(f"cannot read {file}: {error.strerror}", param_hint="--chat-template") from None
+    except UnicodeDecodeError:
+        raise BadParameter(f"{file} is not UTF-8 text; save it as that", param_hint="--chat-template") from None
+    if not template.strip():
+        raise BadParameter(f"{file} is empty", param_hint="--chat-template")
+    return template
+
+
+def engine_flags(
+    engine: str, model: str | None, urls: list[str] | None, tokenizer: str | None, chat_template: Path | None = None
+) -> dict[str, Any]:
+    flags = {"--engine": engine, "--model": model, "--model-url": urls, "--tokenizer": tokenizer}
+    return flags | {"--chat-template": chat_template}
 
 
 def parsed_judges(texts: list[str] | None) -> dict[str, tuple[str | None, str]]:
@@ -95,6 +157,10 @@ def parsed_judges(texts: list[str] | None) -> dict[str, tuple[str | None, str]]:
 
 
 def as_flags(values: dict[str, Any]) -> list[object]:
-    """The words of a command line. A list repeats its flag, and None leaves it out."""
-    listed = {flag: value if isinstance(value, list) else [value] for flag, value in values.items()}
-    return [word for flag, each in listed.items() for value in each if value is not None for word in (flag, value)]
+    """The words of a command line. A list repeats its flag, True gives it alone, and None leaves it out."""
+    words: list[object] = []
+    for flag, given in values.items():
+        for value in given if isinstance(given, list) else [given]:
+            if value is not None:
+                words += [flag] if value is True else [flag, value]
+    return words

@@ -130,6 +130,7 @@ def agent(
     model_api_key: options.ApiKey = None,
     engine: options.EngineName = "auto",
     tokenizer: options.Tokenizer = None,
+    chat_template: options.ChatTemplate = None,
     judge: options.Judges = None,
     instance: Instance = "agent",
     checkpoint_root: options.CheckpointRoot = None,
@@ -155,6 +156,7 @@ def agent(
     from gym_adapters.workspace.served import agent_from, runners_from
 
     chosen = {"name": engine, "model": model, "urls": model_url or [], "api_key": model_api_key, "tokenizer": tokenizer}
+    chosen["chat_template"] = options.template_in(chat_template)
     chosen_engine = chosen | {"needs_ids": False, "must_be_gated": checkpoint_root is not None}
     limits = {"seed": seed, "max_steps": max_steps, "step_timeout": step_timeout, "max_attempts": max_attempts}
     limits |= {"outage_timeout": outage_timeout, "show_tool_errors": show_tool_errors}
@@ -246,9 +248,18 @@ def model(
     model_api_key: options.ApiKey = None,
     engine: options.EngineName = "auto",
     tokenizer: options.Tokenizer = None,
+    chat_template: options.ChatTemplate = None,
     temperature: options.Temperature = None,
     top_p: options.TopP = None,
     max_output_tokens: options.MaxOutputTokens = None,
+    top_k: options.TopK = None,
+    min_p: options.MinP = None,
+    stop: options.Stop = None,
+    stop_token_id: options.StopTokenIds = None,
+    reasoning_effort: options.ReasoningEffort = None,
+    keep_reasoning: options.KeepReasoning = False,
+    chat_template_kwargs: options.ChatTemplateKwargs = None,
+    extra_body: options.ExtraBody = None,
     instance: Instance = "model",
     checkpoint_root: options.CheckpointRoot = None,
     policy: Annotated[
@@ -267,15 +278,39 @@ def model(
     """Serve a model to agents, capturing calls under /ng-rollout/KEY/."""
     if workers > 1:
         raise typer.BadParameter("a model server is one process, in front of engines; repeat --model-url to add some")
+    sampling = options.sampling_of(
+        temperature=temperature,
+        top_p=top_p,
+        max_output_tokens=max_output_tokens,
+        top_k=top_k,
+        min_p=min_p,
+        stop=stop,
+        stop_token_ids=stop_token_id,
+        reasoning_effort=reasoning_effort,
+        keep_reasoning=keep_reasoning,
+        chat_template_kwargs=chat_template_kwargs,
+        extra_body=extra_body,
+    )
+    template = options.template_in(chat_template)
     policy = checkpoint_root is not None if policy is None else policy
     _join(context, checkpoint_root, takes_part=policy)
 
     from gym_adapters.asgi import model_app
     from gym_adapters.engines.choose import choose_engine
+    from gym_core.manifest import launching
 
+    defaults, overrides = launching.sampling_of(context.obj.instance) if context.obj else ({}, {})
     engine = "openai" if external_staging and engine == "auto" else engine
     built = model_app(
-        choose_engine(engine, model, model_url or [], api_key=model_api_key, tokenizer=tokenizer, needs_ids=False),
+        choose_engine(
+            engine,
+            model,
+            model_url or [],
+            api_key=model_api_key,
+            tokenizer=tokenizer,
+            needs_ids=False,
+            chat_template=template,
+        ),
         store=store,
         reuse_replies=reuse_replies,
         external_staging=external_staging,
@@ -283,7 +318,8 @@ def model(
         outage_timeout=outage_timeout,
         allow_changes=allow_changes,
         run_id=run_id,
-        sampling=options.sampling_of(temperature, top_p, max_output_tokens),
+        sampling=overrides | sampling,
+        sampling_defaults=defaults,
         seed=seed,
         step_timeout=step_timeout,
         instance=instance,

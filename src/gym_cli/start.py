@@ -43,6 +43,7 @@ def start(
     model_api_key: options.ApiKey = None,
     engine: options.EngineName = "auto",
     tokenizer: options.Tokenizer = None,
+    chat_template: options.ChatTemplate = None,
     judge: options.Judges = None,
     checkpoint_root: options.CheckpointRoot = None,
     seed: options.Seed = 0,
@@ -87,7 +88,7 @@ def start(
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, on_signal)
     with Children() as children:
-        chosen = options.engine_flags(engine, model, model_url, tokenizer)
+        chosen = options.engine_flags(engine, model, model_url, tokenizer, chat_template)
         servers = Servers(workload, children, chosen, model_api_key, judges)
         policy = servers.ours("model", common(parts.model) | chosen)
         has_resources = parts.resources or not workload.has_foreign_agent

@@ -16,6 +16,7 @@ def summary_text(
     rows = [
         *score_rows(summary),
         ("Training", "training_rows" in paths and f"{training}, in {paths['training_rows']}"),
+        ("Branching", _branching_text(summary)),
         *(("Untrainable", f"{count}: {reason}") for reason, count in list(summary.untrainable_by_reason.items())[:5]),
         ("Next", _next_step(summary)),
         ("Recovery", _recovery_text(recovery)),
@@ -49,6 +50,13 @@ def pass_text(rates: Mapping[str, float], rule: PassRule) -> str:
         return "not known, since the rewards leave 0 to 1; --pass-threshold says which ones pass"
     text = ", ".join(f"{name} {rate:.3f}" for name, rate in rates.items())
     return text if rule in (PassRule(), PassRule(1.0)) else f"{text} ({rule})"
+
+
+def _branching_text(summary: Summary) -> str:
+    if summary.training_rows <= summary.trainable_rollouts:
+        return ""
+    mean = summary.training_rows / summary.trainable_rollouts
+    return f"{mean:.2f} rows per rollout; if the template drops earlier reasoning, --keep-reasoning makes it one"
 
 
 def _next_step(summary: Summary) -> str:

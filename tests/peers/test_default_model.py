@@ -78,6 +78,36 @@ async def test_batched_and_merged_calls_equal_the_librarys_own_generate():
         assert said[prompt] == tokenizer.decode(ids, skip_special_tokens=True)
 
 
+@pytest.mark.anyio
+async def test_min_p_of_one_leaves_only_the_likeliest_token():
+    engine, settings = TransformersEngine(), {"max_output_tokens": 6, "temperature": 5}
+    await engine.open()
+    greedy, cut, whole = [
+        (await engine.generate(ModelRequest(Conversation("Hi"), settings | more))).output
+        for more in ({"temperature": 0}, {"extra": {"min_p": 1}}, {"extra": {"min_p": 0}})
+    ]
+    await engine.aclose()
+
+    assert greedy == cut != whole
+
+
+def test_a_template_file_is_used_however_it_was_saved_and_its_branching_is_told(gym):
+    forgetful = (
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n"
+        "{{ '...' if m.role == 'assistant' else m.content }}<|im_end|>\n{% endfor %}<|im_start|>assistant\n\n"
+    )
+    (template := gym.folder / "forgetful.jinja").write_text(forgetful)
+    command = ["eval", "run", "--environment", "guess_number", "--limit", 2, "--max-steps", 2, "--capture-tokens"]
+    command += ["--max-output-tokens", 1, "--chat-template", template, "--output", "out.jsonl"]
+
+    run = gym(*command)
+
+    assert run.stderr.count("branches: in 1 of its 2 turns") == 1
+    assert "2.00 rows per rollout" in run.stdout
+    template.write_text(forgetful, encoding="utf-8-sig", newline="\r\n")
+    gym(*command)  # Another template would be refused as a change.
+
+
 @pytest.mark.smoke
 @pytest.mark.timeout(900)
 def test_served_rollouts_are_checkpointed_killed_and_restored(gym, cluster):

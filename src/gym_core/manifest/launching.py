@@ -1,5 +1,6 @@
 """The config as a running server gets it: what we hand to NeMo Gym's servers, and what ours read from theirs."""
 
+import json
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -10,6 +11,8 @@ from gym_core.manifest.config import STAND_IN, Config, Instance, blocks_in
 from gym_core.manifest.documents import Map, child_of, plain
 from gym_core.manifest.inheritance import reached_from
 from gym_core.manifest.terms import AGENTS, ENVIRONMENT_SERVERS, MODELS, RESOURCES, SERVER_TYPES, TREE_VARIABLE
+from gym_core.rollout.extras import EXTRA_BODY, TEMPLATE_KWARGS
+from gym_core.rollout.task import checked_settings
 
 _Block = TypeVar("_Block", GlobalBlock, ModelBlock)
 
@@ -17,13 +20,9 @@ KINDS = {RESOURCES: "resources", AGENTS: "agent", ENVIRONMENT_SERVERS: "environm
 
 OWN_KEY = "gym_core"
 
-_UNREAD = (
-    "extra_body",
-    "chat_template_kwargs",
-    "sampling_overrides",
-    "return_token_id_information",
-    "skip_verification",
-)
+_OVERRIDES = "sampling_overrides"
+_OF_SAMPLING = (EXTRA_BODY, TEMPLATE_KWARGS, _OVERRIDES)
+_UNREAD = ("return_token_id_information", "skip_verification")
 _POLICY_URL = "policy_base_url"
 # With the first two, a verifier's calls to a judge would carry the rollout's key.
 _OURS_TO_SET = ("token_id_capture", "observability_enabled", "checkpoint", "head_server")
@@ -49,7 +48,21 @@ def engine_setting(settings: Mapping[str, Any], name: str) -> Any:
 
 def unread_settings(instance: Instance) -> list[str]:
     """Those that change what NeMo Gym's server of its kind does, and that ours does not read."""
-    return [name for name in _UNREAD if instance.type != RESOURCES and instance.settings.get(name)]
+    names = _UNREAD if instance.type == MODELS else (*_OF_SAMPLING, *_UNREAD)
+    return [name for name in names if instance.type != RESOURCES and instance.settings.get(name)]
+
+
+def sampling_of(model: Instance) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A model's settings that a request's own replace, and those that replace a request's own."""
+    given = {name: plain(model.settings[name]) for name in _OF_SAMPLING if model.settings.get(name)}
+    for name, value in given.items():
+        try:
+            checked_settings({TEMPLATE_KWARGS if name == TEMPLATE_KWARGS else EXTRA_BODY: value})
+        except InputError as error:
+            raise InputError(f"{model.name}: its `{name}:` block is wrong. {error}") from None
+    overrides = given.pop(_OVERRIDES, None)
+    # In the metadata they rank below every flag.
+    return given, {"metadata": {EXTRA_BODY: overrides}} if overrides else {}
 
 
 def reads_policy_url(config: Config, instance: Instance) -> bool:
@@ -122,7 +135,9 @@ def own_options_of(instance: Instance) -> dict[str, Any]:
     """Any other option of `gym serve`, by its name."""
     if not isinstance(given := instance.settings.get(OWN_KEY) or {}, dict):
         raise InputError(f"{instance.name}: {OWN_KEY} must be a mapping, such as {{store: FILE}}.")
-    return {str(key).replace("-", "_"): plain(value) for key, value in given.items() if value is not None}
+    options = {str(key).replace("-", "_"): plain(value) for key, value in given.items() if value is not None}
+    # An option that takes JSON may be written as a mapping.
+    return {key: json.dumps(value) if isinstance(value, dict) else value for key, value in options.items()}
 
 
 def control_token_in(tree: Map) -> str | None:
