@@ -49,7 +49,7 @@ def refusal(server: Server, response: Reply) -> Exception:
     if status in (404, 405) or response.is_redirect or (status == 400 and said.is_unknown_model):
         return SetupError(f"{quoted}. Check the model's name, and that the URL ends in /v1.")
     if status in (400, 413, 422) and said.is_context_full:
-        return ContextFull()
+        return ContextFull(said.message)
     if status == 429 and said.is_over_any_rate:
         return EngineError(quoted, retryable=False)
     if status in (502, 504) and EngineError.code not in said.codes:  # With that code, our own model server has judged.
@@ -64,7 +64,7 @@ def error_in_reply(server: Server, error: object) -> Exception:
     said = ServerError.in_body({"error": error})
     quoted = f"{server.address} sent an error in place of a reply: {server.excerpt(str(error))}"
     if said.is_context_full:
-        return ContextFull()
+        return ContextFull(said.message)
     if said.is_out_of_quota or "402" in said.codes:
         return _out_of_quota(quoted)
     return UnavailableError(quoted) if said.codes & set(map(str, _BUSY)) else ServerFaultError(quoted)

@@ -29,7 +29,7 @@ NO_IDS = "the engine gave no token ids"
 
 _CONSTRAINTS = (
     *("guided_choice", "guided_grammar", "guided_json", "guided_regex", "guided_whitespace_pattern"),
-    *("structural_tag", "structured_outputs"),
+    *("structural_tag", "structured_outputs", "regex", "ebnf"),
     *("presence_penalty", "frequency_penalty"),  # They count generated tokens only, and a prefix returns as prompt.
 )
 
