@@ -1,18 +1,20 @@
-"""The vLLM and SGLang engines, against stand-ins for servers that need a GPU."""
+"""The vLLM and SGLang engines, against stand-ins. tests/engines has the real servers."""
 
 from collections import Counter
+from contextlib import aclosing
 
 import pytest
 
 from gym_adapters import Resources, Rollouts
 from gym_adapters.engines.chat_format import TokenizerFormat
 from gym_adapters.engines.choose import choose_engine
-from gym_core import SetupError
+from gym_core import Conversation, EngineError, ModelRequest, SetupError
 from support.harness import row, run_one
 from support.tokens import (
     FakeSGLang,
     FakeVLLM,
     IncrementalSGLang,
+    ToyEngine,
     ToyTokenizer,
     assert_true_to_the_engine,
     trained_text,
@@ -39,7 +41,7 @@ def auto(*servers, needs_ids=True):
 
 @pytest.fixture(params=[FakeVLLM, FakeSGLang, IncrementalSGLang])
 def server(request, monkeypatch):
-    monkeypatch.setattr(TokenizerFormat, "load", lambda name: TokenizerFormat({"toy": ToyTokenizer()}[name]))
+    monkeypatch.setattr(TokenizerFormat, "load", lambda name, *_: TokenizerFormat({"toy": ToyTokenizer()}[name]))
     with request.param(*REPLIES) as running:
         yield running
 
@@ -106,7 +108,7 @@ async def test_rollouts_spread_and_stay_on_their_server_until_it_dies(server):
 
 
 async def test_auto_without_a_tokenizer_uses_chat_unless_ids_are_needed(server, monkeypatch, caplog):
-    def missing(name):
+    def missing(name, *_):
         raise SetupError("No tokenizer.")
 
     monkeypatch.setattr(TokenizerFormat, "load", missing)
@@ -119,3 +121,122 @@ async def test_auto_without_a_tokenizer_uses_chat_unless_ids_are_needed(server, 
 async def test_request_with_no_limit_does_not_get_the_servers_small_default(server):
     server.replies = ("x" * 150,)
     assert (await run_one(TwoTurns, auto(server))).response.output_text == "x" * 150
+
+
+async def ask(engine, prompt="Go.", **extra):
+    """The reply to one call with these further settings, and its draft."""
+    request = ModelRequest(Conversation(prompt), {"extra": extra})
+    async with aclosing(engine):
+        await engine.open()
+        return await engine.generate(request), request.draft
+
+
+def settings_in(request):
+    return request["body"].get("sampling_params", request["body"])
+
+
+def salts(server):
+    return [request["body"]["cache_salt"] for request in server.requests]
+
+
+@pytest.mark.parametrize("listed", [None, 8192])
+async def test_true_window_is_learnt_from_one_refusal(server, listed):
+    server.listed = {"max_model_len": listed}
+    [only] = (await run_one(TwoTurns, auto(server))).training_rows()
+    assert trained_text(only) == "ab, first¶second¶"
+    assert len(server.requests) == 3
+
+
+async def test_refusal_that_names_no_window_is_met_with_lower_limits(server):
+    server.listed = {"max_model_len": None}
+    full = 400, {"error": {"code": "context_length_exceeded"}}
+    server.refusal = lambda prompt, limit: full if len(prompt) + limit > 200 else None
+    assert (await run_one(TwoTurns, auto(server))).response.output_text == "second"
+
+
+async def test_prompt_beyond_an_unlisted_window_is_a_full_context(server):
+    server.listed = {"max_model_len": None}
+    reply, _ = await ask(auto(server), "x" * 300)
+    assert (reply.incomplete, reply.output_tokens, len(server.requests)) == ("context_length", 0, 1)
+
+
+async def test_auto_finds_sglang_behind_its_router(server):
+    server.listed, server.info_route = {"owned_by": "local", "max_model_len": None}, "/get_model_info"
+    if server.name == "vllm":
+        server.info_route = None
+    outcome = await run_one(TwoTurns, auto(server))
+    assert outcome.response.output_text == {"vllm": "By chat.", "sglang": "second"}[server.name]
+
+
+async def test_any_number_of_aborts_and_pauses_costs_no_attempt(server):
+    server.faults = [("abort", 0), ("paused", 0), *[("abort", 1), ("abort", 0)] * 7]
+    [only] = (await run_one(TwoTurns, auto(server), max_attempts=1)).training_rows()
+    assert_true_to_the_engine(only)
+    assert trained_text(only) == "ab, first¶second¶"
+    assert len(set(salts(server))) == 17
+
+
+async def test_cache_is_shared_until_a_pause(server):
+    async with Rollouts(TwoTurns, auto(server), journal=None) as rollouts:
+        for _ in range(2):
+            await rollouts.submit(row(), size=2)
+            await rollouts.take()
+            await rollouts.pause()
+            await rollouts.resume()
+    assert list(Counter(salts(server)).values()) == [4, 4]
+
+
+async def test_cache_is_left_when_the_server_names_a_new_version(server):
+    server.names_version = True
+    async with aclosing(auto(server)) as engine:
+        await engine.open()
+        for server.version in ("3", "3", "4"):
+            await engine.generate(ModelRequest(Conversation("Go.")))
+            await engine.generate(ModelRequest(Conversation("Go."), {"extra": {"skip_special_tokens": False}}))
+    assert list(Counter(salts(server)).values()) == [2, 1]
+    assert [body["cache_salt"] for body in server.chat_requests] == salts(server)
+
+
+async def test_update_in_mid_reply_cuts_it_so_that_no_token_rests_on_the_old_cache(server):
+    server.names_version, server.faults = True, [("update", 4)]
+    [only] = (await run_one(TwoTurns, auto(server))).training_rows()
+    assert_true_to_the_engine(only)
+    assert trained_text(only) == "ab, first¶second¶"
+    first, again, _ = server.requests
+    kept = len(again["prompt"]) - len(first["prompt"])
+    versions = [version for start, end, version in only.weight_version_spans for _ in range(start, end)]
+    assert kept <= 4
+    assert versions == [3] * kept + [4] * (17 - kept)
+    assert salts(server)[0] != salts(server)[1] == salts(server)[2]
+
+
+async def test_stop_tokens_are_sent_and_hold_even_if_the_server_runs_on(server):
+    _, draft = await ask(auto(server), stop_token_ids=[ord(",")], keep_reasoning=True)
+    assert (bytes(draft.generated.tolist()), draft.finish) == (b"ab,", "stop")
+    assert ord(",") in settings_in(server.requests[0])["stop_token_ids"]
+    assert "keep_reasoning" not in str(server.requests)
+
+
+async def test_further_settings_go_with_the_ids(server):
+    server.faults = [("abort", 2)]
+    _, draft = await ask(auto(server), top_k=5, min_p=0.1, min_tokens=6, logit_bias={"7": 1})
+    sent = settings_in(server.requests[-1])
+    assert (sent["top_k"], sent["min_p"], sent["logit_bias"]) == (5, 0.1, {"7": 1})
+    assert sent[{"vllm": "min_tokens", "sglang": "min_new_tokens"}[server.name]] == 4
+    assert not draft.untrainable
+
+
+@pytest.mark.parametrize("extra", [{"top_kk": 5}, {"stop_token_ids": "7"}, {"min_tokens": "7"}])
+async def test_unusable_setting_is_refused(server, extra):
+    with pytest.raises(EngineError, match=next(iter(extra))):
+        await ask(auto(server), **extra)
+    assert not server.requests + server.chat_requests
+
+
+async def test_own_engine_gets_the_settings_that_it_names():
+    engine = ToyEngine("Yes.")
+    with pytest.raises(EngineError, match="top_k"):
+        await ask(engine, top_k=5)
+    engine.extra_settings = ("top_k", "min_p")
+    await ask(engine, top_k=5, min_p=0.1)
+    assert [(each.top_k, each.min_p) for each in engine.samplings] == [(5, 0.1)]

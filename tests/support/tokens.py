@@ -1,4 +1,4 @@
-"""A toy tokenizer, and servers with the wire shapes of vLLM 0.35.0 and SGLang 1.0.1 as read from their source."""
+"""A toy tokenizer, and servers with the wire shapes of vLLM and SGLang. tests/engines compares them."""
 
 import json
 import re
@@ -92,9 +92,12 @@ def trained_text(row):
 
 
 class TokenServer(JsonServer):
-    """`faults` holds a fault for each coming request: ("abort" | "drop" | "swallow" | "update", at which token)."""
+    """`faults` holds a fault for each coming request: (abort, drop, paused, swallow or update, at which token)."""
 
     context_length = 200
+    listed = None
+    """What its entry in the list of models says in place of the truth."""
+    names_version = False
 
     def __init__(self, *replies):
         super().__init__()
@@ -109,9 +112,10 @@ class TokenServer(JsonServer):
     def handle(self, path, body, headers):
         if path == "/v1/models":
             card = {"id": "m", "owned_by": self.name, "root": self.tokenizer, "max_model_len": self.context_length}
-            return 200, {"object": "list", "data": [card]}
-        if path == "/model_info" and self.name == "sglang":
-            return 200, {"tokenizer_path": self.tokenizer}
+            return 200, {"object": "list", "data": [card | (self.listed or {})]}
+        if path == self.info_route:
+            version = self.version if self.names_version else "default"
+            return 200, {"tokenizer_path": self.tokenizer, "weight_version": version}
         if path == "/v1/chat/completions":
             self.chat_requests.append(body)
             return 200, {"choices": [{"message": {"content": "By chat."}, "finish_reason": "stop"}]}
@@ -119,12 +123,13 @@ class TokenServer(JsonServer):
             return 404, {"detail": "Not Found"}
         prompt, limit = self.read(body)
         self.requests.append({"prompt": prompt, "limit": limit, "body": body})
-        if len(prompt) + limit > self.context_length:
-            return 400, {"error": {"message": "This model's maximum context length is exceeded."}}
-        return 200, self._events(prompt, limit)
+        return self.refusal(prompt, limit) or (200, self._events(prompt, min(limit, self.context_length - len(prompt))))
 
     def _events(self, prompt, limit):
         fault, at = self.faults.pop(0) if self.faults else (None, None)
+        if fault == "paused":
+            yield {"error": {"message": "Generation is paused. Please retry after it resumes.", "code": 503}}
+            return
         ids, spans = self.rest_of_reply(prompt), []
         sampled = []
         for index, token in enumerate(ids[:limit]):
@@ -149,7 +154,16 @@ class TokenServer(JsonServer):
 
 
 class FakeVLLM(TokenServer):
-    name, route = "vllm", "/v1/completions"
+    name, route, info_route = "vllm", "/v1/completions", "/weight_info"
+
+    def refusal(self, prompt, limit):
+        if limit > self.context_length:
+            message = f"max_tokens={limit} cannot be greater than max_model_len={self.context_length}."
+        elif len(prompt) >= self.context_length:
+            message = f"This model's maximum context length is {self.context_length} tokens."
+        else:
+            return None
+        return 400, {"error": {"message": message, "code": 400}}
 
     def read(self, body):
         assert body["stream"] and body["return_token_ids"] and body["logprobs"] is not None
@@ -170,7 +184,16 @@ class FakeVLLM(TokenServer):
 
 
 class FakeSGLang(TokenServer):
-    name, route, incremental = "sglang", "/generate", False
+    name, route, info_route, incremental = "sglang", "/generate", "/model_info", False
+
+    def refusal(self, prompt, limit):
+        if len(prompt) + limit <= self.context_length:
+            return None
+        message = (
+            "Requested token count exceeds the model's maximum context length. "
+            f"This model's maximum context length is {self.context_length} tokens on this server."
+        )
+        return 200, (event for event in [{"error": {"message": message, "code": 400}}, "[DONE]"])
 
     def read(self, body):
         assert body["stream"] and body["return_logprob"]

@@ -5,7 +5,7 @@ import os
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from attrs import define, field
+from attrs import define, evolve, field
 
 from gym_adapters.engines.base import Engine
 from gym_adapters.engines.fleet import Fleet, fleet_of
@@ -14,11 +14,12 @@ from gym_adapters.engines.openai import OpenAIEngine
 from gym_adapters.engines.policy import PolicyEngine, is_policy_server, policy_server_of
 from gym_adapters.engines.scripted import ScriptedEngine
 from gym_adapters.engines.served import ServedEngine
-from gym_adapters.engines.sglang import SGLangEngine
+from gym_adapters.engines.sglang import SGLangEngine, model_info
 from gym_adapters.engines.transformers import DEFAULT_MODEL, TransformersEngine
 from gym_adapters.engines.vllm import VLLMEngine
+from gym_adapters.engines.weights import Weights
 from gym_adapters.workspace.code import load
-from gym_core import InputError, ModelReply, ModelRequest, SetupError
+from gym_core import InputError, ModelReply, ModelRequest, SetupError, chat
 from gym_core.keys import judge_keys
 
 _log = logging.getLogger(__name__)
@@ -69,6 +70,14 @@ def choose_engine(
     return _SERVED[name](urls, model, api_key=api_key, tokenizer=tokenizer, chat_template=chat_template)
 
 
+async def _kind_of(fleet: Fleet) -> type[ServedEngine] | None:
+    owner = str(fleet.card.get("owned_by"))
+    if owner == "local":  # SGLang's router writes its own list. vLLM's passes the engine's on.
+        route, _ = await model_info(fleet.first)
+        return SGLangEngine if route else None
+    return _SERVED.get(owner)
+
+
 @define
 class _Detected(Engine):
     """Becomes the engine for whichever server answers."""
@@ -83,6 +92,8 @@ class _Detected(Engine):
     gives_token_ids: bool = False
     provides: Collection[str] = ()
     _engine: Engine = field(init=False)
+    _chat_weights: Weights | None = field(init=False, default=None)
+    """Set if the server is one that takes a salt for its cache, but is reached by its chat route."""
 
     def __attrs_post_init__(self) -> None:
         self._engine = OpenAIEngine(self.urls, self.model, api_key=self.api_key)
@@ -95,7 +106,7 @@ class _Detected(Engine):
             return await self._engine.open()
         fleet = Fleet(self.urls[0], self.model, self.api_key)
         await fleet.open()
-        if kind := _SERVED.get(str(fleet.card.get("owned_by"))):
+        if kind := await _kind_of(fleet):
             engine = kind(
                 self.urls, self.model, api_key=self.api_key, tokenizer=self.tokenizer, chat_template=self.chat_template
             )
@@ -106,6 +117,7 @@ class _Detected(Engine):
                 if self.needs_ids or self.tokenizer or self.chat_template:
                     raise
                 _log.warning("Using the chat route, so a generation cannot continue after a kill. %s", error)
+                self._chat_weights = None if kind is LlamaCppEngine else Weights()
             else:
                 self._engine, self.gives_token_ids = engine, True
                 return identity
@@ -120,7 +132,16 @@ class _Detected(Engine):
     def policy_server(self) -> PolicyEngine | None:
         return policy_server_of(self._engine)
 
+    def weights_may_have_changed(self) -> None:
+        if isinstance(self._engine, ServedEngine):
+            self._engine.weights_may_have_changed()
+        elif self._chat_weights:
+            self._chat_weights.may_have_changed()
+
     async def generate(self, request: ModelRequest) -> ModelReply:
+        if self._chat_weights:
+            extra = request.params.get(chat.EXTRA, {}) | {"cache_salt": self._chat_weights.salt(request)}
+            request = evolve(request, params={**request.params, chat.EXTRA: extra})
         return await self._engine.generate(request)
 
     async def aclose(self) -> None:

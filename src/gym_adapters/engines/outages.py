@@ -44,14 +44,17 @@ class Outages:
         self._is_hanging = False
         """Calls then end by their timeouts, and the outage goes on between them."""
 
-    async def call(self, ask: Callable[[], Awaitable[_T]], *, pins_model: bool = False) -> _T:
+    async def call(
+        self, ask: Callable[[], Awaitable[_T]], *, pins_model: bool = False, progress: Callable[[], int] = lambda: 0
+    ) -> _T:
         """Call `ask` until it answers, or fails for a reason of its own.
 
-        With `pins_model`, a server that comes back with other weights stops the run.
+        With `pins_model`, a server that comes back with other weights stops the run. `progress` counts what the call
+        has got so far: a server that adds to it between two pauses was up.
         """
         self._calls += 1
         try:
-            return await self._call(ask, pins_model)
+            return await self._call(ask, pins_model, progress)
         finally:
             self._calls -= 1
             if not self._calls and not self._is_hanging:
@@ -74,18 +77,22 @@ class Outages:
         await self._note_down(error, sent_in)
         return True
 
-    async def _call(self, ask: Callable[[], Awaitable[_T]], pins_model: bool) -> _T:
+    async def _call(self, ask: Callable[[], Awaitable[_T]], pins_model: bool, progress: Callable[[], int]) -> _T:
         faults = 0
         outages_begun = 0  # How often the server was up until this call, and then was not.
         while True:
             await self._wait_for_turn()
             sent_in, was_up = self._backoff.round, self._backoff.down_since is None
+            got_before = progress()
             try:
                 if pins_model and (fleet := fleet_of(self.engine)):
                     await fleet.check_same_model()
                 reply = await ask()
             except UnavailableError as error:
                 cause: EngineError | None = error
+                if progress() > got_before:
+                    self._note_up(sent_in)
+                    outages_begun = 0
             except ServerFaultError as error:
                 faults += 1
                 if faults == _TRIES and not isinstance(error, GatewayError) and self._must_report():

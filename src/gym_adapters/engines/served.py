@@ -2,16 +2,21 @@
 
 from abc import abstractmethod
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from contextlib import aclosing
 from typing import Any
 
+from attrs import evolve
+
+from gym_adapters.connections import Reply
 from gym_adapters.engines.chat_format import ChatFormat, TokenizerFormat
 from gym_adapters.engines.fleet import Fleet
 from gym_adapters.engines.openai import complete_chat
 from gym_adapters.engines.refusals import error_in_reply
 from gym_adapters.engines.tokens import Chunk, Sampling, TokenEngine
-from gym_adapters.http import events_of
+from gym_adapters.engines.weights import Weights, version_from
+from gym_adapters.http import Server, events_of
 from gym_adapters.threads import in_thread
-from gym_core import EngineError, ModelReply, ModelRequest, Span, chat
+from gym_core import EngineError, ModelReply, ModelRequest, Span, UnavailableError, chat
 from gym_core.capture.call import Scale, Version
 from gym_core.identity import derive_seed
 from gym_core.strict_json import JsonObject
@@ -27,6 +32,11 @@ class ServedEngine(TokenEngine):
 
     _extras = (*TokenEngine._extras, *SAMPLERS)
     _can_constrain = True
+    _chat_extras: tuple[str, ...] | None = None
+    """The settings that only the server's chat route takes, if they are known. It ignores others in silence."""
+    _salt_fields: tuple[str, ...] = ()
+    """The fields of a request that name a part of the prefix cache."""
+    _version_route: str | None = None
 
     def __init__(
         self,
@@ -44,9 +54,11 @@ class ServedEngine(TokenEngine):
         self.logprob_scale = logprob_scale or self.logprob_scale
         self._fleet = Fleet(url, model, api_key)
         self._tokenizer, self._chat_template = tokenizer, chat_template
+        self._weights = Weights()
 
     async def open(self) -> Mapping[str, Any]:
         await self._fleet.open()
+        self._weights, self._stated_window = Weights(self._version_route), None
         self._model = self._fleet.model
         self._context_length = self._fleet.card.get("max_model_len")
         self._format = await (self._load_format(self._tokenizer) if self._tokenizer else self._find_format())
@@ -54,6 +66,10 @@ class ServedEngine(TokenEngine):
 
     async def aclose(self) -> None:
         await self._fleet.aclose()
+
+    def weights_may_have_changed(self) -> None:
+        """No later call uses what the server has cached so far. `Rollouts` calls it after each pause."""
+        self._weights.may_have_changed()
 
     @abstractmethod
     async def _find_format(self) -> ChatFormat: ...
@@ -67,8 +83,23 @@ class ServedEngine(TokenEngine):
         return super()._obstacle(messages, params)
 
     async def _generate_without_ids(self, request: ModelRequest, obstacle: str) -> ModelReply:
+        extra = dict(request.params.get(chat.EXTRA, {}))
+        extra.pop("keep_reasoning", None)  # It is about training rows, and this call gives none.
+        if ignored := [name for name in extra if not self._chat_route_takes(name)]:
+            raise EngineError(
+                f"This server would ignore the setting {ignored[0]}. Check its spelling, or leave it out. "
+                "To send it all the same, use --engine openai.",
+                retryable=False,
+            )
         request.draft.spoil(f"the request had {obstacle}, so it went through the server's chat route")
-        return await complete_chat(self._fleet, request)
+        await self._weights.version_for(request, self._fleet.server_of(request.rollout_id))
+        params = {**request.params, chat.EXTRA: extra | self._salts(request)}
+        return await complete_chat(self._fleet, evolve(request, params=params))
+
+    def _chat_route_takes(self, name: str) -> bool:
+        if self._chat_extras is None:
+            return name != "stop_token_ids"
+        return name in (*self._extras, *self.extra_settings, *self._chat_extras)
 
     def _version_since(self, at_start: Version) -> Version:
         """A token that arrives after a change may have been sampled before it, so its version is unknown."""
@@ -77,25 +108,68 @@ class ServedEngine(TokenEngine):
     async def _stream(
         self, sampling: Sampling, path: str, body: JsonObject, read: Callable[[Any], Chunk | None]
     ) -> AsyncGenerator[Chunk, None]:
-        async with self._fleet.stream(sampling.request.rollout_id, path, body) as (server, response):
-            async for event in events_of(server, response):
-                if isinstance(event, dict) and event.get("error"):
-                    raise error_in_reply(server, event["error"])
-                try:
-                    chunk = read(event)
-                except GARBAGE:
-                    raise EngineError(
-                        f"{server.address} sent a chunk of no known shape: {server.excerpt(str(event))}"
-                    ) from None
-                if chunk:
-                    yield chunk
+        request = sampling.request
+        version = await self._weights.version_for(request, self._fleet.server_of(request.rollout_id))
+        epoch, body = self._weights.epoch, body | self._salts(request)
+        try:
+            async with self._fleet.stream(request.rollout_id, path, body) as (server, response):
+                chunks = _chunks_in(server, response, read)
+                if version is not None:
+                    chunks = self._weights.confirmed(chunks, server, version)
+                async with aclosing(chunks):
+                    async for chunk in chunks:
+                        self._weights.note_labels(server, chunk)
+                        if chunk.finish == "abort":
+                            self._weights.may_have_changed(since=epoch)
+                        yield chunk
+        except UnavailableError as error:
+            if "paused" in str(error):  # A server that is merely busy needs its cache most.
+                self._weights.may_have_changed(since=epoch)
+            raise
+
+    def _salts(self, request: ModelRequest) -> JsonObject:
+        return dict.fromkeys(self._salt_fields, self._weights.salt(request, self.weight_version))
+
+
+async def _chunks_in(
+    server: Server, response: Reply, read: Callable[[Any], Chunk | None]
+) -> AsyncGenerator[Chunk, None]:
+    async for event in events_of(server, response):
+        if error := _error_in(event):
+            raise error_in_reply(server, error)
+        try:
+            chunk = read(event)
+        except GARBAGE:
+            raise EngineError(
+                f"{server.address} sent a chunk of no known shape: {server.excerpt(str(event))}"
+            ) from None
+        if chunk:
+            yield chunk
+
+
+def _error_in(event: Any) -> Any:
+    match event:
+        case {"error": error} if error:
+            return error
+        case {"meta_info": {"finish_reason": {"status_code": int(status), "message": message}}} if status >= 400:
+            return {"code": status, "message": message}  # SGLang's scheduler refuses a request by aborting it.
+    return None
 
 
 def common_settings(sampling: Sampling) -> JsonObject:
     """Sampling from the whole distribution unless asked otherwise: servers' own defaults would cut its tail."""
     extra = sampling.request.params.get(chat.EXTRA, {})
     asked = {name: value for name, value in extra.items() if name not in TokenEngine._extras}
-    return {"temperature": sampling.temperature, "top_p": sampling.top_p, "top_k": -1, "min_p": 0.0} | asked
+    if "min_tokens" in asked:  # A continued prefix counts towards it.
+        asked["min_tokens"] = _tokens_owed(asked["min_tokens"], sampling)
+    common = {"temperature": sampling.temperature, "top_p": sampling.top_p, "min_p": sampling.min_p}
+    return asked | common | {"top_k": sampling.top_k or -1}
+
+
+def _tokens_owed(minimum: Any, sampling: Sampling) -> int:
+    if type(minimum) is not int:
+        raise EngineError("min_tokens must be a whole number.", retryable=False)
+    return max(0, min(minimum - sampling.position, sampling.max_tokens))
 
 
 def seed_at(sampling: Sampling, position: int) -> int:
@@ -106,13 +180,6 @@ def seed_at(sampling: Sampling, position: int) -> int:
 def json_schema_of(sampling: Sampling) -> JsonObject | None:
     wanted = sampling.request.params.get("text", {}).get("format") or {}
     return None if wanted.get("type") in (None, "text") else wanted.get("schema") or {"type": "object"}
-
-
-def version_from(label: Any) -> Version:
-    """Servers keep versions as strings, and call an unset one "default"."""
-    if label in (None, "default"):
-        return None
-    return int(label) if str(label).isascii() and str(label).isdigit() and str(int(label)) == str(label) else str(label)
 
 
 def spans_from(reported: Any, otherwise: Version) -> list[Span]:

@@ -1,6 +1,6 @@
 """SGLang, through `/generate` with token ids."""
 
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -8,42 +8,72 @@ from typing import Any
 from attrs import define
 
 from gym_adapters.engines.chat_format import ChatFormat
-from gym_adapters.engines.served import ServedEngine, common_settings, json_schema_of, seed_at, spans_from, version_from
+from gym_adapters.engines.refusals import ContextFull
+from gym_adapters.engines.served import ServedEngine, common_settings, json_schema_of, seed_at, spans_from
 from gym_adapters.engines.tokens import Chunk, Sampling
-from gym_adapters.http import Unreachable, json_of
+from gym_adapters.engines.weights import version_from
+from gym_adapters.http import Server, Unreachable, json_of
 from gym_core import strict_json
 from gym_core.capture.call import Version
+from gym_core.strict_json import JsonObject
 
-_CONTEXT_MARGIN = 2  # It refuses a request that would fill the window to the last token.
+_CONTEXT_MARGIN = 2  # Some versions refuse a request that would fill the window to the last token.
+_INFO_ROUTES = ("/../model_info", "/../get_model_info")  # Its router has only the second.
 
 
 class SGLangEngine(ServedEngine):
     """An SGLang server, with exact tokens."""
 
     logprob_scale = "tempered"
-    _extras = (*ServedEngine._extras, "repetition_penalty")
+    _extras = (
+        *ServedEngine._extras,
+        *("repetition_penalty", "logit_bias", "min_tokens", "ignore_eos", "regex", "ebnf", "priority", "cache_salt"),
+    )
+    _chat_extras = (
+        *("continue_final_message", "custom_logit_processor", "custom_params", "lora_path", "no_stop_trim"),
+        *("separate_reasoning", "session_params", "skip_special_tokens", "stop_regex", "session_id", "thinking"),
+        *("images_config", "max_dynamic_patch", "min_dynamic_patch", "mm_processor_kwargs", "watermark"),
+    )
+    _salt_fields = ("cache_salt", "extra_key")  # Older versions know only the second.
+
+    async def open(self) -> Mapping[str, Any]:
+        self._version_route, self._info = await model_info(self._fleet.first)
+        return await super().open()
 
     def sample(self, sampling: Sampling) -> AsyncGenerator[Chunk, None]:
-        room = (self._context_length or 2**31) - len(sampling.prompt_ids) - _CONTEXT_MARGIN
+        length = len(sampling.prompt_ids)
+        room = self._window_for(length) - length - _CONTEXT_MARGIN
         settings = common_settings(sampling)
         settings |= {
             "max_new_tokens": max(1, min(sampling.max_tokens, room)),
             "sampling_seed": seed_at(sampling, sampling.position),
+            "stop_token_ids": list(sampling.stop_ids),
         }
+        settings.pop("cache_salt", None)  # It goes into our own.
+        if "min_tokens" in settings:
+            settings["min_new_tokens"] = min(settings.pop("min_tokens"), settings["max_new_tokens"])
         if schema := json_schema_of(sampling):
             settings["json_schema"] = strict_json.dumps(schema).decode()
         body = {"input_ids": sampling.prompt_ids, "sampling_params": settings, "return_logprob": True, "stream": True}
+        if "priority" in settings:
+            body["priority"] = settings.pop("priority")
         if self._fleet.card.get("parent"):
             body["lora_path"] = self._model
-        return self._stream(
-            sampling, "/../generate", body, _Reader(partial(self._version_since, self.weight_version)).read
-        )
+        reader = _Reader(partial(self._version_since, self.weight_version), length)
+        return self._stream(sampling, "/../generate", body, reader.read)
 
     async def _find_format(self) -> ChatFormat:
-        name = self._model
-        with suppress(Unreachable, KeyError, TypeError):
-            name = json_of(await self._fleet.first.probe("/../model_info"))["tokenizer_path"] or name
-        return await self._load_format(name)
+        return await self._load_format(self._info.get("tokenizer_path") or self._model)
+
+
+async def model_info(server: Server) -> tuple[str | None, JsonObject]:
+    """The route at which SGLang, or a router for it, describes the model, and what it says there."""
+    for route in _INFO_ROUTES:
+        with suppress(Unreachable):
+            info = json_of(await server.probe(route))
+            if isinstance(info, dict) and "tokenizer_path" in info:
+                return route, info
+    return None, {}
 
 
 @define
@@ -51,6 +81,7 @@ class _Reader:
     """Each event repeats the whole reply, unless the server runs with `--incremental-streaming-output`."""
 
     our_version: Callable[[], Version]
+    prompt_length: int
     tokens: int = 0
     characters: int = 0
 
@@ -59,7 +90,9 @@ class _Reader:
         finish = (meta.get("finish_reason") or {}).get("type")
         spans = spans_from(meta.get("weight_versions"), self.our_version())
         if finish == "abort":  # What it says of tokens may be emptied or repeated.
-            return Chunk([], [], spans=spans)
+            return Chunk([], [], finish="abort", spans=spans)
+        if 0 < (taken := meta.get("prompt_tokens") or 0) < self.prompt_length:  # It runs with --allow-auto-truncate.
+            raise ContextFull(f"This model's maximum context length is {taken} tokens.")
         entries, total = meta.get("output_token_logprobs") or [], meta["completion_tokens"]
         if len(entries) >= total or (self.tokens and len(entries) > total - self.tokens):
             entries, text = entries[self.tokens : total], text[self.characters :]

@@ -2,7 +2,7 @@
 
 import logging
 from abc import abstractmethod
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Collection, Mapping, Sequence
 from contextlib import aclosing
 from typing import Any, Literal
 
@@ -18,10 +18,16 @@ from gym_core.capture.draft import Draft, cut_regenerate_reason
 from gym_core.errors import ServerFaultError
 from gym_core.identity import digest
 from gym_core.model_call import Incomplete
+from gym_core.windows import window_in
 
 _log = logging.getLogger(__name__)
 
 _FRUITLESS_TRIES = 2
+_NO_LIMIT = 2**31
+
+
+class _Aborted(UnavailableError):
+    """The engine ended a reply on purpose, as it does to load weights."""
 
 
 @frozen(kw_only=True)
@@ -36,6 +42,11 @@ class Sampling:
     position: int
     """How many tokens of the reply there are already. Seed each draw from `seed` and its position."""
     request: ModelRequest
+    stop_ids: Sequence[int] = ()
+    """The tokens that end the reply, besides the engine's own. Whatever is sampled after one is dropped."""
+    top_k: int = 0
+    """0 is no limit. This and `min_p` are set only for an engine that names them in `extra_settings`."""
+    min_p: float = 0.0
 
 
 @frozen
@@ -45,7 +56,8 @@ class Chunk:
     ids: Sequence[int]
     logprobs: Sequence[float]
     version: Version = None
-    finish: Literal["stop", "length"] | None = None
+    finish: Literal["stop", "length", "abort"] | None = None
+    """After "abort" the rest is asked for, however often that happens."""
     text: str = ""
     """The engine's own text for them. It is used only if the ids prove incomplete."""
     total: int | None = None
@@ -62,8 +74,11 @@ class TokenEngine(Engine):
 
     gives_token_ids = True
     logprob_scale: Scale = "raw"
+    extra_settings: Collection[str] = ()
+    """The further settings that `sample` honours, such as "top_k" and "min_p". A request with another is refused."""
     _default_max_tokens: int | None = None
-    _extras: tuple[str, ...] = ("stop", "chat_template_kwargs")
+    _extras: tuple[str, ...] = ("stop", "stop_token_ids", "chat_template_kwargs", "keep_reasoning")
+    _stated_window: int | None = None
     _can_constrain = False
 
     def __init__(self, tokenizer: Any = None, *, context_length: int | None = None, model: str = "") -> None:
@@ -92,7 +107,7 @@ class TokenEngine(Engine):
             await begin_prompt(self._format, request, self.logprob_scale)
         prompt = draft.prompt_ids()
         budget = params.get("max_output_tokens", self._default_max_tokens)
-        limit = min(budget or 2**31, (self._context_length or 2**31) - len(prompt))
+        limit = min(budget or _NO_LIMIT, self._window_for(len(prompt)) - len(prompt))
         text = await self._sample_to_the_end(request, prompt, limit)
         output = await self._format.parse(
             prompt, draft.generated if text is None else text, draft.finish == "stop", params
@@ -118,14 +133,40 @@ class TokenEngine(Engine):
             return "a forced tool choice"
         if body.get("response_format", {}).get("type") not in (None, "text") and not self._can_constrain:
             return "a response format"
-        return next((f"the setting {name}" for name in params.get(chat.EXTRA, {}) if name not in self._extras), None)
+        honoured = (*self._extras, *self.extra_settings)
+        return next((f"the setting {name}" for name in params.get(chat.EXTRA, {}) if name not in honoured), None)
 
     async def _generate_without_ids(self, request: ModelRequest, obstacle: str) -> ModelReply:
         raise EngineError(f"This engine cannot take a request with {obstacle}. Use an engine server.", retryable=False)
 
+    def _window_for(self, prompt_length: int) -> int:
+        # A prompt beyond what one refusal stated is still sent: another server, or a restarted one, may take it.
+        if self._stated_window and self._stated_window > prompt_length:
+            return self._stated_window
+        return self._context_length or _NO_LIMIT
+
+    def _room_after(self, refusal: ContextFull, sampling: Sampling) -> int:
+        """How many tokens to ask for next. Servers refuse a limit that is too high as they do a full context."""
+        length = len(sampling.prompt_ids)
+        window = window_in(str(refusal), length)
+        if window is None or window - length >= sampling.max_tokens:
+            return sampling.max_tokens // 2
+        if window > length:
+            self._stated_window = window
+        return window - length
+
+    def _stop_ids(self, params: Mapping[str, Any]) -> list[int]:
+        extra = params.get(chat.EXTRA, {})
+        asked = extra.get("stop_token_ids", [])
+        if not isinstance(asked, list | tuple) or not all(type(token) is int and token >= 0 for token in asked):
+            raise EngineError("stop_token_ids must be a list of token ids.", retryable=False)
+        own = () if extra.get("ignore_eos") else self._format.stop_ids
+        return sorted({*own, *asked})
+
     async def _sample_to_the_end(self, request: ModelRequest, prompt: list[int], limit: int) -> str | None:
         """Fill the draft. If its ids prove incomplete, the reply's text comes back in their place."""
         draft, params, fruitless = request.draft, request.params, 0
+        extra = params.get(chat.EXTRA, {})
         while not draft.finish and len(draft.generated) < limit:
             position = len(draft.generated)
             sampling = Sampling(
@@ -136,6 +177,9 @@ class TokenEngine(Engine):
                 seed=request.seed,
                 position=position,
                 request=request,
+                stop_ids=self._stop_ids(params),
+                top_k=max(extra.get("top_k", 0), 0),
+                min_p=extra.get("min_p", 0.0),
             )
             try:
                 said = await self._consume(sampling, draft, limit)
@@ -143,13 +187,15 @@ class TokenEngine(Engine):
                     raise ServerFaultError(f"The engine for {self._model or 'the model'} broke off the reply.")
                 if draft.untrainable:
                     return await self._format.decode(draft.generated[:position]) + said
-            except ContextFull:
-                break
+            except ContextFull as refusal:
+                limit = position + self._room_after(refusal, sampling)
             except EngineError as error:
                 if draft.finish and not draft.untrainable:
                     break
                 fruitless = 0 if len(draft.generated) > position else fruitless + 1
                 can_continue = error.retryable and not draft.untrainable and not cut_regenerate_reason(params)
+                if isinstance(error, _Aborted) and can_continue and not fruitless:
+                    continue
                 if isinstance(error, UnavailableError):
                     raise
                 if not can_continue or fruitless == _FRUITLESS_TRIES or (fruitless and not position):
@@ -158,7 +204,7 @@ class TokenEngine(Engine):
         return None
 
     async def _consume(self, sampling: Sampling, draft: Draft, limit: int) -> str:
-        texts, stops = [], _stop_strings(sampling.request.params)
+        texts, was_aborted = [], False
         async with aclosing(self.sample(sampling)) as chunks:
             async for chunk in chunks:
                 if draft.finish:
@@ -166,25 +212,33 @@ class TokenEngine(Engine):
                 if not isinstance(chunk, Chunk):
                     raise TypeError(f"sample() must yield Chunk objects, not {chunk!r:.60}")
                 texts.append(chunk.text)
+                was_aborted = chunk.finish == "abort"
+                finish = None if chunk.finish == "abort" else chunk.finish
                 if not draft.untrainable:
                     count = len(draft.generated) - sampling.position + len(chunk.ids)
                     if chunk.total not in (None, count):
                         draft.spoil(f"the engine sampled {chunk.total} tokens but sent {count} ids")
                     else:
-                        await self._extend(draft, chunk, limit - len(draft.generated), stops)
+                        await self._extend(draft, chunk, finish, limit - len(draft.generated), sampling)
                         draft.relabel(sampling.position, chunk.spans)
                 if draft.untrainable:
-                    if not any(texts) and chunk.finish:
+                    if not any(texts) and finish:
                         raise EngineError(f"The reply is unusable: {draft.untrainable}.")
-                    draft.finish = draft.finish or chunk.finish
+                    draft.finish = draft.finish or finish
                 if draft.finish and not chunk.finish:
                     break
+        if was_aborted and not draft.finish and len(draft.generated) < limit:
+            raise _Aborted(f"The engine for {self._model or 'the model'} aborted the reply.")
         return "".join(texts)
 
-    async def _extend(self, draft: Draft, chunk: Chunk, room: int, stops: list[str]) -> None:
+    async def _extend(self, draft: Draft, chunk: Chunk, finish: Finish | None, room: int, sampling: Sampling) -> None:
         keep = min(room, len(chunk.ids))
-        ending: Finish | None = "length" if keep < len(chunk.ids) else chunk.finish
-        if stops:
+        ending: Finish | None = "length" if keep < len(chunk.ids) else finish
+        for count, token in enumerate(chunk.ids[:keep], 1):
+            if token in sampling.stop_ids:
+                keep, ending = count, "stop"
+                break
+        if stops := _stop_strings(sampling.request.params):
             tail = draft.generated[-4 * max(map(len, stops)) :].tolist()  # A token has a byte, at least.
             for count in range(1, keep + 1):
                 text = await self._format.decode([*tail, *chunk.ids[:count]])

@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncGenerator
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from gym_adapters.engines.chat_format import ChatFormat
 from gym_adapters.engines.served import ServedEngine, common_settings, seed_at, spans_from
@@ -10,11 +10,30 @@ from gym_adapters.engines.tokens import Chunk, Sampling
 from gym_core import chat
 from gym_core.capture.call import Version
 
+_FINISHES: dict[str, Literal["stop", "length", "abort"]] = {
+    "stop": "stop",
+    "length": "length",
+    "repetition": "length",  # It ends a degenerate reply, with no stop token.
+    "abort": "abort",
+}
+
 
 class VLLMEngine(ServedEngine):
     """A vLLM server, with exact tokens."""
 
-    _extras = (*ServedEngine._extras, "repetition_penalty", "logit_bias", "structured_outputs")
+    _extras = (
+        *ServedEngine._extras,
+        *("repetition_penalty", "logit_bias", "structured_outputs", "allowed_token_ids", "bad_words", "min_tokens"),
+        *("ignore_eos", "repetition_detection", "priority", "vllm_xargs", "watermarking", "cache_salt"),
+    )
+    _chat_extras = (
+        *("add_generation_prompt", "add_special_tokens", "chat_template", "continue_final_message", "documents"),
+        *("echo", "include_reasoning", "include_stop_str_in_output", "length_penalty", "media_io_kwargs"),
+        *("mm_processor_kwargs", "skip_special_tokens", "spaces_between_special_tokens", "thinking_token_budget"),
+        *("truncate_prompt_tokens", "truncation_side", "use_beam_search", "kv_transfer_params", "session_id"),
+    )
+    _salt_fields = ("cache_salt",)
+    _version_route = "/../weight_info"
 
     def sample(self, sampling: Sampling) -> AsyncGenerator[Chunk, None]:
         body = {"repetition_penalty": 1.0} | common_settings(sampling)
@@ -23,6 +42,7 @@ class VLLMEngine(ServedEngine):
             "prompt": sampling.prompt_ids,
             "max_tokens": sampling.max_tokens,  # Never null, which it reads as 16.
             "seed": seed_at(sampling, sampling.position),
+            "stop_token_ids": list(sampling.stop_ids),
             "logprobs": 0,
             "return_token_ids": True,
             "return_weight_versions": True,
@@ -37,13 +57,11 @@ class VLLMEngine(ServedEngine):
         if not event["choices"]:
             return None
         [choice] = event["choices"]
-        finish = choice.get("finish_reason")
         return Chunk(
             list(choice.get("token_ids") or []),
             list((choice.get("logprobs") or {}).get("token_logprobs") or []),
             self._version_since(version),
-            # "repetition" ends a degenerate reply, which is no stop token. "abort" and the rest leave it open.
-            "stop" if finish == "stop" else "length" if finish in ("length", "repetition") else None,
+            _FINISHES.get(choice.get("finish_reason")),
             text=str(choice.get("text") or ""),
             total=(event.get("usage") or {}).get("completion_tokens"),
             spans=[span for span in spans_from(choice.get("weight_versions"), None) if span.version is not None],

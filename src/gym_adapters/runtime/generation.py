@@ -69,7 +69,8 @@ class Generations:
                 raise
 
         def ask_patiently() -> Awaitable[Any]:
-            return self.outages.call(ask, pins_model=self.pins_model and self.version is None)
+            pins_model = self.pins_model and self.version is None
+            return self.outages.call(ask, pins_model=pins_model, progress=lambda: len(request.draft.generated))
 
         self._savers.add(look_in)
         try:
@@ -94,6 +95,10 @@ class Generations:
             scope.cancel()
 
     def release(self, *, stay_paused: bool = False) -> None:
+        # Between rounds a version tells of an update, and the engine's cache is worth keeping.
+        may_have_changed = self.is_paused and (not stay_paused or self.version is None)
+        if may_have_changed and (tell := getattr(self._engine, "weights_may_have_changed", None)):
+            tell()
         self.is_paused, self._is_one_round, self.parked = stay_paused, stay_paused, Counter()
         self._release.notify()
 
