@@ -78,10 +78,10 @@ class ServedEngine(TokenEngine):
     async def _load_format(self, tokenizer: str) -> ChatFormat:
         return await in_thread(TokenizerFormat.load, tokenizer, self._chat_template)
 
-    def _obstacle(self, messages: list[JsonObject], params: Mapping[str, Any]) -> str | None:
-        if params.get("tools") and not self._format.reads_tool_calls and "tools" in self._format.template:
-            return "tools, for a model whose tool calls only the server can read"
-        return super()._obstacle(messages, params)
+    async def _generate_unreadable(self, request: ModelRequest) -> ModelReply:
+        if request.draft.is_required:
+            return await super()._generate_unreadable(request)
+        return await self._generate_without_ids(request, "tools, for a model whose tool calls only the server can read")
 
     async def _generate_without_ids(self, request: ModelRequest, obstacle: str) -> ModelReply:
         extra = dict(request.params.get(chat.EXTRA, {}))

@@ -13,7 +13,7 @@ from gym_adapters.engines.chat_format import ChatFormat
 from gym_adapters.engines.prompts import begin_prompt
 from gym_adapters.engines.refusals import ContextFull
 from gym_adapters.engines.tokenizer_format import TokenizerFormat
-from gym_core import EngineError, InputError, ModelReply, ModelRequest, Span, UnavailableError, chat, items
+from gym_core import EngineError, InputError, ModelReply, ModelRequest, SetupError, Span, UnavailableError, chat, items
 from gym_core.capture.call import Finish, Scale, Version
 from gym_core.capture.draft import Draft, cut_regenerate_reason
 from gym_core.errors import ServerFaultError
@@ -85,7 +85,6 @@ class TokenEngine(Engine):
     def __init__(self, tokenizer: Any = None, *, context_length: int | None = None, model: str = "") -> None:
         self._model = model
         self._context_length = context_length
-        self._warned_of_tools = False
         if tokenizer is not None:
             self._format: ChatFormat = TokenizerFormat(tokenizer)
 
@@ -97,12 +96,11 @@ class TokenEngine(Engine):
         return {"model": self._model, "chat template": digest(self._format.template)[:12]}
 
     async def generate(self, request: ModelRequest) -> ModelReply:
-        messages, params, draft = messages_of(request), request.params, request.draft
+        messages, params, draft = messages_of(request, read_only=True), request.params, request.draft
+        if params.get("tools") and not self._format.reads_tool_calls:
+            return await self._generate_unreadable(request)
         if obstacle := self._obstacle(messages, params):
             return await self._generate_without_ids(request, obstacle)
-        if params.get("tools") and not self._format.reads_tool_calls and not self._warned_of_tools:
-            self._warned_of_tools = True
-            _log.warning("%s has no known format for tool calls, so it will make none.", self._model or "The model")
         draft.drop_prefix_unless_continuable(params, self.logprob_scale)
         if draft.scale is None:
             await begin_prompt(self._format, request, self.logprob_scale)
@@ -136,6 +134,14 @@ class TokenEngine(Engine):
             return "a response format"
         honoured = (*self._extras, *self.extra_settings)
         return next((f"the setting {name}" for name in params.get(chat.EXTRA, {}) if name not in honoured), None)
+
+    async def _generate_unreadable(self, request: ModelRequest) -> ModelReply:
+        """A model whose calls were missed would be scored as if it had made none."""
+        raise SetupError(
+            f"The tool calls of {self._model or 'the model'} cannot be read: a sample call in its template's notation "
+            "did not parse back. Give a template of a known family with --chat-template, or evaluate through a "
+            "server's chat route, with its own parser options and without --capture-tokens."
+        )
 
     async def _generate_without_ids(self, request: ModelRequest, obstacle: str) -> ModelReply:
         raise EngineError(f"This engine cannot take a request with {obstacle}. Use an engine server.", retryable=False)

@@ -29,6 +29,7 @@ class Generations:
         self.pins_model = False
         """Whether the model must stay the same while it has no version. A server outlives its weights."""
         self.version: int | None = None
+        self.needs_ids = False
         self.is_paused = False
         self.parked: Counter[str] = Counter()
         """How many calls of each rollout wait for the pause to end."""
@@ -49,7 +50,7 @@ class Generations:
 
         An outage is waited out if `patient`, and otherwise left to the caller.
         """
-        length = len(request.draft.generated)
+        length, request.draft.is_required = len(request.draft.generated), self.needs_ids
 
         def look_in() -> None:
             nonlocal length

@@ -445,6 +445,7 @@ class Rollouts:
         refuse_mismatches(self.mismatches, is_allowed=self._allow_mismatch)
         if self._needs_token_ids and not getattr(settings.engine, "gives_token_ids", False):
             raise SetupError(GIVES_NO_IDS)
+        settings.generations.needs_ids = self._needs_token_ids
         return bound | extras.by_name(settings.sampling) | self._bind
 
     async def _restore(self, directory: Path, timeout: float, *, keep_journal: bool) -> RestoreResult:

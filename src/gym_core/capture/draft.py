@@ -50,6 +50,8 @@ class Draft:
         self.regenerated = cuts[0].regenerated if cuts else None
         self.version: int | None = None
         """The trainer's word on the weights in use, which stands above the engine's."""
+        self.is_required = False
+        """Whether the run is for training, so that a model which can never give tokens for the call stops it."""
         self._follows = parent.call.id if parent else None
         self._tree = tree or CallTree()
         self._clear()

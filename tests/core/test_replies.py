@@ -1,0 +1,119 @@
+"""The parser on what models write and templates never do. tests/peers/test_families.py has the real templates."""
+
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gym_core.templates.markers import SEAM, Markers
+from gym_core.templates.profile import reasoning_syntax_of
+from gym_core.templates.replies import parse
+from gym_core.templates.syntaxes import CALL_SYNTAXES, REASONING_SYNTAXES
+
+SYNTAXES = {syntax.name: syntax for syntax in CALL_SYNTAXES}
+THINK = reasoning_syntax_of("<think>")
+TAGGED = '<tool_call>\n{"name": "f", "arguments": {"a": 1}}\n</tool_call>'
+
+
+def read(text, syntax="JSON in tags", *, prompt="", reasoning=THINK, schema=None):
+    parameters = {"properties": {"a": schema}, "$defs": {"Digit": {"enum": ["1", "2"]}}}
+    reply = parse(text, prompt, reasoning, SYNTAXES[syntax], {"f": parameters})
+    return reply.reasoning, reply.text, [(call.name, json.loads(call.arguments)) for call in reply.calls]
+
+
+def in_tags(value):
+    return f"<tool_call>\n<function=f>\n<parameter=a>\n{value}\n</parameter>\n</function>\n</tool_call>"
+
+
+@pytest.mark.parametrize(
+    ("schema", "written", "value"),
+    [
+        ({"type": "string"}, "007", "007"),
+        ({"type": "string"}, "null", "null"),
+        ({"type": "string"}, '"quoted"', '"quoted"'),
+        ({"type": "string"}, "\n  x\n\n", "\n  x\n\n"),
+        ({"type": "string"}, "a </parameter> b </tool_call>", "a </parameter> b </tool_call>"),
+        ({"type": "integer"}, "7", 7),
+        ({"type": "integer"}, "seven", "seven"),
+        ({"type": "number"}, "NaN", "NaN"),
+        ({"type": "boolean"}, "True", True),
+        ({"type": "object"}, "{'k': [None, -1]}", {"k": [None, -1]}),
+        ({"type": ["string", "null"]}, "12", "12"),
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "None", None),
+        ({"$ref": "#/$defs/Digit"}, "1", "1"),
+        (None, "[1]", [1]),
+    ],
+)
+def test_the_schema_says_what_a_value_without_quotes_is(schema, written, value):
+    assert read(in_tags(written), "function and parameter tags", schema=schema)[2] == [("f", {"a": value})]
+
+
+@pytest.mark.parametrize(
+    ("syntax", "text"),
+    [
+        ("JSON in tags", TAGGED.removesuffix("</tool_call>")),
+        ("JSON in tags", '<tool_call>{"arguments": "{\\"a\\": 1}", "name": "f"}</tool_call>'),
+        ("bare JSON", '<|python_tag|>{"type": "function", "name": "f", "parameters": {"a": 1}}'),
+        ("JSON list", '[TOOL_CALLS] [{"name": "f", "arguments": {"a": 1}, "id": "abcdefghi"}]'),
+        ("JSON after [ARGS]", '[TOOL_CALLS]f[CALL_ID]abcdefghi[ARGS]{"a": 1}'),
+        ("JSON after an id", '<|tool_call_begin|>functions.f:0<|tool_call_argument_begin|>{"a": 1}<|tool_call_end|>'),
+        ("channels", '<|channel|>commentary to=functions.f <|constrain|>json<|message|>{"a":1}'),
+        ("Python list", "[f(a=1)]"),
+    ],
+)
+def test_calls_as_models_write_them(syntax, text):
+    assert read(text, syntax) == ("", "", [("f", {"a": 1})])
+
+
+@pytest.mark.parametrize(
+    ("syntax", "text"),
+    [
+        ("JSON in tags", '<tool_call>{"name": "f", "arguments": {"a": }</tool_call>'),
+        ("JSON in tags", "<tool_call>" + "[" * 100_000),
+        ("bare JSON", '{"name": "Ada", "age": 36}'),
+        ("Python calls", "<function_calls>f(a=open('x'))</function_calls>"),
+        ("function and parameter tags", "<function=f><parameter=a>" * 5000),
+    ],
+    ids=range(5),
+)
+def test_what_is_no_call_stays_text(syntax, text):
+    assert read(text, syntax) == ("", text, [])
+
+
+def test_a_named_call_keeps_arguments_that_are_no_json():
+    [call] = parse('[TOOL_CALLS]f[ARGS]{"a": ', "", None, SYNTAXES["JSON after [ARGS]"], {}).calls
+    assert call[:2] == ("f", '{"a": ')
+
+
+@pytest.mark.parametrize(
+    ("prompt", "text", "parts"),
+    [
+        ("", f"<think>{TAGGED}</think>No.", (TAGGED, "No.", [])),
+        ("<think>\n", f"Hm.\n{TAGGED}", ("Hm.", "", [("f", {"a": 1})])),
+        ("<think>\n", "It is 42", ("It is 42", "", [])),
+        ("<think>\n\n</think>\n\n", " 42\n", ("", " 42\n", [])),
+    ],
+)
+def test_reasoning_is_kept_apart(prompt, text, parts):
+    assert read(text, prompt=prompt) == parts
+
+
+PIECES = [*TAGGED.split(), *in_tags("x").split(), "<think>", "</think>", "[TOOL_CALLS]f[ARGS]", "<|tool_call>call:f"]
+PIECES += ["<tool_call|>", '<|"|>', "{", "}", "[f(a=", ")]", "\0", "1e999", '"\\ud800"', " to=f<|message|>", "<|end|>"]
+
+
+@given(
+    st.lists(st.sampled_from(PIECES)).map("".join), st.sampled_from(REASONING_SYNTAXES), st.sampled_from(CALL_SYNTAXES)
+)
+def test_any_reply_can_be_read_and_saved(text, reasoning, calls):
+    message = parse(text, "", reasoning, calls, {"f": None}).as_message()
+    assert json.loads(json.dumps(message, ensure_ascii=False).encode()) == message
+
+
+@given(st.lists(st.sampled_from(["<|end|>", "[INST]", "]~b]", "<b>", "[", "<", ">", "]", SEAM])).map("".join))
+def test_no_piece_of_guarded_text_holds_a_marker_and_the_pieces_are_the_text(text):
+    markers = ["<|end|>", "[INST]", "]~b]"]
+    pieces = Markers(markers).with_seams(text).split(SEAM)
+    assert "".join(pieces) == text
+    assert not [marker for marker in markers for piece in pieces if marker in piece]
