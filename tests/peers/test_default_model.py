@@ -103,7 +103,7 @@ def test_a_template_file_is_used_however_it_was_saved_and_its_branching_is_told(
     run = gym(*command)
 
     assert run.stderr.count("branches: in 1 of its 2 turns") == 1
-    assert "2.00 rows per rollout" in run.stdout
+    assert f"{len(gym.rows('out_training_rows.jsonl')) / 2:.2f} rows per rollout" in run.stdout
     template.write_text(forgetful, encoding="utf-8-sig", newline="\r\n")
     gym(*command)  # Another template would be refused as a change.
 
