@@ -53,13 +53,19 @@ soak: $(DEV)/.ready
 
 # Each prints its ratios, and fails if it misses a target. The others still run.
 bench:
-	$(MAKE) -k -j1 $(addprefix bench-,served in-process capture catalog fences carry_over size)
+	$(MAKE) -k -j1 $(addprefix bench-,served in-process training-path capture catalog fences carry_over size)
 
 bench-served: $(MODELS)/.peers-ready
 	PYTHONPATH=tests scripts/offline $(DEV)/bin/python bench/served.py
 
 bench-in-process: $(PEERS)/durable/.ready
 	scripts/offline $(DEV)/bin/python bench/in_process.py --peer $(PEERS)/durable/bin/python
+
+bench-training-path: $(MODELS)/.ready
+	$(PYTHON) -m venv $(PEERS)/tokens
+	$(PEERS)/tokens/bin/pip install -q -c requirements/dev.txt -c requirements/models.txt -e ".[fast,tokens]"
+	$(PEERS)/tokens/bin/hf download HuggingFaceTB/SmolLM2-135M-Instruct --include "*.json" --quiet
+	scripts/offline $(PEERS)/tokens/bin/python bench/training_path.py
 
 bench-capture: $(MODELS)/.peers-ready
 	scripts/offline $(DEV)/bin/python bench/capture.py --peer $(PEERS)/nemo-gym/bin/python
