@@ -3,12 +3,15 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from gym_core import items, unicode
+from gym_core import items, signatures, unicode
 from gym_core.items import Item
 from gym_core.strict_json import JsonObject
 
 EXTRA = "extra"
 """Among a request's settings, those that only Chat Completions servers have a name for, such as `stop`."""
+
+KEEP_REASONING = "keep_reasoning"
+"""Among those, the one that is for gym-core itself. No server gets it."""
 
 _SAME_IN_BOTH = ("temperature", "top_p", "user", "service_tier")
 
@@ -17,6 +20,11 @@ def items_from_message(message: JsonObject) -> list[Item]:
     """The items for one Chat message. Whatever is already an item is returned as it is."""
     if message.get("type") not in (None, "message"):
         return [message]
+    made = _plain_items(message)
+    return signatures.attached(made, message) if message.get("role") == "assistant" else made
+
+
+def _plain_items(message: JsonObject) -> list[Item]:
     content = message.get("content")
     if message.get("role") == "tool":
         return [items.function_call_output(message.get("tool_call_id", ""), content or "")]
@@ -36,17 +44,22 @@ def output_from_message(message: JsonObject) -> list[Item]:
     """The output items for a model's own Chat message. An empty message gives none."""
     turn = {**message, "type": None, "role": "assistant", "tool_calls": message.get("tool_calls")}
     turn["content"] = message.get("content") or message.get("refusal")
-    return [item for item in items_from_message(turn) if items.assistant_texts([item]) != [""]]
+    return [item for item in _plain_items(turn) if items.assistant_texts([item]) != [""]]
 
 
-def messages_from_items(conversation: Iterable[Item], instructions: str | None = None) -> list[JsonObject]:
+def messages_from_items(
+    conversation: Iterable[Item], instructions: str | None = None, *, as_received: bool = False
+) -> list[JsonObject]:
     """The Chat messages to send to a model for `conversation`."""
     system = [{"role": "system", "content": unicode.valid(instructions)}] if instructions else []
-    return system + messages_as_written(map(items.sendable, conversation))
+    return system + messages_as_written(map(items.sendable, conversation), as_received=as_received)
 
 
-def messages_as_written(conversation: Iterable[Item]) -> list[JsonObject]:
-    """Chat messages for `conversation`. The reasoning, text and calls of one turn become one message."""
+def messages_as_written(conversation: Iterable[Item], *, as_received: bool = False) -> list[JsonObject]:
+    """Chat messages for `conversation`. The reasoning, text and calls of one turn become one message.
+
+    Reasoning is in `reasoning_content`, where templates look for it. With `as_received` it is only where it came.
+    """
     messages: list[JsonObject] = []
     turn: JsonObject | None = None  # The assistant message that later items of its turn still join.
     for item in conversation:
@@ -55,7 +68,7 @@ def messages_as_written(conversation: Iterable[Item]) -> list[JsonObject]:
             if turn is None or (kind != "function_call" and turn["content"]):
                 turn = {"role": "assistant", "content": ""}
                 messages.append(turn)
-            _join_turn(turn, item)
+            _join_turn(turn, item, as_received)
             continue
         turn = None
         if kind == "function_call_output":
@@ -67,7 +80,7 @@ def messages_as_written(conversation: Iterable[Item]) -> list[JsonObject]:
             messages.append({"role": role, "content": _content_to_chat(item.get("content")), **named})
         else:
             raise ValueError(f"an item of type {kind!r} has no Chat Completions form")
-    return messages
+    return list(map(_with_parts_in_content, messages)) if as_received else messages
 
 
 def tool_from_chat(tool: JsonObject) -> JsonObject:
@@ -87,6 +100,7 @@ def tool_to_chat(tool: JsonObject) -> JsonObject:
 def params_to_chat(params: Mapping[str, Any]) -> JsonObject:
     """The Chat Completions spelling of a Responses request's settings."""
     body: JsonObject = params.get(EXTRA, {}) | {key: params[key] for key in _SAME_IN_BOTH if key in params}
+    body.pop(KEEP_REASONING, None)
     if "max_output_tokens" in params:
         body["max_tokens"] = params["max_output_tokens"]
     if effort := params.get("reasoning", {}).get("effort"):
@@ -105,17 +119,28 @@ def params_to_chat(params: Mapping[str, Any]) -> JsonObject:
     return body
 
 
-def _join_turn(turn: JsonObject, item: Item) -> None:
+def _join_turn(turn: JsonObject, item: Item, as_received: bool) -> None:
     match items.kind_of(item):
         case "reasoning":
-            turn["reasoning_content"] = turn.get("reasoning_content", "") + items.reasoning_text(item)
+            names = signatures.names_of(item)
+            for name in names if as_received else dict.fromkeys([signatures.USUAL_NAME, *names]):
+                turn[name] = items.text_of(turn.get(name)) + items.reasoning_text(item)
         case "function_call":
             function = {"name": item.get("name"), "arguments": item.get("arguments")}
-            turn.setdefault("tool_calls", []).append(
-                {"id": item.get("call_id"), "type": "function", "function": function}
-            )
+            call = {"id": item.get("call_id"), "type": "function", "function": function}
+            turn.setdefault("tool_calls", []).append(call | signatures.carried(item, signatures.OF_CALL))
         case _:
             turn["content"] = items.text_of(item.get("content"))
+    for name, value in signatures.carried(item, signatures.OF_MESSAGE).items():
+        turn.setdefault(name, value)
+
+
+def _with_parts_in_content(message: JsonObject) -> JsonObject:
+    parts = message.pop(signatures.PARTS, None)
+    if isinstance(parts, list):
+        said = [{"type": "text", "text": message["content"]}] if message["content"] else []
+        message["content"] = parts + said
+    return message
 
 
 def _content_to_chat(content: Any) -> Any:

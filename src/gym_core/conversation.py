@@ -21,8 +21,8 @@ class _Link:
     item: Item
     digest: str
     length: int
-    messages: tuple[JsonObject, ...] | None = None
-    """The Chat form of all up to here. Only the latest that was asked for has it."""
+    messages: tuple[bool, tuple[JsonObject, ...]] | None = None
+    """The Chat form of all up to here, after its `as_received`. Only the latest that was asked for has it."""
 
 
 class Conversation(Sequence[Item]):
@@ -108,17 +108,18 @@ class Conversation(Sequence[Item]):
             link = link.previous
 
 
-def shared_messages(conversation: Conversation) -> tuple[JsonObject, ...]:
+def shared_messages(conversation: Conversation, *, as_received: bool = False) -> tuple[JsonObject, ...]:
     """The messages to send. Only what is new since the last call is converted, so they must not be changed."""
-    known, new = None, []
+    known: tuple[JsonObject, ...] = ()
+    new = []
     for link in conversation._links():
-        if (known := link.messages) is not None:
-            link.messages = None
+        if (kept := link.messages) and kept[0] == as_received:
+            known, link.messages = kept[1], None
             break
         new.append(link.item)
-    messages = (*(known or ()), *chat.messages_from_items(reversed(new)))
+    messages = (*known, *chat.messages_from_items(reversed(new), as_received=as_received))
     if conversation._last and messages[-1]["role"] != "assistant":  # Later items could still join such a one.
-        conversation._last.messages = messages
+        conversation._last.messages = as_received, messages
     return messages
 
 

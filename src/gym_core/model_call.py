@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 
 from attrs import field, frozen
 
-from gym_core import chat, items
+from gym_core import chat, items, signatures
 from gym_core.answers import last_answer
 from gym_core.capture.draft import Draft
 from gym_core.checkpoint.wire import Caller
@@ -17,6 +17,7 @@ from gym_core.strict_json import JsonObject
 Incomplete = Literal["max_output_tokens", "context_length", "content_filter"]
 
 _TERMINATION_REASON = "ng_termination_reason"
+_MESSAGE_FIELDS = {"content", "tool_calls", "refusal", "reasoning_content", "reasoning"}
 _ID_PREFIXES = {"message": "msg", "reasoning": "rs", "function_call": "fc"}
 
 
@@ -58,13 +59,12 @@ class ModelReply:
     def from_message(cls, message: str | Mapping[str, Any], **fields: Any) -> Self:
         """Build a reply from plain text or from a Chat Completions message."""
         whole = {"content": message} if isinstance(message, str) else message
-        if not (
-            isinstance(whole, Mapping) and whole.keys() & {"content", "tool_calls", "refusal", "reasoning_content"}
-        ):
+        if not (isinstance(whole, Mapping) and whole.keys() & _MESSAGE_FIELDS):
             raise TypeError(f"a reply is text, or a Chat message with 'content' or 'tool_calls', not {message!r:.100}")
         if not isinstance(whole.get("content"), str | list | None):
             raise TypeError(f"a message's content is text, not {whole['content']!r:.100}")
-        return cls(output=chat.output_from_message(dict(whole)), **fields)
+        received = signatures.with_parts_as_field(dict(whole))
+        return cls(output=signatures.attached(chat.output_from_message(received), received), **fields)
 
 
 class Response(dict[str, Any]):
