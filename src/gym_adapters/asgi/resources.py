@@ -22,7 +22,7 @@ from gym_adapters.runtime.settings import check_positive
 from gym_adapters.serving.instances import Instances
 from gym_adapters.serving.sessions import Sessions, Ticket, saved_state_of, ticket_of
 from gym_adapters.workers.pool import backend_of
-from gym_core import Entry, InputError, UnauthorizedError
+from gym_core import Entry, InputError, UnauthorizedError, tool_results
 from gym_core.backoff import OUTAGE_TIMEOUT
 from gym_core.checkpoint import wire
 from gym_core.checkpoint.data_plane import ResourcesClose, ResourcesSeed
@@ -152,8 +152,9 @@ class _Server:
         if (name := request.path_params["tool"]) in PROTOCOL_ROUTES:
             raise Refusal(404, "not_found", f"This server has no /{name}. Call a tool by its own name.")
         entry, output = await self._call(request, "call_tool", name, await read_object(request))
-        media_type = "application/json" if output.startswith(("{", "[")) else "text/plain"
-        return self._answer(request, entry, output, Response(output.encode(errors="replace"), media_type=media_type))
+        text = tool_results.text_of(output)
+        media_type = "application/json" if text.startswith(("{", "[")) else "text/plain"
+        return self._answer(request, entry, output, Response(text.encode(errors="replace"), media_type=media_type))
 
     async def respond(self, request: Request) -> Response:
         message = (await read_object(request)).get("message")

@@ -5,7 +5,7 @@ from typing import Any
 
 from gym_adapters.runtime.attempt import AttemptRun
 from gym_adapters.runtime.tools import error_output
-from gym_core import Conversation, Response, items
+from gym_core import Conversation, Response, items, tool_results
 from gym_core.conversation import Addition
 from gym_core.rollout.task import checked_settings
 from gym_core.strict_json import JsonObject
@@ -54,14 +54,12 @@ class Episode:
 
     async def call_tool(self, name: str, arguments: str | Mapping[str, Any] = "{}") -> str:
         """Run a tool and return its output. `arguments` may be the model's own JSON text."""
-        parsed = items.parsed_arguments(arguments)
-        if not isinstance(parsed, Mapping):
-            return error_output("Invalid tool call arguments: expected a JSON object.")
-        return await self._run.call_tool(name, dict(parsed))
+        return tool_results.text_of(await self._result_of(name, arguments))
 
     async def answer(self, call: items.Item) -> items.Item:
         """Run one of a response's `tool_calls`, and return the item that holds its output."""
-        return items.function_call_output(call["call_id"], await self.call_tool(call["name"], call["arguments"]))
+        result = await self._result_of(call["name"], call["arguments"])
+        return items.function_call_output(call["call_id"], tool_results.output_of(result))
 
     async def respond(self, message: str) -> tuple[str, bool]:
         """Make a move in a text game. Returns the observation, and whether the game is over."""
@@ -73,3 +71,9 @@ class Episode:
         The arguments and the result are JSON values. A saved result is reused for the same name and arguments.
         """
         return await self._run.own_step(name, function, args)
+
+    async def _result_of(self, name: str, arguments: str | Mapping[str, Any]) -> str:
+        parsed = items.parsed_arguments(arguments)
+        if not isinstance(parsed, Mapping):
+            return error_output("Invalid tool call arguments: expected a JSON object.")
+        return await self._run.call_tool(name, dict(parsed))

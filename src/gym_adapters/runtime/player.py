@@ -14,7 +14,7 @@ from gym_adapters.runtime.judging import Judging, patient_judges
 from gym_adapters.runtime.session import Environment, SessionStep
 from gym_adapters.runtime.timeouts import Timeouts
 from gym_adapters.waits import Waits
-from gym_core import Caller, EpisodeId, items
+from gym_core import Caller, EpisodeId, items, tool_results
 from gym_core.answers import last_answer
 from gym_core.identity import derive_seed, digest
 from gym_core.rollout.outcome import StepFailed
@@ -82,7 +82,7 @@ class Player:
         if call := action.call:
             arguments: Any = items.parsed_arguments(call["arguments"])
             output = await self.session.call_tool(step, call["name"], arguments)
-            return [items.function_call_output(call["call_id"], output)]
+            return [items.function_call_output(call["call_id"], tool_results.output_of(output))]
         if action.kind == "turn":
             assert isinstance(self.session, GymnasiumSession)
             answer, self._is_over = await self.session.react(step, self.recording.ending | {"output": action.said})

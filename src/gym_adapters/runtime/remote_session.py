@@ -26,6 +26,7 @@ from gym_core import (
     StepType,
     legacy_run,
     strict_json,
+    tool_results,
 )
 from gym_core.checkpoint import wire
 from gym_core.rollout.outcome import StepFailed, verdict_from
@@ -95,7 +96,7 @@ class RemoteSession:
             )
         if status in _NOT_LET_IN or response.is_redirect or (is_transient(status) and status != 500):
             raise StepFailed(FailureKind.RESOURCES_ERROR, f"The tool {name} failed: {self._server.quote(response)}")
-        return response.text
+        return tool_results.from_json(response.text)
 
     async def respond(self, step: SessionStep, message: str) -> tuple[str, bool]:
         if not self._resources.is_game:

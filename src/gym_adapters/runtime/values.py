@@ -15,7 +15,7 @@ from pydantic import BaseModel, RootModel, ValidationError
 from pydantic_core import PydanticSerializationError, to_json, to_jsonable_python
 
 from gym_adapters.runtime import tagged
-from gym_core import strict_json, unicode
+from gym_core import strict_json, tool_results, unicode
 from gym_core.rollout.outcome import verdict_from
 from gym_core.strict_json import JsonObject
 
@@ -28,11 +28,12 @@ _NOT_JSON = (PydanticSerializationError, TypeError, ValueError)
 
 def tool_output(result: object) -> str:
     if isinstance(result, str):
-        return unicode.valid(result)
+        return tool_results.from_text(unicode.valid(result))
     try:
-        return to_json(result, fallback=strict_json.plain).decode()
+        encoded = to_json(result, fallback=strict_json.plain)
     except _NOT_JSON:
-        return to_json(_readable(result), fallback=strict_json.plain).decode()
+        encoded = to_json(_readable(result), fallback=strict_json.plain)
+    return tool_results.from_json(encoded.decode())
 
 
 def plain_verdict(returned: object) -> JsonObject:
