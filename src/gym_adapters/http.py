@@ -15,6 +15,7 @@ from gym_adapters.connections import CONNECT_SECONDS, AiohttpConnections, Broken
 from gym_adapters.limits import max_bytes, too_large, too_many_values
 from gym_adapters.waits import Waits
 from gym_core import InputError, strict_json
+from gym_core.keys import key_headers
 
 USER_AGENT = "gym-core"
 OUTAGE_SECONDS = 30.0
@@ -48,6 +49,7 @@ class Server:
         self._api_key = (api_key or "").strip()
         if not (self._api_key.isascii() and self._api_key.isprintable()):
             raise InputError("The API key holds a character that a header cannot carry. Copy it again.")
+        self._key_headers = key_headers(str(self.url), self._api_key) if self._api_key else {}
         self._query = f"?{self.url.query.decode()}" if self.url.query else ""
         proxy, is_tls = _proxy_for(self.url) if use_proxy else None, self.url.scheme == "https"
         self._plain = partial(HttpxConnections, proxy, is_tls=is_tls)
@@ -195,9 +197,7 @@ class Server:
             await anyio.sleep(max(_backoff(tries), min(response.retry_after, _MAX_PAUSE_SECONDS)))
 
     def _request(self, method: str, path: str, body: object, headers: Mapping[str, str] | None) -> _Request:
-        sent = {"user-agent": USER_AGENT, **(headers or {})}
-        if self._api_key:
-            sent["authorization"] = f"Bearer {self._api_key}"
+        sent = {"user-agent": USER_AGENT, **(headers or {}), **self._key_headers}
         if body is not None:
             sent["content-type"] = "application/json"
         base = self.address

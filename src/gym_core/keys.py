@@ -17,6 +17,8 @@ _OPENAI_HOSTS = frozenset(
 _PORTS = {"http": 80, "https": 443}
 # It matches no URL that two parsers might read differently, such as one with `@` or `\` before its path.
 _ORIGIN = re.compile(r"(https?)://([a-z0-9._-]+|\[[0-9a-f:.]+\])(?::([0-9]{1,5}))?(?:[/?#].*)?", re.I | re.A)
+_AZURE_PATH = re.compile(r"[^?]*/openai/(deployments/|v1\b)|.*[?&]api-version=")
+_SIGNED_TOKEN = re.compile(r"eyJ[\w-]*\.[\w-]+\.[\w-]+")
 
 
 class _Origin(NamedTuple):
@@ -32,10 +34,26 @@ def key_for(url: str, given: str | None, variables: Mapping[str, str]) -> str | 
     origin = _origin_of(url)
     if origin is None:
         return None
-    is_openai = origin.scheme == "https" and origin.host in _OPENAI_HOSTS
-    if is_openai or origin == _origin_of(variables.get(_OPENAI_BASE, "")):
+    if is_openai(url) or origin == _origin_of(variables.get(_OPENAI_BASE, "")):
         return variables.get(_OPENAI_KEY) or None
     return None
+
+
+def is_openai(url: str) -> bool:
+    origin = _origin_of(url)
+    return origin is not None and origin.scheme == "https" and origin.host in _OPENAI_HOSTS
+
+
+def key_headers(url: str, key: str) -> dict[str, str]:
+    """The headers that carry a key to this server."""
+    headers = {"authorization": f"Bearer {key}"}
+    origin = _origin_of(url)
+    if origin and origin.host == "api.anthropic.com":  # Its list of models belongs to its own API.
+        return headers | {"x-api-key": key, "anthropic-version": "2023-06-01"}
+    # Azure is known by the path, which gateways keep. It takes a Microsoft Entra token only as a bearer's.
+    if _AZURE_PATH.match(url) and not _SIGNED_TOKEN.fullmatch(key):
+        return headers | {"api-key": key}
+    return headers
 
 
 def judge_variable(name: str) -> str:

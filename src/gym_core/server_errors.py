@@ -4,7 +4,10 @@ Servers quote requests in their errors, so a phrase that merely occurs in one pr
 """
 
 import re
+from contextlib import suppress
 from typing import Any, NamedTuple, Self
+
+from gym_core import strict_json
 
 _FULL_CODES = {"context_length_exceeded", "exceed_context_size_error", "model_context_window_exceeded"}
 _FULL_OPENINGS = (
@@ -25,6 +28,12 @@ _FULL_OPENINGS = (
     r"prompt contains \d+ tokens",  # Mistral
     r"input is too long for requested model",  # Bedrock
     r"your input exceeds the context window",
+    r"input tokens exceed the configured limit",  # OpenAI
+    r"please reduce the length of the messages",  # Groq
+    r"(invalid request: )?your request exceeded model token limit",  # Kimi
+    r"(invalid params, )?context window exceeds limit",  # MiniMax
+    r"prompt exceeds max length",  # Z.ai
+    r"prompt token count of \d+ exceeds the limit",  # GitHub Copilot
     r"litellm\.ContextWindowExceededError",
 )
 _FULL = re.compile("|".join(_FULL_OPENINGS), re.IGNORECASE)
@@ -35,6 +44,7 @@ _QUOTA_CODES = {
     "billing_not_active",
     "billing_error",
     "budget_exceeded",
+    "exceeded_current_quota_error",
 }
 _QUOTA_OPENINGS = (
     r"your credit balance is too low",
@@ -44,24 +54,81 @@ _QUOTA_OPENINGS = (
 )
 _QUOTA = re.compile("|".join(_QUOTA_OPENINGS), re.IGNORECASE)
 _BAD_KEY = re.compile(r"api key (expired|not valid)|incorrect api key", re.IGNORECASE)
+_FLAGGED = "flagged_input"
+_FLAGGED_CODES = {_FLAGGED, "content_filter", "content_policy_violation", "data_inspection_failed"}
+_FLAGGED_OPENINGS = (
+    r".{1,100} requires moderation",  # OpenRouter
+    r"your input was flagged",
+    r"request blocked: ",
+    r"invalid prompt: your prompt was flagged",  # OpenAI
+    r"content violates usage guidelines",  # xAI
+    r"content exists risk",  # DeepSeek
+    r"litellm\.ContentPolicyViolationError",
+)
+_MODERATED = re.compile("|".join(_FLAGGED_OPENINGS), re.IGNORECASE)
+# These words may stand anywhere. A false match costs only one more try at a call that has failed anyway.
+_UNKNOWN_FIELD = re.compile(
+    r"unsupported|unknown|unrecogni[sz]ed|unexpected|extra_forbidden|extra (input|field)|additional ?propert"
+    r"|(not|n't) (be )?(support|permit|allow|accept|recogni|include)|is included in the input",
+    re.IGNORECASE,
+)
+_MOST_DETAIL = 20_000
 
 
 class ServerError(NamedTuple):
     codes: frozenset[str]
     """Servers put theirs under `code` or `type`, and some a status."""
     message: str
+    detail: str = ""
+    """All that it says, in whichever fields, less the input that it gives back."""
 
     @classmethod
     def in_body(cls, body: Any) -> Self:
         """From JSON in any of the usual envelopes, or from plain text."""
+        said = cls._in_envelope(body)
+        match body:
+            case {"error": {"metadata": {"raw": raw}}}:  # OpenRouter wraps the error of the provider behind it.
+                with suppress(ValueError):
+                    raw = strict_json.loads(raw) if isinstance(raw, str) else raw
+                inner = cls._in_envelope(raw)
+                return cls(said.codes | inner.codes, inner.message or said.message, inner.detail or said.detail)
+        return said
+
+    @classmethod
+    def _in_envelope(cls, body: Any) -> Self:
+        detail = _words_in(body)[:_MOST_DETAIL]
         if isinstance(body, list) and body:
             body = body[0]
         if isinstance(body, dict):
             body = body.get("error") or (body if "message" in body else body.get("detail"))
         if not isinstance(body, dict):
-            return cls(frozenset(), body.strip() if isinstance(body, str) else "")
-        codes = frozenset(str(body[key]) for key in ("code", "type") if body.get(key) is not None)
-        return cls(codes, str(body.get("message") or body.get("detail") or "").strip())
+            return cls(frozenset(), body.strip() if isinstance(body, str) else "", detail)
+        codes = {str(body[key]) for key in ("code", "type") if body.get(key) is not None}
+        if isinstance(metadata := body.get("metadata"), dict):
+            codes |= metadata.keys() & {_FLAGGED}
+            codes |= {str(metadata["error_type"])} if "error_type" in metadata else set()
+        return cls(frozenset(codes), str(body.get("message") or body.get("detail") or "").strip(), detail)
+
+    def names(self, field: str) -> bool:
+        return bool(re.search(rf"\b{re.escape(field)}\b", self.detail, re.IGNORECASE))
+
+    @property
+    def is_about_unknown_field(self) -> bool:
+        return bool(_UNKNOWN_FIELD.search(self.detail))
+
+    @property
+    def is_about_user_after_tool(self) -> bool:
+        return self.message.startswith("Unexpected role 'user' after role 'tool'")
+
+    @property
+    def is_flagged(self) -> bool:
+        """The provider's moderation has refused this one request. Some say so with 403, as for a wrong key."""
+        return bool(self.codes & _FLAGGED_CODES or _MODERATED.match(self.message))
+
+    @property
+    def is_at_output_limit(self) -> bool:
+        """OpenAI's reasoning models answer so when the limit is reached before they have anything to show."""
+        return self.message.startswith("Could not finish the message because max_tokens")
 
     @property
     def is_context_full(self) -> bool:
@@ -84,3 +151,11 @@ class ServerError(NamedTuple):
     @property
     def is_out_of_quota(self) -> bool:
         return bool(self.codes & _QUOTA_CODES or _QUOTA.match(self.message))
+
+
+def _words_in(value: Any, depth: int = 8) -> str:
+    if isinstance(value, dict):
+        value = [member for key, member in value.items() if key not in ("input", _FLAGGED)]
+    if isinstance(value, list) and depth:
+        return " ".join(_words_in(member, depth - 1) for member in value)
+    return value if isinstance(value, str) else ""

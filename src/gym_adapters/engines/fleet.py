@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
@@ -15,7 +16,8 @@ from gym_adapters.engines.refusals import cards_in, find_model, no_reply, refusa
 from gym_adapters.http import Server, Unreachable, is_transient, json_of
 from gym_core import InputError, SetupError
 from gym_core.errors import ServerFaultError
-from gym_core.keys import key_for
+from gym_core.keys import is_openai, key_for
+from gym_core.quirks import NEW_LIMIT_NAME
 from gym_core.rollout.binding import MODEL_ROOT
 from gym_core.strict_json import JsonObject
 
@@ -41,12 +43,14 @@ class _Member:
 class Fleet:
     def __init__(self, urls: str | Sequence[str], model: str | None, api_key: str | None) -> None:
         urls = [urls] if isinstance(urls, str) else urls
-        self._members = [_Member(Server(url, api_key=key_for(url, api_key, os.environ))) for url in urls]
+        self._members = [_Member(Server(_base_of(url), api_key=key_for(url, api_key, os.environ))) for url in urls]
         if not self._members:
             raise InputError("An engine needs at least one URL.")
         self.first = self._members[0].server
         self.card: JsonObject = {"id": model}
         """The first server's entry for the model."""
+        self.quirks: set[str] = {NEW_LIMIT_NAME} if is_openai(self.first.address) else set()
+        """What is known of how the chat route wants its requests."""
         self._homes: OrderedDict[str, _Member] = OrderedDict()
 
     def __len__(self) -> int:
@@ -176,6 +180,11 @@ class Fleet:
         if len(self._homes) > _MOST_ROLLOUTS_REMEMBERED:
             self._homes.popitem(last=False)
         return home
+
+
+def _base_of(url: str) -> str:
+    """Providers' consoles show the URL of the chat route itself."""
+    return re.sub(r"/chat/completions/?(?=\?|$)", "", url.strip(), count=1)
 
 
 async def _root_of(server: Server, card: JsonObject) -> str | None:

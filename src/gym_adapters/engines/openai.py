@@ -1,17 +1,22 @@
 """Any server with OpenAI's Chat Completions API. It gives text, not token ids."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from gym_adapters.engines.base import Engine, messages_of
+from gym_adapters.engines.base import Engine
 from gym_adapters.engines.fleet import Fleet
-from gym_adapters.engines.refusals import ContextFull, error_in_reply
+from gym_adapters.engines.refusals import BadRequest, ContextFull, error_in_reply
 from gym_adapters.http import json_of
-from gym_core import ModelReply, ModelRequest, chat
+from gym_core import EngineError, ModelReply, ModelRequest, SetupError, chat, quirks
 from gym_core.capture.draft import NO_IDS
+from gym_core.conversation import shared_messages
 from gym_core.errors import ServerFaultError
+from gym_core.identity import digest
 from gym_core.model_call import Incomplete
 from gym_core.strict_json import JsonObject
+
+_log = logging.getLogger(__name__)
 
 # Gateways pass on their providers' own reasons.
 _GAVE_UP = ("abort", "aborted", "cancelled", "insufficient_system_resource", "timeout")
@@ -43,27 +48,62 @@ class OpenAIEngine(Engine):
 
 async def complete_chat(fleet: Fleet, request: ModelRequest) -> ModelReply:
     request.draft.spoil(NO_IDS)
-    return (await chat_completion(fleet, request, {"seed": request.seed % 2**31}))[0]
+    return (await chat_completion(fleet, request, {}, seed=request.seed % 2**31))[0]
 
 
 async def chat_completion(
-    fleet: Fleet, request: ModelRequest, more: JsonObject, *, once: bool = False
+    fleet: Fleet, request: ModelRequest, more: JsonObject, *, seed: int | None = None, once: bool = False
 ) -> tuple[ModelReply, JsonObject]:
     """The reply, and the completion as it came. `more` are further fields of the request."""
-    messages = messages_of(request, read_only=True)
-    body = chat.params_to_chat(request.params) | {"model": fleet.model, "messages": messages} | more
-    limit, key = "max_tokens", request.idempotency_key
-    if limit in body and fleet.first.url.host == "api.openai.com":  # Its newer models refuse the common name.
-        limit = "max_completion_tokens"
-        body[limit] = body.pop("max_tokens")
+    body = _body_of(request, fleet.model) | more
+    key, assumed = request.idempotency_key, set(fleet.quirks)
     while True:
+        # A server may answer a key that it has seen with the refusal that it gave then.
+        own_key = f"{key}-{digest(sorted(assumed))[:8]}" if key and assumed else key
         try:
-            return await _post(fleet, request.rollout_id, body, key, once)
+            answer = await _post(fleet, request.rollout_id, quirks.adapted(body, seed, assumed), own_key, once)
         except ContextFull:
             # Servers say the same when only the reply's limit does not fit. Without one they use what is left.
-            if body.pop(limit, None) is None:
+            if body.pop("max_tokens", None) is None:
                 return ModelReply(model=fleet.model, incomplete="context_length"), {}
             key = key and f"{key}-rest"
+        except BadRequest as error:
+            if error.said.is_at_output_limit:
+                spent = body.get("max_tokens", 0)
+                return ModelReply(model=fleet.model, output_tokens=spent, incomplete="max_output_tokens"), {}
+            quirk = quirks.quirk_behind(error.said, body, assumed)
+            if quirk is None:
+                raise _explained(error, body) from None
+            assumed.add(quirk)
+        else:
+            _remember(fleet, assumed)  # Only now: a guess that did not help must not change other calls.
+            return answer
+
+
+def _body_of(request: ModelRequest, model: str) -> JsonObject:
+    if request.params.get(chat.EXTRA, {}).get(chat.KEEP_REASONING):
+        raise SetupError(
+            "Earlier reasoning cannot be kept in the prompt on the chat route, where the server renders it. "
+            "Leave keep_reasoning out, or use an engine that takes token ids: transformers, vLLM, SGLang or llama.cpp."
+        )
+    instructions = chat.messages_from_items((), request.params.get("instructions"))
+    try:
+        messages = [*instructions, *shared_messages(request.conversation, as_received=True)]
+    except ValueError as error:
+        raise EngineError(f"The conversation cannot be sent: {error}.", retryable=False) from None
+    return chat.params_to_chat(request.params) | {"model": model, "messages": messages}
+
+
+def _explained(error: BadRequest, body: JsonObject) -> EngineError:
+    names = " and ".join(quirks.refused_settings(error.said, body))
+    advice = f"This model refuses {names} as given. Change that, or leave it out. " if names else ""
+    return EngineError(f"{advice}{error}", retryable=False)
+
+
+def _remember(fleet: Fleet, confirmed: set[str]) -> None:
+    for quirk in sorted(confirmed - fleet.quirks):
+        _log.warning("%s %s, so requests are changed to suit it.", fleet.first.address, quirk)
+        fleet.quirks.add(quirk)
 
 
 async def _post(
@@ -76,15 +116,17 @@ async def _post(
         if completion.get("error"):
             raise error_in_reply(server, completion["error"])
         choice, usage = completion["choices"][0], completion.get("usage") or {}
-        finish = str(choice.get("finish_reason") or "").lower()
+        finish = str(choice.get("finish_reason") or "").lower().partition(":")[0]  # Gemini adds the filter's name.
         if choice.get("error") or finish in _GAVE_UP or finish.endswith("error"):
             raise error_in_reply(server, choice.get("error") or f"finish_reason {finish!r}")
+        message = choice.get("message") or {}
+        incomplete = _why_incomplete(finish, message)
         reply = ModelReply.from_message(
-            {**choice["message"]},
+            {"content": None, **message} if incomplete else {**message},  # One that was cut short may have none.
             model=fleet.model,
             input_tokens=int(usage.get("prompt_tokens") or 0),
-            output_tokens=int(usage.get("completion_tokens") or 0),
-            incomplete=_why_incomplete(finish, choice["message"]),
+            output_tokens=_output_tokens(usage),
+            incomplete=incomplete,
         )
     except (KeyError, IndexError, TypeError, AttributeError, ValueError):
         raise ServerFaultError(f"The reply is not a chat completion. {server.quote(response)}") from None
@@ -93,6 +135,12 @@ async def _post(
     if not reply.output and not finish:
         raise ServerFaultError(f"The reply is blank, and does not say why it ended. {server.quote(response)}")
     return reply, completion
+
+
+def _output_tokens(usage: JsonObject) -> int:
+    """Gemini and xAI count reasoning only in the total."""
+    prompt, completion, total = (int(usage.get(f"{name}_tokens") or 0) for name in ("prompt", "completion", "total"))
+    return max(completion, total - prompt) if prompt else completion
 
 
 def _why_incomplete(finish: str, message: JsonObject) -> Incomplete | None:

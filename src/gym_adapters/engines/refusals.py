@@ -1,5 +1,7 @@
 """Telling a wrong set-up, a full context and a passing fault apart, from what an engine's server answers."""
 
+import re
+
 from gym_adapters.connections import Reply
 from gym_adapters.http import Refused, Server, Unreachable, is_transient, json_of
 from gym_adapters.runtime.peer import STOPS_THE_RUN
@@ -9,16 +11,27 @@ from gym_core.server_errors import ServerError
 from gym_core.strict_json import JsonObject
 
 _BUSY = (425, 429, 503, 529)
+_AZURE_DEPLOYMENT = re.compile(r".*/openai/deployments/([^/]+)")
 
 
 class ContextFull(Exception):
     """The prompt does not fit in the model's context window."""
 
 
+class BadRequest(EngineError):
+    """The server will not take the request as it is."""
+
+    def __init__(self, message: str, said: ServerError) -> None:
+        super().__init__(message, retryable=False)
+        self.said = said
+
+
 async def find_model(server: Server, wanted: str | None) -> JsonObject:
     """The server's entry for `wanted`, or for its only model. A wrong URL, key or name is a `SetupError`."""
-    models = await _listed(server, "/models")
-    if not models and not server.address.endswith("/v1") and await _listed(server, "/v1/models"):
+    if deployment := _AZURE_DEPLOYMENT.fullmatch(server.url.path.rstrip("/")):
+        return {"id": wanted or deployment[1]}
+    models = await _listed(server, "/models", is_needed=wanted is None)
+    if not models and not server.address.endswith("/v1") and await _listed(server, "/v1/models", is_needed=False):
         raise SetupError(f"The model URL for this server ends in /v1. Use {server.address}/v1.")
     if wanted is None and len(models) == 1:
         return next(iter(models.values()))
@@ -31,6 +44,8 @@ async def find_model(server: Server, wanted: str | None) -> JsonObject:
     for spelling in (wanted, f"{wanted}:latest", f"models/{wanted}"):  # Ollama and Gemini list longer names.
         if spelling in models:
             return models[spelling] | {"id": wanted}
+    if wanted and _may_be_unlisted(wanted, models):
+        return {"id": wanted}
     offered = server.excerpt(", ".join(models))
     if wanted is None:
         raise SetupError(f"{server.address} serves several models. Name one of: {offered}.")
@@ -41,15 +56,21 @@ def refusal(server: Server, response: Reply) -> Exception:
     """The error that a reply other than 2xx stands for."""
     status, said = response.status_code, ServerError.in_body(json_of(response) or response.text)
     quoted = server.quote(response)
+    if said.is_flagged:
+        return _flagged(quoted)
     if status == 402 or said.is_out_of_quota:
         return _out_of_quota(quoted)
     _check_key(server, response)
     for code in said.codes & STOPS_THE_RUN.keys():
         return STOPS_THE_RUN[code](f"{server.address}: {said.message}")
     if status in (404, 405) or response.is_redirect or (status == 400 and said.is_unknown_model):
+        if _AZURE_DEPLOYMENT.match(server.url.path):
+            return SetupError(f"{quoted}. Check the deployment's name, and that the URL ends in ?api-version=VERSION.")
         return SetupError(f"{quoted}. Check the model's name, and that the URL ends in /v1.")
     if status in (400, 413, 422) and said.is_context_full:
         return ContextFull()
+    if status in (400, 422):
+        return BadRequest(quoted, said)
     if status == 429 and said.is_over_any_rate:
         return EngineError(quoted, retryable=False)
     if status in (502, 504) and EngineError.code not in said.codes:  # With that code, our own model server has judged.
@@ -65,6 +86,8 @@ def error_in_reply(server: Server, error: object) -> Exception:
     quoted = f"{server.address} sent an error in place of a reply: {server.excerpt(str(error))}"
     if said.is_context_full:
         return ContextFull()
+    if said.is_flagged:
+        return _flagged(quoted)
     if said.is_out_of_quota or "402" in said.codes:
         return _out_of_quota(quoted)
     return UnavailableError(quoted) if said.codes & set(map(str, _BUSY)) else ServerFaultError(quoted)
@@ -78,12 +101,30 @@ def _out_of_quota(quoted: str) -> SetupError:
     return SetupError(f"The account's quota is used up: {quoted}. No task is lost: top it up, and run again.")
 
 
-async def _listed(server: Server, path: str) -> dict[str, JsonObject]:
+def _flagged(quoted: str) -> EngineError:
+    return EngineError(f"The provider's moderation refused this request: {quoted}", retryable=False)
+
+
+def _may_be_unlisted(wanted: str, models: dict[str, JsonObject]) -> bool:
+    """Whether a hosted API may serve this name although its list lacks it. The first call will tell."""
+    for name, card in models.items():
+        match card:
+            case {"capabilities": {"chat_completion": _}}:  # Azure lists its catalogue, and serves deployments.
+                return True
+        undated = re.sub(r"-[0-9]{8}$", "", name)
+        # An alias of a dated model, as Anthropic has, or a variant such as OpenRouter's `:nitro`.
+        if wanted in (undated, f"{undated}-latest") or ("/" in name and wanted.startswith(f"{name}:")):
+            return True
+    return wanted.startswith("@preset/")
+
+
+async def _listed(server: Server, path: str, *, is_needed: bool) -> dict[str, JsonObject]:
     try:
         response = await server.probe(path)
     except Unreachable as error:
         raise SetupError(f"{error} Check the model URL, and that the server is up.") from None
-    _check_key(server, response)
+    if is_needed or response.status_code != 403:  # A restricted key may call a model, and not list them.
+        _check_key(server, response)
     return cards_in(response)
 
 
