@@ -4,6 +4,8 @@ import secrets
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 
+from attrs import evolve
+
 from gym_adapters.control import telemetry
 from gym_adapters.runtime.generation import Generations
 from gym_adapters.serving.policy import Asked, PolicyService
@@ -29,6 +31,7 @@ from gym_core.rollout.records import Change
 from gym_core.rollout.seeds import Seeds
 from gym_core.rollout.step import Step
 from gym_core.rollout.wire_ids import own_id
+from gym_core.signature_memory import SignatureMemory
 from gym_core.strict_json import JsonObject
 
 
@@ -39,6 +42,7 @@ class ModelService(PolicyService[HarnessRollout, ModelRequest]):
     async def opened(self) -> AsyncIterator[None]:
         async with super().opened():
             self._generations = Generations(self.engine, self._timeouts, self.settings.step_timeout, self._waits)
+            self._signatures = SignatureMemory()
             self.tasks.start_soon(self._generations.cut_regularly)
             try:
                 yield
@@ -47,6 +51,13 @@ class ModelService(PolicyService[HarnessRollout, ModelRequest]):
 
     async def complete(self, asked: Asked) -> Response:
         """Answer one call. Cancelling it keeps its prefix for a retry."""
+        rollout_id = asked.caller.episode.rollout_id if asked.caller.episode else ""
+        conversation = self._signatures.restored(rollout_id, asked.conversation)
+        response = await self._answer(evolve(asked, conversation=conversation))
+        self._signatures.note(rollout_id, conversation, response.output)
+        return response
+
+    async def _answer(self, asked: Asked) -> Response:
         caller, conversation, params = asked.caller, asked.conversation, asked.params | self.settings.sampling
         await self.admit(Request.GENERATE, caller)
         if caller.episode is None:
