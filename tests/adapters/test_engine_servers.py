@@ -8,7 +8,7 @@ import pytest
 from gym_adapters import Resources, Rollouts
 from gym_adapters.engines.chat_format import TokenizerFormat
 from gym_adapters.engines.choose import choose_engine
-from gym_core import Conversation, EngineError, ModelRequest, SetupError
+from gym_core import Conversation, EngineError, ModelRequest, SetupError, UnavailableError
 from support.harness import row, run_one
 from support.tokens import (
     FakeSGLang,
@@ -174,6 +174,25 @@ async def test_any_number_of_aborts_and_pauses_costs_no_attempt(server):
     assert_true_to_the_engine(only)
     assert trained_text(only) == "ab, first¶second¶"
     assert len(set(salts(server))) == 17
+
+
+async def test_abort_on_the_chat_route_is_waited_out(server):
+    server.faults = [("abort", 0)]
+    with pytest.raises(UnavailableError):
+        await ask(auto(server), skip_special_tokens=False)
+
+
+async def test_prompt_that_sglang_shortens_is_a_full_context(monkeypatch):
+    class Shortening(FakeSGLang):
+        def event(self, *arguments):
+            event = super().event(*arguments)
+            event["meta_info"]["prompt_tokens"] = 10
+            return event
+
+    monkeypatch.setattr(TokenizerFormat, "load", lambda *_: TokenizerFormat(ToyTokenizer()))
+    with Shortening(*REPLIES) as server:
+        reply, _ = await ask(auto(server))
+    assert (reply.incomplete, reply.output_tokens) == ("context_length", 0)
 
 
 async def test_cache_is_shared_until_a_pause(server):

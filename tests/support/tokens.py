@@ -118,7 +118,8 @@ class TokenServer(JsonServer):
             return 200, {"tokenizer_path": self.tokenizer, "weight_version": version}
         if path == "/v1/chat/completions":
             self.chat_requests.append(body)
-            return 200, {"choices": [{"message": {"content": "By chat."}, "finish_reason": "stop"}]}
+            finish = self.faults.pop(0)[0] if self.faults else "stop"
+            return 200, {"choices": [{"message": {"content": "By chat."}, "finish_reason": finish}]}
         if path != self.route:
             return 404, {"detail": "Not Found"}
         prompt, limit = self.read(body)

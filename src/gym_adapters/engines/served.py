@@ -84,7 +84,12 @@ class ServedEngine(TokenEngine):
 
     async def _generate_without_ids(self, request: ModelRequest, obstacle: str) -> ModelReply:
         extra = dict(request.params.get(chat.EXTRA, {}))
-        extra.pop("keep_reasoning", None)  # It is about training rows, and this call gives none.
+        if extra.pop("keep_reasoning", None):
+            raise EngineError(
+                f"A request with {obstacle} goes to the server's chat route, which cannot keep earlier reasoning. "
+                "Leave keep_reasoning out.",
+                retryable=False,
+            )
         if ignored := [name for name in extra if not self._chat_route_takes(name)]:
             raise EngineError(
                 f"This server would ignore the setting {ignored[0]}. Check its spelling, or leave it out. "
@@ -93,8 +98,14 @@ class ServedEngine(TokenEngine):
             )
         request.draft.spoil(f"the request had {obstacle}, so it went through the server's chat route")
         await self._weights.version_for(request, self._fleet.server_of(request.rollout_id))
-        params = {**request.params, chat.EXTRA: extra | self._salts(request)}
-        return await complete_chat(self._fleet, evolve(request, params=params))
+        epoch, params = self._weights.epoch, {**request.params, chat.EXTRA: extra | self._salts(request)}
+        try:
+            return await complete_chat(self._fleet, evolve(request, params=params))
+        except EngineError as error:
+            if not _is_pause(error):
+                raise
+            self._weights.may_have_changed(since=epoch)
+            raise UnavailableError(str(error)) from None
 
     def _chat_route_takes(self, name: str) -> bool:
         if self._chat_extras is None:
@@ -123,7 +134,7 @@ class ServedEngine(TokenEngine):
                             self._weights.may_have_changed(since=epoch)
                         yield chunk
         except UnavailableError as error:
-            if "paused" in str(error):  # A server that is merely busy needs its cache most.
+            if _is_pause(error):  # A server that is merely busy needs its cache most.
                 self._weights.may_have_changed(since=epoch)
             raise
 
@@ -145,6 +156,12 @@ async def _chunks_in(
             ) from None
         if chunk:
             yield chunk
+
+
+def _is_pause(error: EngineError) -> bool:
+    """Whether the server ended or refused the call on purpose, as it does to load weights."""
+    said = str(error)
+    return "paused" in said if isinstance(error, UnavailableError) else said.endswith("finish_reason 'abort'")
 
 
 def _error_in(event: Any) -> Any:

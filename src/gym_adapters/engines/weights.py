@@ -38,7 +38,7 @@ class Weights:
         # Random, since after a restore a version's number stands for other weights than it did before.
         self.epoch = secrets.token_hex(8)
         self._versions: dict[Server, Version] = {}
-        self._asked_at: defaultdict[Server, float] = defaultdict(lambda: -math.inf)
+        self._answers: defaultdict[Server, _Answer] = defaultdict(lambda: _Answer(None, -math.inf))
         self._turns: defaultdict[Server, anyio.Lock] = defaultdict(anyio.Lock)
 
     def may_have_changed(self, since: str | None = None) -> None:
@@ -81,12 +81,12 @@ class Weights:
                     yield evolve(ready, version=version) if ready.version is None else ready
 
     async def _answer(self, server: Server, not_before: float) -> _Answer:
-        async with self._turns[server]:  # Calls that wait here share the next answer.
-            if self._asked_at[server] < not_before:
-                asked_at = anyio.current_time()
-                self._note(server, await self._ask(server))
-                self._asked_at[server] = asked_at
-            return _Answer(self._versions[server], self._asked_at[server])
+        if self._answers[server].asked_at < not_before:
+            async with self._turns[server]:
+                if self._answers[server].asked_at < not_before:  # Calls that have waited share one answer.
+                    asked_at = anyio.current_time()
+                    self._answers[server] = _Answer(await self._ask(server), asked_at)
+        return self._answers[server]
 
     async def _ask(self, server: Server) -> Version:
         if not self._route:
@@ -95,6 +95,7 @@ class Weights:
             response = await server.call("GET", self._route, resend=False, patient=False)
             match json_of(response):
                 case {"weight_version": label} if response.is_success:
+                    self._note(server, version_from(label))
                     return version_from(label)
             if not is_transient(response.status_code):
                 self._route = None
