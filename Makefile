@@ -3,13 +3,15 @@ PYTHON ?= python3
 DEV := .venv
 MODELS := .venv-models
 PEERS := .peers
+export ENGINES ?= .engines
+PARSER_TESTS := tests/engines/test_parsers.py
 PARALLEL := -n 3 --dist worksteal
 MUCH_HTTP := $(addprefix tests/,adapters/test_openai_engine.py adapters/test_engine_servers.py adapters/test_resources_server.py scenarios/test_trainer.py)
 
 # Without cached bytecode each child process compiles its imports again, which slows the tests and skews start times.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-thorough test-fast test-oldest check test-all smoke coverage soak bench clean
+.PHONY: run test test-thorough test-fast test-oldest test-engines test-vllm test-sglang check test-all smoke coverage soak bench clean
 
 run: $(MODELS)/.ready
 	$(MODELS)/bin/gym eval run --environment guess_number --num-repeats 4 --output results/guess_number.jsonl
@@ -42,6 +44,16 @@ test-all: test test-thorough $(MODELS)/.peers-ready
 smoke: $(MODELS)/.peers-ready
 	scripts/offline $(MODELS)/bin/pytest -q tests/peers -m smoke
 
+# Real vLLM and SGLang on a CPU, one after the other. Set ENGINES to keep their 3 GB in another folder.
+test-engines: test-vllm test-sglang
+	$(if $(wildcard $(PARSER_TESTS)),scripts/offline $(MODELS)/bin/pytest -q $(PARSER_TESTS))
+
+# SGLang gets less memory than the window that it lists, as it often does in use.
+test-sglang: ENGINE_FLAGS := --max-total-tokens 1024
+test-vllm test-sglang: test-%: $(MODELS)/.tests-ready $(ENGINES)/%-env/.ready
+	LOG=$(ENGINES)/$*.log scripts/engines/serve $* $(ENGINES)/$*-env $(ENGINE_FLAGS) -- \
+		$(MODELS)/bin/pytest -q tests/engines --ignore=$(PARSER_TESTS)
+
 coverage: $(DEV)/.ready
 	$(DEV)/bin/coverage erase
 	$(DEV)/bin/coverage run -m pytest -q $(PARALLEL)
@@ -71,7 +83,7 @@ bench-fences bench-carry_over bench-size: $(DEV)/.ready
 	$(DEV)/bin/python bench/$(@:bench-%=%).py
 
 clean:
-	rm -rf $(DEV) $(MODELS) $(PEERS) .venv-oldest results
+	rm -rf $(DEV) $(MODELS) $(PEERS) .engines .venv-oldest results
 
 $(DEV)/.ready: pyproject.toml requirements/dev.txt
 	$(PYTHON) -m venv $(DEV)
@@ -83,8 +95,15 @@ $(MODELS)/.ready: pyproject.toml requirements/dev.txt requirements/models.txt
 	$(MODELS)/bin/pip install -q --no-compile -c requirements/dev.txt -c requirements/models.txt -e ".[local]"
 	touch $@
 
-$(MODELS)/.peers-ready: $(DEV)/.ready $(MODELS)/.ready scripts/install-peers scripts/to_gguf.py
+$(MODELS)/.tests-ready: $(MODELS)/.ready
 	$(MODELS)/bin/pip install -q --no-compile -c requirements/dev.txt -r requirements/models.txt pytest pytest-timeout hypothesis uv
+	touch $@
+
+$(ENGINES)/vllm-env/.ready $(ENGINES)/sglang-env/.ready: $(ENGINES)/%-env/.ready: scripts/engines/install
+	PYTHON=$(PYTHON) scripts/engines/install $* $(@D)
+	touch $@
+
+$(MODELS)/.peers-ready: $(DEV)/.ready $(MODELS)/.tests-ready scripts/install-peers scripts/to_gguf.py
 	scripts/install-peers $(PEERS) $(DEV) $(MODELS)
 	touch $@
 
