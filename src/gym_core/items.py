@@ -105,7 +105,7 @@ def sendable(item: Item) -> Item:
 def _sendable_arguments(arguments: object) -> str:
     parsed = parsed_arguments("" if arguments is None else arguments)
     if not isinstance(parsed, dict):
-        # The model still sees its mistake. The key adds no letter, so the turn is still found in a rendered prompt.
+        # The model still sees its mistake.
         return strict_json.dumps({"_": unicode.valid_throughout(parsed)}).decode()
     valid = unicode.valid_throughout(parsed)
     if isinstance(arguments, str) and valid is parsed:

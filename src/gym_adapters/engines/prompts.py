@@ -31,7 +31,7 @@ async def _ids_after(
     earlier = messages[: len(messages) - len(replies) - len(new)]
     if [*earlier[-1:], *replies, *new] != list(messages[max(len(earlier) - 1, 0) :]) or len(replies) != 1:
         return None  # The reply is not a message of its own.
-    keeps_reasoning = params.get(chat.EXTRA, {}).get("keep_reasoning", False)
+    keeps_reasoning = params.get(chat.EXTRA, {}).get(chat.KEEP_REASONING, False)
     if call.finish == "stop_string" and not keeps_reasoning:
         return None  # Its tokens hold the string, and the conversation does not.
 
