@@ -18,7 +18,9 @@ from pydantic import BaseModel, ConfigDict
 
 from gym_adapters import Resources, ResourcesServer, Rollouts, tool
 from gym_adapters.engines import ScriptedEngine
+from gym_adapters.runtime.local import LocalEnvironment, LocalSession
 from gym_core import EngineError
+from gym_core.rollout.task import Task
 from support.command import has_ended, wait_for
 from support.harness import in_turn, row, run_one
 from support.http_server import JsonServer
@@ -196,6 +198,12 @@ async def test_an_exit_in_a_task_that_a_step_starts_fails_only_that_rollout(leav
             return await asyncio.create_task(graded_code())
 
     assert (await run_one(Grading, in_turn("."), max_attempts=1)).failure.kind == "environment_error"
+
+
+async def test_a_state_with_no_record_of_attributes_is_not_given_to_a_class_that_sets_one():
+    await LocalSession(LocalEnvironment(Basket), Task.from_row(row())).restore(b'{"items":[]}')
+    with pytest.raises(LookupError, match=r"self\.count was not saved"):
+        await LocalSession(LocalEnvironment(Stateless), Task.from_row(row())).restore(b"null")
 
 
 async def test_a_list_on_the_class_is_rebuilt_too(tmp_path):

@@ -5,9 +5,12 @@ attributes are the same. Otherwise the session is recovered from its seed, which
 """
 
 import hashlib
+import inspect
 import pickle
+import re
 from collections import deque
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -20,6 +23,7 @@ Digests = dict[str, str | None]
 
 _CONTAINERS = (list, dict, set, deque, bytearray)
 _SCALARS = frozenset((str, int, float, bool, bytes, type(None)))
+_ASSIGNMENT = re.compile(r"\bself\.(\w+) *[-+*/|&^%]*=(?!=)")
 _MOST_BYTES = 2**16
 _too_large: set[tuple[type, str]] = set()
 
@@ -28,8 +32,10 @@ def digests_of(instance: Resources, original_task: object) -> Digests:
     cls: Any = type(instance)
     own = _attributes_of(instance)
     values = {name: getattr(cls, name) for name in _containers_of(cls)} | own
-    digests: Digests = {}
-    for name in values.keys() - {"state", "task", "_gym_step", *cls.transient}:
+    unwatched = {"state", "task", "_gym_step", *cls.transient}
+    # A state of format 1 may have no digests. These keep it out of a class that could have had more on `self`.
+    digests: Digests = dict.fromkeys(_assigned_by(cls) - unwatched, "unset")
+    for name in values.keys() - unwatched:
         try:
             digests[name] = _digest(values[name], (cls, name))
         except _TooLarge:  # On the class, that is a table which all sessions read.
@@ -81,6 +87,16 @@ def _containers_of(cls: type) -> list[str]:
     names = dict.fromkeys(name for base in cls.__mro__ for name in vars(base))
     own = [name for name in names if not (hasattr(Resources, name) or name.isupper() or name.startswith("__"))]
     return [name for name in own if isinstance(getattr(cls, name, None), _CONTAINERS)]
+
+
+@cache
+def _assigned_by(cls: type) -> set[str]:
+    """The attributes of `self` that its methods assign to."""
+    names: set[str] = set()
+    for base in set(cls.__mro__) - set(Resources.__mro__):
+        with suppress(OSError, TypeError):  # It has no source.
+            names.update(_ASSIGNMENT.findall(inspect.getsource(base)))
+    return names
 
 
 def _attributes_of(instance: object) -> dict[str, Any]:
