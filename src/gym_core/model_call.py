@@ -88,9 +88,10 @@ class Response(dict[str, Any]):
             reason = "max_output_tokens" if reply.incomplete == "context_length" else reply.incomplete
             response.update(status="incomplete", incomplete_details={"reason": reason})
             response.mark_truncated(reply.incomplete)
-        elif not response.tool_calls and not items.assistant_texts(response.output):
+        elif not response.tool_calls and not any(items.assistant_texts(response.output)):
+            has_reasoning = any(item["type"] != "message" for item in response.output)
             response["status"] = "incomplete"
-            response.mark_truncated("incomplete_reasoning" if response.output else "empty_output")
+            response.mark_truncated("incomplete_reasoning" if has_reasoning else "empty_output")
         return response
 
     @property

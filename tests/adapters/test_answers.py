@@ -41,12 +41,25 @@ class Judged(Resources):
         ('<think>Say "41"</think>42', "42"),
         ("Write `<think>` first.", "Write `<think>` first."),
         ("  42\n", "  42\n"),
+        ("Wrap it in <think> tags.", "Wrap it in <think> tags."),
     ],
 )
 async def test_inline_reasoning_is_never_graded(text, answer):
     result = (await run_one(Graded, in_turn(text))).result
     assert (result["answer"], result["last_message"]) == (answer, answer)
     assert Response(output=[items.assistant_message(text)]).output_text == answer
+
+
+async def test_an_answer_that_follows_reasoning_may_speak_of_the_tags():
+    code = 're.sub(r"<think>.*?</think>\\s*", "", text)'
+    assert (await run_one(Graded, in_turn({"reasoning_content": "Hm.", "content": code}))).result["answer"] == code
+
+
+async def test_a_call_that_a_chat_server_has_left_in_its_text_is_made(chat_server):
+    replies = iter(['<tool_call>\n{"name": "look", "arguments": {}}\n</tool_call>', "42"])
+    chat_server.reply = lambda body: completion(next(replies))
+    outcome = await run_one(Graded, OpenAIEngine(chat_server.url))
+    assert ([call["name"] for call in outcome.response.tool_calls], outcome.result["answer"]) == (["look"], "42")
 
 
 async def test_inline_reasoning_is_no_move_and_goes_back_to_the_model_as_it_came():

@@ -209,6 +209,4 @@ async def test_reply_is_whole_when_the_engine_leaves_the_stop_token_out():
         async def sample(self, sampling):
             yield Chunk(list(b"hi"), [-1.0, -1.0], finish="stop")
 
-    tokenizer = ToyTokenizer()
-    tokenizer.response_template = None
-    assert (await run_one(World, NoStopToken(tokenizer))).response.output_text == "hi"
+    assert (await run_one(World, NoStopToken(ToyTokenizer()))).response.output_text == "hi"

@@ -60,6 +60,7 @@ def test_the_schema_says_what_a_value_without_quotes_is(schema, written, value):
         ("JSON after an id", '<|tool_call_begin|>functions.f:0<|tool_call_argument_begin|>{"a": 1}<|tool_call_end|>'),
         ("channels", '<|channel|>commentary to=functions.f <|constrain|>json<|message|>{"a":1}'),
         ("Python list", "[f(a=1)]"),
+        ("bare JSON", '{"parameters": {"a": 1}, "name": "f"}'),
     ],
 )
 def test_calls_as_models_write_them(syntax, text):
@@ -72,17 +73,23 @@ def test_calls_as_models_write_them(syntax, text):
         ("JSON in tags", '<tool_call>{"name": "f", "arguments": {"a": }</tool_call>'),
         ("JSON in tags", "<tool_call>" + "[" * 100_000),
         ("bare JSON", '{"name": "Ada", "age": 36}'),
+        ("bare JSON", 'It is {"name": "resnet", "parameters": {}}.'),
+        (
+            "key and value tags",
+            "<tool_call>f<arg_key>a</arg_key><arg_value>1<arg_key>b</arg_key><arg_value></arg_value></tool_call>",
+        ),
+        ("function and parameter tags", in_tags("1\n<parameter=b>\n2")),
         ("Python calls", "<function_calls>f(a=open('x'))</function_calls>"),
         ("function and parameter tags", "<function=f><parameter=a>" * 5000),
     ],
-    ids=range(5),
+    ids=range(8),
 )
 def test_what_is_no_call_stays_text(syntax, text):
     assert read(text, syntax) == ("", text, [])
 
 
 def test_a_named_call_keeps_arguments_that_are_no_json():
-    [call] = parse('[TOOL_CALLS]f[ARGS]{"a": ', "", None, SYNTAXES["JSON after [ARGS]"], {}).calls
+    [call] = parse('[TOOL_CALLS]f[ARGS]{"a": ', "", None, SYNTAXES["JSON after [ARGS]"], {"f": None}).calls
     assert call[:2] == ("f", '{"a": ')
 
 
@@ -91,12 +98,17 @@ def test_a_named_call_keeps_arguments_that_are_no_json():
     [
         ("", f"<think>{TAGGED}</think>No.", (TAGGED, "No.", [])),
         ("<think>\n", f"Hm.\n{TAGGED}", ("Hm.", "", [("f", {"a": 1})])),
+        ("<think>\n", "Hm.\n</think>\n\n    x = 1\n", ("Hm.", "    x = 1", [])),
         ("<think>\n", "It is 42", ("It is 42", "", [])),
         ("<think>\n\n</think>\n\n", " 42\n", ("", " 42\n", [])),
     ],
 )
 def test_reasoning_is_kept_apart(prompt, text, parts):
     assert read(text, prompt=prompt) == parts
+
+
+def test_a_call_in_reasoning_that_the_template_does_not_know_is_not_made():
+    assert read(text := f"<think>{TAGGED}</think>No.", reasoning=None) == ("", text, [])
 
 
 PIECES = [*TAGGED.split(), *in_tags("x").split(), "<think>", "</think>", "[TOOL_CALLS]f[ARGS]", "<|tool_call>call:f"]

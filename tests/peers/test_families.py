@@ -109,7 +109,7 @@ async def test_a_long_game_with_kept_reasoning_is_one_row(family):
     class Both(Editor, Game):
         pass
 
-    engine = speaker(family, "One.", ONE, ONE, "Two.", "Done.", thought=THOUGHT)
+    engine = speaker(family, "One.", ONE, ONE, "", "Done.", thought=THOUGHT)
     extra = {"chat_template_kwargs": family.switch[0], "keep_reasoning": True}
     assert len((await play(Both, engine, **extra)).training_rows()) == 1
     assert (engine.prompt(4).count("Again."), engine.prompt(4).count("Written.")) == (2, 2)
@@ -162,10 +162,33 @@ async def test_reasoning_that_the_template_opened_and_the_limit_cut_is_no_answer
     assert (outcome.reward, thoughts_of(outcome)) == (0, {"Done."})
 
 
-async def test_a_variable_that_the_template_lacks_is_refused():
-    settings = with_variables({"enable_thinking": True})
-    outcome = await run_one(Editor, speaker(BY_NAME["DeepSeek-V3.1"], "Done."), sampling=settings)
-    assert "no variable 'enable_thinking'" in outcome.failure.message
+@pytest.mark.parametrize(
+    ("family", "settings", "remedy"),
+    [
+        ("DeepSeek-V3.1", with_variables({"enable_thinking": True}), "thinking"),
+        ("gpt-oss", with_variables({"thinking": False}), "reasoning_effort"),
+        ("Qwen3", {"reasoning_effort": "none"}, "enable_thinking"),
+    ],
+)
+async def test_a_variable_that_the_template_lacks_is_refused(family, settings, remedy):
+    outcome = await run_one(Editor, speaker(BY_NAME[family], "Done."), sampling=settings)
+    assert f"It has {remedy}." in outcome.failure.message
+
+
+def test_a_template_that_loses_the_task_is_refused():
+    with pytest.raises(SetupError, match="leaves the user's message out"):
+        Speaker(tokenizer_with("chatml"))
+
+
+async def test_an_empty_move_is_a_turn():
+    engine = speaker(BY_NAME["Qwen2.5"], "", "Done.")
+    assert len((await play(Game, engine)).training_rows()) == 1
+
+
+async def test_a_stop_token_that_opens_a_tools_output_does_not_close_a_move():
+    engine = Speaker(speaker(BY_NAME["Gemma 4"]).tokenizer, "Hm<|tool_response>", "Done.<turn|>")
+    await play(Game, engine, keep_reasoning=True)
+    assert "Hm<|tool_response><turn|>\n<|turn>user" in engine.prompt(1)
 
 
 @pytest.mark.parametrize("capture_tokens", [True, False])

@@ -3,9 +3,10 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
-from gym_core import EngineError, chat
+from gym_core import EngineError, chat, items
 from gym_core.errors import did_you_mean
 from gym_core.items import Item
 from gym_core.strict_json import JsonObject
@@ -15,6 +16,9 @@ from gym_core.templates.profile import Profile
 
 Params = Mapping[str, Any]
 
+_STRING = r"""'(?:[^'\\]|\\[\s\S])*+'|"(?:[^"\\]|\\[\s\S])*+\""""
+_CODE = re.compile(rf"\{{#.*?#\}}|\{{[{{%]((?:{_STRING}|[^'\"])*?)[%}}]\}}", re.DOTALL)
+_REASONING_SWITCHES = ("enable_thinking", "thinking", "reasoning_effort")
 _PROMPT_END = 32  # Tokens enough for the marker that opens reasoning, even byte by byte.
 
 
@@ -26,7 +30,6 @@ class ChatFormat(ABC):
         self.stop_ids: Sequence[int] = ()
         """The tokens that end a turn."""
         self._markers, self._special = Markers(markers), Markers(special)
-        self._anchor = next(iter(profile.stops), "")
 
     async def render(self, messages: Sequence[JsonObject], params: Params) -> str:
         """The prompt for the next assistant turn. Markers in the messages have seams, which `encode` takes out."""
@@ -37,10 +40,11 @@ class ChatFormat(ABC):
     async def encode(self, text: str, *, is_start: bool) -> list[int]:
         first, *pieces = text.encode(errors="replace").decode().split(SEAM)  # Half a surrogate pair is refused.
         ids = await self._encode(first, is_start)
-        # Some tokenizers put a space before a text, but not after a control token.
-        anchor = await self._encode(self._anchor, False) if pieces else []
+        # Some tokenizers put a space before each text, so later pieces are encoded as if they followed a line.
+        anchor = await self._encode("\n", False) if pieces else []
         for piece in pieces:
-            ids += (await self._encode(self._anchor + piece, False))[len(anchor) :]
+            anchored = await self._encode("\n" + piece, False)
+            ids += anchored[len(anchor) :] if anchored[: len(anchor)] == anchor else await self._encode(piece, False)
         return ids
 
     async def parse(
@@ -48,9 +52,13 @@ class ChatFormat(ABC):
     ) -> list[Item]:
         """The reply as output items. `stopped` says that it ended on a stop token, which an engine may leave out."""
         if not isinstance(reply, str):
-            has_stop = stopped and len(reply) > 0 and self.is_stop(reply[-1], params)
+            has_stop = stopped and len(reply) > 0 and self.is_stop(reply[-1])
             reply = await self.decode(reply[:-1] if has_stop else reply)
-        return chat.output_from_message(await self._message_in(reply, prompt, params))
+        message = await self._message_in(reply, prompt, params)
+        if params.get("parallel_tool_calls") is False and message.get("tool_calls"):
+            message["tool_calls"] = message["tool_calls"][:1]
+        # An empty reply is a turn too, or the next prompt could not extend its token.
+        return chat.output_from_message(message) or ([items.assistant_message("")] if stopped else [])
 
     @abstractmethod
     async def decode(self, ids: Sequence[int]) -> str:
@@ -62,14 +70,15 @@ class ChatFormat(ABC):
     @abstractmethod
     async def _encode(self, text: str, is_start: bool) -> list[int]: ...
 
-    def is_stop(self, token: int, params: Params) -> bool:
+    def is_stop(self, token: int) -> bool:
+        """Whether the last token of a reply that has stopped is no part of its text."""
         return True
 
     async def _message_in(self, text: str, prompt: Sequence[int], params: Params) -> JsonObject:
         profile, prompt_end = self.profile, await self.decode(prompt[-_PROMPT_END:]) if self.profile.reasoning else ""
-        schemas = {tool.get("name"): tool.get("parameters") for tool in params.get("tools", [])}
-        calls = None if params.get("tool_choice") == "none" else profile.calls
-        return replies.parse(text, prompt_end, profile.reasoning, calls, schemas).as_message()
+        return replies.parse(
+            text, prompt_end, profile.reasoning, profile.calls, replies.schemas_in(params)
+        ).as_message()
 
     def _with_seams(self, message: JsonObject) -> JsonObject:
         """An example of a model's turn may use the tags that the model writes, such as `<think>`."""
@@ -80,17 +89,28 @@ class ChatFormat(ABC):
 
     def _variables(self, params: Params) -> JsonObject:
         variables: JsonObject = params.get(chat.EXTRA, {}).get("chat_template_kwargs", {})
+        if effort := params.get("reasoning", {}).get("effort"):
+            variables = {"reasoning_effort": effort, **variables}
         for name, value in variables.items():
-            is_already_so = value is False and "think" in name and not self.profile.reasoning
-            if not (is_already_so or re.search(rf"\b{re.escape(name)}\b", self.template)):
-                known = set(re.findall(r"\w+", self.template))
+            asks_for_no_reasoning = (value is False and "think" in name) or (name, value) == (
+                "reasoning_effort",
+                "none",
+            )
+            if name not in self._names and (self.profile.reasoning or not asks_for_no_reasoning):
+                switches = sorted(each for each in self._names if each in _REASONING_SWITCHES)
+                hint = f" It has {', '.join(switches)}." if switches else did_you_mean(name, self._names)
                 raise EngineError(
                     f"The chat template has no variable {name!r}, so that setting would have no effect. "
-                    f"Leave it out of chat_template_kwargs.{did_you_mean(name, known)}",
+                    f"Leave it out.{hint}",
                     retryable=False,
                 )
-        effort = params.get("reasoning", {}).get("effort")
-        return {"reasoning_effort": effort, **variables} if effort else variables
+        return variables
+
+    @cached_property
+    def _names(self) -> set[str]:
+        """The words in the template's code that may be variables: those outside strings, and after no dot."""
+        statements = (re.sub(_STRING, "", code) for code in _CODE.findall(self.template))
+        return {name for code in statements for name in re.findall(r"(?<![.\w])\w+", code)}
 
 
 def chat_tools(params: Params) -> list[JsonObject]:

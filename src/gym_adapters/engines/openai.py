@@ -4,17 +4,20 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from attrs import evolve
+
 from gym_adapters.engines.base import Engine
 from gym_adapters.engines.fleet import Fleet
 from gym_adapters.engines.refusals import BadRequest, ContextFull, error_in_reply
 from gym_adapters.http import json_of
-from gym_core import EngineError, ModelReply, ModelRequest, SetupError, chat, quirks
+from gym_core import EngineError, ModelReply, ModelRequest, SetupError, chat, items, quirks
 from gym_core.capture.draft import NO_IDS
 from gym_core.conversation import shared_messages
 from gym_core.errors import ServerFaultError
 from gym_core.identity import digest
 from gym_core.model_call import Incomplete
 from gym_core.strict_json import JsonObject
+from gym_core.templates import replies
 
 _log = logging.getLogger(__name__)
 
@@ -48,7 +51,12 @@ class OpenAIEngine(Engine):
 
 async def complete_chat(fleet: Fleet, request: ModelRequest) -> ModelReply:
     request.draft.spoil(NO_IDS)
-    return (await chat_completion(fleet, request, {}, seed=request.seed % 2**31))[0]
+    reply, _ = await chat_completion(fleet, request, {}, seed=request.seed % 2**31)
+    *before, last = reply.output or [{}]
+    said = "".join(items.assistant_texts([last]))
+    if missed := replies.unparsed_calls(said, replies.schemas_in(request.params)):
+        return evolve(reply, output=before + chat.output_from_message(missed.as_message()))
+    return reply
 
 
 async def chat_completion(

@@ -91,6 +91,12 @@ class ServedEngine(TokenEngine):
                 "Leave keep_reasoning out.",
                 retryable=False,
             )
+        if self._chat_template:
+            raise EngineError(
+                f"A request with {obstacle} goes to the server's chat route, where the server's own template applies. "
+                "Give the template to the server in place of --chat-template.",
+                retryable=False,
+            )
         if ignored := [name for name in extra if not self._chat_route_takes(name)]:
             raise EngineError(
                 f"This server would ignore the setting {ignored[0]}. Check its spelling, or leave it out. "

@@ -6,7 +6,7 @@ from typing import Any
 
 from gym_adapters.engines.chat_format import ChatFormat, Params, chat_tools
 from gym_adapters.threads import in_thread
-from gym_core import EngineError, SetupError, chat
+from gym_core import EngineError, SetupError
 from gym_core.strict_json import JsonObject
 from gym_core.templates.markers import MARKER_SHAPE
 from gym_core.templates.probe import Probe
@@ -68,9 +68,8 @@ class TokenizerFormat(ChatFormat):
         ids: list[int] = await in_thread(lambda: self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
         return ids
 
-    def is_stop(self, token: int, params: Params) -> bool:
-        asked_for = params.get(chat.EXTRA, {}).get("stop_token_ids", ())
-        return token in (*self.stop_ids, *asked_for) or not self._tokenizer.decode([token], skip_special_tokens=True)
+    def is_stop(self, token: int) -> bool:
+        return token in self.stop_ids or not self._tokenizer.decode([token], skip_special_tokens=True)
 
     async def _message_in(self, text: str, prompt: Sequence[int], params: Params) -> JsonObject:
         if self._uses_own_parser and text:

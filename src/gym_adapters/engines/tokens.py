@@ -139,7 +139,8 @@ class TokenEngine(Engine):
         """A model whose calls were missed would be scored as if it had made none."""
         raise SetupError(
             f"The tool calls of {self._model or 'the model'} cannot be read: a sample call in its template's notation "
-            "did not parse back. Give a template of a known family with --chat-template, or evaluate through a "
+            "did not parse back. Give a template of a known family with --chat-template (on llama.cpp, give "
+            "--tokenizer), or evaluate through a "
             "server's chat route, with its own parser options and without --capture-tokens."
         )
 

@@ -14,6 +14,7 @@ from attrs import frozen
 from gym_core.strict_json import JsonObject
 from gym_core.templates.habits import reasoning_of
 from gym_core.templates.profile import Profile
+from gym_core.templates.syntaxes import CLOSERS_OF_CALLS, NEVER
 
 _SAID, _THOUGHT = "w4HnQ8sLb3Tx", "r6PfD1cVg5Nz"
 
@@ -53,27 +54,27 @@ class Splice:
         """`then` and `now` are the renderings of the two lists of messages."""
         return now.startswith(then) and (_THOUGHT in now or not reasoning_of(self.reply))
 
-    def new_text(self, now: str, stop: str, *, may_stand_in: bool) -> str | None:
-        """What follows the reply, beginning with `stop`: the text of the token that ended it, if one did.
+    def new_text(self, now: str, stop: str, *, at_any_cost: bool = False) -> str | None:
+        """What follows the reply, beginning with `stop`: the text of the control token that ended it, if one did.
 
-        With `may_stand_in`, that token may take the place of another that closes a turn. None means that it cannot.
+        None if that token is not the one that the template writes there. `at_any_cost` then puts both.
         """
         _, found, after = now.rpartition(_SAID)
         profile, has_calls = self.profile, bool(self.reply.get("tool_calls"))
-        if not found or not (stop or has_calls):
-            return after if found else None
-        markers = filter(None, [stop, *profile.stops, *profile.closers])
-        end = re.search("|".join(map(re.escape, markers)) or "(?!)", after)
-        if end is None:
+        if not found or _SAID in str(self.new):
             return None
-        if (
-            not has_calls
-            and re.sub(profile.reasoning.framing if profile.reasoning else "", "", after[: end.start()]).strip()
-        ):
-            return None  # The marker belongs to a later message.
+        if not (stop or has_calls):
+            return after
+        markers = filter(None, [stop, *profile.stops, *profile.closers])
+        end = re.search("|".join(map(re.escape, markers)) or NEVER, after)
+        framing = profile.reasoning.framing if profile.reasoning else NEVER
+        if end is None or not (has_calls or re.fullmatch(rf"(?:\s|{framing})*", after[: end.start()])):
+            return stop + after if at_any_cost and not has_calls else None  # Any marker is a later message's.
         if stop in ("", end[0]):
             return after[end.start() :]
-        return stop + after[end.end() :] if may_stand_in and end[0] in profile.closers else None
+        if end[0] in profile.closers and stop in (*profile.closers, *CLOSERS_OF_CALLS):
+            return stop + after[end.end() :]
+        return stop + after[end.start() :] if at_any_cost else None
 
 
 def _last_with_role(messages: Sequence[JsonObject], role: str) -> int | None:

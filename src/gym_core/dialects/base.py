@@ -36,7 +36,7 @@ class Dialect(ABC):
                 name: metadata[name] for name in (extras.TEMPLATE_KWARGS, extras.EXTRA_BODY) if name in metadata
             }
             settings["metadata"] = passed_on
-        params = checked_settings(settings | {name: extra.pop(name) for name in extras.SWITCHES if name in extra})
+        params = checked_settings(settings | {name: extra.pop(name) for name in extras.NAMES if name in extra})
         params.pop("metadata", None)
         if extra:
             params[chat.EXTRA] = params.get(chat.EXTRA, {}) | extra

@@ -52,7 +52,7 @@ class Transcript:
         conversation = Conversation(items.assistant_message(ending) if isinstance(ending, str) else ending)
         conversation = self._with_blank_replies_shown(conversation)
         output = conversation.after(self.task.input)
-        response = Response(self._last or Response.of(ModelReply(output=[items.assistant_message("")]), "none"))
+        response = Response(self._last or Response.of(ModelReply(), "none") | {"status": "completed", "metadata": None})
         response.update(
             output=with_reasoning_apart(conversation if output is None else output),
             usage=usage(self._input_tokens, self._output_tokens),

@@ -7,7 +7,7 @@ from typing import Any
 
 from gym_core.strict_json import JsonObject
 
-_QUOTE = '<|"|>'
+QUOTE = '<|"|>'
 _BARE_KEY = re.compile(r"([{,])\s*([^{}\[\],:]+?)\s*:")
 _JSON_WORDS = {"true": True, "false": False, "null": None}
 _JSON_TYPES = {type(None): "null", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
@@ -33,7 +33,7 @@ def typed(text: str, key: str, parameters: Any) -> Any:
 
 def from_bare_keys(text: str) -> Any:
     """JSON whose keys have no quotes, and whose strings stand between markers with nothing escaped."""
-    pieces = text.split(_QUOTE)
+    pieces = text.split(QUOTE)
     pieces[1::2] = map(json.dumps, pieces[1::2])
     for index in range(0, len(pieces), 2):
         quoted = _BARE_KEY.sub(lambda found: f"{found[1]}{json.dumps(found[2])}:", pieces[index])
@@ -94,7 +94,7 @@ def _types_of(schema: Any, root: Any, depth: int) -> set[str]:
         return set()
     if named := schema.get("type"):
         names = named if isinstance(named, list) else [named]
-        return {"string" if name in ("str", "text") else str(name) for name in names}
+        return {"string" if name in ("str", "text") else str(name).lower() for name in names}
     if values := schema.get("enum", [schema["const"]] if "const" in schema else None):
         return {_JSON_TYPES.get(type(value), "string") for value in values}
     options = [option for key in ("anyOf", "oneOf", "allOf") for option in schema.get(key) or ()]

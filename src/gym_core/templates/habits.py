@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
+from itertools import groupby
 from string import Template
 
 from attrs import frozen
@@ -37,6 +38,7 @@ class Habits:
         """From Chat Completions messages whose content is text. They are not changed."""
         if tools and self.call_example:
             messages = _with_tool_list(messages, tools, self.call_example)
+        messages = list(_outputs_in_order_of_calls(messages))
         if self.one_call_per_turn:
             messages = list(_one_call_per_turn(messages))
         names = {call["id"]: call["function"]["name"] for each in messages for call in each.get("tool_calls") or ()}
@@ -110,6 +112,18 @@ def _with_tool_list(messages: Sequence[JsonObject], tools: Sequence[JsonObject],
     if messages and messages[0]["role"] == "system":
         return [{"role": "system", "content": f"{messages[0]['content']}\n\n{text}"}, *messages[1:]]
     return [{"role": "system", "content": text}, *messages]
+
+
+def _outputs_in_order_of_calls(messages: Sequence[JsonObject]) -> Iterator[JsonObject]:
+    """Most templates show no ids, so only its place says which call an output answers."""
+    places: dict[str, int] = {}
+    for is_output, run in groupby(messages, lambda message: message["role"] == "tool"):
+        together = list(run)
+        if is_output:
+            together.sort(key=lambda output: places.get(output.get("tool_call_id", ""), 0))
+        else:
+            places = {call["id"]: place for place, call in enumerate(together[-1].get("tool_calls") or ())}
+        yield from together
 
 
 def _one_call_per_turn(messages: Sequence[JsonObject]) -> Iterator[JsonObject]:

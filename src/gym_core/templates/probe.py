@@ -10,6 +10,7 @@ from attrs import define, evolve, field
 
 from gym_core import items
 from gym_core.capture.splice import Splice
+from gym_core.errors import SetupError
 from gym_core.strict_json import JsonObject
 from gym_core.templates import replies
 from gym_core.templates.profile import Profile, reasoning_syntax_of
@@ -78,6 +79,12 @@ class Probe:
         if _QUESTION not in self._text(_ASKED):
             self._adopt(content_as_parts=True)
             self._adopt(content_as_parts=_QUESTION in self._text(_ASKED))
+        shown = self._text(_ASKED)
+        if shown and _QUESTION not in shown:
+            raise SetupError(
+                f"The chat template leaves the user's message out: it wrote {shown!r:.100}. Give a Jinja template "
+                "that reads each message's `role` and `content`."
+            )
         self._adopt(roles_alternate=not self._text(_ASKED, _ASKED))
         self._adopt(no_system_role=_ORDER not in self._text(_ORDERED, _ASKED))
         # Some refuse it, some drop it, and some move it to the top, which would rewrite the history.
@@ -105,10 +112,11 @@ class Probe:
         self._adopt(calls_in_text=syntax.written, call_example=example)
         has_role = re.search(r"""['"]tool['"]""", self.source) and _OUTPUT in self._text(_ASKED, *_exchange())
         self._adopt(no_tool_role=not has_role)
-        self._profile = evolve(self._profile, calls=evolve(syntax, needs_tools=True))
+        self._profile = evolve(self._profile, calls=syntax)
 
     def _learn_habits_of(self, syntax: CallSyntax, lists_tools: bool) -> None:
         self._profile = evolve(self._profile, calls=syntax)
+        self._adopt(no_tool_role=_OUTPUT not in self._text(_ASKED, *_exchange(), has_tools=True))
         self._adopt(one_call_per_turn=not self._reads(syntax, self._sample_turn(_exchange(2)), 2))
         self._adopt(no_text_beside_calls=not self._reads(syntax, self._sample_turn(_exchange(text=_ANSWER)), 1))
         if not lists_tools:
@@ -174,7 +182,7 @@ class Probe:
 
     def _verdict(self, splice: Splice, has_tools: bool) -> tuple[bool, str | None]:
         then, now = (self._text(*each, has_tools=has_tools) for each in (splice.messages_then(), splice.messages_now()))
-        return splice.keeps_history(then, now), splice.new_text(now, "", may_stand_in=False)
+        return splice.keeps_history(then, now), splice.new_text(now, "")
 
 
 def _distinct(markers: Sequence[str | None]) -> tuple[str, ...]:

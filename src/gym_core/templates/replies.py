@@ -10,9 +10,10 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from gym_core import unicode
+from gym_core.answers import leading_reasoning, trimmed
 from gym_core.strict_json import JsonObject
 from gym_core.templates import arguments
-from gym_core.templates.syntaxes import CallSyntax, ReasoningSyntax
+from gym_core.templates.syntaxes import CALL_SYNTAXES, CallSyntax, ReasoningSyntax
 
 Schemas = Mapping[str, Any]
 """The parameters of each tool on offer, by its name."""
@@ -43,14 +44,31 @@ def parse(
     """`text` has no stop token. `prompt_end` tells whether the template has opened the reasoning already."""
     thought, rest, is_closed = _split_reasoning(text, prompt_end, reasoning) if reasoning else ("", text, True)
     found: list[ToolCall] = []
-    if calls and (schemas or not calls.needs_tools):
+    if calls and schemas:
         if is_closed:
-            rest, found, _ = find_calls(rest, calls, schemas)
+            inline = leading_reasoning(rest)  # Where the template knows of none, it stays in the text.
+            rest, found, _ = find_calls(rest.removeprefix(inline), calls, schemas)
+            rest = inline + rest
         else:  # Models sometimes begin a call without closing their reasoning.
             thought, found, _ = find_calls(thought, calls, schemas)
     if reasoning:
         rest = re.sub(reasoning.framing, "", rest)
-    return Reply(thought.strip("\n"), rest if rest == text else rest.strip(), found)
+    return Reply(thought.strip("\n"), rest if rest == text else trimmed(rest), found)
+
+
+def unparsed_calls(text: str, schemas: Schemas) -> Reply | None:
+    """Calls to tools on offer that a chat server has left in its text, as one with no parser for them does."""
+    for syntax in CALL_SYNTAXES if text and schemas else ():
+        reply = parse(text, "", None, None if syntax.is_unmarked else syntax, schemas)
+        if reply.calls and all(call.name in schemas for call in reply.calls):
+            return reply
+    return None
+
+
+def schemas_in(params: Mapping[str, Any]) -> Schemas:
+    """Of the tools that a request lets the model call."""
+    tools = () if params.get("tool_choice") == "none" else params.get("tools", ())
+    return {tool.get("name"): tool.get("parameters") for tool in tools}
 
 
 def find_calls(text: str, syntax: CallSyntax, schemas: Schemas) -> tuple[str, list[ToolCall], int]:
@@ -98,6 +116,8 @@ def _read_call(text: str, opening: re.Match[str], syntax: CallSyntax, schemas: S
             calls = [ToolCall(name, _as_json(pairs))]
         case "bare keys":
             end = _found(closing.search(text, start)).start()
+            while text.count(arguments.QUOTE, start, end) % 2:  # That one is within a string.
+                end = _found(closing.search(text, end + 1)).start()
             calls = [ToolCall(name, _as_json(arguments.from_bare_keys(text[start:end])))]
         case "python":
             end = _found(closing.search(text, start)).start()
@@ -121,7 +141,7 @@ def _named_call(value: Any, syntax: CallSyntax) -> ToolCall:
     if not (isinstance(value, dict) and isinstance(value.get("name"), str)):
         raise ValueError("no name")
     given = [value[key] for key in _ARGUMENTS_KEYS if key in value]
-    if syntax.needs_tools and not given:
+    if syntax.is_unmarked and not (given and isinstance(given[0], dict)):
         raise ValueError("an answer in JSON may have a name too")
     written = given[0] if given else {}
     call_id = unicode.valid(value["id"]) if isinstance(value.get("id"), str) else None

@@ -8,6 +8,8 @@ from typing import Literal
 from attrs import frozen
 
 NEVER = r"(?!)"
+CLOSERS_OF_CALLS = ("<|eom_id|>",)
+"""Models close a turn with these, where their templates write another marker."""
 _NAME = r"(?P<name>[^\s<>\[\]{}\"]+)"
 
 
@@ -35,8 +37,8 @@ class CallSyntax:
     """What stands around the calls of one reply."""
     written: str = ""
     """A call with `$name` and `$arguments`, for templates that cannot show one themselves."""
-    needs_tools: bool = False
-    """It has no marker of its own, so that with no tools on offer it is plain text."""
+    is_unmarked: bool = False
+    """It has no marker of its own, so a plain answer may look like it."""
 
 
 _HARMONY_START = r"(?:<\|start\|>assistant)?"
@@ -48,7 +50,8 @@ REASONING_SYNTAXES = (
         marker="<|channel|>",
         opening=rf"{_HARMONY_START}<\|channel\|>(?:analysis|commentary)<\|message\|>",
         closing=r"<\|end\|>",
-        framing=rf"<\|start\|>assistant|{_HARMONY_CHANNEL}{_HARMONY_MESSAGE}|<\|end\|>",
+        framing=r"<\|channel\|>analysis<\|message\|>(?s:.*?)(?:<\|end\|>|\Z)|"  # Reasoning after the answer.
+        rf"<\|start\|>assistant|{_HARMONY_CHANNEL}{_HARMONY_MESSAGE}|<\|end\|>",
     ),
     ReasoningSyntax(
         marker="to=self",
@@ -85,20 +88,22 @@ JSON_IN_TAGS = CallSyntax(
 )
 
 # A value ends only at a closing tag that the next argument or the call's end follows, so it may quote that tag.
+# It never runs into the next argument, or one missing tag would merge two.
 CALL_SYNTAXES = (
     JSON_IN_TAGS,
     CallSyntax(
         name="function and parameter tags",
         opening=rf"(?:<{_SPACE}tool_call>\s*)?<function={_NAME}>",
         body="pairs",
-        pair=r"\s*<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>(?=\s*(?:<parameter=|</function>))",
+        pair=r"\s*<parameter=(?P<key>[^>\n]+)>\n?(?P<value>(?:(?!<parameter=[\w.-]+>).)*?)\n?</parameter>"
+        r"(?=\s*(?:<parameter=|</function>))",
         closing=rf"\s*</function>(?:\s*</{_SPACE}tool_call>)?",
     ),
     CallSyntax(
         name="key and value tags",
         opening=rf"<tool_call>\s*{_NAME}",
         body="pairs",
-        pair=r"\s*<arg_key>(?P<key>[^<]+)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>"
+        pair=r"\s*<arg_key>(?P<key>[^<]+)</arg_key>\s*<arg_value>(?P<value>(?:(?!</arg_key>\s*<arg_value>).)*?)</arg_value>"
         r"(?=\s*(?:<arg_key>|</tool_call>))",
         closing=r"\s*</tool_call>",
     ),
@@ -106,7 +111,8 @@ CALL_SYNTAXES = (
         name="invoke tags",
         opening=rf'<{_SPACE}invoke name="{_NAME}">',
         body="pairs",
-        pair=rf'\s*<{_SPACE}parameter name="(?P<key>[^"]+)"(?: string="(?P<is_string>true|false)")?>(?P<value>.*?)'
+        pair=rf'\s*<{_SPACE}parameter name="(?P<key>[^"]+)"(?: string="(?P<is_string>true|false)")?>'
+        rf'(?P<value>(?:(?!<{_SPACE}parameter name=").)*?)'
         rf"</{_SPACE}parameter>(?=\s*(?:<{_SPACE}parameter |</{_SPACE}invoke>))",
         closing=rf"\s*</{_SPACE}invoke>",
         framing=rf"</?{_SPACE}(?:function_calls|tool_calls?|calls)>",
@@ -169,13 +175,13 @@ CALL_SYNTAXES = (
         opening=r"\A\s*(?:<\|python_start\|>)?(?=\[\w+\()",
         body="python",
         closing=r"<\|python_end\|>|(?<=\)\])(?=\s*(?:<\||\Z))",
-        needs_tools=True,
+        is_unmarked=True,
     ),
     CallSyntax(
         name="bare JSON",
-        opening=r'(?:<\|python_tag\|>\s*)?(?=\{\s*"(?:name|type)")',
+        opening=r'(?:(?m:^)|<\|python_tag\|>|(?<=[};]))\s*(?=\{\s*"(?:name|type|parameters)")',
         body="named json",
-        closing=r"\s*;?",
-        needs_tools=True,
+        closing=r"(?:\s*;)?",
+        is_unmarked=True,
     ),
 )
