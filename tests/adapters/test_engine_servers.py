@@ -3,9 +3,11 @@
 from collections import Counter
 from contextlib import aclosing
 
+import httpx
 import pytest
 
 from gym_adapters import Resources, Rollouts
+from gym_adapters.asgi import model_app
 from gym_adapters.engines.choose import choose_engine
 from gym_adapters.engines.tokenizer_format import TokenizerFormat
 from gym_core import Conversation, EngineError, ModelRequest, SetupError, UnavailableError
@@ -44,6 +46,22 @@ def server(request, monkeypatch):
     monkeypatch.setattr(TokenizerFormat, "load", lambda name, *_: TokenizerFormat({"toy": ToyTokenizer()}[name]))
     with request.param(*REPLIES) as running:
         yield running
+
+
+async def test_calls_that_cannot_be_read_go_by_the_chat_route_and_are_not_captured(server, monkeypatch):
+    tokenizer = ToyTokenizer()
+    tokenizer.response_template = None
+    monkeypatch.setattr(TokenizerFormat, "load", lambda *_: TokenizerFormat(tokenizer))
+    settings = {"tools": [{"type": "function", "name": "look"}]}
+    assert (await run_one(TwoTurns, auto(server), sampling=settings)).response.output_text == "By chat."
+    with pytest.raises(SetupError, match="cannot be read"):
+        await run_one(TwoTurns, auto(server), sampling=settings, capture_tokens=True)
+
+    app = model_app(auto(server), control_token="secret")
+    client = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://model")
+    async with app.router.lifespan_context(app), client:
+        refusal = await client.post("/ng-rollout/a/v1/responses", json={"input": "Go.", **settings})
+    assert (refusal.is_success, "cannot be read" in refusal.text, len(server.chat_requests)) == (False, True, 1)
 
 
 async def test_auto_finds_the_engine_and_versions_come_from_the_server(server):

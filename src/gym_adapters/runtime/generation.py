@@ -50,7 +50,8 @@ class Generations:
 
         An outage is waited out if `patient`, and otherwise left to the caller.
         """
-        length, request.draft.is_required = len(request.draft.generated), self.needs_ids
+        request.draft.is_required |= self.needs_ids
+        length = len(request.draft.generated)
 
         def look_in() -> None:
             nonlocal length

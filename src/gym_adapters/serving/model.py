@@ -125,6 +125,7 @@ class ModelService(PolicyService[HarnessRollout, ModelRequest]):
     ) -> bytes:
         conversation = asked.conversation
         journal, draft = rollout.journal, rollout.draft(attempt, step, conversation, params)
+        draft.is_required = asked.caller.wants_tokens
         seeds = Seeds(self.settings.seed, self._store_id, journal.rollout_id)
         request = ModelRequest(
             conversation,
