@@ -2,6 +2,7 @@
 
 import json
 import os
+from importlib.resources import files
 from pathlib import Path
 
 import anyio
@@ -108,17 +109,27 @@ def test_a_template_file_is_used_however_it_was_saved_and_its_branching_is_told(
     gym(*command)  # Another template would be refused as a change.
 
 
+WATCHED = """
+class Watched(GuessNumber):
+    def respond(self, message):
+        open("moved", "w").close()
+        return super().respond(message)
+"""
+
+
 @pytest.mark.smoke
 @pytest.mark.timeout(900)
 def test_served_rollouts_are_checkpointed_killed_and_restored(gym, cluster):
     model = cluster.add("model", "model", "--max-output-tokens", 24)
-    tools = cluster.add("resources", "resources", "guess_number")
+    game = files("gym_adapters") / "bundled/resources_servers/guess_number/app.py"
+    (cluster.folder / "watched.py").write_text(game.read_text() + WATCHED)
+    tools = cluster.add("resources", "resources", "watched.py:Watched")
     agent = cluster.add("agent", "agent", "--model-url", f"{model}/v1", "--resources-url", tools)
     command = ["eval", "run", "--input", bundled("guess_number")[1], "--limit", 4, "--capture-tokens"]
     command += ["--agent-url", agent, "--resources-url", tools, "--model-url", f"{model}/v1", "--checkpoint-dir"]
     cluster.start("model").start("resources", "agent")
     run = gym.start(*command, "ck", "--output", "out.jsonl", env=ENV)
-    wait_for(lambda: cluster.rows("0-0").is_success and cluster.rows("0-0").json()["rows"][0]["calls"], 300)
+    wait_for((cluster.folder / "moved").exists, 300)
     run.terminate()
     gym.finish(run, 143)
     assert gym.json("checkpoint", "inspect", "ck")["continued"]
