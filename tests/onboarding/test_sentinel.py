@@ -78,7 +78,7 @@ FAULTS = {
         [TICKET, "def extra(self): return (file := open(self.state.ticket, 'a')).write('x') + file.tell()"],
         ["State is kept outside", "step 1 (add): output.extra", "a file or a service"],
     ),
-    "stateless": (['checkpoint_mode = "stateless"', ON_SELF], ['False "stateless"', "step 2 (add)", "self.kept"]),
+    "stateless": (['checkpoint_mode = "stateless"', ON_SELF], ['False "stateless"', "step 1 (add)", "self.kept"]),
     "a verify that clears the state": (
         [REPLAYS, CLEARS],
         ['False "replay"', "verify: state.total was 42"],
