@@ -39,6 +39,11 @@ def in_a_session(url, kind, route, body):
     return http("POST", f"{url}/ng-rollout/{name}/{route}", headers=cookie, content=json.dumps(body))
 
 
+def test_a_row_that_asks_for_a_stream_is_run_like_any_other(servers):
+    row = {"responses_create_params": {"input": "Go.", "stream": True}, "_ng_rollout_id": "streamed"}
+    assert http("POST", f"{servers.urls['agent']}/run", row).json()["reward"] == 1
+
+
 @pytest.mark.parametrize("kind", [thorough("environment"), thorough("agent"), "resources", thorough("model")])
 def test_no_request_breaks_a_server(servers, kind):
     url = servers.urls[kind]

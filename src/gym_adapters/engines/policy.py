@@ -60,10 +60,10 @@ class PolicyEngine(Engine):
         request.draft.spoil(NO_IDS)
         # Our own server finds a call's parent by the items as they were written, and mends them itself.
         history = request.conversation if self.policy_server else map(items.sendable, request.conversation)
-        body, headers = (
-            {"input": list(history), **extras.portable(request.params)},
-            {"idempotency-key": request.idempotency_key},
-        )
+        body = {"input": list(history), **extras.portable(request.params)}
+        for name in ("stream", "stream_options"):  # A logged request may have them, and the reply is read whole.
+            body.pop(name, None)
+        headers = {"idempotency-key": request.idempotency_key}
         reply = await self._post(
             request.caller, f"{CAPTURED if request.caller.episode else ''}/v1/responses", body, headers
         )
