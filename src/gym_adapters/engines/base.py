@@ -49,12 +49,10 @@ def checked_engine(engine: Any) -> Engine:
     return checked
 
 
-def messages_of(request: ModelRequest, *, read_only: bool = False) -> list[dict[str, Any]]:
-    """`read_only` ones are shared with later calls, which saves converting them again."""
+def messages_of(request: ModelRequest, *, as_received: bool = False) -> list[dict[str, Any]]:
+    """They must not be changed: later calls share them, which saves converting them again."""
     try:
-        if not read_only:
-            return request.messages
         instructions = chat.messages_from_items((), request.params.get("instructions"))
-        return [*instructions, *shared_messages(request.conversation)]
+        return [*instructions, *shared_messages(request.conversation, as_received=as_received)]
     except ValueError as error:
         raise EngineError(f"The conversation cannot be sent: {error}.", retryable=False) from None

@@ -21,7 +21,7 @@ from transformers.cache_utils import DynamicLayer
 
 from gym_adapters.engines.tokens import Chunk, Sampling
 from gym_adapters.tasks import Signal
-from gym_core import EngineError, chat
+from gym_core import EngineError
 from gym_core.capture.call import Version
 from gym_core.identity import derive_seed
 
@@ -196,14 +196,14 @@ def _draw(logits: Any, sampling: Sampling, position: int) -> int:
     """Gumbel sampling, seeded by the call and the token's position, so that neither a batch nor a cut changes it."""
     if sampling.temperature == 0:
         return int(logits.argmax())
-    scores, extra = logits / sampling.temperature, sampling.request.params.get(chat.EXTRA, {})
-    if 0 < (top_k := extra.get("top_k", 0)) < len(scores):
-        scores[scores < scores.topk(top_k).values[-1]] = -torch.inf
+    scores = logits / sampling.temperature
+    if 0 < sampling.top_k < len(scores):
+        scores[scores < scores.topk(sampling.top_k).values[-1]] = -torch.inf
     if sampling.top_p < 1:
         ranked, order = scores.softmax(0).sort(descending=True)
         scores[order[ranked.cumsum(0) - ranked >= sampling.top_p]] = -torch.inf
-    if min_p := extra.get("min_p"):  # A share of the likeliest token's probability.
-        scores[scores < scores.max() + math.log(min_p)] = -torch.inf
+    if sampling.min_p:  # A share of the likeliest token's probability.
+        scores[scores < scores.max() + math.log(sampling.min_p)] = -torch.inf
     generator = torch.Generator(logits.device).manual_seed(derive_seed(sampling.seed, position))
     noise = torch.empty_like(scores).exponential_(generator=generator)
     return int((scores - noise.clamp(min=1e-30).log()).argmax())

@@ -75,28 +75,22 @@ class ChatFormat(ABC):
         return True
 
     async def _message_in(self, text: str, prompt: Sequence[int], params: Params) -> JsonObject:
-        profile, prompt_end = self.profile, await self.decode(prompt[-_PROMPT_END:]) if self.profile.reasoning else ""
-        return replies.parse(
-            text, prompt_end, profile.reasoning, profile.calls, replies.schemas_in(params)
-        ).as_message()
+        reasoning, calls = self.profile.reasoning, self.profile.calls
+        prompt_end = await self.decode(prompt[-_PROMPT_END:]) if reasoning else ""
+        return replies.parse(text, prompt_end, reasoning, calls, replies.schemas_in(params)).as_message()
 
     def _with_seams(self, message: JsonObject) -> JsonObject:
         """An example of a model's turn may use the tags that the model writes, such as `<think>`."""
-        guarded: JsonObject = self._markers.with_seams(message)
-        if message["role"] == "assistant":
-            guarded["content"] = self._special.with_seams(message["content"])
-        return guarded
+        in_content = self._special if message["role"] == "assistant" else self._markers
+        guarded: JsonObject = self._markers.with_seams(message | {"content": ""})
+        return guarded | {"content": in_content.with_seams(message["content"])}
 
     def _variables(self, params: Params) -> JsonObject:
         variables: JsonObject = params.get(chat.EXTRA, {}).get("chat_template_kwargs", {})
         if effort := params.get("reasoning", {}).get("effort"):
             variables = {"reasoning_effort": effort, **variables}
         for name, value in variables.items():
-            asks_for_no_reasoning = (value is False and "think" in name) or (name, value) == (
-                "reasoning_effort",
-                "none",
-            )
-            if name not in self._names and (self.profile.reasoning or not asks_for_no_reasoning):
+            if name not in self._names and (self.profile.reasoning or not _turns_reasoning_off(name, value)):
                 switches = sorted(each for each in self._names if each in _REASONING_SWITCHES)
                 hint = f" It has {', '.join(switches)}." if switches else did_you_mean(name, self._names)
                 raise EngineError(
@@ -111,6 +105,10 @@ class ChatFormat(ABC):
         """The words in the template's code that may be variables: those outside strings, and after no dot."""
         statements = (re.sub(_STRING, "", code) for code in _CODE.findall(self.template))
         return {name for code in statements for name in re.findall(r"(?<![.\w])\w+", code)}
+
+
+def _turns_reasoning_off(name: str, value: object) -> bool:
+    return value == "none" if name == "reasoning_effort" else value is False and "think" in name
 
 
 def chat_tools(params: Params) -> list[JsonObject]:

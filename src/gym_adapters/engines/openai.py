@@ -6,16 +6,16 @@ from typing import Any
 
 from attrs import evolve
 
-from gym_adapters.engines.base import Engine
+from gym_adapters.engines.base import Engine, messages_of
 from gym_adapters.engines.fleet import Fleet
 from gym_adapters.engines.refusals import BadRequest, ContextFull, error_in_reply
 from gym_adapters.http import json_of
 from gym_core import EngineError, ModelReply, ModelRequest, SetupError, chat, items, quirks
 from gym_core.capture.draft import NO_IDS
-from gym_core.conversation import shared_messages
 from gym_core.errors import ServerFaultError
 from gym_core.identity import digest
 from gym_core.model_call import Incomplete
+from gym_core.rollout import extras
 from gym_core.strict_json import JsonObject
 from gym_core.templates import replies
 
@@ -89,16 +89,12 @@ async def chat_completion(
 
 
 def _body_of(request: ModelRequest, model: str) -> JsonObject:
-    if request.params.get(chat.EXTRA, {}).get(chat.KEEP_REASONING):
+    if extras.keeps_reasoning(request.params):
         raise SetupError(
             "Earlier reasoning cannot be kept in the prompt on the chat route, where the server renders it. "
             "Leave keep_reasoning out, or use an engine that takes token ids: transformers, vLLM, SGLang or llama.cpp."
         )
-    instructions = chat.messages_from_items((), request.params.get("instructions"))
-    try:
-        messages = [*instructions, *shared_messages(request.conversation, as_received=True)]
-    except ValueError as error:
-        raise EngineError(f"The conversation cannot be sent: {error}.", retryable=False) from None
+    messages = messages_of(request, as_received=True)
     return chat.params_to_chat(request.params) | {"model": model, "messages": messages}
 
 

@@ -8,11 +8,12 @@ from gym_core import ModelRequest, chat
 from gym_core.capture.call import Scale
 from gym_core.capture.draft import Parent
 from gym_core.capture.splice import Splice
+from gym_core.rollout import extras
 from gym_core.strict_json import JsonObject
 
 
 async def begin_prompt(chat_format: ChatFormat, request: ModelRequest, scale: Scale) -> None:
-    draft, messages = request.draft, messages_of(request, read_only=True)
+    draft, messages = request.draft, messages_of(request)
     if draft.parent and (ids := await _ids_after(draft.parent, chat_format, request, messages)) is not None:
         draft.begin(ids, parent=draft.parent.call.id, scale=scale)
     else:
@@ -31,7 +32,7 @@ async def _ids_after(
     earlier = messages[: len(messages) - len(replies) - len(new)]
     if [*earlier[-1:], *replies, *new] != list(messages[max(len(earlier) - 1, 0) :]) or len(replies) != 1:
         return None  # The reply is not a message of its own.
-    keeps_reasoning = params.get(chat.EXTRA, {}).get(chat.KEEP_REASONING, False)
+    keeps_reasoning = extras.keeps_reasoning(params)
     if call.finish == "stop_string" and not keeps_reasoning:
         return None  # Its tokens hold the string, and the conversation does not.
 

@@ -85,7 +85,7 @@ class ServedEngine(TokenEngine):
 
     async def _generate_without_ids(self, request: ModelRequest, obstacle: str) -> ModelReply:
         extra = dict(request.params.get(chat.EXTRA, {}))
-        if extra.pop("keep_reasoning", None):
+        if extra.pop(chat.KEEP_REASONING, None):
             raise EngineError(
                 f"A request with {obstacle} goes to the server's chat route, which cannot keep earlier reasoning. "
                 "Leave keep_reasoning out.",

@@ -1,6 +1,5 @@
 """Engines that take token ids and give token ids: the part that is the same for all of them."""
 
-import logging
 from abc import abstractmethod
 from collections.abc import AsyncGenerator, Collection, Mapping, Sequence
 from contextlib import aclosing
@@ -20,8 +19,6 @@ from gym_core.errors import ServerFaultError
 from gym_core.identity import digest
 from gym_core.model_call import Incomplete
 from gym_core.windows import window_in
-
-_log = logging.getLogger(__name__)
 
 _FRUITLESS_TRIES = 2
 _NO_LIMIT = 2**31
@@ -96,7 +93,7 @@ class TokenEngine(Engine):
         return {"model": self._model, "chat template": digest(self._format.template)[:12]}
 
     async def generate(self, request: ModelRequest) -> ModelReply:
-        messages, params, draft = messages_of(request, read_only=True), request.params, request.draft
+        messages, params, draft = messages_of(request), request.params, request.draft
         if params.get("tools") and not self._format.reads_tool_calls:
             return await self._generate_unreadable(request)
         if obstacle := self._obstacle(messages, params):
@@ -140,8 +137,8 @@ class TokenEngine(Engine):
         raise SetupError(
             f"The tool calls of {self._model or 'the model'} cannot be read: a sample call in its template's notation "
             "did not parse back. Give a template of a known family with --chat-template (on llama.cpp, give "
-            "--tokenizer), or evaluate through a "
-            "server's chat route, with its own parser options and without --capture-tokens."
+            "--tokenizer), or evaluate through a server's chat route, with its own parser options and without "
+            "--capture-tokens."
         )
 
     async def _generate_without_ids(self, request: ModelRequest, obstacle: str) -> ModelReply:

@@ -10,12 +10,12 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from gym_core import strict_json
-from gym_core.chat import EXTRA
+from gym_core.chat import EXTRA, KEEP_REASONING
 from gym_core.errors import InputError, closest
 from gym_core.model_call import without_nulls
 from gym_core.strict_json import JsonObject
 
-TEMPLATE_KWARGS, EXTRA_BODY, KEEP_REASONING = "chat_template_kwargs", "extra_body", "keep_reasoning"
+TEMPLATE_KWARGS, EXTRA_BODY = "chat_template_kwargs", "extra_body"
 
 SWITCHES = (TEMPLATE_KWARGS, "top_k", "min_p", "stop", "stop_token_ids", KEEP_REASONING)
 NAMES = (*SWITCHES, EXTRA_BODY, "reasoning_effort")

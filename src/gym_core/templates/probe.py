@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Callable, Collection, Sequence
 from string import Template
+from typing import Any
 
 from attrs import define, evolve, field
 
@@ -72,8 +73,8 @@ class Probe:
         tools = [_TOOL] * has_tools
         return self.render(self._profile.habits.applied(messages, tools), tools, opens_turn) or ""
 
-    def _adopt(self, **habits: object) -> None:
-        self._profile = evolve(self._profile, habits=evolve(self._profile.habits, **habits))  # type: ignore[arg-type]
+    def _adopt(self, **habits: Any) -> None:
+        self._profile = evolve(self._profile, habits=evolve(self._profile.habits, **habits))
 
     def _learn_roles(self) -> None:
         if _QUESTION not in self._text(_ASKED):
