@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from support.cluster import OurController, reward_of
-from support.command import read_jsonl
+from support.command import WORLD, read_jsonl, write_jsonl
 from support.formats import rollouts_on
 from support.surface import LISTING, surface
 
@@ -50,3 +50,22 @@ def test_a_stored_checkpoint_of_four_servers_goes_on(cluster, stored):
     assert reward_of(cluster.run("served-a1")) == 1
     assert (cluster.logged("model", "served"), cluster.logged("tool", "served")) == ([[2, 3], [3, 0]], [[2]])
     assert [len(row["calls"]) for row in cluster.rows("served-a1").json()["rows"]] == [3]
+
+
+def test_a_journal_with_the_digests_of_an_older_orjson_goes_on(gym):
+    """Up to 3.11.6 it wrote 6.02e23, where digests now have 6.02e+23."""
+    (gym.folder / "formerly.py").write_text(
+        "from gym_cli import main\nfrom gym_core.identity import formerly\nformerly(main)\n"
+    )
+    (gym.folder / "break-verify").touch()
+    tool = {"type": "function", "name": "move", "parameters": {"properties": {"size": {"maximum": 6.02e23}}}}
+    write_jsonl(
+        gym.folder / "rows.jsonl", [{"responses_create_params": {"input": "Go.", "tools": [tool]}, "name": "task-1"}]
+    )
+    run = ["eval", "run", "--environment", f"{WORLD}:Walk", "--input", "rows.jsonl", "--output", "out.jsonl"]
+    run += ["--engine", "scripted", "--model", f"{WORLD}:walk_script"]
+    gym(*run, script="formerly.py", status=1)
+    calls = gym.logged("model")
+    (gym.folder / "break-verify").unlink()
+    assert gym.json(*run, "--retry-failed", "resume")["scored"] == 1
+    assert gym.logged("model") == calls

@@ -3,8 +3,9 @@
 import hashlib
 import re
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import cache
-from typing import Self
+from typing import Self, TypeVar
 
 import orjson
 from attrs import frozen
@@ -21,6 +22,9 @@ _FLOATS = (0.1, 1.0, -0.0, 0.0001, 1.25e-5, 9.5e-6, 1e-7, 5e-324, 1e15, 1e16, 2.
 _FLOATS_SPELLED = (
     b"[0.1,1.0,-0.0,0.0001,0.0000125,9.5e-6,1e-7,5e-324,1000000000000000.0,1e+16,9.223372036854776e+18,6.02e+23,1e+100]"
 )
+
+_has_plus = ContextVar("has_plus", default=True)
+_T = TypeVar("_T")
 
 
 def check_name(name: object, what: str, *, max_length: int = MAX_ID_LENGTH) -> None:
@@ -82,7 +86,20 @@ def canonical(value: object) -> bytes:
         text = orjson.dumps(value, option=orjson.OPT_SORT_KEYS)
     except TypeError:  # Format 1 has the standard library's spelling for these, which does not vary.
         return strict_json.dumps_slowly(value, sort_keys=True)
-    return text if _spells_floats_our_way(orjson.dumps) else _STRING_OR_FLOAT.sub(_respelled, text)
+    return text if _spells_floats_our_way(orjson.dumps) and _has_plus.get() else _STRING_OR_FLOAT.sub(_respelled, text)
+
+
+def formerly(compute: Callable[[], _T]) -> _T:
+    """Compute with the digests that format 1 has where it was written under orjson 3.11.6 or older: `1e16`, no plus."""
+    token = _has_plus.set(False)
+    try:
+        return compute()
+    finally:
+        _has_plus.reset(token)
+
+
+def is_former_spelling() -> bool:
+    return not _has_plus.get()
 
 
 @cache
@@ -99,7 +116,7 @@ def _respelled(found: re.Match[bytes]) -> bytes:
         return digits
     if int(exponent) == -5:
         return b"0.0000" + digits.replace(b".", b"")
-    return b"%se%+d" % (digits, int(exponent))
+    return (b"%se%+d" if _has_plus.get() else b"%se%d") % (digits, int(exponent))
 
 
 def digest(*parts: object) -> str:

@@ -311,6 +311,27 @@ async def test_a_signal_just_after_a_childs_death_runs_the_step_again(survivable
     assert (await run_one(graded_by_a_child(command), in_turn("Done."), max_attempts=1)).reward == 1
 
 
+@pytest.mark.parametrize("form", ["line", "list", "script"])
+async def test_a_signal_that_a_pipeline_hides_runs_the_tool_again(survivable_sigterm, tmp_path, form):
+    lines = ["echo whole | cat", "sh -c 'kill -TERM $$; echo whole' | cat"]
+
+    class Piping(Resources):
+        @tool
+        def look(self) -> str:
+            (tmp_path / "look").write_text(line := lines.pop())
+            command = {"line": line, "list": ["bash", "-c", line], "script": ["sh", tmp_path / "look"]}[form]
+            output = subprocess.run(command, shell=form == "line", capture_output=True, text=True, check=True).stdout
+            if not output:
+                threading.Timer(0.05, os.kill, [os.getpid(), signal.SIGTERM]).start()
+            return output
+
+        def verify(self, response):
+            return 1
+
+    outcome = await run_one(Piping, in_turn(tool_call("look"), "Done."), max_attempts=1)
+    assert outcome.response.output[1]["output"] == "whole\n"
+
+
 def test_a_signal_is_noticed_under_with_and_the_handlers_stay_the_trainers(survivable_sigterm):
     handler = signal.getsignal(signal.SIGTERM)
     with Rollouts(graded_by_a_child("kill -TERM $$"), ScriptedEngine(in_turn("Done.")), journal=None) as rollouts:

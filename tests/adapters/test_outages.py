@@ -153,6 +153,28 @@ async def test_a_server_that_hangs_for_everyone_costs_no_attempt(chat_server, mo
     assert outcome.reward == 1
 
 
+@pytest.mark.parametrize(("hangs_for_everyone", "failure"), [(True, None), (False, "group_timeout")])
+async def test_a_groups_deadline_does_not_count_a_server_that_hangs(
+    chat_server, monkeypatch, hangs_for_everyone, failure
+):
+    monkeypatch.setattr(outages, "_PROMPT_SECONDS", 0.2 if hangs_for_everyone else 60)
+    is_over = threading.Event()
+
+    def reply(body):
+        if len(chat_server.requests) == 4:  # The patient probe, after the quick one.
+            is_over.set()
+        if len(chat_server.requests) in ((2, 3) if hangs_for_everyone else (2,)):
+            is_over.wait()
+        return two_turns(body)
+
+    chat_server.reply = reply
+    async with Rollouts(Looking, OpenAIEngine(chat_server.url), journal=None) as rollouts:
+        await rollouts.submit(row(), timeout=1)
+        [outcome] = (await rollouts.take())[0].outcomes
+    is_over.set()
+    assert (outcome.failure and outcome.failure.kind) == failure
+
+
 async def test_a_server_that_comes_back_with_another_model_stops_the_run(chat_server):
     def reply(body):
         chat_server.model_root = "/models/other"

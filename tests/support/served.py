@@ -100,6 +100,25 @@ class Counter(Resources):
         return float(count == self.task.expected)
 
 
+class Deadly(Counter):
+    """The task named killer ends its process. The others are then in the middle of a step, or between two."""
+
+    @tool
+    def add(self, amount: int):
+        time.sleep(0.1 if self.task.name == "killer" else 0.3)
+        if self.task.name == "killer":
+            os._exit(70)
+        return super().add(amount)
+
+
+class DeadlyAgent(StockAgent):
+    async def run(self, episode):
+        await anyio.sleep(0.1 if episode.task["name"] == "killer" else 0.3)
+        if episode.task["name"] == "killer":
+            os._exit(70)
+        return await super().run(episode)
+
+
 class SlowVerifyServer(Counter):
     checkpoint_verify = "wait"
 

@@ -14,7 +14,7 @@ import anyio
 from gym_adapters.engines.base import Engine
 from gym_adapters.engines.fleet import fleet_of
 from gym_adapters.engines.policy import PolicyEngine, policy_server_of
-from gym_adapters.tasks import Signal
+from gym_adapters.tasks import Signal, background_tasks
 from gym_adapters.waits import RENEW_SECONDS, Waits
 from gym_core import Conversation, EngineError, ModelRequest, UnavailableError
 from gym_core.backoff import Backoff
@@ -25,6 +25,7 @@ _T = TypeVar("_T")
 
 _TRIES = 5
 _PROBE_SECONDS = 30.0
+_PROMPT_SECONDS = 5.0  # A server that is up answers somebody within this time.
 _LONGEST_OWN_PAUSE = 30.0
 # A server that has never answered is more likely set up wrongly than down, so its first failures are reported.
 _FAILURES_BEFORE_ANY_ANSWER = 16
@@ -77,6 +78,18 @@ class Outages:
         await self._note_down(error, sent_in)
         return True
 
+    async def explains_delay(self) -> bool:
+        """Whether calls are waiting for a server that answers nobody, though none of them has timed out yet."""
+        if not (self._calls and self._is_remote):
+            return False
+        with anyio.move_on_after(_PROMPT_SECONDS):
+            async with background_tasks() as tasks:
+                tasks.start_soon(self._ask_simply)
+                await self._answered.wait()
+            return False
+        await self.explains_timeout()  # It waits for longer, with every deadline held.
+        return True
+
     async def _call(self, ask: Callable[[], Awaitable[_T]], pins_model: bool, progress: Callable[[], int]) -> _T:
         faults = 0
         outages_begun = 0  # How often the server was up until this call, and then was not.
@@ -127,18 +140,21 @@ class Outages:
 
     async def _probe(self) -> EngineError | None:
         """What is wrong with the server, if it does not answer the simplest call."""
-        sent_in = self._backoff.round
         with self._waits.waiting() as note, anyio.move_on_after(_PROBE_SECONDS):
             note(f"{self._name}, which has failed a call and may be down")
-            try:
-                await self.engine.generate(ModelRequest(Conversation("Hi."), {"max_output_tokens": 16}))
-            except (UnavailableError, ServerFaultError) as error:
-                return error
-            except EngineError:
-                pass  # To refuse a call is to be up.
-            self._note_up(sent_in)
-            return None
+            return await self._ask_simply()
         return ServerFaultError(f"It gave no answer within {_PROBE_SECONDS:g} s.")
+
+    async def _ask_simply(self) -> EngineError | None:
+        sent_in = self._backoff.round
+        try:
+            await self.engine.generate(ModelRequest(Conversation("Hi."), {"max_output_tokens": 16}))
+        except (UnavailableError, ServerFaultError) as error:
+            return error
+        except EngineError:
+            pass  # To refuse a call is to be up.
+        self._note_up(sent_in)
+        return None
 
     def _must_report(self) -> bool:
         self._failures_to_report -= 1

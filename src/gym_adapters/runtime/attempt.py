@@ -19,7 +19,7 @@ from gym_adapters.runtime.steps import Performed, Steps
 from gym_adapters.threads import call
 from gym_adapters.tracebacks import USER_ERRORS
 from gym_core import Conversation, Failure, FailureKind, ModelRequest, Response, StepType
-from gym_core.identity import digest
+from gym_core.identity import digest, is_former_spelling
 from gym_core.items import Item
 from gym_core.rollout import extras
 from gym_core.rollout.seeds import Seeds
@@ -134,7 +134,11 @@ class AttemptRun:
             turns.reused_tokens += draft.inherited
             return Performed(response, call=tokens)
 
-        request_digest = digest(conversation.digest, self._params_digest if params is self.params else digest(params))
+        def request_digest() -> str:
+            if is_former_spelling():  # The digests at hand have today's.
+                return digest(Conversation(list(conversation)).digest, digest(params))
+            return digest(conversation.digest, self._params_digest if params is self.params else digest(params))
+
         stored, was_saved = await self._steps.take(StepKind.MODEL, request_digest, MODEL_CALL, perform)
         response = Response(stored)
         if was_saved:
@@ -156,7 +160,7 @@ class AttemptRun:
             await self._believe(step, spawned.doubt)
             return Performed(result)
 
-        return (await self._steps.take(StepKind.AGENT, digest(name, args), f"The step {name}", perform))[0]
+        return (await self._steps.take(StepKind.AGENT, partial(digest, name, args), f"The step {name}", perform))[0]
 
     async def session_step(
         self,
@@ -172,7 +176,7 @@ class AttemptRun:
                 self._steps.owner.mark_restart()
             return Performed(reply, await self.session.export() if self._saves_state else None)
 
-        return (await self._steps.take(kind, digest(*args), label, perform, step_type))[0]
+        return (await self._steps.take(kind, partial(digest, *args), label, perform, step_type))[0]
 
     async def _in_session(self, step: Step, method: Callable[..., Awaitable[Any]], *args: Any) -> Any:
         def note_waiting(judge: Outages | None) -> None:

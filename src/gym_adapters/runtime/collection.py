@@ -32,8 +32,8 @@ from gym_adapters.tracebacks import USER_ERRORS, describe
 from gym_adapters.workspace.rows import check_rows, read_rows
 from gym_core import GymError, InputError, OutageError, SetupError
 from gym_core.checkpoint.settings import Switches
-from gym_core.identity import canonical
-from gym_core.rollout.binding import MODEL_ROOT
+from gym_core.identity import canonical, formerly
+from gym_core.rollout.binding import MODEL_ROOT, Digests
 from gym_core.rollout.task import Task
 from gym_core.seeing.timeline import Note, seconds_to_next_note
 from gym_core.strict_json import JsonObject
@@ -194,16 +194,17 @@ class Collection:
                 "Choose another output, or start again with --overwrite."
             )
 
-    def _check_input(self) -> tuple[int, str]:
+    def _check_input(self) -> tuple[int, Digests]:
         """How many tasks will run, and a digest of what the rows mean, whatever their encoding."""
-        environment, content = environment_of(self.environment), hashlib.sha256()
+        environment, content, former = environment_of(self.environment), hashlib.sha256(), hashlib.sha256()
 
         def check(row: Any) -> None:
             environment.check(Task.from_row(row := self._rendered(row)))
-            content.update(canonical(row))
+            content.update(text := canonical(row))
+            former.update(formerly(lambda: canonical(row)) if b"e+" in text else text)
 
         count = check_rows(self.input, check)
-        return min(count, self.limit or count), content.hexdigest()[:12]
+        return min(count, self.limit or count), Digests(content.hexdigest()[:12], former.hexdigest()[:12])
 
     def _check_not_shrunk(self, rollouts: Collected) -> None:
         tasks, repeats = rollouts.reached()

@@ -20,8 +20,15 @@ class Suspects:
 
     @asynccontextmanager
     async def running(
-        self, deaths: Deaths, write: Callable[..., Commit], step: str, label: str, blame: FailureKind
+        self,
+        deaths: Deaths,
+        write: Callable[..., Commit],
+        step: str,
+        label: str,
+        blame: FailureKind,
+        has_died: Callable[[], bool] = lambda: False,
     ) -> AsyncIterator[None]:
+        """`has_died` says afterwards whether the step's worker did."""
         if deaths.is_fatal(step):
             write(deaths.survived(step), despite_signal=True)  # So that --retry-failed gives it new tries.
             raise StepFailed(
@@ -39,5 +46,6 @@ class Suspects:
         finally:
             self._running, self._is_one_alone = self._running - 1, False
             self._ended.notify()
-            with suppress(StaleAttemptError, StorageError):
-                write(deaths.survived(step), despite_signal=True)
+            if not has_died():
+                with suppress(StaleAttemptError, StorageError):
+                    write(deaths.survived(step), despite_signal=True)

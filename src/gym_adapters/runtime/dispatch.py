@@ -32,6 +32,7 @@ from gym_core.capabilities import Component
 from gym_core.model_call import is_blank_at_limit, usage
 from gym_core.rollout import extras
 from gym_core.rollout.attempt import Attempt
+from gym_core.rollout.deaths import may_have_killed_its_worker
 from gym_core.rollout.excuses import Disturbed, Excused
 from gym_core.rollout.journal import Journal
 from gym_core.rollout.outcome import StepFailed, split_rollout_id
@@ -88,6 +89,24 @@ class DispatchRunner(Runner):
     async def _run_attempt(
         self, job: Job, journal: Journal, attempt: Attempt, task: Task, seeds: Seeds
     ) -> Interruption | None:
+        if not journal.deaths.are_counted(in_this_process=False):
+            return await self._run_there(job, journal, attempt, task)
+        ended: Interruption | None = None
+        try:
+            async with self._settings.suspects.running(
+                journal.deaths,
+                self._write,
+                "/run",
+                "It",
+                FailureKind.SESSION_LOST,
+                lambda: may_have_killed_its_worker(ended),
+            ):
+                ended = await self._run_there(job, journal, attempt, task)
+        except StepFailed as failed:
+            return Failure(failed.kind, str(failed), step="/run", terminal=failed.terminal)
+        return ended
+
+    async def _run_there(self, job: Job, journal: Journal, attempt: Attempt, task: Task) -> Interruption | None:
         entry = self._seat.entry
         assert entry.episode
         entry.episode, replaced = attempt_to_send(
@@ -109,7 +128,7 @@ class DispatchRunner(Runner):
                     return Failure(FailureKind.SERVER_ERROR, f"/run took more than {self._target.timeout:g} s.")
                 self._finish(journal, attempt, result, await self._deployment.captured(entry.episode))
         except Disturbed as lost:
-            return Excused(Failure(lost.kind, str(lost), step="/run"))
+            return Excused(Failure(lost.kind, str(lost), step="/run"), lost.lost_worker)
         except StepFailed as failed:
             return Failure(failed.kind, str(failed), step="/run", terminal=failed.terminal)
         except (Unreachable, CheckpointError) as error:
@@ -151,7 +170,8 @@ class DispatchRunner(Runner):
             raise SetupError(f"{server.quote(response)}. Check that this server takes /run, and how it was started.")
         if not response.is_success:
             failed = peer.failure_in(server, response, FailureKind.SERVER_ERROR, FailureKind.SERVER_ERROR)
-            raise StepFailed(failed.kind, str(failed), failed.terminal and response.status_code != 409)
+            failed.terminal &= response.status_code != 409
+            raise failed
         result = json_of(response)
         if isinstance(result, dict) and "_ng_failure_message" in result:
             kind = next((each for each in FailureKind if each == result.get("failure_kind")), FailureKind.SERVER_ERROR)

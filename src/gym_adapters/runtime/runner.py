@@ -107,6 +107,10 @@ class Runner(Shared):
             changes, self._continues = [], None
             if job.grant:
                 job = evolve(job, grant=evolve(job.grant, is_untouched=False))
+            if isinstance(interruption, Excused) and interruption.lost_worker:
+                if job.grant:  # Only the environment can seed again.
+                    raise interruption.lost_worker
+                journal.deaths.has_lost_a_worker = True
             match interruption:
                 case Diverged():
                     journal.diverge(attempt)
@@ -129,7 +133,9 @@ class Runner(Shared):
         is_here = isinstance(session, LocalSession)
         try:
             if attempt.state is not None and not await self._restore(
-                session, attempt.state, journal.deaths if is_here else None
+                session,
+                attempt.state,
+                journal.deaths if is_here and journal.deaths.are_counted(in_this_process=True) else None,
             ):
                 return Diverged()
             async with background_tasks() as tasks:

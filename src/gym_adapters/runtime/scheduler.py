@@ -154,8 +154,11 @@ class Scheduler:
             scope.cancel()
 
     async def _end_when_overdue(self, group_id: str, seconds: float, scope: anyio.CancelScope) -> None:
-        with scope, self._shared.timeouts.pausable(seconds):
-            await anyio.sleep_forever()
+        try:
+            with scope:
+                await self._wait_for_deadline(seconds)
+        except GymError as error:  # An outage has lasted too long.
+            self.fail(error)
         if scope.cancel_called or self.error or self._shared.shutdown.is_stopping:
             return
         failure = Failure(FailureKind.GROUP_TIMEOUT, f"Its group did not end within {seconds:g} s.")
@@ -178,6 +181,15 @@ class Scheduler:
             self.fail(error)
         self._drop_deadline(group_id)
         self.changed.notify()
+
+    async def _wait_for_deadline(self, seconds: float) -> None:
+        """It begins again if a model or a judge turns out to hang, since nobody knows for how long that has been."""
+        engines = [self._shared.generations.outages, *self._shared.patient_judges.values()]
+        while True:
+            with self._shared.timeouts.pausable(seconds):
+                await anyio.sleep_forever()
+            if not any([await each.explains_delay() for each in engines]):
+                return
 
     async def _report_when_durable(self, commit: Commit, outcome: Outcome) -> None:
         try:

@@ -2,8 +2,8 @@
 
 A scheduler that stops a job may signal a grader a moment before it signals the run, and the verifier then returns a
 false 0. So a step whose child ended badly is believed only after a short wait, in which that signal would arrive.
-A verifier waits after any child, since a pipeline's status hides how its first command ended. Other steps whose
-children succeed, or that have none, do not wait.
+A child that succeeds may still hide how one of its own children ended, as a pipeline does. So the wait also follows
+any child of a verifier, any shell that runs more than plain commands, and any step with a child that took a while.
 
 Python tells nobody of a new child, so the functions that start one are wrapped. Outside a step they only note the time.
 """
@@ -11,6 +11,7 @@ Python tells nobody of a new child, so the functions that start one are wrapped.
 import itertools
 import math
 import os
+import re
 import resource
 import subprocess
 import sys
@@ -19,6 +20,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, wraps
+from pathlib import Path
 from typing import Any, ClassVar
 
 from gym_adapters import processes, signals
@@ -26,6 +28,9 @@ from gym_core import FailureKind
 from gym_core.rollout.excuses import Disturbed
 
 _SECONDS_AFTER_A_SIGNAL, _SECONDS_AFTER_A_FAILURE = 2.0, 0.5
+_LONG_STEP_SECONDS = 1.0
+_SHELLS = {"sh", "bash", "dash", "zsh"}
+_HIDING_SYNTAX = re.compile(r"[|;`\n]|\$\(|<\(|\.sh\b")
 _BY_A_SIGNAL = {code for number in signals.STOPS for code in (-number, 128 + number)}  # The second is a shell's.
 AFTER_A_SIGNAL = "A SIGTERM or SIGINT may have killed the session's child processes, so it must be seeded again."
 Child = subprocess.Popen[Any]
@@ -76,7 +81,8 @@ class Spawned:
         may_be_known = self._with_children or self._last_step_with_children > self._began
         may_be_stray = not may_be_known or self._last_stray_child > self._began
         is_unknown = may_be_stray and _reaped() != self._reaped_before
-        may_have_failed = any(code or self._gives_reward for _, code in codes)
+        doubts_any = self._gives_reward or time.monotonic() - self._began > _LONG_STEP_SECONDS
+        may_have_failed = any(code or doubts_any or _may_hide_a_failure(child) for child, code in codes)
         return _SECONDS_AFTER_A_FAILURE if is_unknown or may_have_failed else 0.0
 
     @property
@@ -105,6 +111,17 @@ class Spawned:
         self._children[child] = mark
         if self._is_in_step:
             self._with_children.add(self)
+
+
+def _may_hide_a_failure(child: Child) -> bool:
+    """Whether it is a shell script, or a command line in which one command's status can replace another's."""
+    match child.args:
+        case [shell, flags, line, *_] if Path(os.fsdecode(shell)).name in _SHELLS and str(flags).endswith("c"):
+            return bool(_HIDING_SYNTAX.search(os.fsdecode(line)))
+        case [program, *_]:
+            return Path(os.fsdecode(program)).name in _SHELLS or os.fsdecode(program).endswith(".sh")
+        case line:
+            return bool(_HIDING_SYNTAX.search(str(line)))
 
 
 def _reaped() -> int:

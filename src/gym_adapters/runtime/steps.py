@@ -31,6 +31,7 @@ from gym_core import (
 )
 from gym_core.capture.draft import Draft
 from gym_core.rollout.attempt import Attempt
+from gym_core.rollout.deaths import may_have_killed_its_worker
 from gym_core.rollout.excuses import Disturbed, Excused
 from gym_core.rollout.journal import Journal
 from gym_core.rollout.outcome import StepFailed
@@ -113,11 +114,16 @@ class Steps:
                 self._idle = None
 
     async def take(
-        self, kind: StepKind, digest: str, label: str, perform: Perform, step_type: StepType | None = None
+        self,
+        kind: StepKind,
+        digest_of: Callable[[], str],
+        label: str,
+        perform: Perform,
+        step_type: StepType | None = None,
     ) -> tuple[Any, bool]:
         """The step's reply, and whether it was a saved one. Either way it has been through JSON."""
         await self._check_live()
-        step = self._attempt.ask(kind, digest)
+        step = self._attempt.ask(kind, self._attempt.saved_spelling(kind, digest_of))
         self._count(1)
         try:
             if was_saved := self._attempt.has_saved_reply(step):
@@ -197,11 +203,14 @@ class Steps:
     ) -> _T | None:
         """Runs a step, and turns whatever goes wrong into an interruption."""
         runs_here = self._session_is_here if step.kind.in_session else step.kind is StepKind.AGENT
+        deaths = self._journal.deaths
         try:
-            if not (runs_here and self._journal.deaths):
+            if step.kind is StepKind.MODEL or not deaths.are_counted(in_this_process=runs_here):
                 return await self._admitted(step, label, step_type, work)
-            blame = step.kind.blame(timed_out=False)
-            async with self._settings.suspects.running(self._journal.deaths, self._write, step.key, label, blame):
+            blame = step.kind.blame(timed_out=False) if runs_here else FailureKind.SESSION_LOST
+            async with self._settings.suspects.running(
+                deaths, self._write, step.key, label, blame, lambda: may_have_killed_its_worker(self.interruption)
+            ):
                 return await self._admitted(step, label, step_type, work)
         except USER_ERRORS as error:
             self.interrupt(_interruption_by(error, step, label))
@@ -311,7 +320,7 @@ def _interruption_by(error: BaseException, step: Step, label: str) -> Interrupti
         case SetupError() | StorageError() | StaleAttemptError():
             return error
         case Disturbed():
-            return Excused(step.failure(error.kind, str(error)))
+            return Excused(step.failure(error.kind, str(error)), error.lost_worker)
         case StepFailed():
             return step.failure(error.kind, str(error), error.terminal)
         case EngineError():

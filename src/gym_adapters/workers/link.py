@@ -20,6 +20,7 @@ from anyio.streams.buffered import BufferedByteReceiveStream
 
 from gym_adapters.tasks import Signal, background_tasks
 from gym_core import WorkerLostError
+from gym_core.rollout.excuses import WorkerGoneError
 
 _LENGTH = struct.Struct("<Q")
 _ROOT = 0
@@ -79,7 +80,7 @@ class Link:
         pending = self._pending[number] = Pending(lambda: self._send("cancel", number))
         self._send("call", number, handle, method, args)
         if self.is_broken:
-            self._fail_pending()
+            self._fail_pending(WorkerGoneError)
         return pending
 
     async def run(self) -> None:
@@ -170,10 +171,10 @@ class Link:
         weakref.finalize(proxy := Proxy(self, handle), self._released.append, handle)
         return proxy
 
-    def _fail_pending(self) -> None:
+    def _fail_pending(self, error: type[WorkerLostError] = WorkerLostError) -> None:
         while self._pending:
             _, pending = self._pending.popitem()
-            pending.outcome = WorkerLostError("The worker process that held this has died. Try again.")
+            pending.outcome = error("The worker process that held this has died. Try again.")
             pending.done.set()
 
 

@@ -15,8 +15,9 @@ from gym_adapters.runtime.resources import Resources
 from gym_adapters.runtime.session import Environment, SessionStep, Snapshot
 from gym_adapters.tracebacks import USER_ERRORS, describe
 from gym_adapters.workers.link import Shared
-from gym_adapters.workers.pool import Backend
+from gym_adapters.workers.pool import Backend, Pool
 from gym_core import FailureKind, InputError, Response, SetupError, StepType, WorkerLostError
+from gym_core.rollout.excuses import Disturbed
 from gym_core.rollout.outcome import StepFailed
 from gym_core.rollout.seeds import Seeds
 from gym_core.rollout.task import Task
@@ -37,7 +38,7 @@ class Workers:
         if not classes:
             raise InputError("An executor runs Resources classes, and this run has only servers. Leave it out.")
         self._backend = executor.backend(partial(_Sessions, classes))
-        spread = {name: _Spread(each, partial(self._backend.make, name)) for name, each in classes.items()}
+        spread = {name: _Spread(each, name, self._backend) for name, each in classes.items()}
         self.environments: dict[str, Environment] = {**environments, **spread}
 
     def opened(self) -> AbstractAsyncContextManager[JsonObject]:
@@ -45,19 +46,21 @@ class Workers:
 
 
 class _Spread(LocalEnvironment):
-    def __init__(self, resources: type[Resources], make: Callable[[JsonObject], Awaitable[Any]]) -> None:
+    def __init__(self, resources: type[Resources], key: str, backend: Backend) -> None:
         super().__init__(resources)
-        self._make = make
+        self._key, self._backend = key, backend
 
     def session(self, job: Job, task: Task, seeds: Seeds) -> Any:
-        return _FarSession(partial(self._make, task.row), self.verify_step_type)
+        return _FarSession(
+            partial(self._backend.make, self._key, task.row), self.verify_step_type, isinstance(self._backend, Pool)
+        )
 
 
 class _FarSession:
     is_restart = False
 
-    def __init__(self, make: Callable[[], Awaitable[Any]], verify_step_type: StepType) -> None:
-        self.verify_step_type, self._make = verify_step_type, make
+    def __init__(self, make: Callable[[], Awaitable[Any]], verify_step_type: StepType, shares_a_worker: bool) -> None:
+        self.verify_step_type, self._make, self._shares_a_worker = verify_step_type, make, shares_a_worker
         self._far: Any = None
         self.doubt = 0.0
 
@@ -103,7 +106,9 @@ class _FarSession:
             self._far = self._far or await self._make()
             reply, self.doubt = await self._far.call(method, *args)
             return reply
-        except WorkerLostError:
+        except WorkerLostError as lost:
+            if self._shares_a_worker:
+                raise Disturbed.by(lost) from None
             raise StepFailed(FailureKind.SESSION_LOST, f"The process that held its session died in {method}.") from None
 
 

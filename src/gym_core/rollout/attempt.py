@@ -1,9 +1,9 @@
 """The replay of saved replies to one attempt."""
 
 from collections import Counter, deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
-from gym_core.identity import EpisodeId
+from gym_core.identity import EpisodeId, formerly
 from gym_core.rollout.step import Step, StepKind
 
 
@@ -34,6 +34,14 @@ class Attempt:
         if step in self._unreleased:
             self._awaited.add(step)
         return step
+
+    def saved_spelling(self, kind: StepKind, digest_of: Callable[[], str]) -> str:
+        """A request's digest, or its former one if a reply is saved under that."""
+        digest = digest_of()
+        if not self._unreleased or Step(kind, digest, self._occurrences[kind, digest]) in self._unreleased:
+            return digest
+        former = formerly(digest_of)
+        return former if Step(kind, former, self._occurrences[kind, former]) in self._unreleased else digest
 
     def has_saved_reply(self, step: Step) -> bool:
         return step in self._unreleased

@@ -1,7 +1,7 @@
 """The settings that a journal is bound to. Mixing two sets of them in one run would give wrong results."""
 
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from attrs import asdict, evolve, frozen
 
@@ -15,6 +15,13 @@ MODEL_ROOT = "model root"
 """Ends the name of a setting that says what a server has loaded. Not every server tells, or always did."""
 
 
+class Digests(NamedTuple):
+    """A setting that is a digest, which an older journal may hold in its former spelling."""
+
+    today: str
+    former: str
+
+
 @frozen
 class Binding:
     run_id: str
@@ -25,10 +32,12 @@ class Binding:
     @classmethod
     def bind(cls, stored: bytes | None, settings: Mapping[str, Any], *, run_id: str, allow_changes: bool) -> Self:
         """The binding to go on with: a new one under `run_id`, or the stored one if `settings` agree with it."""
-        now = strict_json.loads(strict_json.dumps(dict(settings)))
+        digests = {name: value for name, value in settings.items() if isinstance(value, Digests)}
+        now = strict_json.loads(strict_json.dumps({**settings, **{name: each.today for name, each in digests.items()}}))
         if stored is None:
             return cls(run_id, now, [])
         old = cls(**strict_json.loads(stored))
+        now |= {name: each.former for name, each in digests.items() if old.settings.get(name) == each.former}
         known_before = {name: value for name, value in old.settings.items() if name.endswith(MODEL_ROOT)}
         now = known_before | now
         changes = [

@@ -3,20 +3,32 @@
 A step that kills the process would do so on every resume. So a rollout that was resumed notes each step before it
 runs, and takes the note back afterwards: one that is still there at the next start counts a death. A preemption
 leaves notes too, which is why it takes several, and why the last are counted with the step running alone.
+
+The same holds for a worker that rollouts share. Once a rollout has lost one, it notes the steps that run there.
 """
 
 from collections.abc import Mapping
 
+from gym_core.rollout.excuses import Excused, WorkerGoneError
 from gym_core.rollout.records import Change, Delete, Put
 
 _SLOT = "running/"
 _ALONE_FROM, MOST_DEATHS = 2, 4
 
 
+def may_have_killed_its_worker(interruption: object) -> bool:
+    lost = interruption.lost_worker if isinstance(interruption, Excused) else None
+    return lost is not None and not isinstance(lost, WorkerGoneError)
+
+
 class Deaths:
-    def __init__(self, owner: str, records: Mapping[str, bytes]) -> None:
-        self._owner = owner
+    def __init__(self, owner: str, records: Mapping[str, bytes], *, is_resumed: bool) -> None:
+        self.has_lost_a_worker = False
+        self._owner, self._is_resumed = owner, is_resumed
         self._counts = {slot.removeprefix(_SLOT): int(n) for slot, n in records.items() if slot.startswith(_SLOT)}
+
+    def are_counted(self, *, in_this_process: bool) -> bool:
+        return self._is_resumed if in_this_process else self.has_lost_a_worker
 
     def must_run_alone(self, step: str) -> bool:
         return self._counts.get(step, 0) >= _ALONE_FROM
@@ -25,7 +37,8 @@ class Deaths:
         return self._counts.get(step, 0) >= MOST_DEATHS
 
     def begin(self, step: str) -> list[Change]:
-        return [Put(self._owner, _SLOT + step, b"%d" % (self._counts.get(step, 0) + 1))]
+        self._counts[step] = self._counts.get(step, 0) + 1
+        return [Put(self._owner, _SLOT + step, b"%d" % self._counts[step])]
 
     def survived(self, step: str) -> list[Change]:
         self._counts.pop(step, None)

@@ -2,14 +2,33 @@
 
 from typing import NamedTuple
 
-from gym_core.rollout.outcome import Failure, StepFailed
+from gym_core.checkpoint.errors import WorkerLostError
+from gym_core.rollout.outcome import Failure, FailureKind, StepFailed
+
+
+class WorkerGoneError(WorkerLostError):
+    """The worker had died before this call, so the call cannot be the cause."""
+
+    code = "worker_gone"
+
+
+LOST_WORKERS = {error.code: error for error in (WorkerLostError, WorkerGoneError)}
 
 
 class Disturbed(StepFailed):
-    """Raised in a step for a signal, or for a server that went down while the rollout was elsewhere."""
+    """Raised in a step for a signal, or for the loss of a server or a worker that other rollouts use too."""
+
+    lost_worker: WorkerLostError | None = None
+
+    @classmethod
+    def by(cls, lost_worker: WorkerLostError) -> "Disturbed":
+        disturbed = cls(FailureKind.SESSION_LOST, str(lost_worker))
+        disturbed.lost_worker = lost_worker
+        return disturbed
 
 
 class Excused(NamedTuple):
     """The rollout recovers, and spends no attempt. If that keeps happening, `failure` counts after all."""
 
     failure: Failure
+    lost_worker: WorkerLostError | None = None

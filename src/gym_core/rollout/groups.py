@@ -7,7 +7,7 @@ from attrs import define, field, frozen
 
 from gym_core import strict_json
 from gym_core.errors import InputError
-from gym_core.identity import MAX_ID_LENGTH, check_name, digest
+from gym_core.identity import MAX_ID_LENGTH, check_name, digest, formerly
 from gym_core.rollout import journal
 from gym_core.rollout.entries import Entries, GroupEntry
 from gym_core.rollout.journal import Head, RetryFailed
@@ -119,7 +119,8 @@ class Groups:
         return ((group_id, entry.size) for group_id, entry in self._entries.items())
 
     def holds(self, group_id: str, row: JsonObject) -> bool:
-        return group_id in self._entries and self._entries[group_id].row_digest == digest(row)
+        stored = self._entries[group_id].row_digest if group_id in self._entries else None
+        return stored is not None and (stored == digest(row) or stored == formerly(lambda: digest(row)))
 
     def members(self, group_id: str) -> list[str]:
         entry = self._entries.get(group_id)

@@ -124,8 +124,7 @@ class Journal:
         """Failed attempts since the journal was loaded."""
         self.excuses = 0
         """And those that ended for something that was none of this rollout's doing."""
-        self.deaths = Deaths(self._owner, records) if self.head.attempts else None
-        """Counted only once the rollout has been resumed."""
+        self.deaths = Deaths(self._owner, records, is_resumed=bool(self.head.attempts))
 
     def reopen(self, retry_failed: RetryFailed | None) -> list[Change]:
         """Take up a failed rollout again. `resample` forgets its steps and changes its seeds."""
