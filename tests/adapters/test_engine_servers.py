@@ -6,7 +6,7 @@ from contextlib import aclosing
 import httpx
 import pytest
 
-from gym_adapters import Resources, Rollouts
+from gym_adapters import Resources, Rollouts, tool
 from gym_adapters.asgi import model_app
 from gym_adapters.engines.choose import choose_engine
 from gym_adapters.engines.tokenizer_format import TokenizerFormat
@@ -62,6 +62,27 @@ async def test_calls_that_cannot_be_read_go_by_the_chat_route_and_are_not_captur
     async with app.router.lifespan_context(app), client:
         refusal = await client.post("/ng-rollout/a/v1/responses", json={"input": "Go.", **settings})
     assert (refusal.is_success, "cannot be read" in refusal.text, len(server.chat_requests)) == (False, True, 1)
+
+
+async def test_capture_of_calls_that_cannot_be_read_is_refused_before_any_rollout(server, monkeypatch):
+    class WithTool(TwoTurns):
+        @tool
+        def look(self) -> str:
+            """Look around."""
+            return "Nothing."
+
+    tokenizer = ToyTokenizer()
+    tokenizer.response_template = None
+    monkeypatch.setattr(TokenizerFormat, "load", lambda *_: TokenizerFormat(tokenizer))
+    with pytest.raises(SetupError, match=r"cannot be read.*--chat-template"):
+        async with Rollouts(WithTool, auto(server), journal=None, capture_tokens=True):
+            pass
+
+    async with Rollouts(TwoTurns, auto(server), journal=None, capture_tokens=True) as rollouts:
+        request = {"input": "Go.", "tools": [{"type": "function", "name": "look"}]}
+        with pytest.raises(SetupError, match="cannot be read"):
+            await rollouts.submit({"responses_create_params": request})
+        assert not rollouts.submitted()
 
 
 async def test_auto_finds_the_engine_and_versions_come_from_the_server(server):

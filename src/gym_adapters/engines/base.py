@@ -49,6 +49,12 @@ def checked_engine(engine: Any) -> Engine:
     return checked
 
 
+def check_takes_tools(engine: Engine, *, needs_ids: bool) -> None:
+    """Raise `SetupError` if the open engine knows already that it must refuse every call with tools."""
+    if check := getattr(engine, "check_takes_tools", None):
+        check(needs_ids=needs_ids)
+
+
 def messages_of(request: ModelRequest, *, as_received: bool = False) -> list[dict[str, Any]]:
     """They must not be changed: later calls share them, which saves converting them again."""
     try:

@@ -7,7 +7,7 @@ from typing import Any
 
 from attrs import define, evolve, field
 
-from gym_adapters.engines.base import Engine
+from gym_adapters.engines.base import Engine, check_takes_tools
 from gym_adapters.engines.fleet import Fleet, fleet_of
 from gym_adapters.engines.llamacpp import LlamaCppEngine
 from gym_adapters.engines.openai import OpenAIEngine
@@ -138,6 +138,9 @@ class _Detected(Engine):
     @property
     def policy_server(self) -> PolicyEngine | None:
         return policy_server_of(self._engine)
+
+    def check_takes_tools(self, *, needs_ids: bool) -> None:
+        check_takes_tools(self._engine, needs_ids=needs_ids)
 
     def weights_may_have_changed(self) -> None:
         if isinstance(self._engine, ServedEngine):

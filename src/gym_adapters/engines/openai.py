@@ -4,22 +4,25 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import anyio
 from attrs import evolve
 
 from gym_adapters.engines.base import Engine, messages_of
 from gym_adapters.engines.fleet import Fleet
 from gym_adapters.engines.refusals import BadRequest, ContextFull, error_in_reply
-from gym_adapters.http import json_of
-from gym_core import EngineError, ModelReply, ModelRequest, SetupError, chat, items, quirks
+from gym_adapters.http import Server, json_of
+from gym_core import Conversation, EngineError, ModelReply, ModelRequest, SetupError, chat, items, quirks
 from gym_core.capture.draft import NO_IDS
 from gym_core.errors import ServerFaultError
 from gym_core.identity import digest
 from gym_core.model_call import Incomplete
 from gym_core.rollout import extras
 from gym_core.strict_json import JsonObject
-from gym_core.templates import replies
+from gym_core.templates import replies, unparsed
 
 _log = logging.getLogger(__name__)
+
+_SAMPLE_TRIES = 3  # A model may answer in words once, or write a call wrongly.
 
 # Gateways pass on their providers' own reasons.
 _GAVE_UP = ("abort", "aborted", "cancelled", "insufficient_system_resource", "timeout")
@@ -37,26 +40,81 @@ class OpenAIEngine(Engine):
 
     def __init__(self, url: str | Sequence[str], model: str | None = None, *, api_key: str | None = None) -> None:
         self._fleet = Fleet(url, model, api_key)
+        self._chat = ChatRoute(self._fleet)
 
     async def open(self) -> Mapping[str, Any]:
         await self._fleet.open()
+        self._chat.forget()
         return self._fleet.identity
 
     async def aclose(self) -> None:
         await self._fleet.aclose()
 
     async def generate(self, request: ModelRequest) -> ModelReply:
-        return await complete_chat(self._fleet, request)
+        return await self._chat.complete(request)
 
 
-async def complete_chat(fleet: Fleet, request: ModelRequest) -> ModelReply:
-    request.draft.spoil(NO_IDS)
-    reply, _ = await chat_completion(fleet, request, {}, seed=request.seed % 2**31)
-    *before, last = reply.output or [{}]
-    said = "".join(items.assistant_texts([last]))
-    if missed := replies.unparsed_calls(said, replies.schemas_in(request.params)):
-        return evolve(reply, output=before + chat.output_from_message(missed.as_message()))
-    return reply
+class ChatRoute:
+    """Calls to the chat route of a fleet, whose servers may or may not parse tool calls."""
+
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+        self._findings: dict[Server, unparsed.Finding] = {}
+        self._sampling = anyio.Lock()
+
+    def forget(self) -> None:
+        """A server may have been started again with a parser."""
+        self._findings.clear()
+
+    async def complete(self, request: ModelRequest) -> ModelReply:
+        request.draft.spoil(NO_IDS)
+        reply, _ = await chat_completion(self._fleet, request, {}, seed=request.seed % 2**31)
+        server, schemas = self._fleet.server_of(request.rollout_id), replies.schemas_in(request.params)
+        is_unconstrained = unparsed.is_unconstrained(request.params)
+        if _has_calls(reply):
+            if is_unconstrained:
+                self._findings[server] = unparsed.PARSED_BY_THE_SERVER
+            return reply
+        said = _last_text(reply)
+        if not unparsed.names_a_tool(said, schemas):
+            return reply
+        missed = unparsed.calls_in(said, schemas, unparsed.MARKED)
+        if not missed and is_unconstrained:
+            missed = (await self._finding_for(server, request)).calls_in(said, schemas)
+        if not missed:
+            return reply
+        return evolve(reply, output=[*reply.output[:-1], *chat.output_from_message(missed.as_message())])
+
+    async def _finding_for(self, server: Server, request: ModelRequest) -> unparsed.Finding:
+        if server not in self._findings:
+            async with self._sampling:
+                if server not in self._findings:  # Calls that have waited share one finding.
+                    self._findings.setdefault(server, await self._ask_for_a_call(request))
+        return self._findings[server]
+
+    async def _ask_for_a_call(self, like: ModelRequest) -> unparsed.Finding:
+        settings = unparsed.sample_settings(like.params)
+        request = ModelRequest(Conversation(unparsed.SAMPLE_PROMPT), settings, rollout_id=like.rollout_id)
+        samples = []
+        for seed in range(_SAMPLE_TRIES):
+            try:
+                reply, _ = await chat_completion(self._fleet, request, {}, seed=seed)
+            except EngineError as error:
+                if error.retryable:
+                    raise
+                break  # The rollout is not to blame for a request of ours.
+            if _has_calls(reply):
+                return unparsed.PARSED_BY_THE_SERVER
+            samples.append(_last_text(reply))
+        return unparsed.finding_from(samples)
+
+
+def _has_calls(reply: ModelReply) -> bool:
+    return any(item["type"] == "function_call" for item in reply.output)
+
+
+def _last_text(reply: ModelReply) -> str:
+    return "".join(items.assistant_texts(reply.output[-1:]))
 
 
 async def chat_completion(

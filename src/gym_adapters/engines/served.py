@@ -10,7 +10,7 @@ from attrs import evolve
 from gym_adapters.connections import Reply
 from gym_adapters.engines.chat_format import ChatFormat
 from gym_adapters.engines.fleet import Fleet
-from gym_adapters.engines.openai import complete_chat
+from gym_adapters.engines.openai import ChatRoute
 from gym_adapters.engines.refusals import error_in_reply
 from gym_adapters.engines.tokenizer_format import TokenizerFormat
 from gym_adapters.engines.tokens import Chunk, Sampling, TokenEngine
@@ -54,11 +54,13 @@ class ServedEngine(TokenEngine):
         """The version for tokens that the server itself has not labelled."""
         self.logprob_scale = logprob_scale or self.logprob_scale
         self._fleet = Fleet(url, model, api_key)
+        self._chat = ChatRoute(self._fleet)
         self._tokenizer, self._chat_template = tokenizer, chat_template
         self._weights = Weights()
 
     async def open(self) -> Mapping[str, Any]:
         await self._fleet.open()
+        self._chat.forget()
         self._weights, self._stated_window = Weights(self._version_route), None
         self._model = self._fleet.model
         self._context_length = self._fleet.card.get("max_model_len")
@@ -78,10 +80,9 @@ class ServedEngine(TokenEngine):
     async def _load_format(self, tokenizer: str) -> ChatFormat:
         return await in_thread(TokenizerFormat.load, tokenizer, self._chat_template)
 
-    async def _generate_unreadable(self, request: ModelRequest) -> ModelReply:
-        if request.draft.is_required:
-            return await super()._generate_unreadable(request)
-        return await self._generate_without_ids(request, "tools, for a model whose tool calls only the server can read")
+    def check_takes_tools(self, *, needs_ids: bool) -> None:
+        if needs_ids:  # Otherwise the server's chat route reads the calls.
+            super().check_takes_tools(needs_ids=needs_ids)
 
     async def _generate_without_ids(self, request: ModelRequest, obstacle: str) -> ModelReply:
         extra = dict(request.params.get(chat.EXTRA, {}))
@@ -107,7 +108,7 @@ class ServedEngine(TokenEngine):
         await self._weights.version_for(request, self._fleet.server_of(request.rollout_id))
         epoch, params = self._weights.epoch, {**request.params, chat.EXTRA: extra | self._salts(request)}
         try:
-            return await complete_chat(self._fleet, evolve(request, params=params))
+            return await self._chat.complete(evolve(request, params=params))
         except EngineError as error:
             if not _is_pause(error):
                 raise

@@ -22,6 +22,7 @@ from gym_core.windows import window_in
 
 _FRUITLESS_TRIES = 2
 _NO_LIMIT = 2**31
+_UNREADABLE_TOOLS = "tools, for a model whose tool calls only the server can read"
 
 
 class _Aborted(UnavailableError):
@@ -95,7 +96,8 @@ class TokenEngine(Engine):
     async def generate(self, request: ModelRequest) -> ModelReply:
         messages, params, draft = messages_of(request), request.params, request.draft
         if params.get("tools") and not self._format.reads_tool_calls:
-            return await self._generate_unreadable(request)
+            self.check_takes_tools(needs_ids=draft.is_required)
+            return await self._generate_without_ids(request, _UNREADABLE_TOOLS)
         if obstacle := self._obstacle(messages, params):
             return await self._generate_without_ids(request, obstacle)
         draft.drop_prefix_unless_continuable(params, self.logprob_scale)
@@ -132,8 +134,10 @@ class TokenEngine(Engine):
         honoured = (*self._extras, *self.extra_settings)
         return next((f"the setting {name}" for name in params.get(chat.EXTRA, {}) if name not in honoured), None)
 
-    async def _generate_unreadable(self, request: ModelRequest) -> ModelReply:
-        """A model whose calls were missed would be scored as if it had made none."""
+    def check_takes_tools(self, *, needs_ids: bool) -> None:
+        """Ask once it is open. A model whose calls were missed would be scored as if it had made none."""
+        if self._format.reads_tool_calls:
+            return
         raise SetupError(
             f"The tool calls of {self._model or 'the model'} cannot be read: a sample call in its template's notation "
             "did not parse back. Give a template of a known family with --chat-template (on llama.cpp, give "

@@ -15,7 +15,7 @@ from attrs import asdict, evolve, frozen
 
 from gym_adapters import signals
 from gym_adapters.control.deployment import Deployment
-from gym_adapters.engines.base import GIVES_NO_IDS, Engine, NoEngine, checked_engine
+from gym_adapters.engines.base import GIVES_NO_IDS, Engine, NoEngine, check_takes_tools, checked_engine
 from gym_adapters.runtime.agent import Agent, StockAgent, checked_agent
 from gym_adapters.runtime.branching import BranchWarning
 from gym_adapters.runtime.dispatch import EpisodeServer
@@ -226,7 +226,8 @@ class Rollouts:
             names = ", ".join(filter(None, self._environments))
             remedy = f"Give environment= as one of: {names}." if names else "This run has one, so leave it out."
             raise InputError(f"There is no environment {environment!r:.60}. {remedy}" if environment else remedy)
-        self._environments[environment].check(Task.from_row(stored))
+        self._environments[environment].check(task := Task.from_row(stored))
+        self._check_tools(task.params.get("tools"))
         group_id, changes = self._groups.submit(stored, size, group_id, environment, timeout)
         commit = self._store.write(changes)
         self._scheduler.dispatch()
@@ -446,7 +447,12 @@ class Rollouts:
         if self._needs_token_ids and not getattr(settings.engine, "gives_token_ids", False):
             raise SetupError(GIVES_NO_IDS)
         settings.generations.needs_ids = self._needs_token_ids
+        self._check_tools(settings.sampling.get("tools") or any(each.tools for each in self._environments.values()))
         return bound | extras.by_name(settings.sampling) | self._bind
+
+    def _check_tools(self, tools: object) -> None:
+        if tools and self._settings.agent is StockAgent:  # Another agent may never offer them to the model.
+            check_takes_tools(self._settings.engine, needs_ids=self._needs_token_ids)
 
     async def _restore(self, directory: Path, timeout: float, *, keep_journal: bool) -> RestoreResult:
         self._check_open()

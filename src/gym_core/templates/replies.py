@@ -13,7 +13,7 @@ from gym_core import unicode
 from gym_core.answers import leading_reasoning, trimmed
 from gym_core.strict_json import JsonObject
 from gym_core.templates import arguments
-from gym_core.templates.syntaxes import CALL_SYNTAXES, CallSyntax, ReasoningSyntax
+from gym_core.templates.syntaxes import CallSyntax, ReasoningSyntax
 
 Schemas = Mapping[str, Any]
 """The parameters of each tool on offer, by its name."""
@@ -54,15 +54,6 @@ def parse(
     if reasoning:
         rest = re.sub(reasoning.framing, "", rest)
     return Reply(thought.strip("\n"), rest if rest == text else trimmed(rest), found)
-
-
-def unparsed_calls(text: str, schemas: Schemas) -> Reply | None:
-    """Calls to tools on offer that a chat server has left in its text, as one with no parser for them does."""
-    for syntax in CALL_SYNTAXES if text and schemas else ():
-        reply = parse(text, "", None, None if syntax.is_unmarked else syntax, schemas)
-        if reply.calls and all(call.name in schemas for call in reply.calls):
-            return reply
-    return None
 
 
 def schemas_in(params: Mapping[str, Any]) -> Schemas:

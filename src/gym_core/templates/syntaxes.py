@@ -100,6 +100,9 @@ CALL_SYNTAXES = (
         closing=rf"\s*</function>(?:\s*</{_SPACE}tool_call>)?",
     ),
     CallSyntax(
+        name="JSON in function tags", opening=rf"<function={_NAME}>\s*(?=\{{)", body="json", closing=r"\s*</function>"
+    ),
+    CallSyntax(
         name="key and value tags",
         opening=rf"<tool_call>\s*{_NAME}",
         body="pairs",
