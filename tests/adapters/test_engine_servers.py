@@ -146,11 +146,36 @@ async def test_rollouts_spread_and_stay_on_their_server_until_it_dies(server):
             other.start()
 
 
-async def test_auto_without_a_tokenizer_uses_chat_unless_ids_are_needed(server, monkeypatch, caplog):
+@pytest.fixture
+def no_tokenizer(server, monkeypatch):
     def missing(name, *_):
         raise SetupError("No tokenizer.")
 
     monkeypatch.setattr(TokenizerFormat, "load", missing)
+
+
+async def test_auto_without_a_tokenizer_refuses_what_the_server_would_ignore(server, no_tokenizer):
+    with pytest.raises(EngineError, match="would ignore the setting top_a"):
+        await ask(auto(server, needs_ids=False), top_a=0.1)
+    with pytest.raises(SetupError, match="keep_reasoning"):
+        await ask(auto(server, needs_ids=False), keep_reasoning=True)
+    await ask(auto(server, needs_ids=False), top_k=5)
+    assert [body["top_k"] for body in server.chat_requests] == [5]
+
+
+async def test_auto_without_a_tokenizer_takes_an_abort_for_a_cut(server, no_tokenizer):
+    server.faults = [("abort", 0)]
+    async with aclosing(auto(server, needs_ids=False)) as engine:
+        await engine.open()
+        with pytest.raises(UnavailableError):
+            await engine.generate(ModelRequest(Conversation("Go.")))
+        for _ in range(2):
+            await engine.generate(ModelRequest(Conversation("Go.")))
+    aborted, second, third = (body["cache_salt"] for body in server.chat_requests)
+    assert aborted != second == third
+
+
+async def test_auto_without_a_tokenizer_uses_chat_unless_ids_are_needed(server, no_tokenizer, caplog):
     assert (await run_one(TwoTurns, auto(server, needs_ids=False))).response.output_text == "By chat."
     assert "No tokenizer." in caplog.text
     with pytest.raises(SetupError, match="No tokenizer"):

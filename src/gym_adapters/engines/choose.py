@@ -5,7 +5,7 @@ import os
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from attrs import define, evolve, field
+from attrs import define, field
 
 from gym_adapters.engines.base import Engine, check_takes_tools
 from gym_adapters.engines.fleet import Fleet, fleet_of
@@ -17,9 +17,8 @@ from gym_adapters.engines.served import ServedEngine
 from gym_adapters.engines.sglang import SGLangEngine, model_info
 from gym_adapters.engines.transformers import DEFAULT_MODEL, TransformersEngine
 from gym_adapters.engines.vllm import VLLMEngine
-from gym_adapters.engines.weights import Weights
 from gym_adapters.workspace.code import load
-from gym_core import InputError, ModelReply, ModelRequest, SetupError, chat
+from gym_core import InputError, ModelReply, ModelRequest, SetupError
 from gym_core.keys import judge_keys
 
 _log = logging.getLogger(__name__)
@@ -92,8 +91,6 @@ class _Detected(Engine):
     gives_token_ids: bool = False
     provides: Collection[str] = ()
     _engine: Engine = field(init=False)
-    _chat_weights: Weights | None = field(init=False, default=None)
-    """Set if the server is one that takes a salt for its cache, but is reached by its chat route."""
 
     def __attrs_post_init__(self) -> None:
         self._engine = OpenAIEngine(self.urls, self.model, api_key=self.api_key)
@@ -109,27 +106,29 @@ class _Detected(Engine):
         fleet = Fleet(self.urls[0], self.model, self.api_key)
         await fleet.open()
         if kind := await _kind_of(fleet):
-            engine = kind(
-                self.urls, self.model, api_key=self.api_key, tokenizer=self.tokenizer, chat_template=self.chat_template
-            )
-            try:
-                identity = await engine.open()
-            except SetupError as error:
-                await engine.aclose()
-                if self.needs_ids or self.tokenizer or self.chat_template:
-                    raise
-                _log.warning("Using the chat route, so a generation cannot continue after a kill. %s", error)
-                self._chat_weights = None if kind is LlamaCppEngine else Weights()
-            else:
-                self._engine, self.gives_token_ids = engine, True
-                return identity
-        if self.chat_template:
+            identity = await self._open_served(kind)
+        elif self.chat_template:
             raise SetupError(
                 f"{self.urls[0]} is called through its chat route, where it renders the prompts itself. Give the "
                 "template to that server in place of --chat-template, or name its kind with --engine."
             )
-        self.provides = self._engine.provides
-        return await self._engine.open()
+        else:
+            identity = await self._engine.open()
+        self.gives_token_ids, self.provides = self._engine.gives_token_ids, self._engine.provides
+        return identity
+
+    async def _open_served(self, kind: type[ServedEngine]) -> Mapping[str, Any]:
+        self._engine = engine = kind(
+            self.urls, self.model, api_key=self.api_key, tokenizer=self.tokenizer, chat_template=self.chat_template
+        )
+        try:
+            return await engine.open()
+        except SetupError as error:
+            if self.needs_ids or self.tokenizer or self.chat_template:
+                raise
+            identity = await engine.open_for_chat()
+            _log.warning("Using the chat route, so a generation cannot continue after a kill. %s", error)
+            return identity
 
     @property
     def _fleet(self) -> Fleet | None:
@@ -145,13 +144,8 @@ class _Detected(Engine):
     def weights_may_have_changed(self) -> None:
         if isinstance(self._engine, ServedEngine):
             self._engine.weights_may_have_changed()
-        elif self._chat_weights:
-            self._chat_weights.may_have_changed()
 
     async def generate(self, request: ModelRequest) -> ModelReply:
-        if self._chat_weights:
-            extra = request.params.get(chat.EXTRA, {}) | {"cache_salt": self._chat_weights.salt(request)}
-            request = evolve(request, params={**request.params, chat.EXTRA: extra})
         return await self._engine.generate(request)
 
     async def aclose(self) -> None:

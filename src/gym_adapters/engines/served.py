@@ -10,7 +10,7 @@ from attrs import evolve
 from gym_adapters.connections import Reply
 from gym_adapters.engines.chat_format import ChatFormat
 from gym_adapters.engines.fleet import Fleet
-from gym_adapters.engines.openai import ChatRoute
+from gym_adapters.engines.openai import ChatRoute, OpenAIEngine
 from gym_adapters.engines.refusals import error_in_reply
 from gym_adapters.engines.tokenizer_format import TokenizerFormat
 from gym_adapters.engines.tokens import Chunk, Sampling, TokenEngine
@@ -19,7 +19,9 @@ from gym_adapters.http import Server, events_of
 from gym_adapters.threads import in_thread
 from gym_core import EngineError, ModelReply, ModelRequest, Span, UnavailableError, chat
 from gym_core.capture.call import Scale, Version
+from gym_core.capture.draft import NO_IDS
 from gym_core.identity import derive_seed
+from gym_core.rollout import extras
 from gym_core.strict_json import JsonObject
 
 SAMPLERS = ("top_k", "min_p", "presence_penalty", "frequency_penalty")
@@ -59,13 +61,28 @@ class ServedEngine(TokenEngine):
         self._weights = Weights()
 
     async def open(self) -> Mapping[str, Any]:
+        await self._connect()
+        self._format = await (self._load_format(self._tokenizer) if self._tokenizer else self._find_format())
+        self.gives_token_ids, self.provides = True, ()
+        return {**await super().open(), **self._fleet.identity}
+
+    async def open_for_chat(self) -> Mapping[str, Any]:
+        """Open it with no tokenizer, as after `open` has failed. Every call then goes through the chat route."""
+        await self._connect()
+        self.gives_token_ids, self.provides = False, OpenAIEngine.provides
+        return self._fleet.identity
+
+    async def _connect(self) -> None:
         await self._fleet.open()
         self._chat.forget()
         self._weights, self._stated_window = Weights(self._version_route), None
         self._model = self._fleet.model
         self._context_length = self._fleet.card.get("max_model_len")
-        self._format = await (self._load_format(self._tokenizer) if self._tokenizer else self._find_format())
-        return {**await super().open(), **self._fleet.identity}
+
+    async def generate(self, request: ModelRequest) -> ModelReply:
+        if self.gives_token_ids:
+            return await super().generate(request)
+        return await self._generate_by_chat(request, NO_IDS)
 
     async def aclose(self) -> None:
         await self._fleet.aclose()
@@ -81,12 +98,11 @@ class ServedEngine(TokenEngine):
         return await in_thread(TokenizerFormat.load, tokenizer, self._chat_template)
 
     def check_takes_tools(self, *, needs_ids: bool) -> None:
-        if needs_ids:  # Otherwise the server's chat route reads the calls.
+        if needs_ids and self.gives_token_ids:  # Otherwise the server's chat route reads the calls.
             super().check_takes_tools(needs_ids=needs_ids)
 
     async def _generate_without_ids(self, request: ModelRequest, obstacle: str) -> ModelReply:
-        extra = dict(request.params.get(chat.EXTRA, {}))
-        if extra.pop(chat.KEEP_REASONING, None):
+        if extras.keeps_reasoning(request.params):
             raise EngineError(
                 f"A request with {obstacle} goes to the server's chat route, which cannot keep earlier reasoning. "
                 "Leave keep_reasoning out.",
@@ -98,13 +114,18 @@ class ServedEngine(TokenEngine):
                 "Give the template to the server in place of --chat-template.",
                 retryable=False,
             )
+        reason = f"the request had {obstacle}, so it went through the server's chat route"
+        return await self._generate_by_chat(request, reason)
+
+    async def _generate_by_chat(self, request: ModelRequest, why_untrainable: str) -> ModelReply:
+        extra = request.params.get(chat.EXTRA, {})
         if ignored := [name for name in extra if not self._chat_route_takes(name)]:
             raise EngineError(
                 f"This server would ignore the setting {ignored[0]}. Check its spelling, or leave it out. "
                 "To send it all the same, use --engine openai.",
                 retryable=False,
             )
-        request.draft.spoil(f"the request had {obstacle}, so it went through the server's chat route")
+        request.draft.spoil(why_untrainable)
         await self._weights.version_for(request, self._fleet.server_of(request.rollout_id))
         epoch, params = self._weights.epoch, {**request.params, chat.EXTRA: extra | self._salts(request)}
         try:
