@@ -293,6 +293,19 @@ async def test_update_in_mid_reply_cuts_it_so_that_no_token_rests_on_the_old_cac
     assert salts(server)[0] != salts(server)[1] == salts(server)[2]
 
 
+async def test_failed_lookup_of_the_version_is_no_cut(server):
+    server.names_version, handle = True, server.handle
+
+    def failing_once_it_generates(path, body, headers):
+        return (500, {}) if path == server.info_route and server.requests else handle(path, body, headers)
+
+    server.handle, event = failing_once_it_generates, server.event
+    server.event = lambda sampled, new, finish, spans: event(sampled, new, finish, [])  # So that it must be asked.
+    [only] = (await run_one(TwoTurns, auto(server))).training_rows()
+    assert trained_text(only) == "ab, first¶second¶"
+    assert list(Counter(salts(server)).values()) == [2]
+
+
 async def test_stop_tokens_are_sent_and_hold_even_if_the_server_runs_on(server):
     _, draft = await ask(auto(server), stop_token_ids=[ord(",")], keep_reasoning=True)
     assert (bytes(draft.generated.tolist()), draft.finish) == (b"ab,", "stop")

@@ -64,7 +64,10 @@ class Weights:
     async def confirmed(
         self, chunks: AsyncGenerator[Chunk, None], server: Server, version: Version
     ) -> AsyncGenerator[Chunk, None]:
-        """The chunks, each once it is known to come from `version`. If the weights change, the reply is cut."""
+        """The chunks, each once it is known to come from `version`. If the weights change, the reply is cut.
+
+        A server that gives no answer has not said that they changed. Its chunks go on, with no version from here.
+        """
         held: deque[tuple[float, Chunk]] = deque()
         async with aclosing(chunks):
             async for chunk in chunks:
@@ -73,12 +76,12 @@ class Weights:
                 answer = _Answer(version, now)
                 if ({span.version for span in chunk.spans} or {chunk.version}) != {version}:
                     answer = await self._answer(server, now if chunk.finish else now - _HOLD_SECONDS)
-                if answer.version != version:
+                if answer.version not in (version, None):
                     yield Chunk([], [], finish="abort")
                     return
                 while held and held[0][0] <= answer.asked_at:
                     _, ready = held.popleft()
-                    yield evolve(ready, version=version) if ready.version is None else ready
+                    yield evolve(ready, version=answer.version) if ready.version is None else ready
 
     async def _answer(self, server: Server, not_before: float) -> _Answer:
         if self._answers[server].asked_at < not_before:
