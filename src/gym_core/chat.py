@@ -13,6 +13,9 @@ EXTRA = "extra"
 KEEP_REASONING = "keep_reasoning"
 """Among those, the one that is for gym-core itself. No server gets it."""
 
+REASONING_IS_ON = "enabled"
+"""Beside `effort` in a request's `reasoning`: whether the model may reason, whatever its template calls that."""
+
 _SAME_IN_BOTH = ("temperature", "top_p", "user", "service_tier")
 
 
@@ -103,7 +106,8 @@ def params_to_chat(params: Mapping[str, Any]) -> JsonObject:
     body.pop(KEEP_REASONING, None)
     if "max_output_tokens" in params:
         body["max_tokens"] = params["max_output_tokens"]
-    if effort := params.get("reasoning", {}).get("effort"):
+    reasoning = params.get("reasoning", {})
+    if effort := "none" if reasoning.get(REASONING_IS_ON) is False else reasoning.get("effort"):
         body["reasoning_effort"] = effort
     if params.get("tools"):
         body["tools"] = [tool_to_chat(tool) for tool in params["tools"]]

@@ -11,6 +11,7 @@ from starlette.applications import Starlette
 from starlette.routing import Mount
 
 from gym_adapters.asgi import model, model_app
+from gym_adapters.engines import OpenAIEngine
 from gym_adapters.storage.store import Commit
 from gym_core import RunChangedError
 from support.tokens import ToyEngine, ToyTokenizer
@@ -19,6 +20,7 @@ pytestmark = pytest.mark.anyio
 
 CONTROL = "/training-token-capture/control/rollouts"
 USER = {"role": "user", "content": "Hi"}
+ASKED = {"messages": [USER], "max_tokens": 20}
 
 
 class Client(httpx.AsyncClient):
@@ -223,6 +225,19 @@ async def test_slow_stream_gets_keepalives_and_then_its_reply_or_its_error(monke
         ("/v1/chat/completions", {"messages": [USER], "n": 2}, "one choice"),
         ("/v1/chat/completions", {"messages": [USER], "stop": [5]}, "stop"),
         ("/v1/chat/completions", {"messages": [USER], "min_p": 0.1}, "the setting min_p"),
+        ("/v1/chat/completions", {"messages": [USER], "logprobs": True}, "logprobs: replies carry no"),
+        ("/v1/responses", {"input": "x", "top_logprobs": 2}, "top_logprobs: replies carry no"),
+        ("/v1/responses", {"input": "x", "include": ["message.output_text.logprobs"]}, "include: replies carry no"),
+        ("/v1/responses", {"input": "x", "context_management": [{"type": "compaction"}]}, "context_management"),
+        ("/v1/responses", {"input": "x", "text": {"verbosity": "low"}}, "the setting verbosity"),
+        ("/v1/messages", ASKED | {"thinking": {"type": "enabled", "budget_tokens": 10}}, "budget_tokens"),
+        ("/v1/messages", ASKED | {"thinking": {"type": "sometimes"}}, "thinking.type"),
+        ("/v1/messages", ASKED | {"output_config": {"effort": "low"}}, "reasoning_effort"),
+        ("/v1/messages", ASKED | {"output_config": {"task_budget": {"total": 9}}}, "output_config.task_budget"),
+        ("/v1/messages", ASKED | {"context_management": {"edits": [{"type": "clear_tool_uses"}]}}, "does not edit"),
+        ("/v1/messages", ASKED | {"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "input_schema"),
+        ("/v1/messages", ASKED | {"tool_choice": {"type": "required"}}, "tool_choice.type"),
+        ("/v1/messages", ASKED | {"temprature": 0}, "temprature"),
         ("/ng-rollout/x-a1-a2/v1/responses", {"input": "x"}, "ends like an attempt"),
         (f"{CONTROL}/retire", {"rollout_ids": "r"}, "1 to 4096"),
         (f"{CONTROL}/delete", {"rollout_ids": [5]}, "not a valid"),
@@ -280,3 +295,60 @@ async def test_a_chat_stream_numbers_its_tool_calls_and_ends_with_the_usage():
     [call] = events[0]["choices"][0]["delta"]["tool_calls"]
     assert (call["index"], call["function"]) == (0, whole["choices"][0]["message"]["tool_calls"][0]["function"])
     assert (events[-1]["choices"], events[-1]["usage"]) == ([], whole["usage"])
+
+
+CLAUDE_CODE = {
+    "thinking": {"type": "adaptive", "display": "omitted"},
+    "context_management": {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]},
+    "output_config": {"effort": "high"},
+}
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/chat/completions", {"messages": [USER], "logprobs": False, "top_logprobs": 0, "verbosity": "medium"}),
+        ("/v1/responses", {"input": "x", "top_logprobs": 0, "text": {"verbosity": "medium"}, "truncation": "disabled"}),
+        ("/v1/responses", {"input": "x", "include": ["reasoning.encrypted_content"], "store": False}),
+        ("/v1/messages", ASKED | CLAUDE_CODE),
+        ("/v1/messages", ASKED | {"thinking": {"type": "enabled", "budget_tokens": 19}, "mcp_servers": []}),
+        ("/v1/messages", ASKED | {"thinking": {"type": "disabled"}, "cache_control": {"type": "ephemeral"}}),
+    ],
+)
+async def test_settings_that_ask_for_nothing_more_are_taken(path, body):
+    async with serving(ToyEngine("one")) as client:
+        response = await client.post(path, json=body)
+    assert response.is_success, response.text
+
+
+@pytest.mark.parametrize(
+    ("given", "sent"),
+    [
+        ({"thinking": {"type": "disabled"}}, {"reasoning_effort": "none"}),
+        ({"thinking": {"type": "adaptive"}}, {"reasoning_effort": "default"}),
+        ({"output_config": {"effort": "low"}}, {"reasoning_effort": "low"}),
+        ({"messages": [USER | {"output_config": {"effort": "max"}}]}, {"reasoning_effort": "max"}),
+        (
+            {"tools": [{"name": "look"}], "tool_choice": {"type": "any", "disable_parallel_tool_use": True}},
+            {"tool_choice": "required", "parallel_tool_calls": False},
+        ),
+    ],
+)
+async def test_settings_of_the_messages_api_reach_a_chat_server(chat_server, given, sent):
+    async with serving(OpenAIEngine(chat_server.url), sampling_defaults={"reasoning_effort": "default"}) as client:
+        await client.post("/v1/messages", json=ASKED | given)
+    assert {name: chat_server.requests[0].get(name) for name in sent} == sent
+
+
+@pytest.mark.parametrize(
+    ("said", "sends_reasoning", "rows", "warnings"),
+    [("<think>hm</think>one", False, 3, 1), ("<think>hm</think>one", True, 1, 0), ("one", False, 1, 0)],
+)
+async def test_client_that_leaves_reasoning_out_is_told_once(caplog, said, sends_reasoning, rows, warnings):
+    history = [USER]
+    async with serving(ToyEngine(said)) as client:
+        for _ in range(3):
+            reply = await client.chat("r", *history)
+            history += [reply if sends_reasoning else {"role": "assistant", "content": reply["content"]}, USER]
+        assert len(await client.trained("r")) == rows
+    assert caplog.text.count("does not send the model's reasoning back") == warnings

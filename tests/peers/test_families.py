@@ -4,9 +4,11 @@ import os
 from pathlib import Path
 from typing import Any
 
+import httpx
 import pytest
 
 from gym_adapters import Resources, tool
+from gym_adapters.asgi import model_app
 from gym_core import SetupError, items
 from support.families import BY_NAME, FAMILIES, Speaker, speaker, tokenizer_with
 from support.harness import row, run_one
@@ -173,6 +175,36 @@ async def test_reasoning_that_the_template_opened_and_the_limit_cut_is_no_answer
 async def test_a_variable_that_the_template_lacks_is_refused(family, settings, remedy):
     outcome = await run_one(Editor, speaker(BY_NAME[family], "Done."), sampling=settings)
     assert f"It has {remedy}." in outcome.failure.message
+
+
+async def prompt_for(family, **fields):
+    """The prompt for a request to the model server's Messages API, or its refusal."""
+    app = model_app(engine := speaker(BY_NAME[family], "Done."))
+    client = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://model")
+    async with app.router.lifespan_context(app), client:
+        reply = await client.post("/v1/messages", json={"messages": [{"role": "user", "content": "Go."}], **fields})
+    return engine.prompt(0) if reply.is_success else reply.json()["error"]["detail"]
+
+
+@pytest.mark.parametrize("family", ["Qwen3", "Qwen3.8", "GLM-4.7", "Nemotron 3 Nano", "DeepSeek-V3.1", "Gemma 4"])
+async def test_thinking_sets_the_templates_own_switch(family):
+    on, off = [await prompt_for(family, chat_template_kwargs=variables) for variables in BY_NAME[family].switch]
+    assert on != off
+    assert await prompt_for(family, thinking={"type": "adaptive"}) == on
+    assert await prompt_for(family, thinking={"type": "disabled"}) == off
+
+
+async def test_thinking_where_the_template_has_no_such_switch():
+    disabled = {"type": "disabled"}
+    assert "cannot turn reasoning off" in await prompt_for("gpt-oss", thinking=disabled)
+    assert await prompt_for("Qwen2.5", thinking=disabled) == await prompt_for("Qwen2.5", thinking={"type": "adaptive"})
+    mistral = "Mistral Medium 3.5"
+    assert await prompt_for(mistral, thinking=disabled) == await prompt_for(mistral, reasoning_effort="none")
+
+
+async def test_a_switch_that_is_given_by_name_wins_over_thinking():
+    off = with_variables({"enable_thinking": False})
+    assert await prompt_for("Qwen3", thinking={"type": "adaptive"}, **off) == await prompt_for("Qwen3", **off)
 
 
 def test_a_template_that_loses_the_task_is_refused():

@@ -18,7 +18,8 @@ Params = Mapping[str, Any]
 
 _STRING = r"""'(?:[^'\\]|\\[\s\S])*+'|"(?:[^"\\]|\\[\s\S])*+\""""
 _CODE = re.compile(rf"\{{#.*?#\}}|\{{[{{%]((?:{_STRING}|[^'\"])*?)[%}}]\}}", re.DOTALL)
-_REASONING_SWITCHES = ("enable_thinking", "thinking", "reasoning_effort")
+_ON_OFF_SWITCHES = ("enable_thinking", "thinking")
+_REASONING_SWITCHES = (*_ON_OFF_SWITCHES, "reasoning_effort")
 _PROMPT_END = 32  # Tokens enough for the marker that opens reasoning, even byte by byte.
 
 
@@ -87,8 +88,12 @@ class ChatFormat(ABC):
 
     def _variables(self, params: Params) -> JsonObject:
         variables: JsonObject = params.get(chat.EXTRA, {}).get("chat_template_kwargs", {})
-        if effort := params.get("reasoning", {}).get("effort"):
-            variables = {"reasoning_effort": effort, **variables}
+        reasoning = params.get("reasoning", {})
+        is_on = reasoning.get(chat.REASONING_IS_ON)
+        if is_on is not None and not variables.keys() & _ON_OFF_SWITCHES:
+            variables = self._switched(is_on) | variables
+        if reasoning.get("effort") and is_on is not False:
+            variables = {"reasoning_effort": reasoning["effort"], **variables}
         for name, value in variables.items():
             if name not in self._names and (self.profile.reasoning or not _turns_reasoning_off(name, value)):
                 switches = sorted(each for each in self._names if each in _REASONING_SWITCHES)
@@ -99,6 +104,17 @@ class ChatFormat(ABC):
                     retryable=False,
                 )
         return variables
+
+    def _switched(self, is_on: bool) -> JsonObject:
+        """The template's own variable for letting the model reason, or for keeping it from that."""
+        for name in _ON_OFF_SWITCHES:
+            if name in self._names:
+                return {name: is_on}
+        if is_on or not self.profile.reasoning:
+            return {}
+        if "reasoning_effort" in self._names and re.search("""['"]none['"]""", self.template):
+            return {"reasoning_effort": "none"}
+        raise EngineError("The chat template cannot turn reasoning off. Leave that setting out.", retryable=False)
 
     @cached_property
     def _names(self) -> set[str]:

@@ -3,10 +3,12 @@
 import secrets
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 
 from attrs import evolve
 
 from gym_adapters.control import telemetry
+from gym_adapters.runtime.branching import OmissionWarning
 from gym_adapters.runtime.generation import Generations
 from gym_adapters.serving.policy import Asked, PolicyService
 from gym_core import (
@@ -22,14 +24,15 @@ from gym_core import (
 )
 from gym_core.capture.draft import cut_regenerate_reason
 from gym_core.identity import digest
+from gym_core.items import Item
 from gym_core.model_call import check_verdict, did_not_fit
 from gym_core.rollout.attempt import Attempt
 from gym_core.rollout.boundary import ledger_of, records_in, replacing
 from gym_core.rollout.harness import HarnessRollout
-from gym_core.rollout.journal import owner_of
+from gym_core.rollout.journal import Journal, owner_of
 from gym_core.rollout.records import Change
 from gym_core.rollout.seeds import Seeds
-from gym_core.rollout.step import Step
+from gym_core.rollout.step import Step, StepKind
 from gym_core.rollout.wire_ids import own_id
 from gym_core.signature_memory import SignatureMemory
 from gym_core.strict_json import JsonObject
@@ -42,7 +45,7 @@ class ModelService(PolicyService[HarnessRollout, ModelRequest]):
     async def opened(self) -> AsyncIterator[None]:
         async with super().opened():
             self._generations = Generations(self.engine, self._timeouts, self.settings.step_timeout, self._waits)
-            self._signatures = SignatureMemory()
+            self._signatures, self._omission_warning = SignatureMemory(), OmissionWarning()
             self.tasks.start_soon(self._generations.cut_regularly)
             try:
                 yield
@@ -68,7 +71,7 @@ class ModelService(PolicyService[HarnessRollout, ModelRequest]):
                 return response
         rollout = await self._writable(caller, caller.episode)
         attempt, changes = rollout.admit(caller.episode)
-        step, reply, named = rollout.ask(digest(conversation.digest, digest(params)), asked.idempotency_key)
+        step, reply, named = rollout.ask(_request_digest(conversation.digest, params), asked.idempotency_key)
         self._store.write(changes + named)
         try:
             with self.step(self._entry(caller), "model call", StepType.REPLAY) as running:
@@ -126,6 +129,10 @@ class ModelService(PolicyService[HarnessRollout, ModelRequest]):
         conversation = asked.conversation
         journal, draft = rollout.journal, rollout.draft(attempt, step, conversation, params)
         draft.is_required = asked.caller.wants_tokens
+        if draft.is_required and getattr(self.engine, "gives_token_ids", False):
+            self._omission_warning.give_if_due(
+                journal.rollout_id, conversation, partial(_saved_output, journal, params)
+            )
         seeds = Seeds(self.settings.seed, self._store_id, journal.rollout_id)
         request = ModelRequest(
             conversation,
@@ -154,3 +161,12 @@ class ModelService(PolicyService[HarnessRollout, ModelRequest]):
         if self.settings.is_judge:
             check_verdict(response)
         return response, call
+
+
+def _request_digest(conversation_digest: str, params: JsonObject) -> str:
+    return digest(conversation_digest, digest(params))
+
+
+def _saved_output(journal: Journal, params: JsonObject, conversation_digest: str) -> list[Item]:
+    reply = journal.reply(Step(StepKind.MODEL, _request_digest(conversation_digest, params), 0))
+    return Response(strict_json.loads(reply)).output if reply else []

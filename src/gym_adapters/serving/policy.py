@@ -32,6 +32,7 @@ from gym_core import (
 from gym_core.backoff import OUTAGE_TIMEOUT
 from gym_core.checkpoint import participant
 from gym_core.fences import FENCE, Removal, episodes_of
+from gym_core.model_call import without_nulls
 from gym_core.rollout import binding, extras
 from gym_core.rollout.journal import owner_of
 from gym_core.rollout.records import Change
@@ -71,6 +72,8 @@ class ModelSettings:
     """Settings that a request's own replace, as `sampling` replaces those."""
 
     def applied_to(self, params: JsonObject) -> JsonObject:
+        if "reasoning" in params:  # A request that only lets the model reason keeps the default effort.
+            params = params | {"reasoning": self.defaults.get("reasoning", {}) | without_nulls(params["reasoning"])}
         return extras.merged(extras.merged(self.defaults, params), self.sampling)
 
 

@@ -12,11 +12,14 @@ from gym_core.strict_json import JsonObject
 Event = tuple[str | None, JsonObject | str]
 """A server-sent event's name, if it has one, and its data."""
 
+USUAL_VERBOSITY = "medium"
+
 # These do not change what is sampled, and some differ each time that a harness starts.
 _IGNORED = (
     *("model", "stream", "stream_options", "metadata", "user", "store", "service_tier", "safety_identifier"),
     *("prompt_cache_key", "prompt_cache_retention", "include", "logprobs", "top_logprobs", "seed", "background"),
 )
+_LOGPROBS_IN_RESPONSES = "message.output_text.logprobs"
 
 
 class Dialect(ABC):
@@ -24,6 +27,7 @@ class Dialect(ABC):
         """The request's conversation and its Responses API settings. `earlier` is the same client's last."""
         if not isinstance(body, dict):
             raise InputError("The request's body must be a JSON object.")
+        _refuse_logprobs(body)
         fields = {name: value for name, value in without_nulls(body).items() if name not in _IGNORED}
         try:
             conversation, settings, extra = self._parse(fields)
@@ -56,3 +60,21 @@ class Dialect(ABC):
     @abstractmethod
     def events(self, reply: JsonObject, body: JsonObject) -> Iterator[Event]:
         """The whole reply as a stream."""
+
+
+def refuse_any(fields: JsonObject, where: str = "") -> None:
+    """For the settings that a dialect has left unread."""
+    for name in without_nulls(fields):
+        raise InputError(f"{where}{name}: this server cannot honour that setting. Check its spelling, or leave it out.")
+
+
+def _refuse_logprobs(body: JsonObject) -> None:
+    """Many clients send `false` or 0, which asks for nothing."""
+    asked = [name for name in ("logprobs", "top_logprobs") if body.get(name)]
+    if isinstance(body.get("include"), list) and _LOGPROBS_IN_RESPONSES in body["include"]:
+        asked.append("include")
+    if asked:
+        raise InputError(
+            f"{asked[0]}: replies carry no logprobs. Leave that out, and take those of the sampled tokens from the "
+            "rollout's training rows."
+        )

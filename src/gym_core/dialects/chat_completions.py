@@ -4,13 +4,20 @@ from collections.abc import Iterator
 from typing import Any
 
 from gym_core import chat
-from gym_core.dialects.base import Dialect, Event
+from gym_core.dialects.base import USUAL_VERBOSITY, Dialect, Event
 from gym_core.errors import InputError
 from gym_core.model_call import Response
 from gym_core.strict_json import JsonObject
 
 _SHARED = ("temperature", "top_p", "tools", "parallel_tool_calls")
-_NEUTRAL = {"presence_penalty": 0, "frequency_penalty": 0, "repetition_penalty": 1, "logit_bias": {}, "stop": []}
+_NEUTRAL = {
+    "presence_penalty": 0,
+    "frequency_penalty": 0,
+    "repetition_penalty": 1,
+    "logit_bias": {},
+    "stop": [],
+    "verbosity": USUAL_VERBOSITY,
+}
 
 
 class ChatCompletions(Dialect):

@@ -4,38 +4,48 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
 
-from gym_core import items, strict_json
-from gym_core.dialects.base import Dialect, Event
+from gym_core import chat, items, strict_json
+from gym_core.dialects.base import Dialect, Event, refuse_any
+from gym_core.errors import InputError
 from gym_core.items import Item
 from gym_core.model_call import Response
 from gym_core.rollout import extras
 from gym_core.strict_json import JsonObject
 
 _OWN_ITEMS = ("tool_use", "tool_result", "thinking")
+_CHOICES = {"auto": "auto", "none": "none", "any": "required"}
+# They concern billing, caching and routing at Anthropic, and change nothing that is sampled.
+_IGNORED = (
+    *("cache_control", "billing_policy", "diagnostics", "inference_geo", "speed", "server_timeout_minutes"),
+    *("fallbacks", "fallback_credit_token", "anthropic_version", "anthropic_beta"),
+)
+_USUAL_EFFORT = "high"  # The API defines it as the same as no effort given.
 
 
 class Messages(Dialect):
     def _parse(self, fields: JsonObject) -> tuple[Any, JsonObject, JsonObject]:
-        choice = fields.get("tool_choice", {})
-        choices = {
-            "auto": "auto",
-            "none": "none",
-            "any": "required",
-            "tool": {"type": "function", "name": choice.get("name")},
-        }
-        wanted = fields.get("output_config", {}).get("format")
+        messages, choice = fields.pop("messages"), fields.pop("tool_choice", {})
+        conversation = [item for message in messages for item in _items_of(message)]
+        output = {"format": fields.pop("output_format", None), **fields.pop("output_config", {})}
+        for message in messages:  # A message may change these for the turns after it.
+            output |= message.get("output_config") or {}
+        wanted, limit = output.pop("format"), fields.pop("max_tokens", None)
         settings = {
-            "instructions": items.text_of(fields.get("system")) or None,
-            "max_output_tokens": fields.get("max_tokens"),
-            "temperature": fields.get("temperature"),
-            "top_p": fields.get("top_p"),
-            "tools": [_tool(tool) for tool in fields.get("tools", [])] or None,
-            "tool_choice": choices.get(choice.get("type")),
+            "instructions": items.text_of(fields.pop("system", None)) or None,
+            "max_output_tokens": limit,
+            "temperature": fields.pop("temperature", None),
+            "top_p": fields.pop("top_p", None),
+            "tools": [_tool(tool) for tool in fields.pop("tools", [])] or None,
+            "tool_choice": _tool_choice(choice),
+            "parallel_tool_calls": False if choice.get("disable_parallel_tool_use") else None,
             "text": wanted and {"format": {"name": "output", **wanted}},
+            "reasoning": _reasoning(fields.pop("thinking", {}), output.pop("effort", None), limit) or None,
         }
-        settings |= {name: fields[name] for name in extras.NAMES if name in fields and name != "top_k"}
-        extra = {"stop": fields.get("stop_sequences"), "top_k": fields.get("top_k")}
-        conversation = [item for message in fields["messages"] for item in _items_of(message)]
+        extra = {"stop": fields.pop("stop_sequences", None), "top_k": fields.pop("top_k", None)}
+        settings |= {name: fields.pop(name) for name in extras.NAMES if name in fields}
+        _check_keeps_context(fields.pop("context_management", {}))
+        refuse_any(output, "output_config.")
+        refuse_any({name: value for name, value in fields.items() if name not in _IGNORED and value != []})
         return conversation, settings, {name: value for name, value in extra.items() if value}
 
     def reply(self, response: Response, params: JsonObject) -> JsonObject:
@@ -71,7 +81,41 @@ class Messages(Dialect):
         return ((event["type"], event) for event in events)
 
 
+def _tool_choice(choice: JsonObject) -> str | JsonObject | None:
+    if not choice:
+        return None
+    if choice["type"] == "tool":
+        return {"type": "function", "name": choice["name"]}
+    if choice["type"] not in _CHOICES:
+        raise InputError(f"tool_choice.type: {choice['type']!r:.60} is not auto, any, tool or none.")
+    return _CHOICES[choice["type"]]
+
+
+def _reasoning(thinking: JsonObject, effort: str | None, limit: int | None) -> JsonObject:
+    reasoning: JsonObject = {} if effort in (None, _USUAL_EFFORT) else {"effort": effort}
+    if not thinking:
+        return reasoning
+    if thinking["type"] not in ("enabled", "adaptive", "disabled"):
+        raise InputError(f"thinking.type: {thinking['type']!r:.60} is not enabled, adaptive or disabled.")
+    budget = thinking.get("budget_tokens")
+    # The API wants a budget below the limit, so one token less is how a client asks for no budget.
+    if budget is not None and (limit is None or budget < limit - 1):
+        raise InputError(
+            "thinking.budget_tokens: this server can limit only the whole reply, with max_tokens. "
+            'Send {"type": "adaptive"}, or a budget of max_tokens - 1.'
+        )
+    return reasoning | {chat.REASONING_IS_ON: thinking["type"] != "disabled"}
+
+
+def _check_keeps_context(management: JsonObject) -> None:
+    """Claude Code always sends an edit, which keeps everything."""
+    if any(edit.get("keep") not in ("all", {"type": "all"}) for edit in management.get("edits") or ()):
+        raise InputError("context_management: this server does not edit conversations. Shorten them in the client.")
+
+
 def _tool(tool: JsonObject) -> JsonObject:
+    if tool.get("type") not in (None, "custom") and "input_schema" not in tool:
+        raise InputError(f"tools: only Anthropic knows {tool['type']!r:.60}. Give each tool an input_schema.")
     described = {"name": tool["name"], "description": tool.get("description"), "parameters": tool.get("input_schema")}
     return {"type": "function", **described, "strict": False}
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from gym_core.dialects.base import Dialect, Event
+from gym_core.dialects.base import USUAL_VERBOSITY, Dialect, Event, refuse_any
 from gym_core.errors import InputError
 from gym_core.items import Item
 from gym_core.model_call import Response
@@ -14,7 +14,10 @@ class Responses(Dialect):
     def _parse(self, fields: JsonObject) -> tuple[Any, JsonObject, JsonObject]:
         for name in fields.keys() & {"previous_response_id", "conversation", "prompt"}:
             raise InputError(f"{name}: this server does not look conversations up. Send the whole input each time.")
-        return fields.pop("input"), fields, {}
+        refuse_any({name: fields[name] for name in ("context_management", "moderation") if fields.get(name)})
+        verbosity = fields.get("text", {}).get("verbosity")
+        extra = {} if verbosity in (None, USUAL_VERBOSITY) else {"verbosity": verbosity}
+        return fields.pop("input"), fields, extra
 
     def reply(self, response: Response, params: JsonObject) -> JsonObject:
         return response.echoing(params)
