@@ -158,6 +158,28 @@ async def test_system_messages_reach_the_model_wherever_they_stand(family):
     assert places == sorted(places)
 
 
+@each_family
+async def test_text_beside_a_call_stays_in_a_history_that_is_rendered_afresh(family):
+    call = {"id": "call_1", "type": "function", "function": {"name": "write", "arguments": '{"text": "a"}'}}
+    history = [
+        {"role": "user", "content": "Go."},
+        {"role": "assistant", "content": "One moment.", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "call_1", "content": "Written."},
+        {"role": "assistant", "content": "It is there."},
+        {"role": "user", "content": "Thanks."},
+    ]
+    await play(Editor, engine := speaker(family, "Done."), row(history))
+    assert engine.prompt(0).count("One moment.") == 1
+    assert engine.prompt(0).index("One moment.") < engine.prompt(0).index("Written.")
+
+
+async def test_text_beside_a_sampled_call_keeps_the_rollout_in_one_row():
+    turn = 'One moment.\n{"name": "write", "parameters": {"text": "a"}}<|eot_id|>'
+    engine = Speaker(speaker(BY_NAME["Llama 3.1"]).tokenizer, turn, turn, turn, "Done.<|eot_id|>")
+    assert len((await play(Editor, engine)).training_rows()) == 1
+    assert engine.prompt(3).count(turn) == 3
+
+
 async def test_reasoning_that_the_template_opened_and_the_limit_cut_is_no_answer():
     engine = speaker(BY_NAME["Qwen3.5"], "Done.", thought="Done.")
     outcome = await run_one(Editor, engine, sampling={"max_output_tokens": 5})

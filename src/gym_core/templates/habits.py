@@ -23,7 +23,10 @@ class Habits:
     content_as_parts: bool = False
     arguments_as_text: bool = False
     short_call_ids: bool = False
+    text_in_own_turn: bool = False
+    """It drops or refuses text beside a call, so the text is a turn before the call."""
     no_text_beside_calls: bool = False
+    """It takes no such turn either, so the text joins the reasoning."""
     one_call_per_turn: bool = False
     calls_in_text: str | None = None
     """It shows no calls, so they are written into the turn's text, in this form."""
@@ -41,6 +44,8 @@ class Habits:
         messages = list(_outputs_in_order_of_calls(messages))
         if self.one_call_per_turn:
             messages = list(_one_call_per_turn(messages))
+        if self.text_in_own_turn:
+            messages = list(_text_in_own_turn(messages))
         names = {call["id"]: call["function"]["name"] for each in messages for call in each.get("tool_calls") or ()}
         adapted: list[JsonObject] = []
         for message in messages:
@@ -136,3 +141,10 @@ def _one_call_per_turn(messages: Sequence[JsonObject]) -> Iterator[JsonObject]:
         elif call := waiting.pop(message.get("tool_call_id", ""), None):
             yield {"role": "assistant", "content": "", "tool_calls": [call]}
         yield message
+
+
+def _text_in_own_turn(messages: Sequence[JsonObject]) -> Iterator[JsonObject]:
+    for message in messages:
+        if message.get("tool_calls") and message["content"].strip():
+            yield {"role": "assistant", "content": message["content"]}
+        yield message | {"content": ""} if message.get("tool_calls") else message

@@ -119,10 +119,19 @@ class Probe:
         self._profile = evolve(self._profile, calls=syntax)
         self._adopt(no_tool_role=_OUTPUT not in self._text(_ASKED, *_exchange(), has_tools=True))
         self._adopt(one_call_per_turn=not self._reads(syntax, self._sample_turn(_exchange(2)), 2))
-        self._adopt(no_text_beside_calls=not self._reads(syntax, self._sample_turn(_exchange(text=_ANSWER)), 1))
+        self._learn_text_beside_calls(syntax)
         if not lists_tools:
             _, turn = self._sample_turn(_exchange(arguments=_EXAMPLE))
             self._adopt(call_example=self._calls_in(turn, syntax)[0])
+
+    def _learn_text_beside_calls(self, syntax: CallSyntax) -> None:
+        sample = self._sample_turn(_exchange(text=_ANSWER))
+        takes_both = self._reads(syntax, sample, 1)
+        if takes_both and _ANSWER in sample[1]:
+            return
+        self._adopt(text_in_own_turn=True)
+        if self._text(_ASKED, *_exchange(text=_ANSWER), _ANSWERED, _ASKED, has_tools=True).count(_ANSWER) != 2:
+            self._adopt(text_in_own_turn=False, no_text_beside_calls=not takes_both)
 
     def _sample_turn(self, exchange: list[JsonObject]) -> tuple[str, str]:
         """What comes before the turn, and the turn with what follows it up to the first output."""
