@@ -21,7 +21,7 @@ from workload import TOKENS_PER_TURN, turns
 from gym_adapters import Engine, Resources, Rollouts
 from gym_adapters.storage.database import Database
 from gym_core import Call, CaptureLedger, ModelReply, Put
-from gym_core.rollout.records import Batch
+from gym_core.records import Batch
 
 TURNS, ROLLOUTS, MOST_KB, MOST_GROWTH = 64, 50, 300, 12
 

@@ -1,16 +1,16 @@
 """The public names of `gym_adapters`."""
 
 from gym_adapters.engines.base import Engine
+from gym_adapters.environments.isolation import ProcessExecutor
+from gym_adapters.environments.remote import ResourcesServer
+from gym_adapters.environments.resources import Resources
+from gym_adapters.environments.tools import ToolError, tool
+from gym_adapters.evaluation.collector import Collector
+from gym_adapters.evaluation.fixture import VerifierFixture
 from gym_adapters.runtime.agent import Agent
-from gym_adapters.runtime.collector import Collector
 from gym_adapters.runtime.dispatch import EpisodeServer
 from gym_adapters.runtime.episode import Episode
-from gym_adapters.runtime.fixture import VerifierFixture
-from gym_adapters.runtime.remote import ResourcesServer
-from gym_adapters.runtime.resources import Resources
 from gym_adapters.runtime.rollouts import Rollouts
-from gym_adapters.runtime.tools import ToolError, tool
-from gym_adapters.workers.isolation import ProcessExecutor
 from gym_adapters.workspace.manifests import load_manifest
 
 __all__ = [

@@ -1,4 +1,4 @@
-"""The size limits that users can set."""
+"""The limits that users can set."""
 
 import os
 
@@ -30,6 +30,13 @@ def too_many_values(text: bytes | str, limit: int) -> str | None:
         f"made of so many values that it would take over {budget >> 20} MiB of memory "
         f"({_PARSED_FACTOR} times the limit that $GYM_MAX_MIB sets)"
     )
+
+
+def check_positive(**numbers: object) -> None:
+    for name, number in numbers.items():
+        kinds, wanted = ((int, float), "number of seconds") if name.endswith("timeout") else ((int,), "whole number")
+        if not (isinstance(number, kinds) and number > 0):
+            raise InputError(f"{name} must be a {wanted} above 0, not {number!r}.")
 
 
 def _mebibytes(variable: str, default: int) -> int:

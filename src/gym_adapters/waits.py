@@ -4,8 +4,8 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from gym_adapters.runtime.timeouts import Timeouts
-from gym_adapters.workers.link import Shared
+from gym_adapters.by_reference import ByReference
+from gym_adapters.timeouts import Timeouts
 from gym_core import OutageError
 from gym_core.backoff import OUTAGE_TIMEOUT
 
@@ -56,7 +56,7 @@ class Waits:
             self.note(waiter, None)
 
 
-class Notice(Shared):
+class Notice(ByReference):
     """What a server tells its callers of an outage. It expires, since the worker that gave it may have died."""
 
     def __init__(self) -> None:

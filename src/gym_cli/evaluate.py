@@ -98,7 +98,7 @@ def run(
 ) -> int:
     """Run rollouts and score them. Run the same command again to continue after a kill."""
     run_url = agent_url if environment_url is None else environment_url
-    from gym_adapters.workspace.code import is_code
+    from gym_adapters.user_code import is_code
 
     code = environment if environment is not None and is_code(environment) else None
     name, is_served = benchmark if environment is None or code else environment, run_url or resources_url
@@ -149,11 +149,11 @@ def run(
     output.set_verbose(verbose)
 
     from gym_adapters import EpisodeServer, ProcessExecutor, ResourcesServer
-    from gym_adapters.control.series import Series
     from gym_adapters.engines.choose import choose_engine, judges_from
-    from gym_adapters.runtime.collection import Collection
+    from gym_adapters.evaluation.collection import Collection
+    from gym_adapters.evaluation.series import Series
     from gym_adapters.storage.outputs import Outputs, RunFiles
-    from gym_adapters.workspace.code import source_digest
+    from gym_adapters.user_code import source_digest
     from gym_cli.target import Launch, Target
     from gym_cli.watch import run_and_report
     from gym_core.identity import digest
@@ -266,8 +266,8 @@ def prepare(
         raise typer.BadParameter("give either --benchmark or --environment")
     output.reserve_stdout()
 
+    from gym_adapters.rows import read_rows
     from gym_adapters.workspace.roots import Workspace
-    from gym_adapters.workspace.rows import read_rows
     from gym_adapters.workspace.workloads import Workload
 
     name, kind = (benchmark, "benchmark") if benchmark is not None else (environment or "", "environment")

@@ -32,7 +32,7 @@ def probe(
     json: options.Json = False,
 ) -> int:
     """Check that a run with these options would start: the model, the judges, one session and the output."""
-    from gym_adapters.workspace.code import is_code
+    from gym_adapters.user_code import is_code
 
     if is_code(name) and (rows is None or resources_url):
         raise typer.BadParameter("a class needs --input ROWS.jsonl, and takes no --resources-url")
@@ -43,9 +43,9 @@ def probe(
 
     from gym_adapters import ResourcesServer
     from gym_adapters.engines.choose import choose_engine, judges_from
+    from gym_adapters.evaluation.probes import Probed, Probes
     from gym_adapters.runtime.agent import StockAgent
     from gym_adapters.runtime.parts import environment_of
-    from gym_adapters.runtime.probes import Probed, Probes
     from gym_adapters.storage.outputs import Outputs
     from gym_adapters.workspace.roots import Workspace
     from gym_adapters.workspace.workloads import Workload

@@ -11,7 +11,7 @@ from typer import Option
 from gym_cli import options, output, seeing
 
 if TYPE_CHECKING:
-    from gym_adapters.runtime.replay import Replay
+    from gym_adapters.evaluation.replay import Replay
     from gym_core.rollout.rewards import PassRule
 
 _MOST_SHOWN = 20
@@ -41,10 +41,10 @@ class Source(NamedTuple):
         output.reserve_stdout()
 
         from gym_adapters.engines.choose import judges_from
-        from gym_adapters.runtime.local import LocalEnvironment
-        from gym_adapters.runtime.remote import ResourcesServer
-        from gym_adapters.runtime.replay import Replay
-        from gym_adapters.workspace.code import is_code
+        from gym_adapters.environments.local import LocalEnvironment
+        from gym_adapters.environments.remote import ResourcesServer
+        from gym_adapters.evaluation.replay import Replay
+        from gym_adapters.user_code import is_code
         from gym_adapters.workspace.recorded import tasks_for
         from gym_adapters.workspace.roots import Workspace
         from gym_adapters.workspace.workloads import Workload
@@ -105,7 +105,7 @@ def reverify(
 ) -> int:
     """Score recorded rollouts with today's verifier. One that has state gets the tool calls played first."""
     name, kind = (environment, "environment") if benchmark is None else (benchmark, "benchmark")
-    from gym_adapters.workspace.code import is_code
+    from gym_adapters.user_code import is_code
 
     if (environment and benchmark) or not (name or resources_url) or (resources_url and is_code(name or "")):
         raise typer.BadParameter("give one of --environment, --benchmark and --resources-url")

@@ -61,7 +61,7 @@ def start(
     from gym_adapters.asgi.common import checkpoint_root_of
     from gym_adapters.children import Children
     from gym_adapters.control.client import token_from
-    from gym_adapters.runtime.peer import CONTENT
+    from gym_adapters.peer import CONTENT
     from gym_adapters.workspace.dependencies import python_for, server_folder
     from gym_adapters.workspace.roots import Workspace
     from gym_adapters.workspace.workloads import Workload

@@ -11,12 +11,11 @@ from typing import TYPE_CHECKING, Any
 import anyio
 from attrs import define, field
 
-from gym_adapters import Agent, EpisodeServer, Resources, ResourcesServer
+from gym_adapters import Agent, EpisodeServer, Resources, ResourcesServer, peer
 from gym_adapters.engines.choose import Judges
 from gym_adapters.engines.openai import OpenAIEngine
 from gym_adapters.http import Server
-from gym_adapters.runtime import peer
-from gym_adapters.workspace.code import load, source_digest
+from gym_adapters.user_code import load, source_digest
 from gym_cli import options, output
 from gym_core import InputError, SetupError
 from gym_core.capabilities import Component, refuse_mismatches, unmet

@@ -14,9 +14,9 @@ import anyio
 from attrs import asdict
 
 from gym_adapters import EpisodeServer, fast, processes
-from gym_adapters.runtime.collected import Collected
-from gym_adapters.runtime.collection import Collection
-from gym_adapters.runtime.local import LocalEnvironment
+from gym_adapters.environments.local import LocalEnvironment
+from gym_adapters.evaluation.collection import Collection
+from gym_adapters.evaluation.eval_rollouts import EvalRollouts
 from gym_adapters.tasks import background_tasks
 from gym_cli import output
 from gym_cli.process import allow_many_connections
@@ -64,7 +64,7 @@ def run_and_report(collection: Collection) -> int:
 
 class _Foreground:
     def __init__(self, collection: Collection) -> None:
-        self.rollouts: Collected | None = None
+        self.rollouts: EvalRollouts | None = None
         self.signal: signal.Signals | None = None
         self._collection = collection
 
@@ -81,7 +81,7 @@ class _Foreground:
                 if self.signal is None:
                     raise
 
-    def _on_start(self, rollouts: Collected) -> None:
+    def _on_start(self, rollouts: EvalRollouts) -> None:
         self.rollouts, series = rollouts, self._collection.series
         if series and series.restored:
             name, result = series.restored
@@ -135,14 +135,14 @@ class _Foreground:
         self._stop()
         threading.Timer(_STOP_SECONDS, lambda: output.leave(_report_stop(signal.SIGTERM, self._collection))).start()
 
-    async def _show_lines(self, rollouts: Collected) -> None:
+    async def _show_lines(self, rollouts: EvalRollouts) -> None:
         started = time.monotonic()
         while True:
             await anyio.sleep(min(_LINE_SECONDS + (time.monotonic() - started) / 20, 60))  # Long runs keep short logs.
             ended, details = _standing(rollouts)
             output.note(f"[{time.monotonic() - started:4.0f} s] {ended}/{self._collection.total} rollouts, {details}")
 
-    async def _show_bar(self, rollouts: Collected) -> None:
+    async def _show_bar(self, rollouts: EvalRollouts) -> None:
         from rich import progress
         from rich.console import Console
 
@@ -166,7 +166,7 @@ def _report_stop(number: signal.Signals, collection: Collection) -> int:
     return output.fail("stopped", detail, 128 + number)
 
 
-def _standing(rollouts: Collected) -> tuple[int, str]:
+def _standing(rollouts: EvalRollouts) -> tuple[int, str]:
     now = rollouts.progress
     failed = f", {now.failed} failed" if now.failed else ""
     reused = f" (+{now.reused_turns} recovered)" if now.reused_turns else ""

@@ -2,7 +2,6 @@
 
 from gym_core.capture.call import Call, Span
 from gym_core.capture.ledger import CaptureLedger
-from gym_core.capture.record_store import RecordStore
 from gym_core.capture.rows import TrainingRow
 from gym_core.checkpoint.activations import Activations
 from gym_core.checkpoint.controller import ControlCall, Controller, PrepareResult, RestoreResult
@@ -59,8 +58,9 @@ from gym_core.identity import EpisodeId
 from gym_core.manifest.faults import ManifestError
 from gym_core.manifest.model import Manifest
 from gym_core.model_call import ModelReply, ModelRequest, Response
+from gym_core.records import Delete, Put
 from gym_core.rollout.outcome import Failure, FailureKind, Group, Outcome
-from gym_core.rollout.records import Delete, Put
+from gym_core.staging.record_store import RecordStore
 
 __all__ = [
     "ActivationOutOfOrderError",

@@ -10,7 +10,7 @@ from attrs import frozen
 
 from gym_core.errors import InputError, RetiredError
 from gym_core.identity import EpisodeId
-from gym_core.rollout.records import Change, Delete, Put, records_left_by
+from gym_core.records import Change, Delete, Put, records_left_by
 
 FENCE_OWNER, FENCE = "fence/", "fence"
 

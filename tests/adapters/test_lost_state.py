@@ -18,7 +18,7 @@ from pydantic import BaseModel, ConfigDict
 
 from gym_adapters import Resources, ResourcesServer, Rollouts, tool
 from gym_adapters.engines import ScriptedEngine
-from gym_adapters.runtime.local import LocalEnvironment, LocalSession
+from gym_adapters.environments.local import LocalEnvironment, LocalSession
 from gym_core import EngineError
 from gym_core.rollout.task import Task
 from support.command import has_ended, wait_for

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from gym_adapters.workspace.rows import check_rows, read_rows
+from gym_adapters.rows import check_rows, read_rows
 from gym_core import InputError
 
 ROWS = [{"text": "a\u2028b\x85c\x0c 😀 \ufeff", "big": 10**30}, {"text": "é"}]

@@ -22,7 +22,7 @@ from gym_adapters.storage.shared import SharedDatabase
 from gym_adapters.storage.store import Store
 from gym_adapters.threads import in_thread
 from gym_core import InvalidStateError, StorageError
-from gym_core.rollout.records import Put
+from gym_core.records import Put
 from support.harness import row
 
 pytestmark = pytest.mark.anyio

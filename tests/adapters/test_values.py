@@ -18,8 +18,15 @@ from starlette.testclient import TestClient
 from gym_adapters import Resources, Rollouts
 from gym_adapters.asgi import resources_app
 from gym_adapters.engines import ScriptedEngine
-from gym_adapters.runtime.values import dump_exported, dump_state, load_exported, load_state, plain_verdict, tool_output
-from gym_adapters.workspace.rows import check_rows
+from gym_adapters.environments.values import (
+    dump_exported,
+    dump_state,
+    load_exported,
+    load_state,
+    plain_verdict,
+    tool_output,
+)
+from gym_adapters.rows import check_rows
 from gym_core import Conversation, InputError, ModelRequest, items
 from support.chat_server import completion
 from support.command import write_jsonl

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gym_core import Failure, StaleAttemptError
+from gym_core.records import Batch, Delete, Put
 from gym_core.rollout.journal import Journal
-from gym_core.rollout.records import Batch, Delete, Put
 from gym_core.rollout.step import StepKind
 
 

@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gym_adapters.serving.sessions import Ticket
+from gym_adapters.rows import read_rows
+from gym_adapters.serving.sessions import SessionCookie
 from gym_adapters.workspace.roots import interpolated
-from gym_adapters.workspace.rows import read_rows
 from gym_core import Caller, Checkpoint, EpisodeId, GymError, staging, strict_json
 from gym_core.checkpoint import files, wire
 from gym_core.checkpoint.messages import read_request
@@ -277,7 +277,7 @@ def test_row_files(text, encoding):
 
 @given(texts_of("/ng-rollout/", "a", "-a", "1", "9" * 500, "~", "%", "/", "٣"))
 def test_paths_cookies_and_headers(text):
-    assert (ticket := Ticket.read(text)) is None or ticket.steps >= 0
+    assert (ticket := SessionCookie.read(text)) is None or ticket.steps >= 0
     with suppress(GymError):
         Caller.of(wire.split_prefix(text)[0], {wire.EPOCH_HEADER: text})
 

@@ -18,8 +18,8 @@ from gym_core import (
 )
 from gym_core.capture.call import Span
 from gym_core.capture.rows import TrainingRow, without_stale_tokens
+from gym_core.checkpoint.cleanup import PendingCleanup
 from gym_core.checkpoint.conformance import conformance
-from gym_core.checkpoint.leftovers import Leftovers
 from gym_core.checkpoint.root import examine
 from gym_core.dialects.chat_completions import ChatCompletions
 from gym_core.dialects.messages import Messages
@@ -164,7 +164,7 @@ def test_an_earlier_input_spares_only_what_is_the_same():
 
 
 def test_an_id_is_not_free_while_a_later_clearing_would_still_hit_it():
-    leftovers = Leftovers()
+    leftovers = PendingCleanup()
     leftovers.ended("r", EpisodeId("r"), has_result=False, is_over=False)
     retiring = leftovers.take()
     leftovers.ended("r", None, has_result=False, is_over=True)

@@ -3,7 +3,6 @@
 import pytest
 
 from gym_core import Call, CaptureLedger, Checkpoint, Controller, Conversation, GymError
-from gym_core.capture.record_store import RecordStore
 from gym_core.dialects.chat_completions import ChatCompletions
 from gym_core.manifest.documents import read_mapping
 from gym_core.manifest.prompts import Prompt
@@ -11,6 +10,7 @@ from gym_core.manifest.scaffold import Scaffold
 from gym_core.rollout.boundary import records_in
 from gym_core.rollout.weights import Weights
 from gym_core.staging import digests
+from gym_core.staging.record_store import RecordStore
 from gym_core.testing import simulate
 from support.participants import Server
 

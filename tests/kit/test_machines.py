@@ -15,7 +15,7 @@ from gym_core.checkpoint import controller, files
 from gym_core.checkpoint.marks import RetiredAttempts
 from gym_core.checkpoint.phases import Phases
 from gym_core.manifest.documents import read_mapping
-from gym_core.rollout.records import Batch
+from gym_core.records import Batch
 from gym_core.testing import (
     ControllerMachine,
     EngineContract,

@@ -83,7 +83,7 @@ def with_other_logprobs(real, draft, ids, logprobs, version):
 
 def spoilt_if_continued(real, draft, *args):
     if draft.inherited:
-        draft.spoil("its cut is lost")
+        draft.mark_untrainable("its cut is lost")
     return real(draft, *args)
 
 

@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 from gym_adapters import load_manifest
+from gym_adapters.rows import read_rows
 from gym_adapters.workspace.roots import BUNDLED
-from gym_adapters.workspace.rows import read_rows
 from gym_core import InputError
 from gym_core.manifest.rows import checked_task
 

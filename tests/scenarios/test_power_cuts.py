@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 
 from gym_adapters import Rollouts
-from gym_adapters.control.series import Series
 from gym_adapters.engines import ScriptedEngine
-from gym_adapters.runtime.collected import Collected
-from gym_adapters.runtime.collection import Collection
+from gym_adapters.evaluation.collection import Collection
+from gym_adapters.evaluation.eval_rollouts import EvalRollouts
+from gym_adapters.evaluation.series import Series
 from gym_adapters.storage import checkpoints, files
 from gym_adapters.storage.database import Database
 from gym_adapters.storage.outputs import Outputs
@@ -30,7 +30,7 @@ ROW = {"responses_create_params": {"input": "Count."}, "initial_count": 0, "expe
 async def save_thrice(folder, journal, cuts):
     """Each has one more group. The third removes the first."""
     series = Series(folder / "runs/1")
-    async with Collected(COUNTER, ScriptedEngine(), journal=journal) as rollouts:
+    async with EvalRollouts(COUNTER, ScriptedEngine(), journal=journal) as rollouts:
         await series.resume(rollouts, may_adopt=False)
         await rollouts.pause()
         for size in (1, 2, 3):
@@ -41,7 +41,7 @@ async def save_thrice(folder, journal, cuts):
 
 
 async def groups_after_recovery(folder):
-    async with Collected(COUNTER, ScriptedEngine(), journal=None) as rollouts:
+    async with EvalRollouts(COUNTER, ScriptedEngine(), journal=None) as rollouts:
         await Series(folder / "runs/1").resume(rollouts, may_adopt=True)
         assert all(group.outcomes[0].result for group in await rollouts.take(3))
         return len(rollouts.submitted())

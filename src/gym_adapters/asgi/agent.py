@@ -21,14 +21,15 @@ from gym_adapters.asgi.wire import (
 )
 from gym_adapters.engines.base import Engine, checked_engine
 from gym_adapters.engines.policy import PolicyEngine
+from gym_adapters.environments.local import LocalEnvironment
+from gym_adapters.environments.remote import ResourcesServer
+from gym_adapters.environments.resources import Resources
+from gym_adapters.environments.session import Environment
 from gym_adapters.http import Server
+from gym_adapters.limits import check_positive
+from gym_adapters.peer import RESOURCES_HEADER
 from gym_adapters.runtime.agent import Agent, StockAgent, checked_agent
-from gym_adapters.runtime.local import LocalEnvironment
-from gym_adapters.runtime.peer import RESOURCES_HEADER
-from gym_adapters.runtime.remote import ResourcesServer
-from gym_adapters.runtime.resources import Resources
-from gym_adapters.runtime.session import Environment
-from gym_adapters.runtime.settings import CATCH_UP_SECONDS, Settings, check_positive
+from gym_adapters.runtime.settings import CATCH_UP_SECONDS, Settings
 from gym_adapters.runtime.typed_flow import COOKIES
 from gym_adapters.serving.agent_sessions import AgentSession, AgentSessions
 from gym_adapters.serving.runners import NoResources, Runners

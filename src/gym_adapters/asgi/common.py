@@ -14,6 +14,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from gym_adapters import peer
 from gym_adapters.asgi.lifetime import Lifetime
 from gym_adapters.asgi.wire import (
     PREFIXES,
@@ -27,8 +28,7 @@ from gym_adapters.asgi.wire import (
 )
 from gym_adapters.control import telemetry
 from gym_adapters.control.client import token_from
-from gym_adapters.control.host import Host
-from gym_adapters.runtime import peer
+from gym_adapters.control.host import ParticipantHost
 from gym_core import Failure, GymError, InputError, SetupError
 from gym_core.checkpoint.declarations import Kind
 from gym_core.checkpoint.messages import CONTROL_PATH, ROUTES
@@ -43,7 +43,7 @@ _HEALTH = ("/", "/health", "/healthz", "/livez", "/readyz")
 
 
 def hosting(control_token: str | None, checkpoint_root: PathLike | None, lease_grace: float) -> tuple[str, JsonObject]:
-    """The token, and the arguments that every `Host` takes."""
+    """The token, and the arguments that every `ParticipantHost` takes."""
     token = token_from(control_token)
     if checkpoint_root is not None and not token:
         raise SetupError("A checkpoint root needs a control token. Set $GYM_CONTROL_TOKEN, or pass control_token=.")
@@ -79,7 +79,7 @@ async def aggregate_metrics(request: Request) -> Response:
     return json_response(metrics_of(results))
 
 
-async def answer_control(host: Host, token: str, route: str, request: Request) -> Response:
+async def answer_control(host: ParticipantHost, token: str, route: str, request: Request) -> Response:
     try:
         check_token(request, token)
         if route != "status" and route not in ROUTES:
@@ -93,7 +93,7 @@ async def answer_control(host: Host, token: str, route: str, request: Request) -
         return error_response(error, "POST")
 
 
-def notices_route(host: Host) -> Route:
+def notices_route(host: ParticipantHost) -> Route:
     async def notices(request: Request) -> Response:
         return json_response({"waiting_for": host.waiting_for.text, "stopped_by": host.stopped_by.text})
 
@@ -104,7 +104,7 @@ def server_app(
     routes: list[Route],
     opened: Callable[[], AbstractAsyncContextManager[None]],
     about: Callable[[], JsonObject],
-    host: Host | None,
+    host: ParticipantHost | None,
     token: str,
     *,
     routes_hint: str,

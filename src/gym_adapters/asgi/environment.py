@@ -12,10 +12,11 @@ from gym_adapters.asgi.common import PathLike, hosting, optional_path, posts, se
 from gym_adapters.asgi.wire import Refusal, caller_of, json_response, read_object, while_connected
 from gym_adapters.engines.base import NoEngine
 from gym_adapters.http import Server, Unreachable
+from gym_adapters.limits import check_positive
 from gym_adapters.runtime.agent import StockAgent
-from gym_adapters.runtime.settings import CATCH_UP_SECONDS, Settings, check_positive
+from gym_adapters.runtime.settings import CATCH_UP_SECONDS, Settings
 from gym_adapters.runtime.typed_flow import DelegatedResources
-from gym_adapters.serving.loops import Loops
+from gym_adapters.serving.rollouts import ServedRollouts
 from gym_adapters.serving.runners import Runners
 from gym_adapters.workers.pool import backend_of
 from gym_core import FailureKind, InputError
@@ -85,7 +86,7 @@ def environment_server(
     kind = declared("participant_kind", participant_kind, LOOP_OWNERS)
     build = partial(_runners, agent_url, resources_url or agent_url, kind, seed, step_timeout, max_attempts)
     backend, path = backend_of(build, workers), optional_path(store)
-    loops = Loops(kind, instance, backend, path, run_id, mode=checkpoint_mode, **hosted)
+    loops = ServedRollouts(kind, instance, backend, path, run_id, mode=checkpoint_mode, **hosted)
     if resources_url is None:
         return _relay(Server(agent_url, use_proxy=False))
     return server_app(
@@ -107,7 +108,7 @@ def _runners(
     )
 
 
-async def _run(loops: Loops, request: Request) -> Response:
+async def _run(loops: ServedRollouts, request: Request) -> Response:
     body = await read_object(request)
     if "episode_id" not in body:
         caller = caller_of(request, wire.episode_of_row(body))

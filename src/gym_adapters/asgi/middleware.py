@@ -17,10 +17,10 @@ from gym_adapters.asgi.common import PathLike, answer_control, hosting
 from gym_adapters.asgi.lifetime import Lifetime
 from gym_adapters.asgi.resources import seed_headers
 from gym_adapters.asgi.wire import error_response, set_cookie, with_cookie_kept
-from gym_adapters.control.host import Host
-from gym_adapters.runtime.settings import check_positive
-from gym_adapters.runtime.spawned import AFTER_A_SIGNAL, Spawned
-from gym_adapters.serving.sessions import Ticket
+from gym_adapters.control.host import ParticipantHost
+from gym_adapters.environments.spawned import AFTER_A_SIGNAL, Spawned
+from gym_adapters.limits import check_positive
+from gym_adapters.serving.sessions import SessionCookie
 from gym_adapters.tasks import Signal
 from gym_adapters.threads import call
 from gym_core import Caller, DeclarationError, Entry, GymError, Request, SessionLostError, StepType
@@ -38,7 +38,7 @@ class _Session:
     signals_at_start: int = field(factory=signals.begin_counting)
 
 
-class _HookedHost(Host):
+class _HookedHost(ParticipantHost):
     def __init__(self, instance: str, hooks: dict[str, Callable[..., Any] | None], **hosted: Any) -> None:
         super().__init__("resources", instance, **hosted)
         self.request_ended = Signal()
@@ -110,7 +110,7 @@ class CheckpointMiddleware:
             if self._token and (route := path.partition(CONTROL_PATH + "/")[2]):
                 response = await answer_control(self._host, self._token, route, request)
                 return await response(scope, receive, send)
-            ticket, kind = Ticket.read(request.cookies.get(self._cookie)), self._kind_of(path)
+            ticket, kind = SessionCookie.read(request.cookies.get(self._cookie)), self._kind_of(path)
             is_read = request.method in ("GET", "HEAD", "OPTIONS")
             if kind is not Request.SEED and (is_read or (kind is Request.TOOL and key is None and ticket is None)):
                 entry = None
@@ -129,7 +129,7 @@ class CheckpointMiddleware:
         endings = {self._starts: Request.SEED, ("/verify",): Request.VERIFY, ("/close_session",): Request.CLOSE}
         return next((kind for ends, kind in endings.items() if path.endswith(ends)), Request.TOOL)
 
-    async def _admit(self, kind: Request, caller: Caller, ticket: Ticket | None) -> Entry | None:
+    async def _admit(self, kind: Request, caller: Caller, ticket: SessionCookie | None) -> Entry | None:
         await self._host.admit(kind, caller)
         gate = self._host.gate
         if kind is Request.SEED:
@@ -170,7 +170,7 @@ class CheckpointMiddleware:
                 if has_ended or (kind is Request.VERIFY and went_well and not stays_for_close):
                     end_session()
                 entry.steps += kind is Request.TOOL
-                set_cookie(added, self._cookie, Ticket(entry.key, "", entry.steps))
+                set_cookie(added, self._cookie, SessionCookie(entry.key, "", entry.steps))
                 ours = [header for header in added.raw_headers if header[0] != b"content-length"]
                 message = {**message, "headers": [*message.get("headers", ()), *ours]}
             await send(message)

@@ -31,13 +31,13 @@ from gym_adapters.asgi.wire import (
 )
 from gym_adapters.control.client import token_from
 from gym_adapters.engines.base import Engine, checked_engine
+from gym_adapters.engines.branching import BranchWarning
 from gym_adapters.engines.fleet import fleet_of
 from gym_adapters.engines.openai import OpenAIEngine
 from gym_adapters.http import USER_AGENT
-from gym_adapters.runtime.branching import BranchWarning
-from gym_adapters.runtime.peer import SETTLE
+from gym_adapters.peer import SETTLE
 from gym_adapters.serving.model import ModelService
-from gym_adapters.serving.policy import Asked, ModelSettings, PolicyService
+from gym_adapters.serving.policy import ModelCall, ModelSettings, PolicyService
 from gym_adapters.serving.staging import StagingService
 from gym_adapters.tasks import background_tasks
 from gym_adapters.tracebacks import describe
@@ -252,7 +252,7 @@ class _Generate:
         conversation, params = self._parsed(request, body)
         key, wants_capture = request.headers.get("idempotency-key"), f"{CAPTURED}/" in scope["path"]
         patient = request.headers.get("user-agent") != USER_AGENT
-        asked = Asked(caller_of(request), body, conversation, params, key, wants_capture, patient)
+        asked = ModelCall(caller_of(request), body, conversation, params, key, wants_capture, patient)
         stream = _EventStream(send) if body.get("stream") else None
         try:
             async with stream.kept_alive() if stream else nullcontext():
@@ -266,7 +266,7 @@ class _Generate:
             return await stream.end(list(self.dialect.events(reply, body)))
         return await json_response(reply)(scope, receive, send)
 
-    async def _complete(self, asked: Asked) -> Any:
+    async def _complete(self, asked: ModelCall) -> Any:
         try:
             response = await self.service.complete(asked)
         except UnavailableError as error:

@@ -11,16 +11,16 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from gym_adapters import peer
 from gym_adapters.asgi.common import PathLike, hosting, optional_path, posts, server_app
 from gym_adapters.asgi.wire import Refusal, caller_of, has_header, json_response, read_object, set_cookie
 from gym_adapters.engines.base import Engine
-from gym_adapters.runtime import peer
-from gym_adapters.runtime.local import LocalEnvironment
-from gym_adapters.runtime.resources import Resources
-from gym_adapters.runtime.session import PROTOCOL_ROUTES
-from gym_adapters.runtime.settings import check_positive
+from gym_adapters.environments.local import LocalEnvironment
+from gym_adapters.environments.resources import Resources
+from gym_adapters.environments.session import PROTOCOL_ROUTES
+from gym_adapters.limits import check_positive
 from gym_adapters.serving.instances import Instances
-from gym_adapters.serving.sessions import Sessions, Ticket, saved_state_of, ticket_of
+from gym_adapters.serving.sessions import SessionCookie, Sessions, cookie_of, saved_state_of
 from gym_adapters.workers.pool import backend_of
 from gym_core import Entry, InputError, UnauthorizedError, tool_results
 from gym_core.backoff import OUTAGE_TIMEOUT
@@ -184,10 +184,10 @@ class _Server:
         if peer.SEED_HEADER in request.headers:
             state = saved_state_of(entry) if self._may_see_state(request) else None
             stock = json_response({"reply": reply, "state": state})
-        return set_cookie(stock, self.cookie, ticket_of(entry))
+        return set_cookie(stock, self.cookie, cookie_of(entry))
 
-    def _ticket(self, request: Request) -> Ticket | None:
-        return Ticket.read(request.cookies.get(self.cookie))
+    def _ticket(self, request: Request) -> SessionCookie | None:
+        return SessionCookie.read(request.cookies.get(self.cookie))
 
     def _may_see_state(self, request: Request) -> bool:
         return has_header(request, peer.STATE_KEY_HEADER, self.state_key)

@@ -12,7 +12,7 @@ import anyio
 
 from gym_adapters.connections import Reply
 from gym_adapters.control import telemetry
-from gym_adapters.control.host import Host
+from gym_adapters.control.host import ParticipantHost
 from gym_adapters.http import Server, Unreachable, is_transient, json_of, server_root
 from gym_adapters.storage.checkpoints import confined
 from gym_adapters.tasks import background_tasks
@@ -108,7 +108,11 @@ async def _participants_at(url: str) -> list[str]:
 
 class ControlClient:
     def __init__(
-        self, urls: Iterable[str], token: str | None, hosts: Mapping[str, Host] | None = None, needs_model: bool = False
+        self,
+        urls: Iterable[str],
+        token: str | None,
+        hosts: Mapping[str, ParticipantHost] | None = None,
+        needs_model: bool = False,
     ) -> None:
         """`hosts` are participants in this process, by name."""
         urls, token = list(urls), token_from(token)

@@ -23,7 +23,7 @@ from gym_core.checkpoint import participant
 from gym_core.checkpoint.gate import RunningStep
 from gym_core.checkpoint.hooks import Work
 from gym_core.checkpoint.messages import EXTENDED
-from gym_core.rollout.records import Change
+from gym_core.records import Change
 from gym_core.strict_json import JsonObject
 
 _log = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ _MOST_HOOKS_AT_ONCE = 256
 _CUT_OFF_AT_DEADLINE = ("commit", "restore", "write")  # The others bound their own waits.
 
 
-class Host(Hooks):
+class ParticipantHost(Hooks):
     """A server's participant. Subclasses add `export`, `install` and `free`."""
 
     def __init__(

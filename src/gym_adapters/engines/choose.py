@@ -17,7 +17,7 @@ from gym_adapters.engines.served import ServedEngine
 from gym_adapters.engines.sglang import SGLangEngine, model_info
 from gym_adapters.engines.transformers import DEFAULT_MODEL, TransformersEngine
 from gym_adapters.engines.vllm import VLLMEngine
-from gym_adapters.workspace.code import load
+from gym_adapters.user_code import load
 from gym_core import InputError, ModelReply, ModelRequest, SetupError
 from gym_core.keys import judge_keys
 

@@ -67,7 +67,7 @@ class ChatRoute:
         self._findings.clear()
 
     async def complete(self, request: ModelRequest) -> ModelReply:
-        request.draft.spoil(NO_IDS)
+        request.draft.mark_untrainable(NO_IDS)
         reply, _ = await chat_completion(self._fleet, request, {}, seed=request.seed % 2**31)
         server, schemas = self._fleet.server_of(request.rollout_id), replies.schemas_in(request.params)
         is_unconstrained = unparsed.is_unconstrained(request.params)

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
+from gym_adapters import peer
 from gym_adapters.connections import Reply
 from gym_adapters.engines.base import Engine
 from gym_adapters.engines.refusals import ContextFull, error_in_reply, no_reply, refusal
 from gym_adapters.http import Server, Unreachable, json_of, server_root
-from gym_adapters.runtime import peer
 from gym_core import Caller, ModelReply, ModelRequest, Response, SetupError, StaleAttemptError, items
 from gym_core.capture.draft import NO_IDS
 from gym_core.checkpoint.wire import CAPTURED
@@ -57,7 +57,7 @@ class PolicyEngine(Engine):
                 f"{self._server.address} is not a gym-core model server, so it cannot honour keep_reasoning. "
                 "Leave that out, or serve the model with `gym serve model`."
             )
-        request.draft.spoil(NO_IDS)
+        request.draft.mark_untrainable(NO_IDS)
         # Our own server finds a call's parent by the items as they were written, and mends them itself.
         history = request.conversation if self.policy_server else map(items.sendable, request.conversation)
         body = {"input": list(history), **extras.portable(request.params)}

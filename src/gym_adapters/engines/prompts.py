@@ -7,9 +7,9 @@ from gym_adapters.engines.chat_format import ChatFormat
 from gym_core import ModelRequest, chat
 from gym_core.capture.call import Scale
 from gym_core.capture.draft import Parent
-from gym_core.capture.splice import Splice
 from gym_core.rollout import extras
 from gym_core.strict_json import JsonObject
+from gym_core.templates.splice import Splice
 
 
 async def begin_prompt(chat_format: ChatFormat, request: ModelRequest, scale: Scale) -> None:

@@ -4,7 +4,7 @@ import re
 
 from gym_adapters.connections import Reply
 from gym_adapters.http import Refused, Server, Unreachable, is_transient, json_of
-from gym_adapters.runtime.peer import STOPS_THE_RUN
+from gym_adapters.peer import STOPS_THE_RUN
 from gym_core import EngineError, SetupError, UnavailableError
 from gym_core.errors import GatewayError, ServerFaultError, did_you_mean
 from gym_core.server_errors import ServerError

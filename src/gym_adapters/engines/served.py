@@ -125,7 +125,7 @@ class ServedEngine(TokenEngine):
                 "To send it all the same, use --engine openai.",
                 retryable=False,
             )
-        request.draft.spoil(why_untrainable)
+        request.draft.mark_untrainable(why_untrainable)
         await self._weights.version_for(request, self._fleet.server_of(request.rollout_id))
         epoch, params = self._weights.epoch, {**request.params, chat.EXTRA: extra | self._salts(request)}
         try:

@@ -226,7 +226,7 @@ class TokenEngine(Engine):
                 if not draft.untrainable:
                     count = len(draft.generated) - sampling.position + len(chunk.ids)
                     if chunk.total not in (None, count):
-                        draft.spoil(f"the engine sampled {chunk.total} tokens but sent {count} ids")
+                        draft.mark_untrainable(f"the engine sampled {chunk.total} tokens but sent {count} ids")
                     else:
                         await self._extend(draft, chunk, finish, limit - len(draft.generated), sampling)
                         draft.relabel(sampling.position, chunk.spans)
@@ -259,7 +259,7 @@ class TokenEngine(Engine):
                 chunk = evolve(chunk, ids=chunk.ids[:keep], logprobs=chunk.logprobs[:keep])
             draft.extend(chunk.ids, chunk.logprobs, chunk.version, ending)
         except InputError as error:
-            draft.spoil(f"the engine sent bad values ({str(error).rstrip('.')})")
+            draft.mark_untrainable(f"the engine sent bad values ({str(error).rstrip('.')})")
 
 
 def _stop_strings(params: Mapping[str, Any]) -> list[str]:

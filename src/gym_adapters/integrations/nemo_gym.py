@@ -10,10 +10,10 @@ from typing import Any, TypeVar
 from gym_adapters.storage.shared import SharedDatabase
 from gym_adapters.threads import in_thread
 from gym_core import FrozenError, RecordStore, RetiredError, SetupError
-from gym_core.capture.record_store import BODY
 from gym_core.fences import Removal
-from gym_core.rollout.records import Change
+from gym_core.records import Change
 from gym_core.staging import entry_digest
+from gym_core.staging.record_store import BODY
 
 __all__ = ["TokenStore"]
 

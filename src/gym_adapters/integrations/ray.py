@@ -8,7 +8,7 @@ from typing import Any
 import anyio
 from anyio.abc import ByteStream
 
-from gym_adapters.runtime.settings import check_positive
+from gym_adapters.limits import check_positive
 from gym_adapters.threads import in_thread
 from gym_adapters.workers.packing import portable
 from gym_adapters.workers.pool import Backend, Pool

@@ -1,1 +1,1 @@
-"""Environments, agents and the loop that runs them."""
+"""Runs rollouts: the queue, the owner of the journal, the runner, and the programs that it runs."""

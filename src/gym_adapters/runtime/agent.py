@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Collection
 from typing import Any, ClassVar
 
-from gym_adapters.runtime.declarations import refuse_near_misses
+from gym_adapters.environments.declarations import refuse_near_misses
 from gym_adapters.runtime.episode import Episode
 from gym_core import DeclarationError
 from gym_core.checkpoint.declarations import AGENT_MODES, declared

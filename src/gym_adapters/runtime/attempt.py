@@ -9,12 +9,11 @@ import anyio
 
 from gym_adapters.engines.outages import Outages
 from gym_adapters.engines.policy import policy_server_of
-from gym_adapters.runtime.gymnasium import GymnasiumSession
-from gym_adapters.runtime.job import Job
-from gym_adapters.runtime.judging import Judging
-from gym_adapters.runtime.session import Session, SessionStep
+from gym_adapters.environments.gymnasium import GymnasiumSession
+from gym_adapters.environments.judging import Judging
+from gym_adapters.environments.session import Session, SessionStep
+from gym_adapters.environments.spawned import Spawned, check_no_signal_since
 from gym_adapters.runtime.settings import Settings
-from gym_adapters.runtime.spawned import Spawned, check_no_signal_since
 from gym_adapters.runtime.steps import Performed, Steps
 from gym_adapters.threads import call
 from gym_adapters.tracebacks import USER_ERRORS
@@ -22,12 +21,13 @@ from gym_core import Conversation, Failure, FailureKind, ModelRequest, Response,
 from gym_core.identity import digest, is_former_spelling
 from gym_core.items import Item
 from gym_core.rollout import extras
+from gym_core.rollout.job import Job
 from gym_core.rollout.seeds import Seeds
 from gym_core.rollout.step import Step, StepKind
 from gym_core.rollout.task import Task
 from gym_core.rollout.transcript import NEVER_FITTED, Transcript
-from gym_core.rollout.wire_ids import own_id
 from gym_core.strict_json import JsonObject
+from gym_core.wire_ids import own_id
 
 _log = logging.getLogger(__name__)
 

@@ -6,18 +6,17 @@ from typing import Any
 
 import anyio
 
+from gym_adapters import peer
 from gym_adapters.connections import Reply
-from gym_adapters.control.deployment import Deployment
+from gym_adapters.environments.http_session import checked_verdict
+from gym_adapters.environments.session import Session
+from gym_adapters.environments.watch import WatchedServer
 from gym_adapters.http import Server, Unreachable, json_of
-from gym_adapters.runtime import peer
-from gym_adapters.runtime.job import Job
-from gym_adapters.runtime.remote_session import checked_verdict
+from gym_adapters.runtime.checkpointer import Checkpointer
 from gym_adapters.runtime.runner import Runner
 from gym_adapters.runtime.seat import Seat
-from gym_adapters.runtime.session import Session
 from gym_adapters.runtime.settings import Settings
 from gym_adapters.runtime.steps import Interruption
-from gym_adapters.runtime.watch import WatchedServer
 from gym_core import (
     AdmissionClosedError,
     CheckpointError,
@@ -34,6 +33,7 @@ from gym_core.rollout import extras
 from gym_core.rollout.attempt import Attempt
 from gym_core.rollout.deaths import may_have_killed_its_worker
 from gym_core.rollout.excuses import Disturbed, Excused
+from gym_core.rollout.job import Job
 from gym_core.rollout.journal import Journal
 from gym_core.rollout.outcome import StepFailed, split_rollout_id
 from gym_core.rollout.seeds import Seeds
@@ -81,7 +81,7 @@ class EpisodeServer(WatchedServer):
 
 
 class DispatchRunner(Runner):
-    def __init__(self, settings: Settings, seat: Seat, deployment: Deployment) -> None:
+    def __init__(self, settings: Settings, seat: Seat, deployment: Checkpointer) -> None:
         super().__init__(settings, seat)
         assert isinstance(settings.environment, EpisodeServer)
         self._target, self._seat, self._deployment = settings.environment, seat, deployment

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from gym_adapters.environments.tools import error_output
 from gym_adapters.runtime.attempt import AttemptRun
-from gym_adapters.runtime.tools import error_output
 from gym_core import Conversation, Response, items, tool_results
 from gym_core.conversation import Addition
 from gym_core.rollout.task import changed_settings

@@ -7,11 +7,11 @@ from attrs import define, field
 
 from gym_adapters.runtime.scheduler import Scheduler
 from gym_adapters.storage.database import read_from_copy
-from gym_adapters.storage.scratch import Shelf
+from gym_adapters.storage.scratch import DiskDict
 from gym_adapters.storage.store import Store
 from gym_adapters.threads import in_thread
-from gym_core import Group, Outcome, Put, RunChangedError
-from gym_core.rollout import binding, groups, journal, weights, wire_ids
+from gym_core import Group, Outcome, Put, RunChangedError, wire_ids
+from gym_core.rollout import binding, groups, journal, weights
 from gym_core.rollout.binding import Binding
 from gym_core.rollout.groups import Groups
 from gym_core.rollout.journal import Journal, RetryFailed
@@ -77,7 +77,7 @@ class Loader:
         """Failures that are to be tried again are reopened."""
         counter = (await store.read(groups.COUNTER_OWNER)).get(groups.COUNTER)
         begun, retried = [record async for record in store.scan(groups.BEGUN)], list[str]()
-        book = Groups.load(counter, begun, None if self.offers_groups else Shelf())
+        book = Groups.load(counter, begun, None if self.offers_groups else DiskDict())
         async for page in store.pages(groups.GROUP):
             heads = await store.read_slot(groups.journals_in(page), journal.HEAD)
             retried += book.take_up(page, heads, self.retry_failed)

@@ -4,12 +4,12 @@ from collections.abc import Iterable, Mapping
 from contextlib import AsyncExitStack
 
 from gym_adapters.engines.base import Engine
+from gym_adapters.environments.local import LocalEnvironment
+from gym_adapters.environments.remote import ResourcesServer
+from gym_adapters.environments.resources import Resources
+from gym_adapters.environments.session import Environment
 from gym_adapters.runtime.agent import Agent
 from gym_adapters.runtime.dispatch import EpisodeServer
-from gym_adapters.runtime.local import LocalEnvironment
-from gym_adapters.runtime.remote import ResourcesServer
-from gym_adapters.runtime.resources import Resources
-from gym_adapters.runtime.session import Environment
 from gym_adapters.runtime.settings import Settings
 from gym_core import InputError
 from gym_core.capabilities import Component, unmet

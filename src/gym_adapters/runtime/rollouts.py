@@ -14,24 +14,25 @@ import anyio
 from attrs import asdict, evolve, frozen
 
 from gym_adapters import signals
-from gym_adapters.control.deployment import Deployment
 from gym_adapters.engines.base import GIVES_NO_IDS, Engine, NoEngine, check_takes_tools, checked_engine
+from gym_adapters.engines.branching import BranchWarning
+from gym_adapters.environments.in_workers import Executor, Workers
+from gym_adapters.environments.notices import share_outages
+from gym_adapters.environments.remote import ResourcesServer
+from gym_adapters.environments.resources import Resources
+from gym_adapters.limits import check_positive
 from gym_adapters.runtime.agent import Agent, StockAgent, checked_agent
-from gym_adapters.runtime.branching import BranchWarning
+from gym_adapters.runtime.checkpointer import Checkpointer
 from gym_adapters.runtime.dispatch import EpisodeServer
 from gym_adapters.runtime.loading import Loader, load_group
-from gym_adapters.runtime.notices import share_outages
 from gym_adapters.runtime.parts import Given, environments_in, open_run, unmet_needs
-from gym_adapters.runtime.remote import ResourcesServer
-from gym_adapters.runtime.resources import Resources
 from gym_adapters.runtime.saving import Saving
 from gym_adapters.runtime.scheduler import Scheduler
-from gym_adapters.runtime.settings import CATCH_UP_SECONDS, Settings, check_positive
+from gym_adapters.runtime.settings import CATCH_UP_SECONDS, Settings
 from gym_adapters.storage import checkpoints
 from gym_adapters.storage.store import Store
 from gym_adapters.tasks import background_tasks
 from gym_adapters.threads import in_thread
-from gym_adapters.workers.sessions import Executor, Workers
 from gym_core import (
     Checkpoint,
     Group,
@@ -160,7 +161,7 @@ class Rollouts:
         self._settings.generations.pins_model = True
         switches = settings or Switches(token_capture=capture_tokens, participant_checkpointing=bool(participants))
         self._environments = environments
-        self._deployment = Deployment(
+        self._deployment = Checkpointer(
             self._settings, environments.values(), participants, control_token, switches, owns_loops=not is_served
         )
         by_name = {name: evolve(self._settings, environment=each) for name, each in environments.items()}

@@ -9,25 +9,26 @@ import anyio
 from attrs import evolve
 
 from gym_adapters import signals
+from gym_adapters.by_reference import ByReference
+from gym_adapters.environments.local import LocalSession
+from gym_adapters.environments.session import Session
 from gym_adapters.runtime.attempt import AttemptRun
 from gym_adapters.runtime.episode import Episode
-from gym_adapters.runtime.job import Job, Owner
-from gym_adapters.runtime.local import LocalSession
-from gym_adapters.runtime.session import Session
+from gym_adapters.runtime.job import Owner
 from gym_adapters.runtime.settings import Settings
 from gym_adapters.runtime.steps import Diverged, Interruption, Steps
 from gym_adapters.storage.store import Commit
 from gym_adapters.tasks import background_tasks
 from gym_adapters.threads import call
 from gym_adapters.tracebacks import USER_ERRORS, describe
-from gym_adapters.workers.link import Shared
 from gym_core import Call, Failure, FailureKind, OutageError, Outcome, Response, StaleAttemptError, StorageError
 from gym_core.checkpoint.declarations import CheckpointMode
+from gym_core.records import Change
 from gym_core.rollout.attempt import Attempt
 from gym_core.rollout.deaths import Deaths
 from gym_core.rollout.excuses import Excused
+from gym_core.rollout.job import Job
 from gym_core.rollout.journal import Journal
-from gym_core.rollout.records import Change
 from gym_core.rollout.seeds import Seeds
 from gym_core.rollout.task import Task
 from gym_core.strict_json import JsonObject
@@ -37,7 +38,7 @@ _log = logging.getLogger(__name__)
 _RETRY_PAUSE_SECONDS = 0.1
 
 
-class Runner(Shared):
+class Runner(ByReference):
     def __init__(self, settings: Settings, owner: Owner) -> None:
         self.outcome: Outcome | None = None
         """Set once it is durable, even if the runner is cancelled afterwards."""

@@ -7,22 +7,22 @@ from collections.abc import Callable, Mapping
 import anyio
 from anyio.abc import TaskGroup
 
-from gym_adapters.control.deployment import Deployment
+from gym_adapters.environments.watch import WatchedServer
 from gym_adapters.runtime.attempt import MODEL_CALL
+from gym_adapters.runtime.checkpointer import Checkpointer
 from gym_adapters.runtime.dispatch import DispatchRunner, EpisodeServer
-from gym_adapters.runtime.job import Job
 from gym_adapters.runtime.runner import Runner
 from gym_adapters.runtime.seat import Seat
 from gym_adapters.runtime.settings import Settings
-from gym_adapters.runtime.watch import WatchedServer
 from gym_adapters.storage.store import Commit, Store
 from gym_adapters.tasks import Signal, is_stray_cancel
-from gym_core import Failure, FailureKind, GymError, Outcome, StorageError
-from gym_core.rollout import groups, journal, wire_ids
+from gym_core import Failure, FailureKind, GymError, Outcome, StorageError, wire_ids
+from gym_core.records import Change
+from gym_core.rollout import groups, journal
 from gym_core.rollout.groups import Groups
+from gym_core.rollout.job import Job
 from gym_core.rollout.journal import Journal
 from gym_core.rollout.outcome import split_rollout_id
-from gym_core.rollout.records import Change
 from gym_core.rollout.weights import Weights
 from gym_core.strict_json import JsonObject
 
@@ -40,7 +40,7 @@ class Scheduler:
     def __init__(
         self,
         by_environment: Mapping[str, Settings],
-        deployment: Deployment,
+        deployment: Checkpointer,
         concurrency: int,
         on_outcome: Callable[[Outcome], None] | None,
     ) -> None:

@@ -2,18 +2,18 @@
 
 from collections.abc import Awaitable, Iterable
 
-from gym_adapters.control.host import Host
+from gym_adapters.by_reference import ByReference
+from gym_adapters.control.host import ParticipantHost
 from gym_adapters.storage.store import Commit, Store
-from gym_adapters.workers.link import Shared
 from gym_core import Entry, StaleAttemptError, StepType
 from gym_core.checkpoint.gate import RunningStep
-from gym_core.rollout.records import Change
+from gym_core.records import Change
 
 
-class Seat(Shared):
+class Seat(ByReference):
     entry: Entry
 
-    def __init__(self, host: Host, store: Store) -> None:
+    def __init__(self, host: ParticipantHost, store: Store) -> None:
         self.last_step = "seed"
         self.has_acted = False
         """Whether a step has begun that may have changed a session."""

@@ -9,15 +9,15 @@ import anyio
 from attrs import define, field
 
 from gym_adapters.engines.base import Engine
+from gym_adapters.engines.generation import Generations
 from gym_adapters.engines.outages import Outages
-from gym_adapters.runtime.crashes import Suspects
-from gym_adapters.runtime.generation import Generations
-from gym_adapters.runtime.judging import patient_judges
-from gym_adapters.runtime.session import Environment
-from gym_adapters.runtime.timeouts import Timeouts
+from gym_adapters.environments.judging import patient_judges
+from gym_adapters.environments.session import Environment
+from gym_adapters.runtime.suspects import Suspects
 from gym_adapters.tasks import Signal
+from gym_adapters.timeouts import Timeouts
 from gym_adapters.waits import Waits
-from gym_core import InputError, StepType
+from gym_core import StepType
 from gym_core.backoff import OUTAGE_TIMEOUT
 from gym_core.strict_json import JsonObject
 
@@ -113,10 +113,3 @@ class Settings:
     @patient_judges.default
     def _new_judges(self) -> Mapping[str, Outages]:
         return patient_judges(self.judges, self.waits)
-
-
-def check_positive(**numbers: object) -> None:
-    for name, number in numbers.items():
-        kinds, wanted = ((int, float), "number of seconds") if name.endswith("timeout") else ((int,), "whole number")
-        if not (isinstance(number, kinds) and number > 0):
-            raise InputError(f"{name} must be a {wanted} above 0, not {number!r}.")

@@ -13,9 +13,9 @@ from anyio.abc import TaskGroup
 from gym_adapters.engines.outages import Outages
 from gym_adapters.runtime.job import Owner
 from gym_adapters.runtime.settings import Settings
-from gym_adapters.runtime.timeouts import Timeouts
 from gym_adapters.storage.store import Commit
 from gym_adapters.tasks import Signal, is_stray_cancel
+from gym_adapters.timeouts import Timeouts
 from gym_adapters.tracebacks import USER_ERRORS, describe
 from gym_core import (
     Call,

@@ -8,25 +8,25 @@ from typing import Any
 import anyio
 from attrs import asdict
 
+from gym_adapters import peer
 from gym_adapters.connections import Reply
 from gym_adapters.control.client import takes_checkpoints
+from gym_adapters.environments.http_session import RemoteSession
+from gym_adapters.environments.remote import ResourcesServer
+from gym_adapters.environments.session import SessionStep, Snapshot
+from gym_adapters.environments.tools import error_output
 from gym_adapters.http import Server, json_of
-from gym_adapters.runtime import peer
+from gym_adapters.peer import RolloutClient
 from gym_adapters.runtime.attempt import AttemptRun
-from gym_adapters.runtime.job import Job
-from gym_adapters.runtime.peer import Line
-from gym_adapters.runtime.remote import ResourcesServer
-from gym_adapters.runtime.remote_session import RemoteSession
 from gym_adapters.runtime.runner import Runner
-from gym_adapters.runtime.session import SessionStep, Snapshot
 from gym_adapters.runtime.steps import Steps
-from gym_adapters.runtime.tools import error_output
 from gym_adapters.waits import Waits
 from gym_core import Conversation, FailureKind, Response, StepType
 from gym_core.answers import with_reasoning_apart
 from gym_core.checkpoint import wire
 from gym_core.model_call import is_blank_at_limit
 from gym_core.rollout import extras
+from gym_core.rollout.job import Job
 from gym_core.rollout.outcome import StepFailed
 from gym_core.rollout.seeds import Seeds
 from gym_core.rollout.step import StepKind
@@ -109,7 +109,7 @@ class DelegatedSession(RemoteSession):
 
     def __init__(self, resources: DelegatedResources, job: Job, task: Task, seeds: Seeds) -> None:
         super().__init__(resources, job, task, seeds)
-        self._agent = Line(resources.agent, self._line.caller)
+        self._agent = RolloutClient(resources.agent, self._line.caller)
         self.close_step_type = resources.close_step_type
         self._can_refer = resources.agent_takes_checkpoints
         self._task_id = task.row.get("_ng_task_id") or {"taskset": "default", "task_id": job.rollout_id}

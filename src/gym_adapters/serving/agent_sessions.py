@@ -8,12 +8,12 @@ from typing import Any
 import anyio
 from attrs import define, field
 
-from gym_adapters.runtime.job import Grant
 from gym_adapters.runtime.typed_flow import COOKIES
-from gym_adapters.serving.loops import Loop, Loops
+from gym_adapters.serving.rollouts import ServedRollout, ServedRollouts
 from gym_core import Activations, Caller, CheckpointError, Entry, Outcome, Request, SessionLostError, StaleAttemptError
 from gym_core.checkpoint.marks import ClosedIds
 from gym_core.identity import digest
+from gym_core.rollout.job import Grant
 from gym_core.rollout.task import PARAMS, Task
 from gym_core.strict_json import JsonObject
 
@@ -33,14 +33,14 @@ class AgentSession:
     cookies: dict[str, str]
     headers: dict[str, str]
     activations: Activations = field(factory=Activations)
-    loop: Loop | None = None
+    loop: ServedRollout | None = None
     """The latest activation's. Once that has finished, its journal is the saved reply."""
     is_settled: bool = True
     """Whether the latest activation gave its reply."""
     ending: _Ending | None = None
 
 
-class AgentSessions(Loops):
+class AgentSessions(ServedRollouts):
     def __init__(self, *args: Any, **hosting: Any) -> None:
         super().__init__("agent", *args, **hosting)
         self._closed = ClosedIds()
@@ -84,7 +84,7 @@ class AgentSessions(Loops):
         self.gate.admits(Request.ACTIVATE, caller)
         row, name = Task.from_row({PARAMS: params}).row, uuid.uuid4().hex
         entry = self.gate.start(name, caller)
-        entry.restart, entry.value = True, Loop(caller.episode.rollout_id if caller.episode else name, name)
+        entry.restart, entry.value = True, ServedRollout(caller.episode.rollout_id if caller.episode else name, name)
         try:
             return await self.play(entry, entry.value, caller, row, self._grant(session))
         finally:
@@ -145,7 +145,7 @@ class AgentSessions(Loops):
             self._closed.clear()
         await super().discard(rollout_ids)
 
-    def loop_of(self, entry: Entry) -> Loop | None:
+    def loop_of(self, entry: Entry) -> ServedRollout | None:
         return entry.value.loop if isinstance(entry.value, AgentSession) else super().loop_of(entry)
 
     def _claim(self, session_id: str, caller: Caller) -> Entry:
@@ -160,7 +160,7 @@ class AgentSessions(Loops):
             self.drop(session.loop)
         # Two sessions of one rollout may be sent the same request at once.
         names = (digest(self.lineage_of(Caller(entry.episode)) or rollout_id, index, params, twin) for twin in count())
-        session.loop = Loop(rollout_id, next(name for name in names if name not in self._names_in_use))
+        session.loop = ServedRollout(rollout_id, next(name for name in names if name not in self._names_in_use))
         self._names_in_use.add(session.loop.name)
 
     async def _activate(self, entry: Entry, caller: Caller, row: JsonObject, ending: _Ending) -> None:

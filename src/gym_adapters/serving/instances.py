@@ -5,15 +5,15 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 from typing import Any
 
+from gym_adapters.by_reference import ByReference
 from gym_adapters.engines.base import Engine, checked_engine
 from gym_adapters.engines.outages import Outages
-from gym_adapters.runtime.judging import Judging, patient_judges
-from gym_adapters.runtime.local import LocalEnvironment, LocalSession
-from gym_adapters.runtime.resources import Resources
-from gym_adapters.runtime.session import SessionStep
+from gym_adapters.environments.judging import Judging, patient_judges
+from gym_adapters.environments.local import LocalEnvironment, LocalSession
+from gym_adapters.environments.resources import Resources
+from gym_adapters.environments.session import SessionStep
 from gym_adapters.tracebacks import USER_ERRORS, describe
 from gym_adapters.waits import Waits
-from gym_adapters.workers.link import Shared
 from gym_core import Conversation, FailureKind, SetupError
 from gym_core.backoff import OUTAGE_TIMEOUT
 from gym_core.rollout.outcome import StepFailed
@@ -52,7 +52,7 @@ class Instances:
         """No gate holds up a session's own work."""
 
 
-class Instance(Shared):
+class Instance(ByReference):
     def __init__(self, session: LocalSession, judges: Mapping[str, Outages]) -> None:
         self._session = session
         self._judges = judges

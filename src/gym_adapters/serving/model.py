@@ -8,9 +8,9 @@ from functools import partial
 from attrs import evolve
 
 from gym_adapters.control import telemetry
-from gym_adapters.runtime.branching import OmissionWarning
-from gym_adapters.runtime.generation import Generations
-from gym_adapters.serving.policy import Asked, PolicyService
+from gym_adapters.engines.branching import OmissionWarning
+from gym_adapters.engines.generation import Generations
+from gym_adapters.serving.policy import ModelCall, PolicyService
 from gym_core import (
     Call,
     Entry,
@@ -26,16 +26,16 @@ from gym_core.capture.draft import cut_regenerate_reason
 from gym_core.identity import digest
 from gym_core.items import Item
 from gym_core.model_call import check_verdict, did_not_fit
+from gym_core.records import Change
 from gym_core.rollout.attempt import Attempt
 from gym_core.rollout.boundary import ledger_of, records_in, replacing
 from gym_core.rollout.harness import HarnessRollout
 from gym_core.rollout.journal import Journal, owner_of
-from gym_core.rollout.records import Change
 from gym_core.rollout.seeds import Seeds
 from gym_core.rollout.step import Step, StepKind
-from gym_core.rollout.wire_ids import own_id
 from gym_core.signature_memory import SignatureMemory
 from gym_core.strict_json import JsonObject
+from gym_core.wire_ids import own_id
 
 
 class ModelService(PolicyService[HarnessRollout, ModelRequest]):
@@ -52,7 +52,7 @@ class ModelService(PolicyService[HarnessRollout, ModelRequest]):
             finally:
                 self._generations.cut()
 
-    async def complete(self, asked: Asked) -> Response:
+    async def complete(self, asked: ModelCall) -> Response:
         """Answer one call. Cancelling it keeps its prefix for a retry."""
         rollout_id = asked.caller.episode.rollout_id if asked.caller.episode else ""
         conversation = self._signatures.restored(rollout_id, asked.conversation)
@@ -60,7 +60,7 @@ class ModelService(PolicyService[HarnessRollout, ModelRequest]):
         self._signatures.note(rollout_id, conversation, response.output)
         return response
 
-    async def _answer(self, asked: Asked) -> Response:
+    async def _answer(self, asked: ModelCall) -> Response:
         caller, conversation, params = asked.caller, asked.conversation, self.settings.applied_to(asked.params)
         await self.admit(Request.GENERATE, caller)
         if caller.episode is None:
@@ -124,7 +124,7 @@ class ModelService(PolicyService[HarnessRollout, ModelRequest]):
         super()._cancel(rollout_id)
 
     async def _sample(
-        self, rollout: HarnessRollout, attempt: Attempt, step: Step, asked: Asked, params: JsonObject
+        self, rollout: HarnessRollout, attempt: Attempt, step: Step, asked: ModelCall, params: JsonObject
     ) -> bytes:
         conversation = asked.conversation
         journal, draft = rollout.journal, rollout.draft(attempt, step, conversation, params)
@@ -154,7 +154,7 @@ class ModelService(PolicyService[HarnessRollout, ModelRequest]):
         return reply
 
     async def _generate(
-        self, key: str, request: ModelRequest, save_cut: Callable[[], None], asked: Asked
+        self, key: str, request: ModelRequest, save_cut: Callable[[], None], asked: ModelCall
     ) -> tuple[Response, Call | None]:
         with self._cancellable(key, request), self._timed() as deadline:
             response, call = await self._generations.generate(request, save_cut, deadline, patient=asked.patient)

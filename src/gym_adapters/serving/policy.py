@@ -8,10 +8,10 @@ from typing import Any, Generic, Protocol, TypeVar
 import anyio
 from attrs import define, field, frozen
 
-from gym_adapters.control.host import Host
+from gym_adapters.control.host import ParticipantHost
 from gym_adapters.engines.base import Engine
-from gym_adapters.runtime.timeouts import Timeouts
 from gym_adapters.storage.store import Store
+from gym_adapters.timeouts import Timeouts
 from gym_adapters.waits import Waits
 from gym_core import (
     Caller,
@@ -33,9 +33,9 @@ from gym_core.backoff import OUTAGE_TIMEOUT
 from gym_core.checkpoint import participant
 from gym_core.fences import FENCE, Removal, episodes_of
 from gym_core.model_call import without_nulls
+from gym_core.records import Change
 from gym_core.rollout import binding, extras
 from gym_core.rollout.journal import owner_of
-from gym_core.rollout.records import Change
 from gym_core.strict_json import JsonObject
 
 
@@ -78,7 +78,7 @@ class ModelSettings:
 
 
 @frozen
-class Asked:
+class ModelCall:
     """One call, as it was sent and as it was understood."""
 
     caller: Caller
@@ -92,7 +92,7 @@ class Asked:
     """Whether it is held through an outage. Our own clients would rather hear of it, and wait at their end."""
 
 
-class PolicyService(Host, Generic[_Ledger, _Running]):
+class PolicyService(ParticipantHost, Generic[_Ledger, _Running]):
     use = "model server"
     """A store serves one use for good."""
 
@@ -124,7 +124,7 @@ class PolicyService(Host, Generic[_Ledger, _Running]):
     def model(self) -> str:
         return str(self.identity.get("model", "model"))
 
-    async def complete(self, asked: Asked) -> Response:
+    async def complete(self, asked: ModelCall) -> Response:
         raise NotImplementedError
 
     async def settle(self, caller: Caller, loop: str, used: list[str]) -> None:

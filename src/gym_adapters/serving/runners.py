@@ -7,15 +7,15 @@ from typing import Any
 from attrs import evolve
 
 from gym_adapters.engines.policy import policy_server_of
-from gym_adapters.runtime.job import Job
-from gym_adapters.runtime.notices import share_outages
+from gym_adapters.environments.notices import share_outages
+from gym_adapters.environments.remote import ResourcesServer
 from gym_adapters.runtime.parts import open_parts
-from gym_adapters.runtime.remote import ResourcesServer
 from gym_adapters.runtime.runner import Runner
 from gym_adapters.runtime.settings import Settings
 from gym_adapters.runtime.typed_flow import DelegatedResources, DelegatingRunner, GrantedResources
 from gym_adapters.tasks import background_tasks
 from gym_core import FailureKind, SetupError
+from gym_core.rollout.job import Job
 from gym_core.rollout.outcome import StepFailed
 from gym_core.rollout.task import Task
 from gym_core.strict_json import JsonObject

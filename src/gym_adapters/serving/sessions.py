@@ -14,13 +14,13 @@ import anyio
 from attrs import define, field, frozen
 
 from gym_adapters import signals
-from gym_adapters.control.host import Host
-from gym_adapters.runtime.local import LocalEnvironment
-from gym_adapters.runtime.spawned import AFTER_A_SIGNAL
-from gym_adapters.runtime.timeouts import Timeouts
+from gym_adapters.control.host import ParticipantHost
+from gym_adapters.environments.local import LocalEnvironment
+from gym_adapters.environments.spawned import AFTER_A_SIGNAL
 from gym_adapters.serving.instances import task_of
 from gym_adapters.storage.store import Store
 from gym_adapters.tasks import background_tasks
+from gym_adapters.timeouts import Timeouts
 from gym_adapters.workers.pool import Backend
 from gym_core import (
     Caller,
@@ -50,7 +50,7 @@ _STOP_SECONDS = 5.0
 
 
 @frozen
-class Ticket:
+class SessionCookie:
     """A session cookie's value. With the step count in it, state that was rolled back can be refused."""
 
     key: str
@@ -89,7 +89,7 @@ class Session:
         return {name: getattr(self, name) for name in names}
 
 
-class Sessions(Host):
+class Sessions(ParticipantHost):
     def __init__(
         self,
         environment: LocalEnvironment,
@@ -161,7 +161,7 @@ class Sessions(Host):
         return entry
 
     async def call(
-        self, caller: Caller, ticket: Ticket | None, idempotency_key: str, method: str, *args: Any
+        self, caller: Caller, ticket: SessionCookie | None, idempotency_key: str, method: str, *args: Any
     ) -> tuple[Entry, Any]:
         """A tool call or a move."""
         await self.admit(Request.TOOL, caller)
@@ -173,14 +173,20 @@ class Sessions(Host):
         return entry, reply
 
     async def verify(
-        self, caller: Caller, ticket: Ticket | None, idempotency_key: str, body: JsonObject, *, close_follows: bool
+        self,
+        caller: Caller,
+        ticket: SessionCookie | None,
+        idempotency_key: str,
+        body: JsonObject,
+        *,
+        close_follows: bool,
     ) -> JsonObject:
         response = body.get("response")
         if not (isinstance(response, dict) and isinstance(response.get("output"), list)):
             raise InputError("response: must be a Responses API response, with an 'output' list.")
         if ticket is None and self.gate.mode is CheckpointMode.STATELESS:  # The row is all that it needs.
             row = {key: value for key, value in body.items() if key != "response"}
-            ticket, close_follows = ticket_of(await self.start(caller, row)), False
+            ticket, close_follows = cookie_of(await self.start(caller, row)), False
         await self.admit(Request.VERIFY, caller)
         entry = self._claim(caller, ticket)
         async with self._running(entry, "verify", self.gate.verify):
@@ -191,7 +197,7 @@ class Sessions(Host):
             await self._close_instance(entry)
         return verdict
 
-    async def close(self, caller: Caller, ticket: Ticket | None, session_id: str) -> None:
+    async def close(self, caller: Caller, ticket: SessionCookie | None, session_id: str) -> None:
         await self.admit(Request.CLOSE, caller)
         self.gate.check(Caller(None, caller.epoch))
         by_cookie = self.gate.entries.get(ticket.key) if ticket else None
@@ -247,7 +253,7 @@ class Sessions(Host):
             await anyio.sleep(min(self._step_timeout / 4, 1.0))
             self._timeouts.hold(self.waiting_for.text is not None, "outage")
 
-    def _claim(self, caller: Caller, ticket: Ticket | None) -> Entry:
+    def _claim(self, caller: Caller, ticket: SessionCookie | None) -> Entry:
         entry = self.gate.entries.get(ticket.key) if ticket else None
         if entry and ticket and entry.value.secret != ticket.secret:
             raise SessionLostError("The session was seeded again since this cookie was set. Use the new one.")
@@ -307,8 +313,8 @@ class Sessions(Host):
             _log.warning("Closing the session of %s failed: %s", entry.capture_key, error)
 
 
-def ticket_of(entry: Entry) -> Ticket:
-    return Ticket(entry.key, entry.value.secret, entry.steps)
+def cookie_of(entry: Entry) -> SessionCookie:
+    return SessionCookie(entry.key, entry.value.secret, entry.steps)
 
 
 def saved_state_of(entry: Entry) -> str | None:

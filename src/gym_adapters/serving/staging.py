@@ -13,13 +13,13 @@ from gym_adapters.control import telemetry
 from gym_adapters.engines.openai import OpenAIEngine, chat_completion
 from gym_adapters.engines.outages import Outages
 from gym_adapters.http import Server, Unreachable, json_of, server_root
-from gym_adapters.serving.policy import Asked, ModelSettings, PolicyService
+from gym_adapters.serving.policy import ModelCall, ModelSettings, PolicyService
 from gym_adapters.tasks import background_tasks
 from gym_core import Entry, EpisodeId, InputError, ModelRequest, Request, Response, StepType, StorageError
+from gym_core.records import Change
 from gym_core.rollout.binding import MODEL_ROOT
 from gym_core.rollout.boundary import replacing
 from gym_core.rollout.journal import owner_of
-from gym_core.rollout.records import Change
 from gym_core.staging.cuts import CUT_PATH, Cut, StagedCall, cuts_in, inventory_of
 from gym_core.staging.ledger import StagedLedger
 from gym_core.staging.lineage import request_items
@@ -48,13 +48,13 @@ class StagingService(PolicyService[StagedLedger, StagedCall | None]):
             self._outages = Outages("the workers", self.engine, self._waits)
             yield
 
-    async def complete(self, asked: Asked) -> Response:
+    async def complete(self, asked: ModelCall) -> Response:
         """Each try is a call of its own, since a worker may have staged the one whose reply was lost."""
         if asked.patient:
             return await self._outages.call(lambda: self._try(asked))
         return await self._try(asked)
 
-    async def _try(self, asked: Asked) -> Response:
+    async def _try(self, asked: ModelCall) -> Response:
         caller, params, call_id = asked.caller, self.settings.applied_to(asked.params), uuid.uuid4().hex
         rollout_id, ledger, call = caller.episode.rollout_id if caller.episode else "", None, None
         await self.admit(Request.GENERATE, caller)

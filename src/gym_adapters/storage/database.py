@@ -14,7 +14,7 @@ from pathlib import Path
 from gym_adapters.storage.files import replacing, reporting, sync_folders_of
 from gym_adapters.storage.locks import locked
 from gym_core import StorageError, strict_json
-from gym_core.rollout.records import FORMAT_VERSION, Batch
+from gym_core.records import FORMAT_VERSION, Batch
 
 _SCHEMA = """
 BEGIN EXCLUSIVE;

@@ -8,10 +8,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from gym_adapters.rows import BadLine, read_results, read_rows
 from gym_adapters.storage.database import status_path
 from gym_adapters.storage.files import write_durably
 from gym_adapters.storage.outputs import RunFiles
-from gym_adapters.workspace.rows import BadLine, read_results, read_rows
 from gym_core import InputError, strict_json
 from gym_core.rollout.results import comparable, scored_in
 from gym_core.seeing.comparison import Scores

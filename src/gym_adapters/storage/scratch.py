@@ -36,7 +36,7 @@ class _Scratch:
         return list(self._rows(statement, values))
 
 
-class Shelf(_Scratch, MutableMapping[str, bytes]):
+class DiskDict(_Scratch, MutableMapping[str, bytes]):
     _TABLE = "(key PRIMARY KEY, value) WITHOUT ROWID"
 
     def __getitem__(self, key: str) -> bytes:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from gym_adapters.storage.database import Database
-from gym_core.rollout.records import Batch, Put
+from gym_core.records import Batch, Put
 
 
 class SharedDatabase(Database):

@@ -16,9 +16,9 @@ from gym_adapters.storage.files import replacing, reporting
 from gym_adapters.tasks import background_tasks
 from gym_adapters.threads import in_thread
 from gym_core import StorageError, strict_json
+from gym_core.records import FORMAT_VERSION, Batch, Change
 from gym_core.rollout import binding
 from gym_core.rollout.binding import Binding
-from gym_core.rollout.records import FORMAT_VERSION, Batch, Change
 
 _T = TypeVar("_T")
 

@@ -1,7 +1,7 @@
 """The worker protocol: method calls, in both directions, between two of our own processes.
 
-Arguments and results are pickled, so a link must never reach a process that we did not start. A `Shared` object
-stays where it is, and the other side gets a proxy. Calls start in the order in which they were made.
+Arguments and results are pickled, so a link must never reach a process that we did not start. A `ByReference`
+object stays where it is, and the other side gets a proxy. Calls start in the order in which they were made.
 """
 
 import inspect
@@ -18,16 +18,13 @@ import anyio
 from anyio.abc import ByteStream
 from anyio.streams.buffered import BufferedByteReceiveStream
 
+from gym_adapters.by_reference import ByReference
 from gym_adapters.tasks import Signal, background_tasks
 from gym_core import WorkerLostError
 from gym_core.rollout.excuses import WorkerGoneError
 
 _LENGTH = struct.Struct("<Q")
 _ROOT = 0
-
-
-class Shared:
-    """Crosses a link by reference."""
 
 
 class Pending:
@@ -162,7 +159,7 @@ class Link:
             except anyio.BrokenResourceError:
                 return
 
-    def _share(self, value: Shared) -> int:
+    def _share(self, value: ByReference) -> int:
         self._shared[handle := next(self._numbers)] = value
         return handle
 
@@ -179,10 +176,10 @@ class Link:
 
 
 class _Pickler(pickle.Pickler):
-    share: Callable[[Shared], int]
+    share: Callable[[ByReference], int]
 
     def persistent_id(self, value: object) -> int | None:
-        return self.share(value) if isinstance(value, Shared) else None
+        return self.share(value) if isinstance(value, ByReference) else None
 
 
 class _Unpickler(pickle.Unpickler):

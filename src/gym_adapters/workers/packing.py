@@ -6,8 +6,8 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+from gym_adapters.user_code import load_module, loaded_files
 from gym_adapters.workers.pool import Backend
-from gym_adapters.workspace.code import load_module, loaded_files
 from gym_core import SetupError
 
 

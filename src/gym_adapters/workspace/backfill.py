@@ -9,8 +9,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from gym_adapters.rows import read_rows
 from gym_adapters.workspace.roots import Workspace, real
-from gym_adapters.workspace.rows import read_rows
 from gym_adapters.workspace.scaffolds import write_all
 from gym_core.errors import GymError, InputError
 from gym_core.manifest import source

@@ -8,9 +8,9 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from gym_adapters.rows import BadLine, read_rows
 from gym_adapters.storage.files import replacing
 from gym_adapters.workspace.roots import BUNDLED, real
-from gym_adapters.workspace.rows import BadLine, read_rows
 from gym_core.errors import InputError
 from gym_core.manifest.documents import located
 from gym_core.manifest.faults import Fault, Place, raise_errors

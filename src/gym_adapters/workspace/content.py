@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from gym_adapters.storage.files import replacing
-from gym_adapters.workspace.code import sources_of
+from gym_adapters.user_code import sources_of
 from gym_adapters.workspace.manifests import located_manifest
 from gym_adapters.workspace.roots import BUNDLED, Workspace, files_under, read_text, real
 from gym_core.errors import GymError, InputError

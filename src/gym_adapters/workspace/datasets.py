@@ -110,7 +110,7 @@ def _absent(workspace: Workspace, reading: Reading, owner: Instance, index: int)
 def _checked_rows(
     path: Path, prompt: Prompt | None, verifier: ast.Module | None, must_have_input: bool
 ) -> tuple[int, list[Fault]]:
-    from gym_adapters.workspace.rows import BadLine, read_rows  # Most of a catalog has no rows to read.
+    from gym_adapters.rows import BadLine, read_rows  # Most of a catalog has no rows to read.
     from gym_core.manifest import rows
 
     required = source.required_row_fields(verifier) if verifier else []

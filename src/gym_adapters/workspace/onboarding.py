@@ -5,11 +5,11 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from gym_adapters.rows import read_rows
 from gym_adapters.workspace import fixtures
 from gym_adapters.workspace.catalog import entries_in
 from gym_adapters.workspace.content import with_certificates
 from gym_adapters.workspace.roots import Workspace, filled_in, read_text, real
-from gym_adapters.workspace.rows import read_rows
 from gym_adapters.workspace.validation import Validation
 from gym_core.errors import InputError, did_you_mean
 from gym_core.manifest.config import blocks_in

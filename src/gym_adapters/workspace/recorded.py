@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from gym_adapters.workspace.rows import check_rows, read_rows
+from gym_adapters.rows import check_rows, read_rows
 from gym_adapters.workspace.workloads import Workload
 from gym_core.manifest.prompts import Prompt, has_input
 from gym_core.rollout.results import Tasks

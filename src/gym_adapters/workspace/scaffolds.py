@@ -7,9 +7,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from gym_adapters.rows import read_rows
 from gym_adapters.storage.files import reporting
 from gym_adapters.workspace.roots import Workspace
-from gym_adapters.workspace.rows import read_rows
 from gym_core.errors import InputError, did_you_mean
 from gym_core.manifest import source
 from gym_core.manifest.scaffold import Reused, reusable_parts

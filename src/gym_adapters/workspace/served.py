@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, cast
 
 from gym_adapters.asgi.agent import agent_runners
 from gym_adapters.engines.choose import Judges, choose_engine, judges_from
+from gym_adapters.environments.resources import Resources, with_settings
 from gym_adapters.runtime.agent import Agent, StockAgent, checked_agent
-from gym_adapters.runtime.resources import Resources, with_settings
 from gym_adapters.serving.instances import Instances
 from gym_adapters.serving.runners import Runners
-from gym_adapters.workspace.code import is_code, load, load_module, only_class
+from gym_adapters.user_code import is_code, load, load_module, only_class
 from gym_core.manifest.terms import INSTANCE_VARIABLE
 from gym_core.strict_json import JsonObject
 

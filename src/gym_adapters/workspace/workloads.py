@@ -9,11 +9,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
+from gym_adapters.environments.resources import Resources, with_settings
 from gym_adapters.runtime.agent import Agent, StockAgent
-from gym_adapters.runtime.resources import Resources, with_settings
 from gym_adapters.tracebacks import USER_ERRORS, describe
+from gym_adapters.user_code import load_module, only_class, source_digest
 from gym_adapters.workspace.catalog import entry_named
-from gym_adapters.workspace.code import load_module, only_class, source_digest
 from gym_adapters.workspace.content import Files, provenance_in
 from gym_adapters.workspace.datasets import prompt_at
 from gym_adapters.workspace.dependencies import needs_no_build, python_for, server_folder

@@ -95,7 +95,7 @@ class Draft:
         if self.untrainable:
             self._clear()
 
-    def spoil(self, reason: str) -> None:
+    def mark_untrainable(self, reason: str) -> None:
         """The call's tokens cannot be proved. The first reason stands."""
         self.untrainable = self.untrainable or reason
 

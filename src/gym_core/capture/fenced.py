@@ -5,7 +5,7 @@ from typing import ClassVar, Generic, TypeVar
 
 from gym_core.fences import FENCE_OWNER, FenceStore, Removal, episodes_of
 from gym_core.identity import EpisodeId
-from gym_core.rollout.records import Change, Delete, records_left_by
+from gym_core.records import Change, Delete, records_left_by
 
 _Data = TypeVar("_Data")
 

@@ -8,7 +8,7 @@ from gym_core.capture.fenced import Fenced
 from gym_core.capture.rows import TrainingRow
 from gym_core.capture.tree import CallTree
 from gym_core.errors import InputError
-from gym_core.rollout.records import Change, Put
+from gym_core.records import Change, Put
 
 
 class CaptureLedger(Fenced[CallTree]):

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from gym_core.checkpoint.gate import Entry
-from gym_core.rollout.records import Change
+from gym_core.records import Change
 from gym_core.strict_json import JsonObject
 
 

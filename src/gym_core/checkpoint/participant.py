@@ -47,7 +47,7 @@ from gym_core.checkpoint.phases import Now, Phase, Phases, check_deadline, check
 from gym_core.checkpoint.replies import EXTENSION
 from gym_core.errors import CheckpointError, GymError
 from gym_core.identity import EpisodeId
-from gym_core.rollout.records import Change, Delete, Put
+from gym_core.records import Change, Delete, Put
 from gym_core.strict_json import JsonObject
 
 OWNER = "participant"

@@ -7,7 +7,7 @@ from attrs import asdict, evolve, frozen
 
 from gym_core import strict_json
 from gym_core.errors import RunChangedError
-from gym_core.rollout.records import Put
+from gym_core.records import Put
 from gym_core.strict_json import JsonObject
 
 OWNER, SLOT = "run", "binding"

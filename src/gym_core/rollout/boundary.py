@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from gym_core.errors import InputError
+from gym_core.records import FORMAT_VERSION, Change, Delete, Put
 from gym_core.rollout.journal import CUT, OUTCOME, Journal
-from gym_core.rollout.records import FORMAT_VERSION, Change, Delete, Put
 from gym_core.strict_json import JsonObject
 
 _NAMED_STEPS = ("seed", "invoke_agent", "close_agent", "verify")

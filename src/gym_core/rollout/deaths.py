@@ -9,8 +9,8 @@ The same holds for a worker that rollouts share. Once a rollout has lost one, it
 
 from collections.abc import Mapping
 
+from gym_core.records import Change, Delete, Put
 from gym_core.rollout.excuses import Excused, WorkerGoneError
-from gym_core.rollout.records import Change, Delete, Put
 
 _SLOT = "running/"
 _ALONE_FROM, MOST_DEATHS = 2, 4

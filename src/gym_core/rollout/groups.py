@@ -8,11 +8,11 @@ from attrs import define, field, frozen
 from gym_core import strict_json
 from gym_core.errors import InputError
 from gym_core.identity import MAX_ID_LENGTH, check_name, digest, formerly
+from gym_core.records import Change, Delete, Put
 from gym_core.rollout import journal
 from gym_core.rollout.entries import Entries, GroupEntry
 from gym_core.rollout.journal import Head, RetryFailed
 from gym_core.rollout.outcome import Group, Outcome, rollout_id_of, split_rollout_id
-from gym_core.rollout.records import Change, Delete, Put
 from gym_core.strict_json import JsonObject
 
 GROUP, ROW, BEGUN = "group", "row", "begun"

@@ -15,9 +15,9 @@ from gym_core.conversation import Conversation
 from gym_core.errors import StaleAttemptError
 from gym_core.identity import EpisodeId, check_not_replaced
 from gym_core.identity import digest as digest_of
+from gym_core.records import Change, Delete, Put
 from gym_core.rollout.attempt import Attempt
 from gym_core.rollout.journal import Journal, owner_of
-from gym_core.rollout.records import Change, Delete, Put
 from gym_core.rollout.step import Step, StepKind
 from gym_core.strict_json import JsonObject
 

@@ -28,10 +28,10 @@ from gym_core.conversation import Conversation
 from gym_core.errors import StaleAttemptError
 from gym_core.identity import EpisodeId
 from gym_core.model_call import Response, did_not_fit
+from gym_core.records import Change, Delete, Put
 from gym_core.rollout.attempt import Attempt
 from gym_core.rollout.deaths import Deaths
 from gym_core.rollout.outcome import Failure, FailureKind, Outcome
-from gym_core.rollout.records import Change, Delete, Put
 from gym_core.rollout.step import Step, StepKind
 from gym_core.strict_json import JsonObject
 

@@ -78,7 +78,7 @@ class Summary:
         return Shares(self.left_out_share, self.failed_share, self.masked_share)
 
 
-class Pile(Protocol):
+class DiskSorter(Protocol):
     """Numbers under keys. Medians and figures by task need them all, and a run may have more than fit in memory."""
 
     def add(self, key: Any, value: float) -> None: ...
@@ -101,7 +101,7 @@ class _PileInMemory:
 class _Fields:
     """The numbers in results, by name. The names are limited, since a field's keys may be new in every result."""
 
-    _pile: Pile
+    _pile: DiskSorter
     _names: set[str] = field(factory=set)
     _plain_names: int = 0
     _nested_names: Counter[str] = field(factory=Counter)
@@ -151,9 +151,9 @@ class _Fields:
 class Tally:
     """Takes outcomes one by one and keeps only their numbers."""
 
-    _rewards: Pile = field(factory=_PileInMemory)
+    _rewards: DiskSorter = field(factory=_PileInMemory)
     """By task."""
-    _numbers: Pile = field(factory=_PileInMemory)
+    _numbers: DiskSorter = field(factory=_PileInMemory)
     """By name."""
     pass_rule: PassRule = field(factory=PassRule, kw_only=True)
     _scored: int = 0
@@ -273,17 +273,17 @@ def pass_rates(tasks: Iterable[Sequence[float]], rule: PassRule) -> dict[str, fl
     return {f"pass@{k}": _pass_at(k, by_task) for k in sizes}
 
 
-def _of_groups(rewards: Pile) -> Iterator[JsonObject]:
+def _of_groups(rewards: DiskSorter) -> Iterator[JsonObject]:
     for index, values, left_out in _by_task(rewards):
         figures = _described("reward", values, len(values), math.fsum(values))
         yield {"_ng_task_index": index, **figures, "left_out_share": left_out / (left_out + len(values))}
 
 
-def _by_key(pile: Pile) -> Iterator[tuple[Any, Iterator[float]]]:
+def _by_key(pile: DiskSorter) -> Iterator[tuple[Any, Iterator[float]]]:
     return ((key, map(itemgetter(1), pairs)) for key, pairs in groupby(pile.ascending(), itemgetter(0)))
 
 
-def _by_task(rewards: Pile) -> Iterator[tuple[int, list[float], int]]:
+def _by_task(rewards: DiskSorter) -> Iterator[tuple[int, list[float], int]]:
     """Each task that has a score: its index, its rewards, and how many of its rollouts are left out."""
     for index, values in _by_key(rewards):
         ended = list(values)

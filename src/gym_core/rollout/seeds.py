@@ -4,7 +4,7 @@ from attrs import frozen
 
 from gym_core.identity import derive_seed, digest
 from gym_core.rollout.step import Step
-from gym_core.rollout.wire_ids import own_id, resamples_in
+from gym_core.wire_ids import own_id, resamples_in
 
 
 @frozen

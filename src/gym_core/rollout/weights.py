@@ -6,7 +6,7 @@ from attrs import asdict, evolve, frozen
 
 from gym_core import strict_json
 from gym_core.errors import InputError, RunChangedError
-from gym_core.rollout.records import Put
+from gym_core.records import Put
 
 OWNER, SLOT = "run", "weights"
 

@@ -7,8 +7,8 @@ from gym_core import strict_json
 from gym_core.capture.draft import cut_regenerate_reason
 from gym_core.errors import InputError, RetiredError
 from gym_core.identity import EpisodeId, check_not_replaced
+from gym_core.records import Change, Delete, Put
 from gym_core.rollout.journal import owner_of
-from gym_core.rollout.records import Change, Delete, Put
 from gym_core.staging import lineage, records
 from gym_core.staging.cuts import Cut, StagedCall
 from gym_core.staging.lineage import Ending, Items

@@ -10,11 +10,11 @@ from typing import Any
 from attrs import define, evolve, field
 
 from gym_core import items
-from gym_core.capture.splice import Splice
 from gym_core.errors import SetupError
 from gym_core.strict_json import JsonObject
 from gym_core.templates import replies
 from gym_core.templates.profile import Profile, reasoning_syntax_of
+from gym_core.templates.splice import Splice
 from gym_core.templates.syntaxes import CALL_SYNTAXES, JSON_IN_TAGS, NEVER, CallSyntax
 
 Render = Callable[[list[JsonObject], list[JsonObject], bool], str | None]

@@ -14,7 +14,7 @@ from gym_core.capture.draft import Draft, find_parent
 from gym_core.capture.tree import CallTree
 from gym_core.conversation import Conversation
 from gym_core.model_call import ModelReply, ModelRequest, Response
-from gym_core.rollout.records import Change, Delete, Put
+from gym_core.records import Change, Delete, Put
 from gym_core.testing import strategies
 
 _paths = count()

@@ -12,7 +12,7 @@ from gym_core.conversation import Conversation
 from gym_core.identity import EpisodeId
 from gym_core.manifest.model import Manifest
 from gym_core.manifest.terms import DRIVER, KINDS, Domain, Profile
-from gym_core.rollout.records import Change, Delete, Put
+from gym_core.records import Change, Delete, Put
 from gym_core.strict_json import JsonObject
 
 __all__ = [

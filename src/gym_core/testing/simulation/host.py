@@ -15,7 +15,7 @@ from gym_core.checkpoint.messages import EXTENDED
 from gym_core.checkpoint.participant import Participant
 from gym_core.checkpoint.wire import Caller
 from gym_core.errors import GymError
-from gym_core.rollout.records import Change, Delete, Put
+from gym_core.records import Change, Delete, Put
 from gym_core.strict_json import JsonObject
 from gym_core.testing.simulation.promises import Promises, require
 from gym_core.testing.simulation.world import Party, Process, World

@@ -13,10 +13,10 @@ from gym_core.checkpoint.wire import Caller
 from gym_core.conversation import Conversation
 from gym_core.errors import CheckpointError, GymError, StaleAttemptError
 from gym_core.identity import digest
+from gym_core.records import Change
 from gym_core.rollout.attempt import Attempt
 from gym_core.rollout.boundary import boundary_of, records_in, replacing
 from gym_core.rollout.journal import Journal
-from gym_core.rollout.records import Change
 from gym_core.rollout.step import Step, StepKind
 from gym_core.strict_json import JsonObject
 from gym_core.testing.simulation.backends import Ticket, said

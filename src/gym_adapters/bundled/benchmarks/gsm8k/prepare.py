@@ -6,9 +6,9 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from gym_adapters.rows import check_rows
 from gym_adapters.storage.files import replacing, reporting
 from gym_adapters.workspace.download import download
-from gym_adapters.workspace.rows import check_rows
 from gym_core import InputError, strict_json
 
 URL = "https://raw.githubusercontent.com/openai/grade-school-math/3101c7d/grade_school_math/data/test.jsonl"

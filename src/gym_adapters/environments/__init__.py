@@ -1,0 +1,1 @@
+"""Environments and their sessions: a class in this process, in a worker, or behind a server."""

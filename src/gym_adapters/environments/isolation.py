@@ -1,0 +1,129 @@
+"""`--isolate`: a process for each session, so that nothing that one does can cost another."""
+
+import io
+import itertools
+import math
+import pickle
+import socket
+import subprocess
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from typing import Any
+
+import anyio
+from anyio.abc import UNIXSocketStream
+
+from gym_adapters.environments.resources import with_settings
+from gym_adapters.limits import check_positive
+from gym_adapters.tasks import background_tasks
+from gym_adapters.threads import in_thread
+from gym_adapters.workers.link import Link
+from gym_adapters.workers.packing import portable
+from gym_adapters.workers.pool import Backend, python_on_a_socket
+from gym_adapters.workers.template import ORDER
+from gym_core import SetupError
+from gym_core.strict_json import JsonObject
+
+_STUCK_CLOSE_SECONDS = 1.0
+_LOAD_SECONDS = 600
+_GONE = "The process that starts the isolated sessions has ended. Run again to continue."
+
+
+class ProcessExecutor:
+    """Runs each session in a process of its own, with at most `memory_mib` of data if that is given."""
+
+    def __init__(self, *, memory_mib: int | None = None) -> None:
+        check_positive(memory_mib=1 if memory_mib is None else memory_mib)
+        self._memory = (memory_mib or 0) << 20
+
+    def backend(self, build: Callable[[], Backend]) -> Backend:
+        packed = io.BytesIO()
+        try:
+            _Pickler(packed).dump(build)
+        except (pickle.PicklingError, AttributeError, TypeError) as error:
+            raise SetupError(f"The environment cannot be sent to a process: {error}. Define it in a module.") from None
+        return _Forks(pickle.dumps((portable(packed.getvalue()), self._memory)))
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, type) and value.__module__ == "__main__":
+            raise pickle.PicklingError(f"{value.__name__} is in the script that you run")
+        is_configured = isinstance(value, type) and "_gym_configured" in vars(value)
+        return (with_settings, (value.__base__, value.settings)) if is_configured else NotImplemented
+
+
+class _Forks:
+    def __init__(self, setup: bytes) -> None:
+        self._setup, self._numbers = setup, itertools.count()
+
+    @asynccontextmanager
+    async def opened(self) -> AsyncIterator[JsonObject]:
+        self._orders, template = python_on_a_socket("-u", "-m", "gym_adapters.workers.template", stdin=subprocess.PIPE)
+        try:
+            assert template.stdin
+            with template.stdin:
+                template.stdin.write(self._setup)
+            said = f"The environment was not loaded within {_LOAD_SECONDS} s. Check its imports.".encode()
+            with anyio.move_on_after(_LOAD_SECONDS):
+                said = await in_thread(self._orders.recv, 65536)
+            if said != b"\0":
+                raise SetupError(said.decode(errors="replace") or _GONE)
+            async with background_tasks() as self._tasks:
+                yield {}
+        finally:
+            with self._orders, suppress(OSError):
+                self._orders.shutdown(socket.SHUT_RDWR)  # It then ends what is left, and itself.
+            with suppress(subprocess.TimeoutExpired):
+                template.wait(_STUCK_CLOSE_SECONDS)
+            template.kill()
+            template.wait()
+
+    async def make(self, *args: Any) -> "_Isolated":
+        ours, theirs = socket.socketpair()
+        number, life = next(self._numbers), anyio.CancelScope()
+        with theirs:
+            try:
+                socket.send_fds(self._orders, [ORDER.pack(number)], [theirs.fileno()])
+            except OSError:
+                ours.close()
+                raise SetupError(_GONE) from None
+        with anyio.CancelScope(shield=True):
+            stream = await UNIXSocketStream.from_socket(ours)
+        self._tasks.start_soon(self._serve, number, link := Link(stream), stream, life)
+        try:
+            return _Isolated(await link.other.make(*args), life.cancel)
+        except BaseException:
+            life.cancel()
+            raise
+
+    def hold_timeouts(self, held: bool) -> None:
+        """Timeouts run with the loop."""
+
+    async def _serve(self, number: int, link: Link, stream: UNIXSocketStream, life: anyio.CancelScope) -> None:
+        try:
+            async with stream:
+                with life:
+                    await link.run()
+        finally:
+            with suppress(OSError):
+                self._orders.sendall(ORDER.pack(number))
+
+
+class _Isolated:
+    def __init__(self, held: Any, kill: Callable[[], None]) -> None:
+        self._call, self._kill, self._may_be_stuck = held.call, kill, False
+
+    async def call(self, method: str, *args: Any) -> Any:
+        if method != "close":
+            try:
+                return await self._call(method, *args)
+            except anyio.get_cancelled_exc_class():
+                self._may_be_stuck = True
+                raise
+        try:
+            with anyio.move_on_after(_STUCK_CLOSE_SECONDS if self._may_be_stuck else math.inf):
+                await self._call(method)
+        finally:
+            self._kill()
+        return None

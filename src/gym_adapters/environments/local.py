@@ -1,0 +1,237 @@
+"""A `Resources` class run in this process."""
+
+import copy
+import logging
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import cached_property, partial
+from typing import Any
+
+from anyio import Lock, lowlevel
+from pydantic import ValidationError
+
+from gym_adapters import processes
+from gym_adapters.environments.resources import Resources, StepContext, declared_model
+from gym_adapters.environments.session import SessionStep, Snapshot
+from gym_adapters.environments.session_task import SessionTask
+from gym_adapters.environments.spawned import Spawned
+from gym_adapters.environments.tools import ToolError, error_output
+from gym_adapters.environments.unsaved import differing, digests_of, flaw_in_copy
+from gym_adapters.environments.values import (
+    dump_exported,
+    dump_state,
+    load_exported,
+    load_state,
+    plain_verdict,
+    tool_output,
+)
+from gym_adapters.threads import in_thread
+from gym_adapters.tracebacks import USER_ERRORS
+from gym_core import DeclarationError, FailureKind, Response, StepType, strict_json, unicode
+from gym_core.capabilities import Component
+from gym_core.checkpoint.declarations import CheckpointMode
+from gym_core.rollout.job import Job
+from gym_core.rollout.recording import Style
+from gym_core.rollout.seeds import Seeds
+from gym_core.rollout.task import Task
+from gym_core.strict_json import JsonObject
+
+_log = logging.getLogger(__name__)
+
+
+class LocalEnvironment:
+    timeout_kind = FailureKind.ENVIRONMENT_TIMEOUT
+
+    def __init__(self, resources: type[Resources]) -> None:
+        if not (isinstance(resources, type) and issubclass(resources, Resources)):
+            raise DeclarationError(f"{resources!r:.100} is not a subclass of Resources. Pass the class itself.")
+        self.resources = resources
+        self.name = resources.__name__
+        self.tools = [tool.schema for tool in resources._gym_tools.values()]
+        self.is_game = hasattr(resources, "respond")
+        self.verify_step_type = StepType(resources.checkpoint_verify)
+        self.mode = CheckpointMode(resources.checkpoint_mode)
+        self.task_model = declared_model(resources, "task")
+        self.state_model = declared_model(resources, "state")
+        self.has_snapshots = hasattr(resources, "export_snapshot")
+        self.has_state_hooks = self.has_snapshots or hasattr(resources, "export_state")
+        component = Component.saving("resources", self.name, self.mode, resources._gym_tools)
+        self.component = component.declaring(resources).declaring(resources.settings)
+        self.marks_children = not self.has_state_hooks
+        """State outside the process may live in processes that are meant to outlast a run."""
+        self._warned_of: set[str] = set()
+        if fault := self._fault():
+            raise DeclarationError(f"{self.name} {fault}.")
+
+    def check(self, task: Task) -> None:
+        if self.task_model:
+            task.typed(self.task_model)
+
+    def session(self, job: Job, task: Task, seeds: Seeds) -> "LocalSession":
+        return LocalSession(self, task)
+
+    async def open(self) -> Mapping[str, Any]:
+        await in_thread(processes.end_those_of_dead_runs, self.name)
+        return {"environment": self.name}
+
+    async def aclose(self) -> None:
+        return
+
+    async def replay_terms(self) -> tuple[Style, str]:
+        """What it answers, and NeMo Gym's `ReverifyMode`."""
+        return "game" if self.is_game else "tools", self.mode.reverify_mode
+
+    def warn_of_unsaved(self, fault: str, remedy: str) -> None:
+        """The cost shows only at the first preemption, so say so at once."""
+        if fault not in self._warned_of:
+            self._warned_of.add(fault)
+            _log.warning("%s %s, so a recovery runs the seed and the tools again. %s", self.name, fault, remedy)
+
+    def _fault(self) -> str | None:
+        """What an intermediate base class may leave open, but a class in use may not."""
+        if not hasattr(self.resources, "verify"):
+            return "has no verify(self, response) method. Add one that returns the reward"
+        if self.has_state_hooks != hasattr(self.resources, "restore_state"):
+            return (
+                "must define both export_state and restore_state, or neither (export_snapshot may stand for the first)"
+            )
+        if self.has_snapshots and hasattr(self.resources, "export_state"):
+            return "defines both export_state and export_snapshot. Keep the one that says how often to save"
+        if self.has_snapshots and self.verify_step_type is StepType.REPLAY:
+            return 'has checkpoint_verify = "replay", but no snapshot can be taken while verify runs. Use "wait"'
+        has_state = self.state_model or self.has_state_hooks
+        if self.mode is CheckpointMode.EXPORTED and not has_state:
+            return 'is "exported" but has nothing to save. Annotate `state` with a pydantic model, or use "stateless"'
+        if self.mode is CheckpointMode.STATELESS and has_state:
+            return 'is "stateless" but declares state, which a recovery would lose. Use "exported"'
+        return None
+
+
+class LocalSession:
+    def __init__(self, environment: LocalEnvironment, task: Task) -> None:
+        self._environment = environment
+        self._task = task
+        self._lock = Lock(fast_acquire=True)  # Keeps a snapshot and a step apart.
+        self.verify_step_type = environment.verify_step_type
+        self.is_restart = False
+        self._is_abandoned = False
+        """Whether the last method has not returned, so that its thread may still be running."""
+        self._runner, self._spawned = SessionTask(), Spawned(environment.name if environment.marks_children else None)
+
+    @property
+    def doubt(self) -> float:
+        return self._spawned.doubt
+
+    @cached_property
+    def _instance(self) -> Any:
+        """Made by the first step, so that a failing constructor fails that step."""
+        instance, environment = self._environment.resources(), self._environment
+        instance.task = self._new_task()
+        if hasattr(type(instance), "state") and "state" not in vars(instance):
+            instance.state = copy.deepcopy(instance.state)  # A default on the class must not be shared.
+        elif environment.state_model and "state" not in vars(instance):
+            with suppress(ValidationError):  # With required fields, seed() makes it.
+                instance.state = environment.state_model()
+        if environment.mode is not CheckpointMode.RESTART_ONLY and not environment.has_state_hooks:
+            self._original_task = self._new_task()
+            self._unsaved_at_first = digests_of(instance, self._original_task)
+        return instance
+
+    async def seed(self, step: SessionStep) -> str | None:
+        opening = await self._call(step, "seed") if hasattr(self._instance, "seed") else None
+        if not isinstance(opening, str | bytes | None):
+            raise TypeError(f"seed() must return a string or None, not {opening!r:.100}")
+        return None if opening is None else unicode.valid(opening)
+
+    async def call_tool(self, step: SessionStep, name: str, arguments: JsonObject) -> str:
+        tools = self._environment.resources._gym_tools
+        if name not in tools:
+            return error_output(f"Unknown tool {name!r}. The tools are: {', '.join(tools) or 'none'}.")
+        try:
+            result = await self._call(step, name, **tools[name].keywords(arguments))
+        except ToolError as error:
+            return error_output(str(error))
+        return tool_output(result)
+
+    async def respond(self, step: SessionStep, message: str) -> tuple[str, bool]:
+        match await self._call(step, "respond", message):
+            case (str() | bytes() as observation, done):
+                return unicode.valid(observation), bool(done)
+            case other:
+                raise TypeError(f"respond() must return (observation text, done), not {other!r:.100}")
+
+    async def verify(self, step: SessionStep, response: Response) -> JsonObject:
+        own_copy = Response(strict_json.loads(strict_json.dumps(response)))
+        return plain_verdict(await self._call(step, "verify", own_copy))
+
+    async def export(self) -> bytes | None:
+        environment = self._environment
+        if environment.mode is CheckpointMode.RESTART_ONLY or environment.has_snapshots:
+            return None
+        if environment.has_state_hooks:
+            return dump_exported(await self._runner.call(self._instance.export_state))
+        model = environment.state_model
+        state, unsaved = b"null", digests_of(self._instance, self._original_task)
+        for name in differing(self._unsaved_at_first, unsaved):
+            remedy = "Keep it in self.state, or name it in `transient` if it may be lost."
+            environment.warn_of_unsaved(f"changes self.{name}, or it cannot be compared", remedy)
+        if model:
+            state, restored = dump_state(getattr(self._instance, "state", None), model)
+            if flaw := flaw_in_copy(self._instance.state, restored):
+                unsaved["state"] = None
+                environment.warn_of_unsaved(f"keeps {flaw} in self.state", "Store a copy or an index, in its own type.")
+        return strict_json.with_attachment(state, strict_json.dumps(unsaved) if unsaved else b"")
+
+    async def snapshot(self, checkpoint_id: str, running: StepType | None) -> Snapshot | None:
+        environment = self._environment
+        if running or not (environment.has_snapshots and environment.mode is CheckpointMode.EXPORTED):
+            return None
+        async with self._lock:
+            if "_instance" not in vars(self):
+                return None
+            saved = await self._runner.call(partial(self._instance.export_snapshot, checkpoint_id))
+        return Snapshot(dump_exported(saved))
+
+    async def restore(self, state: bytes) -> None:
+        environment, instance = self._environment, self._instance
+        if environment.mode is CheckpointMode.RESTART_ONLY:
+            raise TypeError('the class is now "restart_only"')
+        if environment.has_state_hooks:
+            with self._spawned.step():
+                await self._runner.call(partial(instance.restore_state, load_exported(state)))
+            return
+        state, unsaved = strict_json.split_attachment(state)
+        if lost := differing(strict_json.loads(unsaved or "{}"), self._unsaved_at_first):
+            raise LookupError(f"self.{lost[0]} was not saved")
+        if environment.state_model:
+            instance.state = load_state(state, environment.state_model)
+
+    async def close(self) -> None:
+        if "_instance" not in vars(self):
+            return
+        try:
+            if self._is_abandoned and self._spawned.has_children:
+                await in_thread(self._spawned.end_awaited)
+            if hasattr(self._instance, "close"):
+                await self._runner.call(self._instance.close, is_last=True)
+        finally:
+            self._runner.end()
+        if not self._is_abandoned:  # A cycle, which would keep the whole attempt until a full collection.
+            self._instance._gym_step = None
+
+    async def _call(self, step: SessionStep, method: str, /, *args: Any, **kwargs: Any) -> Any:
+        self._instance._gym_step = StepContext(step, lowlevel.current_token())
+        async with self._lock:
+            self._is_abandoned = True
+            try:
+                with self._spawned.step(gives_reward=method == "verify"):
+                    result = await self._runner.call(partial(getattr(self._instance, method), *args, **kwargs))
+            except USER_ERRORS:
+                self._is_abandoned = False
+                raise
+            self._is_abandoned = False
+        return result
+
+    def _new_task(self) -> Any:
+        model = self._environment.task_model
+        return self._task.typed(model) if model else copy.deepcopy(self._task.fields)

@@ -1,0 +1,125 @@
+"""The class that environment authors extend."""
+
+import inspect
+import random
+import sys
+from collections.abc import Collection, Mapping
+from functools import partial
+from typing import Any, ClassVar
+
+from anyio import from_thread, lowlevel
+from attrs import define
+from pydantic import BaseModel
+
+from gym_adapters.environments.declarations import refuse_near_misses
+from gym_adapters.environments.session import PROTOCOL_ROUTES, SessionStep
+from gym_adapters.environments.tools import Tool, is_tool
+from gym_core import DeclarationError, GymError, StepType
+from gym_core.checkpoint.declarations import CheckpointMode, declared
+from gym_core.conversation import Addition
+
+
+@define
+class StepContext:
+    """What the runtime lends an instance for one step."""
+
+    step: SessionStep
+    loop: lowlevel.EventLoopToken
+    rng: random.Random | None = None
+
+
+class Resources:
+    """An environment: its tools, its state and its reward. Each session gets an instance of its own.
+
+    Methods may be `def` or `async def`; one session runs one at a time. Besides tools, a subclass defines:
+
+    * `verify(response)`: the reward, as a number or as a dict with `reward` and further result fields.
+    * `seed()`, optionally: sets the state up. A returned string is shown to the model as a user message.
+    * `respond(message)`, for a text game: the pair `(observation, done)` for a plain assistant message.
+    * `close()`, optionally: runs when the session ends, however it ends.
+    * `export_state()` and `restore_state(saved)`, for state outside the process: JSON out, the same JSON in.
+    * `export_snapshot(checkpoint_id)` in place of `export_state`, where saving is too costly for every step, and
+      the class method `release_snapshots(kept)`, which deletes those of all checkpoints but the `kept` ids.
+    """
+
+    checkpoint_mode: ClassVar[str] = "restart_only"
+    checkpoint_verify: ClassVar[str] = "wait"
+
+    transient: ClassVar[Collection[str]] = ()
+    """The attributes of `self` that a recovery may lose, such as caches and clients. Make them in `__init__`."""
+    provides: ClassVar[Collection[str]] = ()
+    needs: ClassVar[Collection[str]] = ()
+    """Capabilities, such as `"modality:image"`. A run refuses components that do not meet each other's needs."""
+
+    settings: ClassVar[Mapping[str, Any]] = {}
+    """Its instance's settings in the config, when it is run by a workload's name."""
+
+    task: Any
+    """Annotate it with a pydantic model of the row's own fields. Otherwise it is a dict of them."""
+    state: Any
+    """Annotate it with a pydantic model. With `checkpoint_mode = "exported"` it is saved after each step."""
+
+    _gym_tools: ClassVar[dict[str, Tool]] = {}
+    _gym_step: StepContext | None = None
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        refuse_near_misses(cls, ("checkpoint_mode", "checkpoint_verify"))
+        declared(f"{cls.__name__}.checkpoint_mode", cls.checkpoint_mode, CheckpointMode)
+        declared(f"{cls.__name__}.checkpoint_verify", cls.checkpoint_verify, StepType)
+        if not isinstance(cls.transient, tuple | list | set | frozenset):
+            raise DeclarationError(f"{cls.__name__}.transient is {cls.transient!r:.60}. Give names, as in ('client',).")
+        names = dict.fromkeys(name for base in reversed(cls.__mro__) for name, m in vars(base).items() if is_tool(m))
+        for name in names:
+            if name in _RESERVED_NAMES or hasattr(Resources, name):
+                raise DeclarationError(f"{cls.__name__}.{name} cannot be a tool: the name is taken. Rename it.")
+        cls._gym_tools = {name: Tool.from_method(name, getattr(cls, name)) for name in names if getattr(cls, name)}
+
+    @property
+    def rng(self) -> random.Random:
+        """Random numbers that a repeated step draws again, and that all members of a group share."""
+        context = self._gym_current()
+        context.rng = context.rng or random.Random(context.step.rng_seed())
+        return context.rng
+
+    @property
+    def idempotency_key(self) -> str:
+        """Names this step in every attempt. Pass it to outside services: a step cut by a kill runs twice."""
+        return self._gym_current().step.idempotency_key()
+
+    async def judge(self, name: str, prompt: Addition, **params: Any) -> str:
+        """Ask the judge model called `name`. If it fails, so does this step, with no reward."""
+        return await self._gym_current().step.judge(name, prompt, **params)
+
+    def judge_sync(self, name: str, prompt: Addition, **params: Any) -> str:
+        """`judge`, for methods that are not async."""
+        return from_thread.run(partial(self.judge, name, prompt, **params), token=self._gym_current().loop)
+
+    def _gym_current(self) -> StepContext:
+        if self._gym_step is None:
+            raise GymError("rng, idempotency_key and judge work inside seed, tools, respond and verify, not before.")
+        return self._gym_step
+
+
+_HOOKS = ("seed", "respond", "close", "export_state", "restore_state", "export_snapshot", "release_snapshots")
+_RESERVED_NAMES = (*_HOOKS, "task", "state", *PROTOCOL_ROUTES)
+
+
+def declared_model(cls: type[Resources], attribute: str) -> type[BaseModel] | None:
+    """The pydantic model that `cls` annotates `task` or `state` with."""
+    owner = next(base for base in cls.__mro__ if attribute in inspect.get_annotations(base))
+    hint = inspect.get_annotations(owner)[attribute]
+    if owner is Resources:
+        return None
+    if isinstance(hint, str):  # Postponed annotations. Others on the class may not resolve, so only this one is.
+        hint = vars(owner).get(hint) or getattr(sys.modules.get(owner.__module__), hint, hint)
+    if not (isinstance(hint, type) and issubclass(hint, BaseModel)):
+        raise DeclarationError(
+            f"{cls.__name__}.{attribute} is annotated with {hint!r}. Use a pydantic model defined at module level."
+        )
+    return hint
+
+
+def with_settings(resources: type[Resources], settings: Mapping[str, Any]) -> type[Resources]:
+    own = {"settings": settings, "__module__": resources.__module__, "_gym_configured": True}
+    return type(resources.__name__, (resources,), own)

@@ -1,0 +1,153 @@
+"""Recorded rollouts against today's environment: what has changed, and what they score now."""
+
+import uuid
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import anyio
+from attrs import define, field
+
+from gym_adapters.engines.base import Engine
+from gym_adapters.environments.local import LocalEnvironment
+from gym_adapters.environments.remote import ResourcesServer
+from gym_adapters.evaluation.player import Player
+from gym_adapters.rows import check_rows, read_results
+from gym_adapters.runtime.parts import judge_parts, open_parts
+from gym_adapters.storage.files import reporting
+from gym_adapters.storage.outputs import Outputs
+from gym_adapters.tasks import background_tasks
+from gym_adapters.tracebacks import USER_ERRORS, describe
+from gym_core import Failure, FailureKind, InputError, Outcome, SetupError
+from gym_core.rollout.outcome import StepFailed, rollout_id_of
+from gym_core.rollout.recording import Change, Recording, Style, rescored, summary_of
+from gym_core.rollout.results import Tasks, indices_in, seed_of
+from gym_core.rollout.rewards import are_same
+from gym_core.rollout.seeds import Seeds
+from gym_core.strict_json import JsonObject
+
+_BATCHES_AHEAD = 8
+
+
+class Replayed(NamedTuple):
+    line: int
+    rollout_id: str
+    result: JsonObject
+    played: Recording | Failure
+    changes: list[Change]
+
+
+@define(kw_only=True)
+class Replay:
+    environment: LocalEnvironment | ResourcesServer
+    rollouts: Path
+    tasks: Tasks | None = None
+    judges: Mapping[str, Engine] = field(factory=dict)
+    seed: int = 0
+    concurrency: int = 16
+    timeout: float = 600.0
+    has_own_agent: bool = False
+    """Then a transcript may lack steps that the agent took."""
+    _style: Style = field(init=False, default="tools")
+    _mode: str = field(init=False, default="unknown")
+
+    async def compare(self) -> JsonObject:
+        """A report of each rollout that differs."""
+        count, different = 0, []
+        async with self._opened(), aclosing(self._played(only_verify=False)) as played:
+            async for line, _, _, recording, changes in played:
+                count += 1
+                said = f"It failed: {recording.message}" if isinstance(recording, Failure) else summary_of(changes)
+                if said:
+                    different.append({"line": line, "summary": said, "changes": [each._asdict() for each in changes]})
+        return {"rollouts_path": str(self.rollouts), "rollouts": count, "different": different}
+
+    async def reverify(self, outputs: Outputs, *, force: bool) -> JsonObject:
+        """A verifier that is not stateless scores only a session that has given the recorded answers."""
+        counts = {"rewards_changed": 0, "forced": 0}
+
+        async def outcomes() -> AsyncIterator[Outcome]:
+            async for _, rollout_id, result, recording, changes in played:
+                if isinstance(recording, Failure):
+                    yield Outcome(rollout_id, failure=recording)
+                else:
+                    yield (outcome := rescored(rollout_id, result, recording, changes, force=force))
+                    counts["rewards_changed"] += _has_changed(result.get("reward"), outcome.reward)
+                    counts["forced"] += "_gym_changes" in (outcome.result or {})
+
+        async with self._opened():
+            is_stateless = self._mode == "stateless"
+            if self.has_own_agent and not (is_stateless or force):
+                raise InputError(
+                    "The verifier has state, and the workload's own agent may take steps that no transcript shows. "
+                    "If it takes none, add --force."
+                )
+            with reporting(outputs.results):
+                outputs.results.parent.mkdir(parents=True, exist_ok=True)
+            async with aclosing(self._played(only_verify=is_stateless)) as played:
+                await outputs.rebuild(outcomes(), keep_foreign_rows=False)
+        outputs.write_metrics([])
+        return counts | {"reverify_mode": self._mode}
+
+    @asynccontextmanager
+    async def _opened(self) -> AsyncIterator[None]:
+        async with AsyncExitStack() as stack:
+            await open_parts(stack, [("", self.environment), *judge_parts(self.judges)])
+            self._style, self._mode = await self.environment.replay_terms()
+            check_rows(self.rollouts, lambda result: self._player(self._recording_of(result), "0-0", 0))
+            yield
+
+    async def _played(self, *, only_verify: bool) -> AsyncGenerator[Replayed]:
+        """In the order of the file, of which only a part is in memory."""
+        slots = anyio.Semaphore(self.concurrency)
+
+        async def play(position: int, line: int, result: JsonObject) -> None:
+            async with slots:
+                try:
+                    done[position] = await self._play(position, line, result, only_verify)
+                except SetupError as error:  # Every play would raise it, and the user needs it once.
+                    done[position] = error
+                    tasks.cancel_scope.cancel()
+
+        rows = enumerate(read_results(self.rollouts))
+        while batch := list(islice(rows, self.concurrency * _BATCHES_AHEAD)):
+            done: dict[int, Replayed | SetupError] = {}
+            async with background_tasks(wait=True) as tasks:
+                for position, (line, result) in batch:
+                    tasks.start_soon(play, position, line, result)
+            for position in sorted(done):
+                if isinstance(replayed := done[position], SetupError):
+                    raise replayed
+                yield replayed
+
+    async def _play(self, position: int, line: int, result: JsonObject, only_verify: bool) -> Replayed:
+        recording, (task, index) = self._recording_of(result), indices_in(result, position)
+        known = line, rollout_id_of(task, index), result
+        try:
+            # The task's index seeds its session.
+            player = self._player(recording, rollout_id_of(task, position), seed_of(result, self.seed))
+            played = await player.play(only_verify=only_verify)
+        except SetupError:
+            raise
+        except StepFailed as error:
+            is_unknown = self.tasks and self.tasks.row_of(result) is None
+            hint = "No task of the workload has its prompt, so give its own as --input. " * bool(is_unknown)
+            return Replayed(*known, Failure(error.kind, hint + str(error)), [])
+        except USER_ERRORS as error:
+            return Replayed(*known, Failure(FailureKind.ENVIRONMENT_ERROR, describe(error)), [])
+        return Replayed(*known, played, recording.changes_to(played))
+
+    def _recording_of(self, result: Any) -> Recording:
+        return Recording.of(result, self.tasks.row_of(result) if self.tasks else None, self._style)
+
+    def _player(self, recording: Recording, rollout_id: str, seed: int) -> Player:
+        seeds = Seeds(seed, uuid.uuid4().hex, rollout_id)
+        return Player(self.environment, recording, seeds, self.judges, self.timeout)
+
+
+def _has_changed(recorded: object, reward: float | None) -> bool:
+    if reward is None:
+        return False
+    return not (isinstance(recorded, int | float) and are_same(recorded, reward))

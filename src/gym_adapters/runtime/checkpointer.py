@@ -1,0 +1,271 @@
+"""The controller's side of one `Rollouts`: its participants, this process among them, and their checkpoints."""
+
+import base64
+import logging
+import time
+import uuid
+from collections.abc import AsyncIterator, Callable, Collection, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
+from pathlib import Path
+from typing import Any
+
+import anyio
+from attrs import define, field
+
+from gym_adapters.control.client import ControlClient
+from gym_adapters.environments.local import LocalEnvironment
+from gym_adapters.environments.session import Environment
+from gym_adapters.http import Server, Unreachable, json_of
+from gym_adapters.runtime.own import OwnRollouts
+from gym_adapters.runtime.settings import Settings
+from gym_adapters.storage import checkpoints
+from gym_adapters.storage.store import Store
+from gym_adapters.tasks import Signal
+from gym_adapters.threads import in_thread
+from gym_core import Call, Caller, Checkpoint, CheckpointError, Entry, EpisodeId, RestoreResult, SetupError, legacy_run
+from gym_core.checkpoint.cleanup import Clearing, PendingCleanup
+from gym_core.checkpoint.declarations import Kind
+from gym_core.checkpoint.restored import RestoredAttempts
+from gym_core.checkpoint.settings import Switches
+from gym_core.checkpoint.wire import LEDGER_CONTROL
+from gym_core.wire_ids import own_id
+
+_log = logging.getLogger(__name__)
+
+_THIS_PROCESS = "this process"
+_CALL_SECONDS = 60.0
+_TIDY_SECONDS = 1.0
+_LAST_TIDY_SECONDS = 10.0
+_REPLY_SECONDS = 5.0
+_BATCH = 1024
+
+
+@define
+class _Round:
+    error: Exception | None = None
+    done: anyio.Event = field(factory=anyio.Event)
+
+
+class Checkpointer:
+    def __init__(
+        self,
+        settings: Settings,
+        environments: Collection[Environment],
+        urls: Sequence[str],
+        token: str | None,
+        switches: Switches,
+        *,
+        owns_loops: bool,
+    ) -> None:
+        self.switches, self.has_participants = switches, bool(urls)
+        self.host = OwnRollouts(settings, environments)
+        urls = urls if switches.discovers else ()
+        hosts = {_THIS_PROCESS: self.host} if owns_loops else {}
+        self._fetches_tokens = switches.token_capture and not owns_loops
+        self._clears_policies = bool(urls) and not owns_loops
+        self._client = ControlClient(urls, token, hosts, needs_model=self._fetches_tokens)
+        self._controller = self._client.controller
+        self._settings = settings
+        self._owns_loops = owns_loops
+        self._drives_servers = bool(urls) and switches.participant_checkpointing
+        self._journal_is_all = not self._drives_servers and all(
+            isinstance(each, LocalEnvironment) and not each.has_snapshots for each in environments
+        )
+        """Then no rollout has anything to export, and a checkpoint holds them up only for its `wait` steps."""
+        self._upcoming = RestoredAttempts()
+        self._leftovers = PendingCleanup()
+        self._on_the_wire: set[str] = set()
+        self._changed = Signal()
+        self._round = _Round()
+
+    @asynccontextmanager
+    async def opened(self, store: Store, *, is_new: bool) -> AsyncIterator[None]:
+        self._store, self._lock, self._wanted = store, anyio.Lock(), anyio.Event()
+        async with self._client, self.host.hosting():
+            if self._client.servers or self._fetches_tokens:
+                await self._client.discover()
+                if self._drives_servers and is_new:
+                    await self._control("reset")
+                elif self._drives_servers:  # The run before this one may have died in a checkpoint.
+                    await self._client.resume_open_checkpoints()
+            self.host.tasks.start_soon(self._tidy_regularly)
+            yield
+            if not self._settings.shutdown.interrupted:
+                with anyio.move_on_after(_LAST_TIDY_SECONDS):
+                    await self._tidied()
+
+    async def admit(self, rollout_id: str, attempts: int) -> tuple[Entry, Caller, str | None]:
+        """The rollout's entry, its name on the wire, and the checkpoint that it continues."""
+        gate, key = self.host.gate, legacy_run(rollout_id)
+        if rollout_id in self._leftovers:  # An earlier group had this id.
+            self._wanted.set()
+        await self._changed.until(
+            lambda: rollout_id not in self._leftovers and (key not in gate.entries or gate.entries[key].unclaimed)
+        )
+        restored, source = self._upcoming.take(rollout_id)
+        episode = restored or EpisodeId(rollout_id, attempts)
+        epoch = self._controller.epoch if self._drives_servers else None
+        caller = Caller(episode, epoch, wants_tokens=self._owns_loops or self.switches.names_attempts)
+        entry = gate.start(key, caller)
+        return entry, caller, entry.value if self._owns_loops else source
+
+    def dismiss(self, rollout_id: str, entry: Entry | None, *, has_result: bool, is_over: bool) -> None:
+        """The runner has ended."""
+        restored, _ = self._upcoming.take(rollout_id)
+        if entry:
+            self.host.gate.end(entry)
+            self._changed.notify()
+        if self._drives_servers or self._clears_policies or rollout_id in self.host.gate.marks.highest:
+            episode = entry.episode if entry else restored
+            self._leftovers.ended(rollout_id, episode, has_result=has_result, is_over=is_over)
+
+    async def retire(self, episode: EpisodeId) -> None:
+        if self._drives_servers:
+            self._leftovers.retire(episode)
+            if error := await self._tidied():
+                raise CheckpointError(str(error))
+
+    @contextmanager
+    def on_the_wire(self, episode: EpisodeId, is_there: bool = True) -> Iterator[None]:
+        enter, leave = (set.add, set.discard) if is_there else (set.discard, set.add)
+        enter(self._on_the_wire, episode.capture_key)
+        self._changed.notify()
+        try:
+            yield
+        finally:
+            leave(self._on_the_wire, episode.capture_key)
+            self._changed.notify()
+
+    async def captured(self, episode: EpisodeId) -> tuple[list[Call], list[str]] | None:
+        """The rollout's calls at the policy servers, and the ids of those to train on."""
+        if not self._fetches_tokens:
+            return None
+        calls: list[Call] = []
+        used: list[str] = []
+        for server in self._policies():
+            with anyio.move_on_after(_CALL_SECONDS) as deadline:
+                response = await server.call("GET", f"{LEDGER_CONTROL}/{episode.capture_key}/calls", resend=True)
+            if deadline.cancelled_caught:
+                raise CheckpointError(f"{server.address} did not give the tokens within {_CALL_SECONDS:g} s.")
+            if response.is_success:
+                ledger = json_of(response)
+                calls, used = [*calls, *Call.unpack(base64.b64decode(ledger["calls"]))], [*used, *ledger["used"]]
+            elif response.status_code != 404:
+                raise CheckpointError(f"Its tokens could not be fetched. {server.quote(response)}")
+        return (calls, used) if calls else ([Call("none", untrainable="the policy server has no call of it")], ["none"])
+
+    async def save(
+        self, directory: Path, checkpoint_id: str, timeout: float, run_id: str, on_fixed: Callable[[], None]
+    ) -> Checkpoint:
+        if not (self._owns_loops or self._drives_servers):
+            raise SetupError("The rollouts run in other servers. Name them, and turn participant_checkpointing on.")
+        deadline = time.time() + timeout
+        await in_thread(checkpoints.check_unused, directory)
+        async with self._turn(directory), self._holding_timeouts():
+            in_flight = self._upcoming.in_flight_with(entry.episode for entry in self.host.gate.entries.values())
+            now, is_useless = time.time(), self._settings.shutdown.interrupted  # No step can be saved any more.
+            scope = [] if self._journal_is_all else in_flight
+            exchange = self._controller.save(
+                checkpoint_id, str(directory), scope, now=now, timeout=deadline - now, wait=not is_useless
+            )
+            checkpoint = await self._client.run("save", exchange)
+            with anyio.move_on_after(min(_REPLY_SECONDS, (deadline - time.time()) / 2)):
+                await self._changed.until(lambda: self._on_the_wire.isdisjoint(checkpoint.replying))
+            copied = {checkpoints.JOURNAL: await self._store.copy_to(directory / checkpoints.JOURNAL, on_fixed)}
+        own = {"continued": sorted(each.capture_key for each in in_flight)} if self._journal_is_all else {}
+        checkpoint = checkpoint.model_copy(update={"own_files": copied, "run_id": run_id, **own})
+        await in_thread(checkpoints.publish, directory, checkpoint)
+        return checkpoint
+
+    def check_can_write(self, directory: Path) -> None:
+        self._client.check_can_write(directory)
+
+    async def check_same_servers(self, checkpoint: Checkpoint) -> None:
+        async with self._turn(None):
+            self._controller.parts_of(checkpoint)
+
+    async def restore(
+        self, directory: Path, checkpoint: Checkpoint, waiting: Collection[str], timeout: float
+    ) -> RestoreResult:
+        keys = (EpisodeId.from_capture_key(each).rollout_id for each in (*checkpoint.continued, *checkpoint.restarts))
+        only = {*waiting, *(key for key in keys if own_id(key) in waiting)}
+        async with self._turn(directory):
+            restore_id = f"restore-{uuid.uuid4().hex[:12]}"
+            exchange = self._controller.restore(
+                restore_id, str(directory), checkpoint, only=only, now=time.time(), timeout=timeout
+            )
+            result = await self._client.run("restore", exchange)
+        self._upcoming = RestoredAttempts(result, checkpoint.checkpoint_id)
+        return result
+
+    async def reset(self) -> None:
+        """Clear what a failed restore has left on the servers."""
+        async with self._turn(None):
+            await self._control("reset")
+
+    async def release(self, kept: Sequence[str]) -> None:
+        async with self._turn(None):
+            await self._control("release", kept)
+
+    @asynccontextmanager
+    async def _turn(self, directory: Path | None) -> AsyncIterator[None]:
+        """Participants refuse retire and forget during a checkpoint, so one thing happens at a time."""
+        async with self._lock:
+            self.host.root = directory
+            if not self._controller.statuses:
+                await self._client.discover()
+            yield
+
+    @asynccontextmanager
+    async def _holding_timeouts(self) -> AsyncIterator[None]:
+        self._settings.timeouts.hold(True)
+        try:
+            yield
+        finally:
+            self._settings.timeouts.hold(False)
+
+    async def _control(self, operation: str, *args: Any) -> None:
+        begin: Callable[..., Any] = getattr(self._controller, operation)
+        await self._client.run(operation, begin(*args, now=time.time(), timeout=_CALL_SECONDS))
+
+    def _policies(self) -> list[Server]:
+        return [self._client.servers[url] for url, each in self._controller.statuses.items() if each.kind is Kind.MODEL]
+
+    async def _tidied(self) -> Exception | None:
+        round_ = self._round
+        self._wanted.set()
+        await round_.done.wait()
+        return round_.error
+
+    async def _tidy_regularly(self) -> None:
+        has_warned = False
+        while True:
+            with anyio.move_on_after(_TIDY_SECONDS):
+                await self._wanted.wait()
+            round_, self._round, self._wanted = self._round, _Round(), anyio.Event()
+            try:
+                if clearing := self._leftovers.take():
+                    async with self._turn(None):
+                        await self._tidy(clearing)
+                self._leftovers.cleared(clearing)
+                self._changed.notify()
+            except (CheckpointError, Unreachable) as error:
+                if not has_warned:
+                    _log.warning("The servers could not clear up after ended rollouts. %s", error)
+                round_.error = error
+                self._leftovers.put_back(clearing)
+            has_warned = round_.error is not None
+            round_.done.set()
+
+    async def _tidy(self, batch: Clearing) -> None:
+        for start in range(0, max(len(batch.retired), len(batch.forgotten)), _BATCH):
+            retired, forgotten = batch.retired[start : start + _BATCH], batch.forgotten[start : start + _BATCH]
+            if self._drives_servers or self._owns_loops:
+                await self._control("retire", retired)
+            elif forgotten:
+                for server in self._policies():
+                    body = {"rollout_ids": [episode.capture_key for episode in forgotten]}
+                    await server.call("POST", f"{LEDGER_CONTROL}/delete", body, resend=True)
+        if self._drives_servers or self._owns_loops:
+            for start in range(0, len(batch.forgotten), _BATCH):
+                await self._control("forget", [each.rollout_id for each in batch.forgotten[start : start + _BATCH]])
