@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from gym_core import items, signatures, unicode
+from gym_core.errors import InputError
 from gym_core.items import Item
 from gym_core.strict_json import JsonObject
 
@@ -12,6 +13,8 @@ EXTRA = "extra"
 
 KEEP_REASONING = "keep_reasoning"
 """Among those, the one that is for gym-core itself. No server gets it."""
+
+USUAL_VERBOSITY = "medium"
 
 REASONING_IS_ON = "enabled"
 """Beside `effort` in a request's `reasoning`: whether the model may reason, whatever its template calls that."""
@@ -100,10 +103,23 @@ def tool_to_chat(tool: JsonObject) -> JsonObject:
     return {"type": "function", "function": function | ({"strict": True} if tool.get("strict") else {})}
 
 
+def check_has_chat_spelling(params: Mapping[str, Any]) -> None:
+    """Refuse the Responses API's settings that change what the model sees, and that no engine has."""
+    for name in ("previous_response_id", "conversation", "prompt"):
+        if params.get(name):
+            raise InputError(f"{name}: conversations are not looked up. Send the whole input each time.")
+    for name in ("context_management", "moderation"):
+        if params.get(name):
+            raise InputError(f"{name}: no engine can honour that setting. Leave it out.")
+
+
 def params_to_chat(params: Mapping[str, Any]) -> JsonObject:
     """The Chat Completions spelling of a Responses request's settings."""
     body: JsonObject = params.get(EXTRA, {}) | {key: params[key] for key in _SAME_IN_BOTH if key in params}
     body.pop(KEEP_REASONING, None)
+    check_has_chat_spelling(params)
+    if (verbosity := params.get("text", {}).get("verbosity")) not in (None, USUAL_VERBOSITY):
+        body["verbosity"] = verbosity
     if "max_output_tokens" in params:
         body["max_tokens"] = params["max_output_tokens"]
     reasoning = params.get("reasoning", {})

@@ -8,7 +8,7 @@ import pytest
 from gym_adapters import Agent, EpisodeServer, Resources, Rollouts
 from gym_adapters.asgi import agent_app, model_app
 from gym_adapters.engines import ScriptedEngine
-from gym_core import InputError, RunChangedError, SetupError
+from gym_core import InputError, RunChangedError, SetupError, chat
 from support.harness import in_turn, run_one
 from support.http_server import JsonServer
 from support.tokens import ToyEngine, ToyTokenizer
@@ -215,3 +215,21 @@ async def test_a_run_that_branches_says_so_once(caplog, drops, captures, warning
 
     assert len(group.training_rows()) == (6 if drops else 3)
     assert caplog.text.count("--keep-reasoning") == warnings
+
+
+@pytest.mark.parametrize(
+    ("setting", "said"),
+    [
+        ({"text": {"verbosity": "low"}}, "the setting verbosity"),
+        ({"context_management": [{"type": "compaction"}]}, "context_management: no engine"),
+        ({"previous_response_id": "resp_1"}, "whole input"),
+    ],
+)
+async def test_a_rows_setting_that_the_engine_lacks_fails_the_rollout(setting, said):
+    outcome = await run_one(Plain, ToyEngine("ok"), task(**setting))
+    assert said in outcome.failure.message
+
+
+def test_a_chat_server_gets_a_rows_verbosity():
+    assert chat.params_to_chat({"text": {"verbosity": "low"}}) == {"verbosity": "low"}
+    assert chat.params_to_chat({"text": {"verbosity": "medium"}}) == {}

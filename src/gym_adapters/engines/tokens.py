@@ -131,6 +131,8 @@ class TokenEngine(Engine):
             return "a forced tool choice"
         if body.get("response_format", {}).get("type") not in (None, "text") and not self._can_constrain:
             return "a response format"
+        if "verbosity" in body and "verbosity" not in self.extra_settings:
+            return "the setting verbosity"
         honoured = (*self._extras, *self.extra_settings)
         return next((f"the setting {name}" for name in params.get(chat.EXTRA, {}) if name not in honoured), None)
 

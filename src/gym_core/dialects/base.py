@@ -12,8 +12,6 @@ from gym_core.strict_json import JsonObject
 Event = tuple[str | None, JsonObject | str]
 """A server-sent event's name, if it has one, and its data."""
 
-USUAL_VERBOSITY = "medium"
-
 # These do not change what is sampled, and some differ each time that a harness starts.
 _IGNORED = (
     *("model", "stream", "stream_options", "metadata", "user", "store", "service_tier", "safety_identifier"),

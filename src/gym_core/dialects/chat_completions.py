@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from gym_core import chat
-from gym_core.dialects.base import USUAL_VERBOSITY, Dialect, Event
+from gym_core.chat import USUAL_VERBOSITY
+from gym_core.dialects.base import Dialect, Event
 from gym_core.errors import InputError
 from gym_core.model_call import Response
 from gym_core.strict_json import JsonObject

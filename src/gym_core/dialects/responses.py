@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from gym_core.dialects.base import USUAL_VERBOSITY, Dialect, Event, refuse_any
-from gym_core.errors import InputError
+from gym_core import chat
+from gym_core.dialects.base import Dialect, Event
 from gym_core.items import Item
 from gym_core.model_call import Response
 from gym_core.strict_json import JsonObject
@@ -12,12 +12,8 @@ from gym_core.strict_json import JsonObject
 
 class Responses(Dialect):
     def _parse(self, fields: JsonObject) -> tuple[Any, JsonObject, JsonObject]:
-        for name in fields.keys() & {"previous_response_id", "conversation", "prompt"}:
-            raise InputError(f"{name}: this server does not look conversations up. Send the whole input each time.")
-        refuse_any({name: fields[name] for name in ("context_management", "moderation") if fields.get(name)})
-        verbosity = fields.get("text", {}).get("verbosity")
-        extra = {} if verbosity in (None, USUAL_VERBOSITY) else {"verbosity": verbosity}
-        return fields.pop("input"), fields, extra
+        chat.check_has_chat_spelling(fields)
+        return fields.pop("input"), fields, {}
 
     def reply(self, response: Response, params: JsonObject) -> JsonObject:
         return response.echoing(params)
