@@ -8,8 +8,6 @@ from collections.abc import Iterable
 
 from attrs import define, field, frozen
 
-FORMAT_VERSION = 1
-
 
 @frozen
 class Put:

@@ -48,7 +48,7 @@ REFUSALS = {
     "stored with other content": lambda: [(store := RecordStore()).put("a", ENTRY), store.put("a", ENTRY | {"x": 1})],
     "is not a digest": lambda: digests.chain_hash("abcd", [1]),
     "no participant's folder": lambda: Checkpoint.from_folders([], {}.get),
-    "a newer gym-core wrote": lambda: records_in({"version": 2}),
+    "Another kind of server wrote": lambda: records_in({"turns": 2}),
     "which is the stock one": lambda: Scaffold("environment", "simple", "custom-gym-agent-loop").files(),
     "The seed is 'x'": lambda: simulate("x"),
 }

@@ -13,16 +13,20 @@ from pathlib import Path
 
 from gym_adapters.storage.files import replacing, reporting, sync_folders_of
 from gym_adapters.storage.locks import locked
-from gym_core import StorageError, strict_json
-from gym_core.records import FORMAT_VERSION, Batch
+from gym_adapters.storage.status import read_status
+from gym_core import StorageError
+from gym_core.migrations import JOURNAL, RecordFormat
+from gym_core.records import Batch, Put
 
 _SCHEMA = """
-BEGIN EXCLUSIVE;
-CREATE TABLE IF NOT EXISTS records (owner TEXT NOT NULL, slot TEXT NOT NULL, body BLOB NOT NULL, crc INTEGER NOT NULL,
-                                    PRIMARY KEY (owner, slot));
-PRAGMA application_id = {application};
-PRAGMA user_version = {version};
-COMMIT;
+CREATE TABLE records (owner TEXT NOT NULL, slot TEXT NOT NULL, body BLOB NOT NULL, crc INTEGER NOT NULL,
+                      PRIMARY KEY (owner, slot))
+"""
+_DELETE = "DELETE FROM records WHERE owner = ? AND slot = ?"
+# A record keeps its rowid, and so its place in a scan.
+_PUT_IN_PLACE = """
+INSERT INTO records VALUES (?, ?, ?, ?)
+ON CONFLICT (owner, slot) DO UPDATE SET body = excluded.body, crc = excluded.crc
 """
 # Each statement gives up the interpreter lock and must win it back, so rows go many to a statement.
 _ROWS_PER_STATEMENT = 200
@@ -32,10 +36,6 @@ _INSTRUCTIONS_PER_SYNC = 10_000
 
 class DamagedJournalError(StorageError):
     code = "journal_damaged"
-
-
-def status_path(journal: Path) -> Path:
-    return journal.with_name(f"{journal.name}.status")
 
 
 class Snapshot:
@@ -76,7 +76,10 @@ class Snapshot:
 class Database:
     """Holds an exclusive lock from opening to closing. Without a path it lives in memory."""
 
-    _APPLICATION_ID, _WHAT, _BUSY_SECONDS = 0x67796D6A, "journal", 0.5  # "gymj"
+    _APPLICATION_ID = 0x67796D6A  # "gymj"
+    _FORMAT = JOURNAL
+    _WHAT = "journal"
+    _BUSY_SECONDS = 0.5
 
     def __init__(self, path: Path | None) -> None:
         self.path = path
@@ -120,10 +123,12 @@ class Database:
 
     def replace_with(self, copy: Path) -> None:
         with self._guarded(), closing(_open_copy(copy)) as source, self._sqlite:
+            version = _checked_version(source, JOURNAL, copy)
             self._sqlite.execute("BEGIN")
             self._sqlite.execute("DELETE FROM records")
             rows = source.execute("SELECT owner, slot, body, crc FROM records ORDER BY rowid")
             self._sqlite.executemany("INSERT INTO records VALUES (?, ?, ?, ?)", rows)
+            self._upgrade_from(version)
 
     def read(self, owner: str) -> dict[str, bytes]:
         return {slot: body for _, _, slot, body in self._select("owner = ?", owner)}
@@ -176,22 +181,48 @@ class Database:
             yield
 
     def _set_up(self, journal_mode: str) -> None:
-        application, version, tables = self._sqlite.execute(
-            "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
+        application, tables = self._sqlite.execute(
+            "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id"
         ).fetchone()
         if tables and application != self._APPLICATION_ID:
             raise StorageError(f"{self.path} is another program's database, not a {self._WHAT}. Choose another path.")
-        _check_version(self.path, version)
+        version = self._stored_version() if tables else None
         self._sqlite.execute(f"PRAGMA journal_mode = {journal_mode}")
         self._sqlite.execute("PRAGMA synchronous = FULL")
         self._sqlite.execute("PRAGMA fullfsync = ON")
-        schema = _SCHEMA.format(application=self._APPLICATION_ID, version=FORMAT_VERSION)
-        self._sqlite.executescript("BEGIN EXCLUSIVE; COMMIT;" if tables else schema)
+        with self._sqlite:
+            self._sqlite.execute("BEGIN EXCLUSIVE")
+            if version:
+                self._upgrade_from(version)
+            else:
+                self._sqlite.execute(_SCHEMA)
+                self._sqlite.execute(f"PRAGMA application_id = {self._APPLICATION_ID}")
+                self._stamp()
+
+    def _upgrade_from(self, version: int) -> None:
+        """Within the caller's transaction, so that the records and their version change together or not at all."""
+        if version == self._FORMAT.version:
+            return
+        owners = self._sqlite.execute("SELECT owner FROM records GROUP BY owner ORDER BY min(rowid)").fetchall()
+        for (owner,) in owners:
+            old = [Put(*row[1:]) for row in self._select("owner = ? ORDER BY rowid", owner)]
+            new = self._FORMAT.upgraded(old, version, str(self.path), StorageError)
+            gone = {each.slot for each in old} - {each.slot for each in new}
+            self._sqlite.executemany(_DELETE, [(owner, slot) for slot in gone])
+            rows = [(owner, each.slot, each.body, _checksum(owner, each.slot, each.body)) for each in new]
+            self._sqlite.executemany(_PUT_IN_PLACE, rows)
+        self._stamp()
+
+    def _stored_version(self) -> int:
+        return _checked_version(self._sqlite, self._FORMAT, self.path)
+
+    def _stamp(self) -> None:
+        self._sqlite.execute(f"PRAGMA user_version = {self._FORMAT.version}")
 
     def _apply(self, batch: Batch) -> None:
         puts = [(owner, slot, body, _checksum(owner, slot, body)) for owner, slot, body in batch.puts]
         self._execute_rows("DELETE FROM records WHERE owner IN (VALUES {})", [(o,) for o in batch.cleared])
-        self._sqlite.executemany("DELETE FROM records WHERE owner = ? AND slot = ?", batch.deleted)
+        self._sqlite.executemany(_DELETE, batch.deleted)
         self._execute_rows("INSERT OR REPLACE INTO records VALUES {}", puts)
 
     def _execute_rows(self, template: str, rows: Sequence[tuple[object, ...]]) -> None:
@@ -233,26 +264,30 @@ class Database:
 
     def _owner(self) -> str:
         if self.path:
-            with suppress(OSError, ValueError, KeyError, TypeError):
-                status = strict_json.loads(status_path(self.path).read_bytes())
+            with suppress(StorageError, KeyError):
+                status = read_status(self.path)
                 return f"process {status['pid']} on {status['host']}"
         return "another process"
 
 
 def read_from_copy(copy: Path, owner: str, slot: str) -> bytes | None:
-    """One record of a checkpoint's journal."""
+    """One record of a checkpoint's journal, in the newest format. The copy stays as it is."""
     try:
         with closing(_open_copy(copy)) as source:
-            found = source.execute("SELECT body FROM records WHERE owner = ? AND slot = ?", (owner, slot)).fetchone()
+            version = _checked_version(source, JOURNAL, copy)
+            rows = source.execute("SELECT owner, slot, body FROM records WHERE owner = ? ORDER BY rowid", (owner,))
+            stored = [Put(*row) for row in rows]
     except sqlite3.Error as error:
         raise DamagedJournalError(f"{copy} cannot be read: {error}. Use another checkpoint.") from None
-    return found[0] if found else None
+    records = JOURNAL.upgraded(stored, version, str(copy), StorageError) if stored else []
+    return next((each.body for each in records if each.slot == slot), None)
 
 
 def damage_in(copy: Path) -> str | None:
     """What is wrong inside a checkpoint's journal. Its digest only shows that it is as it was written."""
     try:
         with closing(_open_copy(copy)) as source:
+            _checked_version(source, JOURNAL, copy)
             [verdict] = source.execute("PRAGMA integrity_check(1)").fetchone()
             if verdict != "ok":
                 return " ".join(verdict.split())
@@ -269,16 +304,15 @@ def _uri(path: Path) -> str:
 
 
 def _open_copy(copy: Path) -> sqlite3.Connection:
-    source = sqlite3.connect(f"{_uri(copy)}&immutable=1", uri=True, check_same_thread=False)
-    _check_version(copy, source.execute("PRAGMA user_version").fetchone()[0])
-    return source
+    return sqlite3.connect(f"{_uri(copy)}&immutable=1", uri=True, check_same_thread=False)
 
 
-def _check_version(path: Path | None, version: int) -> None:
-    if version > FORMAT_VERSION:
-        raise StorageError(
-            f"{path} has format version {version}, and this gym-core reads up to {FORMAT_VERSION}. Upgrade gym-core."
-        )
+def _checked_version(connection: sqlite3.Connection, stored_as: RecordFormat, path: Path | None) -> int:
+    version: int = connection.execute("PRAGMA user_version").fetchone()[0]
+    if version < 1:
+        raise sqlite3.DatabaseError("it has no format version")
+    stored_as.check(version, str(path), StorageError)
+    return version
 
 
 def _is_intact(owner: str, slot: str, body: object, crc: object) -> bool:

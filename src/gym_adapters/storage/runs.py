@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from gym_adapters.rows import BadLine, read_results, read_rows
-from gym_adapters.storage.database import status_path
 from gym_adapters.storage.files import write_durably
 from gym_adapters.storage.outputs import RunFiles
-from gym_core import InputError, strict_json
+from gym_adapters.storage.status import read_status
+from gym_core import InputError
 from gym_core.rollout.results import comparable, scored_in
 from gym_core.seeing.comparison import Scores
 from gym_core.seeing.report import Report
@@ -39,12 +39,12 @@ class Run:
 
     def lives(self) -> list[Life]:
         lines = read_rows(self.outputs.timeline, keep_going=True) if self.outputs.timeline.is_file() else ()
-        live_since = self._published().get("opened", 0.0) if self.is_live else math.inf
+        live_since = read_status(self.outputs.journal).get("opened", 0.0) if self.is_live else math.inf
         return lives_in((line for _, line in lines), live_since=live_since)
 
     def status(self) -> JsonObject:
         """After a kill, what is said of steps in flight is from the last second before it."""
-        lives, is_live, published = self.lives(), self.is_live, self._published()
+        lives, is_live, published = self.lives(), self.is_live, read_status(self.outputs.journal)
         if not (last := lives[-1] if lives else None):  # Another program's results, if they are results at all.
             self._feed(self.outputs.results, scored_in)
         has_journal = self.outputs.journal.exists()
@@ -77,11 +77,6 @@ class Run:
         self._feed(self.outputs.failures, report.add_failure)
         write_durably(path, report.page(self.outputs.results.name, self.lives()))
         return len(report)
-
-    def _published(self) -> JsonObject:
-        with suppress(OSError, ValueError, TypeError):
-            return dict(strict_json.loads(status_path(self.outputs.journal).read_bytes()))
-        return {}
 
     def _feed(self, path: Path, add: Callable[[Any], object]) -> None:
         """A last line may still be on its way, or was cut short by a kill."""

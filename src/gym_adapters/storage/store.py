@@ -11,12 +11,13 @@ from typing import Any, TypeVar
 
 import anyio
 
-from gym_adapters.storage.database import DamagedJournalError, Database, status_path
-from gym_adapters.storage.files import replacing, reporting
+from gym_adapters.storage.database import DamagedJournalError, Database
+from gym_adapters.storage.files import reporting
+from gym_adapters.storage.status import remove_status, write_status
 from gym_adapters.tasks import background_tasks
 from gym_adapters.threads import in_thread
-from gym_core import StorageError, strict_json
-from gym_core.records import FORMAT_VERSION, Batch, Change
+from gym_core import StorageError
+from gym_core.records import Batch, Change
 from gym_core.rollout import binding
 from gym_core.rollout.binding import Binding
 
@@ -141,9 +142,8 @@ class Store:
     async def publish(self, status: Mapping[str, Any]) -> None:
         """Tell other processes, which the lock keeps out, who owns the journal and how far it is."""
         if path := self._database.path:
-            owner = {"version": FORMAT_VERSION, "pid": os.getpid(), "host": socket.gethostname(), "time": time.time()}
-            owner["opened"] = self._opened_at
-            await in_thread(_write_status, status_path(path), strict_json.dumps(owner | dict(status)))
+            owner = {"pid": os.getpid(), "host": socket.gethostname(), "time": time.time(), "opened": self._opened_at}
+            await in_thread(write_status, path, owner | dict(status))
 
     async def _page(self, slot: str, cursor: int) -> list[tuple[int, str, bytes]]:
         return await self._ask(lambda: self._database.scan(slot, cursor, _PAGE))
@@ -185,11 +185,4 @@ class Store:
         self.error = self.error or StorageError(_CLOSED)
         self._wanted.set()
         if path := self._database.path:
-            with suppress(OSError):
-                status_path(path).unlink()
-
-
-def _write_status(path: Path, content: bytes) -> None:
-    # The status is a courtesy. A real fault of the disk shows at the next commit.
-    with suppress(StorageError), replacing(path, sync=False) as file:
-        file.write(content)
+            remove_status(path)

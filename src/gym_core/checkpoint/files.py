@@ -3,8 +3,8 @@
 import hashlib
 import json
 import re
-from collections.abc import Collection, Iterable
-from contextlib import suppress
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, Self, TypeVar
 
 from attrs import frozen
@@ -16,12 +16,12 @@ from gym_core.checkpoint.errors import InvalidStateError
 from gym_core.checkpoint.messages import Strict, WireEpisodeId, parsed
 from gym_core.checkpoint.replies import Lenient, ParticipantManifest
 from gym_core.identity import EpisodeId, digest
+from gym_core.migrations import PARTICIPANT_INDEX, PARTICIPANT_MANIFEST, DocumentFormat
 from gym_core.strict_json import JsonObject
 
 _Model = TypeVar("_Model", bound=Lenient)
 
 MANIFEST = "manifest.json"
-SCHEMA_VERSION = INDEX_VERSION = 1
 SIDE = "side"
 """A key of exported fields that goes into the index, because the record's own fields are fixed."""
 
@@ -53,7 +53,7 @@ class ResourcesRecord(Record):
 
 
 class IndexHeader(Lenient):
-    version: int = INDEX_VERSION
+    version: int
     expects_root_manifest: bool
     """Set under our controller, so that a checkpoint which it never finished is not taken for a stock one."""
 
@@ -108,14 +108,15 @@ def encode(
 ) -> tuple[ParticipantManifest, dict[str, bytes]]:
     """The manifest, and the files that must be durable before it is written."""
     content = b"".join(record.line for record in records)
-    index = [IndexHeader(expects_root_manifest=expects_root_manifest).model_dump_json().encode() + b"\n"]
+    header = IndexHeader(version=PARTICIPANT_INDEX.version, expects_root_manifest=expects_root_manifest)
+    index = [header.model_dump_json().encode() + b"\n"]
     for record in records:
         side = strict_json.loads(record.side, any_depth=True)
         line = {"episode_id": WireEpisodeId.of(record.episode).model_dump(), "record_sha256": _sha256(record.line)}
         index.append(strict_json.dumps(line | {"side": side, "side_digest": digest(side)}) + b"\n")
     whole = _sha256(content)
     manifest = ParticipantManifest(
-        schema_version=SCHEMA_VERSION,
+        schema_version=PARTICIPANT_MANIFEST.version,
         checkpoint_id=checkpoint_id,
         kind=kind,
         instance=instance,
@@ -132,7 +133,7 @@ def manifest_bytes(manifest: ParticipantManifest) -> bytes:
 
 def read_manifest(content: bytes | None, kind: str, instance: str) -> ParticipantManifest:
     name = f"{folder_of(kind, instance)}/{MANIFEST}"
-    manifest = read_versioned(ParticipantManifest, content, name, "schema_version", SCHEMA_VERSION)
+    manifest = read_versioned(ParticipantManifest, content, name, PARTICIPANT_MANIFEST)
     if (manifest.kind, manifest.instance) != (kind, instance):
         raise damaged(f"{name} belongs to the {manifest.kind} server {manifest.instance}")
     if not re.fullmatch(r"records(-[0-9a-f]{64})?\.jsonl", manifest.records_file):
@@ -142,17 +143,17 @@ def read_manifest(content: bytes | None, kind: str, instance: str) -> Participan
     return manifest
 
 
-def read_versioned(model: type[_Model], content: bytes | None, name: str, version_key: str, known: int) -> _Model:
+def read_versioned(model: type[_Model], content: bytes | None, name: str, stored_as: DocumentFormat) -> _Model:
     if content is None:
         raise damaged(f"{name} is missing")
+    with _reading(name):
+        return parsed(model, stored_as.read(strict_json.loads(content), name, InvalidStateError))
+
+
+@contextmanager
+def _reading(name: str) -> Iterator[None]:
     try:
-        stored = strict_json.loads(content)
-        version = stored.get(version_key) if isinstance(stored, dict) else None
-        if isinstance(version, int) and version > known:
-            raise InvalidStateError(f"{name} has version {version}, and this gym-core reads {known}. Upgrade gym-core.")
-        if version != known:
-            raise ValueError(f"it has no {version_key} of {known}")
-        return parsed(model, stored)
+        yield
     except ValueError as error:
         raise damaged(f"{name} cannot be read: {str(error).rstrip('.')}") from None
 
@@ -175,7 +176,7 @@ def decode(
     if len(lines) < manifest.record_count:
         raise damaged(f"{name} holds {len(lines)} of {manifest.record_count} records")
     is_whole = _sha256(content) == manifest.records_sha256 and len(lines) == manifest.record_count
-    known = None if index is None else {each.record_sha256: each for each in _sound_lines(index)}
+    known = None if index is None else {each.record_sha256: each for each in read_index(index)[1]}
     stored, lost, unmatched = [], {}, dict(known or {})
     for number, line in enumerate(lines, 1):
         fingerprint, key = _sha256(line), None
@@ -222,17 +223,25 @@ def _stored(kind: Kind, record: JsonObject, side: Any) -> Stored:
     return Stored(key, episode, {**vars(checked), SIDE: side})
 
 
-def index_header(index: bytes) -> IndexHeader:
-    return read_versioned(IndexHeader, index.partition(b"\n")[0], "an index", "version", INDEX_VERSION)
-
-
-def _sound_lines(index: bytes) -> Iterable[IndexLine]:
-    index_header(index)
-    for text in index.split(b"\n"):
-        with suppress(ValueError):
-            line = parsed(IndexLine, strict_json.loads(text, any_depth=True))
-            if digest(line.side) == line.side_digest:
-                yield line
+def read_index(index: bytes) -> tuple[IndexHeader, list[IndexLine]]:
+    """The header and the sound lines. A migration gets the header, with those lines under `lines`."""
+    first, *others = index.split(b"\n")
+    intact = []
+    for text in others:
+        with suppress(ValueError, KeyError, TypeError):
+            line = strict_json.loads(text, any_depth=True)
+            if digest(line["side"]) == line["side_digest"]:
+                intact.append(line)
+    with _reading("an index"):
+        header = strict_json.loads(first)
+        if not isinstance(header, dict):
+            raise ValueError("it has no header")
+        document = PARTICIPANT_INDEX.read(header | {"lines": intact}, "an index", InvalidStateError)
+        lines = []
+        for line in document.pop("lines"):
+            with suppress(ValueError):
+                lines.append(parsed(IndexLine, line))
+        return parsed(IndexHeader, document), lines
 
 
 def _sha256(content: bytes) -> str:

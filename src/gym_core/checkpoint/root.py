@@ -6,6 +6,7 @@ from typing import Self
 from attrs import frozen
 from pydantic import Field
 
+from gym_core import migrations
 from gym_core.checkpoint import files
 from gym_core.checkpoint.declarations import LOOP_OWNERS
 from gym_core.checkpoint.errors import InvalidStateError
@@ -13,7 +14,6 @@ from gym_core.checkpoint.messages import CaptureKey, Name
 from gym_core.checkpoint.replies import Lenient, ParticipantManifest, Straggler
 
 ROOT_MANIFEST = "checkpoint.json"
-FORMAT_VERSION = 1
 
 
 class Part(Lenient):
@@ -26,7 +26,7 @@ class Part(Lenient):
 class Checkpoint(Lenient):
     """What a checkpoint holds. Attempts are named as they were when it was taken."""
 
-    format_version: int = FORMAT_VERSION
+    format_version: int = migrations.ROOT_MANIFEST.version
     checkpoint_id: str
     created_at: float | None = None
     participants: list[Part]
@@ -47,7 +47,7 @@ class Checkpoint(Lenient):
 
     @classmethod
     def from_bytes(cls, content: bytes | None) -> Self:
-        return files.read_versioned(cls, content, ROOT_MANIFEST, "format_version", FORMAT_VERSION)
+        return files.read_versioned(cls, content, ROOT_MANIFEST, migrations.ROOT_MANIFEST)
 
     @classmethod
     def from_folders(cls, folders: Iterable[tuple[str, str]], read: Callable[[str], bytes | None]) -> Self:
@@ -57,7 +57,7 @@ class Checkpoint(Lenient):
             folder = files.folder_of(kind, instance)
             manifest = files.read_manifest(read(f"{folder}/{files.MANIFEST}"), kind, instance)
             index = read(f"{folder}/{files.index_name(manifest)}")
-            if index and files.index_header(index).expects_root_manifest:
+            if index and files.read_index(index)[0].expects_root_manifest:
                 raise files.damaged(f"{ROOT_MANIFEST} is missing")
             stored, lost = files.decode(manifest, read(f"{folder}/{manifest.records_file}"), index, None)
             episodes = sorted({each.episode.capture_key for each in stored} | lost.keys())

@@ -2,13 +2,15 @@
 
 from collections.abc import Iterable
 from html import escape
-from typing import Literal, Self
+from typing import Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from gym_core import strict_json
 from gym_core.errors import InputError
 from gym_core.manifest.catalog import CatalogEntry
 from gym_core.manifest.provenance import Certificate
+from gym_core.migrations import CATALOG_INDEX
 from gym_core.pages import page
 
 JSON_FILE, PAGE_FILE = "index.json", "index.html"
@@ -61,7 +63,7 @@ class Listing(_Lenient):
 class Index(_Lenient):
     """It holds no path of the machine that built it."""
 
-    format_version: Literal[1]
+    format_version: int = Field(json_schema_extra={"const": CATALOG_INDEX.version})
     entries: list[Listing]
 
     @classmethod
@@ -69,19 +71,22 @@ class Index(_Lenient):
         listed = [
             each.listed() | {"certificate": each.certificate and each.certificate.model_dump()} for each in entries
         ]
-        return cls.model_validate({"format_version": 1, "entries": listed})
+        return cls.model_validate({"format_version": CATALOG_INDEX.version, "entries": listed})
 
     @classmethod
     def read(cls, content: bytes, place: str) -> Self:
         try:
-            return cls.model_validate_json(content.removeprefix(b"\xef\xbb\xbf"))
+            return cls.model_validate(CATALOG_INDEX.read(strict_json.loads(content), place, InputError))
+        except InputError:
+            raise
         except ValidationError as error:
-            if any(each["loc"] == ("format_version",) and each["type"] != "missing" for each in error.errors()):
-                raise InputError(f"{place} has a newer format than this gym-core reads. Upgrade gym-core.") from None
-            cause = ": ".join(filter(None, (".".join(map(str, error.errors()[0]["loc"])), error.errors()[0]["msg"])))
-            raise InputError(
-                f"{place} is no index that this gym-core can read ({cause}). Name one that `gym env index` wrote."
-            ) from None
+            fault = error.errors()[0]
+            cause = f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}"
+        except ValueError as error:
+            cause = str(error)
+        raise InputError(
+            f"{place} is no index that this gym-core can read ({cause}). Name one that `gym env index` wrote."
+        )
 
     def catalog(self) -> list[CatalogEntry]:
         return [

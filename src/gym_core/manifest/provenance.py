@@ -7,12 +7,12 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, ValidationError
 
+from gym_core import strict_json
 from gym_core.errors import MismatchError
 from gym_core.manifest.faults import Fault, ManifestError, Place
 from gym_core.manifest.model import Closed
 from gym_core.manifest.terms import PROVENANCE_FILE
-
-FORMAT_VERSION = 1
+from gym_core.migrations import PROVENANCE
 
 Part = Literal["code", "config", "prompts", "data"]
 Sha256 = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
@@ -20,6 +20,7 @@ Content = dict[Part, dict[str, Sha256]]
 """Each file's digest, by its path from its search root."""
 
 _MOST_NAMED = 20
+_RESTORE = "Restore the file from version control."
 
 
 class Pin(Closed):
@@ -81,7 +82,7 @@ class Certificate(Closed):
 class Provenance(Closed):
     """`provenance.json`, which lies beside a workload's manifest."""
 
-    format_version: Literal[1] = 1
+    format_version: int = Field(default=PROVENANCE.version, json_schema_extra={"const": PROVENANCE.version})
     prepared: dict[str, Sha256] = Field(default_factory=dict)
     """The digests of data that a script writes. They stand in where that data is not there."""
     lock: Lock | None = None
@@ -90,14 +91,18 @@ class Provenance(Closed):
 
     @classmethod
     def read(cls, text: str, file: str) -> Self:
+        def refusal(message: str, field: str = "") -> ManifestError:
+            return ManifestError([Fault(Place(file), message, field)])
+
         try:
-            return cls.model_validate_json(text)
+            return cls.model_validate(PROVENANCE.read(strict_json.loads(text), "It", refusal))
+        except ManifestError:
+            raise
         except ValidationError as error:
             fault = error.errors()[0]
-            path, said = ".".join(map(str, fault["loc"])), f"{fault['msg']}. Restore the file from version control."
-            if any(each["loc"] == ("format_version",) for each in error.errors()):
-                path, said = "format_version", f"This gym-core reads only format {FORMAT_VERSION}. Upgrade it."
-            raise ManifestError([Fault(Place(file), said, path)]) from None
+            raise refusal(f"{fault['msg']}. {_RESTORE}", ".".join(map(str, fault["loc"]))) from None
+        except ValueError as error:
+            raise refusal(f"It cannot be read: {error}. {_RESTORE}") from None
 
     def to_bytes(self) -> bytes:
         return self.model_dump_json(indent=1, exclude_none=True).encode() + b"\n"

@@ -5,11 +5,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from gym_core.errors import InputError
-from gym_core.records import FORMAT_VERSION, Change, Delete, Put
+from gym_core.migrations import BOUNDARY, version_in
+from gym_core.records import Change, Delete, Put
 from gym_core.rollout.journal import CUT, OUTCOME, Journal
 from gym_core.strict_json import JsonObject
 
 _NAMED_STEPS = ("seed", "invoke_agent", "close_agent", "verify")
+_NAME = "This record"
+_OWNER = "rollout/restored"  # As in a journal, so that one migration can serve both.
 
 
 def boundary_of(records: Mapping[str, bytes], last_step: str) -> JsonObject:
@@ -35,11 +38,17 @@ def ledger_of(records: Mapping[str, bytes], *, with_cuts: bool) -> JsonObject:
 
 def records_in(*packed: Any) -> dict[str, bytes]:
     """The inverse, checked by loading the journal."""
-    records: dict[str, bytes] = {}
-    for part in packed:
-        if not isinstance(part, dict) or part.get("version") != FORMAT_VERSION:
-            raise InputError("Another kind of server or a newer gym-core wrote this record. Restore it with that one.")
-        records |= {slot: base64.b64decode(text, validate=True) for slot, text in part["records"].items()}
+    try:
+        [version] = {version_in(part, "version") for part in packed} or {BOUNDARY.version}
+    except ValueError:
+        raise InputError("Another kind of server wrote this record. Restore it with that one.") from None
+    BOUNDARY.check(version, _NAME, InputError)  # First, since a newer one may be packed in another way.
+    stored = [
+        Put(_OWNER, slot, base64.b64decode(text, validate=True))
+        for part in packed
+        for slot, text in part["records"].items()
+    ]
+    records = {each.slot: each.body for each in BOUNDARY.upgraded(stored, version, _NAME, InputError)}
     Journal("restored", records)
     return records
 
@@ -49,4 +58,5 @@ def replacing(owner: str, records: Mapping[str, bytes]) -> list[Change]:
 
 
 def _packed(records: Mapping[str, bytes]) -> JsonObject:
-    return {"version": FORMAT_VERSION, "records": {s: base64.b64encode(body).decode() for s, body in records.items()}}
+    encoded = {slot: base64.b64encode(body).decode() for slot, body in records.items()}
+    return {"version": BOUNDARY.version, "records": encoded}
