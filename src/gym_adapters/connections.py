@@ -50,11 +50,7 @@ class Reply:
 
     @property
     def text(self) -> str:
-        named = re.search(r"charset=\"?([\w-]+)", self.headers.get("content-type", ""), re.IGNORECASE)
-        try:
-            return self.content.decode(named[1] if named else "utf-8", "replace")
-        except (LookupError, UnicodeError):
-            return self.content.decode(errors="replace")
+        return self.content.decode(errors="replace")
 
 
 @cache

@@ -2,18 +2,15 @@
 
 import io
 import json
-import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from gym_adapters.limits import max_bytes, too_large, too_many_values
-from gym_core import strict_json
+from gym_core import strict_json, unicode
 from gym_core.errors import InputError
 from gym_core.rollout.results import as_written
 
-_BETWEEN_VALUES = re.compile(r"[\s,]*")
-_UNDECODED = re.compile("[\udc80-\udcff]")
 _MOST_FAULTS_SHOWN = 10
 
 
@@ -24,7 +21,7 @@ class BadLine(InputError):
 
 
 def read_rows(path: Path, *, keep_going: bool = False) -> Iterator[tuple[int, Any]]:
-    """Each row with the number of the line where it starts. JSON Lines are streamed.
+    """Each row with the number of its line, or in an array with its own number. JSON Lines are streamed.
 
     With `keep_going`, a line that is not JSON is yielded as its `BadLine`.
     """
@@ -33,10 +30,11 @@ def read_rows(path: Path, *, keep_going: bool = False) -> Iterator[tuple[int, An
             f"{path} is not a regular file. Rows are read again when a run continues, so save them to one."
         )
     try:
-        with path.open("rb") as raw:
-            encoding = json.detect_encoding(raw.peek(4)[:4])
-            with io.TextIOWrapper(raw, encoding, errors="surrogateescape") as file:
-                yield from _rows(path, file, keep_going)
+        with _as_text(path) as file:
+            if _holds_an_array(file):
+                yield from enumerate(_parsed(path, 1, file.read()), 1)
+            else:
+                yield from _lines(path, file, keep_going)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     except UnicodeDecodeError as error:
@@ -52,12 +50,12 @@ def check_rows(path: Path, check: Callable[[Any], object]) -> int:
     """Run `check` on every row and count them. One error names all the first faults."""
     count, faults = 0, []
     try:
-        for line, row in read_rows(path):
+        for number, row in read_rows(path):
             count += 1
             try:
                 check(row)
             except InputError as error:
-                faults.append(f"{path}, line {line}: {error}")
+                faults.append(f"{place_of_row(path, number)}: {error}")
             if len(faults) == _MOST_FAULTS_SHOWN:
                 faults.append("Later rows were not checked.")
                 break
@@ -70,60 +68,52 @@ def check_rows(path: Path, check: Callable[[Any], object]) -> int:
     return count
 
 
-def _rows(path: Path, file: io.TextIOWrapper, keep_going: bool) -> Iterator[tuple[int, Any]]:
-    is_first, limit = True, max_bytes()
+def place_of_row(path: Path, number: int) -> str:
+    """For a message about the row that `read_rows` gave this number."""
+    with _as_text(path) as file:
+        return f"{path}, {'row' if _holds_an_array(file) else 'line'} {number}"
+
+
+def _as_text(path: Path) -> TextIO:
+    """A bad byte becomes half of a surrogate pair, so that it spoils only its own line."""
+    raw = path.open("rb")
+    return io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)[:4]), errors="surrogateescape")
+
+
+def _holds_an_array(file: TextIO) -> bool:
+    start = file.read(io.DEFAULT_BUFFER_SIZE)
+    file.seek(0)
+    return start.lstrip().startswith("[")
+
+
+def _lines(path: Path, file: TextIO, keep_going: bool) -> Iterator[tuple[int, Any]]:
+    limit = max_bytes()
     for number, line in enumerate(iter(lambda: file.readline(limit + 1), ""), 1):
         if len(line) > limit:
             raise BadLine(path, number, f"{too_large(limit)}. Put each row on a line.")
         text = line.lstrip("\ufeff").strip()  # Joined files have a byte order mark in the middle.
-        if is_first and (text.startswith("[") or text == "{"):
-            yield from _document_rows(path, "\n" * (number - 1) + text + "\n" + file.read())
-            return
-        if text:
-            is_first = False
-            try:
-                row = _parsed(path, number, text)
-            except BadLine as error:
-                if not keep_going:
-                    raise
-                row = error
-            yield number, row
-
-
-def _document_rows(path: Path, text: str) -> Iterator[tuple[int, Any]]:
-    """The members of an array, or the indented objects that `jq` writes one after another."""
-    position, line, counted = len(text) - len(text.lstrip()), 1, 0
-    closing = "]" if text[position] == "[" else ""
-    position += len(closing)
-    while True:
-        gap = _BETWEEN_VALUES.match(text, position)
-        position = gap.end() if gap else position
-        line, counted = line + text.count("\n", counted, position), position
-        if text[position : position + 1] == closing:
-            break
+        if not text:
+            continue
         try:
-            end = json.JSONDecoder().raw_decode(text, position)[1]
-        except (ValueError, RecursionError) as error:
-            raise _not_json(path, getattr(error, "lineno", line), error) from None
-        yield line, _parsed(path, line, text[position:end])
-        position = end
-    if text[position + 1 :].strip():
-        raise BadLine(path, line, "text follows the array. Use one array, or one object on each line.")
+            row = _parsed(path, number, text)
+        except BadLine as error:
+            if not keep_going:
+                raise
+            row = error
+        yield number, row
 
 
 def _parsed(path: Path, line: int, text: str) -> Any:
-    if not text.isascii() and _UNDECODED.search(text):
+    """`text` begins on this line."""
+    if not unicode.is_valid(text):
         raise BadLine(path, line, "not valid UTF-8. Save the file as UTF-8.")
     if cause := too_many_values(text, max_bytes()):
-        raise BadLine(path, line, f"{cause}. Make the row smaller.")
+        raise BadLine(path, line, f"{cause}. Put each row on a line of its own, or make the row smaller.")
     try:
         return strict_json.loads(text)
+    except json.JSONDecodeError as error:
+        line += error.lineno - 1
+        cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
     except ValueError as error:
-        raise _not_json(path, line, error) from None
-
-
-def _not_json(path: Path, line: int, error: Exception) -> InputError:
-    cause = (
-        f"{error.msg.removesuffix(' at')} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
-    )
-    return BadLine(path, line, f"not valid JSON ({cause}). Each row is one JSON object.")
+        cause = str(error)
+    raise BadLine(path, line, f"not valid JSON ({cause}). Write one JSON object on each line, or one array of them.")

@@ -25,9 +25,7 @@ def init(
         bool | None, Option("--higher-is-better/--lower-is-better", help="Of the reused verifier.")
     ] = None,
     author: Annotated[list[str] | None, Option(metavar="NAME", help="Repeat it for several.")] = None,
-    licensing: Annotated[
-        str | None, Option("--license", "--licence", "--licensing", metavar="SPDX", help="Or internal, or proprietary.")
-    ] = None,
+    licensing: Annotated[str | None, Option("--license", metavar="SPDX", help="Or internal, or proprietary.")] = None,
     domain: Annotated[str | None, Option(metavar="D", help="Such as math, coding, agent or games.")] = None,
     description: Annotated[str | None, Option(metavar="TEXT", help="What it tests.")] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="List the files, and write none.")] = False,

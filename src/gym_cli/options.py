@@ -88,7 +88,7 @@ ResourcesUrl = Annotated[str | None, Option(metavar="URL", help="A resources ser
 Timeout = Annotated[float, Option(min=0.001, metavar="SECONDS", help="For each case or step.")]
 RecordedSeed = Annotated[int, Option(metavar="N", help="Of the recording run, if its results lack it.")]
 RecordedTasks = Annotated[
-    Path | None, Option("--input", "--inputs", "-i", metavar="ROWS.jsonl", help="The tasks that the rollouts ran.")
+    Path | None, Option("--input", "-i", metavar="ROWS.jsonl", help="The tasks that the rollouts ran.")
 ]
 Seed = Annotated[int, Option(metavar="N", help="Seeds all that is random.")]
 

@@ -107,13 +107,13 @@ def _without_excuse(
     from gym_core.manifest.backfill import against_baseline, baseline_of, is_baseline
 
     if update:
-        if baseline.exists() and not is_baseline(read_text(baseline)[0]):
+        if baseline.exists() and not is_baseline(read_text(baseline)):
             raise InputError(f"{baseline} holds something else than a baseline. Name another file.")
         write_durably(baseline, [baseline_of(entries).encode(errors="replace")])
         output.note(f"Wrote {baseline}.")
     elif not baseline.exists():
         raise InputError(f"There is no file {baseline}. Write it once with --update-baseline.")
-    new, spare = against_baseline(entries, read_text(baseline)[0])
+    new, spare = against_baseline(entries, read_text(baseline))
     for line in spare:
         output.note(f"warning: {baseline}: {line!r:.200} has a manifest now, or is gone. Remove the line.")
     return [without_manifest(Workspace(), each) for each in new if kind in (None, each.kind)]

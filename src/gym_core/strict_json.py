@@ -1,7 +1,8 @@
 """JSON that any parser reads and that keeps large integers exact.
 
-The fast paths cover nearly all values. The standard library takes the rest: integers beyond 64 bits,
-and half of a surrogate pair, which an engine emits when it cuts a reply inside an emoji.
+No fast library takes half of a surrogate pair, which an engine emits when it cuts a reply inside an emoji, and orjson
+takes no integer beyond 64 bits. Journals hold both. The standard library takes everything, but alone it adds about a
+tenth to an in-process turn and reads token ids and logprobs four times as slowly. So it gets only what they refuse.
 """
 
 import json

@@ -21,7 +21,6 @@ LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
         LINES.rstrip("\n"),
         json.dumps(ROWS),
         "\n" + json.dumps(ROWS, indent=2, ensure_ascii=False),
-        "\n".join(json.dumps(row, indent=2) for row in ROWS),
     ],
 )
 def test_rows_as_people_save_them(tmp_path, text, encoding):
@@ -38,7 +37,8 @@ def test_rows_as_people_save_them(tmp_path, text, encoding):
         (b'{}\n{"a": "caf\xe9"}', "line 2: not valid UTF-8"),
         (b'[\n{},\n{"a": }\n]', "line 3: not valid JSON"),
         (b"[\n{},\n{}", "not valid JSON"),
-        (b"[{}]\n[{}]", "text follows the array"),
+        (b"[{}]\n[{}]", "line 2: not valid JSON (Extra data"),
+        (b'{\n  "a": 1\n}\n', "one JSON object on each line"),
         (b'{"a":' * 500 + b"1" + b"}" * 500, "200 levels"),
         (b"[" * 100_000, "not valid JSON"),
     ],
@@ -50,9 +50,15 @@ def test_unreadable_file_is_named_by_line(tmp_path, content, said):
     assert said in str(error.value)
 
 
-def test_rows_of_an_array_know_their_lines(tmp_path):
-    (tmp_path / "rows").write_text("\n" + json.dumps([{"a": 1}, {"a": 2}], indent=1))
-    assert [line for line, _ in read_rows(tmp_path / "rows")] == [3, 6]
+@pytest.mark.parametrize("indent", [None, 1])
+def test_a_fault_in_an_array_is_named_by_its_row(tmp_path, indent):
+    def check(row):
+        if row["a"] == "bad":
+            raise InputError("It is bad.")
+
+    (tmp_path / "rows").write_text("\n" + json.dumps([{"a": "good"}, {"a": "bad"}], indent=indent))
+    with pytest.raises(InputError, match="rows, row 2: It is bad"):
+        check_rows(tmp_path / "rows", check)
 
 
 def test_line_limit_can_be_set(tmp_path, monkeypatch):

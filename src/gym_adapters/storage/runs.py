@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from gym_adapters.rows import BadLine, read_results, read_rows
+from gym_adapters.rows import BadLine, place_of_row, read_results, read_rows
 from gym_adapters.storage.files import write_durably
 from gym_adapters.storage.outputs import RunFiles
 from gym_adapters.storage.status import read_status
@@ -90,7 +90,7 @@ class Run:
             try:
                 add(row)
             except InputError as error:
-                raise InputError(f"{path}, line {line}: {error}") from None
+                raise InputError(f"{place_of_row(path, line)}: {error}") from None
 
 
 def _lines_in(path: Path) -> int:

@@ -31,7 +31,7 @@ _MOST_SIDE_FILE_BYTES = 2**28
 def provenance_in(folder: Path) -> Provenance:
     if not os.path.lexists(path := folder / PROVENANCE_FILE):
         return Provenance()
-    return Provenance.read(read_text(path, _MOST_SIDE_FILE_BYTES)[0], str(path))
+    return Provenance.read(read_text(path, _MOST_SIDE_FILE_BYTES), str(path))
 
 
 def with_certificates(workspace: Workspace, entries: Iterable[CatalogEntry]) -> list[CatalogEntry]:

@@ -25,7 +25,7 @@ _STANDARD = "standard_prompt_config"
 def prompt_at(workspace: Workspace, path: str, named_at: Place, field: str) -> Prompt:
     if not os.path.exists(found := workspace.find(path)):
         raise ManifestError([Fault(named_at, workspace.absence_of(path, named_at.file), field)])
-    return Prompt.read(workspace.config(found), read_text(found)[0])
+    return Prompt.read(workspace.config(found), read_text(found))
 
 
 def checked_dataset(

@@ -109,10 +109,10 @@ def _requirements(folder: Path) -> list[str]:
     listed, project = folder / "requirements.txt", folder / "pyproject.toml"
     if listed.exists() and project.exists():
         raise InputError(f"{folder} has both requirements.txt and pyproject.toml. Keep one.")
-    lines = read_text(listed)[0].splitlines() if listed.exists() else []
+    lines = read_text(listed).splitlines() if listed.exists() else []
     if project.exists():
         try:
-            lines = list(map(str, tomllib.loads(read_text(project)[0]).get("project", {}).get("dependencies", [])))
+            lines = list(map(str, tomllib.loads(read_text(project)).get("project", {}).get("dependencies", [])))
         except (tomllib.TOMLDecodeError, AttributeError, TypeError) as error:
             raise InputError(f"{project} cannot be read: {error}. Mend it.") from None
     bare = (re.sub(r"(^|\s)#.*", "", line).strip() for line in lines)

@@ -13,7 +13,7 @@ from gym_core.manifest.reading import Reading, read_manifest
 
 def load_manifest(path: str | os.PathLike[str]) -> Manifest:
     """Read one `manifest.yaml`. A `ManifestError` lists all its faults. No other file is looked at."""
-    reading = read_manifest(read_text(Path(path))[0], str(path), max_yaml_mebibytes())
+    reading = read_manifest(read_text(Path(path)), str(path), max_yaml_mebibytes())
     raise_errors(reading.faults)
     assert reading.manifest
     return reading.manifest
@@ -21,7 +21,7 @@ def load_manifest(path: str | os.PathLike[str]) -> Manifest:
 
 def located_manifest(path: Path, text: str | None = None) -> tuple[Reading, Path | None]:
     """The reading, with the faults of its place added, and its config if that is there."""
-    reading = read_manifest(read_text(path)[0] if text is None else text, str(path), max_yaml_mebibytes())
+    reading = read_manifest(read_text(path) if text is None else text, str(path), max_yaml_mebibytes())
     folder, faults = real(path.parent), []
     tree = catalog_folder_of(folder)
 

@@ -86,7 +86,7 @@ def _first_tasks(validation: Validation) -> list[dict[str, Any]]:
 def _left_from_init(validation: Validation) -> Iterator[Fault]:
     assert validation.composition and validation.composition.resources
     entrypoint = validation.workspace.entrypoint_of(validation.composition.resources)
-    is_example_scorer = PLACEHOLDER_MARK in read_text(entrypoint)[0]
+    is_example_scorer = PLACEHOLDER_MARK in read_text(entrypoint)
     for dataset in validation.datasets:
         if dataset["rows"] and all(is_example_row(row) for _, row in read_rows(Path(dataset["path"]))):
             scorer = f", and {entrypoint} its example verifier" if is_example_scorer else ""

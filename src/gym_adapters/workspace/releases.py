@@ -31,7 +31,7 @@ def release(files: Files, owners: Sequence[str], *, commit: bool) -> dict[str, A
     repository = next((each for each in files.folder.parents if (each / ".git").exists()), None)
     top = repository or files.workspace.root_of(files.folder) or files.folder
     path = next(filter(Path.exists, (top / each for each in _PLACES)), top / _PLACES[0])
-    text, encoding = read_text(path) if path.exists() else ("", "utf-8")
+    text = read_text(path) if path.exists() else ""
     owners = owners or owners_among(files.manifest.authors)
     text = with_entry(text, files.folder.relative_to(top).as_posix(), owners) if owners else text
     branch = _new_branch(repository, released) if commit else None
@@ -43,7 +43,7 @@ def release(files: Files, owners: Sequence[str], *, commit: bool) -> dict[str, A
         with reporting(path):
             path.parent.mkdir(exist_ok=True)
         with replacing(path) as file:
-            file.write(text.encode(encoding))
+            file.write(text.encode())
     if branch:
         kept += [files.folder / PROVENANCE_FILE, *[path] * bool(owners)]
         _commit(top, branch, f"Release {released.name} {released.version}\n\nContent: {released.digest}", kept)

@@ -45,11 +45,10 @@ def read_bytes(path: Path, limit: int | None = None) -> bytes:
     return content
 
 
-def read_text(path: Path, limit: int | None = None) -> tuple[str, str]:
-    """The text, and the encoding that it came in."""
-    encoding = json.detect_encoding(content := read_bytes(path, limit))
+def read_text(path: Path, limit: int | None = None) -> str:
+    content = read_bytes(path, limit)
     try:
-        return content.decode(encoding), encoding
+        return content.decode(json.detect_encoding(content))
     except UnicodeDecodeError as error:
         place = Place(str(path), content.count(b"\n", 0, error.start) + 1)
         raise ManifestError([Fault(place, "It is not valid UTF-8. Save the file as UTF-8.")]) from None
@@ -130,7 +129,7 @@ class Workspace:
     def config(self, path: Path) -> Map:
         """One file as it is written."""
         if path not in self._configs:
-            self._configs[path] = config_in(read_text(path)[0], str(path))
+            self._configs[path] = config_in(read_text(path), str(path))
         return self._configs[path]
 
     def source(self, path: Path) -> ast.Module | SyntaxError:

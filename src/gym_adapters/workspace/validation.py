@@ -142,7 +142,7 @@ def without_manifest(workspace: Workspace, entry: CatalogEntry) -> Validation:
 def validate_manifest(workspace: Workspace, path: Path, *, sync: bool = False) -> Validation:
     validation = Validation(workspace, path := path.absolute())
     with validation.noting():
-        text, encoding = read_text(path)
+        text = read_text(path)
         _read(validation, text)
         if not (sync and validation.composition and validation.reading):
             _check(validation)
@@ -158,7 +158,7 @@ def validate_manifest(workspace: Workspace, path: Path, *, sync: bool = False) -
         if stale and not validation.errors:
             with replacing(path) as file:
                 os.fchmod(file.fileno(), path.stat().st_mode)
-                file.write(text.encode(encoding))
+                file.write(text.encode())
             validation.synchronized = list(stale)
     return validation
 

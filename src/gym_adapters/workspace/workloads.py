@@ -107,7 +107,7 @@ class Workload:
         return url if isinstance(url, str) and url.startswith("http") else None
 
     def agent_names_no_rollout(self) -> bool:
-        code = read_text(self.agent_file)[0] if self.agent_file else ""
+        code = read_text(self.agent_file) if self.agent_file else ""
         return bool(_CALLS_THE_MODEL.search(code)) and not _NAMES_ITS_ROLLOUT.search(code)
 
     def python_of(self, instance: Instance) -> Path:

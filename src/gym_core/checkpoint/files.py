@@ -53,7 +53,7 @@ class ResourcesRecord(Record):
 
 
 class IndexHeader(Lenient):
-    version: int
+    version: int = PARTICIPANT_INDEX.version
     expects_root_manifest: bool
     """Set under our controller, so that a checkpoint which it never finished is not taken for a stock one."""
 
