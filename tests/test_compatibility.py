@@ -5,10 +5,11 @@ from pathlib import Path
 
 import pytest
 
+from gym_adapters import Rollouts
 from support.cluster import OurController, reward_of
 from support.command import WORLD, read_jsonl, write_jsonl
 from support.formats import rollouts_on
-from support.surface import LISTING, surface
+from support.surface import broken_promises, guides, is_kept, unlisted_in
 
 each_format = pytest.mark.parametrize(
     "stored", sorted(Path(__file__).parent.glob("data/format_*")), ids=lambda p: p.name
@@ -16,11 +17,48 @@ each_format = pytest.mark.parametrize(
 
 
 def test_no_public_name_flag_or_route_goes():
-    listed, present = set(LISTING.read_text().splitlines()), set(surface())
-    assert not listed - present, "these were public, and must stay"
-    assert not present - listed, (
-        "these are new. Make them private, or record them: PYTHONPATH=tests python -m support.surface"
-    )
+    assert not broken_promises()
+
+
+def test_all_that_the_guides_show_is_listed():
+    assert not unlisted_in(guides()), "add these to scripts/public_api.txt"
+
+
+def test_a_new_member_is_internal_until_a_guide_shows_it(monkeypatch):
+    monkeypatch.setattr(Rollouts, "novel", lambda self: None, raising=False)
+    assert not broken_promises()
+    assert unlisted_in("Call `rollouts.novel()` or `rollouts.take()`.") == {"Rollouts.novel"}
+    monkeypatch.delattr(Rollouts, "take")
+    assert broken_promises() == ["gym_adapters.Rollouts.take(count=)"]
+
+
+@pytest.mark.parametrize(
+    ("text", "unlisted"),
+    [
+        ("```python\nfrom gym_core.records import Batch\n```", "gym_core.records.Batch"),
+        ("Call `gym_core.identity.digest`.", "gym_core.identity.digest"),
+        ("Give `--title`.", "--title"),
+        ("Ask `GET /livez`.", "/livez"),
+    ],
+)
+def test_a_guide_that_shows_something_unlisted_is_noticed(text, unlisted):
+    assert unlisted_in(text) == {unlisted}
+
+
+@pytest.mark.parametrize(
+    ("function", "kept"),
+    [
+        (lambda a, b=1, *, c=1: None, True),
+        (lambda a, b=1, c=1, *, more=1: None, True),
+        (lambda b=1, a=1, *, c=1: None, False),
+        (lambda a, b, *, c=1: None, False),
+        (lambda a, b=1: None, False),
+        (lambda a, *, b=1, c=1: None, False),
+        (lambda a, b=1, *, c=1, more: None, False),
+    ],
+)
+def test_a_signature_may_only_grow(function, kept):
+    assert is_kept("f(a, b=, *, c=)", function) == kept
 
 
 @each_format

@@ -1,12 +1,10 @@
-"""All that a program may rely on: names with their parameters, flags and routes. As a script it records them."""
+"""Compares scripts/public_api.txt with the code, which must have all of it, and the guides, which may show no more."""
 
 import inspect
 import re
 import runpy
-from ast import literal_eval
-from enum import Enum
+from functools import cache
 from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
 
 import typer
@@ -17,63 +15,123 @@ from gym_adapters.runtime.blocking import BlockingRollouts
 from gym_adapters.runtime.rollouts import Progress
 from gym_adapters.runtime.saving import Saving
 from gym_cli.app import app
-from gym_core.checkpoint.hooks import Work
 from gym_core.checkpoint.messages import CONTROL_PATH, ROUTES
 from support.served import Counter
 
-LISTING = Path(__file__).parents[1] / "data/public_surface.txt"
-MODULES = (
-    *("gym_core", "gym_core.staging", "gym_core.testing", "gym_core.testing.strategies"),
-    *("gym_adapters", "gym_adapters.engines", "gym_adapters.asgi", "gym_adapters.formats"),
-    *("gym_adapters.integrations.nemo_gym", "gym_adapters.integrations.ray"),
-)
-RETURNED = (Progress, Saving, BlockingRollouts, Work)  # Programs use their members, and never import or make them.
-REFERENCE = runpy.run_path(Path(__file__).parents[2] / "scripts/reference.py")
+ROOT = Path(__file__).parents[2]
+REFERENCE = runpy.run_path(ROOT / "scripts/reference.py")
+RETURNED = {"Progress": Progress, "Saving": Saving, "BlockingRollouts": BlockingRollouts}
+NOT_GUIDES = ("api.md", "architecture.md", "development.md")
+
+name_in = REFERENCE["name_in"]
+MODULES = REFERENCE["listed"]()
+LISTED_FLAGS, LISTED_ROUTES = MODULES.pop("commands"), MODULES.pop("routes")
 
 
-def surface():
-    names = (
-        line
-        for module in map(import_module, MODULES)
-        for name in module.__all__
-        for line in _python(f"{module.__name__}.{name}", getattr(module, name))
-    )
-    # Importing it needs TRL.
-    source = Path(find_spec("gym_adapters.integrations.trl").origin).read_text()
-    trl = (f"gym_adapters.integrations.trl.{name}" for name in literal_eval(re.search("__all__ = (.*)", source)[1]))
-    members = (line for each in RETURNED for line in _python(each.__name__, each) if ".__init__" not in line)
-    return sorted({*names, *members, *trl, "gym_cli.main", *_flags("gym", typer.main.get_command(app)), *_routes()})
+def broken_promises():
+    broken = []
+    for module, entry, members, value in _entries():
+        if value is None or not is_kept(entry, value):
+            broken.append(f"{module}.{entry}")
+            continue
+        for member in members:
+            if not (_has(value, name_in(member)) and is_kept(member, getattr(value, name_in(member), None))):
+                broken.append(f"{module}.{name_in(entry)}.{member}")
+    for listed, present in ((LISTED_FLAGS, _flags()), (LISTED_ROUTES, _routes())):
+        broken += [owner for owner in listed if owner not in present]
+        broken += [
+            f"{owner} {each}" for owner in listed for each in listed[owner] if each not in present.get(owner, ())
+        ]
+    return broken
 
 
-def _python(path, value, is_member=False):
-    yield path
-    if inspect.isclass(value) and not is_member:
-        ours = [each for each in value.__mro__ if each.__module__.startswith("gym_")]
-        members = {name for each in ours for name in (*vars(each), *inspect.get_annotations(each))}
-        members = members & {"__init__"} if value.__name__ in REFERENCE["OPAQUE"] else members
-        members -= {"__init__"} if value.__name__ in REFERENCE["NOT_MADE"] else set()
-        members = {name for name in members if f"{value.__name__}.{name}" not in REFERENCE["INTERNAL"]}
-        for name in sorted(name for name in members if not name.startswith(("_", "model_")) or name == "__init__"):
-            member = inspect.getattr_static(value, name, None)
-            is_rule = any(mark.startswith("hypothesis_stateful") for mark in getattr(member, "__dict__", ()))
-            if not (is_rule or name.startswith("test_") or (name == "__init__" and issubclass(value, Enum))):
-                yield from _python(f"{path}.{name}", member, True)
-    elif inspect.isfunction(value := getattr(value, "__func__", value)):
-        given = [each for name, each in inspect.signature(value).parameters.items() if name not in ("self", "cls")]
-        for position, each in enumerate(given):
-            yield f"{path}({each.name})" + (f" at {position}" if each.kind <= each.POSITIONAL_OR_KEYWORD else "")
-            yield from [f"{path}({each.name}) is optional"] * (each.default is not each.empty)
+def is_kept(entry, function):
+    """Whether every call that `entry` allows still works."""
+    if "(" not in entry:
+        return True
+    actual = dict(inspect.signature(function.__init__ if inspect.isclass(function) else function).parameters)
+    actual.pop("self", None)
+    positional = [name for name, each in actual.items() if each.kind <= each.POSITIONAL_OR_KEYWORD]
+    is_positional = True
+    for position, word in enumerate(re.findall(r"[*\w]+=?", entry.partition("(")[2])):
+        is_positional = is_positional and not word.startswith("*")
+        if word == "*":
+            continue
+        parameter = actual.pop(word.strip("*="), None)
+        if parameter is None or (word.endswith("=") and parameter.default is parameter.empty):
+            return False
+        if is_positional and positional[position : position + 1] != [parameter.name]:
+            return False
+    starred = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+    return all(each.default is not each.empty or each.kind in starred for each in actual.values())
 
 
-def _flags(path, command):
-    yield path
-    yield from (
-        f"{path} {flag}" for each in command.params for flag in (*each.opts, *each.secondary_opts) if flag[0] == "-"
-    )
-    for name, inner in getattr(command, "commands", {}).items():
-        yield from _flags(f"{path} {name}", inner)
+def guides():
+    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    return "\n".join(page.read_text() for page in pages if page.name not in NOT_GUIDES)
 
 
+def unlisted_in(text):
+    """The names, members, flags and routes of ours that the code in `text` shows and the list lacks."""
+    code = "\n".join(re.findall(r"```.*?```|`[^`]+`", text, re.DOTALL))
+    unlisted = _unlisted_names(code) | _unlisted_members(code)
+    words = set(re.findall(r"--[\w-]+|(?<![\w/])/[\w/.-]+", code))
+    for listed, present in ((LISTED_FLAGS, _flags()), (LISTED_ROUTES, _routes())):
+        unlisted |= words & set().union(*present.values()).difference(*listed.values())
+    return unlisted
+
+
+def _unlisted_names(code):
+    shown = set(re.findall(r"\bgym_(?:core|adapters|cli)(?:\.\w+)+", code))
+    for module, names in re.findall(r"from (gym_[\w.]+) import (\([^)]*\)|[\w, ]+)", code):
+        shown.discard(module)
+        shown |= {f"{module}.{name}" for name in re.findall(r"(?<!as )\b(?!as\b)\w+", names)}
+    listed = set(MODULES)
+    for module, entry, members, _ in _entries():
+        path = f"{module}.{name_in(entry)}"
+        listed |= {path, *(f"{path}.{name_in(member)}" for member in members)}
+    return shown - listed
+
+
+def _unlisted_members(code):
+    """The guides name an instance after its class, as in `rollouts.take`."""
+    unlisted = set()
+    for _, entry, members, value in _entries():
+        name = name_in(entry)
+        if inspect.isclass(value):
+            shown = set(re.findall(rf"(?<![\w/])(?:{name}|{name.lower()})\.([a-z]\w*)", code))
+            unlisted |= {f"{name}.{each}" for each in shown - set(map(name_in, members)) if _has(value, each)}
+    return unlisted
+
+
+def _entries():
+    """Each listed name with its value, which is None if it has gone."""
+    for module, entries in MODULES.items():
+        for entry, members in entries.items():
+            if module == "returned":
+                value = RETURNED[entry]
+            elif module == REFERENCE["NEEDS_ITS_PEER"]:
+                value = REFERENCE["docstrings_in"](module).get(entry)
+            else:
+                value = getattr(import_module(module), name_in(entry), None)
+            yield module, entry, members, value
+
+
+def _has(cls, member):
+    ours = [each for each in cls.__mro__ if each.__module__.startswith("gym_")]
+    return any(member in vars(each) or member in inspect.get_annotations(each) for each in ours)
+
+
+@cache
+def _flags():
+    found, pending = {}, [("gym", typer.main.get_command(app))]
+    for path, command in pending:
+        found[path] = {flag for each in command.params for flag in (*each.opts, *each.secondary_opts)}
+        pending += [(f"{path} {name}", inner) for name, inner in getattr(command, "commands", {}).items()]
+    return found
+
+
+@cache
 def _routes():
     url, token = "http://127.0.0.1:9", {"control_token": "token"}
     apps = {
@@ -82,9 +140,5 @@ def _routes():
         "environment": asgi.environment_app(url, url, **token),
         "model": asgi.model_app(ScriptedEngine(), **token),
     }
-    yield from (f"{kind} {route.path}" for kind, each in apps.items() for route in each.routes)
-    yield from (f"participant {CONTROL_PATH}/{route}" for route in ("status", *ROUTES))
-
-
-if __name__ == "__main__":
-    LISTING.write_text("\n".join(surface()) + "\n")
+    found = {kind: {route.path for route in each.routes} for kind, each in apps.items()}
+    return found | {"participant": {f"{CONTROL_PATH}/{route}" for route in ("status", *ROUTES)}}
