@@ -15,8 +15,8 @@ _MOST_FAULTS_SHOWN = 10
 
 
 class BadLine(InputError):
-    def __init__(self, path: Path, line: int, cause: str) -> None:
-        super().__init__(f"{path}, line {line}: {cause}")
+    def __init__(self, path: Path, line: int | None, cause: str) -> None:
+        super().__init__(f"{path}, line {line}: {cause}" if line else f"{path}: {cause}")
         self.line, self.cause = line, cause[0].upper() + cause[1:]
 
 
@@ -32,7 +32,7 @@ def read_rows(path: Path, *, keep_going: bool = False) -> Iterator[tuple[int, An
     try:
         with _as_text(path) as file:
             if _holds_an_array(file):
-                yield from enumerate(_parsed(path, 1, file.read()), 1)
+                yield from enumerate(_parsed(path, None, file.read()), 1)
             else:
                 yield from _lines(path, file, keep_going)
     except OSError as error:
@@ -103,8 +103,8 @@ def _lines(path: Path, file: TextIO, keep_going: bool) -> Iterator[tuple[int, An
         yield number, row
 
 
-def _parsed(path: Path, line: int, text: str) -> Any:
-    """`text` begins on this line."""
+def _parsed(path: Path, line: int | None, text: str) -> Any:
+    """`text` is this line, or with None the whole file."""
     if not unicode.is_valid(text):
         raise BadLine(path, line, "not valid UTF-8. Save the file as UTF-8.")
     if cause := too_many_values(text, max_bytes()):
@@ -112,7 +112,7 @@ def _parsed(path: Path, line: int, text: str) -> Any:
     try:
         return strict_json.loads(text)
     except json.JSONDecodeError as error:
-        line += error.lineno - 1
+        line = line or error.lineno
         cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
     except ValueError as error:
         cause = str(error)

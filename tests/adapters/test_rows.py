@@ -36,6 +36,7 @@ def test_rows_as_people_save_them(tmp_path, text, encoding):
         (b'{}\n{"a": NaN}', "line 2: not valid JSON (NaN"),
         (b'{}\n{"a": "caf\xe9"}', "line 2: not valid UTF-8"),
         (b'[\n{},\n{"a": }\n]', "line 3: not valid JSON"),
+        (b'[\n{},\n{"a": NaN}\n]', "rows: not valid JSON (NaN"),
         (b"[\n{},\n{}", "not valid JSON"),
         (b"[{}]\n[{}]", "line 2: not valid JSON (Extra data"),
         (b'{\n  "a": 1\n}\n', "one JSON object on each line"),

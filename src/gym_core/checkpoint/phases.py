@@ -24,6 +24,7 @@ from gym_core.errors import InputError
 from gym_core.strict_json import JsonObject
 
 _RESUMED_IDS_REMEMBERED = 64
+_MAX_LEASE_SECONDS = 3600.0
 _FURTHEST_DEADLINE_SECONDS = 30 * 86400
 
 
@@ -56,13 +57,12 @@ class Now(NamedTuple):
 
 
 class Phases:
-    def __init__(self, *, lease_grace: float = 600.0, max_lease: float = 3600.0) -> None:
+    def __init__(self, *, lease_grace: float = 600.0) -> None:
         if not (isinstance(lease_grace, int | float) and lease_grace > 0):
             raise InputError(f"lease_grace must be a number of seconds above 0, not {lease_grace!r}.")
         self.phase = Phase.IDLE
         self.checkpoint_id: str | None = None
         self._lease_grace = lease_grace
-        self._max_lease = max_lease
         self._lease_ends: float | None = None
         self.resumed: deque[str] = deque(maxlen=_RESUMED_IDS_REMEMBERED)
         self._replies: dict[type[ControlRequest], tuple[object, JsonObject]] = {}
@@ -141,7 +141,7 @@ class Phases:
     def _extend_lease(self, request: ControlRequest, now: Now, most_grace: float | None = None) -> None:
         if self.checkpoint_id is not None:
             grace = min(self._lease_grace, most_grace or self._lease_grace)
-            ends = now.monotonic + min(max(request.deadline_ts - now.wall, 0) + grace, self._max_lease)
+            ends = now.monotonic + min(max(request.deadline_ts - now.wall, 0) + grace, _MAX_LEASE_SECONDS)
             self._lease_ends = ends if self._lease_ends is None else max(ends, self._lease_ends)
 
     def _resume(self, checkpoint_id: str) -> None:
