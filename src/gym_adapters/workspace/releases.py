@@ -10,7 +10,7 @@ from typing import Any
 
 from gym_adapters.storage.files import replacing, reporting
 from gym_adapters.workspace.content import Files
-from gym_adapters.workspace.roots import read_text
+from gym_adapters.workspace.roots import encoded_like, read_text
 from gym_core.errors import InputError, SetupError
 from gym_core.manifest.owners import owners_among, with_entry
 from gym_core.manifest.provenance import Release
@@ -43,7 +43,7 @@ def release(files: Files, owners: Sequence[str], *, commit: bool) -> dict[str, A
         with reporting(path):
             path.parent.mkdir(exist_ok=True)
         with replacing(path) as file:
-            file.write(text.encode())
+            file.write(encoded_like(path, text))
     if branch:
         kept += [files.folder / PROVENANCE_FILE, *[path] * bool(owners)]
         _commit(top, branch, f"Release {released.name} {released.version}\n\nContent: {released.digest}", kept)

@@ -54,6 +54,11 @@ def read_text(path: Path, limit: int | None = None) -> str:
         raise ManifestError([Fault(place, "It is not valid UTF-8. Save the file as UTF-8.")]) from None
 
 
+def encoded_like(path: Path, text: str) -> bytes:
+    """For an edit of a user's file, which keeps its encoding."""
+    return text.encode(json.detect_encoding(read_bytes(path)) if path.exists() else "utf-8")
+
+
 def config_in(text: str, file: str) -> Map:
     return documents.read_mapping(text, file, is_config=True, mebibytes=max_yaml_mebibytes())
 

@@ -10,7 +10,7 @@ from typing import Any
 from gym_adapters.storage.files import replacing
 from gym_adapters.workspace.datasets import checked_dataset
 from gym_adapters.workspace.manifests import located_manifest
-from gym_adapters.workspace.roots import BUNDLED, Workspace, read_text, real
+from gym_adapters.workspace.roots import BUNDLED, Workspace, encoded_like, read_text, real
 from gym_core.capabilities import Component
 from gym_core.errors import DeclarationError, did_you_mean
 from gym_core.manifest import source
@@ -158,7 +158,7 @@ def validate_manifest(workspace: Workspace, path: Path, *, sync: bool = False) -
         if stale and not validation.errors:
             with replacing(path) as file:
                 os.fchmod(file.fileno(), path.stat().st_mode)
-                file.write(text.encode())
+                file.write(encoded_like(path, text))
             validation.synchronized = list(stale)
     return validation
 
