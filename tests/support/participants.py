@@ -72,7 +72,7 @@ class Server(Hooks):
             raise OSError(f"{hook} is broken")
 
 
-class Checkpointer:
+class Deployment:
     """One server of each kind. Those named in `stock` offer no extension, as NeMo Gym's would not."""
 
     def __init__(self, disk=None, stock=()):
