@@ -70,7 +70,7 @@ def messages_as_written(conversation: Iterable[Item], *, as_received: bool = Fal
     turn: JsonObject | None = None  # The assistant message that later items of its turn still join.
     for item in conversation:
         kind = items.kind_of(item)
-        if kind in ("reasoning", "function_call") or items.is_assistant_message(item):
+        if items.is_model_output(item):
             if turn is None or (kind != "function_call" and turn["content"]):
                 turn = {"role": "assistant", "content": ""}
                 messages.append(turn)

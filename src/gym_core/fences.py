@@ -53,22 +53,30 @@ class FenceStore:
     def retire(self, keys: Iterable[str]) -> Removal:
         """Fence these attempts, used or not, and then remove their data. It is safe to repeat."""
 
-        def fence(episode: EpisodeId) -> list[Change]:
-            highest = self._highest[episode.rollout_id] = max(episode.attempt, self._highest.get(episode.rollout_id, 0))
-            return [Put(FENCE_OWNER + episode.rollout_id, FENCE, str(highest).encode())]
-
-        return _for_each(keys, fence, self._guarded, lambda episode: [])
+        removal = Removal([], [], [])
+        for episode in episodes_of(keys):
+            highest = max(episode.attempt, self._highest.get(episode.rollout_id, 0))
+            self._highest[episode.rollout_id] = highest
+            removal.changes.append(Put(FENCE_OWNER + episode.rollout_id, FENCE, str(highest).encode()))
+            self._remove_data(episode, removal)
+        return removal
 
     def delete(self, keys: Iterable[str]) -> Removal:
         """Remove these attempts' data, and then their fences. Do it once no writer of theirs can be left."""
 
-        def lift(episode: EpisodeId) -> list[Change]:
-            if not 0 <= self._highest.get(episode.rollout_id, -1) <= episode.attempt:
-                return []
-            del self._highest[episode.rollout_id]
-            return [Delete(FENCE_OWNER + episode.rollout_id)]
+        removal = Removal([], [], [])
+        for episode in episodes_of(keys):
+            self._remove_data(episode, removal)
+            if 0 <= self._highest.get(episode.rollout_id, -1) <= episode.attempt:
+                del self._highest[episode.rollout_id]
+                removal.changes.append(Delete(FENCE_OWNER + episode.rollout_id))
+        return removal
 
-        return _for_each(keys, lambda episode: [], self._guarded, lift)
+    def _remove_data(self, episode: EpisodeId, removal: Removal) -> None:
+        changes = [change for remove in self._guarded for change in remove(episode)]
+        removal.changes.extend(changes)
+        keys = removal.removed if changes else removal.absent
+        keys.append(episode.capture_key)
 
 
 def episodes_of(keys: Iterable[str]) -> list[EpisodeId]:
@@ -76,12 +84,3 @@ def episodes_of(keys: Iterable[str]) -> list[EpisodeId]:
     if isinstance(keys, str):
         raise InputError(f"Expected a list of keys, not the string {keys!r:.80}.")
     return sorted(dict.fromkeys(map(EpisodeId.from_capture_key, keys)), key=lambda episode: episode.attempt)
-
-
-def _for_each(keys: Iterable[str], before: Remove, stores: list[Remove], after: Remove) -> Removal:
-    removal = Removal([], [], [])
-    for episode in episodes_of(keys):
-        fencing, removing = before(episode), [change for remove in stores for change in remove(episode)]
-        removal.changes.extend([*fencing, *removing, *after(episode)])
-        (removal.removed if removing else removal.absent).append(episode.capture_key)
-    return removal

@@ -44,6 +44,10 @@ def is_assistant_message(item: Item) -> bool:
     return kind_of(item) == "message" and item.get("role") == "assistant"
 
 
+def is_model_output(item: Item) -> bool:
+    return kind_of(item) in ("reasoning", "function_call") or is_assistant_message(item)
+
+
 def is_text_part(part: object) -> bool:
     return isinstance(part, dict) and part.get("type") in _TEXT_PARTS and isinstance(part.get("text"), str)
 
@@ -78,12 +82,8 @@ def meaning_of(item: Item) -> object:
     match kind_of(item):
         case "message":
             content = item.get("content")
-            return [
-                "message",
-                item.get("role"),
-                item.get("name"),
-                text_of(content) if is_all_text(content) else content,
-            ]
+            said = text_of(content) if is_all_text(content) else content
+            return ["message", item.get("role"), item.get("name"), said]
         case "function_call":
             return ["function_call", item.get("call_id"), item.get("name"), parsed_arguments(item.get("arguments"))]
         case "function_call_output":

@@ -2,14 +2,13 @@
 
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, create_model
 from pydantic.json_schema import models_json_schema
 
 from gym_core.checkpoint import data_plane
 from gym_core.checkpoint.declarations import Kind
-from gym_core.checkpoint.messages import CONTROL_PATH, EXTENDED, ROUTES
+from gym_core.checkpoint.messages import CONTROL_PATH, EXTENDED, ROUTES, Extension
 from gym_core.checkpoint.replies import REPLIES, ErrorReply
-from gym_core.checkpoint.schemas import body_at
 from gym_core.checkpoint.wire import LEDGER_CONTROL
 from gym_core.identity import NAME
 from gym_core.rollout.task import PARAMS
@@ -53,6 +52,13 @@ _POSTS: dict[Kind, dict[str, list[Body]]] = {
     Kind.ENVIRONMENT: {"/run": [_ROW, data_plane.EnvironmentRun]},
     Kind.MODEL: {"/v1/responses": [_REQUEST], "/v1/chat/completions": [_CHAT], "/v1/messages": [_CHAT]},
 }
+
+
+def body_at(route: str) -> type[BaseModel]:
+    stock = ROUTES[route]
+    if not route.startswith(EXTENDED):
+        return stock
+    return create_model(f"Extended{stock.__name__}", __base__=stock, extension=(Extension, ...))
 
 
 def description_of(kind: Kind) -> JsonObject:

@@ -46,7 +46,7 @@ class SignatureMemory:
         given = list(conversation)
         copies = [dict(item) for item in given]
         keyed = zip(_keys(rollout_id, given), copies, strict=True)
-        for _, run in groupby(keyed, lambda pair: _is_the_models(pair[1])):
+        for _, run in groupby(keyed, lambda pair: items.is_model_output(pair[1])):
             self._restore_turn(list(run))
         return conversation if copies == given else Conversation(copies)
 
@@ -65,10 +65,6 @@ class SignatureMemory:
     def _forget(self, key: str) -> None:
         if key in self._saved:
             self._bytes -= len(self._saved.pop(key)) + _BYTES_OF_AN_ENTRY
-
-
-def _is_the_models(item: Item) -> bool:
-    return item.get("type") in ("reasoning", "function_call") or items.is_assistant_message(item)
 
 
 def _keys(rollout_id: str, conversation: Iterable[Item]) -> Iterator[str]:

@@ -10,16 +10,12 @@ from gym_core.items import Item
 
 def omits_reasoning(conversation: Conversation, output_after: Callable[[str], Sequence[Item]]) -> bool:
     """Whether the model's last turn has lost it. `output_after` gives the reply to the conversation with a digest."""
-    since = sum(1 for _ in takewhile(lambda item: not _is_the_models(item), reversed(conversation)))
-    turn = list(takewhile(_is_the_models, islice(reversed(conversation), since, None)))
+    since = sum(1 for _ in takewhile(lambda item: not items.is_model_output(item), reversed(conversation)))
+    turn = list(takewhile(items.is_model_output, islice(reversed(conversation), since, None)))
     if not turn or _has_reasoning(turn):
         return False
     _, asked = next(islice(conversation.prefixes(), since + len(turn), None), (0, ""))
     return _has_reasoning(output_after(asked))
-
-
-def _is_the_models(item: Item) -> bool:
-    return items.kind_of(item) in ("reasoning", "function_call") or items.is_assistant_message(item)
 
 
 def _has_reasoning(output: Iterable[Item]) -> bool:

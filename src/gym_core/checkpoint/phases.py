@@ -159,12 +159,3 @@ def check_units(request: ControlRequest, now: Now) -> None:
 def check_deadline(request: ControlRequest, now: Now) -> None:
     if (late := now.wall - request.deadline_ts) >= 0:
         raise DeadlineExceededError(f"The deadline passed {late:.1f} s ago. Try again with a later one.")
-
-
-def diagram() -> str:
-    """The table as a Mermaid state diagram."""
-    edges: dict[tuple[Phase, Phase], list[str]] = {(Phase.IDLE, Phase.PREPARING): ["prepare, while steps run"]}
-    for (start, operation), end in TRANSITIONS.items():
-        edges.setdefault((start, end), []).append(operation.__name__.lower())
-    lines = (f"    {start} --> {end}: {', '.join(names)}\n" for (start, end), names in edges.items())
-    return f"stateDiagram-v2\n    [*] --> {Phase.IDLE}\n" + "".join(lines)

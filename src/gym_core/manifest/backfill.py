@@ -10,18 +10,8 @@ from gym_core.manifest.documents import written
 from gym_core.manifest.faults import raise_errors
 from gym_core.manifest.reading import read_manifest
 from gym_core.manifest.source import UNKNOWN
-from gym_core.manifest.terms import AGENT_LOOP, EXTERNAL_LOOP, VERIFIER
+from gym_core.manifest.terms import AGENT_LOOP, DATASET_LICENCES, EXTERNAL_LOOP, VERIFIER
 
-_SPDX = {
-    "Apache 2.0": "Apache-2.0",
-    "MIT": "MIT",
-    "Creative Commons Attribution 4.0 International": "CC-BY-4.0",
-    "Creative Commons Attribution-ShareAlike 4.0 International": "CC-BY-SA-4.0",
-    "CC BY-SA 4.0": "CC-BY-SA-4.0",
-    "CC BY-NC 3.0": "CC-BY-NC-3.0",
-    "GNU General Public License v3.0": "GPL-3.0-only",
-    "NVIDIA Internal Use Only, Do Not Distribute": "internal",
-}
 _MEDIA = re.compile(r"""['"]input_(image|audio|video)['"]""")
 
 
@@ -104,5 +94,5 @@ def against_baseline(entries: Iterable[CatalogEntry], text: str) -> tuple[list[C
 
 def _licensing(names: Iterable[Any]) -> str | None:
     """All its datasets' licences, if each that is stated has an SPDX name."""
-    found = {_SPDX.get(str(name), "") for name in names if name is not None}
+    found = {DATASET_LICENCES.get(str(name), "") for name in names if name is not None}
     return "internal" if "internal" in found else " AND ".join(sorted(found)) if found and all(found) else None

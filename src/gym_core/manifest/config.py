@@ -3,16 +3,17 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Annotated, Any, Literal, NamedTuple, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import Field, ValidationError
 
 from gym_core.errors import closest, did_you_mean
 from gym_core.manifest.documents import Map, child_of, dotted, located, place_of
 from gym_core.manifest.faults import Fault, Place, warning
 from gym_core.manifest.inheritance import MISSING, Directives, Include, leaves, merged, replaced, with_includes
-from gym_core.manifest.model import Count, Text
+from gym_core.manifest.model import Count, Open, Text
 from gym_core.manifest.reading import explained
 from gym_core.manifest.terms import (
     AGENTS,
+    DATASET_LICENCES,
     ENVIRONMENT_SERVERS,
     MODELS,
     RESOURCES,
@@ -31,33 +32,23 @@ _STAND_INS = {
     **dict.fromkeys(("policy_base_url", "policy_api_key", "policy_model_name"), ""),
     "policy_model": {MODELS: {STAND_IN: {"entrypoint": "app.py"}}},
 }
-_DATASET_LICENCES = (
-    *("Apache 2.0", "MIT", "Creative Commons Attribution 4.0 International"),
-    *("Creative Commons Attribution-ShareAlike 4.0 International", "CC BY-SA 4.0", "CC BY-NC 3.0"),
-    *("GNU General Public License v3.0", "NVIDIA Internal Use Only, Do Not Distribute"),
-    *("NVIDIA Evaluation Dataset License Agreement", "TBD"),
-)
 _REFERENCE_TYPES = {"model_server": MODELS, "resources_server": RESOURCES, "agent_server": AGENTS}
 _KEPT_BY_A_SWAP = ("resources_server", "model_server", "datasets")
 
 
-class _Open(BaseModel):
-    model_config = ConfigDict(frozen=True, defer_build=True)
-
-
-class _HuggingFace(_Open):
+class _HuggingFace(Open):
     type: Literal["huggingface"]
     repo_id: str
 
 
-class _GitLab(_Open):
+class _GitLab(Open):
     type: Literal["gitlab"]
     dataset_name: str
     version: str
     artifact_fpath: str
 
 
-class ConfigDataset(_Open):
+class ConfigDataset(Open):
     name: Text
     type: DatasetType
     jsonl_fpath: Text
@@ -93,7 +84,7 @@ class Instance(NamedTuple):
 
     def fault(self, message: str, *keys: Any) -> Fault:
         place = place_of(self.settings, keys) if keys else self.place
-        return Fault(place, message, ".".join(map(str, (self.name, *keys))))
+        return Fault(place, message, dotted((self.name, *keys)))
 
 
 class Config(NamedTuple):
@@ -259,8 +250,8 @@ def _datasets_of(block: Instance, faults: list[Fault]) -> Iterator[ConfigDataset
         if dataset.type == "benchmark" and dataset.prepare_script is None:
             faults.append(block.fault("A benchmark dataset needs it. Add it.", "datasets", index, "prepare_script"))
         needs_licence = dataset.type in ("train", "validation") or (dataset.type == "example" and licence is not None)
-        if needs_licence and licence not in _DATASET_LICENCES:
-            hint = did_you_mean(str(licence), _DATASET_LICENCES) or f" They are: {'; '.join(_DATASET_LICENCES)}."
+        if needs_licence and str(licence) not in DATASET_LICENCES:
+            hint = did_you_mean(str(licence), DATASET_LICENCES) or f" They are: {'; '.join(DATASET_LICENCES)}."
             said = f"A config's dataset needs one of NeMo Gym's licence names, which are not SPDX.{hint}"
             faults.append(block.fault(said, "datasets", index, "license"))
         yield dataset if dataset.type == "benchmark" else dataset.model_copy(update={"prompt_config": None})

@@ -4,11 +4,13 @@ from collections.abc import Iterable
 from html import escape
 from typing import Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import ConfigDict, Field, ValidationError
 
 from gym_core import strict_json
 from gym_core.errors import InputError
 from gym_core.manifest.catalog import CatalogEntry
+from gym_core.manifest.documents import dotted
+from gym_core.manifest.model import Open
 from gym_core.manifest.provenance import Certificate
 from gym_core.migrations import CATALOG_INDEX
 from gym_core.pages import page
@@ -38,15 +40,11 @@ show();
 _COLUMNS = ("name", "kind", "version", "status", "domain", "licensing")
 
 
-class _Lenient(BaseModel):
-    model_config = ConfigDict(frozen=True, defer_build=True)
-
-
 class ListedCertificate(Certificate):
     model_config = ConfigDict(extra="ignore")
 
 
-class Listing(_Lenient):
+class Listing(Open):
     name: str
     kind: str
     status: str | None = None
@@ -60,7 +58,7 @@ class Listing(_Lenient):
     certificate: ListedCertificate | None = None
 
 
-class Index(_Lenient):
+class Index(Open):
     """It holds no path of the machine that built it."""
 
     format_version: int = Field(json_schema_extra={"const": CATALOG_INDEX.version})
@@ -81,7 +79,7 @@ class Index(_Lenient):
             raise
         except ValidationError as error:
             fault = error.errors()[0]
-            cause = f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}"
+            cause = f"{dotted(fault['loc'])}: {fault['msg']}"
         except ValueError as error:
             cause = str(error)
         raise InputError(

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from gym_core.errors import did_you_mean
-from gym_core.manifest.documents import MAX_BYTES, MAX_DEPTH, MAX_NODES, Map, Seq, child_of, place_of, plain
+from gym_core.manifest.documents import MAX_BYTES, MAX_DEPTH, MAX_NODES, Map, Seq, child_of, dotted, place_of, plain
 from gym_core.manifest.faults import Fault, ManifestError, Place
 
 MISSING = "???"
@@ -178,7 +178,7 @@ class Directives:
         return node
 
     def _fault(self, path: Sequence[Any], message: str) -> None:
-        self._faults.append(Fault(place_of(self._tree, path), message, ".".join(map(str, path))))
+        self._faults.append(Fault(place_of(self._tree, path), message, dotted(path)))
 
 
 def reached_from(tree: Map, paths: Sequence[tuple[Any, ...]]) -> dict[str, Any]:
@@ -202,7 +202,7 @@ def reached_from(tree: Map, paths: Sequence[tuple[Any, ...]]) -> dict[str, Any]:
         keys.add(path[0])
         if size_of(child_of(tree, *path), 0) > MAX_BYTES:
             said = f"It grows past {MAX_BYTES >> 20} MiB when ${{...}} is filled in. Use fewer references."
-            raise ManifestError([Fault(place_of(tree, path), said, ".".join(map(str, path)))])
+            raise ManifestError([Fault(place_of(tree, path), said, dotted(path))])
     return {key: plain(value) for key, value in tree.items() if key in keys}
 
 

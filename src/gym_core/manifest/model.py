@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from pydantic_core import SchemaValidator, core_schema
 
 from gym_core.errors import closest
-from gym_core.manifest.documents import Timestamp, child_of, written
+from gym_core.manifest.documents import Timestamp, child_of, dotted, written
 from gym_core.manifest.terms import (
     AGENT_LOOP,
     CONFIG_FILE,
@@ -86,6 +86,10 @@ def _shown(pattern: str) -> Any:
     return Field(json_schema_extra={"pattern": pattern})
 
 
+class Open(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+
 class Closed(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
 
@@ -159,7 +163,7 @@ class Manifest(Fields):
 
     @model_validator(mode="after")
     def _follows_the_rules(self) -> Self:
-        if broken := [f"{'.'.join(map(str, path))}: {said}" for path, said in broken_rules(self.model_dump())]:
+        if broken := [f"{dotted(path)}: {said}" for path, said in broken_rules(self.model_dump())]:
             raise ValueError(" ".join(broken))
         return self
 

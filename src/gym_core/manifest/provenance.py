@@ -9,6 +9,7 @@ from pydantic import Field, ValidationError
 
 from gym_core import strict_json
 from gym_core.errors import MismatchError
+from gym_core.manifest.documents import dotted
 from gym_core.manifest.faults import Fault, ManifestError, Place
 from gym_core.manifest.model import Closed
 from gym_core.manifest.terms import PROVENANCE_FILE
@@ -100,7 +101,7 @@ class Provenance(Closed):
             raise
         except ValidationError as error:
             fault = error.errors()[0]
-            raise refusal(f"{fault['msg']}. {_RESTORE}", ".".join(map(str, fault["loc"]))) from None
+            raise refusal(f"{fault['msg']}. {_RESTORE}", dotted(fault["loc"])) from None
         except ValueError as error:
             raise refusal(f"It cannot be read: {error}. {_RESTORE}") from None
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from gym_core.errors import InputError
 from gym_core.manifest import templates
 from gym_core.manifest.config import Instance, blocks_in
-from gym_core.manifest.documents import Map, child_of, place_of, written
+from gym_core.manifest.documents import Map, child_of, dotted, place_of, written
 from gym_core.manifest.faults import Fault, raise_errors
 from gym_core.manifest.model import Manifest
 from gym_core.manifest.reading import read_manifest
@@ -307,9 +307,7 @@ def placeholders_in(manifest: Manifest, document: Map) -> Iterator[Fault]:
     names = ["description", *(("canonical_split", "standard_prompt_config") if manifest.kind == "benchmark" else ())]
     for path, text in (texts | {(name,): getattr(manifest, name) for name in names}).items():
         if text and (_TODO.match(text) if path == ("description",) else re.match(r"(?i)todo\b", text)):
-            yield Fault(
-                place_of(document, path), f"{text!r:.60} is a placeholder. Replace it.", ".".join(map(str, path))
-            )
+            yield Fault(place_of(document, path), f"{text!r:.60} is a placeholder. Replace it.", dotted(path))
     if manifest.licensing == "unknown":
         said = "It is unknown. Give an SPDX expression, a LicenseRef-NAME, internal or proprietary."
         yield Fault(place_of(document, ["licensing"]), said, "licensing")

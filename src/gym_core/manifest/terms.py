@@ -20,6 +20,20 @@ Domain = Literal[
     "other",
 ]
 
+DATASET_LICENCES = {
+    "Apache 2.0": "Apache-2.0",
+    "MIT": "MIT",
+    "Creative Commons Attribution 4.0 International": "CC-BY-4.0",
+    "Creative Commons Attribution-ShareAlike 4.0 International": "CC-BY-SA-4.0",
+    "CC BY-SA 4.0": "CC-BY-SA-4.0",
+    "CC BY-NC 3.0": "CC-BY-NC-3.0",
+    "GNU General Public License v3.0": "GPL-3.0-only",
+    "NVIDIA Internal Use Only, Do Not Distribute": "internal",
+    "NVIDIA Evaluation Dataset License Agreement": "",
+    "TBD": "",
+}
+"""NeMo Gym's names for the licences of datasets, each with its name in a manifest if it has one."""
+
 KINDS: tuple[WorkloadKind, ...] = get_args(WorkloadKind)
 VERIFIER, AGENT_LOOP, EXTERNAL_LOOP, DRIVER = get_args(Profile)
 

@@ -93,13 +93,13 @@ class Report:
         self._tally.add(Outcome(rollout_id_of(*key), counted))
         self._repeats.add(result)
         rows = self._rows.pop(key, [])
-        turns = [list(turn) for _, turn in groupby(response.output, _is_the_model_s)]
-        count = sum(_is_the_model_s(turn[0]) for turn in turns)
+        turns = [list(turn) for _, turn in groupby(response.output, items.is_model_output)]
+        count = sum(items.is_model_output(turn[0]) for turn in turns)
         calls = iter(rows[0]["calls"] if len(rows) == 1 and len(rows[0]["calls"]) == count else ())
         shown = [["task", _clipped(strict_json.dumps(task.fields).decode()), False, None]] * bool(task.fields)
         shown += [[*_said(item), False, None] for item in task.input]
         for turn in turns:
-            is_model = _is_the_model_s(turn[0])
+            is_model = items.is_model_output(turn[0])
             shown += (
                 [*_said(item), is_model, next(calls, None) if is_model and not at else None]
                 for at, item in enumerate(turn)
@@ -183,10 +183,6 @@ class Report:
     def _pack(self) -> None:
         self._chunks.append(_packed(f"chunk-{len(self._chunks)}", b"[%b]" % b",".join(self._pending)))
         self._pending, self._pending_bytes = [], 0
-
-
-def _is_the_model_s(item: Item) -> bool:
-    return items.is_assistant_message(item) or items.kind_of(item) in ("reasoning", "function_call")
 
 
 def _said(item: Item) -> tuple[str, str]:
