@@ -47,7 +47,7 @@ def public_names_of(package: str) -> tuple[Callable[[str], Any], Callable[[], li
         if home is None:
             raise AttributeError(missing)
         remedy = f"It is in {home}: write `from {home} import {name}`."
-        if _is_importing(sys._getframe().f_back):
+        if _is_importing(sys._getframe(1)):
             raise ImportError(f"cannot import name {name!r} from {package!r}. {remedy}", name=package)
         raise AttributeError(f"{missing}. {remedy}")
 
@@ -63,6 +63,6 @@ def _home_of(name: str) -> str | None:
     return _PACKAGES_OF_MODULES.get(name)
 
 
-def _is_importing(caller: FrameType | None) -> bool:
+def _is_importing(caller: FrameType) -> bool:
     """`from package import name` drops an `AttributeError`'s message, while `hasattr` can take no other error."""
-    return caller is not None and caller.f_code.co_code[caller.f_lasti] == opcode.opmap["IMPORT_FROM"]
+    return caller.f_code.co_code[caller.f_lasti] == opcode.opmap["IMPORT_FROM"]

@@ -1,4 +1,12 @@
-"""An immutable conversation whose digest is chained, so that a turn costs only what it adds."""
+"""An immutable conversation in which a turn costs only what it adds.
+
+A conversation is a linked list, and holds just its last link. Adding items makes new links that point at the old
+ones, so all the conversations of one rollout share their beginnings.
+
+Each link has a digest of its item and of the digest before it. Two conversations are equal if their last digests are,
+and one begins with another if it has a link with that one's digest. The journal finds saved replies by these digests,
+and the ledger finds a call's parent.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -22,7 +30,7 @@ class _Link:
     digest: str
     length: int
     messages: tuple[bool, tuple[JsonObject, ...]] | None = None
-    """The Chat form of all up to here, after its `as_received`. Only the latest that was asked for has it."""
+    """A cache for `shared_messages`: its `as_received`, and its result up to here. Only the latest link keeps one."""
 
 
 class Conversation(Sequence[Item]):
@@ -35,7 +43,11 @@ class Conversation(Sequence[Item]):
     __slots__ = ("_added", "_last")
 
     def __init__(self, content: Addition = ()) -> None:
-        self._last: _Link | None = content._last if isinstance(content, Conversation) else _extend(None, content)
+        self._last: _Link | None = None
+        if isinstance(content, Conversation):
+            self._share_links_of(content)
+        else:
+            self._last = _extend(None, content)
         self._added: tuple[bytes, _Link | None] = b"", None
         """What was last added to it, and the result. The ledger and then the loop both add each reply."""
 
@@ -46,9 +58,11 @@ class Conversation(Sequence[Item]):
             text = b""
         added = self._added  # Read once: another thread may be adding to the same conversation.
         if not text or text != added[0]:
-            added = self._added = text, _extend(self._last, more, text)
+            added = text, _extend(self._last, more, text)
+            self._added = added
         longer = Conversation.__new__(Conversation)
-        longer._last, longer._added = added[1], (b"", None)
+        longer._last = added[1]
+        longer._added = b"", None
         return longer
 
     @property
@@ -69,6 +83,22 @@ class Conversation(Sequence[Item]):
     def to_chat(self) -> list[dict[str, Any]]:
         """The conversation as Chat Completions messages."""
         return chat.messages_as_written(self)
+
+    def shared_messages(self, *, as_received: bool = False) -> tuple[JsonObject, ...]:
+        """The messages to send. Only what is new since the last call is converted, so they must not be changed."""
+        known: tuple[JsonObject, ...] = ()
+        new = []
+        for link in self._links():
+            cached = link.messages
+            if cached and cached[0] == as_received:
+                known = cached[1]
+                link.messages = None
+                break
+            new.append(link.item)
+        messages = (*known, *chat.messages_from_items(reversed(new), as_received=as_received))
+        if self._last and messages[-1]["role"] != "assistant":  # Later items could still join such a one.
+            self._last.messages = as_received, messages
+        return messages
 
     def __len__(self) -> int:
         return self._last.length if self._last else 0
@@ -101,26 +131,14 @@ class Conversation(Sequence[Item]):
     def __repr__(self) -> str:
         return f"Conversation({list(self)!r})"
 
+    def _share_links_of(self, other: "Conversation") -> None:
+        self._last = other._last
+
     def _links(self) -> Iterator[_Link]:
         link = self._last
         while link:
             yield link
             link = link.previous
-
-
-def shared_messages(conversation: Conversation, *, as_received: bool = False) -> tuple[JsonObject, ...]:
-    """The messages to send. Only what is new since the last call is converted, so they must not be changed."""
-    known: tuple[JsonObject, ...] = ()
-    new = []
-    for link in conversation._links():
-        if (kept := link.messages) and kept[0] == as_received:
-            known, link.messages = kept[1], None
-            break
-        new.append(link.item)
-    messages = (*known, *chat.messages_from_items(reversed(new), as_received=as_received))
-    if conversation._last and messages[-1]["role"] != "assistant":  # Later items could still join such a one.
-        conversation._last.messages = as_received, messages
-    return messages
 
 
 def _extend(last: _Link | None, more: Addition, text: bytes = b"") -> _Link | None:
@@ -131,7 +149,8 @@ def _extend(last: _Link | None, more: Addition, text: bytes = b"") -> _Link | No
     if text:
         with suppress(ValueError):
             copies = strict_json.loads(text)
-    for entry in copies or ([more] if isinstance(more, dict | Mapping) else more):
+    entries = [more] if isinstance(more, dict | Mapping) else more
+    for entry in copies or entries:
         for item in _items_from(entry, is_copy=bool(copies)):
             chained = digest(last.digest if last else "", items.meaning_of(item))
             last = _Link(last, item, chained, last.length + 1 if last else 1)

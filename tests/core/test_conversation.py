@@ -8,7 +8,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gym_core import Conversation, EpisodeId, InputError, chat, strict_json
-from gym_core.conversation import shared_messages
 
 calls = st.lists(
     st.fixed_dictionaries(
@@ -40,7 +39,7 @@ def test_chat_form_survives_the_round_trip(messages):
 def test_shared_messages_are_the_chat_form_wherever_they_were_last_asked_for(messages, more, data):
     beginnings = list(accumulate(Conversation(more + messages + more), initial=Conversation()))
     for each in data.draw(st.lists(st.sampled_from(beginnings))) + beginnings:
-        assert list(shared_messages(each)) == chat.messages_from_items(each)
+        assert list(each.shared_messages()) == chat.messages_from_items(each)
 
 
 @given(chats, st.integers(0, 8))

@@ -5,7 +5,6 @@ from collections.abc import Collection, Mapping
 from typing import Any, Protocol
 
 from gym_core import DeclarationError, EngineError, ModelReply, ModelRequest, chat
-from gym_core.conversation import shared_messages
 
 GIVES_NO_IDS = (
     "Tokens cannot be captured: this engine gives text, not token ids. "
@@ -59,6 +58,6 @@ def messages_of(request: ModelRequest, *, as_received: bool = False) -> list[dic
     """They must not be changed: later calls share them, which saves converting them again."""
     try:
         instructions = chat.messages_from_items((), request.params.get("instructions"))
-        return [*instructions, *shared_messages(request.conversation, as_received=as_received)]
+        return [*instructions, *request.conversation.shared_messages(as_received=as_received)]
     except ValueError as error:
         raise EngineError(f"The conversation cannot be sent: {error}.", retryable=False) from None

@@ -52,7 +52,8 @@ class Entry:
     epoch: int | None = None
     steps: int = 0
     """How many have changed its state."""
-    _used_at: float = field(default=0.0, init=False)
+    used_at: float = field(default=0.0, init=False)
+    """When a request last touched it, on the gate's monotonic clock."""
 
     @property
     def capture_key(self) -> str:
@@ -130,9 +131,10 @@ class Gate:
         self.check(caller)
         if key not in self.entries:
             restart = self.mode is CheckpointMode.RESTART_ONLY
-            self.entries[key] = Entry(key, caller.episode, restart=restart, task_digest=task_digest, epoch=caller.epoch)
-            self.entries[key]._used_at = self._monotonic()
-            return self.entries[key]
+            entry = Entry(key, caller.episode, restart=restart, task_digest=task_digest, epoch=caller.epoch)
+            entry.used_at = self._monotonic()
+            self.entries[key] = entry
+            return entry
         entry = self.entries[key]
         self._check_owner(entry, caller)
         if not entry.unclaimed:
@@ -165,7 +167,7 @@ class Gate:
             if caller.episode is None:
                 raise RolloutIdRequiredError(f"This session was restored. Call it as /ng-rollout/{entry.capture_key}.")
             entry.unclaimed, entry.epoch = False, caller.epoch
-        entry._used_at = self._monotonic()
+        entry.used_at = self._monotonic()
         return entry
 
     def end(self, entry: Entry) -> None:
@@ -179,7 +181,7 @@ class Gate:
             return []
         busy = {step.entry for steps in self._steps.values() for step in steps}
         idle = [
-            each for each in self.entries.values() if each._used_at <= since and not (each.unclaimed or each in busy)
+            each for each in self.entries.values() if each.used_at <= since and not (each.unclaimed or each in busy)
         ]
         for entry in idle:
             self.end(entry)
@@ -210,7 +212,7 @@ class Gate:
         return self.is_open
 
     def end_step(self, step: RunningStep) -> None:
-        step.entry._used_at = self._monotonic()
+        step.entry.used_at = self._monotonic()
         for steps in self._steps.values():
             steps.discard(step)
 

@@ -38,7 +38,9 @@ class Case(Strict):
 
     @model_validator(mode="after")
     def _expects_one_thing(self) -> Self:
-        wanted, other = ("expected_error", "expected_reward")[:: 1 if self.kind == "malformed" else -1]
+        wanted, other = "expected_reward", "expected_error"
+        if self.kind == "malformed":
+            wanted, other = other, wanted
         if getattr(self, wanted) is None or getattr(self, other) is not None:
             raise ValueError(f"A {self.kind} case has {wanted}, and no {other}.")
         return self
@@ -68,7 +70,8 @@ class Contract(NamedTuple):
 
     @classmethod
     def of(cls, reward_range: Sequence[float], higher_is_better: bool, is_seeded: bool) -> Self:
-        return cls(min(reward_range), max(reward_range), is_seeded)._oriented(higher_is_better)
+        lowest, highest = min(reward_range), max(reward_range)
+        return cls(lowest, highest, is_seeded) if higher_is_better else cls(highest, lowest, is_seeded)
 
     @classmethod
     def implied_by(cls, cases: Sequence[Case]) -> Self:
@@ -77,10 +80,15 @@ class Contract(NamedTuple):
         return cls(ends.get("zero_reward", 0.0), ends.get("full_reward", 1.0), "determinism" in ends)
 
     def runs_of(self, case: Case) -> int:
-        return 1 if case.kind != "determinism" else 2 if self.is_seeded else 0
+        if case.kind != "determinism":
+            return 1
+        return 2 if self.is_seeded else 0
 
     def missing_cases(self, cases: Sequence[Case], file: str) -> Iterator[Fault]:
-        for kind in ("full_reward", "zero_reward", "malformed", *["determinism"] * self.is_seeded):
+        required = ["full_reward", "zero_reward", "malformed"]
+        if self.is_seeded:
+            required.append("determinism")
+        for kind in required:
             if not any(case.kind == kind for case in cases):
                 why = ", since the manifest says `determinism: seeded`" if kind == "determinism" else ""
                 yield Fault(Place(file), f"There is no case of the kind {kind}. Add one{why}.")
@@ -105,7 +113,8 @@ class Contract(NamedTuple):
         def differs(value: float) -> bool:
             return abs(reward - value) > case.tolerance
 
-        reward, (low, high) = rewards[0], sorted((self.worst, self.best))
+        reward = rewards[0]
+        low, high = sorted((self.worst, self.best))
         end = {"full_reward": self.best, "zero_reward": self.worst}.get(case.kind)
         if not all(map(math.isfinite, rewards)) or not low - case.tolerance <= reward <= high + case.tolerance:
             return f"The reward {reward} is outside the range [{low}, {high}]. Mend the verifier or the manifest."
@@ -121,6 +130,3 @@ class Contract(NamedTuple):
         if case.expected_reward is not None and differs(case.expected_reward) and not updating:
             return f"The reward is {reward}, not {case.expected_reward}. If that is meant, run with --update-expected."
         return None
-
-    def _oriented(self, higher_is_better: bool) -> Self:
-        return self if higher_is_better else self._replace(worst=self.best, best=self.worst)

@@ -85,10 +85,10 @@ class Scaffold(NamedTuple):
     def files(self) -> dict[str, str]:
         self._check_name()
         if self.kind == "resources_server":
-            self._replace(kind="environment")._manifest({})  # The options are checked alike.
+            self._replace(kind="environment").manifest({})  # The options are checked alike.
             return self._server_files()
         config, selectors = self._config()
-        files = self._workload_files(config, self._manifest(selectors))
+        files = self._workload_files(config, self.manifest(selectors))
         return files | ({} if self.reused else self._server_files()) | self._agent_files()
 
     def _check_name(self) -> None:
@@ -225,7 +225,7 @@ class Scaffold(NamedTuple):
             {"model_server": old_agent.referent("model_server")} if old_agent and moves else {}
         )
 
-    def _manifest(self, selectors: dict[str, Any]) -> Manifest:
+    def manifest(self, selectors: dict[str, Any]) -> Manifest:
         reused, is_benchmark = self.reused, self.kind == "benchmark"
         fields = {
             "name": self.name,

@@ -76,8 +76,9 @@ class Outcome:
     result: JsonObject | None = None
     """NeMo Gym's result row: the task's fields, `response`, `reward` and what else the verifier returned."""
     failure: Failure | None = None
-    _calls: bytes = field(default=b"", repr=False)
-    _used: tuple[str, ...] | None = field(default=None, repr=False)
+    packed_calls: bytes = field(default=b"", repr=False)
+    used_call_ids: tuple[str, ...] | None = field(default=None, repr=False)
+    """The calls to train on. None stands for all."""
     _oldest: int | None = field(default=None, repr=False)
     """Tokens from weights older than this are masked."""
 
@@ -106,8 +107,8 @@ class Outcome:
             return [
                 TrainingRow(rollout_id=self.rollout_id, branch=0, reward=None, untrainable="masked by the verifier")
             ]
-        used = None if self._used is None else dict.fromkeys(self._used)
-        rows = CallTree(Call.unpack(self._calls)).rows(self.rollout_id, self.reward, used)
+        used = None if self.used_call_ids is None else dict.fromkeys(self.used_call_ids)
+        rows = CallTree(Call.unpack(self.packed_calls)).rows(self.rollout_id, self.reward, used)
         rows = [evolve(row, result=self.result) for row in rows]
         return rows if self._oldest is None else [without_stale_tokens(row, self._oldest) for row in rows]
 
@@ -116,14 +117,8 @@ class Outcome:
         text, calls = strict_json.split_attachment(body)
         stored = strict_json.loads(text, any_depth=True)
         failure = Failure(**stored["failure"]) if "failure" in stored else None
-        return cls(
-            rollout_id,
-            stored.get("result"),
-            failure,
-            calls,
-            tuple(stored["used"]) if "used" in stored else None,
-            oldest,
-        )
+        used = tuple(stored["used"]) if "used" in stored else None
+        return cls(rollout_id, stored.get("result"), failure, calls, used, oldest)
 
 
 @frozen
@@ -136,6 +131,11 @@ class Group:
     environment: str = ""
     """Its name, where a run has several."""
     _submission: int | None = field(default=None, repr=False, eq=False)
+
+    @property
+    def submission(self) -> int | None:
+        """Tells apart groups that had the same id at different times. None if the group is not from a journal."""
+        return self._submission
 
     def training_rows(self) -> list[TrainingRow]:
         """The rows that can be trained on. Failed, masked and wholly stale rollouts have none.
@@ -162,8 +162,8 @@ class Group:
 
 def used_calls(outcome: Outcome) -> Iterator[Call]:
     """Those of the attempt that finished. Nothing is unpacked until the first is asked for."""
-    used = None if outcome._used is None else set(outcome._used)
-    yield from (call for call in Call.unpack(outcome._calls) if used is None or call.id in used)
+    used = None if outcome.used_call_ids is None else set(outcome.used_call_ids)
+    yield from (call for call in Call.unpack(outcome.packed_calls) if used is None or call.id in used)
 
 
 def rollout_id_of(group_id: str, index: int) -> str:
