@@ -5,7 +5,6 @@ import importlib.util
 import opcode
 import sys
 from collections.abc import Callable
-from types import FrameType
 from typing import Any
 
 # Written out, since the core must not import the adapters. A test keeps them equal to each `__all__`.
@@ -30,7 +29,8 @@ def public_names_of(package: str) -> tuple[Callable[[str], Any], Callable[[], li
     """The package's `__getattr__` and `__dir__`. Its `_public` module has the names."""
 
     def load() -> dict[str, Any]:
-        public, names = importlib.import_module(f"{package}._public"), vars(sys.modules[package])
+        public = importlib.import_module(f"{package}._public")
+        names = vars(sys.modules[package])
         names.update({name: getattr(public, name) for name in ("__all__", *public.__all__)})
         return names
 
@@ -47,7 +47,7 @@ def public_names_of(package: str) -> tuple[Callable[[str], Any], Callable[[], li
         if home is None:
             raise AttributeError(missing)
         remedy = f"It is in {home}: write `from {home} import {name}`."
-        if _is_importing(sys._getframe(1)):
+        if _is_importing():
             raise ImportError(f"cannot import name {name!r} from {package!r}. {remedy}", name=package)
         raise AttributeError(f"{missing}. {remedy}")
 
@@ -63,6 +63,10 @@ def _home_of(name: str) -> str | None:
     return _PACKAGES_OF_MODULES.get(name)
 
 
-def _is_importing(caller: FrameType) -> bool:
+def _is_importing() -> bool:
     """`from package import name` drops an `AttributeError`'s message, while `hasattr` can take no other error."""
-    return caller.f_code.co_code[caller.f_lasti] == opcode.opmap["IMPORT_FROM"]
+    import inspect  # Slow to import, and needed only after a mistake.
+
+    frame = inspect.currentframe()
+    caller = frame and frame.f_back and frame.f_back.f_back  # Of the package's `__getattr__`.
+    return caller is not None and caller.f_code.co_code[caller.f_lasti] == opcode.opmap["IMPORT_FROM"]

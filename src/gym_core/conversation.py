@@ -10,7 +10,7 @@ and the ledger finds a call's parent.
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, overload
+from typing import Any, Self, overload
 
 from attrs import define
 
@@ -131,7 +131,7 @@ class Conversation(Sequence[Item]):
     def __repr__(self) -> str:
         return f"Conversation({list(self)!r})"
 
-    def _share_links_of(self, other: "Conversation") -> None:
+    def _share_links_of(self, other: Self) -> None:
         self._last = other._last
 
     def _links(self) -> Iterator[_Link]:

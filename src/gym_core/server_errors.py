@@ -72,7 +72,7 @@ _UNKNOWN_FIELD = re.compile(
     r"|(not|n't) (be )?(support|permit|allow|accept|recogni|include)|is included in the input",
     re.IGNORECASE,
 )
-_MOST_DETAIL = 20_000
+_MAX_DETAIL = 20_000
 
 
 class ServerError(NamedTuple):
@@ -96,7 +96,7 @@ class ServerError(NamedTuple):
 
     @classmethod
     def _in_envelope(cls, body: Any) -> Self:
-        detail = _words_in(body)[:_MOST_DETAIL]
+        detail = _words_in(body)[:_MAX_DETAIL]
         if isinstance(body, list) and body:
             body = body[0]
         if isinstance(body, dict):

@@ -13,7 +13,7 @@ from gym_core.identity import digest
 from gym_core.items import Item
 from gym_core.signatures import NAMES, OF_CALL, OF_MESSAGE
 
-_MOST_BYTES = 128 << 20
+_MAX_BYTES = 128 << 20
 _BYTES_OF_AN_ENTRY = 300
 
 
@@ -36,7 +36,7 @@ class SignatureMemory:
                 self._saved[key] = strict_json.dumps(of_turn | own)
                 self._bytes += len(self._saved[key]) + _BYTES_OF_AN_ENTRY
                 of_turn = {}  # Its first call holds them.
-        while self._bytes > _MOST_BYTES:
+        while self._bytes > _MAX_BYTES:
             self._forget(next(iter(self._saved)))
 
     def restored(self, rollout_id: str, conversation: Conversation) -> Conversation:

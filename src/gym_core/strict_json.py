@@ -20,7 +20,7 @@ _TOO_DEEP = "nested more than 200 levels deep"  # The limit of the fast decoder.
 # The bytes of memory that a parsed value and one copy of it take, by the mark that comes with it.
 _COSTS = {b",": 48, b"[": 256, b"{": 384}
 _STRING_COST = 64
-_MOST_PER_BYTE = max(_COSTS.values()) + 1
+_MAX_PER_BYTE = max(_COSTS.values()) + 1
 _PIECE_BYTES = 2**20
 
 
@@ -67,7 +67,7 @@ def loads(text: bytes | str, *, any_depth: bool = False) -> Any:
 
 def fits_in_memory(text: bytes | str, budget: int) -> bool:
     """Whether `text` would take at most about `budget` bytes once parsed. `[],` takes 20 times its own size."""
-    if len(text) * _MOST_PER_BYTE <= budget:
+    if len(text) * _MAX_PER_BYTE <= budget:
         return True
     content = text.encode(errors="replace") if isinstance(text, str) else text
     cost = len(content) + content.count(b'"') // 2 * _STRING_COST + _cost_of_marks(content)

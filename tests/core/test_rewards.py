@@ -9,7 +9,7 @@ from gym_core import Failure, Group, Outcome
 from gym_core.rollout.metrics import Tally, metrics_of, pass_rates
 from gym_core.rollout.rewards import PassRule, levelled
 from gym_core.seeing.comparison import Scores, compare
-from gym_core.seeing.report import Report
+from gym_core.seeing.report import RunReport
 
 
 def single(number):
@@ -141,7 +141,7 @@ def test_each_mean_stands_with_the_share_that_it_leaves_out(metrics):
 
 
 def test_the_report_s_mean_has_its_share_and_its_pass_rate_has_its_rule():
-    report = Report(PassRule.of_scale(0, 5, False))
+    report = RunReport(PassRule.of_scale(0, 5, False))
     for each in (result(0), result(1), result(1), result(1), result(0, mask_sample=True)):
         report.add_result(each)
     for _ in range(3):

@@ -58,7 +58,7 @@ from gym_core.checkpoint.messages import parsed
 from gym_core.checkpoint.wire import CAPTURED, LEDGER_CONTROL
 from gym_core.dialects import DIALECTS
 from gym_core.dialects.base import Dialect, Event
-from gym_core.rollout.task import Checked, checked_settings
+from gym_core.rollout.task import CheckedInput, checked_settings
 from gym_core.strict_json import JsonObject
 
 _log = logging.getLogger(__name__)
@@ -231,7 +231,7 @@ class _Generate:
     service: PolicyService[Any, Any]
     dialect: Dialect
     _quiet_until: float = -math.inf
-    _latest: dict[str, tuple[Checked, int]] = field(factory=dict)
+    _latest: dict[str, tuple[CheckedInput, int]] = field(factory=dict)
     """Each key's last input and its size, oldest first. Clients send the whole conversation with every call."""
     _latest_bytes: int = 0
 

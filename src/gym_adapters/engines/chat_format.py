@@ -35,7 +35,7 @@ class ChatFormat(ABC):
     async def render(self, messages: Sequence[JsonObject], params: Params) -> str:
         """The prompt for the next assistant turn. Markers in the messages have seams, which `encode` takes out."""
         tools = self._markers.with_seams(chat_tools(params))
-        adapted = self.profile.habits.applied([self._with_seams(message) for message in messages], tools)
+        adapted = self.profile.workarounds.applied([self._with_seams(message) for message in messages], tools)
         return await self._render(adapted, tools, self._variables(params))
 
     async def encode(self, text: str, *, is_start: bool) -> list[int]:

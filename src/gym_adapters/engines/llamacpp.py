@@ -18,9 +18,9 @@ from gym_adapters.engines.tokens import Chunk, Sampling
 from gym_adapters.http import Unreachable, json_of
 from gym_core import EngineError, SetupError
 from gym_core.strict_json import JsonObject
-from gym_core.templates.habits import Habits
 from gym_core.templates.markers import MARKER_SHAPE
 from gym_core.templates.profile import Profile, reasoning_syntax_of
+from gym_core.templates.workarounds import Workarounds
 
 _SLICE_SECONDS = 0.4
 _FIRST_SLICE = 4
@@ -128,7 +128,7 @@ class _ServerFormat(ChatFormat):
     """The template and tokenizer inside the server's GGUF file. Calls with tools go through its chat route."""
 
     def __init__(self, fleet: Fleet, template: str, markers: list[str]) -> None:
-        profile = Profile(reasoning=reasoning_syntax_of(template), habits=Habits(arguments_as_text=True))
+        profile = Profile(reasoning=reasoning_syntax_of(template), workarounds=Workarounds(arguments_as_text=True))
         super().__init__(template, profile, markers, markers)
         self._fleet = fleet
 

@@ -15,8 +15,8 @@ from gym_adapters.storage.status import read_status
 from gym_core import InputError
 from gym_core.rollout.results import comparable, scored_in
 from gym_core.seeing.comparison import Scores
-from gym_core.seeing.report import Report
-from gym_core.seeing.timeline import Life, lives_in
+from gym_core.seeing.report import RunReport
+from gym_core.seeing.timeline import ProcessHistory, histories_in
 from gym_core.strict_json import JsonObject
 
 
@@ -37,10 +37,10 @@ class Run:
             return isinstance(error, BlockingIOError | PermissionError) and os.access(self.outputs.journal, os.R_OK)
         return False
 
-    def lives(self) -> list[Life]:
+    def lives(self) -> list[ProcessHistory]:
         lines = read_rows(self.outputs.timeline, keep_going=True) if self.outputs.timeline.is_file() else ()
         live_since = read_status(self.outputs.journal).get("opened", 0.0) if self.is_live else math.inf
-        return lives_in((line for _, line in lines), live_since=live_since)
+        return histories_in((line for _, line in lines), live_since=live_since)
 
     def status(self) -> JsonObject:
         """After a kill, what is said of steps in flight is from the last second before it."""
@@ -71,7 +71,7 @@ class Run:
         if path.suffix not in (".html", ".htm"):
             raise InputError(f"{path} is no name for a page. Give a file that ends in .html.")
         rule = self.outputs.recorded_pass_rule()
-        report = Report(rule and rule.with_threshold(pass_threshold))
+        report = RunReport(rule and rule.with_threshold(pass_threshold))
         self._feed(self.outputs.training_rows, report.add_training_row)
         self._feed(self.outputs.results, report.add_result)
         self._feed(self.outputs.failures, report.add_failure)

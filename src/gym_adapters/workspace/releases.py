@@ -13,15 +13,15 @@ from gym_adapters.workspace.content import Files
 from gym_adapters.workspace.roots import encoded_like, read_text
 from gym_core.errors import InputError, SetupError
 from gym_core.manifest.owners import owners_among, with_entry
-from gym_core.manifest.provenance import Release
+from gym_core.manifest.provenance import ReleasedVersion
 from gym_core.manifest.terms import PROVENANCE_FILE
 
 _PLACES = (".github/CODEOWNERS", "CODEOWNERS", "docs/CODEOWNERS", ".gitlab/CODEOWNERS")
 _GIT_SECONDS = 600
 
 
-def release_of(files: Files) -> Release:
-    return Release(name=files.manifest.name, version=files.manifest.version, digest=files.digest)
+def release_of(files: Files) -> ReleasedVersion:
+    return ReleasedVersion(name=files.manifest.name, version=files.manifest.version, digest=files.digest)
 
 
 def release(files: Files, owners: Sequence[str], *, commit: bool) -> dict[str, Any]:
@@ -51,7 +51,7 @@ def release(files: Files, owners: Sequence[str], *, commit: bool) -> dict[str, A
     return released.model_dump() | about | {"branch": branch}
 
 
-def _new_branch(repository: Path | None, released: Release) -> str:
+def _new_branch(repository: Path | None, released: ReleasedVersion) -> str:
     if repository is None:
         raise InputError(f"{released.name} is in no git repository. Run `git init`, or leave out --commit.")
     branch = "release/" + re.sub(r"[^\w.+-]+", "-", f"{released.name}-{released.version}")

@@ -1,4 +1,14 @@
-"""A model call while it generates. Its growing prefix is saved in cuts, which a later attempt continues."""
+"""A model call while it generates.
+
+An engine `begin`s a draft with the prompt's ids, and `extend`s it with each chunk that it samples. `seal` turns it
+into the finished `Call`. If the engine cannot prove some tokens, the draft is marked untrainable and keeps none.
+
+Now and then, `cut` gives what is new since the last cut, for the journal to save. Only the first cut has the prompt.
+After a kill, a new draft is built from the saved cuts, and the engine goes on from that prefix. Where a prefix cannot
+be continued, as under a grammar, it is dropped and `regenerated` says why.
+
+Spans label the sampled tokens with weight versions, since the weights may change in the middle of a call.
+"""
 
 from array import array
 from collections.abc import Container, Iterable, Mapping, Sequence
@@ -82,7 +92,9 @@ class Draft:
 
     def begin(self, prompt: Iterable[int], *, parent: str | None, scale: Scale) -> None:
         """Start from the tokens of the call `parent`, followed by `prompt`."""
-        self._prompt, self._parent_id, self.scale = checked_ids(prompt), parent, scale
+        self._prompt = checked_ids(prompt)
+        self._parent_id = parent
+        self.scale = scale
 
     def drop_prefix_unless_continuable(self, params: Mapping[str, Any], scale: Scale) -> None:
         reason = cut_regenerate_reason(params) or (None if self.scale == scale else "logprob_scale")
@@ -134,7 +146,9 @@ class Draft:
         if self.untrainable or self.scale is None or (start == len(self.generated) and self.finish == self._cut_finish):
             return None
         is_first = not self.cuts
-        self.cuts, self._cut_at, self._cut_finish = self.cuts + 1, len(self.generated), self.finish
+        self.cuts += 1
+        self._cut_at = len(self.generated)
+        self._cut_finish = self.finish
         return Call(
             "cut",
             self._parent_id if is_first else None,

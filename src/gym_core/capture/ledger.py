@@ -1,4 +1,12 @@
-"""The capture ledger, for a trainer that calls its engine itself."""
+"""The capture ledger, for a trainer that calls its engine itself.
+
+Each attempt has a tree of calls. A call stores only the tokens that it adds to its parent's, so the path from the root
+to a call spells all that the model saw and sampled. A prompt that extends no call starts a new root. Each path to a
+leaf becomes one training row, and a token that several paths share is trained on in the first.
+
+The ledger only grows, until an attempt is retired: then a fence is written and its tree is deleted (`fences.py`).
+Every write returns changes, which the caller makes durable before acting on it.
+"""
 
 import math
 from collections.abc import Iterable

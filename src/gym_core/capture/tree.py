@@ -52,7 +52,8 @@ class CallTree:
         while call_id is not None:
             if call_id not in self.calls:
                 raise InputError(f"There is no call {call_id!r:.80} under this key.")
-            yield (call := self.calls[call_id])
+            call = self.calls[call_id]
+            yield call
             call_id = call.parent
 
     def tokens(self, call_id: str | None) -> Ids:
@@ -65,7 +66,8 @@ class CallTree:
     def split(self, prompt: Iterable[int]) -> tuple[str | None, Ids]:
         """The call whose tokens are the longest beginning of `prompt`, if there is one, and the rest."""
         ids = checked_ids(prompt)
-        whole, width, (known, beginning) = ids.tobytes(), ids.itemsize, self._last_split
+        whole, width = ids.tobytes(), ids.itemsize
+        known, beginning = self._last_split
         holds = whole.startswith  # Bytes compare without a copy.
         best = (known, len(beginning) // width) if self._is_one_chain and holds(beginning) else (None, 0)
         pending = [best]
@@ -74,8 +76,10 @@ class CallTree:
             for call in self._children.get(parent, ()):
                 middle = start + len(call.prompt)
                 if holds(call.prompt, start * width) and holds(call.generated, middle * width):
-                    pending.append((call.id, end := middle + len(call.generated)))
-                    best = pending[-1] if end > best[1] else best
+                    end = middle + len(call.generated)
+                    pending.append((call.id, end))
+                    if end > best[1]:
+                        best = call.id, end
         self._last_split = best[0], whole[: best[1] * width]
         return best[0], ids[best[1] :]
 

@@ -40,7 +40,8 @@ class _Probe:
     def ask(
         self, route: str, suffix: str = "", *, seconds: float = _DEADLINE_SECONDS, **fields: Any
     ) -> Rounds[ControlCall, Any]:
-        self.used[name := self.name + suffix] = None
+        name = self.name + suffix
+        self.used[name] = None
         body = {"checkpoint_id": name, "deadline_ts": self.clock() + seconds, **fields}
         [reply] = yield [
             ControlCall(self.server, route, None if route == "status" else body, self.clock() + _DEADLINE_SECONDS)
@@ -48,7 +49,8 @@ class _Probe:
         return reply
 
     def ok(self, route: str, suffix: str = "", **fields: Any) -> Rounds[ControlCall, Any]:
-        if isinstance(reply := (yield from self.ask(route, suffix, **fields)), Exception):
+        reply = yield from self.ask(route, suffix, **fields)
+        if isinstance(reply, Exception):
             raise _Broken(f"{route} was refused: {reply}")
         try:
             return parsed(REPLIES[route], reply)
@@ -135,7 +137,9 @@ def _a_lease_outlasts_the_deadline_and_never_shrinks(probe: _Probe) -> _Steps:
     yield from probe.ok("prepare")
     ends = probe.clock() + 2 * _DEADLINE_SECONDS
     for seconds in (2 * _DEADLINE_SECONDS, -_DEADLINE_SECONDS):
-        if (short := ends - (yield from probe.ok("renew", seconds=seconds)).lease_expires_at) > 1:
+        reply = yield from probe.ok("renew", seconds=seconds)
+        short = ends - reply.lease_expires_at
+        if short > 1:
             raise _Broken(f"the lease ends {short:.0f} s before the latest deadline")
 
 
@@ -171,7 +175,8 @@ def _requests_are_strict(probe: _Probe) -> _Steps:
 def _commit_writes_what_it_says(probe: _Probe) -> _Steps:
     status = yield from probe.ok("status")
     yield from probe.ok("prepare")
-    _check("commit", reply := (yield from probe.ok("commit", **probe.terms())), phase="committed", episode_ids=[])
+    reply = yield from probe.ok("commit", **probe.terms())
+    _check("commit", reply, phase="committed", episode_ids=[])
     folder = f"{probe.name}/{files.folder_of(status.kind, status.instance)}"
     try:
         manifest = files.read_manifest(probe.read(f"{folder}/{files.MANIFEST}"), status.kind, status.instance)
@@ -239,10 +244,8 @@ def conformance(
     def rounds() -> Rounds[ControlCall, list[Finding]]:
         findings = []
         for number, rule in enumerate(_ANYWHERE + _WITH_A_DIRECTORY):
-            title, probe = (
-                rule.__name__.replace("_", " ").strip(),
-                _Probe(server, f"{name}-{number}", clock, directory, read),
-            )
+            title = rule.__name__.replace("_", " ").strip()
+            probe = _Probe(server, f"{name}-{number}", clock, directory, read)
             if directory is None and rule in _WITH_A_DIRECTORY:
                 findings.append(Finding(title, "skipped", "it needs a directory that both sides see"))
                 continue

@@ -1,4 +1,15 @@
-"""The side that sends `/run` and drives the participants. It hands out calls and takes their replies."""
+"""The side that sends `/run` and drives the participants.
+
+It sends nothing itself. Each operation is an `Exchange`: it hands out a round of calls, and takes their replies.
+Where order matters, each round is a stage that goes to one kind of server.
+
+To save, it prepares stage by stage, commits and resumes. An attempt is saved by every server or by none: one that any
+server cannot save becomes a *restart*, which runs again from its input. To restore, it begins a new *epoch*, has each
+server restore its part, retires the attempts that some server lacks, and resumes. Servers refuse earlier epochs, so
+what is left of the old run can change nothing. A save or restore that fails still ends with a resume.
+
+Servers that offer our extension are called at the routes under `gym-core/`, and the others at the stock ones.
+"""
 
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
@@ -131,7 +142,7 @@ class Controller:
         `in_flight` includes restored attempts that were not sent yet. None takes all that the servers hold.
         Without `wait`, every running `wait` step is a straggler at once.
         """
-        ready_by = now + timeout * _SHARE_FOR_PREPARE * wait
+        ready_by = now + timeout * _SHARE_FOR_PREPARE if wait else now
         return Exchange(self._save(checkpoint_id, directory, in_flight, now, ready_by, now + timeout))
 
     def restore(
@@ -173,9 +184,8 @@ class Controller:
         return Exchange(self._retire("retire", _attempts(episodes), now + timeout))
 
     def forget(self, rollout_ids: Iterable[str], *, now: float, timeout: float) -> Exchange[ControlCall, None]:
-        return Exchange(
-            self._forget("forget", [rollout_ids] if isinstance(rollout_ids, str) else list(rollout_ids), now + timeout)
-        )
+        listed = [rollout_ids] if isinstance(rollout_ids, str) else list(rollout_ids)
+        return Exchange(self._forget("forget", listed, now + timeout))
 
     def release(self, kept: Sequence[str], *, now: float, timeout: float) -> Exchange[ControlCall, None]:
         """Delete the outside snapshots of all checkpoints but `kept`, of which the newest comes last."""
@@ -194,7 +204,8 @@ class Controller:
             raise SetupError(str(error)) from None
         names: dict[tuple[Kind, str], str] = {}
         for server, status in statuses.items():
-            if (twin := names.setdefault((status.kind, status.instance), server)) != server:
+            twin = names.setdefault((status.kind, status.instance), server)
+            if twin != server:
                 raise SetupError(f"{twin} and {server} are both named {status.instance}. Give each its own --instance.")
         if self._needs_model and not any(kind is Kind.MODEL for kind, _ in names):
             raise SetupError("No participant is a policy model. Name the model server, and set its checkpoint.policy.")
@@ -256,7 +267,8 @@ class Controller:
     def _commit(
         self, prepared: PrepareResult, directory: str, now: float, deadline: float, *, resume_first: bool
     ) -> Rounds[ControlCall, Checkpoint]:
-        checkpoint_id, scope = prepared.checkpoint_id, prepared.continued
+        checkpoint_id = prepared.checkpoint_id
+        scope = prepared.continued
         if not prepared.prepared:
             raise DeadlineExceededError(f"Not ready in time: {', '.join(prepared.blockers[:10])}. Try again later.")
         terms = {"checkpoint_dir": directory, "episode_ids": None if scope is None else _wire(scope)}
@@ -295,36 +307,32 @@ class Controller:
         def wanted(keys: Iterable[str]) -> list[EpisodeId]:
             return [episode for episode in _episodes(keys) if only is None or episode.rollout_id in only]
 
-        parts, source = self.parts_of(checkpoint), checkpoint.checkpoint_id
-        scope, unsaved = wanted(checkpoint.continued), wanted(checkpoint.restarts + checkpoint.replying)
+        parts = self.parts_of(checkpoint)
+        source = checkpoint.checkpoint_id
+        scope = wanted(checkpoint.continued)
+        unsaved = wanted(checkpoint.restarts + checkpoint.replying)
+        clean_by = deadline + _CLEANUP_SECONDS
         self._next_epoch(now)
         try:
             terms = {"checkpoint_dir": directory, "episode_ids": _wire(scope)}
             extras = {"source_checkpoint_id": source}
             replies = yield from self._all("restore", self._servers(), restore_id, deadline, extras, **terms)
-            failed: dict[str, str] = {}
-            for server, reply in replies.items():
-                if reply.source_checkpoint_id != source:
-                    raise mixed(server, reply.source_checkpoint_id, source)
-                saved, restored = set(parts[server].episodes), set(reply.restored)
-                for episode in scope:
-                    if episode.capture_key in saved and episode.next.capture_key not in restored:
-                        failed[episode.capture_key] = reply.failed.get(episode.capture_key, f"{server} has no record")
-            spoilt, by = [episode.next for episode in _episodes(failed)], deadline + _CLEANUP_SECONDS
-            yield from self._retire(restore_id, spoilt, by)
+            failed = _not_restored(scope, source, parts, replies)
+            unrestored = [episode.next for episode in _episodes(failed)]
+            yield from self._retire(restore_id, unrestored, clean_by)
             # Or a later attempt would go on from the journals that other servers did restore.
-            yield from self._forget(restore_id, [episode.rollout_id for episode in spoilt], by)
-            yield from self._retire(restore_id, retired := unsaved + spoilt, by)
+            yield from self._forget(restore_id, [episode.rollout_id for episode in unrestored], clean_by)
+            retired = unsaved + unrestored
+            yield from self._retire(restore_id, retired, clean_by)
         except CheckpointError:
-            for stage in _RETIRE_STAGES if scope else ():
-                ids = _wire([episode.next for episode in scope])
-                yield from self._each(
-                    "retire", self._servers(stage), restore_id, deadline + _CLEANUP_SECONDS, episode_ids=ids
-                )
+            if scope:
+                ids = _wire(episode.next for episode in scope)
+                for stage in _RETIRE_STAGES:
+                    yield from self._each("retire", self._servers(stage), restore_id, clean_by, episode_ids=ids)
             with suppress(CheckpointError):
-                yield from self._resume(restore_id, deadline + _CLEANUP_SECONDS)
+                yield from self._resume(restore_id, clean_by)
             raise
-        yield from self._resume(restore_id, deadline + _CLEANUP_SECONDS)
+        yield from self._resume(restore_id, clean_by)
         continued = [episode.next for episode in scope if episode.capture_key not in failed]
         return RestoreResult(continued, [episode.next for episode in retired], failed)
 
@@ -407,6 +415,21 @@ class Controller:
 
     def _is_ours(self, server: str) -> bool:
         return EXTENSION in self.statuses[server].features
+
+
+def _not_restored(
+    scope: list[EpisodeId], source: str, parts: dict[str, Part], replies: dict[str, Any]
+) -> dict[str, str]:
+    """The attempts that some server saved and did not restore, and why."""
+    failed = {}
+    for server, reply in replies.items():
+        if reply.source_checkpoint_id != source:
+            raise mixed(server, reply.source_checkpoint_id, source)
+        saved, restored = set(parts[server].episodes), set(reply.restored)
+        for episode in scope:
+            if episode.capture_key in saved and episode.next.capture_key not in restored:
+                failed[episode.capture_key] = reply.failed.get(episode.capture_key, f"{server} has no record")
+    return failed
 
 
 def _checked(operation: str, reply: Any) -> Any:

@@ -76,7 +76,9 @@ class Export:
                 f"{self.request.checkpoint_dir} holds another commit. Resume, and use a new directory."
             )
         written: ParticipantManifest = manifest
-        self.manifest, self.records = written, self.records if may_publish else []
+        self.manifest = written
+        if may_publish is None:
+            self.records = []
         return written
 
 

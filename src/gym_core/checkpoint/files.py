@@ -177,12 +177,14 @@ def decode(
         raise damaged(f"{name} holds {len(lines)} of {manifest.record_count} records")
     is_whole = _sha256(content) == manifest.records_sha256 and len(lines) == manifest.record_count
     known = None if index is None else {each.record_sha256: each for each in read_index(index)[1]}
-    stored, lost, unmatched = [], {}, dict(known or {})
+    stored, lost = [], {}
+    unmatched = dict(known or {})
     for number, line in enumerate(lines, 1):
-        fingerprint, key = _sha256(line), None
+        fingerprint = _sha256(line)
         if not (is_whole or (known and fingerprint in known)):
             continue
         unmatched.pop(fingerprint, None)
+        key = None
         try:
             record = json.loads(line)  # NeMo Gym's writer allows NaN.
             key = parsed(WireEpisodeId, record["episode_id"]).capture_key

@@ -1,4 +1,15 @@
-"""A participant's data side: what it holds, which requests may go ahead, and which steps a checkpoint waits for."""
+"""A participant's data side: what it holds, which requests may go ahead, and which steps a checkpoint waits for.
+
+The gate holds *entries*: episodes, sessions or ledgers, each owned by one attempt. A request is first checked against
+the epoch and the marks, which refuse replaced attempts. It then starts or claims an entry, and runs a step on it.
+A restored entry is *unclaimed* until the attempt that continues it arrives.
+
+The gate is open while no checkpoint is. When it is closed, `admits` holds back or refuses whatever could change saved
+state. It is *ready* once no `wait` step is running, leaving out those of two kinds of attempt: a *restart*, which will
+not be saved anyway, and a *straggler*, which the checkpoint has stopped waiting for.
+
+The gate only answers questions. The server does the waiting, and `participant.py` opens and closes it.
+"""
 
 import math
 from collections.abc import Callable, Iterable
@@ -16,7 +27,7 @@ from gym_core.errors import CheckpointError, StaleAttemptError
 from gym_core.identity import EpisodeId, check_name
 from gym_core.strict_json import JsonObject
 
-_MOST_BLOCKERS_LISTED = 100
+_MAX_BLOCKERS_LISTED = 100
 _MODES = {Kind.RESOURCES: tuple(CheckpointMode), Kind.MODEL: (CheckpointMode.EXPORTED,)}
 
 
@@ -166,7 +177,8 @@ class Gate:
         if entry.unclaimed:
             if caller.episode is None:
                 raise RolloutIdRequiredError(f"This session was restored. Call it as /ng-rollout/{entry.capture_key}.")
-            entry.unclaimed, entry.epoch = False, caller.epoch
+            entry.unclaimed = False
+            entry.epoch = caller.epoch
         entry.used_at = self._monotonic()
         return entry
 
@@ -179,10 +191,9 @@ class Gate:
         since = self._monotonic() - idle_seconds
         if not self.is_open or self._reopened_at > since:
             return []
-        busy = {step.entry for steps in self._steps.values() for step in steps}
-        idle = [
-            each for each in self.entries.values() if each.used_at <= since and not (each.unclaimed or each in busy)
-        ]
+        busy = {step.entry for step in self.running_steps()}
+        unused = (entry for entry in self.entries.values() if entry.used_at <= since)
+        idle = [entry for entry in unused if not (entry.unclaimed or entry in busy)]
         for entry in idle:
             self.end(entry)
         return idle
@@ -224,15 +235,18 @@ class Gate:
 
     def report(self) -> JsonObject:
         blockers = sorted({step.entry.capture_key for step in self._blocking()})
-        return {
+        report: JsonObject = {
             "ready": not blockers,
-            "blockers": blockers[:_MOST_BLOCKERS_LISTED],
+            "blockers": blockers[:_MAX_BLOCKERS_LISTED],
             "blocker_count": len(blockers),
             "counts": self._counts(),
             "restarts": sorted(self._restarts() | self._stragglers.keys()),
-        } | ({"stragglers": list(self._stragglers.values())} if self._stragglers else {})
+        }
+        if self._stragglers:
+            report["stragglers"] = list(self._stragglers.values())
+        return report
 
-    def _fall_back(self, keys: Iterable[str] | None = None) -> None:
+    def _give_up_on_stragglers(self, keys: Iterable[str] | None = None) -> None:
         """Stop waiting for these attempts, or for all."""
         named = None if keys is None else set(keys)
         for step in sorted(self._blocking(), key=lambda step: -step.since):
@@ -257,7 +271,8 @@ class Gate:
                 yield step
 
     def _counts(self) -> dict[str, int]:
-        steps, held = set().union(*self._steps.values()), len(self.entries)
+        steps = self.running_steps()
+        held = len(self.entries)
         if self.kind is Kind.ENVIRONMENT:
             return {"episodes": held}
         if self.kind is Kind.MODEL:

@@ -1,5 +1,10 @@
 """One server's side of the control protocol.
 
+A checkpoint is three operations. `prepare` closes the gate and waits for running steps, `commit` exports the entries
+and writes them, and `resume` opens the gate. `restore` installs written entries for their next attempts, and is also
+followed by `resume`. Between checkpoints, `retire` marks attempts and frees their state, and `forget` drops the marks.
+`phases.py` says which operation may follow which.
+
 Each operation is an `Exchange` of `Work`: the rules are here, and the hooks do what touches state, disk or clock.
 Several may be under way at once. After each round an operation checks that no resume has overtaken it.
 
@@ -7,6 +12,7 @@ Under `gym-core/` the same operations serve our own controller. There a fault co
 write off until after the resume, and a restore replaces whatever a live server holds.
 """
 
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -53,7 +59,8 @@ from gym_core.strict_json import JsonObject
 OWNER = "participant"
 
 _MARK, _EPOCH, _RESUMED = "mark/", "epoch", "resumed"
-_MOST_SECONDS_KEPT_BACK = 60.0
+_MAX_SECONDS_KEPT_BACK = 60.0
+_SAVED_IDS_REMEMBERED = 64
 _SHORT_LEASE_GRACE = 30.0  # Our controller never holds a checkpoint open past its deadline.
 
 _Reply = Rounds[Work, JsonObject]
@@ -79,15 +86,17 @@ class Participant(Gate):
         self._clock = clock
         self._export: Export | None = None
         self._unsavable: set[str] = set()
-        self._turn: ControlRequest | None = None
+        self._exclusive: ControlRequest | None = None
         """The commit, restore or reset that is under way."""
         self._is_publishing = False
-        self._saved_ids: list[str] = []
+        self._saved_ids: deque[str] = deque(maxlen=_SAVED_IDS_REMEMBERED)
+        """Of the latest commits and restores, oldest first."""
 
     def recall(self, records: Mapping[str, bytes]) -> None:
         """Take back what the `remember` hook stored, by slot."""
         marks = {slot.removeprefix(_MARK): int(body) for slot, body in records.items() if slot.startswith(_MARK)}
-        self.marks, self.epoch = RetiredAttempts(marks), int(records.get(_EPOCH, 0))
+        self.marks = RetiredAttempts(marks)
+        self.epoch = int(records.get(_EPOCH, 0))
         self._phases.resumed.extend(strict_json.loads(records.get(_RESUMED, b"[]")))
 
     def control(self, route: str, body: Any = None) -> Exchange[Work, JsonObject]:
@@ -105,7 +114,8 @@ class Participant(Gate):
         return expired
 
     def status(self) -> JsonObject:
-        extras, report = dict(self._hooks.extras()), self.report()
+        extras = dict(self._hooks.extras())
+        report = self.report()
         report["counts"] |= extras.pop("counts", {})
         by_kind: dict[Kind, JsonObject] = {
             Kind.AGENT: {"accepting": self.is_open} if self.mode is CheckpointMode.EXPORTED else {},
@@ -155,20 +165,20 @@ class Participant(Gate):
         if stored := self._begin(request, extension):
             return stored
         self._carried_restarts.update(request.restarts)
-        self._fall_back(extension.stragglers if extension else ())
+        self._give_up_on_stragglers(extension.stragglers if extension else ())
         if self.kind is Kind.MODEL:  # A cut that fails only means that its call is generated again.
-            yield [Work("cut", self._hooks.cut, (request.checkpoint_id,), self._left(request) / 2)]
+            yield [Work("cut", self._hooks.cut, (request.checkpoint_id,), self._seconds_left(request) / 2)]
         if not self.is_ready():
-            yield from self._wait(lambda: self.is_ready() or not self._is_current(request), self._most_of(request))
+            yield from self._wait(lambda: self.is_ready() or not self._is_current(request), self._wait_budget(request))
         if not self._is_current(request):
             return {"phase": Phase.IDLE.value, "report": self.report()}
         if stored := self._begin(request, extension):  # A repeat that waited beside this one has finished.
             return stored
-        self._fall_back()
+        self._give_up_on_stragglers()
         if not self.is_ready():
             return {"phase": Phase.PREPARING.value, "report": self.report()}
-        fallen = {key for key, straggler in self._stragglers.items() if not straggler["has_recovery_point"]}
-        self._unsavable = self._restarts() | (fallen if extension else set(self._stragglers))
+        unrecoverable = {key for key, straggler in self._stragglers.items() if not straggler["has_recovery_point"]}
+        self._unsavable = self._restarts() | (unrecoverable if extension else set(self._stragglers))
         reply = {"phase": Phase.PREPARED.value, "report": self.status()["report"]}
         if extension:
             held = {entry.capture_key for entry in self.entries.values() if entry.episode}
@@ -182,12 +192,12 @@ class Participant(Gate):
         return {"lease_expires_at": self._phases.lease_expires_at(self._now())}
 
     def _commit(self, request: Commit, extension: Extension | None) -> _Reply:
-        yield from self._await_turn(request, extension)
+        yield from self._await_exclusive(request, extension)
         if stored := self._phases.look_up(request, self._now()):
             return stored
         folder = self._folder(request)
         self._begin(request, extension)
-        self._turn = request
+        self._exclusive = request
         try:
             export = self._export
             if export is None or export.request.checkpoint_id != request.checkpoint_id:
@@ -207,11 +217,11 @@ class Participant(Gate):
                 yield from self._discard([each.episode.rollout_id for each in dropped if each.episode])
             self._check_current(request)
             self._phases.finish(request, reply, self._now())
-            self._saved_ids = [*self._saved_ids[-63:], request.checkpoint_id]
+            self._saved_ids.append(request.checkpoint_id)
             return reply
         finally:
-            if self._turn is request:
-                self._turn, self._is_publishing = None, False
+            if self._exclusive is request:
+                self._exclusive, self._is_publishing = None, False
 
     def _export_all(self, request: Commit, folder: str, extension: Extension | None) -> Rounds[Work, Export]:
         if not self.is_ready():
@@ -220,8 +230,9 @@ class Participant(Gate):
             raise RestartInScopeError(
                 f"{', '.join(restarts[:10])} cannot be saved. Leave the restarts out of the scope."
             )
-        entries, export = self._in_scope(request), Export(self.kind, self.instance, request, folder)
-        seconds = self._most_of(request) if extension else None
+        entries = self._in_scope(request)
+        export = Export(self.kind, self.instance, request, folder)
+        seconds = self._wait_budget(request) if extension else None
         exported = yield [Work("export", self._hooks.export, (e, request.checkpoint_id), seconds) for e in entries]
         self._check_current(request)
         export.collect(zip(entries, exported, strict=True), is_all_or_nothing=not extension)
@@ -256,16 +267,17 @@ class Participant(Gate):
         self._is_publishing = True
 
     def _restore(self, request: Restore, extension: Extension | None) -> _Reply:
-        yield from self._await_turn(request, extension)
+        yield from self._await_exclusive(request, extension)
         takes_over = extension is not None and extension.epoch > self.epoch
         if stored := self._phases.look_up(request, self._now(), despite_open=takes_over):
             return stored
-        folder, scope = self._folder(request), [each.episode for each in request.episode_ids]
+        folder = self._folder(request)
+        scope = [each.episode for each in request.episode_ids]
         if extension and not takes_over:
             raise StaleCheckpointError(f"Epoch {extension.epoch} has begun already. Restore under a later one.")
-        if not extension and (self.entries or any(self._steps.values())):
+        if not extension and (self.entries or self.running_steps()):
             raise CheckpointError(f"{self.instance} is in use. Restart it, or restore with gym-core's controller.")
-        self._turn, self.is_restoring = request, True
+        self._exclusive, self.is_restoring = request, True
         entries: list[Entry] = []
         try:
             if not extension:
@@ -284,16 +296,17 @@ class Participant(Gate):
             if failed and not extension:
                 check_deadline(request, self._now())
                 raise files.damaged(": ".join(next(iter(failed.items()))))
-            spoilt = {EpisodeId.from_capture_key(key).next for key in failed}
-            yield from self._free([entry for entry in entries if entry.episode in spoilt], request)
-            entries = [entry for entry in entries if entry.episode not in spoilt]
+            unrestored = {EpisodeId.from_capture_key(key).next for key in failed}
+            yield from self._free([entry for entry in entries if entry.episode in unrestored], request)
+            entries = [entry for entry in entries if entry.episode not in unrestored]
             restored = sorted(entry.capture_key for entry in entries)
             reply: JsonObject = {"phase": Phase.RESTORED.value, "source_checkpoint_id": source, "restored": restored}
-            reply |= {"failed": failed} if failed else {}
+            if failed:
+                reply["failed"] = failed
             if not self._phases.finish(request, reply, self._now()):
                 raise StaleCheckpointError(f"{request.checkpoint_id} was resumed during its restore. Use a new id.")
             self.entries.update((entry.key, entry) for entry in entries)
-            self._saved_ids = [*self._saved_ids[-63:], request.checkpoint_id]
+            self._saved_ids.append(request.checkpoint_id)
             return reply
         except GymError:
             if entries:
@@ -301,14 +314,15 @@ class Participant(Gate):
                 yield from self._discard(None)
             raise
         finally:
-            self._turn, self.is_restoring = None, False
+            self._exclusive, self.is_restoring = None, False
 
     def _install(
         self, entries: list[Entry], records: list[files.Stored], request: Restore
     ) -> Rounds[Work, dict[str, str]]:
         if self.mode is CheckpointMode.RESTART_ONLY:
             return {each.episode.capture_key: f"{self.instance} is now restart_only" for each in records}
-        pairs, seconds = zip(entries, records, strict=True), self._most_of(request)
+        pairs = zip(entries, records, strict=True)
+        seconds = self._wait_budget(request)
         outcomes = yield [Work("install", self._hooks.install, (entry, each.fields), seconds) for entry, each in pairs]
         return {
             record.episode.capture_key: f"{self.instance} could not install it: {cause_of(outcome)}"
@@ -317,21 +331,21 @@ class Participant(Gate):
         }
 
     def _reset(self, request: Reset, extension: Extension) -> _Reply:
-        yield from self._await_turn(request, extension)
+        yield from self._await_exclusive(request, extension)
         if extension.epoch > self.epoch:
-            self._turn, self.is_restoring = request, True
+            self._exclusive, self.is_restoring = request, True
             try:
                 yield from self._start_epoch(request, extension)
             finally:
-                self._turn, self.is_restoring = None, False
+                self._exclusive, self.is_restoring = None, False
         return {"epoch": self.epoch}
 
     def _start_epoch(self, request: ControlRequest, extension: Extension) -> Rounds[Work, None]:
         """All that the last controller left goes: its open checkpoint, its work, its journals and its marks."""
         self._phases.abort()
         self._reopen()
-        self.epoch, old = extension.epoch, list(self.entries.values())
-        yield from self._free(old, request)
+        self.epoch = extension.epoch
+        yield from self._free(list(self.entries.values()), request)
         self.entries.clear()  # Also those that would not end. The epoch keeps them from changing anything.
         yield from self._discard(None)
         self.marks = RetiredAttempts()
@@ -339,7 +353,7 @@ class Participant(Gate):
 
     def _resume(self, request: Resume, extension: Extension | None) -> _Reply:
         if self._is_publishing and self._is_current(request):
-            yield from self._wait(lambda: not self._is_publishing, self._left(request))
+            yield from self._wait(lambda: not self._is_publishing, self._seconds_left(request))
             if self._is_publishing:
                 raise DeadlineExceededError(f"{self.instance} is still finishing its commit. Resume again.")
         if stored := self._begin(request, extension):
@@ -353,7 +367,7 @@ class Participant(Gate):
 
     def _retire(self, request: Retire, extension: Extension | None) -> _Reply:
         if self.is_restoring:
-            yield from self._await_turn(request, extension)
+            yield from self._await_exclusive(request, extension)
         self._begin(request, extension)
         episodes = {each.episode for each in request.episode_ids}
         self.marks.mark_retired(episodes)
@@ -370,13 +384,13 @@ class Participant(Gate):
 
     def _forget(self, request: Forget, extension: Extension | None) -> _Reply:
         if self.is_restoring:
-            yield from self._await_turn(request, extension)
+            yield from self._await_exclusive(request, extension)
         self._begin(request, extension)
         rollout_ids = set(request.rollout_ids)
         if left := self._marked(rollout_ids):
             raise RetireIncompleteError(f"{left[0].capture_key} still has live state. Retire it again, then forget it.")
         named = [each for each in self.entries.values() if each.episode and each.episode.rollout_id in rollout_ids]
-        busy = {step.entry.key for steps in self._steps.values() for step in steps}
+        busy = {step.entry.key for step in self.running_steps()}
         done = [each for each in named if each.unclaimed or (self.kind is Kind.MODEL and each.key not in busy)]
         running = {each.episode.rollout_id for each in set(named) - set(done) if each.episode}
         yield from self._free(done, request)
@@ -386,19 +400,19 @@ class Participant(Gate):
         return {"forgotten_count": len(rollout_ids)}
 
     def _release(self, request: Release, extension: Extension | None) -> _Reply:
-        if request.checkpoint_id in self._saved_ids[:-1]:
+        if request.checkpoint_id in list(self._saved_ids)[:-1]:
             raise StaleCheckpointError(
                 f"{self._saved_ids[-1]} is newer than {request.checkpoint_id}. Release under it."
             )
         self._begin(request, extension)
-        [outcome] = yield [Work("release", self._hooks.release, (request.kept,), self._left(request))]
+        [outcome] = yield [Work("release", self._hooks.release, (request.kept,), self._seconds_left(request))]
         if isinstance(outcome, Exception):
             raise CheckpointError(f"{self.instance} could not release its snapshots: {cause_of(outcome)}. Try again.")
         return {"released": True}
 
     def _free(self, entries: list[Entry], request: ControlRequest) -> Rounds[Work, list[str]]:
         """Returns the faults. An entry that has one stays, so that it is not forgotten with live state."""
-        outcomes = yield [Work("free", self._hooks.free, (entry,), self._most_of(request)) for entry in entries]
+        outcomes = yield [Work("free", self._hooks.free, (entry,), self._wait_budget(request)) for entry in entries]
         faults = []
         for entry, outcome in zip(entries, outcomes, strict=True):
             if isinstance(outcome, Exception):
@@ -433,24 +447,26 @@ class Participant(Gate):
             if entry.episode and entry.episode.rollout_id in rollout_ids and entry.episode in self.marks
         ]
 
-    def _await_turn(self, request: ControlRequest, extension: Extension | None) -> Rounds[Work, None]:
-        if self._turn:
-            yield from self._wait(lambda: not self._turn, self._left(request))
+    def _await_exclusive(self, request: ControlRequest, extension: Extension | None) -> Rounds[Work, None]:
+        if self._exclusive:
+            yield from self._wait(lambda: not self._exclusive, self._seconds_left(request))
             self._check_epoch(extension)
-        if self._turn:
-            raise DeadlineExceededError(f"{self.instance} is still busy with {self._turn.checkpoint_id}. Try again.")
+        if self._exclusive:
+            raise DeadlineExceededError(
+                f"{self.instance} is still busy with {self._exclusive.checkpoint_id}. Try again."
+            )
 
     def _wait(self, condition: Callable[[], bool], seconds: float) -> Rounds[Work, None]:
         yield [Work("wait_ready", self._hooks.wait, (condition, seconds))]
 
     def _begin(self, request: ControlRequest, extension: Extension | None) -> JsonObject | None:
-        return self._phases.begin(request, self._now(), most_grace=_SHORT_LEASE_GRACE if extension else None)
+        return self._phases.begin(request, self._now(), max_grace=_SHORT_LEASE_GRACE if extension else None)
 
     def _reopen(self) -> None:
         self._reopened_at = self._monotonic()
         self._carried_restarts, self._stragglers, self._unsavable = set(), {}, set()
-        if isinstance(self._turn, Commit):
-            self._turn, self._is_publishing = None, False
+        if isinstance(self._exclusive, Commit):
+            self._exclusive, self._is_publishing = None, False
         if self._export and self._export.manifest:
             self._export.records = []
 
@@ -468,13 +484,13 @@ class Participant(Gate):
     def _folder(self, request: Commit | Restore) -> str:
         return self._hooks.locate(request.checkpoint_dir, files.folder_of(self.kind, self.instance))
 
-    def _left(self, request: ControlRequest) -> float:
+    def _seconds_left(self, request: ControlRequest) -> float:
         return max(request.deadline_ts - self._clock(), 0.0)
 
-    def _most_of(self, request: ControlRequest) -> float:
+    def _wait_budget(self, request: ControlRequest) -> float:
         """How long to wait for others. The rest is for the reply, and for later stages under the same deadline."""
-        left = self._left(request)
-        return left - min(left / 4, _MOST_SECONDS_KEPT_BACK)
+        left = self._seconds_left(request)
+        return left - min(left / 4, _MAX_SECONDS_KEPT_BACK)
 
     def _now(self) -> Now:
         return Now(self._clock(), self._monotonic())

@@ -108,14 +108,14 @@ class Phases:
             check_deadline(request, now)
         return None
 
-    def begin(self, request: ControlRequest, now: Now, *, most_grace: float | None = None) -> JsonObject | None:
+    def begin(self, request: ControlRequest, now: Now, *, max_grace: float | None = None) -> JsonObject | None:
         """`look_up`, and then start the operation if it is to be done."""
         if (stored := self.look_up(request, now)) is not None:
             return stored
         if isinstance(request, Prepare):
             self.phase, self.checkpoint_id = Phase.PREPARING, request.checkpoint_id
         if not isinstance(request, Resume):
-            self._extend_lease(request, now, most_grace)
+            self._extend_lease(request, now, max_grace)
         return None
 
     def abort(self) -> None:
@@ -138,9 +138,9 @@ class Phases:
                     self._extend_lease(request, now)
         return True
 
-    def _extend_lease(self, request: ControlRequest, now: Now, most_grace: float | None = None) -> None:
+    def _extend_lease(self, request: ControlRequest, now: Now, max_grace: float | None = None) -> None:
         if self.checkpoint_id is not None:
-            grace = min(self._lease_grace, most_grace or self._lease_grace)
+            grace = min(self._lease_grace, max_grace or self._lease_grace)
             ends = now.monotonic + min(max(request.deadline_ts - now.wall, 0) + grace, _MAX_LEASE_SECONDS)
             self._lease_ends = ends if self._lease_ends is None else max(ends, self._lease_ends)
 
@@ -148,7 +148,9 @@ class Phases:
         if checkpoint_id not in self.resumed:
             self.resumed.append(checkpoint_id)
         if checkpoint_id == self.checkpoint_id:
-            self.phase, self.checkpoint_id, self._lease_ends, self._replies = Phase.IDLE, None, None, {}
+            self.phase = Phase.IDLE
+            self.checkpoint_id = self._lease_ends = None
+            self._replies = {}
 
 
 def check_units(request: ControlRequest, now: Now) -> None:

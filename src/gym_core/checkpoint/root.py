@@ -84,9 +84,8 @@ def examine(
     findings = Findings([], {})
     for name, expected in checkpoint.own_files.items():
         if (found := sha256(name)) != expected:
-            findings.faults.append(
-                str(files.damaged(f"{name} {'does not match its digest' if found else 'is missing'}"))
-            )
+            cause = "does not match its digest" if found else "is missing"
+            findings.faults.append(str(files.damaged(f"{name} {cause}")))
     for part in checkpoint.participants:
         try:
             findings.lost.update(_lost_in(part, read))

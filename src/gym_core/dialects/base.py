@@ -6,7 +6,7 @@ from gym_core import chat
 from gym_core.errors import InputError
 from gym_core.model_call import Response, without_nulls
 from gym_core.rollout import extras
-from gym_core.rollout.task import Checked, checked_input, checked_settings
+from gym_core.rollout.task import CheckedInput, checked_input, checked_settings
 from gym_core.strict_json import JsonObject
 
 Event = tuple[str | None, JsonObject | str]
@@ -21,7 +21,7 @@ _LOGPROBS_IN_RESPONSES = "message.output_text.logprobs"
 
 
 class Dialect(ABC):
-    def parse(self, body: object, earlier: Checked | None = None) -> tuple[Checked, JsonObject]:
+    def parse(self, body: object, earlier: CheckedInput | None = None) -> tuple[CheckedInput, JsonObject]:
         """The request's conversation and its Responses API settings. `earlier` is the same client's last."""
         if not isinstance(body, dict):
             raise InputError("The request's body must be a JSON object.")
@@ -46,7 +46,7 @@ class Dialect(ABC):
             raise InputError("The request has no messages.")
         checked = checked_input(conversation, "messages", earlier)
         given = conversation if isinstance(conversation, list) else list(checked)
-        return Checked(given, checked), params
+        return CheckedInput(given, checked), params
 
     @abstractmethod
     def _parse(self, fields: JsonObject) -> tuple[Any, JsonObject, JsonObject]:

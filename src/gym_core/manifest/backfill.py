@@ -15,7 +15,7 @@ from gym_core.manifest.terms import AGENT_LOOP, DATASET_LICENCES, EXTERNAL_LOOP,
 _MEDIA = re.compile(r"""['"]input_(image|audio|video)['"]""")
 
 
-class Draft(NamedTuple):
+class ManifestDraft(NamedTuple):
     text: str
     placeholders: list[str]
     """The fields that nothing shows. Each has a TODO."""
@@ -28,7 +28,7 @@ def draft_manifest(
     profile: str,
     rows: Sequence[Any],
     rewards: Sequence[float],
-) -> Draft:
+) -> ManifestDraft:
     """`rows` are some of its tasks, and `rewards` those of its recorded rollouts."""
     mirrors, server = parts.mirrors(), parts.resources or parts.agent
     benchmarks = [each for each in mirrors["datasets"] if each["type"] == "benchmark"]
@@ -72,7 +72,7 @@ def draft_manifest(
         for name, value in (fields | prompting).items()
     )
     raise_errors(read_manifest(text, f"the manifest of {entry.name}").faults)
-    return Draft(text, placeholders)
+    return ManifestDraft(text, placeholders)
 
 
 def baseline_of(entries: Iterable[CatalogEntry]) -> str:

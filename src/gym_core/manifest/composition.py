@@ -89,8 +89,8 @@ def compose(config: Config, dataset_owner: str | None, named_at: Place) -> Compo
     owner = _owner(config, dataset_owner, named_at)
     agents = {agent.name: agent for agent in _agents_of(config, owner)}
     if len(agents) > 1:
-        said = f"Its datasets lead to several agents: {', '.join(agents)}. Pin them all to one, with `agent:`."
-        raise ManifestError([owner.fault(said, "datasets")])
+        message = f"Its datasets lead to several agents: {', '.join(agents)}. Pin them all to one, with `agent:`."
+        raise ManifestError([owner.fault(message, "datasets")])
     [agent] = agents.values()
     resources = owner if owner.type == RESOURCES else config.instances.get(str(agent.referent("resources_server")))
     return Composition(config, owner, agent, resources, config.instances.get(str(agent.referent("model_server"))))
@@ -111,10 +111,10 @@ def _owner(config: Config, named: str | None, named_at: Place) -> Instance:
     if len(holders) == 1:
         return next(iter(holders.values()))
     if holders:
-        said = f"Several instances have datasets: {', '.join(holders)}. Name one as the manifest's dataset_owner."
+        message = f"Several instances have datasets: {', '.join(holders)}. Name one as the manifest's dataset_owner."
     else:
-        said = "No resources server or agent has datasets. List some under its `datasets`."
-    raise ManifestError([Fault(place_of(config.tree), said)])
+        message = "No resources server or agent has datasets. List some under its `datasets`."
+    raise ManifestError([Fault(place_of(config.tree), message)])
 
 
 def _agents_of(config: Config, owner: Instance) -> Iterator[Instance]:
@@ -142,8 +142,8 @@ def _agents_of(config: Config, owner: Instance) -> Iterator[Instance]:
 def _routed_agent(config: Config, owner: Instance, taskset: str, where: tuple[Any, ...]) -> Instance:
     server = config.instances.get(str(child_of(config.tree, "environment_server_routes", taskset)))
     if server is None or server.type != ENVIRONMENT_SERVERS:
-        said = f"environment_server_routes.{taskset} names no environment server. Add that route."
-        raise ManifestError([owner.fault(said, *where)])
+        message = f"environment_server_routes.{taskset} names no environment server. Add that route."
+        raise ManifestError([owner.fault(message, *where)])
     agents = list(dict.fromkeys(str(name) for _, kind, name in server.references() if kind == AGENTS))
     if owner.type == AGENTS:
         chosen, fits = owner.name, owner.name in agents
@@ -151,8 +151,10 @@ def _routed_agent(config: Config, owner: Instance, taskset: str, where: tuple[An
         chosen = str(server.referent("agent_server") or (agents[0] if len(agents) == 1 else ""))
         fits = server.referent("resources_server") == owner.name
     if not fits or chosen not in config.instances:
-        said = f"It is routed to {server.name}, which must refer to {owner.name} and have one agent_server. Mend that."
-        raise ManifestError([owner.fault(said, *where)])
+        message = (
+            f"It is routed to {server.name}, which must refer to {owner.name} and have one agent_server. Mend that."
+        )
+        raise ManifestError([owner.fault(message, *where)])
     return config.instances[chosen]
 
 

@@ -138,9 +138,9 @@ def resolve(
             unfilled.append(path)
     for path, value in zip(unfilled, interpolate(tree, unfilled) if unfilled else (), strict=True):
         if isinstance(value, Exception):
-            said = f"{value} Define it in this config, or read it with a default: ${{oc.env:NAME,default}}."
-            said += " A run also reads values from env.yaml." * (overrides is not None)
-            faults.append(Fault(place_of(tree, path), said, dotted(path)))
+            message = f"{value} Define it in this config, or read it with a default: ${{oc.env:NAME,default}}."
+            message += " A run also reads values from env.yaml." * (overrides is not None)
+            faults.append(Fault(place_of(tree, path), message, dotted(path)))
         else:
             tree = replaced(tree, path, located(value, place_of(tree, path)))
     instances = _instances_in(tree, faults)
@@ -151,8 +151,8 @@ def resolve(
         str(name) for each in instances.values() if each.type == ENVIRONMENT_SERVERS for *_, name in each.references()
     }
     for agent in (each for each in instances.values() if each.type == AGENTS and each.name not in fronted):
-        said = "No environment server refers to this agent, so it gets a legacy_agent relay. Add one to say so."
-        faults.append(warning(agent.place, said, agent.name))
+        message = "No environment server refers to this agent, so it gets a legacy_agent relay. Add one to say so."
+        faults.append(warning(agent.place, message, agent.name))
     return Config(tree, as_written, instances, faults)
 
 
@@ -187,8 +187,8 @@ def _with_agent_swapped(tree: Map, faults: list[Fault]) -> Map:
         return tree
     if len(templates) > 1 or not targets:
         cause = "Another agent does so too" if templates[1:] else "There is no agent for it to replace"
-        said = f"With ??? here, this agent replaces the others. {cause}. Name its resources server."
-        faults.append(templates[-1].fault(said, "resources_server", "name"))
+        message = f"With ??? here, this agent replaces the others. {cause}. Name its resources server."
+        faults.append(templates[-1].fault(message, "resources_server", "name"))
         return tree
     [template], renamed = templates, {}
     swapped: Map = replaced(tree, [template.name], None)
@@ -229,8 +229,8 @@ def _instances_in(tree: Map, faults: list[Fault]) -> dict[str, Instance]:
             faults.append(block.fault(f"An instance has one implementation, and this has: {others}. Keep one."))
         domain, domains = block.settings.get("domain"), get_args(Domain)
         if (block.type == RESOURCES or domain is not None) and domain not in domains:
-            said = f"It must be one of {', '.join(domains)}.{did_you_mean(str(domain), domains)}"
-            faults.append(block.fault(said, "domain"))
+            message = f"It must be one of {', '.join(domains)}.{did_you_mean(str(domain), domains)}"
+            faults.append(block.fault(message, "domain"))
         instances[block.name] = block._replace(datasets=list(_datasets_of(block, faults)))
     return instances
 
@@ -252,8 +252,8 @@ def _datasets_of(block: Instance, faults: list[Fault]) -> Iterator[ConfigDataset
         needs_licence = dataset.type in ("train", "validation") or (dataset.type == "example" and licence is not None)
         if needs_licence and str(licence) not in DATASET_LICENCES:
             hint = did_you_mean(str(licence), DATASET_LICENCES) or f" They are: {'; '.join(DATASET_LICENCES)}."
-            said = f"A config's dataset needs one of NeMo Gym's licence names, which are not SPDX.{hint}"
-            faults.append(block.fault(said, "datasets", index, "license"))
+            message = f"A config's dataset needs one of NeMo Gym's licence names, which are not SPDX.{hint}"
+            faults.append(block.fault(message, "datasets", index, "license"))
         yield dataset if dataset.type == "benchmark" else dataset.model_copy(update={"prompt_config": None})
 
 
@@ -267,8 +267,8 @@ def _misspelt(tree: Map, instances: dict[str, Instance]) -> Iterator[Fault]:
         if each.datasets:
             blocks += [(dataset, list(ConfigDataset.model_fields)) for dataset in each.settings["datasets"]]
             if "num_repeats" in each.settings:
-                said = "It has no effect here. Indent it under a dataset."
-                yield each.fault(said, "num_repeats")._replace(is_warning=True)
+                message = "It has no effect here. Indent it under a dataset."
+                yield each.fault(message, "num_repeats")._replace(is_warning=True)
     for block, known in blocks:
         for key in block if isinstance(block, Map) else ():
             if key not in known and (meant := closest(str(key), known, cutoff=0.9)):
@@ -284,18 +284,18 @@ def _bad_references(instance: Instance, tree: Map, instances: dict[str, Instance
         if name in fitting or name == MISSING:
             continue
         if isinstance(name, str) and child_of(tree, name, server_type):
-            said = (
+            message = (
                 f"{name!r} has no entrypoint, so it is no server. Add `entrypoint: app.py` at {place_of(tree, [name])}."
             )
         else:
             hint = did_you_mean(str(name), fitting) or f" There are: {', '.join(fitting) or 'none'}."
-            said = f"No instance under {server_type} is named {name!r:.100} (`_inherit_from` renames one).{hint}"
-            said += (
+            message = f"No instance under {server_type} is named {name!r:.100} (`_inherit_from` renames one).{hint}"
+            message += (
                 f" A run can also be given it, with --judge {name:.100}=URL."
                 if _is_judge(key, server_type, name)
                 else ""
             )
-        yield instance.fault(said, key, "name")
+        yield instance.fault(message, key, "name")
 
 
 def _is_judge(key: str, server_type: str, name: Any) -> bool:

@@ -133,8 +133,8 @@ def written(value: Any, *, flow: bool = False) -> str:
 
 
 class _Builder:
-    def __init__(self, text: str, file: str, is_config: bool, most_nodes: int) -> None:
-        self._text, self._file, self._is_config, self._most_nodes = text, file, is_config, most_nodes
+    def __init__(self, text: str, file: str, is_config: bool, max_nodes: int) -> None:
+        self._text, self._file, self._is_config, self._max_nodes = text, file, is_config, max_nodes
         self._anchors: dict[str, tuple[Any, int]] = {}
         self._nodes = 0
         self._faults: list[Fault] = []
@@ -176,9 +176,9 @@ class _Builder:
             self._refuse(event, f"It is nested more than {MAX_DEPTH} levels deep. Flatten it.")
         else:
             value = (self._mapping if kind is yaml.MappingStartEvent else self._sequence)(event, depth + 1)
-        if self._nodes > self._most_nodes:
-            said = f"It has more than {self._most_nodes:,} nodes once aliases are expanded."
-            self._refuse(event, f"{said} Use fewer, or raise $GYM_MAX_YAML_MIB.")
+        if self._nodes > self._max_nodes:
+            message = f"It has more than {self._max_nodes:,} nodes once aliases are expanded."
+            self._refuse(event, f"{message} Use fewer, or raise $GYM_MAX_YAML_MIB.")
         if event.anchor and kind is not yaml.AliasEvent:
             self._anchors[event.anchor] = value, self._nodes - before
         return value

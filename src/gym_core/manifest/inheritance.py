@@ -19,7 +19,7 @@ Include = Callable[[str, Place], Map]
 _WHOLE_VALUE = re.compile(r"\$\{(inherit_from|copy):\s*([^}]*?)\s*\}")
 _NAMED = re.compile(r"\$\{\s*(?:oc\.select:\s*[\"']?)?([\w.-]+)")
 _DIRECTIVES = ("_inherit_from", "_copy", "_delete_key")
-_MOST_FILES = 1000
+_MAX_FILES = 1000
 
 
 def with_includes(config: Map, include: Include, faults: list[Fault]) -> Map:
@@ -35,7 +35,7 @@ def with_includes(config: Map, include: Include, faults: list[Fault]) -> Map:
                 continue
             if (name := child.place.file) in ancestors:
                 faults.append(Fault(place, f"{entry} includes this file in turn. Break the cycle.", "config_paths"))
-            elif len(ancestors) > MAX_DEPTH or len(pending) > _MOST_FILES:
+            elif len(ancestors) > MAX_DEPTH or len(pending) > _MAX_FILES:
                 raise ManifestError([Fault(place, "Too many files are included. Flatten them.", "config_paths")])
             elif name not in children:
                 children[name] = []
@@ -58,8 +58,8 @@ def _includes_of(file: Map, faults: list[Fault]) -> list[tuple[str, Place]]:
     if isinstance(entries, list) and all(isinstance(entry, str) for entry in entries):
         return [(entry, place_of(entries, [index])) for index, entry in enumerate(entries)]
     example = entries if isinstance(entries, str) else "a.yaml, b.yaml"
-    said = f"It must be a list of paths. Write [{example:.200}]."
-    faults.append(Fault(place_of(file, ["config_paths"]), said, "config_paths"))
+    message = f"It must be a list of paths. Write [{example:.200}]."
+    faults.append(Fault(place_of(file, ["config_paths"]), message, "config_paths"))
     return []
 
 
@@ -71,8 +71,10 @@ def merged(base: Map, over: Map, faults: list[Fault], path: str = "") -> Map:
         if isinstance(old, Map) and isinstance(value, Map):
             value = merged(old, value, faults, f"{path}{key}.")
         elif isinstance(old, Map | Seq) and isinstance(value, Map | Seq) and type(old) is not type(value):
-            said = f"A list and a mapping cannot be merged; the other is at {place_of(base, [key])}. Make them alike."
-            faults.append(Fault(place_of(over, [key]), said, path + key))
+            message = (
+                f"A list and a mapping cannot be merged; the other is at {place_of(base, [key])}. Make them alike."
+            )
+            faults.append(Fault(place_of(over, [key]), message, path + key))
         elif key in base and value == MISSING:
             continue
         result.put(key, value, over)
@@ -85,8 +87,8 @@ def leaves(tree: Any, path: tuple[Any, ...] = ()) -> list[tuple[tuple[Any, ...],
     while pending:
         path, node = pending.pop()
         if copied > MAX_NODES or len(path) > MAX_DEPTH:
-            said = f"Copies give the config more than {MAX_NODES:,} nodes or {MAX_DEPTH} levels. Use fewer."
-            raise ManifestError([Fault(tree.place, said)])
+            message = f"Copies give the config more than {MAX_NODES:,} nodes or {MAX_DEPTH} levels. Use fewer."
+            raise ManifestError([Fault(tree.place, message)])
         if isinstance(node, dict | list):
             copied += len(node) if id(node) in seen else 0
             seen.add(id(node))
@@ -201,8 +203,8 @@ def reached_from(tree: Map, paths: Sequence[tuple[Any, ...]]) -> dict[str, Any]:
     for path in paths:
         keys.add(path[0])
         if size_of(child_of(tree, *path), 0) > MAX_BYTES:
-            said = f"It grows past {MAX_BYTES >> 20} MiB when ${{...}} is filled in. Use fewer references."
-            raise ManifestError([Fault(place_of(tree, path), said, dotted(path))])
+            message = f"It grows past {MAX_BYTES >> 20} MiB when ${{...}} is filled in. Use fewer references."
+            raise ManifestError([Fault(place_of(tree, path), message, dotted(path))])
     return {key: plain(value) for key, value in tree.items() if key in keys}
 
 

@@ -163,7 +163,7 @@ class Manifest(Fields):
 
     @model_validator(mode="after")
     def _follows_the_rules(self) -> Self:
-        if broken := [f"{dotted(path)}: {said}" for path, said in broken_rules(self.model_dump())]:
+        if broken := [f"{dotted(path)}: {message}" for path, message in broken_rules(self.model_dump())]:
             raise ValueError(" ".join(broken))
         return self
 
@@ -185,7 +185,7 @@ def broken_rules(fields: Mapping[str, Any]) -> Iterator[tuple[tuple[Any, ...], s
         needed["canonical_split"] = "A benchmark needs it. Name the split that scores are reported on, such as test."
     if is_benchmark and source == "template":
         needed["standard_prompt_config"] = "A benchmark with template prompts needs it. Give the prompt file's path."
-    yield from (((name,), said) for name, said in needed.items() if fields.get(name) is None)
+    yield from (((name,), message) for name, message in needed.items() if fields.get(name) is None)
     if source == "prepared" and fields.get("standard_prompt_config") is not None:
         yield ("standard_prompt_config",), "Prepared rows hold their own prompts. Remove it, or change prompt_source."
     if fields.get("rollout_driver") is not None and profile != DRIVER:

@@ -30,8 +30,8 @@ class Prompt(NamedTuple):
                 faults.append(Fault(place_of(document, [key]), f"It would be ignored. Did you mean {meant!r}?", key))
         templates = {role: document.get(role) for role in _ROLES if role == "user" or document.get(role) is not None}
         for role, template in templates.items():
-            if said := _fault_in(template):
-                faults.append(Fault(place_of(document, [role]), said, role))
+            if message := _fault_in(template):
+                faults.append(Fault(place_of(document, [role]), message, role))
         raise_errors(faults)
         texts = {role: str(template) for role, template in templates.items()}
         return cls(document.place.file, texts, tuple(_doubts(document, texts, text)))
@@ -57,13 +57,13 @@ def _doubts(document: Map, templates: dict[str, str], text: str) -> Iterator[Fau
     """Signs that YAML has read something other than what was meant."""
     for role, template in templates.items():
         if re.search(r"[\x00-\x08\x0b\x0c\x0e-\x1f]", template):
-            said = "It holds a control character: double quotes turn \\b or \\f into one. Use single quotes."
-            yield warning(place_of(document, [role]), said, role)
+            message = "It holds a control character: double quotes turn \\b or \\f into one. Use single quotes."
+            yield warning(place_of(document, [role]), message, role)
         if re.search(rf"(?m)^{role}: +[^\s\"'|>].*? #(\S|.*\{{)", text):
             yield warning(place_of(document, [role]), "A ' #' ends it, as a comment. Put it in single quotes.", role)
     if not any(name for each in templates.values() for _, name, _, _ in string.Formatter().parse(each)):
-        said = "It uses no field, so every row gets the same prompt. Write one as {field}."
-        yield warning(place_of(document, ["user"]), said, "user")
+        message = "It uses no field, so every row gets the same prompt. Write one as {field}."
+        yield warning(place_of(document, ["user"]), message, "user")
 
 
 def _fault_in(template: object) -> str | None:

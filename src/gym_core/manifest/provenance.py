@@ -20,7 +20,7 @@ Sha256 = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
 Content = dict[Part, dict[str, Sha256]]
 """Each file's digest, by its path from its search root."""
 
-_MOST_NAMED = 20
+_MAX_NAMED = 20
 _RESTORE = "Restore the file from version control."
 
 
@@ -54,11 +54,11 @@ class Lock(Closed):
                 found.append(f"the package {name} of the {role} was {old} and is {new}")
         parts = {path: part for each in (self.content, content) for part, files in each.items() for path in files}
         files = [f"{path} ({parts[path]}) {how}" for path, how in _changes(_flat(self.content), _flat(content))]
-        more = len(files) - _MOST_NAMED
-        return found + files[:_MOST_NAMED] + [f"{more} more files differ"] * (more > 0)
+        more = len(files) - _MAX_NAMED
+        return found + files[:_MAX_NAMED] + [f"{more} more files differ"] * (more > 0)
 
 
-class Release(Closed):
+class ReleasedVersion(Closed):
     name: str
     version: str
     digest: Sha256
@@ -87,7 +87,7 @@ class Provenance(Closed):
     prepared: dict[str, Sha256] = Field(default_factory=dict)
     """The digests of data that a script writes. They stand in where that data is not there."""
     lock: Lock | None = None
-    releases: list[Release] = Field(default_factory=list)
+    releases: list[ReleasedVersion] = Field(default_factory=list)
     certificate: Certificate | None = None
 
     @classmethod
@@ -111,7 +111,7 @@ class Provenance(Closed):
     def certifies(self, digest: str) -> bool:
         return self.certificate is not None and self.certificate.digest == digest
 
-    def has_released(self, release: Release) -> bool:
+    def has_released(self, release: ReleasedVersion) -> bool:
         """Other content under that name and version is refused."""
         known = [each for each in self.releases if (each.name, each.version) == (release.name, release.version)]
         if known and known[0] != release:

@@ -47,9 +47,9 @@ def read_manifest(text: str, file: str, mebibytes: int = 1) -> Reading:
     except ValidationError as error:
         faults += explained(error, Fields, document)
     failed = {fault.field for fault in faults}
-    for path, said in broken_rules(document):
+    for path, message in broken_rules(document):
         if (name := dotted(path)) not in failed:
-            faults.append(Fault(place_of(document, path), said, name))
+            faults.append(Fault(place_of(document, path), message, name))
     for index, fault in enumerate(faults):
         if fault.field in MIRRORS and fault.field not in document:
             faults[index] = fault._replace(
@@ -102,15 +102,15 @@ def _model_at(model: type[BaseModel], path: Iterable[Any]) -> type[BaseModel]:
 
 def _advice(document: Map) -> Iterator[Fault]:
     if isinstance(version := document.get("version"), str) and not _SEMANTIC_VERSION.fullmatch(version.strip()):
-        said = f"{version!r:.60} is not a semantic version. Use one like 1.2.0, so that results can be compared."
-        yield warning(place_of(document, ["version"]), said, "version")
+        message = f"{version!r:.60} is not a semantic version. Use one like 1.2.0, so that results can be compared."
+        yield warning(place_of(document, ["version"]), message, "version")
     if "resources_server" not in document:
-        said = "NeMo Gym needs this key even where there is no such server. Add `resources_server: null`."
-        yield warning(document.place, said, "resources_server")
+        message = "NeMo Gym needs this key even where there is no such server. Add `resources_server: null`."
+        yield warning(document.place, message, "resources_server")
     datasets = document.get("datasets")
     counts = [("datasets", index, "num_repeats") for index in range(len(datasets) if isinstance(datasets, list) else 0)]
     for path in [("reward", "range", 0), ("reward", "range", 1), *counts]:
         spelled = getattr(child_of(document, *path[:-1]), "spellings", {}).get(path[-1], "")
         if re.fullmatch(r"[-+]?0[0-7_]+", spelled):
-            said = f"YAML reads {spelled} as the octal number {child_of(document, *path)}. Remove the leading zero."
-            yield warning(place_of(document, path), said, dotted(path))
+            message = f"YAML reads {spelled} as the octal number {child_of(document, *path)}. Remove the leading zero."
+            yield warning(place_of(document, path), message, dotted(path))

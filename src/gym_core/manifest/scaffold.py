@@ -309,8 +309,8 @@ def placeholders_in(manifest: Manifest, document: Map) -> Iterator[Fault]:
         if text and (_TODO.match(text) if path == ("description",) else re.match(r"(?i)todo\b", text)):
             yield Fault(place_of(document, path), f"{text!r:.60} is a placeholder. Replace it.", dotted(path))
     if manifest.licensing == "unknown":
-        said = "It is unknown. Give an SPDX expression, a LicenseRef-NAME, internal or proprietary."
-        yield Fault(place_of(document, ["licensing"]), said, "licensing")
+        message = "It is unknown. Give an SPDX expression, a LicenseRef-NAME, internal or proprietary."
+        yield Fault(place_of(document, ["licensing"]), message, "licensing")
 
 
 def is_example_row(row: Any) -> bool:

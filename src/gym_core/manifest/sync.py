@@ -17,8 +17,10 @@ def with_values(text: str, file: str, values: Mapping[str, Any]) -> str:
     wanted = {key: _without_nulls(value) for key, value in values.items()}
     newline = "\r\n" if "\r\n" in text else "\n"
     old, edits = read_mapping(text, file), list[_Edit]()
-    said = f"Its layout or anchors keep --sync from editing it safely. Set these by hand:\n{written(wanted).rstrip()}"
-    by_hand = ManifestError([Fault(Place(file), said)])
+    message = (
+        f"Its layout or anchors keep --sync from editing it safely. Set these by hand:\n{written(wanted).rstrip()}"
+    )
+    by_hand = ManifestError([Fault(Place(file), message)])
     try:
         root: Any = yaml.compose(text, yaml.SafeLoader)
     except yaml.YAMLError:  # Tabs and a trailing `---`, which the reader takes.

@@ -1,4 +1,17 @@
-"""The replay of saved replies to one attempt."""
+"""The replay of saved replies to one attempt.
+
+An attempt runs its program from the top, and begins with a queue of the journal's saved replies. The program `ask`s
+for each step. If the step has a saved reply, `release` hands that over. If not, the step is new and must run.
+
+Two rules make the replay repeat the first run:
+
+* Replies are released in journal order, so parallel branches finish in the order that they did before. When the reply
+  at the front is one that nobody asks for, `pass_unasked` lets the others go ahead of it.
+* The session steps that the installed state includes are *owed*. Until the program has been given them all, in order,
+  any other session step and any new step is *premature*. A program that never asks for them has diverged.
+
+Nothing here waits or is stored. The caller does the waiting, and `journal.py` makes a new `Attempt` for each run.
+"""
 
 from collections import Counter, deque
 from collections.abc import Callable, Mapping

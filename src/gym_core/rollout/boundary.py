@@ -17,7 +17,9 @@ _OWNER = "rollout/restored"  # As in a journal, so that one migration can serve 
 
 def boundary_of(records: Mapping[str, bytes], last_step: str) -> JsonObject:
     """`next` is for people and their tools. A restore goes by the journal alone."""
-    upcoming = "return" if OUTCOME in records else last_step if last_step in _NAMED_STEPS else "loop"
+    upcoming = last_step if last_step in _NAMED_STEPS else "loop"
+    if OUTCOME in records:
+        upcoming = "return"
     return {"next": upcoming, "journal": _packed(records)}
 
 

@@ -37,7 +37,8 @@ class _Use(NamedTuple):
 
 class HarnessRollout:
     def __init__(self, rollout_id: str, records: Mapping[str, bytes], *, reuse_replies: bool) -> None:
-        self.rollout_id, self.journal = rollout_id, Journal(rollout_id, records)
+        self.rollout_id = rollout_id
+        self.journal = Journal(rollout_id, records)
         self.attempt: Attempt | None = None
         self.key_attempt = int(records[_KEY_ATTEMPT]) if _KEY_ATTEMPT in records else None
         """The highest N seen in a key. None while the rollout has no data."""
@@ -64,8 +65,8 @@ class HarnessRollout:
         check_not_replaced(episode, self.key_attempt, StaleAttemptError)
         if self.attempt and episode.attempt == self.key_attempt:
             return self.attempt, []
-        self.key_attempt, self._taken, self._earlier_uses = episode.attempt, set(), {}
-        self._undelivered = set()
+        self.key_attempt = episode.attempt
+        self._taken, self._undelivered, self._earlier_uses = set(), set(), {}
         self.attempt, changes = self.journal.begin(use_state=False)
         return self.attempt, [*changes, Put(self._owner, _KEY_ATTEMPT, str(episode.attempt).encode())]
 
@@ -102,7 +103,8 @@ class HarnessRollout:
     @staticmethod
     def carried_over(records: Mapping[str, bytes], episode: EpisodeId) -> dict[str, bytes]:
         """Saved records as the ledger of `episode`, which goes on from the attempt that made them."""
-        carried, source = dict(records), int(records[_KEY_ATTEMPT])
+        carried = dict(records)
+        source = int(records[_KEY_ATTEMPT])
         for slot, body in records.items():
             if slot.startswith(_USED) and (use := _Use(*strict_json.loads(body))).key_attempt == source:
                 carried[slot] = strict_json.dumps(list(use._replace(key_attempt=episode.attempt)))
@@ -125,10 +127,8 @@ class HarnessRollout:
         if (call := self.journal.use(attempt, step)) is None:
             return changes
         self._earlier_uses[step] = self._uses.get(call.id)
-        return [
-            *changes,
-            self._set_use(call.id, _Use(self.key_attempt, attempt.id.attempt, step.digest, call.id in self._uses)),
-        ]
+        use = _Use(self.key_attempt, attempt.id.attempt, step.digest, is_repeat=call.id in self._uses)
+        return [*changes, self._set_use(call.id, use)]
 
     def withdraw(self, attempt: Attempt, step: Step) -> list[Change]:
         """The reply did not reach the harness, so it is not trained on. A retry takes the step and its prefix."""
@@ -151,7 +151,8 @@ class HarnessRollout:
             return None
         if settled := [each["calls"] for each in self._settled.values() if each["key_attempt"] == episode.attempt]:
             return self._exactly(list(dict.fromkeys(call_id for call_ids in settled for call_id in call_ids)))
-        tree, latest = self.journal.tree, self.journal.head.attempts - 1
+        tree = self.journal.tree
+        latest = self.journal.head.attempts - 1
         by_attempt: dict[int, list[str]] = {}
         for call_id, use in self._uses.items():
             if use.key_attempt == episode.attempt:
@@ -160,20 +161,19 @@ class HarnessRollout:
         pending = by_attempt.pop(latest, [])
         asked = {self._uses[call_id].digest for call_id in pending}
         while pending:
-            if (call := tree.calls[pending.pop()]).id in trained:
+            call = tree.calls[pending.pop()]
+            if call.id in trained:
                 continue
             trained.add(call.id)
             pending += filter(None, (call.parent, call.follows))
             # Under one key, only a restart of this server parts two attempts. Here the harness went on across it.
-            pending += by_attempt.pop(self._uses[call.id].attempt, []) if call.id in self._uses else []
+            if call.id in self._uses:
+                pending += by_attempt.pop(self._uses[call.id].attempt, [])
         used = [each for each in tree.calls if each in trained]
         calls = tree.needed_for(used)
         left_out = {self._uses[call_id].digest for call_ids in by_attempt.values() for call_id in call_ids}
-        if (
-            left_out
-            and not left_out & asked
-            and not any(use.is_repeat for use in self._uses.values() if use.attempt == latest)
-        ):
+        has_repeats = any(use.is_repeat for use in self._uses.values() if use.attempt == latest)
+        if left_out and not (left_out & asked or has_repeats):
             return [*calls, Call("unsure", untrainable=_UNSURE)], [*used, "unsure"]
         return calls, used
 
@@ -182,8 +182,9 @@ class HarnessRollout:
         if self.key_attempt is None or self.key_attempt > episode.attempt:
             return []
         self.close()
-        self.journal, self.key_attempt, self._uses = Journal(episode.rollout_id, {}), None, {}
-        self._asked, self._held, self._settled = {}, set(), {}
+        self.journal = Journal(episode.rollout_id, {})
+        self.key_attempt = None
+        self._uses, self._asked, self._held, self._settled = {}, {}, set(), {}
         return [Delete(self._owner)]
 
     def close(self) -> None:

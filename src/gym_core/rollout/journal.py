@@ -11,6 +11,9 @@ session state. To recover, an attempt installs that state and runs the agent's l
 Steps match by request digest and occurrence, never by position. An attempt that needs anything new before
 it has asked for every included step, in order, has diverged: its transcript would not describe the installed state.
 
+A rollout is `open` until it is `finished` or `failed`, and only a failed one can be reopened. While it is open, at most
+one attempt is live. `begin` replaces that one, and a write by any other raises `StaleAttemptError`.
+
 Methods that change the journal return the changes. The caller makes them durable before acting on them.
 """
 
@@ -49,7 +52,7 @@ _FAULTS_IN_CODE = {
     FailureKind.AGENT_TIMEOUT,
 }
 _REFUSALS = {FailureKind.MODEL_REJECTED, FailureKind.RESOURCES_REJECTED, FailureKind.PROMPT_TOO_LONG}
-_MOST_EXCUSES = 20
+_MAX_EXCUSES = 20
 
 
 class _Saved(NamedTuple):
@@ -143,8 +146,8 @@ class Journal:
 
     def give_up(self, failure: Failure) -> tuple[Outcome, list[Change]]:
         """End for good, whatever attempt is running."""
-        self._live, failure = None, evolve(failure, terminal=True)
-        return self._failed(self.head, failure)
+        self._live = None
+        return self._failed(self.head, evolve(failure, terminal=True))
 
     def begin(self, *, use_state: bool, continues: str | None = None) -> tuple[Attempt, list[Change]]:
         """Replace the running attempt, if any. Without `use_state` the new one starts from the seed.
@@ -154,15 +157,18 @@ class Journal:
         """
         assert self.head.status == "open"
         changes: list[Change] = []
-        if self._state and (self._diverged or not use_state or self._reference not in (None, continues)):
-            self._state, self._reference, self._diverged = None, None, False
+        is_state_usable = use_state and not self._diverged and self._reference in (None, continues)
+        if self._state and not is_state_usable:
+            self._state = self._reference = None
+            self._diverged = False
             changes += [Delete(self._owner, _STATE), Delete(self._owner, _REFERENCE)]
         last_included = self._state.position if self._state else -1
         for step, saved in list(self._replies.items()):
             if step.kind.in_session and saved.position > last_included:
                 del self._replies[step]
                 changes.append(Delete(self._owner, _STEP + step.key))
-        episode_id, self.unsaved_steps = EpisodeId(self.rollout_id, self.head.attempts), 0
+        self.unsaved_steps = 0
+        episode_id = EpisodeId(self.rollout_id, self.head.attempts)
         replies = {step: saved.body for step, saved in self._replies.items()}
         self._live = Attempt(episode_id, self._state.body if self._state else None, replies)
         return self._live, [*changes, self._set(evolve(self.head, attempts=self.head.attempts + 1))]
@@ -211,14 +217,15 @@ class Journal:
         saved = _Saved(self._next_position, reply)
         self._keep(step, saved, call)
         self._next_position += 1
-        attempt.session_steps += step.kind.in_session
-        self.unsaved_steps += step.kind.in_session
+        if step.kind.in_session:
+            attempt.session_steps += 1
+            self.unsaved_steps += 1
         record = strict_json.with_attachment(reply, call.pack() if call else b"")
-        changes = [
-            *self._drop_cuts(step),
-            Put(self._owner, _STEP + step.key, _Saved(saved.position, record).to_bytes()),
-        ]
-        return changes if state is None else changes + self._put_state(_Saved(saved.position, state), None)
+        changes = self._drop_cuts(step)
+        changes.append(Put(self._owner, _STEP + step.key, _Saved(saved.position, record).to_bytes()))
+        if state is not None:
+            changes += self._put_state(_Saved(saved.position, state), None)
+        return changes
 
     def save_state(self, attempt: Attempt, state: bytes, *, reference: str | None = None) -> list[Change]:
         """Save the session's state between steps. `reference` names the checkpoint in which a server keeps it."""
@@ -236,7 +243,9 @@ class Journal:
         self.check(attempt)
         assert not attempt.owes_steps, "a diverged attempt is never scored"
         calls, used = captured or (self.tree.needed_for(attempt.used), list(attempt.used))
-        stored = {"result": result} | ({"used": used} if len(calls) > len(used) else {})
+        stored: JsonObject = {"result": result}
+        if len(calls) > len(used):
+            stored["used"] = used
         body = strict_json.with_attachment(strict_json.dumps(stored), b"".join(call.pack() for call in calls))
         outcome = Outcome.from_bytes(self.rollout_id, body)
         self._live = None
@@ -262,7 +271,7 @@ class Journal:
     def excuse(self, attempt: Attempt) -> bool:
         """End an attempt at no cost. False if that has happened so often that the rollout may be the cause."""
         self.check(attempt)
-        if self.excuses == _MOST_EXCUSES:
+        if self.excuses == _MAX_EXCUSES:
             return False
         self._live = None
         self.excuses += 1
@@ -272,7 +281,8 @@ class Journal:
         """End an attempt that cannot use its state. That is no failure: the next one starts from the seed."""
         self.check(attempt)
         assert attempt.state is not None
-        self._live, self._diverged = None, True
+        self._live = None
+        self._diverged = True
 
     def retire(self) -> None:
         self._live = None
@@ -295,12 +305,13 @@ class Journal:
 
     def _put_state(self, state: _Saved, reference: str | None) -> list[Change]:
         changes: list[Change] = [Put(self._owner, _STATE, state.to_bytes())]
-        if reference or self._reference:
-            changes.append(
-                Put(self._owner, _REFERENCE, reference.encode()) if reference else Delete(self._owner, _REFERENCE)
-            )
+        if reference:
+            changes.append(Put(self._owner, _REFERENCE, reference.encode()))
+        else:
+            self.unsaved_steps = 0  # Not for a reference, which is good only after a restore.
+            if self._reference:
+                changes.append(Delete(self._owner, _REFERENCE))
         self._state, self._reference = state, reference
-        self.unsaved_steps *= bool(reference)  # A reference is good only after a restore.
         return changes
 
     def _drop_calls_that_did_not_fit(self) -> list[Change]:
@@ -315,8 +326,9 @@ class Journal:
         return [Delete(self._owner, f"{CUT}{step.key}/{index}") for index in range(len(self._cuts.pop(step, ())))]
 
     def _forget_steps(self) -> None:
-        self._replies, self._calls, self._cuts, self._state, self.tree = {}, {}, {}, None, CallTree()
-        self._reference = None
+        self._replies, self._calls, self._cuts = {}, {}, {}
+        self._state = self._reference = None
+        self.tree = CallTree()
 
     def _set(self, head: Head) -> Put:
         self.head = head

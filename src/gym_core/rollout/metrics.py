@@ -25,8 +25,8 @@ PASS_RULE = "pass_rule"
 
 _LEFT_OUT = math.inf
 """Stands among a task's rewards for a rollout that failed or was masked. No reward is infinite."""
-_MOST_NAMES = 2000
-_MOST_NAMES_IN_A_FIELD = 200
+_MAX_NAMES = 2000
+_MAX_NAMES_IN_A_FIELD = 200
 
 
 class Shares(NamedTuple):
@@ -78,7 +78,7 @@ class Summary:
         return Shares(self.left_out_share, self.failed_share, self.masked_share)
 
 
-class DiskSorter(Protocol):
+class Sorter(Protocol):
     """Numbers under keys. Medians and figures by task need them all, and a run may have more than fit in memory."""
 
     def add(self, key: Any, value: float) -> None: ...
@@ -86,7 +86,7 @@ class DiskSorter(Protocol):
     def ascending(self) -> Iterable[tuple[Any, float]]: ...
 
 
-class _PileInMemory:
+class _MemorySorter:
     def __init__(self) -> None:
         self._values: defaultdict[Any, array[float]] = defaultdict(lambda: array("d"))
 
@@ -101,7 +101,7 @@ class _PileInMemory:
 class _Fields:
     """The numbers in results, by name. The names are limited, since a field's keys may be new in every result."""
 
-    _pile: DiskSorter
+    _sorter: Sorter
     _names: set[str] = field(factory=set)
     _plain_names: int = 0
     _nested_names: Counter[str] = field(factory=Counter)
@@ -116,14 +116,14 @@ class _Fields:
                     continue
                 if name in self._names or self._admit(outer, name):
                     seen.add(name)
-                    self._pile.add(name, float(value))
+                    self._sorter.add(name, float(value))
                 else:
                     self._skipped += 1
 
     def metrics(self, scored: int, ended: int, more: JsonObject) -> JsonObject:
         counts, metrics = Counter[str](), JsonObject()
-        sums = {name: math.fsum(_counted(name, values, counts)) for name, values in _by_key(self._pile)}
-        for name, values in _by_key(self._pile):
+        sums = {name: math.fsum(_counted(name, values, counts)) for name, values in _by_key(self._sorter)}
+        for name, values in _by_key(self._sorter):
             metrics |= _described(name, values, counts[name], sums[name])
             if counts[name] < scored:  # This mean also leaves out the results that lack the field.
                 metrics[f"left_out_share/{name}"] = (ended - counts[name]) / ended
@@ -133,7 +133,7 @@ class _Fields:
         return {"agent_metrics": metrics | more, "key_metrics": key_metrics | more}
 
     def _admit(self, outer: str, name: str) -> bool:
-        if name == outer and (self._plain_names < _MOST_NAMES or name == "reward"):
+        if name == outer and (self._plain_names < _MAX_NAMES or name == "reward"):
             self._plain_names += 1
         elif name != outer and self._has_room_in(outer):
             self._nested_names[outer] += 1
@@ -144,16 +144,16 @@ class _Fields:
 
     def _has_room_in(self, outer: str) -> bool:
         nested = len(self._names) - self._plain_names
-        return nested < _MOST_NAMES and self._nested_names[outer] < _MOST_NAMES_IN_A_FIELD
+        return nested < _MAX_NAMES and self._nested_names[outer] < _MAX_NAMES_IN_A_FIELD
 
 
 @define
 class Tally:
     """Takes outcomes one by one and keeps only their numbers."""
 
-    _rewards: DiskSorter = field(factory=_PileInMemory)
+    _rewards: Sorter = field(factory=_MemorySorter)
     """By task."""
-    _numbers: DiskSorter = field(factory=_PileInMemory)
+    _numbers: Sorter = field(factory=_MemorySorter)
     """By name."""
     pass_rule: PassRule = field(factory=PassRule, kw_only=True)
     _scored: int = 0
@@ -243,7 +243,7 @@ class Tally:
 
 def metrics_of(results: Sequence[JsonObject]) -> JsonObject:
     """A server's reply to `/aggregate_metrics`. It knows only of the failures that it is sent."""
-    fields, rewards = _Fields(_PileInMemory()), _PileInMemory()
+    fields, rewards = _Fields(_MemorySorter()), _MemorySorter()
     scored = failed = masked = 0
     for result in results:
         reward = _LEFT_OUT
@@ -273,17 +273,17 @@ def pass_rates(tasks: Iterable[Sequence[float]], rule: PassRule) -> dict[str, fl
     return {f"pass@{k}": _pass_at(k, by_task) for k in sizes}
 
 
-def _of_groups(rewards: DiskSorter) -> Iterator[JsonObject]:
+def _of_groups(rewards: Sorter) -> Iterator[JsonObject]:
     for index, values, left_out in _by_task(rewards):
         figures = _described("reward", values, len(values), math.fsum(values))
         yield {"_ng_task_index": index, **figures, "left_out_share": left_out / (left_out + len(values))}
 
 
-def _by_key(pile: DiskSorter) -> Iterator[tuple[Any, Iterator[float]]]:
-    return ((key, map(itemgetter(1), pairs)) for key, pairs in groupby(pile.ascending(), itemgetter(0)))
+def _by_key(sorter: Sorter) -> Iterator[tuple[Any, Iterator[float]]]:
+    return ((key, map(itemgetter(1), pairs)) for key, pairs in groupby(sorter.ascending(), itemgetter(0)))
 
 
-def _by_task(rewards: DiskSorter) -> Iterator[tuple[int, list[float], int]]:
+def _by_task(rewards: Sorter) -> Iterator[tuple[int, list[float], int]]:
     """Each task that has a score: its index, its rewards, and how many of its rollouts are left out."""
     for index, values in _by_key(rewards):
         ended = list(values)

@@ -12,7 +12,7 @@ _ABSOLUTE_NOISE = 1e-14
 """What is left when doubles near 1 cancel."""
 _WRITTEN_DIGITS = 9
 _ROUNDINGS = 16
-_MOST_COARSE_NOISE = 1e-6
+_MAX_COARSE_NOISE = 1e-6
 _RELATIVE_FLOAT32_NOISE = 2.5e-7
 
 
@@ -52,7 +52,7 @@ def _noise_in(reward: float) -> float:
     noise = max(_ABSOLUTE_NOISE, _RELATIVE_NOISE * abs(reward))
     if float(f"{reward:.{_WRITTEN_DIGITS}g}") == reward:
         return noise
-    most = _MOST_COARSE_NOISE
+    most = _MAX_COARSE_NOISE
     if struct.unpack("f", struct.pack("f", reward))[0] == reward:
         most = max(most, _RELATIVE_FLOAT32_NOISE * abs(reward))
     _, steps_in_one = reward.as_integer_ratio()

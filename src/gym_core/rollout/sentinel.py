@@ -46,7 +46,7 @@ class Claims(NamedTuple):
     is_stochastic: bool = False
 
 
-class Finding(NamedTuple):
+class SentinelFinding(NamedTuple):
     kind: str
     case: int
     change: Change
@@ -66,17 +66,21 @@ class Sentinel:
     run: Run
     _restores: int = 0
     _plays: int = 0
-    _admitted: Finding | None = None
+    _admitted: SentinelFinding | None = None
     """The randomness that its manifest admits to. It hides every other fault."""
     _played: list[Recording] = field(factory=list)
     _changed: list[str] = field(factory=list)
 
-    def findings(self) -> list[Finding]:
+    def findings(self) -> list[SentinelFinding]:
         self._played = list(self.cases)
         acts = self._straight()
         for act, seen in zip(acts, unbroken := self.run(self._played, acts, False), strict=True):
             if failed := seen.error and self._first([act], [seen]):
-                return [Finding("unsteady answers", *failed, "In a second play", "Make every play of a case succeed.")]
+                return [
+                    SentinelFinding(
+                        "unsteady answers", *failed, "In a second play", "Make every play of a case succeed."
+                    )
+                ]
             answer = {"reward": seen.answer["reward"]} if self._ends(act) else seen.answer  # The rest may be timings.
             self._played[act.recording] = self._played[act.recording].with_answer(act.number, answer)
         self._played = [
@@ -92,7 +96,7 @@ class Sentinel:
                 else "It reads chance, a clock or a file"
             )
             remedy = f"{source}. Use self.rng, or declare `determinism: stochastic`."
-            finding = Finding("unseeded randomness", *random, "In another play with the same seed", remedy)
+            finding = SentinelFinding("unseeded randomness", *random, "In another play with the same seed", remedy)
             self._admitted = finding if self.claims.is_stochastic else None
             return [] if self._admitted else [finding]
         return list(self._explained(shared, lost, repeated, forgotten))
@@ -113,26 +117,26 @@ class Sentinel:
         )
         return {"verdict": "passed", "detail": f"{counts}; {how}"}
 
-    def _explained(self, *found: tuple[int, Change] | None) -> Iterator[Finding]:
+    def _explained(self, *found: tuple[int, Change] | None) -> Iterator[SentinelFinding]:
         shared, lost, repeated, forgotten = found
         outside = [name for name in self._changed if not name.startswith("state.")]
         if shared:
             suspects = _naming(name for name in outside if not name.startswith(("self.", "task.")))
             remedy = f"{suspects or _naming(outside)}Keep what a session changes in self.state."
-            yield Finding("sessions share state", *shared, "Beside other sessions", remedy)
+            yield SentinelFinding("sessions share state", *shared, "Beside other sessions", remedy)
         elif lost and self.claims.checkpoint_mode == "stateless":
             remedy = f'{_naming(outside)}Keep that in self.state, and declare checkpoint_mode = "exported".'
-            yield Finding('false "stateless"', *lost, "With each step in a new process", remedy)
+            yield SentinelFinding('false "stateless"', *lost, "With each step in a new process", remedy)
         elif lost:
             remedy = _naming(outside) or "Its steps may change a file or a service. "
             remedy += "Keep that in self.state, or have export_state and restore_state bring it back exactly."
-            yield Finding("state is kept outside `state`", *lost, "After a restore in a new process", remedy)
+            yield SentinelFinding("state is kept outside `state`", *lost, "After a restore in a new process", remedy)
         elif repeated:
             remedy = 'Make verify safe to repeat, or declare checkpoint_verify = "wait".'
-            yield Finding('false "replay"', *repeated, "Once it had been scored", remedy)
+            yield SentinelFinding('false "replay"', *repeated, "Once it had been scored", remedy)
         if forgotten and not shared:
             remedy = f"{_naming(self._changed)}Write `state: per_session` in the manifest."
-            yield Finding("false `state: none`", *forgotten, "With each step in a new session", remedy)
+            yield SentinelFinding("false `state: none`", *forgotten, "With each step in a new session", remedy)
 
     def _straight(self) -> list[Act]:
         """A new play of every case."""

@@ -143,14 +143,14 @@ def _checked_with_nulls(settings: Mapping[str, Any], where: str) -> JsonObject:
     return checked
 
 
-class Checked(NamedTuple):
+class CheckedInput(NamedTuple):
     """An input as it came, and as a conversation."""
 
     given: list[Any]
     conversation: Conversation
 
 
-def checked_input(given: object, name: str, earlier: Checked | None = None) -> Conversation:
+def checked_input(given: object, name: str, earlier: CheckedInput | None = None) -> Conversation:
     """If it begins with an `earlier` input, only the rest costs time."""
     if not isinstance(given, str | list):
         raise InputError(f"{name}: must be a string or a list of messages, not {given!r:.60}.")

@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Sequence
 from html import escape
 
-from gym_core.seeing.timeline import Life
+from gym_core.seeing.timeline import ProcessHistory
 
-_WIDTH, _HEIGHT, _MOST_BARS = 360, 120, 20
+_WIDTH, _HEIGHT, _MAX_BARS = 360, 120, 20
 _WIDE = 3 * _WIDTH + 60
 _GAP_SHARE = 0.04
 
@@ -17,14 +17,14 @@ def histogram(title: str, values: Sequence[float]) -> str:
     if not values:
         return ""
     counts, low, high = Counter(values), min(values), max(values)
-    if high - low <= _MOST_BARS and all(value == int(value) for value in counts):
+    if high - low <= _MAX_BARS and all(value == int(value) for value in counts):
         counts.update(dict.fromkeys(range(int(low), int(high)), 0))
-    if len(counts) <= _MOST_BARS + 1:
+    if len(counts) <= _MAX_BARS + 1:
         bars = [(f"{value:.4g}", count) for value, count in sorted(counts.items())]
     else:
-        step = (high - low) / _MOST_BARS
-        binned = Counter(min(int((value - low) / step), _MOST_BARS - 1) for value in values)
-        bars = [(f"{low + at * step:.4g}+", binned[at]) for at in range(_MOST_BARS)]
+        step = (high - low) / _MAX_BARS
+        binned = Counter(min(int((value - low) / step), _MAX_BARS - 1) for value in values)
+        bars = [(f"{low + at * step:.4g}+", binned[at]) for at in range(_MAX_BARS)]
     width, tallest, shapes = _WIDTH / len(bars), max(count for _, count in bars), []
     for at, (label, count) in enumerate(bars):
         height, middle = (_HEIGHT - 16) * count / tallest, (at + 0.5) * width
@@ -35,21 +35,24 @@ def histogram(title: str, values: Sequence[float]) -> str:
     return _figure(title, _WIDTH, shapes)
 
 
-def timeline(lives: Sequence[Life]) -> str:
+def timeline(histories: Sequence[ProcessHistory]) -> str:
     """Rollouts ended over time. The time between two processes is left out."""
-    if not lives:
+    if not histories:
         return ""
-    spans = [max(life.notes[-1].time - life.notes[0].time, 0.1) for life in lives]
-    gap, most = sum(spans) * min(_GAP_SHARE, 0.5 / len(lives)), max(1, *(life.notes[-1].total for life in lives))
-    scale, start, shapes = _WIDE / (sum(spans) + gap * (len(lives) - 1)), 0.0, []
-    for life, span in zip(lives, spans, strict=True):
-        places = (((start + note.time - life.notes[0].time) * scale, note.ended / most) for note in life.notes)
+    spans = [max(history.notes[-1].time - history.notes[0].time, 0.1) for history in histories]
+    gap, most = (
+        sum(spans) * min(_GAP_SHARE, 0.5 / len(histories)),
+        max(1, *(history.notes[-1].total for history in histories)),
+    )
+    scale, start, shapes = _WIDE / (sum(spans) + gap * (len(histories) - 1)), 0.0, []
+    for history, span in zip(histories, spans, strict=True):
+        places = (((start + note.time - history.notes[0].time) * scale, note.ended / most) for note in history.notes)
         points = " ".join(f"{x:.1f},{_HEIGHT - share * (_HEIGHT - 16):.1f}" for x, share in places)
         left, right = start * scale, (start + span) * scale
         shapes.append(f'<polygon class="bar" points="{left:.1f},{_HEIGHT} {points} {right:.1f},{_HEIGHT}"/>')
-        shapes.append(f'<path class="{life.ending}" d="M{right:.1f} 14V{_HEIGHT}"/>')
+        shapes.append(f'<path class="{history.ending}" d="M{right:.1f} 14V{_HEIGHT}"/>')
         if right - left > 45:
-            shapes += [_text(right - 22, 10, life.ending), _text((left + right) / 2, _HEIGHT + 15, duration(span))]
+            shapes += [_text(right - 22, 10, history.ending), _text((left + right) / 2, _HEIGHT + 15, duration(span))]
         start += span + gap
     return _figure(f"Rollouts ended, of {most:,}", _WIDE, shapes)
 

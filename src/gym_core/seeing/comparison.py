@@ -15,7 +15,7 @@ from gym_core.rollout.results import scored_in, seed_of, task_of
 from gym_core.rollout.rewards import PassRule, are_same, levelled
 from gym_core.seeing.repeats import Repeats
 
-_MOST_DEGREES = 2000  # Beyond it, Student's t hardly moves.
+_MAX_DEGREES = 2000  # Beyond it, Student's t hardly moves.
 
 
 class Identity(NamedTuple):
@@ -131,7 +131,7 @@ def _difference(old: list[float], new: list[float]) -> float:
 
 def _t_quantile(confidence: float, degrees: int) -> float:
     """Two-sided. It bisects the closed form that Student's distribution has in the angle atan(t / sqrt(degrees))."""
-    degrees, low, high = min(degrees, _MOST_DEGREES), 0.0, math.pi / 2
+    degrees, low, high = min(degrees, _MAX_DEGREES), 0.0, math.pi / 2
     is_odd = degrees % 2
     for _ in range(60):
         angle = (low + high) / 2

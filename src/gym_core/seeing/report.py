@@ -23,12 +23,12 @@ from gym_core.rollout.results import indices_in, scored_in, task_of
 from gym_core.rollout.rewards import PassRule, levelled
 from gym_core.seeing import charts, viewer
 from gym_core.seeing.repeats import Repeats
-from gym_core.seeing.timeline import Life
+from gym_core.seeing.timeline import ProcessHistory
 from gym_core.strict_json import JsonObject
 
 _CHUNK_BYTES = 2**20
-_MOST_CHARACTERS = 20_000
-_MOST_LIVES_LISTED = 50
+_MAX_CHARACTERS = 20_000
+_MAX_PROCESSES_LISTED = 50
 
 
 class _Span(BaseModel):
@@ -50,7 +50,7 @@ class _TrainingRow(BaseModel):
 
 
 @define
-class Report:
+class RunReport:
     """Give it the training rows first."""
 
     _pass_rule: PassRule | None = None
@@ -128,10 +128,10 @@ class Report:
     def __len__(self) -> int:
         return len(self._index)
 
-    def page(self, title: str, lives: Sequence[Life]) -> Iterator[bytes]:
-        return page(title, viewer.STYLE, self._body(lives), viewer.SCRIPT)
+    def page(self, title: str, histories: Sequence[ProcessHistory]) -> Iterator[bytes]:
+        return page(title, viewer.STYLE, self._body(histories), viewer.SCRIPT)
 
-    def _body(self, lives: Sequence[Life]) -> Iterator[str]:
+    def _body(self, histories: Sequence[ProcessHistory]) -> Iterator[str]:
         self._tally.pass_rule = self._pass_rule or PassRule()
         summary = self._tally.summary()
         shares = Shares.of(counted=summary.scored, failed=self._failures.total(), masked=summary.masked)
@@ -147,12 +147,12 @@ class Report:
             "truncated": f"{summary.truncated:,}",
             **({"masked": f"{summary.masked:,}"} if summary.masked else {}),
             **(
-                {"turns spared by recovery": f"{sum(life.notes[-1].reused_turns for life in lives):,}"}
-                if lives[1:]
+                {"turns spared by recovery": f"{sum(history.notes[-1].reused_turns for history in histories):,}"}
+                if histories[1:]
                 else {}
             ),
         }
-        if lives and lives[-1].ending != "ended":
+        if histories and histories[-1].ending != "ended":
             yield '<p class="failed">This run is unfinished, so these figures favour its shorter rollouts.</p>'
         if repeated := self._repeats.count:
             yield f'<p class="failed">Results that repeat a task and rollout index, all counted: {repeated:,}.</p>'
@@ -164,10 +164,12 @@ class Report:
         if self._failures:
             failures = ((kind, f"{count:,}", self._examples[kind]) for kind, count in self._failures.most_common())
             yield "<h2>Failures</h2>" + _table("failures", ("Kind", "Rollouts", "For example"), failures)
-        if lives:
+        if histories:
             heads = ("Process", "Ran for", "Rollouts ended", "Turns recovered", "Ending", "In flight then")
-            listed = [_life_row(number, life) for number, life in enumerate(lives, 1)][-_MOST_LIVES_LISTED:]
-            yield "<h2>Timeline</h2>" + charts.timeline(lives) + _table("lives", heads, listed)
+            listed = [_process_row(number, history) for number, history in enumerate(histories, 1)][
+                -_MAX_PROCESSES_LISTED:
+            ]
+            yield "<h2>Timeline</h2>" + charts.timeline(histories) + _table("lives", heads, listed)
         yield viewer.CONTROLS
         self._pack()
         yield _packed("index", strict_json.dumps(self._index))
@@ -198,19 +200,19 @@ def _said(item: Item) -> tuple[str, str]:
 
 
 def _clipped(text: str) -> str:
-    half, over = _MOST_CHARACTERS // 2, len(text) - _MOST_CHARACTERS
+    half, over = _MAX_CHARACTERS // 2, len(text) - _MAX_CHARACTERS
     return text if over <= 0 else f"{text[:half]}\n[{over:,} characters are left out]\n{text[-half:]}"
 
 
-def _life_row(number: int, life: Life) -> tuple[str, ...]:
-    first, last = life.notes[0], life.notes[-1]
+def _process_row(number: int, history: ProcessHistory) -> tuple[str, ...]:
+    first, last = history.notes[0], history.notes[-1]
     ended = f"{first.ended:,} to {last.ended:,}"
     return (
         str(number),
         charts.duration(last.time - first.time),
         ended,
         f"{last.reused_turns:,}",
-        life.ending,
+        history.ending,
         str(last.running),
     )
 

@@ -25,7 +25,7 @@ class Note(BaseModel):
         return self.finished + self.failed
 
 
-class Life(NamedTuple):
+class ProcessHistory(NamedTuple):
     """One process."""
 
     notes: list[Note]
@@ -33,18 +33,21 @@ class Life(NamedTuple):
     """`ended`, `stopped`, `killed` or `running`."""
 
 
-def lives_in(lines: Iterable[Any], *, live_since: float) -> list[Life]:
+def histories_in(lines: Iterable[Any], *, live_since: float) -> list[ProcessHistory]:
     """A line that a kill has cut short is passed over. A live process has noted nothing while it loads."""
-    lives: list[list[Note]] = []
+    histories: list[list[Note]] = []
     for line in lines:
         with suppress(ValidationError):
             note = Note.model_validate(line)
-            if note.event == "start" or not lives:
-                lives.append([])
-            lives[-1].append(note)
+            if note.event == "start" or not histories:
+                histories.append([])
+            histories[-1].append(note)
     endings = {"end": "ended", "stop": "stopped"}
-    live = lives[-1] if lives and lives[-1][-1].time >= live_since else None
-    return [Life(notes, endings.get(notes[-1].event, "running" if notes is live else "killed")) for notes in lives]
+    live = histories[-1] if histories and histories[-1][-1].time >= live_since else None
+    return [
+        ProcessHistory(notes, endings.get(notes[-1].event, "running" if notes is live else "killed"))
+        for notes in histories
+    ]
 
 
 def seconds_to_next_note(seconds_alive: float) -> float:

@@ -58,7 +58,7 @@ class Cut(Wire):
     continuation: _Continuation
 
 
-class _Answer(Wire):
+class _CutReply(Wire):
     checkpoint_id: str
     inventory_digest: str
     prefixes: list[dict[str, Any]]
@@ -72,7 +72,7 @@ def inventory_of(checkpoint_id: str, server_name: str, calls: Iterable[StagedCal
 
 def cuts_in(answer: Any, inventory: JsonObject, calls: Iterable[StagedCall]) -> dict[StagedCall, Cut]:
     """The cuts that the worker has made durable. An answer with any fault is refused whole."""
-    said, calls = read(_Answer, answer), list(calls)
+    said, calls = read(_CutReply, answer), list(calls)
     if (said.checkpoint_id, said.inventory_digest) != (inventory["checkpoint_id"], inventory["inventory_digest"]):
         raise InputError("It answers another request.")
     acks = {str(ack.get("ticket_id")): ack for ack in said.prefixes}

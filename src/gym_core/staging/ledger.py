@@ -1,4 +1,11 @@
-"""One rollout's ledger when inference workers keep the tokens: a row for each call, which says where they are."""
+"""One rollout's ledger when inference workers keep the tokens: a row for each call, which says where they are.
+
+A call takes three steps. `begin` finds its parent among the rows and makes the admission that the worker is sent. The
+worker stages the tokens and answers with their coordinates. `deliver` checks those and adds the row, before the reply
+leaves. A call that goes wrong, or that ends in `abandon`, adds a failure row instead.
+
+Rows are only appended. The trainer reads them as the `manifest`, and builds a receipt from that (`receipts.py`).
+"""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -48,7 +55,8 @@ class StagedLedger:
         self.is_served = True
         if episode.attempt == self.key_attempt:
             return []
-        self._load({_KEY_ATTEMPT: (attempt := str(episode.attempt).encode())})
+        attempt = str(episode.attempt).encode()
+        self._load({_KEY_ATTEMPT: attempt})
         return [Delete(self._owner), Put(self._owner, _KEY_ATTEMPT, attempt)]
 
     def begin(self, episode: EpisodeId, call_id: str, now: float, request: Items, params: JsonObject) -> StagedCall:
@@ -69,7 +77,8 @@ class StagedLedger:
             "parent_chain_hash": parent and parent.chain_hash,
         }
         if self._cut and not self._continuing and is_continuable and self._cut.request_digest == call.request_digest:
-            self._continuing, call.admission["generation_cut"] = call, self._cut.continuation.model_dump()
+            self._continuing = call
+            call.admission["generation_cut"] = self._cut.continuation.model_dump()
         return call
 
     def deliver(self, call: StagedCall, coordinates: Any, response_id: str, output: Items) -> list[Change]:
@@ -121,7 +130,8 @@ class StagedLedger:
     def carried_over(record: JsonObject, episode: EpisodeId) -> dict[str, bytes]:
         """What to store so that `episode` goes on from the record of the attempt before it."""
         source = EpisodeId(episode.rollout_id, episode.attempt - 1).capture_key
-        stored, known = {_KEY_ATTEMPT: str(episode.attempt).encode()}, set[str | None]([None])
+        stored = {_KEY_ATTEMPT: str(episode.attempt).encode()}
+        known: set[str | None] = {None}
         for number, given in enumerate(record["rows"]):
             if not (isinstance(given, dict) and "model_call_id" in given):
                 raise InputError("It was saved without external staging. Restore it to a server of that kind.")

@@ -27,7 +27,7 @@ _ENDING_FIELDS = ("continuation_fingerprint", "continuation_context_len", "conti
 
 
 @frozen
-class Snapshot:
+class FrozenRollout:
     key: str
     entries: tuple[JsonObject, ...]
     incomplete: bool
@@ -103,12 +103,12 @@ class RecordStore(Fenced[_Rollout]):
         return resolution, rollout.tree.tokens(resolution.call_id).tolist()
 
     def mark_incomplete(self, key: str) -> list[Change]:
-        """Say that some call's tokens are missing. It works after a freeze too, and spoils that snapshot's drop."""
+        """Say that some call's tokens are missing. After a freeze, it makes that snapshot's drop fail."""
         episode, rollout = self._open(key)
         rollout.marked = True
         return self._changed(episode, rollout)
 
-    def freeze(self, key: str, snapshot_id: str) -> tuple[Snapshot, list[Change]]:
+    def freeze(self, key: str, snapshot_id: str) -> tuple[FrozenRollout, list[Change]]:
         """Refuse further calls, and return what there is. `snapshot_id` is a new, unique id; the first one stays."""
         episode, rollout = self._open(key)
         changes = []
@@ -117,7 +117,7 @@ class RecordStore(Fenced[_Rollout]):
             changes = self._changed(episode, rollout)
         entries = tuple(map(rollout.whole, rollout.entries))
         incomplete = rollout.marked or not rollout.intents <= rollout.entries.keys()
-        return Snapshot(key, entries, incomplete, rollout.snapshot_id, rollout.version), changes
+        return FrozenRollout(key, entries, incomplete, rollout.snapshot_id, rollout.version), changes
 
     def drop(self, key: str, *, snapshot_id: str, version: int) -> list[Change]:
         """Retire the key if it still is that snapshot. No changes come back if it is not."""

@@ -88,7 +88,7 @@ class CallRecord(Placed):
         return self.model_dump(exclude=None if self.capture_key else {"capture_key"})
 
 
-class Snapshot(Placed):
+class StagedSnapshot(Placed):
     """A call as it lies in the trainer's store."""
 
     rollout_id: Key

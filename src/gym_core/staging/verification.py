@@ -5,7 +5,7 @@ from typing import Any
 
 from gym_core.errors import GymError, InputError
 from gym_core.staging.digests import chain_hash, cumulative_hash, staged_digest
-from gym_core.staging.records import CallRecord, Placed, Receipt, Snapshot, read
+from gym_core.staging.records import CallRecord, Placed, Receipt, StagedSnapshot, read
 from gym_core.strict_json import JsonObject
 
 
@@ -52,10 +52,10 @@ def verify_and_linearize(receipt: Any, snapshots: Sequence[Any]) -> JsonObject:
     return _row(given.rollout_id, chain[::-1])
 
 
-def _matching(record: CallRecord, given: Any, key: str) -> Snapshot:
+def _matching(record: CallRecord, given: Any, key: str) -> StagedSnapshot:
     call = record.model_call_id
     try:
-        snapshot = read(Snapshot, given)
+        snapshot = read(StagedSnapshot, given)
         digest = staged_digest(vars(snapshot))
     except InputError as error:
         raise ReceiptError("invalid_snapshot", f"call {call}: {str(error).rstrip('.')}") from None
@@ -71,7 +71,7 @@ def _matching(record: CallRecord, given: Any, key: str) -> Snapshot:
     return snapshot
 
 
-def _check_links(staged: dict[str, Snapshot]) -> None:
+def _check_links(staged: dict[str, StagedSnapshot]) -> None:
     """Each call ends later than its parent, so there can be no cycle."""
     for name, call in staged.items():
         if call.parent_call_id is None:
@@ -82,7 +82,7 @@ def _check_links(staged: dict[str, Snapshot]) -> None:
             raise ReceiptError("parent_length_mismatch", f"call {name} does not begin where its parent ends")
 
 
-def _row(key: str, chain: list[Snapshot]) -> JsonObject:
+def _row(key: str, chain: list[StagedSnapshot]) -> JsonObject:
     link, prompts = None, []
     for call in chain:
         link, mask = chain_hash(link, call.token_ids_delta), call.token_mask_delta

@@ -11,13 +11,13 @@ QUOTE = '<|"|>'
 _BARE_KEY = re.compile(r"([{,])\s*([^{}\[\],:]+?)\s*:")
 _JSON_WORDS = {"true": True, "false": False, "null": None}
 _JSON_TYPES = {type(None): "null", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
-_MOST_NESTED_SCHEMAS = 8
+_MAX_NESTED_SCHEMAS = 8
 
 
 def typed(text: str, key: str, parameters: Any) -> Any:
     """A value that was written with no quotes. Only the tool's schema tells the number 3 from the text "3"."""
     schema = _member(_member(parameters, "properties"), key)
-    allowed = _types_of(schema, parameters, _MOST_NESTED_SCHEMAS)
+    allowed = _types_of(schema, parameters, _MAX_NESTED_SCHEMAS)
     if allowed == {"string"}:
         return text
     try:

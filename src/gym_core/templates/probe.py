@@ -71,10 +71,10 @@ class Probe:
 
     def _text(self, *messages: JsonObject, has_tools: bool = False, opens_turn: bool = True) -> str:
         tools = [_TOOL] * has_tools
-        return self.render(self._profile.habits.applied(messages, tools), tools, opens_turn) or ""
+        return self.render(self._profile.workarounds.applied(messages, tools), tools, opens_turn) or ""
 
-    def _adopt(self, **habits: Any) -> None:
-        self._profile = evolve(self._profile, habits=evolve(self._profile.habits, **habits))
+    def _adopt(self, **workarounds: Any) -> None:
+        self._profile = evolve(self._profile, workarounds=evolve(self._profile.workarounds, **workarounds))
 
     def _learn_roles(self) -> None:
         if _QUESTION not in self._text(_ASKED):
@@ -99,7 +99,7 @@ class Probe:
             sample = self._sample_turn(_exchange())
             shows_calls |= _NAME in sample[1] or "options" in sample[1]
             if syntax := next((each for each in CALL_SYNTAXES if self._reads(each, sample, 1)), None):
-                self._learn_habits_of(syntax, lists_tools)
+                self._learn_workarounds_for(syntax, lists_tools)
                 return
         self._adopt(arguments_as_text=False, short_call_ids=False)
         if not (lists_tools or shows_calls):
@@ -115,7 +115,7 @@ class Probe:
         self._adopt(no_tool_role=not has_role)
         self._profile = evolve(self._profile, calls=syntax)
 
-    def _learn_habits_of(self, syntax: CallSyntax, lists_tools: bool) -> None:
+    def _learn_workarounds_for(self, syntax: CallSyntax, lists_tools: bool) -> None:
         self._profile = evolve(self._profile, calls=syntax)
         self._adopt(no_tool_role=_OUTPUT not in self._text(_ASKED, *_exchange(), has_tools=True))
         self._adopt(one_call_per_turn=not self._reads(syntax, self._sample_turn(_exchange(2)), 2))
@@ -162,7 +162,7 @@ class Probe:
         after_answer = self._text(_ASKED, _ANSWERED, _ASKED).rpartition(_ANSWER)[2]
         # With nothing to close a turn, the model ends it by opening the next.
         stops = [at_the_end or self._marker_in(after_answer)]
-        if (syntax := self._profile.calls) and not self._profile.habits.calls_in_text:
+        if (syntax := self._profile.calls) and not self._profile.workarounds.calls_in_text:
             stops.append(self._marker_in(self._calls_in(self._sample_turn(_exchange())[1], syntax)[1]))
         closers = [at_the_end, self._marker_in(after_answer, skips_framing=False)] if at_the_end else []
         self._profile = evolve(self._profile, stops=_distinct(stops), closers=_distinct(closers))

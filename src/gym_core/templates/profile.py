@@ -2,8 +2,8 @@
 
 from attrs import field, frozen
 
-from gym_core.templates.habits import Habits
 from gym_core.templates.syntaxes import REASONING_SYNTAXES, CallSyntax, ReasoningSyntax
+from gym_core.templates.workarounds import Workarounds
 
 
 @frozen(kw_only=True)
@@ -11,7 +11,7 @@ class Profile:
     reasoning: ReasoningSyntax | None = None
     calls: CallSyntax | None = None
     """None if no syntax reads its tool calls."""
-    habits: Habits = field(factory=Habits)
+    workarounds: Workarounds = field(factory=Workarounds)
     stops: tuple[str, ...] = ()
     """The markers with which a model ends its turn."""
     closers: tuple[str, ...] = ()

@@ -18,20 +18,20 @@ from gym_core.templates.syntaxes import CallSyntax, ReasoningSyntax
 Schemas = Mapping[str, Any]
 """The parameters of each tool on offer, by its name."""
 
-_MOST_MALFORMED = 16  # Each may cost a search to the end of the text.
+_MAX_MALFORMED = 16  # Each may cost a search to the end of the text.
 _ARGUMENTS_KEYS = ("arguments", "parameters", "args")
 
 
-class ToolCall(NamedTuple):
+class ParsedCall(NamedTuple):
     name: str
     arguments: str
     id: str | None = None
 
 
-class Reply(NamedTuple):
+class ParsedReply(NamedTuple):
     reasoning: str
     text: str
-    calls: list[ToolCall]
+    calls: list[ParsedCall]
 
     def as_message(self) -> JsonObject:
         calls = [{"id": call.id, "function": {"name": call.name, "arguments": call.arguments}} for call in self.calls]
@@ -40,10 +40,10 @@ class Reply(NamedTuple):
 
 def parse(
     text: str, prompt_end: str, reasoning: ReasoningSyntax | None, calls: CallSyntax | None, schemas: Schemas
-) -> Reply:
+) -> ParsedReply:
     """`text` has no stop token. `prompt_end` tells whether the template has opened the reasoning already."""
     thought, rest, is_closed = _split_reasoning(text, prompt_end, reasoning) if reasoning else ("", text, True)
-    found: list[ToolCall] = []
+    found: list[ParsedCall] = []
     if calls and schemas:
         if is_closed:
             inline = leading_reasoning(rest)  # Where the template knows of none, it stays in the text.
@@ -53,7 +53,7 @@ def parse(
             thought, found, _ = find_calls(thought, calls, schemas)
     if reasoning:
         rest = re.sub(reasoning.framing, "", rest)
-    return Reply(thought.strip("\n"), rest if rest == text else trimmed(rest), found)
+    return ParsedReply(thought.strip("\n"), rest if rest == text else trimmed(rest), found)
 
 
 def schemas_in(params: Mapping[str, Any]) -> Schemas:
@@ -62,12 +62,12 @@ def schemas_in(params: Mapping[str, Any]) -> Schemas:
     return {tool.get("name"): tool.get("parameters") for tool in tools}
 
 
-def find_calls(text: str, syntax: CallSyntax, schemas: Schemas) -> tuple[str, list[ToolCall], int]:
+def find_calls(text: str, syntax: CallSyntax, schemas: Schemas) -> tuple[str, list[ParsedCall], int]:
     """The text around the calls, the calls, and where the last of them ends."""
     around: list[str] = []
-    calls: list[ToolCall] = []
+    calls: list[ParsedCall] = []
     end = position = malformed = 0
-    while malformed < _MOST_MALFORMED and (opening := re.compile(syntax.opening).search(text, position)):
+    while malformed < _MAX_MALFORMED and (opening := re.compile(syntax.opening).search(text, position)):
         try:
             found, position = _read_call(text, opening, syntax, schemas)
         except (ValueError, RecursionError):
@@ -92,27 +92,27 @@ def _split_reasoning(text: str, prompt_end: str, syntax: ReasoningSyntax) -> tup
     return "\n".join(thoughts), text, True
 
 
-def _read_call(text: str, opening: re.Match[str], syntax: CallSyntax, schemas: Schemas) -> tuple[list[ToolCall], int]:
+def _read_call(text: str, opening: re.Match[str], syntax: CallSyntax, schemas: Schemas) -> tuple[list[ParsedCall], int]:
     name, call_id = opening.groupdict().get("name", ""), opening.groupdict().get("id")
     start, closing = opening.end(), re.compile(syntax.closing)
     match syntax.body:
         case "json":
             end = _end_of_json(text, start, closing)
-            calls = [ToolCall(name, text[start:end], call_id)]
+            calls = [ParsedCall(name, text[start:end], call_id)]
         case "named json":
             value, end = json.JSONDecoder().raw_decode(text, start)
             calls = [_named_call(each, syntax) for each in (value if isinstance(value, list) else [value])]
         case "pairs":
             pairs, end = _read_pairs(text, start, syntax, schemas.get(name))
-            calls = [ToolCall(name, _as_json(pairs))]
+            calls = [ParsedCall(name, _as_json(pairs))]
         case "bare keys":
             end = _found(closing.search(text, start)).start()
             while text.count(arguments.QUOTE, start, end) % 2:  # That one is within a string.
                 end = _found(closing.search(text, end + 1)).start()
-            calls = [ToolCall(name, _as_json(arguments.from_bare_keys(text[start:end])))]
+            calls = [ParsedCall(name, _as_json(arguments.from_bare_keys(text[start:end])))]
         case "python":
             end = _found(closing.search(text, start)).start()
-            calls = [ToolCall(called, _as_json(given)) for called, given in arguments.from_python(text[start:end])]
+            calls = [ParsedCall(called, _as_json(given)) for called, given in arguments.from_python(text[start:end])]
     if not calls:
         raise ValueError("no call")
     return calls, _found(closing.match(text, end)).end()
@@ -128,7 +128,7 @@ def _end_of_json(text: str, start: int, closing: re.Pattern[str]) -> int:
     return end
 
 
-def _named_call(value: Any, syntax: CallSyntax) -> ToolCall:
+def _named_call(value: Any, syntax: CallSyntax) -> ParsedCall:
     if not (isinstance(value, dict) and isinstance(value.get("name"), str)):
         raise ValueError("no name")
     given = [value[key] for key in _ARGUMENTS_KEYS if key in value]
@@ -137,7 +137,7 @@ def _named_call(value: Any, syntax: CallSyntax) -> ToolCall:
     written = given[0] if given else {}
     call_id = unicode.valid(value["id"]) if isinstance(value.get("id"), str) else None
     text = unicode.valid(written) if isinstance(written, str) else _as_json(written)
-    return ToolCall(unicode.valid(value["name"]), text, call_id)
+    return ParsedCall(unicode.valid(value["name"]), text, call_id)
 
 
 def _read_pairs(text: str, position: int, syntax: CallSyntax, parameters: Any) -> tuple[JsonObject, int]:

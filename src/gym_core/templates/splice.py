@@ -12,9 +12,9 @@ from collections.abc import Sequence
 from attrs import frozen
 
 from gym_core.strict_json import JsonObject
-from gym_core.templates.habits import reasoning_of
 from gym_core.templates.profile import Profile
 from gym_core.templates.syntaxes import CLOSERS_OF_CALLS, NEVER
+from gym_core.templates.workarounds import reasoning_of
 
 _SAID, _THOUGHT = "w4HnQ8sLb3Tx", "r6PfD1cVg5Nz"
 
@@ -45,7 +45,7 @@ class Splice:
         if reasoning_of(self.reply):
             stub["reasoning_content"] = _THOUGHT
         if calls := self.reply.get("tool_calls"):
-            shown = calls[:1] if self.profile.habits.one_call_per_turn else calls
+            shown = calls[:1] if self.profile.workarounds.one_call_per_turn else calls
             arguments = {"arguments": f'{{"value": "{_SAID}"}}'}
             stub |= {"content": "", "tool_calls": [call | {"function": call["function"] | arguments} for call in shown]}
         return [*self.messages_then(), stub, *self.new]

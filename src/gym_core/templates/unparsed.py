@@ -15,7 +15,7 @@ from gym_core.answers import reasoning_and_answer
 from gym_core.errors import SetupError
 from gym_core.strict_json import JsonObject
 from gym_core.templates import replies
-from gym_core.templates.replies import Reply, Schemas
+from gym_core.templates.replies import ParsedReply, Schemas
 from gym_core.templates.syntaxes import CALL_SYNTAXES, CallSyntax
 
 MARKED = tuple(syntax for syntax in CALL_SYNTAXES if not syntax.is_unmarked)
@@ -30,7 +30,7 @@ SAMPLE_PROMPT = f"Call the tool {_NAME} with the word {_WORD}. Write nothing els
 
 
 @frozen
-class Finding:
+class CallParsing:
     """How the calls of one server's model arrive."""
 
     syntaxes: Sequence[CallSyntax] = ()
@@ -40,7 +40,7 @@ class Finding:
     is_proved: bool = True
     """False if the model made no sample call."""
 
-    def calls_in(self, text: str, schemas: Schemas) -> Reply | None:
+    def calls_in(self, text: str, schemas: Schemas) -> ParsedReply | None:
         """None for an answer. An unreadable call stops the run: to fail one rollout would spare it a low reward."""
         if found := calls_in(text, schemas, self.syntaxes):
             return found
@@ -51,11 +51,11 @@ class Finding:
         return None
 
 
-PARSED_BY_THE_SERVER = Finding()
-NO_SAMPLE = Finding(CALL_SYNTAXES, is_proved=False)
+PARSED_BY_THE_SERVER = CallParsing()
+NO_SAMPLE = CallParsing(CALL_SYNTAXES, is_proved=False)
 
 
-def calls_in(text: str, schemas: Schemas, syntaxes: Sequence[CallSyntax]) -> Reply | None:
+def calls_in(text: str, schemas: Schemas, syntaxes: Sequence[CallSyntax]) -> ParsedReply | None:
     """The reply as the first of `syntaxes` reads it that finds a call to a tool on offer."""
     for syntax in syntaxes:
         reply = replies.parse(text, "", None, syntax, schemas)
@@ -82,15 +82,15 @@ def sample_settings(params: Mapping[str, Any]) -> JsonObject:
     return kept | {chat.EXTRA: extra, "tools": [_TOOL], "max_output_tokens": _SAMPLE_TOKENS}
 
 
-def finding_from(samples: Sequence[str]) -> Finding:
+def parsing_from(samples: Sequence[str]) -> CallParsing:
     """From the replies to `SAMPLE_PROMPT`, in none of which the server found a call."""
     answers = [reasoning_and_answer(sample)[1] for sample in samples]
     for syntax in CALL_SYNTAXES:
         if any(calls_in(answer, {_NAME: _PARAMETERS}, [syntax]) for answer in answers):
-            return Finding([syntax])
+            return CallParsing([syntax])
     for answer in answers:
         if _NAME in answer and _WORD in answer and _NOT_PROSE.search(answer):
-            return Finding(unreadable=answer)
+            return CallParsing(unreadable=answer)
     return NO_SAMPLE
 
 

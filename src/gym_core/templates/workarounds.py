@@ -17,7 +17,7 @@ _TOOL_LIST = "You can call these tools:\n{tools}\n\nTo call one, write this and 
 
 
 @frozen(kw_only=True)
-class Habits:
+class Workarounds:
     """What a template needs done for it. `probe` finds that out."""
 
     content_as_parts: bool = False
