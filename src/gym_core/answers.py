@@ -10,10 +10,8 @@ from collections.abc import Iterable, Sequence
 from gym_core import items
 from gym_core.items import Item
 
-_OPENINGS, _CLOSINGS = (
-    ("<think>", "[THINK]", "<seed:think>", "<thought>"),
-    ("</think>", "[/THINK]", "</seed:think>", "</thought>"),
-)
+_OPENINGS = ("<think>", "[THINK]", "<seed:think>", "<thought>")
+_CLOSINGS = ("</think>", "[/THINK]", "</seed:think>", "</thought>")
 _ANY = "|".join(map(re.escape, _OPENINGS + _CLOSINGS))
 # A tag in quotes or backticks is spoken of, not used.
 _TAG = re.compile(rf"""((?<![`'"])(?:{_ANY})|(?:{_ANY})(?![`'"]))""")
@@ -25,7 +23,8 @@ _LEADING = re.compile(
 
 def leading_reasoning(text: str) -> str:
     """The block that `text` begins with, with its tags."""
-    return block[0] if (block := _LEADING.match(text)) else ""
+    block = _LEADING.match(text)
+    return block[0] if block else ""
 
 
 def trimmed(answer: str) -> str:

@@ -23,13 +23,12 @@ class Component(NamedTuple):
 
     def declaring(self, source: object) -> Self:
         """With the `provides` and `needs` of a class, an engine or a server's settings."""
-        said = {
-            key: _checked(
-                f"{self.name}.{key}", source.get(key) if isinstance(source, Mapping) else getattr(source, key, ())
-            )
-            for key in ("provides", "needs")
-        }
-        return self._replace(provides=self.provides | said["provides"], needs=self.needs | said["needs"])
+
+        def declared(key: str) -> frozenset[str]:
+            given = source.get(key) if isinstance(source, Mapping) else getattr(source, key, ())
+            return _checked(f"{self.name}.{key}", given)
+
+        return self._replace(provides=self.provides | declared("provides"), needs=self.needs | declared("needs"))
 
     @classmethod
     def saving(cls, role: str, name: str, checkpoint_mode: str, tools: Iterable[str] = ()) -> Self:
@@ -37,7 +36,8 @@ class Component(NamedTuple):
 
     @classmethod
     def model(cls, name: str, gives_token_ids: bool) -> Self:
-        return cls("model", name, frozenset(["modality:text", *[TOKEN_IDS] * gives_token_ids]))
+        provides = ["modality:text", TOKEN_IDS] if gives_token_ids else ["modality:text"]
+        return cls("model", name, frozenset(provides))
 
 
 def unmet(components: Sequence[Component]) -> list[str]:

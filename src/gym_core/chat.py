@@ -123,7 +123,8 @@ def params_to_chat(params: Mapping[str, Any]) -> JsonObject:
     if "max_output_tokens" in params:
         body["max_tokens"] = params["max_output_tokens"]
     reasoning = params.get("reasoning", {})
-    if effort := "none" if reasoning.get(REASONING_IS_ON) is False else reasoning.get("effort"):
+    effort = "none" if reasoning.get(REASONING_IS_ON) is False else reasoning.get("effort")
+    if effort:
         body["reasoning_effort"] = effort
     if params.get("tools"):
         body["tools"] = [tool_to_chat(tool) for tool in params["tools"]]
@@ -173,10 +174,8 @@ def _part_to_chat(part: Any) -> Any:
     if items.is_text_part(part):
         return {"type": "text", "text": part["text"]}
     if isinstance(part, dict) and part.get("type") == "input_image":
-        return {
-            "type": "image_url",
-            "image_url": {"url": part.get("image_url"), "detail": part.get("detail") or "auto"},
-        }
+        image = {"url": part.get("image_url"), "detail": part.get("detail") or "auto"}
+        return {"type": "image_url", "image_url": image}
     return part
 
 

@@ -31,7 +31,8 @@ _MESSAGE = _with({"role": {"enum": ["system", "user", "assistant"]}, "content": 
 _SAMPLING = {"temperature": {"type": "number", "minimum": 0}, "tools": _list(_OBJECT), "stream": {"type": "boolean"}}
 _REQUEST = _with({"input": {"anyOf": [_TEXT, _list(_MESSAGE, 1)]}}, **_SAMPLING) | {"additionalProperties": False}
 _ROW = _with({PARAMS: _REQUEST}, _ng_rollout_id=_KEY, _ng_attempt_index={"type": "integer", "minimum": 0})
-_CHAT, _KEYS = _with({"messages": _list(_MESSAGE, 1)}, **_SAMPLING), _with({"rollout_ids": _list(_KEY, 1)})
+_CHAT = _with({"messages": _list(_MESSAGE, 1)}, **_SAMPLING)
+_KEYS = _with({"rollout_ids": _list(_KEY, 1)})
 _RESULTS = _with({"verify_responses": _list(_with({}, reward={"type": "number"}))})
 
 Body = JsonObject | type[BaseModel]
@@ -83,16 +84,17 @@ def description_of(kind: Kind) -> JsonObject:
                 "default": {"description": "Refused."} | content(schema(ErrorReply)),
             },
         }
-        described |= {"security": [{"token": []}]} if is_control else {}
-        described |= (
-            {"requestBody": {"required": True} | content({"anyOf": list(map(schema, bodies))})} if bodies else {}
-        )
+        if is_control:
+            described["security"] = [{"token": []}]
+        if bodies:
+            described["requestBody"] = {"required": True} | content({"anyOf": list(map(schema, bodies))})
         return {path: {"post" if bodies else "get": described}}
 
     paths = operation("/health")
     for path, bodies in _POSTS[kind].items():
         paths |= operation(path, *bodies) | operation("/ng-rollout/{key}" + path, *bodies)
-    paths |= operation("/reverify_mode") if kind is Kind.RESOURCES else {}
+    if kind is Kind.RESOURCES:
+        paths |= operation("/reverify_mode")
     if kind is Kind.MODEL:
         for name in ("{key}/rows", "{key}/calls", "{key}/manifest"):
             paths |= operation(f"{LEDGER_CONTROL}/{name}", is_control=True)

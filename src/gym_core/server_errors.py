@@ -106,7 +106,8 @@ class ServerError(NamedTuple):
         codes = {str(body[key]) for key in ("code", "type") if body.get(key) is not None}
         if isinstance(metadata := body.get("metadata"), dict):
             codes |= metadata.keys() & {_FLAGGED}
-            codes |= {str(metadata["error_type"])} if "error_type" in metadata else set()
+            if "error_type" in metadata:
+                codes.add(str(metadata["error_type"]))
         return cls(frozenset(codes), str(body.get("message") or body.get("detail") or "").strip(), detail)
 
     def names(self, field: str) -> bool:

@@ -25,8 +25,10 @@ def key_of(rollout_id: str, run_id: str, submission: int = 0, resamples: int = 0
 
 def own_id(key: str) -> str:
     """The rollout's id within its run. A key that another program chose is its own id."""
-    return key[mark.end() :] if (mark := _MARK.match(key)) else key
+    mark = _MARK.match(key)
+    return key[mark.end() :] if mark else key
 
 
 def resamples_in(key: str) -> int:
-    return int(mark[1] or 0) if (mark := _MARK.match(key)) else 0
+    mark = _MARK.match(key)
+    return int(mark[1] or 0) if mark else 0

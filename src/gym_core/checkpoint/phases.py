@@ -83,7 +83,8 @@ class Phases:
 
     def look_up(self, request: ControlRequest, now: Now, *, despite_open: bool = False) -> JsonObject | None:
         """The stored reply for a repeat, or None if the operation is to be done. It changes nothing."""
-        operation, name = type(request), type(request).__name__.lower()
+        operation = type(request)
+        name = type(request).__name__.lower()
         check_units(request, now)
         if request.checkpoint_id == self.checkpoint_id and operation in self._replies:
             terms, reply = self._replies[operation]

@@ -34,10 +34,8 @@ class Dialect(ABC):
             raise InputError(f"The request does not follow this API: {cause}.") from None
         # Where NeMo Gym's agents pass on a row's own settings. The rest of the metadata changes nothing.
         if isinstance(metadata := body.get("metadata"), dict):
-            passed_on = {
-                name: metadata[name] for name in (extras.TEMPLATE_KWARGS, extras.EXTRA_BODY) if name in metadata
-            }
-            settings["metadata"] = passed_on
+            passed_on = (extras.TEMPLATE_KWARGS, extras.EXTRA_BODY)
+            settings["metadata"] = {name: metadata[name] for name in passed_on if name in metadata}
         params = checked_settings(settings | {name: extra.pop(name) for name in extras.NAMES if name in extra})
         params.pop("metadata", None)
         if extra:

@@ -37,9 +37,8 @@ class ChatCompletions(Dialect):
         return messages, settings, {name: value for name, value in fields.items() if value != _NEUTRAL.get(name)}
 
     def reply(self, response: Response, params: JsonObject) -> JsonObject:
-        message: JsonObject = next(
-            iter(chat.messages_as_written(response.output)), {"role": "assistant", "content": ""}
-        )
+        messages = chat.messages_as_written(response.output)
+        message: JsonObject = messages[0] if messages else {"role": "assistant", "content": ""}
         if response.tool_calls:
             message["content"] = message["content"] or None
         cut_short = {"max_output_tokens": "length", "content_filter": "content_filter"}

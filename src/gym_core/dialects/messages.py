@@ -24,12 +24,14 @@ _USUAL_EFFORT = "high"  # The API defines it as the same as no effort given.
 
 class Messages(Dialect):
     def _parse(self, fields: JsonObject) -> tuple[Any, JsonObject, JsonObject]:
-        messages, choice = fields.pop("messages"), fields.pop("tool_choice", {})
+        messages = fields.pop("messages")
+        choice = fields.pop("tool_choice", {})
         conversation = [item for message in messages for item in _items_of(message)]
         output = {"format": fields.pop("output_format", None), **fields.pop("output_config", {})}
         for message in messages:  # A message may change these for the turns after it.
             output |= message.get("output_config") or {}
-        wanted, limit = output.pop("format"), fields.pop("max_tokens", None)
+        wanted = output.pop("format")
+        limit = fields.pop("max_tokens", None)
         settings = {
             "instructions": items.text_of(fields.pop("system", None)) or None,
             "max_output_tokens": limit,

@@ -30,18 +30,18 @@ def draft_manifest(
     rewards: Sequence[float],
 ) -> ManifestDraft:
     """`rows` are some of its tasks, and `rewards` those of its recorded rollouts."""
-    mirrors, server = parts.mirrors(), parts.resources or parts.agent
+    mirrors = parts.mirrors()
+    server = parts.resources or parts.agent
     benchmarks = [each for each in mirrors["datasets"] if each["type"] == "benchmark"]
     prompt = next(filter(None, (each["prompt_config"] for each in benchmarks)), None)
     media = sorted(set(_MEDIA.findall(repr(rows))))
     can_loop = mirrors["model_server"] and (profile != VERIFIER or mirrors["resources_server"])
+    is_profile_known = profile != UNKNOWN and (can_loop or profile not in (VERIFIER, AGENT_LOOP))
     inferred: dict[str, Any] = {
         "name": entry.name,
         "version": "0.1.0",
         "kind": entry.kind,
-        "integration_profile": None
-        if profile == UNKNOWN or (profile in (VERIFIER, AGENT_LOOP) and not can_loop)
-        else profile,
+        "integration_profile": profile if is_profile_known else None,
         "domain": server.settings.get("domain") or entry.domain,
         "description": server.settings.get("description") or entry.description,
         "modality": "+".join(["text", *media]) if rows or prompt else None,
@@ -61,16 +61,20 @@ def draft_manifest(
         "canonical_split": "TODO",
     }
     placeholders = [name for name, value in inferred.items() if value is None]
-    prompting = {"standard_prompt_config": prompt} if prompt else {"prompt_source": "prepared"} if benchmarks else {}
     fields = inferred | {name: guesses[name] for name in placeholders} | {"config_path": config_path}
     fields |= {name: value for name, value in mirrors.items() if value is not None or name == "resources_server"}
     fields["datasets"] = [
         {key: value for key, value in each.items() if value is not None} for each in mirrors["datasets"]
     ]
-    text = "".join(
-        "# TODO: nothing in the config or the code shows this.\n" * (name in placeholders) + written({name: value})
-        for name, value in (fields | prompting).items()
-    )
+    if prompt:
+        fields["standard_prompt_config"] = prompt
+    elif benchmarks:
+        fields["prompt_source"] = "prepared"
+    text = ""
+    for name, value in fields.items():
+        if name in placeholders:
+            text += "# TODO: nothing in the config or the code shows this.\n"
+        text += written({name: value})
     raise_errors(read_manifest(text, f"the manifest of {entry.name}").faults)
     return ManifestDraft(text, placeholders)
 
@@ -95,4 +99,6 @@ def against_baseline(entries: Iterable[CatalogEntry], text: str) -> tuple[list[C
 def _licensing(names: Iterable[Any]) -> str | None:
     """All its datasets' licences, if each that is stated has an SPDX name."""
     found = {DATASET_LICENCES.get(str(name), "") for name in names if name is not None}
-    return "internal" if "internal" in found else " AND ".join(sorted(found)) if found and all(found) else None
+    if "internal" in found:
+        return "internal"
+    return " AND ".join(sorted(found)) if found and all(found) else None

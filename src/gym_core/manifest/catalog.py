@@ -42,7 +42,9 @@ class CatalogEntry(NamedTuple):
             return VALIDATED
         if self.manifest_path is None:
             return NO_MANIFEST
-        return BROKEN if self.faults else EXPERIMENTAL if self.manifest and self.manifest.experimental else None
+        if self.faults:
+            return BROKEN
+        return EXPERIMENTAL if self.manifest and self.manifest.experimental else None
 
     def listed(self) -> dict[str, Any]:
         if self.indexed:
@@ -58,7 +60,8 @@ class CatalogEntry(NamedTuple):
         }
 
     def inspected(self, config: Map | None) -> dict[str, Any]:
-        blocks, listed = list(blocks_in(config)) if config else [], self.listed()
+        blocks = list(blocks_in(config)) if config else []
+        listed = self.listed()
         agents = [each for each in blocks if each.type == AGENTS]
         datasets = [child_of(each, "name") for agent in agents for each in _datasets_in(agent.settings)]
         details = {
@@ -119,26 +122,34 @@ def filtered(entries: Iterable[CatalogEntry], wanted: Mapping[str, str]) -> tupl
 
 def ranked(entries: Iterable[CatalogEntry], query: str) -> list[CatalogEntry]:
     """Best first. Every word must match, and a name counts for more than a domain, and that than a description."""
-    phrase, scored = query.strip().lower(), []
-    for entry in entries:
-        fields = [(text or "").lower() for text in (entry.name, entry.domain, entry.description)]
+    phrase = query.strip().lower()
+    scored = [(_relevance(phrase, entry), entry) for entry in entries]
+    scored.sort(key=lambda pair: (-pair[0], len(pair[1].name)))
+    return [entry for relevance, entry in scored if relevance]
 
-        def score(term: str, fields: list[str] = fields) -> float:
-            return max(weight * _likeness(term, text) for weight, text in zip((2, 1.2, 1), fields, strict=True))
 
-        by_word = [score(word) for word in phrase.split()] or [0]
-        if total := max(score(phrase), all(by_word) * 0.9 * sum(by_word) / len(by_word)):
-            scored.append((-total, len(entry.name), entry))
-    return [entry for *_, entry in sorted(scored, key=lambda each: each[:2])]
+def _relevance(phrase: str, entry: CatalogEntry) -> float:
+    fields = [(text or "").lower() for text in (entry.name, entry.domain, entry.description)]
+
+    def score(term: str) -> float:
+        return max(weight * _likeness(term, text) for weight, text in zip((2, 1.2, 1), fields, strict=True))
+
+    by_word = [score(word) for word in phrase.split()] or [0]
+    of_words = 0.9 * sum(by_word) / len(by_word) if all(by_word) else 0
+    return max(score(phrase), of_words)
 
 
 def _likeness(term: str, text: str) -> float:
+    if not term:
+        return 0
     words = re.split(r"[\s_/.,:;()-]+", text)
-    if not term or term in text:
-        return bool(term) * (
-            8 if term == text else 6 if term in words else 4 if any(w.startswith(term) for w in words) else 2
-        )
-    return max(_ratio(term, word) for word in (text, *words))
+    if term not in text:
+        return max(_ratio(term, word) for word in (text, *words))
+    if term == text:
+        return 8
+    if term in words:
+        return 6
+    return 4 if any(word.startswith(term) for word in words) else 2
 
 
 @cache

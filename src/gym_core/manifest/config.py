@@ -139,7 +139,8 @@ def resolve(
     for path, value in zip(unfilled, interpolate(tree, unfilled) if unfilled else (), strict=True):
         if isinstance(value, Exception):
             message = f"{value} Define it in this config, or read it with a default: ${{oc.env:NAME,default}}."
-            message += " A run also reads values from env.yaml." * (overrides is not None)
+            if overrides is not None:
+                message += " A run also reads values from env.yaml."
             faults.append(Fault(place_of(tree, path), message, dotted(path)))
         else:
             tree = replaced(tree, path, located(value, place_of(tree, path)))
@@ -170,9 +171,10 @@ def _following(tree: Map, renamed: dict[str, str]) -> Map:
     """Environment servers follow an agent to its new name."""
     for server in (each for each in list(blocks_in(tree)) if each.type == ENVIRONMENT_SERVERS):
         for key, server_type, name in server.references():
-            new, steps = str(name), 0
-            while server_type == AGENTS and new in renamed and new not in tree and (steps := steps + 1) <= len(renamed):
-                new = renamed[new]
+            new = str(name)
+            for _ in renamed:  # A longer chain would be a cycle.
+                if server_type == AGENTS and new in renamed and new not in tree:
+                    new = renamed[new]
             if new != str(name):
                 tree = replaced(tree, (*server.path, key, "name"), new)
     return tree
@@ -290,13 +292,6 @@ def _bad_references(instance: Instance, tree: Map, instances: dict[str, Instance
         else:
             hint = did_you_mean(str(name), fitting) or f" There are: {', '.join(fitting) or 'none'}."
             message = f"No instance under {server_type} is named {name!r:.100} (`_inherit_from` renames one).{hint}"
-            message += (
-                f" A run can also be given it, with --judge {name:.100}=URL."
-                if _is_judge(key, server_type, name)
-                else ""
-            )
+            if server_type == MODELS and key != "model_server" and isinstance(name, str):
+                message += f" A run can also be given it, with --judge {name:.100}=URL."
         yield instance.fault(message, key, "name")
-
-
-def _is_judge(key: str, server_type: str, name: Any) -> bool:
-    return server_type == MODELS and key != "model_server" and isinstance(name, str)

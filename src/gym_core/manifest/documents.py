@@ -111,7 +111,7 @@ def read_mapping(text: str, file: str, *, is_config: bool = False, mebibytes: in
     if document is None and is_config:
         document = Map().at(Place(file, 1))
     if not isinstance(document, Map):
-        found = "is empty" if document is None else "holds a list" if isinstance(document, list) else "holds bare text"
+        found = {type(None): "is empty", Seq: "holds a list"}.get(type(document), "holds bare text")
         raise ManifestError(
             [Fault(Place(file, 1), f"The file {found}. It must be a mapping, with `key: value` lines.")]
         )
@@ -151,7 +151,8 @@ class _Builder:
                 if getattr(event, "value", "") or isinstance(event, yaml.CollectionStartEvent):
                     self._refuse(event, "A second document begins. Remove the `---` above it.")
         except yaml.YAMLError as error:
-            mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or str(error)
+            mark = getattr(error, "problem_mark", None)
+            problem = getattr(error, "problem", None) or str(error)
             message = f"This is not valid YAML: {problem.splitlines()[0]}. {_hint(problem, self._text)}"
             self._faults.append(Fault(Place(self._file, mark.line + 1 if mark else None), message))
         if self._faults:
@@ -206,7 +207,8 @@ class _Builder:
     def _sequence(self, start: Any, depth: int) -> Seq:
         items: Seq = Seq().at(self._place(start))
         while type(event := self._next()) is not yaml.SequenceEndEvent:
-            items.places[len(items)], value = self._place(event), self._node(event, depth)
+            items.places[len(items)] = self._place(event)
+            value = self._node(event, depth)
             if type(event) is yaml.ScalarEvent and type(value) is not str:
                 items.spellings[len(items)] = event.value
             items.append(value)

@@ -83,14 +83,18 @@ def merged(base: Map, over: Map, faults: list[Fault], path: str = "") -> Map:
 
 def leaves(tree: Any, path: tuple[Any, ...] = ()) -> list[tuple[tuple[Any, ...], Any]]:
     """Every scalar with its path. Copies share their source, so only here does it show how large a tree is."""
-    found, pending, seen, copied = [], [(path, tree)], set[int](), 0
+    found = []
+    pending = [(path, tree)]
+    seen: set[int] = set()
+    copied = 0
     while pending:
         path, node = pending.pop()
         if copied > MAX_NODES or len(path) > MAX_DEPTH:
             message = f"Copies give the config more than {MAX_NODES:,} nodes or {MAX_DEPTH} levels. Use fewer."
             raise ManifestError([Fault(tree.place, message)])
         if isinstance(node, dict | list):
-            copied += len(node) if id(node) in seen else 0
+            if id(node) in seen:
+                copied += len(node)
             seen.add(id(node))
             entries = node.items() if isinstance(node, dict) else enumerate(node)
             pending += reversed([((*path, key), child) for key, child in entries])

@@ -108,7 +108,8 @@ def peers_of(tree: Map, instance: Instance) -> dict[str, tuple[str, int]]:
 
 def options_of(tree: Map, instance: Instance) -> dict[str, Any]:
     """The options of `gym serve` that NeMo Gym's settings stand for. Some are for other kinds of server."""
-    settings, is_on = instance.settings, control_token_in(tree) is not None
+    settings = instance.settings
+    is_on = control_token_in(tree) is not None
     urls = {name: f"http://{host}:{port}" for name, (host, port) in peers_of(tree, instance).items()}
     named = {key: (kind, name) for key, kind, name in instance.references()}
     policy = urls.get(named.pop("model_server", ("", ""))[1]) if instance.type == AGENTS else None

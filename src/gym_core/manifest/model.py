@@ -177,8 +177,10 @@ class Manifest(Fields):
 
 def broken_rules(fields: Mapping[str, Any]) -> Iterator[tuple[tuple[Any, ...], str]]:
     """The rules between fields. It takes them unchecked, so that one run can report both kinds of fault."""
-    profile, source = str(fields.get("integration_profile")), fields.get("prompt_source", "template")
-    is_benchmark, listed = fields.get("kind") == "benchmark", fields.get("datasets")
+    profile = str(fields.get("integration_profile"))
+    source = fields.get("prompt_source", "template")
+    is_benchmark = fields.get("kind") == "benchmark"
+    listed = fields.get("datasets")
     datasets = [each if isinstance(each, dict) else {} for each in listed] if isinstance(listed, list) else []
     needed = dict.fromkeys(_NEEDED_BY_PROFILE.get(profile, ()), f"The profile {profile} needs it. Set it.")
     if is_benchmark:
@@ -217,7 +219,8 @@ def json_schema() -> dict[str, Any]:
     def absent(name: str) -> dict[str, Any]:
         return {"properties": {name: {"type": "null"}}}
 
-    benchmark, of_that_type = {"kind": {"const": "benchmark"}}, {"type": {"const": "benchmark"}}
+    benchmark = {"kind": {"const": "benchmark"}}
+    of_that_type = {"type": {"const": "benchmark"}}
     rules = [
         *(when({"integration_profile": {"const": each}}, given(*names)) for each, names in _NEEDED_BY_PROFILE.items()),
         when(benchmark, given("canonical_split")),

@@ -21,7 +21,12 @@ def with_entry(text: str, folder: str, owners: Sequence[str]) -> str:
     if not folder.isprintable():
         raise InputError(f"{folder!r} cannot stand in CODEOWNERS. Rename the folder.")
     pattern = re.sub(r"[ #*?\[\]\\]", r"\\\g<0>", folder)
-    entry, newline = " ".join([f"/{pattern}/", *owners]), "\r\n" if "\r\n" in text else "\n"
+    entry = " ".join([f"/{pattern}/", *owners])
+    newline = "\r\n" if "\r\n" in text else "\n"
     old = re.compile(rf"^[ \t]*/?{re.escape(pattern)}(/|/\*\*)?([ \t]+[^\s#]+)*(?=[ \t]+#|\s*$)", re.MULTILINE)
     edited, count = old.subn(lambda _: entry, text)
-    return edited if count else text + newline * bool(text and not text.endswith("\n")) + entry + newline
+    if count:
+        return edited
+    if text and not text.endswith("\n"):
+        text += newline
+    return text + entry + newline

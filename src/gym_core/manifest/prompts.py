@@ -3,6 +3,7 @@
 import re
 import string
 from collections.abc import Iterator
+from itertools import groupby
 from typing import Any, NamedTuple, Self
 
 from gym_core.errors import InputError, closest, did_you_mean
@@ -78,11 +79,8 @@ def _fault_in(template: object) -> str | None:
             return (
                 f"{{{name}}} names no field of the row. For literal braces, as in \\boxed{{}}, write \\boxed{{{{}}}}."
             )
-        if (
-            "._" in name
-            or "{" in spec
-            or any(len(digits) > 4 for digits in "".join(c if c.isdigit() else " " for c in spec).split())
-        ):
+        is_very_wide = any(len(list(run)) > 4 for is_digit, run in groupby(spec, str.isdigit) if is_digit)
+        if "._" in name or "{" in spec or is_very_wide:
             return (
                 f"{{{name}}} does more than show a field. Use a plain {{field}}, or {{{{ and }}}} for literal braces."
             )

@@ -54,8 +54,10 @@ class Lock(Closed):
                 found.append(f"the package {name} of the {role} was {old} and is {new}")
         parts = {path: part for each in (self.content, content) for part, files in each.items() for path in files}
         files = [f"{path} ({parts[path]}) {how}" for path, how in _changes(_flat(self.content), _flat(content))]
-        more = len(files) - _MAX_NAMED
-        return found + files[:_MAX_NAMED] + [f"{more} more files differ"] * (more > 0)
+        found += files[:_MAX_NAMED]
+        if len(files) > _MAX_NAMED:
+            found.append(f"{len(files) - _MAX_NAMED} more files differ")
+        return found
 
 
 class ReleasedVersion(Closed):
@@ -168,5 +170,9 @@ def _flat(content: Content) -> dict[str, str]:
 
 def _changes(was: Mapping[str, str], now: Mapping[str, str]) -> Iterator[tuple[str, str]]:
     for name in sorted(was.keys() | now.keys()):
-        if was.get(name) != now.get(name):
-            yield name, "is new" if name not in was else "is gone" if name not in now else "has changed"
+        if name not in was:
+            yield name, "is new"
+        elif name not in now:
+            yield name, "is gone"
+        elif was[name] != now[name]:
+            yield name, "has changed"

@@ -41,7 +41,9 @@ class Reading(NamedTuple):
 
 def read_manifest(text: str, file: str, mebibytes: int = 1) -> Reading:
     """Raises only where the text is not a YAML mapping."""
-    document, faults, fields = read_mapping(text, file, mebibytes=mebibytes), list[Fault](), None
+    document = read_mapping(text, file, mebibytes=mebibytes)
+    faults = list[Fault]()
+    fields = None
     try:
         fields = Fields.model_validate(document)
     except ValidationError as error:

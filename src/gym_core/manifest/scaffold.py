@@ -40,19 +40,7 @@ _AGENT_WORDS = {
     },
 }
 _TODO = re.compile(r"TODO\b|(?i:todo)\s*($|[:(.,!]|[-\u2013\u2014]\s)")
-_IMPORTED_NAMES = (
-    "Task",
-    "State",
-    "Path",
-    "Response",
-    "Resources",
-    "BaseModel",
-    "VerifierFixture",
-    "",
-    "None",
-    "True",
-    "False",
-)
+_IMPORTED_NAMES = ("Task", "State", "Path", "Response", "Resources", "BaseModel", "VerifierFixture")
 
 
 class Reused(NamedTuple):
@@ -127,9 +115,12 @@ class Scaffold(NamedTuple):
         return {f"{self.folder}/{name}": text for name, text in files.items()}
 
     def _server_files(self) -> dict[str, str]:
-        folder, server, row = f"{RESOURCES}/{self.name}", f"{self.name}_resources_server", self._example()[1]
+        folder = f"{RESOURCES}/{self.name}"
+        server = f"{self.name}_resources_server"
+        row = self._example()[1]
         settings = {"entrypoint": "app.py", "domain": self.domain or "other", "verified": False}
-        settings |= {"description": self.description.replace("${", "\\${")} if self.description else {}
+        if self.description:
+            settings["description"] = self.description.replace("${", "\\${")
         config = {server: {RESOURCES: {self.name: settings}}}
         if self.kind == "resources_server":
             dataset = {"name": "example", "type": "example", "jsonl_fpath": f"{folder}/example.jsonl"}
@@ -189,7 +180,8 @@ class Scaffold(NamedTuple):
         """The config, and what the manifest needs in order to select from it."""
         source = self.reused.name if self.reused else self.name
         config: dict[str, Any] = {"config_paths": [f"{RESOURCES}/{source}/configs/{source}.yaml"]}
-        datasets, selectors = {"datasets": [self._dataset()]}, dict[str, Any]()
+        datasets = {"datasets": [self._dataset()]}
+        selectors = dict[str, Any]()
         if self.reused:
             instances, selectors = self._reusing(self.reused, datasets)
             config |= instances
@@ -221,9 +213,9 @@ class Scaffold(NamedTuple):
         mode = server.settings.get("grading_mode")
         selectors = {"dataset_owner": agent if has_rival else None, "grading_mode": None if mode is None else str(mode)}
         selectors["domain"] = self.domain or server.settings.get("domain") or "other"
-        return instances, selectors | (
-            {"model_server": old_agent.referent("model_server")} if old_agent and moves else {}
-        )
+        if old_agent and moves:
+            selectors["model_server"] = old_agent.referent("model_server")
+        return instances, selectors
 
     def manifest(self, selectors: dict[str, Any]) -> Manifest:
         reused, is_benchmark = self.reused, self.kind == "benchmark"
@@ -265,7 +257,8 @@ class Scaffold(NamedTuple):
 
     def _filled(self, template: str) -> str:
         class_name = self.name.title().replace("_", "")
-        class_name += "Environment" if class_name in _IMPORTED_NAMES else ""
+        if not class_name or class_name in _IMPORTED_NAMES or keyword.iskeyword(class_name):
+            class_name += "Environment"
         words = {"name": self.name, "kind": self.kind, "Class": class_name, **_AGENT_WORDS.get(self.profile, {})}
         return Template(template).substitute(words)
 
@@ -280,18 +273,15 @@ def reusable_parts(name: str, config: Map) -> tuple[Instance, Instance | None, I
     routes = config.get("environment_server_routes")
     is_derived = any({"_inherit_from", "_copy"} & config[each.name].keys() for each in fronts)
     is_routed = isinstance(routes, dict) and any(each.name in routes.values() for each in fronts)
-    is_stock = [(each.implementation, each.referent("resources_server")) for each in agents] in (
-        [],
-        [(STOCK_AGENT, server.name) for server in servers[:1]],
-    )
+    is_one_server = [each.implementation for each in servers] == [name]
+    found_agents = [(each.implementation, each.referent("resources_server")) for each in agents]
+    is_stock = not agents or found_agents == [(STOCK_AGENT, server.name) for server in servers[:1]]
+    is_plain_front = len(fronts) <= 1 and not (is_derived or is_routed)
     needs = {
-        f"exactly one resources server, of the implementation {name}": [each.implementation for each in servers]
-        == [name],
+        f"exactly one resources server, of the implementation {name}": is_one_server,
         "no model server": not models,
         f"at most one agent, a {STOCK_AGENT} of that server": is_stock,
-        "at most one environment server, which no route names and which is no heir": not (
-            fronts[1:] or is_derived or is_routed
-        ),
+        "at most one environment server, which no route names and which is no heir": is_plain_front,
     }
     raise_errors(
         Fault(place_of(config), f"To be reused, this config must have {need}. Compose it by hand instead.")

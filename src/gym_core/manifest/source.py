@@ -36,7 +36,8 @@ def function_in(scope: ast.Module | ast.ClassDef, name: str) -> _Function | None
 def imports(module: ast.Module, package: str) -> bool:
     for node in module.body:
         names = [node.module or ""] if isinstance(node, ast.ImportFrom) else []
-        names += [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+        if isinstance(node, ast.Import):
+            names = [alias.name for alias in node.names]
         if any(name.partition(".")[0] == package for name in names):
             return True
     return False
@@ -81,7 +82,8 @@ def infer_profile(driver: str | None, implementation: str, module: ast.Module | 
 
 
 def _of_their_agent(server: ast.ClassDef) -> Inference:
-    method, name = function_in(server, "responses"), f"{server.name}.responses"
+    method = function_in(server, "responses")
+    name = f"{server.name}.responses"
     if method is None:
         if "SimpleAgent" in map(_last_name, server.bases):
             return Inference(VERIFIER, f"{server.name} inherits SimpleAgent's loop")

@@ -234,7 +234,8 @@ class Tally:
         whole |= self._fields.metrics(summary.scored, summary.scored + summary.failed + summary.masked, ours)
         yield strict_json.dumps([whole | {"group_level_metrics": []}]).removesuffix(b"]}]")
         for number, metrics in enumerate(_of_groups(self._rewards)):
-            yield b"," * bool(number) + strict_json.dumps(metrics)
+            separator = b"," if number else b""
+            yield separator + strict_json.dumps(metrics)
         yield b"]}]\n"
 
     def _of_tasks(self) -> Iterator[list[float]]:
@@ -312,7 +313,8 @@ def _described(name: str, ascending: Iterable[float], count: int, total: float) 
         squares += (value - mean) * (value - mean)
         if place in at:
             at[place] = value
-    median, spread = (at[last // 2] + at[count // 2]) / 2, math.sqrt(squares / max(last, 1))
+    median = (at[last // 2] + at[count // 2]) / 2
+    spread = math.sqrt(squares / max(last, 1))
     figures = {"mean": mean, "max": at[last], "min": at[0], "median": median, "std": spread}
     return {f"{figure}/{name}": value for figure, value in figures.items()}
 

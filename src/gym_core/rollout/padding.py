@@ -197,7 +197,8 @@ def _schema_without(schema: Any, is_padded: bool) -> Any:
 
 
 def _types_of(schema: JsonObject) -> list[Any]:
-    return named if isinstance(named := schema.get("type"), list) else [named]
+    named = schema.get("type")
+    return named if isinstance(named, list) else [named]
 
 
 def _may_mean_null(schema: JsonObject, key: str) -> bool:

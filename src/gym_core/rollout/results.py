@@ -68,7 +68,9 @@ def scored_in(result: Any) -> tuple[int | None, float]:
         raise InputError(
             "It has no reward that is a number, or no response. Give the results of a run, such as its OUT.jsonl."
         )
-    return index if type(index := result.get("_ng_task_index")) is int and index >= 0 else None, float(reward)
+    index = result.get("_ng_task_index")
+    has_index = type(index) is int and index >= 0
+    return index if has_index else None, float(reward)
 
 
 def failure_fields(failure: Failure) -> JsonObject:
@@ -88,7 +90,9 @@ def task_of(result: Any) -> Task:
     if not (isinstance(output, list) and all(isinstance(each, dict) for each in output)):
         raise InputError("It has no response with an 'output' list. Give the results of a run, not its tasks.")
     own = {key: value for key, value in without_verdict(result).items() if not key.startswith("_gym_")}
-    return Task.from_row(own | (shadowed if isinstance(shadowed := result.get(_SHADOWED), dict) else {}))
+    if isinstance(result.get(_SHADOWED), dict):
+        own |= result[_SHADOWED]
+    return Task.from_row(own)
 
 
 def indices_in(result: JsonObject, position: int) -> tuple[str, int]:
@@ -111,11 +115,12 @@ def with_verdict(fields: JsonObject, verdict: JsonObject) -> JsonObject:
 
 
 def seed_of(result: JsonObject, default: int) -> int:
-    return seed if type(seed := result.get(SEED)) is int else default
+    seed = result.get(SEED)
+    return seed if type(seed) is int else default
 
 
 def without_verdict(result: JsonObject) -> JsonObject:
-    added = listed if isinstance(listed := result.get(_ADDED), list) else []
+    added = result[_ADDED] if isinstance(result.get(_ADDED), list) else []
     dropped = (*_OF_THE_RESULT, *added, _SHADOWED, _ADDED, "_gym_changes")
     return {key: value for key, value in result.items() if key not in dropped}
 
@@ -128,7 +133,8 @@ class Tasks:
         self._are_all = are_all
         for index, row in (each for rows in files for each in enumerate(rows)):
             task = Task.from_row(row)
-            index = stamp if type(stamp := task.row.get("_ng_task_index")) is int else index
+            if type(task.row.get("_ng_task_index")) is int:
+                index = task.row["_ng_task_index"]
             self._by_prompt.setdefault(task.input.digest, {}).setdefault(index, task.row)
 
     def row_of(self, result: Any) -> JsonObject | None:
@@ -141,11 +147,8 @@ class Tasks:
             )
         fields, index = own.fields, own.row.get("_ng_task_index")
         fitting = [row for row in rows.values() if all(row.get(key, fields[key]) == fields[key] for key in fields)]
-        if (
-            type(index) is int
-            and (row := rows.get(index))
-            and (row in fitting or not fitting or "_ng_task_index" in row)
-        ):
+        row = rows.get(index) if type(index) is int else None
+        if row and (row in fitting or not fitting or "_ng_task_index" in row):
             return row
         candidates = fitting or list(rows.values())
         is_reordered = self._are_all and index is not None

@@ -74,8 +74,9 @@ class Sentinel:
     def findings(self) -> list[SentinelFinding]:
         self._played = list(self.cases)
         acts = self._straight()
-        for act, seen in zip(acts, unbroken := self.run(self._played, acts, False), strict=True):
-            if failed := seen.error and self._first([act], [seen]):
+        unbroken = self.run(self._played, acts, False)
+        for act, seen in zip(acts, unbroken, strict=True):
+            if seen.error and (failed := self._first([act], [seen])):
                 return [
                     SentinelFinding(
                         "unsteady answers", *failed, "In a second play", "Make every play of a case succeed."
@@ -86,15 +87,15 @@ class Sentinel:
         self._played = [
             each._replace(actions=[step for step in each.actions if step.answer is not None]) for each in self._played
         ]
-        shared, (lost, repeated), forgotten = self._interleaved(), self._interrupted(), self._without_memory()
+        shared = self._interleaved()
+        lost, repeated = self._interrupted()
+        forgotten = self._without_memory()
         if not (shared or lost or repeated or forgotten or any(GLOBAL_RANDOM in each.changed for each in unbroken)):
             return []
         if random := self._repeated():
-            source = (
-                f"It draws from {GLOBAL_RANDOM}"
-                if GLOBAL_RANDOM in self._changed
-                else "It reads chance, a clock or a file"
-            )
+            source = "It reads chance, a clock or a file"
+            if GLOBAL_RANDOM in self._changed:
+                source = f"It draws from {GLOBAL_RANDOM}"
             remedy = f"{source}. Use self.rng, or declare `determinism: stochastic`."
             finding = SentinelFinding("unseeded randomness", *random, "In another play with the same seed", remedy)
             self._admitted = finding if self.claims.is_stochastic else None
@@ -104,17 +105,13 @@ class Sentinel:
     def evidence(self) -> JsonObject:
         """What was shown, where there are no findings."""
         if self._admitted:
-            return {
-                "verdict": "skipped",
-                "detail": f"it is stochastic, so two plays differ at {self._admitted.change.step}",
-            }
+            detail = f"it is stochastic, so two plays differ at {self._admitted.change.step}"
+            return {"verdict": "skipped", "detail": detail}
         steps = sum(len(each.actions) - 1 for each in self._played)
         counts = f"{len(self._played)} cases with {steps} tool calls or moves, interleaved"
-        how = (
-            "restart_only, so never restored"
-            if self.claims.checkpoint_mode == "restart_only"
-            else f"{self._restores} restores in new processes"
-        )
+        how = f"{self._restores} restores in new processes"
+        if self.claims.checkpoint_mode == "restart_only":
+            how = "restart_only, so never restored"
         return {"verdict": "passed", "detail": f"{counts}; {how}"}
 
     def _explained(self, *found: tuple[int, Change] | None) -> Iterator[SentinelFinding]:
@@ -162,7 +159,9 @@ class Sentinel:
 
         Returns what a restore has lost, and what a second verify has changed.
         """
-        play, states, repeated = self._straight(), dict[int, str | None](), None
+        play = self._straight()
+        states = dict[int, str | None]()
+        repeated = None
         if self.claims.checkpoint_mode == "restart_only":
             acts = play + self._straight()
             return None, self._first(acts, self.run(self._played, acts, False)) if self.claims.verify_replays else None
@@ -174,8 +173,10 @@ class Sentinel:
             ]
             steps = [act._replace(is_fresh=True) for act in acts if number and not self._ends(act)]
             ends = [act._replace(is_fresh=True) for act in acts if self._ends(act) and self.claims.verify_replays]
-            seen, count = self.run(self._played, acts + steps + ends, False), len(acts + steps)
-            self._restores += len(acts) * bool(number)
+            seen = self.run(self._played, acts + steps + ends, False)
+            count = len(acts + steps)
+            if number:
+                self._restores += len(acts)
             if lost := self._first(acts + steps, seen[:count]):
                 return lost, None
             states = {act.recording: each.state for act, each in zip(acts + steps, seen, strict=False)}
@@ -197,7 +198,8 @@ class Sentinel:
 
     def _repeated(self) -> tuple[int, Change] | None:
         for _ in range(_REPEATS):
-            seen = self.run(self._played, acts := self._straight(), True)
+            acts = self._straight()
+            seen = self.run(self._played, acts, True)
             self._changed = list(dict.fromkeys(name for each in seen for name in each.changed))
             if found := self._first(acts, seen):
                 return found
@@ -212,10 +214,12 @@ class Sentinel:
             if act.recording < len(self._played):
                 played = self._played[act.recording]
                 failure = Change(played.label(act.number), "the error", None, each.error)
-                if change := failure if each.error else played.change_at(act.number, each.answer):
+                change = failure if each.error else played.change_at(act.number, each.answer)
+                if change:
                     return act.recording, change
         return None
 
 
 def _naming(names: Iterable[str]) -> str:
-    return f"Its steps change {listed}. " if (listed := ", ".join(list(names)[:10])) else ""
+    listed = ", ".join(list(names)[:10])
+    return f"Its steps change {listed}. " if listed else ""

@@ -155,9 +155,9 @@ def checked_input(given: object, name: str, earlier: CheckedInput | None = None)
     if not isinstance(given, str | list):
         raise InputError(f"{name}: must be a string or a list of messages, not {given!r:.60}.")
     entries = [items.user_message(given)] if isinstance(given, str) else given
-    known, conversation = (
-        earlier if earlier and entries[: len(earlier.given)] == earlier.given else ([], Conversation())
-    )
+    if not (earlier and entries[: len(earlier.given)] == earlier.given):
+        earlier = CheckedInput([], Conversation())
+    known, conversation = earlier
     for index, entry in enumerate(entries[len(known) :], len(known)):
         where, before = f"{name}.{index}", len(conversation)
         try:

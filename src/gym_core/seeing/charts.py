@@ -16,7 +16,9 @@ def histogram(title: str, values: Sequence[float]) -> str:
     """A bar for each value where there are few, and otherwise bins of one width."""
     if not values:
         return ""
-    counts, low, high = Counter(values), min(values), max(values)
+    counts = Counter(values)
+    low = min(values)
+    high = max(values)
     if high - low <= _MAX_BARS and all(value == int(value) for value in counts):
         counts.update(dict.fromkeys(range(int(low), int(high)), 0))
     if len(counts) <= _MAX_BARS + 1:
@@ -25,13 +27,18 @@ def histogram(title: str, values: Sequence[float]) -> str:
         step = (high - low) / _MAX_BARS
         binned = Counter(min(int((value - low) / step), _MAX_BARS - 1) for value in values)
         bars = [(f"{low + at * step:.4g}+", binned[at]) for at in range(_MAX_BARS)]
-    width, tallest, shapes = _WIDTH / len(bars), max(count for _, count in bars), []
+    width = _WIDTH / len(bars)
+    tallest = max(count for _, count in bars)
+    shapes = []
     for at, (label, count) in enumerate(bars):
-        height, middle = (_HEIGHT - 16) * count / tallest, (at + 0.5) * width
+        height = (_HEIGHT - 16) * count / tallest
+        middle = (at + 0.5) * width
         box = f'x="{at * width + 1:.1f}" y="{_HEIGHT - height:.1f}" width="{width - 2:.1f}" height="{height:.1f}"'
         shapes.append(f'<rect class="bar" {box}><title>{label}: {count}</title></rect>')
-        shapes += [_text(middle, _HEIGHT - height - 4, str(count))] * (len(bars) <= 10 or count == tallest)
-        shapes += [_text(middle, _HEIGHT + 15, label)] * (at % math.ceil(len(bars) / 7) == 0)
+        if len(bars) <= 10 or count == tallest:
+            shapes.append(_text(middle, _HEIGHT - height - 4, str(count)))
+        if at % math.ceil(len(bars) / 7) == 0:
+            shapes.append(_text(middle, _HEIGHT + 15, label))
     return _figure(title, _WIDTH, shapes)
 
 
@@ -40,11 +47,11 @@ def timeline(histories: Sequence[ProcessHistory]) -> str:
     if not histories:
         return ""
     spans = [max(history.notes[-1].time - history.notes[0].time, 0.1) for history in histories]
-    gap, most = (
-        sum(spans) * min(_GAP_SHARE, 0.5 / len(histories)),
-        max(1, *(history.notes[-1].total for history in histories)),
-    )
-    scale, start, shapes = _WIDE / (sum(spans) + gap * (len(histories) - 1)), 0.0, []
+    gap = sum(spans) * min(_GAP_SHARE, 0.5 / len(histories))
+    most = max(1, *(history.notes[-1].total for history in histories))
+    scale = _WIDE / (sum(spans) + gap * (len(histories) - 1))
+    start = 0.0
+    shapes = []
     for history, span in zip(histories, spans, strict=True):
         places = (((start + note.time - history.notes[0].time) * scale, note.ended / most) for note in history.notes)
         points = " ".join(f"{x:.1f},{_HEIGHT - share * (_HEIGHT - 16):.1f}" for x, share in places)
@@ -58,8 +65,9 @@ def timeline(histories: Sequence[ProcessHistory]) -> str:
 
 
 def duration(seconds: float) -> str:
-    size, unit = (3600, "h") if seconds >= 7200 else (60, "min") if seconds >= 120 else (1, "s")
-    return f"{seconds / size:.1f} {unit}"
+    if seconds >= 7200:
+        return f"{seconds / 3600:.1f} h"
+    return f"{seconds / 60:.1f} min" if seconds >= 120 else f"{seconds:.1f} s"
 
 
 def _text(x: float, y: float, text: str) -> str:

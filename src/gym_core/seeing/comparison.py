@@ -131,7 +131,9 @@ def _difference(old: list[float], new: list[float]) -> float:
 
 def _t_quantile(confidence: float, degrees: int) -> float:
     """Two-sided. It bisects the closed form that Student's distribution has in the angle atan(t / sqrt(degrees))."""
-    degrees, low, high = min(degrees, _MAX_DEGREES), 0.0, math.pi / 2
+    degrees = min(degrees, _MAX_DEGREES)
+    low = 0.0
+    high = math.pi / 2
     is_odd = degrees % 2
     for _ in range(60):
         angle = (low + high) / 2

@@ -67,28 +67,26 @@ class RunReport:
     _pending_bytes: int = 0
 
     def add_training_row(self, given: Any) -> None:
-        row, segments, at = parsed(_TrainingRow, given), list[tuple[int, bool, Any]](), 0
+        row = parsed(_TrainingRow, given)
+        segments = list[tuple[int, bool, Any]]()
+        at = 0
         for span in row.weight_version_spans:
             segments += [(span.start - at, False, None), (span.end - span.start, True, span.version)]
             at = span.end
         segments.append((len(row.token_mask) - at, False, None))
-        calls = [
-            (
-                call.end - call.start,
-                [each.version for each in row.weight_version_spans if call.start <= each.start < call.end],
-            )
-            for call in row.calls
-        ]
-        shown = {
-            "branch": row.branch,
-            "untrainable": row.untrainable,
-            "segments": [each for each in segments if each[0]],
-        }
-        self._rows[str(row.task), row.index].append(shown | {"calls": calls})
+        calls = []
+        for call in row.calls:
+            versions = [each.version for each in row.weight_version_spans if call.start <= each.start < call.end]
+            calls.append((call.end - call.start, versions))
+        segments = [each for each in segments if each[0]]
+        shown = {"branch": row.branch, "untrainable": row.untrainable, "segments": segments, "calls": calls}
+        self._rows[str(row.task), row.index].append(shown)
 
     def add_result(self, result: Any) -> None:
-        (_, reward), task = scored_in(result), task_of(result)
-        key, response = indices_in(result, len(self._index)), Response(result["response"])
+        _, reward = scored_in(result)
+        task = task_of(result)
+        key = indices_in(result, len(self._index))
+        response = Response(result["response"])
         counted = {"reward": reward, "response": response, "mask_sample": result.get("mask_sample")}
         self._tally.add(Outcome(rollout_id_of(*key), counted))
         self._repeats.add(result)
@@ -96,7 +94,9 @@ class RunReport:
         turns = [list(turn) for _, turn in groupby(response.output, items.is_model_output)]
         count = sum(items.is_model_output(turn[0]) for turn in turns)
         calls = iter(rows[0]["calls"] if len(rows) == 1 and len(rows[0]["calls"]) == count else ())
-        shown = [["task", _clipped(strict_json.dumps(task.fields).decode()), False, None]] * bool(task.fields)
+        shown: list[list[Any]] = []
+        if task.fields:
+            shown.append(["task", _clipped(strict_json.dumps(task.fields).decode()), False, None])
         shown += [[*_said(item), False, None] for item in task.input]
         for turn in turns:
             is_model = items.is_model_output(turn[0])
@@ -104,10 +104,13 @@ class RunReport:
                 [*_said(item), is_model, next(calls, None) if is_model and not at else None]
                 for at, item in enumerate(turn)
             )
-        tokens = usage.get("output_tokens") if isinstance(usage := response.get("usage"), dict) else None
+        usage = response.get("usage")
+        tokens = usage.get("output_tokens") if isinstance(usage, dict) else None
         figures = {"Reward": None if result.get("mask_sample") else reward, "Turns": count, "Output tokens": tokens}
         for name, value in figures.items():
-            self._figures[name] += [value] if isinstance(value, int | float) else []
+            values = self._figures[name]  # Made even if it stays empty, which keeps the charts in this order.
+            if isinstance(value, int | float):
+                values.append(value)
         flag = "masked" if result.get("mask_sample") else str(response.truncated or "")
         self._keep([int(key[0]), key[1], reward, count, tokens or 0, flag, None], shown, rows)
 
@@ -119,11 +122,8 @@ class RunReport:
         self._failures[kind] += 1
         self._examples.setdefault(kind, message[:300])
         task, index = indices_in(row, len(self._index))
-        self._keep(
-            [int(task), index, None, 0, 0, "", kind],
-            [[str(row.get("_ng_failure_stage", "")), message, False, None]],
-            [],
-        )
+        shown = [str(row.get("_ng_failure_stage", "")), message, False, None]
+        self._keep([int(task), index, None, 0, 0, "", kind], [shown], [])
 
     def __len__(self) -> int:
         return len(self._index)
@@ -137,21 +137,18 @@ class RunReport:
         shares = Shares.of(counted=summary.scored, failed=self._failures.total(), masked=summary.masked)
         pass_rates = summary.pass_at_k if self._pass_rule else {}
         error = "" if summary.standard_error is None else f" ± {summary.standard_error:.3f}"
+        mean = "none" if summary.mean_reward is None else f"{summary.mean_reward:.3f}{error}"
         cards = {
-            f"mean reward, ± its standard error; {shares}": "none"
-            if summary.mean_reward is None
-            else f"{summary.mean_reward:.3f}{error}",
+            f"mean reward, ± its standard error; {shares}": mean,
             **{f"{name}: {self._pass_rule}": f"{rate:.3f}" for name, rate in pass_rates.items()},
             f"scored, of {summary.tasks:,} tasks": f"{summary.scored:,}",
             "failed": f"{self._failures.total():,}",
             "truncated": f"{summary.truncated:,}",
-            **({"masked": f"{summary.masked:,}"} if summary.masked else {}),
-            **(
-                {"turns spared by recovery": f"{sum(history.notes[-1].reused_turns for history in histories):,}"}
-                if histories[1:]
-                else {}
-            ),
         }
+        if summary.masked:
+            cards["masked"] = f"{summary.masked:,}"
+        if len(histories) > 1:
+            cards["turns spared by recovery"] = f"{sum(each.notes[-1].reused_turns for each in histories):,}"
         if histories and histories[-1].ending != "ended":
             yield '<p class="failed">This run is unfinished, so these figures favour its shorter rollouts.</p>'
         if repeated := self._repeats.count:
@@ -177,7 +174,8 @@ class RunReport:
 
     def _keep(self, entry: list[Any], shown: list[list[Any]], rows: list[JsonObject]) -> None:
         self._index.append([*entry, len(self._chunks), len(self._pending)])
-        self._pending.append(text := strict_json.dumps({"items": shown, "rows": rows}))
+        text = strict_json.dumps({"items": shown, "rows": rows})
+        self._pending.append(text)
         self._pending_bytes += len(text)
         if self._pending_bytes > _CHUNK_BYTES:
             self._pack()
@@ -200,21 +198,16 @@ def _said(item: Item) -> tuple[str, str]:
 
 
 def _clipped(text: str) -> str:
-    half, over = _MAX_CHARACTERS // 2, len(text) - _MAX_CHARACTERS
+    half = _MAX_CHARACTERS // 2
+    over = len(text) - _MAX_CHARACTERS
     return text if over <= 0 else f"{text[:half]}\n[{over:,} characters are left out]\n{text[-half:]}"
 
 
 def _process_row(number: int, history: ProcessHistory) -> tuple[str, ...]:
     first, last = history.notes[0], history.notes[-1]
     ended = f"{first.ended:,} to {last.ended:,}"
-    return (
-        str(number),
-        charts.duration(last.time - first.time),
-        ended,
-        f"{last.reused_turns:,}",
-        history.ending,
-        str(last.running),
-    )
+    ran_for = charts.duration(last.time - first.time)
+    return str(number), ran_for, ended, f"{last.reused_turns:,}", history.ending, str(last.running)
 
 
 def _table(name: str, heads: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

@@ -100,11 +100,14 @@ def _numbered(first: int, rows: Iterable[Sequence[str]]) -> list[bytes]:
 
 def _parts(item: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     content = item.get("content")
-    for block in content if isinstance(content, list) else [] if content is None else [content]:
+    if content is None:
+        return
+    for block in content if isinstance(content, list) else [content]:
         kind = str(block.get("type") or "") if isinstance(block, dict) else ""
         said = block.get("text") if isinstance(block, dict) else block
         if isinstance(said, str) and kind in _TEXT_BLOCKS:
-            yield from [("text", said)] if said else ()
+            if said:
+                yield "text", said
         elif not kind:
             raise InputError(f"Content is text, or a list of blocks that have a type, not {block!r:.80}.")
         elif kind not in ("tool_use", "tool_result"):

@@ -85,10 +85,10 @@ class RecordStore(Fenced[_Rollout]):
             return []
         rollout.tree.add(call)
         looked_up = (*_ENDING_FIELDS, "digest", "fingerprint_version")
-        index = rollout.entries[call.id] = {name: entry[name] for name in looked_up if name in entry} | {
-            "content": whole
-        }
-        rollout.bodies[call.id], indexed = rest, strict_json.with_attachment(strict_json.dumps(index), call.pack())
+        index = {name: entry[name] for name in looked_up if name in entry} | {"content": whole}
+        rollout.entries[call.id] = index
+        rollout.bodies[call.id] = rest
+        indexed = strict_json.with_attachment(strict_json.dumps(index), call.pack())
         return self._changed(episode, rollout, (f"{_ENTRY}{rollout.version}", indexed), (BODY + call.id, rest))
 
     def resolve(self, key: str, request_items: Items) -> tuple[Resolution, list[int]]:
@@ -154,10 +154,8 @@ class RecordStore(Fenced[_Rollout]):
 
 def _call_of(entry: Mapping[str, Any], tree: CallTree) -> Call:
     """Only what the entry adds to its parent's tokens, where its prompt begins with those."""
-    call, parent = (
-        Call(entry["model_call_id"], None, *map(entry.__getitem__, _TOKEN_FIELDS)),
-        entry.get("parent_call_id"),
-    )
+    call = Call(entry["model_call_id"], None, *map(entry.__getitem__, _TOKEN_FIELDS))
+    parent = entry.get("parent_call_id")
     if entry.get("prompt_is_delta"):
         return evolve(call, parent=parent)
     if parent in tree.calls and call.prompt[: len(inherited := tree.tokens(parent))] == inherited:

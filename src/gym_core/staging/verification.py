@@ -85,7 +85,8 @@ def _check_links(staged: dict[str, StagedSnapshot]) -> None:
 def _row(key: str, chain: list[StagedSnapshot]) -> JsonObject:
     link, prompts = None, []
     for call in chain:
-        link, mask = chain_hash(link, call.token_ids_delta), call.token_mask_delta
+        link = chain_hash(link, call.token_ids_delta)
+        mask = call.token_mask_delta
         if link != call.chain_hash:
             raise ReceiptError("chain_hash_mismatch", f"call {call.model_call_id} continues other tokens")
         if mask != sorted(mask):

@@ -25,7 +25,7 @@ class Markers:
     def with_seams(self, value: Any) -> Any:
         """Of text, or of all the text in a JSON value."""
         if isinstance(value, str):
-            return self._candidate.sub(lambda found: found[0] + SEAM * (found[1] in self._markers), value)
+            return self._candidate.sub(lambda found: found[0] + SEAM if found[1] in self._markers else found[0], value)
         if isinstance(value, dict):
             return {self.with_seams(key): self.with_seams(each) for key, each in value.items()}
         return [self.with_seams(each) for each in value] if isinstance(value, list) else value

@@ -70,7 +70,7 @@ class Probe:
         return False
 
     def _text(self, *messages: JsonObject, has_tools: bool = False, opens_turn: bool = True) -> str:
-        tools = [_TOOL] * has_tools
+        tools = [_TOOL] if has_tools else []
         return self.render(self._profile.workarounds.applied(messages, tools), tools, opens_turn) or ""
 
     def _adopt(self, **workarounds: Any) -> None:
@@ -93,7 +93,8 @@ class Probe:
         self._adopt(no_later_system=_ORDER not in after_the_answer)
 
     def _learn_calls(self) -> None:
-        lists_tools, shows_calls = _DESCRIPTION in self._text(_ASKED, has_tools=True), False
+        lists_tools = _DESCRIPTION in self._text(_ASKED, has_tools=True)
+        shows_calls = False
         for as_text, is_short in itertools.product([False, True], repeat=2):
             self._adopt(arguments_as_text=as_text, short_call_ids=is_short)
             sample = self._sample_turn(_exchange())

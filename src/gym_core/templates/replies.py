@@ -71,7 +71,8 @@ def find_calls(text: str, syntax: CallSyntax, schemas: Schemas) -> tuple[str, li
         try:
             found, position = _read_call(text, opening, syntax, schemas)
         except (ValueError, RecursionError):
-            position, malformed = max(opening.end(), position) + 1, malformed + 1
+            position = max(opening.end(), position) + 1
+            malformed = malformed + 1
         else:
             around.append(text[end : opening.start()])
             calls, end = calls + found, position
@@ -81,7 +82,8 @@ def find_calls(text: str, syntax: CallSyntax, schemas: Schemas) -> tuple[str, li
 
 def _split_reasoning(text: str, prompt_end: str, syntax: ReasoningSyntax) -> tuple[str, str, bool]:
     """The reasoning that the reply begins with, the rest, and whether the reasoning was closed."""
-    thoughts, opening = [], re.compile(rf"\s*(?:{syntax.opening})")
+    thoughts = []
+    opening = re.compile(rf"\s*(?:{syntax.opening})")
     is_open = bool(re.search(rf"(?:{syntax.opening})\s*\Z", prompt_end))
     while (opened := opening.match(text)) or is_open:
         thought, *after = re.split(syntax.closing, text[opened.end() if opened else 0 :], maxsplit=1)
@@ -143,7 +145,9 @@ def _named_call(value: Any, syntax: CallSyntax) -> ParsedCall:
 def _read_pairs(text: str, position: int, syntax: CallSyntax, parameters: Any) -> tuple[JsonObject, int]:
     pairs = {}
     while pair := re.compile(syntax.pair, re.DOTALL).match(text, position):
-        key, value, position = pair["key"].strip(), pair["value"], pair.end()
+        key = pair["key"].strip()
+        value = pair["value"]
+        position = pair.end()
         match pair.groupdict().get("is_string"):
             case "true":
                 pairs[key] = value

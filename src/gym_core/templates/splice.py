@@ -60,7 +60,8 @@ class Splice:
         None if that token is not the one that the template writes there. `at_any_cost` then puts both.
         """
         _, found, after = now.rpartition(_SAID)
-        profile, has_calls = self.profile, bool(self.reply.get("tool_calls"))
+        profile = self.profile
+        has_calls = bool(self.reply.get("tool_calls"))
         if not found or _SAID in str(self.new):
             return None
         if not (stop or has_calls):

@@ -30,7 +30,8 @@ class StoreContract:
     @settings(max_examples=50, deadline=None, suppress_health_check=list(HealthCheck))
     @given(batches=st.lists(st.lists(strategies.changes(), max_size=5), max_size=5), reopens=st.booleans())
     def test_changes_apply_in_order_and_last(self, tmp_path: Any, batches: list[list[Change]], reopens: bool) -> None:
-        path, expected = tmp_path / f"store{next(_paths)}", dict[str, dict[str, bytes]]()
+        path = tmp_path / f"store{next(_paths)}"
+        expected = dict[str, dict[str, bytes]]()
         store = self.open(path)
         try:
             for batch in batches:

@@ -65,7 +65,8 @@ class ControllerMachine(RuleBasedStateMachine):
 
     def send(self, server: str, route: str, body: JsonObject | None = None) -> JsonObject:
         """A refusal is raised as a `CheckpointError`, and a lost call as `ConnectionError`."""
-        self._sent.append(call := (server, route.rpartition("/")[2]))
+        call = server, route.rpartition("/")[2]
+        self._sent.append(call)
         if self._lost == (*call, "request"):
             raise ConnectionError("The request was lost.")
         reply = self._participants[server].handle(route, body)
@@ -75,10 +76,12 @@ class ControllerMachine(RuleBasedStateMachine):
 
     @rule(restart_at=st.none() | st.sampled_from(["agent", "resources"]))
     def begin_a_rollout(self, restart_at: str | None) -> None:
-        self._in_flight.append(episode := EpisodeId(self._name("r")))
+        episode = EpisodeId(self._name("r"))
+        self._in_flight.append(episode)
         for kind, participant in self._participants.items():
             participant.start(episode.rollout_id, Caller(episode)).restart = kind == restart_at
-        self._restarts |= {episode} if restart_at else set()
+        if restart_at:
+            self._restarts.add(episode)
 
     @rule(lost=_faults)
     def checkpoint(self, lost: tuple[str, str, str] | None) -> None:
@@ -126,9 +129,12 @@ class ControllerMachine(RuleBasedStateMachine):
             self._lost = None
 
     def _restart(self) -> None:
-        self._participants, self._in_flight, self._restarts = {}, list[EpisodeId](), set[EpisodeId]()
+        self._participants = {}
+        self._in_flight = list[EpisodeId]()
+        self._restarts = set[EpisodeId]()
         for kind in _ORDER:
-            (hooks := _Hooks(self._files)).kind = kind
+            hooks = _Hooks(self._files)
+            hooks.kind = kind
             self._participants[kind] = Participant(kind, kind, hooks, clock=lambda: self.now)
 
     def _name(self, prefix: str) -> str:
@@ -136,7 +142,8 @@ class ControllerMachine(RuleBasedStateMachine):
         return f"{prefix}{self._count}"
 
     def _controller(self) -> Controller:
-        (controller := Controller(self.servers)).discover().run(self._call)
+        controller = Controller(self.servers)
+        controller.discover().run(self._call)
         return controller
 
     def _call(self, call: ControlCall) -> JsonObject:

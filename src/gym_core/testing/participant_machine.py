@@ -98,7 +98,9 @@ class ParticipantMachine(RuleBasedStateMachine):
     @initialize()
     def start(self) -> None:
         self.participant = self.make()
-        self._phase, self._open, self._resumed = "idle", "", list[str]()
+        self._phase = "idle"
+        self._open = ""
+        self._resumed = list[str]()
         self._live, self._marks = dict[EpisodeId, Any](), dict[str, int]()
         self._stored: dict[str, JsonObject] = {}
         self._running: dict[EpisodeId, _Running] = {}
@@ -111,7 +113,8 @@ class ParticipantMachine(RuleBasedStateMachine):
     def seed(self, rollout: str, attempt: int, state: Any) -> None:
         if any(each.rollout_id == rollout for each in self._live):
             return
-        episode, is_marked = EpisodeId(rollout, attempt), attempt <= self._marks.get(rollout, -1)
+        episode = EpisodeId(rollout, attempt)
+        is_marked = attempt <= self._marks.get(rollout, -1)
         refusal, state = None, self._kept_of(state)
         try:
             self.hold(episode, deepcopy(state))
@@ -291,7 +294,9 @@ class ParticipantMachine(RuleBasedStateMachine):
         return known.get(which) or f"c{self._count}"
 
     def _refusal_of_id(self, name: str) -> str | None:
-        return "stale" if name in self._resumed else None if self._open in ("", name) else "conflict"
+        if name in self._resumed:
+            return "stale"
+        return None if self._open in ("", name) else "conflict"
 
     def _between_checkpoints(self, route: str, **fields: Any) -> JsonObject | None:
         refusal = None if self._phase in ("idle", "restored") else "invalid_phase"
@@ -309,7 +314,8 @@ class ParticipantMachine(RuleBasedStateMachine):
             reply = self.send(route, {"checkpoint_id": name, "deadline_ts": self.now + _DEADLINE_SECONDS, **fields})
         except GymError as error:
             code = error.code.removeprefix("checkpoint_")
-            code += "" if code == refusal else f" ({error})"
+            if code != refusal:
+                code += f" ({error})"
         _same(f"the refusal of {route} {name} while {self._phase}", code, refusal)
         if reply and route in ("prepare", "commit") and reply.get("phase") != "preparing":
             _same(f"the reply to a repeated {route}", reply, self._stored.setdefault(route, reply))

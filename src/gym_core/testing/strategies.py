@@ -92,7 +92,8 @@ def records(kind: str) -> st.SearchStrategy[JsonObject]:
 
 def changes() -> st.SearchStrategy[Change]:
     """What the core hands to a store. They share a few owners and slots, so that they meet."""
-    owners, slots = st.sampled_from(["a", "a/b", "A", "é%"]), st.sampled_from(["head", "step/1", "step/10", ""])
+    owners = st.sampled_from(["a", "a/b", "A", "é%"])
+    slots = st.sampled_from(["head", "step/1", "step/10", ""])
     return st.builds(Put, owners, slots, st.binary(max_size=20)) | st.builds(Delete, owners, st.none() | slots)
 
 
@@ -113,9 +114,11 @@ def conversations(draw: st.DrawFn) -> Conversation:
 @st.composite
 def call_trees(draw: st.DrawFn) -> list[Call]:
     """Calls for a `CaptureLedger`, parents first."""
-    ids, calls = st.lists(st.integers(0, 2**32 - 1), min_size=1, max_size=4), list[Call]()
+    ids = st.lists(st.integers(0, 2**32 - 1), min_size=1, max_size=4)
+    calls = list[Call]()
     for number in range(draw(st.integers(1, 6))):
-        parent, generated = draw(st.sampled_from([None, *(call.id for call in calls)])), draw(ids)
+        parent = draw(st.sampled_from([None, *(call.id for call in calls)]))
+        generated = draw(ids)
         logprobs = [draw(st.floats(-50, 0)) for _ in generated]
         versions = [Span(0, len(generated), draw(st.integers(0, 9)))]
         calls.append(Call(f"call{number}", parent, draw(ids), generated, logprobs, versions))
@@ -127,7 +130,8 @@ def manifests(draw: st.DrawFn) -> Manifest:
     texts = st.text(min_size=1, max_size=10).map(lambda text: f"t{text}t") | st.sampled_from(
         ["no", "1.0", "null", "a: b"]
     )
-    kind, profile = draw(st.sampled_from(KINDS)), draw(st.sampled_from(get_args(Profile)))
+    kind = draw(st.sampled_from(KINDS))
+    profile = draw(st.sampled_from(get_args(Profile)))
     dataset = {"name": draw(texts), "type": "example", "jsonl_fpath": "data/rows.jsonl"}
     benchmark = {"canonical_split": "test", "standard_prompt_config": "prompt.yaml"}
     if kind == "benchmark":
