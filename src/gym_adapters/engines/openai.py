@@ -59,12 +59,12 @@ class ChatRoute:
 
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
-        self._parsings: dict[Server, unparsed.CallParsing] = {}
+        self._findings: dict[Server, unparsed.CallParsing] = {}
         self._sampling = anyio.Lock()
 
     def forget(self) -> None:
         """A server may have been started again with a parser."""
-        self._parsings.clear()
+        self._findings.clear()
 
     async def complete(self, request: ModelRequest) -> ModelReply:
         request.draft.mark_untrainable(NO_IDS)
@@ -73,24 +73,24 @@ class ChatRoute:
         is_unconstrained = unparsed.is_unconstrained(request.params)
         if _has_calls(reply):
             if is_unconstrained:
-                self._parsings[server] = unparsed.PARSED_BY_THE_SERVER
+                self._findings[server] = unparsed.PARSED_BY_THE_SERVER
             return reply
         said = _last_text(reply)
         if not unparsed.names_a_tool(said, schemas):
             return reply
         missed = unparsed.calls_in(said, schemas, unparsed.MARKED)
         if not missed and is_unconstrained:
-            missed = (await self._parsing_for(server, request)).calls_in(said, schemas)
+            missed = (await self._finding_for(server, request)).calls_in(said, schemas)
         if not missed:
             return reply
         return evolve(reply, output=[*reply.output[:-1], *chat.output_from_message(missed.as_message())])
 
-    async def _parsing_for(self, server: Server, request: ModelRequest) -> unparsed.CallParsing:
-        if server not in self._parsings:
+    async def _finding_for(self, server: Server, request: ModelRequest) -> unparsed.CallParsing:
+        if server not in self._findings:
             async with self._sampling:
-                if server not in self._parsings:  # Calls that have waited share one answer.
-                    self._parsings.setdefault(server, await self._ask_for_a_call(request))
-        return self._parsings[server]
+                if server not in self._findings:  # Calls that have waited share one finding.
+                    self._findings.setdefault(server, await self._ask_for_a_call(request))
+        return self._findings[server]
 
     async def _ask_for_a_call(self, like: ModelRequest) -> unparsed.CallParsing:
         settings = unparsed.sample_settings(like.params)

@@ -246,7 +246,7 @@ class Gate:
             report["stragglers"] = list(self._stragglers.values())
         return report
 
-    def _give_up_on_stragglers(self, keys: Iterable[str] | None = None) -> None:
+    def _fall_back(self, keys: Iterable[str] | None = None) -> None:
         """Stop waiting for these attempts, or for all."""
         named = None if keys is None else set(keys)
         for step in sorted(self._blocking(), key=lambda step: -step.since):

@@ -165,7 +165,7 @@ class Participant(Gate):
         if stored := self._begin(request, extension):
             return stored
         self._carried_restarts.update(request.restarts)
-        self._give_up_on_stragglers(extension.stragglers if extension else ())
+        self._fall_back(extension.stragglers if extension else ())
         if self.kind is Kind.MODEL:  # A cut that fails only means that its call is generated again.
             yield [Work("cut", self._hooks.cut, (request.checkpoint_id,), self._seconds_left(request) / 2)]
         if not self.is_ready():
@@ -174,7 +174,7 @@ class Participant(Gate):
             return {"phase": Phase.IDLE.value, "report": self.report()}
         if stored := self._begin(request, extension):  # A repeat that waited beside this one has finished.
             return stored
-        self._give_up_on_stragglers()
+        self._fall_back()
         if not self.is_ready():
             return {"phase": Phase.PREPARING.value, "report": self.report()}
         unrecoverable = {key for key, straggler in self._stragglers.items() if not straggler["has_recovery_point"]}
