@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Collection, Mapping
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 from gym_core import DeclarationError, EngineError, ModelReply, ModelRequest, chat
 
@@ -44,8 +44,7 @@ class NoEngine(Engine):
 def checked_engine(engine: Any) -> Engine:
     if isinstance(engine, type) or not all(hasattr(engine, name) for name in ("generate", "open", "aclose")):
         raise DeclarationError(f"{engine!r:.100} is not an engine. Pass an instance of a subclass of Engine.")
-    checked: Engine = engine
-    return checked
+    return cast(Engine, engine)
 
 
 def check_takes_tools(engine: Engine, *, needs_ids: bool) -> None:

@@ -30,7 +30,7 @@ _PREFILL_TOKENS = 2048  # Per forward pass, padding included. It bounds memory, 
 
 
 @define(eq=False)
-class Job:
+class _DecodeJob:
     sampling: Sampling
     count: int = 0
     last_token: int = 0
@@ -45,7 +45,7 @@ class Job:
 
 @define
 class _Cohort:
-    jobs: list[Job]
+    jobs: list[_DecodeJob]
     mask: Any
     cache: Any = None
 
@@ -54,7 +54,8 @@ class _Cohort:
         return type(self.cache) is DynamicCache and all(type(layer) is DynamicLayer for layer in self.cache.layers)
 
     def keep(self, rows: list[int]) -> None:
-        self.jobs, self.mask = [self.jobs[row] for row in rows], self.mask[rows]
+        self.jobs = [self.jobs[row] for row in rows]
+        self.mask = self.mask[rows]
         if rows:
             self.cache.reorder_cache(torch.tensor(rows, device=self.mask.device))
 
@@ -75,14 +76,16 @@ class Batcher:
         self._max_batch = max_batch
         self._accepts = inspect.signature(model.forward).parameters
         self._cache_name = "cache" if "cache" in self._accepts else "past_key_values"
-        self._arrivals: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        self._arrivals: queue.SimpleQueue[_DecodeJob | None] = queue.SimpleQueue()
         self._cohorts: list[_Cohort] = []
         self._closed = False
-        self._passing = threading.Lock()
+        self._forward_lock = threading.Lock()
         self._loop = lowlevel.current_token()
+        self._thread = threading.Thread(target=self._serve, name="gym-core batcher", daemon=True)
+        self._thread.start()
 
     async def sample(self, sampling: Sampling) -> AsyncGenerator[Chunk, None]:
-        job = Job(sampling)
+        job = _DecodeJob(sampling)
         self._arrivals.put(job)
         try:
             while True:
@@ -96,12 +99,8 @@ class Batcher:
             job.abandoned = True
 
     def wait_for_pass(self) -> None:
-        with self._passing:
+        with self._forward_lock:
             return
-
-    def start(self) -> None:
-        self._thread = threading.Thread(target=self._serve, name="gym-core batcher", daemon=True)
-        self._thread.start()
 
     def close(self) -> None:
         """Returns once the forward pass under way has ended: torch aborts if the interpreter exits during one."""
@@ -119,9 +118,9 @@ class Batcher:
                     self._advance(self._cohorts[0], self._next_inputs)
                     self._cohorts = [cohort for cohort in self._cohorts[1:] + self._cohorts[:1] if cohort.jobs]
 
-    def _admit(self) -> list[Job]:
+    def _admit(self) -> list[_DecodeJob]:
         running = sum(len(cohort.jobs) for cohort in self._cohorts)
-        admitted: list[Job] = []
+        admitted: list[_DecodeJob] = []
         with suppress(queue.Empty):
             while running + len(admitted) < self._max_batch:
                 # When idle, wait for a first call and then a moment for those that come with it.
@@ -132,7 +131,7 @@ class Batcher:
                     admitted.append(job)
         return admitted
 
-    def _prefill(self, jobs: list[Job]) -> None:
+    def _prefill(self, jobs: list[_DecodeJob]) -> None:
         width = max(len(job.prompt) for job in jobs)
         ids = torch.tensor([[-1] * (width - len(job.prompt)) + job.prompt for job in jobs], device=self._model.device)
         self._cohorts.append(_Cohort(jobs, (ids >= 0).long()))
@@ -149,16 +148,16 @@ class Batcher:
         """One forward pass: a token for each row."""
         results: Sequence[Chunk | Exception]
         try:
-            with self._passing:
+            with self._forward_lock:
                 if all(job.abandoned for job in cohort.jobs):  # After a pause, the weights may be changing.
                     cohort.jobs = []
                     return
                 ids, version = inputs(cohort), self._version()
                 jobs, logits = cohort.jobs, self._forward(cohort, ids)
             results = chunks = [self._next_chunk(job, row, version) for job, row in zip(jobs, logits, strict=True)]
-            going_on = [row for row, job in enumerate(jobs) if not (chunks[row].finish or job.abandoned)]
-            if len(going_on) < len(jobs):
-                cohort.keep(going_on)
+            unfinished = [row for row, job in enumerate(jobs) if not (chunks[row].finish or job.abandoned)]
+            if len(unfinished) < len(jobs):
+                cohort.keep(unfinished)
         except Exception as error:  # Out of memory, most likely. The rollouts try again.
             jobs, cohort.jobs = cohort.jobs, []
             results = [error] * len(jobs)
@@ -178,15 +177,16 @@ class Batcher:
         cohort.cache = getattr(output, self._cache_name)
         return output.logits[:, -1].float()
 
-    def _next_chunk(self, job: Job, logits: Any, version: Version) -> Chunk:
+    def _next_chunk(self, job: _DecodeJob, logits: Any, version: Version) -> Chunk:
         token = job.last_token = _draw(logits, job.sampling, job.sampling.position + job.count)
         job.count += 1
-        at_limit = job.count >= job.sampling.max_tokens
         logprob = float(logits[token] - logits.logsumexp(0))
-        return Chunk([token], [logprob], version, "stop" if token in self._stop_ids else "length" if at_limit else None)
+        if token in self._stop_ids:
+            return Chunk([token], [logprob], version, "stop")
+        return Chunk([token], [logprob], version, "length" if job.count >= job.sampling.max_tokens else None)
 
 
-def _deliver(jobs: list[Job], results: Sequence[Chunk | Exception]) -> None:
+def _deliver(jobs: list[_DecodeJob], results: Sequence[Chunk | Exception]) -> None:
     for job, result in zip(jobs, results, strict=True):
         job.inbox.append(result)
         job.arrived.notify()
@@ -209,8 +209,8 @@ def _draw(logits: Any, sampling: Sampling, position: int) -> int:
     return int((scores - noise.clamp(min=1e-30).log()).argmax())
 
 
-def _prefill_groups(jobs: list[Job]) -> list[list[Job]]:
-    groups: list[list[Job]] = []
+def _prefill_groups(jobs: list[_DecodeJob]) -> list[list[_DecodeJob]]:
+    groups: list[list[_DecodeJob]] = []
     for job in sorted(jobs, key=lambda job: len(job.prompt)):
         if not groups or (len(groups[-1]) + 1) * len(job.prompt) > _PREFILL_TOKENS:
             groups.append([])

@@ -1,4 +1,7 @@
-"""A model's chat template and tokenizer: from messages to ids, and from ids to a reply."""
+"""A model's chat template and tokenizer: from messages to ids, and from ids to a reply.
+
+`gym_core.templates.markers` explains the markers and seams that keep control tokens out of users' text.
+"""
 
 import re
 from abc import ABC, abstractmethod

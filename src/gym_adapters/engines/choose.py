@@ -63,7 +63,7 @@ def choose_engine(
             raise InputError(f"The {name} engine needs --model-url, such as http://127.0.0.1:8000/v1.")
         return TransformersEngine(model or DEFAULT_MODEL, chat_template=chat_template)
     if name == "auto":
-        return _Detected(urls, model, api_key, tokenizer, needs_ids, must_be_gated, chat_template)
+        return _AutoEngine(urls, model, api_key, tokenizer, needs_ids, must_be_gated, chat_template)
     if name == "openai":
         return OpenAIEngine(urls, model, api_key=api_key)
     return _SERVED[name](urls, model, api_key=api_key, tokenizer=tokenizer, chat_template=chat_template)
@@ -78,7 +78,7 @@ async def _kind_of(fleet: Fleet) -> type[ServedEngine] | None:
 
 
 @define
-class _Detected(Engine):
+class _AutoEngine(Engine):
     """Becomes the engine for whichever server answers."""
 
     urls: Sequence[str]
@@ -131,7 +131,7 @@ class _Detected(Engine):
             return identity
 
     @property
-    def _fleet(self) -> Fleet | None:
+    def fleet(self) -> Fleet | None:
         return fleet_of(self._engine)
 
     @property

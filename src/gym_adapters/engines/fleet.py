@@ -1,4 +1,8 @@
-"""Several servers of one model. A rollout stays on one, which has its prompt cached, while that is healthy."""
+"""Several replicas of one model server.
+
+A rollout stays on one replica, which has its prompt cached, while that is healthy. A new rollout goes to the least busy
+one. A replica that fails gets no work for a few seconds, and the call goes to the next.
+"""
 
 import math
 import os
@@ -21,40 +25,40 @@ from gym_core.quirks import NEW_LIMIT_NAME
 from gym_core.rollout.binding import MODEL_ROOT
 from gym_core.strict_json import JsonObject
 
-_REST_SECONDS = 5.0  # How long a server that has failed is given no new work.
+_COOLDOWN_SECONDS = 5.0  # How long a server that has failed is given no new work.
 _MOST_ROLLOUTS_REMEMBERED = 100_000
 
 
 @define(eq=False)
-class _Member:
+class _Replica:
     server: Server
     calls: int = 0
     rollouts: int = 0
     failed_at: float = -math.inf
     root: str | None = None
-    was_away: bool = False
+    was_down: bool = False
     """It may have been started again, with another model."""
 
     @property
     def is_healthy(self) -> bool:
-        return anyio.current_time() - self.failed_at > _REST_SECONDS
+        return anyio.current_time() - self.failed_at > _COOLDOWN_SECONDS
 
 
 class Fleet:
     def __init__(self, urls: str | Sequence[str], model: str | None, api_key: str | None) -> None:
         urls = [urls] if isinstance(urls, str) else urls
-        self._members = [_Member(Server(_base_of(url), api_key=key_for(url, api_key, os.environ))) for url in urls]
-        if not self._members:
+        self._replicas = [_Replica(Server(_base_of(url), api_key=key_for(url, api_key, os.environ))) for url in urls]
+        if not self._replicas:
             raise InputError("An engine needs at least one URL.")
-        self.first = self._members[0].server
+        self.first = self._replicas[0].server
         self.card: JsonObject = {"id": model}
         """The first server's entry for the model."""
         self.quirks: set[str] = {NEW_LIMIT_NAME} if is_openai(self.first.address) else set()
         """What is known of how the chat route wants its requests."""
-        self._homes: OrderedDict[str, _Member] = OrderedDict()
+        self._assigned: OrderedDict[str, _Replica] = OrderedDict()
 
     def __len__(self) -> int:
-        return len(self._members)
+        return len(self._replicas)
 
     @property
     def model(self) -> str:
@@ -62,17 +66,17 @@ class Fleet:
 
     async def open(self) -> None:
         self.card = await find_model(self.first, self.card["id"])
-        self._members[0].root = await _root_of(self.first, self.card)
-        for member in self._members[1:]:
-            card = await find_model(member.server, self.model)
+        self._replicas[0].root = await _root_of(self.first, self.card)
+        for replica in self._replicas[1:]:
+            card = await find_model(replica.server, self.model)
             if card.get("owned_by") != self.card.get("owned_by"):
-                raise SetupError(f"{member.server.address} is another kind of engine than {self.first.address}.")
-            member.root = await _root_of(member.server, card)
+                raise SetupError(f"{replica.server.address} is another kind of engine than {self.first.address}.")
+            replica.root = await _root_of(replica.server, card)
 
     @property
     def identity(self) -> JsonObject:
         """The model's name, and what the server has loaded under it, if it tells."""
-        root = self._members[0].root
+        root = self._replicas[0].root
         return {"model": self.model} | ({MODEL_ROOT: root} if root else {})
 
     async def current_root(self) -> str | None:
@@ -80,16 +84,16 @@ class Fleet:
 
     async def check_same_model(self) -> None:
         """Stop the run if a server has come back with another model under the same name."""
-        suspects = [member for member in self._members if member.was_away and member.root]
-        if suspects and any(member.is_healthy for member in self._members):
-            suspects = [member for member in suspects if member.is_healthy]  # The others get no call yet.
-        for member in suspects:
-            root = await self._root_at(member.server)
-            if root == member.root:
-                member.was_away = False
+        suspects = [replica for replica in self._replicas if replica.was_down and replica.root]
+        if suspects and any(replica.is_healthy for replica in self._replicas):
+            suspects = [replica for replica in suspects if replica.is_healthy]  # The others get no call yet.
+        for replica in suspects:
+            root = await self._root_at(replica.server)
+            if root == replica.root:
+                replica.was_down = False
             elif root is not None:
                 raise SetupError(
-                    f"{member.server.address} came back with {root} in place of {member.root}. Start it as before, "
+                    f"{replica.server.address} came back with {root} in place of {replica.root}. Start it as before, "
                     "or run again with --allow-changes to go on with this one."
                 )
 
@@ -99,8 +103,8 @@ class Fleet:
         return None
 
     async def aclose(self) -> None:
-        for member in self._members:
-            await member.server.aclose()
+        for replica in self._replicas:
+            await replica.server.aclose()
 
     @asynccontextmanager
     async def stream(
@@ -116,13 +120,14 @@ class Fleet:
 
         Each server is tried once, since `Outages` does the waiting. With `once`, no other is tried.
         """
-        tried: set[_Member] = set()
+        tried: set[_Replica] = set()
         while True:
-            member = self._home_of(rollout_id, tried)
-            tried.add(member)
-            is_last = not any(other.is_healthy for other in self._members if other not in tried)
-            server, has_yielded = member.server, False
-            member.calls += 1
+            replica = self._replica_for(rollout_id, tried)
+            tried.add(replica)
+            is_last = not any(other.is_healthy for other in self._replicas if other not in tried)
+            server = replica.server
+            has_yielded = False
+            replica.calls += 1
             try:
                 async with server.stream("POST", path, body, headers=headers, resend=False, patient=False) as response:
                     if response.is_success:
@@ -130,56 +135,46 @@ class Fleet:
                         yield server, response
                         return
                     if is_transient(response.status_code):
-                        member.failed_at = anyio.current_time()
-                        member.was_away |= response.status_code != 429
+                        replica.failed_at = anyio.current_time()
+                        replica.was_down |= response.status_code != 429
                     if once or is_last or not is_transient(response.status_code):
                         raise refusal(server, await server.read(response))
             except Unreachable as error:
-                member.failed_at, member.was_away = anyio.current_time(), True
+                replica.failed_at = anyio.current_time()
+                replica.was_down = True
                 if once or is_last or has_yielded:
                     raise no_reply(error) from None
             finally:
-                member.calls -= 1
-
-    async def call(
-        self,
-        rollout_id: str,
-        path: str,
-        body: JsonObject,
-        headers: Mapping[str, str] | None = None,
-        *,
-        once: bool = False,
-    ) -> tuple[Server, Reply]:
-        async with self.stream(rollout_id, path, body, headers, once=once) as (server, response):
-            return server, await server.read(response)
+                replica.calls -= 1
 
     async def ask(self, rollout_id: str, path: str, body: JsonObject) -> Any:
         """The reply as a JSON object."""
-        server, response = await self.call(rollout_id, path, body)
+        async with self.stream(rollout_id, path, body) as (server, response):
+            await server.read(response)
         if not isinstance(reply := json_of(response), dict):
             raise ServerFaultError(f"The reply is not a JSON object. {server.quote(response)}")
         return reply
 
     def server_of(self, rollout_id: str) -> Server:
         """Where the rollout's latest call went."""
-        return self._homes.get(rollout_id, self._members[0]).server
+        return self._assigned.get(rollout_id, self._replicas[0]).server
 
-    def _home_of(self, rollout_id: str, tried: set[_Member]) -> _Member:
-        if len(self._members) == 1:
-            return self._members[0]
-        home = self._homes.pop(rollout_id, None)
-        if home is None or home in tried or not home.is_healthy:
-            left = [member for member in self._members if member not in tried]
-            healthy = [member for member in left if member.is_healthy]
-            home = (
-                min(healthy, key=lambda m: (m.calls, m.rollouts)) if healthy else min(left, key=lambda m: m.failed_at)
-            )
-            home.rollouts += 1
+    def _replica_for(self, rollout_id: str, tried: set[_Replica]) -> _Replica:
+        if len(self._replicas) == 1:
+            return self._replicas[0]
+        chosen = self._assigned.pop(rollout_id, None)
+        if chosen is None or chosen in tried or not chosen.is_healthy:
+            left = [replica for replica in self._replicas if replica not in tried]
+            if healthy := [replica for replica in left if replica.is_healthy]:
+                chosen = min(healthy, key=lambda replica: (replica.calls, replica.rollouts))
+            else:
+                chosen = min(left, key=lambda replica: replica.failed_at)
+            chosen.rollouts += 1
         if rollout_id:
-            self._homes[rollout_id] = home
-        if len(self._homes) > _MOST_ROLLOUTS_REMEMBERED:
-            self._homes.popitem(last=False)
-        return home
+            self._assigned[rollout_id] = chosen
+        if len(self._assigned) > _MOST_ROLLOUTS_REMEMBERED:
+            self._assigned.popitem(last=False)
+        return chosen
 
 
 def _base_of(url: str) -> str:
@@ -202,5 +197,5 @@ async def _root_of(server: Server, card: JsonObject) -> str | None:
 
 def fleet_of(engine: object) -> Fleet | None:
     """The servers behind an open engine, if it is one of ours."""
-    fleet = getattr(engine, "_fleet", None)
+    fleet = getattr(engine, "fleet", None)
     return fleet if isinstance(fleet, Fleet) else None

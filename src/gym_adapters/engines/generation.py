@@ -1,4 +1,8 @@
-"""Model calls: each one's prefix is saved while it grows, and a pause cuts them all."""
+"""The model calls that are running on one engine.
+
+Each call's tokens collect in its draft, and that prefix is saved at short intervals. A pause cancels every call at the
+engine and parks it. On release each is sent again, under the new weight version, and continues its prefix.
+"""
 
 import math
 from collections import Counter
@@ -22,8 +26,6 @@ _CUT_SECONDS = 0.4  # With the engine's own delay and the commit, a saved prefix
 
 
 class Generations:
-    """The calls that are running on one engine."""
-
     def __init__(self, engine: Engine, timeouts: Timeouts, step_timeout: float, waits: Waits) -> None:
         self.outages = Outages("the model", engine, waits)
         self.pins_model = False
@@ -53,34 +55,35 @@ class Generations:
         request.draft.is_required |= self.needs_ids
         length = len(request.draft.generated)
 
-        def look_in() -> None:
+        def save_prefix() -> None:
             nonlocal length
             if request.draft.scale is None:  # It has no tokens, and a text engine's never will.
                 return
             with suppress(StaleAttemptError, StorageError):  # The call meets the same error when it ends.
                 save_cut()
-            if length != (length := len(request.draft.generated)):
+            if length != len(request.draft.generated):
+                length = len(request.draft.generated)
                 self._timeouts.renew(deadline, self._step_timeout)
 
         async def ask() -> Any:
             try:
                 return await call(self._engine.generate, request)
             except BaseException:
-                look_in()
+                save_prefix()
                 request.draft.interrupt()
                 raise
 
-        def ask_patiently() -> Awaitable[Any]:
+        def ask_through_outages() -> Awaitable[Any]:
             pins_model = self.pins_model and self.version is None
             return self.outages.call(ask, pins_model=pins_model, progress=lambda: len(request.draft.generated))
 
-        self._savers.add(look_in)
+        self._savers.add(save_prefix)
         try:
             reply: Any = _CUT
             while reply is _CUT:
-                reply = await self._until_cut(request, deadline, ask_patiently if patient else ask)
+                reply = await self._until_cut(request, deadline, ask_through_outages if patient else ask)
         finally:
-            self._savers.discard(look_in)
+            self._savers.discard(save_prefix)
         response = Response.of(reply, digest(request.seed))
         return response, request.draft.seal(response["id"], request.conversation, request.params, response.output)
 
@@ -92,7 +95,8 @@ class Generations:
             await wait_until_quiet()
 
     def halt(self) -> None:
-        self.is_paused, self._is_one_round = True, False
+        self.is_paused = True
+        self._is_one_round = False
         for scope in self._calls:
             scope.cancel()
 
@@ -101,7 +105,8 @@ class Generations:
         may_have_changed = self.is_paused and (not stay_paused or self.version is None)
         if may_have_changed and (tell := getattr(self._engine, "weights_may_have_changed", None)):
             tell()
-        self.is_paused, self._is_one_round, self.parked = stay_paused, stay_paused, Counter()
+        self.is_paused = self._is_one_round = stay_paused
+        self.parked = Counter()
         self._release.notify()
 
     async def _until_cut(
@@ -124,7 +129,8 @@ class Generations:
         return _CUT
 
     async def _park(self, rollout_id: str) -> None:
-        (parked := self.parked)[rollout_id] += 1
+        parked = self.parked  # `release` replaces it before this call wakes.
+        parked[rollout_id] += 1
         self.on_parked()
         try:
             await self._release.wait()
@@ -135,8 +141,8 @@ class Generations:
 
     def cut(self) -> None:
         """Save every running call's prefix now."""
-        for look_in in self._savers:
-            look_in()
+        for save_prefix in self._savers:
+            save_prefix()
 
     async def cut_regularly(self) -> None:
         while True:

@@ -7,13 +7,14 @@ those tokens are still missing there, and are looked up one by one.
 
 import re
 from collections.abc import AsyncGenerator, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import anyio
 
 from gym_adapters.engines.chat_format import ChatFormat
 from gym_adapters.engines.fleet import Fleet
-from gym_adapters.engines.served import GARBAGE, ServedEngine, common_settings, json_schema_of, seed_at
+from gym_adapters.engines.refusals import SHAPE_ERRORS
+from gym_adapters.engines.served import ServedEngine, common_settings, json_schema_of, seed_at
 from gym_adapters.engines.tokens import Chunk, Sampling
 from gym_adapters.http import Unreachable, json_of
 from gym_core import EngineError, SetupError
@@ -31,46 +32,50 @@ class LlamaCppEngine(ServedEngine):
     """llama.cpp's `llama-server`, with exact tokens."""
 
     async def open(self) -> Mapping[str, Any]:
-        await self._fleet.open()
+        await self.fleet.open()
         try:
-            self._properties = json_of(await self._fleet.first.probe("/../props"))
+            self._properties = json_of(await self.fleet.first.probe("/../props"))
             context_length = self._properties["default_generation_settings"]["n_ctx"]
             # More generations than slots would evict each other's cache between slices.
-            self._slots = anyio.Semaphore(self._properties["total_slots"] * len(self._fleet))
-        except (Unreachable, *GARBAGE):
-            raise SetupError(
-                f"{self._fleet.first.address} has no /props beside it. Is it a llama.cpp server?"
-            ) from None
+            self._slots = anyio.Semaphore(self._properties["total_slots"] * len(self.fleet))
+        except (Unreachable, *SHAPE_ERRORS):
+            raise SetupError(f"{self.fleet.first.address} has no /props beside it. Is it a llama.cpp server?") from None
         identity = await super().open()
         self._context_length = context_length
         self._whole_character = (await self._format.encode("a", is_start=False))[-1]
         return identity
 
     async def sample(self, sampling: Sampling) -> AsyncGenerator[Chunk, None]:
-        rollout_id, schema = sampling.request.rollout_id, json_schema_of(sampling)
+        rollout_id, prompt = sampling.request.rollout_id, sampling.prompt_ids
         settings = common_settings(sampling) | {"repeat_penalty": 1.0, "n_probs": 1}
-        prompt, done, size = list(sampling.prompt_ids), 0, _FIRST_SLICE
-        if schema:  # A grammar would start afresh with each slice.
-            settings, size = settings | {"json_schema": schema}, sampling.max_tokens
+        size = _FIRST_SLICE
+        if schema := json_schema_of(sampling):
+            settings["json_schema"] = schema
+            size = sampling.max_tokens  # A grammar would start afresh with each slice.
+        done = 0
         async with self._slots:
             while True:
-                size, began, version = min(size, sampling.max_tokens - done), anyio.current_time(), self.weight_version
+                size = min(size, sampling.max_tokens - done)
+                began, version = anyio.current_time(), self.weight_version
                 body = settings | {"n_predict": size, "seed": seed_at(sampling, sampling.position + done)}
                 reply = await self._slice(rollout_id, prompt, body)
                 try:
-                    pace = (anyio.current_time() - began) / max(len(reply["tokens"]), 1)
-                    ids, logprobs = list(reply["tokens"]), await self._logprobs(rollout_id, prompt, reply)
+                    ids, stop_type = list(reply["tokens"]), reply["stop_type"]
+                    seconds_per_token = (anyio.current_time() - began) / max(len(ids), 1)
+                    logprobs = await self._logprobs(rollout_id, prompt, reply)
                     done += reply["tokens_predicted"]
-                    is_out_of_room = done >= sampling.max_tokens or (reply["stop_type"] != "word" and len(ids) < size)
-                    finish: Any = "stop" if reply["stop_type"] == "eos" else "length" if is_out_of_room else None
-                except GARBAGE as error:
+                except SHAPE_ERRORS as error:
                     raise EngineError(f"llama.cpp sent a reply of no known shape: {error!r}") from None
-                yield Chunk(
-                    ids, logprobs, self._version_since(version), finish, text=reply.get("content", ""), total=done
-                )
+                finish: Literal["stop", "length"] | None = None
+                if stop_type == "eos":
+                    finish = "stop"
+                elif done >= sampling.max_tokens or (stop_type != "word" and len(ids) < size):
+                    finish = "length"
+                yield Chunk(ids, logprobs, self._version_since(version), finish, reply.get("content", ""), total=done)
                 if finish:
                     return
-                prompt, size = prompt + ids, max(1, min(2 * size, int(_SLICE_SECONDS / pace)))
+                prompt = prompt + ids
+                size = max(1, min(2 * size, int(_SLICE_SECONDS / seconds_per_token)))
 
     async def _slice(self, rollout_id: str, prompt: list[int], body: JsonObject) -> Any:
         """The server fails on a reply that is not UTF-8, such as one that begins inside a character.
@@ -112,7 +117,7 @@ class LlamaCppEngine(ServedEngine):
     async def _complete(self, rollout_id: str, prompt: list[int], settings: JsonObject) -> Any:
         fields = ["tokens", "content", "stop_type", "tokens_predicted", "completion_probabilities"]
         body = settings | {"prompt": prompt, "return_tokens": True, "cache_prompt": True, "response_fields": fields}
-        return await self._fleet.ask(rollout_id, "/../completion", body)
+        return await self.fleet.ask(rollout_id, "/../completion", body)
 
     async def _find_format(self) -> ChatFormat:
         if self._chat_template:
@@ -121,7 +126,7 @@ class LlamaCppEngine(ServedEngine):
         # The server does not list its control tokens, so they are taken from the template's text.
         markers = [each for each in re.findall(MARKER_SHAPE, template) if re.fullmatch(r"<\S+>|\[/?[A-Z_]+\]", each)]
         markers += [str(self._properties.get(name, "")) for name in ("bos_token", "eos_token")]
-        return _ServerFormat(self._fleet, template, markers)
+        return _ServerFormat(self.fleet, template, markers)
 
 
 class _ServerFormat(ChatFormat):
@@ -130,15 +135,15 @@ class _ServerFormat(ChatFormat):
     def __init__(self, fleet: Fleet, template: str, markers: list[str]) -> None:
         profile = Profile(reasoning=reasoning_syntax_of(template), workarounds=Workarounds(arguments_as_text=True))
         super().__init__(template, profile, markers, markers)
-        self._fleet = fleet
+        self.fleet = fleet
 
     async def decode(self, ids: Sequence[int]) -> str:
-        return str((await self._fleet.ask("", "/../detokenize", {"tokens": list(ids)}))["content"]) if ids else ""
+        return str((await self.fleet.ask("", "/../detokenize", {"tokens": list(ids)}))["content"]) if ids else ""
 
     async def _render(self, messages: list[JsonObject], tools: list[JsonObject], variables: JsonObject) -> str:
         shown = {name: value for name, value in [("tools", tools), ("chat_template_kwargs", variables)] if value}
-        return str((await self._fleet.ask("", "/../apply-template", {"messages": messages, **shown}))["prompt"])
+        return str((await self.fleet.ask("", "/../apply-template", {"messages": messages, **shown}))["prompt"])
 
     async def _encode(self, text: str, is_start: bool) -> list[int]:
         body = {"content": text, "add_special": is_start, "parse_special": True}
-        return list((await self._fleet.ask("", "/../tokenize", body))["tokens"])
+        return list((await self.fleet.ask("", "/../tokenize", body))["tokens"])

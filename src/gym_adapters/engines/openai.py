@@ -1,4 +1,9 @@
-"""Any server with OpenAI's Chat Completions API. It gives text, not token ids."""
+"""Any server with OpenAI's Chat Completions API. It gives text, not token ids.
+
+Servers differ in two ways that are learnt from their replies. A request that is refused for a known quirk is adapted
+and sent again, and the fleet keeps the quirk once that has worked. A server with no tool parser leaves calls in the
+reply's text: when a reply names a tool, one sample call shows whether this server does, and they are then parsed here.
+"""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -9,7 +14,7 @@ from attrs import evolve
 
 from gym_adapters.engines.base import Engine, messages_of
 from gym_adapters.engines.fleet import Fleet
-from gym_adapters.engines.refusals import BadRequest, ContextFull, error_in_reply
+from gym_adapters.engines.refusals import SHAPE_ERRORS, BadRequest, ContextFull, error_in_reply
 from gym_adapters.http import Server, json_of
 from gym_core import Conversation, EngineError, ModelReply, ModelRequest, SetupError, chat, items, quirks
 from gym_core.capture.draft import NO_IDS
@@ -42,6 +47,10 @@ class OpenAIEngine(Engine):
         self._fleet = Fleet(url, model, api_key)
         self._chat = ChatRoute(self._fleet)
 
+    @property
+    def fleet(self) -> Fleet:
+        return self._fleet
+
     async def open(self) -> Mapping[str, Any]:
         await self._fleet.open()
         self._chat.forget()
@@ -69,18 +78,19 @@ class ChatRoute:
     async def complete(self, request: ModelRequest) -> ModelReply:
         request.draft.mark_untrainable(NO_IDS)
         reply, _ = await chat_completion(self._fleet, request, {}, seed=request.seed % 2**31)
-        server, schemas = self._fleet.server_of(request.rollout_id), replies.schemas_in(request.params)
+        server = self._fleet.server_of(request.rollout_id)
         is_unconstrained = unparsed.is_unconstrained(request.params)
         if _has_calls(reply):
             if is_unconstrained:
                 self._findings[server] = unparsed.PARSED_BY_THE_SERVER
             return reply
-        said = _last_text(reply)
-        if not unparsed.names_a_tool(said, schemas):
+        text = _last_text(reply)
+        schemas = replies.schemas_in(request.params)
+        if not unparsed.names_a_tool(text, schemas):
             return reply
-        missed = unparsed.calls_in(said, schemas, unparsed.MARKED)
+        missed = unparsed.calls_in(text, schemas, unparsed.MARKED)
         if not missed and is_unconstrained:
-            missed = (await self._finding_for(server, request)).calls_in(said, schemas)
+            missed = (await self._finding_for(server, request)).calls_in(text, schemas)
         if not missed:
             return reply
         return evolve(reply, output=[*reply.output[:-1], *chat.output_from_message(missed.as_message())])
@@ -122,7 +132,8 @@ async def chat_completion(
 ) -> tuple[ModelReply, JsonObject]:
     """The reply, and the completion as it came. `more` are further fields of the request."""
     body = _body_of(request, fleet.model) | more
-    key, assumed = request.idempotency_key, set(fleet.quirks)
+    key = request.idempotency_key
+    assumed = set(fleet.quirks)
     while True:
         # A server may answer a key that it has seen with the refusal that it gave then.
         own_key = f"{key}-{digest(sorted(assumed))[:8]}" if key and assumed else key
@@ -134,10 +145,10 @@ async def chat_completion(
                 return ModelReply(model=fleet.model, incomplete="context_length"), {}
             key = key and f"{key}-rest"
         except BadRequest as error:
-            if error.said.is_at_output_limit:
+            if error.details.is_at_output_limit:
                 spent = body.get("max_tokens", 0)
                 return ModelReply(model=fleet.model, output_tokens=spent, incomplete="max_output_tokens"), {}
-            quirk = quirks.quirk_behind(error.said, body, assumed)
+            quirk = quirks.quirk_behind(error.details, body, assumed)
             if quirk is None:
                 raise _explained(error, body) from None
             assumed.add(quirk)
@@ -157,7 +168,7 @@ def _body_of(request: ModelRequest, model: str) -> JsonObject:
 
 
 def _explained(error: BadRequest, body: JsonObject) -> EngineError:
-    names = " and ".join(quirks.refused_settings(error.said, body))
+    names = " and ".join(quirks.refused_settings(error.details, body))
     advice = f"This model refuses {names} as given. Change that, or leave it out. " if names else ""
     return EngineError(f"{advice}{error}", retryable=False)
 
@@ -172,7 +183,8 @@ async def _post(
     fleet: Fleet, rollout_id: str, body: JsonObject, idempotency_key: str, once: bool
 ) -> tuple[ModelReply, JsonObject]:
     headers = {"idempotency-key": idempotency_key} if idempotency_key else {}
-    server, response = await fleet.call(rollout_id, "/chat/completions", body, headers, once=once)
+    async with fleet.stream(rollout_id, "/chat/completions", body, headers, once=once) as (server, response):
+        await server.read(response)
     try:
         completion = json_of(response)
         if completion.get("error"):
@@ -190,7 +202,7 @@ async def _post(
             output_tokens=_output_tokens(usage),
             incomplete=incomplete,
         )
-    except (KeyError, IndexError, TypeError, AttributeError, ValueError):
+    except SHAPE_ERRORS:
         raise ServerFaultError(f"The reply is not a chat completion. {server.quote(response)}") from None
     if not reply.output and finish == "length" and not reply.output_tokens:
         raise ContextFull  # This is how NeMo Gym's model server passes on a prompt that does not fit.

@@ -72,7 +72,10 @@ class Outages:
     async def explains_timeout(self) -> bool:
         """After a call has timed out: whether the server answers nobody, so that the call is not to blame."""
         sent_in = self._backoff.round
-        if not self._is_remote or self._must_report() or not (error := await self._probe()):
+        if not self._is_remote or self._must_report():
+            return False
+        error = await self._probe()
+        if error is None:
             return False
         self._is_hanging = True
         await self._note_down(error, sent_in)
@@ -84,7 +87,7 @@ class Outages:
             return False
         with anyio.move_on_after(_PROMPT_SECONDS):
             async with background_tasks() as tasks:
-                tasks.start_soon(self._ask_simply)
+                tasks.start_soon(self._ping)
                 await self._answered.wait()
             return False
         await self.explains_timeout()  # It waits for longer, with every deadline held.
@@ -95,7 +98,8 @@ class Outages:
         outages_begun = 0  # How often the server was up until this call, and then was not.
         while True:
             await self._wait_for_turn()
-            sent_in, was_up = self._backoff.round, self._backoff.down_since is None
+            sent_in = self._backoff.round
+            was_up = self._backoff.down_since is None
             got_before = progress()
             try:
                 if pins_model and (fleet := fleet_of(self.engine)):
@@ -142,10 +146,10 @@ class Outages:
         """What is wrong with the server, if it does not answer the simplest call."""
         with self._waits.waiting() as note, anyio.move_on_after(_PROBE_SECONDS):
             note(f"{self._name}, which has failed a call and may be down")
-            return await self._ask_simply()
+            return await self._ping()
         return ServerFaultError(f"It gave no answer within {_PROBE_SECONDS:g} s.")
 
-    async def _ask_simply(self) -> EngineError | None:
+    async def _ping(self) -> EngineError | None:
         sent_in = self._backoff.round
         try:
             await self.engine.generate(ModelRequest(Conversation("Hi."), {"max_output_tokens": 16}))
@@ -161,7 +165,8 @@ class Outages:
         return self._failures_to_report >= 0
 
     def _note_up(self, sent_in: int) -> None:
-        self._failures_to_report, self._is_hanging = 0, False
+        self._failures_to_report = 0
+        self._is_hanging = False
         self._backoff.succeeded(sent_in)
         if sent_in == self._backoff.round:
             self._answered.notify()

@@ -1,4 +1,4 @@
-"""A served agent's line to the policy server, which keeps the tokens under the rollout's key."""
+"""A served agent's client of the policy server, which keeps the tokens under the rollout's key."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from gym_adapters import peer
 from gym_adapters.connections import Reply
 from gym_adapters.engines.base import Engine
-from gym_adapters.engines.refusals import ContextFull, error_in_reply, no_reply, refusal
+from gym_adapters.engines.refusals import SHAPE_ERRORS, ContextFull, error_in_reply, no_reply, refusal
 from gym_adapters.http import Server, Unreachable, json_of, server_root
 from gym_core import Caller, ModelReply, ModelRequest, Response, SetupError, StaleAttemptError, items
 from gym_core.capture.draft import NO_IDS
@@ -64,20 +64,19 @@ class PolicyEngine(Engine):
         for name in ("stream", "stream_options"):  # A logged request may have them, and the reply is read whole.
             body.pop(name, None)
         headers = {"idempotency-key": request.idempotency_key}
-        reply = await self._post(
-            request.caller, f"{CAPTURED if request.caller.episode else ''}/v1/responses", body, headers
-        )
+        route = f"{CAPTURED}/v1/responses" if request.caller.episode else "/v1/responses"
+        try:
+            return self._read(await self._post(request.caller, route, body, headers))
+        except ContextFull:
+            return ModelReply(incomplete="context_length")
+
+    def _read(self, reply: Reply) -> ModelReply:
         if not reply.is_success:
-            if isinstance(fault := refusal(self._server, reply), ContextFull):
-                return ModelReply(incomplete="context_length")
-            raise fault
+            raise refusal(self._server, reply)
         try:
             response = Response(json_of(reply))
             if response.get("error") or response.get("status") in ("failed", "cancelled"):
-                fault = error_in_reply(self._server, response.get("error") or response["status"])
-                if isinstance(fault, ContextFull):
-                    return ModelReply(incomplete="context_length")
-                raise fault
+                raise error_in_reply(self._server, response.get("error") or response["status"])
             usage, details = response.get("usage") or {}, response.get("incomplete_details") or {}
             is_full = response.truncated == "context_length" or is_blank_at_limit(response)
             return ModelReply(
@@ -88,7 +87,7 @@ class PolicyEngine(Engine):
                 incomplete="context_length" if is_full else details.get("reason"),
                 id=str(response.get("id") or ""),
             )
-        except (KeyError, TypeError, AttributeError, ValueError):
+        except SHAPE_ERRORS:
             raise ServerFaultError(f"The reply is not a response. {self._server.quote(reply)}") from None
 
     async def settle(self, caller: Caller, loop: str, used: list[str]) -> None:
@@ -110,5 +109,5 @@ class PolicyEngine(Engine):
 
 
 def policy_server_of(engine: Engine) -> PolicyEngine | None:
-    """The line to one of our model servers, if the open engine is one."""
+    """The client of one of our model servers, if the open engine is one."""
     return getattr(engine, "policy_server", None)

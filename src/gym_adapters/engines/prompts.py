@@ -40,7 +40,8 @@ async def _ids_after(
     now = await chat_format.render(splice.messages_now(), params)
     if not (keeps_reasoning or splice.keeps_history(await chat_format.render(splice.messages_then(), params), now)):
         return None
-    stop_ids = call.generated[-1:].tolist() if call.finish == "stop" and chat_format.is_stop(call.generated[-1]) else []
+    ends_on_stop = call.finish == "stop" and chat_format.is_stop(call.generated[-1])
+    stop_ids = call.generated[-1:].tolist() if ends_on_stop else []
     stop = await chat_format.decode(stop_ids)
     text = splice.new_text(now, stop, at_any_cost=keeps_reasoning)
     if text is None:

@@ -10,6 +10,9 @@ from gym_core.errors import GatewayError, ServerFaultError, did_you_mean
 from gym_core.server_errors import ServerError
 from gym_core.strict_json import JsonObject
 
+SHAPE_ERRORS = (KeyError, IndexError, TypeError, AttributeError, ValueError)
+"""What reading a reply raises when that has another shape than it should."""
+
 _BUSY = (425, 429, 503, 529)
 _AZURE_DEPLOYMENT = re.compile(r".*/openai/deployments/([^/]+)")
 
@@ -21,9 +24,9 @@ class ContextFull(Exception):
 class BadRequest(EngineError):
     """The server will not take the request as it is."""
 
-    def __init__(self, message: str, said: ServerError) -> None:
+    def __init__(self, message: str, details: ServerError) -> None:
         super().__init__(message, retryable=False)
-        self.said = said
+        self.details = details
 
 
 async def find_model(server: Server, wanted: str | None) -> JsonObject:
@@ -35,11 +38,9 @@ async def find_model(server: Server, wanted: str | None) -> JsonObject:
         raise SetupError(f"The model URL for this server ends in /v1. Use {server.address}/v1.")
     if wanted is None and len(models) == 1:
         return next(iter(models.values()))
+    if wanted is None and not models:
+        raise SetupError(f"{server.address}/models lists no model. Check that the URL ends in /v1, or name the model.")
     if not models:
-        if wanted is None:
-            raise SetupError(
-                f"{server.address}/models lists no model. Check that the URL ends in /v1, or name the model."
-            )
         return {"id": wanted}  # Not every server has a list. The first call will tell.
     for spelling in (wanted, f"{wanted}:latest", f"models/{wanted}"):  # Ollama and Gemini list longer names.
         if spelling in models:
@@ -54,26 +55,27 @@ async def find_model(server: Server, wanted: str | None) -> JsonObject:
 
 def refusal(server: Server, response: Reply) -> Exception:
     """The error that a reply other than 2xx stands for."""
-    status, said = response.status_code, ServerError.in_body(json_of(response) or response.text)
+    status = response.status_code
+    details = ServerError.in_body(json_of(response) or response.text)
     quoted = server.quote(response)
-    if said.is_flagged:
+    if details.is_flagged:
         return _flagged(quoted)
-    if status == 402 or said.is_out_of_quota:
+    if status == 402 or details.is_out_of_quota:
         return _out_of_quota(quoted)
     _check_key(server, response)
-    for code in said.codes & STOPS_THE_RUN.keys():
-        return STOPS_THE_RUN[code](f"{server.address}: {said.message}")
-    if status in (404, 405) or response.is_redirect or (status == 400 and said.is_unknown_model):
+    for code in details.codes & STOPS_THE_RUN.keys():
+        return STOPS_THE_RUN[code](f"{server.address}: {details.message}")
+    if status in (404, 405) or response.is_redirect or (status == 400 and details.is_unknown_model):
         if _AZURE_DEPLOYMENT.match(server.url.path):
             return SetupError(f"{quoted}. Check the deployment's name, and that the URL ends in ?api-version=VERSION.")
         return SetupError(f"{quoted}. Check the model's name, and that the URL ends in /v1.")
-    if status in (400, 413, 422) and said.is_context_full:
-        return ContextFull(said.message)
+    if status in (400, 413, 422) and details.is_context_full:
+        return ContextFull(details.message)
     if status in (400, 422):
-        return BadRequest(quoted, said)
-    if status == 429 and said.is_over_any_rate:
+        return BadRequest(quoted, details)
+    if status == 429 and details.is_over_any_rate:
         return EngineError(quoted, retryable=False)
-    if status in (502, 504) and EngineError.code not in said.codes:  # With that code, our own model server has judged.
+    if status in (502, 504) and EngineError.code not in details.codes:  # That code is our model server's verdict.
         return GatewayError(quoted)
     if status in _BUSY:
         return UnavailableError(quoted, retry_after=response.retry_after)
@@ -82,15 +84,15 @@ def refusal(server: Server, response: Reply) -> Exception:
 
 def error_in_reply(server: Server, error: object) -> Exception:
     """What an error stands for that came with status 200, as gateways and streams send it."""
-    said = ServerError.in_body({"error": error})
+    details = ServerError.in_body({"error": error})
     quoted = f"{server.address} sent an error in place of a reply: {server.excerpt(str(error))}"
-    if said.is_context_full:
-        return ContextFull(said.message)
-    if said.is_flagged:
+    if details.is_context_full:
+        return ContextFull(details.message)
+    if details.is_flagged:
         return _flagged(quoted)
-    if said.is_out_of_quota or "402" in said.codes:
+    if details.is_out_of_quota or "402" in details.codes:
         return _out_of_quota(quoted)
-    return UnavailableError(quoted) if said.codes & set(map(str, _BUSY)) else ServerFaultError(quoted)
+    return UnavailableError(quoted) if details.codes & set(map(str, _BUSY)) else ServerFaultError(quoted)
 
 
 def no_reply(error: Unreachable) -> EngineError:

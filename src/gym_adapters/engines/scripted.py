@@ -38,11 +38,11 @@ class ScriptedEngine(Engine):
             reply = ModelReply(output=output, model="scripted", output_tokens=words)
         draft = request.draft
         if reply.output and not draft.generated:
-            parent, ids = draft.parent, _ids_of(reply.output)
-            new_items = list(
-                islice(reversed(request.conversation), len(request.conversation) - (parent.length if parent else 0))
-            )
-            draft.begin(_ids_of(new_items[::-1]), parent=parent.call.id if parent else None, scale="raw")
+            parent = draft.parent
+            count = len(request.conversation) - (parent.length if parent else 0)
+            new_items = list(islice(reversed(request.conversation), count))[::-1]  # A slice would walk all of it.
+            draft.begin(_ids_of(new_items), parent=parent.call.id if parent else None, scale="raw")
+            ids = _ids_of(reply.output)
             draft.extend(ids, [-1.0] * len(ids), finish="stop")
         return reply
 

@@ -1,4 +1,8 @@
-"""What the token engines behind a URL share."""
+"""What the token engines behind a URL share.
+
+A call goes as token ids to the server's own route, and its reply is streamed. One that cannot, such as a call with an
+image, goes through the chat route and is untrainable. Both carry a salt for the prefix cache: see weights.py.
+"""
 
 from abc import abstractmethod
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
@@ -11,10 +15,10 @@ from gym_adapters.connections import Reply
 from gym_adapters.engines.chat_format import ChatFormat
 from gym_adapters.engines.fleet import Fleet
 from gym_adapters.engines.openai import ChatRoute, OpenAIEngine
-from gym_adapters.engines.refusals import error_in_reply
+from gym_adapters.engines.refusals import SHAPE_ERRORS, error_in_reply
 from gym_adapters.engines.tokenizer_format import TokenizerFormat
-from gym_adapters.engines.tokens import Chunk, Sampling, TokenEngine
-from gym_adapters.engines.weights import Weights, version_from
+from gym_adapters.engines.tokens import CLIENT_SETTINGS, Chunk, Sampling, TokenEngine
+from gym_adapters.engines.weights import WeightTracker, version_from
 from gym_adapters.http import Server, events_of
 from gym_adapters.threads import in_thread
 from gym_core import EngineError, ModelReply, ModelRequest, Span, UnavailableError, chat
@@ -24,16 +28,14 @@ from gym_core.identity import derive_seed
 from gym_core.rollout import extras
 from gym_core.strict_json import JsonObject
 
-SAMPLERS = ("top_k", "min_p", "presence_penalty", "frequency_penalty")
-"""Settings that all three servers spell alike."""
-
-GARBAGE = (KeyError, IndexError, TypeError, AttributeError, ValueError)
+SHARED_SETTINGS = (*CLIENT_SETTINGS, "top_k", "min_p", "presence_penalty", "frequency_penalty")
+"""Ours, and those that all three servers spell alike."""
 
 
 class ServedEngine(TokenEngine):
     """`url` is the server's OpenAI-style base (`.../v1`), or several. `tokenizer` is a Hub name or a folder."""
 
-    _extras = (*TokenEngine._extras, *SAMPLERS)
+    _extras: tuple[str, ...] = SHARED_SETTINGS
     _can_constrain = True
     _chat_extras: tuple[str, ...] | None = None
     """The settings that only the server's chat route takes, if they are known. It ignores others in silence."""
@@ -55,29 +57,30 @@ class ServedEngine(TokenEngine):
         self.weight_version: Version = None
         """The version for tokens that the server itself has not labelled."""
         self.logprob_scale = logprob_scale or self.logprob_scale
-        self._fleet = Fleet(url, model, api_key)
-        self._chat = ChatRoute(self._fleet)
+        self.fleet = Fleet(url, model, api_key)
+        self._chat = ChatRoute(self.fleet)
         self._tokenizer, self._chat_template = tokenizer, chat_template
-        self._weights = Weights()
+        self._weights = WeightTracker()
 
     async def open(self) -> Mapping[str, Any]:
         await self._connect()
         self._format = await (self._load_format(self._tokenizer) if self._tokenizer else self._find_format())
         self.gives_token_ids, self.provides = True, ()
-        return {**await super().open(), **self._fleet.identity}
+        return {**await super().open(), **self.fleet.identity}
 
     async def open_for_chat(self) -> Mapping[str, Any]:
         """Open it with no tokenizer, as after `open` has failed. Every call then goes through the chat route."""
         await self._connect()
         self.gives_token_ids, self.provides = False, OpenAIEngine.provides
-        return self._fleet.identity
+        return self.fleet.identity
 
     async def _connect(self) -> None:
-        await self._fleet.open()
+        await self.fleet.open()
         self._chat.forget()
-        self._weights, self._stated_window = Weights(self._version_route), None
-        self._model = self._fleet.model
-        self._context_length = self._fleet.card.get("max_model_len")
+        self._weights = WeightTracker(self._version_route)
+        self._stated_window = None
+        self._model = self.fleet.model
+        self._context_length = self.fleet.card.get("max_model_len")
 
     async def generate(self, request: ModelRequest) -> ModelReply:
         if self.gives_token_ids:
@@ -85,7 +88,7 @@ class ServedEngine(TokenEngine):
         return await self._generate_by_chat(request, NO_IDS)
 
     async def aclose(self) -> None:
-        await self._fleet.aclose()
+        await self.fleet.aclose()
 
     def weights_may_have_changed(self) -> None:
         """No later call uses what the server has cached so far. `Rollouts` calls it after each pause."""
@@ -126,8 +129,9 @@ class ServedEngine(TokenEngine):
                 retryable=False,
             )
         request.draft.mark_untrainable(why_untrainable)
-        await self._weights.version_for(request, self._fleet.server_of(request.rollout_id))
-        epoch, params = self._weights.epoch, {**request.params, chat.EXTRA: extra | self._salts(request)}
+        await self._weights.version_for(request, self.fleet.server_of(request.rollout_id))
+        epoch = self._weights.epoch
+        params = {**request.params, chat.EXTRA: extra | self._salts(request)}
         try:
             return await self._chat.complete(evolve(request, params=params))
         except EngineError as error:
@@ -149,10 +153,11 @@ class ServedEngine(TokenEngine):
         self, sampling: Sampling, path: str, body: JsonObject, read: Callable[[Any], Chunk | None]
     ) -> AsyncGenerator[Chunk, None]:
         request = sampling.request
-        version = await self._weights.version_for(request, self._fleet.server_of(request.rollout_id))
-        epoch, body = self._weights.epoch, body | self._salts(request)
+        version = await self._weights.version_for(request, self.fleet.server_of(request.rollout_id))
+        epoch = self._weights.epoch
+        body = body | self._salts(request)
         try:
-            async with self._fleet.stream(request.rollout_id, path, body) as (server, response):
+            async with self.fleet.stream(request.rollout_id, path, body) as (server, response):
                 chunks = _chunks_in(server, response, read)
                 if version is not None:
                     chunks = self._weights.confirmed(chunks, server, version)
@@ -179,18 +184,18 @@ async def _chunks_in(
             raise error_in_reply(server, error)
         try:
             chunk = read(event)
-        except GARBAGE:
-            raise EngineError(
-                f"{server.address} sent a chunk of no known shape: {server.excerpt(str(event))}"
-            ) from None
+        except SHAPE_ERRORS:
+            excerpt = server.excerpt(str(event))
+            raise EngineError(f"{server.address} sent a chunk of no known shape: {excerpt}") from None
         if chunk:
             yield chunk
 
 
 def _is_pause(error: EngineError) -> bool:
     """Whether the server ended or refused the call on purpose, as it does to load weights."""
-    said = str(error)
-    return "paused" in said if isinstance(error, UnavailableError) else said.endswith("finish_reason 'abort'")
+    if isinstance(error, UnavailableError):
+        return "paused" in str(error)
+    return str(error).endswith("finish_reason 'abort'")
 
 
 def _error_in(event: Any) -> Any:
@@ -205,7 +210,7 @@ def _error_in(event: Any) -> Any:
 def common_settings(sampling: Sampling) -> JsonObject:
     """Sampling from the whole distribution unless asked otherwise: servers' own defaults would cut its tail."""
     extra = sampling.request.params.get(chat.EXTRA, {})
-    asked = {name: value for name, value in extra.items() if name not in TokenEngine._extras}
+    asked = {name: value for name, value in extra.items() if name not in CLIENT_SETTINGS}
     if "min_tokens" in asked:  # A continued prefix counts towards it.
         asked["min_tokens"] = _tokens_owed(asked["min_tokens"], sampling)
     common = {"temperature": sampling.temperature, "top_p": sampling.top_p, "min_p": sampling.min_p}
@@ -225,11 +230,10 @@ def seed_at(sampling: Sampling, position: int) -> int:
 
 def json_schema_of(sampling: Sampling) -> JsonObject | None:
     wanted = sampling.request.params.get("text", {}).get("format") or {}
-    return None if wanted.get("type") in (None, "text") else wanted.get("schema") or {"type": "object"}
+    if wanted.get("type") in (None, "text"):
+        return None
+    return wanted.get("schema") or {"type": "object"}
 
 
 def spans_from(reported: Any, otherwise: Version) -> list[Span]:
-    labelled = ((span, version_from(span["version"])) for span in reported or [])
-    return [
-        Span(int(span["start"]), int(span["end"]), otherwise if label is None else label) for span, label in labelled
-    ]
+    return [Span(int(each["start"]), int(each["end"]), version_from(each["version"], otherwise)) for each in reported]

@@ -9,7 +9,14 @@ from attrs import define
 
 from gym_adapters.engines.chat_format import ChatFormat
 from gym_adapters.engines.refusals import ContextFull
-from gym_adapters.engines.served import ServedEngine, common_settings, json_schema_of, seed_at, spans_from
+from gym_adapters.engines.served import (
+    SHARED_SETTINGS,
+    ServedEngine,
+    common_settings,
+    json_schema_of,
+    seed_at,
+    spans_from,
+)
 from gym_adapters.engines.tokens import Chunk, Sampling
 from gym_adapters.engines.weights import version_from
 from gym_adapters.http import Server, Unreachable, json_of
@@ -26,7 +33,7 @@ class SGLangEngine(ServedEngine):
 
     logprob_scale = "tempered"
     _extras = (
-        *ServedEngine._extras,
+        *SHARED_SETTINGS,
         *("repetition_penalty", "logit_bias", "min_tokens", "ignore_eos", "regex", "ebnf", "priority", "cache_salt"),
     )
     _chat_extras = (
@@ -37,7 +44,7 @@ class SGLangEngine(ServedEngine):
     _salt_fields = ("cache_salt", "extra_key")  # Older versions know only the second.
 
     async def open(self) -> Mapping[str, Any]:
-        self._version_route, self._info = await model_info(self._fleet.first)
+        self._version_route, self._info = await model_info(self.fleet.first)
         return await super().open()
 
     def sample(self, sampling: Sampling) -> AsyncGenerator[Chunk, None]:
@@ -57,7 +64,7 @@ class SGLangEngine(ServedEngine):
         body = {"input_ids": sampling.prompt_ids, "sampling_params": settings, "return_logprob": True, "stream": True}
         if "priority" in settings:
             body["priority"] = settings.pop("priority")
-        if self._fleet.card.get("parent"):
+        if self.fleet.card.get("parent"):
             body["lora_path"] = self._model
         reader = _Reader(partial(self._version_since, self.weight_version), length)
         return self._stream(sampling, "/../generate", body, reader.read)
@@ -88,20 +95,21 @@ class _Reader:
     def read(self, event: Any) -> Chunk:
         meta, text = event["meta_info"], event.get("text") or ""
         finish = (meta.get("finish_reason") or {}).get("type")
-        spans = spans_from(meta.get("weight_versions"), self.our_version())
+        spans = spans_from(meta.get("weight_versions") or [], self.our_version())
         if finish == "abort":  # What it says of tokens may be emptied or repeated.
             return Chunk([], [], finish="abort", spans=spans)
-        if 0 < (taken := meta.get("prompt_tokens") or 0) < self.prompt_length:  # It runs with --allow-auto-truncate.
+        taken = meta.get("prompt_tokens") or 0
+        if 0 < taken < self.prompt_length:  # It runs with --allow-auto-truncate.
             raise ContextFull(f"This model's maximum context length is {taken} tokens.")
         entries, total = meta.get("output_token_logprobs") or [], meta["completion_tokens"]
         if len(entries) >= total or (self.tokens and len(entries) > total - self.tokens):
             entries, text = entries[self.tokens : total], text[self.characters :]
-        self.tokens, self.characters = self.tokens + len(entries), self.characters + len(text)
-        version = version_from(meta.get("weight_version"))
+        self.tokens += len(entries)
+        self.characters += len(text)
         return Chunk(
             [entry[1] for entry in entries],
             [entry[0] for entry in entries],
-            self.our_version() if version is None else version,
+            version_from(meta.get("weight_version"), self.our_version()),
             finish if finish in ("stop", "length") else None,
             text=text,
             total=total,

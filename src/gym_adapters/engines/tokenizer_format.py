@@ -20,7 +20,8 @@ class TokenizerFormat(ChatFormat):
                 f"{tokenizer.name_or_path} has no chat template. Choose an instruction-tuned model, "
                 "or give a template with --chat-template."
             )
-        self._tokenizer, template = tokenizer, str(tokenizer.chat_template)
+        self._tokenizer = tokenizer
+        template = str(tokenizer.chat_template)
         added = getattr(tokenizer, "added_tokens_decoder", {})
         special = {token.content for token in added.values() if token.special}
         # Other added tokens may be plain words or HTML tags. They are markers if the template writes them.

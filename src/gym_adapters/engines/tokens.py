@@ -1,4 +1,9 @@
-"""Engines that take token ids and give token ids: the part that is the same for all of them."""
+"""Engines that take token ids and give token ids: the part that is the same for all of them.
+
+A call renders its prompt once, into the request's draft. `sample` is then asked for the rest of the reply until that
+has finished. Each chunk goes into the draft at once, so after an abort, a pause or a kill the next `sample` continues
+the saved prefix. If the ids prove incomplete, the call is marked untrainable and the engine's text is parsed instead.
+"""
 
 from abc import abstractmethod
 from collections.abc import AsyncGenerator, Collection, Mapping, Sequence
@@ -20,7 +25,10 @@ from gym_core.identity import digest
 from gym_core.model_call import Incomplete
 from gym_core.windows import window_in
 
-_FRUITLESS_TRIES = 2
+CLIENT_SETTINGS = ("stop", "stop_token_ids", "chat_template_kwargs", "keep_reasoning")
+"""Those that are applied here, whatever the engine behind `sample`."""
+
+_MOST_EMPTY_TRIES = 2
 _NO_LIMIT = 2**31
 _UNREADABLE_TOOLS = "tools, for a model whose tool calls only the server can read"
 
@@ -76,7 +84,7 @@ class TokenEngine(Engine):
     extra_settings: Collection[str] = ()
     """The further settings that `sample` honours, such as "top_k" and "min_p". A request with another is refused."""
     _default_max_tokens: int | None = None
-    _extras: tuple[str, ...] = ("stop", "stop_token_ids", "chat_template_kwargs", "keep_reasoning")
+    _extras: tuple[str, ...] = CLIENT_SETTINGS
     _stated_window: int | None = None
     _can_constrain = False
 
@@ -107,9 +115,8 @@ class TokenEngine(Engine):
         budget = params.get("max_output_tokens", self._default_max_tokens)
         limit = min(budget or _NO_LIMIT, self._window_for(len(prompt)) - len(prompt))
         text = await self._sample_to_the_end(request, prompt, limit)
-        output = await self._format.parse(
-            prompt, draft.generated if text is None else text, draft.finish == "stop", params
-        )
+        reply = draft.generated if text is None else text
+        output = await self._format.parse(prompt, reply, draft.finish == "stop", params)
         incomplete: Incomplete | None = None
         if draft.finish == "length":
             ran_out = len(draft.generated) != budget and text is None
@@ -176,8 +183,9 @@ class TokenEngine(Engine):
 
     async def _sample_to_the_end(self, request: ModelRequest, prompt: list[int], limit: int) -> str | None:
         """Fill the draft. If its ids prove incomplete, the reply's text comes back in their place."""
-        draft, params, fruitless = request.draft, request.params, 0
+        draft, params = request.draft, request.params
         extra = params.get(chat.EXTRA, {})
+        empty_tries = 0  # Failures in a row that brought no token.
         while not draft.finish and len(draft.generated) < limit:
             position = len(draft.generated)
             sampling = Sampling(
@@ -193,29 +201,31 @@ class TokenEngine(Engine):
                 min_p=extra.get("min_p", 0.0),
             )
             try:
-                said = await self._consume(sampling, draft, limit)
+                engine_text = await self._consume(sampling, draft, limit)
                 if not draft.finish and len(draft.generated) < limit:
                     raise ServerFaultError(f"The engine for {self._model or 'the model'} broke off the reply.")
                 if draft.untrainable:
-                    return await self._format.decode(draft.generated[:position]) + said
+                    return await self._format.decode(draft.generated[:position]) + engine_text
             except ContextFull as refusal:
                 limit = position + self._room_after(refusal, sampling)
             except EngineError as error:
                 if draft.finish and not draft.untrainable:
                     break
-                fruitless = 0 if len(draft.generated) > position else fruitless + 1
+                empty_tries = 0 if len(draft.generated) > position else empty_tries + 1
                 can_continue = error.retryable and not draft.untrainable and not cut_regenerate_reason(params)
-                if isinstance(error, _Aborted) and can_continue and not fruitless:
+                if isinstance(error, _Aborted) and can_continue and not empty_tries:
                     continue
-                if isinstance(error, UnavailableError):
+                if isinstance(error, UnavailableError) or not can_continue:
                     raise
-                if not can_continue or fruitless == _FRUITLESS_TRIES or (fruitless and not position):
+                if empty_tries == _MOST_EMPTY_TRIES or (empty_tries and not position):
                     raise
         draft.finish = draft.finish or "length"
         return None
 
     async def _consume(self, sampling: Sampling, draft: Draft, limit: int) -> str:
-        texts, was_aborted = [], False
+        """Add one `sample`'s chunks to the draft. Returns the engine's own text for them."""
+        texts = []
+        was_aborted = False
         async with aclosing(self.sample(sampling)) as chunks:
             async for chunk in chunks:
                 if draft.finish:
@@ -265,8 +275,7 @@ class TokenEngine(Engine):
 
 
 def _stop_strings(params: Mapping[str, Any]) -> list[str]:
-    stops: list[str] = params.get(chat.EXTRA, {}).get("stop", [])
-    return stops
+    return list(params.get(chat.EXTRA, {}).get("stop", []))
 
 
 def _before_stop(output: list[items.Item], stops: list[str]) -> list[items.Item]:

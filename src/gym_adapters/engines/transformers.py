@@ -4,7 +4,7 @@ from collections.abc import AsyncGenerator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from gym_adapters.engines.tokenizer_format import TokenizerFormat, first_line
-from gym_adapters.engines.tokens import Chunk, Sampling, TokenEngine
+from gym_adapters.engines.tokens import CLIENT_SETTINGS, Chunk, Sampling, TokenEngine
 from gym_adapters.threads import in_thread
 from gym_core import InputError, SetupError
 from gym_core.capture.call import Version
@@ -22,7 +22,7 @@ class TransformersEngine(TokenEngine):
     """
 
     _default_max_tokens = 1024
-    _extras = (*TokenEngine._extras, "top_k", "min_p")
+    _extras = (*CLIENT_SETTINGS, "top_k", "min_p")
 
     def __init__(
         self,
@@ -53,10 +53,9 @@ class TransformersEngine(TokenEngine):
         self._format = await in_thread(TokenizerFormat, tokenizer)
         self._context_length = getattr(model.config.get_text_config(), "max_position_embeddings", None)
         stops = model.generation_config.eos_token_id
-        of_the_model = stops if isinstance(stops, list) else [stops]
-        stop_ids = frozenset([*of_the_model, tokenizer.eos_token_id, *self._format.stop_ids]) - {None}
+        model_stops = stops if isinstance(stops, list) else [stops]
+        stop_ids = frozenset([*model_stops, tokenizer.eos_token_id, *self._format.stop_ids]) - {None}
         self._batcher = Batcher(model, stop_ids, self._max_batch, lambda: self.weight_version)
-        self._batcher.start()
         return await super().open()
 
     async def aclose(self) -> None:

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, Literal
 
 from gym_adapters.engines.chat_format import ChatFormat
-from gym_adapters.engines.served import ServedEngine, common_settings, seed_at, spans_from
+from gym_adapters.engines.served import SHARED_SETTINGS, ServedEngine, common_settings, seed_at, spans_from
 from gym_adapters.engines.tokens import Chunk, Sampling
 from gym_core import chat
 from gym_core.capture.call import Version
@@ -22,7 +22,7 @@ class VLLMEngine(ServedEngine):
     """A vLLM server, with exact tokens."""
 
     _extras = (
-        *ServedEngine._extras,
+        *SHARED_SETTINGS,
         *("repetition_penalty", "logit_bias", "structured_outputs", "allowed_token_ids", "bad_words", "min_tokens"),
         *("ignore_eos", "repetition_detection", "priority", "vllm_xargs", "watermarking", "cache_salt"),
     )
@@ -64,10 +64,10 @@ class VLLMEngine(ServedEngine):
             _FINISHES.get(choice.get("finish_reason")),
             text=str(choice.get("text") or ""),
             total=(event.get("usage") or {}).get("completion_tokens"),
-            spans=[span for span in spans_from(choice.get("weight_versions"), None) if span.version is not None],
+            spans=[span for span in spans_from(choice.get("weight_versions") or [], None) if span.version is not None],
         )
 
     async def _find_format(self) -> ChatFormat:
         # An adapter's own entry names its base model as `parent`.
-        card = self._fleet.card
+        card = self.fleet.card
         return await self._load_format(card.get("parent") or card.get("root") or self._model)

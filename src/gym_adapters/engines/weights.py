@@ -6,6 +6,7 @@ the server's, and when the server names another version.
 """
 
 import math
+import re
 import secrets
 from collections import defaultdict, deque
 from collections.abc import AsyncGenerator
@@ -25,12 +26,12 @@ _ANSWER_SECONDS = 10.0
 _HOLD_SECONDS = 0.2  # How long tokens wait for their version, which is also how often a server is asked for it.
 
 
-class _Answer(NamedTuple):
+class _VersionAnswer(NamedTuple):
     version: Version
     asked_at: float
 
 
-class Weights:
+class WeightTracker:
     """`route` is where the servers give their `weight_version`, if they may have one."""
 
     def __init__(self, route: str | None = None) -> None:
@@ -38,8 +39,8 @@ class Weights:
         # Random, since after a restore a version's number stands for other weights than it did before.
         self.epoch = secrets.token_hex(8)
         self._versions: dict[Server, Version] = {}
-        self._answers: defaultdict[Server, _Answer] = defaultdict(lambda: _Answer(None, -math.inf))
-        self._turns: defaultdict[Server, anyio.Lock] = defaultdict(anyio.Lock)
+        self._answers: defaultdict[Server, _VersionAnswer] = defaultdict(lambda: _VersionAnswer(None, -math.inf))
+        self._asking: defaultdict[Server, anyio.Lock] = defaultdict(anyio.Lock)
 
     def may_have_changed(self, since: str | None = None) -> None:
         """One pause cuts many calls. Each gives the `epoch` in which it began, so that only the first counts."""
@@ -73,8 +74,9 @@ class Weights:
             async for chunk in chunks:
                 now = anyio.current_time()
                 held.append((now, chunk))
-                answer = _Answer(version, now)
-                if ({span.version for span in chunk.spans} or {chunk.version}) != {version}:
+                answer = _VersionAnswer(version, now)
+                labels = {span.version for span in chunk.spans} or {chunk.version}
+                if labels != {version}:
                     answer = await self._answer(server, now if chunk.finish else now - _HOLD_SECONDS)
                 if answer.version not in (version, None):
                     yield Chunk([], [], finish="abort")
@@ -83,12 +85,12 @@ class Weights:
                     _, ready = held.popleft()
                     yield evolve(ready, version=answer.version) if ready.version is None else ready
 
-    async def _answer(self, server: Server, not_before: float) -> _Answer:
+    async def _answer(self, server: Server, not_before: float) -> _VersionAnswer:
         if self._answers[server].asked_at < not_before:
-            async with self._turns[server]:
+            async with self._asking[server]:
                 if self._answers[server].asked_at < not_before:  # Calls that have waited share one answer.
                     asked_at = anyio.current_time()
-                    self._answers[server] = _Answer(await self._ask(server), asked_at)
+                    self._answers[server] = _VersionAnswer(await self._ask(server), asked_at)
         return self._answers[server]
 
     async def _ask(self, server: Server) -> Version:
@@ -110,8 +112,8 @@ class Weights:
         self._versions[server] = version
 
 
-def version_from(label: Any) -> Version:
+def version_from(label: Any, otherwise: Version = None) -> Version:
     """Servers keep versions as strings, and call an unset one "default"."""
     if label in (None, "default"):
-        return None
-    return int(label) if str(label).isascii() and str(label).isdigit() and str(int(label)) == str(label) else str(label)
+        return otherwise
+    return int(label) if re.fullmatch(r"0|[1-9][0-9]*", str(label)) else str(label)
