@@ -97,7 +97,7 @@ def _entries(workspace: "Workspace", what: str, index: str | None) -> "list[Cata
             raise typer.BadParameter("an index holds only environments and benchmarks")
         return read_index(index).catalog()
     if what in _COMPONENTS:
-        return components_in(workspace, _COMPONENTS[what])
+        return list(components_in(workspace, _COMPONENTS[what]))
     return with_certificates(workspace, entries_in(workspace))
 
 

@@ -10,7 +10,7 @@ from gym_cli.replay import Source
 from gym_cli.validate import validated
 
 if TYPE_CHECKING:
-    from gym_adapters.workspace.content import Files
+    from gym_adapters.workspace.content import WorkloadFiles
 
 Check = Annotated[bool, Option("--check", help="Write nothing, and fail unless the record matches the files.")]
 
@@ -121,18 +121,18 @@ def index(
     output.result(said, {"path": str(folder), "entries": count})
 
 
-def _files_of(name: str, kind: str | None, search_dirs: list[Path] | None, *, validate: bool) -> "Files":
+def _files_of(name: str, kind: str | None, search_dirs: list[Path] | None, *, validate: bool) -> "WorkloadFiles":
     from gym_adapters.workspace.catalog import manifest_named
-    from gym_adapters.workspace.content import Files
+    from gym_adapters.workspace.content import WorkloadFiles
     from gym_adapters.workspace.roots import Workspace
     from gym_core.manifest.faults import raise_errors
 
     raise_errors(validated(name, kind, search_dirs).faults if validate else ())
     workspace = Workspace(search_dirs or ())
-    _warn_of_unpinned(files := Files(workspace, manifest_named(workspace, name, kind)))
+    _warn_of_unpinned(files := WorkloadFiles(workspace, manifest_named(workspace, name, kind)))
     return files
 
 
-def _warn_of_unpinned(files: "Files") -> None:
+def _warn_of_unpinned(files: "WorkloadFiles") -> None:
     for name in files.unpinned:
         output.note(f"warning: {name} is not there, so it will count as a change when it comes. Prepare it first.")

@@ -20,6 +20,7 @@ from gym_core.manifest.composition import compose
 from gym_core.manifest.documents import written
 from gym_core.manifest.faults import Place, raise_errors
 from gym_core.manifest.terms import CONFIG_FILE, MANIFEST_FILE, RESOURCES
+from gym_core.strict_json import JsonObject
 
 _ROWS_SAMPLED = 20
 
@@ -30,17 +31,13 @@ def backfill(
     """For each entry, the files that were written or the reason why none was."""
     claims = Counter((each.kind, _name_for(each)) for each in catalog)
     for entry in entries:
-        report: dict[str, Any] = {
-            "name": entry.name,
-            "kind": entry.kind,
-            "files": [],
-            "placeholders": [],
-            "reason": None,
-        }
+        report: JsonObject = {"name": entry.name, "kind": entry.kind, "files": [], "placeholders": [], "reason": None}
         try:
             if entry.manifest_path:
                 raise InputError(f"It has a manifest already: {entry.manifest_path}.")
-            if entry.name != (name := _name_for(entry)) and claims[entry.kind, name] > (entry in catalog):
+            name = _name_for(entry)
+            own_claims = 1 if entry in catalog else 0
+            if name != entry.name and claims[entry.kind, name] > own_claims:
                 raise InputError(f"Its name would be {name}, which another workload claims too. Rename its config.")
             yield report | _write(workspace, entry._replace(name=name), dry_run)
         except GymError as error:
@@ -53,17 +50,20 @@ def _name_for(entry: CatalogEntry) -> str:
 
 
 def _write(workspace: Workspace, entry: CatalogEntry, dry_run: bool) -> dict[str, Any]:
-    workspace = workspace.around(path := Path(entry.config_path or ""))
-    root, folder = workspace.root_of(path) or workspace.roots[0], f"{entry.kind}s/{entry.name}"
-    raise_errors((config := workspace.resolve(path)).faults)
+    path = Path(entry.config_path or "")
+    workspace = workspace.around(path)
+    root = workspace.root_of(path) or workspace.roots[0]
+    folder = f"{entry.kind}s/{entry.name}"
+    config = workspace.resolve(path)
+    raise_errors(config.faults)
     parts = compose(config, None, Place(str(path)))
     entrypoint = workspace.entrypoint_of(parts.agent)
-    agent = workspace.source(entrypoint) if entrypoint.is_file() else None
-    inference = source.infer_profile(
-        parts.driver, parts.agent.implementation, agent if isinstance(agent, ast.Module) else None
-    )
+    parsed = workspace.source(entrypoint) if entrypoint.is_file() else None
+    agent = parsed if isinstance(parsed, ast.Module) else None
+    inference = source.infer_profile(parts.driver, parts.agent.implementation, agent)
 
-    files, config_path = {}, os.path.relpath(path, root / folder)
+    files = {}
+    config_path = os.path.relpath(path, root / folder)
     if not real(path).is_relative_to(real(root / f"{entry.kind}s")):
         files[f"{folder}/{CONFIG_FILE}"] = written({"config_paths": [path.relative_to(root).as_posix()]})
         config_path = CONFIG_FILE

@@ -27,15 +27,17 @@ def run_cases(path: Path, contract: Contract | None, observe: Observe, *, update
         raise InputError(f"{path} is a symbolic link or a part of gym-core, so it is not rewritten. Update a copy.")
     cases, rows = read_cases(path)
     contract = contract or Contract.implied_by(list(cases.values()))
-    faults, results, changed = list(contract.missing_cases(list(cases.values()), str(path))), [], {}
+    faults = list(contract.missing_cases(list(cases.values()), str(path)))
+    results, changed = [], {}
     for line, case in cases.items():
         observed = [observe(case) for _ in range(contract.runs_of(case))]
         rewards = [each for each in observed if not isinstance(each, str)]
         result: dict[str, Any] = {"name": case.name, "kind": case.kind, "observed_rewards": rewards}
-        if said := contract.fault_in(case, observed, updating=update):
-            faults.append(Fault(Place(str(path), line), said, repr(case.name)))
+        if message := contract.fault_in(case, observed, updating=update):
+            faults.append(Fault(Place(str(path), line), message, repr(case.name)))
         elif rewards and case.expected_reward is not None and abs(rewards[0] - case.expected_reward) > case.tolerance:
-            changed[line], result["updated_from"] = rows[line] | {"expected_reward": rewards[0]}, case.expected_reward
+            changed[line] = rows[line] | {"expected_reward": rewards[0]}
+            result["updated_from"] = case.expected_reward
         results.append(result)
     raise_errors(faults)
     if changed:
@@ -46,7 +48,8 @@ def run_cases(path: Path, contract: Contract | None, observe: Observe, *, update
 
 
 def read_cases(path: Path) -> tuple[dict[int, Case], dict[int, Any]]:
-    rows, cases, faults = dict(read_rows(path, keep_going=True)), {}, []
+    rows = dict(read_rows(path, keep_going=True))
+    cases, faults = {}, []
     for line, row in rows.items():
         place = Place(str(path), line)
         if not isinstance(row, dict):

@@ -1,5 +1,6 @@
 """Finding the workloads under the search roots. No fault in one hides another."""
 
+import posixpath
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
@@ -61,24 +62,17 @@ def manifest_named(workspace: Workspace, name: str, kind: str | None) -> Path:
     return Path(entry.manifest_path)
 
 
-def components_in(workspace: Workspace, server_type: str) -> list[CatalogEntry]:
-    entries = []
+def components_in(workspace: Workspace, server_type: str) -> Iterator[CatalogEntry]:
     for name, folder in sorted(workspace.implementations(server_type).items()):
-        path = next(iter([*folder.glob(f"configs/{name}.yaml"), *sorted(folder.glob("configs/*.yaml"))]), None)
-        described = _description_of(workspace, path) if path else {}
-        entries.append(CatalogEntry(server_type, name, (path and str(path)) or None)._replace(**described))
-    return entries
+        configs = [*folder.glob(f"configs/{name}.yaml"), *sorted(folder.glob("configs/*.yaml"))]
+        yield _described(workspace, server_type, name, configs[0]) if configs else CatalogEntry(server_type, name, None)
 
 
 def _of_tree(workspace: Workspace, tree: Path, kind: str, wanted: str | None) -> Iterator[CatalogEntry]:
     files = files_under(tree, ".yaml")
     if kind == "environment":
         files = [file for file in files if not (tree / file.partition("/")[0] / _TOMBSTONE).is_file()]
-    manifests = {
-        file.removesuffix(MANIFEST_FILE).rstrip("/") or ".": file
-        for file in files
-        if file.split("/")[-1] == MANIFEST_FILE
-    }
+    manifests = {posixpath.dirname(file) or ".": file for file in files if posixpath.basename(file) == MANIFEST_FILE}
 
     @cache
     def entry_of(name: str) -> CatalogEntry:
@@ -94,7 +88,8 @@ def _of_tree(workspace: Workspace, tree: Path, kind: str, wanted: str | None) ->
     yield from (entry_of(name) for name in manifests if wanted in (None, name))
     for file in files:
         folder, _, rest = file.partition("/")
-        name, path = folder if rest == CONFIG_FILE else file.removesuffix(".yaml"), tree / file
+        name = folder if rest == CONFIG_FILE else file.removesuffix(".yaml")
+        path = tree / file
         could_be_one = rest == CONFIG_FILE if kind == "environment" else path.name != MANIFEST_FILE
         if could_be_one and wanted in (None, name) and name not in manifests and not is_pointed_to(path):
             try:
@@ -102,7 +97,7 @@ def _of_tree(workspace: Workspace, tree: Path, kind: str, wanted: str | None) ->
             except ManifestError as error:
                 is_one = "mapping" not in error.faults[-1].message or "YAML" in error.faults[-1].message
             if is_one:
-                yield CatalogEntry(kind, name, str(path))._replace(**_description_of(workspace, path))
+                yield _described(workspace, kind, name, path)
 
 
 def _with_manifest(path: Path, kind: str, name: str) -> CatalogEntry:
@@ -112,7 +107,7 @@ def _with_manifest(path: Path, kind: str, name: str) -> CatalogEntry:
         return CatalogEntry(kind, name, None, str(path), faults=error.faults)
     faults = [fault for fault in reading.faults if not fault.is_warning]
     described = reading.value("domain"), reading.value("description")
-    return CatalogEntry(kind, name, (config and str(config)) or None, str(path), reading.manifest, faults, *described)
+    return CatalogEntry(kind, name, str(config) if config else None, str(path), reading.manifest, faults, *described)
 
 
 def _of_servers(workspace: Workspace, root: Path, wanted: str | None) -> Iterator[CatalogEntry]:
@@ -126,10 +121,11 @@ def _of_servers(workspace: Workspace, root: Path, wanted: str | None) -> Iterato
                 yield CatalogEntry(kind, name, str(path))._replace(**catalog.described_by(workspace.config(path)))
 
 
-def _description_of(workspace: Workspace, path: Path) -> dict[str, Any]:
+def _described(workspace: Workspace, kind: str, name: str, path: Path) -> CatalogEntry:
     described: dict[str, Any] = {}
     with suppress(ManifestError):
-        described = catalog.described_by(config := workspace.config(path))
+        config = workspace.config(path)
+        described = catalog.described_by(config)
         if len(described) < 2 and "config_paths" in config:
             described = catalog.described_by(inherited(config, workspace.around(path).include, [])) | described
-    return described
+    return CatalogEntry(kind, name, str(path))._replace(**described)

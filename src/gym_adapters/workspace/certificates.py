@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
 
-from gym_adapters.workspace.content import Files
+from gym_adapters.workspace.content import WorkloadFiles
 from gym_adapters.workspace.onboarding import test_workload
 from gym_adapters.workspace.validation import Validation
 from gym_core.errors import InputError
@@ -17,12 +17,14 @@ from gym_core.strict_json import JsonObject
 _RECORDED = "data/example_rollouts.jsonl"
 
 
-def certify(validation: Validation, replay: Callable[[Path], JsonObject], *, timeout: float) -> Files:
+def certify(validation: Validation, replay: Callable[[Path], JsonObject], *, timeout: float) -> WorkloadFiles:
     """A check that fails withdraws the certificate, even if no file has changed."""
-    (files := Files(validation.workspace, validation.path)).check_writable()
+    files = WorkloadFiles(validation.workspace, validation.path)
+    files.check_writable()
     digest = files.digest
     try:
-        tested, rows = test_workload(validation, timeout=timeout), [each["rows"] for each in validation.datasets]
+        tested = test_workload(validation, timeout=timeout)
+        rows = [each["rows"] for each in validation.datasets]
         unread = f"; {rows.count(None)} datasets were not there" if None in rows else ""
         checks = {
             "validation": Evidence(verdict="passed", detail=f"{sum(filter(None, rows))} rows{unread}"),
@@ -34,14 +36,14 @@ def certify(validation: Validation, replay: Callable[[Path], JsonObject], *, tim
         if files.recorded.certificate:
             files.record(certificate=None)
         raise
-    if Files(validation.workspace, validation.path).digest != digest:
+    if WorkloadFiles(validation.workspace, validation.path).digest != digest:
         raise InputError(f"The files of {files.manifest.name} changed during its checks. Have it write elsewhere.")
     versions = {"gym_core": metadata.version("gym-core"), "python": platform.python_version()}
     files.record(certificate=Certificate(digest=digest, issued=f"{datetime.now(UTC):%F}", checks=checks, **versions))
     return files
 
 
-def _replayed(files: Files, replay: Callable[[Path], JsonObject]) -> Evidence:
+def _replayed(files: WorkloadFiles, replay: Callable[[Path], JsonObject]) -> Evidence:
     """A server's own recordings are of this workload only if it has the server's tasks."""
     tasks = [files.workspace.find(each.jsonl_fpath) for each in files.composition.owner.datasets]
     own = [each for each in files.folders if each == files.folder or any(path.is_relative_to(each) for path in tasks)]

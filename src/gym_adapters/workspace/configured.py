@@ -43,9 +43,11 @@ class Configured:
         return launching.KINDS[self.instance.type]
 
     def options(self) -> dict[str, Any]:
-        code = {"resources": "environment", "agent": "agent"}.get(self.kind)
-        has_code = code and (file := self._entrypoint()).is_file()
-        return ({code: str(file)} if code and has_code else {}) | launching.options_of(self.tree, self.instance)
+        options = launching.options_of(self.tree, self.instance)
+        code_option = {"resources": "environment", "agent": "agent"}.get(self.kind)
+        if code_option and self._entrypoint().is_file():
+            return {code_option: str(self._entrypoint())} | options
+        return options
 
     def set_secrets(self) -> None:
         """The launcher gives all servers the same variables, so each keeps only those that are meant for it."""

@@ -1,4 +1,8 @@
-"""The files that make up a workload, their digest, and its side file. No workload code is imported."""
+"""The files that make up a workload, their digest, and its provenance.json. No workload code is imported.
+
+The content is every file in the folders of the workload and its servers, and the configs, prompts, datasets and modules
+that those name. A lock, a release and a certificate each record the digest of that content.
+"""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -11,27 +15,27 @@ from typing import Any
 from gym_adapters.storage.files import replacing
 from gym_adapters.user_code import sources_of
 from gym_adapters.workspace.manifests import located_manifest
-from gym_adapters.workspace.roots import BUNDLED, Workspace, files_under, read_text, real
+from gym_adapters.workspace.roots import BUNDLED, Workspace, file_error, files_under, read_text, real
 from gym_core.errors import GymError, InputError
 from gym_core.manifest import provenance
 from gym_core.manifest.catalog import CatalogEntry
 from gym_core.manifest.composition import Composition, compose
 from gym_core.manifest.config import STAND_IN, Instance
 from gym_core.manifest.documents import Map
-from gym_core.manifest.faults import Fault, ManifestError, Place, raise_errors
+from gym_core.manifest.faults import Place, raise_errors
 from gym_core.manifest.inheritance import with_includes
 from gym_core.manifest.launching import all_called_by
 from gym_core.manifest.provenance import Content, Part, Provenance
 from gym_core.manifest.terms import GYMNASIUM_AGENT, MANIFEST_FILE, MODELS, PROVENANCE_FILE, STOCK_AGENT
 
 _CHUNK_BYTES = 2**20
-_MOST_SIDE_FILE_BYTES = 2**28
+_MOST_PROVENANCE_BYTES = 2**28
 
 
 def provenance_in(folder: Path) -> Provenance:
     if not os.path.lexists(path := folder / PROVENANCE_FILE):
         return Provenance()
-    return Provenance.read(read_text(path, _MOST_SIDE_FILE_BYTES), str(path))
+    return Provenance.read(read_text(path, _MOST_PROVENANCE_BYTES), str(path))
 
 
 def with_certificates(workspace: Workspace, entries: Iterable[CatalogEntry]) -> list[CatalogEntry]:
@@ -40,7 +44,7 @@ def with_certificates(workspace: Workspace, entries: Iterable[CatalogEntry]) -> 
     def certified(entry: CatalogEntry) -> CatalogEntry:
         with suppress(GymError):
             if entry.manifest_path and provenance_in(Path(entry.manifest_path).parent).certificate:
-                files = Files(workspace, Path(entry.manifest_path))
+                files = WorkloadFiles(workspace, Path(entry.manifest_path))
                 if files.recorded.certifies(files.digest):
                     return entry._replace(certificate=files.recorded.certificate)
         return entry
@@ -55,14 +59,16 @@ def servers_of(parts: Composition) -> dict[str, Instance]:
     return own | {f"server {each.name}": each for each in called if each.type != MODELS and each not in own.values()}
 
 
-class Files:
+class WorkloadFiles:
     def __init__(self, workspace: Workspace, manifest_path: Path) -> None:
-        self.workspace, self.folder = workspace.around(manifest_path), real(manifest_path.parent)
+        self.workspace = workspace.around(manifest_path)
+        self.folder = real(manifest_path.parent)
         reading, config_path = located_manifest(manifest_path)
         raise_errors(reading.faults)
         assert reading.manifest and config_path
         self.manifest, self._config_path = reading.manifest, config_path
-        raise_errors((config := self.workspace.resolve(config_path)).faults)
+        config = self.workspace.resolve(config_path)
+        raise_errors(config.faults)
         self.composition = compose(config, self.manifest.dataset_owner, Place(str(manifest_path)))
         self.recorded = provenance_in(self.folder)
 
@@ -115,25 +121,24 @@ class Files:
         return self.workspace.entrypoint_of(server).parents[depth - 1]
 
     def name_of(self, path: Path) -> str:
-        root = self.workspace.root_of(path := Path(os.path.normpath(path)))
-        if root:
+        path = Path(os.path.normpath(path))
+        if root := self.workspace.root_of(path):
             return path.relative_to(root).as_posix()
-        named = (
-            each.name for each in self.composition.owner.datasets if Path(os.path.normpath(each.jsonl_fpath)) == path
-        )
-        return next((f"(the dataset {name})" for name in named), path.as_posix())
+        for dataset in self.composition.owner.datasets:
+            if Path(os.path.normpath(dataset.jsonl_fpath)) == path:
+                return f"(the dataset {dataset.name})"
+        return path.as_posix()
 
     def check_writable(self) -> None:
         if self.folder.is_relative_to(BUNDLED) and real(Path.cwd()) != BUNDLED:
             raise InputError(f"{self.manifest.name} is part of gym-core. Copy its folder, and use the copy.")
 
-    def record(self, **changes: Any) -> Path:
+    def record(self, **changes: Any) -> None:
         self.check_writable()
         prepared = {name: each for name, each in self.content["data"].items() if name in self.prepared}
         self.recorded = provenance_in(self.folder).model_copy(update=changes | {"prepared": prepared})
-        with replacing(path := self.folder / PROVENANCE_FILE) as file:
+        with replacing(self.folder / PROVENANCE_FILE) as file:
             file.write(self.recorded.to_bytes())
-        return path
 
     def _configs(self) -> list[Path]:
         def include(entry: str, named_at: Place) -> Map:
@@ -148,11 +153,14 @@ class Files:
         parts, workspace = self.composition, self.workspace
         starts = [workspace.entrypoint_of(each) for each in servers_of(parts).values() if self.folder_of(each)]
         starts += (workspace.find(each.prepare_script) for each in parts.owner.datasets if each.prepare_script)
-        starts += [workspace.module_file(parts.driver.partition(":")[0])] if parts.driver else []
+        if parts.driver:
+            starts.append(workspace.module_file(parts.driver.partition(":")[0]))
         for start in starts:
-            imported = sources_of(start, root := workspace.root_of(start))
+            root = workspace.root_of(start)
             # NeMo Gym's own package lies in its checkout, and is pinned as a package.
-            yield from (each for each in imported if not (root and each.is_relative_to(root / "nemo_gym")))
+            yield from (
+                each for each in sources_of(start, root) if not (root and each.is_relative_to(root / "nemo_gym"))
+            )
 
 
 def _files_in(folder: Path) -> list[Path]:
@@ -166,4 +174,4 @@ def _digest_of(path: Path) -> str:
         with path.open("rb") as file:
             return provenance.file_digest(iter(partial(file.read, _CHUNK_BYTES), b""))
     except OSError as error:
-        raise ManifestError([Fault(Place(str(path)), f"It cannot be read: {error.strerror}. Check that.")]) from None
+        raise file_error(path, f"It cannot be read: {error.strerror}. Check that.") from None

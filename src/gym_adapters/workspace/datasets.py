@@ -1,10 +1,12 @@
-"""Validation of one dataset: its prepare script, its prompt and its rows."""
+"""Validation of one dataset: its prompt and its rows."""
 
 import ast
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from attrs import define, field
 
 from gym_adapters.workspace.roots import Workspace, read_text
 from gym_core.errors import InputError
@@ -14,9 +16,6 @@ from gym_core.manifest.documents import place_of
 from gym_core.manifest.faults import Fault, ManifestError, Place
 from gym_core.manifest.prompts import Prompt, has_input
 from gym_core.manifest.reading import Reading
-
-if TYPE_CHECKING:
-    from gym_adapters.workspace.validation import Validation
 
 _MOST_BAD_ROWS = 10
 _STANDARD = "standard_prompt_config"
@@ -28,83 +27,86 @@ def prompt_at(workspace: Workspace, path: str, named_at: Place, field: str) -> P
     return Prompt.read(workspace.config(found), read_text(found))
 
 
-def checked_dataset(
-    validation: "Validation", reading: Reading, owner: Instance, index: int, verifier: ast.Module | None
-) -> dict[str, Any]:
-    """The dataset's part of the report."""
-    dataset, workspace, prompt, is_readable = owner.datasets[index], validation.workspace, None, True
-    if dataset.type == "benchmark":
-        _check_prepare_script(validation, owner, index)
-        try:
-            prompt = _prompt_of(workspace, reading, owner, index)
-            validation.faults += prompt.warnings if prompt else ()
-        except ManifestError as error:
-            validation.faults, is_readable = validation.faults + error.faults, False
-    path, rows = workspace.find(dataset.jsonl_fpath), None
-    validation.faults += _left_by_a_copy(validation, owner, index)
-    if not os.path.exists(path):
-        validation.faults.append(_absent(workspace, reading, owner, index))
-    elif is_readable:
-        must_have_input = dataset.type == "benchmark" and reading.value("prompt_source") == "prepared"
-        rows, faults = _checked_rows(path, prompt, verifier, must_have_input)
-        validation.faults += faults
-    named = {"name": dataset.name, "type": dataset.type, "path": str(path)}
-    return named | {"rows": rows, "prompt_config": prompt and prompt.file}
+@define
+class DatasetCheck:
+    workspace: Workspace
+    reading: Reading
+    owner: Instance
+    index: int
+    faults: list[Fault] = field(factory=list)
 
+    @property
+    def dataset(self) -> ConfigDataset:
+        return self.owner.datasets[self.index]
 
-def _left_by_a_copy(validation: "Validation", owner: Instance, index: int) -> Iterator[Fault]:
-    """Paths that lead to a sibling's file, although the workload has one of its own in the same place."""
-    folder = validation.path.parent
-    for key in ("jsonl_fpath", "prompt_config", "prepare_script"):
-        found = validation.workspace.find(getattr(owner.datasets[index], key) or ".")
-        if found.is_relative_to(folder.parent) and not found.is_relative_to(folder):
-            own = folder.joinpath(*found.relative_to(folder.parent).parts[1:])
-            if os.path.isfile(own):
-                said = f"It leads to {found}, so {own} is not used. Name that one, or remove it."
-                yield owner.fault(said, "datasets", index, key)._replace(is_warning=True)
+    def fault(self, key: str, message: str = "", *, is_warning: bool = False) -> Fault:
+        """At one of the dataset's keys in the config."""
+        return self.owner.fault(message, "datasets", self.index, key)._replace(is_warning=is_warning)
 
+    def missing(self, key: str) -> Fault:
+        return self.fault(key, self.workspace.absence_of(getattr(self.dataset, key), self.fault(key).place.file))
 
-def _check_prepare_script(validation: "Validation", owner: Instance, index: int) -> None:
-    if script := owner.datasets[index].prepare_script:
-        where = owner.fault("", "datasets", index, "prepare_script")
-        if os.path.exists(path := validation.workspace.find(script)):
-            validation.check_function(path, "prepare", may_be_async=False)
-        else:
-            validation.faults.append(where._replace(message=validation.workspace.absence_of(script, where.place.file)))
+    def run(self, folder: Path, verifier: ast.Module | None) -> dict[str, Any]:
+        """The dataset's part of the report. `folder` is the workload's."""
+        dataset = self.dataset
+        prompt = rows = None
+        is_readable = True
+        if dataset.type == "benchmark":
+            try:
+                prompt = self._prompt()
+                self.faults += prompt.warnings if prompt else ()
+            except ManifestError as error:
+                self.faults += error.faults
+                is_readable = False
+        self.faults += self._left_by_a_copy(folder)
+        path = self.workspace.find(dataset.jsonl_fpath)
+        if not os.path.exists(path):
+            self.faults.append(self._no_rows())
+        elif is_readable:
+            must_have_input = dataset.type == "benchmark" and self.reading.value("prompt_source") == "prepared"
+            rows, faults = _checked_rows(path, prompt, verifier, must_have_input)
+            self.faults += faults
+        named = {"name": dataset.name, "type": dataset.type, "path": str(path)}
+        return named | {"rows": rows, "prompt_config": prompt and prompt.file}
 
+    def _left_by_a_copy(self, folder: Path) -> Iterator[Fault]:
+        """Paths that lead to a sibling's file, although the workload has one of its own in the same place."""
+        for key in ("jsonl_fpath", "prompt_config", "prepare_script"):
+            found = self.workspace.find(getattr(self.dataset, key) or ".")
+            if found.is_relative_to(folder.parent) and not found.is_relative_to(folder):
+                own = folder.joinpath(*found.relative_to(folder.parent).parts[1:])
+                if os.path.isfile(own):
+                    message = f"It leads to {found}, so {own} is not used. Name that one, or remove it."
+                    yield self.fault(key, message, is_warning=True)
 
-def _prompt_of(workspace: Workspace, reading: Reading, owner: Instance, index: int) -> Prompt | None:
-    """The prompt that renders a benchmark dataset's rows, if one does."""
-    own, standard = owner.datasets[index].prompt_config, reading.value(_STANDARD)
-    where, is_template = (
-        owner.fault("", "datasets", index, "prompt_config"),
-        reading.value("prompt_source") == "template",
-    )
-    if is_template and own and standard not in (None, own) and reading.value("kind") == "benchmark":
-        said = f"It is {own}, but the manifest's {_STANDARD} is {standard}. Make them the same."
-        raise ManifestError([where._replace(message=said)])
-    if is_template and own:
-        return prompt_at(workspace, own, where.place, where.field)
-    if standard:
-        prompt = prompt_at(workspace, standard, place_of(reading.document, [_STANDARD]), _STANDARD)
-        return prompt if is_template else None
-    if is_template:
-        raise ManifestError([where._replace(message="Its rows have no prompt. Name one, or set prompt_source.")])
-    return None
+    def _prompt(self) -> Prompt | None:
+        """The prompt that renders a benchmark dataset's rows, if one does."""
+        own, standard = self.dataset.prompt_config, self.reading.value(_STANDARD)
+        is_template = self.reading.value("prompt_source") == "template"
+        if is_template and own:
+            if standard not in (None, own) and self.reading.value("kind") == "benchmark":
+                message = f"It is {own}, but the manifest's {_STANDARD} is {standard}. Make them the same."
+                raise ManifestError([self.fault("prompt_config", message)])
+            where = self.fault("prompt_config")
+            return prompt_at(self.workspace, own, where.place, where.field)
+        if standard:
+            prompt = prompt_at(self.workspace, standard, place_of(self.reading.document, [_STANDARD]), _STANDARD)
+            return prompt if is_template else None
+        if is_template:
+            message = "Its rows have no prompt. Name one, or set prompt_source."
+            raise ManifestError([self.fault("prompt_config", message)])
+        return None
 
-
-def _absent(workspace: Workspace, reading: Reading, owner: Instance, index: int) -> Fault:
-    dataset: ConfigDataset = owner.datasets[index]
-    where = owner.fault("", "datasets", index, "jsonl_fpath")
-    if dataset.type == "example" and not (dataset.prepare_script or dataset.source):
-        return where._replace(message=workspace.absence_of(dataset.jsonl_fpath, where.place.file))
-    command = f"gym eval prepare --{reading.value('kind') or 'benchmark'} {reading.value('name') or 'NAME'}"
-    command += f" --dataset {dataset.name}" if len(owner.datasets) > 1 else ""
-    remedy = (
-        f"Run `{command}`." if dataset.prepare_script else f"Put it there, or give it a prepare_script for `{command}`."
-    )
-    said = f"{dataset.jsonl_fpath} is not prepared yet, so its rows were not checked. {remedy}"
-    return where._replace(message=said, is_warning=True)
+    def _no_rows(self) -> Fault:
+        dataset, declared = self.dataset, self.reading.value
+        if dataset.type == "example" and not (dataset.prepare_script or dataset.source):
+            return self.missing("jsonl_fpath")
+        command = f"gym eval prepare --{declared('kind') or 'benchmark'} {declared('name') or 'NAME'}"
+        if len(self.owner.datasets) > 1:
+            command += f" --dataset {dataset.name}"
+        remedy = "Run" if dataset.prepare_script else "Put it there, or give it a prepare_script for"
+        message = f"{dataset.jsonl_fpath} is not prepared yet, so its rows were not checked. {remedy} `{command}`."
+        return self.fault("jsonl_fpath", message, is_warning=True)
 
 
 def _checked_rows(
@@ -130,15 +132,17 @@ def _checked_rows(
         yield rows.lacking(task, required), not is_ours
         yield rows.unportable(task), True
 
-    count, errors, warnings = 0, list[Fault](), dict[str, Fault]()
+    count = 0
+    errors: list[Fault] = []
+    warnings: dict[str, Fault] = {}  # Each message once.
     try:
         for line, row in read_rows(path, keep_going=True):
             count += 1
-            for said, is_warning in faults_in(row):
-                if said and is_warning:
-                    warnings.setdefault(said, Fault(Place(str(path), line), said, is_warning=True))
-                elif said:
-                    errors.append(Fault(Place(str(path), line), said))
+            for message, is_warning in faults_in(row):
+                if message and is_warning:
+                    warnings.setdefault(message, Fault(Place(str(path), line), message, is_warning=True))
+                elif message:
+                    errors.append(Fault(Place(str(path), line), message))
             if len(errors) >= _MOST_BAD_ROWS:
                 errors.append(Fault(Place(str(path), line), "Later rows were not checked. Mend these first."))
                 break

@@ -79,7 +79,8 @@ def _build(folder: Path, target: Path, requirements: list[str], options: list[st
     needs = f"{folder} needs Python {_NEMO_PYTHON}. Install one, and name it in $UV_PYTHON."
     _uv(folder, needs, "venv", "--python", base, target)
     failure = f"The dependencies of {folder} cannot be installed. Check its list, and the network."
-    failure += f" NeMo Gym also needs $UV_PYTHON, if set, to be {_NEMO_PYTHON}." * is_nemo
+    if is_nemo:
+        failure += f" NeMo Gym also needs $UV_PYTHON, if set, to be {_NEMO_PYTHON}."
     installing: tuple[str | Path, ...] = ("pip", "install", "--python", target / "bin/python", *options, "-r", "-")
     _uv(folder, failure, *installing, given="\n".join(requirements))
     if not is_nemo:  # gym-core is in no index, so it comes from here, behind the server's own packages.
@@ -123,19 +124,18 @@ def _portable(folder: Path, line: str) -> str:
     """gym-core is here already. NeMo Gym's servers name its checkout, which an unpacked wheel is not."""
     if not (named := _OURS_OR_NEMO.fullmatch(line)):
         return line
-    if canonicalize_name(named[1]) == "gym-core":
+    package, bracketed, rest = named.groups("")
+    if canonicalize_name(package) == "gym-core":
         return ""
-    extras = [each for each in re.findall(r"[\w-]+", named[2] or "") if each != "dev"]
+    extras = [each for each in re.findall(r"[\w-]+", bracketed) if each != "dev"]
     name = f"nemo-gym[{','.join(extras)}]" if extras else "nemo-gym"
-    if named[3].strip() and ("@" not in named[3] or "://" in named[3]):
-        return f"{name}{named[3]}"
-    checkout = (folder / (named[3].partition("@")[2].strip() or "../..")).resolve()
+    if rest.strip() and ("@" not in rest or "://" in rest):  # A version or a URL.
+        return f"{name}{rest}"
+    checkout = (folder / (rest.partition("@")[2].strip() or "../..")).resolve()
     if (checkout / "pyproject.toml").exists() and (checkout / "nemo_gym").is_dir():
         return f"-e {name} @ {checkout}"
-    versions = [
-        each.name.removesuffix(".dist-info").partition("-")[2] for each in checkout.glob("nemo_gym-*.dist-info")
-    ]
-    return f"{name}=={versions[0]}" if versions else name
+    wheel = next(checkout.glob("nemo_gym-*.dist-info"), None)
+    return f"{name}=={wheel.stem.partition('-')[2]}" if wheel else name
 
 
 def _files_named(folder: Path, requirements: list[str]) -> list[object]:

@@ -1,5 +1,6 @@
 """Writing a static catalog, and reading one from a folder or a web host."""
 
+import posixpath
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -16,9 +17,8 @@ def write_index(index: Index, folder: Path, title: str) -> None:
         try:
             read_index(str(folder))
         except InputError:
-            raise InputError(
-                f"{folder} has an index page that gym-core did not write. Choose another folder."
-            ) from None
+            message = f"{folder} has an index page that gym-core did not write. Choose another folder."
+            raise InputError(message) from None
     for name, content in index.files(title).items():
         write_durably(folder / name, [content])
 
@@ -37,5 +37,4 @@ def read_index(place: str) -> Index:
 
 
 def _json_beside(path: str) -> str:
-    folder = path.removesuffix(PAGE_FILE)
-    return path if path.endswith(".json") else folder + "/" * (folder[-1:] not in "/") + JSON_FILE
+    return path if path.endswith(".json") else posixpath.join(path.removesuffix(PAGE_FILE), JSON_FILE)

@@ -22,11 +22,12 @@ def load_manifest(path: str | os.PathLike[str]) -> Manifest:
 def located_manifest(path: Path, text: str | None = None) -> tuple[Reading, Path | None]:
     """The reading, with the faults of its place added, and its config if that is there."""
     reading = read_manifest(read_text(path) if text is None else text, str(path), max_yaml_mebibytes())
-    folder, faults = real(path.parent), []
+    faults = []
+    folder = real(path.parent)
     tree = catalog_folder_of(folder)
 
-    def refuse(field: str, said: str) -> None:
-        faults.append(Fault(place_of(reading.document, [field]), said, field))
+    def refuse(field: str, message: str) -> None:
+        faults.append(Fault(place_of(reading.document, [field]), message, field))
 
     name, kind, named = reading.value("name"), reading.value("kind"), reading.value("config_path")
     expected = folder.relative_to(tree).as_posix() if tree else folder.name

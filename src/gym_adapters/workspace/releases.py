@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from gym_adapters.storage.files import replacing, reporting
-from gym_adapters.workspace.content import Files
+from gym_adapters.workspace.content import WorkloadFiles
 from gym_adapters.workspace.roots import encoded_like, read_text
 from gym_core.errors import InputError, SetupError
 from gym_core.manifest.owners import owners_among, with_entry
@@ -20,14 +20,15 @@ _PLACES = (".github/CODEOWNERS", "CODEOWNERS", "docs/CODEOWNERS", ".gitlab/CODEO
 _GIT_SECONDS = 600
 
 
-def release_of(files: Files) -> ReleasedVersion:
+def release_of(files: WorkloadFiles) -> ReleasedVersion:
     return ReleasedVersion(name=files.manifest.name, version=files.manifest.version, digest=files.digest)
 
 
-def release(files: Files, owners: Sequence[str], *, commit: bool) -> dict[str, Any]:
+def release(files: WorkloadFiles, owners: Sequence[str], *, commit: bool) -> dict[str, Any]:
     """All is checked before anything is written."""
     files.check_writable()
-    is_known = files.recorded.has_released(released := release_of(files))
+    released = release_of(files)
+    is_known = files.recorded.has_released(released)
     repository = next((each for each in files.folder.parents if (each / ".git").exists()), None)
     top = repository or files.workspace.root_of(files.folder) or files.folder
     path = next(filter(Path.exists, (top / each for each in _PLACES)), top / _PLACES[0])
@@ -35,7 +36,7 @@ def release(files: Files, owners: Sequence[str], *, commit: bool) -> dict[str, A
     owners = owners or owners_among(files.manifest.authors)
     text = with_entry(text, files.folder.relative_to(top).as_posix(), owners) if owners else text
     branch = _new_branch(repository, released) if commit else None
-    kept = _committed(top, files) if commit else []
+    to_commit = _paths_to_commit(top, files) if commit else []
 
     if not is_known:
         files.record(releases=[*files.recorded.releases, released])
@@ -44,9 +45,10 @@ def release(files: Files, owners: Sequence[str], *, commit: bool) -> dict[str, A
             path.parent.mkdir(exist_ok=True)
         with replacing(path) as file:
             file.write(encoded_like(path, text))
+        to_commit.append(path)
     if branch:
-        kept += [files.folder / PROVENANCE_FILE, *[path] * bool(owners)]
-        _commit(top, branch, f"Release {released.name} {released.version}\n\nContent: {released.digest}", kept)
+        to_commit.append(files.folder / PROVENANCE_FILE)
+        _commit(top, branch, f"Release {released.name} {released.version}\n\nContent: {released.digest}", to_commit)
     about = {"is_new": not is_known, "owners": list(owners), "codeowners_path": str(path) if owners else None}
     return released.model_dump() | about | {"branch": branch}
 
@@ -62,16 +64,14 @@ def _new_branch(repository: Path | None, released: ReleasedVersion) -> str:
     return branch
 
 
-def _committed(top: Path, files: Files) -> list[Path]:
+def _paths_to_commit(top: Path, files: WorkloadFiles) -> list[Path]:
     """A clone must have the content that was released."""
 
     def listed(*options: str) -> set[Path]:
         return {top / name for name in _git(top, "ls-files", "-z", *options).split("\0") if name}
 
-    visible, own = (
-        listed("--cached", "--others", "--exclude-standard"),
-        [each for each in files.paths if top in each.parents],
-    )
+    visible = listed("--cached", "--others", "--exclude-standard")
+    own = [each for each in files.paths if top in each.parents]
     if ignored := [each for each in own if each not in visible and each not in files.prepared.values()]:
         raise InputError(f"git ignores {ignored[0]}, so a clone would lack it. Remove it, or `git add --force` it.")
     gone = [each for each in listed("--deleted") if not set(files.folders).isdisjoint(each.parents)]
@@ -80,7 +80,8 @@ def _committed(top: Path, files: Files) -> list[Path]:
 
 def _commit(top: Path, branch: str, message: str, paths: Iterable[Path]) -> None:
     """Whatever else is staged stays so."""
-    listed, from_input = "\0".join(map(str, paths)), ("--pathspec-from-file=-", "--pathspec-file-nul")
+    listed = "\0".join(map(str, paths))
+    from_input = ("--pathspec-from-file=-", "--pathspec-file-nul")
     _git(top, "switch", "--create", branch)
     try:
         _git(top, "add", *from_input, given=listed)
@@ -99,6 +100,6 @@ def _git(top: Path, *arguments: str, given: str = "") -> str:
     except (OSError, subprocess.TimeoutExpired) as error:
         raise SetupError(f"git cannot be run: {error}. Mend that, or leave out --commit.") from None
     if done.returncode:
-        said = os.fsdecode(done.stderr or done.stdout).strip()
-        raise SetupError(f"`git {arguments[0]}` failed. Mend that, and run again. It said:\n{said}")
+        output = os.fsdecode(done.stderr or done.stdout).strip()
+        raise SetupError(f"`git {arguments[0]}` failed. Mend that, and run again. It said:\n{output}")
     return os.fsdecode(done.stdout)

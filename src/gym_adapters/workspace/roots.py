@@ -1,4 +1,8 @@
-"""The search roots, and the files under them. Each file is read once."""
+"""The search roots, and the files under them.
+
+Paths in manifests and configs start at a search root. The roots are tried in this order: --search-dir,
+$NEMO_GYM_EXTRA_ROOTS, the working directory, the bundled workloads. A `Workspace` parses each file once.
+"""
 
 import ast
 import json
@@ -6,6 +10,8 @@ import os
 import re
 from collections.abc import Iterable, Sequence
 from copy import copy
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 from typing import Any, Self
 
@@ -25,23 +31,25 @@ CATALOG_FOLDERS = ("environments", "benchmarks")
 _MAX_SOURCE_BYTES = 8 * MAX_BYTES
 
 
+def file_error(path: Path, message: str, line: int | None = None) -> ManifestError:
+    return ManifestError([Fault(Place(str(path), line), message)])
+
+
 def read_bytes(path: Path, limit: int | None = None) -> bytes:
     """The default limit is that of a manifest or config."""
-    remedy, limit = "" if limit else ", or raise $GYM_MAX_YAML_MIB", limit or max_yaml_mebibytes() << 20
+    remedy = "" if limit else ", or raise $GYM_MAX_YAML_MIB"
+    limit = limit or max_yaml_mebibytes() << 20
     try:
+        if not path.exists():
+            raise file_error(path, "There is no such file. Check the path.")
         if not path.is_file():
-            said = (
-                "It is not a regular file. Name a file." if path.exists() else "There is no such file. Check the path."
-            )
-            raise ManifestError([Fault(Place(str(path)), said)])
+            raise file_error(path, "It is not a regular file. Name a file.")
         with path.open("rb") as file:
             content = file.read(limit + 1)
     except OSError as error:
-        raise ManifestError([Fault(Place(str(path)), f"It cannot be read: {error.strerror}. Check that.")]) from None
+        raise file_error(path, f"It cannot be read: {error.strerror}. Check that.") from None
     if len(content) > limit:
-        raise ManifestError(
-            [Fault(Place(str(path)), f"It is over the limit of {limit >> 20} MiB. Move data out of it{remedy}.")]
-        )
+        raise file_error(path, f"It is over the limit of {limit >> 20} MiB. Move data out of it{remedy}.")
     return content
 
 
@@ -50,8 +58,8 @@ def read_text(path: Path, limit: int | None = None) -> str:
     try:
         return content.decode(json.detect_encoding(content))
     except UnicodeDecodeError as error:
-        place = Place(str(path), content.count(b"\n", 0, error.start) + 1)
-        raise ManifestError([Fault(place, "It is not valid UTF-8. Save the file as UTF-8.")]) from None
+        line = content.count(b"\n", 0, error.start) + 1
+        raise file_error(path, "It is not valid UTF-8. Save the file as UTF-8.", line) from None
 
 
 def encoded_like(path: Path, text: str) -> bytes:
@@ -87,11 +95,10 @@ class Workspace:
 
     def around(self, file: Path) -> Self:
         """The same, with the root that holds `file` first."""
-        folder = catalog_folder_of(real(file.parent)) or next(
-            (each for each in real(file).parents if each.name == RESOURCES), None
-        )
+        servers = (each for each in real(file).parents if each.name == RESOURCES)
         nearer = copy(self)
-        nearer.roots = list(dict.fromkeys([*([folder.parent] if folder else []), *self.roots]))
+        if folder := catalog_folder_of(real(file.parent)) or next(servers, None):
+            nearer.roots = list(dict.fromkeys([folder.parent, *self.roots]))
         return nearer
 
     def find(self, path: str) -> Path:
@@ -108,7 +115,8 @@ class Workspace:
 
     def absence_of(self, path: str, named_in: str) -> str:
         """Why `path` was not found, with the likely slip."""
-        beside, tidied = Path(named_in).parent / path, path.strip().replace("\\", "/")
+        beside = Path(named_in).parent / path
+        tidied = path.strip().replace("\\", "/")
         found = self.find(tidied)
         siblings = os.listdir(found.parent) if os.path.isdir(found.parent) else []
         if os.path.exists(found):
@@ -131,6 +139,14 @@ class Workspace:
         folders = (each for root in reversed(self.roots) for each in (root / server_type).glob("*/"))
         return {folder.name: folder for folder in folders if folder.name[0] not in "._" and folder.is_dir()}
 
+    def resources_server(self, name: str, purpose: str = "") -> Path:
+        """Its folder. `purpose` ends the refusal, as in " to reuse"."""
+        known = self.implementations(RESOURCES)
+        if name not in known:
+            hint = did_you_mean(name, known) or " `gym list resources-servers` shows those that there are."
+            raise InputError(f"There is no resources server {name!r:.100}{purpose}.{hint}")
+        return known[name]
+
     def config(self, path: Path) -> Map:
         """One file as it is written."""
         if path not in self._configs:
@@ -152,7 +168,8 @@ class Workspace:
 
     def resolve_for_a_run(self, path: Path, judges: Iterable[str]) -> Config:
         """With the `env.yaml` in which NeMo Gym's users keep their URLs and keys."""
-        overrides = self.config(real(own)) if os.path.isfile(own := self.find("env.yaml")) else Map()
+        own = self.find("env.yaml")
+        overrides = self.config(real(own)) if os.path.isfile(own) else Map()
         return config.resolve(self.config(real(path)), self.include, interpolated, overrides, judges)
 
 
@@ -164,37 +181,38 @@ def filled_in(tree: Map, within: tuple[Any, ...] = (), *, strict: bool = False) 
         if not isinstance(value, Exception):
             tree = inheritance.replaced(tree, path, value)
         elif strict:
-            said = f"{value} Define it in the config."
-            raise ManifestError([Fault(place_of(tree, path), said, ".".join(map(str, path)))])
+            message = f"{value} Define it in the config."
+            raise ManifestError([Fault(place_of(tree, path), message, ".".join(map(str, path)))])
     return {key: value for key, value in child_of(tree, *within).items() if not within or key != "datasets"}
 
 
 def interpolated(tree: Map, paths: Sequence[tuple[Any, ...]]) -> list[Any]:
     from omegaconf import OmegaConf  # Slow to import, and many configs have nothing to fill in.
 
+    def explained(error: Exception) -> InputError:
+        message = re.sub(r"^\w+ raised while resolving interpolation: ", "", str(error).partition("\n")[0])
+        return InputError(message.strip('".') + ".")
+
     def value_at(path: tuple[Any, ...]) -> Any:
         try:
-            if isinstance(node := built, Exception):
-                raise node
-            for key in path:
-                node = node[key]
+            node = reduce(getitem, path, built)
             return OmegaConf.to_container(node, resolve=True) if OmegaConf.is_config(node) else node
         except Exception as error:
-            said = re.sub(r"^\w+ raised while resolving interpolation: ", "", str(error).partition("\n")[0])
-            return InputError(said.strip('".') + ".")
+            return explained(error)
 
     try:
         built: Any = OmegaConf.create(inheritance.reached_from(tree, paths))
     except ManifestError:
         raise
     except Exception as error:
-        built = error
+        return [explained(error) for _ in paths]
     return list(map(value_at, paths))
 
 
 def files_under(tree: Path, suffix: str = "") -> list[str]:
     """Their paths from `tree`. A linked folder is looked into once, unless it leads back up."""
-    found, seen = list[str](), {os.stat(above)[1:3] for above in real(tree).parents if os.path.exists(above)}
+    found: list[str] = []
+    seen = {os.stat(above)[1:3] for above in real(tree).parents if os.path.exists(above)}  # Inodes and devices.
     for folder, children, names in os.walk(tree, followlinks=True):
         if (identity := os.stat(folder)[1:3]) in seen:
             children.clear()
@@ -202,9 +220,9 @@ def files_under(tree: Path, suffix: str = "") -> list[str]:
         seen.add(identity)
         children[:] = sorted(name for name in children if name[0] != "." and name != "__pycache__")
         aliases = [name for name in children if _is_alias(Path(folder, name), tree)]
-        children[:], names = [name for name in children if name not in aliases], names + aliases
+        children[:] = [name for name in children if name not in aliases]
         within = folder[len(str(tree)) + 1 :]
-        found += (f"{within}/{name}".lstrip("/") for name in sorted(names) if name.endswith(suffix))
+        found += (f"{within}/{name}".lstrip("/") for name in sorted(names + aliases) if name.endswith(suffix))
     return found
 
 

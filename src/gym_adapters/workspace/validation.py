@@ -1,4 +1,8 @@
-"""`gym env validate`. It reads files and nothing more: no workload code is imported, and nothing is started."""
+"""`gym env validate`. It reads files and nothing more: no workload code is imported, and nothing is started.
+
+`read` takes in the manifest and composes its config. `check` then holds both against the code and the datasets. Faults
+are collected and not raised, and each check runs if what it needs could be read, so one run finds all of them.
+"""
 
 import ast
 import os
@@ -8,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from gym_adapters.storage.files import replacing
-from gym_adapters.workspace.datasets import checked_dataset
+from gym_adapters.workspace.datasets import DatasetCheck
 from gym_adapters.workspace.manifests import located_manifest
-from gym_adapters.workspace.roots import BUNDLED, Workspace, encoded_like, read_text, real
+from gym_adapters.workspace.roots import BUNDLED, Workspace, encoded_like, file_error, read_text, real
 from gym_core.capabilities import Component
 from gym_core.errors import DeclarationError, did_you_mean
 from gym_core.manifest import source
@@ -26,8 +30,6 @@ from gym_core.manifest.terms import AGENTS, PROVENANCE_FILE, RESOURCES, STOCK_AG
 
 
 class Validation:
-    """Each check runs if what it needs could be read, so that one run finds all faults."""
-
     def __init__(self, workspace: Workspace, path: Path) -> None:
         self.workspace = workspace.around(path)
         self.path = path
@@ -52,7 +54,8 @@ class Validation:
             return self.reading.value(field) if self.reading else None
 
         parts = self.composition if self.composition and self.composition.config.is_sound else None
-        mirrors, inference = parts.mirrors() if parts else {}, self.inference if parts else None
+        mirrors = parts.mirrors() if parts else {}
+        inference = self.inference if parts else None
         return {
             "ok": not (self.errors or (strict and self.warnings)),
             **{field: declared(field) for field in ("name", "version", "kind")},
@@ -70,43 +73,66 @@ class Validation:
         }
 
     @contextmanager
-    def noting(self) -> Iterator[None]:
+    def collecting_faults(self) -> Iterator[None]:
         try:
             yield
         except ManifestError as error:
             self.faults += error.faults
 
-    def module_at(self, path: Path) -> ast.Module | None:
-        parsed = self.workspace.source(path)
-        if isinstance(parsed, SyntaxError):
-            said = f"This Python cannot parse it: {parsed.msg}. Mend it, unless it is written for a newer Python."
-            self.faults.append(Fault(Place(str(path), parsed.lineno), said))
-            return None
-        return parsed
+    def read(self, text: str) -> None:
+        self.reading, self.config_path = located_manifest(self.path, text)
+        self.faults += self.reading.faults
+        if self.config_path is None:
+            return
+        with self.collecting_faults():
+            config = self.workspace.resolve(self.config_path)
+            self.faults += config.faults
+            place = place_of(self.reading.document, ["dataset_owner"])
+            try:
+                self.composition = compose(config, self.reading.value("dataset_owner"), place)
+            except ManifestError:
+                if config.is_sound:  # Otherwise it most likely follows from the config's own faults.
+                    raise
 
-    def check_function(self, path: Path, name: str, *, may_be_async: bool) -> None:
-        with self.noting():
-            if module := self.module_at(path):
-                function = source.function_in(module, name)
-                if function is None:
-                    self.faults.append(Fault(Place(str(path)), f"It has no top-level `def {name}`. Add one."))
-                elif isinstance(function, ast.AsyncFunctionDef) and not may_be_async:
-                    self.faults.append(
-                        Fault(Place(str(path), function.lineno), f"{name} is async. Make it a plain def.")
-                    )
-                elif may_be_async and isinstance(function, ast.FunctionDef) and not source.imports(module, "nemo_gym"):
-                    said = f"`gym eval run` cannot run {name}, since a driver awaits its collector. Make it async."
-                    self.faults.append(warning(Place(str(path), function.lineno), said, ""))
+    def check(self) -> None:
+        reading, parts = self.reading, self.composition
+        if not (reading and parts):
+            return
+        self.faults += _drift(reading, parts)
+        for server in filter(None, (parts.resources, parts.agent)):
+            try:
+                Component("", server.name).declaring(server.settings)
+            except DeclarationError as error:
+                self.faults.append(Fault(server.place, str(error)))
+        if os.path.lexists(self.path.with_name(PROVENANCE_FILE)):
+            from gym_adapters.workspace.content import provenance_in  # Most of a catalog has none.
+
+            with self.collecting_faults():
+                provenance_in(self.path.parent)
+        verifier = self.check_entrypoint(parts.resources) if parts.resources else None
+        agent = self.check_entrypoint(parts.agent)
+        self.inference = source.infer_profile(parts.driver, parts.agent.implementation, agent)
+        self.faults += _advice(reading, parts, self.inference)
+        if parts.driver is not None:
+            self._check_driver(parts.driver, place_of(parts.config.tree, [DRIVER_KEY]))
+        if parts.agent.implementation == STOCK_AGENT:
+            with self.collecting_faults():
+                parts.max_steps()
+        for index in range(len(parts.owner.datasets)):
+            with self.collecting_faults():
+                self._check_dataset(DatasetCheck(self.workspace, reading, parts.owner, index), verifier)
 
     def check_entrypoint(self, instance: Instance) -> ast.Module | None:
         path = self.workspace.entrypoint_of(instance)
         if (instance.type, instance.implementation) == (AGENTS, STOCK_AGENT):
             return None
         if os.path.isfile(path):
-            with self.noting():
-                return self.module_at(path)
+            with self.collecting_faults():
+                return self._module_at(path)
             return None
-        known = [*self.workspace.implementations(instance.type), *[STOCK_AGENT] * (instance.type == AGENTS)]
+        known = list(self.workspace.implementations(instance.type))
+        if instance.type == AGENTS:
+            known.append(STOCK_AGENT)
         if instance.implementation in known:
             self.faults.append(instance.fault(f"There is no file {path}. Put it back, or name another.", "entrypoint"))
         else:
@@ -114,71 +140,94 @@ class Validation:
             self.faults.append(instance.fault(f"No search root has {instance.type}/{instance.implementation}/.{hint}"))
         return None
 
+    def _check_dataset(self, check: DatasetCheck, verifier: ast.Module | None) -> None:
+        if check.dataset.type == "benchmark" and check.dataset.prepare_script:
+            script = self.workspace.find(check.dataset.prepare_script)
+            if os.path.exists(script):
+                self._check_function(script, "prepare", may_be_async=False)
+            else:
+                self.faults.append(check.missing("prepare_script"))
+        self.datasets.append(check.run(self.path.parent, verifier))
+        self.faults += check.faults
+
+    def _check_driver(self, driver: str, place: Place) -> None:
+        module, _, function = driver.partition(":")
+        path = self.workspace.module_file(module)
+        if not function:
+            self.faults.append(Fault(place, "Write it as pkg.module:function.", DRIVER_KEY))
+        elif os.path.isfile(path) and function.isidentifier():
+            self._check_function(path, function, may_be_async=True)
+        else:
+            message = self.workspace.absence_of(f"{module.replace('.', '/')}.py", place.file)
+            self.faults.append(Fault(place, message, DRIVER_KEY))
+
+    def _check_function(self, path: Path, name: str, *, may_be_async: bool) -> None:
+        with self.collecting_faults():
+            module = self._module_at(path)
+            function = source.function_in(module, name)
+            if function is None:
+                raise file_error(path, f"It has no top-level `def {name}`. Add one.")
+            if isinstance(function, ast.AsyncFunctionDef) and not may_be_async:
+                raise file_error(path, f"{name} is async. Make it a plain def.", function.lineno)
+            if may_be_async and isinstance(function, ast.FunctionDef) and not source.imports(module, "nemo_gym"):
+                message = f"`gym eval run` cannot run {name}, since a driver awaits its collector. Make it async."
+                self.faults.append(warning(Place(str(path), function.lineno), message))
+
+    def _module_at(self, path: Path) -> ast.Module:
+        parsed = self.workspace.source(path)
+        if isinstance(parsed, SyntaxError):
+            message = f"This Python cannot parse it: {parsed.msg}. Mend it, unless it is written for a newer Python."
+            raise file_error(path, message, parsed.lineno)
+        return parsed
+
 
 def validate_config(workspace: Workspace, path: Path) -> Validation:
-    validation = Validation(workspace, path := path.absolute())
+    path = path.absolute()
+    validation = Validation(workspace, path)
     validation.config_path = path
-    with validation.noting():
+    with validation.collecting_faults():
         config = validation.workspace.resolve(path)
         validation.faults += config.faults
         servers = config.of_type(RESOURCES) + config.of_type(AGENTS)
         for instance in servers:
             validation.check_entrypoint(instance)
-        if len(config.instances) == 1 and not (
-            servers or validation.errors or "policy_model" in validation.workspace.config(real(path))
-        ):
-            said = "It defines no server, so it is no Gym config. For a manifest, use --manifest."
-            validation.faults.append(Fault(Place(str(path)), said))
+        has_only_the_stand_in = len(config.instances) == 1 and "policy_model" not in workspace.config(real(path))
+        if has_only_the_stand_in and not (servers or validation.errors):
+            raise file_error(path, "It defines no server, so it is no Gym config. For a manifest, use --manifest.")
     return validation
 
 
 def without_manifest(workspace: Workspace, entry: CatalogEntry) -> Validation:
-    validation = Validation(workspace, path := Path(entry.config_path or ""))
-    said = f"{entry.name} is not in the baseline, so it needs a manifest. Run `gym env backfill {entry.name}`."
-    validation.config_path, validation.faults = path, [Fault(Place(str(path)), said)]
+    validation = Validation(workspace, Path(entry.config_path or ""))
+    validation.config_path = validation.path
+    message = f"{entry.name} is not in the baseline, so it needs a manifest. Run `gym env backfill {entry.name}`."
+    validation.faults.append(Fault(Place(str(validation.path)), message))
     return validation
 
 
 def validate_manifest(workspace: Workspace, path: Path, *, sync: bool = False) -> Validation:
-    validation = Validation(workspace, path := path.absolute())
-    with validation.noting():
+    """With `sync`, stale mirrors are rewritten, if the manifest is valid after that."""
+    path = path.absolute()
+    validation = Validation(workspace, path)
+    with validation.collecting_faults():
         text = read_text(path)
-        _read(validation, text)
-        if not (sync and validation.composition and validation.reading):
-            _check(validation)
-            return validation
-        stale = _stale_mirrors(validation.reading, validation.composition)
-        if stale and real(path).is_relative_to(BUNDLED):
-            raise ManifestError(
-                [Fault(Place(str(path)), "It is part of gym-core. Copy its folder, and sync the copy.")]
-            )
-        text, validation = with_values(text, str(path), stale) if stale else text, Validation(workspace, path)
-        _read(validation, text)
-        _check(validation)
+        validation.read(text)
+        stale = {}
+        if sync and validation.reading and validation.composition:
+            stale = _stale_mirrors(validation.reading, validation.composition)
+        if stale:
+            if real(path).is_relative_to(BUNDLED):
+                raise file_error(path, "It is part of gym-core. Copy its folder, and sync the copy.")
+            text = with_values(text, str(path), stale)
+            validation = Validation(workspace, path)
+            validation.read(text)
+        validation.check()
         if stale and not validation.errors:
             with replacing(path) as file:
                 os.fchmod(file.fileno(), path.stat().st_mode)
                 file.write(encoded_like(path, text))
             validation.synchronized = list(stale)
     return validation
-
-
-def _read(validation: Validation, text: str) -> None:
-    reading, validation.config_path = located_manifest(validation.path, text)
-    validation.reading = reading
-    validation.faults += reading.faults
-    if validation.config_path is None:
-        return
-    with validation.noting():
-        config = validation.workspace.resolve(validation.config_path)
-        validation.faults += config.faults
-        try:
-            composition = compose(config, reading.value("dataset_owner"), place_of(reading.document, ["dataset_owner"]))
-        except ManifestError:
-            if config.is_sound:  # Otherwise it most likely follows from the config's own faults.
-                raise
-        else:
-            validation.composition = composition
 
 
 def _stale_mirrors(reading: Reading, composition: Composition) -> dict[str, Any]:
@@ -191,64 +240,22 @@ def _stale_mirrors(reading: Reading, composition: Composition) -> dict[str, Any]
     return {field: mirrors[field] for field in MIRRORS if composition.config.is_sound and is_stale(field)}
 
 
-def _check(validation: Validation) -> None:
-    reading, composition = validation.reading, validation.composition
-    if not (reading and composition):
-        return
+def _drift(reading: Reading, composition: Composition) -> Iterator[Fault]:
     for field in MIRRORS:
         if reading.is_sound(field) and composition.config.is_sound:
-            for path, said in composition.drift(field, reading.mirror(field)):
-                validation.faults.append(Fault(place_of(reading.document, path), said, ".".join(map(str, path))))
-    for server in filter(None, (composition.resources, composition.agent)):
-        try:
-            Component("", server.name).declaring(server.settings)
-        except DeclarationError as error:
-            validation.faults.append(Fault(server.place, str(error)))
-    if os.path.lexists(validation.path.with_name(PROVENANCE_FILE)):
-        from gym_adapters.workspace.content import provenance_in  # Most of a catalog has none.
-
-        with validation.noting():
-            provenance_in(validation.path.parent)
-    resources = composition.resources
-    verifier = validation.check_entrypoint(resources) if resources else None
-    agent = validation.check_entrypoint(composition.agent)
-    validation.inference = source.infer_profile(composition.driver, composition.agent.implementation, agent)
-    validation.faults += _advice(reading, composition, validation.inference)
-    _check_driver(validation, composition)
-    if composition.agent.implementation == STOCK_AGENT:
-        with validation.noting():
-            composition.max_steps()
-    for index in range(len(composition.owner.datasets)):
-        with validation.noting():
-            validation.datasets.append(checked_dataset(validation, reading, composition.owner, index, verifier))
+            for path, message in composition.drift(field, reading.mirror(field)):
+                yield Fault(place_of(reading.document, path), message, ".".join(map(str, path)))
 
 
 def _advice(reading: Reading, composition: Composition, inference: source.Inference) -> Iterator[Fault]:
-    def about(field: str, said: str) -> Fault:
-        return warning(place_of(reading.document, [field]), said, field)
+    def about(field: str, message: str) -> Fault:
+        return warning(place_of(reading.document, [field]), message, field)
 
     if reading.value("integration_profile") not in (None, inference.profile):
         is_unknown = inference.profile == source.UNKNOWN
         found = "The code does not show the profile" if is_unknown else f"The code looks like {inference.profile}"
         yield about("integration_profile", f"{found}: {inference.evidence}. Check the label; it changes no behaviour.")
     domain = composition.resources.settings.get("domain") if composition.resources else None
-    if domain and reading.value("domain") not in (None, domain):
-        yield about(
-            "domain", f"It is {reading.value('domain')}, but the resources server's is {domain}. Make them agree."
-        )
-
-
-def _check_driver(validation: Validation, composition: Composition) -> None:
-    if composition.driver is None:
-        return
-    module, _, function = composition.driver.partition(":")
-    stem, place = module.replace(".", "/"), place_of(composition.config.tree, [DRIVER_KEY])
-    if os.path.isfile(path := validation.workspace.module_file(module)) and function.isidentifier():
-        validation.check_function(path, function, may_be_async=True)
-    else:
-        said = (
-            validation.workspace.absence_of(f"{stem}.py", place.file)
-            if function
-            else "Write it as pkg.module:function."
-        )
-        validation.faults.append(Fault(place, said, DRIVER_KEY))
+    declared = reading.value("domain")
+    if domain and declared not in (None, domain):
+        yield about("domain", f"It is {declared}, but the resources server's is {domain}. Make them agree.")

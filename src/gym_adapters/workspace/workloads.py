@@ -14,7 +14,7 @@ from gym_adapters.runtime.agent import Agent, StockAgent
 from gym_adapters.tracebacks import USER_ERRORS, describe
 from gym_adapters.user_code import load_module, only_class, source_digest
 from gym_adapters.workspace.catalog import entry_named
-from gym_adapters.workspace.content import Files, provenance_in
+from gym_adapters.workspace.content import WorkloadFiles, provenance_in
 from gym_adapters.workspace.datasets import prompt_at
 from gym_adapters.workspace.dependencies import needs_no_build, python_for, server_folder
 from gym_adapters.workspace.locks import differences
@@ -52,7 +52,8 @@ class Workload:
         self, workspace: Workspace, path: Path, name: str = "", kind: str = "environment", judges: Collection[str] = ()
     ) -> None:
         """`path` is its manifest, or its config if it has none. `judges` are the models that flags have named."""
-        self.path, self.name, self.kind, self.workspace = path, name, kind, workspace.around(path)
+        self.path, self.name, self.kind = path, name, kind
+        self.workspace = workspace.around(path)
         self._reading: Reading | None
         self._reading, config_path = located_manifest(path) if path.name == MANIFEST_FILE else (None, path)
         if self._reading:
@@ -123,7 +124,8 @@ class Workload:
 
     def install(self) -> dict[str, Path]:
         """Build what a run would. Returns the Python of each server that has code of its own."""
-        parts, pythons = self.composition, dict[str, Path]()
+        parts = self.composition
+        pythons: dict[str, Path] = {}
         pending = [each for each in (parts.resources, self.agent_file and parts.agent) if each]
         for instance in pending:
             if instance.name in pythons or self.is_policy(instance):
@@ -141,10 +143,8 @@ class Workload:
         return with_settings(found, filled_in(self.composition.config.tree, server.path, strict=True))
 
     def agent(self) -> type[Agent]:
-        found, server = (
-            self._class_in(self.agent_file, Agent) if self.agent_file else StockAgent,
-            self.composition.agent,
-        )
+        found = self._class_in(self.agent_file, Agent) if self.agent_file else StockAgent
+        server = self.composition.agent
         if not server.settings.keys() & {"provides", "needs"}:
             return found
         declared = self.declared_by("agent", server).declaring(found)
@@ -154,10 +154,10 @@ class Workload:
         return Component(role, server.name).declaring(server.settings)
 
     @cached_property
-    def locked(self) -> Files | None:
+    def locked(self) -> WorkloadFiles | None:
         """Its files, if it has a lock."""
         has_lock = self.path.name == MANIFEST_FILE and provenance_in(self.path.parent).lock
-        return Files(self.workspace, self.path) if has_lock else None
+        return WorkloadFiles(self.workspace, self.path) if has_lock else None
 
     def differences_from_lock(self) -> list[str]:
         return differences(self.locked, self.composition) if self.locked else []
@@ -193,9 +193,8 @@ class Workload:
         if not self.is_foreign(file):
             return digests
         if prompts := sorted(each for each in server_folder(file).glob("*prompt*/**/*.*") if each.suffix in _PROMPTS):
-            digests[f"{role} prompts"] = digest([read_bytes(each).replace(b"\r\n", b"\n").hex() for each in prompts])[
-                :12
-            ]
+            contents = [read_bytes(each).replace(b"\r\n", b"\n").hex() for each in prompts]
+            digests[f"{role} prompts"] = digest(contents)[:12]
         for each in all_called_by(self.composition.config, server):
             if not (self.is_policy(each) or each == self.composition.resources):
                 free = [key for key in each.settings if str(key).endswith(("_url", "_key"))]
@@ -221,15 +220,17 @@ class Workload:
         )
 
     def rows(self, dataset: ConfigDataset) -> Path:
-        if not (path := self.workspace.find(dataset.jsonl_fpath)).exists():
+        path = self.workspace.find(dataset.jsonl_fpath)
+        if path.exists():
+            return path
+        if dataset.prepare_script:
             root = self.workspace.root_of(self.path)
             where = f" --search-dir {shlex.quote(str(root))}" if root not in (None, Path.cwd(), BUNDLED) else ""
-            command = f"Run: gym eval prepare --{self.kind} {self.name} --dataset {dataset.name}{where}"
+            remedy = f"Run: gym eval prepare --{self.kind} {self.name} --dataset {dataset.name}{where}"
+        else:
             origin = f", from {' '.join(dataset.source.model_dump().values())}" if dataset.source else ""
-            raise InputError(
-                f"{path} is not there yet. {command if dataset.prepare_script else f'Put the rows there{origin}.'}"
-            )
-        return path
+            remedy = f"Put the rows there{origin}."
+        raise InputError(f"{path} is not there yet. {remedy}")
 
     def prompt(self, dataset: ConfigDataset) -> Prompt | None:
         path = dataset.prompt_config or self._declared("standard_prompt_config")
@@ -250,8 +251,11 @@ class Workload:
             raise InputError(f"{script} has no `def prepare`. Add one.")
         if origin and "source" not in inspect.signature(function).parameters:
             raise InputError(f"prepare in {script} takes no `source`. Leave out --source.")
+        arguments = {}
+        if origin:
+            arguments["source"] = origin if "://" in origin else Path(origin)
         try:
-            returned = function(source=origin if "://" in origin else Path(origin)) if origin else function()
+            returned = function(**arguments)
         except GymError:
             raise
         except USER_ERRORS as error:
@@ -267,9 +271,8 @@ class Workload:
 
     def _entrypoint(self, instance: Instance) -> Path:
         if not (path := self.workspace.entrypoint_of(instance)).is_file():
-            raise ManifestError(
-                [instance.fault(f"There is no file {path}. Put it back, or name another.", "entrypoint")]
-            )
+            message = f"There is no file {path}. Put it back, or name another."
+            raise ManifestError([instance.fault(message, "entrypoint")])
         return path
 
     def _written_for_us(self, path: Path, remedy: str) -> Path:
