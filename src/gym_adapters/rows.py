@@ -12,12 +12,14 @@ from gym_core.errors import InputError
 from gym_core.rollout.results import as_written
 
 _MOST_FAULTS_SHOWN = 10
+_CHARACTERS_SHOWN = 12  # On each side of a syntax error: enough to show a comment, a fence or a stray comma.
 
 
 class BadLine(InputError):
     def __init__(self, path: Path, line: int | None, cause: str) -> None:
         super().__init__(f"{path}, line {line}: {cause}" if line else f"{path}: {cause}")
-        self.line, self.cause = line, cause[0].upper() + cause[1:]
+        self.line = line
+        self.cause = cause[0].upper() + cause[1:]
 
 
 def read_rows(path: Path, *, keep_going: bool = False) -> Iterator[tuple[int, Any]]:
@@ -113,7 +115,8 @@ def _parsed(path: Path, line: int | None, text: str) -> Any:
         return strict_json.loads(text)
     except json.JSONDecodeError as error:
         line = line or error.lineno
-        cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
+        near = text[max(error.pos - _CHARACTERS_SHOWN, 0) : error.pos + _CHARACTERS_SHOWN]
+        cause = f"{error.msg.removesuffix(' at')} at column {error.colno}, near {near!r}"
     except ValueError as error:
         cause = str(error)
     raise BadLine(path, line, f"not valid JSON ({cause}). Write one JSON object on each line, or one array of them.")

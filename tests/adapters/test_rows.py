@@ -38,6 +38,8 @@ def test_rows_as_people_save_them(tmp_path, text, encoding):
         (b'[\n{},\n{"a": }\n]', "line 3: not valid JSON"),
         (b'[\n{},\n{"a": NaN}\n]', "rows: not valid JSON (NaN"),
         (b"[\n{},\n{}", "not valid JSON"),
+        (b"```json\n{}\n```", "line 1: not valid JSON (Expecting value at column 1, near '```json')"),
+        (b"[\n{},\n]", "near '[\\n{},\\n]'"),
         (b"[{}]\n[{}]", "line 2: not valid JSON (Extra data"),
         (b'{\n  "a": 1\n}\n', "one JSON object on each line"),
         (b'{"a":' * 500 + b"1" + b"}" * 500, "200 levels"),
