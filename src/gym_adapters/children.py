@@ -52,17 +52,17 @@ class Child:
     on_line: Callable[[str], None]
     folder: Path | None = None
     process: "subprocess.Popen[bytes]" = field(init=False)
-    _said: deque[str] = field(factory=lambda: deque(maxlen=_LINES_KEPT), init=False)
+    _last_lines: deque[str] = field(factory=lambda: deque(maxlen=_LINES_KEPT), init=False)
     _reader: threading.Thread = field(init=False)
-    _is_ready: bool = field(default=False, init=False)
+    is_ready: bool = field(default=False, init=False)
 
     @property
     def url(self) -> str:
         return f"http://{HOST}:{self.port}"
 
     def launch(self) -> None:
-        self._is_ready = False
-        self._said.clear()
+        self.is_ready = False
+        self._last_lines.clear()
         try:
             self.process = subprocess.Popen(
                 list(map(str, self.command)),
@@ -81,26 +81,26 @@ class Child:
     def wait_until_ready(self) -> None:
         began = noted = time.monotonic()
         with httpx.Client(trust_env=False, verify=False, timeout=1) as client:
-            while not self._is_ready:
-                if self.process.poll() is not None:
-                    raise SetupError(f"The {self.name} server did not start. {self.last_words()}")
-                if (now := time.monotonic()) - began > _START_SECONDS:
-                    raise SetupError(
-                        f"The {self.name} server was not ready in {_START_SECONDS:g} s. {self.last_words()}"
-                    )
+            while self.process.poll() is None:
+                now = time.monotonic()
+                if now - began > _START_SECONDS:
+                    raise self.error(f"was not ready in {_START_SECONDS:g} s")
                 if now - noted > _NOTE_SECONDS:
                     noted = now
-                    _log.warning("The %s server is still starting. %s", self.name, "".join(list(self._said)[-1:]))
+                    _log.warning("The %s server is still starting. %s", self.name, "".join(list(self._last_lines)[-1:]))
                 with suppress(httpx.TransportError):
-                    self._is_ready = client.get(f"{self.url}/health") is not None
-                time.sleep(0 if self._is_ready else _POLL_SECONDS)
+                    client.get(f"{self.url}/health")
+                    self.is_ready = True
+                    return
+                time.sleep(_POLL_SECONDS)
+        raise self.error("did not start")
 
-    def last_words(self) -> str:
+    def error(self, what: str) -> SetupError:
+        """With the end of its output."""
         self._reader.join(_STOP_SECONDS)
-        return (
-            "\n".join(self._said).strip().removeprefix("error: ")
-            or "It said nothing. Check that its entrypoint starts a server."
-        )
+        output = "\n".join(self._last_lines).strip().removeprefix("error: ")
+        output = output or "It said nothing. Check that its entrypoint starts a server."
+        return SetupError(f"The {self.name} server {what}. {output}")
 
     def send(self, number: int) -> None:
         """To whatever it has started, too."""
@@ -110,8 +110,9 @@ class Child:
     def _read(self, output: IO[bytes]) -> None:
         with output:
             for raw in iter(lambda: output.readline(4096), b""):
-                self._said.append(line := raw.decode(errors="replace").rstrip())
-                if self._is_ready:
+                line = raw.decode(errors="replace").rstrip()
+                self._last_lines.append(line)
+                if self.is_ready:
                     self.on_line(f"{self.name}: {line}")
 
 
@@ -153,13 +154,15 @@ class Children:
             holder.close()
         return port
 
-    def start(self, child: Child) -> None:
+    def start(self, child: Child) -> Child:
         child.launch()
         self.all.append(child)
+        return child
 
     def wait_until_ready(self) -> None:
         for child in self.all:
-            child.wait_until_ready()
+            if not child.is_ready:
+                child.wait_until_ready()
 
     def keep_running(self) -> None:
         """From now on, one that ends is started again on its port. One that does not stay up is given up."""
@@ -178,10 +181,11 @@ class Children:
         short_lives = 0
         try:
             while True:
-                began, status = time.monotonic(), child.process.wait()
+                began = time.monotonic()
+                status = child.process.wait()
                 short_lives = short_lives + 1 if time.monotonic() - began < _SHORT_LIFE_SECONDS else 0
                 if short_lives > _MOST_SHORT_LIVES:
-                    raise SetupError(f"The {child.name} server keeps ending. {child.last_words()}")
+                    raise child.error("keeps ending")
                 with self._lock:
                     if self._is_closing:
                         return

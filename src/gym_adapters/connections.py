@@ -27,7 +27,8 @@ class NotSent(Broken):
 class Reply:
     """`content` is empty until `Server.read` has loaded it."""
 
-    content, tries = b"", 1
+    content = b""
+    tries = 1
 
     def __init__(
         self,
@@ -38,9 +39,11 @@ class Reply:
     ) -> None:
         """`next_chunk` gives no bytes at the end."""
         self.status_code, self.next_chunk, self.aclose = status_code, next_chunk, aclose
-        self.is_success, self.is_redirect = 200 <= status_code < 300, 300 <= status_code < 400
+        self.is_success = 200 <= status_code < 300
+        self.is_redirect = 300 <= status_code < 400
         pairs = [(name.decode("latin-1").lower(), value.decode("latin-1")) for name, value in headers]
-        self.headers, self.set_cookies = dict(pairs), [value for name, value in pairs if name == "set-cookie"]
+        self.headers = dict(pairs)
+        self.set_cookies = [value for name, value in pairs if name == "set-cookie"]
 
     @property
     def retry_after(self) -> float:

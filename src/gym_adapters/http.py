@@ -1,4 +1,8 @@
-"""All outgoing HTTP: addresses, retries and limits."""
+"""All outgoing HTTP: addresses, retries and limits.
+
+A request that never left can always be sent again, so a `patient` caller waits for the server to come back. One that
+may have arrived is sent again only if the caller says `resend`. Every reply is read under the size limit.
+"""
 
 import random
 import urllib.request
@@ -51,7 +55,8 @@ class Server:
             raise InputError("The API key holds a character that a header cannot carry. Copy it again.")
         self._key_headers = key_headers(str(self.url), self._api_key) if self._api_key else {}
         self._query = f"?{self.url.query.decode()}" if self.url.query else ""
-        proxy, is_tls = _proxy_for(self.url) if use_proxy else None, self.url.scheme == "https"
+        proxy = _proxy_for(self.url) if use_proxy else None
+        is_tls = self.url.scheme == "https"
         self._plain = partial(HttpxConnections, proxy, is_tls=is_tls)
         self._connections = AiohttpConnections(is_tls=is_tls) if fast.has("aiohttp") and not proxy else self._plain()
         self.limit = max_bytes()
@@ -72,10 +77,7 @@ class Server:
         resend: bool,
         patient: bool = True,
     ) -> AsyncIterator[Reply]:
-        """Send a request and yield its reply unread.
-
-        A request that never left is tried again if `patient`. One that may have arrived is resent only with `resend`.
-        """
+        """Send a request and yield its reply unread."""
         response = await self._send(self._request(method, path, body, headers), resend=resend, patient=patient)
         try:
             yield response
@@ -190,7 +192,8 @@ class Server:
                 await anyio.sleep(_backoff(tries))
                 continue
             self.note_reached()
-            response.tries = tries = tries + 1
+            tries += 1
+            response.tries = tries
             if not (resend and is_transient(response.status_code)) or tries == _TRIES:
                 return response
             await response.aclose()
@@ -202,7 +205,9 @@ class Server:
             sent["content-type"] = "application/json"
         base = self.address
         if path.startswith("/../"):  # A route beside the API's base.
-            base, path = base.rpartition("/")[0] if self.url.path.strip("/") else base, path.removeprefix("/..")
+            path = path.removeprefix("/..")
+            if self.url.path.strip("/"):
+                base = base.rpartition("/")[0]
         return method, base + path + self._query, sent, None if body is None else strict_json.dumps(body)
 
     def _cause(self, error: Exception) -> str:
@@ -226,8 +231,8 @@ async def events_of(server: Server, response: Reply) -> AsyncIterator[Any]:
                 try:
                     event = strict_json.loads(data)
                 except ValueError:
-                    said = server.excerpt(data.decode(errors="replace"))
-                    raise Unreachable(f"{server.address} sent an event that is not JSON: {said}") from None
+                    excerpt = server.excerpt(data.decode(errors="replace"))
+                    raise Unreachable(f"{server.address} sent an event that is not JSON: {excerpt}") from None
                 yield event
 
 

@@ -1,6 +1,7 @@
 """The limits that users can set."""
 
 import os
+from typing import Any
 
 from gym_core import strict_json
 from gym_core.errors import InputError
@@ -32,10 +33,12 @@ def too_many_values(text: bytes | str, limit: int) -> str | None:
     )
 
 
-def check_positive(**numbers: object) -> None:
+def check_positive(**numbers: Any) -> None:
     for name, number in numbers.items():
-        kinds, wanted = ((int, float), "number of seconds") if name.endswith("timeout") else ((int,), "whole number")
-        if not (isinstance(number, kinds) and number > 0):
+        is_seconds = name.endswith("timeout")
+        is_number = isinstance(number, int) or (is_seconds and isinstance(number, float))
+        if not (is_number and number > 0):
+            wanted = "number of seconds" if is_seconds else "whole number"
             raise InputError(f"{name} must be a {wanted} above 0, not {number!r}.")
 
 

@@ -44,13 +44,15 @@ async def about(server: Server, what: str, *, patient: bool) -> JsonObject | Non
         health = await (server.call("GET", "/health", resend=False) if patient else server.probe("/health"))
         if OURS_HEADER not in health.headers:
             return None
-        if not isinstance(said := json_of(reply := await server.probe(ABOUT)), dict) or "kind" not in said:
+        reply = await server.probe(ABOUT)
+        info = json_of(reply)
+        if not isinstance(info, dict) or "kind" not in info:
             raise SetupError(server.quote(reply))
     except Unreachable as error:
         raise SetupError(f"{str(error).rstrip('.')}. Check the {what} URL, and that the server is up.") from None
-    if said["kind"] not in what.split(" or "):
-        raise SetupError(f"{server.address} is a server of the kind {said['kind']}. Check the {what} URL.")
-    return said
+    if info["kind"] not in what.split(" or "):
+        raise SetupError(f"{server.address} is a server of the kind {info['kind']}. Check the {what} URL.")
+    return info
 
 
 def error_in(response: Reply) -> JsonObject:
@@ -64,7 +66,8 @@ def error_in(response: Reply) -> JsonObject:
 def failure_in(server: Server, response: Reply, transient: FailureKind, refused: FailureKind) -> StepFailed:
     """The failure that a reply other than 2xx stands for. Our servers name it, or an error that stops the run."""
     error = error_in(response)
-    code, detail = error.get("code"), f"{server.address}: {error.get('detail')}"
+    code = error.get("code")
+    detail = f"{server.address}: {error.get('detail')}"
     if code in STOPS_THE_RUN:
         raise STOPS_THE_RUN[code](detail)
     if code in LOST_WORKERS:

@@ -12,7 +12,8 @@ import tempfile
 import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
-from functools import cache, partial
+from functools import cache
+from operator import methodcaller
 from pathlib import Path
 
 _log = logging.getLogger(__name__)
@@ -33,7 +34,8 @@ def mark_for(environment: str, pid: int) -> str:
     """
     mark = f"{_family(environment)}{pid}-{_started_at(pid)}-"
     with suppress(OSError):
-        (file := Path(tempfile.gettempdir(), mark)).touch(exist_ok=False)
+        file = Path(tempfile.gettempdir(), mark)
+        file.touch(exist_ok=False)
         atexit.register(_remove_at_exit, file, pid)
     return mark
 
@@ -47,7 +49,7 @@ def end_those_of_dead_runs(environment: str) -> None:
     for file in Path(tempfile.gettempdir()).glob(f"{family}*-*-"):
         pid, started_at, *_ = file.name.removeprefix(family).split("-")
         if pid.isdigit() and _started_at(int(pid)) != started_at:
-            if ended := _end_all(partial(_has_prefix, file.name)):
+            if ended := _end_all(methodcaller("startswith", file.name)):
                 _log.warning("A killed run of %s had left processes, which are now ended: %s.", environment, ended)
             with suppress(OSError):
                 file.unlink()
@@ -56,10 +58,6 @@ def end_those_of_dead_runs(environment: str) -> None:
 def _remove_at_exit(file: Path, pid: int) -> None:
     if os.getpid() == pid:  # Not in a forked child.
         file.unlink(missing_ok=True)
-
-
-def _has_prefix(prefix: str, mark: str) -> bool:
-    return mark.startswith(prefix)
 
 
 def adopt_orphans() -> None:
@@ -86,7 +84,8 @@ def end_children(*, but_not: Collection[int]) -> None:
 
 def _end_all(matches: Callable[[str], bool]) -> list[int]:
     """Until none is left, since one may have forked meanwhile."""
-    deadline, ended = time.monotonic() + _SECONDS_TO_DIE, set()
+    deadline = time.monotonic() + _SECONDS_TO_DIE
+    ended = set()
     while (found := [pid for pid, mark in _marks() if matches(mark)]) and time.monotonic() < deadline:
         ended.update(found)
         for pid in found:

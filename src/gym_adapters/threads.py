@@ -37,7 +37,8 @@ class _Job:
         self.is_abandoned = False
         # The thread lets go of the arguments before it reports. Were it the last to hold a torch model, it would
         # free it while the interpreter exits, which aborts the process.
-        self._work, self._on_done = [work], on_done
+        self._work = [work]
+        self._on_done = on_done
         self._thread: int | None = None
         self._lock = threading.Lock()
 
@@ -162,7 +163,8 @@ async def in_users_thread(work: Callable[[], _T], *, stops: bool = False) -> _T:
 @contextmanager
 def ending_forks() -> Iterator[None]:
     """A child that users' code has forked must not come back here, where it would go on as a second run."""
-    pid, status = os.getpid(), 1
+    pid = os.getpid()
+    status = 1
     try:
         yield
         status = 0
@@ -183,8 +185,10 @@ async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
     try:
         if inspect.iscoroutinefunction(function):
             result = await function(*args, **kwargs)
-        elif inspect.isawaitable(result := await in_users_thread(partial(function, *args, **kwargs))):
-            result = await result
+        else:
+            result = await in_users_thread(partial(function, *args, **kwargs))
+            if inspect.isawaitable(result):
+                result = await result
         await lowlevel.checkpoint_if_cancelled()  # What a bare `except:` returns after a timeout is no result.
         return result
     except asyncio.CancelledError as error:

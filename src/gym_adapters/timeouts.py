@@ -1,4 +1,8 @@
-"""Deadlines that can stand still. They share one timer, since nearly all are moved or dropped before they are due."""
+"""Deadlines that can be paused, as during a checkpoint or an outage.
+
+They are kept on a clock that stops while anyone holds it. They share one timer, set for the earliest, since nearly all
+are moved or dropped before they are due.
+"""
 
 import asyncio
 import math
@@ -7,13 +11,12 @@ from typing import Any
 
 import anyio
 
-_LEAST_SECONDS_APART = 0.01  # Each look goes through all deadlines.
+_LEAST_SECONDS_APART = 0.01  # The timer goes through all deadlines each time.
 
 
 class Timeouts:
     def __init__(self) -> None:
         self._due: dict[anyio.CancelScope, float] = {}
-        """On a clock that leaves out the time for which they were held."""
         self._holders: set[str] = set()
         self._held_at = self._time_held = 0.0
         self._timer: asyncio.TimerHandle | None = None
@@ -21,21 +24,28 @@ class Timeouts:
         self._loop: asyncio.AbstractEventLoop | None = None
 
     def pausable(self, seconds: float) -> "_Deadline":
-        if self._loop is not (loop := asyncio.get_running_loop()):  # The timer has gone with its loop.
+        loop = asyncio.get_running_loop()
+        if self._loop is not loop:  # The timer has gone with its loop.
             self._loop, self._timer_due = loop, math.inf
         return _Deadline(self, seconds)
 
     def renew(self, scope: anyio.CancelScope, seconds: float) -> None:
         due = self._due[scope] = seconds if seconds == math.inf else self._now() + seconds
         if due < self._timer_due and not self._holders:
-            self._look_at(due)
+            self._set_timer(due)
+
+    def drop(self, scope: anyio.CancelScope) -> None:
+        del self._due[scope]
 
     def hold(self, is_held: bool, holder: str = "checkpoint") -> None:
         was_held = bool(self._holders)
-        (self._holders.add if is_held else self._holders.discard)(holder)
+        if is_held:
+            self._holders.add(holder)
+        else:
+            self._holders.discard(holder)
         if self._holders and not was_held:
             self._held_at = monotonic()
-            self._look_at(math.inf)
+            self._set_timer(math.inf)
         elif was_held and not self._holders:
             self._time_held += monotonic() - self._held_at
             self._cancel_overdue()
@@ -43,7 +53,7 @@ class Timeouts:
     def _now(self) -> float:
         return (self._held_at if self._holders else monotonic()) - self._time_held
 
-    def _look_at(self, due: float) -> None:
+    def _set_timer(self, due: float) -> None:
         if self._timer:
             self._timer.cancel()
         self._timer, self._timer_due = None, due
@@ -55,7 +65,7 @@ class Timeouts:
         now = self._now()
         for scope in [scope for scope, due in self._due.items() if due <= now]:
             scope.cancel()
-        self._look_at(min((due for due in self._due.values() if due > now), default=math.inf))
+        self._set_timer(min((due for due in self._due.values() if due > now), default=math.inf))
 
 
 class _Deadline:
@@ -71,5 +81,5 @@ class _Deadline:
         return self._scope.__enter__()
 
     def __exit__(self, *raised: Any) -> bool:
-        del self._timeouts._due[self._scope]
+        self._timeouts.drop(self._scope)
         return bool(self._scope.__exit__(*raised))

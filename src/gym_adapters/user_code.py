@@ -100,7 +100,9 @@ def _sources(path: Path, folders: list[Path], *, relative: bool = True) -> dict[
         if (file := pending.pop()) not in sources and file.is_file():
             sources[file] = file.read_bytes().replace(b"\r\n", b"\n")
             for level, name in _imports(sources[file]):
-                for place in [file.joinpath(*[".."] * level).resolve()] * relative if level else folders:
+                if level and not relative:
+                    continue
+                for place in [(file / ("../" * level)).resolve()] if level else folders:
                     for part in filter(None, name.split(".")):
                         place /= part
                         pending += (place.with_suffix(".py"), place / "__init__.py")

@@ -22,6 +22,8 @@ _COMPONENTS = {
     "models": "responses_api_models",
 }
 _TYPES = ("environments", "benchmarks", *_COMPONENTS)
+_COMPONENT_COLUMNS = ("name", "domain", "description")
+_WORKLOAD_COLUMNS = ("name", "kind", "status", "domain", "description")
 
 Domain = Annotated[str | None, Option(metavar="D", help="Such as math or games.")]
 Modality = Annotated[str | None, Option(metavar="M", help="Such as text.")]
@@ -52,9 +54,8 @@ def list_(
     json: options.Json = False,
 ) -> None:
     """List the environments and benchmarks under the search roots."""
-    from gym_adapters.workspace.roots import Workspace
-
-    workspace, only = Workspace(search_dir or ()), "benchmark" if what == "benchmarks" else kind
+    workspace = options.workspace_of(search_dir)
+    only = "benchmark" if what == "benchmarks" else kind
     if name is not None and what not in _COMPONENTS and index is None:
         return _inspect(workspace, name, only)
     entries = [entry for entry in _entries(workspace, what, index) if name in (None, entry.name)]
@@ -75,14 +76,13 @@ def search(
     json: options.Json = False,
 ) -> None:
     """Search names, domains and descriptions. The best match comes first."""
-    from gym_adapters.workspace.roots import Workspace
     from gym_core.manifest.catalog import ranked
 
     what = words.pop(0) if words[1:] and words[0] in _TYPES else ""
     if not (query := " ".join(words).strip()):
         raise typer.BadParameter("give a word to search for")
     only = what.removesuffix("s") if what in ("environments", "benchmarks") else kind
-    entries = _entries(Workspace(search_dir or ()), what, index)
+    entries = _entries(options.workspace_of(search_dir), what, index)
     _show(ranked(_filtered(entries, only, domain, modality, licensing, status, lifecycle, profile), query[:200]), what)
 
 
@@ -112,15 +112,12 @@ def _filtered(entries: "list[CatalogEntry]", *values: str | None) -> "list[Catal
 
 
 def _show(entries: "Sequence[CatalogEntry]", what: str) -> None:
-    columns = (
-        ("name", "domain", "description")
-        if what in _COMPONENTS
-        else ("name", "kind", "status", "domain", "description")
-    )
+    columns = _COMPONENT_COLUMNS if what in _COMPONENTS else _WORKLOAD_COLUMNS
     listed = [entry.listed() for entry in entries]
     rows = [[" ".join(str(each.get(name) or "").split()) for name in columns] for each in listed]
     for row, each in zip(rows, listed, strict=True):
-        row[-1] = each["errors"][0] if "errors" in each else row[-1]
+        if "errors" in each:
+            row[-1] = each["errors"][0]
     rows.insert(0, [name.upper() for name in columns])
     widths = [min(max(len(row[at]) for row in rows), 44) for at in range(len(columns) - 1)]
     lines = ["  ".join([*map(str.ljust, row, widths), row[-1]]).rstrip() for row in rows]
@@ -143,7 +140,6 @@ def _inspect(workspace: "Workspace", name: str, kind: str | None) -> None:
         config = None
     usage = f"gym eval run --{entry.kind} {shlex.quote(name)} --model-url URL --output results.jsonl"
     document: dict[str, Any] = entry.inspected(config) | {"usage_example": usage}
-    rows = (
-        {key: document[key] for key in ("name", "type", "domain", "description")} | document["details"] | {"run": usage}
-    )
+    rows = {key: document[key] for key in ("name", "type", "domain", "description")}
+    rows |= document["details"] | {"run": usage}
     output.result(output.table(((key.capitalize(), text) for key, text in rows.items()), 19), document)

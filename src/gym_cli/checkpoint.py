@@ -27,13 +27,15 @@ def status(urls: Urls, json: options.Json = False) -> None:
     """Show each participant's phase, what it holds and what it would wait for."""
     from gym_adapters.control import commands
 
-    statuses, lines = run_stoppably(commands.status, urls), []
+    statuses = run_stoppably(commands.status, urls)
+    lines = []
     for url, each in statuses.items():
-        report, phase = each.report, f"{each.phase} {each.checkpoint_id or ''}".strip()
-        counts = {**report.counts, "restarts": len(report.restarts), "marks": each.retired_rollouts}
+        counts = {**each.report.counts, "restarts": len(each.report.restarts), "marks": each.retired_rollouts}
+        phase = f"{each.phase} {each.checkpoint_id or ''}".strip()
         lines.append(f"{url}  {each.kind}/{each.instance}  {each.mode}  {phase}")
         lines.append("  " + ", ".join(f"{name} {count}" for name, count in counts.items()))
-        lines += [f"  waits for {_some(report.blockers)}"] if report.blockers else []
+        if each.report.blockers:
+            lines.append(f"  waits for {_some(each.report.blockers)}")
     document = [{"url": url, **each.model_dump(mode="json", exclude_unset=True)} for url, each in statuses.items()]
     output.result("\n".join(lines), {"participants": document})
 
@@ -60,14 +62,13 @@ def restore(directory: Directory, urls: Urls, timeout: Timeout = 60, json: optio
     from gym_adapters.control import commands
 
     result, headers = run_stoppably(commands.restore, directory.absolute(), urls, timeout)
-    continued, restarts = ([each.capture_key for each in listed] for listed in (result.continued, result.restarts))
+    continued = [each.capture_key for each in result.continued]
+    restarts = [each.capture_key for each in result.restarts]
+    legend = 'ID-a1 is a row with "_ng_rollout_id": "ID" and "_ng_attempt_index": 1'
     rows = [
         ("Continued", f"{len(continued)}" + (f"; send their tasks again as {_some(continued)}" if continued else "")),
         ("Restarts", restarts and f"{len(restarts)}; they run from their input as {_some(restarts)}"),
-        (
-            "Attempts",
-            (continued or restarts) and 'ID-a1 is a row with "_ng_rollout_id": "ID" and "_ng_attempt_index": 1',
-        ),
+        ("Attempts", (continued or restarts) and legend),
         *(("Failed", f"{key}: {cause}") for key, cause in result.failed.items()),
     ]
     document = {"continued": continued, "restarts": restarts, "failed": result.failed, "headers": headers}
@@ -117,7 +118,8 @@ def verify(directory: Directory, json: options.Json = False) -> int:
     directory = checkpoints.resolved(directory)
     checkpoint = checkpoints.load(directory)
     findings = checkpoints.findings_in(directory, checkpoint)
-    records, is_whole = sum(part.manifest.record_count for part in checkpoint.participants), not findings.faults
+    records = sum(part.manifest.record_count for part in checkpoint.participants)
+    is_whole = not findings.faults
     lines = [*findings.faults, *(f"{key} cannot be continued: {cause}." for key, cause in findings.lost.items())]
     if not lines:
         held = f"{output.counted(len(checkpoint.continued), 'rollout')} in flight, {output.counted(records, 'record')}"

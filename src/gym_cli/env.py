@@ -39,19 +39,17 @@ def test(
     """Validate, run the verifier on its cases, and check that they give the same when they are interrupted."""
     if (name is None) == (resources_server is None):
         raise typer.BadParameter("give either NAME or --resources-server")
-    if update_expected if rollouts else (tasks or judge or seed):
+    if (rollouts and update_expected) or (not rollouts and (tasks or judge or seed)):
         raise typer.BadParameter("--input, --judge and --seed go with --replay, and --update-expected does not")
     if rollouts:
-        source = replay.Source(
-            name or f"resources_servers/{resources_server}", kind, search_dir, judge, seed, timeout, tasks
-        )
+        name = name or f"resources_servers/{resources_server}"
+        source = replay.ReplayOptions(name, kind, search_dir, judge, seed, timeout, tasks)
         return replay.report(source.compared_with(rollouts))
 
     from gym_adapters.workspace import onboarding
-    from gym_adapters.workspace.roots import Workspace
 
-    workspace = Workspace(search_dir or ())
     if name is None:
+        workspace = options.workspace_of(search_dir)
         report = onboarding.test_server(workspace, resources_server or "", update=update_expected, timeout=timeout)
     else:
         validation = validate.validated(name, kind, search_dir)
@@ -76,10 +74,9 @@ def publish(
     """Validate, test, refuse placeholders, and confirm that the catalog finds it. Nothing is written or sent."""
     from gym_adapters.workspace import onboarding
     from gym_adapters.workspace.catalog import manifest_named
-    from gym_adapters.workspace.roots import Workspace
     from gym_adapters.workspace.validation import validate_manifest
 
-    workspace = Workspace(search_dir or ())
+    workspace = options.workspace_of(search_dir)
     validation = validate_manifest(workspace, manifest_named(workspace, name, kind))
     try:
         report = onboarding.publish(workspace, validation, timeout=timeout)
@@ -89,17 +86,14 @@ def publish(
     output.result(f"{name} {report['version']} is in the catalog{status}. Commit its files to share it.", report)
 
 
-for command in (
-    trust.certify,
-    trust.lock,
-    trust.release,
-    trust.index,
-    validate.backfill,
-    start.install,
-    probe.probe,
-    start.start,
-):
-    app.command()(command)
+app.command()(trust.certify)
+app.command()(trust.lock)
+app.command()(trust.release)
+app.command()(trust.index)
+app.command()(validate.backfill)
+app.command()(start.install)
+app.command()(probe.probe)
+app.command()(start.start)
 
 
 @app.command()
@@ -107,7 +101,8 @@ def schema(json: options.Json = False) -> None:
     """Print the JSON Schema of manifest.yaml, for editors."""
     from gym_core.manifest.model import json_schema
 
-    output.result(json_module.dumps(document := json_schema(), indent=1), document)
+    document = json_schema()
+    output.result(json_module.dumps(document, indent=1), document)
 
 
 def _case_line(case: dict[str, Any]) -> str:

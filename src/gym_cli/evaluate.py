@@ -97,20 +97,23 @@ def run(
     json: options.Json = False,
 ) -> int:
     """Run rollouts and score them. Run the same command again to continue after a kill."""
-    run_url = agent_url if environment_url is None else environment_url
     from gym_adapters.user_code import is_code
 
+    run_url = agent_url if environment_url is None else environment_url
+    is_served = run_url or resources_url
     code = environment if environment is not None and is_code(environment) else None
-    name, is_served = benchmark if environment is None or code else environment, run_url or resources_url
+    name = benchmark if environment is None or code else environment
     sources = [each for each in (environment, benchmark) if each is not None]
-    if sources[1:] or (code and is_served) or not (sources or is_served):
+    if len(sources) > 1 or (code and is_served) or not (sources or is_served):
         raise typer.BadParameter(
             "give exactly one of --environment and --benchmark, or a server's URL, such as --resources-url"
         )
     own = {"--agent": agent, "--model": model, "--tokenizer": tokenizer, "--max-steps": max_steps}
     own |= {"--show-tool-errors": show_tool_errors, "--chat-template": chat_template is not None}
     own["--judge"] = None if name else len(judge or ())  # A workload's config may be incomplete without one.
-    if run_url and (given := [flag for flag, value in own.items() if value] + ["--engine"] * (engine != "auto")):
+    own["--engine"] = engine != "auto"
+    given = [flag for flag, value in own.items() if value]
+    if run_url and given:
         raise typer.BadParameter(f"the servers run the rollouts, so give {given[0]} to them and not here")
     if run_url and capture_tokens and not model_url:
         raise typer.BadParameter("--capture-tokens needs --model-url, the policy server that holds the tokens")
@@ -160,11 +163,13 @@ def run(
     from gym_core.model_call import without_nulls
 
     target = Target(rows=rows, results=results, repeats=num_repeats, max_steps=max_steps, allow_mismatch=allow_mismatch)
-    participants, policy = participant or [], None
-    if is_served:
-        target.environment = (
-            EpisodeServer(run_url, resources_url=resources_url) if run_url else ResourcesServer(resources_url or "")
-        )
+    participants = list(participant or ())
+    policy = None
+    if run_url:
+        target.environment = EpisodeServer(run_url, resources_url=resources_url)
+        target.name = target.environment.name
+    elif resources_url:
+        target.environment = ResourcesServer(resources_url)
         target.name = target.environment.name
     target.use_code(code, agent)
 
@@ -188,7 +193,8 @@ def run(
             target.environment.show_tool_errors = True
             target.bind["show tool errors"] = True
         if target.policy_url:
-            participants, judges = [*participants, target.policy_url], {}
+            participants.append(target.policy_url)
+            judges = {}
             if template:  # That server takes any change, and leaves it to this run's journal to refuse one.
                 target.bind["chat template"] = digest(template)[:12]
         elif run_url:
@@ -267,11 +273,10 @@ def prepare(
     output.reserve_stdout()
 
     from gym_adapters.rows import read_rows
-    from gym_adapters.workspace.roots import Workspace
     from gym_adapters.workspace.workloads import Workload
 
     name, kind = (benchmark, "benchmark") if benchmark is not None else (environment or "", "environment")
-    path = Workload.named(Workspace(search_dir or ()), name, kind).prepare(dataset, source)
+    path = Workload.named(options.workspace_of(search_dir), name, kind).prepare(dataset, source)
     count = sum(1 for _ in read_rows(path))
     output.result(f"Wrote {output.counted(count, 'row')} to {path}.", {"path": str(path), "rows": count})
 

@@ -34,16 +34,17 @@ def init(
 ) -> None:
     """Write a workload that runs as it is, under the working directory. No existing file is ever changed."""
     named = {"environment": environment, "benchmark": benchmark, "resources_server": resources_server}
-    if len(chosen := [(kind, name) for kind, name in named.items() if name is not None]) != 1:
+    chosen = [(kind, name) for kind, name in named.items() if name is not None]
+    if len(chosen) != 1:
         raise typer.BadParameter("give exactly one of --environment, --benchmark and --resources-server")
 
     from gym_adapters.workspace import scaffolds
-    from gym_adapters.workspace.roots import Workspace
     from gym_core.errors import InputError
     from gym_core.manifest.scaffold import Scaffold
     from gym_core.manifest.terms import VERIFIER
 
-    [(kind, name)], reused = chosen, None
+    [(kind, name)] = chosen
+    reused = None
     if resources_server is not None and (profile or reuse_verifier or author or licensing):
         raise InputError(
             "A server alone has no manifest. Leave out --profile, --reuse-verifier, --author and --license."
@@ -55,10 +56,14 @@ def init(
     if reuse_verifier is not None and reward_range:
         if stateful:
             raise InputError("--stateful writes a new verifier, and --reuse-verifier takes an old one. Choose one.")
-        reused = scaffolds.reused(Workspace(search_dir or ()), reuse_verifier, reward_range, bool(higher_is_better))
+        reused = scaffolds.reused(
+            options.workspace_of(search_dir), reuse_verifier, reward_range, bool(higher_is_better)
+        )
     scaffold = Scaffold(kind, name, profile or VERIFIER, stateful, reused, author or (), licensing, domain, description)
     new, unchanged = scaffolds.write_all(Path.cwd(), scaffold.files(), dry_run=dry_run)
     following = f"gym env test --resources-server {name}" if resources_server else f"gym env validate {name}"
     lines = [f"{'Would write' if dry_run else 'Wrote'} {path}" for path in new] or ["All its files are already there."]
     document = {"name": name, "kind": kind, "created": new, "unchanged": unchanged, "dry_run": dry_run}
-    output.result("\n".join(lines + [f"Next: {following}"] * (not dry_run)), document)
+    if not dry_run:
+        lines.append(f"Next: {following}")
+    output.result("\n".join(lines), document)

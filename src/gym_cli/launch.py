@@ -51,13 +51,12 @@ class Servers:
             key = keys_of(self.judges)[name] if name in self.judges else self.api_key
             environment[MODEL_KEY] = key or ""
         given = options.as_flags({**flags, "--port": port})
-        self.children.start(child := Child(name or kind, port, [*command, *given], environment, output.note))
-        return child
+        return self.children.start(Child(name or kind, port, [*command, *given], environment, output.note))
 
     def resources(self, flags: Mapping[str, Any]) -> Child:
         instance, file = self.workload.composition.resources, self.workload.resources_file
         if instance and self.workload.is_foreign(file):
-            return self._theirs(instance, "resources", flags.get("--port") or 0, {})
+            return self._start_foreign(instance, "resources", flags.get("--port") or 0, {})
         child = self.ours("resources", flags, self.workload.path, python=python_for(server_folder(file)))
         if instance:
             self._ports[instance.name] = child.port
@@ -65,7 +64,9 @@ class Servers:
 
     def foreign_agent(self, policy: Child, port: int = 0) -> Child:
         model = self.workload.composition.model
-        return self._theirs(self.workload.composition.agent, "agent", port, {model.name: policy.port} if model else {})
+        return self._start_foreign(
+            self.workload.composition.agent, "agent", port, {model.name: policy.port} if model else {}
+        )
 
     def supervise(self, *called: str) -> tuple[Callable[[], bool], list[str]]:
         """Keep all of them up. Returns whether one is coming back, and the URLs of all but the `called` ones."""
@@ -73,8 +74,9 @@ class Servers:
         self.children.keep_running()
         return self.children.is_restarting, [child.url for child in self.children.all if child.url not in called]
 
-    def _theirs(self, instance: Instance, name: str, port: int, served: dict[str, int]) -> Child:
-        config, python = self.workload.composition.config, self.workload.python_of(instance)
+    def _start_foreign(self, instance: Instance, name: str, port: int, served: dict[str, int]) -> Child:
+        config = self.workload.composition.config
+        python = self.workload.python_of(instance)
         port = self._ports[instance.name] = self.children.reserve(port)
         called = [each for each in launching.called_by(config, instance) if each.name not in served]
         ports = {each.name: self._port_of(each) for each in called} | served
@@ -86,9 +88,8 @@ class Servers:
             "policy_model_name": self.engine.get("--model") or "policy",
         }
         if launching.reads_policy_url(config, instance):
-            defaults["policy_base_url"] = (
-                f"http://{HOST}:{next(iter(served.values()), 0) or self._uncaptured_policy()}/v1"
-            )
+            policy_port = next(iter(served.values()), 0) or self._uncaptured_policy()
+            defaults["policy_base_url"] = f"http://{HOST}:{policy_port}/v1"
         if instance.type == MODELS and (engine := self.workload.engine_url_of(instance)):
             check_reachable(instance.name, engine)
         if instance.type == AGENTS and self.workload.agent_names_no_rollout():
@@ -96,8 +97,7 @@ class Servers:
         tree = launching.tree_for(config, instance, HOST, self._ports | ports, defaults)
         inherited = {key: value for key, value in self._inherited().items() if not _is_only_for_ours(key)}
         command, environment, folder = launch_of(self.workload.workspace, instance, python, tree, inherited)
-        self.children.start(child := Child(name, port, command, environment, _log.debug, folder))
-        return child
+        return self.children.start(Child(name, port, command, environment, _log.debug, folder))
 
     def _port_of(self, instance: Instance) -> int:
         if instance.name in self._ports:
@@ -105,12 +105,11 @@ class Servers:
         if instance.type == MODELS and instance.name in self.judges:
             model, url = self.judges[instance.name]
             flags = {"--engine": "openai", "--model": model, "--model-url": url}
-            return self._ports.setdefault(
-                instance.name, self.ours("model", flags, "--judging", name=instance.name).port
-            )
+            self._ports[instance.name] = self.ours("model", flags, "--judging", name=instance.name).port
+            return self._ports[instance.name]
         if self.workload.is_policy(instance):
             return self._uncaptured_policy()
-        return self._theirs(instance, instance.name, 0, {}).port
+        return self._start_foreign(instance, instance.name, 0, {}).port
 
     def _uncaptured_policy(self) -> int:
         if not self.engine:

@@ -2,9 +2,12 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, BadParameter, Option
+
+if TYPE_CHECKING:
+    from gym_adapters.workspace.roots import Workspace
 
 Json = Annotated[bool, Option("--json", help="Print one JSON document on stdout, errors included.")]
 Verbose = Annotated[bool, Option("--verbose", "-v", help="Show the tracebacks of failing code.")]
@@ -93,19 +96,10 @@ RecordedTasks = Annotated[
 Seed = Annotated[int, Option(metavar="N", help="Seeds all that is random.")]
 
 
-_SAMPLING_FLAGS = {
-    "temperature": "--temperature",
-    "top_p": "--top-p",
-    "max_output_tokens": "--max-output-tokens",
-    "top_k": "--top-k",
-    "min_p": "--min-p",
-    "stop": "--stop",
-    "stop_token_ids": "--stop-token-id",
-    "reasoning_effort": "--reasoning-effort",
-    "keep_reasoning": "--keep-reasoning",
-    "chat_template_kwargs": "--chat-template-kwargs",
-    "extra_body": "--extra-body",
-}
+def workspace_of(search_dirs: list[Path] | None) -> "Workspace":
+    from gym_adapters.workspace.roots import Workspace
+
+    return Workspace(search_dirs or ())
 
 
 def sampling_of(**values: Any) -> dict[str, Any]:
@@ -118,12 +112,16 @@ def sampling_of(**values: Any) -> dict[str, Any]:
         try:
             checked_settings({name: value})
         except InputError as error:
-            raise BadParameter(str(error), param_hint=_SAMPLING_FLAGS[name]) from None
+            raise BadParameter(str(error), param_hint=_flag_of(name)) from None
     return given
 
 
 def sampling_flags(sampling: dict[str, Any]) -> dict[str, Any]:
-    return {_SAMPLING_FLAGS[name]: value for name, value in sampling.items()}
+    return {_flag_of(name): value for name, value in sampling.items()}
+
+
+def _flag_of(setting: str) -> str:
+    return "--stop-token-id" if setting == "stop_token_ids" else f"--{setting.replace('_', '-')}"
 
 
 def template_in(file: Path | None) -> str | None:

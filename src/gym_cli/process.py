@@ -33,11 +33,13 @@ def run_stoppably(function: Callable[..., Awaitable[_T]], *args: Any) -> _T:
                 tasks.start_soon(cancel_at_a_signal)
                 results.append(await function(*args))
 
-    handlers, stops, results = [signal.getsignal(each) for each in _STOPS], list[int](), list[_T]()
+    handlers = {number: signal.getsignal(number) for number in _STOPS}
+    stops: list[int] = []
+    results: list[_T] = []
     try:
         anyio.run(run)
     finally:
-        for number, handler in zip(_STOPS, handlers, strict=True):
+        for number, handler in handlers.items():
             signal.signal(number, handler)
         for stop in stops:
             signal.raise_signal(stop)

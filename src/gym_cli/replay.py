@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
@@ -9,6 +10,7 @@ import typer
 from typer import Option
 
 from gym_cli import options, output, seeing
+from gym_cli.process import run_stoppably
 
 if TYPE_CHECKING:
     from gym_adapters.evaluation.replay import Replay
@@ -17,8 +19,8 @@ if TYPE_CHECKING:
 _MOST_SHOWN = 20
 
 
-class Source(NamedTuple):
-    """The words that say what to play against."""
+class ReplayOptions(NamedTuple):
+    """The flags that say what to play against."""
 
     name: str | None
     kind: str | None
@@ -30,8 +32,6 @@ class Source(NamedTuple):
     url: str | None = None
 
     def compared_with(self, rollouts: Path) -> dict[str, Any]:
-        from gym_cli.process import run_stoppably
-
         with self.replaying(rollouts) as (replay, _):
             return run_stoppably(replay.compare)
 
@@ -46,17 +46,17 @@ class Source(NamedTuple):
         from gym_adapters.evaluation.replay import Replay
         from gym_adapters.user_code import is_code
         from gym_adapters.workspace.recorded import tasks_for
-        from gym_adapters.workspace.roots import Workspace
         from gym_adapters.workspace.workloads import Workload
         from gym_cli.target import Launch, Target
 
-        target, workload = Target(environment=ResourcesServer(self.url) if self.url else None), None
+        target = Target(environment=ResourcesServer(self.url) if self.url else None)
+        workload = None
         with ExitStack() as stack:
             launch = Launch.without_a_policy(stack, self.judge, self.timeout)
             if self.name and is_code(self.name):
                 target.use_code(self.name, None)
             elif self.name:
-                workload = Workload.named(Workspace(self.search_dirs or ()), self.name, self.kind, launch.judges)
+                workload = Workload.named(options.workspace_of(self.search_dirs), self.name, self.kind, launch.judges)
             tasks = tasks_for(rollouts, self.tasks, workload)
             if workload and not self.url:
                 target.use_resources(workload, launch)
@@ -76,7 +76,8 @@ class Source(NamedTuple):
 def report(found: dict[str, Any]) -> int:
     different, path = found["different"], found["rollouts_path"]
     lines = [f"{path}:{each['line']}: {each['summary']}" for each in different[:_MOST_SHOWN]]
-    lines += ["--json lists them all."] * (len(different) > _MOST_SHOWN)
+    if len(different) > _MOST_SHOWN:
+        lines.append("--json lists them all.")
     count = found["rollouts"]
     ending = f"{count - len(different)} of {count} rollouts give their recorded observations and reward."
     output.result("\n".join([*lines, ending]), {"ok": not different, **found})
@@ -104,31 +105,29 @@ def reverify(
     json: options.Json = False,
 ) -> int:
     """Score recorded rollouts with today's verifier. One that has state gets the tool calls played first."""
-    name, kind = (environment, "environment") if benchmark is None else (benchmark, "benchmark")
     from gym_adapters.user_code import is_code
 
+    name, kind = (environment, "environment") if benchmark is None else (benchmark, "benchmark")
     if (environment and benchmark) or not (name or resources_url) or (resources_url and is_code(name or "")):
         raise typer.BadParameter("give one of --environment, --benchmark and --resources-url")
     if not results.name:
         raise typer.BadParameter("--output must name a file")
     output.set_verbose(verbose)
 
-    from functools import partial
-
     from attrs import asdict
 
     from gym_adapters.storage.outputs import Outputs
-    from gym_cli.process import run_stoppably
     from gym_cli.summary import score_rows
 
     outputs = Outputs(results, (name or "resources_server").rpartition(":")[2])
     outputs.check_are_new([rollouts, *filter(None, [tasks])], overwrite=overwrite)
-    source = Source(name, kind, search_dir, judge, seed, step_timeout, tasks, resources_url)
+    source = ReplayOptions(name, kind, search_dir, judge, seed, step_timeout, tasks, resources_url)
     with source.replaying(rollouts) as (replay, pass_rule):
         outputs.tally.pass_rule = pass_rule.with_threshold(pass_threshold)
         replay.concurrency = concurrency
         found = run_stoppably(partial(replay.reverify, outputs, force=force))
-    summary, paths = outputs.tally.summary(), {key: str(path) for key, path in outputs.paths.items() if path.exists()}
+    summary = outputs.tally.summary()
+    paths = {key: str(path) for key, path in outputs.paths.items() if path.exists()}
     how = "stateless" if found["reverify_mode"] == "stateless" else "not stateless, so its steps were played first"
     rows = [
         *score_rows(summary),

@@ -38,31 +38,29 @@ def status(results: Results, json: options.Json = False) -> None:
     from gym_adapters.storage.runs import Run
 
     found: dict[str, Any] = Run(results).status()
-    is_live, total = found["state"] == "running", found["total"]
+    is_live = found["state"] == "running"
+    total = found["total"]
     owner = f", as process {found['pid']} on {found['host']}" if is_live and found["pid"] else ""
     is_silent = is_live and (found["seconds_old"] or 0) > _STALE_SECONDS
     silence = f"; silent for {found['seconds_old']:.0f} s: an `async def` may be blocking it" if is_silent else ""
     remedy = {"killed": ": run the same command to continue", "stopped": ", by a signal or an error"}
-    left = total and total - found["finished"] - found["failed"] - found["running"] * is_live
-    counts = f"{found['finished']} finished, {found['running'] * is_live} running, {found['failed']} failed"
+    running = found["running"] if is_live else 0
+    counts = f"{found['finished']} finished, {running} running, {found['failed']} failed"
+    if total:
+        counts += f", {max(total - found['finished'] - found['failed'] - running, 0)} to come, of {total}"
+    oldest = [f"{each['seconds']:.1f} s  {each['rollout_id']}  {each['step']}" for each in found["oldest_steps"]]
     at_risk = found["kill_would_repeat"] or {}
     costs = [text.format(counted(at_risk[name], noun)) for name, (text, noun) in _COSTS.items() if at_risk.get(name)]
+    if is_live and not costs:
+        costs = ["nothing" if at_risk else "not known yet"]
+    recovery = f"kills: {found['kills']}; turns answered from the journal: {found['turns_recovered']}"
     rows = [
         ("State", found["state"] + owner + silence + remedy.get(found["state"], "")),
-        ("Rollouts", counts + (f", {max(left, 0)} to come, of {total}" if total else "")),
+        ("Rollouts", counts),
         ("Waiting for", is_live and found["waiting_for"]),
-        *(
-            ("" if at else "Oldest steps", f"{each['seconds']:.1f} s  {each['rollout_id']}  {each['step']}")
-            for at, each in enumerate(found["oldest_steps"])
-        ),
-        (
-            "A kill repeats" if is_live else "To repeat",
-            ", ".join(costs) or ("nothing" if found["kill_would_repeat"] else "not known yet") * is_live,
-        ),
-        (
-            "Recovery",
-            found["kills"] and f"kills: {found['kills']}; turns answered from the journal: {found['turns_recovered']}",
-        ),
+        *(("" if at else "Oldest steps", step) for at, step in enumerate(oldest)),
+        ("A kill repeats" if is_live else "To repeat", ", ".join(costs)),
+        ("Recovery", found["kills"] and recovery),
     ]
     output.result(output.table(rows, 16), found)
 
@@ -77,7 +75,8 @@ def report(
     from gym_adapters.storage.runs import Run
 
     run = Run(results)
-    count = run.write_report(page := page or results.with_name(f"{results.stem}_report.html"), pass_threshold)
+    page = page or results.with_name(f"{results.stem}_report.html")
+    count = run.write_report(page, pass_threshold)
     output.result(f"Wrote {page}, with {counted(count, 'rollout')}.", {"path": str(page), "rollouts": count})
 
 
@@ -96,34 +95,31 @@ def compare(
     from gym_cli.summary import pass_text
     from gym_core.seeing import comparison
 
-    runs = Run(a), Run(b)
-    scores = {"A": runs[0].scores(), "B": runs[1].scores()}
+    runs = {"A": Run(a), "B": Run(b)}
+    scores = {name: run.scores() for name, run in runs.items()}
     found = comparison.compare(scores["A"], scores["B"], confidence)
-    standing = [run.status() for run in runs]
-    failed, interval = [each["failed"] for each in standing], "none: it needs two tasks"
-    doubts = [f"{name} is unfinished" for name, each in zip("AB", standing, strict=True) if each["state"] != "ended"]
+    statuses = {name: run.status() for name, run in runs.items()}
+    doubts = [f"{name} is unfinished" for name, each in statuses.items() if each["state"] != "ended"]
     doubts += [f"tasks that differ in their {part}: {count}" for part, count in found.changed_tasks.items() if count]
     doubts += [
         f"results of {name} that repeat a task and rollout index, all counted: {each.repeats.count}"
         for name, each in scores.items()
         if each.repeats.count
     ]
-    recorded = [rule for run in runs if (rule := run.outputs.recorded_pass_rule())]
+    recorded = [rule for run in runs.values() if (rule := run.outputs.recorded_pass_rule())]
     rule = comparison.shared_rule(recorded, pass_threshold)
     if recorded and not rule:
         doubts.append("the runs differ in what a pass is, so no pass rate is shown")
+    interval = "none: it needs two tasks"
     if found.interval:
         low, high = found.interval
-        verdict = "B is higher" if low > 0 else "B is lower" if high < 0 else "no clear difference"
-        verdict = "the difference is the same in every task" if low == high else verdict
-        interval = f"{low:+.3f} to {high:+.3f} at {confidence * 100:g}%: {verdict}"
+        interval = f"{low:+.3f} to {high:+.3f} at {confidence * 100:g}%: {_verdict(low, high)}"
     direction = " (lower is better)" if rule and not rule.higher_is_better else ""
     left_out = {"tasks only in A": found.only_in_a, "tasks only in B": found.only_in_b}
     document = found._asdict() | {"doubts": doubts}
     means, passes = [], []
-    sides = (("A", "B", found.mean_a, a, failed[0]), ("B", "A", found.mean_b, b, failed[1]))
-    for name, other, mean, path, failures in sides:
-        own = scores[name]
+    for name, other, mean, path in (("A", "B", found.mean_a, a), ("B", "A", found.mean_b, b)):
+        own, failures = scores[name], statuses[name]["failed"]
         shares = own.shares_beside(scores[other], failures)
         rates = own.pass_rates_beside(scores[other], rule) if rule else {}
         means.append((name, f"{mean:.3f}; {shares}  {path}"))
@@ -141,3 +137,11 @@ def compare(
         ("Beware", "; ".join(doubts)),
     ]
     output.result(output.table(rows), document)
+
+
+def _verdict(low: float, high: float) -> str:
+    if low == high:
+        return "the difference is the same in every task"
+    if low > 0:
+        return "B is higher"
+    return "B is lower" if high < 0 else "no clear difference"

@@ -23,10 +23,10 @@ def install(
     json: options.Json = False,
 ) -> None:
     """Install the dependencies of workloads' servers now, so that a run needs no network."""
-    from gym_adapters.workspace.roots import Workspace
     from gym_adapters.workspace.workloads import Workload
 
-    workspace, judges = Workspace(search_dir or ()), options.parsed_judges(judge)
+    workspace = options.workspace_of(search_dir)
+    judges = options.parsed_judges(judge)
     workloads = [Workload.named(workspace, name, kind, judges) for name in names]
     pythons = {name: str(python) for workload in workloads for name, python in workload.install().items()}
     output.result(output.table(pythons.items(), max(map(len, pythons), default=0) + 2), {"pythons": pythons})
@@ -63,17 +63,16 @@ def start(
     from gym_adapters.control.client import token_from
     from gym_adapters.peer import CONTENT
     from gym_adapters.workspace.dependencies import python_for, server_folder
-    from gym_adapters.workspace.roots import Workspace
     from gym_adapters.workspace.workloads import Workload
     from gym_cli.launch import Servers
     from gym_core import SetupError
     from gym_core.capabilities import refuse_mismatches
 
     judges = options.parsed_judges(judge)
-    workload = Workload.named(Workspace(search_dir or ()), named[0][0] or "", named[0][1], judges)
+    workload = Workload.named(options.workspace_of(search_dir), *named[0], judges)
     parts, front = workload.composition, workload.composition.environment_server
-    found, cause = workload.differences_from_lock(), f"{workload.name} differs from its lock"
-    refuse_mismatches(found, is_allowed=allow_mismatch, cause=cause)
+    found = workload.differences_from_lock()
+    refuse_mismatches(found, is_allowed=allow_mismatch, cause=f"{workload.name} differs from its lock")
     os.environ[CONTENT] = workload.locked.digest if workload.locked and not found else ""
     workload.install()
     checkpoint_root = checkpoint_root_of(token_from(None), checkpoint_root)  # Given to all, so the policy takes part.
@@ -110,18 +109,13 @@ def start(
         urls = {"--environment-url": run_url, "--agent-url": agent.url, "--resources-url": tools}
         chooses = {f"--{workload.kind}": workload.name, "--search-dir": search_dir, "--judge": judge}
         words = options.as_flags(chooses | urls | {"--model-url": f"{policy.url}/v1"})
-        command = shlex.join(
-            ["gym", "eval", "run", *map(str, words), "--output", f"results/{workload.name.replace('/', '_')}.jsonl"]
-        )
+        results = f"results/{workload.name.replace('/', '_')}.jsonl"
+        command = shlex.join(["gym", "eval", "run", *map(str, words), "--output", results])
         started = {child.name: child.url for child in children.all}
         pids = {child.name: child.process.pid for child in children.all}
-        rows = [*((name[:1].upper() + name[1:], url) for name, url in started.items())]
-        rows += [("Checkpoints", f"under {checkpoint_root}")] if checkpoint_root else []
-        rows.append(("Run", command))
-        output.result(
-            output.table(rows, max(11, *map(len, started)) + 2),
-            {"name": workload.name, "urls": started, "pids": pids, "command": command},
-        )
-        raise SetupError(
-            f"The {children.first_to_end().name} server has ended, so the others were stopped. Start them again."
-        )
+        rows = [(name[:1].upper() + name[1:], url) for name, url in started.items()]
+        rows += [("Checkpoints", f"under {checkpoint_root}" if checkpoint_root else ""), ("Run", command)]
+        document = {"name": workload.name, "urls": started, "pids": pids, "command": command}
+        output.result(output.table(rows, max(11, *map(len, started)) + 2), document)
+        ended = children.first_to_end()
+        raise SetupError(f"The {ended.name} server has ended, so the others were stopped. Start them again.")

@@ -31,18 +31,16 @@ def score_rows(summary: Summary) -> list[tuple[str, str]]:
     if summary.standard_error is not None:
         mean += f" ± {summary.standard_error:.3f} (standard error across {summary.tasks} tasks)"
     counts = {"scored": summary.scored, "of them truncated": summary.truncated, "masked": summary.masked}
-    return [
+    shown = [f"{count} {what}" for what, count in counts.items() if count]
+    rows = [
         ("Mean reward", f"{mean}; {summary.shares}"),
         ("Pass rate", pass_text(summary.pass_at_k, summary.pass_rule) if summary.scored else ""),
-        (
-            "Rollouts",
-            "".join(f"{count} {what}, " for what, count in counts.items() if count) + f"{summary.failed} failed",
-        ),
-        *(
-            ("Failures", f"{count} {kind}, such as {' '.join(summary.failure_examples[kind].split())[:400]}")
-            for kind, count in summary.failures_by_kind.items()
-        ),
+        ("Rollouts", ", ".join([*shown, f"{summary.failed} failed"])),
     ]
+    for kind, count in summary.failures_by_kind.items():
+        example = " ".join(summary.failure_examples[kind].split())[:400]
+        rows.append(("Failures", f"{count} {kind}, such as {example}"))
+    return rows
 
 
 def pass_text(rates: Mapping[str, float], rule: PassRule) -> str:
@@ -71,11 +69,11 @@ def _next_step(summary: Summary) -> str:
 def _recovery_text(recovery: Mapping[str, int]) -> str:
     if not any(recovery.values()):
         return "not needed"
-    said = {
+    templates = {
         "turns_saved": "spared {turns_saved} ({tokens_saved}) mid-episode",
         "rollouts_restored": "{rollouts_restored} went on from a checkpoint",
         "rollouts_kept": "{rollouts_kept} had already ended",
     }
     nouns = {"turns_saved": "turn", "tokens_saved": "token"}
     counts = {name: counted(count, nouns.get(name, "rollout")) for name, count in recovery.items()}
-    return "; ".join(text.format(**counts) for name, text in said.items() if recovery.get(name))
+    return "; ".join(text.format(**counts) for name, text in templates.items() if recovery.get(name))

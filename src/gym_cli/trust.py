@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from gym_cli import options, output
-from gym_cli.replay import Source
+from gym_cli.replay import ReplayOptions
 from gym_cli.validate import validated
 
 if TYPE_CHECKING:
@@ -27,16 +27,16 @@ def lock(
     from gym_core.errors import MismatchError
 
     files = _files_of(name, kind, search_dir, validate=not check)
-    was_locked, found = files.recorded.lock is not None, locks.differences(files, files.composition)
-    if check and (found or not was_locked):
+    found = locks.differences(files, files.composition)
+    if check and (found or files.recorded.lock is None):
         cause = f"differs from its lock: {'; '.join(found)}" if found else "has no lock"
         raise MismatchError(f"{name} {cause}. If the files are as you want them, run `gym env lock {name}`.")
     if not check:
         files.record(lock=locks.lock_of(files))
     assert files.recorded.lock
     counts = ", ".join(f"{len(each)} {part}" for part, each in files.content.items())
-    said = f"{name} {'matches its lock' if check else 'is locked'}: content {files.digest[:12]} ({counts} files)."
-    lines = [*(f"Pinned anew: {each}." for each in found), said]
+    text = f"{name} {'matches its lock' if check else 'is locked'}: content {files.digest[:12]} ({counts} files)."
+    lines = [*(f"Pinned anew: {each}." for each in found), text]
     output.result("\n".join(lines), {"name": name, "changes": found, **files.recorded.lock.model_dump()})
 
 
@@ -68,7 +68,7 @@ def release(
     if not report["owners"]:
         output.note("warning: CODEOWNERS is unchanged, since no author is a handle or an address. Give --owner @USER.")
     rows = [
-        ("Released", title + " (as before)" * (not report["is_new"])),
+        ("Released", title if report["is_new"] else f"{title} (as before)"),
         ("Content", released.digest),
         ("Owners", report["owners"] and f"{' '.join(report['owners'])}, in {report['codeowners_path']}"),
         ("Branch", report["branch"] and f"{report['branch']}, committed and not pushed"),
@@ -88,8 +88,8 @@ def certify(
     """Run validation, the fixture, the sentinel and replay, and bind the evidence to the files."""
     from gym_adapters.workspace import certificates
 
-    validation, source = validated(name, kind, search_dir), Source(name, kind, search_dir, judge, seed, timeout)
-    files = certificates.certify(validation, source.compared_with, timeout=timeout)
+    replay = ReplayOptions(name, kind, search_dir, judge, seed, timeout)
+    files = certificates.certify(validated(name, kind, search_dir), replay.compared_with, timeout=timeout)
     certificate = files.recorded.certificate
     assert certificate
     _warn_of_unpinned(files)
@@ -111,25 +111,26 @@ def index(
     from gym_adapters.workspace.catalog import entries_in
     from gym_adapters.workspace.content import with_certificates
     from gym_adapters.workspace.indexes import write_index
-    from gym_adapters.workspace.roots import Workspace
     from gym_core.manifest.index import Index
 
-    workspace = Workspace(search_dir or ())
-    write_index(built := Index.of(with_certificates(workspace, entries_in(workspace))), folder, title)
+    workspace = options.workspace_of(search_dir)
+    built = Index.of(with_certificates(workspace, entries_in(workspace)))
+    write_index(built, folder, title)
     count = len(built.entries)
-    said = f"Wrote {output.counted(count, 'workload')} to {folder / 'index.html'}."
-    output.result(said, {"path": str(folder), "entries": count})
+    text = f"Wrote {output.counted(count, 'workload')} to {folder / 'index.html'}."
+    output.result(text, {"path": str(folder), "entries": count})
 
 
 def _files_of(name: str, kind: str | None, search_dirs: list[Path] | None, *, validate: bool) -> "WorkloadFiles":
     from gym_adapters.workspace.catalog import manifest_named
     from gym_adapters.workspace.content import WorkloadFiles
-    from gym_adapters.workspace.roots import Workspace
     from gym_core.manifest.faults import raise_errors
 
-    raise_errors(validated(name, kind, search_dirs).faults if validate else ())
-    workspace = Workspace(search_dirs or ())
-    _warn_of_unpinned(files := WorkloadFiles(workspace, manifest_named(workspace, name, kind)))
+    if validate:
+        raise_errors(validated(name, kind, search_dirs).faults)
+    workspace = options.workspace_of(search_dirs)
+    files = WorkloadFiles(workspace, manifest_named(workspace, name, kind))
+    _warn_of_unpinned(files)
     return files
 
 

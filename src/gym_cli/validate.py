@@ -30,26 +30,25 @@ def validate(
 ) -> int:
     """Check a workload's manifest, config, code and data. Nothing is imported or started."""
     from gym_adapters.workspace.catalog import entries_in, manifest_named
-    from gym_adapters.workspace.roots import Workspace
     from gym_adapters.workspace.validation import validate_config, validate_manifest
     from gym_core.errors import InputError
 
-    if not (chosen := [each for each in (name is not None, manifest, every, config) if each]):
+    chosen = [each for each in (name is not None, manifest, every, config) if each]
+    if not chosen:
         raise typer.BadParameter("say what to check: NAME, --manifest FILE, --config FILE or --all")
-    if chosen[1:] or (kind and (manifest or config)) or (sync and config):
+    if len(chosen) > 1 or (kind and (manifest or config)) or (sync and config):
         raise InputError(
             "Give one of NAME, --manifest, --config and --all. --kind goes with NAME or --all, --sync with a manifest."
         )
     if (baseline and not every) or (update_baseline and not baseline):
         raise typer.BadParameter("--baseline FILE goes with --all, and --update-baseline with both")
-    workspace = Workspace(search_dir or ())
+    workspace = options.workspace_of(search_dir)
     if every:
         entries = entries_in(workspace)
-        new = _without_excuse(entries, kind, baseline, update_baseline) if baseline else []
+        new = _not_in_baseline(entries, kind, baseline, update_baseline) if baseline else []
         paths = [each.manifest_path for each in entries if kind in (None, each.kind)]
-        return _report_all(
-            [validate_manifest(workspace, Path(path), sync=sync) for path in paths if path] + new, strict
-        )
+        validations = [validate_manifest(workspace, Path(path), sync=sync) for path in paths if path]
+        return _report_all(validations + new, strict)
     if config:
         return _report(validate_config(workspace, config), strict)
     path = manifest / "manifest.yaml" if manifest and manifest.is_dir() else manifest
@@ -70,9 +69,9 @@ def backfill(
 
     from gym_adapters.workspace.backfill import backfill
     from gym_adapters.workspace.catalog import entries_in, entry_named
-    from gym_adapters.workspace.roots import Workspace
 
-    catalog = entries_in(workspace := Workspace(search_dir or ()))
+    workspace = options.workspace_of(search_dir)
+    catalog = entries_in(workspace)
     legacy = [each for each in catalog if each.manifest_path is None and kind in (None, each.kind)]
     chosen = legacy if name is None else [entry_named(workspace, name, kind)]
     reports = list(backfill(workspace, chosen, catalog, dry_run=dry_run))
@@ -89,15 +88,15 @@ def backfill(
 def validated(name: str, kind: str | None, search_dirs: list[Path] | None) -> "Validation":
     """With its warnings shown. Its errors are the caller's to raise."""
     from gym_adapters.workspace.catalog import manifest_named
-    from gym_adapters.workspace.roots import Workspace
     from gym_adapters.workspace.validation import validate_manifest
 
-    workspace = Workspace(search_dirs or ())
-    warn(validation := validate_manifest(workspace, manifest_named(workspace, name, kind)))
+    workspace = options.workspace_of(search_dirs)
+    validation = validate_manifest(workspace, manifest_named(workspace, name, kind))
+    warn(validation)
     return validation
 
 
-def _without_excuse(
+def _not_in_baseline(
     entries: "list[CatalogEntry]", kind: str | None, baseline: Path, update: bool
 ) -> "list[Validation]":
     from gym_adapters.storage.files import write_durably
@@ -124,7 +123,7 @@ def warn(validation: "Validation") -> None:
         output.note(f"warning: {fault}")
 
 
-def _noted(validation: "Validation", strict: bool) -> dict[str, Any]:
+def _print_faults(validation: "Validation", strict: bool) -> dict[str, Any]:
     warn(validation)
     for fault in validation.errors:
         output.note(f"error: {fault}")
@@ -132,49 +131,31 @@ def _noted(validation: "Validation", strict: bool) -> dict[str, Any]:
 
 
 def _report(validation: "Validation", strict: bool) -> int:
-    report = _noted(validation, strict)
-    name, counts = (
-        report["name"] or validation.path,
-        ", ".join(
-            f"{len(report[kind + 's'])} {kind}{'s' * (len(report[kind + 's']) != 1)}" for kind in ("error", "warning")
-        ),
-    )
+    report = _print_faults(validation, strict)
+    name = report["name"] or validation.path
     if not report["ok"]:
+        counts = ", ".join(output.counted(len(report[f"{kind}s"]), kind) for kind in ("error", "warning"))
         failed = {"code": "invalid_manifest", "detail": "\n".join(report["errors"] or report["warnings"])}
         output.result(f"{name} is not valid: {counts}.", report | {"error": failed})
         return 1
-    rows = [
-        (
-            "Profile",
-            report["inferred_profile"]
-            and f"{report['declared_profile']} (inferred {report['inferred_profile']}: {report['profile_evidence']})",
-        ),
-        *(
-            (each["role"].partition("_")[0].title(), f"{each['name']} ({each['implementation']})")
-            for each in report["components"]
-        ),
-        *(
-            (
-                "Dataset",
-                f"{each['name']} ({each['type']}): {'no' if each['rows'] is None else each['rows']} rows checked",
-            )
-            for each in report["datasets"]
-        ),
-        ("Synchronized", ", ".join(report["synchronized_fields"])),
-    ]
+    rows = []
+    if inferred := report["inferred_profile"]:
+        rows.append(("Profile", f"{report['declared_profile']} (inferred {inferred}: {report['profile_evidence']})"))
+    for each in report["components"]:
+        rows.append((each["role"].partition("_")[0].title(), f"{each['name']} ({each['implementation']})"))
+    for each in report["datasets"]:
+        count = "no" if each["rows"] is None else each["rows"]
+        rows.append(("Dataset", f"{each['name']} ({each['type']}): {count} rows checked"))
+    rows.append(("Synchronized", ", ".join(report["synchronized_fields"])))
     output.result(f"{output.table(rows)}\n{name} is valid.".lstrip(), report)
     return 0
 
 
 def _report_all(validations: "list[Validation]", strict: bool) -> int:
-    reports = [_noted(validation, strict) for validation in validations]
-    failed = [
-        str(report["name"] or report["manifest_path"] or report["config_path"])
-        for report in reports
-        if not report["ok"]
-    ]
-    said = f"{len(reports) - len(failed)} of {len(reports)} manifests are valid." + (
-        f" Not: {', '.join(failed)}." if failed else ""
-    )
-    output.result(said, reports)
+    reports = [_print_faults(validation, strict) for validation in validations]
+    failed = [str(each["name"] or each["manifest_path"] or each["config_path"]) for each in reports if not each["ok"]]
+    text = f"{len(reports) - len(failed)} of {len(reports)} manifests are valid."
+    if failed:
+        text += f" Not: {', '.join(failed)}."
+    output.result(text, reports)
     return 1 if failed else 0

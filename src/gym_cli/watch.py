@@ -43,7 +43,8 @@ def run_and_report(collection: Collection) -> int:
     if foreground.signal:
         return _report_stop(foreground.signal, collection)
     assert foreground.rollouts
-    summary, progress = collection.outputs.tally.summary(), foreground.rollouts.progress
+    summary = collection.outputs.tally.summary()
+    progress = foreground.rollouts.progress
     recovery = {
         "rollouts_kept": collection.ended_earlier,
         "turns_saved": progress.reused_turns,
@@ -54,11 +55,10 @@ def run_and_report(collection: Collection) -> int:
     paths = {name: str(path) for name, path in collection.outputs.paths.items()}
     changes = collection.allowed_changes
     document = {"rollouts": collection.total, **asdict(summary), "recovery": recovery, "allowed_changes": changes}
-    for mismatch in (mismatches := collection.outputs.mismatches):
+    document |= {"mismatches": collection.outputs.mismatches, "paths": paths}
+    for mismatch in collection.outputs.mismatches:
         output.note(f"warning: It ran although {mismatch}.")
-    output.result(
-        summary_text(summary, recovery, changes, paths), document | {"mismatches": mismatches, "paths": paths}
-    )
+    output.result(summary_text(summary, recovery, changes, paths), document)
     return 1 if summary.failed else 0
 
 
@@ -82,7 +82,8 @@ class _Foreground:
                     raise
 
     def _on_start(self, rollouts: EvalRollouts) -> None:
-        self.rollouts, series = rollouts, self._collection.series
+        self.rollouts = rollouts
+        series = self._collection.series
         if series and series.restored:
             name, result = series.restored
             output.note(f"Restored {name}: {output.counted(len(result.continued), 'rollout')} in flight.")
@@ -95,19 +96,19 @@ class _Foreground:
         self._soon(self._tasks.start_soon, self._save)
 
     def _on_stop(self, number: int, frame: FrameType | None) -> None:
-        series, is_first = self._collection.series, self.signal is None
-        stopped_by = self.signal = self.signal or signal.Signals(number)
+        series = self._collection.series
+        is_first = self.signal is None
+        self.signal = self.signal or signal.Signals(number)
         if is_first and number == signal.SIGTERM and series and self.rollouts:
             self.rollouts.distrust_local_steps()
             self._soon(self._tasks.start_soon, self._save_and_stop)
-            seconds = series.timeout + _STOP_SECONDS
+            self._leave_after(series.timeout + _STOP_SECONDS, self.signal)
         elif is_first or number == signal.SIGINT:
             self._stop()
-            seconds = _STOP_SECONDS
-        else:
-            return
-        watchdog = threading.Timer(seconds, lambda: output.leave(_report_stop(stopped_by, self._collection)))
-        watchdog.start()
+            self._leave_after(_STOP_SECONDS, self.signal)
+
+    def _leave_after(self, seconds: float, stopped_by: "signal.Signals") -> None:
+        threading.Timer(seconds, lambda: output.leave(_report_stop(stopped_by, self._collection))).start()
 
     def _stop(self) -> None:
         if self.rollouts:
@@ -133,13 +134,13 @@ class _Foreground:
     async def _save_and_stop(self) -> None:
         await self._save(is_last=True)
         self._stop()
-        threading.Timer(_STOP_SECONDS, lambda: output.leave(_report_stop(signal.SIGTERM, self._collection))).start()
+        self._leave_after(_STOP_SECONDS, signal.SIGTERM)
 
     async def _show_lines(self, rollouts: EvalRollouts) -> None:
         started = time.monotonic()
         while True:
             await anyio.sleep(min(_LINE_SECONDS + (time.monotonic() - started) / 20, 60))  # Long runs keep short logs.
-            ended, details = _standing(rollouts)
+            ended, details = _progress_of(rollouts)
             output.note(f"[{time.monotonic() - started:4.0f} s] {ended}/{self._collection.total} rollouts, {details}")
 
     async def _show_bar(self, rollouts: EvalRollouts) -> None:
@@ -155,7 +156,7 @@ class _Foreground:
         with progress.Progress(*columns, console=Console(stderr=True), auto_refresh=False, transient=True) as bar:
             task = bar.add_task("", total=self._collection.total)
             while True:
-                ended, details = _standing(rollouts)
+                ended, details = _progress_of(rollouts)
                 bar.update(task, completed=ended, description=details, refresh=True)
                 await anyio.sleep(_BAR_SECONDS)
 
@@ -166,7 +167,7 @@ def _report_stop(number: signal.Signals, collection: Collection) -> int:
     return output.fail("stopped", detail, 128 + number)
 
 
-def _standing(rollouts: EvalRollouts) -> tuple[int, str]:
+def _progress_of(rollouts: EvalRollouts) -> tuple[int, str]:
     now = rollouts.progress
     failed = f", {now.failed} failed" if now.failed else ""
     reused = f" (+{now.reused_turns} recovered)" if now.reused_turns else ""

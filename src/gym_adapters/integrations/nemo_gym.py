@@ -3,7 +3,6 @@
 import os
 import uuid
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -103,18 +102,16 @@ class TokenStore:
     ) -> _T:
         def run() -> _T:
             self._database = self._database or SharedDatabase(self._path)
-            with self._database.transaction(RecordStore.owners_of(keys), writes=writes, without=without) as (
-                records,
-                batch,
-            ):
+            owners = RecordStore.owners_of(keys)
+            with self._database.transaction(owners, writes=writes, without=without) as (records, batch):
                 answer, changes = action(RecordStore(records))
                 batch.add(changes)
             return answer
 
         try:
             return await in_thread(run)
-        except (RetiredError, FrozenError) as error:
-            kind = RuntimeError  # What NeMo Gym expects. Later versions have a class of their own for a fence.
-            with suppress(AttributeError):
-                kind = self._protocols.TokenCaptureRetiredError if isinstance(error, RetiredError) else kind
+        except FrozenError as error:
+            raise RuntimeError(f"{self._path}: {error}") from None  # What NeMo Gym expects.
+        except RetiredError as error:
+            kind = getattr(self._protocols, "TokenCaptureRetiredError", RuntimeError)  # It came after 0.7.0.
             raise kind(f"{self._path}: {error}") from None

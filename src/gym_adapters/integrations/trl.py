@@ -108,10 +108,8 @@ class GRPORollouts(TrainerCallback):  # type: ignore[misc]
             raise InputError("Weight versions would not advance. Give this object to the trainer in callbacks= too.")
         args, model = trainer.args, trainer.accelerator.unwrap_model(trainer.model)
         engine = self._engine or TransformersEngine(model, trainer.processing_class)
-        options: dict[str, Any] = {
-            "journal": Path(args.output_dir, f"rollouts-{args.process_index}.journal"),
-            "seed": args.seed,
-        }
+        journal = Path(args.output_dir, f"rollouts-{args.process_index}.journal")
+        options: dict[str, Any] = {"journal": journal, "seed": args.seed}
         options |= self._options | {"version": trainer.state.global_step, "capture_tokens": True}
         options["sampling"] = {
             "temperature": args.temperature,
@@ -127,9 +125,8 @@ class GRPORollouts(TrainerCallback):  # type: ignore[misc]
             options["overwrite"] = True
             rollouts = self._stack.enter_context(Rollouts(self._environment, engine, **options))
             rollouts.pause()
-        rollouts.cancel(
-            *(each for each in rollouts.submitted() if not each.startswith(f"{trainer.state.global_step}."))
-        )
+        this_step = f"{trainer.state.global_step}."
+        rollouts.cancel(*(each for each in rollouts.submitted() if not each.startswith(this_step)))
         return rollouts
 
 
@@ -143,7 +140,8 @@ class EnvironmentLoop(AsyncRolloutLoop):  # type: ignore[misc]
         async with Rollouts(self.environment, _LoopEngine(self), journal=None, **self.options) as rollouts:
             await rollouts.submit(_row_in(prompt), group_id=str(group_id))
             [group] = await rollouts.take()
-        [outcome], rows = group.outcomes, group.training_rows()
+        [outcome] = group.outcomes
+        rows = group.training_rows()
         if not rows:
             _warn_of(outcome)
             return Rollout(completion=[], completion_ids=[], turns=[], reward=None)

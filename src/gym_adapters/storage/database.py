@@ -1,4 +1,8 @@
-"""The journal's SQLite file: blocking calls, one owner, a checksum on every record."""
+"""The journal's SQLite file: blocking calls, one owner, a checksum on every record.
+
+One table holds the records, by owner and slot, and each batch is one synced transaction. A checkpoint freezes the main
+file and copies it while commits go on in the write-ahead log. An older format is upgraded when the file is opened.
+"""
 
 import hashlib
 import os
@@ -38,7 +42,7 @@ class DamagedJournalError(StorageError):
     code = "journal_damaged"
 
 
-class Snapshot:
+class JournalSnapshot:
     """A journal as it was at one moment, until `close`."""
 
     def __init__(self, source: sqlite3.Connection) -> None:
@@ -83,7 +87,7 @@ class Database:
 
     def __init__(self, path: Path | None) -> None:
         self.path = path
-        self._snapshot: Snapshot | None = None
+        self._snapshot: JournalSnapshot | None = None
         self._lock = threading.RLock()  # A call abandoned by a cancel may still be running.
         if path:
             with reporting(path):
@@ -103,7 +107,7 @@ class Database:
         with self._guarded():
             self._sqlite.execute(f"DELETE FROM records WHERE owner NOT IN ({','.join('?' * len(keep))})", keep)
 
-    def freeze(self) -> Snapshot:
+    def freeze(self) -> JournalSnapshot:
         """The records as they are now. Until `thaw`, commits go on in the write-ahead log and leave the file alone."""
         with self._guarded():
             if self.path is None:
@@ -113,7 +117,7 @@ class Database:
                 self._sqlite.execute("PRAGMA wal_checkpoint(TRUNCATE)")
                 self._sqlite.execute("PRAGMA wal_autocheckpoint = 0")
                 source = _open_copy(self.path)
-            self._snapshot = Snapshot(source)
+            self._snapshot = JournalSnapshot(source)
             return self._snapshot
 
     def thaw(self) -> None:

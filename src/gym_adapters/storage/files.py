@@ -19,10 +19,9 @@ def reporting(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        remedy = (
-            "Free some space and run again; what was saved is safe" if full else "Check the path and its permissions"
-        )
+        remedy = "Check the path and its permissions"
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            remedy = "Free some space and run again; what was saved is safe"
         raise StorageError(f"Cannot write {path}: {error.strerror or error}. {remedy}.") from None
 
 
@@ -49,7 +48,8 @@ def write_durably(path: Path, chunks: Iterable[bytes]) -> str:
     """Write a file, and sync it and the way to it. Returns its SHA-256."""
     with reporting(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-    content, synced = hashlib.sha256(), 0
+    content = hashlib.sha256()
+    synced = 0
     with replacing(path) as file:
         for chunk in chunks:
             if file.tell() - synced >= _MOST_UNSYNCED_BYTES:

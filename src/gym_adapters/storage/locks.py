@@ -23,7 +23,8 @@ _changing = threading.RLock()  # No fork may fall between opening a descriptor a
 @contextmanager
 def locked(path: Path, seconds: float) -> Iterator[None]:
     """Create `path` if need be, and hold its lock. Raises `TimeoutError` if another keeps it for `seconds`."""
-    holder, deadline = object(), time.monotonic() + seconds
+    holder = object()
+    deadline = time.monotonic() + seconds
     with _changing:
         descriptor = _held[holder] = os.open(path, os.O_RDWR | os.O_CREAT, 0o644)
     try:

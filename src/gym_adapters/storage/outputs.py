@@ -8,7 +8,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from gym_adapters.storage.files import replacing, reporting
-from gym_adapters.storage.scratch import PileOnDisk
+from gym_adapters.storage.scratch import DiskSorter
 from gym_core import InputError, Outcome, strict_json
 from gym_core.rollout.metrics import PASS_RULE, Tally
 from gym_core.rollout.results import SEED, indices_of, output_row
@@ -71,7 +71,7 @@ class Outputs(RunFiles):
 
     async def rebuild(self, outcomes: AsyncIterable[Outcome], *, keep_foreign_rows: bool) -> None:
         """Write the row files afresh. Old results with lines that the journal lacks are set aside, not lost."""
-        self.tally = Tally(PileOnDisk(), PileOnDisk(), pass_rule=self.tally.pass_rule)
+        self.tally = Tally(DiskSorter(), DiskSorter(), pass_rule=self.tally.pass_rule)
         with ExitStack() as stack:
             paths = [path for path in self.paths.values() if path not in (self.metrics, self.journal)]
             files = {path: stack.enter_context(replacing(path)) for path in paths}
@@ -98,12 +98,13 @@ class Outputs(RunFiles):
     def note(self, note: Note, *, is_first: bool = False) -> None:
         """The timeline is a courtesy. A real fault of the disk shows in the journal."""
         with suppress(OSError), self.timeline.open("wb" if is_first else "ab+") as file:
-            is_torn = file.tell() and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n"
-            file.write(b"\n" * bool(is_torn) + note.model_dump_json().encode() + b"\n")
+            if file.tell() and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n":
+                file.write(b"\n")  # A kill has torn the last line.
+            file.write(note.model_dump_json().encode() + b"\n")
 
     def write_metrics(self, allowed_changes: list[JsonObject]) -> None:
-        notes: JsonObject = {"allowed_changes": allowed_changes} if allowed_changes else {}
-        notes |= {"mismatches": self.mismatches} if self.mismatches else {}
+        notes: JsonObject = {"allowed_changes": allowed_changes, "mismatches": self.mismatches}
+        notes = {name: listed for name, listed in notes.items() if listed}
         with replacing(self.metrics) as file:
             file.writelines(self.tally.aggregate_metrics(self._environment, notes))
 
@@ -121,7 +122,8 @@ class Outputs(RunFiles):
         if not self.results.exists():
             return None
         # They are nearly in one order, so only those that the file has not reached yet are held.
-        ahead, rest = set[int](), map(hash, lines)
+        ahead: set[int] = set()
+        rest = map(hash, lines)
         with self.results.open("rb") as file:
             for number, line in enumerate(file, 1):
                 while line.strip() and hash(line) not in ahead:

@@ -44,15 +44,21 @@ class Run:
 
     def status(self) -> JsonObject:
         """After a kill, what is said of steps in flight is from the last second before it."""
-        lives, is_live, published = self.lives(), self.is_live, read_status(self.outputs.journal)
-        if not (last := lives[-1] if lives else None):  # Another program's results, if they are results at all.
+        lives = self.lives()
+        if not lives:  # Another program's results, if they are results at all.
             self._feed(self.outputs.results, scored_in)
-        has_journal = self.outputs.journal.exists()
-        counted = {"finished": _lines_in(self.outputs.results), "failed": _lines_in(self.outputs.failures)}
+        if self.is_live:
+            state = "running"
+        elif lives:
+            state = lives[-1].ending
+        else:
+            state = "stopped" if self.outputs.journal.exists() else "ended"
+        published = read_status(self.outputs.journal)
         return {
-            "state": "running" if is_live else last.ending if last else "stopped" if has_journal else "ended",
-            "total": last.notes[-1].total if last else None,
-            **counted,
+            "state": state,
+            "total": lives[-1].notes[-1].total if lives else None,
+            "finished": _lines_in(self.outputs.results),
+            "failed": _lines_in(self.outputs.failures),
             **{name: published.get(name) for name in ("pid", "host", "kill_would_repeat", "waiting_for")},
             "running": published.get("running", 0),
             "oldest_steps": published.get("oldest_steps", []),

@@ -57,7 +57,7 @@ class DiskDict(_Scratch, MutableMapping[str, bytes]):
         return int(self._run("SELECT count(*) FROM kept")[0][0])
 
 
-class PileOnDisk(_Scratch):
+class DiskSorter(_Scratch):
     _TABLE = "(key, value)"
 
     def __init__(self) -> None:
