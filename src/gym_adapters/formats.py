@@ -44,7 +44,8 @@ def nemo_rl_result(row: TrainingRow, *, arrays: Arrays = "torch", result: JsonOb
     """NeMo RL's message log and the rollout's whole result. Give `result` only for a row that came from no outcome."""
     _trainable(row)
     result = result or row.result or {}
-    if not isinstance(output := (result.get("response") or {}).get("output"), list):
+    output = (result.get("response") or {}).get("output")
+    if not isinstance(output, list):
         raise InputError(
             f"{row.rollout_id} has no result with a response, and NeMo RL's penalties would zero its reward. "
             "Take the row from group.training_rows(), or give result= with the rollout's line of the results."

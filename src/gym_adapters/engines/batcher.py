@@ -152,8 +152,10 @@ class Batcher:
                 if all(job.abandoned for job in cohort.jobs):  # After a pause, the weights may be changing.
                     cohort.jobs = []
                     return
-                ids, version = inputs(cohort), self._version()
-                jobs, logits = cohort.jobs, self._forward(cohort, ids)
+                ids = inputs(cohort)  # It may merge other cohorts into this one.
+                jobs = cohort.jobs
+                version = self._version()
+                logits = self._forward(cohort, ids)
             results = chunks = [self._next_chunk(job, row, version) for job, row in zip(jobs, logits, strict=True)]
             unfinished = [row for row, job in enumerate(jobs) if not (chunks[row].finish or job.abandoned)]
             if len(unfinished) < len(jobs):

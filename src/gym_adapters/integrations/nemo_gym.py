@@ -82,7 +82,11 @@ class TokenStore:
             await in_thread(database.close)
 
     async def _change(self, key: str, action: Callable[[RecordStore], list[Change]]) -> bool:
-        return await self._use([key], lambda store: (bool(changes := action(store)), changes))
+        def change(store: RecordStore) -> tuple[bool, list[Change]]:
+            changes = action(store)
+            return bool(changes), changes
+
+        return await self._use([key], change)
 
     async def _remove(
         self, keys: Sequence[str], action: Callable[[RecordStore, Sequence[str]], Removal]

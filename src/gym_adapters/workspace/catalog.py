@@ -36,7 +36,8 @@ def entry_named(workspace: Workspace, name: str, kind: str | None) -> CatalogEnt
     named = entries_in(workspace, name)
     if not any(kind in (None, entry.kind) for entry in named):
         named = [*named, *entries_in(workspace, f"{RESOURCES}/{name}")]
-    if len(matches := [entry for entry in named if kind in (None, entry.kind)]) == 1:
+    matches = [entry for entry in named if kind in (None, entry.kind)]
+    if len(matches) == 1:
         return matches[0]
     if matches:
         raise InputError(f"Both an environment and a benchmark are named {name!r}. Choose one with --kind.")

@@ -174,7 +174,8 @@ class Workload:
         if (path := self.driver_file) is None:
             return None
         name = str(self.composition.driver).partition(":")[2]
-        if not callable(function := getattr(self._module(path), name, None)):
+        function = getattr(self._module(path), name, None)
+        if not callable(function):
             raise InputError(f"{path} has no function {name!r}, which the config names as its driver. Add it.")
         if not inspect.iscoroutinefunction(function):
             raise InputError(f"{name} in {path} must be an `async def`, since it awaits its collector.")
@@ -247,7 +248,8 @@ class Workload:
             )
         remedy = "Prepare the data with NeMo Gym's own `gym eval prepare`."
         script = self._written_for_us(self.workspace.find(dataset.prepare_script), remedy)
-        if not callable(function := getattr(self._module(script), "prepare", None)):
+        function = getattr(self._module(script), "prepare", None)
+        if not callable(function):
             raise InputError(f"{script} has no `def prepare`. Add one.")
         if origin and "source" not in inspect.signature(function).parameters:
             raise InputError(f"prepare in {script} takes no `source`. Leave out --source.")
