@@ -12,6 +12,7 @@ import httpx
 import pytest
 
 from gym_adapters.engines import ScriptedEngine
+from gym_core import EngineError, items
 from support.cluster import counter_row
 from support.command import TOKEN
 from support.harness import bundled, row, run_one
@@ -49,6 +50,25 @@ def test_agent_and_script(gym, readme_command):
     (gym.folder / "script.py").write_text(blocks("docs/engines.md", "python")[0])
     summary = gym.json(*readme_command, "--agent", "agent.py:BestOfThree", "--model", "script.py:script")
     assert summary["mean_reward"] == 1
+
+
+@pytest.mark.anyio
+async def test_a_new_kind_of_session_and_a_new_engine():
+    names = {}
+    for block in blocks("docs/architecture.md", "python"):
+        exec(block, names)
+    assert (await run_one(names["Counting"](), names["Parrot"]())).response.output_text == "Hello."
+
+    failures = [EngineError("once")]
+
+    def count_twice(request):
+        turn = sum(message["role"] == "assistant" for message in request.messages)
+        if turn == 1 and failures:
+            raise failures.pop()
+        return "Done." if turn == 2 else [items.function_call("count", {})]
+
+    assert (await run_one(names["Counting"](), count_twice)).reward == 2
+    assert not failures
 
 
 def test_harness(gym, readme_command):

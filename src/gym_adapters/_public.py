@@ -1,6 +1,7 @@
 """The public names of `gym_adapters`."""
 
 from gym_adapters.engines.base import Engine
+from gym_adapters.environments.episode_server import EpisodeServer
 from gym_adapters.environments.isolation import ProcessExecutor
 from gym_adapters.environments.remote import ResourcesServer
 from gym_adapters.environments.resources import Resources
@@ -8,7 +9,6 @@ from gym_adapters.environments.tools import ToolError, tool
 from gym_adapters.evaluation.collector import Collector
 from gym_adapters.evaluation.fixture import VerifierFixture
 from gym_adapters.runtime.agent import Agent
-from gym_adapters.runtime.dispatch import EpisodeServer
 from gym_adapters.runtime.episode import Episode
 from gym_adapters.runtime.rollouts import Rollouts
 from gym_adapters.workspace.manifests import load_manifest

@@ -5,6 +5,8 @@ import sysconfig
 import traceback
 from pathlib import Path
 
+from gym_core.rollout.outcome import StepFailed
+
 _log = logging.getLogger(__name__)
 
 _LIBRARIES = (str(Path(__file__).parent.parent / "gym_"), *(sysconfig.get_path(name) for name in ("stdlib", "purelib")))
@@ -15,6 +17,8 @@ USER_ERRORS = (Exception, SystemExit)
 
 def describe(error: BaseException) -> str:
     """The type, the message and the innermost line of the user's own code. The rest is logged at DEBUG."""
+    if isinstance(error, StepFailed):
+        return describe(error.__cause__) if error.__cause__ else str(error)
     _log.debug("%s", type(error).__name__, exc_info=error)
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]

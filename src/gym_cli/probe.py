@@ -41,11 +41,11 @@ def probe(
     output.reserve_stdout()
     output.set_verbose(verbose)
 
-    from gym_adapters import ResourcesServer
+    from gym_adapters import EpisodeServer, ResourcesServer
     from gym_adapters.engines.choose import choose_engine, judges_from
+    from gym_adapters.environments.parts import environment_of
     from gym_adapters.evaluation.probes import Probed, Probes
     from gym_adapters.runtime.agent import StockAgent
-    from gym_adapters.runtime.parts import environment_of
     from gym_adapters.storage.outputs import Outputs
     from gym_adapters.workspace.roots import Workspace
     from gym_adapters.workspace.workloads import Workload
@@ -74,8 +74,10 @@ def probe(
             if not resources_url:
                 target.use_resources(workload, launch)
         assert target.environment and target.rows
+        environment = environment_of(target.environment)
+        assert not isinstance(environment, EpisodeServer)
         probes = Probes(
-            environment=environment_of(target.environment),
+            environment=environment,
             agent=target.agent or StockAgent,
             engine=choose_engine(
                 engine, model, model_url or [], needs_ids=capture_tokens, api_key=model_api_key, tokenizer=tokenizer

@@ -94,15 +94,15 @@ def resources(
     """Serve an environment's tools, state and reward."""
     _join(context, checkpoint_root, takes_part=True)
 
-    from gym_adapters.asgi.resources import resources_server
-    from gym_adapters.workspace.served import instances_from, resources_from
+    from gym_adapters.asgi.resources import resources_app
+    from gym_adapters.engines.choose import judges_from
+    from gym_adapters.workspace.served import environment_from
 
-    built = resources_server(
-        partial(instances_from, environment, options.parsed_judges(judge), outage_timeout),
-        workers,
-        resources_from(environment, options.parsed_judges(judge)),
+    built = resources_app(
+        environment_from(environment, options.parsed_judges(judge), workers),
+        judges=judges_from(options.parsed_judges(judge)),
+        outage_timeout=outage_timeout,
         instance=instance,
-        control_token=None,
         checkpoint_root=checkpoint_root,
         store=store,
         seed=seed,
@@ -153,7 +153,7 @@ def agent(
     _join(context, checkpoint_root, takes_part=True)
 
     from gym_adapters.asgi.agent import agent_server
-    from gym_adapters.workspace.served import agent_from, runners_from
+    from gym_adapters.workspace.served import agent_from, shard_from
 
     chosen = {"name": engine, "model": model, "urls": model_url or [], "api_key": model_api_key, "tokenizer": tokenizer}
     chosen["chat_template"] = options.template_in(chat_template)
@@ -161,7 +161,7 @@ def agent(
     limits = {"seed": seed, "max_steps": max_steps, "step_timeout": step_timeout, "max_attempts": max_attempts}
     limits |= {"outage_timeout": outage_timeout, "show_tool_errors": show_tool_errors}
     built = agent_server(
-        partial(runners_from, chosen_engine, environment, resources_url, agent, options.parsed_judges(judge), limits),
+        partial(shard_from, chosen_engine, environment, resources_url, agent, options.parsed_judges(judge), limits),
         workers,
         agent_from(agent, options.parsed_judges(judge)),
         resources_url,
@@ -207,12 +207,12 @@ def environment(
     """Serve whole episodes: seed, let an agent play, verify."""
     _join(context, checkpoint_root, takes_part=resources_url is not None)
 
-    from gym_adapters.asgi.environment import environment_server
+    from gym_adapters.asgi.environment import environment_app
 
-    built = environment_server(
-        workers,
+    built = environment_app(
         agent_url,
         resources_url,
+        workers=workers,
         checkpoint_mode=checkpoint_mode,
         participant_kind=participant_kind,
         instance=instance,
@@ -223,7 +223,6 @@ def environment(
         step_timeout=step_timeout,
         max_attempts=max_attempts,
         lease_grace=lease_grace,
-        control_token=None,
     )
     return _serve(built, host, port, store, checkpoint_root, verbose, "The environment server is at {}")
 

@@ -140,7 +140,7 @@ class Target:
             return
         servers = launch.servers(workload)
         self.resources_url = servers.resources(launch.resources_flags).url
-        self.environment = ResourcesServer(self.resources_url)._supervised(*servers.supervise(self.resources_url))
+        self.environment = ResourcesServer(self.resources_url).supervised(*servers.supervise(self.resources_url))
         if server := workload.composition.resources:
             self.environment.component = workload.declared_by("resources", server)
 
@@ -179,7 +179,7 @@ class Target:
             self.resources_url = servers.resources(launch.resources_flags).url
         url = servers.foreign_agent(policy).url
         self.environment, self.policy_url = (
-            EpisodeServer(url)._supervised(*servers.supervise(url, policy.url)),
+            EpisodeServer(url).supervised(*servers.supervise(url, policy.url)),
             policy.url,
         )
         named = (("agent", agent), ("resources", workload.composition.resources))

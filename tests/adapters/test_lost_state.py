@@ -20,6 +20,7 @@ from gym_adapters import Resources, ResourcesServer, Rollouts, tool
 from gym_adapters.engines import ScriptedEngine
 from gym_adapters.environments.local import LocalEnvironment, LocalSession
 from gym_core import EngineError
+from gym_core.rollout.outcome import StepFailed
 from gym_core.rollout.task import Task
 from support.command import has_ended, wait_for
 from support.harness import in_turn, row, run_one
@@ -202,7 +203,7 @@ async def test_an_exit_in_a_task_that_a_step_starts_fails_only_that_rollout(leav
 
 async def test_a_state_with_no_record_of_attributes_is_not_given_to_a_class_that_sets_one():
     await LocalSession(LocalEnvironment(Basket), Task.from_row(row())).restore(b'{"items":[]}')
-    with pytest.raises(LookupError, match=r"self\.count was not saved"):
+    with pytest.raises(StepFailed, match=r"self\.count was not saved"):
         await LocalSession(LocalEnvironment(Stateless), Task.from_row(row())).restore(b"null")
 
 

@@ -10,10 +10,10 @@ from pathlib import Path
 import typer
 
 from gym_adapters import asgi
+from gym_adapters.control.saving import Saving
 from gym_adapters.engines import ScriptedEngine
 from gym_adapters.runtime.blocking import BlockingRollouts
 from gym_adapters.runtime.rollouts import Progress
-from gym_adapters.runtime.saving import Saving
 from gym_cli.app import app
 from gym_core.checkpoint.messages import CONTROL_PATH, ROUTES
 from support.served import Counter

@@ -29,10 +29,10 @@ from gym_adapters.http import Server
 from gym_adapters.limits import check_positive
 from gym_adapters.peer import RESOURCES_HEADER
 from gym_adapters.runtime.agent import Agent, StockAgent, checked_agent
-from gym_adapters.runtime.settings import CATCH_UP_SECONDS, Settings
-from gym_adapters.runtime.typed_flow import COOKIES
+from gym_adapters.runtime.services import Settings
 from gym_adapters.serving.agent_sessions import AgentSession, AgentSessions
-from gym_adapters.serving.runners import NoResources, Runners
+from gym_adapters.serving.shards import NoResources, ServerShard
+from gym_adapters.serving.typed_flow import COOKIES
 from gym_adapters.workers.pool import backend_of
 from gym_core import Activations, CheckpointError, DeclarationError, InputError, Outcome
 from gym_core.backoff import OUTAGE_TIMEOUT
@@ -68,7 +68,7 @@ def agent_app(
     limits = {"seed": seed, "max_steps": max_steps, "step_timeout": step_timeout, "max_attempts": max_attempts}
     limits |= {"outage_timeout": outage_timeout, "show_tool_errors": show_tool_errors}
     return agent_server(
-        partial(agent_runners, engine, resources, agent, judges or {}, control_token, limits),
+        partial(agent_shard, engine, resources, agent, judges or {}, control_token, limits),
         1,
         agent,
         resources if isinstance(resources, str) else None,
@@ -82,33 +82,30 @@ def agent_app(
     )
 
 
-def agent_runners(
+def agent_shard(
     engine: Engine,
     resources: type[Resources] | str | None,
     agent: type[Agent],
     judges: Mapping[str, Engine],
     control_token: str | None,
     limits: JsonObject,
-) -> Runners:
+) -> ServerShard:
     limits = dict(limits)
     show_tool_errors = limits.pop("show_tool_errors")
-    check_positive(**{name: value for name, value in limits.items() if name != "seed" and value is not None})
+    settings = Settings(agent=agent, engine=checked_engine(engine), judges=judges, **limits)
     environment: Environment
     if isinstance(resources, str):
         environment = ResourcesServer(resources, control_token=control_token, show_tool_errors=show_tool_errors)
+        environment.may_be_starting = True
     else:
         environment = NoResources() if resources is None else LocalEnvironment(resources)
         if hasattr(resources, "export_snapshot"):
             raise DeclarationError(f"{environment.name} takes snapshots. Serve it as resources, and give its URL here.")
-    checked = {name: checked_engine(judge) for name, judge in judges.items()}
-    return Runners(
-        Settings(environment, agent, checked_engine(engine), checked, {}, catch_up_timeout=CATCH_UP_SECONDS, **limits),
-        show_tool_errors=show_tool_errors,
-    )
+    return ServerShard(settings, environment, show_tool_errors=show_tool_errors)
 
 
 def agent_server(
-    build: Callable[[], Runners],
+    build: Callable[[], ServerShard],
     workers: int,
     agent: type[Agent],
     resources_url: str | None,
@@ -125,7 +122,7 @@ def agent_server(
     mode, (token, hosted) = checked_agent(agent).checkpoint_mode, hosting(control_token, checkpoint_root, lease_grace)
     hosted |= {"mode": mode, "session_timeout": session_timeout}
     sessions = AgentSessions(instance, backend_of(build, workers), optional_path(store), run_id, **hosted)
-    server = _Server(sessions, f"gym-agent-{instance}", resources_url)
+    server = _AgentRoutes(sessions, f"gym-agent-{instance}", resources_url)
     endpoints = {
         "/run": server.run,
         "/v1/responses": server.activate,
@@ -145,7 +142,7 @@ def agent_server(
 
 
 @define
-class _Server:
+class _AgentRoutes:
     sessions: AgentSessions
     cookie: str
     resources_url: str | None

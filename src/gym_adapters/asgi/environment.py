@@ -10,14 +10,12 @@ from starlette.responses import Response
 
 from gym_adapters.asgi.common import PathLike, hosting, optional_path, posts, server_app
 from gym_adapters.asgi.wire import Refusal, caller_of, json_response, read_object, while_connected
-from gym_adapters.engines.base import NoEngine
 from gym_adapters.http import Server, Unreachable
-from gym_adapters.limits import check_positive
 from gym_adapters.runtime.agent import StockAgent
-from gym_adapters.runtime.settings import CATCH_UP_SECONDS, Settings
-from gym_adapters.runtime.typed_flow import DelegatedResources
+from gym_adapters.runtime.services import Settings
 from gym_adapters.serving.rollouts import ServedRollouts
-from gym_adapters.serving.runners import Runners
+from gym_adapters.serving.shards import ServerShard
+from gym_adapters.serving.typed_flow import ResourcesWithAgent
 from gym_adapters.workers.pool import backend_of
 from gym_core import FailureKind, InputError
 from gym_core.checkpoint import wire
@@ -44,78 +42,38 @@ def environment_app(
     step_timeout: float = 21600.0,
     max_attempts: int = 3,
     lease_grace: float = 600.0,
+    workers: int = 1,
 ) -> Starlette:
     """Runs the typed flow. Without `resources_url` it relays to the agent's own `/run`. See docs/serving.md."""
-    return environment_server(
-        1,
-        agent_url,
-        resources_url,
-        checkpoint_mode=checkpoint_mode,
-        participant_kind=participant_kind,
-        instance=instance,
-        control_token=control_token,
-        checkpoint_root=checkpoint_root,
-        store=store,
-        run_id=run_id,
-        seed=seed,
-        step_timeout=step_timeout,
-        max_attempts=max_attempts,
-        lease_grace=lease_grace,
-    )
-
-
-def environment_server(
-    workers: int,
-    agent_url: str,
-    resources_url: str | None,
-    *,
-    checkpoint_mode: str,
-    participant_kind: str,
-    instance: str,
-    control_token: str | None,
-    checkpoint_root: PathLike | None,
-    store: PathLike | None,
-    run_id: str,
-    seed: int,
-    step_timeout: float,
-    max_attempts: int,
-    lease_grace: float,
-) -> Starlette:
-    check_positive(step_timeout=step_timeout, max_attempts=max_attempts)
+    settings = Settings(agent=StockAgent, seed=seed, step_timeout=step_timeout, max_attempts=max_attempts)
     token, hosted = hosting(control_token, checkpoint_root, lease_grace)
     kind = declared("participant_kind", participant_kind, LOOP_OWNERS)
-    build = partial(_runners, agent_url, resources_url or agent_url, kind, seed, step_timeout, max_attempts)
-    backend, path = backend_of(build, workers), optional_path(store)
-    loops = ServedRollouts(kind, instance, backend, path, run_id, mode=checkpoint_mode, **hosted)
+    shard = backend_of(partial(_shard, settings, agent_url, resources_url or agent_url, kind), workers)
+    rollouts = ServedRollouts(kind, instance, shard, optional_path(store), run_id, mode=checkpoint_mode, **hosted)
     if resources_url is None:
         return _relay(Server(agent_url, use_proxy=False))
     return server_app(
-        posts({"/run": partial(_run, loops)}),
-        loops.opened,
-        lambda: {"kind": "environment", "settings": loops.settings},
-        loops,
+        posts({"/run": partial(_run, rollouts)}),
+        rollouts.opened,
+        lambda: {"kind": "environment", "settings": rollouts.settings},
+        rollouts,
         token,
         routes_hint="POST to /run. Control routes need a control token.",
     )
 
 
-def _runners(
-    agent_url: str, resources_url: str, kind: Kind, seed: int, step_timeout: float, max_attempts: int
-) -> Runners:
-    resources = DelegatedResources(resources_url, agent_url, closes_with_agent=kind is Kind.AGENT)
-    return Runners(
-        Settings(resources, StockAgent, NoEngine(), {}, {}, seed, None, step_timeout, CATCH_UP_SECONDS, max_attempts)
-    )
+def _shard(settings: Settings, agent_url: str, resources_url: str, kind: Kind) -> ServerShard:
+    return ServerShard(settings, ResourcesWithAgent(resources_url, agent_url, closes_with_agent=kind is Kind.AGENT))
 
 
-async def _run(loops: ServedRollouts, request: Request) -> Response:
+async def _run(rollouts: ServedRollouts, request: Request) -> Response:
     body = await read_object(request)
     if "episode_id" not in body:
         caller = caller_of(request, wire.episode_of_row(body))
-        outcome = await while_connected(request.receive, loops.run(caller, body, task_digest(body)))
+        outcome = await while_connected(request.receive, rollouts.run(caller, body, task_digest(body)))
         return json_response(failure_fields(outcome.failure) if outcome.failure else outcome.result)
     caller, task = caller_of(request, parsed(EnvironmentRun, body).episode_id), body["task"]
-    outcome = await while_connected(request.receive, loops.run(caller, task, task_digest(task)))
+    outcome = await while_connected(request.receive, rollouts.run(caller, task, task_digest(task)))
     failure, result = outcome.failure, outcome.result
     return json_response(
         {

@@ -1,8 +1,7 @@
 """The resources server: a `Resources` class under NeMo Gym's routes."""
 
 import re
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Mapping
 from typing import Any
 
 from attrs import define
@@ -19,20 +18,19 @@ from gym_adapters.environments.local import LocalEnvironment
 from gym_adapters.environments.resources import Resources
 from gym_adapters.environments.session import PROTOCOL_ROUTES
 from gym_adapters.limits import check_positive
-from gym_adapters.serving.instances import Instances
 from gym_adapters.serving.sessions import SessionCookie, Sessions, cookie_of, saved_state_of
-from gym_adapters.workers.pool import backend_of
 from gym_core import Entry, InputError, UnauthorizedError, tool_results
 from gym_core.backoff import OUTAGE_TIMEOUT
 from gym_core.checkpoint import wire
 from gym_core.checkpoint.data_plane import ResourcesClose, ResourcesSeed
 from gym_core.checkpoint.messages import parsed
+from gym_core.rollout.actions import CallTool, Move
 from gym_core.rollout.task import PARAMS
 from gym_core.strict_json import JsonObject
 
 
 def resources_app(
-    resources: type[Resources],
+    resources: type[Resources] | LocalEnvironment,
     *,
     instance: str = "resources",
     control_token: str | None = None,
@@ -46,49 +44,22 @@ def resources_app(
     session_timeout: float = 21600.0,
 ) -> Starlette:
     """Serves a session of `resources` to each rollout. See docs/serving.md."""
-    return resources_server(
-        partial(Instances, resources, judges or {}, outage_timeout),
-        1,
-        resources,
-        instance=instance,
-        control_token=control_token,
-        checkpoint_root=checkpoint_root,
-        store=store,
-        seed=seed,
-        step_timeout=step_timeout,
-        lease_grace=lease_grace,
-        session_timeout=session_timeout,
-    )
-
-
-def resources_server(
-    build: Callable[[], Instances],
-    workers: int,
-    resources: type[Resources],
-    *,
-    instance: str,
-    control_token: str | None,
-    checkpoint_root: PathLike | None,
-    store: PathLike | None,
-    seed: int,
-    step_timeout: float,
-    lease_grace: float,
-    session_timeout: float,
-) -> Starlette:
     check_positive(step_timeout=step_timeout, session_timeout=session_timeout)
-    environment, (token, hosted) = LocalEnvironment(resources), hosting(control_token, checkpoint_root, lease_grace)
-    backend = backend_of(build, workers)
+    # `gym serve --workers` passes the class with its sessions in other processes.
+    environment = resources if isinstance(resources, LocalEnvironment) else LocalEnvironment(resources)
+    token, hosted = hosting(control_token, checkpoint_root, lease_grace)
     sessions = Sessions(
         environment,
-        backend,
+        judges or {},
         instance,
         optional_path(store),
-        seed,
-        step_timeout,
+        seed=seed,
+        step_timeout=step_timeout,
+        outage_timeout=outage_timeout,
         session_timeout=session_timeout,
         **hosted,
     )
-    server = _Server(sessions, f"gym-resources-{instance}", peer.state_key(token))
+    server = _ResourcesRoutes(sessions, f"gym-resources-{instance}", peer.state_key(token))
     endpoints = {
         "/seed_session": server.seed,
         "/verify": server.verify,
@@ -97,7 +68,8 @@ def resources_server(
         peer.RESPOND: server.respond,
         "/{tool}": server.call_tool,
     }
-    about = {"kind": "resources", "name": environment.name, "tools": environment.tools, "is_game": environment.is_game}
+    is_game = environment.style == "game"
+    about = {"kind": "resources", "name": environment.name, "tools": environment.tools, "is_game": is_game}
     about |= {key: sorted(getattr(environment.component, key)) for key in ("provides", "needs")}
     reverify_mode = Route("/reverify_mode", lambda _: json_response(environment.mode.reverify_mode))
     routes = [reverify_mode, *posts(endpoints)]
@@ -113,7 +85,7 @@ def seed_headers(gate: Any) -> dict[str, str]:
 
 
 @define
-class _Server:
+class _ResourcesRoutes:
     sessions: Sessions
     cookie: str
     state_key: str
@@ -124,13 +96,13 @@ class _Server:
         if "resources_session_id" not in body:
             name = request.headers.get(peer.SESSION_HEADER, "")[:200]
             entry = await self.sessions.start(caller_of(request), body, name=name, **known)
-            stock: JsonObject = {"observation": entry.value.opening} if entry.value.opening else {}
+            stock: JsonObject = {"observation": entry.value.facts.opening} if entry.value.facts.opening else {}
         else:
             typed = parsed(ResourcesSeed, body)
             caller, name = caller_of(request, typed.episode_id), typed.resources_session_id
             entry = await self.sessions.start(caller, typed.task_data, name=name, is_typed=True, **known)
             stock = {"resources_session_id": name, "resources_tools": None, "sandbox_access": None}
-        response = self._answer(request, entry, entry.value.opening, json_response(stock))
+        response = self._answer(request, entry, entry.value.facts.opening, json_response(stock))
         response.headers.update(seed_headers(self.sessions.gate))
         return response
 
@@ -151,34 +123,36 @@ class _Server:
     async def call_tool(self, request: Request) -> Response:
         if (name := request.path_params["tool"]) in PROTOCOL_ROUTES:
             raise Refusal(404, "not_found", f"This server has no /{name}. Call a tool by its own name.")
-        entry, output = await self._call(request, "call_tool", name, await read_object(request))
+        entry, output = await self._call(request, CallTool(name, await read_object(request)))
         text = tool_results.text_of(output)
         media_type = "application/json" if text.startswith(("{", "[")) else "text/plain"
         return self._answer(request, entry, output, Response(text.encode(errors="replace"), media_type=media_type))
 
     async def respond(self, request: Request) -> Response:
         message = (await read_object(request)).get("message")
-        if not (self.sessions.environment.is_game and isinstance(message, str)):
+        if not (self.sessions.environment.style == "game" and isinstance(message, str)):
             raise InputError('Only a text game takes a move, as {"message": "..."}.')
-        entry, move = await self._call(request, "respond", message)
+        entry, move = await self._call(request, Move(message))
         return self._answer(request, entry, move, json_response({"observation": move[0], "done": move[1]}))
 
     async def verify(self, request: Request) -> Response:
         body, follows = await read_object(request), request.headers.get(wire.CLOSE_FOLLOWS_HEADER) == "1"
-        ticket = self._ticket(request)
-        verdict = await self.sessions.verify(caller_of(request), ticket, _key(request), body, close_follows=follows)
+        cookie = self._cookie_in(request)
+        verdict = await self.sessions.verify(caller_of(request), cookie, _key(request), body, close_follows=follows)
         echoed = {name: body[name] for name in (PARAMS, "response") if name in body}
         is_ours = peer.SEED_HEADER in request.headers
         response = json_response({"reply": verdict} if is_ours else body | {"mask_sample": False} | verdict | echoed)
-        return set_cookie(response, self.cookie, ticket) if ticket else response
+        return set_cookie(response, self.cookie, cookie) if cookie else response
 
     async def close(self, request: Request) -> Response:
         body = parsed(ResourcesClose, await read_object(request))
-        await self.sessions.close(caller_of(request, body.episode_id), self._ticket(request), body.resources_session_id)
+        await self.sessions.close(
+            caller_of(request, body.episode_id), self._cookie_in(request), body.resources_session_id
+        )
         return json_response({"resources_session_id": body.resources_session_id})
 
-    async def _call(self, request: Request, method: str, *args: Any) -> tuple[Entry, Any]:
-        return await self.sessions.call(caller_of(request), self._ticket(request), _key(request), method, *args)
+    async def _call(self, request: Request, action: CallTool | Move) -> tuple[Entry, Any]:
+        return await self.sessions.call(caller_of(request), self._cookie_in(request), _key(request), action)
 
     def _answer(self, request: Request, entry: Entry, reply: Any, stock: Response) -> Response:
         if peer.SEED_HEADER in request.headers:
@@ -186,7 +160,7 @@ class _Server:
             stock = json_response({"reply": reply, "state": state})
         return set_cookie(stock, self.cookie, cookie_of(entry))
 
-    def _ticket(self, request: Request) -> SessionCookie | None:
+    def _cookie_in(self, request: Request) -> SessionCookie | None:
         return SessionCookie.read(request.cookies.get(self.cookie))
 
     def _may_see_state(self, request: Request) -> bool:

@@ -24,6 +24,7 @@ from gym_core.checkpoint.gate import RunningStep
 from gym_core.checkpoint.hooks import Work
 from gym_core.checkpoint.messages import EXTENDED
 from gym_core.records import Change
+from gym_core.rollout.stopping import RunState
 from gym_core.strict_json import JsonObject
 
 _log = logging.getLogger(__name__)
@@ -51,8 +52,7 @@ class ParticipantHost(Hooks):
         self.gate = Participant(kind, instance, self, clock=time.time, monotonic=time.monotonic, **declared)
         self.gate.requires_ids = requires_ids
         self.root = root
-        self.is_interrupted = False
-        """A signal may have hit the steps' child processes too, so nothing more is saved or answered."""
+        self.state = RunState.OPEN
         self.waiting_for, self.stopped_by = Notice(), Notice()
         """The outage that it waits out, and an error that should stop the runs which use it."""
         self._marks_store: Store | None = None

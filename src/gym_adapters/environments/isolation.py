@@ -8,6 +8,7 @@ import socket
 import subprocess
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from typing import Any
 
 import anyio
@@ -49,7 +50,7 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, type) and value.__module__ == "__main__":
             raise pickle.PicklingError(f"{value.__name__} is in the script that you run")
-        is_configured = isinstance(value, type) and "_gym_configured" in vars(value)
+        is_configured = isinstance(value, type) and "__gym_configured__" in vars(value)
         return (with_settings, (value.__base__, value.settings)) if is_configured else NotImplemented
 
 
@@ -111,19 +112,25 @@ class _Forks:
 
 
 class _Isolated:
-    def __init__(self, held: Any, kill: Callable[[], None]) -> None:
-        self._call, self._kill, self._may_be_stuck = held.call, kill, False
+    """Passes calls on to the session in its own process, and ends that process when the session closes."""
 
-    async def call(self, method: str, *args: Any) -> Any:
-        if method != "close":
-            try:
-                return await self._call(method, *args)
-            except anyio.get_cancelled_exc_class():
-                self._may_be_stuck = True
-                raise
+    def __init__(self, session: Any, kill: Callable[[], None]) -> None:
+        self._session, self._kill = session, kill
+        self._may_be_stuck = False
+
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        return partial(self._pass_on, method)
+
+    async def close(self) -> None:
         try:
             with anyio.move_on_after(_STUCK_CLOSE_SECONDS if self._may_be_stuck else math.inf):
-                await self._call(method)
+                await self._session.close()
         finally:
             self._kill()
-        return None
+
+    async def _pass_on(self, method: str, *args: Any) -> Any:
+        try:
+            return await getattr(self._session, method)(*args)
+        except anyio.get_cancelled_exc_class():
+            self._may_be_stuck = True
+            raise

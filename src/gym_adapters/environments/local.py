@@ -11,8 +11,10 @@ from anyio import Lock, lowlevel
 from pydantic import ValidationError
 
 from gym_adapters import processes
-from gym_adapters.environments.resources import Resources, StepContext, declared_model
-from gym_adapters.environments.session import SessionStep, Snapshot
+from gym_adapters.by_reference import ByReference
+from gym_adapters.environments.driver import SessionDriver
+from gym_adapters.environments.resources import CurrentStep, Resources, declared_model
+from gym_adapters.environments.session import Session
 from gym_adapters.environments.session_task import SessionTask
 from gym_adapters.environments.spawned import Spawned
 from gym_adapters.environments.tools import ToolError, error_output
@@ -26,11 +28,12 @@ from gym_adapters.environments.values import (
     tool_output,
 )
 from gym_adapters.threads import in_thread
-from gym_adapters.tracebacks import USER_ERRORS
-from gym_core import DeclarationError, FailureKind, Response, StepType, strict_json, unicode
+from gym_adapters.tracebacks import USER_ERRORS, describe
+from gym_core import Caller, DeclarationError, FailureKind, Response, SetupError, StepType, strict_json, unicode
 from gym_core.capabilities import Component
 from gym_core.checkpoint.declarations import CheckpointMode
-from gym_core.rollout.job import Job
+from gym_core.rollout.actions import Action, CallTool, Move, SavedState, Seed, StepContext, StepResult, Verify
+from gym_core.rollout.outcome import StepFailed
 from gym_core.rollout.recording import Style
 from gym_core.rollout.seeds import Seeds
 from gym_core.rollout.task import Task
@@ -41,21 +44,22 @@ _log = logging.getLogger(__name__)
 
 class LocalEnvironment:
     timeout_kind = FailureKind.ENVIRONMENT_TIMEOUT
+    runs_in_this_process = True
 
     def __init__(self, resources: type[Resources]) -> None:
         if not (isinstance(resources, type) and issubclass(resources, Resources)):
             raise DeclarationError(f"{resources!r:.100} is not a subclass of Resources. Pass the class itself.")
         self.resources = resources
         self.name = resources.__name__
-        self.tools = [tool.schema for tool in resources._gym_tools.values()]
-        self.is_game = hasattr(resources, "respond")
+        self.tools = [tool.schema for tool in resources.__gym_tools__.values()]
+        self.style: Style = "game" if hasattr(resources, "respond") else "tools"
         self.verify_step_type = StepType(resources.checkpoint_verify)
         self.mode = CheckpointMode(resources.checkpoint_mode)
         self.task_model = declared_model(resources, "task")
         self.state_model = declared_model(resources, "state")
         self.has_snapshots = hasattr(resources, "export_snapshot")
         self.has_state_hooks = self.has_snapshots or hasattr(resources, "export_state")
-        component = Component.saving("resources", self.name, self.mode, resources._gym_tools)
+        component = Component.saving("resources", self.name, self.mode, resources.__gym_tools__)
         self.component = component.declaring(resources).declaring(resources.settings)
         self.marks_children = not self.has_state_hooks
         """State outside the process may live in processes that are meant to outlast a run."""
@@ -67,7 +71,7 @@ class LocalEnvironment:
         if self.task_model:
             task.typed(self.task_model)
 
-    def session(self, job: Job, task: Task, seeds: Seeds) -> "LocalSession":
+    def session(self, task: Task, seeds: Seeds, caller: Caller) -> Session:
         return LocalSession(self, task)
 
     async def open(self) -> Mapping[str, Any]:
@@ -77,9 +81,8 @@ class LocalEnvironment:
     async def aclose(self) -> None:
         return
 
-    async def replay_terms(self) -> tuple[Style, str]:
-        """What it answers, and NeMo Gym's `ReverifyMode`."""
-        return "game" if self.is_game else "tools", self.mode.reverify_mode
+    async def reverify_mode(self) -> str:
+        return self.mode.reverify_mode
 
     def warn_of_unsaved(self, fault: str, remedy: str) -> None:
         """The cost shows only at the first preemption, so say so at once."""
@@ -107,23 +110,23 @@ class LocalEnvironment:
         return None
 
 
-class LocalSession:
+class LocalSession(ByReference):
+    """In a worker it is the far end of a `WorkerSession`."""
+
+    is_restart = False
+
     def __init__(self, environment: LocalEnvironment, task: Task) -> None:
+        self.verify_step_type = environment.verify_step_type
         self._environment = environment
         self._task = task
         self._lock = Lock(fast_acquire=True)  # Keeps a snapshot and a step apart.
-        self.verify_step_type = environment.verify_step_type
-        self.is_restart = False
         self._is_abandoned = False
         """Whether the last method has not returned, so that its thread may still be running."""
-        self._runner, self._spawned = SessionTask(), Spawned(environment.name if environment.marks_children else None)
-
-    @property
-    def doubt(self) -> float:
-        return self._spawned.doubt
+        self._methods = SessionTask()
+        self._spawned = Spawned(environment.name if environment.marks_children else None)
 
     @cached_property
-    def _instance(self) -> Any:
+    def instance(self) -> Any:
         """Made by the first step, so that a failing constructor fails that step."""
         instance, environment = self._environment.resources(), self._environment
         instance.task = self._new_task()
@@ -137,68 +140,114 @@ class LocalSession:
             self._unsaved_at_first = digests_of(instance, self._original_task)
         return instance
 
-    async def seed(self, step: SessionStep) -> str | None:
-        opening = await self._call(step, "seed") if hasattr(self._instance, "seed") else None
+    async def step(self, action: Action, context: StepContext, driver: SessionDriver) -> StepResult:
+        self._spawned.doubt = 0.0
+        try:
+            with _Blame(action.label):
+                self.instance.__gym_step__ = CurrentStep(action, context, driver, lowlevel.current_token())
+                reply = await self._reply_to(action)
+                state = await self._export() if context.saves_state else None
+        except StepFailed:
+            await driver.wait_for_signal(self._spawned.doubt)
+            raise
+        await driver.wait_for_signal(self._spawned.doubt)
+        return StepResult(reply, state)
+
+    async def save(self, checkpoint_id: str, running: StepType | None) -> SavedState | None:
+        environment = self._environment
+        if running or not (environment.has_snapshots and environment.mode is CheckpointMode.EXPORTED):
+            return None
+        async with self._lock:
+            if not self._has_instance:
+                return None
+            with _Blame("export_snapshot"):
+                saved = await self._methods.call(partial(self.instance.export_snapshot, checkpoint_id))
+                return SavedState(dump_exported(saved))
+
+    async def restore(self, state: bytes) -> None:
+        with _Blame("Restoring"):
+            await self._install(state)
+
+    async def close(self) -> None:
+        if not self._has_instance:
+            return
+        try:
+            if self._is_abandoned and self._spawned.has_children:
+                await in_thread(self._spawned.end_awaited)
+            if hasattr(self.instance, "close"):
+                with _Blame("close"):
+                    await self._methods.call(self.instance.close, is_last=True)
+        finally:
+            self._methods.end()
+        if not self._is_abandoned:  # A cycle, which would keep the whole attempt until a full collection.
+            self.instance.__gym_step__ = None
+
+    @property
+    def _has_instance(self) -> bool:
+        return "instance" in vars(self)
+
+    async def _reply_to(self, action: Action) -> Any:
+        match action:
+            case Seed():
+                return await self._seed()
+            case CallTool(name, arguments):
+                return await self._call_tool(name, arguments)
+            case Move(message):
+                return await self._respond(message)
+            case Verify(response):
+                own_copy = Response(strict_json.loads(strict_json.dumps(response)))
+                return plain_verdict(await self._call("verify", own_copy))
+        raise TypeError("a Resources class takes tool calls and moves, not whole turns")
+
+    async def _seed(self) -> str | None:
+        opening = await self._call("seed") if hasattr(self.instance, "seed") else None
         if not isinstance(opening, str | bytes | None):
             raise TypeError(f"seed() must return a string or None, not {opening!r:.100}")
         return None if opening is None else unicode.valid(opening)
 
-    async def call_tool(self, step: SessionStep, name: str, arguments: JsonObject) -> str:
-        tools = self._environment.resources._gym_tools
+    async def _call_tool(self, name: str, arguments: JsonObject) -> str:
+        tools = self._environment.resources.__gym_tools__
         if name not in tools:
             return error_output(f"Unknown tool {name!r}. The tools are: {', '.join(tools) or 'none'}.")
         try:
-            result = await self._call(step, name, **tools[name].keywords(arguments))
+            result = await self._call(name, **tools[name].keywords(arguments))
         except ToolError as error:
             return error_output(str(error))
         return tool_output(result)
 
-    async def respond(self, step: SessionStep, message: str) -> tuple[str, bool]:
-        match await self._call(step, "respond", message):
+    async def _respond(self, message: str) -> tuple[str, bool]:
+        match await self._call("respond", message):
             case (str() | bytes() as observation, done):
                 return unicode.valid(observation), bool(done)
             case other:
                 raise TypeError(f"respond() must return (observation text, done), not {other!r:.100}")
 
-    async def verify(self, step: SessionStep, response: Response) -> JsonObject:
-        own_copy = Response(strict_json.loads(strict_json.dumps(response)))
-        return plain_verdict(await self._call(step, "verify", own_copy))
-
-    async def export(self) -> bytes | None:
+    async def _export(self) -> bytes | None:
+        """The state now, or None if it is not saved with each step."""
         environment = self._environment
         if environment.mode is CheckpointMode.RESTART_ONLY or environment.has_snapshots:
             return None
         if environment.has_state_hooks:
-            return dump_exported(await self._runner.call(self._instance.export_state))
+            return dump_exported(await self._methods.call(self.instance.export_state))
         model = environment.state_model
-        state, unsaved = b"null", digests_of(self._instance, self._original_task)
+        state, unsaved = b"null", digests_of(self.instance, self._original_task)
         for name in differing(self._unsaved_at_first, unsaved):
             remedy = "Keep it in self.state, or name it in `transient` if it may be lost."
             environment.warn_of_unsaved(f"changes self.{name}, or it cannot be compared", remedy)
         if model:
-            state, restored = dump_state(getattr(self._instance, "state", None), model)
-            if flaw := flaw_in_copy(self._instance.state, restored):
+            state, restored = dump_state(getattr(self.instance, "state", None), model)
+            if flaw := flaw_in_copy(self.instance.state, restored):
                 unsaved["state"] = None
                 environment.warn_of_unsaved(f"keeps {flaw} in self.state", "Store a copy or an index, in its own type.")
         return strict_json.with_attachment(state, strict_json.dumps(unsaved) if unsaved else b"")
 
-    async def snapshot(self, checkpoint_id: str, running: StepType | None) -> Snapshot | None:
-        environment = self._environment
-        if running or not (environment.has_snapshots and environment.mode is CheckpointMode.EXPORTED):
-            return None
-        async with self._lock:
-            if "_instance" not in vars(self):
-                return None
-            saved = await self._runner.call(partial(self._instance.export_snapshot, checkpoint_id))
-        return Snapshot(dump_exported(saved))
-
-    async def restore(self, state: bytes) -> None:
-        environment, instance = self._environment, self._instance
+    async def _install(self, state: bytes) -> None:
+        environment, instance = self._environment, self.instance
         if environment.mode is CheckpointMode.RESTART_ONLY:
             raise TypeError('the class is now "restart_only"')
         if environment.has_state_hooks:
             with self._spawned.step():
-                await self._runner.call(partial(instance.restore_state, load_exported(state)))
+                await self._methods.call(partial(instance.restore_state, load_exported(state)))
             return
         state, unsaved = strict_json.split_attachment(state)
         if lost := differing(strict_json.loads(unsaved or "{}"), self._unsaved_at_first):
@@ -206,26 +255,12 @@ class LocalSession:
         if environment.state_model:
             instance.state = load_state(state, environment.state_model)
 
-    async def close(self) -> None:
-        if "_instance" not in vars(self):
-            return
-        try:
-            if self._is_abandoned and self._spawned.has_children:
-                await in_thread(self._spawned.end_awaited)
-            if hasattr(self._instance, "close"):
-                await self._runner.call(self._instance.close, is_last=True)
-        finally:
-            self._runner.end()
-        if not self._is_abandoned:  # A cycle, which would keep the whole attempt until a full collection.
-            self._instance._gym_step = None
-
-    async def _call(self, step: SessionStep, method: str, /, *args: Any, **kwargs: Any) -> Any:
-        self._instance._gym_step = StepContext(step, lowlevel.current_token())
+    async def _call(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
         async with self._lock:
             self._is_abandoned = True
             try:
                 with self._spawned.step(gives_reward=method == "verify"):
-                    result = await self._runner.call(partial(getattr(self._instance, method), *args, **kwargs))
+                    result = await self._methods.call(partial(getattr(self.instance, method), *args, **kwargs))
             except USER_ERRORS:
                 self._is_abandoned = False
                 raise
@@ -235,3 +270,20 @@ class LocalSession:
     def _new_task(self) -> Any:
         model = self._environment.task_model
         return self._task.typed(model) if model else copy.deepcopy(self._task.fields)
+
+
+class _Blame:
+    """Turns what an author's code raises into a failure here, since a traceback cannot leave its process.
+
+    It is a class because every step has one, and a generator costs more.
+    """
+
+    def __init__(self, label: str) -> None:
+        self._label = label
+
+    def __enter__(self) -> None:
+        return
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, USER_ERRORS) and not isinstance(error, StepFailed | SetupError):
+            raise StepFailed(FailureKind.ENVIRONMENT_ERROR, f"{self._label} raised {describe(error)}") from error

@@ -6,7 +6,6 @@ from contextlib import suppress
 import anyio
 from anyio.abc import TaskGroup
 
-from gym_adapters.environments.session import Environment
 from gym_adapters.environments.watch import WatchedServer
 from gym_adapters.http import Server, Unreachable, json_of
 from gym_adapters.peer import NOTICES
@@ -18,7 +17,7 @@ _ASK_SECONDS = 1.0
 
 def share_outages(
     tasks: TaskGroup,
-    environments: Iterable[Environment],
+    environments: Iterable[object],
     waits: Waits,
     stop: Callable[[SetupError], None] = lambda error: None,
 ) -> None:

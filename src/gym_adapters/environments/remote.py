@@ -6,12 +6,11 @@ from typing import Any
 from gym_adapters import peer
 from gym_adapters.control.client import token_from
 from gym_adapters.environments.gymnasium import GymnasiumSession
-from gym_adapters.environments.http_session import RemoteSession
+from gym_adapters.environments.http_session import HttpSession
 from gym_adapters.environments.watch import WatchedServer
 from gym_adapters.http import json_of
-from gym_core import FailureKind
+from gym_core import Caller, FailureKind
 from gym_core.capabilities import Component
-from gym_core.rollout.job import Job
 from gym_core.rollout.recording import Style
 from gym_core.rollout.seeds import Seeds
 from gym_core.rollout.task import Task
@@ -26,33 +25,40 @@ class ResourcesServer(WatchedServer):
 
     name = "resources_server"
     timeout_kind = FailureKind.RESOURCES_ERROR
+    runs_in_this_process = False
+    takes_tool_calls = True
+    may_be_starting = False
+    """Then `open` waits for it, as it must where servers are started together."""
 
     def __init__(self, url: str, *, control_token: str | None = None, show_tool_errors: bool = False) -> None:
+        super().__init__(url)
         self.show_tool_errors = show_tool_errors
         self.tools: list[JsonObject] = []
-        self.is_game = self.is_ours = self.wants_prefix = self._is_gymnasium = False
-        super().__init__(url)
+        self.style: Style = "tools"
+        self.is_ours = self.wants_prefix = False
         self.state_key = peer.state_key(token_from(control_token))
         self.component = Component("resources", self.server.address)
 
-    def session(self, job: Job, task: Task, seeds: Seeds) -> RemoteSession:
-        return (GymnasiumSession if self._is_gymnasium else RemoteSession)(self, job, task, seeds)
+    def session(self, task: Task, seeds: Seeds, caller: Caller) -> HttpSession:
+        kind = GymnasiumSession if self.style == "turns" else HttpSession
+        return kind(self, task, seeds, caller)
 
-    async def open(self, *, patient: bool = False, watched: bool = True) -> Mapping[str, Any]:
-        if about := await peer.about(self.server, "resources", patient=patient):
-            self.tools, self.is_game, self.is_ours, self.wants_prefix = about["tools"], about["is_game"], True, True
+    async def open(self, *, watched: bool = True) -> Mapping[str, Any]:
+        about = await peer.about(self.server, "resources", patient=self.may_be_starting)
+        if about:
+            self.tools, self.style = about["tools"], "game" if about["is_game"] else "tools"
+            self.is_ours = self.wants_prefix = True
             self.ours.append(self.server)
             self.component = self.component._replace(name=about["name"]).declaring(about)
         elif watched:  # Ours refuse a session that they have lost.
-            self.is_game = self._is_gymnasium = await self.server.has_route("/step", but_not="/seed_session")
-            await self.watches.add(self.server, self._stack)
-        for helper in self._called:
-            await self._watch(helper)
+            if await self.server.has_route("/step", but_not="/seed_session"):
+                self.style = "turns"
+            await self.watches.add(self.server)
+        await self.watch_called()
         return {"environment": about["name"] if about else self.name}
 
-    async def replay_terms(self) -> tuple[Style, str]:
-        """What it answers, and its `ReverifyMode`."""
-        if self._is_gymnasium:  # Its rewards come with its turns.
-            return "turns", "unsupported"
+    async def reverify_mode(self) -> str:
+        if self.style == "turns":  # Its rewards come with its turns.
+            return "unsupported"
         reply = await self.server.probe("/reverify_mode")
-        return "game" if self.is_game else "tools", str(json_of(reply)) if reply.is_success else "unknown"
+        return str(json_of(reply)) if reply.is_success else "unknown"

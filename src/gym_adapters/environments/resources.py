@@ -12,18 +12,22 @@ from attrs import define
 from pydantic import BaseModel
 
 from gym_adapters.environments.declarations import refuse_near_misses
-from gym_adapters.environments.session import PROTOCOL_ROUTES, SessionStep
+from gym_adapters.environments.driver import SessionDriver
+from gym_adapters.environments.session import PROTOCOL_ROUTES
 from gym_adapters.environments.tools import Tool, is_tool
 from gym_core import DeclarationError, GymError, StepType
 from gym_core.checkpoint.declarations import CheckpointMode, declared
 from gym_core.conversation import Addition
+from gym_core.rollout.actions import Action, StepContext
 
 
 @define
-class StepContext:
-    """What the runtime lends an instance for one step."""
+class CurrentStep:
+    """What an instance is lent for one step."""
 
-    step: SessionStep
+    action: Action
+    context: StepContext
+    driver: SessionDriver
     loop: lowlevel.EventLoopToken
     rng: random.Random | None = None
 
@@ -59,8 +63,9 @@ class Resources:
     state: Any
     """Annotate it with a pydantic model. With `checkpoint_mode = "exported"` it is saved after each step."""
 
-    _gym_tools: ClassVar[dict[str, Tool]] = {}
-    _gym_step: StepContext | None = None
+    # What sessions use. The names keep clear of an author's own.
+    __gym_tools__: ClassVar[dict[str, Tool]] = {}
+    __gym_step__: CurrentStep | None = None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -73,32 +78,34 @@ class Resources:
         for name in names:
             if name in _RESERVED_NAMES or hasattr(Resources, name):
                 raise DeclarationError(f"{cls.__name__}.{name} cannot be a tool: the name is taken. Rename it.")
-        cls._gym_tools = {name: Tool.from_method(name, getattr(cls, name)) for name in names if getattr(cls, name)}
+        cls.__gym_tools__ = {name: Tool.from_method(name, getattr(cls, name)) for name in names if getattr(cls, name)}
 
     @property
     def rng(self) -> random.Random:
         """Random numbers that a repeated step draws again, and that all members of a group share."""
-        context = self._gym_current()
-        context.rng = context.rng or random.Random(context.step.rng_seed())
-        return context.rng
+        step = self._gym_current()
+        step.rng = step.rng or random.Random(step.context.rng_seed())
+        return step.rng
 
     @property
     def idempotency_key(self) -> str:
         """Names this step in every attempt. Pass it to outside services: a step cut by a kill runs twice."""
-        return self._gym_current().step.idempotency_key()
+        step = self._gym_current()
+        return step.context.idempotency_key(step.action)
 
     async def judge(self, name: str, prompt: Addition, **params: Any) -> str:
         """Ask the judge model called `name`. If it fails, so does this step, with no reward."""
-        return await self._gym_current().step.judge(name, prompt, **params)
+        step = self._gym_current()
+        return await step.driver.ask_judge(name, prompt, params, step.context)
 
     def judge_sync(self, name: str, prompt: Addition, **params: Any) -> str:
         """`judge`, for methods that are not async."""
         return from_thread.run(partial(self.judge, name, prompt, **params), token=self._gym_current().loop)
 
-    def _gym_current(self) -> StepContext:
-        if self._gym_step is None:
+    def _gym_current(self) -> CurrentStep:
+        if self.__gym_step__ is None:
             raise GymError("rng, idempotency_key and judge work inside seed, tools, respond and verify, not before.")
-        return self._gym_step
+        return self.__gym_step__
 
 
 _HOOKS = ("seed", "respond", "close", "export_state", "restore_state", "export_snapshot", "release_snapshots")
@@ -121,5 +128,5 @@ def declared_model(cls: type[Resources], attribute: str) -> type[BaseModel] | No
 
 
 def with_settings(resources: type[Resources], settings: Mapping[str, Any]) -> type[Resources]:
-    own = {"settings": settings, "__module__": resources.__module__, "_gym_configured": True}
+    own = {"settings": settings, "__module__": resources.__module__, "__gym_configured__": True}
     return type(resources.__name__, (resources,), own)

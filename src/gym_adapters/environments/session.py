@@ -1,35 +1,26 @@
-"""What an episode needs of an environment, wherever that runs."""
+"""What a rollout needs of an environment, wherever that runs. A new kind of environment implements these two."""
 
-from collections.abc import Awaitable, Callable, Mapping
-from typing import Any, NamedTuple, Protocol
+from abc import abstractmethod
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
-from gym_core import FailureKind, Response, StepType
+from gym_core import Caller, FailureKind, StepType
 from gym_core.capabilities import Component
-from gym_core.rollout.job import Job
+from gym_core.rollout.actions import Action, SavedState, StepContext, StepResult
+from gym_core.rollout.recording import Style
 from gym_core.rollout.seeds import Seeds
 from gym_core.rollout.task import Task
 from gym_core.strict_json import JsonObject
+
+if TYPE_CHECKING:
+    from gym_adapters.environments.driver import SessionDriver
 
 PROTOCOL_ROUTES = ("seed_session", "verify", "close_session", "aggregate_metrics", "reverify_mode", "mcp")
 """A served tool is a route, so none can have one of these names."""
 
 
-class SessionStep(NamedTuple):
-    """Identifies a step to the session that runs it. Most steps need neither digest, so they are made on demand."""
-
-    rng_seed: Callable[[], int]
-    idempotency_key: Callable[[], str]
-    judge: Callable[..., Awaitable[str]]
-
-
-class Snapshot(NamedTuple):
-    state: bytes
-    is_reference: bool = False
-    """It only names a session, whose state the server puts into the same checkpoint."""
-
-
 class Session(Protocol):
-    """One attempt's use of an environment. Calls come one at a time; a failure is a `StepFailed` or any exception."""
+    """One attempt's use of an environment. Steps come one at a time, and one that fails raises `StepFailed`."""
 
     @property
     def verify_step_type(self) -> StepType: ...
@@ -38,43 +29,40 @@ class Session(Protocol):
     def is_restart(self) -> bool:
         """Whether a server has said that no checkpoint can save it."""
 
-    @property
-    def doubt(self) -> float | None:
-        """Seconds to wait for a signal before the last step is believed. None where no signal of ours reaches."""
+    @abstractmethod
+    async def step(self, action: Action, context: StepContext, driver: "SessionDriver") -> StepResult:
+        """The `driver` is there to be asked for judges."""
 
-    async def seed(self, step: SessionStep) -> str | None: ...
-
-    async def call_tool(self, step: SessionStep, name: str, arguments: JsonObject) -> str: ...
-
-    async def respond(self, step: SessionStep, message: str) -> tuple[str, bool]: ...
-
-    async def verify(self, step: SessionStep, response: Response) -> JsonObject: ...
-
-    async def export(self) -> bytes | None:
-        """The state now, or None if it is not saved with each step."""
-
-    async def snapshot(self, checkpoint_id: str, running: StepType | None) -> Snapshot | None:
+    async def save(self, checkpoint_id: str, running: StepType | None) -> SavedState | None:
         """A state that is saved only at checkpoints. `running` is the type of a step that is under way."""
 
+    @abstractmethod
     async def restore(self, state: bytes) -> None: ...
 
     async def close(self) -> None: ...
 
 
+@runtime_checkable
 class Environment(Protocol):
     name: str
     tools: list[JsonObject]
     """Offered to the model when a row lists none."""
-    is_game: bool
+    style: Style
+    """Whether the model acts through "tools", by the moves of a "game", or by whole "turns"."""
     timeout_kind: FailureKind
+    """The failure of a step that takes too long."""
+    runs_in_this_process: bool
     component: Component
-    """Whole once it is open."""
+    """What it provides and needs. It is whole once the environment is open."""
 
     def check(self, task: Task) -> None:
         """Raise `InputError` for a task that can never run."""
 
-    def session(self, job: Job, task: Task, seeds: Seeds) -> Session: ...
+    @abstractmethod
+    def session(self, task: Task, seeds: Seeds, caller: Caller) -> Session:
+        """It does nothing before its first step."""
 
-    async def open(self) -> Mapping[str, Any]: ...
+    async def open(self) -> Mapping[str, Any]:
+        """Returns the settings that must not change during a run."""
 
     async def aclose(self) -> None: ...

@@ -23,6 +23,8 @@ from functools import cache, wraps
 from pathlib import Path
 from typing import Any, ClassVar
 
+import anyio
+
 from gym_adapters import processes, signals
 from gym_core import FailureKind
 from gym_core.rollout.excuses import Disturbed
@@ -43,7 +45,7 @@ class Spawned:
     """Those in this process whose running step has started a child."""
     _last_step_with_children: ClassVar[float] = -math.inf
     """When the last such step ended."""
-    _last_stray_child: ClassVar[float] = -math.inf
+    last_stray_child: ClassVar[float] = -math.inf
     """When the last child was started whose step or exit status cannot be known."""
 
     def __init__(self, environment: str | None) -> None:
@@ -79,7 +81,7 @@ class Spawned:
             return _SECONDS_AFTER_A_SIGNAL
         # A child of os.system, multiprocessing or uvloop shows only by having been reaped, and not how it ended.
         may_be_known = self._with_children or self._last_step_with_children > self._began
-        may_be_stray = not may_be_known or self._last_stray_child > self._began
+        may_be_stray = not may_be_known or self.last_stray_child > self._began
         is_unknown = may_be_stray and _reaped() != self._reaped_before
         doubts_any = self._gives_reward or time.monotonic() - self._began > _LONG_STEP_SECONDS
         may_have_failed = any(code or doubts_any or _may_hide_a_failure(child) for child, code in codes)
@@ -94,7 +96,8 @@ class Spawned:
 
         Its other children stay: one may be a helper that other sessions use.
         """
-        frames = (frame for top in sys._current_frames().values() for frame, _ in traceback.walk_stack(top))
+        tops = sys._current_frames().values()
+        frames = (frame for top in tops for frame, _ in traceback.walk_stack(top))
         awaited = [frame.f_locals["self"] for frame in frames if frame.f_code in _WAITING]
         for child, mark in list(self._children.items()):
             if child in awaited:
@@ -102,7 +105,7 @@ class Spawned:
                     processes.end_marked(mark)
                 child.kill()
 
-    def _start(self, start: Callable[..., None], child: Child, *args: Any, **options: Any) -> None:
+    def start_child(self, start: Callable[..., None], child: Child, *args: Any, **options: Any) -> None:
         variables, mark = os.environ if options.get("env") is None else options["env"], ""
         if self._environment and variables.get(processes.MARK) != "":
             mark = f"{processes.mark_for(self._environment, os.getpid())}{next(_numbers)}"
@@ -143,7 +146,7 @@ def _exit_code(child: Child) -> int | None:
 
 
 def _note_stray_child() -> None:
-    Spawned._last_stray_child = time.monotonic()
+    Spawned.last_stray_child = time.monotonic()
 
 
 def _noting_stray_child(start: Callable[..., int]) -> Callable[..., int]:
@@ -169,12 +172,15 @@ def _watch_starts() -> None:
             _note_stray_child()
             start(child, *args, **options)
         else:
-            spawned._start(start, child, *args, **options)
+            spawned.start_child(start, child, *args, **options)
 
     subprocess.Popen.__init__ = start_in_step  # type: ignore[method-assign, assignment]
 
 
-def check_no_signal_since(count: int) -> None:
-    """`count` is from when the session began."""
-    if signals.count() != count:
+async def wait_for_signal(seconds: float, count_at_start: int, stop_clock: Callable[[], None]) -> None:
+    """Ends the attempt if a signal may have killed a child process that it depends on."""
+    if seconds:
+        stop_clock()  # The wait is not the step's own time.
+        await anyio.sleep(seconds)
+    if signals.count() != count_at_start:
         raise Disturbed(FailureKind.SESSION_LOST, AFTER_A_SIGNAL)

@@ -120,11 +120,17 @@ class Watches:
 
     def __init__(self) -> None:
         self._all: list[Watch] = []
+        self._stack = AsyncExitStack()
 
-    async def add(self, server: Server, stack: AsyncExitStack) -> None:
-        self._all.append(watch := Watch(server))
-        stack.push_async_callback(watch.aclose)
-        (await stack.enter_async_context(background_tasks())).start_soon(watch.run)
+    async def add(self, server: Server) -> None:
+        watch = Watch(server)
+        self._all.append(watch)
+        self._stack.push_async_callback(watch.aclose)
+        tasks = await self._stack.enter_async_context(background_tasks())
+        tasks.start_soon(watch.run)
+
+    async def aclose(self) -> None:
+        await self._stack.aclose()
 
     async def attach(self) -> list[int]:
         return [await watch.attach() for watch in self._all]
@@ -151,11 +157,11 @@ class WatchedServer:
     def __init__(self, url: str, called_urls: Iterable[str] = ()) -> None:
         self.server = Server(url, use_proxy=False)  # A proxy would hide a restart.
         self._called = [Server(each, use_proxy=False) for each in called_urls]
-        self.watches, self._stack = Watches(), AsyncExitStack()
+        self.watches = Watches()
         self.ours: list[Server] = []
         """Those that are gym-core's, and so tell of the outages that they wait for."""
 
-    def _supervised(self, is_coming_back: Callable[[], bool], called_urls: Iterable[str]) -> Self:
+    def supervised(self, is_coming_back: Callable[[], bool], called_urls: Iterable[str]) -> Self:
         """This process restarts them all. A verifier may take a dead judge for a 0."""
         self._called = [Server(url, use_proxy=False) for url in called_urls]
         for server in (self.server, *self._called):
@@ -167,17 +173,18 @@ class WatchedServer:
         for server in (self.server, *self._called):
             server.waits = waits
 
-    async def _watch(self, called: Server) -> None:
-        await self.watches.add(called, self._stack)
-        with suppress(Unreachable):
-            if OURS_HEADER in (await called.probe("/health")).headers:
-                self.ours.append(called)
+    async def watch_called(self) -> None:
+        for called in self._called:
+            await self.watches.add(called)
+            with suppress(Unreachable):
+                if OURS_HEADER in (await called.probe("/health")).headers:
+                    self.ours.append(called)
 
     def check(self, task: Task) -> None:
         """Only the server knows its task fields."""
 
     async def aclose(self) -> None:
-        await self._stack.aclose()
+        await self.watches.aclose()
         await self.server.aclose()
 
 

@@ -24,12 +24,15 @@ async def act(
     watch: bool,
 ) -> list[Seen]:
     """A session that is saved for a later step stays open, as after a kill. The others are closed at the end."""
-    players, to_close, seen = dict[str, Player](), dict[Player, None](), list[Seen]()
+    players: dict[str, Player] = {}
+    to_close: dict[Player, None] = {}
+    seen: list[Seen] = []
     for each in acts:
         try:
             if each.is_fresh or each.session not in players:
                 players[each.session] = player_of(recordings[each.recording], each.seed, each.session)
-            to_close[player := players[each.session]] = None
+            player = players[each.session]
+            to_close[player] = None
             seen.append(await _take(player, each, watch))
             if each.save and each.number < len(player.recording.actions):
                 del to_close[player]
@@ -46,15 +49,15 @@ async def _take(player: Player, act: Act, watch: bool) -> Seen:
     assert isinstance(session, LocalSession)
     if act.restore is not None:
         await session.restore(act.restore.encode())
-    before = _fingerprints(session._instance, watch)
-    said = json.dumps(await player.take(act.number))
+    before = _fingerprints(session.instance, watch)
+    said = json.dumps(await player.take(act.number, saves_state=act.save))
     for number in range(act.number + 1):  # They differ from play to play by design.
         said = said.replace(player.idempotency_key(number), f"(the idempotency key of step {number})")
-    changed = [name for name, value in _fingerprints(session._instance, watch).items() if before.get(name) != value]
+    changed = [name for name, value in _fingerprints(session.instance, watch).items() if before.get(name) != value]
     state = None
     if act.save:
-        snapshot = await session.snapshot(f"sentinel-{act.number}", None)
-        state = snapshot.state if snapshot else await session.export()
+        snapshot = await session.save(f"sentinel-{act.number}", None)
+        state = snapshot.state if snapshot else player.state
     return Seen(json.loads(said), None, None if state is None else state.decode(), changed)
 
 

@@ -17,6 +17,8 @@ from gym_adapters.control import commands
 from gym_adapters.control.client import takes_checkpoints
 from gym_adapters.engines.base import GIVES_NO_IDS, Engine
 from gym_adapters.engines.refusals import cards_in
+from gym_adapters.environments.episode_server import EpisodeServer
+from gym_adapters.environments.parts import environment_of
 from gym_adapters.environments.remote import ResourcesServer
 from gym_adapters.environments.resources import Resources
 from gym_adapters.evaluation.collector import Collector
@@ -24,8 +26,6 @@ from gym_adapters.evaluation.eval_rollouts import EvalRollouts
 from gym_adapters.evaluation.series import Series
 from gym_adapters.http import Server, Unreachable, server_root
 from gym_adapters.rows import check_rows, read_rows
-from gym_adapters.runtime.dispatch import EpisodeServer
-from gym_adapters.runtime.parts import environment_of
 from gym_adapters.storage.outputs import Outputs
 from gym_adapters.tasks import background_tasks
 from gym_adapters.threads import in_thread

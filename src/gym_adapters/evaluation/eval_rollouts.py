@@ -6,6 +6,7 @@ from pathlib import Path
 from gym_adapters.environments.local import LocalEnvironment
 from gym_adapters.runtime.rollouts import Rollouts
 from gym_core import Group, RestoreResult
+from gym_core.rollout.stopping import RunState
 from gym_core.strict_json import JsonObject
 
 
@@ -36,7 +37,8 @@ class EvalRollouts(Rollouts):
     def changed_or_gone(self, rows: Iterable[tuple[int, JsonObject]]) -> list[str]:
         changed, count = [], 0
         for count, (index, row) in enumerate(rows, 1):  # noqa: B007
-            changed += [str(index)] * self.has_another_row(index, row)
+            if self.has_another_row(index, row):
+                changed.append(str(index))
         return changed + [group_id for group_id, _ in self._groups.sizes() if int(group_id) >= count]
 
     async def ended(self, group_id: str) -> Group:
@@ -46,15 +48,16 @@ class EvalRollouts(Rollouts):
                 return group
 
     def check_can_write(self, directory: Path) -> None:
-        self._deployment.check_can_write(directory)
+        self._checkpointer.check_can_write(directory)
 
     async def go_on_from(self, directory: Path, timeout: float) -> RestoreResult:
         """The weights are fixed, so a journal that has anything is ahead of the checkpoint's, and is kept."""
         return await self._restore(directory, timeout, keep_journal=bool(self.position))
 
     async def reset_servers(self) -> None:
-        await self._deployment.reset()
+        await self._checkpointer.reset()
 
     def distrust_local_steps(self) -> None:
         """The part of `interrupt` that still lets a last checkpoint be taken. No signal of ours reaches a server."""
-        self._settings.shutdown.interrupted |= isinstance(self._settings.environment, LocalEnvironment)
+        if isinstance(self._environments[""], LocalEnvironment):
+            self._owner.state = RunState.INTERRUPTED

@@ -15,10 +15,10 @@ import anyio
 
 from gym_adapters.engines.base import Engine
 from gym_adapters.environments.local import LocalEnvironment
+from gym_adapters.environments.parts import judge_parts, open_parts
 from gym_adapters.environments.resources import Resources, with_settings
 from gym_adapters.evaluation.acting import act
 from gym_adapters.evaluation.player import Player
-from gym_adapters.runtime.parts import judge_parts, open_parts
 from gym_adapters.tracebacks import USER_ERRORS, describe
 from gym_adapters.user_code import only_class
 from gym_adapters.workspace.cases import run_cases
@@ -52,21 +52,21 @@ class VerifierFixture:
         Without a `reward_range`, the expected rewards of the full and zero cases are its ends.
         """
         contract = Contract.of(reward_range, higher_is_better, seeded) if reward_range else None
-        return run_cases(self.cases_path, contract, lambda case: self._observe(case.model_dump()))
+        return run_cases(self.cases_path, contract, lambda case: self.observe_case(case.model_dump()))
 
-    def _test_as_run(self, module: ModuleType, settings: Mapping[str, Any]) -> None:
+    def test_as_run(self, module: ModuleType, settings: Mapping[str, Any]) -> None:
         if (running := only_class(module, Resources)) is not self.resources:
             raise InputError(f"it tests {self.resources.__name__}, but a run uses {running.__name__}")
         self._environment = LocalEnvironment(with_settings(running, settings))
 
-    def _observe(self, case: Mapping[str, Any]) -> float | str:
+    def observe_case(self, case: Mapping[str, Any]) -> float | str:
         with ThreadPoolExecutor(1) as thread:  # The caller may be in an event loop.
             try:
                 return thread.submit(anyio.run, self._play, Case.model_validate(case)).result()
             except USER_ERRORS as error:
                 return describe(error)
 
-    def _act(self, recordings: Sequence[Any], acts: Sequence[Any], watch: bool) -> list[Seen]:
+    def run_acts(self, recordings: Sequence[Any], acts: Sequence[Any], watch: bool) -> list[Seen]:
         """For the sentinel. The arguments have been through JSON."""
 
         async def run() -> list[Seen]:
@@ -80,7 +80,7 @@ class VerifierFixture:
     async def _play(self, case: Case) -> float:
         async with self._players() as player_of:
             player = player_of(case.recording(), 0, uuid.uuid4().hex)
-            if unknown := {call.name for call in case.tool_calls} - (tools := self.resources._gym_tools).keys():
+            if unknown := {call.name for call in case.tool_calls} - (tools := self.resources.__gym_tools__).keys():
                 raise InputError(f"There is no tool {min(unknown)!r}. The tools are: {', '.join(tools) or 'none'}.")
             for call in case.tool_calls:  # A slip here would pass for the model's, and earn the expected zero.
                 tools[call.name].keywords(call.arguments)

@@ -11,11 +11,11 @@ import anyio
 from attrs import define, field
 
 from gym_adapters.engines.base import GIVES_NO_IDS, Engine
+from gym_adapters.environments.parts import open_parts
 from gym_adapters.environments.session import Environment
 from gym_adapters.evaluation.player import Player
 from gym_adapters.rows import check_rows, read_rows
-from gym_adapters.runtime.agent import Agent
-from gym_adapters.runtime.parts import open_parts, unmet_needs
+from gym_adapters.runtime.agent import Agent, unmet_needs
 from gym_adapters.storage.files import reporting
 from gym_adapters.storage.outputs import Outputs
 from gym_adapters.storage.store import Store
@@ -23,7 +23,7 @@ from gym_adapters.tracebacks import USER_ERRORS, describe
 from gym_core import Conversation, GymError, ModelRequest, Put, SetupError
 from gym_core.capabilities import TOKEN_IDS, refuse_mismatches
 from gym_core.rollout.outcome import StepFailed
-from gym_core.rollout.recording import Action, Recording
+from gym_core.rollout.recording import RecordedStep, Recording
 from gym_core.rollout.seeds import Seeds
 from gym_core.rollout.task import Task
 
@@ -95,7 +95,9 @@ class Probes:
         return f"{self.environment.component.name} is up"
 
     async def _needs(self) -> str:
-        refuse_mismatches(unmet_needs(self.environment, self.agent, self.engine, self._model), is_allowed=False)
+        refuse_mismatches(
+            unmet_needs(self.environment.component, self.agent, self.engine, self._model), is_allowed=False
+        )
         return "every need is met"
 
     async def _check_rows(self) -> str:
@@ -103,11 +105,10 @@ class Probes:
 
     async def _seed(self) -> str:
         row = self.render(next(read_rows(self.rows))[1])
-        recording, name = Recording(row, [Action("seed", [], [])], {}, {}), uuid.uuid4().hex
+        recording, name = Recording(row, [RecordedStep("seed", [], [])], {}, {}), uuid.uuid4().hex
         player = Player(self.environment, recording, Seeds(0, name, f"probe{name}-0"), self.judges, self.timeout)
         async with player.closing():
-            await player.take(0)
-            await player.session.export()
+            await player.take(0, saves_state=True)
         return "with the first task"
 
     async def _write(self, outputs: Outputs) -> str:

@@ -12,17 +12,17 @@ from attrs import define, field
 
 from gym_adapters.engines.base import Engine
 from gym_adapters.environments.local import LocalEnvironment
+from gym_adapters.environments.parts import judge_parts, open_parts
 from gym_adapters.environments.remote import ResourcesServer
 from gym_adapters.evaluation.player import Player
 from gym_adapters.rows import check_rows, read_results
-from gym_adapters.runtime.parts import judge_parts, open_parts
 from gym_adapters.storage.files import reporting
 from gym_adapters.storage.outputs import Outputs
 from gym_adapters.tasks import background_tasks
 from gym_adapters.tracebacks import USER_ERRORS, describe
 from gym_core import Failure, FailureKind, InputError, Outcome, SetupError
 from gym_core.rollout.outcome import StepFailed, rollout_id_of
-from gym_core.rollout.recording import Change, Recording, Style, rescored, summary_of
+from gym_core.rollout.recording import Change, Recording, rescored, summary_of
 from gym_core.rollout.results import Tasks, indices_in, seed_of
 from gym_core.rollout.rewards import are_same
 from gym_core.rollout.seeds import Seeds
@@ -50,7 +50,6 @@ class Replay:
     timeout: float = 600.0
     has_own_agent: bool = False
     """Then a transcript may lack steps that the agent took."""
-    _style: Style = field(init=False, default="tools")
     _mode: str = field(init=False, default="unknown")
 
     async def compare(self) -> JsonObject:
@@ -95,7 +94,7 @@ class Replay:
     async def _opened(self) -> AsyncIterator[None]:
         async with AsyncExitStack() as stack:
             await open_parts(stack, [("", self.environment), *judge_parts(self.judges)])
-            self._style, self._mode = await self.environment.replay_terms()
+            self._mode = await self.environment.reverify_mode()
             check_rows(self.rollouts, lambda result: self._player(self._recording_of(result), "0-0", 0))
             yield
 
@@ -133,14 +132,14 @@ class Replay:
             raise
         except StepFailed as error:
             is_unknown = self.tasks and self.tasks.row_of(result) is None
-            hint = "No task of the workload has its prompt, so give its own as --input. " * bool(is_unknown)
+            hint = "No task of the workload has its prompt, so give its own as --input. " if is_unknown else ""
             return Replayed(*known, Failure(error.kind, hint + str(error)), [])
         except USER_ERRORS as error:
             return Replayed(*known, Failure(FailureKind.ENVIRONMENT_ERROR, describe(error)), [])
         return Replayed(*known, played, recording.changes_to(played))
 
     def _recording_of(self, result: Any) -> Recording:
-        return Recording.of(result, self.tasks.row_of(result) if self.tasks else None, self._style)
+        return Recording.of(result, self.tasks.row_of(result) if self.tasks else None, self.environment.style)
 
     def _player(self, recording: Recording, rollout_id: str, seed: int) -> Player:
         seeds = Seeds(seed, uuid.uuid4().hex, rollout_id)

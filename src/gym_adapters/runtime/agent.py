@@ -4,9 +4,11 @@ import inspect
 from collections.abc import Collection
 from typing import Any, ClassVar
 
+from gym_adapters.engines.base import Engine
 from gym_adapters.environments.declarations import refuse_near_misses
 from gym_adapters.runtime.episode import Episode
 from gym_core import DeclarationError
+from gym_core.capabilities import Component, unmet
 from gym_core.checkpoint.declarations import AGENT_MODES, declared
 from gym_core.conversation import Addition
 
@@ -52,3 +54,10 @@ def checked_agent(agent: object) -> type[Agent]:
     if not (isinstance(agent, type) and issubclass(agent, Agent)):
         raise DeclarationError(f"{agent!r:.100} is not a subclass of Agent. Pass the class itself.")
     return agent
+
+
+def unmet_needs(environment: Component, agent: type[Agent], engine: Engine, model_name: object) -> list[str]:
+    """Ask once they are open."""
+    model = Component.model(str(model_name or type(engine).__name__), getattr(engine, "gives_token_ids", False))
+    loop = Component.saving("agent", agent.__name__, agent.checkpoint_mode)
+    return unmet([environment, loop.declaring(agent), model.declaring(engine)])

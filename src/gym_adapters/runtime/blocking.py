@@ -35,9 +35,10 @@ class BlockingSaving(NamedTuple):
 class BlockingRollouts:
     """The methods of `Rollouts`, without `await`. Rollouts go on between calls."""
 
-    def __init__(self, rollouts: Rollouts, portal: BlockingPortal) -> None:
+    def __init__(self, rollouts: Rollouts, portal: BlockingPortal, closed: threading.Event) -> None:
         self._rollouts = rollouts
-        self._portal: BlockingPortal | None = portal
+        self._portal = portal
+        self._closed = closed
         self._opener = threading.current_thread()
 
     submit = _blocking(Rollouts.submit)
@@ -97,11 +98,11 @@ class BlockingRollouts:
         return self._rollouts.run_id
 
     def _check_can_end(self, awaited: int) -> None:
-        if awaited and self._rollouts._is_paused and threading.current_thread() is self._opener:
+        if awaited and self._rollouts.is_paused and threading.current_thread() is self._opener:
             raise InputError("The rollouts are paused, so this wait would never end. Call resume, or advance.")
 
     def _call(self, function: Callable[[], Any]) -> Any:
-        if self._portal is None:
+        if self._closed.is_set():
             raise GymError("Rollouts is closed. Open a new one on the same journal to continue.")
         future = self._portal.start_task_soon(function)
         try:
@@ -117,8 +118,8 @@ def blocking(rollouts: Rollouts) -> Iterator[BlockingRollouts]:
         start_blocking_portal(name="gym-core rollouts") as portal,
         portal.wrap_async_context_manager(rollouts),
     ):
-        view = BlockingRollouts(rollouts, portal)
+        closed = threading.Event()
         try:
-            yield view
+            yield BlockingRollouts(rollouts, portal, closed)
         finally:
-            view._portal = None
+            closed.set()

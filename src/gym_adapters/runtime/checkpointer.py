@@ -13,13 +13,12 @@ import anyio
 from attrs import define, field
 
 from gym_adapters.control.client import ControlClient
+from gym_adapters.environments.episode_server import EpisodeServer
 from gym_adapters.environments.local import LocalEnvironment
-from gym_adapters.environments.session import Environment
+from gym_adapters.environments.parts import Target
 from gym_adapters.http import Server, Unreachable, json_of
-from gym_adapters.runtime.own import OwnRollouts
-from gym_adapters.runtime.settings import Settings
+from gym_adapters.runtime.owner import Owner
 from gym_adapters.storage import checkpoints
-from gym_adapters.storage.store import Store
 from gym_adapters.tasks import Signal
 from gym_adapters.threads import in_thread
 from gym_core import Call, Caller, Checkpoint, CheckpointError, Entry, EpisodeId, RestoreResult, SetupError, legacy_run
@@ -28,6 +27,7 @@ from gym_core.checkpoint.declarations import Kind
 from gym_core.checkpoint.restored import RestoredAttempts
 from gym_core.checkpoint.settings import Switches
 from gym_core.checkpoint.wire import LEDGER_CONTROL
+from gym_core.rollout.stopping import RunState
 from gym_core.wire_ids import own_id
 
 _log = logging.getLogger(__name__)
@@ -49,92 +49,95 @@ class _Round:
 class Checkpointer:
     def __init__(
         self,
-        settings: Settings,
-        environments: Collection[Environment],
+        owner: Owner,
+        environments: Collection[Target],
         urls: Sequence[str],
         token: str | None,
         switches: Switches,
-        *,
-        owns_loops: bool,
     ) -> None:
         self.switches, self.has_participants = switches, bool(urls)
-        self.host = OwnRollouts(settings, environments)
+        self._owner = owner
+        runs_agents = not any(isinstance(each, EpisodeServer) for each in environments)
         urls = urls if switches.discovers else ()
-        hosts = {_THIS_PROCESS: self.host} if owns_loops else {}
-        self._fetches_tokens = switches.token_capture and not owns_loops
-        self._clears_policies = bool(urls) and not owns_loops
+        hosts = {_THIS_PROCESS: self._owner} if runs_agents else {}
+        self._fetches_tokens = switches.token_capture and not runs_agents
+        self._clears_policies = bool(urls) and not runs_agents
         self._client = ControlClient(urls, token, hosts, needs_model=self._fetches_tokens)
         self._controller = self._client.controller
-        self._settings = settings
-        self._owns_loops = owns_loops
+        self._runs_agents = runs_agents
         self._drives_servers = bool(urls) and switches.participant_checkpointing
         self._journal_is_all = not self._drives_servers and all(
             isinstance(each, LocalEnvironment) and not each.has_snapshots for each in environments
         )
         """Then no rollout has anything to export, and a checkpoint holds them up only for its `wait` steps."""
-        self._upcoming = RestoredAttempts()
-        self._leftovers = PendingCleanup()
+        self._restored = RestoredAttempts()
+        self._cleanup = PendingCleanup()
         self._on_the_wire: set[str] = set()
         self._changed = Signal()
         self._round = _Round()
 
     @asynccontextmanager
-    async def opened(self, store: Store, *, is_new: bool) -> AsyncIterator[None]:
-        self._store, self._lock, self._wanted = store, anyio.Lock(), anyio.Event()
-        async with self._client, self.host.hosting():
+    async def opened(self, *, is_new: bool) -> AsyncIterator[None]:
+        self._lock, self._wanted = anyio.Lock(), anyio.Event()
+        async with self._client, self._owner.hosting():
             if self._client.servers or self._fetches_tokens:
                 await self._client.discover()
                 if self._drives_servers and is_new:
                     await self._control("reset")
                 elif self._drives_servers:  # The run before this one may have died in a checkpoint.
                     await self._client.resume_open_checkpoints()
-            self.host.tasks.start_soon(self._tidy_regularly)
+            self._owner.tasks.start_soon(self._tidy_regularly)
             yield
-            if not self._settings.shutdown.interrupted:
+            if self._owner.state is not RunState.INTERRUPTED:
                 with anyio.move_on_after(_LAST_TIDY_SECONDS):
                     await self._tidied()
 
     async def admit(self, rollout_id: str, attempts: int) -> tuple[Entry, Caller, str | None]:
         """The rollout's entry, its name on the wire, and the checkpoint that it continues."""
-        gate, key = self.host.gate, legacy_run(rollout_id)
-        if rollout_id in self._leftovers:  # An earlier group had this id.
+        gate, key = self._owner.gate, legacy_run(rollout_id)
+        if rollout_id in self._cleanup:  # An earlier group had this id.
             self._wanted.set()
         await self._changed.until(
-            lambda: rollout_id not in self._leftovers and (key not in gate.entries or gate.entries[key].unclaimed)
+            lambda: rollout_id not in self._cleanup and (key not in gate.entries or gate.entries[key].unclaimed)
         )
-        restored, source = self._upcoming.take(rollout_id)
+        restored, source = self._restored.take(rollout_id)
         episode = restored or EpisodeId(rollout_id, attempts)
         epoch = self._controller.epoch if self._drives_servers else None
-        caller = Caller(episode, epoch, wants_tokens=self._owns_loops or self.switches.names_attempts)
+        caller = Caller(episode, epoch, wants_tokens=self._runs_agents or self.switches.names_attempts)
         entry = gate.start(key, caller)
-        return entry, caller, entry.value if self._owns_loops else source
+        return entry, caller, entry.value if self._runs_agents else source
 
     def dismiss(self, rollout_id: str, entry: Entry | None, *, has_result: bool, is_over: bool) -> None:
         """The runner has ended."""
-        restored, _ = self._upcoming.take(rollout_id)
+        restored, _ = self._restored.take(rollout_id)
         if entry:
-            self.host.gate.end(entry)
+            self._owner.gate.end(entry)
             self._changed.notify()
-        if self._drives_servers or self._clears_policies or rollout_id in self.host.gate.marks.highest:
+        if self._drives_servers or self._clears_policies or rollout_id in self._owner.gate.marks.highest:
             episode = entry.episode if entry else restored
-            self._leftovers.ended(rollout_id, episode, has_result=has_result, is_over=is_over)
+            self._cleanup.ended(rollout_id, episode, has_result=has_result, is_over=is_over)
 
     async def retire(self, episode: EpisodeId) -> None:
         if self._drives_servers:
-            self._leftovers.retire(episode)
+            self._cleanup.retire(episode)
             if error := await self._tidied():
                 raise CheckpointError(str(error))
 
     @contextmanager
     def on_the_wire(self, episode: EpisodeId, is_there: bool = True) -> Iterator[None]:
-        enter, leave = (set.add, set.discard) if is_there else (set.discard, set.add)
-        enter(self._on_the_wire, episode.capture_key)
-        self._changed.notify()
+        """A checkpoint waits a little for the replies to those that are there."""
+        self._note_on_the_wire(episode, is_there)
         try:
             yield
         finally:
-            leave(self._on_the_wire, episode.capture_key)
-            self._changed.notify()
+            self._note_on_the_wire(episode, not is_there)
+
+    def _note_on_the_wire(self, episode: EpisodeId, is_there: bool) -> None:
+        if is_there:
+            self._on_the_wire.add(episode.capture_key)
+        else:
+            self._on_the_wire.discard(episode.capture_key)
+        self._changed.notify()
 
     async def captured(self, episode: EpisodeId) -> tuple[list[Call], list[str]] | None:
         """The rollout's calls at the policy servers, and the ids of those to train on."""
@@ -149,7 +152,8 @@ class Checkpointer:
                 raise CheckpointError(f"{server.address} did not give the tokens within {_CALL_SECONDS:g} s.")
             if response.is_success:
                 ledger = json_of(response)
-                calls, used = [*calls, *Call.unpack(base64.b64decode(ledger["calls"]))], [*used, *ledger["used"]]
+                calls += Call.unpack(base64.b64decode(ledger["calls"]))
+                used += ledger["used"]
             elif response.status_code != 404:
                 raise CheckpointError(f"Its tokens could not be fetched. {server.quote(response)}")
         return (calls, used) if calls else ([Call("none", untrainable="the policy server has no call of it")], ["none"])
@@ -157,13 +161,14 @@ class Checkpointer:
     async def save(
         self, directory: Path, checkpoint_id: str, timeout: float, run_id: str, on_fixed: Callable[[], None]
     ) -> Checkpoint:
-        if not (self._owns_loops or self._drives_servers):
+        if not (self._runs_agents or self._drives_servers):
             raise SetupError("The rollouts run in other servers. Name them, and turn participant_checkpointing on.")
         deadline = time.time() + timeout
         await in_thread(checkpoints.check_unused, directory)
         async with self._turn(directory), self._holding_timeouts():
-            in_flight = self._upcoming.in_flight_with(entry.episode for entry in self.host.gate.entries.values())
-            now, is_useless = time.time(), self._settings.shutdown.interrupted  # No step can be saved any more.
+            in_flight = self._restored.in_flight_with(entry.episode for entry in self._owner.gate.entries.values())
+            now = time.time()
+            is_useless = self._owner.state is RunState.INTERRUPTED  # No step can be saved any more.
             scope = [] if self._journal_is_all else in_flight
             exchange = self._controller.save(
                 checkpoint_id, str(directory), scope, now=now, timeout=deadline - now, wait=not is_useless
@@ -171,7 +176,7 @@ class Checkpointer:
             checkpoint = await self._client.run("save", exchange)
             with anyio.move_on_after(min(_REPLY_SECONDS, (deadline - time.time()) / 2)):
                 await self._changed.until(lambda: self._on_the_wire.isdisjoint(checkpoint.replying))
-            copied = {checkpoints.JOURNAL: await self._store.copy_to(directory / checkpoints.JOURNAL, on_fixed)}
+            copied = {checkpoints.JOURNAL: await self._owner.store.copy_to(directory / checkpoints.JOURNAL, on_fixed)}
         own = {"continued": sorted(each.capture_key for each in in_flight)} if self._journal_is_all else {}
         checkpoint = checkpoint.model_copy(update={"own_files": copied, "run_id": run_id, **own})
         await in_thread(checkpoints.publish, directory, checkpoint)
@@ -195,7 +200,7 @@ class Checkpointer:
                 restore_id, str(directory), checkpoint, only=only, now=time.time(), timeout=timeout
             )
             result = await self._client.run("restore", exchange)
-        self._upcoming = RestoredAttempts(result, checkpoint.checkpoint_id)
+        self._restored = RestoredAttempts(result, checkpoint.checkpoint_id)
         return result
 
     async def reset(self) -> None:
@@ -211,18 +216,18 @@ class Checkpointer:
     async def _turn(self, directory: Path | None) -> AsyncIterator[None]:
         """Participants refuse retire and forget during a checkpoint, so one thing happens at a time."""
         async with self._lock:
-            self.host.root = directory
+            self._owner.root = directory
             if not self._controller.statuses:
                 await self._client.discover()
             yield
 
     @asynccontextmanager
     async def _holding_timeouts(self) -> AsyncIterator[None]:
-        self._settings.timeouts.hold(True)
+        self._owner.shard.hold_timeouts(True)
         try:
             yield
         finally:
-            self._settings.timeouts.hold(False)
+            self._owner.shard.hold_timeouts(False)
 
     async def _control(self, operation: str, *args: Any) -> None:
         begin: Callable[..., Any] = getattr(self._controller, operation)
@@ -244,28 +249,28 @@ class Checkpointer:
                 await self._wanted.wait()
             round_, self._round, self._wanted = self._round, _Round(), anyio.Event()
             try:
-                if clearing := self._leftovers.take():
+                if clearing := self._cleanup.take():
                     async with self._turn(None):
                         await self._tidy(clearing)
-                self._leftovers.cleared(clearing)
+                self._cleanup.cleared(clearing)
                 self._changed.notify()
             except (CheckpointError, Unreachable) as error:
                 if not has_warned:
                     _log.warning("The servers could not clear up after ended rollouts. %s", error)
                 round_.error = error
-                self._leftovers.put_back(clearing)
+                self._cleanup.put_back(clearing)
             has_warned = round_.error is not None
             round_.done.set()
 
     async def _tidy(self, batch: Clearing) -> None:
         for start in range(0, max(len(batch.retired), len(batch.forgotten)), _BATCH):
             retired, forgotten = batch.retired[start : start + _BATCH], batch.forgotten[start : start + _BATCH]
-            if self._drives_servers or self._owns_loops:
+            if self._drives_servers or self._runs_agents:
                 await self._control("retire", retired)
             elif forgotten:
                 for server in self._policies():
                     body = {"rollout_ids": [episode.capture_key for episode in forgotten]}
                     await server.call("POST", f"{LEDGER_CONTROL}/delete", body, resend=True)
-        if self._drives_servers or self._owns_loops:
+        if self._drives_servers or self._runs_agents:
             for start in range(0, len(batch.forgotten), _BATCH):
                 await self._control("forget", [each.rollout_id for each in batch.forgotten[start : start + _BATCH]])

@@ -1,14 +1,36 @@
 """Everything an agent can do. Each call is a step, and so survives a kill."""
 
+import logging
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
+import anyio
+
+from gym_adapters.engines.policy import policy_server_of
+from gym_adapters.environments.session import Environment
+from gym_adapters.environments.spawned import Spawned, wait_for_signal
 from gym_adapters.environments.tools import error_output
-from gym_adapters.runtime.attempt import AttemptRun
-from gym_core import Conversation, Response, items, tool_results
+from gym_adapters.runtime.steps import StepClock, Steps
+from gym_adapters.threads import call
+from gym_core import Conversation, ModelRequest, Response, StepType, items, tool_results
+from gym_core.capture.draft import Draft
 from gym_core.conversation import Addition
+from gym_core.identity import digest, is_former_spelling
+from gym_core.rollout import extras
+from gym_core.rollout.actions import CallTool, Move, StepResult, Turn
+from gym_core.rollout.step import Step, StepKind
+from gym_core.rollout.stopping import Write
 from gym_core.rollout.task import changed_settings
+from gym_core.rollout.transcript import Transcript
 from gym_core.strict_json import JsonObject
+from gym_core.wire_ids import own_id
+
+_log = logging.getLogger(__name__)
+
+MODEL_CALL = "The model call"
+
+_SUSPICIOUSLY_MANY_TURNS = 1000
 
 
 class Episode:
@@ -25,14 +47,18 @@ class Episode:
     is_game: bool
     """Whether the environment answers plain messages."""
 
-    def __init__(self, run: AttemptRun, opening: str | None) -> None:
-        self._run, self.input, self.task = run, run.task.input + (opening or ()), run.task.fields
-        self.rollout_id, self.is_game = run.rollout_id, run.environment.is_game
+    def __init__(self, steps: Steps, turns: "ModelTurns", opening: str | None) -> None:
+        self.input = steps.task.input + (opening or ())
+        self.task = steps.task.fields
+        self.rollout_id = turns.rollout_id
+        self.is_game = turns.style != "tools"
+        self._steps = steps
+        self._turns = turns
 
     async def model(self, conversation: Addition, **params: Any) -> Response:
         """Call the policy. `params` are settings that replace the row's; None removes one."""
-        settings = changed_settings(self._run.params, params) if params else self._run.params
-        return await self._run.call_model(Conversation(conversation), settings)
+        settings = changed_settings(self._turns.params, params) if params else self._turns.params
+        return await self._turns.call(Conversation(conversation), settings)
 
     async def react(self, response: Response) -> tuple[list[items.Item], bool]:
         """The environment's part of a turn: the outputs of the tool calls, or a game's answer to the move.
@@ -41,11 +67,12 @@ class Episode:
         """
         if response.truncated == "context_length":
             return [], True
-        if self._run.takes_whole_turns:
-            return await self._run.react(response)
+        if self._turns.style == "turns":
+            return await self._play(Turn(response))
         if response.tool_calls:
-            is_cut_short = response["incomplete_details"] is not None
-            return ([], True) if is_cut_short else ([await self.answer(call) for call in response.tool_calls], False)
+            if response["incomplete_details"] is not None:  # Its calls may have been cut short.
+                return [], True
+            return [await self.answer(each) for each in response.tool_calls], False
         if not self.is_game:
             return [], True
         # Games cap replies at a few tokens, so a reply that was cut short is still a move.
@@ -63,17 +90,113 @@ class Episode:
 
     async def respond(self, message: str) -> tuple[str, bool]:
         """Make a move in a text game. Returns the observation, and whether the game is over."""
-        return await self._run.respond(message)
+        return await self._play(Move(message))
 
     async def step(self, name: str, function: Callable[..., Any], /, *args: Any) -> Any:
         """Run `function(*args)` once and save its result: for clocks, random numbers and outside calls.
 
         The arguments and the result are JSON values. A saved result is reused for the same name and arguments.
         """
-        return await self._run.own_step(name, function, args)
+
+        async def perform(step: Step, clock: StepClock) -> StepResult:
+            spawned = Spawned(None)
+            with spawned.step():
+                result = await call(function, *args)
+            await wait_for_signal(spawned.doubt, self._steps.signals_at_start, clock.stop)
+            return StepResult(result)
+
+        reply, _ = await self._steps.take(StepKind.AGENT, partial(digest, name, args), f"The step {name}", perform)
+        return reply
+
+    async def _play(self, action: Move | Turn) -> tuple[Any, bool]:
+        answer, done = await self._steps.act(action)
+        if done:
+            self._turns.transcript.note_game_over()
+        return answer, done
 
     async def _result_of(self, name: str, arguments: str | Mapping[str, Any]) -> str:
         parsed = items.parsed_arguments(arguments)
         if not isinstance(parsed, Mapping):
             return error_output("Invalid tool call arguments: expected a JSON object.")
-        return await self._run.call_tool(name, dict(parsed))
+        output: str = await self._steps.act(CallTool(name, dict(parsed)))
+        return output
+
+
+class ModelTurns:
+    """The model calls of one attempt, and the transcript that they add up to."""
+
+    def __init__(self, steps: Steps, environment: Environment) -> None:
+        self.rollout_id = own_id(steps.job.rollout_id)
+        self.style = environment.style
+        self.params = extras.merged(steps.task.params, steps.settings.sampling)
+        if environment.tools and not self.params.get("tools"):
+            self.params["tools"] = environment.tools
+        self.transcript = Transcript(steps.task, self.params)
+        self.until_max_steps = anyio.CancelScope()
+        self.over_limit: Conversation | None = None
+        """The conversation of the model call that `max_steps` refused."""
+        self._steps = steps
+        self._generations = steps.services.generations
+        self._counts = steps.services.turns
+        self._params_digest = digest(self.params)
+        self._calls = 0
+        self._sampled: list[str] = []
+        """The ids of the responses that the loop was given, and that hold tokens."""
+
+    async def call(self, conversation: Conversation, params: JsonObject) -> Response:
+        max_steps = self._steps.settings.max_steps
+        if self._calls == max_steps:
+            self.over_limit = self.over_limit or conversation
+            self.until_max_steps.cancel()
+            await anyio.sleep_forever()
+        self._calls += 1
+        if self._calls == _SUSPICIOUSLY_MANY_TURNS and max_steps is None:
+            _log.warning("Rollout %s is at turn %d. Set max steps if it may never end.", self.rollout_id, self._calls)
+
+        digest_of = partial(self._digest_of, conversation, params)
+        generate = partial(self._generate, conversation, params)
+        stored, was_saved = await self._steps.take(StepKind.MODEL, digest_of, MODEL_CALL, generate)
+        response = Response(stored)
+        if was_saved:
+            self._generations.outages.note_has_answered()
+            self._counts.reused_turns += 1
+            self._counts.reused_tokens += response["usage"]["output_tokens"]
+        else:
+            self._counts.new_turns += 1
+        if response.output or response["usage"]["output_tokens"]:
+            self._sampled.append(response["id"])
+        self.transcript.add(conversation, response)
+        return response
+
+    async def settle(self) -> None:
+        """Tell a policy server which of its calls this attempt has used, so that only those are trained on."""
+        job, policy = self._steps.job, policy_server_of(self._steps.settings.engine)
+        if not (policy and self._sampled):
+            return
+        # A `/run` is the whole rollout, so its calls replace those of any earlier one under the same key.
+        settle = partial(policy.settle, job.caller, job.run_id if job.grant else "run", self._sampled)
+        await self._steps.take_unsaved(
+            StepKind.VERIFY, "verify", StepType.REPLAY, lambda step, clock: self._generations.outages.call(settle)
+        )
+
+    def _digest_of(self, conversation: Conversation, params: JsonObject) -> str:
+        if is_former_spelling():  # The digests at hand have today's.
+            return digest(Conversation(list(conversation)).digest, digest(params))
+        return digest(conversation.digest, self._params_digest if params is self.params else digest(params))
+
+    async def _generate(
+        self, conversation: Conversation, params: JsonObject, step: Step, clock: StepClock
+    ) -> StepResult:
+        steps = self._steps
+        seed, key = steps.seeds.for_sampling(step), steps.seeds.idempotency_key(step)
+        draft = steps.journal.draft(steps.attempt, step, conversation, params)
+        request = ModelRequest(conversation, params, seed, self.rollout_id, key, draft, steps.job.caller)
+        save_cut = partial(self._save_cut, step, draft)
+        response, tokens = await self._generations.generate(request, save_cut, clock.deadline)
+        self._counts.reused_tokens += draft.inherited
+        return StepResult(response, call=tokens)
+
+    def _save_cut(self, step: Step, draft: Draft) -> None:
+        steps = self._steps
+        if changes := steps.journal.save_cut(steps.attempt, step, draft):
+            steps.permit.write(changes, Write.SIGNAL_PROOF)

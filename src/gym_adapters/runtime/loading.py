@@ -36,7 +36,8 @@ class Loader:
     _settings: JsonObject = field(init=False)
 
     async def take_up(self, settings: JsonObject, *, overwrite: bool = False) -> None:
-        scheduler, store, self._settings = self.scheduler, self.scheduler.store, settings
+        self._settings = settings
+        scheduler, store = self.scheduler, self.scheduler.store
         if overwrite or not groups.was_ever_submitted_to(await store.read(groups.COUNTER_OWNER)):
             await store.clear()
         self.bound = await store.bind(
@@ -76,7 +77,8 @@ class Loader:
     async def _groups_in(self, store: Store) -> Groups:
         """Failures that are to be tried again are reopened."""
         counter = (await store.read(groups.COUNTER_OWNER)).get(groups.COUNTER)
-        begun, retried = [record async for record in store.scan(groups.BEGUN)], list[str]()
+        begun = [record async for record in store.scan(groups.BEGUN)]
+        retried: list[str] = []
         book = Groups.load(counter, begun, None if self.offers_groups else DiskDict())
         async for page in store.pages(groups.GROUP):
             heads = await store.read_slot(groups.journals_in(page), journal.HEAD)

@@ -11,24 +11,26 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self, get_args
 
 import anyio
-from attrs import asdict, evolve, frozen
+from attrs import asdict, frozen
 
 from gym_adapters import signals
+from gym_adapters.control.saving import Saving
 from gym_adapters.engines.base import GIVES_NO_IDS, Engine, NoEngine, check_takes_tools, checked_engine
 from gym_adapters.engines.branching import BranchWarning
-from gym_adapters.environments.in_workers import Executor, Workers
-from gym_adapters.environments.notices import share_outages
+from gym_adapters.environments.episode_server import EpisodeServer
+from gym_adapters.environments.in_workers import Executor
+from gym_adapters.environments.parts import Given, environments_in, moved_to_workers
 from gym_adapters.environments.remote import ResourcesServer
 from gym_adapters.environments.resources import Resources
 from gym_adapters.limits import check_positive
-from gym_adapters.runtime.agent import Agent, StockAgent, checked_agent
+from gym_adapters.runtime.agent import Agent, StockAgent, checked_agent, unmet_needs
 from gym_adapters.runtime.checkpointer import Checkpointer
-from gym_adapters.runtime.dispatch import EpisodeServer
 from gym_adapters.runtime.loading import Loader, load_group
-from gym_adapters.runtime.parts import Given, environments_in, open_run, unmet_needs
-from gym_adapters.runtime.saving import Saving
+from gym_adapters.runtime.owner import OwnRollouts
+from gym_adapters.runtime.remote_run import remote_run
 from gym_adapters.runtime.scheduler import Scheduler
-from gym_adapters.runtime.settings import CATCH_UP_SECONDS, Settings
+from gym_adapters.runtime.services import CATCH_UP_SECONDS, Settings
+from gym_adapters.runtime.shard import Shard
 from gym_adapters.storage import checkpoints
 from gym_adapters.storage.store import Store
 from gym_adapters.tasks import background_tasks
@@ -51,6 +53,7 @@ from gym_core.rollout import extras, journal
 from gym_core.rollout.groups import Groups
 from gym_core.rollout.journal import RetryFailed
 from gym_core.rollout.outcome import used_calls
+from gym_core.rollout.stopping import RunState
 from gym_core.rollout.task import Task, checked_settings
 from gym_core.rollout.weights import OnStale, Weights
 from gym_core.strict_json import JsonObject
@@ -125,11 +128,7 @@ class Rollouts:
         on_stale: OnStale | None = None,
         executor: Executor | None = None,
     ) -> None:
-        check_positive(
-            concurrency=concurrency, max_attempts=max_attempts, max_steps=1 if max_steps is None else max_steps
-        )
-        check_positive(step_timeout=step_timeout, stop_timeout=stop_timeout, catch_up_timeout=catch_up_timeout)
-        check_positive(outage_timeout=outage_timeout)
+        check_positive(concurrency=concurrency, stop_timeout=stop_timeout)
         if inspect.iscoroutinefunction(on_outcome):
             raise InputError("on_outcome is called, not awaited. Make it a plain function.")
         if retry_failed not in (None, *get_args(RetryFailed)):
@@ -140,41 +139,46 @@ class Rollouts:
         said = Weights(version, max_staleness, on_stale)
         if is_served and said != Weights():
             raise InputError(_NOT_OUR_MODEL)
-        environments = environments_in(environment)
-        self._workers = None if executor is None else Workers(executor, environments)
-        environments = self._workers.environments if self._workers else environments
         if isinstance(participants, str):
             raise InputError(f"participants is a list of URLs. Write [{participants!r}].")
+        environments, workers = environments_in(environment), None
+        if executor is not None:
+            environments, workers = moved_to_workers(environments, executor)
         self._settings = Settings(
-            next(iter(environments.values())),
-            checked_agent(agent),
-            NoEngine() if is_served else checked_engine(engine),
-            {name: checked_engine(judge) for name, judge in (judges or {}).items()},
-            checked_settings(sampling or {}),
-            seed,
-            max_steps,
-            step_timeout,
-            catch_up_timeout,
-            max_attempts,
-            outage_timeout,
+            agent=checked_agent(agent),
+            engine=NoEngine() if is_served else checked_engine(engine),
+            judges=dict(judges or {}),
+            sampling=checked_settings(sampling or {}),
+            seed=seed,
+            max_steps=max_steps,
+            max_attempts=max_attempts,
+            step_timeout=step_timeout,
+            catch_up_timeout=catch_up_timeout,
+            outage_timeout=outage_timeout,
         )
-        self._settings.generations.pins_model = True
         switches = settings or Switches(token_capture=capture_tokens, participant_checkpointing=bool(participants))
         self._environments = environments
-        self._deployment = Checkpointer(
-            self._settings, environments.values(), participants, control_token, switches, owns_loops=not is_served
-        )
-        by_name = {name: evolve(self._settings, environment=each) for name, each in environments.items()}
-        self._on_outcome = on_outcome
-        self._branch_warning = BranchWarning() if capture_tokens or switches.token_capture else None
-        self._scheduler = Scheduler(by_name, self._deployment, concurrency, self._report)
+        self._shard = Shard(self._settings, environments, workers)
+        self._services = self._shard.services
+        self._services.generations.pins_model = True
+        self._owner = OwnRollouts(self._shard, environments.values())
+        self._checkpointer = Checkpointer(self._owner, environments.values(), participants, control_token, switches)
+        if is_served:
+            self._shard.program = partial(remote_run, self._checkpointer)
+        self._scheduler = Scheduler(self._owner, self._shard, self._checkpointer, concurrency, self._report)
+        self._loader = Loader(self._scheduler, environments, said, retry_failed, allow_changes, self._offers_groups)
+        self.run_id = ""
+        self.mismatches = []
         self._path = None if journal is None else Path(journal)
         self._is_served = is_served
-        self.run_id, self.mismatches = "", []
-        self._loader = Loader(self._scheduler, environments, said, retry_failed, allow_changes, self._offers_groups)
-        self._stop_timeout, self._allow_mismatch = stop_timeout, allow_mismatch
-        self._bind, self._overwrite = dict(bind or {}), overwrite
-        self._needs_token_ids = (capture_tokens or switches.token_capture) and not is_served
+        self._on_outcome = on_outcome
+        self._stop_timeout = stop_timeout
+        self._allow_mismatch = allow_mismatch
+        self._bind = dict(bind or {})
+        self._overwrite = overwrite
+        captures_tokens = capture_tokens or switches.token_capture
+        self._branch_warning = BranchWarning() if captures_tokens else None
+        self._needs_token_ids = captures_tokens and not is_served
         self._changed = self._scheduler.changed
         self._scheduler.error = GymError("Rollouts is not open. Use it as `async with Rollouts(...) as rollouts`.")
         self._savings: list[Saving] = []
@@ -227,7 +231,8 @@ class Rollouts:
             names = ", ".join(filter(None, self._environments))
             remedy = f"Give environment= as one of: {names}." if names else "This run has one, so leave it out."
             raise InputError(f"There is no environment {environment!r:.60}. {remedy}" if environment else remedy)
-        self._environments[environment].check(task := Task.from_row(stored))
+        task = Task.from_row(stored)
+        self._environments[environment].check(task)
         self._check_tools(task.params.get("tools"))
         group_id, changes = self._groups.submit(stored, size, group_id, environment, timeout)
         commit = self._store.write(changes)
@@ -238,7 +243,7 @@ class Rollouts:
     async def take(self, count: int = 1) -> list[Group]:
         """Wait for `count` groups to end. Fewer come back, or none, only when idle or paused."""
         check_positive(count=count)
-        await self._wait_until(lambda: self._groups.ready >= count or self._groups.idle or self._is_paused)
+        await self._wait_until(lambda: self._groups.ready >= count or self._groups.idle or self.is_paused)
         group_ids = self._groups.take(count)
         try:
             taken = [await self._load(group_id) for group_id in group_ids]
@@ -270,13 +275,13 @@ class Rollouts:
         if self._is_served:
             raise InputError(_NOT_OUR_MODEL)
         self._hold(True)
-        await self._settings.generations.pause()
+        await self._services.generations.pause()
         self._changed.notify()
 
     async def set_version(self, version: int) -> None:
         """Say which weights the engine has from now on, and apply the staleness limit."""
         self._check_usable()
-        if not self._is_paused:
+        if not self.is_paused:
             raise InputError("Tokens would get the wrong version. Call pause before you change the weights.")
         await self._scheduler.adopt(self._scheduler.weights.advanced(version))
 
@@ -284,24 +289,24 @@ class Rollouts:
         """Continue the generations from their prefixes."""
         self._check_usable()
         self._hold(False)
-        self._settings.generations.release()
+        self._services.generations.release()
         self._scheduler.dispatch()
 
     async def advance(self) -> None:
         """In a pause, let each rollout make one model call and run up to its next. Timing then decides nothing."""
         self._check_usable()
-        if not self._is_paused:
+        if not self.is_paused:
             raise InputError("The rollouts are advancing by themselves. Call pause first.")
         self._hold(False)
         try:
             await self._wait_until(lambda: self._scheduler.all_are_parked)
-            self._settings.generations.release(stay_paused=True)
+            self._services.generations.release(stay_paused=True)
             await self._wait_until(lambda: self._scheduler.all_are_parked)
         except BaseException:
-            self._settings.generations.halt()
+            self._services.generations.halt()
             raise
         finally:
-            self._hold(self._is_paused)
+            self._hold(self.is_paused)
 
     async def wait_for_room(self) -> None:
         """Wait until no rollout is queued. Call it before each `submit` to stream a long list of tasks."""
@@ -332,7 +337,8 @@ class Rollouts:
     ) -> Saving:
         """Like `checkpoint`, but it returns once the content is fixed. Await the result before you publish weights."""
         self._check_usable()
-        self._savings = [*(each for each in self._savings if not each.is_settled), saving := Saving()]
+        saving = Saving()
+        self._savings = [each for each in self._savings if not each.is_settled] + [saving]
         self._tasks.start_soon(saving.run, partial(self._save, Path(directory).absolute(), checkpoint_id, timeout))
         await saving.fixed()
         return saving
@@ -345,17 +351,18 @@ class Rollouts:
     async def release(self, kept: Sequence[str]) -> None:
         """Delete the outside snapshots of all checkpoints but those with these ids, of which the newest is last."""
         self._check_usable()
-        await self._deployment.release(list(kept))
+        await self._checkpointer.release(list(kept))
 
     def interrupt(self) -> None:
         """Save nothing that ends from now on, and fail the next call. It is safe in a signal handler."""
-        self._settings.shutdown.interrupted = True
-        self._scheduler.error, self._error_seen = self._scheduler.error or GymError("Rollouts was interrupted."), True
+        self._owner.state = RunState.INTERRUPTED
+        self._scheduler.error = self._scheduler.error or GymError("Rollouts was interrupted.")
+        self._error_seen = True
 
     @property
     def progress(self) -> Progress:
         stale = {"stale_tokens": self._stale_tokens, "stale_restarts": self._scheduler.stale_restarts}
-        turns, cause = asdict(self._settings.turns), self._settings.waits.cause
+        turns, cause = asdict(self._services.turns), self._services.waits.cause
         return Progress(**asdict(self._groups.counts), **stale, **turns, waiting_for=cause)
 
     @property
@@ -368,12 +375,12 @@ class Rollouts:
         return self._scheduler.weights.version
 
     @property
-    def _groups(self) -> Groups:
-        return self._scheduler.groups
+    def is_paused(self) -> bool:
+        return self._services.generations.is_paused
 
     @property
-    def _is_paused(self) -> bool:
-        return self._settings.generations.is_paused
+    def _groups(self) -> Groups:
+        return self._scheduler.groups
 
     def _report(self, outcome: Outcome) -> None:
         if self._branch_warning:
@@ -383,7 +390,7 @@ class Rollouts:
 
     def _hold(self, is_held: bool) -> None:
         self._scheduler.is_held = is_held
-        for timeouts in (self._settings.timeouts, self._settings.work_timeouts):
+        for timeouts in (self._services.timeouts, self._services.work_timeouts):
             timeouts.hold(is_held, "pause")
 
     async def _save(
@@ -392,7 +399,7 @@ class Rollouts:
         check_positive(timeout=timeout)
         self._check_usable()
         name = f"checkpoint-{uuid.uuid4().hex}" if checkpoint_id is None else checkpoint_id
-        return await self._deployment.save(directory, name, timeout, self.run_id, on_fixed)
+        return await self._checkpointer.save(directory, name, timeout, self.run_id, on_fixed)
 
     @asynccontextmanager
     async def _opened(self) -> AsyncIterator[None]:
@@ -400,19 +407,17 @@ class Rollouts:
             stack.enter_context(signals.watching())
             # The journal comes first, so that a second process is refused before it loads a model.
             self._store = await stack.enter_async_context(Store.open(self._path, replace_damaged=self._overwrite))
-            self._scheduler.store = self._store
+            self._owner.store = self._store
             await self._loader.take_up(await self._open_parts(stack), overwrite=self._overwrite)
             self.run_id, is_new = self._scheduler.run_id, not any(self._groups.sizes())
-            await stack.enter_async_context(self._deployment.opened(self._store, is_new=is_new))
+            await stack.enter_async_context(self._checkpointer.opened(is_new=is_new))
             if self._groups.counts.finished:
-                self._settings.generations.outages.note_has_answered()
+                self._services.generations.outages.note_has_answered()
             self._scheduler.error, self._error_seen = None, False
             try:
                 async with background_tasks() as self._tasks:
                     self._scheduler.tasks = self._tasks
                     self._tasks.start_soon(self._publish_status)
-                    share_outages(self._tasks, self._environments.values(), self._settings.waits, self._scheduler.fail)
-                    self._tasks.start_soon(self._settings.generations.cut_regularly)
                     try:
                         yield
                         for saving in self._savings:
@@ -423,32 +428,26 @@ class Rollouts:
                             self.interrupt()
                         raise
                     finally:
-                        await self._stop()
+                        await self._owner.drain(self._stop_timeout)
                 if self._scheduler.error and not self._error_seen:
                     raise self._scheduler.error
             finally:
                 self._scheduler.error = GymError("Rollouts is closed. Open a new one on the same journal to continue.")
                 self._changed.notify()
 
-    async def _stop(self) -> None:
-        try:
-            await self._settings.shutdown.drain(self._stop_timeout)
-        finally:
-            self._scheduler.stop_all()
-
     async def _open_parts(self, stack: AsyncExitStack) -> JsonObject:
         """Open the environment and the engines, and return all that the journal is bound to."""
         settings = self._settings
-        if self._workers:
-            await stack.enter_async_context(self._workers.opened())
-        bound = await open_run(stack, settings, self._environments)
+        about = await stack.enter_async_context(self._shard.opened())
+        bound: JsonObject = about["settings"]
         for each in () if self._is_served else self._environments.values():
-            self.mismatches += unmet_needs(each, settings.agent, settings.engine, bound.get("model"))
+            self.mismatches += unmet_needs(each.component, settings.agent, settings.engine, bound.get("model"))
         refuse_mismatches(self.mismatches, is_allowed=self._allow_mismatch)
         if self._needs_token_ids and not getattr(settings.engine, "gives_token_ids", False):
             raise SetupError(GIVES_NO_IDS)
-        settings.generations.needs_ids = self._needs_token_ids
-        self._check_tools(settings.sampling.get("tools") or any(each.tools for each in self._environments.values()))
+        self._services.generations.needs_ids = self._needs_token_ids
+        has_tools = any(getattr(each, "tools", None) for each in self._environments.values())
+        self._check_tools(settings.sampling.get("tools") or has_tools)
         return bound | extras.by_name(settings.sampling) | self._bind
 
     def _check_tools(self, tools: object) -> None:
@@ -462,11 +461,11 @@ class Rollouts:
         checkpoint = await in_thread(checkpoints.load_whole, directory)
         if checkpoints.JOURNAL not in checkpoint.own_files:
             raise InvalidStateError(f"{directory} holds servers but no journal. Use `gym checkpoint restore` for it.")
-        await self._deployment.check_same_servers(checkpoint)
+        await self._checkpointer.check_same_servers(checkpoint)
         if not keep_journal:
             await self._loader.go_back_to(directory / checkpoints.JOURNAL)
             self.run_id = self._scheduler.run_id
-        return await self._deployment.restore(directory, checkpoint, self._groups.waiting, timeout)
+        return await self._checkpointer.restore(directory, checkpoint, self._groups.waiting, timeout)
 
     async def _load(self, group_id: str) -> Group | None:
         return await load_group(self._store, self._groups, group_id, self._scheduler.weights.oldest)

@@ -1,241 +1,129 @@
-"""Runs one rollout to its outcome, attempt by attempt."""
+"""Runs one rollout to its outcome, attempt by attempt.
+
+A program is an async function that takes `Steps` and finishes with a result. It has no recovery code. The runner
+runs it from the top for each attempt, and `gym_core.rollout.recovery` decides what follows one that ends early.
+"""
 
 import logging
-from collections.abc import Iterable
-from contextlib import AsyncExitStack
-from functools import partial
+import math
+from collections.abc import Awaitable, Callable
 
 import anyio
-from attrs import evolve
 
-from gym_adapters import signals
 from gym_adapters.by_reference import ByReference
-from gym_adapters.environments.local import LocalSession
-from gym_adapters.environments.session import Session
-from gym_adapters.runtime.attempt import AttemptRun
-from gym_adapters.runtime.episode import Episode
-from gym_adapters.runtime.job import Owner
-from gym_adapters.runtime.settings import Settings
-from gym_adapters.runtime.steps import Diverged, Interruption, Steps
-from gym_adapters.storage.store import Commit
+from gym_adapters.runtime.owner import Permit
+from gym_adapters.runtime.services import Services
+from gym_adapters.runtime.steps import Ending, Steps
 from gym_adapters.tasks import background_tasks
-from gym_adapters.threads import call
 from gym_adapters.tracebacks import USER_ERRORS, describe
-from gym_core import Call, Failure, FailureKind, OutageError, Outcome, Response, StaleAttemptError, StorageError
-from gym_core.checkpoint.declarations import CheckpointMode
-from gym_core.records import Change
+from gym_core import Outcome
 from gym_core.rollout.attempt import Attempt
-from gym_core.rollout.deaths import Deaths
-from gym_core.rollout.excuses import Excused
 from gym_core.rollout.job import Job
 from gym_core.rollout.journal import Journal
-from gym_core.rollout.seeds import Seeds
-from gym_core.rollout.task import Task
-from gym_core.strict_json import JsonObject
+from gym_core.rollout.recovery import Interruption, decide
+from gym_core.rollout.stopping import Write
 
 _log = logging.getLogger(__name__)
 
-_RETRY_PAUSE_SECONDS = 0.1
+Program = Callable[[Steps], Awaitable[None]]
 
 
 class Runner(ByReference):
-    def __init__(self, settings: Settings, owner: Owner) -> None:
-        self.outcome: Outcome | None = None
-        """Set once it is durable, even if the runner is cancelled afterwards."""
-        self.fenced = False
-        self._scope = anyio.CancelScope(shield=True)  # Only `stop` ends it, so that a stop can wait for steps.
-        self._settings = settings
-        self._owner = owner
-        self._saves_state = settings.agent.checkpoint_mode == CheckpointMode.EXPORTED
-        self._ending: tuple[Outcome, Commit] | None = None
-        self._continues: str | None = None
-        self._live: tuple[Journal, Attempt, Session, Steps] | None = None
-
-    @property
-    def has_ended(self) -> bool:
-        """Its outcome is written, though its session may still be closing."""
-        return self._ending is not None
+    def __init__(self, services: Services, permit: Permit, job: Job, program: Program) -> None:
+        self._services = services
+        self._settings = services.settings
+        self._permit = permit
+        self._job = job
+        self._program = program
+        self._journal = Journal(job.rollout_id, job.records, owner=job.journal_owner)
+        self._continues = job.continues
+        self._steps: Steps | None = None
+        self._is_retry = False
+        self._ending: Ending | None = None
+        self._scope = anyio.CancelScope()
+        self._closing: anyio.CancelScope | None = None
+        self._close_by = math.inf
 
     @property
     def unsaved_steps(self) -> int:
-        return self._live[0].unsaved_steps if self._live else 0
+        return self._journal.unsaved_steps if self._steps else 0
 
-    def stop(self) -> None:
+    async def run(self) -> Outcome | None:
+        """Returns once the outcome is durable. There is none if it was stopped first."""
+        with self._scope:
+            await self._run_attempts()
+        if self._ending is None:
+            return None
+        await self._ending.commit.wait()
+        return self._ending.outcome
+
+    def stop(self, close_within: float) -> None:
         self._scope.cancel()
-
-    def fence(self) -> None:
-        """Stop the rollout. From now on it writes nothing, whatever is still running."""
-        self.fenced = True
-        self.stop()
-
-    async def run(self, job: Job) -> Outcome | None:
-        self._rollout_id, self._continues = job.rollout_id, job.continues
-        try:
-            with self._scope:
-                await self._run_attempts(job)
-        except StaleAttemptError:
-            if self._may_write:
-                raise
-        finally:
-            if self._ending:
-                with anyio.CancelScope(shield=True):
-                    await self._ending[1].wait()
-                self.outcome = self._ending[0]
-        return self.outcome
+        self._close_by = min(self._close_by, anyio.current_time() + close_within)
+        if self._closing:
+            self._closing.deadline = min(self._closing.deadline, self._close_by)
 
     async def snapshot(self, checkpoint_id: str) -> str | None:
-        """Save a state that steps do not. Returns the checkpoint that a restored attempt `continues`, if any."""
-        if self._live is None:
+        """Save a state that steps do not. Returns the checkpoint that a restored attempt continues, if any."""
+        steps = self._steps
+        if steps is None or steps.session is None:
             return self._continues
-        journal, attempt, session, steps = self._live
-        if not self._saves_state or steps.interruption:
+        if not self._settings.saves_state or steps.interruption:
             return None
-        taken = await session.snapshot(checkpoint_id, steps.session_step_type)
-        if taken is None or steps.interruption or self._ending or self.fenced or not self._live:
+        saved = await steps.session.save(checkpoint_id, steps.session_step_type)
+        if saved is None or steps.interruption or steps.ending or self._steps is not steps:
             return None
-        reference = checkpoint_id if taken.is_reference else None
-        await self._write(journal.save_state(attempt, taken.state, reference=reference), despite_signal=True).wait()
+        reference = checkpoint_id if saved.is_reference else None
+        changes = self._journal.save_state(steps.attempt, saved.state, reference=reference)
+        await self._permit.write(changes, Write.SIGNAL_PROOF).wait()
         return reference
 
-    async def _run_attempts(self, job: Job) -> None:
-        journal, task = Journal(job.rollout_id, job.records, owner=job.journal_owner), Task.from_row(job.row)
-        seeds = Seeds(self._settings.seed, job.run_id, job.rollout_id, job.submission, journal.head.resamples)
+    async def _run_attempts(self) -> None:
+        journal, settings = self._journal, self._settings
         changes = journal.reopen("resume")
         while not self._ending:
-            attempt, begun = journal.begin(use_state=self._saves_state, continues=self._continues)
-            await self._write(changes + begun).wait()
-            interruption = await self._run_attempt(job, journal, attempt, task, seeds)
-            changes, self._continues = [], None
-            if job.grant:
-                job = evolve(job, grant=evolve(job.grant, is_untouched=False))
-            if isinstance(interruption, Excused) and interruption.lost_worker:
-                if job.grant:  # Only the environment can seed again.
-                    raise interruption.lost_worker
-                journal.deaths.has_lost_a_worker = True
-            match interruption:
-                case Diverged():
-                    journal.diverge(attempt)
-                case Excused() if journal.excuse(attempt):
-                    await anyio.sleep(_RETRY_PAUSE_SECONDS * (journal.excuses - 1))
-                case Excused(failure) | (Failure() as failure):
-                    outcome, failing = journal.fail(attempt, failure, max_attempts=self._settings.max_attempts)
-                    commit = self._write(failing)
-                    if outcome:
-                        self._ending = outcome, commit
-                    else:
-                        await anyio.sleep(_RETRY_PAUSE_SECONDS * journal.failures)
-                case Exception() as error:
-                    raise error
+            attempt, begun = journal.begin(use_state=settings.saves_state, continues=self._continues)
+            await self._permit.write(changes + begun, Write.PROGRESS).wait()
+            changes = []
+            cause = await self._run_attempt(attempt)
+            if self._ending:
+                return
+            assert cause, "a program ends with a result or with an interruption"
+            decision = decide(journal, attempt, cause, max_attempts=settings.max_attempts, can_seed=not self._job.grant)
+            if decision.outcome:
+                self._ending = Ending(decision.outcome, self._permit.write(decision.changes, Write.OUTCOME))
+            else:
+                self._permit.write(decision.changes, Write.PROGRESS)
+                await anyio.sleep(decision.pause)
 
-    async def _run_attempt(
-        self, job: Job, journal: Journal, attempt: Attempt, task: Task, seeds: Seeds
-    ) -> Interruption | None:
-        session, signals_at_start = self._settings.environment.session(job, task, seeds), signals.begin_counting()
-        is_here = isinstance(session, LocalSession)
+    async def _run_attempt(self, attempt: Attempt) -> Interruption | None:
+        steps = Steps(self._services, self._permit, self._job, self._journal, attempt, is_retry=self._is_retry)
+        self._steps = steps
         try:
-            if attempt.state is not None and not await self._restore(
-                session,
-                attempt.state,
-                journal.deaths if is_here and journal.deaths.are_counted(in_this_process=True) else None,
-            ):
-                return Diverged()
-            async with background_tasks() as tasks:
-                steps = Steps(
-                    self._settings, journal, attempt, self._write, tasks, self._owner, session_is_here=is_here
-                )
-                self._live, self._continues = (journal, attempt, session, steps), None
-                run = AttemptRun(
-                    self._settings,
-                    job,
-                    task,
-                    session,
-                    steps,
-                    seeds,
-                    saves_state=self._saves_state,
-                    signals_at_start=signals_at_start,
-                )
-                if response := await self._play(run, steps):
-                    await run.verify(response, partial(self._finish, journal, attempt))
-            await anyio.lowlevel.checkpoint_if_cancelled()  # A stop or a cancel is no failure of the rollout.
-            if isinstance(steps.interruption, Diverged):
-                _log.warning(
-                    "Rollout %s runs again from its seed: %s did not ask for its saved steps again within %g s.",
-                    *(self._rollout_id, self._settings.agent.__name__, self._settings.catch_up_timeout),
-                )
-            return None if self._ending else steps.interruption
+            async with background_tasks() as steps.tasks:
+                await self._program(steps)
+            await anyio.lowlevel.checkpoint_if_cancelled()  # A stop is no failure of the rollout.
+            return steps.interruption
         finally:
-            self._live = self._continues = None
-            await self._close(session)
+            self._steps = self._continues = None
+            self._ending = steps.ending
+            self._is_retry = True
+            await self._clean_up(steps)
 
-    def _finish(
-        self,
-        journal: Journal,
-        attempt: Attempt,
-        result: JsonObject,
-        captured: tuple[list[Call], list[str]] | None = None,
-    ) -> None:
-        outcome, changes = journal.finish(attempt, result, captured)
-        self._ending = outcome, self._write(changes)
-
-    async def _play(self, run: AttemptRun, steps: Steps) -> Response | None:
-        """The response to score, or None if the attempt was interrupted."""
-        episode = Episode(run, await run.seed())
-        name = f"{self._settings.agent.__name__}.run"
-        try:
-            with steps.agent_turn() as idle, run.loop_scope:
-                ending = await call(self._settings.agent().run, episode)
-                if ending is None:
-                    raise TypeError("it returned None; return the conversation or the final answer")
-                return run.transcript.response(ending)
-        except USER_ERRORS as error:
-            steps.interrupt(Failure(FailureKind.AGENT_ERROR, f"{name} raised {describe(error)}", step=name))
-            return None
-        if idle.cancelled_caught:
-            message = f"{name} took no step for {self._settings.step_timeout:g} s."
-            steps.interrupt(Failure(FailureKind.AGENT_TIMEOUT, message, step=name))
-            return None
-        assert run.over_limit is not None
-        return run.transcript.response(run.over_limit, "max_steps")
-
-    async def _restore(self, session: Session, state: bytes, deaths: Deaths | None) -> bool:
-        settings = self._settings
-        try:
-            async with AsyncExitStack() as stack:
-                if deaths:
-                    blame = FailureKind.ENVIRONMENT_ERROR
-                    await stack.enter_async_context(
-                        settings.suspects.running(deaths, self._write, "restore", "It", blame)
-                    )
-                with settings.work_timeouts.pausable(settings.step_timeout) as deadline:
-                    await session.restore(state)
-            if deadline.cancelled_caught:
-                raise TimeoutError
-        except (OutageError, StaleAttemptError, StorageError):
-            raise  # They say nothing against the state.
-        except USER_ERRORS as error:
-            _log.warning("Rollout %s runs again from its seed: restoring raised %s", self._rollout_id, describe(error))
-            return False
-        return True
-
-    async def _close(self, session: Session) -> None:
-        with self._settings.shutdown.cleanup(self._settings.step_timeout) as scope:
+    async def _clean_up(self, steps: Steps) -> None:
+        if not steps.cleanups:
+            return
+        rollout_id = self._job.rollout_id
+        deadline = min(anyio.current_time() + self._settings.step_timeout, self._close_by)
+        with anyio.CancelScope(shield=True, deadline=deadline) as self._closing:
             try:
                 if self._ending:
-                    await self._ending[1].done.wait()  # Until the result is durable, a recovery may need the session.
-                if not (self.fenced or self._scope.cancel_called):
-                    await self._owner.wait_until_open()  # A checkpoint may be saving the session.
-                await session.close()
+                    await self._ending.commit.done.wait()  # Until it is durable, a recovery may need the session.
+                if not self._scope.cancel_called:
+                    await self._permit.wait_until_open()  # A checkpoint may be saving the session.
+                while steps.cleanups:
+                    await steps.cleanups.pop()()
             except USER_ERRORS as error:
-                _log.warning("Closing the session of rollout %s raised %s", self._rollout_id, describe(error))
-        if scope.cancelled_caught:
-            _log.warning("Closing the session of rollout %s did not finish in time.", self._rollout_id)
-
-    @property
-    def _may_write(self) -> bool:
-        return not (self.fenced or self._settings.shutdown.interrupted)
-
-    def _write(self, changes: Iterable[Change], *, despite_signal: bool = False) -> Commit:
-        """A signal cannot falsify a model's tokens, as it can what an environment returns."""
-        if self.fenced if despite_signal else not self._may_write:
-            raise StaleAttemptError(f"Rollout {self._rollout_id} was stopped.")
-        return self._owner.write(changes)
+                _log.warning("Closing the session of rollout %s raised %s", rollout_id, describe(error))
+        if self._closing.cancelled_caught:
+            _log.warning("Closing the session of rollout %s did not finish in time.", rollout_id)

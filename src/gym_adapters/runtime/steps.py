@@ -1,52 +1,61 @@
-"""Carries out the recovery rule for one attempt: each step is answered from the journal, or run and saved."""
+"""Carries out the recovery rule for one attempt: each step is answered from the journal, or run and saved.
+
+A step that runs goes through four stages, one method each:
+
+1. `_guarded` notes it, if it is suspected of killing its process.
+2. `_admitted` waits at the owner's gate, starts its clock, and turns an error or a timeout into an interruption.
+3. The caller's `perform` does the work.
+4. `_run` saves the reply, with the state or the tokens, and waits until that is durable.
+
+An interruption cancels the whole attempt, so a program never sees a step fail.
+"""
 
 import itertools
+import logging
 import math
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AsyncExitStack, contextmanager
+from functools import partial
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import anyio
 from anyio import lowlevel
 from anyio.abc import TaskGroup
 
-from gym_adapters.engines.outages import Outages
-from gym_adapters.runtime.job import Owner
-from gym_adapters.runtime.settings import Settings
+from gym_adapters.environments.driver import SessionDriver
+from gym_adapters.environments.session import Environment, Session
+from gym_adapters.runtime.owner import Permit
+from gym_adapters.runtime.services import Services
 from gym_adapters.storage.store import Commit
 from gym_adapters.tasks import Signal, is_stray_cancel
 from gym_adapters.timeouts import Timeouts
 from gym_adapters.tracebacks import USER_ERRORS, describe
 from gym_core import (
     Call,
-    Conversation,
-    EngineError,
     Failure,
     FailureKind,
-    SetupError,
+    OutageError,
+    Outcome,
     StaleAttemptError,
     StepType,
     StorageError,
     strict_json,
 )
-from gym_core.capture.draft import Draft
+from gym_core.identity import digest
+from gym_core.rollout.actions import Action, StepContext, StepResult, Verify, request_of
 from gym_core.rollout.attempt import Attempt
 from gym_core.rollout.deaths import may_have_killed_its_worker
-from gym_core.rollout.excuses import Disturbed, Excused
+from gym_core.rollout.excuses import Excused
+from gym_core.rollout.job import Job
 from gym_core.rollout.journal import Journal
-from gym_core.rollout.outcome import StepFailed
+from gym_core.rollout.recovery import Diverged, Interruption, interruption_by
+from gym_core.rollout.seeds import Seeds
 from gym_core.rollout.step import Step, StepKind
+from gym_core.rollout.stopping import Write
+from gym_core.rollout.task import Task
 from gym_core.strict_json import JsonObject
 
-
-class Performed(NamedTuple):
-    reply: Any
-    state: bytes | None = None
-    """The session's state after the step, if that can be saved."""
-    call: Call | None = None
-
-
-Perform = Callable[[Step], Awaitable[Performed]]
+_log = logging.getLogger(__name__)
 
 # How long a saved reply is held for an earlier one that the loop may never ask for.
 _ORDER_PATIENCE = 0.25
@@ -57,76 +66,104 @@ _T = TypeVar("_T")
 _tickets = itertools.count()
 
 
-class Diverged:
-    """The installed state is of no use to this attempt. The next one starts from the seed."""
+class StepClock(NamedTuple):
+    """A running step's timeout."""
+
+    deadline: anyio.CancelScope
+    timeouts: Timeouts
+
+    def stop(self) -> None:
+        self.timeouts.renew(self.deadline, math.inf)
 
 
-Interruption = Failure | Excused | Diverged | SetupError | StorageError | StaleAttemptError
+class Ending(NamedTuple):
+    outcome: Outcome
+    commit: Commit
+
+
+Perform = Callable[[Step, StepClock], Awaitable[_T]]
 
 
 class Steps:
+    tasks: TaskGroup
+    """Everything that the attempt runs."""
+    _driver: SessionDriver
+    _environment: Environment
+
     def __init__(
-        self,
-        settings: Settings,
-        journal: Journal,
-        attempt: Attempt,
-        write: Callable[..., Commit],
-        tasks: TaskGroup,
-        owner: Owner,
-        *,
-        session_is_here: bool,
+        self, services: Services, permit: Permit, job: Job, journal: Journal, attempt: Attempt, *, is_retry: bool
     ) -> None:
-        self.interruption: Interruption | None = None
-        """What ended the attempt early. The first cause stands."""
-        self.awaited_judge: Outages | None = None
-        """The judge that the running session step is waiting for."""
-        self._settings = settings
-        self._journal = journal
-        self._attempt = attempt
-        self._write = write
-        self._tasks = tasks
-        self._session_is_here = session_is_here
-        self.owner = owner
+        self.services = services
+        self.settings = services.settings
+        self.permit = permit
+        self.job = job
+        self.journal = journal
+        self.attempt = attempt
+        self.is_retry = is_retry
+        """Whether the same runner has made an attempt before."""
+        self.task = Task.from_row(job.row)
+        self.seeds = Seeds(self.settings.seed, job.run_id, job.rollout_id, job.submission, journal.head.resamples)
+        self.session: Session | None = None
+        """Set once it has its saved state."""
         self.session_step_type: StepType | None = None
         """The type of the session step that is under way."""
+        self.cleanups: list[Callable[[], Awaitable[None]]] = []
+        """The runner calls them after the attempt, the last first."""
+        self.interruption: Interruption | None = None
+        """What ended the attempt early. The first cause stands."""
+        self.ending: Ending | None = None
         self._session_lock = anyio.Lock(fast_acquire=True)
         self._released = Signal()
         self._running = 0
-        self.deadlines: dict[Step, anyio.CancelScope] = {}
-        self._timeouts_by_step: dict[Step, Timeouts] = {}
         self._idle: anyio.CancelScope | None = None
 
     @property
-    def session_steps(self) -> int:
-        return self._attempt.session_steps
+    def signals_at_start(self) -> int:
+        return self._driver.signals_at_start
 
-    def interrupt(self, cause: Interruption) -> None:
-        self.interruption = self.interruption or cause
-        self._tasks.cancel_scope.cancel()
-
-    @contextmanager
-    def agent_turn(self) -> Iterator[anyio.CancelScope]:
-        """Runs the agent's loop, which has `step_timeout` between one step and the next."""
-        with self._settings.work_timeouts.pausable(self._settings.step_timeout) as self._idle:
+    async def open(self, session: Session, environment: Environment) -> None:
+        """Make `session` the attempt's own, and give it the saved state."""
+        self._driver = SessionDriver(session, self.services.judges)
+        self._environment = environment
+        self.cleanups.append(session.close)
+        if self.attempt.state is not None:
             try:
-                yield self._idle
-            finally:
-                self._idle = None
+                await self._restore(session, self.attempt.state)
+            except (OutageError, StaleAttemptError, StorageError):
+                raise  # They say nothing against the state.
+            except USER_ERRORS as error:
+                self._diverge(f"restoring raised {describe(error)}")
+                await self._refuse()
+        self.session = session
+
+    async def act(self, action: Action) -> Any:
+        """A session's step. Returns its reply."""
+        digest_of = partial(digest, *request_of(action))
+        reply, _ = await self.take(action.kind, digest_of, action.label, partial(self.drive, action))
+        return reply
+
+    async def drive(self, action: Action, step: Step, clock: StepClock) -> StepResult:
+        saves_state = self.settings.saves_state and not isinstance(action, Verify)
+        context = StepContext(self.seeds, self.attempt.session_steps, step, saves_state)
+        result = await self._driver.step(action, context, clock.stop)
+        if self._driver.session.is_restart:
+            self.permit.mark_restart()
+        return result
 
     async def take(
         self,
         kind: StepKind,
         digest_of: Callable[[], str],
         label: str,
-        perform: Perform,
+        perform: Perform[StepResult],
         step_type: StepType | None = None,
     ) -> tuple[Any, bool]:
         """The step's reply, and whether it was a saved one. Either way it has been through JSON."""
         await self._check_live()
-        step = self._attempt.ask(kind, self._attempt.saved_spelling(kind, digest_of))
+        step = self.attempt.ask(kind, self.attempt.saved_spelling(kind, digest_of))
         self._count(1)
         try:
-            if was_saved := self._attempt.has_saved_reply(step):
+            if was_saved := self.attempt.has_saved_reply(step):
                 reply: bytes | None = await self._in_journal_order(step)
             else:
                 await self._catch_up(step)
@@ -136,44 +173,56 @@ class Steps:
             self._count(-1)
         await self._check_live()
         assert reply is not None
-        self._journal.use(self._attempt, step)
+        self.journal.use(self.attempt, step)
         return strict_json.loads(reply), was_saved
 
-    async def wait_untimed(self, step: Step, seconds: float) -> None:
-        """Within a running step, for a cause that is not its own."""
-        deadline, timeouts = self.deadlines[step], self._timeouts_by_step[step]
-        timeouts.renew(deadline, math.inf)
-        await anyio.sleep(seconds)
-        timeouts.renew(deadline, self._settings.step_timeout)
-
-    def draft(self, step: Step, conversation: Conversation, params: JsonObject) -> Draft:
-        return self._journal.draft(self._attempt, step, conversation, params)
-
-    def save_cut(self, step: Step, draft: Draft) -> None:
-        if changes := self._journal.save_cut(self._attempt, step, draft):
-            self._write(changes, despite_signal=True)
-
-    async def last(self, label: str, step_type: StepType, perform: Callable[[Step], Awaitable[None]]) -> None:
-        """Run the verify step. It has no saved reply: the rollout's result takes that place."""
+    async def take_unsaved(self, kind: StepKind, label: str, step_type: StepType, perform: Perform[object]) -> None:
+        """A step at the end of a rollout. It has no saved reply: the result takes that place."""
         await self._check_live()
-        if self._attempt.owes_steps:
-            return self.interrupt(Diverged())
-        step = self._attempt.ask(StepKind.VERIFY, "")
+        if self.attempt.owes_steps:
+            self._diverge(f"{self.settings.agent.__name__} ended before it had asked for its saved steps again")
+            return
+        step = self.attempt.ask(kind, "")
         async with self._session_lock:
-            return await self._guarded(step, label, step_type, lambda _: perform(step))
+            await self._guarded(step, label, step_type, perform)
 
-    def _run(self, step: Step, label: str, step_type: StepType, perform: Perform) -> Awaitable[bytes | None]:
-        async def perform_and_save(deadline: anyio.CancelScope) -> bytes:
-            value, state, call = await perform(step)
+    def finish(self, result: JsonObject, captured: tuple[list[Call], list[str]] | None = None) -> None:
+        """Call it within the last step, so that a checkpoint finds either the step running or the result saved."""
+        outcome, changes = self.journal.finish(self.attempt, result, captured)
+        self.ending = Ending(outcome, self.permit.write(changes, Write.OUTCOME))
+
+    async def fail(self, failure: Failure) -> NoReturn:
+        self._interrupt(failure)
+        await self._refuse()
+
+    @contextmanager
+    def agent_turn(self) -> Iterator[anyio.CancelScope]:
+        """Runs the agent's loop, which has `step_timeout` between one step and the next."""
+        with self.services.work_timeouts.pausable(self.settings.step_timeout) as self._idle:
+            try:
+                yield self._idle
+            finally:
+                self._idle = None
+
+    # Running a step
+
+    def _run(
+        self, step: Step, label: str, step_type: StepType, perform: Perform[StepResult]
+    ) -> Awaitable[bytes | None]:
+        async def perform_and_save(step: Step, clock: StepClock) -> bytes:
+            value, state, call = await perform(step, clock)
             reply = strict_json.dumps(value)
-            self._timeouts_of(step_type).renew(deadline, math.inf)
-            changes = self._journal.record(self._attempt, step, reply, state, call)
-            await self._write(changes, despite_signal=step.kind is StepKind.MODEL).wait()
+            clock.stop()
+            changes = self.journal.record(self.attempt, step, reply, state, call)
+            kind = Write.SIGNAL_PROOF if step.kind is StepKind.MODEL else Write.PROGRESS
+            await self.permit.write(changes, kind).wait()
             return reply
 
         return self._guarded(step, label, step_type, perform_and_save)
 
-    async def _run_to_the_end(self, step: Step, label: str, step_type: StepType, perform: Perform) -> bytes | None:
+    async def _run_to_the_end(
+        self, step: Step, label: str, step_type: StepType, perform: Perform[StepResult]
+    ) -> bytes | None:
         """An agent may stop waiting for a session step, but not stop it: the state would be unknown.
 
         A task of its own also keeps what a step does to its task, such as a late cancel, from the steps after it.
@@ -186,146 +235,139 @@ class Steps:
                 async with self._session_lock:
                     reply = await self._run(step, label, step_type, perform)
             except StaleAttemptError as error:
-                self.interrupt(error)
+                self._interrupt(error)
             except anyio.get_cancelled_exc_class():
                 if not is_stray_cancel():
                     raise
-                self.interrupt(step.failure(step.kind.blame(timed_out=False), f"{label} cancelled its own task."))
+                self._interrupt(step.failure(step.kind.blame(timed_out=False), f"{label} cancelled its own task."))
             finally:
                 done.set()
 
-        self._tasks.start_soon(run)
+        self.tasks.start_soon(run)
         await done.wait()
         return reply
 
-    async def _guarded(
-        self, step: Step, label: str, step_type: StepType, work: Callable[[anyio.CancelScope], Awaitable[_T]]
-    ) -> _T | None:
-        """Runs a step, and turns whatever goes wrong into an interruption."""
-        runs_here = self._session_is_here if step.kind.in_session else step.kind is StepKind.AGENT
-        deaths = self._journal.deaths
+    async def _guarded(self, step: Step, label: str, step_type: StepType, perform: Perform[_T]) -> _T | None:
+        runs_here = self._environment.runs_in_this_process if step.kind.in_session else step.kind is StepKind.AGENT
+        deaths = self.journal.deaths
         try:
             if step.kind is StepKind.MODEL or not deaths.are_counted(in_this_process=runs_here):
-                return await self._admitted(step, label, step_type, work)
+                return await self._admitted(step, label, step_type, perform)
             blame = step.kind.blame(timed_out=False) if runs_here else FailureKind.SESSION_LOST
-            async with self._settings.suspects.running(
-                deaths, self._write, step.key, label, blame, lambda: may_have_killed_its_worker(self.interruption)
+            async with self.services.suspects.running(
+                deaths, self.permit.write, step.key, label, blame, lambda: may_have_killed_its_worker(self.interruption)
             ):
-                return await self._admitted(step, label, step_type, work)
+                return await self._admitted(step, label, step_type, perform)
         except USER_ERRORS as error:
-            self.interrupt(_interruption_by(error, step, label))
+            self._interrupt_by(error, step, label)
         return None
 
-    async def _admitted(
-        self, step: Step, label: str, step_type: StepType, work: Callable[[anyio.CancelScope], Awaitable[_T]]
-    ) -> _T | None:
-        ticket, timeouts = next(_tickets), self._timeouts_of(step_type)
+    async def _admitted(self, step: Step, label: str, step_type: StepType, perform: Perform[_T]) -> _T | None:
+        ticket, timeouts = next(_tickets), self.services.timeouts_of(step_type)
         try:
-            await self._admit(ticket, label, step_type)
+            await self.permit.begin_step(ticket, label, step_type)
+            await self._check_live()
             if step.kind.in_session:
                 self.session_step_type = step_type
-            self._settings.shutdown.count(step_type, 1)
-            try:
-                with timeouts.pausable(self._settings.step_timeout) as deadline:
-                    self.deadlines[step], self._timeouts_by_step[step] = deadline, timeouts
-                    return await work(deadline)
-            except USER_ERRORS as error:  # Before the step ends, so that no checkpoint saves its session.
-                self.interrupt(_interruption_by(error, step, label))
-            else:
-                self.interrupt(await self._timed_out(step, label))
-            finally:
-                del self.deadlines[step], self._timeouts_by_step[step]
-                self._settings.shutdown.count(step_type, -1)
+            with timeouts.pausable(self.settings.step_timeout) as deadline:
+                return await perform(step, StepClock(deadline, timeouts))
+            self._interrupt(await self._timed_out(step, label))
+        except USER_ERRORS as error:  # Before the step ends, so that no checkpoint saves its session.
+            self._interrupt_by(error, step, label)
         finally:
             if step.kind.in_session:
                 self.session_step_type = None
-            self.owner.end_step(ticket)
+            self.permit.end_step(ticket)
         return None
 
     async def _timed_out(self, step: Step, label: str) -> Failure | Excused:
-        settings, awaited = self._settings, None
+        awaited = None
         if step.kind is StepKind.MODEL:
-            kind, awaited = FailureKind.MODEL_TIMEOUT, settings.generations.outages
+            kind, awaited = FailureKind.MODEL_TIMEOUT, self.services.generations.outages
         elif not step.kind.in_session:
             kind = FailureKind.AGENT_TIMEOUT
-        elif awaited := self.awaited_judge:
+        elif awaited := self._driver.awaited_judge:
             kind = FailureKind.JUDGE_FAILED
         else:
-            kind = settings.environment.timeout_kind
-        failure = step.failure(kind, f"{label} did not finish within the step timeout of {settings.step_timeout:g} s.")
+            kind = self._environment.timeout_kind
+        seconds = self.settings.step_timeout
+        failure = step.failure(kind, f"{label} did not finish within the step timeout of {seconds:g} s.")
         return Excused(failure) if awaited and await awaited.explains_timeout() else failure
 
-    def _timeouts_of(self, step_type: StepType) -> Timeouts:
-        return self._settings.timeouts if step_type is StepType.REPLAY else self._settings.work_timeouts
+    async def _restore(self, session: Session, state: bytes) -> None:
+        services, deaths = self.services, self.journal.deaths
+        async with AsyncExitStack() as stack:
+            if self._environment.runs_in_this_process and deaths.are_counted(in_this_process=True):
+                blame = FailureKind.ENVIRONMENT_ERROR
+                suspected = services.suspects.running(deaths, self.permit.write, "restore", "It", blame)
+                await stack.enter_async_context(suspected)
+            with services.work_timeouts.pausable(self.settings.step_timeout) as deadline:
+                await session.restore(state)
+        if deadline.cancelled_caught:
+            raise TimeoutError
 
     def _count(self, more: int) -> None:
         self._running += more
         if self._idle:
-            self._settings.work_timeouts.renew(self._idle, math.inf if self._running else self._settings.step_timeout)
+            self.services.work_timeouts.renew(self._idle, math.inf if self._running else self.settings.step_timeout)
+
+    # Answering a step from the journal
 
     async def _in_journal_order(self, step: Step) -> bytes:
         try:
             await lowlevel.checkpoint()  # Calls started together all get to ask before one is answered.
-            contended = self._attempt.awaited > 1
+            contended = self.attempt.awaited > 1
             await self._catch_up(step)
-            while not self._attempt.may_release(step):
+            while not self.attempt.may_release(step):
                 contended = True
                 if await self._stalls(_ORDER_PATIENCE) and not self._session_lock.locked():
-                    self._attempt.pass_unasked()
+                    self.attempt.pass_unasked()
             if contended:
                 await _settle()
-            return self._attempt.release(step)
+            return self.attempt.release(step)
         finally:
-            self._attempt.abandon(step)
+            self.attempt.abandon(step)
             self._released.notify()
 
     async def _catch_up(self, step: Step) -> None:
         """Hold a step back until the loop has been given the included steps that come before it."""
-        while self._attempt.is_premature(step):
-            if await self._stalls(self._settings.catch_up_timeout):
-                self.interrupt(Diverged())
+        agent, seconds = self.settings.agent.__name__, self.settings.catch_up_timeout
+        while self.attempt.is_premature(step):
+            if await self._stalls(seconds):
+                self._diverge(f"{agent} did not ask for its saved steps again within {seconds:g} s")
                 await self._refuse()
 
     async def _stalls(self, seconds: float) -> bool:
         """Wait for the next saved reply to be released, and say if none was."""
-        before = self._attempt.released
-        with self._settings.work_timeouts.pausable(seconds):
-            await self._released.until(lambda: self._attempt.released != before)
+        before = self.attempt.released
+        with self.services.work_timeouts.pausable(seconds):
+            await self._released.until(lambda: self.attempt.released != before)
             return False
         await _settle()  # On a busy event loop the timer can overtake a task that is ready to ask.
-        return self._attempt.released == before
+        return self.attempt.released == before
 
-    async def _admit(self, ticket: int, label: str, step_type: StepType) -> None:
-        """The boundary before a step. The loop parks here during a checkpoint, and for good after a stop."""
-        try:
-            await self.owner.begin_step(ticket, label, step_type)
-        except StaleAttemptError as error:
-            self.interrupt(error)
-        if self._settings.shutdown.is_stopping:
-            self.owner.end_step(ticket)
-            await anyio.sleep_forever()
-        await self._check_live()
+    # Ending early
+
+    def _interrupt(self, cause: Interruption) -> None:
+        self.interruption = self.interruption or cause
+        self.tasks.cancel_scope.cancel()
+
+    def _interrupt_by(self, error: BaseException, step: Step, label: str) -> None:
+        cause = interruption_by(error, step)
+        self._interrupt(cause or step.failure(step.kind.blame(timed_out=False), f"{label} raised {describe(error)}"))
+
+    def _diverge(self, reason: str) -> None:
+        if not self.interruption:
+            _log.warning("Rollout %s runs again from its seed: %s.", self.job.rollout_id, reason)
+        self._interrupt(Diverged())
 
     async def _check_live(self) -> None:
-        if self._tasks.cancel_scope.cancel_called:
+        if self.tasks.cancel_scope.cancel_called:
             await self._refuse()
 
     async def _refuse(self) -> NoReturn:
         await lowlevel.checkpoint()  # Raises in the attempt's own tasks. Only a stray one gets further.
-        raise StaleAttemptError(f"Attempt {self._attempt.id.attempt} of {self._attempt.id.rollout_id} has ended.")
-
-
-def _interruption_by(error: BaseException, step: Step, label: str) -> Interruption:
-    match error:
-        case SetupError() | StorageError() | StaleAttemptError():
-            return error
-        case Disturbed():
-            return Excused(step.failure(error.kind, str(error)), error.lost_worker)
-        case StepFailed():
-            return step.failure(error.kind, str(error), error.terminal)
-        case EngineError():
-            return step.failure(FailureKind.MODEL_ERROR if error.retryable else FailureKind.MODEL_REJECTED, str(error))
-    return step.failure(step.kind.blame(timed_out=False), f"{label} raised {describe(error)}")
+        raise StaleAttemptError(f"Attempt {self.attempt.id.attempt} of {self.attempt.id.rollout_id} has ended.")
 
 
 async def _settle() -> None:

@@ -1,4 +1,4 @@
-"""An agent server's sessions. An environment seeds one, activates it and closes it; each activation is a loop."""
+"""An agent server's sessions. An environment seeds one, activates it and closes it; each activation is a rollout."""
 
 import uuid
 from collections.abc import Sequence
@@ -8,8 +8,8 @@ from typing import Any
 import anyio
 from attrs import define, field
 
-from gym_adapters.runtime.typed_flow import COOKIES
 from gym_adapters.serving.rollouts import ServedRollout, ServedRollouts
+from gym_adapters.serving.typed_flow import COOKIES
 from gym_core import Activations, Caller, CheckpointError, Entry, Outcome, Request, SessionLostError, StaleAttemptError
 from gym_core.checkpoint.marks import ClosedIds
 from gym_core.identity import digest
@@ -33,7 +33,7 @@ class AgentSession:
     cookies: dict[str, str]
     headers: dict[str, str]
     activations: Activations = field(factory=Activations)
-    loop: ServedRollout | None = None
+    rollout: ServedRollout | None = None
     """The latest activation's. Once that has finished, its journal is the saved reply."""
     is_settled: bool = True
     """Whether the latest activation gave its reply."""
@@ -66,10 +66,10 @@ class AgentSessions(ServedRollouts):
         if is_restored and session.url and resources_url:
             session.url = resources_url
         if activations.answered_from_saved_reply(index):
-            return await self.play(entry, session.loop, caller, row, self._grant(session))
+            return await self.play(entry, session.rollout, caller, row, self._grant(session))
         if activations.begin(index):
-            if session.loop is None or session.is_settled:
-                self._begin_loop(entry, index, params)
+            if session.rollout is None or session.is_settled:
+                self._begin_rollout(entry, index, params)
             session.ending, session.is_settled = _Ending(), False
             self.tasks.start_soon(self._activate, entry, caller, row, session.ending)
         ending = session.ending
@@ -103,8 +103,8 @@ class AgentSessions(ServedRollouts):
                 self._closed.add(session_id, session.cookies)
                 self.gate.end(entry)
             # An unfinished journal spares the environment's next try its model calls.
-            if session.loop and (session.is_settled or not self.gate.requires_ids):
-                self.drop(session.loop)
+            if session.rollout and (session.is_settled or not self.gate.requires_ids):
+                self.drop(session.rollout)
         cookies: dict[str, str] | None = self._closed.reply(session_id)
         self._closed.add(session_id, cookies)
         return cookies
@@ -117,7 +117,7 @@ class AgentSessions(ServedRollouts):
             "completed_activation": session.activations.completed,
             "has_saved_reply": session.activations.has_saved_reply,
         }
-        return {"session": described, "boundary": session.loop and await self.saved(session.loop, checkpoint_id)}
+        return {"session": described, "boundary": session.rollout and await self.saved(session.rollout, checkpoint_id)}
 
     async def install(self, entry: Entry, record: JsonObject) -> None:
         if "task_digest" in record["session"]:
@@ -126,47 +126,47 @@ class AgentSessions(ServedRollouts):
         activations = Activations(saved.pop("completed_activation"), None, saved.pop("has_saved_reply"))
         entry.value = session = AgentSession(**saved, activations=activations)
         if record["boundary"]:
-            session.loop = await self.restored(entry, record["boundary"])
-            self._names_in_use.add(session.loop.name)
+            session.rollout = await self.restored(entry, record["boundary"])
+            self._names_in_use.add(session.rollout.name)
         return None
 
     async def free(self, entry: Entry) -> None:
         await super().free(entry)
-        if loop := self.loop_of(entry):
-            self._names_in_use.discard(loop.name)
+        if rollout := self.rollout_of(entry):
+            self._names_in_use.discard(rollout.name)
 
     async def free_quietly(self, entry: Entry) -> None:
         await super().free_quietly(entry)
-        if loop := self.loop_of(entry):  # Its caller is gone, so no next try will ask for the journal.
-            self.drop(loop)
+        if rollout := self.rollout_of(entry):  # Its caller is gone, so no next try will ask for the journal.
+            self.drop(rollout)
 
     async def discard(self, rollout_ids: Sequence[str] | None) -> None:
         if rollout_ids is None:  # The restored sessions were closed by a run that no longer counts.
             self._closed.clear()
         await super().discard(rollout_ids)
 
-    def loop_of(self, entry: Entry) -> ServedRollout | None:
-        return entry.value.loop if isinstance(entry.value, AgentSession) else super().loop_of(entry)
+    def rollout_of(self, entry: Entry) -> ServedRollout | None:
+        return entry.value.rollout if isinstance(entry.value, AgentSession) else super().rollout_of(entry)
 
     def _claim(self, session_id: str, caller: Caller) -> Entry:
         if (entry := self.gate.entries.get(session_id)) and not isinstance(entry.value, AgentSession):
             raise SessionLostError(f"{session_id!r} is not a session. Seed one under another id.")
         return self.gate.claim(session_id, caller)
 
-    def _begin_loop(self, entry: Entry, index: int, params: JsonObject) -> None:
+    def _begin_rollout(self, entry: Entry, index: int, params: JsonObject) -> None:
         session, rollout_id = entry.value, entry.episode.rollout_id if entry.episode else uuid.uuid4().hex
-        if session.loop:
-            self._names_in_use.discard(session.loop.name)
-            self.drop(session.loop)
+        if session.rollout:
+            self._names_in_use.discard(session.rollout.name)
+            self.drop(session.rollout)
         # Two sessions of one rollout may be sent the same request at once.
         names = (digest(self.lineage_of(Caller(entry.episode)) or rollout_id, index, params, twin) for twin in count())
-        session.loop = ServedRollout(rollout_id, next(name for name in names if name not in self._names_in_use))
-        self._names_in_use.add(session.loop.name)
+        session.rollout = ServedRollout(rollout_id, next(name for name in names if name not in self._names_in_use))
+        self._names_in_use.add(session.rollout.name)
 
     async def _activate(self, entry: Entry, caller: Caller, row: JsonObject, ending: _Ending) -> None:
         session, result = entry.value, None
         try:
-            ending.outcome = await self.play(entry, session.loop, caller, row, self._grant(session))
+            ending.outcome = await self.play(entry, session.rollout, caller, row, self._grant(session))
             if result := ending.outcome.result:
                 session.cookies, session.is_settled = result[COOKIES], True
         except Exception as error:
@@ -176,4 +176,4 @@ class AgentSessions(ServedRollouts):
             ending.done.set()
 
     def _grant(self, session: AgentSession) -> Grant:
-        return Grant(session.url, session.cookies, session.headers, not (session.loop and session.loop.has_acted))
+        return Grant(session.url, session.cookies, session.headers, not (session.rollout and session.rollout.has_acted))

@@ -1,4 +1,4 @@
-"""The loops that an agent or environment server runs, with their journals.
+"""The rollouts that an agent or environment server runs, with their journals.
 
 A journal is named by its rollout and its request, and not by an attempt. So a later attempt with the same request
 goes on from it, whether the earlier one was retired, restored or lost with its process.
@@ -14,21 +14,23 @@ import anyio
 from attrs import define, field
 
 from gym_adapters import signals
-from gym_adapters.control.host import ParticipantHost
 from gym_adapters.engines.policy import FORGETS_ATTEMPTS
-from gym_adapters.runtime.seat import Seat
+from gym_adapters.runtime.owner import Owner, Permit
 from gym_adapters.storage.store import Store
+from gym_adapters.tasks import background_tasks
 from gym_adapters.workers.pool import Backend
-from gym_core import Caller, Delete, Entry, Outcome, Put, Request, StaleAttemptError, WorkerLostError
+from gym_core import Caller, Delete, Entry, Outcome, Put, Request, StaleAttemptError
 from gym_core.checkpoint import participant
 from gym_core.checkpoint.declarations import Kind
 from gym_core.identity import digest
 from gym_core.rollout import binding, journal, served
 from gym_core.rollout.boundary import boundary_of, records_in, replacing
 from gym_core.rollout.job import Grant, Job
+from gym_core.rollout.stopping import RunState
 from gym_core.rollout.task import Task
 from gym_core.strict_json import JsonObject
 
+_STOP_SECONDS = 5.0
 _JOURNALS = "journals/"  # By rollout id. Each slot is a journal's name, and holds its run id.
 
 
@@ -40,9 +42,9 @@ class ServedRollout:
     continues: str | None = None
     last_step: str = "seed"
     has_acted: bool = False
-    seat: Seat | None = None
-    runner: Any = None
-    is_stopped: bool = False
+    permit: Permit | None = None
+    """While it runs. It then has the newer `continues`, `last_step` and `has_acted`."""
+    is_retired: bool = False
     done: anyio.Event | None = field(default=None, repr=False)
 
     @property
@@ -50,29 +52,31 @@ class ServedRollout:
         return journal.owner_of(self.name)
 
 
-class ServedRollouts(ParticipantHost):
+class ServedRollouts(Owner):
     def __init__(
-        self, kind: str, instance: str, backend: Backend, store: Path | None, run_id: str, **hosting: Any
+        self, kind: str, instance: str, shard: Backend, store: Path | None, run_id: str, **hosting: Any
     ) -> None:
-        super().__init__(kind, instance, **hosting)
-        self._backend, self._path, self._run_id = backend, store, run_id
+        super().__init__(kind, instance, shard, **hosting)
         self.settings: JsonObject = {}
+        self._path = store
+        self._run_id = run_id
         self._calls: list[str] = []
 
     @asynccontextmanager
     async def opened(self) -> AsyncIterator[None]:
+        self.state = RunState.OPEN  # An app may be started again.
         async with AsyncExitStack() as stack:
-            self._store = await stack.enter_async_context(Store.open(self._path))
-            about = await stack.enter_async_context(self._backend.opened())
+            self.store = await stack.enter_async_context(Store.open(self._path))
+            about = await stack.enter_async_context(self.shard.opened())
             self.settings, self._calls = about["settings"], about["calls"]
-            await self._store.bind({"use": f"{self.gate.kind} server", "run id": self._run_id, **self.settings})
+            await self.store.bind({"use": f"{self.gate.kind} server", "run id": self._run_id, **self.settings})
             stack.enter_context(signals.watching())
-            await stack.enter_async_context(self.hosting(self._store))
-            stack.callback(self._stop_all)
+            await stack.enter_async_context(self.hosting(self.store))
+            stack.push_async_callback(self.drain, _STOP_SECONDS)
             yield
 
     async def run(self, caller: Caller, row: JsonObject, task_digest: str) -> Outcome:
-        """One `/run`. Cancelling it stops the loop."""
+        """One `/run`. Cancelling it stops the rollout."""
         Task.from_row(row)
         rollout_id = caller.episode.rollout_id if caller.episode else uuid.uuid4().hex
         key = self.gate.run_key(rollout_id)
@@ -82,12 +86,12 @@ class ServedRollouts(ParticipantHost):
             self.gate.end(earlier)
             self.gate.admits(Request.RUN, caller)
         entry = self.gate.start(key, caller, task_digest)
-        loop = entry.value = entry.value or ServedRollout(
-            rollout_id, digest(self.lineage_of(caller) or rollout_id, task_digest)
-        )
+        if entry.value is None:  # Otherwise it was restored.
+            entry.value = ServedRollout(rollout_id, digest(self.lineage_of(caller) or rollout_id, task_digest))
+        rollout = entry.value
         has_delivered = False
         try:
-            outcome = await self.play(entry, loop, caller, row, None)
+            outcome = await self.play(entry, rollout, caller, row, None)
             await self.until(lambda: self.gate.may_go_on(entry))
             has_delivered = outcome.result is not None
             return outcome
@@ -99,77 +103,77 @@ class ServedRollouts(ParticipantHost):
                 requires_ids=self.gate.requires_ids,
                 is_durable=bool(self._path),
             ):
-                self.drop(loop)
+                self.drop(rollout)
 
     def lineage_of(self, caller: Caller) -> str | None:
         return served.lineage_of(caller.episode, policy_forgets_attempts=bool(self.settings.get(FORGETS_ATTEMPTS)))
 
     async def play(
-        self, entry: Entry, loop: ServedRollout, caller: Caller, row: JsonObject, grant: Grant | None
+        self, entry: Entry, rollout: ServedRollout, caller: Caller, row: JsonObject, grant: Grant | None
     ) -> Outcome:
-        """Run a loop from its journal to its outcome."""
-        loop.done, seat = anyio.Event(), Seat(self, self._store)
-        seat.entry, seat.last_step, seat.has_acted = entry, loop.last_step, loop.has_acted
+        """Run it from its journal to its outcome."""
+        permit = rollout.permit = Permit(self)
+        permit.entry = entry
+        permit.continues, permit.last_step, permit.has_acted = rollout.continues, rollout.last_step, rollout.has_acted
+        done = rollout.done = anyio.Event()
         try:
-            is_new = not loop.run_id
+            is_new = not rollout.run_id
             if is_new:
-                known = (await self._store.read(_JOURNALS + loop.rollout_id)).get(loop.name)
-                loop.run_id = known.decode() if known else uuid.uuid4().hex
-            records = await self._store.read(loop.owner)
-            if loop.is_stopped:
+                known = (await self.store.read(_JOURNALS + rollout.rollout_id)).get(rollout.name)
+                rollout.run_id = known.decode() if known else uuid.uuid4().hex
+            records = await self.store.read(rollout.owner)
+            if rollout.is_retired:
                 raise StaleAttemptError(f"{entry.capture_key} was stopped.")
-            self._store.write([Put(_JOURNALS + loop.rollout_id, loop.name, loop.run_id.encode())])
+            self.store.write([Put(_JOURNALS + rollout.rollout_id, rollout.name, rollout.run_id.encode())])
             if served.has_finished(records):
                 if served.outcome_stands(is_activation=bool(grant), is_same_session=not is_new):
-                    return Outcome.from_bytes(loop.rollout_id, records[journal.OUTCOME])
+                    return Outcome.from_bytes(rollout.rollout_id, records[journal.OUTCOME])
                 records = {}
-                self._store.write([Delete(loop.owner)])
+                self.store.write([Delete(rollout.owner)])
             job = Job(
-                rollout_id=loop.rollout_id,
+                rollout_id=rollout.rollout_id,
                 row=row,
                 records=records,
-                run_id=loop.run_id,
-                journal_owner=loop.owner,
+                run_id=rollout.run_id,
+                journal_owner=rollout.owner,
                 caller=caller,
-                continues=loop.continues,
+                continues=rollout.continues,
                 grant=grant,
             )
-            runner = await self._backend.make(seat, job, self.waiting_for)
-            loop.seat, loop.runner = seat, runner
-            outcome: Outcome | None = None if loop.is_stopped else await self._run_to_its_end(loop, job)
+            outcome = await self._run_until_cancelled(permit, job)
             if outcome is None:
                 raise StaleAttemptError(f"{entry.capture_key} was retired or replaced while it ran.")
             return outcome
         finally:
-            seat.vacate()
-            loop.continues = None if loop.runner else loop.continues
-            loop.last_step, loop.has_acted, loop.seat, loop.runner = seat.last_step, seat.has_acted, None, None
-            loop.done.set()
+            rollout.continues, rollout.last_step, rollout.has_acted = (
+                permit.continues,
+                permit.last_step,
+                permit.has_acted,
+            )
+            rollout.permit = None
+            done.set()
 
-    async def stop(self, loop: ServedRollout) -> None:
-        self._stop(loop)
-        if loop.done:
-            await loop.done.wait()
+    def drop(self, rollout: ServedRollout) -> None:
+        if not self.store.error:
+            self.store.write([Delete(rollout.owner), Delete(_JOURNALS + rollout.rollout_id, rollout.name)])
 
-    def drop(self, loop: ServedRollout) -> None:
-        if not self._store.error:
-            self._store.write([Delete(loop.owner), Delete(_JOURNALS + loop.rollout_id, loop.name)])
-
-    async def saved(self, loop: ServedRollout, checkpoint_id: str) -> JsonObject:
-        """The loop's boundary."""
-        continues = await loop.runner.snapshot(checkpoint_id) if loop.runner else loop.continues
-        now = loop.seat or loop
-        known = {"name": loop.name, "run_id": loop.run_id, "continues": continues, "has_acted": now.has_acted}
-        return boundary_of(await self._store.read(loop.owner), now.last_step) | known
+    async def saved(self, rollout: ServedRollout, checkpoint_id: str) -> JsonObject:
+        """The rollout's boundary."""
+        continues = await rollout.permit.snapshot(checkpoint_id) if rollout.permit else rollout.continues
+        now = rollout.permit or rollout
+        known = {"name": rollout.name, "run_id": rollout.run_id, "continues": continues, "has_acted": now.has_acted}
+        return boundary_of(await self.store.read(rollout.owner), now.last_step) | known
 
     async def restored(self, entry: Entry, boundary: JsonObject) -> ServedRollout:
         assert entry.episode
         records, rollout_id = records_in(boundary["journal"]), entry.episode.rollout_id
-        loop = ServedRollout(rollout_id, boundary["name"], boundary["run_id"], boundary["continues"], boundary["next"])
-        loop.has_acted = boundary["has_acted"]
-        named = [Put(_JOURNALS + rollout_id, loop.name, loop.run_id.encode())] if loop.run_id else []
-        await self._store.write([*named, *replacing(loop.owner, records)])
-        return loop
+        rollout = ServedRollout(
+            rollout_id, boundary["name"], boundary["run_id"], boundary["continues"], boundary["next"]
+        )
+        rollout.has_acted = boundary["has_acted"]
+        named = [Put(_JOURNALS + rollout_id, rollout.name, rollout.run_id.encode())] if rollout.run_id else []
+        await self.store.write([*named, *replacing(rollout.owner, records)])
+        return rollout
 
     async def export(self, entry: Entry, checkpoint_id: str) -> JsonObject | None:
         boundary = await self.saved(entry.value, checkpoint_id) if entry.value else None
@@ -184,60 +188,38 @@ class ServedRollouts(ParticipantHost):
             entry.value = await self.restored(entry, boundary)
 
     async def free(self, entry: Entry) -> None:
-        if loop := self.loop_of(entry):
-            await self.stop(loop)
+        if rollout := self.rollout_of(entry):
+            rollout.is_retired = True
+            if rollout.permit and rollout.done:
+                rollout.permit.revoke()
+                await rollout.done.wait()
 
     async def discard(self, rollout_ids: Sequence[str] | None) -> None:
         if rollout_ids is None:
-            return await self._store.clear(keep=(binding.OWNER, participant.OWNER))
+            return await self.store.clear(keep=(binding.OWNER, participant.OWNER))
         names = [
             name
-            for records in await self._store.read_all([_JOURNALS + each for each in rollout_ids])
+            for records in await self.store.read_all([_JOURNALS + each for each in rollout_ids])
             for name in records
         ]
         owners = [*map(journal.owner_of, names), *(_JOURNALS + each for each in rollout_ids)]
-        return await self._store.write(map(Delete, owners))
+        return await self.store.write(map(Delete, owners))
 
     def extras(self) -> JsonObject:
         return super().extras() | {"calls": self._calls}
 
-    def on_admission(self, is_open: bool) -> None:
-        self._backend.hold_timeouts(not is_open)
-
-    def loop_of(self, entry: Entry) -> ServedRollout | None:
+    def rollout_of(self, entry: Entry) -> ServedRollout | None:
         return entry.value if isinstance(entry.value, ServedRollout) else None
 
-    async def _run_to_its_end(self, loop: ServedRollout, job: Job) -> Outcome | None:
+    async def _run_until_cancelled(self, permit: Permit, job: Job) -> Outcome | None:
         """If the caller is cancelled, the runner is stopped and still gets to close its session."""
 
-        async def stop_when_cancelled() -> None:
+        async def revoke_at_the_end() -> None:
             try:
-                await ended.wait()
+                await anyio.sleep_forever()
             finally:
-                if not ended.is_set():
-                    self._stop(loop)
+                permit.revoke()
 
-        ended, outcome, fault = anyio.Event(), None, None
-        async with anyio.create_task_group() as tasks:
-            tasks.start_soon(stop_when_cancelled)
-            with anyio.CancelScope(shield=True):
-                try:
-                    outcome = await loop.runner.run(job)
-                except Exception as error:
-                    fault = error
-            ended.set()
-        if fault and not (loop.is_stopped and isinstance(fault, StaleAttemptError | WorkerLostError)):
-            raise fault
-        return outcome
-
-    def _stop(self, loop: ServedRollout) -> None:
-        loop.is_stopped = True
-        if loop.seat:
-            loop.runner.fence()
-            loop.seat.vacate()
-        self.nudge()
-
-    def _stop_all(self) -> None:
-        for entry in self.gate.entries.values():
-            if loop := self.loop_of(entry):
-                self._stop(loop)
+        async with background_tasks() as tasks:
+            tasks.start_soon(revoke_at_the_end)
+            return await self.run_job(permit, job)

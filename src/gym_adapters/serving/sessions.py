@@ -4,8 +4,9 @@ import logging
 import math
 import secrets
 import uuid
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 from urllib.parse import quote, unquote
@@ -15,13 +16,16 @@ from attrs import define, field, frozen
 
 from gym_adapters import signals
 from gym_adapters.control.host import ParticipantHost
+from gym_adapters.engines.base import Engine
+from gym_adapters.environments.driver import SessionDriver, patient_judges
+from gym_adapters.environments.in_workers import WorkerEnvironment
 from gym_adapters.environments.local import LocalEnvironment
+from gym_adapters.environments.parts import judge_parts, open_parts
 from gym_adapters.environments.spawned import AFTER_A_SIGNAL
-from gym_adapters.serving.instances import task_of
 from gym_adapters.storage.store import Store
 from gym_adapters.tasks import background_tasks
 from gym_adapters.timeouts import Timeouts
-from gym_adapters.workers.pool import Backend
+from gym_adapters.waits import Waits
 from gym_core import (
     Caller,
     CheckpointError,
@@ -34,14 +38,16 @@ from gym_core import (
     SessionLostError,
     StaleAttemptError,
     StepType,
-    strict_json,
 )
 from gym_core.checkpoint.declarations import CheckpointMode
-from gym_core.checkpoint.files import SIDE
 from gym_core.checkpoint.marks import ClosedIds
 from gym_core.identity import digest
+from gym_core.rollout.actions import Action, CallTool, Move, Seed, Verify
+from gym_core.rollout.excuses import Disturbed
 from gym_core.rollout.outcome import StepFailed
-from gym_core.rollout.seeds import Seeds
+from gym_core.rollout.served_session import SessionFacts
+from gym_core.rollout.stopping import RunState
+from gym_core.rollout.task import Task
 from gym_core.strict_json import JsonObject
 
 _log = logging.getLogger(__name__)
@@ -68,49 +74,48 @@ class SessionCookie:
 
 
 @define
-class Session:
-    row: JsonObject
-    seed: int
-    group: str
-    """Stands for the rollout where random numbers are derived."""
-    secret: str = field(factory=lambda: secrets.token_hex(8))
-    last: tuple[str, Any] = ("", None)
-    """The last step's idempotency key and reply."""
-    opening: str | None = None
-    state: bytes | None = None
-    """As of the last step, so that it can be exported during the next."""
-    instance: Any = None
-    signals_at_start: int = field(factory=signals.begin_counting)
-    deadline: anyio.CancelScope | None = None
+class ServedSession:
+    facts: SessionFacts
+    driver: SessionDriver | None = None
+    """None once a verify has used the instance up."""
+    deadline: anyio.CancelScope = field(factory=anyio.CancelScope)
     lock: anyio.Lock = field(factory=lambda: anyio.Lock(fast_acquire=True))
-
-    def facts(self) -> JsonObject:
-        names = ("row", "seed", "group", "secret", "last", "opening")
-        return {name: getattr(self, name) for name in names}
 
 
 class Sessions(ParticipantHost):
     def __init__(
         self,
         environment: LocalEnvironment,
-        backend: Backend,
+        judges: Mapping[str, Engine],
         instance: str,
         store: Path | None,
+        *,
         seed: int,
         step_timeout: float,
+        outage_timeout: float,
         **hosting: Any,
     ) -> None:
         super().__init__("resources", instance, mode=environment.mode, verify=environment.verify_step_type, **hosting)
-        self.environment, self.default_seed = environment, seed
+        self.environment = environment
+        self.default_seed = seed
         self.keeps_external_state = hasattr(environment.resources, "release_snapshots")
-        self._backend, self._path, self._step_timeout = backend, store, step_timeout
+        self._path = store
+        self._step_timeout = step_timeout
         self._closed = ClosedIds()
         self._timeouts = Timeouts()
+        waits = Waits(self._timeouts, timeout=outage_timeout)  # A step that waits for its judge is not stuck.
+        waits.on_change = self.waiting_for.give
+        self._judge_engines = judges
+        self._judges = patient_judges(judges, waits)
 
     @asynccontextmanager
     async def opened(self) -> AsyncIterator[None]:
-        async with Store.open(self._path) as store, self._backend.opened(), self.hosting(store):
-            self.tasks.start_soon(self._hold_timeouts_in_outages)
+        async with AsyncExitStack() as stack:
+            store = await stack.enter_async_context(Store.open(self._path))
+            if isinstance(self.environment, WorkerEnvironment):
+                await stack.enter_async_context(self.environment.workers.opened())
+            await open_parts(stack, [("", self.environment), *judge_parts(self._judge_engines)])
+            await stack.enter_async_context(self.hosting(store))
             with signals.watching():
                 yield
             with anyio.move_on_after(_STOP_SECONDS):
@@ -130,7 +135,7 @@ class Sessions(ParticipantHost):
         saved: str | None = None,
     ) -> Entry:
         """Seed a session, or install a `saved` state. A typed seed is idempotent; another replaces its namesake."""
-        self.environment.check(task_of(row))
+        self.environment.check(Task.without_prompt(row))
         key = name or uuid.uuid4().hex
         while True:
             await self.admit(Request.SEED, caller)
@@ -139,7 +144,7 @@ class Sessions(ParticipantHost):
                 break
             if is_typed and not self.gate.superseded(key, caller):
                 async with self.gate.claim(key, caller).value.lock:
-                    if old.value.row != row:
+                    if old.value.facts.row != row:
                         raise CheckpointError(f"The session {key!r} has another task. Seed under a new id.")
                     if self.gate.entries.get(key) is old:
                         return old
@@ -147,35 +152,35 @@ class Sessions(ParticipantHost):
                 await self._end(self.gate.superseded(key, caller) or self.gate.claim(key, caller))
         entry = self.gate.start(key, caller)
         group = caller.episode.rollout_id if caller.episode else digest(row)
-        entry.value = session = Session(row, self.default_seed if seed is None else seed, group)
+        facts = SessionFacts(row, self.default_seed if seed is None else seed, group, secrets.token_hex(8))
+        entry.value = ServedSession(facts)
         entry.has_recovery_point = False
         async with self._running(entry, "seed", StepType.WAIT):
-            session.instance = await self._backend.make(row, self.waiting_for)
-            if saved is None:
-                session.opening = await self._step(entry, "seed", idempotency_key)
-            else:
+            if saved is not None:
                 steps, _, state = saved.partition(" ")
-                entry.steps, session.state = int(steps), state.encode()
-                await session.instance.restore(session.state)
+                entry.steps, facts.state = int(steps), state.encode()
+            await self._open_instance(entry)
+            if saved is None:
+                facts.opening = await self._step(entry, Seed(), idempotency_key)
             entry.has_recovery_point = not self.environment.has_snapshots
         return entry
 
     async def call(
-        self, caller: Caller, ticket: SessionCookie | None, idempotency_key: str, method: str, *args: Any
+        self, caller: Caller, cookie: SessionCookie | None, idempotency_key: str, action: CallTool | Move
     ) -> tuple[Entry, Any]:
-        """A tool call or a move."""
         await self.admit(Request.TOOL, caller)
-        entry = self._claim(caller, ticket)
-        async with self._running(entry, f"The tool {args[0]}" if method == "call_tool" else method, StepType.WAIT):
-            last_key, reply = entry.value.last
-            if not idempotency_key or idempotency_key != last_key:
-                reply = await self._step(entry, method, idempotency_key, *args)
+        entry = self._claim(caller, cookie)
+        async with self._running(entry, action.label, StepType.WAIT):
+            if saved := entry.value.facts.saved_result(idempotency_key):
+                reply = saved.reply
+            else:
+                reply = await self._step(entry, action, idempotency_key)
         return entry, reply
 
     async def verify(
         self,
         caller: Caller,
-        ticket: SessionCookie | None,
+        cookie: SessionCookie | None,
         idempotency_key: str,
         body: JsonObject,
         *,
@@ -184,24 +189,24 @@ class Sessions(ParticipantHost):
         response = body.get("response")
         if not (isinstance(response, dict) and isinstance(response.get("output"), list)):
             raise InputError("response: must be a Responses API response, with an 'output' list.")
-        if ticket is None and self.gate.mode is CheckpointMode.STATELESS:  # The row is all that it needs.
+        if cookie is None and self.gate.mode is CheckpointMode.STATELESS:  # The row is all that it needs.
             row = {key: value for key, value in body.items() if key != "response"}
-            ticket, close_follows = cookie_of(await self.start(caller, row)), False
+            cookie, close_follows = cookie_of(await self.start(caller, row)), False
         await self.admit(Request.VERIFY, caller)
-        entry = self._claim(caller, ticket)
+        entry = self._claim(caller, cookie)
         async with self._running(entry, "verify", self.gate.verify):
-            verdict: JsonObject = await self._step(entry, "verify", idempotency_key, Response(response))
+            verdict: JsonObject = await self._step(entry, Verify(Response(response)), idempotency_key)
             # The caller may still be saved before this reply, and then needs the state from before it.
             if not (close_follows and self.gate.verify is StepType.REPLAY):
                 self.gate.end(entry)
             await self._close_instance(entry)
         return verdict
 
-    async def close(self, caller: Caller, ticket: SessionCookie | None, session_id: str) -> None:
+    async def close(self, caller: Caller, cookie: SessionCookie | None, session_id: str) -> None:
         await self.admit(Request.CLOSE, caller)
         self.gate.check(Caller(None, caller.epoch))
-        by_cookie = self.gate.entries.get(ticket.key) if ticket else None
-        is_own = by_cookie and ticket and by_cookie.value.secret == ticket.secret
+        by_cookie = self.gate.entries.get(cookie.key) if cookie else None
+        is_own = by_cookie and cookie and by_cookie.value.facts.secret == cookie.secret
         entry = self.gate.entries.get(session_id) or (by_cookie if is_own else None)
         if entry and caller.episode not in (None, entry.episode) and entry.episode:
             raise StaleAttemptError(f"This session belongs to {entry.capture_key}. Close it under that key.")
@@ -211,30 +216,22 @@ class Sessions(ParticipantHost):
                 await self._end(entry)
 
     async def export(self, entry: Entry, checkpoint_id: str) -> JsonObject | None:
-        session = entry.value
+        session: ServedSession = entry.value
+        state = session.facts.state
         if self.environment.has_snapshots:
             async with session.lock:
-                if session.instance is None:
-                    return None
-                state = await session.instance.snapshot(checkpoint_id)
-        else:
-            state = session.state
-        facts = session.facts() | {"steps": entry.steps}
-        try:
-            return {"state": strict_json.loads(state), SIDE: facts}
-        except ValueError:  # It holds NaN or an infinity, which a record must not.
-            return {"state": state.decode(), SIDE: facts | {"is_text": True}}
+                saved = await session.driver.session.save(checkpoint_id, None) if session.driver else None
+            if saved is None:
+                return None
+            state = saved.state
+        assert state is not None
+        return session.facts.to_record(state, entry.steps)
 
     async def install(self, entry: Entry, record: JsonObject) -> None:
-        if not record[SIDE]:
-            raise InputError("its task is in the index, which is missing")
-        facts = dict(record[SIDE])
-        entry.steps = facts.pop("steps")
-        state = record["state"].encode() if facts.pop("is_text", False) else strict_json.dumps(record["state"])
-        entry.value = session = Session(**facts, state=state)
+        facts, entry.steps = SessionFacts.from_record(record)
+        entry.value = ServedSession(facts)
         entry.has_recovery_point = not self.environment.has_snapshots
-        session.instance = await self._backend.make(session.row, self.waiting_for)
-        await session.instance.restore(state)
+        await self._open_instance(entry)
 
     async def free(self, entry: Entry) -> None:
         await self._end(entry)
@@ -247,17 +244,11 @@ class Sessions(ParticipantHost):
         hook = getattr(self.environment.resources, "release_snapshots", None)
         return hook and hook(kept)
 
-    async def _hold_timeouts_in_outages(self) -> None:
-        """A step that waits for its judge is not stuck."""
-        while True:
-            await anyio.sleep(min(self._step_timeout / 4, 1.0))
-            self._timeouts.hold(self.waiting_for.text is not None, "outage")
-
-    def _claim(self, caller: Caller, ticket: SessionCookie | None) -> Entry:
-        entry = self.gate.entries.get(ticket.key) if ticket else None
-        if entry and ticket and entry.value.secret != ticket.secret:
+    def _claim(self, caller: Caller, cookie: SessionCookie | None) -> Entry:
+        entry = self.gate.entries.get(cookie.key) if cookie else None
+        if entry and cookie and entry.value.facts.secret != cookie.secret:
             raise SessionLostError("The session was seeded again since this cookie was set. Use the new one.")
-        return self.gate.claim(ticket.key if ticket else None, caller, ticket.steps if ticket else 0)
+        return self.gate.claim(cookie.key if cookie else None, caller, cookie.steps if cookie else 0)
 
     @asynccontextmanager
     async def _running(self, entry: Entry, name: str, step_type: StepType) -> AsyncIterator[None]:
@@ -278,24 +269,32 @@ class Sessions(ParticipantHost):
                     await self._close_instance(entry)
                     raise
 
-    async def _step(self, entry: Entry, method: str, idempotency_key: str, *args: Any) -> Any:
-        session = entry.value
-        if session.instance is None:  # A verify has used it up.
-            if session.state is None:
-                raise SessionLostError("This session was already scored. Seed a new one.")
-            session.instance = await self._backend.make(session.row, self.waiting_for)
-            await session.instance.restore(session.state)
-        seeds = Seeds(session.seed, "", session.group)
-        key = idempotency_key or digest(entry.key, entry.steps, *args)
-        reply, state, doubt = await session.instance.step(method, seeds, entry.steps, key, *args)
-        self._timeouts.renew(session.deadline, math.inf)
-        if doubt:
-            await anyio.sleep(doubt)
-        if self.is_interrupted or signals.count() != session.signals_at_start:
+    async def _open_instance(self, entry: Entry) -> SessionDriver:
+        """With the state that its facts hold, if any."""
+        facts = entry.value.facts
+        instance = self.environment.session(Task.without_prompt(facts.row), facts.seeds, Caller(entry.episode))
+        driver = SessionDriver(instance, self._judges, pins_judges=False)  # A server outlives its judge's weights.
+        entry.value.driver = driver
+        if facts.state is not None:
+            await instance.restore(facts.state)
+        return driver
+
+    async def _step(self, entry: Entry, action: Action, idempotency_key: str) -> Any:
+        session: ServedSession = entry.value
+        if session.driver is None and session.facts.state is None:
+            raise SessionLostError("This session was already scored. Seed a new one.")
+        driver = session.driver or await self._open_instance(entry)
+        context = session.facts.context_of(action, entry.key, entry.steps, idempotency_key)
+        try:
+            result = await driver.step(action, context, partial(self._timeouts.renew, session.deadline, math.inf))
+        except Disturbed as disturbed:
+            raise disturbed.lost_worker or SessionLostError(str(disturbed)) from None
+        if self.state is RunState.INTERRUPTED:
             raise SessionLostError(AFTER_A_SIGNAL)
-        if method != "verify":
-            entry.steps, session.state, session.last = entry.steps + 1, state, (idempotency_key, reply)
-        return reply
+        if not isinstance(action, Verify):
+            entry.steps += 1
+            session.facts.note(idempotency_key, result)
+        return result.reply
 
     async def _end(self, entry: Entry) -> None:
         if entry.value:
@@ -304,19 +303,20 @@ class Sessions(ParticipantHost):
                 await self._close_instance(entry)
 
     async def _close_instance(self, entry: Entry) -> None:
-        instance, entry.value.instance = entry.value.instance, None
+        driver, entry.value.driver = entry.value.driver, None
         try:
             with anyio.move_on_after(self._step_timeout, shield=True):
-                if instance is not None:
-                    await instance.close()
+                if driver:
+                    await driver.session.close()
         except (StepFailed, GymError) as error:
             _log.warning("Closing the session of %s failed: %s", entry.capture_key, error)
 
 
 def cookie_of(entry: Entry) -> SessionCookie:
-    return SessionCookie(entry.key, entry.value.secret, entry.steps)
+    return SessionCookie(entry.key, entry.value.facts.secret, entry.steps)
 
 
 def saved_state_of(entry: Entry) -> str | None:
     """What `start` takes back."""
-    return None if entry.value.state is None else f"{entry.steps} {entry.value.state.decode()}"
+    state = entry.value.facts.state
+    return None if state is None else f"{entry.steps} {state.decode()}"

@@ -31,9 +31,9 @@ async def _by_nemo_gym_s_fixture(fixture: Any, case: dict[str, Any]) -> Any:
 
 def _answer(fixture: Any, case: dict[str, Any]) -> dict[str, Any]:
     if "acts" in case:
-        return {"seen": fixture._act(**case)}
-    if hasattr(fixture, "_observe"):
-        return {"observed": fixture._observe(case)}
+        return {"seen": fixture.run_acts(**case)}
+    if hasattr(fixture, "observe_case"):
+        return {"observed": fixture.observe_case(case)}
     if case["tool_calls"] or case["moves"]:
         return {"fatal": "A NeMo Gym fixture cannot play tool_calls or moves. Play them in its invoke function."}
     if case["kind"] == "determinism" and fixture.reseed is None:
@@ -55,8 +55,8 @@ def _loaded(root: Path, entrypoint: Path, settings: dict[str, Any]) -> Any:
     assert spec
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     exec(compile(entrypoint.read_bytes(), entrypoint, "exec", dont_inherit=True), vars(module))
-    if hasattr(fixture := module.VERIFIER_FIXTURE, "_test_as_run"):
-        fixture._test_as_run(module, settings)
+    if hasattr(fixture := module.VERIFIER_FIXTURE, "test_as_run"):
+        fixture.test_as_run(module, settings)
     return fixture
 
 
@@ -66,7 +66,7 @@ def _main(root: Path, entrypoint: Path) -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     try:
         fixture = _loaded(root, entrypoint, json.loads(cases.readline()))
-        ours = fixture.resources if hasattr(fixture, "_act") else None
+        ours = fixture.resources if hasattr(fixture, "run_acts") else None
         claims = ours and [ours.checkpoint_mode, ours.checkpoint_verify == "replay"]
         about = {"cases": str(entrypoint.parent / fixture.cases_path), "claims": claims}
         print(json.dumps(about), file=answers, flush=True)

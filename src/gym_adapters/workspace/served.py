@@ -2,16 +2,19 @@
 
 import os
 from collections.abc import Collection
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
-from gym_adapters.asgi.agent import agent_runners
+from gym_adapters.asgi.agent import agent_shard
 from gym_adapters.engines.choose import Judges, choose_engine, judges_from
+from gym_adapters.environments.in_workers import SessionMaker, WorkerEnvironment
+from gym_adapters.environments.local import LocalEnvironment
 from gym_adapters.environments.resources import Resources, with_settings
 from gym_adapters.runtime.agent import Agent, StockAgent, checked_agent
-from gym_adapters.serving.instances import Instances
-from gym_adapters.serving.runners import Runners
+from gym_adapters.serving.shards import ServerShard
 from gym_adapters.user_code import is_code, load, load_module, only_class
+from gym_adapters.workers.pool import backend_of
 from gym_core.manifest.terms import INSTANCE_VARIABLE
 from gym_core.strict_json import JsonObject
 
@@ -52,14 +55,19 @@ def _workload(spec: str, judges: Collection[str]) -> "Workload":
     return Workload.named(Workspace(), spec, None, judges)
 
 
-def instances_from(spec: str, judges: Judges, outage_timeout: float) -> Instances:
-    return Instances(resources_from(spec, judges), judges_from(judges), outage_timeout)
+def environment_from(spec: str, judges: Judges, workers: int) -> LocalEnvironment:
+    resources = resources_from(spec, judges)
+    if workers == 1:
+        return LocalEnvironment(resources)
+    return WorkerEnvironment(resources, backend_of(partial(_session_maker, spec, list(judges)), workers))
 
 
-def runners_from(
+def _session_maker(spec: str, judges: Collection[str]) -> SessionMaker:
+    return SessionMaker({"": resources_from(spec, judges)})
+
+
+def shard_from(
     engine: JsonObject, environment: str | None, url: str | None, agent: str | None, judges: Judges, limits: JsonObject
-) -> Runners:
+) -> ServerShard:
     resources = url if environment is None else resources_from(environment, judges)
-    return agent_runners(
-        choose_engine(**engine), resources, agent_from(agent, judges), judges_from(judges), None, limits
-    )
+    return agent_shard(choose_engine(**engine), resources, agent_from(agent, judges), judges_from(judges), None, limits)

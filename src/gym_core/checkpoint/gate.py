@@ -230,6 +230,9 @@ class Gate:
     def running_steps(self) -> list[RunningStep]:
         return [step for steps in self._steps.values() for step in steps]
 
+    def has_wait_steps(self) -> bool:
+        return bool(self._steps[StepType.WAIT])
+
     def is_ready(self) -> bool:
         return not any(True for _ in self._blocking())
 

@@ -12,7 +12,7 @@ from gym_core.errors import InputError
 from gym_core.manifest.faults import Fault, Place
 from gym_core.manifest.model import Text
 from gym_core.model_call import ModelReply, Response
-from gym_core.rollout.recording import Action, Recording
+from gym_core.rollout.recording import RecordedStep, Recording
 
 _Finite = Annotated[float, Field(allow_inf_nan=False)]
 
@@ -54,9 +54,9 @@ class Case(Strict):
             raise InputError("response: give the model's answer as text, or a response with an 'output' list.")
         calls = [items.function_call(each.name, each.arguments, f"call_{n}") for n, each in enumerate(self.tool_calls)]
         actions = [
-            Action("seed", [], []),
-            *(Action("tool", [call], [], call) for call in calls),
-            *(Action("move", [items.assistant_message(move)], []) for move in self.moves),
+            RecordedStep("seed", [], []),
+            *(RecordedStep("tool", [call], [], call) for call in calls),
+            *(RecordedStep("move", [items.assistant_message(move)], []) for move in self.moves),
         ]
         return Recording({key: value for key, value in self.request.items() if key != "response"}, actions, given, {})
 

@@ -152,6 +152,10 @@ class Groups:
             changes.append(Put(owner_of(group_id), GROUP, strict_json.dumps(stored)))
         return group_id, changes
 
+    def may_start_next(self, busy: int, concurrency: int) -> bool:
+        """`busy` counts stopped rollouts too, while they are closing their sessions."""
+        return bool(self._waiting) and busy < concurrency
+
     def start_next(self) -> str:
         rollout_id, _ = self._waiting.popitem(last=False)
         self._running.add(rollout_id)
@@ -167,9 +171,8 @@ class Groups:
         """The rollouts to restart. Ended ones stay as they are in a group that failed in part, or was taken."""
         return [each for each, version in self._begun_at.items() if version < oldest and self._may_restart(each)]
 
-    def restart_older_than(self, oldest: int) -> tuple[list[str], list[Change]]:
+    def restart(self, stale: list[str]) -> list[Change]:
         """Put them at the front of the queue."""
-        stale = self.older_than(oldest)
         for rollout_id in reversed(stale):
             if not self._is_unended(rollout_id):
                 group_id = split_rollout_id(rollout_id)[0]
@@ -180,7 +183,7 @@ class Groups:
             self._running.discard(rollout_id)
             self._waiting[rollout_id] = None
             self._waiting.move_to_end(rollout_id, last=False)
-        return stale, [Delete(_begun_owner(rollout_id)) for rollout_id in stale]
+        return [Delete(_begun_owner(rollout_id)) for rollout_id in stale]
 
     def unended(self, group_id: str) -> list[str]:
         return list(filter(self._is_unended, self.members(group_id)))

@@ -25,6 +25,8 @@ class Job:
     row: JsonObject
     records: Mapping[str, bytes]
     run_id: str
+    environment: str = ""
+    """Its name, where a run has several."""
     submission: int = 0
     journal_owner: str = ""
     caller: Caller

@@ -4,9 +4,11 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Self
 
-from gym_core import items, strict_json
+from gym_core import items, strict_json, tool_results
+from gym_core.answers import last_answer
 from gym_core.items import Item
 from gym_core.model_call import Response
+from gym_core.rollout.actions import Action, CallTool, Move, Seed, Turn, Verify
 from gym_core.rollout.outcome import Failure, FailureKind, Outcome
 from gym_core.rollout.results import task_of, with_verdict, without_verdict
 from gym_core.rollout.task import PARAMS, Task
@@ -18,7 +20,7 @@ Style = Literal["tools", "game", "turns"]
 _ABSENT = "(nothing)"
 
 
-class Action(NamedTuple):
+class RecordedStep(NamedTuple):
     kind: str
     """`seed`, `tool`, `move` or `turn`."""
     said: list[Item]
@@ -26,6 +28,15 @@ class Action(NamedTuple):
     answer: list[Item] | None
     """The environment's items. None if the game was over before it."""
     call: Item | None = None
+
+    def read(self, reply: Any) -> tuple[list[Item], bool]:
+        """A session's reply to this step, as its answer and whether the episode is over."""
+        if self.call:
+            return [items.function_call_output(self.call["call_id"], tool_results.output_of(reply))], False
+        if self.kind == "turn":
+            return reply[0], reply[1]
+        text, is_over = reply if self.kind == "move" else (reply, False)
+        return [items.user_message(text)] if text else [], is_over
 
 
 class Change(NamedTuple):
@@ -40,7 +51,7 @@ class Change(NamedTuple):
 
 class Recording(NamedTuple):
     row: JsonObject
-    actions: list[Action]
+    actions: list[RecordedStep]
     """The seed comes first. The verifier's step has the number after the last."""
     ending: JsonObject
     """The response, with only the items after the last answer."""
@@ -58,7 +69,19 @@ class Recording(NamedTuple):
 
     @classmethod
     def from_json(cls, fields: Sequence[Any]) -> Self:
-        return cls(fields[0], [Action(*each) for each in fields[1]], *fields[2:])
+        return cls(fields[0], [RecordedStep(*each) for each in fields[1]], *fields[2:])
+
+    def action(self, number: int) -> Action:
+        """What to ask of a session to take that step again."""
+        if number == len(self.actions):
+            return Verify(self.response())
+        step = self.actions[number]
+        if step.call:
+            arguments: Any = items.parsed_arguments(step.call["arguments"])
+            return CallTool(step.call["name"], arguments)
+        if step.kind == "turn":
+            return Turn(self.ending | {"output": step.said})
+        return Move(last_answer(step.said)) if step.kind == "move" else Seed()
 
     def response(self) -> Response:
         played = (item for each in self.actions if each.answer is not None for item in (*each.said, *each.answer))
@@ -154,12 +177,12 @@ def _is_answer(item: Item) -> bool:
     return items.kind_of(item) == "function_call_output" or item.get("role") == "user"
 
 
-def _actions_in(output: list[Item], style: Style) -> tuple[list[Action], list[Item]]:
+def _actions_in(output: list[Item], style: Style) -> tuple[list[RecordedStep], list[Item]]:
     opening = output[:1] if output and output[0].get("role") == "user" else []
-    actions, said, calls = [Action("seed", [], opening)], list[Item](), dict[str, Item]()
+    actions, said, calls = [RecordedStep("seed", [], opening)], list[Item](), dict[str, Item]()
 
     def add(kind: str, answer: list[Item], call: Item | None = None) -> None:
-        actions.append(Action(kind, said.copy(), answer, call))
+        actions.append(RecordedStep(kind, said.copy(), answer, call))
         said.clear()
 
     def has_moved() -> bool:

@@ -14,6 +14,8 @@ class StepKind(StrEnum):
     VERIFY = "verify"
     MODEL = "model"
     AGENT = "agent"
+    RUN = "run"
+    """A whole rollout that another server runs."""
 
     @property
     def in_session(self) -> bool:
@@ -26,11 +28,13 @@ class StepKind(StrEnum):
 
     def blame(self, *, timed_out: bool) -> FailureKind:
         """The kind of a failure that the step itself does not name."""
+        if self is StepKind.RUN:
+            return FailureKind.SERVER_ERROR
         party = "environment" if self.in_session else self.value
         return FailureKind(f"{party}_{'timeout' if timed_out else 'error'}")
 
 
-_OUTSIDE_THE_SESSION = {StepKind.MODEL, StepKind.AGENT}
+_OUTSIDE_THE_SESSION = {StepKind.MODEL, StepKind.AGENT, StepKind.RUN}
 _STEP_TYPES = dict.fromkeys(StepKind, StepType.WAIT) | dict.fromkeys((StepKind.MODEL, StepKind.SEED), StepType.REPLAY)
 
 

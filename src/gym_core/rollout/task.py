@@ -87,6 +87,11 @@ class Task:
         params = checked_settings({key: value for key, value in request.items() if key != "input"}, f"{PARAMS}.")
         return cls(row, checked_input(request.get("input"), f"{PARAMS}.input"), params)
 
+    @classmethod
+    def without_prompt(cls, row: JsonObject) -> Self:
+        """A session sees only the row's own fields, so a server or a worker takes a row that has no request."""
+        return cls(row, Conversation(), {})
+
     @property
     def fields(self) -> JsonObject:
         """The row's own fields, without the request and NeMo Gym's bookkeeping."""

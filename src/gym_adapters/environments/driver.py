@@ -1,0 +1,84 @@
+"""The one way to take a session's steps: for runners, the resources server, replays and probes.
+
+The driver stays with whoever takes the steps, even where the session is in another process. So that is where judges
+are called, and where a signal is looked for.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from gym_adapters import signals
+from gym_adapters.by_reference import ByReference
+from gym_adapters.engines.base import Engine, checked_engine
+from gym_adapters.engines.outages import Outages
+from gym_adapters.environments.session import Session
+from gym_adapters.environments.spawned import wait_for_signal
+from gym_adapters.tracebacks import describe
+from gym_adapters.waits import Waits
+from gym_core import Conversation, EngineError, FailureKind, ModelRequest, Response, SetupError
+from gym_core.conversation import Addition
+from gym_core.errors import did_you_mean
+from gym_core.identity import derive_seed
+from gym_core.model_call import check_verdict
+from gym_core.rollout.actions import Action, StepContext, StepResult
+from gym_core.rollout.outcome import StepFailed
+from gym_core.rollout.task import changed_settings
+from gym_core.wire_ids import own_id
+
+
+def patient_judges(judges: Mapping[str, Engine], waits: Waits) -> dict[str, Outages]:
+    return {name: Outages(f"the judge {name}", checked_engine(engine), waits) for name, engine in judges.items()}
+
+
+class SessionDriver(ByReference):
+    def __init__(self, session: Session, judges: Mapping[str, Outages], *, pins_judges: bool = True) -> None:
+        """With `pins_judges`, a judge that comes back from an outage as another model stops the run."""
+        self.session = session
+        self.signals_at_start = signals.begin_counting()
+        self.awaited_judge: Outages | None = None
+        self._judges, self._pins_judges = judges, pins_judges
+        self._judge_failure: StepFailed | SetupError | None = None
+        self._stop_clock: Callable[[], None] | None = None
+
+    async def step(self, action: Action, context: StepContext, stop_clock: Callable[[], None]) -> StepResult:
+        """`stop_clock` lifts the step's deadline, once all that is left is to wait for a signal."""
+        self._stop_clock = stop_clock
+        try:
+            return await self.session.step(action, context, self)
+        finally:
+            self._stop_clock = None
+            # Even if the author caught it: a judge that is down must not become a 0.
+            if self._judge_failure:
+                raise self._judge_failure
+
+    async def wait_for_signal(self, seconds: float) -> None:
+        """For a session whose child processes a signal to this run could reach. It calls this last in each step."""
+        if self._stop_clock:
+            await wait_for_signal(seconds, self.signals_at_start, self._stop_clock)
+
+    async def ask_judge(self, name: str, prompt: Addition, params: dict[str, Any], context: StepContext) -> str:
+        conversation = Conversation(prompt)
+        seed = derive_seed(context.judge_seed(), conversation.digest)
+        request = ModelRequest(conversation, changed_settings({}, params), seed, own_id(context.seeds.rollout_id))
+        try:
+            return await self._verdict_of(name, request)
+        except SetupError as error:
+            self._judge_failure = error
+        except Exception as error:
+            self._judge_failure = StepFailed(FailureKind.JUDGE_FAILED, f"The judge {name} failed: {describe(error)}")
+        raise self._judge_failure
+
+    async def _verdict_of(self, name: str, request: ModelRequest) -> str:
+        if name not in self._judges:
+            raise SetupError(
+                f"The environment asks for a judge named {name!r}, and none was given "
+                f"(judges= or --judge).{did_you_mean(name, self._judges)}"
+            )
+        judge = self.awaited_judge = self._judges[name]
+        reply = await judge.call(lambda: judge.engine.generate(request), pins_model=self._pins_judges)
+        self.awaited_judge = None
+        response = Response.of(reply, "judge")
+        check_verdict(response)
+        if not response.output_text.strip():
+            raise EngineError("It gave no verdict: its reply is only a tool call.")
+        return response.output_text

@@ -1,0 +1,183 @@
+"""The owner of a journal, and the permits that it gives to runners.
+
+One process owns a run's journal, its gate and its stop state. A runner may be in another process, so it has none of
+these. It has a `Permit`, through which it writes and begins each step. That gives one place for each way to stop:
+
+| To stop | The owner | Then |
+|---|---|---|
+| one rollout | revokes its permit | it can write nothing, whatever is still running |
+| the run, as planned | is `DRAINING` | no step begins, and the running ones are saved |
+| the run, after a signal | is `INTERRUPTED` | no step begins, and only tokens are saved |
+"""
+
+import math
+from collections.abc import Awaitable, Iterable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import anyio
+
+from gym_adapters.by_reference import ByReference
+from gym_adapters.control.host import ParticipantHost
+from gym_adapters.environments.local import LocalEnvironment
+from gym_adapters.storage import checkpoints
+from gym_adapters.storage.store import Commit, Store
+from gym_adapters.threads import call
+from gym_adapters.workers.pool import Backend
+from gym_core import Entry, Outcome, StaleAttemptError, StepType, WorkerLostError
+from gym_core.checkpoint.gate import RunningStep
+from gym_core.records import Change
+from gym_core.rollout.job import Job
+from gym_core.rollout.stopping import MAY_WRITE, RunState, Write
+from gym_core.strict_json import JsonObject
+
+
+class Permit(ByReference):
+    """A runner may hold it by proxy, so it only calls methods, with positional arguments."""
+
+    entry: Entry
+
+    def __init__(self, owner: "Owner") -> None:
+        self.runner: Any = None
+        self.is_revoked = False
+        self.has_ended = False
+        """Its outcome is written, though its session may still be closing."""
+        self.continues: str | None = None
+        """The checkpoint from which its servers were restored, until a runner has taken that up."""
+        self.last_step = "seed"
+        self.has_acted = False
+        """Whether a step has begun that may have changed a session."""
+        self._owner = owner
+        self._steps: dict[int, RunningStep | None] = {}
+
+    def may_write(self, kind: Write) -> bool:
+        return not self.is_revoked and kind in MAY_WRITE[self._owner.state]
+
+    def write(self, changes: Iterable[Change], kind: Write) -> Commit:
+        if not self.may_write(kind):
+            raise StaleAttemptError(f"{self.entry.capture_key} was stopped.")
+        commit = self._owner.store.write(changes)
+        if kind is Write.OUTCOME:
+            self.has_ended = True
+        return commit
+
+    def begin_step(self, ticket: int, name: str, step_type: StepType) -> Awaitable[None]:
+        """The boundary before a step. It parks here during a checkpoint, and for good once the run stops."""
+        self._steps[ticket] = None  # At once, since over a link `end_step` can overtake the rest.
+        self.last_step = name
+        return self._begin(ticket, name, step_type)
+
+    def end_step(self, ticket: int) -> None:
+        if step := self._steps.pop(ticket, None):
+            self._owner.end_step(step)
+
+    async def wait_until_open(self) -> None:
+        await self._owner.until(lambda: self.is_revoked or not self._owner.gate.holds_still(self.entry))
+
+    def mark_restart(self) -> None:
+        self.entry.restart = True
+
+    def revoke(self) -> None:
+        self.is_revoked = True
+        for ticket in list(self._steps):
+            self.end_step(ticket)
+        if self.runner:
+            self.runner.stop(math.inf)
+            self._owner.nudge()
+
+    async def snapshot(self, checkpoint_id: str) -> str | None:
+        """Save a state that steps do not. Returns the checkpoint that a restored attempt continues, if any."""
+        if self.runner is None:
+            return self.continues
+        with suppress(StaleAttemptError):
+            continues: str | None = await self.runner.snapshot(checkpoint_id)
+            return continues
+        return None
+
+    async def _begin(self, ticket: int, name: str, step_type: StepType) -> None:
+        owner = self._owner
+        await owner.until(lambda: self.is_revoked or (owner.gate.may_go_on(self.entry) and owner.is_running))
+        if self.is_revoked or ticket not in self._steps:
+            raise StaleAttemptError(f"{self.entry.capture_key} was stopped.")
+        self._steps[ticket] = owner.gate.begin_step(self.entry, name, step_type)
+        if step_type is StepType.WAIT:
+            self.has_acted = True
+
+
+class Owner(ParticipantHost):
+    """`shard` is a `Shard`, or a pool of workers that each have one."""
+
+    store: Store
+
+    def __init__(self, kind: str, instance: str, shard: Backend, **hosting: Any) -> None:
+        super().__init__(kind, instance, **hosting)
+        self.shard = shard
+        self._permits: set[Permit] = set()
+
+    @property
+    def is_running(self) -> bool:
+        return self.state is RunState.OPEN
+
+    async def run_job(self, permit: Permit, job: Job) -> Outcome | None:
+        """None if it was stopped. Cancelling does not stop it, so that a planned stop can wait for its steps."""
+        self._permits.add(permit)
+        try:
+            permit.runner = await self.shard.make(permit, job, self.waiting_for)
+            if permit.is_revoked or not self.is_running:
+                return None
+            permit.continues = None
+            with anyio.CancelScope(shield=True):
+                outcome: Outcome | None = await permit.runner.run()
+            return outcome
+        except (StaleAttemptError, WorkerLostError):
+            if permit.may_write(Write.PROGRESS):
+                raise
+            return None
+        finally:
+            self._permits.remove(permit)
+            permit.runner = None
+            permit.revoke()
+
+    async def drain(self, seconds: float) -> None:
+        """Stop as planned. Running `wait` steps get two thirds of `seconds`, and closing the sessions the rest."""
+        self.state = max(self.state, RunState.DRAINING)
+        deadline = anyio.current_time() + seconds
+
+        def has_drained() -> bool:
+            return self.state is RunState.INTERRUPTED or not self.gate.has_wait_steps()
+
+        try:
+            with anyio.CancelScope(shield=True):
+                await self.wait(has_drained, seconds * 2 / 3)
+        finally:
+            self.stop_runners(deadline - anyio.current_time())
+
+    def stop_runners(self, close_within: float = math.inf) -> None:
+        self.state = max(self.state, RunState.DRAINING)
+        for permit in self._permits:
+            if permit.runner:
+                permit.runner.stop(close_within)
+
+    def on_admission(self, is_open: bool) -> None:
+        self.shard.hold_timeouts(not is_open)
+
+
+class OwnRollouts(Owner):
+    """The owner in a `Rollouts`. Its journal is copied whole, so a record only says which checkpoint it continues."""
+
+    def __init__(self, shard: Backend, environments: Iterable[object]) -> None:
+        super().__init__("agent", "rollouts", shard)
+        classes = dict.fromkeys(each.resources for each in environments if isinstance(each, LocalEnvironment))
+        self._releases = [each.release_snapshots for each in classes if hasattr(each, "release_snapshots")]
+        self.keeps_external_state = bool(self._releases)
+
+    async def export(self, entry: Entry, checkpoint_id: str) -> JsonObject:
+        continues = await entry.value.snapshot(checkpoint_id) if isinstance(entry.value, Permit) else entry.value
+        return {"session": {"continues": continues}, "episode": {"journal": checkpoints.JOURNAL}}
+
+    async def install(self, entry: Entry, record: JsonObject) -> None:
+        entry.value = record["session"]["continues"]
+
+    async def release(self, kept: Sequence[str]) -> None:
+        for release in self._releases:
+            await call(release, kept)

@@ -1,0 +1,95 @@
+"""The program of a rollout that an agent or environment server runs. Each attempt here is one `/run` there."""
+
+import anyio
+
+from gym_adapters import peer
+from gym_adapters.connections import Reply
+from gym_adapters.environments.episode_server import EpisodeServer
+from gym_adapters.http import Unreachable
+from gym_adapters.runtime.checkpointer import Checkpointer
+from gym_adapters.runtime.steps import StepClock, Steps
+from gym_core import AdmissionClosedError, CheckpointError, EpisodeId, FailureKind, SetupError, StepType, chat
+from gym_core.rollout import extras
+from gym_core.rollout.outcome import StepFailed, split_rollout_id
+from gym_core.rollout.served import attempt_to_send
+from gym_core.rollout.step import Step, StepKind
+from gym_core.rollout.task import PARAMS
+from gym_core.strict_json import JsonObject
+
+_CLOSED_PAUSE_SECONDS = 0.2
+_OF_THE_ATTEMPT = ("_ng_rollout_id", "_ng_attempt_index", "_ng_task_index", "_ng_rollout_index")
+
+
+async def remote_run(checkpointer: Checkpointer, target: EpisodeServer, steps: Steps) -> None:
+    async def perform(step: Step, clock: StepClock) -> None:
+        clock.stop()  # It holds many steps, so it has the target's timeout.
+        try:
+            episode = await _next_episode(checkpointer, target, steps)
+            with checkpointer.on_the_wire(episode):
+                result = await _result_of(checkpointer, target, steps, episode)
+                steps.finish(result, await checkpointer.captured(episode))
+        except (Unreachable, CheckpointError) as error:
+            raise StepFailed(FailureKind.SERVER_ERROR, str(error)) from None
+
+    await steps.take_unsaved(StepKind.RUN, "/run", StepType.REPLAY, perform)
+
+
+async def _next_episode(checkpointer: Checkpointer, target: EpisodeServer, steps: Steps) -> EpisodeId:
+    """The attempt to send. The one that it replaces is retired first."""
+    entry, journal = steps.permit.entry, steps.journal
+    assert entry.episode
+    entry.episode, replaced = attempt_to_send(
+        entry.episode,
+        steps.attempt.id.attempt,
+        has_failed=bool(journal.failures or journal.excuses),
+        was_restored=bool(steps.job.continues),
+    )
+    if replaced:
+        await target.server.call("GET", "/health", resend=False)  # Waits for one that is down.
+        await checkpointer.retire(replaced)
+    return entry.episode
+
+
+async def _result_of(checkpointer: Checkpointer, target: EpisodeServer, steps: Steps, episode: EpisodeId) -> JsonObject:
+    with steps.services.timeouts.pausable(target.timeout):
+        attached = await target.watches.attach()
+        reply = await _send(checkpointer, target, steps, episode)
+        await target.watches.confirm(attached)  # A server that it calls may have gone down meanwhile.
+        return _without_stamps(target.result_in(reply))
+    raise StepFailed(FailureKind.SERVER_ERROR, f"/run took more than {target.timeout:g} s.")
+
+
+async def _send(checkpointer: Checkpointer, target: EpisodeServer, steps: Steps, episode: EpisodeId) -> Reply:
+    job = steps.job
+    group_id, index = split_rollout_id(job.rollout_id)
+    row = _without_stamps(_row_of(checkpointer, target, steps))
+    row["_ng_task_index"] = int(group_id) if group_id.isdigit() else job.submission
+    row["_ng_rollout_index"] = index
+    if episode.attempt:  # A policy server tells by it that the calls are made again.
+        row["_ng_attempt_index"] = episode.attempt
+    # Always, since servers would otherwise name it by its indices, which every run has.
+    row["_ng_rollout_id"] = episode.rollout_id
+    body = checkpointer.switches.stamp(row, episode)
+    while True:
+        reply = await target.server.call("POST", "/run", body, headers=job.caller.headers, resend=False)
+        if peer.error_in(reply).get("code") != AdmissionClosedError.code:
+            return reply
+        with checkpointer.on_the_wire(episode, False):
+            await anyio.sleep(_CLOSED_PAUSE_SECONDS)
+
+
+def _row_of(checkpointer: Checkpointer, target: EpisodeServer, steps: Steps) -> JsonObject:
+    """As it was given, unless it has or gets settings that are not yet in NeMo Gym's form."""
+    task, sampling = steps.task, steps.settings.sampling
+    params = extras.merged(task.params, sampling)
+    if extras.keeps_reasoning(params) and not (target.ours or checkpointer.has_participants):
+        raise SetupError(
+            f"{target.server.address} is not a gym-core server, and only our model server can honour "
+            "keep_reasoning. If the agent calls one, name it with --model-url (participants= in Python)."
+        )
+    has_own_names = not task.row[PARAMS].keys().isdisjoint(extras.NAMES)
+    return task.row_with(params) if sampling or has_own_names or chat.EXTRA in params else task.row
+
+
+def _without_stamps(row: JsonObject) -> JsonObject:
+    return {key: value for key, value in row.items() if key not in _OF_THE_ATTEMPT}

@@ -1,0 +1,72 @@
+"""What all the rollouts of one shard share: their settings, and the objects that serve them."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from attrs import define, field, frozen
+
+from gym_adapters.engines.base import Engine, NoEngine
+from gym_adapters.engines.generation import Generations
+from gym_adapters.environments.driver import patient_judges
+from gym_adapters.limits import check_positive
+from gym_adapters.timeouts import Timeouts
+from gym_adapters.waits import Waits
+from gym_adapters.workers.suspects import Suspects
+from gym_core import StepType
+from gym_core.backoff import OUTAGE_TIMEOUT
+from gym_core.checkpoint.declarations import CheckpointMode
+from gym_core.strict_json import JsonObject
+
+if TYPE_CHECKING:
+    from gym_adapters.runtime.agent import Agent
+
+CATCH_UP_SECONDS = 10.0
+
+
+@frozen(kw_only=True)
+class Settings:
+    agent: "type[Agent]"
+    engine: Engine = field(factory=NoEngine)
+    judges: Mapping[str, Engine] = field(factory=dict)
+    sampling: JsonObject = field(factory=dict)
+    seed: int
+    max_steps: int | None = None
+    max_attempts: int
+    step_timeout: float
+    catch_up_timeout: float = CATCH_UP_SECONDS
+    outage_timeout: float = OUTAGE_TIMEOUT
+
+    def __attrs_post_init__(self) -> None:
+        check_positive(max_attempts=self.max_attempts, step_timeout=self.step_timeout)
+        check_positive(catch_up_timeout=self.catch_up_timeout, outage_timeout=self.outage_timeout)
+        if self.max_steps is not None:
+            check_positive(max_steps=self.max_steps)
+
+    @property
+    def saves_state(self) -> bool:
+        """A state is of use only to an agent that repeats itself when it is given the same replies."""
+        return self.agent.checkpoint_mode == CheckpointMode.EXPORTED
+
+
+@define
+class TurnCounts:
+    new_turns: int = 0
+    reused_turns: int = 0
+    reused_tokens: int = 0
+
+
+class Services:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.timeouts = Timeouts()
+        """Of `replay` steps. They stand still in a pause, and in a checkpoint, when a reply may be held back."""
+        self.work_timeouts = Timeouts()
+        """All others. They stand still in a pause, when the trainer may block the event loop."""
+        self.waits = Waits(self.timeouts, self.work_timeouts, timeout=settings.outage_timeout)
+        self.generations = Generations(settings.engine, self.timeouts, settings.step_timeout, self.waits)
+        self.judges = patient_judges(settings.judges, self.waits)
+        self.turns = TurnCounts()
+        self.suspects = Suspects()
+
+    def timeouts_of(self, step_type: StepType) -> Timeouts:
+        return self.timeouts if step_type is StepType.REPLAY else self.work_timeouts

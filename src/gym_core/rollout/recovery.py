@@ -1,0 +1,70 @@
+"""Why an attempt ends early, and what the rollout does next.
+
+| The attempt ends by | Then |
+|---|---|
+| a `Failure` | it runs again, until `max_attempts` are spent or the failure is terminal |
+| something `Excused` | it runs again at no cost |
+| `Diverged` | it runs again from its seed, at no cost |
+| an error of the run itself | the run stops, and the rollout stays as it was saved |
+"""
+
+from typing import NamedTuple
+
+from gym_core.errors import EngineError, SetupError, StaleAttemptError, StorageError
+from gym_core.records import Change
+from gym_core.rollout.attempt import Attempt
+from gym_core.rollout.excuses import Disturbed, Excused
+from gym_core.rollout.journal import Journal
+from gym_core.rollout.outcome import Failure, FailureKind, Outcome, StepFailed
+from gym_core.rollout.step import Step
+
+_RETRY_PAUSE_SECONDS = 0.1
+
+
+class Diverged:
+    """The installed state is of no use to this attempt."""
+
+
+Interruption = Failure | Excused | Diverged | SetupError | StorageError | StaleAttemptError
+
+
+class Decision(NamedTuple):
+    changes: list[Change]
+    outcome: Outcome | None = None
+    """Without one, another attempt follows."""
+    pause: float = 0.0
+    """The seconds before that attempt."""
+
+
+def interruption_by(error: BaseException, step: Step) -> Interruption | None:
+    """None for an error that is not one of ours, and so does not say whose fault it is."""
+    match error:
+        case SetupError() | StorageError() | StaleAttemptError():
+            return error
+        case Disturbed():
+            return Excused(step.failure(error.kind, str(error)), error.lost_worker)
+        case StepFailed():
+            return step.failure(error.kind, str(error), error.terminal)
+        case EngineError():
+            kind = FailureKind.MODEL_ERROR if error.retryable else FailureKind.MODEL_REJECTED
+            return step.failure(kind, str(error))
+    return None
+
+
+def decide(journal: Journal, attempt: Attempt, cause: Interruption, *, max_attempts: int, can_seed: bool) -> Decision:
+    """A runner that plays on someone else's session cannot seed, so it leaves the retrying to that one."""
+    if isinstance(cause, Exception):
+        raise cause
+    if isinstance(cause, Diverged):
+        journal.diverge(attempt)
+        return Decision([])
+    if isinstance(cause, Excused):
+        if cause.lost_worker and not can_seed:
+            raise cause.lost_worker
+        if cause.lost_worker:
+            journal.deaths.has_lost_a_worker = True
+        if journal.excuse(attempt):
+            return Decision([], pause=_RETRY_PAUSE_SECONDS * (journal.excuses - 1))
+        cause = cause.failure
+    outcome, changes = journal.fail(attempt, cause, max_attempts=max_attempts if can_seed else 1)
+    return Decision(changes, outcome, _RETRY_PAUSE_SECONDS * journal.failures)

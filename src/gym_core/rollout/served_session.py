@@ -1,0 +1,62 @@
+"""What a resources server knows of a session, apart from the instance that runs it."""
+
+from typing import Any, Self
+
+from attrs import asdict, define
+
+from gym_core import strict_json
+from gym_core.checkpoint.files import SIDE
+from gym_core.errors import InputError
+from gym_core.identity import digest
+from gym_core.rollout.actions import Action, StepContext, StepResult, Verify, request_of
+from gym_core.rollout.seeds import Seeds
+from gym_core.strict_json import JsonObject
+
+
+@define
+class SessionFacts:
+    row: JsonObject
+    seed: int
+    group: str
+    """Stands for the rollout where random numbers are derived."""
+    secret: str
+    last: tuple[str, Any] = ("", None)
+    """The last step's idempotency key and reply."""
+    opening: str | None = None
+    state: bytes | None = None
+    """As of the last step, so that it can be exported during the next."""
+
+    @property
+    def seeds(self) -> Seeds:
+        return Seeds(self.seed, "", self.group)
+
+    def saved_result(self, idempotency_key: str) -> StepResult | None:
+        """A caller that has lost a reply sends its step again, which must not run twice."""
+        last_key, reply = self.last
+        return StepResult(reply) if idempotency_key and idempotency_key == last_key else None
+
+    def context_of(self, action: Action, name: str, steps_so_far: int, idempotency_key: str) -> StepContext:
+        key = idempotency_key or digest(name, steps_so_far, *request_of(action))
+        return StepContext(self.seeds, steps_so_far, key, saves_state=not isinstance(action, Verify))
+
+    def note(self, idempotency_key: str, result: StepResult) -> None:
+        self.state, self.last = result.state, (idempotency_key, result.reply)
+
+    def to_record(self, state: bytes, steps: int) -> JsonObject:
+        """NeMo Gym's record has only the state. The rest goes beside it."""
+        side = asdict(self, recurse=False) | {"steps": steps}
+        del side["state"]
+        try:
+            return {"state": strict_json.loads(state), SIDE: side}
+        except ValueError:  # It holds NaN or an infinity, which a record must not.
+            return {"state": state.decode(), SIDE: side | {"is_text": True}}
+
+    @classmethod
+    def from_record(cls, record: JsonObject) -> tuple[Self, int]:
+        """With the number of its steps."""
+        if not record[SIDE]:
+            raise InputError("its task is in the index, which is missing")
+        side = dict(record[SIDE])
+        steps, is_text = side.pop("steps"), side.pop("is_text", False)
+        state = record["state"].encode() if is_text else strict_json.dumps(record["state"])
+        return cls(**side, state=state), steps
