@@ -37,7 +37,7 @@ class StagingService(PolicyService[StagedLedger, StagedCall | None]):
         self, workers: OpenAIEngine, settings: ModelSettings, instance: str, capture_token: str, **hosting: Any
     ) -> None:
         super().__init__(workers, settings, instance, **hosting)
-        self._fleet, self._capture_token = workers._fleet, capture_token
+        self._fleet, self._capture_token = workers.fleet, capture_token
         self._round: tuple[str, anyio.Event] | None = None
         self._cuts: dict[str, dict[StagedCall, Cut]] = {}
         """Those of the open checkpoint, by rollout id."""

@@ -211,9 +211,9 @@ class Groups:
     def is_still(self, taken: Group) -> bool:
         """False once its id has gone to another group. One that has grown since is refused."""
         entry = self._entries.get(taken.id)
-        if entry is None or taken._submission not in (None, entry.submission):
+        if entry is None or taken.submission not in (None, entry.submission):
             return False
-        if entry.size > len(taken.outcomes) and taken._submission is not None:
+        if entry.size > len(taken.outcomes) and taken.submission is not None:
             raise InputError(f"Group {taken.id!r} has grown since it was taken. Take it again, or cancel it by its id.")
         return True
 
