@@ -34,7 +34,7 @@ def read_rows(path: Path, *, keep_going: bool = False) -> Iterator[tuple[int, An
     try:
         with _as_text(path) as file:
             if _holds_an_array(file):
-                yield from enumerate(_parsed(path, None, file.read()), 1)
+                yield from enumerate(_array(path, file), 1)
             else:
                 yield from _lines(path, file, keep_going)
     except OSError as error:
@@ -86,6 +86,14 @@ def _holds_an_array(file: TextIO) -> bool:
     start = file.read(io.DEFAULT_BUFFER_SIZE)
     file.seek(0)
     return start.lstrip().startswith("[")
+
+
+def _array(path: Path, file: TextIO) -> Any:
+    limit = max_bytes()
+    text = file.read(limit + 1)
+    if len(text) > limit:
+        raise BadLine(path, None, f"the array is {too_large(limit)}. Put each row on a line of its own.")
+    return _parsed(path, None, text)
 
 
 def _lines(path: Path, file: TextIO, keep_going: bool) -> Iterator[tuple[int, Any]]:

@@ -42,9 +42,8 @@ def test_changed_observations_and_rewards_are_reported(gym, counter):
     changes = {(each["field"], each["now"]) for rollout in report["different"] for each in rollout["changes"]}
     assert len(report["different"]) == 10 and {("output.success", "yes"), ("reward", 2)} <= changes
     edit(counter, "self.state.count += count", "raise KeyError('gone')")
-    assert (
-        "It failed: KeyError: 'gone' (app.py" in gym("env", "test", "counter", "--replay", "old.jsonl", status=1).stdout
-    )
+    said = gym("env", "test", "counter", "--replay", "old.jsonl", status=1).stdout
+    assert "It failed: The tool increment_counter raised KeyError: 'gone' (app.py" in said
 
 
 def final_counts(rows):

@@ -40,13 +40,13 @@ class ProcessExecutor:
     def backend(self, build: Callable[[], Backend]) -> Backend:
         packed = io.BytesIO()
         try:
-            _Pickler(packed).dump(build)
+            _ClassPickler(packed).dump(build)
         except (pickle.PicklingError, AttributeError, TypeError) as error:
             raise SetupError(f"The environment cannot be sent to a process: {error}. Define it in a module.") from None
         return _Forks(pickle.dumps((portable(packed.getvalue()), self._memory)))
 
 
-class _Pickler(pickle.Pickler):
+class _ClassPickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, type) and value.__module__ == "__main__":
             raise pickle.PicklingError(f"{value.__name__} is in the script that you run")

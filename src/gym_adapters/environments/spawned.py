@@ -96,7 +96,7 @@ class Spawned:
 
         Its other children stay: one may be a helper that other sessions use.
         """
-        tops = sys._current_frames().values()
+        tops = sys._current_frames().values()  # noqa: SLF001  It is documented, despite its name.
         frames = (frame for top in tops for frame, _ in traceback.walk_stack(top))
         awaited = [frame.f_locals["self"] for frame in frames if frame.f_code in _WAITING]
         for child, mark in list(self._children.items()):

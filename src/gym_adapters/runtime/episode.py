@@ -20,7 +20,7 @@ from gym_core.identity import digest, is_former_spelling
 from gym_core.rollout import extras
 from gym_core.rollout.actions import CallTool, Move, StepResult, Turn
 from gym_core.rollout.step import Step, StepKind
-from gym_core.rollout.stopping import Write
+from gym_core.rollout.stopping import WriteKind
 from gym_core.rollout.task import changed_settings
 from gym_core.rollout.transcript import Transcript
 from gym_core.strict_json import JsonObject
@@ -199,4 +199,4 @@ class ModelTurns:
     def _save_cut(self, step: Step, draft: Draft) -> None:
         steps = self._steps
         if changes := steps.journal.save_cut(steps.attempt, step, draft):
-            steps.permit.write(changes, Write.SIGNAL_PROOF)
+            steps.permit.write(changes, WriteKind.SIGNAL_PROOF)

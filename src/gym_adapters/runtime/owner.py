@@ -21,14 +21,14 @@ from gym_adapters.by_reference import ByReference
 from gym_adapters.control.host import ParticipantHost
 from gym_adapters.environments.local import LocalEnvironment
 from gym_adapters.storage import checkpoints
-from gym_adapters.storage.store import Commit, Store
+from gym_adapters.storage.store import PendingWrite, Store
 from gym_adapters.threads import call
 from gym_adapters.workers.pool import Backend
 from gym_core import Entry, Outcome, StaleAttemptError, StepType, WorkerLostError
 from gym_core.checkpoint.gate import RunningStep
 from gym_core.records import Change
 from gym_core.rollout.job import Job
-from gym_core.rollout.stopping import MAY_WRITE, RunState, Write
+from gym_core.rollout.stopping import MAY_WRITE, RunState, WriteKind
 from gym_core.strict_json import JsonObject
 
 
@@ -50,14 +50,14 @@ class Permit(ByReference):
         self._owner = owner
         self._steps: dict[int, RunningStep | None] = {}
 
-    def may_write(self, kind: Write) -> bool:
+    def may_write(self, kind: WriteKind) -> bool:
         return not self.is_revoked and kind in MAY_WRITE[self._owner.state]
 
-    def write(self, changes: Iterable[Change], kind: Write) -> Commit:
+    def write(self, changes: Iterable[Change], kind: WriteKind) -> PendingWrite:
         if not self.may_write(kind):
             raise StaleAttemptError(f"{self.entry.capture_key} was stopped.")
         commit = self._owner.store.write(changes)
-        if kind is Write.OUTCOME:
+        if kind is WriteKind.OUTCOME:
             self.has_ended = True
         return commit
 
@@ -130,7 +130,7 @@ class Owner(ParticipantHost):
                 outcome: Outcome | None = await permit.runner.run()
             return outcome
         except (StaleAttemptError, WorkerLostError):
-            if permit.may_write(Write.PROGRESS):
+            if permit.may_write(WriteKind.PROGRESS):
                 raise
             return None
         finally:

@@ -13,7 +13,7 @@ import anyio
 from gym_adapters.by_reference import ByReference
 from gym_adapters.runtime.owner import Permit
 from gym_adapters.runtime.services import Services
-from gym_adapters.runtime.steps import Ending, Steps
+from gym_adapters.runtime.steps import SavedOutcome, Steps
 from gym_adapters.tasks import background_tasks
 from gym_adapters.tracebacks import USER_ERRORS, describe
 from gym_core import Outcome
@@ -21,7 +21,7 @@ from gym_core.rollout.attempt import Attempt
 from gym_core.rollout.job import Job
 from gym_core.rollout.journal import Journal
 from gym_core.rollout.recovery import Interruption, decide
-from gym_core.rollout.stopping import Write
+from gym_core.rollout.stopping import WriteKind
 
 _log = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ class Runner(ByReference):
         self._continues = job.continues
         self._steps: Steps | None = None
         self._is_retry = False
-        self._ending: Ending | None = None
+        self._ending: SavedOutcome | None = None
         self._scope = anyio.CancelScope()
         self._closing: anyio.CancelScope | None = None
         self._close_by = math.inf
@@ -75,7 +75,7 @@ class Runner(ByReference):
             return None
         reference = checkpoint_id if saved.is_reference else None
         changes = self._journal.save_state(steps.attempt, saved.state, reference=reference)
-        await self._permit.write(changes, Write.SIGNAL_PROOF).wait()
+        await self._permit.write(changes, WriteKind.SIGNAL_PROOF).wait()
         return reference
 
     async def _run_attempts(self) -> None:
@@ -83,7 +83,7 @@ class Runner(ByReference):
         changes = journal.reopen("resume")
         while not self._ending:
             attempt, begun = journal.begin(use_state=settings.saves_state, continues=self._continues)
-            await self._permit.write(changes + begun, Write.PROGRESS).wait()
+            await self._permit.write(changes + begun, WriteKind.PROGRESS).wait()
             changes = []
             cause = await self._run_attempt(attempt)
             if self._ending:
@@ -91,9 +91,9 @@ class Runner(ByReference):
             assert cause, "a program ends with a result or with an interruption"
             decision = decide(journal, attempt, cause, max_attempts=settings.max_attempts, can_seed=not self._job.grant)
             if decision.outcome:
-                self._ending = Ending(decision.outcome, self._permit.write(decision.changes, Write.OUTCOME))
+                self._ending = SavedOutcome(decision.outcome, self._permit.write(decision.changes, WriteKind.OUTCOME))
             else:
-                self._permit.write(decision.changes, Write.PROGRESS)
+                self._permit.write(decision.changes, WriteKind.PROGRESS)
                 await anyio.sleep(decision.pause)
 
     async def _run_attempt(self, attempt: Attempt) -> Interruption | None:

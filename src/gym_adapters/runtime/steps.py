@@ -26,7 +26,7 @@ from gym_adapters.environments.driver import SessionDriver
 from gym_adapters.environments.session import Environment, Session
 from gym_adapters.runtime.owner import Permit
 from gym_adapters.runtime.services import Services
-from gym_adapters.storage.store import Commit
+from gym_adapters.storage.store import PendingWrite
 from gym_adapters.tasks import Signal, is_stray_cancel
 from gym_adapters.timeouts import Timeouts
 from gym_adapters.tracebacks import USER_ERRORS, describe
@@ -51,7 +51,7 @@ from gym_core.rollout.journal import Journal
 from gym_core.rollout.recovery import Diverged, Interruption, interruption_by
 from gym_core.rollout.seeds import Seeds
 from gym_core.rollout.step import Step, StepKind
-from gym_core.rollout.stopping import Write
+from gym_core.rollout.stopping import WriteKind
 from gym_core.rollout.task import Task
 from gym_core.strict_json import JsonObject
 
@@ -76,9 +76,9 @@ class StepClock(NamedTuple):
         self.timeouts.renew(self.deadline, math.inf)
 
 
-class Ending(NamedTuple):
+class SavedOutcome(NamedTuple):
     outcome: Outcome
-    commit: Commit
+    commit: PendingWrite
 
 
 Perform = Callable[[Step, StepClock], Awaitable[_T]]
@@ -111,7 +111,7 @@ class Steps:
         """The runner calls them after the attempt, the last first."""
         self.interruption: Interruption | None = None
         """What ended the attempt early. The first cause stands."""
-        self.ending: Ending | None = None
+        self.ending: SavedOutcome | None = None
         self._session_lock = anyio.Lock(fast_acquire=True)
         self._released = Signal()
         self._running = 0
@@ -189,7 +189,7 @@ class Steps:
     def finish(self, result: JsonObject, captured: tuple[list[Call], list[str]] | None = None) -> None:
         """Call it within the last step, so that a checkpoint finds either the step running or the result saved."""
         outcome, changes = self.journal.finish(self.attempt, result, captured)
-        self.ending = Ending(outcome, self.permit.write(changes, Write.OUTCOME))
+        self.ending = SavedOutcome(outcome, self.permit.write(changes, WriteKind.OUTCOME))
 
     async def fail(self, failure: Failure) -> NoReturn:
         self._interrupt(failure)
@@ -214,7 +214,7 @@ class Steps:
             reply = strict_json.dumps(value)
             clock.stop()
             changes = self.journal.record(self.attempt, step, reply, state, call)
-            kind = Write.SIGNAL_PROOF if step.kind is StepKind.MODEL else Write.PROGRESS
+            kind = WriteKind.SIGNAL_PROOF if step.kind is StepKind.MODEL else WriteKind.PROGRESS
             await self.permit.write(changes, kind).wait()
             return reply
 
@@ -346,7 +346,7 @@ class Steps:
         await _settle()  # On a busy event loop the timer can overtake a task that is ready to ask.
         return self.attempt.released == before
 
-    # Ending early
+    # SavedOutcome early
 
     def _interrupt(self, cause: Interruption) -> None:
         self.interruption = self.interruption or cause

@@ -27,7 +27,7 @@ _PAGE = 256
 _CLOSED = "The journal is closed."
 
 
-class Commit:
+class PendingWrite:
     """One trip to the database: the writes, then the reads."""
 
     def __init__(self) -> None:
@@ -52,7 +52,7 @@ class Store:
         self.error: StorageError | None = None
         """After one failure nothing more is written: a later change must never outlive an earlier one."""
         self._database, self._opened_at = database, time.time()
-        self._next = Commit()
+        self._next = PendingWrite()
         self._wanted = anyio.Event()
         self._copying = anyio.Lock(fast_acquire=True)
 
@@ -84,7 +84,7 @@ class Store:
         finally:
             database.close()
 
-    def write(self, changes: Iterable[Change]) -> Commit:
+    def write(self, changes: Iterable[Change]) -> PendingWrite:
         """Queue `changes` at once, in order and as one write."""
         if self.error:
             raise self.error
@@ -162,7 +162,7 @@ class Store:
             with anyio.CancelScope(shield=True):  # What is queued still lands when the owner is cancelled.
                 while not self.error:
                     await self._wanted.wait()
-                    commit, self._next, self._wanted = self._next, Commit(), anyio.Event()
+                    commit, self._next, self._wanted = self._next, PendingWrite(), anyio.Event()
                     await in_thread(self._carry_out, commit)
                     commit.done.set()
         except StorageError as error:
@@ -174,7 +174,7 @@ class Store:
                     unfinished.error = self.error
                     unfinished.done.set()
 
-    def _carry_out(self, commit: Commit) -> None:
+    def _carry_out(self, commit: PendingWrite) -> None:
         if commit.batch:
             self._database.commit(commit.batch)
         commit.answers = [read() for read in commit.reads]

@@ -9,7 +9,7 @@ from gym_core import FailureKind, StaleAttemptError, StorageError
 from gym_core.records import Change
 from gym_core.rollout.deaths import MOST_DEATHS, Deaths
 from gym_core.rollout.outcome import StepFailed
-from gym_core.rollout.stopping import Write
+from gym_core.rollout.stopping import WriteKind
 
 
 class Suspects:
@@ -24,7 +24,7 @@ class Suspects:
     async def running(
         self,
         deaths: Deaths,
-        write: Callable[[list[Change], Write], Any],
+        write: Callable[[list[Change], WriteKind], Any],
         step: str,
         label: str,
         blame: FailureKind,
@@ -32,7 +32,7 @@ class Suspects:
     ) -> AsyncIterator[None]:
         """`has_died` says afterwards whether the step's worker did."""
         if deaths.is_fatal(step):
-            write(deaths.survived(step), Write.SIGNAL_PROOF)  # So that --retry-failed gives it new tries.
+            write(deaths.survived(step), WriteKind.SIGNAL_PROOF)  # So that --retry-failed gives it new tries.
             raise StepFailed(
                 blame,
                 f"{label} was running each of the last {MOST_DEATHS} times that the process died, so it is taken for "
@@ -43,11 +43,11 @@ class Suspects:
         await self._ended.until(lambda: not (self._is_one_alone or (is_alone and self._running)))
         self._running, self._is_one_alone = self._running + 1, is_alone
         try:
-            await write(deaths.begin(step), Write.PROGRESS).wait()
+            await write(deaths.begin(step), WriteKind.PROGRESS).wait()
             yield
         finally:
             self._running, self._is_one_alone = self._running - 1, False
             self._ended.notify()
             if not has_died():
                 with suppress(StaleAttemptError, StorageError):
-                    write(deaths.survived(step), Write.SIGNAL_PROOF)
+                    write(deaths.survived(step), WriteKind.SIGNAL_PROOF)

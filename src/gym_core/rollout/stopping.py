@@ -15,7 +15,7 @@ class RunState(IntEnum):
     INTERRUPTED = auto()
 
 
-class Write(Enum):
+class WriteKind(Enum):
     PROGRESS = auto()
     """An attempt's start or failure, or what users' code has returned."""
     OUTCOME = auto()
@@ -24,7 +24,7 @@ class Write(Enum):
 
 
 MAY_WRITE = {
-    RunState.OPEN: tuple(Write),
-    RunState.DRAINING: tuple(Write),
-    RunState.INTERRUPTED: (Write.SIGNAL_PROOF,),
+    RunState.OPEN: tuple(WriteKind),
+    RunState.DRAINING: tuple(WriteKind),
+    RunState.INTERRUPTED: (WriteKind.SIGNAL_PROOF,),
 }
