@@ -3,6 +3,7 @@ import os
 import pytest
 from hypothesis import settings
 
+from support import forks
 from support.chat_server import ChatServer
 from support.cluster import Cluster
 from support.command import Gym
@@ -10,6 +11,12 @@ from support.command import Gym
 os.environ.setdefault("GYM_FAST", "0")  # `make test-fast` covers the other libraries.
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish(session):
+    # Real peers and engines meet the product as a user starts it.
+    if not any(item.path.parent.name in ("peers", "engines") for item in session.items):
+        forks.install()
 
 
 @pytest.fixture

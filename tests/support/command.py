@@ -12,6 +12,8 @@ from contextlib import suppress
 from itertools import cycle, islice
 from pathlib import Path
 
+from support import forks
+
 WORLD = Path(__file__).with_name("world.py")
 TOKEN, CAPTURE_TOKEN = "control-secret", "capture-secret"
 TOKENS = {"GYM_CONTROL_TOKEN": TOKEN, "NEMO_GYM_TOKEN_CAPTURE_CONTROL_TOKEN": CAPTURE_TOKEN}
@@ -117,11 +119,12 @@ class Gym:
 
 def children_of(process, word):
     """The ids of its children whose command has this word."""
-    ids = [int(each.name) for each in Path("/proc").iterdir() if each.name.isdigit()]
-    parents = {each: _read(Path(f"/proc/{each}/stat")).rpartition(")")[2].split()[1:2] for each in ids}
-    return [
-        each for each in ids if parents[each] == [str(process.pid)] and word in _read(Path(f"/proc/{each}/cmdline"))
-    ]
+    commands = forks.started_by(process.pid)
+    for folder in Path("/proc").glob("[0-9]*"):
+        parent = _read(folder / "stat").rpartition(")")[2].split()[1:2]
+        if parent == [str(process.pid)]:
+            commands[int(folder.name)] = _read(folder / "cmdline")
+    return [pid for pid, command in commands.items() if word in command]
 
 
 def has_ended(pid):
