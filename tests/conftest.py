@@ -25,6 +25,13 @@ def anyio_backend():
 
 
 @pytest.fixture
+def new_interpreters(monkeypatch):
+    """For a test of start-up, of imports, or of what differs from one interpreter to the next."""
+    for name, value in forks.FRESH.items():
+        monkeypatch.setenv(name, value)
+
+
+@pytest.fixture
 def gym(tmp_path):
     with Gym(tmp_path) as command:
         yield command

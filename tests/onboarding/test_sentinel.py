@@ -98,7 +98,9 @@ def plant(quick):
 
 
 @pytest.mark.parametrize("fault", thorough_except(list(FAULTS)[::3], FAULTS))
-def test_a_fault_is_named_with_its_step_and_field(plant, fault):
+def test_a_fault_is_named_with_its_step_and_field(plant, fault, request):
+    if fault == "the order of a set":
+        request.getfixturevalue("new_interpreters")  # Forks share a hash seed.
     lines, words = FAULTS[fault]
     said = plant(*lines)("env", "test", "demo", status=1).stderr
     assert [word for word in ["verifier_cases.jsonl:", *words] if word not in said] == [], said

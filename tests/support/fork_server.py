@@ -3,7 +3,9 @@
 A connection carries one command. The fork answers with its id, and the server later adds the exit status.
 """
 
+import atexit
 import fcntl
+import functools
 import gc
 import importlib
 import io
@@ -17,9 +19,14 @@ import select
 import signal
 import socket
 import sys
+import threading
 from contextlib import suppress
 from pathlib import Path
 
+import pydantic
+import typer
+
+from gym_cli.app import app
 from support import forks
 
 # Left out: what runs when it is imported, what no command uses, and what loads a heavy optional library.
@@ -28,6 +35,8 @@ _IMPORTED_LATE = [
     "anyio._backends._asyncio",
     "encodings.idna",
     "httpcore",
+    "pydantic.type_adapter",
+    "typer._adapters",
     "uvicorn.lifespan.on",
     "uvicorn.loops.asyncio",
     "uvicorn.protocols.http.auto",
@@ -43,6 +52,25 @@ def import_package(name):
         if module.name not in _LEFT_OUT:
             with suppress(ImportError):  # It needs an extra.
                 import_package(f"{name}.{module.name}")
+
+
+def build_models(base):
+    """Pydantic leaves some of them until their first use."""
+    for model in base.__subclasses__():
+        if model.__module__.startswith("gym_"):
+            model.model_rebuild(raise_errors=False)
+        build_models(model)
+
+
+def build_commands():
+    """Typer would read the signature of every command in each fork."""
+    typer.main.get_command = functools.cache(typer.main.get_command)
+    commands = [typer.main.get_command(app)]
+    while commands:
+        command = commands.pop()
+        commands.extend(getattr(command, "commands", {}).values())
+        for parameter in command.params:
+            parameter.get_runtime_param()
 
 
 def serve(listener, folder):
@@ -121,9 +149,10 @@ def reopen_streams(is_unbuffered):
 
 
 def run(words):
-    reopen_streams(words[0] == "-u" or bool(os.environ.get("PYTHONUNBUFFERED")))
-    if words[0] == "-u":
-        del words[0]
+    flag = words.pop(0) if words[0] in forks.FLAGS else None
+    reopen_streams(flag == "-u" or bool(os.environ.get("PYTHONUNBUFFERED")))
+    if flag == "-B":
+        sys.dont_write_bytecode = True
     if "PYTHONPATH" not in os.environ:
         sys.path.remove(forks.TESTS)
     if words[0] == "-m":
@@ -138,6 +167,23 @@ def run(words):
         runpy.run_path(str(Path(words[0]).absolute()), run_name="__main__")
 
 
+def run_and_exit(words):
+    """Ends as Python does, but frees no modules. That would copy most pages, and cost more than a short command."""
+    status = 0
+    try:
+        run(words)
+    except SystemExit as ended:
+        if not isinstance(ended.code, int | None):
+            raise
+        status = ended.code or 0
+    threading._shutdown()
+    atexit._run_exitfuncs()
+    for stream in (sys.stdout, sys.stderr):
+        if not stream.closed:
+            stream.flush()
+    os._exit(status)
+
+
 def main():
     listener = socket.socket(fileno=int(sys.argv[1]))
     folder = Path(listener.getsockname()).parent
@@ -145,6 +191,8 @@ def main():
     gc.disable()
     for name in ("gym_core", "gym_adapters", "gym_cli", *_IMPORTED_LATE):
         import_package(name)
+    build_models(pydantic.BaseModel)
+    build_commands()
     generators = [each for each in gc.get_objects() if type(each) is random.Random]
     gc.freeze()  # A collection in a fork would copy every page that it looks at.
     gc.enable()
@@ -152,7 +200,7 @@ def main():
     words = take_request(serve(listener, folder), folder)
     for generator in generators:
         generator.seed()
-    run(words)
+    run_and_exit(words)
 
 
 if __name__ == "__main__":

@@ -28,6 +28,7 @@ from pathlib import Path
 
 FRESH = {"GYM_TEST_FORK": "0"}
 MODULES = {"gym_cli", "gym_adapters.workers.process", "gym_adapters.workers.template", "support.served"}
+FLAGS = {"-u", "-B"}
 TESTS = str(Path(__file__).parents[1])
 NUMBER = struct.Struct("<q")
 
@@ -168,12 +169,14 @@ def _can_fork(options, environment):
         return False
     if not isinstance(options["args"], list | tuple):
         return False
-    match [os.fspath(word) for word in options["args"]]:
-        case [sys.executable, "-m", module, *_] | [sys.executable, "-u", "-m", module, *_]:
-            return module in MODULES
-        case [sys.executable, script, *_]:
-            return script.endswith(".py")
-    return False
+    program, *words = map(os.fspath, options["args"])
+    if program != sys.executable or not words:
+        return False
+    if words[0] in FLAGS:
+        del words[0]
+    if words[0] == "-m":
+        return words[1] in MODULES
+    return words[0].endswith(".py")
 
 
 def _read_at_start(environment):
