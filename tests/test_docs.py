@@ -1,6 +1,5 @@
 """The docs' examples run as they are written."""
 
-import os
 import re
 import shlex
 import subprocess
@@ -13,6 +12,7 @@ import pytest
 
 from gym_adapters.engines import ScriptedEngine
 from gym_core import EngineError, items
+from support.cases import few_or_all
 from support.cluster import counter_row
 from support.command import TOKEN
 from support.harness import bundled, row, run_one
@@ -30,6 +30,16 @@ def python(code, folder):
     done = subprocess.run([sys.executable, "-c", code], cwd=folder, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def shell(gym, script):
+    """Runs each line, and returns what the last printed. Under `sh`, each `gym` would cost a new interpreter."""
+    for line in script.replace("\\\n", "").splitlines():
+        if line.startswith("gym "):
+            printed = gym(*shlex.split(line, comments=True)[1:]).stdout
+        else:
+            printed = subprocess.check_output(line, shell=True, cwd=gym.folder, text=True)
+    return printed
 
 
 @pytest.fixture
@@ -96,9 +106,7 @@ async def test_trainer_controller_and_middleware(cluster, monkeypatch):
 
 
 def test_onboarding_and_the_example_manifest(gym):
-    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
-    script = blocks("docs/onboarding.md", "sh")[0]
-    subprocess.run(["sh", "-ec", script], cwd=gym.folder, env=os.environ | {"PATH": path}, check=True)
+    shell(gym, blocks("docs/onboarding.md", "sh")[0])
     with (gym.folder / "resources_servers/totals/tests/verifier_cases.jsonl").open("a") as cases:
         cases.write(blocks("docs/onboarding.md", "json")[0])
     assert len(gym.json("env", "test", "totals")["cases"]) == 4
@@ -111,16 +119,12 @@ def test_onboarding_and_the_example_manifest(gym):
 
 
 def test_trust(gym):
-    env = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-    printed = subprocess.check_output(
-        ["sh", "-ec", blocks("docs/trust.md", "sh")[0]], cwd=gym.folder, env=env, text=True
-    )
+    printed = shell(gym, blocks("docs/trust.md", "sh")[0])
     assert printed.splitlines()[-1].split()[:3] == ["totals", "environment", "validated"]
 
 
 def test_seeing(gym):
-    for command in blocks("docs/seeing.md", "sh")[0].splitlines():
-        printed = gym(*shlex.split(command)[1:]).stdout
+    printed = shell(gym, blocks("docs/seeing.md", "sh")[0])
     assert "B is lower" in printed and (gym.folder / "a_report.html").exists()
 
 
@@ -177,9 +181,10 @@ def test_receipt(capsys):
     assert capsys.readouterr().out == "corrupt_digest\n"
 
 
-def pytest_on(code, folder):
+def pytest_on(code, folder, examples=100):
     (folder / "test_example.py").write_text(code)
-    seeded = "from hypothesis import settings as s\ns.register_profile('p', derandomize=True, deadline=None)\n"
+    seeded = "from hypothesis import settings as s\n"
+    seeded += f"s.register_profile('p', derandomize=True, deadline=None, max_examples={examples})\n"
     (folder / "conftest.py").write_text(seeded + "s.load_profile('p')")
     return subprocess.run([sys.executable, "-m", "pytest", "-q"], cwd=folder, capture_output=True, text=True)
 
@@ -196,10 +201,11 @@ def test_the_carts_bug_is_found_and_shrunk(tmp_path):
     )
 
 
-def test_the_mended_cart_and_the_other_examples_pass(tmp_path):
+@few_or_all("examples", 5, 100)
+def test_the_mended_cart_and_the_other_examples_pass(tmp_path, examples):
     cart, controller, engine = blocks("docs/testing.md", "python")
     mended = cart.replace("set(entry.value)", "entry.value") + controller + engine + blocks("README.md", "python")[3]
-    assert "7 passed" in pytest_on(mended, tmp_path).stdout
+    assert "7 passed" in pytest_on(mended, tmp_path, examples).stdout
 
 
 def test_each_promise_names_tests_that_exist():

@@ -6,6 +6,7 @@ import pytest
 
 from gym_adapters.bundled.resources_servers.gsm8k.app import answer_in
 from gym_core import ModelReply, items
+from support.cases import few_or_all
 from support.harness import bundled, in_turn, row, run_one
 
 HEADED = "#### Step 1: Pens\n3 * 3 = 9\n\n#### Step 2: Cost\n9 * 2 = 18\n\n"
@@ -123,6 +124,7 @@ async def test_a_reply_that_was_cut_short_counts_only_with_an_announced_answer(s
 
 
 @pytest.mark.timeout(60)
+@few_or_all("repeats", 2_000, 20_000)
 @pytest.mark.parametrize("piece", ["9", "1,000", "#", "#### ", r"\boxed{", "1=", "(", "*", " ", "answer is "])
-def test_a_reply_that_repeats_itself_to_the_limit_is_graded(piece):
-    assert answer_in(piece * 20_000, is_whole=True) != 18
+def test_a_reply_that_repeats_itself_to_the_limit_is_graded(piece, repeats):
+    assert answer_in(piece * repeats, is_whole=True) != 18

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from support.cases import thorough
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -19,7 +21,7 @@ def run(*command, cwd):
     return done.stdout
 
 
-@pytest.mark.parametrize("way", ["wheel", "git"])
+@pytest.mark.parametrize("way", ["wheel", thorough("git")])
 def test_installed_copy_runs_a_job(tmp_path, way):
     source, elsewhere, home = tmp_path / "source", tmp_path / "elsewhere", tmp_path / "venv"
     shutil.copytree(ROOT / "src", source / "src")

@@ -24,6 +24,7 @@ from gym_core.rollout.task import Task
 from gym_core.staging.ledger import StagedLedger
 from gym_core.staging.lineage import request_items
 from gym_core.testing.strategies import json_values
+from support.cases import few_or_all
 from support.worker import coordinates_of, staged
 
 junk = (
@@ -213,12 +214,13 @@ PARSERS = {
 }
 
 
+@few_or_all("examples", 80, 400)
 @pytest.mark.parametrize("name", PARSERS)
-def test_json(name):
+def test_json(name, examples):
     parse, sound = PARSERS[name]
     parse(json.loads(json.dumps(sound)))
 
-    @settings(max_examples=400, report_multiple_bugs=False)
+    @settings(max_examples=examples, report_multiple_bugs=False)
     @given(spoilt(sound))
     def check(value):
         with suppress(GymError):

@@ -27,7 +27,11 @@ from gym_core.testing import (
 from gym_core.testing.simulation.host import Disk
 from support.tokens import ToyEngine
 
-TestParticipant, TestController = ParticipantMachine.TestCase, ControllerMachine.TestCase
+
+@pytest.mark.parametrize("examples", [20, pytest.param(100, marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("machine", [ParticipantMachine, ControllerMachine])
+def test_our_own_parts_pass(machine, examples):
+    run_state_machine_as_test(machine, settings=settings(machine.TestCase.settings, max_examples=examples))
 
 
 def nothing(*args, **options):

@@ -8,14 +8,16 @@ from hypothesis.stateful import run_state_machine_as_test
 
 from gym_core import Caller, Participant
 from gym_core.testing import MemoryHooks, ParticipantMachine
+from support.cases import few_or_all
 
 
-def check(participant=Participant, hooks=MemoryHooks, methods=(), **declared):
+def check(participant=Participant, hooks=MemoryHooks, methods=(), examples=100, **declared):
     def make(self):
         return participant("resources", "cart", hooks(self.files), clock=self.clock, **declared)
 
     machine = type("Machine", (ParticipantMachine,), {"make": make, **dict(methods)})
-    run_state_machine_as_test(machine, settings=settings(phases=[Phase.generate], report_multiple_bugs=False))
+    chosen = settings(max_examples=examples, phases=[Phase.generate], report_multiple_bugs=False)
+    run_state_machine_as_test(machine, settings=chosen)
 
 
 class NullHooks(MemoryHooks):
@@ -79,18 +81,20 @@ class Stock(Participant):
     [{"mode": "restart_only"}, {"mode": "stateless", "hooks": NullHooks}, {"participant": Stock}],
     ids=["restart_only", "stateless", "stock"],
 )
-def test_a_correct_participant_passes(parts):
-    check(**parts)
+@few_or_all("examples", 20, 100)
+def test_a_correct_participant_passes(parts, examples):
+    check(**parts, examples=examples)
 
 
-def test_sessions_of_another_shape_get_no_steps_that_would_spoil_them():
+@few_or_all("examples", 20, 100)
+def test_sessions_of_another_shape_get_no_steps_that_would_spoil_them(examples):
     def hold(self, episode, state):
         self.participant.start(episode.rollout_id, Caller(episode)).value = {"cart": state}
 
     def held(self):
         return {entry.episode: entry.value["cart"] for entry in self.participant.entries.values()}
 
-    check(methods={"hold": hold, "held": held})
+    check(methods={"hold": hold, "held": held}, examples=examples)
 
 
 @pytest.mark.parametrize(

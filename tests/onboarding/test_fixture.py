@@ -7,6 +7,7 @@ import pytest
 from gym_adapters import Resources, VerifierFixture
 from gym_adapters.engines import ScriptedEngine
 from gym_core import ManifestError
+from support.cases import thorough_except
 from support.command import read_jsonl, write_jsonl
 from support.files import METADATA, edit, snapshot
 
@@ -26,7 +27,7 @@ def add_case(kind, total, **more):
     write_jsonl(CASES, [*read_jsonl(CASES), first | {"name": kind, "kind": kind, "tool_calls": calls, **more}])
 
 
-@pytest.mark.parametrize("name", ["blackjack", "counter", "gsm8k", "guess_number"])
+@pytest.mark.parametrize("name", thorough_except(["counter"], ["blackjack", "counter", "gsm8k", "guess_number"]))
 def test_bundled_workloads_go_through_all_four_commands(quick, name):
     assert quick.json("env", "validate", name)["inferred_profile"] == "custom-gym-verifier"
     assert len(quick.json("env", "test", name)["cases"]) == 4

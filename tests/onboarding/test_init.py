@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from gym_adapters import load_manifest
-from support.cases import thorough_except
+from support.cases import thorough, thorough_except
 from support.files import METADATA, edit, snapshot
 
 PROFILES = ["custom-gym-verifier", "custom-gym-agent-loop", "external-agent-loop", "external-rollout-driver"]
@@ -46,14 +46,15 @@ def test_every_scaffold_validates_passes_its_cases_and_runs(quick, gym, scaffold
     assert gym.json(*run)["mean_reward"] == 1
 
 
-def test_generated_code_passes_ruff_mypy_and_its_own_tests(quick, gym):
+@pytest.mark.parametrize("with_mypy", [False, thorough(True)])
+def test_generated_code_passes_ruff_mypy_and_its_own_tests(quick, gym, with_mypy):
     for index, (kind, profile) in enumerate(itertools.product(KINDS, PROFILES)):
         quick("env", "init", f"--{kind}", f"demo_{index}", "--profile", profile, *["--stateful"] * (index % 2))
     quick("env", "init", "--resources-server", "task")
     tools = [
         ["ruff", "check", "--isolated", "--select", "E,F,I,B,UP,SIM,RUF", "."],
         ["ruff", "format", "--isolated", "--check", "."],
-        ["mypy", "--strict", "--explicit-package-bases", "."],
+        *[["mypy", "--strict", "--explicit-package-bases", "."]] * with_mypy,
         ["pytest", "-q", "-p", "no:cacheprovider"],
     ]
     for tool in tools:

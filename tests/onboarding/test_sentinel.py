@@ -85,6 +85,7 @@ FAULTS = {
     ),
     "a verify that uses a file up": ([TICKET, ONCE], ['False "replay"', "verify: reward was 1.0 and is 0.0"]),
 }
+USUAL_FAULTS = ["an attribute", "a shared secret", "the random module", "a verify that clears the state"]
 
 
 @pytest.fixture
@@ -97,7 +98,7 @@ def plant(quick):
     return planted
 
 
-@pytest.mark.parametrize("fault", thorough_except(list(FAULTS)[::3], FAULTS))
+@pytest.mark.parametrize("fault", thorough_except(USUAL_FAULTS, FAULTS))
 def test_a_fault_is_named_with_its_step_and_field(plant, fault, request):
     if fault == "the order of a set":
         request.getfixturevalue("new_interpreters")  # Forks share a hash seed.

@@ -12,8 +12,6 @@ from schemathesis.specs.openapi.checks import response_schema_conformance
 from support.cases import thorough
 from support.cluster import AUTHORIZED, Cluster, http
 
-EXAMPLES = 10
-
 
 @pytest.fixture(scope="module")
 def servers(tmp_path_factory):
@@ -44,8 +42,11 @@ def test_a_row_that_asks_for_a_stream_is_run_like_any_other(servers):
     assert http("POST", f"{servers.urls['agent']}/run", row).json()["reward"] == 1
 
 
-@pytest.mark.parametrize("kind", [thorough("environment"), thorough("agent"), "resources", thorough("model")])
-def test_no_request_breaks_a_server(servers, kind):
+@pytest.mark.parametrize(
+    ("kind", "examples"),
+    [("resources", 2), *(thorough(kind, 10) for kind in ("environment", "agent", "resources", "model"))],
+)
+def test_no_request_breaks_a_server(servers, kind, examples):
     url = servers.urls[kind]
     schema = schemathesis.openapi.from_dict(http("GET", f"{url}/openapi.json").json())
     statuses = set()
@@ -62,7 +63,7 @@ def test_no_request_breaks_a_server(servers, kind):
         if "ng-control" in case.path and (open_id := servers.status(kind)["checkpoint_id"]):
             servers.control(kind, "resume", open_id)
 
-    quick = settings(max_examples=EXAMPLES, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
+    quick = settings(max_examples=examples, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
     for operation in (each.ok() for each in schema.get_all_operations()):
         if kind == "resources" or "ng-control" not in operation.path:  # All four share the code of those routes.
             has_input = operation.method == "post" or "{" in operation.path

@@ -17,6 +17,7 @@ from gym_adapters.storage import checkpoints, files
 from gym_adapters.storage.database import Database
 from gym_adapters.storage.outputs import Outputs
 from gym_core import InvalidStateError, StorageError
+from support.cases import few_or_all
 from support.command import in_order, read_jsonl, write_jsonl
 from support.harness import bundled
 from support.power import PowerCuts, lay_out
@@ -47,20 +48,21 @@ async def groups_after_recovery(folder):
         return len(rollouts.submitted())
 
 
-async def check_checkpoints(tmp_path, monkeypatch):
+async def check_checkpoints(tmp_path, monkeypatch, every=1):
     (disk := tmp_path / "disk").mkdir()
     with PowerCuts(disk, monkeypatch) as cuts:
         await save_thrice(disk, tmp_path / "journal.sqlite", cuts)
     assert len(cuts.images) > 100
-    for number, (image, acknowledged) in enumerate(cuts.images.items()):
+    for number, (image, acknowledged) in list(enumerate(cuts.images.items()))[::every]:
         folder = lay_out(image, tmp_path / str(number))
         assert await groups_after_recovery(folder) - (acknowledged or 0) in (0, 1), sorted(dict(image))
         if acknowledged:
             checkpoints.load_whole(checkpoints.resolved(folder / "runs/1"))
 
 
-async def test_a_checkpoint_is_the_old_or_the_new_and_the_new_once_acknowledged(tmp_path, monkeypatch):
-    await check_checkpoints(tmp_path, monkeypatch)
+@few_or_all("every", 5, 1)
+async def test_a_checkpoint_is_the_old_or_the_new_and_the_new_once_acknowledged(tmp_path, monkeypatch, every):
+    await check_checkpoints(tmp_path, monkeypatch, every)
 
 
 @pytest.mark.parametrize("skipped", [Path.is_file, Path.is_dir])

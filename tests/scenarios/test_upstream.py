@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 
 from gym_core import EpisodeId
+from support.cases import few_or_all, thorough
 from support.cluster import SERVED, OurController, StockController, code_of, counter_row, http, reward_of, wire
 from support.command import wait_for
 from support.served import TOKENS_BEFORE_A_HOLD
@@ -153,8 +154,9 @@ def hold_and_continue_both_flows(cluster, controller, count, workers):
 
 
 @pytest.mark.timeout(600)
-def test_09_restores_onto_another_number_of_workers(cluster):
-    hold_and_continue_both_flows(cluster, StockController(cluster), 16, workers=[1, 1, 2, 2, 1, 2, 4])
+@few_or_all("workers", [1, 2, 1], [1, 1, 2, 2, 1, 2, 4])
+def test_09_restores_onto_another_number_of_workers(cluster, workers):
+    hold_and_continue_both_flows(cluster, StockController(cluster), 16, workers)
 
 
 @pytest.mark.parametrize("flow", ["typed", "legacy"])
@@ -246,13 +248,14 @@ def test_13_14_restart_only_episodes_block_nothing_and_start_over(cluster, contr
     assert (cluster.calls("new")[3:], cluster.calls("old")[3:]) == ([2, 3], [1, 2, 3])
 
 
+@pytest.mark.thorough
 @pytest.mark.timeout(600)
 def test_19_many_rollouts_with_eight_and_four_workers_swapped(cluster):
     hold_and_continue_both_flows(cluster, OurController(cluster), 64, workers=[8, 4, 8])
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize(("seed", "controller"), [(1, StockController), (2, OurController)])
+@pytest.mark.parametrize(("seed", "controller"), [thorough(1, StockController), (2, OurController)])
 def test_20_random_operations(cluster, gym, seed, controller):
     rng, controller = random.Random(seed), controller(cluster.lay_out("Weather", "typed").start())
     waiting, running, saved, crashes = [f"r{index}" for index in range(10)], {}, None, 0
