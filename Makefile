@@ -5,7 +5,7 @@ MODELS := .venv-models
 PEERS := .peers
 export ENGINES ?= .engines
 PARSER_TESTS := tests/engines/test_parsers.py
-PARALLEL := -n 3 --dist worksteal
+PARALLEL := -n 4 --dist worksteal
 MUCH_HTTP := $(addprefix tests/,adapters/test_openai_engine.py adapters/test_engine_servers.py adapters/test_resources_server.py scenarios/test_trainer.py)
 
 # Without cached bytecode each child process compiles its imports again, which slows the tests and skews start times.
@@ -19,8 +19,9 @@ run: $(MODELS)/.ready
 test: $(DEV)/.ready
 	$(DEV)/bin/pytest -q $(PARALLEL) -m "not thorough"
 
+# Each child is a new interpreter here, as it is for a user, and not a fork (tests/support/forks.py).
 test-thorough: $(DEV)/.ready
-	$(DEV)/bin/pytest -q $(PARALLEL) -m thorough
+	GYM_TEST_FORK=0 $(DEV)/bin/pytest -q $(PARALLEL) -m thorough
 
 test-fast: $(DEV)/.ready
 	GYM_FAST=1 $(DEV)/bin/pytest -q $(PARALLEL) $(MUCH_HTTP)
@@ -59,6 +60,7 @@ coverage: $(DEV)/.ready
 	$(DEV)/bin/coverage run -m pytest -q $(PARALLEL)
 	$(DEV)/bin/coverage combine -q
 	$(DEV)/bin/coverage report
+	$(DEV)/bin/coverage report --include "*/gym_core/*" --format total --fail-under 98
 
 soak: $(DEV)/.ready
 	$(DEV)/bin/python bench/soak.py

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -17,6 +18,7 @@ def pytest_collection_finish(session):
     # Real peers and engines meet the product as a user starts it.
     if not any(item.path.parent.name in ("peers", "engines") for item in session.items):
         forks.install()
+    gc.freeze()  # A full collection would look at every imported module, and stall a test that has a deadline.
 
 
 @pytest.fixture

@@ -186,7 +186,9 @@ def pytest_on(code, folder, examples=100):
     seeded = "from hypothesis import settings as s\n"
     seeded += f"s.register_profile('p', derandomize=True, deadline=None, max_examples={examples})\n"
     (folder / "conftest.py").write_text(seeded + "s.load_profile('p')")
-    return subprocess.run([sys.executable, "-m", "pytest", "-q"], cwd=folder, capture_output=True, text=True)
+    return subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", "-p", "no:schemathesis"], cwd=folder, capture_output=True, text=True
+    )
 
 
 @pytest.mark.thorough

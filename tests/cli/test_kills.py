@@ -15,6 +15,7 @@ from support import world
 from support.cases import thorough
 from support.chat_server import completion
 from support.command import WORLD, wait_for, write_jsonl
+from support.forks import FRESH
 from support.harness import row
 
 TASKS, CONCURRENCY, KILLS = 24, 4, 10
@@ -91,7 +92,7 @@ def assert_only_steps_in_flight_repeat(events, kind):
 )
 def test_killed_run_equals_an_unbroken_one(gym, chat_server, walk, environment, agent, tools_repeat):
     options = ["--agent", f"{WORLD}:{agent}"] if agent else []
-    gym(*walk(environment, *options, output="unbroken.jsonl"))
+    gym(*walk(environment, *options, output="unbroken.jsonl"), env=FRESH)  # With another hash seed.
     needed = len(gym.logged("model"))
     gym.events.unlink()
 

@@ -55,7 +55,7 @@ def test_generated_code_passes_ruff_mypy_and_its_own_tests(quick, gym, with_mypy
         ["ruff", "check", "--isolated", "--select", "E,F,I,B,UP,SIM,RUF", "."],
         ["ruff", "format", "--isolated", "--check", "."],
         *[["mypy", "--strict", "--explicit-package-bases", "."]] * with_mypy,
-        ["pytest", "-q", "-p", "no:cacheprovider"],
+        ["pytest", "-q", "-p", "no:cacheprovider", "-p", "no:schemathesis"],
     ]
     for tool in tools:
         done = subprocess.run([sys.executable, "-m", *tool], capture_output=True, text=True)

@@ -36,7 +36,6 @@ _IMPORTED_LATE = [
     "encodings.idna",
     "httpcore",
     "pydantic.type_adapter",
-    "typer._adapters",
     "uvicorn.lifespan.on",
     "uvicorn.loops.asyncio",
     "uvicorn.protocols.http.auto",

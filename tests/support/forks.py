@@ -1,7 +1,7 @@
 """Makes `subprocess.Popen` fork the product's processes from one that has done the imports.
 
-Imports are most of what a short command costs. After `install()`, a command that starts this Python on one of
-`MODULES` or on a script is handed to the fork server (`fork_server.py`), and so are those that it starts in turn.
+Imports are most of what a short command costs. After `install()`, a command that starts this Python on a module
+of ours or on a script is handed to the fork server (`fork_server.py`), and so are those that it starts in turn.
 Each is a real process with its own id, signals, pipes, folder, environment and exit status. Three things differ:
 
 - Its parent is the fork server, so `os.waitpid` does not know it. `Popen.wait` and `children_of` do.
@@ -27,7 +27,6 @@ import weakref
 from pathlib import Path
 
 FRESH = {"GYM_TEST_FORK": "0"}
-MODULES = {"gym_cli", "gym_adapters.workers.process", "gym_adapters.workers.template", "support.served"}
 FLAGS = {"-u", "-B"}
 TESTS = str(Path(__file__).parents[1])
 NUMBER = struct.Struct("<q")
@@ -175,7 +174,7 @@ def _can_fork(options, environment):
     if words[0] in FLAGS:
         del words[0]
     if words[0] == "-m":
-        return words[1] in MODULES
+        return words[1].startswith(("gym_", "support.served"))
     return words[0].endswith(".py")
 
 
