@@ -7,6 +7,7 @@ import sqlite3
 
 import pytest
 
+from support.cases import thorough
 from support.chat_server import completion
 from support.command import WORLD, free_port, read_jsonl, write_jsonl
 from support.harness import row
@@ -166,7 +167,7 @@ def test_damaged_or_newer_journal_is_refused_and_results_stay(gym, run):
     assert gym.rows() == before
 
 
-@pytest.mark.parametrize("room", [2_000, 150_000, 400_000])
+@pytest.mark.parametrize("room", [thorough(2_000), 150_000, thorough(400_000)])
 def test_full_disk_stops_clearly_and_loses_nothing(gym, run, room):
     def cap_files():
         resource.setrlimit(resource.RLIMIT_FSIZE, (room, room))

@@ -86,7 +86,7 @@ def assert_only_steps_in_flight_repeat(events, kind):
         ("Walk", None, False),
         thorough("ReplayWalk", None, False),
         thorough("StatelessWalk", None, False),
-        ("RestartOnlyWalk", None, True),
+        thorough("RestartOnlyWalk", None, True),
         thorough("Walk", "RestartOnlyAgent", True),
     ],
 )

@@ -1,18 +1,23 @@
 import contextlib
+import functools
 import io
 import json
 import sys
 from types import SimpleNamespace
 
 import pytest
+import typer
 
 from gym_cli import app, output
+
+get_command = functools.cache(typer.main.get_command)  # Building the commands costs more than most of them do.
 
 
 @pytest.fixture
 def quick(tmp_path, monkeypatch):
     """Runs a `gym` command that starts no rollout in this process, which is ten times as quick."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(typer.main, "get_command", get_command)
 
     def run(*arguments, status=0):
         words, out, err = [*map(str, arguments)], io.StringIO(), io.StringIO()

@@ -25,7 +25,9 @@ def answer(request):
 SCAFFOLDS = list(itertools.product(KINDS, PROFILES, ["plain", "stateful", "reused"]))
 
 
-@pytest.mark.parametrize("scaffold", thorough_except(SCAFFOLDS[::4], SCAFFOLDS), ids="-".join)
+@pytest.mark.parametrize(
+    "scaffold", thorough_except([("benchmark", "custom-gym-verifier", "stateful")], SCAFFOLDS), ids="-".join
+)
 def test_every_scaffold_validates_passes_its_cases_and_runs(quick, gym, scaffold):
     kind, profile, variant = scaffold
     options = {"plain": [], "stateful": ["--stateful"], "reused": ["--reuse-verifier", "shared", *CONTRACT]}[variant]

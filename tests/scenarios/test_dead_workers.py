@@ -4,13 +4,14 @@ import pytest
 
 from gym_adapters import EpisodeServer, ResourcesServer, Rollouts
 from gym_adapters.engines import ScriptedEngine
+from support.cases import thorough
 from support.cluster import SERVED, counter_row
 from support.served import script
 
 pytestmark = pytest.mark.anyio
 
 
-@pytest.mark.parametrize("where", ["resources", "typed", "agent"])
+@pytest.mark.parametrize("where", ["resources", thorough("typed"), "agent"])
 async def test_neighbours_spend_no_attempt(cluster, monkeypatch, where):
     monkeypatch.setenv("EVENTS", str(cluster.folder / "events.log"))
     if where == "resources":

@@ -8,6 +8,7 @@ import time
 import pytest
 
 from gym_core import CheckpointError, EpisodeId, InvalidStateError, SetupError, StaleCheckpointError
+from support.cases import thorough
 from support.cluster import SERVED, OurController, StockController, code_of, http, reward_of, send
 from support.command import wait_for
 
@@ -22,7 +23,7 @@ def crash(cluster):
     cluster.start()
 
 
-@pytest.mark.parametrize("flow", ["typed", "legacy"])
+@pytest.mark.parametrize("flow", ["typed", thorough("legacy")])
 def test_straggler_goes_in_at_its_recovery_point_and_is_named(cluster, flow):
     controller = OurController(cluster.lay_out(flow=flow).start())
     cluster.hold("add2-slow")

@@ -129,7 +129,8 @@ async def collect(folder, rows):
     ], outputs.metrics.read_text()
 
 
-async def test_outputs_come_back_whole_from_a_cut_and_from_a_cut_in_that_recovery(tmp_path, monkeypatch):
+@few_or_all("every", 5, 1)
+async def test_outputs_come_back_whole_from_a_cut_and_from_a_cut_in_that_recovery(tmp_path, monkeypatch, every):
     rows, numbers = write_jsonl(tmp_path / "rows.jsonl", [ROW] * 3), count()
     (disk := tmp_path / "disk").mkdir()
     with PowerCuts(disk, monkeypatch) as cuts:
@@ -147,5 +148,5 @@ async def test_outputs_come_back_whole_from_a_cut_and_from_a_cut_in_that_recover
         await collect(folder, rows)
     old_or_new = {None, dict(torn)[Path("out.jsonl")], (folder / "out.jsonl").read_bytes()}
     assert {dict(image).get(Path("out.jsonl")) for image in again.images} <= old_or_new
-    for image in [*cuts.images, *again.images]:
+    for image in [*cuts.images, *again.images][::every]:
         assert await collect(after(image), rows) == expected

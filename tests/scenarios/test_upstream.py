@@ -15,7 +15,7 @@ from support.tokens import ToyTokenizer, logprob_at
 WEATHER = {"amounts": [1]}
 NO_CUTS = {"checkpoint": {"policy": True}}
 
-both_controllers = pytest.mark.parametrize("controller", [StockController, OurController])
+both_controllers = pytest.mark.parametrize("controller", [StockController, thorough(OurController)])
 
 
 def next_key(key):
@@ -309,7 +309,7 @@ def test_20_random_operations(cluster, gym, seed, controller):
     assert all(gym.json("checkpoint", "verify", folder)["ok"] for folder in sorted(cluster.folder.glob("c[0-9]*"))[:3])
 
 
-@pytest.mark.parametrize("flow", ["typed", "legacy"])
+@pytest.mark.parametrize("flow", ["typed", thorough("legacy")])
 def test_21_22_23_sandbox_snapshots(cluster, flow):
     controller = StockController(cluster.lay_out("Sandbox", flow).start())
     assert cluster.status("resources")["keeps_external_state"]
