@@ -12,7 +12,7 @@ from starlette.routing import Mount
 
 from gym_adapters.asgi import model, model_app
 from gym_adapters.engines import OpenAIEngine
-from gym_adapters.storage.store import Commit
+from gym_adapters.storage.store import PendingWrite
 from gym_core import RunChangedError
 from support.tokens import ToyEngine, ToyTokenizer
 
@@ -110,7 +110,7 @@ async def test_restart_keeps_turns_whose_reasoning_the_template_drops_and_owns_u
 
 
 async def test_reply_that_was_saved_but_never_delivered_is_not_trained(monkeypatch):
-    wait = Commit.wait
+    wait = PendingWrite.wait
 
     async def hang_up_once(commit):
         if any(slot.startswith("used/") for _, slot, _ in commit.batch.puts):
@@ -119,7 +119,7 @@ async def test_reply_that_was_saved_but_never_delivered_is_not_trained(monkeypat
         await wait(commit)
 
     async with serving(ToyEngine("one")) as client:
-        monkeypatch.setattr(Commit, "wait", hang_up_once)
+        monkeypatch.setattr(PendingWrite, "wait", hang_up_once)
         await asyncio.wait([lost := asyncio.create_task(client.chat("r"))])
         await client.chat("r")
         assert (lost.cancelled(), await client.trained("r")) == (True, ["one¶"])
