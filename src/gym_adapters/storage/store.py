@@ -180,9 +180,11 @@ class Store:
         commit.answers = [read() for read in commit.reads]
 
     async def _close(self) -> None:
-        with anyio.CancelScope(shield=True), suppress(StorageError):
-            await self.write(()).wait()
-        self.error = self.error or StorageError(_CLOSED)
-        self._wanted.set()
-        if path := self._database.path:
-            remove_status(path)
+        try:
+            with anyio.CancelScope(shield=True), suppress(StorageError):
+                await self.write(()).wait()
+        finally:  # No shield stops asyncio's own cancellation, and the writer must end all the same.
+            self.error = self.error or StorageError(_CLOSED)
+            self._wanted.set()
+            if path := self._database.path:
+                remove_status(path)
