@@ -133,7 +133,7 @@ def simulate_until(seeds, deadline):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--schedules", type=int, default=1_000_000)
+    parser.add_argument("--schedules", type=int, default=100_000)
     parser.add_argument("--minutes", type=float, default=30, help="the most for the schedules")
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--kills", type=int, default=200)

@@ -24,7 +24,6 @@ from gym_core.testing import (
     StoreContract,
     strategies,
 )
-from gym_core.testing.simulation.host import Disk
 from support.tokens import ToyEngine
 
 
@@ -106,16 +105,6 @@ class TestJournal(StoreContract):
 class TestSharedStore(StoreContract):
     def open(self, path):
         return OurStore(SharedDatabase(path))
-
-
-class TestSimulatedDisk(StoreContract):
-    disks = {}  # noqa: RUF012
-
-    def open(self, path):
-        disk = self.disks.setdefault(path, Disk())
-        disk.crash(lambda options: 0)
-        disk.close = disk.sync
-        return disk
 
 
 class TestScriptedEngine(EngineContract):

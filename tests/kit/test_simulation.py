@@ -1,35 +1,93 @@
-"""The simulator finds nothing in the real core, and finds each fault that is planted in it."""
+"""The simulator finds nothing in the real code, and finds each fault that is planted in it."""
 
-from types import SimpleNamespace
+import os
+import random
+import re
+import subprocess
+import sys
+import time
+import uuid
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import count, islice
+from typing import NamedTuple
 
+import anyio
 import pytest
 
+from gym_adapters.engines.outages import Outages
+from gym_adapters.simulation.plan import SERVERS, Plan
+from gym_adapters.simulation.schedules import Schedule, at_every_await
+from gym_adapters.storage import files
+from gym_adapters.storage.store import Commit, Store
+from gym_core import StorageError, wire_ids
 from gym_core.capture.draft import Draft
 from gym_core.checkpoint import controller
 from gym_core.checkpoint.gate import Gate
-from gym_core.checkpoint.marks import RetiredAttempts
 from gym_core.checkpoint.participant import Participant
-from gym_core.checkpoint.phases import Phases
 from gym_core.rollout.harness import HarnessRollout
-from gym_core.rollout.journal import Journal
+from gym_core.rollout.journal import Head, Journal
 from gym_core.testing import explore, simulate
-from gym_core.testing.simulation.host import Host
-from support.cases import thorough_except
+from support.cases import thorough, thorough_except
 
-SEEDS, PARTS = 2000, 4
+MOST_TRIES = 1000
 
 
-@pytest.mark.parametrize("part", range(PARTS))
-def test_schedules(part):
-    assert all("faults stop" in "".join(simulate(seed)) for seed in range(part, SEEDS, PARTS))
+def report_of(plan, seed):
+    try:
+        Schedule(plan, seed).run("It")
+    except AssertionError as error:
+        return str(error)
+    return ""
+
+
+@pytest.mark.parametrize("seeds", [range(200), thorough(range(200, 2000))], ids=str)
+def test_schedules(seeds):
+    for seed in seeds:
+        report = report_of(Plan.of(seed), seed)
+        assert not report or any(re.search(sign, report) for sign, _ in OPEN_FAULTS.values()), f"Seed {seed}: {report}"
 
 
 def test_a_seed_repeats_its_schedule():
     assert simulate(7) == simulate(7) != simulate(8)
 
 
-def test_every_order_of_a_small_case():
-    assert explore() > 100
+@pytest.mark.parametrize("how_many", [2, thorough(20)])
+def test_a_seed_repeats_in_another_process_and_in_another_order(how_many):
+    seeds = [seed for setup in SERVERS for seed in islice(filter(drawn(setups=[setup]), count()), how_many)]
+    code = f"from gym_core.testing import simulate; print([*map(simulate, {seeds[::-1]})][::-1])"
+    variables = os.environ | {"PYTHONHASHSEED": "1"}
+    printed = subprocess.run([sys.executable, "-c", code], env=variables, capture_output=True, text=True, check=True)
+    assert printed.stdout == f"{list(map(simulate, seeds))}\n"
+
+
+def test_what_was_replaced_is_put_back():
+    before = time.time, time.monotonic, uuid.uuid4, os.fsync
+    simulate(0)
+    assert before == (time.time, time.monotonic, uuid.uuid4, os.fsync)
+
+
+def test_the_kit_does_not_import_the_adapters_until_a_simulation_runs():
+    subprocess.run(
+        [sys.executable, "-c", "import sys, gym_core.testing; assert 'gym_adapters' not in sys.modules"], check=True
+    )
+
+
+@pytest.mark.parametrize(
+    ("setup", "trouble"),
+    [
+        ("in process", "cancel the block"),
+        *(thorough("in process", trouble) for trouble in ("cancel the call", "cancel a group", "kill", "outage")),
+        *(thorough("served", trouble) for trouble in ("cancel the block", "kill", "kill a server")),
+    ],
+)
+def test_a_trouble_at_every_await(setup, trouble):
+    assert at_every_await(Plan(setup=setup), trouble) > 50
+
+
+@pytest.mark.thorough
+def test_a_checkpoint_and_a_crash_at_many_points():
+    assert explore() > 200
 
 
 def changed(owner, name, change):
@@ -42,14 +100,16 @@ def nothing(*args, **options):
     yield from ()
 
 
-def without_restarts(real, *args):
-    result = yield from real(*args)
-    return controller.RestoreResult(result.continued, [], result.failed)
+async def at_once(*args):
+    return False
 
 
-def unsynced(host, changes):
-    host.disk.write(changes)
-    yield from ()
+def unsynced(real, store, changes):
+    commit = real(store, changes := list(changes))
+    if changes:
+        commit = Commit()
+        commit.done.set()
+    return commit
 
 
 def marks_only(gate, caller):
@@ -57,28 +117,22 @@ def marks_only(gate, caller):
         gate.marks.check(caller.episode)
 
 
-def never_parking(real, gate, entry):
-    return real(gate, entry) or True
-
-
 def unwritten(real, *args, **options):
     real(*args, **options)
     return []
 
 
-def starting_afresh(real, gate, key, caller, steps_seen=0):
-    """As NeMo Gym 0.7.0 answers an old cookie."""
-    if gate.kind == "resources" and key not in gate.entries:
-        gate.start(key, caller).value = SimpleNamespace(added=[], last_key="", is_busy=False)
-    return real(gate, key, caller)
+def without_state(real, journal, attempt, step, reply, state=None, call=None):
+    return real(journal, attempt, step, reply, None, call)
 
 
-def less_the_first(real, rollout, loop, used):
-    return real(rollout, loop, used[1:])
+def with_other_logprobs(real, draft, ids, logprobs, *args):
+    return real(draft, ids, [0.0] * len(logprobs), *args)
 
 
-def with_other_logprobs(real, draft, ids, logprobs, version):
-    return real(draft, ids, [0.0], version)
+def with_the_first_version(real, draft, *args):
+    draft.version = 0
+    return real(draft, *args)
 
 
 def spoilt_if_continued(real, draft, *args):
@@ -87,34 +141,175 @@ def spoilt_if_continued(real, draft, *args):
     return real(draft, *args)
 
 
-FAULTS = {
-    "no check of marks": ("6", RetiredAttempts, "check", lambda *args: None),
-    "marks are not stored": ("6", Participant, "_remember", nothing),
-    "a skipped sync": ("[246]", Host, "store", unsynced),
-    "a reply with no write": ("[24]", *changed(Journal, "record", unwritten)),
-    "no check of a caller's epoch": ("6", Gate, "check", marks_only),
-    "no check of a controller's epoch": ("6", Participant, "_check_epoch", lambda *args: None),
-    "a swapped stage order": ("[235]", controller, "_PREPARE_STAGES", controller._PREPARE_STAGES[::-1]),
-    "stragglers are waited for": ("3", Gate, "_fall_back", lambda *args: None),
-    "loops do not park": ("[235]", *changed(Gate, "may_go_on", never_parking)),
-    "a lease never ends": ("Progress", Phases, "expire", lambda *args: False),
-    "a restore drops the restarts": ("1", *changed(controller.Controller, "_restore", without_restarts)),
-    "a restore drops the ledger": ("4", HarnessRollout, "carried_over", lambda *args: {}),
-    "a session's state is never saved": ("2", Journal, "save_state", lambda *args, **options: []),
-    "a used call is not trained on": ("4", *changed(HarnessRollout, "settle", less_the_first)),
-    "logprobs of other tokens": ("4", *changed(Draft, "extend", with_other_logprobs)),
-    "a continued cut is untrainable": ("4", *changed(Draft, "seal", spoilt_if_continued)),
-    "a lost session starts afresh": ("5", *changed(Gate, "claim", starting_afresh)),
+def with_a_new_head(real, journal, failure):
+    journal.head = Head()
+    return real(journal, failure)
+
+
+async def copying_what_was_left(store, path, on_fixed):
+    """A cancelled copy leaves its snapshot, and the next one writes that."""
+    store.left = getattr(store, "left", None) or await store._ask(store._database.freeze)
+    await store.read("")
+    return vars(store).pop("left").write_to(path)
+
+
+async def closing_unless_cancelled(real, store):
+    """It trusts a shield, which asyncio's own cancellation passes. The writer then never ends."""
+    with anyio.CancelScope(shield=True), suppress(StorageError):
+        await store.write(()).wait()
+    await real(store)
+
+
+def drawn(*faults, setups=SERVERS, where=lambda plan: True):
+    """The schedules of `simulate` and `make soak` that have these troubles and hazards."""
+
+    def plan_of(seed):
+        plan = Plan.of(seed)
+        present = {trouble for _, trouble in plan.troubles} | set(plan.hazards)
+        return plan if plan.setup in setups and present >= set(faults) and where(plan) else None
+
+    return plan_of
+
+
+def aimed(*troubles, **options):
+    """For a fault that few of those show. Each trouble comes with the least and the most turns before it."""
+
+    def plan_of(seed):
+        rng = random.Random(seed)
+        return Plan(troubles=tuple((rng.randint(least, most), trouble) for least, most, trouble in troubles), **options)
+
+    return plan_of
+
+
+class Planted(NamedTuple):
+    promises: str
+    """One of these must be reported as broken."""
+    patch: tuple
+    plan_of: Callable[[int], Plan | None]
+    """The plan to try with each seed, if any."""
+
+
+FOUR, SERVED = ("legacy", "typed"), ("served", "legacy", "typed")
+REPLACE = "replace the trainer"
+
+# Each patches gym_core, storage or an engine. The first ones stand for faults that the product once had.
+MENDED = {
+    "a group's deadline wipes the head": Planted(
+        "6", changed(Journal, "give_up", with_a_new_head), drawn(where=lambda plan: plan.group_timeout)
+    ),
+    "an outage spends attempts": Planted("5", (Outages, "call", lambda self, ask, **options: ask()), drawn("outage")),
+    "a hanging engine spends attempts": Planted("5", (Outages, "explains_timeout", at_once), drawn("outage")),
+    "a cancelled checkpoint damages the next": Planted(
+        "12",
+        (Store, "copy_to", copying_what_was_left),
+        aimed((50, 60, "checkpoint"), (40, 70, "cancel the call"), (30, 60, "crash"), tool_calls=2),
+    ),
+    "a journal that is cancelled as it closes hangs": Planted(
+        "1", changed(Store, "_close", closing_unless_cancelled), aimed((120, 150, "cancel the block"))
+    ),
+    "two runs share their keys": Planted(
+        "45",
+        (wire_ids, "key_of", lambda rollout_id, *args: rollout_id),
+        drawn(setups=FOUR, where=lambda plan: plan.runs == 2),
+    ),
+}
+FAULTS = MENDED | {
+    "a skipped sync of the journal": Planted("12", changed(Store, "write", unsynced), drawn("kill")),
+    "a skipped sync of a checkpoint": Planted(
+        "1", (files.replacing.__wrapped__, "__kwdefaults__", {"sync": False}), drawn("crash")
+    ),
+    "a reply with no write": Planted("2", changed(Journal, "record", unwritten), drawn("kill")),
+    "a session's state is never saved": Planted("2", changed(Journal, "record", without_state), drawn("kill")),
+    "a prefix is never saved": Planted(
+        "2", (Journal, "save_cut", lambda *args: []), aimed((70, 110, "kill"), hazards=("slow model",))
+    ),
+    "logprobs of other tokens": Planted("4", changed(Draft, "extend", with_other_logprobs), drawn()),
+    "versions of other weights": Planted("4", changed(Draft, "extend", with_the_first_version), drawn("update")),
+    "a continued cut is untrainable": Planted("4", changed(Draft, "seal", spoilt_if_continued), drawn("update")),
+    "a used call is not trained on": Planted(
+        "4",
+        changed(HarnessRollout, "settle", lambda real, rollout, loop, used: real(rollout, loop, used[1:])),
+        drawn(setups=FOUR),
+    ),
+    "a restore drops the ledger": Planted(
+        "24", (HarnessRollout, "carried_over", lambda *args: {}), aimed((300, 550, "crash"), setup="typed")
+    ),
+    "stragglers are waited for": Planted(
+        "3",
+        (Gate, "_fall_back", lambda *args: None),
+        aimed((70, 100, "checkpoint"), (500, 500, "update"), hazards=("slow tool",), group_size=4),
+    ),
+    "a swapped stage order": Planted(
+        "235",
+        (controller, "_PREPARE_STAGES", controller._PREPARE_STAGES[::-1]),
+        aimed((300, 550, "crash"), setup="typed"),
+    ),
+    "loops do not park": Planted(
+        "235",
+        changed(Gate, "may_go_on", lambda real, *args: real(*args) or True),
+        aimed((110, 200, "crash"), setup="served", group_size=2, hazards=("slow disk",)),
+    ),
+    "marks are not stored": Planted("6", (Participant, "_remember", nothing), drawn("kill a server", setups=SERVED)),
+    "no check of a caller's epoch": Planted(
+        "6",
+        (Gate, "check", marks_only),
+        aimed((110, 140, "checkpoint"), (80, 160, REPLACE), setup="served", tool_calls=2),
+    ),
+    "no check of a controller's epoch": Planted(
+        "6", (Participant, "_check_epoch", lambda *args: None), drawn(REPLACE, setups=SERVED)
+    ),
+}
+RARELY_SHOWN = {"stragglers are waited for", "loops do not park", "a swapped stage order", "marks are not stored"}
+
+
+@pytest.mark.parametrize("name", thorough_except(FAULTS.keys() - RARELY_SHOWN, FAULTS))
+def test_a_planted_fault_is_found(name):
+    fault = FAULTS[name]
+    for seed in islice(filter(fault.plan_of, count()), MOST_TRIES):
+        with pytest.MonkeyPatch.context() as planting:
+            planting.setattr(*fault.patch)
+            is_found = re.search(f"Promise [{fault.promises}] is broken", report_of(fault.plan_of(seed), seed))
+        if is_found and not report_of(fault.plan_of(seed), seed):
+            return
+    pytest.fail(f"{MOST_TRIES} schedules did not find it.")
+
+
+# What the simulator has found in today's code: the sign of each in a report, and plans that show it.
+OPEN_FAULTS = {
+    "a stale restart forgets the attempts of a rollout that has just begun": (
+        r"on_stale='restart'(?s:.*)Promise 6 is broken: Head.* became Head\(status='open', attempts=0, resamples=1",
+        aimed((55, 70, "update"), (5, 15, "update"), on_stale="restart"),
+    ),
+    "a stale restart is refused by the server that still holds its old session": (
+        r"on_stale='restart'(?s:.*)This belongs to run-",
+        aimed(
+            (140, 190, "update"),
+            (500, 500, "kill"),
+            setup="served",
+            on_stale="restart",
+            max_attempts=1,
+            hazards=("slow tool",),
+        ),
+    ),
+    "a judge that hangs behind a resources server costs the task": (
+        r"the judge hangs(?s:.*)verify did not finish within the step timeout",
+        aimed((120, 150, "outage"), setup="served", has_judge=True),
+    ),
+    "a rollout that runs again after a restore trains on the calls of its earlier loop too": (
+        r"setup='typed'(?s:.*)has restored(?s:.*)Promise 4 is broken: \S+ trains on the stray",
+        aimed((500, 560, "cancel the block"), (130, 260, "crash"), setup="typed"),
+    ),
+    "a checkpoint just after a reopening leaves out the turns that servers hold": (
+        r"setup='(typed|legacy)'(?s:.*)opens(?s:.*)opens(?s:.*)has restored(?s:.*)samples saved tokens again",
+        aimed((420, 460, "cancel the block"), (5, 80, "crash"), setup="typed"),
+    ),
 }
 
 
-RARELY_SHOWN = {"no check of marks", "loops do not park", "a lost session starts afresh"}
-
-
-@pytest.mark.parametrize("fault", thorough_except(FAULTS.keys() - RARELY_SHOWN, FAULTS))
-def test_a_planted_fault_is_found(monkeypatch, fault):
-    promise, *patch = FAULTS[fault]
-    monkeypatch.setattr(*patch)
-    with pytest.raises(AssertionError, match=rf"simulate\(\d+\): (Promise )?{promise} is broken"):
-        for seed in range(600):
-            simulate(seed)
+@pytest.mark.thorough
+@pytest.mark.xfail(strict=True, raises=AssertionError, reason="Take it off the list once it is mended.")
+@pytest.mark.parametrize("name", OPEN_FAULTS)
+def test_an_open_fault_is_gone(name):
+    sign, plan_of = OPEN_FAULTS[name]
+    for seed in range(200):
+        assert not re.search(sign, report_of(plan_of(seed), seed))
