@@ -21,13 +21,17 @@ CONTENT = "GYM_CONTENT_DIGEST"
 """The variable in which `gym env start` tells its servers what they serve. They say it in `ABOUT`."""
 SETTLE = "/gym-core/settle"
 NOTICES = "/gym-core/notices"
+JUDGES_HANG = "/gym-core/judges_hang"
 SEED_HEADER = "x-gym-seed"
 """The run's seed. A request with it is answered as `{"reply": ..., "state": ...}`."""
 SESSION_HEADER = "x-gym-session"
 RESOURCES_HEADER = "x-gym-resources-url"
 """On an activation: where a restored session's resources are now, since servers may come back on other hosts."""
+ATTEMPT_HEADER = "x-gym-attempt"
+"""On an activation: the environment's `RUN_ID/ATTEMPT`, which its key does not show."""
 STATE_KEY_HEADER = "x-gym-state-key"
 
+_OF_A_GATEWAY = (502, 503, 504)
 
 STOPS_THE_RUN = {SetupError.code: SetupError, OutageError.code: OutageError}
 """The codes with which our servers pass such an error on."""
@@ -41,7 +45,9 @@ def state_key(control_token: str) -> str:
 async def about(server: Server, what: str, *, patient: bool) -> JsonObject | None:
     """What one of our servers says of itself. None for anyone else's."""
     try:
-        health = await (server.call("GET", "/health", resend=False) if patient else server.probe("/health"))
+        health = await (server.call("GET", "/health", resend=True) if patient else server.probe("/health"))
+        if health.status_code in _OF_A_GATEWAY:  # It says nothing of whose server is behind it.
+            raise Unreachable(server.quote(health))
         if OURS_HEADER not in health.headers:
             return None
         reply = await server.probe(ABOUT)

@@ -1,6 +1,8 @@
 """A stand-in with the habits of a NeMo Gym server. tests/peers runs the real one."""
 
 import itertools
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
@@ -108,3 +110,15 @@ async def test_wrong_url_stops_the_run(chat_server):
 async def test_rate_limited_tool_call_never_reaches_the_model(server):
     server.faults["/add"] = [(429, b"slow down")]
     assert tool_outputs(await run_one(ResourcesServer(server.root), in_turn(ADD, "."))) == ['{"reward": 2}']
+
+
+async def test_a_gateway_s_error_at_the_start_is_not_taken_for_someone_else_s_server():
+    class Gateway(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_error(502)
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Gateway) as gateway:
+        threading.Thread(target=gateway.serve_forever, args=(0.01,), daemon=True).start()
+        with pytest.raises(SetupError, match=r"(?s)502.*that the server is up"):
+            await run_one(ResourcesServer(f"http://127.0.0.1:{gateway.server_port}"), lambda request: "Done.")
+        gateway.shutdown()

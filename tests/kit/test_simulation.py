@@ -19,7 +19,7 @@ from gym_adapters.engines.outages import Outages
 from gym_adapters.simulation.plan import SERVERS, Plan
 from gym_adapters.simulation.schedules import Schedule, at_every_await
 from gym_adapters.storage import files
-from gym_adapters.storage.store import Commit, Store
+from gym_adapters.storage.store import PendingWrite, Store
 from gym_core import StorageError, wire_ids
 from gym_core.capture.draft import Draft
 from gym_core.checkpoint import controller
@@ -45,7 +45,7 @@ def report_of(plan, seed):
 def test_schedules(seeds):
     for seed in seeds:
         report = report_of(Plan.of(seed), seed)
-        assert not report or any(re.search(sign, report) for sign, _ in OPEN_FAULTS.values()), f"Seed {seed}: {report}"
+        assert not report, f"Seed {seed}: {report}"
 
 
 def test_a_seed_repeats_its_schedule():
@@ -107,7 +107,7 @@ async def at_once(*args):
 def unsynced(real, store, changes):
     commit = real(store, changes := list(changes))
     if changes:
-        commit = Commit()
+        commit = PendingWrite()
         commit.done.set()
     return commit
 
@@ -274,14 +274,12 @@ def test_a_planted_fault_is_found(name):
     pytest.fail(f"{MOST_TRIES} schedules did not find it.")
 
 
-# What the simulator has found in today's code: the sign of each in a report, and plans that show it.
-OPEN_FAULTS = {
+# Faults that random seeds seldom reach, with the plans that aim at them.
+RARE_FAULTS = {
     "a stale restart forgets the attempts of a rollout that has just begun": (
-        r"on_stale='restart'(?s:.*)Promise 6 is broken: Head.* became Head\(status='open', attempts=0, resamples=1",
-        aimed((55, 70, "update"), (5, 15, "update"), on_stale="restart"),
+        aimed((55, 70, "update"), (5, 15, "update"), on_stale="restart")
     ),
     "a stale restart is refused by the server that still holds its old session": (
-        r"on_stale='restart'(?s:.*)This belongs to run-",
         aimed(
             (140, 190, "update"),
             (500, 500, "kill"),
@@ -289,27 +287,22 @@ OPEN_FAULTS = {
             on_stale="restart",
             max_attempts=1,
             hazards=("slow tool",),
-        ),
+        )
     ),
     "a judge that hangs behind a resources server costs the task": (
-        r"the judge hangs(?s:.*)verify did not finish within the step timeout",
-        aimed((120, 150, "outage"), setup="served", has_judge=True),
+        aimed((120, 150, "outage"), setup="served", has_judge=True)
     ),
     "a rollout that runs again after a restore trains on the calls of its earlier loop too": (
-        r"setup='typed'(?s:.*)has restored(?s:.*)Promise 4 is broken: \S+ trains on the stray",
-        aimed((500, 560, "cancel the block"), (130, 260, "crash"), setup="typed"),
+        aimed((500, 560, "cancel the block"), (130, 260, "crash"), setup="typed")
     ),
     "a checkpoint just after a reopening leaves out the turns that servers hold": (
-        r"setup='(typed|legacy)'(?s:.*)opens(?s:.*)opens(?s:.*)has restored(?s:.*)samples saved tokens again",
-        aimed((420, 460, "cancel the block"), (5, 80, "crash"), setup="typed"),
+        aimed((420, 460, "cancel the block"), (5, 80, "crash"), setup="typed")
     ),
 }
 
 
 @pytest.mark.thorough
-@pytest.mark.xfail(strict=True, raises=AssertionError, reason="Take it off the list once it is mended.")
-@pytest.mark.parametrize("name", OPEN_FAULTS)
-def test_an_open_fault_is_gone(name):
-    sign, plan_of = OPEN_FAULTS[name]
+@pytest.mark.parametrize("name", RARE_FAULTS)
+def test_a_rare_fault_stays_mended(name):
     for seed in range(200):
-        assert not re.search(sign, report_of(plan_of(seed), seed))
+        assert not report_of(RARE_FAULTS[name](seed), seed)

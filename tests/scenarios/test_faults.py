@@ -190,6 +190,14 @@ def trained(cluster, key):
     return [row["untrainable"] or len(row["calls"]) for row in cluster.rows(key).json()["rows"]]
 
 
+def test_a_failed_verify_does_not_sample_the_episode_again(cluster):
+    cluster.lay_out("FailsItsFirstVerify", "typed").start()
+    assert cluster.run("a").result().json()["result"]["reward"] == 1
+    assert len(cluster.logged("seed", "a")) == 2
+    assert cluster.calls("a") == [1, 2, 3]
+    assert len(cluster.rows("a").json()["rows"]) == 1
+
+
 def test_rows_hold_just_the_calls_that_the_finishing_attempt_used_or_say_that_some_are_lost(cluster):
     cluster.lay_out("Noisy").start()
     [forked] = cluster.run_until_held("forked", call=3)

@@ -127,6 +127,14 @@ class ReplayVerifyServer(Counter):
     checkpoint_verify = "replay"
 
 
+class FailsItsFirstVerify(Counter):
+    def verify(self, response):
+        if not Path("has-failed").exists():
+            Path("has-failed").touch()
+            raise OSError("the grader is away")
+        return super().verify(response)
+
+
 class RestartOnly(Counter):
     checkpoint_mode = "restart_only"
 

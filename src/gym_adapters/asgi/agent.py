@@ -1,5 +1,6 @@
 """The agent server: an `Agent` under NeMo Gym's routes, in the legacy flow and in the typed one."""
 
+import re
 from collections.abc import Callable, Mapping
 from functools import partial
 from urllib.parse import quote, unquote
@@ -27,7 +28,7 @@ from gym_adapters.environments.resources import Resources
 from gym_adapters.environments.session import Environment
 from gym_adapters.http import Server
 from gym_adapters.limits import check_positive
-from gym_adapters.peer import RESOURCES_HEADER
+from gym_adapters.peer import ATTEMPT_HEADER, RESOURCES_HEADER
 from gym_adapters.runtime.agent import Agent, StockAgent, checked_agent
 from gym_adapters.runtime.services import Settings
 from gym_adapters.serving.agent_sessions import AgentSession, AgentSessions
@@ -40,6 +41,7 @@ from gym_core.checkpoint import wire
 from gym_core.checkpoint.data_plane import AgentClose, AgentSeed, DirectGrant, task_digest
 from gym_core.checkpoint.messages import parsed
 from gym_core.identity import digest
+from gym_core.rollout.job import EnvironmentAttempt
 from gym_core.strict_json import JsonObject
 
 
@@ -176,7 +178,9 @@ class _AgentRoutes:
             index = Activations.index_from(request.headers.get(wire.ACTIVATION_HEADER))
             moved = request.headers.get(RESOURCES_HEADER)
             url = Server(moved).address if moved else None
-            result = _result_of(await self.sessions.activate(caller, session_id, index, params, url))
+            said = re.fullmatch(r"([0-9a-f]{32})/([0-9]{1,9})", request.headers.get(ATTEMPT_HEADER, ""))
+            attempt = EnvironmentAttempt(said[1], int(said[2])) if said else None
+            result = _result_of(await self.sessions.activate(caller, session_id, index, params, url, attempt))
             cookies = {self.cookie: quote(session_id, safe="")}
         else:
             given = {name: value for name, value in request.cookies.items() if is_cookie(f"{name}={value}")}

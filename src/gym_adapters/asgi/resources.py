@@ -66,6 +66,7 @@ def resources_app(
         "/close_session": server.close,
         peer.RESTORE: server.restore,
         peer.RESPOND: server.respond,
+        peer.JUDGES_HANG: server.judges_hang,
         "/{tool}": server.call_tool,
     }
     is_game = environment.style == "game"
@@ -143,6 +144,9 @@ class _ResourcesRoutes:
         is_ours = peer.SEED_HEADER in request.headers
         response = json_response({"reply": verdict} if is_ours else body | {"mask_sample": False} | verdict | echoed)
         return set_cookie(response, self.cookie, cookie) if cookie else response
+
+    async def judges_hang(self, request: Request) -> Response:
+        return json_response(await self.sessions.judges_hang())
 
     async def close(self, request: Request) -> Response:
         body = parsed(ResourcesClose, await read_object(request))

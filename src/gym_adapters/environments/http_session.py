@@ -35,6 +35,7 @@ from gym_core import (
 )
 from gym_core.checkpoint import wire
 from gym_core.rollout.actions import Action, CallTool, Move, SavedState, Seed, StepContext, StepResult, Verify
+from gym_core.rollout.excuses import Disturbed
 from gym_core.rollout.outcome import StepFailed, verdict_from
 from gym_core.rollout.seeds import Seeds
 from gym_core.rollout.task import Task
@@ -148,6 +149,9 @@ class HttpSession:
         response = await self.client.post(route, body, sent, prefixed=self.resources.wants_prefix)
         watches.raise_if_lost(self._losses_at_seed)
         watches.note_status(self.server, response.status_code)
+        has_timed_out = peer.error_in(response).get("code") == FailureKind.ENVIRONMENT_TIMEOUT
+        if has_timed_out and await self.resources.explains_timeout():
+            raise Disturbed(FailureKind.JUDGE_FAILED, self.server.quote(response))
         return response
 
     async def post_if_it_can(self, route: str, body: JsonObject) -> None:

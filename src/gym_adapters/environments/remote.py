@@ -1,20 +1,25 @@
 """A resources server, ours or NeMo Gym's, driven over HTTP."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
+
+import anyio
 
 from gym_adapters import peer
 from gym_adapters.control.client import token_from
 from gym_adapters.environments.gymnasium import GymnasiumSession
 from gym_adapters.environments.http_session import HttpSession
 from gym_adapters.environments.watch import WatchedServer
-from gym_adapters.http import json_of
+from gym_adapters.http import Unreachable, json_of
 from gym_core import Caller, FailureKind
 from gym_core.capabilities import Component
 from gym_core.rollout.recording import Style
 from gym_core.rollout.seeds import Seeds
 from gym_core.rollout.task import Task
 from gym_core.strict_json import JsonObject
+
+_EXPLAIN_SECONDS = 120.0
 
 
 class ResourcesServer(WatchedServer):
@@ -56,6 +61,16 @@ class ResourcesServer(WatchedServer):
             await self.watches.add(self.server)
         await self.watch_called()
         return {"environment": about["name"] if about else self.name}
+
+    async def explains_timeout(self) -> bool:
+        """Whether a judge of its own answers nobody."""
+        with anyio.move_on_after(_EXPLAIN_SECONDS), suppress(Unreachable):
+            if self.is_ours:
+                reply = await self.server.call("POST", peer.JUDGES_HANG, {}, resend=False)
+                if (code := peer.error_in(reply).get("code")) in peer.STOPS_THE_RUN:
+                    raise peer.STOPS_THE_RUN[code](self.server.quote(reply))
+                return json_of(reply) is True
+        return False
 
     async def reverify_mode(self) -> str:
         if self.style == "turns":  # Its rewards come with its turns.

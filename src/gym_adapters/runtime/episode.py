@@ -173,8 +173,7 @@ class ModelTurns:
         job, policy = self._steps.job, policy_server_of(self._steps.settings.engine)
         if not (policy and self._sampled):
             return
-        # A `/run` is the whole rollout, so its calls replace those of any earlier one under the same key.
-        settle = partial(policy.settle, job.caller, job.run_id if job.grant else "run", self._sampled)
+        settle = partial(policy.settle, job.caller, job.loop_name, self._sampled)
         await self._steps.take_unsaved(
             StepKind.VERIFY, "verify", StepType.REPLAY, lambda step, clock: self._generations.outages.call(settle)
         )

@@ -119,12 +119,11 @@ class Scheduler:
 
     async def adopt(self, weights: Weights) -> None:
         """Take up a weight version, while no rollout can start."""
-        heads = await self._heads_of(scheduling.stale_under(weights, self.groups))
+        with anyio.CancelScope(shield=True):  # What it has stopped must get back into the queue.
+            heads = await self._stop_for_heads(lambda: scheduling.stale_under(weights, self.groups))
         self.weights = weights
         self._services.generations.version = weights.version
         stale, changes = scheduling.restart_stale(weights, self.groups, heads)
-        for rollout_id in stale:
-            self._revoke(rollout_id)
         self.stale_restarts += len(stale)
         await self.store.write(changes)
 
@@ -205,8 +204,16 @@ class Scheduler:
             return wire_ids.key_of(rollout_id, self.run_id, submission, resamples)
         return rollout_id
 
-    async def _heads_of(self, rollout_ids: list[str]) -> dict[str, bytes]:
-        return await self.store.read_slot([journal.owner_of(each) for each in rollout_ids], journal.HEAD)
+    async def _stop_for_heads(self, chosen: Callable[[], list[str]]) -> dict[str, bytes]:
+        """Stop these rollouts, and any that join them meanwhile. Only then are their heads final."""
+        stopped: set[str] = set()
+        heads: dict[str, bytes] = {}
+        while live := [each for each in chosen() if each in self._permits or each not in stopped]:
+            for rollout_id in live:
+                self._revoke(rollout_id)
+            stopped.update(live)
+            heads |= await self.store.read_slot([journal.owner_of(each) for each in live], journal.HEAD)
+        return heads
 
     # A group's deadline
 
@@ -221,17 +228,19 @@ class Scheduler:
             scope.cancel()
 
     async def _end_when_overdue(self, group_id: str, seconds: float, scope: anyio.CancelScope) -> None:
+        def overdue() -> list[str]:
+            ending = {rollout_id for rollout_id, permit in self._permits.items() if permit.has_ended}
+            return [each for each in self.groups.unended(group_id) if each not in ending]
+
         try:
             with scope:
                 await self._wait_for_deadline(seconds)
-                heads = await self._heads_of(self.groups.unended(group_id))
-            if scope.cancel_called or not self._owner.is_running:
+                if not self._owner.is_running:
+                    return
+                heads = await self._stop_for_heads(overdue)
+            if scope.cancel_called:
                 return
-            ending = {rollout_id for rollout_id, permit in self._permits.items() if permit.has_ended}
-            overdue = [each for each in self.groups.unended(group_id) if each not in ending]
-            for rollout_id in overdue:
-                self._revoke(rollout_id)
-            outcomes, changes = scheduling.end_overdue(self.groups, overdue, heads, seconds)
+            outcomes, changes = scheduling.end_overdue(self.groups, overdue(), heads, seconds)
             commit = self.store.write(changes)  # `take` reads the outcomes back, which waits for this.
             self._drop_deadline(group_id)
             self.changed.notify()

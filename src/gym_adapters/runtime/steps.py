@@ -22,7 +22,9 @@ import anyio
 from anyio import lowlevel
 from anyio.abc import TaskGroup
 
+from gym_adapters.engines.outages import Outages
 from gym_adapters.environments.driver import SessionDriver
+from gym_adapters.environments.remote import ResourcesServer
 from gym_adapters.environments.session import Environment, Session
 from gym_adapters.runtime.owner import Permit
 from gym_adapters.runtime.services import Services
@@ -281,7 +283,7 @@ class Steps:
         return None
 
     async def _timed_out(self, step: Step, label: str) -> Failure | Excused:
-        awaited = None
+        awaited: Outages | ResourcesServer | None = None
         if step.kind is StepKind.MODEL:
             kind, awaited = FailureKind.MODEL_TIMEOUT, self.services.generations.outages
         elif not step.kind.in_session:
@@ -290,6 +292,7 @@ class Steps:
             kind = FailureKind.JUDGE_FAILED
         else:
             kind = self._environment.timeout_kind
+            awaited = self._environment if isinstance(self._environment, ResourcesServer) else None
         seconds = self.settings.step_timeout
         failure = step.failure(kind, f"{label} did not finish within the step timeout of {seconds:g} s.")
         return Excused(failure) if awaited and await awaited.explains_timeout() else failure

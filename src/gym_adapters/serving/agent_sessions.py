@@ -13,7 +13,7 @@ from gym_adapters.serving.typed_flow import COOKIES
 from gym_core import Activations, Caller, CheckpointError, Entry, Outcome, Request, SessionLostError, StaleAttemptError
 from gym_core.checkpoint.marks import ClosedIds
 from gym_core.identity import digest
-from gym_core.rollout.job import Grant
+from gym_core.rollout.job import EnvironmentAttempt, Grant
 from gym_core.rollout.task import PARAMS, Task
 from gym_core.strict_json import JsonObject
 
@@ -38,6 +38,7 @@ class AgentSession:
     is_settled: bool = True
     """Whether the latest activation gave its reply."""
     ending: _Ending | None = None
+    environment_attempt: EnvironmentAttempt | None = None
 
 
 class AgentSessions(ServedRollouts):
@@ -55,7 +56,13 @@ class AgentSessions(ServedRollouts):
             raise CheckpointError(f"The session {session_id!r} was seeded with another body. Use a new id.")
 
     async def activate(
-        self, caller: Caller, session_id: str, index: int, params: JsonObject, resources_url: str | None
+        self,
+        caller: Caller,
+        session_id: str,
+        index: int,
+        params: JsonObject,
+        resources_url: str | None,
+        attempt: EnvironmentAttempt | None,
     ) -> Outcome:
         """It runs on if the caller hangs up, so that the same index can be sent again."""
         self.gate.admits(Request.ACTIVATE, caller)
@@ -63,6 +70,7 @@ class AgentSessions(ServedRollouts):
         is_restored = session_id in self.gate.entries and self.gate.entries[session_id].unclaimed
         entry = self._claim(session_id, caller)
         session, activations = entry.value, entry.value.activations
+        session.environment_attempt = attempt
         if is_restored and session.url and resources_url:
             session.url = resources_url
         if activations.answered_from_saved_reply(index):
@@ -176,4 +184,5 @@ class AgentSessions(ServedRollouts):
             ending.done.set()
 
     def _grant(self, session: AgentSession) -> Grant:
-        return Grant(session.url, session.cookies, session.headers, not (session.rollout and session.rollout.has_acted))
+        is_untouched = not (session.rollout and session.rollout.has_acted)
+        return Grant(session.url, session.cookies, session.headers, is_untouched, session.environment_attempt)

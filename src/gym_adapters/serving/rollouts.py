@@ -120,7 +120,8 @@ class ServedRollouts(Owner):
             is_new = not rollout.run_id
             if is_new:
                 known = (await self.store.read(_JOURNALS + rollout.rollout_id)).get(rollout.name)
-                rollout.run_id = known.decode() if known else uuid.uuid4().hex
+                given = grant.environment_attempt.run_id if grant and grant.environment_attempt else uuid.uuid4().hex
+                rollout.run_id = known.decode() if known else given
             records = await self.store.read(rollout.owner)
             if rollout.is_retired:
                 raise StaleAttemptError(f"{entry.capture_key} was stopped.")

@@ -215,6 +215,10 @@ class Sessions(ParticipantHost):
             with self.step(entry, "close", StepType.WAIT):
                 await self._end(entry)
 
+    async def judges_hang(self) -> bool:
+        """A caller asks this after a timeout, to learn whether its rollout is to blame."""
+        return any([await judge.explains_timeout() for judge in self._judges.values()])
+
     async def export(self, entry: Entry, checkpoint_id: str) -> JsonObject | None:
         session: ServedSession = entry.value
         state = session.facts.state

@@ -37,6 +37,7 @@ class Observer:
         self.world, self.plan, self.verdict = world, plan, world.create_future()
         self.unused_numbers = itertools.count(FIRST_NUMBER)
         self.saved: dict[PolicyCall, int] = {}  # How much must be durable: so many tokens, or the tool call too.
+        self.sent_again: set[str] = set()  # The rollouts that have reached the model since a trainer last opened.
         self._call_of: dict[int, PolicyCall] = {}  # By the number that it sampled.
         self._sampled: set[tuple[object, ...]] = set()
         self._sampled_at: dict[PolicyCall, dict[int, float]] = {}
@@ -51,6 +52,7 @@ class Observer:
         self.world.note(f"generates turn {len(call.earlier_numbers)} of {call.run}/{call.rollout_id} from {position}")
         self.require(position >= self.saved.get(call, 0), 2, f"{call.rollout_id} samples saved tokens again")
         self._sampled_at[call] = {}
+        self.sent_again.add(call.rollout_id)
         if call.earlier_numbers and self.plan.is_exported:
             self._expect_saved(self._call_of[call.earlier_numbers[-1]], _TOOL_IS_DONE)
 

@@ -78,6 +78,7 @@ class Trainer:
             self._book, self._policy.version = dict(checkpoint.book), checkpoint.version
         async with self._new_rollouts() as rollouts:
             self._world.note("opens")
+            self._observer.sent_again.clear()
             if checkpoint:
                 await self._restore(rollouts, checkpoint)
             elif self._plan.setup == "typed":  # Only a checkpoint keeps its sessions, and so its tool calls.
@@ -158,6 +159,8 @@ class Trainer:
         world, observer, began = self._world, self._observer, self._world.time()
         directory = self._disk.root / f"checkpoint-{next(observer.unused_numbers)}"
         saved = {call: how_much for call, how_much in observer.saved.items() if call.run == self.run}
+        if self._plan.has_episode_server and self._openings > 1:  # Servers save only what has been sent to them again.
+            saved = {call: how_much for call, how_much in saved.items() if call.rollout_id in observer.sent_again}
         try:
             checkpoint = await rollouts.checkpoint(directory, timeout=_CHECKPOINT_TIMEOUT)
         except CheckpointError as error:

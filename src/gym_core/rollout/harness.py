@@ -17,6 +17,7 @@ from gym_core.identity import EpisodeId, check_not_replaced
 from gym_core.identity import digest as digest_of
 from gym_core.records import Change, Delete, Put
 from gym_core.rollout.attempt import Attempt
+from gym_core.rollout.job import WHOLE_ROLLOUT
 from gym_core.rollout.journal import Journal, owner_of
 from gym_core.rollout.step import Step, StepKind
 from gym_core.strict_json import JsonObject
@@ -92,8 +93,13 @@ class HarnessRollout:
 
         They go by their ids, because a request that arrived twice has one idempotency key and two replies.
         """
-        slot = _SETTLED + digest_of(loop)
-        self._settled[slot] = {"key_attempt": self.key_attempt, "calls": call_ids}
+        name, _, number = loop.partition("/")
+        attempt = int(number) if name == WHOLE_ROLLOUT and number.isdecimal() else 0
+        slot = _SETTLED + digest_of(name if name == WHOLE_ROLLOUT else loop)
+        earlier = self._settled.get(slot, {})
+        if earlier.get("key_attempt") == self.key_attempt and earlier.get("attempt", 0) > attempt:
+            return []  # An abandoned loop has ended after the one that replaced it.
+        self._settled[slot] = {"key_attempt": self.key_attempt, "attempt": attempt, "calls": call_ids}
         return [Put(self._owner, slot, strict_json.dumps(self._settled[slot]))]
 
     def held(self) -> dict[str, bytes]:

@@ -33,8 +33,12 @@ class Seeds:
 
     @property
     def session_name(self) -> str:
-        """The same in every attempt, so that a server can let a new session take the place of a dead one."""
-        return digest(self.run_id, self.submission, self.rollout_id)
+        """The same in every attempt, so that a server can let a new session take the place of a dead one.
+
+        A rollout that starts over has another key too, under which the server would not give up the old session.
+        """
+        resamples = [self.resamples] if self.resamples else []
+        return digest(self.run_id, self.submission, self.rollout_id, *resamples)
 
     def idempotency_key(self, step: Step, *graded: object) -> str:
         """A verify step has one name whatever it grades, so its key takes in the response."""
