@@ -3,10 +3,11 @@
 import logging
 import os
 import signal
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from types import FrameType
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 from typer import Argument, Option
@@ -14,8 +15,8 @@ from typer import Argument, Option
 from gym_cli import options, output
 from gym_cli.process import allow_many_connections
 
-if TYPE_CHECKING:
-    from starlette.applications import Starlette
+_AGENT_LIMITS = ("seed", "max_steps", "step_timeout", "max_attempts", "outage_timeout", "show_tool_errors")
+_SAMPLING = ("temperature", "top_p", "max_output_tokens", "top_k", "min_p", "reasoning_effort", "keep_reasoning")
 
 app = typer.Typer(
     help="Run a component as a server. With $GYM_CONTROL_TOKEN set it takes checkpoints.", rich_markup_mode=None
@@ -92,25 +93,15 @@ def resources(
     verbose: options.Verbose = False,
 ) -> int:
     """Serve an environment's tools, state and reward."""
-    _join(context, checkpoint_root, takes_part=True)
+    _join(context, takes_part=True)
 
     from gym_adapters.asgi.resources import resources_app
     from gym_adapters.engines.choose import judges_from
     from gym_adapters.workspace.served import environment_from
 
-    built = resources_app(
-        environment_from(environment, options.parsed_judges(judge), workers),
-        judges=judges_from(options.parsed_judges(judge)),
-        outage_timeout=outage_timeout,
-        instance=instance,
-        checkpoint_root=checkpoint_root,
-        store=store,
-        seed=seed,
-        step_timeout=step_timeout,
-        lease_grace=lease_grace,
-        session_timeout=session_timeout,
-    )
-    return _serve(built, host, port, store, checkpoint_root, verbose, "The resources server is at {}")
+    judges = options.parsed_judges(judge)
+    served = environment_from(environment, judges, workers)
+    return _serve(context, "The resources server is at {}", resources_app, served, judges=judges_from(judges))
 
 
 @app.command()
@@ -150,30 +141,18 @@ def agent(
     """Serve the loop between a model and resources."""
     if resources_url is not None and environment is not None:
         raise typer.BadParameter("give --resources-url or --environment, not both")
-    _join(context, checkpoint_root, takes_part=True)
+    _join(context, takes_part=True)
 
-    from gym_adapters.asgi.agent import agent_server
+    from gym_adapters.asgi.agent import agent_app
+    from gym_adapters.workers.pool import backend_of
     from gym_adapters.workspace.served import agent_from, shard_from
 
-    chosen = {"name": engine, "model": model, "urls": model_url or [], "api_key": model_api_key, "tokenizer": tokenizer}
-    chosen["chat_template"] = options.template_in(chat_template)
-    chosen_engine = chosen | {"needs_ids": False, "must_be_gated": checkpoint_root is not None}
-    limits = {"seed": seed, "max_steps": max_steps, "step_timeout": step_timeout, "max_attempts": max_attempts}
-    limits |= {"outage_timeout": outage_timeout, "show_tool_errors": show_tool_errors}
-    built = agent_server(
-        partial(shard_from, chosen_engine, environment, resources_url, agent, options.parsed_judges(judge), limits),
-        workers,
-        agent_from(agent, options.parsed_judges(judge)),
-        resources_url,
-        instance=instance,
-        control_token=None,
-        checkpoint_root=checkpoint_root,
-        store=store,
-        run_id=run_id,
-        lease_grace=lease_grace,
-        session_timeout=session_timeout,
-    )
-    return _serve(built, host, port, store, checkpoint_root, verbose, "The agent server is at {}")
+    judges = options.parsed_judges(judge)
+    chosen = _engine_options(context, engine) | {"must_be_gated": checkpoint_root is not None}
+    limits = {name: context.params[name] for name in _AGENT_LIMITS}
+    shards = backend_of(partial(shard_from, chosen, environment, resources_url, agent, judges, limits), workers)
+    ready = "The agent server is at {}"
+    return _serve(context, ready, agent_app, shards, resources_url, agent=agent_from(agent, judges))
 
 
 @app.command()
@@ -205,26 +184,11 @@ def environment(
     verbose: options.Verbose = False,
 ) -> int:
     """Serve whole episodes: seed, let an agent play, verify."""
-    _join(context, checkpoint_root, takes_part=resources_url is not None)
+    _join(context, takes_part=resources_url is not None)
 
     from gym_adapters.asgi.environment import environment_app
 
-    built = environment_app(
-        agent_url,
-        resources_url,
-        workers=workers,
-        checkpoint_mode=checkpoint_mode,
-        participant_kind=participant_kind,
-        instance=instance,
-        checkpoint_root=checkpoint_root,
-        store=store,
-        run_id=run_id,
-        seed=seed,
-        step_timeout=step_timeout,
-        max_attempts=max_attempts,
-        lease_grace=lease_grace,
-    )
-    return _serve(built, host, port, store, checkpoint_root, verbose, "The environment server is at {}")
+    return _serve(context, "The environment server is at {}", environment_app, agent_url, resources_url)
 
 
 @app.command()
@@ -277,71 +241,52 @@ def model(
     """Serve a model to agents, capturing calls under /ng-rollout/KEY/."""
     if workers > 1:
         raise typer.BadParameter("a model server is one process, in front of engines; repeat --model-url to add some")
+    plain = {name: context.params[name] for name in _SAMPLING}
     sampling = options.sampling_of(
-        temperature=temperature,
-        top_p=top_p,
-        max_output_tokens=max_output_tokens,
-        top_k=top_k,
-        min_p=min_p,
+        **plain,
         stop=stop,
         stop_token_ids=stop_token_id,
-        reasoning_effort=reasoning_effort,
-        keep_reasoning=keep_reasoning,
         chat_template_kwargs=chat_template_kwargs,
         extra_body=extra_body,
     )
-    template = options.template_in(chat_template)
+    chosen = _engine_options(context, "openai" if external_staging and engine == "auto" else engine)
     policy = checkpoint_root is not None if policy is None else policy
-    _join(context, checkpoint_root, takes_part=policy)
+    _join(context, takes_part=policy)
 
     from gym_adapters.asgi import model_app
     from gym_adapters.engines.choose import choose_engine
     from gym_core.manifest import launching
 
     defaults, overrides = launching.sampling_of(context.obj.instance) if context.obj else ({}, {})
-    engine = "openai" if external_staging and engine == "auto" else engine
-    built = model_app(
-        choose_engine(
-            engine,
-            model,
-            model_url or [],
-            api_key=model_api_key,
-            tokenizer=tokenizer,
-            needs_ids=False,
-            chat_template=template,
-        ),
-        store=store,
-        reuse_replies=reuse_replies,
-        external_staging=external_staging,
-        judging=judging,
-        outage_timeout=outage_timeout,
-        allow_changes=allow_changes,
-        run_id=run_id,
+    captured = "/training-token-capture" if external_staging else ""
+    return _serve(
+        context,
+        f"An agent's base URL is {{}}/ng-rollout/KEY{captured}/v1",
+        model_app,
+        choose_engine(**chosen),
         sampling=overrides | sampling,
         sampling_defaults=defaults,
-        seed=seed,
-        step_timeout=step_timeout,
-        instance=instance,
         checkpoint={"policy": policy, "generation_cuts": policy if generation_cuts is None else generation_cuts},
-        checkpoint_root=checkpoint_root,
-        lease_grace=lease_grace,
-    )
-    captured = "/training-token-capture" * external_staging
-    return _serve(
-        built, host, port, store, checkpoint_root, verbose, f"An agent's base URL is {{}}/ng-rollout/KEY{captured}/v1"
     )
 
 
-def _join(context: typer.Context, checkpoint_root: Path | None, *, takes_part: bool) -> None:
+def _engine_options(context: typer.Context, engine: str) -> dict[str, Any]:
+    """The arguments of `choose_engine`."""
+    given = context.params
+    chosen = {"name": engine, "model": given["model"], "urls": list(given["model_url"] or ()), "needs_ids": False}
+    chosen |= {"api_key": given["model_api_key"], "tokenizer": given["tokenizer"]}
+    return chosen | {"chat_template": options.template_in(given["chat_template"] and Path(given["chat_template"]))}
+
+
+def _join(context: typer.Context, *, takes_part: bool) -> None:
     """Under NeMo Gym's launcher. It comes after the flags are read, since they stand above the config."""
     if configured := context.obj:
-        configured.check_checkpoints(takes_part=takes_part, has_root=checkpoint_root is not None)
+        configured.check_checkpoints(takes_part=takes_part, has_root=context.params["checkpoint_root"] is not None)
         configured.wait_for_peers()
 
 
-def _serve(
-    built: "Starlette", host: str, port: int, store: Path | None, root: Path | None, verbose: bool, ready: str
-) -> int:
+def _serve(context: typer.Context, ready: str, make_app: Callable[..., Any], *parts: Any, **settings: Any) -> int:
+    """Besides `settings`, the app gets every option for which it has a keyword of the same name."""
     import anyio
 
     from gym_adapters import fast
@@ -349,6 +294,11 @@ def _serve(
     from gym_adapters.children import TIED_TO_STDIN, end_with_parent
     from gym_core import RunChangedError, SetupError
 
+    given = context.params
+    host, store, verbose = given["host"], given["store"], given["verbose"]
+    built = make_app(
+        *parts, **{name: given[name] for name in make_app.__kwdefaults__ or () if name in given} | settings
+    )
     is_started_by_a_command = TIED_TO_STDIN in os.environ  # Which has chosen its options.
     end_with_parent()
     output.set_verbose(verbose)
@@ -367,12 +317,13 @@ def _serve(
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, on_signal)
         output.note("Ready. " + ready.format(f"http://{host}:{bound_port}"))
-        if root is None and built.state.host and built.state.host.root and not is_started_by_a_command:
-            output.note(f"Checkpoints may be only under {built.state.host.root}. --checkpoint-root changes that.")
+        root = built.state.host and built.state.host.root
+        if root and given["checkpoint_root"] is None and not is_started_by_a_command:
+            output.note(f"Checkpoints may be only under {root}. --checkpoint-root changes that.")
 
     allow_many_connections()
     try:
-        anyio.run(server.listen, host, port, on_ready, backend_options=fast.loop_options())
+        anyio.run(server.listen, host, given["port"], on_ready, backend_options=fast.loop_options())
     except RunChangedError as error:
         raise SetupError(f"{store} belongs to another run. {error} Put that back, or name another --store.") from None
     return status

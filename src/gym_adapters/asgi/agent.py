@@ -1,8 +1,8 @@
 """The agent server: an `Agent` under NeMo Gym's routes, in the legacy flow and in the typed one."""
 
 import re
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Mapping
+from typing import Any
 from urllib.parse import quote, unquote
 
 from attrs import define
@@ -34,7 +34,7 @@ from gym_adapters.runtime.services import Settings
 from gym_adapters.serving.agent_sessions import AgentSession, AgentSessions
 from gym_adapters.serving.shards import NoResources, ServerShard
 from gym_adapters.serving.typed_flow import COOKIES
-from gym_adapters.workers.pool import backend_of
+from gym_adapters.workers.pool import Pool
 from gym_core import Activations, CheckpointError, DeclarationError, InputError, Outcome
 from gym_core.backoff import OUTAGE_TIMEOUT
 from gym_core.checkpoint import wire
@@ -46,7 +46,7 @@ from gym_core.strict_json import JsonObject
 
 
 def agent_app(
-    model: Engine | str,
+    model: Engine | str | ServerShard | Pool,
     resources: type[Resources] | str | None = None,
     *,
     agent: type[Agent] = StockAgent,
@@ -66,65 +66,17 @@ def agent_app(
     session_timeout: float = 21600.0,
 ) -> Starlette:
     """`model` is an engine or a model server's URL, and `resources` a class or a server's URL. See docs/serving.md."""
-    engine = PolicyEngine(model, must_be_gated=checkpoint_root is not None) if isinstance(model, str) else model
-    limits = {"seed": seed, "max_steps": max_steps, "step_timeout": step_timeout, "max_attempts": max_attempts}
-    limits |= {"outage_timeout": outage_timeout, "show_tool_errors": show_tool_errors}
-    return agent_server(
-        partial(agent_shard, engine, resources, agent, judges or {}, control_token, limits),
-        1,
-        agent,
-        resources if isinstance(resources, str) else None,
-        instance=instance,
-        control_token=control_token,
-        checkpoint_root=checkpoint_root,
-        store=store,
-        run_id=run_id,
-        lease_grace=lease_grace,
-        session_timeout=session_timeout,
-    )
-
-
-def agent_shard(
-    engine: Engine,
-    resources: type[Resources] | str | None,
-    agent: type[Agent],
-    judges: Mapping[str, Engine],
-    control_token: str | None,
-    limits: JsonObject,
-) -> ServerShard:
-    limits = dict(limits)
-    show_tool_errors = limits.pop("show_tool_errors")
-    settings = Settings(agent=agent, engine=checked_engine(engine), judges=judges, **limits)
-    environment: Environment
-    if isinstance(resources, str):
-        environment = ResourcesServer(resources, control_token=control_token, show_tool_errors=show_tool_errors)
-        environment.may_be_starting = True
-    else:
-        environment = NoResources() if resources is None else LocalEnvironment(resources)
-        if hasattr(resources, "export_snapshot"):
-            raise DeclarationError(f"{environment.name} takes snapshots. Serve it as resources, and give its URL here.")
-    return ServerShard(settings, environment, show_tool_errors=show_tool_errors)
-
-
-def agent_server(
-    build: Callable[[], ServerShard],
-    workers: int,
-    agent: type[Agent],
-    resources_url: str | None,
-    *,
-    instance: str,
-    control_token: str | None,
-    checkpoint_root: PathLike | None,
-    store: PathLike | None,
-    run_id: str,
-    lease_grace: float,
-    session_timeout: float,
-) -> Starlette:
     check_positive(session_timeout=session_timeout)
-    mode, (token, hosted) = checked_agent(agent).checkpoint_mode, hosting(control_token, checkpoint_root, lease_grace)
-    hosted |= {"mode": mode, "session_timeout": session_timeout}
-    sessions = AgentSessions(instance, backend_of(build, workers), optional_path(store), run_id, **hosted)
-    server = _AgentRoutes(sessions, f"gym-agent-{instance}", resources_url)
+    token, hosted = hosting(control_token, checkpoint_root, lease_grace)
+    hosted |= {"mode": checked_agent(agent).checkpoint_mode, "session_timeout": session_timeout}
+    if isinstance(model, str):
+        model = PolicyEngine(model, must_be_gated=checkpoint_root is not None)
+    if not isinstance(model, ServerShard | Pool):  # `gym serve` makes these, since each worker loads its own parts.
+        limits = {"seed": seed, "max_steps": max_steps, "step_timeout": step_timeout, "max_attempts": max_attempts}
+        limits |= {"outage_timeout": outage_timeout, "show_tool_errors": show_tool_errors}
+        model = agent_shard(model, resources, control_token, agent=agent, judges=judges or {}, **limits)
+    sessions = AgentSessions(instance, model, optional_path(store), run_id, **hosted)
+    server = _AgentRoutes(sessions, f"gym-agent-{instance}", resources if isinstance(resources, str) else None)
     endpoints = {
         "/run": server.run,
         "/v1/responses": server.activate,
@@ -141,6 +93,23 @@ def agent_server(
         routes_hint=hint,
         cookie=server.cookie,
     )
+
+
+def agent_shard(
+    engine: Engine, resources: type[Resources] | str | None, control_token: str | None, **options: Any
+) -> ServerShard:
+    """`options` are `show_tool_errors` and the other `Settings`."""
+    show_tool_errors = options.pop("show_tool_errors")
+    settings = Settings(engine=checked_engine(engine), **options)
+    environment: Environment
+    if isinstance(resources, str):
+        environment = ResourcesServer(resources, control_token=control_token, show_tool_errors=show_tool_errors)
+        environment.may_be_starting = True
+    else:
+        environment = NoResources() if resources is None else LocalEnvironment(resources)
+        if hasattr(resources, "export_snapshot"):
+            raise DeclarationError(f"{environment.name} takes snapshots. Serve it as resources, and give its URL here.")
+    return ServerShard(settings, environment, show_tool_errors=show_tool_errors)
 
 
 @define

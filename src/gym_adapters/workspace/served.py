@@ -70,4 +70,5 @@ def shard_from(
     engine: JsonObject, environment: str | None, url: str | None, agent: str | None, judges: Judges, limits: JsonObject
 ) -> ServerShard:
     resources = url if environment is None else resources_from(environment, judges)
-    return agent_shard(choose_engine(**engine), resources, agent_from(agent, judges), judges_from(judges), None, limits)
+    parts = {"agent": agent_from(agent, judges), "judges": judges_from(judges)}
+    return agent_shard(choose_engine(**engine), resources, None, **parts, **limits)
