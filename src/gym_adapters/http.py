@@ -78,27 +78,14 @@ class Server:
         patient: bool = True,
     ) -> AsyncIterator[Reply]:
         """Send a request and yield its reply unread."""
-        response = await self._send(self._request(method, path, body, headers), resend=resend, patient=patient)
-        try:
+        request = self._request(method, path, body, headers)
+        async with aclosing(await self._send(request, resend=resend, patient=patient)) as response:
             yield response
-        finally:
-            await response.aclose()
 
-    async def call(
-        self,
-        method: str,
-        path: str,
-        body: object = None,
-        *,
-        headers: Mapping[str, str] | None = None,
-        resend: bool,
-        patient: bool = True,
-    ) -> Reply:
-        response = await self._send(self._request(method, path, body, headers), resend=resend, patient=patient)
-        try:
+    async def call(self, method: str, path: str, body: object = None, **options: Any) -> Reply:
+        """Like `stream`, and the reply is read."""
+        async with self.stream(method, path, body, **options) as response:
             return await self.read(response)
-        finally:
-            await response.aclose()
 
     async def probe(self, path: str, method: str = "GET") -> Reply:
         """One quick request on a connection of its own, for start-up checks."""

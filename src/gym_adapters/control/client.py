@@ -216,9 +216,9 @@ class ControlClient:
         left = _DISCOVERY_SECONDS if call.deadline_ts is None else max(call.deadline_ts - time.time(), 0)
         headers = telemetry.trace_headers()
         with anyio.move_on_after(left + _PAST_DEADLINE_SECONDS):
-            request = server.stream(call.method, call.path, call.body, headers=headers, resend=True, patient=patient)
-            async with request as unread:
-                response = await server.read(unread)
+            response = await server.call(
+                call.method, call.path, call.body, headers=headers, resend=True, patient=patient
+            )
             body = json_of(response)
             return call.reply_from(response.status_code, server.excerpt(response.text) if body is None else body)
         raise Unreachable(f"It gave no answer within {left + _PAST_DEADLINE_SECONDS:.0f} s")

@@ -7,11 +7,11 @@ from typing import Any
 
 from attrs import define, field
 
-from gym_adapters.engines.base import Engine, check_takes_tools
-from gym_adapters.engines.fleet import Fleet, fleet_of
+from gym_adapters.engines.base import Engine
+from gym_adapters.engines.fleet import Fleet
 from gym_adapters.engines.llamacpp import LlamaCppEngine
 from gym_adapters.engines.openai import OpenAIEngine
-from gym_adapters.engines.policy import PolicyEngine, is_policy_server, policy_server_of
+from gym_adapters.engines.policy import PolicyEngine, is_policy_server
 from gym_adapters.engines.scripted import ScriptedEngine
 from gym_adapters.engines.served import ServedEngine
 from gym_adapters.engines.sglang import SGLangEngine, model_info
@@ -62,11 +62,12 @@ def choose_engine(
         if name not in ("auto", "transformers"):
             raise InputError(f"The {name} engine needs --model-url, such as http://127.0.0.1:8000/v1.")
         return TransformersEngine(model or DEFAULT_MODEL, chat_template=chat_template)
-    if name == "auto":
-        return _AutoEngine(urls, model, api_key, tokenizer, needs_ids, must_be_gated, chat_template)
+    if name in _SERVED:
+        return _SERVED[name](urls, model, api_key=api_key, tokenizer=tokenizer, chat_template=chat_template)
+    chat = OpenAIEngine(urls, model, api_key=api_key)
     if name == "openai":
-        return OpenAIEngine(urls, model, api_key=api_key)
-    return _SERVED[name](urls, model, api_key=api_key, tokenizer=tokenizer, chat_template=chat_template)
+        return chat
+    return _AutoEngine(urls, model, api_key, tokenizer, needs_ids, must_be_gated, chat_template, engine=chat)
 
 
 async def _kind_of(fleet: Fleet) -> type[ServedEngine] | None:
@@ -90,10 +91,7 @@ class _AutoEngine(Engine):
     chat_template: str | None
     gives_token_ids: bool = False
     provides: Collection[str] = ()
-    _engine: Engine = field(init=False)
-
-    def __attrs_post_init__(self) -> None:
-        self._engine = OpenAIEngine(self.urls, self.model, api_key=self.api_key)
+    _engine: Engine = field(kw_only=True)
 
     async def open(self) -> Mapping[str, Any]:
         if self.must_be_gated is not None and await is_policy_server(self.urls[0]):
@@ -130,20 +128,9 @@ class _AutoEngine(Engine):
             _log.warning("Using the chat route, so a generation cannot continue after a kill. %s", error)
             return identity
 
-    @property
-    def fleet(self) -> Fleet | None:
-        return fleet_of(self._engine)
-
-    @property
-    def policy_server(self) -> PolicyEngine | None:
-        return policy_server_of(self._engine)
-
-    def check_takes_tools(self, *, needs_ids: bool) -> None:
-        check_takes_tools(self._engine, needs_ids=needs_ids)
-
-    def weights_may_have_changed(self) -> None:
-        if isinstance(self._engine, ServedEngine):
-            self._engine.weights_may_have_changed()
+    def __getattr__(self, name: str) -> Any:
+        """What only some engines have, such as `fleet` and `check_takes_tools`."""
+        return getattr(self._engine, name)
 
     async def generate(self, request: ModelRequest) -> ModelReply:
         return await self._engine.generate(request)

@@ -79,16 +79,13 @@ class Fleet:
         root = self._replicas[0].root
         return {"model": self.model} | ({MODEL_ROOT: root} if root else {})
 
-    async def current_root(self) -> str | None:
-        return await self._root_at(self.first)
-
     async def check_same_model(self) -> None:
         """Stop the run if a server has come back with another model under the same name."""
         suspects = [replica for replica in self._replicas if replica.was_down and replica.root]
         if suspects and any(replica.is_healthy for replica in self._replicas):
             suspects = [replica for replica in suspects if replica.is_healthy]  # The others get no call yet.
         for replica in suspects:
-            root = await self._root_at(replica.server)
+            root = await self.current_root(replica.server)
             if root == replica.root:
                 replica.was_down = False
             elif root is not None:
@@ -97,7 +94,8 @@ class Fleet:
                     "or run again with --allow-changes to go on with this one."
                 )
 
-    async def _root_at(self, server: Server) -> str | None:
+    async def current_root(self, server: Server | None = None) -> str | None:
+        server = server or self.first
         with suppress(Unreachable):
             return await _root_of(server, cards_in(await server.probe("/models")).get(self.model, {}))
         return None

@@ -44,41 +44,22 @@ class OpenAIEngine(Engine):
     provides = ("modality:image",)  # It passes them on, and a server that takes none refuses the call.
 
     def __init__(self, url: str | Sequence[str], model: str | None = None, *, api_key: str | None = None) -> None:
-        self._fleet = Fleet(url, model, api_key)
-        self._chat = ChatRoute(self._fleet)
-
-    @property
-    def fleet(self) -> Fleet:
-        return self._fleet
-
-    async def open(self) -> Mapping[str, Any]:
-        await self._fleet.open()
-        self._chat.forget()
-        return self._fleet.identity
-
-    async def aclose(self) -> None:
-        await self._fleet.aclose()
-
-    async def generate(self, request: ModelRequest) -> ModelReply:
-        return await self._chat.complete(request)
-
-
-class ChatRoute:
-    """Calls to the chat route of a fleet, whose servers may or may not parse tool calls."""
-
-    def __init__(self, fleet: Fleet) -> None:
-        self._fleet = fleet
+        self.fleet = Fleet(url, model, api_key)
         self._findings: dict[Server, unparsed.CallParsing] = {}
         self._sampling = anyio.Lock()
 
-    def forget(self) -> None:
-        """A server may have been started again with a parser."""
-        self._findings.clear()
+    async def open(self) -> Mapping[str, Any]:
+        await self.fleet.open()
+        self._findings.clear()  # A server may have been started again with a parser.
+        return self.fleet.identity
 
-    async def complete(self, request: ModelRequest) -> ModelReply:
+    async def aclose(self) -> None:
+        await self.fleet.aclose()
+
+    async def generate(self, request: ModelRequest) -> ModelReply:
         request.draft.mark_untrainable(NO_IDS)
-        reply, _ = await chat_completion(self._fleet, request, {}, seed=request.seed % 2**31)
-        server = self._fleet.server_of(request.rollout_id)
+        reply, _ = await chat_completion(self.fleet, request, {}, seed=request.seed % 2**31)
+        server = self.fleet.server_of(request.rollout_id)
         is_unconstrained = unparsed.is_unconstrained(request.params)
         if _has_calls(reply):
             if is_unconstrained:
@@ -108,7 +89,7 @@ class ChatRoute:
         samples = []
         for seed in range(_SAMPLE_TRIES):
             try:
-                reply, _ = await chat_completion(self._fleet, request, {}, seed=seed)
+                reply, _ = await chat_completion(self.fleet, request, {}, seed=seed)
             except EngineError as error:
                 if error.retryable:
                     raise

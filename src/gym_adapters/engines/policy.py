@@ -71,8 +71,6 @@ class PolicyEngine(Engine):
             return ModelReply(incomplete="context_length")
 
     def _read(self, reply: Reply) -> ModelReply:
-        if not reply.is_success:
-            raise refusal(self._server, reply)
         try:
             response = Response(json_of(reply))
             if response.get("error") or response.get("status") in ("failed", "cancelled"):
@@ -92,9 +90,7 @@ class PolicyEngine(Engine):
 
     async def settle(self, caller: Caller, loop: str, used: list[str]) -> None:
         """Say which calls the finishing attempt used, so that just those are trained on."""
-        reply = await self._post(caller, peer.SETTLE, {"loop": loop, "used": used}, {})
-        if not reply.is_success:
-            raise refusal(self._server, reply)
+        await self._post(caller, peer.SETTLE, {"loop": loop, "used": used}, {})
 
     async def _post(self, caller: Caller, route: str, body: object, headers: dict[str, str]) -> Reply:
         try:
@@ -105,6 +101,8 @@ class PolicyEngine(Engine):
             raise no_reply(error) from None
         if (refused := peer.error_in(reply)).get("code") == StaleAttemptError.code:
             raise StaleAttemptError(str(refused.get("detail")))
+        if not reply.is_success:
+            raise refusal(self._server, reply)
         return reply
 
 

@@ -13,8 +13,7 @@ from attrs import evolve
 
 from gym_adapters.connections import Reply
 from gym_adapters.engines.chat_format import ChatFormat
-from gym_adapters.engines.fleet import Fleet
-from gym_adapters.engines.openai import ChatRoute, OpenAIEngine
+from gym_adapters.engines.openai import OpenAIEngine
 from gym_adapters.engines.refusals import SHAPE_ERRORS, error_in_reply
 from gym_adapters.engines.tokenizer_format import TokenizerFormat
 from gym_adapters.engines.tokens import CLIENT_SETTINGS, Chunk, Sampling, TokenEngine
@@ -57,8 +56,8 @@ class ServedEngine(TokenEngine):
         self.weight_version: Version = None
         """The version for tokens that the server itself has not labelled."""
         self.logprob_scale = logprob_scale or self.logprob_scale
-        self.fleet = Fleet(url, model, api_key)
-        self._chat = ChatRoute(self.fleet)
+        self._chat = OpenAIEngine(url, model, api_key=api_key)
+        self.fleet = self._chat.fleet
         self._tokenizer, self._chat_template = tokenizer, chat_template
         self._weights = WeightTracker()
 
@@ -75,8 +74,7 @@ class ServedEngine(TokenEngine):
         return self.fleet.identity
 
     async def _connect(self) -> None:
-        await self.fleet.open()
-        self._chat.forget()
+        await self._chat.open()
         self._weights = WeightTracker(self._version_route)
         self._stated_window = None
         self._model = self.fleet.model
@@ -133,7 +131,7 @@ class ServedEngine(TokenEngine):
         epoch = self._weights.epoch
         params = {**request.params, chat.EXTRA: extra | self._salts(request)}
         try:
-            return await self._chat.complete(evolve(request, params=params))
+            return await self._chat.generate(evolve(request, params=params))
         except EngineError as error:
             if not _is_pause(error):
                 raise

@@ -14,15 +14,17 @@ from attrs import evolve, frozen
 
 from gym_adapters.engines.base import Engine, messages_of
 from gym_adapters.engines.chat_format import ChatFormat
-from gym_adapters.engines.prompts import begin_prompt
 from gym_adapters.engines.refusals import ContextFull
 from gym_adapters.engines.tokenizer_format import TokenizerFormat
 from gym_core import EngineError, InputError, ModelReply, ModelRequest, SetupError, Span, UnavailableError, chat, items
 from gym_core.capture.call import Finish, Scale, Version
-from gym_core.capture.draft import Draft, cut_regenerate_reason
+from gym_core.capture.draft import Draft, Parent, cut_regenerate_reason
 from gym_core.errors import ServerFaultError
 from gym_core.identity import digest
 from gym_core.model_call import Incomplete
+from gym_core.rollout import extras
+from gym_core.strict_json import JsonObject
+from gym_core.templates.splice import Splice
 from gym_core.windows import window_in
 
 CLIENT_SETTINGS = ("stop", "stop_token_ids", "chat_template_kwargs", "keep_reasoning")
@@ -110,7 +112,7 @@ class TokenEngine(Engine):
             return await self._generate_without_ids(request, obstacle)
         draft.drop_prefix_unless_continuable(params, self.logprob_scale)
         if draft.scale is None:
-            await begin_prompt(self._format, request, self.logprob_scale)
+            await self._begin_prompt(request, messages)
         prompt = draft.prompt_ids()
         budget = params.get("max_output_tokens", self._default_max_tokens)
         limit = min(budget or _NO_LIMIT, self._window_for(len(prompt)) - len(prompt))
@@ -128,6 +130,46 @@ class TokenEngine(Engine):
             output_tokens=len(draft.generated),
             incomplete=incomplete,
         )
+
+    async def _begin_prompt(self, request: ModelRequest, messages: Sequence[JsonObject]) -> None:
+        """With its parent's own tokens and then what is new, or with a whole new rendering."""
+        draft = request.draft
+        if draft.parent and (ids := await self._ids_after(draft.parent, request, messages)) is not None:
+            draft.begin(ids, parent=draft.parent.call.id, scale=self.logprob_scale)
+        else:
+            text = await self._format.render(messages, request.params)
+            draft.begin(await self._format.encode(text, is_start=True), parent=None, scale=self.logprob_scale)
+
+    async def _ids_after(
+        self, parent: Parent, request: ModelRequest, messages: Sequence[JsonObject]
+    ) -> list[int] | None:
+        """None if the prompt cannot extend the parent's tokens."""
+        call, params = parent.call, request.params
+        since = request.conversation[call.request_length :]
+        reply_length = parent.length - call.request_length
+        replies, new = chat.messages_from_items(since[:reply_length]), chat.messages_from_items(since[reply_length:])
+        earlier = messages[: len(messages) - len(replies) - len(new)]
+        if [*earlier[-1:], *replies, *new] != list(messages[max(len(earlier) - 1, 0) :]) or len(replies) != 1:
+            return None  # The reply is not a message of its own.
+        keeps_reasoning = extras.keeps_reasoning(params)
+        if call.finish == "stop_string" and not keeps_reasoning:
+            return None  # Its tokens hold the string, and the conversation does not.
+
+        splice = Splice(self._format.profile, earlier, replies[0], new)
+        now = await self._format.render(splice.messages_now(), params)
+        if not (
+            keeps_reasoning or splice.keeps_history(await self._format.render(splice.messages_then(), params), now)
+        ):
+            return None
+        ends_on_stop = call.finish == "stop" and self._format.is_stop(call.generated[-1])
+        stop_ids = call.generated[-1:].tolist() if ends_on_stop else []
+        stop = await self._format.decode(stop_ids)
+        text = splice.new_text(now, stop, at_any_cost=keeps_reasoning)
+        if text is None:
+            return None
+        # The stop token is encoded too, because some tokenizers treat the start of a text specially.
+        ids = await self._format.encode(text, is_start=False)
+        return ids[len(stop_ids) :] if ids[: len(stop_ids)] == stop_ids else None
 
     def _obstacle(self, messages: list[dict[str, Any]], params: Mapping[str, Any]) -> str | None:
         """What keeps this request from being sent as token ids."""
