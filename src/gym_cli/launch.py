@@ -7,12 +7,15 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import anyio
+import yaml
 from attrs import define, field
 
 from gym_adapters.children import HOST, Child, Children
 from gym_adapters.engines.choose import Judges, keys_of
+from gym_adapters.http import Server, Unreachable
+from gym_adapters.integrations import nemo_gym_child
 from gym_adapters.workspace.dependencies import cache_folder, python_for, server_folder
-from gym_adapters.workspace.foreign import check_reachable, launch_of
 from gym_adapters.workspace.roots import EXTRA_ROOTS
 from gym_adapters.workspace.workloads import Workload
 from gym_cli import options, output
@@ -44,8 +47,9 @@ class Servers:
     ) -> Child:
         port = self.children.reserve(flags.get("--port") or 0)
         command = [python or sys.executable, "-m", "gym_cli", "serve", kind, *words]
-        environment = self._inherited() | {EXTRA_ROOTS: os.pathsep.join(map(str, self.workload.workspace.roots))}
-        environment.pop(MODEL_KEY, None)
+        withheld = (TREE_VARIABLE, INSTANCE_VARIABLE, MODEL_KEY)
+        environment = {key: value for key, value in os.environ.items() if key not in withheld}
+        environment[EXTRA_ROOTS] = os.pathsep.join(map(str, self.workload.workspace.roots))
         if kind == "model":
             # Only a key that was given for it. The child decides by its own URLs where $OPENAI_API_KEY goes.
             key = keys_of(self.judges)[name] if name in self.judges else self.api_key
@@ -91,13 +95,20 @@ class Servers:
             policy_port = next(iter(served.values()), 0) or self._uncaptured_policy()
             defaults["policy_base_url"] = f"http://{HOST}:{policy_port}/v1"
         if instance.type == MODELS and (engine := self.workload.engine_url_of(instance)):
-            check_reachable(instance.name, engine)
+            try:  # NeMo Gym's model servers try a dead address without end, and say nothing.
+                anyio.run(Server(engine).probe, "/models")
+            except Unreachable as error:
+                remedy = f"Start it, or give --judge {instance.name}=URL."
+                raise SetupError(f"{error} It is the model behind {instance.name}. {remedy}") from None
         if instance.type == AGENTS and self.workload.agent_names_no_rollout():
             defaults["observability_enabled"] = True  # NeMo Gym's client then adds the prefix for it.
         tree = launching.tree_for(config, instance, HOST, self._ports | ports, defaults)
-        inherited = {key: value for key, value in self._inherited().items() if not _is_only_for_ours(key)}
-        command, environment, folder = launch_of(self.workload.workspace, instance, python, tree, inherited)
-        return self.children.start(Child(name, port, command, environment, _log.debug, folder))
+        entrypoint = self.workload.workspace.entrypoint_of(instance)
+        environment = _foreign_environment(entrypoint, python)
+        environment |= {TREE_VARIABLE: yaml.safe_dump(tree, sort_keys=False), INSTANCE_VARIABLE: instance.name}
+        # -P, since the script's own folder has a nemo_gym.py and a ray.py.
+        command = [python, "-P", nemo_gym_child.__file__, entrypoint]
+        return self.children.start(Child(name, port, command, environment, _log.debug, server_folder(entrypoint)))
 
     def _port_of(self, instance: Instance) -> int:
         if instance.name in self._ports:
@@ -118,10 +129,19 @@ class Servers:
             self._ports[_UNCAPTURED] = self.ours("model", self.engine, name=_UNCAPTURED).port
         return self._ports[_UNCAPTURED]
 
-    def _inherited(self) -> dict[str, str]:
-        configuring = (TREE_VARIABLE, INSTANCE_VARIABLE)
-        return {key: value for key, value in os.environ.items() if key not in configuring}
 
+def _foreign_environment(entrypoint: Path, python: Path) -> dict[str, str]:
+    """As NeMo Gym's own launcher would set it, and without our keys."""
+    folder = server_folder(entrypoint)
 
-def _is_only_for_ours(variable: str) -> bool:
-    return variable == "GYM_CONTROL_TOKEN" or is_key_variable(variable)
+    def before(name: str, *paths: Path) -> str:
+        return os.pathsep.join(filter(None, [*map(str, dict.fromkeys(paths)), os.environ.get(name)]))
+
+    return {
+        **{key: value for key, value in os.environ.items() if key != "GYM_CONTROL_TOKEN" and not is_key_variable(key)},
+        EXTRA_ROOTS: str(folder.parents[1]),
+        "PYTHONPATH": before("PYTHONPATH", entrypoint.parent, folder, folder.parents[1]),
+        "PATH": before("PATH", python.parent),
+        "VIRTUAL_ENV": str(python.parents[1]),
+        "RAY_ENABLE_AUTO_CONNECT": "0",  # Or the first remote call would start a cluster.
+    }

@@ -43,9 +43,8 @@ class ReplayOptions(NamedTuple):
         from gym_adapters.engines.choose import judges_from
         from gym_adapters.environments.local import LocalEnvironment
         from gym_adapters.environments.remote import ResourcesServer
-        from gym_adapters.evaluation.replay import Replay
+        from gym_adapters.evaluation.replay import Replay, tasks_for
         from gym_adapters.user_code import is_code
-        from gym_adapters.workspace.recorded import tasks_for
         from gym_adapters.workspace.workloads import Workload
         from gym_cli.target import Launch, Target
 

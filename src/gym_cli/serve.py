@@ -275,7 +275,7 @@ def _engine_options(context: typer.Context, engine: str) -> dict[str, Any]:
     given = context.params
     chosen = {"name": engine, "model": given["model"], "urls": list(given["model_url"] or ()), "needs_ids": False}
     chosen |= {"api_key": given["model_api_key"], "tokenizer": given["tokenizer"]}
-    return chosen | {"chat_template": options.template_in(given["chat_template"] and Path(given["chat_template"]))}
+    return chosen | {"chat_template": options.template_in(given["chat_template"])}
 
 
 def _join(context: typer.Context, *, takes_part: bool) -> None:

@@ -23,16 +23,15 @@ def lock(
     json: options.Json = False,
 ) -> None:
     """Pin a workload's components, code, config, prompts and data. A run then refuses any difference."""
-    from gym_adapters.workspace import locks
     from gym_core.errors import MismatchError
 
     files = _files_of(name, kind, search_dir, validate=not check)
-    found = locks.differences(files, files.composition)
+    found = files.differences_from_lock(files.composition)
     if check and (found or files.recorded.lock is None):
         cause = f"differs from its lock: {'; '.join(found)}" if found else "has no lock"
         raise MismatchError(f"{name} {cause}. If the files are as you want them, run `gym env lock {name}`.")
     if not check:
-        files.record(lock=locks.lock_of(files))
+        files.lock()
     assert files.recorded.lock
     counts = ", ".join(f"{len(each)} {part}" for part, each in files.content.items())
     text = f"{name} {'matches its lock' if check else 'is locked'}: content {files.digest[:12]} ({counts} files)."
@@ -54,17 +53,18 @@ def release(
     """Record that this version means exactly these files. Nothing is pushed."""
     from gym_adapters.workspace import releases
     from gym_core.errors import InputError, MismatchError
+    from gym_core.manifest.provenance import ReleasedVersion
 
     if check and (commit or owner):
         raise InputError("--check writes nothing. Leave out --commit and --owner.")
     files = _files_of(name, kind, search_dir, validate=not check)
-    released = releases.release_of(files)
+    released = ReleasedVersion(name=files.manifest.name, version=files.manifest.version, digest=files.digest)
     title = f"{released.name} {released.version}"
     if check:
         if not files.recorded.has_released(released):
             raise MismatchError(f"{title} has not been released. Run `gym env release {name}`.")
         return output.result(f"{title} has the content that was released.", released.model_dump())
-    report = releases.release(files, owner or [], commit=commit)
+    report = releases.release(files, released, owner or [], commit=commit)
     if not report["owners"]:
         output.note("warning: CODEOWNERS is unchanged, since no author is a handle or an address. Give --owner @USER.")
     rows = [
@@ -86,10 +86,10 @@ def certify(
     json: options.Json = False,
 ) -> None:
     """Run validation, the fixture, the sentinel and replay, and bind the evidence to the files."""
-    from gym_adapters.workspace import certificates
+    from gym_adapters.workspace import onboarding
 
     replay = ReplayOptions(name, kind, search_dir, judge, seed, timeout)
-    files = certificates.certify(validated(name, kind, search_dir), replay.compared_with, timeout=timeout)
+    files = onboarding.certify(validated(name, kind, search_dir), replay.compared_with, timeout=timeout)
     certificate = files.recorded.certificate
     assert certificate
     _warn_of_unpinned(files)

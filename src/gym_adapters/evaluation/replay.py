@@ -1,7 +1,7 @@
 """Recorded rollouts against today's environment: what has changed, and what they score now."""
 
 import uuid
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from itertools import islice
 from pathlib import Path
@@ -15,17 +15,20 @@ from gym_adapters.environments.local import LocalEnvironment
 from gym_adapters.environments.parts import judge_parts, open_parts
 from gym_adapters.environments.remote import ResourcesServer
 from gym_adapters.evaluation.player import Player
-from gym_adapters.rows import check_rows, read_results
+from gym_adapters.rows import check_rows, read_results, read_rows
 from gym_adapters.storage.files import reporting
 from gym_adapters.storage.outputs import Outputs
 from gym_adapters.tasks import background_tasks
 from gym_adapters.tracebacks import USER_ERRORS, describe
+from gym_adapters.workspace.workloads import Workload
 from gym_core import Failure, FailureKind, InputError, Outcome, SetupError
+from gym_core.manifest.prompts import Prompt, has_input
 from gym_core.rollout.outcome import StepFailed, rollout_id_of
 from gym_core.rollout.recording import Change, Recording, rescored, summary_of
 from gym_core.rollout.results import Tasks, indices_in, seed_of
 from gym_core.rollout.rewards import are_same
 from gym_core.rollout.seeds import Seeds
+from gym_core.rollout.task import Task
 from gym_core.strict_json import JsonObject
 
 _BATCHES_AHEAD = 8
@@ -144,6 +147,26 @@ class Replay:
     def _player(self, recording: Recording, rollout_id: str, seed: int) -> Player:
         seeds = Seeds(seed, uuid.uuid4().hex, rollout_id)
         return Player(self.environment, recording, seeds, self.judges, self.timeout)
+
+
+def tasks_for(rollouts: Path, given: Path | None, workload: Workload | None) -> Tasks | None:
+    """Our results hold their whole task. NeMo Gym's need its file of inputs, or else the workload's own rows."""
+    beside = rollouts.parent / f"{rollouts.stem}_materialized_inputs.jsonl"
+    prompt = workload.prompt(workload.dataset()) if workload else None
+    if named := given or (beside if beside.is_file() else None):
+        return Tasks([_rows(named, prompt)], are_all=True)
+    if not (workload and workload.is_foreign(workload.resources_file)):
+        return None
+    paths = ((workload.workspace.find(each.jsonl_fpath), each) for each in workload.composition.owner.datasets)
+    return Tasks(_rows(path, workload.prompt(each)) for path, each in paths if path.is_file())
+
+
+def _rows(path: Path, prompt: Prompt | None) -> Iterator[Any]:
+    def rendered(row: Any) -> Any:
+        return prompt.applied_to(row) if prompt and not has_input(row) else row
+
+    check_rows(path, lambda row: Task.from_row(rendered(row)))
+    return (rendered(row) for _, row in read_rows(path))
 
 
 def _has_changed(recorded: object, reward: float | None) -> bool:

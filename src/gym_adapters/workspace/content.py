@@ -8,24 +8,27 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property, partial
+from importlib import metadata
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from gym_adapters.storage.files import replacing
 from gym_adapters.user_code import sources_of
+from gym_adapters.workspace.dependencies import package_versions
 from gym_adapters.workspace.manifests import located_manifest
 from gym_adapters.workspace.roots import BUNDLED, Workspace, file_error, files_under, read_text, real
 from gym_core.errors import GymError, InputError
+from gym_core.identity import digest
 from gym_core.manifest import provenance
 from gym_core.manifest.catalog import CatalogEntry
 from gym_core.manifest.composition import Composition, compose
 from gym_core.manifest.config import STAND_IN, Instance
-from gym_core.manifest.documents import Map
+from gym_core.manifest.documents import Map, child_of
 from gym_core.manifest.faults import Place, raise_errors
 from gym_core.manifest.inheritance import with_includes
 from gym_core.manifest.launching import all_called_by
-from gym_core.manifest.provenance import Content, Part, Provenance
+from gym_core.manifest.provenance import Content, Lock, Part, Pin, Provenance, is_pinned
 from gym_core.manifest.terms import GYMNASIUM_AGENT, MANIFEST_FILE, MODELS, PROVENANCE_FILE, STOCK_AGENT
 
 _CHUNK_BYTES = 2**20
@@ -139,6 +142,30 @@ class WorkloadFiles:
         self.recorded = provenance_in(self.folder).model_copy(update=changes | {"prepared": prepared})
         with replacing(self.folder / PROVENANCE_FILE) as file:
             file.write(self.recorded.to_bytes())
+
+    def lock(self) -> None:
+        self.record(lock=Lock(digest=self.digest, components=self._pins(self.composition), content=self.content))
+
+    def differences_from_lock(self, running: Composition) -> list[str]:
+        """`running` may differ from the files' own, since a run also reads `env.yaml`."""
+        return self.recorded.lock.differences(self.content, self._pins(running)) if self.recorded.lock else []
+
+    def _pins(self, parts: Composition) -> dict[str, Pin]:
+        pins = {}
+        for role, server in servers_of(parts).items():
+            written = child_of(parts.config.as_written, *server.path)
+            folder = self.folder_of(server)
+            prefix = f"{server.type}/{server.implementation}/"
+            own = {
+                name: each for part in self.content.values() for name, each in part.items() if name.startswith(prefix)
+            }
+            pins[role] = Pin(
+                implementation=server.implementation,
+                version=digest(own)[:12] if folder else f"gym-core {metadata.version('gym-core')}",
+                settings={str(key): digest(value)[:12] for key, value in written.items() if is_pinned(str(key))},
+                packages=package_versions(folder) if folder else {},
+            )
+        return pins
 
     def _configs(self) -> list[Path]:
         def include(entry: str, named_at: Place) -> Map:

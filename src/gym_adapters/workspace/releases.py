@@ -20,14 +20,9 @@ _PLACES = (".github/CODEOWNERS", "CODEOWNERS", "docs/CODEOWNERS", ".gitlab/CODEO
 _GIT_SECONDS = 600
 
 
-def release_of(files: WorkloadFiles) -> ReleasedVersion:
-    return ReleasedVersion(name=files.manifest.name, version=files.manifest.version, digest=files.digest)
-
-
-def release(files: WorkloadFiles, owners: Sequence[str], *, commit: bool) -> dict[str, Any]:
+def release(files: WorkloadFiles, released: ReleasedVersion, owners: Sequence[str], *, commit: bool) -> dict[str, Any]:
     """All is checked before anything is written."""
     files.check_writable()
-    released = release_of(files)
     is_known = files.recorded.has_released(released)
     repository = next((each for each in files.folder.parents if (each / ".git").exists()), None)
     top = repository or files.workspace.root_of(files.folder) or files.folder

@@ -17,7 +17,6 @@ from gym_adapters.workspace.catalog import entry_named
 from gym_adapters.workspace.content import WorkloadFiles, provenance_in
 from gym_adapters.workspace.datasets import prompt_at
 from gym_adapters.workspace.dependencies import needs_no_build, python_for, server_folder
-from gym_adapters.workspace.locks import differences
 from gym_adapters.workspace.manifests import located_manifest
 from gym_adapters.workspace.roots import BUNDLED, Workspace, filled_in, read_bytes, read_text
 from gym_core import GymError, InputError, ManifestError, SetupError
@@ -160,7 +159,7 @@ class Workload:
         return WorkloadFiles(self.workspace, self.path) if has_lock else None
 
     def differences_from_lock(self) -> list[str]:
-        return differences(self.locked, self.composition) if self.locked else []
+        return self.locked.differences_from_lock(self.composition) if self.locked else []
 
     @cached_property
     def driver_file(self) -> Path | None:
