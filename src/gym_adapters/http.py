@@ -29,8 +29,6 @@ _TRIES = 5
 _MAX_PAUSE_SECONDS = 30.0
 _jitter = random.Random()
 
-_Request = tuple[str, str, Mapping[str, str], bytes | None]
-
 
 class Unreachable(Exception):
     """The server gave no whole reply."""
@@ -79,7 +77,31 @@ class Server:
     ) -> AsyncIterator[Reply]:
         """Send a request and yield its reply unread."""
         request = self._request(method, path, body, headers)
-        async with aclosing(await self._send(request, resend=resend, patient=patient)) as response:
+        refusals = tries = 0
+        while True:
+            try:
+                response = await self._connections.send(*request)
+            except NotSent as error:
+                if not patient:
+                    raise Refused(f"Cannot reach {self.address}: {self._cause(error)}") from None
+                refusals += 1
+                await self.outlast_outage(refusals, error)
+                continue
+            except Broken as error:
+                tries += 1
+                if not resend or tries == _TRIES:
+                    after = f" after {tries} tries" if tries > 1 else ""
+                    raise Unreachable(f"{self.address} dropped the connection{after}: {self._cause(error)}") from None
+                await anyio.sleep(_backoff(tries))
+                continue
+            self.note_reached()
+            tries += 1
+            response.tries = tries
+            if not (resend and is_transient(response.status_code)) or tries == _TRIES:
+                break
+            await response.aclose()
+            await anyio.sleep(max(_backoff(tries), min(response.retry_after, _MAX_PAUSE_SECONDS)))
+        async with aclosing(response):
             yield response
 
     async def call(self, method: str, path: str, body: object = None, **options: Any) -> Reply:
@@ -160,33 +182,7 @@ class Server:
     def note_reached(self) -> None:
         self._down_since = None
 
-    async def _send(self, request: _Request, *, resend: bool, patient: bool) -> Reply:
-        refusals = tries = 0
-        while True:
-            try:
-                response = await self._connections.send(*request)
-            except NotSent as error:
-                if not patient:
-                    raise Refused(f"Cannot reach {self.address}: {self._cause(error)}") from None
-                refusals += 1
-                await self.outlast_outage(refusals, error)
-                continue
-            except Broken as error:
-                tries += 1
-                if not resend or tries == _TRIES:
-                    after = f" after {tries} tries" if tries > 1 else ""
-                    raise Unreachable(f"{self.address} dropped the connection{after}: {self._cause(error)}") from None
-                await anyio.sleep(_backoff(tries))
-                continue
-            self.note_reached()
-            tries += 1
-            response.tries = tries
-            if not (resend and is_transient(response.status_code)) or tries == _TRIES:
-                return response
-            await response.aclose()
-            await anyio.sleep(max(_backoff(tries), min(response.retry_after, _MAX_PAUSE_SECONDS)))
-
-    def _request(self, method: str, path: str, body: object, headers: Mapping[str, str] | None) -> _Request:
+    def _request(self, method: str, path: str, body: object, headers: Mapping[str, str] | None) -> tuple[Any, ...]:
         sent = {"user-agent": USER_AGENT, **(headers or {}), **self._key_headers}
         if body is not None:
             sent["content-type"] = "application/json"

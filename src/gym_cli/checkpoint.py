@@ -91,9 +91,9 @@ def conform(
     json: options.Json = False,
 ) -> int:
     """Check a participant against the protocol, and name each rule that it breaks."""
-    from gym_adapters.control.conform import conform
+    from gym_adapters.control import commands
 
-    findings = run_stoppably(conform, url, checkpoint_root)
+    findings = run_stoppably(commands.conform, url, checkpoint_root)
     broken = sum(each.verdict == "broken" for each in findings)
     rows = [(each.verdict, each.rule + (f": {each.detail}" if each.detail else "")) for each in findings]
     ending = f"It breaks {broken} of {len(findings)} rules." if broken else "It breaks no rule that was checked."

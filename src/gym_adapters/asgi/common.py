@@ -1,8 +1,9 @@
 """What all four apps have: health, the control routes, refusals, and a lifetime of their own."""
 
+import asyncio
 import os
-from collections.abc import Callable, Mapping
-from contextlib import AbstractAsyncContextManager
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,6 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from gym_adapters import peer
-from gym_adapters.asgi.lifetime import Lifetime
 from gym_adapters.asgi.wire import (
     PREFIXES,
     Refusal,
@@ -100,9 +100,47 @@ def notices_route(host: ParticipantHost) -> Route:
     return Route(peer.NOTICES, notices)
 
 
+class Lifetime:
+    """Keeps an app's resources open, whether or not its host runs its lifespan. Starlette does not, if mounted."""
+
+    def __init__(self, opened: Callable[[], AbstractAsyncContextManager[object]]) -> None:
+        self._opened = opened
+        self._task: asyncio.Task[None] | None = None
+
+    async def ensure_open(self) -> None:
+        """Open on first use. If that fails, the next use tries again."""
+        if self._task is None or self._task.done():
+            self._ready, self._closing = asyncio.Event(), asyncio.Event()
+            # A task of its own, since no request lives long enough to own a task group.
+            self._task = asyncio.create_task(self._hold())
+        task = self._task
+        if not self._ready.is_set():
+            await self._ready.wait()
+        if task.done():
+            task.result()
+
+    @asynccontextmanager
+    async def lifespan(self, app: object = None) -> AsyncIterator[None]:
+        await self.ensure_open()
+        try:
+            yield
+        finally:
+            assert self._task
+            self._closing.set()
+            await self._task
+
+    async def _hold(self) -> None:
+        try:
+            async with self._opened():
+                self._ready.set()
+                await self._closing.wait()
+        finally:
+            self._ready.set()
+
+
 def server_app(
     routes: list[Route],
-    opened: Callable[[], AbstractAsyncContextManager[None]],
+    opened: Callable[[], AbstractAsyncContextManager[object]],
     about: Callable[[], JsonObject],
     host: ParticipantHost | None,
     token: str,

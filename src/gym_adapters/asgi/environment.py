@@ -1,7 +1,6 @@
 """The environment server: it takes the controller's `/run` and sequences one episode."""
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import aclosing
 from functools import partial
 
 from starlette.applications import Starlette
@@ -94,11 +93,6 @@ async def _run(rollouts: ServedRollouts, request: Request) -> Response:
 def _relay(agent: Server) -> Starlette:
     """It holds no episodes, so it is no participant."""
 
-    @asynccontextmanager
-    async def opened() -> AsyncIterator[None]:
-        yield
-        await agent.aclose()
-
     async def relay(request: Request) -> Response:
         if "episode_id" in (row := await read_object(request)):
             raise InputError("This server only relays flat rows. Start it with a resources URL for the typed flow.")
@@ -116,4 +110,5 @@ def _relay(agent: Server) -> Starlette:
         return response
 
     hint = "POST to /run. A relay has no control routes: the agent behind it is the participant."
+    opened = partial(aclosing, agent)
     return server_app(posts({"/run": relay}), opened, lambda: {"kind": "environment"}, None, "", routes_hint=hint)

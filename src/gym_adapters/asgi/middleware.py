@@ -13,8 +13,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from gym_adapters import signals
-from gym_adapters.asgi.common import PathLike, answer_control, hosting
-from gym_adapters.asgi.lifetime import Lifetime
+from gym_adapters.asgi.common import Lifetime, PathLike, answer_control, hosting
 from gym_adapters.asgi.resources import seed_headers
 from gym_adapters.asgi.wire import error_response, set_cookie, with_cookie_kept
 from gym_adapters.control.host import ParticipantHost
@@ -144,7 +143,6 @@ class CheckpointMiddleware:
         gate, session = self._host.gate, entry.value
         is_replay = kind is Request.VERIFY and gate.verify is StepType.REPLAY
         has_ended = kind in (Request.SEED, Request.CLOSE)  # A seed's session stands only once that has gone well.
-
         is_refused = False
 
         def end_session() -> None:

@@ -82,7 +82,7 @@ def error_response(error: GymError, method: str, *, for_model_clients: bool = Fa
     return response
 
 
-async def read_body(request: Request) -> bytes:
+async def read_json(request: Request) -> Any:
     body, limit = bytearray(), max_bytes()
     async for chunk in request.stream():
         body += chunk
@@ -92,12 +92,8 @@ async def read_body(request: Request) -> bytes:
     del body  # The check may copy it twice more.
     if cause := too_many_values(content, limit):
         raise Refusal(413, "body_too_large", f"The body is {cause}.")
-    return content
-
-
-async def read_json(request: Request) -> Any:
     try:
-        return strict_json.loads(await read_body(request))
+        return strict_json.loads(content)
     except ValueError as error:
         raise InputError(f"The body is not valid JSON: {error}.") from None
 

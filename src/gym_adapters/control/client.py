@@ -14,6 +14,7 @@ from gym_adapters.connections import Reply
 from gym_adapters.control import telemetry
 from gym_adapters.control.host import ParticipantHost
 from gym_adapters.http import Server, Unreachable, is_transient, json_of, server_root
+from gym_adapters.peer import error_in
 from gym_adapters.storage.checkpoints import confined
 from gym_adapters.tasks import background_tasks
 from gym_core import (
@@ -50,24 +51,17 @@ def token_from(given: str | None) -> str:
 async def takes_checkpoints(url: str) -> bool:
     """Asks without the token, which only participants may see."""
     with suppress(Unreachable):
-        return await _wants_the_token(url)
+        return _wants_the_token(await _status_without_token(url))
     return True  # Whoever calls it next will say that it is down.
-
-
-async def _wants_the_token(url: str) -> bool:
-    return _is_a_participants_refusal(await _status_without_token(url))
 
 
 async def _status_without_token(url: str) -> Reply:
     return await Server(url, use_proxy=False).probe(f"{CONTROL_PATH}/status")
 
 
-def _is_a_participants_refusal(reply: Reply) -> bool:
+def _wants_the_token(reply: Reply) -> bool:
     """A 401 alone shows nothing: a provider answers any path with one."""
-    match json_of(reply):
-        case {"error": {"code": UnauthorizedError.code}}:
-            return reply.status_code == 401
-    return False
+    return reply.status_code == 401 and error_in(reply).get("code") == UnauthorizedError.code
 
 
 async def _check_is_participant(model_url: str) -> None:
@@ -78,7 +72,7 @@ async def _check_is_participant(model_url: str) -> None:
         raise SetupError(f"{error} Check that it is up.") from None
     if is_transient(reply.status_code):
         raise SetupError(f"{model_url} answered {reply.status_code}. Check that it is up.")
-    if not _is_a_participants_refusal(reply):
+    if not _wants_the_token(reply):
         raise SetupError(
             f"{model_url} has no control routes, so the control token was not sent to it. Name a model server that "
             "was started with $GYM_CONTROL_TOKEN and with checkpoint.policy on (--policy)."
@@ -87,15 +81,14 @@ async def _check_is_participant(model_url: str) -> None:
 
 async def _participants_at(url: str) -> list[str]:
     """The server itself. A head server stands for those of its servers that take checkpoints."""
-    try:
+    listed = None
+    with suppress(Unreachable):
         listed = json_of(await Server(url, use_proxy=False).probe("/server_instances"))
-    except Unreachable:
-        return [url]
     if not isinstance(listed, list):
         return [url]
     named = {str(each["url"]): each.get("name") for each in listed if isinstance(each, dict) and each.get("url")}
     try:
-        taking = [each for each in named if await _wants_the_token(each)]
+        taking = [each for each in named if _wants_the_token(await _status_without_token(each))]
     except Unreachable as error:
         raise SetupError(f"{error} The head server {url} lists it. Check that it is up.") from None
     if not taking:

@@ -131,10 +131,15 @@ async def chat_completion(
                 return ModelReply(model=fleet.model, output_tokens=spent, incomplete="max_output_tokens"), {}
             quirk = quirks.quirk_behind(error.details, body, assumed)
             if quirk is None:
-                raise _explained(error, body) from None
+                names = " and ".join(quirks.refused_settings(error.details, body))
+                advice = f"This model refuses {names} as given. Change that, or leave it out. " if names else ""
+                raise EngineError(f"{advice}{error}", retryable=False) from None
             assumed.add(quirk)
         else:
-            _remember(fleet, assumed)  # Only now: a guess that did not help must not change other calls.
+            # Only now: a guess that did not help must not change other calls.
+            for learnt in sorted(assumed - fleet.quirks):
+                _log.warning("%s %s, so requests are changed to suit it.", fleet.first.address, learnt)
+                fleet.quirks.add(learnt)
             return answer
 
 
@@ -146,18 +151,6 @@ def _body_of(request: ModelRequest, model: str) -> JsonObject:
         )
     messages = messages_of(request, as_received=True)
     return chat.params_to_chat(request.params) | {"model": model, "messages": messages}
-
-
-def _explained(error: BadRequest, body: JsonObject) -> EngineError:
-    names = " and ".join(quirks.refused_settings(error.details, body))
-    advice = f"This model refuses {names} as given. Change that, or leave it out. " if names else ""
-    return EngineError(f"{advice}{error}", retryable=False)
-
-
-def _remember(fleet: Fleet, confirmed: set[str]) -> None:
-    for quirk in sorted(confirmed - fleet.quirks):
-        _log.warning("%s %s, so requests are changed to suit it.", fleet.first.address, quirk)
-        fleet.quirks.add(quirk)
 
 
 async def _post(

@@ -1,6 +1,7 @@
 """A served agent's client of the policy server, which keeps the tokens under the rollout's key."""
 
 from collections.abc import Mapping
+from contextlib import aclosing
 from typing import Any
 
 from gym_adapters import peer
@@ -20,15 +21,12 @@ FORGETS_ATTEMPTS = "one ledger per attempt"
 
 async def is_policy_server(model_url: str) -> bool:
     """Ours, or NeMo Gym's, which unlike an engine lists no models. It waits for one that is still starting."""
-    server = Server(server_root(model_url))
-    try:
-        if peer.OURS_HEADER in (await server.call("GET", "/health", resend=False)).headers:
-            return True
-        return await server.has_route("/v1/responses", but_not="/v1/models")
-    except Unreachable as error:
-        raise SetupError(f"{str(error).rstrip('.')}. Check the model URL, and that the server is up.") from None
-    finally:
-        await server.aclose()
+    async with aclosing(Server(server_root(model_url))) as server:
+        try:
+            is_ours = peer.OURS_HEADER in (await server.call("GET", "/health", resend=False)).headers
+        except Unreachable as error:
+            raise SetupError(f"{str(error).rstrip('.')}. Check the model URL, and that the server is up.") from None
+        return is_ours or await server.has_route("/v1/responses", but_not="/v1/models")
 
 
 class PolicyEngine(Engine):

@@ -210,15 +210,11 @@ def common_settings(sampling: Sampling) -> JsonObject:
     extra = sampling.request.params.get(chat.EXTRA, {})
     asked = {name: value for name, value in extra.items() if name not in CLIENT_SETTINGS}
     if "min_tokens" in asked:  # A continued prefix counts towards it.
-        asked["min_tokens"] = _tokens_owed(asked["min_tokens"], sampling)
+        if type(asked["min_tokens"]) is not int:
+            raise EngineError("min_tokens must be a whole number.", retryable=False)
+        asked["min_tokens"] = max(0, min(asked["min_tokens"] - sampling.position, sampling.max_tokens))
     common = {"temperature": sampling.temperature, "top_p": sampling.top_p, "min_p": sampling.min_p}
     return asked | common | {"top_k": sampling.top_k or -1}
-
-
-def _tokens_owed(minimum: Any, sampling: Sampling) -> int:
-    if type(minimum) is not int:
-        raise EngineError("min_tokens must be a whole number.", retryable=False)
-    return max(0, min(minimum - sampling.position, sampling.max_tokens))
 
 
 def seed_at(sampling: Sampling, position: int) -> int:

@@ -74,8 +74,10 @@ class GRPORollouts(TrainerCallback):  # type: ignore[misc]
             raise
         finally:
             trainer.model.train(is_training)
-        tokenizer = trainer.processing_class
-        fields = [each for name in ids for each in _fields_of(self._ended.pop(name), tokenizer.eos_token_id)]
+        fields = []
+        for group in map(self._ended.pop, ids):
+            trained = group.training_rows()  # The group's, since their rewards are levelled.
+            fields += [_fields_of(each, trained, trainer.processing_class.eos_token_id) for each in group.outcomes]
         return {name: [each[name] for each in fields] for name in fields[0]}
 
     @staticmethod
@@ -183,16 +185,9 @@ def _row_in(prompt: Any) -> Any:
         raise InputError(f"The prompt {prompt!r:.80} is not a task. Make the dataset with dataset_of(rows).") from None
 
 
-def _fields_of(group: Group, filler: int) -> list[dict[str, Any]]:
-    rows = group.training_rows()  # The group's, since their rewards are levelled.
-    return [
-        _fields(outcome, [row for row in rows if row.rollout_id == outcome.rollout_id], filler)
-        for outcome in group.outcomes
-    ]
-
-
-def _fields(outcome: Outcome, rows: list[TrainingRow], filler: int) -> dict[str, Any]:
+def _fields_of(outcome: Outcome, of_its_group: list[TrainingRow], filler: int) -> dict[str, Any]:
     """TRL takes one row a rollout, and none may be empty."""
+    rows = [row for row in of_its_group if row.rollout_id == outcome.rollout_id]
     if not rows:
         _warn_of(outcome)
     blank = TrainingRow(

@@ -58,12 +58,13 @@ class Proxy:
 
 
 class Link:
-    def __init__(self, stream: ByteStream, root: object = None) -> None:
+    def __init__(self, stream: ByteStream, root: object = None, on_broken: Callable[[], None] | None = None) -> None:
         self.other: Any = Proxy(self, _ROOT)
         """The other side's root."""
         self.proxies = 0
         self.is_broken = False
         self._stream = stream
+        self._on_broken = on_broken or self._fail_pending
         self._shared: dict[int, object] = {_ROOT: root}
         self._numbers = itertools.count(1)
         self._pending: dict[int, Pending] = {}
@@ -92,13 +93,10 @@ class Link:
                         self._take(await incoming.receive_exactly(length))
                 except (anyio.IncompleteRead, anyio.BrokenResourceError):
                     self.is_broken = True
-                    self.on_broken()
+                    self._on_broken()
         finally:
             self.is_broken = True
             self._fail_pending()
-
-    def on_broken(self) -> None:
-        self._fail_pending()
 
     def _take(self, frame: bytes) -> None:
         unpickler = _Unpickler(io.BytesIO(frame))

@@ -31,21 +31,17 @@ class _Root:
             await anyio.sleep_forever()
 
 
-class _LinkToServer(Link):
-    def on_broken(self) -> None:
-        os._exit(0)  # Nothing that still runs here can be saved.
-
-
 async def serve(stream: ByteStream, backend: Backend | None = None) -> None:
     """Without a `backend`, the other side's first call says how to build one."""
     async with anyio.create_task_group() as tasks:
-        await _LinkToServer(stream, _Root(tasks, backend)).run()
+        # Once the link is broken, nothing that still runs here can be saved.
+        await Link(stream, _Root(tasks, backend), on_broken=lambda: os._exit(0)).run()
 
 
-async def _main(descriptor: int) -> None:
+async def serve_socket(descriptor: int, backend: Backend | None = None) -> None:
     os.set_inheritable(descriptor, False)  # A tool's child must not keep the link alive.
-    await serve(await UNIXSocketStream.from_socket(socket.socket(fileno=descriptor)))
+    await serve(await UNIXSocketStream.from_socket(socket.socket(fileno=descriptor)), backend)
 
 
 if __name__ == "__main__":
-    anyio.run(_main, int(sys.argv[1]))
+    anyio.run(serve_socket, int(sys.argv[1]))

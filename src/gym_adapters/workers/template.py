@@ -21,12 +21,11 @@ from pathlib import Path
 from typing import NoReturn
 
 import anyio
-from anyio.abc import UNIXSocketStream
 
 from gym_adapters import processes
 from gym_adapters.tracebacks import USER_ERRORS, describe
 from gym_adapters.workers.pool import Backend
-from gym_adapters.workers.process import serve
+from gym_adapters.workers.process import serve_socket
 from gym_core import GymError
 
 ORDER = struct.Struct("<Q")
@@ -111,20 +110,16 @@ def _reseed(generators: list[random.Random]) -> None:
 def _run_fork(
     backend: Backend, orders: socket.socket, descriptor: int, memory: int, generators: list[random.Random]
 ) -> NoReturn:
-    async def serve_one() -> None:
-        await serve(await UNIXSocketStream.from_socket(socket.socket(fileno=descriptor)), backend)
-
     try:
         orders.close()
         os.setsid()
         processes.adopt_orphans()  # While it lives, the end of another session leaves its daemons alone.
         _reseed(generators)
-        os.set_inheritable(descriptor, False)
         with suppress(OSError):
             Path("/proc/self/oom_score_adj").write_text("1000")  # When memory runs out, Linux takes this first.
         if memory:
             resource.setrlimit(resource.RLIMIT_DATA, (memory, memory))
-        anyio.run(serve_one)
+        anyio.run(serve_socket, descriptor, backend)
     finally:
         os._exit(1)
 
