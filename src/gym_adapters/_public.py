@@ -6,7 +6,7 @@ from gym_adapters.environments.isolation import ProcessExecutor
 from gym_adapters.environments.remote import ResourcesServer
 from gym_adapters.environments.resources import Resources
 from gym_adapters.environments.tools import ToolError, tool
-from gym_adapters.evaluation.collector import Collector
+from gym_adapters.evaluation.eval_rollouts import Collector
 from gym_adapters.evaluation.fixture import VerifierFixture
 from gym_adapters.runtime.agent import Agent
 from gym_adapters.runtime.episode import Episode

@@ -21,8 +21,7 @@ from gym_adapters.environments.episode_server import EpisodeServer
 from gym_adapters.environments.parts import environment_of
 from gym_adapters.environments.remote import ResourcesServer
 from gym_adapters.environments.resources import Resources
-from gym_adapters.evaluation.collector import Collector
-from gym_adapters.evaluation.eval_rollouts import EvalRollouts
+from gym_adapters.evaluation.eval_rollouts import Collector, EvalRollouts
 from gym_adapters.evaluation.series import Series
 from gym_adapters.http import Server, Unreachable, server_root
 from gym_adapters.rows import check_rows, read_rows
@@ -111,17 +110,22 @@ class Collection:
                     self._note(ending, rollouts)
                 if self.series:
                     await self.series.finish()
-        except OutageError:
-            raise
-        except SetupError:
+        except SetupError as error:
             # Some wrong names show only at the first call. An empty journal must not hold the user to them.
-            if is_new and not (rollouts.progress.new_turns or rollouts.progress.finished):
+            is_empty = is_new and not (rollouts.progress.new_turns or rollouts.progress.finished)
+            if is_empty and not isinstance(error, OutageError):
                 self.outputs.journal.unlink(missing_ok=True)
             raise
 
     async def _collect(self, rollouts: EvalRollouts) -> None:
         may_replace = bool(self.driver and self.allowed_changes)
-        await self._drive(Collector(rollouts, self._rows, self.repeats, may_replace))
+        collector = Collector(rollouts, self._rows, self.repeats, may_replace)
+        try:
+            await (self.driver or Collector.run_all)(collector)
+        except USER_ERRORS as error:
+            if isinstance(error, GymError) or not self.driver:
+                raise
+            raise InputError(f"The rollout driver raised {describe(error)}") from None
         await rollouts.wait_until_idle()
         if may_replace:
             await self.outputs.rebuild(rollouts.outcomes(), keep_foreign_rows=False)
@@ -158,14 +162,12 @@ class Collection:
         return {}
 
     async def _participants(self) -> list[str]:
-        if not (self.series and self.may_take_part):
-            return list(self.participants)
-        if await takes_checkpoints(self.may_take_part):
-            return [self.may_take_part, *self.participants]
-        if isinstance(self.environment, ResourcesServer):
-            _log.warning(
-                "%s takes no checkpoints, so a recovery runs its tools again.", self.environment.server.address
-            )
+        if self.series and self.may_take_part:
+            if await takes_checkpoints(self.may_take_part):
+                return [self.may_take_part, *self.participants]
+            if isinstance(self.environment, ResourcesServer):
+                address = self.environment.server.address
+                _log.warning("%s takes no checkpoints, so a recovery runs its tools again.", address)
         return list(self.participants)
 
     async def _catch_up(self, rollouts: EvalRollouts) -> None:
@@ -173,8 +175,9 @@ class Collection:
         self.allowed_changes = rollouts.allowed_changes
         if not self.driver:  # A driver chooses its own rows and sizes.
             self._check_not_shrunk(rollouts)
-        if self.allowed_changes and not self.driver:
-            await self._drop_changed_rows(rollouts)
+            if self.allowed_changes and (stale := rollouts.changed_or_gone(self._rows())):
+                _log.warning("%d rows were changed or removed, so their rollouts are dropped.", len(stale))
+                await rollouts.cancel(*stale)
         if self.overwrite and not self.options.get("capture_tokens"):
             self.outputs.discard_training_rows()
         await self.outputs.rebuild(rollouts.outcomes(), keep_foreign_rows=not self.overwrite)
@@ -214,21 +217,6 @@ class Collection:
                     f"{flag} is {now}, but this run has already reached {was}. It can grow but not shrink: "
                     "raise it, or start again with --overwrite."
                 )
-
-    async def _drop_changed_rows(self, rollouts: EvalRollouts) -> None:
-        if stale := rollouts.changed_or_gone(self._rows()):
-            _log.warning("%d rows were changed or removed, so their rollouts are dropped.", len(stale))
-            await rollouts.cancel(*stale)
-
-    async def _drive(self, collector: Collector) -> None:
-        try:
-            await (self.driver or Collector.run_all)(collector)
-        except GymError:
-            raise
-        except USER_ERRORS as error:
-            if not self.driver:
-                raise
-            raise InputError(f"The rollout driver raised {describe(error)}") from None
 
     def _rows(self) -> Iterator[tuple[int, JsonObject]]:
         return enumerate(self._rendered(row) for _, row in islice(read_rows(self.input), self.limit))

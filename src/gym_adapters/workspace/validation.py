@@ -12,21 +12,24 @@ from pathlib import Path
 from typing import Any
 
 from gym_adapters.storage.files import replacing
-from gym_adapters.workspace.datasets import DatasetCheck
 from gym_adapters.workspace.manifests import located_manifest
 from gym_adapters.workspace.roots import BUNDLED, Workspace, encoded_like, file_error, read_text, real
 from gym_core.capabilities import Component
-from gym_core.errors import DeclarationError, did_you_mean
+from gym_core.errors import DeclarationError, InputError, did_you_mean
 from gym_core.manifest import source
 from gym_core.manifest.catalog import CatalogEntry
 from gym_core.manifest.composition import DRIVER_KEY, Composition, compose
-from gym_core.manifest.config import Instance
+from gym_core.manifest.config import ConfigDataset, Instance
 from gym_core.manifest.documents import place_of
 from gym_core.manifest.faults import Fault, ManifestError, Place, warning
 from gym_core.manifest.model import MIRRORS
+from gym_core.manifest.prompts import Prompt, has_input
 from gym_core.manifest.reading import Reading
 from gym_core.manifest.sync import with_values
 from gym_core.manifest.terms import AGENTS, PROVENANCE_FILE, RESOURCES, STOCK_AGENT
+
+_MOST_BAD_ROWS = 10
+_STANDARD = "standard_prompt_config"
 
 
 class Validation:
@@ -120,7 +123,7 @@ class Validation:
                 parts.max_steps()
         for index in range(len(parts.owner.datasets)):
             with self.collecting_faults():
-                self._check_dataset(DatasetCheck(self.workspace, reading, parts.owner, index), verifier)
+                self._check_dataset(reading, parts.owner, index, verifier)
 
     def check_entrypoint(self, instance: Instance) -> ast.Module | None:
         path = self.workspace.entrypoint_of(instance)
@@ -140,15 +143,67 @@ class Validation:
             self.faults.append(instance.fault(f"No search root has {instance.type}/{instance.implementation}/.{hint}"))
         return None
 
-    def _check_dataset(self, check: DatasetCheck, verifier: ast.Module | None) -> None:
-        if check.dataset.type == "benchmark" and check.dataset.prepare_script:
-            script = self.workspace.find(check.dataset.prepare_script)
-            if os.path.exists(script):
+    def _check_dataset(self, reading: Reading, owner: Instance, index: int, verifier: ast.Module | None) -> None:
+        def fault(key: str, message: str = "", *, is_warning: bool = False) -> Fault:
+            """At one of the dataset's keys in the config. Without a message, the file that it names is missing."""
+            at_key = owner.fault(message, "datasets", index, key)
+            message = message or self.workspace.absence_of(getattr(dataset, key), at_key.place.file)
+            return at_key._replace(message=message, is_warning=is_warning)
+
+        dataset = owner.datasets[index]
+        prompt = rows = None
+        is_readable = dataset.type != "benchmark"
+        if dataset.type == "benchmark":
+            if dataset.prepare_script and os.path.exists(script := self.workspace.find(dataset.prepare_script)):
                 self._check_function(script, "prepare", may_be_async=False)
-            else:
-                self.faults.append(check.missing("prepare_script"))
-        self.datasets.append(check.run(self.path.parent, verifier))
-        self.faults += check.faults
+            elif dataset.prepare_script:
+                self.faults.append(fault("prepare_script"))
+            with self.collecting_faults():
+                prompt = self._prompt(
+                    reading, dataset.prompt_config, owner.fault("", "datasets", index, "prompt_config")
+                )
+                self.faults += prompt.warnings if prompt else ()
+                is_readable = True
+        self.faults += (fault(key, message, is_warning=True) for key, message in self._left_by_a_copy(dataset))
+        path = self.workspace.find(dataset.jsonl_fpath)
+        if os.path.exists(path):
+            if is_readable:
+                must_have_input = dataset.type == "benchmark" and reading.value("prompt_source") == "prepared"
+                rows, faults = _checked_rows(path, prompt, verifier, must_have_input)
+                self.faults += faults
+        elif dataset.type == "example" and not (dataset.prepare_script or dataset.source):
+            self.faults.append(fault("jsonl_fpath"))
+        else:
+            self.faults.append(fault("jsonl_fpath", _not_prepared(reading, owner, dataset), is_warning=True))
+        named = {"name": dataset.name, "type": dataset.type, "path": str(path)}
+        self.datasets.append(named | {"rows": rows, "prompt_config": prompt and prompt.file})
+
+    def _left_by_a_copy(self, dataset: ConfigDataset) -> Iterator[tuple[str, str]]:
+        """The keys that lead to a sibling's file, although the workload has one of its own in the same place."""
+        folder = self.path.parent
+        for key in ("jsonl_fpath", "prompt_config", "prepare_script"):
+            found = self.workspace.find(getattr(dataset, key) or ".")
+            if found.is_relative_to(folder.parent) and not found.is_relative_to(folder):
+                own = folder.joinpath(*found.relative_to(folder.parent).parts[1:])
+                if os.path.isfile(own):
+                    yield key, f"It leads to {found}, so {own} is not used. Name that one, or remove it."
+
+    def _prompt(self, reading: Reading, own: str | None, at_its_key: Fault) -> Prompt | None:
+        """The prompt that renders a benchmark dataset's rows, if one does."""
+        standard = reading.value(_STANDARD)
+        is_template = reading.value("prompt_source") == "template"
+        if is_template and own:
+            if standard not in (None, own) and reading.value("kind") == "benchmark":
+                message = f"It is {own}, but the manifest's {_STANDARD} is {standard}. Make them the same."
+                raise ManifestError([at_its_key._replace(message=message)])
+            return self.workspace.prompt(own, at_its_key.place, at_its_key.field)
+        if standard:
+            prompt = self.workspace.prompt(standard, place_of(reading.document, [_STANDARD]), _STANDARD)
+            return prompt if is_template else None
+        if is_template:
+            message = "Its rows have no prompt. Name one, or set prompt_source."
+            raise ManifestError([at_its_key._replace(message=message)])
+        return None
 
     def _check_driver(self, driver: str, place: Place) -> None:
         module, _, function = driver.partition(":")
@@ -259,3 +314,55 @@ def _advice(reading: Reading, composition: Composition, inference: source.Infere
     declared = reading.value("domain")
     if domain and declared not in (None, domain):
         yield about("domain", f"It is {declared}, but the resources server's is {domain}. Make them agree.")
+
+
+def _not_prepared(reading: Reading, owner: Instance, dataset: ConfigDataset) -> str:
+    command = f"gym eval prepare --{reading.value('kind') or 'benchmark'} {reading.value('name') or 'NAME'}"
+    if len(owner.datasets) > 1:
+        command += f" --dataset {dataset.name}"
+    remedy = "Run" if dataset.prepare_script else "Put it there, or give it a prepare_script for"
+    return f"{dataset.jsonl_fpath} is not prepared yet, so its rows were not checked. {remedy} `{command}`."
+
+
+def _checked_rows(
+    path: Path, prompt: Prompt | None, verifier: ast.Module | None, must_have_input: bool
+) -> tuple[int, list[Fault]]:
+    from gym_adapters.rows import BadLine, read_rows  # Most of a catalog has no rows to read.
+    from gym_core.manifest import rows
+
+    required = source.required_row_fields(verifier) if verifier else []
+    is_ours = verifier is not None and source.imports(verifier, "gym_adapters")  # Another's may fill fields in itself.
+
+    def faults_in(row: Any) -> Iterator[tuple[str | None, bool]]:
+        if isinstance(row, BadLine):
+            yield row.cause, False
+            return
+        try:
+            task = rows.checked_task(prompt.applied_to(row) if prompt else row)
+        except InputError as error:
+            yield str(error), False
+            return
+        if must_have_input and not has_input(task.row):
+            yield "Its input is empty. With `prompt_source: prepared`, each row holds its own.", False
+        yield rows.lacking(task, required), not is_ours
+        yield rows.unportable(task), True
+
+    count = 0
+    errors: list[Fault] = []
+    warnings: dict[str, Fault] = {}  # Each message once.
+    try:
+        for line, row in read_rows(path, keep_going=True):
+            count += 1
+            for message, is_warning in faults_in(row):
+                if message and is_warning:
+                    warnings.setdefault(message, Fault(Place(str(path), line), message, is_warning=True))
+                elif message:
+                    errors.append(Fault(Place(str(path), line), message))
+            if len(errors) >= _MOST_BAD_ROWS:
+                errors.append(Fault(Place(str(path), line), "Later rows were not checked. Mend these first."))
+                break
+    except InputError as error:
+        errors.append(Fault(Place(str(path), getattr(error, "line", None)), getattr(error, "cause", str(error))))
+    if not (count or errors):
+        errors.append(Fault(Place(str(path)), "It has no rows. Put one JSON object on each line."))
+    return count, errors + list(warnings.values())[:_MOST_BAD_ROWS]

@@ -15,7 +15,6 @@ from gym_adapters.tracebacks import USER_ERRORS, describe
 from gym_adapters.user_code import load_module, only_class, source_digest
 from gym_adapters.workspace.catalog import entry_named
 from gym_adapters.workspace.content import WorkloadFiles, provenance_in
-from gym_adapters.workspace.datasets import prompt_at
 from gym_adapters.workspace.dependencies import needs_no_build, python_for, server_folder
 from gym_adapters.workspace.manifests import located_manifest
 from gym_adapters.workspace.roots import BUNDLED, Workspace, filled_in, read_bytes, read_text
@@ -236,7 +235,7 @@ class Workload:
         path = dataset.prompt_config or self._declared("standard_prompt_config")
         if dataset.type != "benchmark" or not path or self._declared("prompt_source") not in (None, "template"):
             return None
-        return prompt_at(self.workspace, path, Place(str(self.path)), "prompt_config")
+        return self.workspace.prompt(path, Place(str(self.path)), "prompt_config")
 
     def prepare(self, dataset_name: str | None, origin: str | None) -> Path:
         scripted = [each for each in self.composition.owner.datasets if each.prepare_script]
