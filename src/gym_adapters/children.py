@@ -55,13 +55,13 @@ class Child:
     _last_lines: deque[str] = field(factory=lambda: deque(maxlen=_LINES_KEPT), init=False)
     _reader: threading.Thread = field(init=False)
     is_ready: bool = field(default=False, init=False)
+    is_given_up: bool = field(default=False, init=False)
 
     @property
     def url(self) -> str:
         return f"http://{HOST}:{self.port}"
 
     def launch(self) -> None:
-        self.is_ready = False
         self._last_lines.clear()
         try:
             self.process = subprocess.Popen(
@@ -122,7 +122,6 @@ class Children:
         self._reserved = ExitStack()
         self._lock = threading.Lock()
         self._is_closing = False
-        self._restarting: set[Child] = set()
 
     def __enter__(self) -> Self:
         return self
@@ -175,7 +174,7 @@ class Children:
         return ended[0]
 
     def is_restarting(self) -> bool:
-        return bool(self._restarting)
+        return any(not (child.is_ready or child.is_given_up) for child in self.all)
 
     def _restart(self, child: Child) -> None:
         short_lives = 0
@@ -189,15 +188,13 @@ class Children:
                 with self._lock:
                     if self._is_closing:
                         return
-                    self._restarting.add(child)
+                    child.is_ready = False
                     _log.warning("The %s server has ended with status %d, and is started again.", child.name, status)
                     child.send(signal.SIGKILL)
                     child.launch()
                 child.wait_until_ready()
-                self._restarting.discard(child)
         except SetupError as error:
+            child.is_given_up = True
             if not self._is_closing:
                 _log.warning("%s", error)
                 child.send(signal.SIGKILL)
-        finally:
-            self._restarting.discard(child)

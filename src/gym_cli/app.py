@@ -6,6 +6,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from gym_cli import catalog, checkpoint, env, evaluate, output, serve
+from gym_core.errors import GymError
 
 app = typer.Typer(
     help="Multi-turn LLM rollouts that survive crashes and preemption.",
@@ -51,10 +52,6 @@ def run(arguments: list[str]) -> NoReturn:
         command = getattr(getattr(error, "ctx", None), "command_path", "gym")
         message = getattr(error, "format_message", error.__str__)()
         status = output.fail("usage", f"{message.rstrip('.')}. See '{command} --help'.", 2)
-    except Exception as error:
-        from gym_core.errors import GymError
-
-        if not isinstance(error, GymError):
-            raise
+    except GymError as error:
         status = output.fail(error.code, str(error) + _REMEDIES.get(error.code, ""))
     output.leave(status or 0)

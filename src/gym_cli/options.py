@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, BadParameter, Option
 
+from gym_core.errors import InputError
+
 if TYPE_CHECKING:
     from gym_adapters.workspace.roots import Workspace
 
@@ -104,7 +106,6 @@ def workspace_of(search_dirs: list[Path] | None) -> "Workspace":
 
 def sampling_of(**values: Any) -> dict[str, Any]:
     """The settings whose flags were given. They are checked now, before a model is loaded or a server started."""
-    from gym_core.errors import InputError
     from gym_core.rollout.task import checked_settings
 
     given = {name: value for name, value in values.items() if value is not None and value is not False and value != []}

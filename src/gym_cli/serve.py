@@ -14,6 +14,7 @@ from typer import Argument, Option
 
 from gym_cli import options, output
 from gym_cli.process import allow_many_connections
+from gym_core.errors import InputError, RunChangedError, SetupError, did_you_mean
 
 _AGENT_LIMITS = ("seed", "max_steps", "step_timeout", "max_attempts", "outage_timeout", "show_tool_errors")
 _SAMPLING = ("temperature", "top_p", "max_output_tokens", "top_k", "min_p", "reasoning_effort", "keep_reasoning")
@@ -45,7 +46,6 @@ def from_config(context: typer.Context) -> int | None:
         return None
 
     from gym_adapters.workspace.configured import Configured
-    from gym_core.errors import InputError, did_you_mean
     from gym_core.manifest.launching import OWN_KEY, own_options_of, unread_settings
 
     configured = Configured.read()
@@ -292,7 +292,6 @@ def _serve(context: typer.Context, ready: str, make_app: Callable[..., Any], *pa
     from gym_adapters import fast
     from gym_adapters.asgi.serve import AppServer
     from gym_adapters.children import TIED_TO_STDIN, end_with_parent
-    from gym_core import RunChangedError, SetupError
 
     given = context.params
     host, store, verbose = given["host"], given["store"], given["verbose"]

@@ -10,6 +10,7 @@ import typer
 from typer import Argument, Option
 
 from gym_cli import options, output
+from gym_core.errors import SetupError
 
 if TYPE_CHECKING:
     from gym_core.manifest.config import Instance
@@ -65,7 +66,6 @@ def start(
     from gym_adapters.workspace.dependencies import python_for, server_folder
     from gym_adapters.workspace.workloads import Workload
     from gym_cli.launch import Servers
-    from gym_core import SetupError
     from gym_core.capabilities import refuse_mismatches
 
     judges = options.parsed_judges(judge)

@@ -8,6 +8,7 @@ from typer import Option
 from gym_cli import options, output
 from gym_cli.replay import ReplayOptions
 from gym_cli.validate import validated
+from gym_core.errors import InputError, MismatchError
 
 if TYPE_CHECKING:
     from gym_adapters.workspace.content import WorkloadFiles
@@ -23,7 +24,6 @@ def lock(
     json: options.Json = False,
 ) -> None:
     """Pin a workload's components, code, config, prompts and data. A run then refuses any difference."""
-    from gym_core.errors import MismatchError
 
     files = _files_of(name, kind, search_dir, validate=not check)
     found = files.differences_from_lock(files.composition)
@@ -52,7 +52,6 @@ def release(
 ) -> None:
     """Record that this version means exactly these files. Nothing is pushed."""
     from gym_adapters.workspace import releases
-    from gym_core.errors import InputError, MismatchError
     from gym_core.manifest.provenance import ReleasedVersion
 
     if check and (commit or owner):

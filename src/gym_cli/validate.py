@@ -7,6 +7,7 @@ import typer
 from typer import Option
 
 from gym_cli import options, output
+from gym_core.errors import InputError
 
 if TYPE_CHECKING:
     from gym_adapters.workspace.validation import Validation
@@ -31,7 +32,6 @@ def validate(
     """Check a workload's manifest, config, code and data. Nothing is imported or started."""
     from gym_adapters.workspace.catalog import entries_in, manifest_named
     from gym_adapters.workspace.validation import validate_config, validate_manifest
-    from gym_core.errors import InputError
 
     chosen = [each for each in (name is not None, manifest, every, config) if each]
     if not chosen:
@@ -102,7 +102,6 @@ def _not_in_baseline(
     from gym_adapters.storage.files import write_durably
     from gym_adapters.workspace.roots import Workspace, read_text
     from gym_adapters.workspace.validation import without_manifest
-    from gym_core.errors import InputError
     from gym_core.manifest.backfill import against_baseline, baseline_of, is_baseline
 
     if update:

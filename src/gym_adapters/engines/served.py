@@ -120,7 +120,10 @@ class ServedEngine(TokenEngine):
 
     async def _generate_by_chat(self, request: ModelRequest, why_untrainable: str) -> ModelReply:
         extra = request.params.get(chat.EXTRA, {})
-        if ignored := [name for name in extra if not self._chat_route_takes(name)]:
+        taken = extra.keys() - {"stop_token_ids"}
+        if self._chat_extras is not None:
+            taken = {*self._extras, *self.extra_settings, *self._chat_extras}
+        if ignored := [name for name in extra if name not in taken]:
             raise EngineError(
                 f"This server would ignore the setting {ignored[0]}. Check its spelling, or leave it out. "
                 "To send it all the same, use --engine openai.",
@@ -137,11 +140,6 @@ class ServedEngine(TokenEngine):
                 raise
             self._weights.may_have_changed(since=epoch)
             raise UnavailableError(str(error)) from None
-
-    def _chat_route_takes(self, name: str) -> bool:
-        if self._chat_extras is None:
-            return name != "stop_token_ids"
-        return name in (*self._extras, *self.extra_settings, *self._chat_extras)
 
     def _version_since(self, at_start: Version) -> Version:
         """A token that arrives after a change may have been sampled before it, so its version is unknown."""

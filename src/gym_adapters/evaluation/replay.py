@@ -76,7 +76,9 @@ class Replay:
                     yield Outcome(rollout_id, failure=recording)
                 else:
                     yield (outcome := rescored(rollout_id, result, recording, changes, force=force))
-                    counts["rewards_changed"] += _has_changed(result.get("reward"), outcome.reward)
+                    was, now = result.get("reward"), outcome.reward
+                    if now is not None and not (isinstance(was, int | float) and are_same(was, now)):
+                        counts["rewards_changed"] += 1
                     counts["forced"] += "_gym_changes" in (outcome.result or {})
 
         async with self._opened():
@@ -167,9 +169,3 @@ def _rows(path: Path, prompt: Prompt | None) -> Iterator[Any]:
 
     check_rows(path, lambda row: Task.from_row(rendered(row)))
     return (rendered(row) for _, row in read_rows(path))
-
-
-def _has_changed(recorded: object, reward: float | None) -> bool:
-    if reward is None:
-        return False
-    return not (isinstance(recorded, int | float) and are_same(recorded, reward))

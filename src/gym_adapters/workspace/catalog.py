@@ -83,16 +83,14 @@ def _of_tree(workspace: Workspace, tree: Path, kind: str, wanted: str | None) ->
     def pointed_to() -> set[str | None]:
         return {entry_of(name).config_path for name in manifests}
 
-    def is_pointed_to(path: Path) -> bool:
-        return str(path) in pointed_to() or str(real(path)) in pointed_to()
-
     yield from (entry_of(name) for name in manifests if wanted in (None, name))
     for file in files:
         folder, _, rest = file.partition("/")
         name = folder if rest == CONFIG_FILE else file.removesuffix(".yaml")
         path = tree / file
         could_be_one = rest == CONFIG_FILE if kind == "environment" else path.name != MANIFEST_FILE
-        if could_be_one and wanted in (None, name) and name not in manifests and not is_pointed_to(path):
+        is_wanted = could_be_one and wanted in (None, name) and name not in manifests
+        if is_wanted and pointed_to().isdisjoint({str(path), str(real(path))}):
             try:
                 is_one = kind == "environment" or catalog.is_benchmark_config(workspace.config(path))
             except ManifestError as error:

@@ -101,7 +101,9 @@ class Validation:
         reading, parts = self.reading, self.composition
         if not (reading and parts):
             return
-        self.faults += _drift(reading, parts)
+        for field in filter(reading.is_sound, MIRRORS) if parts.config.is_sound else ():
+            for path, message in parts.drift(field, reading.mirror(field)):
+                self.faults.append(Fault(place_of(reading.document, path), message, ".".join(map(str, path))))
         for server in filter(None, (parts.resources, parts.agent)):
             try:
                 Component("", server.name).declaring(server.settings)
@@ -293,13 +295,6 @@ def _stale_mirrors(reading: Reading, composition: Composition) -> dict[str, Any]
 
     mirrors = composition.mirrors()
     return {field: mirrors[field] for field in MIRRORS if composition.config.is_sound and is_stale(field)}
-
-
-def _drift(reading: Reading, composition: Composition) -> Iterator[Fault]:
-    for field in MIRRORS:
-        if reading.is_sound(field) and composition.config.is_sound:
-            for path, message in composition.drift(field, reading.mirror(field)):
-                yield Fault(place_of(reading.document, path), message, ".".join(map(str, path)))
 
 
 def _advice(reading: Reading, composition: Composition, inference: source.Inference) -> Iterator[Fault]:
