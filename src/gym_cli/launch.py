@@ -72,6 +72,35 @@ class Servers:
             self.workload.composition.agent, "agent", port, {model.name: policy.port} if model else {}
         )
 
+    def all_of_them(self, shared: dict[str, Any], judge: list[str] | None, port: int | None) -> dict[str, str | None]:
+        """Start each once those that it calls are ready. Returns their URLs, by the flags of `gym eval run`."""
+
+        def common(instance: Instance | None) -> dict[str, Any]:
+            return {
+                "--port": instance and instance.settings.get("port"),
+                "--instance": instance and instance.name,
+            } | shared
+
+        workload, parts = self.workload, self.workload.composition
+        policy = self.ours("model", {**common(parts.model), **self.engine})
+        has_resources = parts.resources or not workload.has_foreign_agent
+        tools = self.resources(common(parts.resources) | {"--judge": judge}).url if has_resources else None
+        urls = {"--resources-url": tools, "--model-url": f"{policy.url}/v1"}
+        self.children.wait_until_ready()
+        if workload.has_foreign_agent:
+            agent = self.foreign_agent(policy, common(parts.agent)["--port"] or 0)
+        else:
+            loop = {"--agent": workload.path, "--max-steps": parts.max_steps(), "--judge": judge}
+            python = python_for(server_folder(workload.agent_file)) if workload.agent_file else None
+            agent = self.ours("agent", common(parts.agent) | loop | urls, python=python)
+        self.children.wait_until_ready()
+        front = parts.environment_server
+        is_typed = front is not None and front.referent("resources_server") is not None
+        flow = {"--agent-url": agent.url, "--resources-url": tools if is_typed else None}
+        run_url = self.ours("environment", common(front) | flow | ({} if port is None else {"--port": port})).url
+        self.children.wait_until_ready()
+        return {"--environment-url": run_url, "--agent-url": agent.url} | urls
+
     def supervise(self, *called: str) -> tuple[Callable[[], bool], list[str]]:
         """Keep all of them up. Returns whether one is coming back, and the URLs of all but the `called` ones."""
         self.children.wait_until_ready()

@@ -4,16 +4,13 @@ import os
 import shlex
 import signal
 from types import FrameType
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
 from gym_cli import options, output
 from gym_core.errors import SetupError
-
-if TYPE_CHECKING:
-    from gym_core.manifest.config import Instance
 
 
 def install(
@@ -63,23 +60,17 @@ def start(
     from gym_adapters.children import Children
     from gym_adapters.control.client import token_from
     from gym_adapters.peer import CONTENT
-    from gym_adapters.workspace.dependencies import python_for, server_folder
     from gym_adapters.workspace.workloads import Workload
     from gym_cli.launch import Servers
     from gym_core.capabilities import refuse_mismatches
 
     judges = options.parsed_judges(judge)
     workload = Workload.named(options.workspace_of(search_dir), *named[0], judges)
-    parts, front = workload.composition, workload.composition.environment_server
     found = workload.differences_from_lock()
     refuse_mismatches(found, is_allowed=allow_mismatch, cause=f"{workload.name} differs from its lock")
     os.environ[CONTENT] = workload.locked.digest if workload.locked and not found else ""
     workload.install()
     checkpoint_root = checkpoint_root_of(token_from(None), checkpoint_root)  # Given to all, so the policy takes part.
-
-    def common(instance: "Instance | None") -> dict[str, Any]:
-        listening = {"--port": instance and instance.settings.get("port"), "--instance": instance and instance.name}
-        return listening | {"--seed": seed, "--checkpoint-root": checkpoint_root}
 
     def on_signal(number: int, frame: FrameType | None) -> None:
         raise typer.Exit(128 + number)
@@ -89,26 +80,9 @@ def start(
     with Children() as children:
         chosen = options.engine_flags(engine, model, model_url, tokenizer, chat_template)
         servers = Servers(workload, children, chosen, model_api_key, judges)
-        policy = servers.ours("model", common(parts.model) | chosen)
-        has_resources = parts.resources or not workload.has_foreign_agent
-        tools = servers.resources(common(parts.resources) | {"--judge": judge}).url if has_resources else None
-        children.wait_until_ready()
-        if workload.has_foreign_agent:
-            agent = servers.foreign_agent(policy, common(parts.agent)["--port"] or 0)
-        else:
-            loop = {"--agent": workload.path, "--model-url": f"{policy.url}/v1", "--resources-url": tools}
-            python = python_for(server_folder(workload.agent_file)) if workload.agent_file else None
-            flags = common(parts.agent) | loop | {"--max-steps": parts.max_steps(), "--judge": judge}
-            agent = servers.ours("agent", flags, python=python)
-        children.wait_until_ready()
-        is_typed = front is not None and front.referent("resources_server") is not None
-        flow = {"--agent-url": agent.url, "--resources-url": tools if is_typed else None}
-        run_url = servers.ours("environment", common(front) | flow | ({} if port is None else {"--port": port})).url
-        children.wait_until_ready()
-
-        urls = {"--environment-url": run_url, "--agent-url": agent.url, "--resources-url": tools}
+        urls = servers.all_of_them({"--seed": seed, "--checkpoint-root": checkpoint_root}, judge, port)
         chooses = {f"--{workload.kind}": workload.name, "--search-dir": search_dir, "--judge": judge}
-        words = options.as_flags(chooses | urls | {"--model-url": f"{policy.url}/v1"})
+        words = options.as_flags(chooses | urls)
         results = f"results/{workload.name.replace('/', '_')}.jsonl"
         command = shlex.join(["gym", "eval", "run", *map(str, words), "--output", results])
         started = {child.name: child.url for child in children.all}

@@ -74,7 +74,7 @@ class _Foreground:
             # Plain handlers, because they must work while user code blocks the event loop.
             for number in (signal.SIGINT, signal.SIGTERM):
                 signal.signal(number, self._on_stop)
-            signal.signal(signal.SIGUSR1, self._on_save)
+            signal.signal(signal.SIGUSR1, lambda *_: self._soon(self._tasks.start_soon, self._save))
             try:
                 await self._collection.run(self._on_start)
             except GymError:
@@ -91,9 +91,6 @@ class _Foreground:
             ended, total = self._collection.ended_earlier, self._collection.total
             output.note(f"Continuing from the journal: {ended} of {total} rollouts have ended.")
         self._tasks.start_soon(self._show_bar if sys.stderr.isatty() else self._show_lines, rollouts)
-
-    def _on_save(self, number: int, frame: FrameType | None) -> None:
-        self._soon(self._tasks.start_soon, self._save)
 
     def _on_stop(self, number: int, frame: FrameType | None) -> None:
         series = self._collection.series

@@ -62,23 +62,20 @@ class ServedEngine(TokenEngine):
         self._weights = WeightTracker()
 
     async def open(self) -> Mapping[str, Any]:
-        await self._connect()
+        identity = await self.open_for_chat()
         self._format = await (self._load_format(self._tokenizer) if self._tokenizer else self._find_format())
         self.gives_token_ids, self.provides = True, ()
-        return {**await super().open(), **self.fleet.identity}
+        return {**await super().open(), **identity}
 
     async def open_for_chat(self) -> Mapping[str, Any]:
-        """Open it with no tokenizer, as after `open` has failed. Every call then goes through the chat route."""
-        await self._connect()
-        self.gives_token_ids, self.provides = False, OpenAIEngine.provides
-        return self.fleet.identity
-
-    async def _connect(self) -> None:
-        await self._chat.open()
+        """The part of `open` that needs no tokenizer. With only this, every call goes through the chat route."""
+        identity = await self._chat.open()
         self._weights = WeightTracker(self._version_route)
         self._stated_window = None
         self._model = self.fleet.model
         self._context_length = self.fleet.card.get("max_model_len")
+        self.gives_token_ids, self.provides = False, OpenAIEngine.provides
+        return identity
 
     async def generate(self, request: ModelRequest) -> ModelReply:
         if self.gives_token_ids:

@@ -21,7 +21,7 @@ from gym_adapters.evaluation.acting import act
 from gym_adapters.evaluation.player import Player
 from gym_adapters.tracebacks import USER_ERRORS, describe
 from gym_adapters.user_code import only_class
-from gym_adapters.workspace.cases import run_cases
+from gym_adapters.workspace.fixtures import run_cases
 from gym_core import InputError
 from gym_core.manifest.fixture import Case, Contract
 from gym_core.rollout.recording import Recording

@@ -95,9 +95,8 @@ class Probes:
         return f"{self.environment.component.name} is up"
 
     async def _needs(self) -> str:
-        refuse_mismatches(
-            unmet_needs(self.environment.component, self.agent, self.engine, self._model), is_allowed=False
-        )
+        unmet = unmet_needs(self.environment.component, self.agent, self.engine, self._model)
+        refuse_mismatches(unmet, is_allowed=False)
         return "every need is met"
 
     async def _check_rows(self) -> str:

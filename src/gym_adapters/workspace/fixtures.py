@@ -1,7 +1,8 @@
-"""`gym env test`: a resources server's fixture, run in a child process.
+"""A resources server's fixture: reading its cases, judging the verifier by them, and updating their rewards.
 
-The child is observer.py, in the server's own Python. It is asked one JSON line at a time and only reports what it sees.
-The cases are judged here, so a verifier that crashes or hangs fails with a message.
+`gym env test` runs the verifier in a child, which is observer.py in the server's own Python. It is asked one JSON line
+at a time and only reports what it sees. The cases are judged here, so a verifier that crashes or hangs fails with a
+message.
 """
 
 import ast
@@ -16,17 +17,27 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from gym_adapters.workspace.cases import read_cases, run_cases
+from pydantic import ValidationError
+
+from gym_adapters.rows import BadLine, read_rows
+from gym_adapters.storage.files import replacing
 from gym_adapters.workspace.dependencies import python_for, server_folder
-from gym_adapters.workspace.roots import Workspace, file_error
+from gym_adapters.workspace.roots import BUNDLED, Workspace, file_error, real
+from gym_core.errors import InputError
 from gym_core.manifest import source
+from gym_core.manifest.documents import located
 from gym_core.manifest.faults import Fault, Place, raise_errors
 from gym_core.manifest.fixture import Case, Contract
+from gym_core.manifest.reading import explained
 from gym_core.rollout.recording import Recording
 from gym_core.rollout.sentinel import Act, Claims, Seen, Sentinel
 from gym_core.strict_json import JsonObject
 
 _OBSERVER = Path(__file__).with_name("observer.py")
+
+
+Observe = Callable[[Case], float | str]
+"""Runs a fresh verifier on a case. It returns the reward, or the text of the error."""
 
 
 class FixtureOptions(NamedTuple):
@@ -55,13 +66,54 @@ def test_verifier(
         path = Path(about["cases"])
         cases = run_cases(path, contract, observe, update=options.update)
     if about["claims"]:
-        claims = Claims(*about["claims"])._replace(
-            has_no_state=options.has_no_state, is_stochastic=options.is_stochastic
-        )
+        mode, verify_replays = about["claims"]
+        claims = Claims(mode, verify_replays, options.has_no_state, options.is_stochastic)
         sentinel = _sentinel(entrypoint, settings, path, claims, options)
     else:
         sentinel = {"verdict": "skipped", "detail": "a NeMo Gym fixture has no steps to interrupt"}
     return {"fixture_path": str(path), "cases": cases, "sentinel": sentinel}
+
+
+def run_cases(path: Path, contract: Contract | None, observe: Observe, *, update: bool = False) -> list[dict[str, Any]]:
+    """What each case gave. A `ManifestError` lists every case that failed."""
+    if update and (path.is_symlink() or real(path).is_relative_to(BUNDLED)):
+        raise InputError(f"{path} is a symbolic link or a part of gym-core, so it is not rewritten. Update a copy.")
+    cases, rows = _read_cases(path)
+    contract = contract or Contract.implied_by(list(cases.values()))
+    faults = list(contract.missing_cases(list(cases.values()), str(path)))
+    results, changed = [], {}
+    for line, case in cases.items():
+        observed = [observe(case) for _ in range(contract.runs_of(case))]
+        rewards = [each for each in observed if not isinstance(each, str)]
+        result: dict[str, Any] = {"name": case.name, "kind": case.kind, "observed_rewards": rewards}
+        if message := contract.fault_in(case, observed, updating=update):
+            faults.append(Fault(Place(str(path), line), message, repr(case.name)))
+        elif rewards and case.expected_reward is not None and abs(rewards[0] - case.expected_reward) > case.tolerance:
+            changed[line] = rows[line] | {"expected_reward": rewards[0]}
+            result["updated_from"] = case.expected_reward
+        results.append(result)
+    raise_errors(faults)
+    if changed:
+        with replacing(path) as file:
+            os.fchmod(file.fileno(), path.stat().st_mode)
+            file.writelines(json.dumps(row, sort_keys=True).encode() + b"\n" for row in (rows | changed).values())
+    return results
+
+
+def _read_cases(path: Path) -> tuple[dict[int, Case], dict[int, Any]]:
+    rows = dict(read_rows(path, keep_going=True))
+    cases, faults = {}, []
+    for line, row in rows.items():
+        place = Place(str(path), line)
+        if not isinstance(row, dict):
+            faults.append(Fault(place, row.cause if isinstance(row, BadLine) else "A case must be a JSON object."))
+            continue
+        try:
+            cases[line] = Case.model_validate(row)
+        except ValidationError as error:
+            faults += explained(error, Case, located(row, place))
+    raise_errors(faults)
+    return cases, rows
 
 
 def _sentinel(
@@ -77,7 +129,7 @@ def _sentinel(
             seconds = options.timeout * len({act.session for act in acts})
             return [Seen(*each) for each in ask(steps, "the sentinel's plays", seconds)["seen"]]
 
-    cases = [(line, case) for line, case in read_cases(path)[0].items() if case.kind != "malformed"]
+    cases = [(line, case) for line, case in _read_cases(path)[0].items() if case.kind != "malformed"]
     sentinel = Sentinel([case.recording() for _, case in cases], options.rows, claims, run)
     raise_errors(
         Fault(Place(str(path), cases[each.case][0]), str(each), repr(cases[each.case][1].name))

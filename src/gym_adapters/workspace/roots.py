@@ -21,7 +21,6 @@ from gym_core.manifest import config, documents, inheritance
 from gym_core.manifest.config import Config, Instance
 from gym_core.manifest.documents import MAX_BYTES, Map, child_of, place_of
 from gym_core.manifest.faults import Fault, ManifestError, Place
-from gym_core.manifest.prompts import Prompt
 from gym_core.manifest.source import parsed_source
 from gym_core.manifest.terms import RESOURCES, SERVER_TYPES
 
@@ -158,11 +157,6 @@ class Workspace:
         if path not in self._sources:
             self._sources[path] = parsed_source(read_bytes(path, _MAX_SOURCE_BYTES))
         return self._sources[path]
-
-    def prompt(self, path: str, named_at: Place, field: str) -> Prompt:
-        if not os.path.exists(found := self.find(path)):
-            raise ManifestError([Fault(named_at, self.absence_of(path, named_at.file), field)])
-        return Prompt.read(self.config(found), read_text(found))
 
     def include(self, entry: str, named_at: Place) -> Map:
         if not os.path.exists(path := self.find(entry)):

@@ -22,16 +22,11 @@ if TYPE_CHECKING:
     from gym_adapters.workspace.workloads import Workload
 
 
-def is_configured() -> bool:
-    """Whether NeMo Gym's launcher has started this process."""
-    return bool(os.environ.get(INSTANCE_VARIABLE))
-
-
 def resources_from(spec: str, judges: Collection[str] = ()) -> type[Resources]:
     if not is_code(spec):
         return _workload(spec, judges).resources()
     resources = only_class(load_module(Path(spec)), Resources) if spec.endswith(".py") else load(spec)
-    if is_configured() and isinstance(resources, type):
+    if os.environ.get(INSTANCE_VARIABLE) and isinstance(resources, type):  # NeMo Gym's launcher has started us.
         from gym_adapters.workspace.configured import Configured
 
         return with_settings(resources, Configured.read().instance.settings)
@@ -42,7 +37,7 @@ def agent_from(spec: str | None, judges: Collection[str] = ()) -> type[Agent]:
     if spec is None:
         return StockAgent
     if spec.endswith(".py"):  # An entrypoint with no agent of its own is there only to start the stock one.
-        return only_class(load_module(Path(spec)), Agent, StockAgent if is_configured() else None)
+        return only_class(load_module(Path(spec)), Agent, StockAgent if os.environ.get(INSTANCE_VARIABLE) else None)
     return checked_agent(load(spec)) if is_code(spec) else _workload(spec, judges).agent()
 
 

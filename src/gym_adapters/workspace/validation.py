@@ -198,9 +198,9 @@ class Validation:
             if standard not in (None, own) and reading.value("kind") == "benchmark":
                 message = f"It is {own}, but the manifest's {_STANDARD} is {standard}. Make them the same."
                 raise ManifestError([at_its_key._replace(message=message)])
-            return self.workspace.prompt(own, at_its_key.place, at_its_key.field)
+            return prompt_at(self.workspace, own, at_its_key.place, at_its_key.field)
         if standard:
-            prompt = self.workspace.prompt(standard, place_of(reading.document, [_STANDARD]), _STANDARD)
+            prompt = prompt_at(self.workspace, standard, place_of(reading.document, [_STANDARD]), _STANDARD)
             return prompt if is_template else None
         if is_template:
             message = "Its rows have no prompt. Name one, or set prompt_source."
@@ -309,6 +309,12 @@ def _advice(reading: Reading, composition: Composition, inference: source.Infere
     declared = reading.value("domain")
     if domain and declared not in (None, domain):
         yield about("domain", f"It is {declared}, but the resources server's is {domain}. Make them agree.")
+
+
+def prompt_at(workspace: Workspace, path: str, named_at: Place, field: str) -> Prompt:
+    if not os.path.exists(found := workspace.find(path)):
+        raise ManifestError([Fault(named_at, workspace.absence_of(path, named_at.file), field)])
+    return Prompt.read(workspace.config(found), read_text(found))
 
 
 def _not_prepared(reading: Reading, owner: Instance, dataset: ConfigDataset) -> str:

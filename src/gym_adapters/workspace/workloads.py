@@ -18,6 +18,7 @@ from gym_adapters.workspace.content import WorkloadFiles, provenance_in
 from gym_adapters.workspace.dependencies import needs_no_build, python_for, server_folder
 from gym_adapters.workspace.manifests import located_manifest
 from gym_adapters.workspace.roots import BUNDLED, Workspace, filled_in, read_bytes, read_text
+from gym_adapters.workspace.validation import prompt_at
 from gym_core import GymError, InputError, ManifestError, SetupError
 from gym_core.capabilities import Component
 from gym_core.errors import did_you_mean
@@ -235,7 +236,7 @@ class Workload:
         path = dataset.prompt_config or self._declared("standard_prompt_config")
         if dataset.type != "benchmark" or not path or self._declared("prompt_source") not in (None, "template"):
             return None
-        return self.workspace.prompt(path, Place(str(self.path)), "prompt_config")
+        return prompt_at(self.workspace, path, Place(str(self.path)), "prompt_config")
 
     def prepare(self, dataset_name: str | None, origin: str | None) -> Path:
         scripted = [each for each in self.composition.owner.datasets if each.prepare_script]
