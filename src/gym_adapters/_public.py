@@ -11,7 +11,7 @@ from gym_adapters.evaluation.fixture import VerifierFixture
 from gym_adapters.runtime.agent import Agent
 from gym_adapters.runtime.episode import Episode
 from gym_adapters.runtime.rollouts import Rollouts
-from gym_adapters.workspace.manifests import load_manifest
+from gym_adapters.workspace.catalog import load_manifest
 
 __all__ = [
     "Agent",

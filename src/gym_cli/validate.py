@@ -67,8 +67,8 @@ def backfill(
     if (name is None) != every:
         raise typer.BadParameter("give either NAME or --all")
 
-    from gym_adapters.workspace.backfill import backfill
     from gym_adapters.workspace.catalog import entries_in, entry_named
+    from gym_adapters.workspace.scaffolds import backfill
 
     workspace = options.workspace_of(search_dir)
     catalog = entries_in(workspace)

@@ -53,7 +53,7 @@ def run_and_report(collection: Collection) -> int:
     if collection.series and collection.series.restored:
         recovery["rollouts_restored"] = len(collection.series.restored[1].continued)
     paths = {name: str(path) for name, path in collection.outputs.paths.items()}
-    changes = collection.allowed_changes
+    changes = foreground.rollouts.allowed_changes
     document = {"rollouts": collection.total, **asdict(summary), "recovery": recovery, "allowed_changes": changes}
     document |= {"mismatches": collection.outputs.mismatches, "paths": paths}
     for mismatch in collection.outputs.mismatches:

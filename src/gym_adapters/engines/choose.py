@@ -70,14 +70,6 @@ def choose_engine(
     return _AutoEngine(urls, model, api_key, tokenizer, needs_ids, must_be_gated, chat_template, engine=chat)
 
 
-async def _kind_of(fleet: Fleet) -> type[ServedEngine] | None:
-    owner = str(fleet.card.get("owned_by"))
-    if owner == "local":  # SGLang's router writes its own list. vLLM's passes the engine's on.
-        route, _ = await model_info(fleet.first)
-        return SGLangEngine if route else None
-    return _SERVED.get(owner)
-
-
 @define
 class _AutoEngine(Engine):
     """Becomes the engine for whichever server answers."""
@@ -103,8 +95,12 @@ class _AutoEngine(Engine):
             return await self._engine.open()
         fleet = Fleet(self.urls[0], self.model, self.api_key)
         await fleet.open()
-        if kind := await _kind_of(fleet):
-            identity = await self._open_served(kind)
+        owner = str(fleet.card.get("owned_by"))
+        # SGLang's router writes its own list. vLLM's passes the engine's on.
+        if owner == "local" and (await model_info(fleet.first))[0]:
+            owner = "sglang"
+        if owner in _SERVED:
+            identity = await self._open_served(_SERVED[owner])
         elif self.chat_template:
             raise SetupError(
                 f"{self.urls[0]} is called through its chat route, where it renders the prompts itself. Give the "

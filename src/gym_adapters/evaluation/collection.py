@@ -63,7 +63,6 @@ class Collection:
     """A model server whose store is the other half of the journal."""
 
     total: int = field(default=0, init=False)
-    allowed_changes: list[JsonObject] = field(factory=list, init=False)
     ended_earlier: int = field(default=0, init=False)
     _has_ended: bool = field(default=False, init=False)
 
@@ -118,7 +117,7 @@ class Collection:
             raise
 
     async def _collect(self, rollouts: EvalRollouts) -> None:
-        may_replace = bool(self.driver and self.allowed_changes)
+        may_replace = bool(self.driver and rollouts.allowed_changes)
         collector = Collector(rollouts, self._rows, self.repeats, may_replace)
         try:
             await (self.driver or Collector.run_all)(collector)
@@ -130,7 +129,7 @@ class Collection:
         if may_replace:
             await self.outputs.rebuild(rollouts.outcomes(), keep_foreign_rows=False)
         self.total = rollouts.progress.finished + rollouts.progress.failed
-        self.outputs.write_metrics(self.allowed_changes)
+        self.outputs.write_metrics(rollouts.allowed_changes)
 
     def _note(self, event: Any, rollouts: EvalRollouts, *, is_first: bool = False) -> None:
         note = Note(event=event, time=time.time(), total=self.total, **asdict(rollouts.progress))
@@ -172,10 +171,9 @@ class Collection:
 
     async def _catch_up(self, rollouts: EvalRollouts) -> None:
         """Bring the journal in line with the input, and the outputs in line with the journal."""
-        self.allowed_changes = rollouts.allowed_changes
         if not self.driver:  # A driver chooses its own rows and sizes.
             self._check_not_shrunk(rollouts)
-            if self.allowed_changes and (stale := rollouts.changed_or_gone(self._rows())):
+            if rollouts.allowed_changes and (stale := rollouts.changed_or_gone(self._rows())):
                 _log.warning("%d rows were changed or removed, so their rollouts are dropped.", len(stale))
                 await rollouts.cancel(*stale)
         if self.overwrite and not self.options.get("capture_tokens"):

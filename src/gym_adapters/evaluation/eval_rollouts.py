@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from attrs import define
+
 from gym_adapters.environments.local import LocalEnvironment
 from gym_adapters.runtime.rollouts import Rollouts
 from gym_adapters.tasks import background_tasks
@@ -70,18 +72,14 @@ class EvalRollouts(Rollouts):
             self._owner.state = RunState.INTERRUPTED
 
 
+@define(eq=False, slots=False)
 class Collector:
     """All that it runs is journalled and written to the outputs. After a kill the driver starts again from the top."""
 
-    def __init__(
-        self,
-        rollouts: EvalRollouts,
-        rows: Callable[[], Iterator[tuple[int, JsonObject]]],
-        repeats: int,
-        may_replace: bool,
-    ) -> None:
-        self._may_replace = may_replace
-        self._rollouts, self._rows, self._repeats = rollouts, rows, repeats
+    _rollouts: EvalRollouts
+    _rows: Callable[[], Iterator[tuple[int, JsonObject]]]
+    _repeats: int
+    _may_replace: bool
 
     def rows(self) -> Iterator[tuple[int, JsonObject]]:
         """Each task's index and row, with its prompt applied."""

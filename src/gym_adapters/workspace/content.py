@@ -15,8 +15,8 @@ from typing import Any
 
 from gym_adapters.storage.files import replacing
 from gym_adapters.user_code import sources_of
+from gym_adapters.workspace.catalog import located_manifest
 from gym_adapters.workspace.dependencies import package_versions
-from gym_adapters.workspace.manifests import located_manifest
 from gym_adapters.workspace.roots import BUNDLED, Workspace, file_error, files_under, read_text, real
 from gym_core.errors import GymError, InputError
 from gym_core.identity import digest

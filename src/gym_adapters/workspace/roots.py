@@ -219,13 +219,10 @@ def files_under(tree: Path, suffix: str = "") -> list[str]:
             continue
         seen.add(identity)
         children[:] = sorted(name for name in children if name[0] != "." and name != "__pycache__")
-        aliases = [name for name in children if _is_alias(Path(folder, name), tree)]
+        # A link to another folder of the tree must not hide that folder.
+        links = (name for name in children if Path(folder, name).is_symlink())
+        aliases = [name for name in links if real(Path(folder, name)).is_relative_to(real(tree))]
         children[:] = [name for name in children if name not in aliases]
         within = folder[len(str(tree)) + 1 :]
         found += (f"{within}/{name}".lstrip("/") for name in sorted(names + aliases) if name.endswith(suffix))
     return found
-
-
-def _is_alias(path: Path, tree: Path) -> bool:
-    """It must not hide the folder that it links to."""
-    return path.is_symlink() and real(path).is_relative_to(real(tree))

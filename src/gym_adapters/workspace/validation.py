@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from gym_adapters.storage.files import replacing
-from gym_adapters.workspace.manifests import located_manifest
+from gym_adapters.workspace.catalog import located_manifest
 from gym_adapters.workspace.roots import BUNDLED, Workspace, encoded_like, file_error, read_text, real
 from gym_core.capabilities import Component
 from gym_core.errors import DeclarationError, InputError, did_you_mean

@@ -13,10 +13,9 @@ from gym_adapters.environments.resources import Resources, with_settings
 from gym_adapters.runtime.agent import Agent, StockAgent
 from gym_adapters.tracebacks import USER_ERRORS, describe
 from gym_adapters.user_code import load_module, only_class, source_digest
-from gym_adapters.workspace.catalog import entry_named
+from gym_adapters.workspace.catalog import entry_named, located_manifest
 from gym_adapters.workspace.content import WorkloadFiles, provenance_in
 from gym_adapters.workspace.dependencies import needs_no_build, python_for, server_folder
-from gym_adapters.workspace.manifests import located_manifest
 from gym_adapters.workspace.roots import BUNDLED, Workspace, filled_in, read_bytes, read_text
 from gym_adapters.workspace.validation import prompt_at
 from gym_core import GymError, InputError, ManifestError, SetupError
