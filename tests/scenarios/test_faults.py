@@ -78,6 +78,15 @@ def test_a_bad_record_or_a_failing_hook_costs_one_rollout(cluster, gym):
     assert cluster.holds_nothing()
 
 
+def test_a_worker_that_dies_in_its_export_is_named(cluster):
+    cluster.lay_out("Sandbox", "typed").start("resources", workers=2).start("model", "agent", "environment")
+    controller = OurController(cluster)
+    cluster.run_until_held("a")
+    cluster.hold("deadly-export")
+    saved = controller.checkpoint("c1", ["a"])
+    assert saved.restarts == ["a"] and "has died" in saved.failed["a"]
+
+
 def test_mixed_or_incomplete_checkpoints_are_refused(cluster, gym):
     controller = OurController(cluster.lay_out().start())
     cluster.run_until_held("a")

@@ -70,6 +70,14 @@ async def test_gymnasium_server_gets_whole_turns_and_its_rewards_add_up(max_step
     assert (server.closed, len(set(server.step_ids))) == (list(server.moves), reward)
 
 
+def test_the_typed_flow_refuses_a_gymnasium_server_which_it_would_score_as_zero(cluster, gym):
+    agent = cluster.add("agent", "agent", "--engine", "scripted")
+    cluster.start()
+    with Corridor() as server:
+        serve = "serve", "environment", "--port", 0, "--agent-url", agent, "--resources-url", server.root
+        assert "has no /seed_session" in gym(*serve, status=1).stderr
+
+
 @pytest.mark.anyio
 async def test_gymnasium_server_that_restarts_is_played_again_from_its_reset():
     asked = []

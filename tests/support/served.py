@@ -187,6 +187,8 @@ class Sandbox(Resources):
     def export_snapshot(self, checkpoint_id):
         if is_held("export", self.task.name):
             raise OSError("the snapshot service is down")
+        if is_held("deadly-export", self.task.name):
+            os._exit(70)
         snapshot = shutil.copytree(self.box, Path("snapshots", checkpoint_id, self.task.name))
         return {"snapshot": str(snapshot), "box": str(self.box)}
 

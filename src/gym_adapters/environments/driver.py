@@ -21,6 +21,7 @@ from gym_core.errors import did_you_mean
 from gym_core.identity import derive_seed
 from gym_core.model_call import check_verdict
 from gym_core.rollout.actions import Action, StepContext, StepResult
+from gym_core.rollout.excuses import Disturbed
 from gym_core.rollout.outcome import StepFailed
 from gym_core.rollout.task import changed_settings
 from gym_core.wire_ids import own_id
@@ -45,6 +46,9 @@ class SessionDriver(ByReference):
         self._stop_clock = stop_clock
         try:
             return await self.session.step(action, context, self)
+        except Disturbed:
+            self._judge_failure = None  # The same signal may have stopped the judge.
+            raise
         finally:
             self._stop_clock = None
             # Even if the author caught it: a judge that is down must not become a 0.

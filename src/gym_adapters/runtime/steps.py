@@ -349,7 +349,7 @@ class Steps:
         await _settle()  # On a busy event loop the timer can overtake a task that is ready to ask.
         return self.attempt.released == before
 
-    # SavedOutcome early
+    # Ending early
 
     def _interrupt(self, cause: Interruption) -> None:
         self.interruption = self.interruption or cause

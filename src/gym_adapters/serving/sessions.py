@@ -224,9 +224,11 @@ class Sessions(ParticipantHost):
         state = session.facts.state
         if self.environment.has_snapshots:
             async with session.lock:
-                saved = await session.driver.session.save(checkpoint_id, None) if session.driver else None
+                if session.driver is None:
+                    return None
+                saved = await session.driver.session.save(checkpoint_id, None)
             if saved is None:
-                return None
+                raise SessionLostError("The worker process that held its session has died.")
             state = saved.state
         assert state is not None
         return session.facts.to_record(state, entry.steps)

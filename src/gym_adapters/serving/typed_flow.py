@@ -25,7 +25,7 @@ from gym_adapters.runtime.episode import ModelTurns
 from gym_adapters.runtime.play import run_agent, verify
 from gym_adapters.runtime.steps import StepClock, Steps
 from gym_adapters.waits import Waits
-from gym_core import Conversation, FailureKind, Response, StepType
+from gym_core import Conversation, FailureKind, Response, SetupError, StepType
 from gym_core.answers import with_reasoning_apart
 from gym_core.checkpoint import wire
 from gym_core.identity import digest
@@ -78,7 +78,12 @@ class ResourcesWithAgent(ResourcesServer):
         if await peer.about(self.agent, "agent", patient=True):
             self.ours.append(self.agent)
         self.agent_takes_checkpoints = await takes_checkpoints(self.agent.address)
-        return await super().open(watched=watched)
+        settings = await super().open(watched=watched)
+        if self.style == "turns":  # The agent would never send it a turn, and nothing would earn a reward.
+            raise SetupError(
+                f"{self.server.address} has no /seed_session. Run it with --resources-url and no agent URL."
+            )
+        return settings
 
     async def aclose(self) -> None:
         await super().aclose()

@@ -47,7 +47,7 @@ class Step(NamedTuple):
 
     @property
     def key(self) -> str:
-        return f"{self.kind}/{self.digest}/{self.occurrence}"
+        return "/run" if self.kind is StepKind.RUN else f"{self.kind}/{self.digest}/{self.occurrence}"
 
     def failure(self, kind: FailureKind, message: str, terminal: bool = False) -> Failure:
         stage = {StepKind.SEED: "seed", StepKind.VERIFY: "verification"}.get(self.kind, "agent")
