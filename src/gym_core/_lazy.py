@@ -29,9 +29,9 @@ def public_names_of(package: str) -> tuple[Callable[[str], Any], Callable[[], li
     """The package's `__getattr__` and `__dir__`. Its `_public` module has the names."""
 
     def load() -> dict[str, Any]:
-        public = importlib.import_module(f"{package}._public")
+        public = _public_of(package)
         names = vars(sys.modules[package])
-        names.update({name: getattr(public, name) for name in ("__all__", *public.__all__)})
+        names.update(public, __all__=sorted(public))
         return names
 
     def get(name: str) -> Any:
@@ -54,11 +54,16 @@ def public_names_of(package: str) -> tuple[Callable[[str], Any], Callable[[], li
     return get, lambda: sorted(load())
 
 
+def _public_of(package: str) -> dict[str, Any]:
+    names = vars(importlib.import_module(f"{package}._public"))
+    return {name: value for name, value in names.items() if not name.startswith("_")}
+
+
 def _home_of(name: str) -> str | None:
     for package, names in NAMES_OF_ADAPTERS.items():
         if name in names:
             return package
-    if name in importlib.import_module("gym_core._public").__all__:
+    if name in _public_of("gym_core"):
         return "gym_core"
     return _PACKAGES_OF_MODULES.get(name)
 

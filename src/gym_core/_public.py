@@ -1,137 +1,73 @@
-"""The public names of `gym_core`."""
+"""The public names of `gym_core`. `_lazy.py` makes `__all__` from them, and `as` exports them to type checkers."""
 
-from gym_core.capture.call import Call, Span
-from gym_core.capture.ledger import CaptureLedger
-from gym_core.capture.rows import TrainingRow
-from gym_core.checkpoint.activations import Activations
-from gym_core.checkpoint.controller import ControlCall, Controller, PrepareResult, RestoreResult
-from gym_core.checkpoint.declarations import StepType
-from gym_core.checkpoint.errors import (
-    ActivationOutOfOrderError,
-    AdmissionClosedError,
-    ConflictError,
-    CoordinatorUnavailableError,
-    DeadlineExceededError,
-    ExportFailedError,
-    InvalidPhaseError,
-    InvalidRolloutIdError,
-    InvalidStateError,
-    NotAParticipantError,
-    RestartInScopeError,
-    RestoredClaimSettlingError,
-    RestoreRecoveryPendingError,
-    RetireIncompleteError,
-    RollbackIncompleteError,
-    RolloutIdRequiredError,
-    SessionLostError,
-    StaleCheckpointError,
-    UnauthorizedError,
-    WorkerLostError,
-)
-from gym_core.checkpoint.exchange import Exchange
-from gym_core.checkpoint.gate import Entry, Request, legacy_run
-from gym_core.checkpoint.hooks import Hooks
-from gym_core.checkpoint.marks import RetiredAttempts
-from gym_core.checkpoint.participant import Participant
-from gym_core.checkpoint.root import Checkpoint
-from gym_core.checkpoint.settings import ModelCheckpointConfig, TrainerSettings
-from gym_core.checkpoint.wire import Caller, resources_verify_step_type
-from gym_core.conversation import Conversation
-from gym_core.errors import (
-    CheckpointError,
-    DeclarationError,
-    EngineError,
-    FrozenError,
-    GymError,
-    InputError,
-    MismatchError,
-    OutageError,
-    RetiredError,
-    RunChangedError,
-    SetupError,
-    StaleAttemptError,
-    StorageError,
-    UnavailableError,
-)
-from gym_core.fences import FenceStore
-from gym_core.identity import EpisodeId
-from gym_core.manifest.faults import ManifestError
-from gym_core.manifest.model import Manifest
-from gym_core.model_call import ModelReply, ModelRequest, Response
-from gym_core.records import Delete, Put
-from gym_core.rollout.outcome import Failure, FailureKind, Group, Outcome
-from gym_core.staging.record_store import RecordStore
-
-__all__ = [
-    "ActivationOutOfOrderError",
-    "Activations",
-    "AdmissionClosedError",
-    "Call",
-    "Caller",
-    "CaptureLedger",
-    "Checkpoint",
-    "CheckpointError",
-    "ConflictError",
-    "ControlCall",
-    "Controller",
-    "Conversation",
-    "CoordinatorUnavailableError",
-    "DeadlineExceededError",
-    "DeclarationError",
-    "Delete",
-    "EngineError",
-    "Entry",
-    "EpisodeId",
-    "Exchange",
-    "ExportFailedError",
-    "Failure",
-    "FailureKind",
-    "FenceStore",
-    "FrozenError",
-    "Group",
-    "GymError",
-    "Hooks",
-    "InputError",
-    "InvalidPhaseError",
-    "InvalidRolloutIdError",
-    "InvalidStateError",
-    "Manifest",
-    "ManifestError",
-    "MismatchError",
-    "ModelCheckpointConfig",
-    "ModelReply",
-    "ModelRequest",
-    "NotAParticipantError",
-    "OutageError",
-    "Outcome",
-    "Participant",
-    "PrepareResult",
-    "Put",
-    "RecordStore",
-    "Request",
-    "Response",
-    "RestartInScopeError",
-    "RestoreRecoveryPendingError",
-    "RestoreResult",
-    "RestoredClaimSettlingError",
-    "RetireIncompleteError",
-    "RetiredAttempts",
-    "RetiredError",
-    "RollbackIncompleteError",
-    "RolloutIdRequiredError",
-    "RunChangedError",
-    "SessionLostError",
-    "SetupError",
-    "Span",
-    "StaleAttemptError",
-    "StaleCheckpointError",
-    "StepType",
-    "StorageError",
-    "TrainerSettings",
-    "TrainingRow",
-    "UnauthorizedError",
-    "UnavailableError",
-    "WorkerLostError",
-    "legacy_run",
-    "resources_verify_step_type",
-]
+from gym_core.capture.call import Call as Call
+from gym_core.capture.call import Span as Span
+from gym_core.capture.ledger import CaptureLedger as CaptureLedger
+from gym_core.capture.rows import TrainingRow as TrainingRow
+from gym_core.checkpoint.activations import Activations as Activations
+from gym_core.checkpoint.controller import ControlCall as ControlCall
+from gym_core.checkpoint.controller import Controller as Controller
+from gym_core.checkpoint.controller import PrepareResult as PrepareResult
+from gym_core.checkpoint.controller import RestoreResult as RestoreResult
+from gym_core.checkpoint.declarations import StepType as StepType
+from gym_core.checkpoint.errors import ActivationOutOfOrderError as ActivationOutOfOrderError
+from gym_core.checkpoint.errors import AdmissionClosedError as AdmissionClosedError
+from gym_core.checkpoint.errors import ConflictError as ConflictError
+from gym_core.checkpoint.errors import CoordinatorUnavailableError as CoordinatorUnavailableError
+from gym_core.checkpoint.errors import DeadlineExceededError as DeadlineExceededError
+from gym_core.checkpoint.errors import ExportFailedError as ExportFailedError
+from gym_core.checkpoint.errors import InvalidPhaseError as InvalidPhaseError
+from gym_core.checkpoint.errors import InvalidRolloutIdError as InvalidRolloutIdError
+from gym_core.checkpoint.errors import InvalidStateError as InvalidStateError
+from gym_core.checkpoint.errors import NotAParticipantError as NotAParticipantError
+from gym_core.checkpoint.errors import RestartInScopeError as RestartInScopeError
+from gym_core.checkpoint.errors import RestoredClaimSettlingError as RestoredClaimSettlingError
+from gym_core.checkpoint.errors import RestoreRecoveryPendingError as RestoreRecoveryPendingError
+from gym_core.checkpoint.errors import RetireIncompleteError as RetireIncompleteError
+from gym_core.checkpoint.errors import RollbackIncompleteError as RollbackIncompleteError
+from gym_core.checkpoint.errors import RolloutIdRequiredError as RolloutIdRequiredError
+from gym_core.checkpoint.errors import SessionLostError as SessionLostError
+from gym_core.checkpoint.errors import StaleCheckpointError as StaleCheckpointError
+from gym_core.checkpoint.errors import UnauthorizedError as UnauthorizedError
+from gym_core.checkpoint.errors import WorkerLostError as WorkerLostError
+from gym_core.checkpoint.exchange import Exchange as Exchange
+from gym_core.checkpoint.gate import Entry as Entry
+from gym_core.checkpoint.gate import Request as Request
+from gym_core.checkpoint.gate import legacy_run as legacy_run
+from gym_core.checkpoint.hooks import Hooks as Hooks
+from gym_core.checkpoint.marks import RetiredAttempts as RetiredAttempts
+from gym_core.checkpoint.participant import Participant as Participant
+from gym_core.checkpoint.root import Checkpoint as Checkpoint
+from gym_core.checkpoint.settings import ModelCheckpointConfig as ModelCheckpointConfig
+from gym_core.checkpoint.settings import TrainerSettings as TrainerSettings
+from gym_core.checkpoint.wire import Caller as Caller
+from gym_core.checkpoint.wire import resources_verify_step_type as resources_verify_step_type
+from gym_core.conversation import Conversation as Conversation
+from gym_core.errors import CheckpointError as CheckpointError
+from gym_core.errors import DeclarationError as DeclarationError
+from gym_core.errors import EngineError as EngineError
+from gym_core.errors import FrozenError as FrozenError
+from gym_core.errors import GymError as GymError
+from gym_core.errors import InputError as InputError
+from gym_core.errors import MismatchError as MismatchError
+from gym_core.errors import OutageError as OutageError
+from gym_core.errors import RetiredError as RetiredError
+from gym_core.errors import RunChangedError as RunChangedError
+from gym_core.errors import SetupError as SetupError
+from gym_core.errors import StaleAttemptError as StaleAttemptError
+from gym_core.errors import StorageError as StorageError
+from gym_core.errors import UnavailableError as UnavailableError
+from gym_core.fences import FenceStore as FenceStore
+from gym_core.identity import EpisodeId as EpisodeId
+from gym_core.manifest.faults import ManifestError as ManifestError
+from gym_core.manifest.model import Manifest as Manifest
+from gym_core.model_call import ModelReply as ModelReply
+from gym_core.model_call import ModelRequest as ModelRequest
+from gym_core.model_call import Response as Response
+from gym_core.records import Delete as Delete
+from gym_core.records import Put as Put
+from gym_core.rollout.outcome import Failure as Failure
+from gym_core.rollout.outcome import FailureKind as FailureKind
+from gym_core.rollout.outcome import Group as Group
+from gym_core.rollout.outcome import Outcome as Outcome
+from gym_core.staging.record_store import RecordStore as RecordStore
