@@ -8,7 +8,7 @@ from attrs import define, field
 from gym_core.checkpoint import files
 from gym_core.checkpoint.controller import ControlCall
 from gym_core.checkpoint.errors import NoAnswerError
-from gym_core.checkpoint.exchange import Exchange, Rounds
+from gym_core.checkpoint.exchange import Rounds, exchange
 from gym_core.checkpoint.messages import parsed
 from gym_core.checkpoint.replies import REPLIES
 from gym_core.errors import GymError, InputError
@@ -236,27 +236,24 @@ _WITH_A_DIRECTORY = (
 )
 
 
+@exchange
 def conformance(
     server: str, name: str, clock: Callable[[], float], directory: str | None, read: Callable[[str], bytes | None]
-) -> Exchange[ControlCall, list[Finding]]:
+) -> Rounds[ControlCall, list[Finding]]:
     """`name` is new. The participant writes under `directory`, and `read` takes paths within it."""
-
-    def rounds() -> Rounds[ControlCall, list[Finding]]:
-        findings = []
-        for number, rule in enumerate(_ANYWHERE + _WITH_A_DIRECTORY):
-            title = rule.__name__.replace("_", " ").strip()
-            probe = _Probe(server, f"{name}-{number}", clock, directory, read)
-            if directory is None and rule in _WITH_A_DIRECTORY:
-                findings.append(Finding(title, "skipped", "it needs a directory that both sides see"))
-                continue
-            try:
-                yield from rule(probe)
-                findings.append(Finding(title, "kept"))
-            except _Broken as broken:
-                findings.append(Finding(title, "broken", str(broken).rstrip(".")))
-            for used in list(probe.used):
-                yield from probe.ask("resume", checkpoint_id=used)
-            yield from probe.ask("forget", rollout_ids=[probe.name])
-        return findings
-
-    return Exchange(rounds())
+    findings = []
+    for number, rule in enumerate(_ANYWHERE + _WITH_A_DIRECTORY):
+        title = rule.__name__.replace("_", " ").strip()
+        probe = _Probe(server, f"{name}-{number}", clock, directory, read)
+        if directory is None and rule in _WITH_A_DIRECTORY:
+            findings.append(Finding(title, "skipped", "it needs a directory that both sides see"))
+            continue
+        try:
+            yield from rule(probe)
+            findings.append(Finding(title, "kept"))
+        except _Broken as broken:
+            findings.append(Finding(title, "broken", str(broken).rstrip(".")))
+        for used in list(probe.used):
+            yield from probe.ask("resume", checkpoint_id=used)
+        yield from probe.ask("forget", rollout_ids=[probe.name])
+    return findings

@@ -25,7 +25,7 @@ from gym_core.checkpoint.errors import (
     NotAParticipantError,
     error_for,
 )
-from gym_core.checkpoint.exchange import Exchange, Rounds
+from gym_core.checkpoint.exchange import Exchange, Rounds, exchange
 from gym_core.checkpoint.messages import CONTROL_PATH, EXTENDED, WireEpisodeId, parsed
 from gym_core.checkpoint.phases import Phase
 from gym_core.checkpoint.replies import EXTENSION, REPLIES, ErrorReply, Status, Straggler
@@ -123,10 +123,31 @@ class Controller:
             (server, kind) for server, status in self.statuses.items() for kind in status.calls if kind not in named
         ]
 
-    def discover(self, *, optional: Collection[str] = ()) -> Exchange[ControlCall, dict[str, Status]]:
+    @exchange
+    def discover(self, *, optional: Collection[str] = ()) -> Rounds[ControlCall, dict[str, Status]]:
         """Ask what each server is. Only the `optional` ones may turn out not to be participants."""
-        return Exchange(self._discover(optional))
+        replies = yield [ControlCall(server, "status") for server in self.servers]
+        answers = {
+            server: _checked("status", reply)
+            for server, reply in zip(self.servers, replies, strict=True)
+            if not (server in optional and isinstance(reply, NotAParticipantError))
+        }
+        try:
+            statuses = _all_or_raise("ask", answers)
+        except CheckpointError as error:
+            raise SetupError(str(error)) from None
+        names: dict[tuple[Kind, str], str] = {}
+        for server, status in statuses.items():
+            twin = names.setdefault((status.kind, status.instance), server)
+            if twin != server:
+                raise SetupError(f"{twin} and {server} are both named {status.instance}. Give each its own --instance.")
+        if self._needs_model and not any(kind is Kind.MODEL for kind, _ in names):
+            raise SetupError("No participant is a policy model. Name the model server, and set its checkpoint.policy.")
+        self.statuses = statuses
+        self.epoch = self.epoch or max((status.epoch for status in statuses.values()), default=0)
+        return statuses
 
+    @exchange
     def save(
         self,
         checkpoint_id: str,
@@ -136,15 +157,25 @@ class Controller:
         now: float,
         timeout: float,
         wait: bool = True,
-    ) -> Exchange[ControlCall, Checkpoint]:
+    ) -> Rounds[ControlCall, Checkpoint]:
         """Prepare, commit, resume on every path, and write. Store the result in `directory` to publish it.
 
         `in_flight` includes restored attempts that were not sent yet. None takes all that the servers hold.
         Without `wait`, every running `wait` step is a straggler at once.
         """
         ready_by = now + timeout * _SHARE_FOR_PREPARE if wait else now
-        return Exchange(self._save(checkpoint_id, directory, in_flight, now, ready_by, now + timeout))
+        deadline = now + timeout
+        if not isinstance(directory, str):
+            raise InputError(f"The directory goes into requests, so it must be a str, not {directory!r:.100}.")
+        try:
+            prepared = yield from self._prepare(checkpoint_id, in_flight, ready_by)
+            return (yield from self._commit(prepared, directory, now, deadline, resume_first=True))
+        except CheckpointError:
+            with suppress(CheckpointError):
+                yield from self._resume(checkpoint_id, deadline + _CLEANUP_SECONDS)
+            raise
 
+    @exchange
     def restore(
         self,
         restore_id: str,
@@ -154,13 +185,48 @@ class Controller:
         only: Collection[str] | None = None,
         now: float,
         timeout: float,
-    ) -> Exchange[ControlCall, RestoreResult]:
+    ) -> Rounds[ControlCall, RestoreResult]:
         """Restore all rollouts, or `only` those with these ids, and resume. A failure is undone, then raised."""
-        return Exchange(self._restore(restore_id, directory, checkpoint, only, now, now + timeout))
 
-    def reset(self, *, now: float, timeout: float) -> Exchange[ControlCall, None]:
+        def wanted(keys: Iterable[str]) -> list[EpisodeId]:
+            return [episode for episode in _episodes(keys) if only is None or episode.rollout_id in only]
+
+        parts = self.parts_of(checkpoint)
+        source = checkpoint.checkpoint_id
+        scope = wanted(checkpoint.continued)
+        unsaved = wanted(checkpoint.restarts + checkpoint.replying)
+        deadline = now + timeout
+        clean_by = deadline + _CLEANUP_SECONDS
+        self._next_epoch(now)
+        try:
+            terms = {"checkpoint_dir": directory, "episode_ids": _wire(scope)}
+            extras = {"source_checkpoint_id": source}
+            replies = yield from self._all("restore", self._servers(), restore_id, deadline, extras, **terms)
+            failed = _not_restored(scope, source, parts, replies)
+            unrestored = [episode.next for episode in _episodes(failed)]
+            yield from self._retire(restore_id, unrestored, clean_by)
+            # Or a later attempt would go on from the journals that other servers did restore.
+            yield from self._forget(restore_id, [episode.rollout_id for episode in unrestored], clean_by)
+            retired = unsaved + unrestored
+            yield from self._retire(restore_id, retired, clean_by)
+        except CheckpointError:
+            if scope:
+                ids = _wire(episode.next for episode in scope)
+                for stage in _RETIRE_STAGES:
+                    yield from self._each("retire", self._servers(stage), restore_id, clean_by, episode_ids=ids)
+            with suppress(CheckpointError):
+                yield from self._resume(restore_id, clean_by)
+            raise
+        yield from self._resume(restore_id, clean_by)
+        continued = [episode.next for episode in scope if episode.capture_key not in failed]
+        return RestoreResult(continued, [episode.next for episode in retired], failed)
+
+    @exchange
+    def reset(self, *, now: float, timeout: float) -> Rounds[ControlCall, None]:
         """Begin a run with no checkpoint: servers drop all that an earlier one left."""
-        return Exchange(self._reset(now, now + timeout))
+        self._next_epoch(now)
+        for stage in _RETIRE_STAGES:
+            yield from self._all("reset", list(filter(self._is_ours, self._servers(stage))), "reset", now + timeout)
 
     def prepare(
         self, checkpoint_id: str, in_flight: Iterable[EpisodeId] | None, *, now: float, timeout: float
@@ -187,50 +253,11 @@ class Controller:
         listed = [rollout_ids] if isinstance(rollout_ids, str) else list(rollout_ids)
         return Exchange(self._forget("forget", listed, now + timeout))
 
-    def release(self, kept: Sequence[str], *, now: float, timeout: float) -> Exchange[ControlCall, None]:
+    @exchange
+    def release(self, kept: Sequence[str], *, now: float, timeout: float) -> Rounds[ControlCall, None]:
         """Delete the outside snapshots of all checkpoints but `kept`, of which the newest comes last."""
-        return Exchange(self._release(kept, now + timeout))
-
-    def _discover(self, optional: Collection[str]) -> Rounds[ControlCall, dict[str, Status]]:
-        replies = yield [ControlCall(server, "status") for server in self.servers]
-        answers = {
-            server: _checked("status", reply)
-            for server, reply in zip(self.servers, replies, strict=True)
-            if not (server in optional and isinstance(reply, NotAParticipantError))
-        }
-        try:
-            statuses = _all_or_raise("ask", answers)
-        except CheckpointError as error:
-            raise SetupError(str(error)) from None
-        names: dict[tuple[Kind, str], str] = {}
-        for server, status in statuses.items():
-            twin = names.setdefault((status.kind, status.instance), server)
-            if twin != server:
-                raise SetupError(f"{twin} and {server} are both named {status.instance}. Give each its own --instance.")
-        if self._needs_model and not any(kind is Kind.MODEL for kind, _ in names):
-            raise SetupError("No participant is a policy model. Name the model server, and set its checkpoint.policy.")
-        self.statuses = statuses
-        self.epoch = self.epoch or max((status.epoch for status in statuses.values()), default=0)
-        return statuses
-
-    def _save(
-        self,
-        checkpoint_id: str,
-        directory: str,
-        in_flight: Iterable[EpisodeId] | None,
-        now: float,
-        ready_by: float,
-        deadline: float,
-    ) -> Rounds[ControlCall, Checkpoint]:
-        if not isinstance(directory, str):
-            raise InputError(f"The directory goes into requests, so it must be a str, not {directory!r:.100}.")
-        try:
-            prepared = yield from self._prepare(checkpoint_id, in_flight, ready_by)
-            return (yield from self._commit(prepared, directory, now, deadline, resume_first=True))
-        except CheckpointError:
-            with suppress(CheckpointError):
-                yield from self._resume(checkpoint_id, deadline + _CLEANUP_SECONDS)
-            raise
+        keepers = [server for server in self._servers() if self.statuses[server].keeps_external_state]
+        yield from self._all("release", keepers, kept[-1] if kept else "release", now + timeout, kept=list(kept))
 
     def _prepare(
         self, checkpoint_id: str, in_flight: Iterable[EpisodeId] | None, deadline: float
@@ -295,47 +322,6 @@ class Controller:
             failed=failed,
         )
 
-    def _restore(
-        self,
-        restore_id: str,
-        directory: str,
-        checkpoint: Checkpoint,
-        only: Collection[str] | None,
-        now: float,
-        deadline: float,
-    ) -> Rounds[ControlCall, RestoreResult]:
-        def wanted(keys: Iterable[str]) -> list[EpisodeId]:
-            return [episode for episode in _episodes(keys) if only is None or episode.rollout_id in only]
-
-        parts = self.parts_of(checkpoint)
-        source = checkpoint.checkpoint_id
-        scope = wanted(checkpoint.continued)
-        unsaved = wanted(checkpoint.restarts + checkpoint.replying)
-        clean_by = deadline + _CLEANUP_SECONDS
-        self._next_epoch(now)
-        try:
-            terms = {"checkpoint_dir": directory, "episode_ids": _wire(scope)}
-            extras = {"source_checkpoint_id": source}
-            replies = yield from self._all("restore", self._servers(), restore_id, deadline, extras, **terms)
-            failed = _not_restored(scope, source, parts, replies)
-            unrestored = [episode.next for episode in _episodes(failed)]
-            yield from self._retire(restore_id, unrestored, clean_by)
-            # Or a later attempt would go on from the journals that other servers did restore.
-            yield from self._forget(restore_id, [episode.rollout_id for episode in unrestored], clean_by)
-            retired = unsaved + unrestored
-            yield from self._retire(restore_id, retired, clean_by)
-        except CheckpointError:
-            if scope:
-                ids = _wire(episode.next for episode in scope)
-                for stage in _RETIRE_STAGES:
-                    yield from self._each("retire", self._servers(stage), restore_id, clean_by, episode_ids=ids)
-            with suppress(CheckpointError):
-                yield from self._resume(restore_id, clean_by)
-            raise
-        yield from self._resume(restore_id, clean_by)
-        continued = [episode.next for episode in scope if episode.capture_key not in failed]
-        return RestoreResult(continued, [episode.next for episode in retired], failed)
-
     def parts_of(self, checkpoint: Checkpoint) -> dict[str, Part]:
         """Each server's part, unless the checkpoint was taken of other servers."""
         parts = {(part.manifest.kind, part.manifest.instance): part for part in checkpoint.participants}
@@ -348,21 +334,12 @@ class Controller:
             )
         return {server: parts[name] for name, server in servers.items()}
 
-    def _reset(self, now: float, deadline: float) -> Rounds[ControlCall, None]:
-        self._next_epoch(now)
-        for stage in _RETIRE_STAGES:
-            yield from self._all("reset", list(filter(self._is_ours, self._servers(stage))), "reset", deadline)
-
     def _next_epoch(self, now: float) -> None:
         # Restarted servers may have forgotten the last epoch. The clock has not.
         last = max(self.epoch, *(status.epoch for status in self.statuses.values()), 0)
         ticks = max((last >> _TIE_BITS) + 1, int(now * 100))
         # Two controllers that start together see the same last epoch. With one epoch, neither would fence the other.
         self.epoch = ticks << _TIE_BITS | derive_seed(now) % 2**_TIE_BITS
-
-    def _release(self, kept: Sequence[str], deadline: float) -> Rounds[ControlCall, None]:
-        keepers = [server for server in self._servers() if self.statuses[server].keeps_external_state]
-        yield from self._all("release", keepers, kept[-1] if kept else "release", deadline, kept=list(kept))
 
     def _resume(self, checkpoint_id: str, deadline: float) -> Rounds[ControlCall, None]:
         answers: dict[str, Any] = {}

@@ -1,10 +1,12 @@
 """An operation that needs the outside world, run without touching it."""
 
 from collections.abc import Callable, Generator, Sequence
-from typing import Any, Generic, TypeVar
+from functools import wraps
+from typing import Any, Generic, ParamSpec, TypeVar
 
 from gym_core.errors import InputError
 
+_Args = ParamSpec("_Args")
 _Call = TypeVar("_Call")
 _Result = TypeVar("_Result")
 
@@ -43,6 +45,11 @@ class Exchange(Generic[_Call, _Result]):
                 self.calls, replies = self._rounds.send(replies), []
         except StopIteration as end:
             self.result = end.value
+
+
+def exchange(rounds: Callable[_Args, Rounds[_Call, _Result]]) -> Callable[_Args, Exchange[_Call, _Result]]:
+    """Make a generator of rounds into a function that begins its `Exchange`."""
+    return wraps(rounds)(lambda *args, **kwargs: Exchange(rounds(*args, **kwargs)))
 
 
 def _outcome_of(send: Callable[[_Call], Any], call: _Call) -> Any:

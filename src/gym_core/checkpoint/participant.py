@@ -29,12 +29,13 @@ from gym_core.checkpoint.errors import (
     RetireIncompleteError,
     StaleCheckpointError,
 )
-from gym_core.checkpoint.exchange import Exchange, Rounds
+from gym_core.checkpoint.exchange import Rounds, exchange
 from gym_core.checkpoint.exports import Export, cause_of, on_disk, read_export
 from gym_core.checkpoint.gate import Entry, Gate
 from gym_core.checkpoint.hooks import Hooks, Work
 from gym_core.checkpoint.marks import RetiredAttempts
 from gym_core.checkpoint.messages import (
+    EXTENDED,
     Commit,
     ControlRequest,
     Extension,
@@ -99,9 +100,17 @@ class Participant(Gate):
         self.epoch = int(records.get(_EPOCH, 0))
         self._phases.resumed.extend(strict_json.loads(records.get(_RESUMED, b"[]")))
 
-    def control(self, route: str, body: Any = None) -> Exchange[Work, JsonObject]:
+    @exchange
+    def control(self, route: str, body: Any = None) -> _Reply:
         """Begin the operation at `route`, such as `prepare`. The result is the reply's body."""
-        return Exchange(self._operate(route, body))
+        self.expire()
+        if route == "status":
+            return self.status()
+        request, extension = read_request(route, body)
+        check_units(request, self._now())
+        self._check_epoch(extension)
+        operation: Callable[..., _Reply] = getattr(self, f"_on_{route.removeprefix(EXTENDED)}")
+        return (yield from operation(request, extension))
 
     def handle(self, route: str, body: Any = None) -> JsonObject:
         """`control`, run to its end with hooks that are not async."""
@@ -138,28 +147,7 @@ class Participant(Gate):
             **extras,
         }
 
-    def _operate(self, route: str, body: Any) -> _Reply:
-        self.expire()
-        if route == "status":
-            return self.status()
-        request, extension = read_request(route, body)
-        check_units(request, self._now())
-        self._check_epoch(extension)
-        operations: dict[type[ControlRequest], Callable[[Any, Any], _Reply]] = {
-            Prepare: self._prepare,
-            Renew: self._renew,
-            Commit: self._commit,
-            Write: self._write_later,
-            Restore: self._restore,
-            Reset: self._reset,
-            Resume: self._resume,
-            Retire: self._retire,
-            Forget: self._forget,
-            Release: self._release,
-        }
-        return (yield from operations[type(request)](request, extension))
-
-    def _prepare(self, request: Prepare, extension: Extension | None) -> _Reply:
+    def _on_prepare(self, request: Prepare, extension: Extension | None) -> _Reply:
         if self.is_restoring:
             raise RestoreRecoveryPendingError(f"{self.instance} is busy with a restore. Try again when it has ended.")
         if stored := self._begin(request, extension):
@@ -186,12 +174,12 @@ class Participant(Gate):
         self._phases.finish(request, reply, self._now())
         return reply
 
-    def _renew(self, request: Renew, extension: Extension | None) -> _Reply:
+    def _on_renew(self, request: Renew, extension: Extension | None) -> _Reply:
         yield []
         self._begin(request, extension)
         return {"lease_expires_at": self._phases.lease_expires_at(self._now())}
 
-    def _commit(self, request: Commit, extension: Extension | None) -> _Reply:
+    def _on_commit(self, request: Commit, extension: Extension | None) -> _Reply:
         yield from self._await_exclusive(request, extension)
         if stored := self._phases.look_up(request, self._now()):
             return stored
@@ -254,7 +242,7 @@ class Participant(Gate):
             if scope is None or entry.capture_key in scope
         ]
 
-    def _write_later(self, request: Write, extension: Extension) -> _Reply:
+    def _on_write(self, request: Write, extension: Extension) -> _Reply:
         export = self._export
         if export is None or export.error or export.request.checkpoint_id != request.checkpoint_id:
             raise InvalidPhaseError(
@@ -266,7 +254,7 @@ class Participant(Gate):
         self._check_current(request)
         self._is_publishing = True
 
-    def _restore(self, request: Restore, extension: Extension | None) -> _Reply:
+    def _on_restore(self, request: Restore, extension: Extension | None) -> _Reply:
         yield from self._await_exclusive(request, extension)
         takes_over = extension is not None and extension.epoch > self.epoch
         if stored := self._phases.look_up(request, self._now(), despite_open=takes_over):
@@ -330,7 +318,7 @@ class Participant(Gate):
             if isinstance(outcome, Exception)
         }
 
-    def _reset(self, request: Reset, extension: Extension) -> _Reply:
+    def _on_reset(self, request: Reset, extension: Extension) -> _Reply:
         yield from self._await_exclusive(request, extension)
         if extension.epoch > self.epoch:
             self._exclusive, self.is_restoring = request, True
@@ -351,7 +339,7 @@ class Participant(Gate):
         self.marks = RetiredAttempts()
         yield from self._remember([Delete(OWNER), Put(OWNER, _EPOCH, str(self.epoch).encode()), self._resumed()])
 
-    def _resume(self, request: Resume, extension: Extension | None) -> _Reply:
+    def _on_resume(self, request: Resume, extension: Extension | None) -> _Reply:
         if self._is_publishing and self._is_current(request):
             yield from self._wait(lambda: not self._is_publishing, self._seconds_left(request))
             if self._is_publishing:
@@ -365,7 +353,7 @@ class Participant(Gate):
         yield [Work("remember", self._hooks.remember, ([self._resumed()],))]  # A full disk must not keep it closed.
         return {"phase": Phase.IDLE.value, "idempotent": not was_open}
 
-    def _retire(self, request: Retire, extension: Extension | None) -> _Reply:
+    def _on_retire(self, request: Retire, extension: Extension | None) -> _Reply:
         if self.is_restoring:
             yield from self._await_exclusive(request, extension)
         self._begin(request, extension)
@@ -382,7 +370,7 @@ class Participant(Gate):
             raise CheckpointError(f"{self.instance} could not free {faults[0]}. Retire it again.")
         return {"retired_count": len(episodes)}
 
-    def _forget(self, request: Forget, extension: Extension | None) -> _Reply:
+    def _on_forget(self, request: Forget, extension: Extension | None) -> _Reply:
         if self.is_restoring:
             yield from self._await_exclusive(request, extension)
         self._begin(request, extension)
@@ -399,7 +387,7 @@ class Participant(Gate):
         yield from self._remember([Delete(OWNER, _MARK + rollout_id) for rollout_id in rollout_ids])
         return {"forgotten_count": len(rollout_ids)}
 
-    def _release(self, request: Release, extension: Extension | None) -> _Reply:
+    def _on_release(self, request: Release, extension: Extension | None) -> _Reply:
         if request.checkpoint_id in list(self._saved_ids)[:-1]:
             raise StaleCheckpointError(
                 f"{self._saved_ids[-1]} is newer than {request.checkpoint_id}. Release under it."
