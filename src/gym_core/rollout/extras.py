@@ -50,6 +50,20 @@ _OURS_IN_A_TEMPLATE = (
 _NO_MISSPELLINGS = ("chat_template_args",)  # A hosted API's own field.
 _SAME_AS_UNSET: JsonObject = {TEMPLATE_KWARGS: {}, "stop": [], "stop_token_ids": [], KEEP_REASONING: False}
 
+_LISTS = ("stop", "stop_token_ids")  # Their rule is for each member, and one member may stand for the list.
+_RULES: dict[str, tuple[Callable[[Any], object], str]] = {
+    "top_k": (lambda k: type(k) is int and k >= -1, "a whole number above 0, or 0 or -1 for no limit"),
+    "min_p": (lambda p: isinstance(p, int | float) and type(p) is not bool and 0 <= p <= 1, "a number from 0 to 1"),
+    "stop": (lambda text: isinstance(text, str) and text, "a string or a list of strings that are not empty"),
+    "stop_token_ids": (
+        lambda n: type(n) is int and 0 <= n < 2**32,
+        "a list of token ids, which are whole numbers from 0",
+    ),
+    KEEP_REASONING: (lambda switch: isinstance(switch, bool), "true or false"),
+    # Which words there are is up to the model.
+    "reasoning_effort": (lambda word: isinstance(word, str) and word, "a word such as 'low' or 'high'"),
+}
+
 
 def gathered(settings: Mapping[str, Any], where: str = "") -> JsonObject:
     """The settings, with those of this module checked and under `EXTRA`. Nulls stay, for `merged` to act on."""
@@ -168,9 +182,16 @@ def _from_body(given: object, name: str) -> JsonObject:
 def _from_fields(fields: JsonObject, where: str) -> JsonObject:
     """Fields that we do not know are the server's to judge."""
     extra, settings = dict(fields), {}
-    for name, check in _CHECKS.items():
-        if extra.get(name) is not None:
-            extra[name] = check(extra[name], f"{where}{name}")
+    if extra.get(TEMPLATE_KWARGS) is not None:
+        extra[TEMPLATE_KWARGS] = _template_variables(extra[TEMPLATE_KWARGS], where + TEMPLATE_KWARGS)
+    for name, (is_valid, wanted) in _RULES.items():
+        if (given := extra.get(name)) is None:
+            continue
+        values = [given]
+        if name in _LISTS:
+            values = extra[name] = list(given) if isinstance(given, list | tuple) else [given]
+        if not all(map(is_valid, values)):
+            raise InputError(f"{where}{name} must be {wanted}, not {given!r:.60}.")
     if (effort := extra.pop("reasoning_effort", None)) is not None:
         settings["reasoning"] = {"effort": effort}
     return settings | ({EXTRA: extra} if extra else {})
@@ -182,52 +203,3 @@ def _template_variables(given: object, name: str) -> JsonObject:
         if key in _OURS_IN_A_TEMPLATE:
             raise InputError(f"{name}.{key}: gym-core gives this to the template itself. Take it out.")
     return variables
-
-
-def _top_k(given: object, name: str) -> int:
-    if type(given) is not int or given < -1:
-        raise InputError(f"{name} must be a whole number above 0, or 0 or -1 for no limit, not {given!r:.60}.")
-    return given
-
-
-def _min_p(given: object, name: str) -> float:
-    if isinstance(given, bool) or not (isinstance(given, int | float) and 0 <= given <= 1):
-        raise InputError(f"{name} must be a number from 0 to 1, not {given!r:.60}.")
-    return given
-
-
-def _stop_strings(given: object, name: str) -> list[str]:
-    stops: list[Any] = list(given) if isinstance(given, list | tuple) else [given]
-    if not all(isinstance(each, str) and each for each in stops):
-        raise InputError(f"{name}: must be a string or a list of strings that are not empty, not {given!r:.60}.")
-    return stops
-
-
-def _token_ids(given: object, name: str) -> list[int]:
-    ids: list[Any] = list(given) if isinstance(given, list | tuple) else [given]
-    if not all(type(each) is int and 0 <= each < 2**32 for each in ids):
-        raise InputError(f"{name} must be a list of token ids, which are whole numbers from 0, not {given!r:.60}.")
-    return ids
-
-
-def _on_or_off(given: object, name: str) -> bool:
-    if not isinstance(given, bool):
-        raise InputError(f"{name} must be true or false, not {given!r:.60}.")
-    return given
-
-
-def _effort(given: object, name: str) -> str:
-    if not (isinstance(given, str) and given):  # Which words there are is up to the model.
-        raise InputError(f"{name} must be a word such as 'low' or 'high', not {given!r:.60}.")
-    return given
-
-
-_CHECKS: dict[str, Callable[[object, str], Any]] = {
-    TEMPLATE_KWARGS: _template_variables,
-    "top_k": _top_k,
-    "min_p": _min_p,
-    "stop": _stop_strings,
-    "stop_token_ids": _token_ids,
-    KEEP_REASONING: _on_or_off,
-    "reasoning_effort": _effort,
-}

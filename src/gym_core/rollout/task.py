@@ -25,10 +25,16 @@ _OTHER_SPELLINGS = {
     "enable_thinking": extras.TEMPLATE_KWARGS,
     **dict.fromkeys(("presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias"), extras.EXTRA_BODY),
 }
+# The rest of the Responses API's request. They may have any value.
+_UNTYPED = (
+    *("background", "context_management", "conversation", "include", "max_tool_calls", "model", "moderation"),
+    *("previous_response_id", "prompt", "prompt_cache_key", "prompt_cache_retention", "safety_identifier"),
+    *("service_tier", "store", "stream", "stream_options", "top_logprobs", "truncation", "user"),
+)
 
 
 class _Settings(BaseModel):
-    """The Responses API's request, less its input. Only the fields that engines read are typed."""
+    """The fields of the Responses API's request that engines read, less its input."""
 
     model_config = ConfigDict(extra="forbid", strict=True, defer_build=True)
 
@@ -42,25 +48,6 @@ class _Settings(BaseModel):
     reasoning: JsonObject | None = None
     text: JsonObject | None = None
     metadata: JsonObject | None = None
-    background: Any = None
-    context_management: Any = None
-    conversation: Any = None
-    include: Any = None
-    max_tool_calls: Any = None
-    model: Any = None
-    moderation: Any = None
-    previous_response_id: Any = None
-    prompt: Any = None
-    prompt_cache_key: Any = None
-    prompt_cache_retention: Any = None
-    safety_identifier: Any = None
-    service_tier: Any = None
-    store: Any = None
-    stream: Any = None
-    stream_options: Any = None
-    top_logprobs: Any = None
-    truncation: Any = None
-    user: Any = None
 
 
 @frozen
@@ -135,9 +122,12 @@ def changed_settings(params: JsonObject, changes: Mapping[str, Any]) -> JsonObje
 def _checked_with_nulls(settings: Mapping[str, Any], where: str) -> JsonObject:
     checked = extras.gathered(settings, where)
     try:
-        _Settings.model_validate({name: value for name, value in checked.items() if name != chat.EXTRA})
+        _Settings.model_validate(
+            {name: value for name, value in checked.items() if name not in (chat.EXTRA, *_UNTYPED)}
+        )
     except ValidationError as error:
-        raise InputError(_described(error, (), ["input", *_Settings.model_fields, *extras.NAMES], where)) from None
+        known = ["input", *_Settings.model_fields, *_UNTYPED, *extras.NAMES]
+        raise InputError(_described(error, (), known, where)) from None
     if not isinstance((checked.get("text") or {}).get("format") or {}, dict):
         raise InputError(f"{where}text.format: must be an object with a 'type'.")
     if checked.get("tools"):
