@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from gym_core import InputError, SetupError, TrainingRow, items
 from gym_core.items import Item
-from gym_core.rollout.fields import flattened, verifier_fields_in
+from gym_core.rollout.results import flattened, verifier_fields_in
 from gym_core.strict_json import JsonObject
 
 __all__ = ["nemo_rl_result", "padded", "verl_fields"]

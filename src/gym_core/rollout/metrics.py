@@ -14,9 +14,8 @@ from attrs import asdict, define, field, frozen
 from gym_core import strict_json
 from gym_core.capture.rows import TrainingRow
 from gym_core.model_call import Response
-from gym_core.rollout.fields import fields_in, flattened
 from gym_core.rollout.outcome import Outcome
-from gym_core.rollout.results import LARGEST
+from gym_core.rollout.results import LARGEST, fields_in, flattened
 from gym_core.rollout.rewards import PassRule
 from gym_core.strict_json import JsonObject
 
@@ -102,7 +101,8 @@ class _Fields:
     """The numbers in results, by name. The names are limited, since a field's keys may be new in every result."""
 
     _sorter: Sorter
-    _names: set[str] = field(factory=set)
+    _counts: Counter[str] = field(factory=Counter)
+    """Of each name's numbers."""
     _plain_names: int = 0
     _nested_names: Counter[str] = field(factory=Counter)
     """By the field that they are in."""
@@ -114,15 +114,16 @@ class _Fields:
             for name, value in flattened(outer, whole):
                 if not _is_number(value) or name in seen:
                     continue
-                if name in self._names or self._admit(outer, name):
+                if name in self._counts or self._admit(outer, name):
                     seen.add(name)
+                    self._counts[name] += 1
                     self._sorter.add(name, float(value))
                 else:
                     self._skipped += 1
 
     def metrics(self, scored: int, ended: int, more: JsonObject) -> JsonObject:
-        counts, metrics = Counter[str](), JsonObject()
-        sums = {name: math.fsum(_counted(name, values, counts)) for name, values in _by_key(self._sorter)}
+        counts, metrics = self._counts, JsonObject()
+        sums = {name: math.fsum(values) for name, values in _by_key(self._sorter)}
         for name, values in _by_key(self._sorter):
             metrics |= _described(name, values, counts[name], sums[name])
             if counts[name] < scored:  # This mean also leaves out the results that lack the field.
@@ -139,11 +140,10 @@ class _Fields:
             self._nested_names[outer] += 1
         else:
             return False
-        self._names.add(name)
         return True
 
     def _has_room_in(self, outer: str) -> bool:
-        nested = len(self._names) - self._plain_names
+        nested = len(self._counts) - self._plain_names
         return nested < _MAX_NAMES and self._nested_names[outer] < _MAX_NAMES_IN_A_FIELD
 
 
@@ -290,12 +290,6 @@ def _by_task(rewards: Sorter) -> Iterator[tuple[int, list[float], int]]:
         ended = list(values)
         if scored := [reward for reward in ended if reward != _LEFT_OUT]:
             yield index, scored, len(ended) - len(scored)
-
-
-def _counted(name: str, values: Iterable[float], counts: Counter[str]) -> Iterator[float]:
-    for value in values:
-        counts[name] += 1
-        yield value
 
 
 def _is_number(value: object) -> TypeGuard[float]:

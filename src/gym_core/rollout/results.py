@@ -1,7 +1,9 @@
 """A line of results, ours or NeMo Gym's: how it is written, and what can be read back from it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, TypeGuard
+
+from attrs import define, field
 
 from gym_core.conversation import Conversation
 from gym_core.errors import InputError
@@ -20,6 +22,9 @@ _SHADOWED, _ADDED = "_gym_task_fields", "_gym_verifier_fields"
 
 _OF_THE_RESULT = ("response", "reward", "mask_sample", "failure_kind", "failure_reason")
 _NESTED = ("output", "usage", "metadata", "incomplete_details")
+_NOT_FIELDS = ("response", PARAMS, "mask_sample")
+_LONGEST_NESTED_NAME = 200
+_LONGEST_LIST = 32  # A longer one is data, such as token ids, and its places mean nothing.
 
 
 def indices_of(outcome: Outcome) -> JsonObject:
@@ -125,6 +130,30 @@ def without_verdict(result: JsonObject) -> JsonObject:
     return {key: value for key, value in result.items() if key not in dropped}
 
 
+def fields_in(result: JsonObject) -> JsonObject:
+    """A result's own fields, for metrics and for trainers' logs: without the transcript and the stamps."""
+    return {name: value for name, value in result.items() if name not in _NOT_FIELDS and not name.startswith("_")}
+
+
+def verifier_fields_in(result: JsonObject) -> JsonObject:
+    """Those that the verifier added to the task's, or gave in their place."""
+    of_the_task = without_verdict(result).keys() - (result.get("_gym_task_fields") or {}).keys()
+    return {name: value for name, value in fields_in(result).items() if name not in of_the_task and name != "reward"}
+
+
+def flattened(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """Each plain value in a field, under a name such as `reward_components/format` or `scores/0`."""
+    if not isinstance(value, dict | list):
+        yield name, value
+        return
+    if isinstance(value, list) and len(value) > _LONGEST_LIST:
+        return
+    for key, inner in value.items() if isinstance(value, dict) else enumerate(value):
+        path = f"{name}/{key}"
+        if len(path) <= _LONGEST_NESTED_NAME and not str(key).startswith("_"):
+            yield from flattened(path, inner)
+
+
 class Tasks:
     """Finds the row that a result came from, by its prompt."""
 
@@ -158,3 +187,17 @@ class Tasks:
                 "give each row and result its _ng_task_index."
             )
         return candidates[0] if candidates else None
+
+
+@define
+class Repeats:
+    """Results that have the task and rollout index of an earlier one, as when two files were joined."""
+
+    count: int = 0
+    _seen: set[tuple[int, int]] = field(factory=set)
+
+    def add(self, result: JsonObject) -> None:
+        task, member = result.get("_ng_task_index"), result.get("_ng_rollout_index")
+        if is_index(task) and is_index(member):
+            self.count += (task, member) in self._seen
+            self._seen.add((task, member))

@@ -11,9 +11,8 @@ from attrs import define, field
 from gym_core.errors import InputError
 from gym_core.identity import digest
 from gym_core.rollout.metrics import Shares, pass_rates
-from gym_core.rollout.results import scored_in, seed_of, task_of
+from gym_core.rollout.results import Repeats, scored_in, seed_of, task_of
 from gym_core.rollout.rewards import PassRule, are_same, levelled
-from gym_core.seeing.repeats import Repeats
 
 _MAX_DEGREES = 2000  # Beyond it, Student's t hardly moves.
 

@@ -19,10 +19,9 @@ from gym_core.model_call import Response
 from gym_core.pages import page
 from gym_core.rollout.metrics import Shares, Tally
 from gym_core.rollout.outcome import Outcome, rollout_id_of
-from gym_core.rollout.results import indices_in, scored_in, task_of
+from gym_core.rollout.results import Repeats, indices_in, scored_in, task_of
 from gym_core.rollout.rewards import PassRule, levelled
 from gym_core.seeing import charts, viewer
-from gym_core.seeing.repeats import Repeats
 from gym_core.seeing.timeline import ProcessHistory
 from gym_core.strict_json import JsonObject
 
