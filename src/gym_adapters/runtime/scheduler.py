@@ -17,7 +17,7 @@ from gym_adapters.storage.store import Store
 from gym_adapters.tasks import Signal, is_stray_cancel
 from gym_core import GymError, Outcome, wire_ids
 from gym_core.records import Change
-from gym_core.rollout import groups, journal, scheduling
+from gym_core.rollout import groups, journal
 from gym_core.rollout.groups import Groups
 from gym_core.rollout.job import Job
 from gym_core.rollout.outcome import split_rollout_id
@@ -119,10 +119,10 @@ class Scheduler:
 
     async def adopt(self, weights: Weights) -> None:
         """Take up a weight version, while no rollout can start."""
-        heads = await self._heads_of(scheduling.stale_under(weights, self.groups))
+        heads = await self._heads_of(self.groups.stale_under(weights))
         self.weights = weights
         self._services.generations.version = weights.version
-        stale, changes = scheduling.restart_stale(weights, self.groups, heads)
+        stale, changes = self.groups.restart_stale(weights, heads)
         for rollout_id in stale:
             self._revoke(rollout_id)
         self.stale_restarts += len(stale)
@@ -231,7 +231,7 @@ class Scheduler:
             overdue = [each for each in self.groups.unended(group_id) if each not in ending]
             for rollout_id in overdue:
                 self._revoke(rollout_id)
-            outcomes, changes = scheduling.end_overdue(self.groups, overdue, heads, seconds)
+            outcomes, changes = self.groups.end_overdue(overdue, heads, seconds)
             commit = self.store.write(changes)  # `take` reads the outcomes back, which waits for this.
             self._drop_deadline(group_id)
             self.changed.notify()

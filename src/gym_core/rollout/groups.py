@@ -1,18 +1,22 @@
-"""Which rollouts wait, which run, and which groups are ready to be taken."""
+"""Which rollouts wait, which run, and which groups are ready to be taken.
+
+Each method changes the groups at once and returns what to store. So the caller reads the journals first, and lets
+nothing come between the call and the write.
+"""
 
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 
-from attrs import define, field, frozen
+from attrs import astuple, define, field, frozen
 
 from gym_core import strict_json
 from gym_core.errors import InputError
 from gym_core.identity import MAX_ID_LENGTH, check_name, digest, formerly
 from gym_core.records import Change, Delete, Put
 from gym_core.rollout import journal
-from gym_core.rollout.entries import Entries, GroupEntry
-from gym_core.rollout.journal import Head, RetryFailed
-from gym_core.rollout.outcome import Group, Outcome, rollout_id_of, split_rollout_id
+from gym_core.rollout.journal import Head, Journal, RetryFailed
+from gym_core.rollout.outcome import Failure, FailureKind, Group, Outcome, rollout_id_of, split_rollout_id
+from gym_core.rollout.weights import Weights
 from gym_core.strict_json import JsonObject
 
 GROUP, ROW, BEGUN = "group", "row", "begun"
@@ -24,6 +28,51 @@ _MAX_GROUP_ID_LENGTH = MAX_ID_LENGTH - 20  # Leaves room for the index.
 
 def owner_of(group_id: str) -> str:
     return f"group/{group_id}"
+
+
+@define
+class GroupEntry:
+    row_digest: str
+    submission: int
+    environment: str = ""
+    timeout: float | None = None
+    size: int = 0
+    unended: int = 0
+    failed: int = 0
+
+
+class Entries(MutableMapping[str, GroupEntry]):
+    """What is known of each group. A collection keeps millions that have ended, so those can go on a shelf.
+
+    A shelved entry is read as a copy, so put it back before you change it.
+    """
+
+    def __init__(self, shelf: MutableMapping[str, bytes] | None = None) -> None:
+        self.has_shelf = shelf is not None
+        self._at_hand: dict[str, GroupEntry] = {}
+        self._shelf = {} if shelf is None else shelf
+
+    def shelve(self, group_id: str) -> None:
+        self._shelf[group_id] = strict_json.dumps(astuple(self._at_hand[group_id], recurse=False))
+        del self._at_hand[group_id]
+
+    def __getitem__(self, group_id: str) -> GroupEntry:
+        return self._at_hand.get(group_id) or GroupEntry(*strict_json.loads(self._shelf[group_id]))
+
+    def __setitem__(self, group_id: str, entry: GroupEntry) -> None:
+        if group_id not in self._at_hand:
+            self._shelf.pop(group_id, None)
+        self._at_hand[group_id] = entry
+
+    def __delitem__(self, group_id: str) -> None:
+        del (self._at_hand if group_id in self._at_hand else self._shelf)[group_id]
+
+    def __iter__(self) -> Iterator[str]:
+        yield from self._shelf
+        yield from self._at_hand
+
+    def __len__(self) -> int:
+        return len(self._shelf) + len(self._at_hand)
 
 
 @frozen
@@ -167,12 +216,15 @@ class Groups:
         self._begun_at[rollout_id] = version
         return [Put(_begun_owner(rollout_id), BEGUN, b"%d" % version)]
 
-    def older_than(self, oldest: int) -> list[str]:
+    def stale_under(self, weights: Weights) -> list[str]:
         """The rollouts to restart. Ended ones stay as they are in a group that failed in part, or was taken."""
+        if not weights.restarts or (oldest := weights.oldest) is None:
+            return []
         return [each for each, version in self._begun_at.items() if version < oldest and self._may_restart(each)]
 
-    def restart(self, stale: list[str]) -> list[Change]:
-        """Put them at the front of the queue."""
+    def restart_stale(self, weights: Weights, heads: Mapping[str, bytes]) -> tuple[list[str], list[Change]]:
+        """Take up the weights, and put the rollouts that are too old for them first in the queue, with no steps."""
+        stale = self.stale_under(weights)
         for rollout_id in reversed(stale):
             if not self._is_unended(rollout_id):
                 group_id = split_rollout_id(rollout_id)[0]
@@ -183,7 +235,20 @@ class Groups:
             self._running.discard(rollout_id)
             self._waiting[rollout_id] = None
             self._waiting.move_to_end(rollout_id, last=False)
-        return [Delete(_begun_owner(rollout_id)) for rollout_id in stale]
+        changes: list[Change] = [weights.record(), *(Delete(_begun_owner(each)) for each in stale)]
+        return stale, changes + [change for each in stale for change in _journal_from(heads, each).start_over()]
+
+    def end_overdue(
+        self, rollout_ids: Iterable[str], heads: Mapping[str, bytes], seconds: float
+    ) -> tuple[list[Outcome], list[Change]]:
+        failure = Failure(FailureKind.GROUP_TIMEOUT, f"Its group did not end within {seconds:g} s.")
+        outcomes, changes = [], []
+        for rollout_id in rollout_ids:
+            outcome, giving_up = _journal_from(heads, rollout_id).give_up(failure)
+            self.end(outcome)
+            outcomes.append(outcome)
+            changes += giving_up
+        return outcomes, changes
 
     def unended(self, group_id: str) -> list[str]:
         return list(filter(self._is_unended, self.members(group_id)))
@@ -201,7 +266,7 @@ class Groups:
     def offer_again(self, group_ids: list[str]) -> None:
         """Undo a `take` whose groups did not reach the caller."""
         for group_id in reversed(group_ids):
-            if group_id in self._entries and not self._entries[group_id].unended:
+            if self.has_ended(group_id):
                 self._ready[group_id] = None
                 self._ready.move_to_end(group_id, last=False)
 
@@ -262,6 +327,11 @@ class Groups:
             self._entries.shelve(group_id)
         elif not entry.unended:
             self._ready[group_id] = None
+
+
+def _journal_from(heads: Mapping[str, bytes], rollout_id: str) -> Journal:
+    """`heads` are by the journal's owner. They are kept, since they count attempts and resamples."""
+    return Journal(rollout_id, {journal.HEAD: heads.get(journal.owner_of(rollout_id), b"{}")})
 
 
 def _begun_owner(rollout_id: str) -> str:
