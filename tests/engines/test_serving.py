@@ -12,8 +12,8 @@ from transformers import AutoTokenizer
 from gym_adapters.engines.choose import choose_engine
 from gym_adapters.engines.transformers import DEFAULT_MODEL
 from gym_core import CaptureLedger, Conversation, EngineError, ModelRequest
+from gym_core.server_errors import window_in
 from gym_core.testing.contracts import EngineContract
-from gym_core.windows import window_in
 from support.command import free_port, wait_for
 from support.real_engines import check_by_forward_pass, versions_in
 from support.tokens import FakeSGLang, FakeVLLM

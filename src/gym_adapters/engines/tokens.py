@@ -23,7 +23,7 @@ from gym_core.capture.draft import Draft, cut_regenerate_reason
 from gym_core.errors import ServerFaultError
 from gym_core.identity import digest
 from gym_core.model_call import Incomplete
-from gym_core.windows import window_in
+from gym_core.server_errors import window_in
 
 CLIENT_SETTINGS = ("stop", "stop_token_ids", "chat_template_kwargs", "keep_reasoning")
 """Those that are applied here, whatever the engine behind `sample`."""

@@ -23,8 +23,8 @@ from gym_adapters.tasks import Signal
 from gym_adapters.threads import in_thread
 from gym_core import Call, Caller, Checkpoint, CheckpointError, Entry, EpisodeId, RestoreResult, SetupError, legacy_run
 from gym_core.checkpoint.cleanup import Clearing, PendingCleanup
+from gym_core.checkpoint.controller import RestoredAttempts
 from gym_core.checkpoint.declarations import Kind
-from gym_core.checkpoint.restored import RestoredAttempts
 from gym_core.checkpoint.settings import Switches
 from gym_core.checkpoint.wire import LEDGER_CONTROL
 from gym_core.rollout.stopping import RunState

@@ -12,10 +12,10 @@ import math
 from collections.abc import Iterable
 
 from gym_core.capture.call import Call
-from gym_core.capture.fenced import Fenced
 from gym_core.capture.rows import TrainingRow
 from gym_core.capture.tree import CallTree
 from gym_core.errors import InputError
+from gym_core.fences import Fenced
 from gym_core.records import Change, Put
 
 

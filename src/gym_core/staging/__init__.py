@@ -2,8 +2,7 @@
 
 from gym_core.staging.digests import chain_hash, cumulative_hash, entry_digest, extras_digest, staged_digest
 from gym_core.staging.lineage import context_digest, fingerprint
-from gym_core.staging.receipts import build_receipt
-from gym_core.staging.verification import ReceiptError, verify_and_linearize
+from gym_core.staging.receipts import ReceiptError, build_receipt, verify_and_linearize
 
 __all__ = [
     "ReceiptError",

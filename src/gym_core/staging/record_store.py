@@ -11,9 +11,9 @@ from attrs import define, evolve, field, frozen
 
 from gym_core import strict_json
 from gym_core.capture.call import Call
-from gym_core.capture.fenced import Fenced
 from gym_core.capture.tree import CallTree
 from gym_core.errors import FrozenError, InputError, RetiredError
+from gym_core.fences import Fenced
 from gym_core.identity import EpisodeId
 from gym_core.records import Change, Put
 from gym_core.staging.digests import sha256
