@@ -32,9 +32,7 @@ def key_for(url: str, given: str | None, variables: Mapping[str, str]) -> str | 
     if given:
         return given
     origin = _origin_of(url)
-    if origin is None:
-        return None
-    if is_openai(url) or origin == _origin_of(variables.get(_OPENAI_BASE, "")):
+    if origin and (is_openai(url) or origin == _origin_of(variables.get(_OPENAI_BASE, ""))):
         return variables.get(_OPENAI_KEY) or None
     return None
 

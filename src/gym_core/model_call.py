@@ -1,6 +1,6 @@
 """What an engine is asked and what it answers."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any, Literal, Self
 
 from attrs import field, frozen
@@ -160,8 +160,8 @@ def usage(input_tokens: int, output_tokens: int) -> JsonObject:
     }
 
 
-def without_nulls(params: Mapping[str, Any]) -> JsonObject:
-    return {key: value for key, value in params.items() if value is not None}
+def without_nulls(params: Mapping[str, Any], but: Container[str] = ()) -> JsonObject:
+    return {key: value for key, value in params.items() if value is not None or key in but}
 
 
 def _with_ids(item: Item, name: str) -> Item:

@@ -105,7 +105,7 @@ class AgentSessions(ServedRollouts):
             # An unfinished journal spares the environment's next try its model calls.
             if session.rollout and (session.is_settled or not self.gate.requires_ids):
                 self.drop(session.rollout)
-        cookies: dict[str, str] | None = self._closed.reply(session_id)
+        cookies: dict[str, str] | None = self._closed.get(session_id)
         self._closed.add(session_id, cookies)
         return cookies
 

@@ -55,23 +55,14 @@ class RetiredAttempts:
             raise StaleAttemptError(f"This session of {rollout_id} was retired. Seed a new one under a later attempt.")
 
 
-class ClosedIds:
-    """Sessions that were closed lately, so that a seed which arrives late does not bring one back."""
-
-    def __init__(self) -> None:
-        self._ids: OrderedDict[str, Any] = OrderedDict()
+class ClosedIds(OrderedDict[str, Any]):
+    """The replies of sessions that were closed lately, so that a seed which arrives late does not bring one back."""
 
     def add(self, session_id: str, reply: Any = None) -> None:
-        self._ids[session_id] = reply
-        if len(self._ids) > _CLOSED_IDS_REMEMBERED:
-            self._ids.popitem(last=False)
-
-    def reply(self, session_id: str) -> Any:
-        return self._ids.get(session_id)
+        self[session_id] = reply
+        if len(self) > _CLOSED_IDS_REMEMBERED:
+            self.popitem(last=False)
 
     def check(self, session_id: str) -> None:
-        if session_id in self._ids:
+        if session_id in self:
             raise CheckpointError(f"The session {session_id!r} was closed. Seed one under a new id.")
-
-    def clear(self) -> None:
-        self._ids.clear()

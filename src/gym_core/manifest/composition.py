@@ -67,7 +67,7 @@ class Composition(NamedTuple):
             fields = {name: getattr(dataset, name) for name in Dataset.model_fields}
             for name in (name for name in _PATHS if fields[name]):
                 path = str(child_of(written, index, name) or fields[name]).strip()
-                fields[name] = _tidied(path) if dataset.type == "benchmark" else path
+                fields[name] = posixpath.normpath(path) if dataset.type == "benchmark" and ".." not in path else path
             datasets.append(fields)
         return {
             "resources_server": self.resources and self.resources.implementation,
@@ -170,7 +170,3 @@ def _differences(path: tuple[Any, ...], mirrored: Any, actual: Any) -> Iterator[
 
 def _names(value: Any) -> Any:
     return [each["name"] for each in value if isinstance(each, Mapping)] if isinstance(value, list) else value
-
-
-def _tidied(path: str) -> str:
-    return path if ".." in path else posixpath.normpath(path)

@@ -169,7 +169,8 @@ def check_checkpoints(tree: Map, instance: Instance, *, takes_part: bool, has_ro
         if not _is_gated(policy):
             raise _ungated(policy, instance)
     if instance.type == MODELS and not takes_part:
-        has_policy = any(_is_gated(each) for each in _policies_in(tree) if each.name != instance.name)
+        policies = (each for each in blocks_in(tree) if each.type == MODELS and _agents_of(tree, each))
+        has_policy = any(_is_gated(each) for each in policies if each.name != instance.name)
         for agent in _agents_of(tree, instance):
             # Beside a gated policy, NeMo Gym lets an agent whose tokens nobody keeps use another model.
             if _captures_tokens(tree, agent) or not has_policy:
@@ -184,10 +185,6 @@ def is_only_a_judge(tree: Map, instance: Instance) -> bool:
 
 def _agents_of(tree: Map, model: Instance) -> list[Instance]:
     return [each for each in blocks_in(tree) if each.type == AGENTS and each.referent("model_server") == model.name]
-
-
-def _policies_in(tree: Map) -> list[Instance]:
-    return [each for each in blocks_in(tree) if each.type == MODELS and _agents_of(tree, each)]
 
 
 def _captures_tokens(tree: Map, agent: Instance) -> bool:

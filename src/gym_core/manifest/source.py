@@ -90,7 +90,8 @@ def _of_their_agent(server: ast.ClassDef) -> Inference:
         return Inference(UNKNOWN, f"{server.name} does not define responses")
     if _only_delegates(method):
         return Inference(UNKNOWN, f"{name} only delegates to its base class")
-    refusals = [node for node in ast.walk(method) if isinstance(node, ast.Raise) and _is_not_implemented(node)]
+    raises = (node for node in ast.walk(method) if isinstance(node, ast.Raise))
+    refusals = [node for node in raises if _last_name(getattr(node.exc, "func", node.exc)) == "NotImplementedError"]
     if not refusals:
         return Inference(AGENT_LOOP, f"{name} has a loop of its own")
     if _statements(method) == refusals:
@@ -180,10 +181,6 @@ def _calls_super(node: ast.AST | None, method: str) -> bool:
         case ast.Call(ast.Attribute(ast.Call(ast.Name("super")), name)):
             return name == method
     return False
-
-
-def _is_not_implemented(node: ast.Raise) -> bool:
-    return _last_name(node.exc.func if isinstance(node.exc, ast.Call) else node.exc) == "NotImplementedError"
 
 
 def _statements(method: _Function) -> list[ast.stmt]:

@@ -130,12 +130,8 @@ class Group:
     outcomes: tuple[Outcome, ...]
     environment: str = ""
     """Its name, where a run has several."""
-    _submission: int | None = field(default=None, repr=False, eq=False)
-
-    @property
-    def submission(self) -> int | None:
-        """Tells apart groups that had the same id at different times. None if the group is not from a journal."""
-        return self._submission
+    submission: int | None = field(default=None, repr=False, eq=False)
+    """Tells apart groups that had the same id at different times. None if the group is not from a journal."""
 
     def training_rows(self) -> list[TrainingRow]:
         """The rows that can be trained on. Failed, masked and wholly stale rollouts have none.

@@ -5,12 +5,13 @@ only other rows have, and a whole number becomes a float beside a null or a frac
 part of a row without that padding. A null or a float that may have been meant is left alone.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
 from gym_core import strict_json
+from gym_core.model_call import without_nulls
 from gym_core.strict_json import JsonObject
 
 _STAMPS = ("_ng_", "_gym_", "agent_ref", "task_source", "skills_ref")
@@ -42,17 +43,17 @@ def stamps_without(row: JsonObject) -> JsonObject:
 
 
 def request_without(request: JsonObject) -> JsonObject:
-    cleaned = _without_nulls(request)
+    cleaned = without_nulls(request)
     for key in _COUNTS:
         if key in cleaned:
             cleaned[key] = _whole(cleaned[key])
     for key in _SMALL_OBJECTS:
         if isinstance(cleaned.get(key), dict):
-            cleaned[key] = _without_nulls(cleaned[key])
+            cleaned[key] = without_nulls(cleaned[key])
     entries, tools = _objects_in(cleaned.get("input")), _objects_in(cleaned.get("tools"))
     has_padded_entries = _are_padded(entries)
     if tools:
-        is_padded = has_padded_entries or any(map(_has_padded_schema, tools))
+        is_padded = has_padded_entries or any(_is_padded_schema(_function_of(tool).get("parameters")) for tool in tools)
         tools = cleaned["tools"] = [_tool_without(tool, is_padded) for tool in tools]
     if entries:
         cleaned["input"] = [_entry_without(entry, tools, has_padded_entries) for entry in entries]
@@ -96,10 +97,6 @@ def _whole(value: Any) -> Any:
     return int(value) if type(value) is float and value.is_integer() and abs(value) <= 2**53 else value
 
 
-def _without_nulls(members: JsonObject, but: Iterable[str] = ()) -> JsonObject:
-    return {key: value for key, value in members.items() if value is not None or key in but}
-
-
 def _objects_in(value: object) -> list[JsonObject]:
     """Anything else is left for the row's check to name."""
     return value if isinstance(value, list) and all(isinstance(each, dict) for each in value) else []
@@ -112,7 +109,7 @@ def _are_padded(entries: list[JsonObject]) -> bool:
 
 
 def _entry_without(entry: JsonObject, tools: list[JsonObject], is_padded: bool) -> JsonObject:
-    cleaned = _without_nulls(entry)
+    cleaned = without_nulls(entry)
     if entry.get("role") == "assistant" and "tool_calls" in entry and not cleaned.keys() & {"content", "tool_calls"}:
         cleaned["content"] = ""
     for key in ("content", "output", "summary"):
@@ -125,11 +122,11 @@ def _entry_without(entry: JsonObject, tools: list[JsonObject], is_padded: bool) 
 
 def _call_without(call: JsonObject, tools: list[JsonObject]) -> JsonObject:
     """Arguments that are JSON text are out of a table's reach. In an object, only a required null was meant."""
-    cleaned = _without_nulls(call)
+    cleaned = without_nulls(call)
     if isinstance(call.get("function"), dict):
         return cleaned | {"function": _call_without(call["function"], tools)}
     if isinstance(arguments := call.get("arguments"), dict):
-        kept = _without_nulls(arguments, but=_required_by(call.get("name"), tools))
+        kept = without_nulls(arguments, but=_required_by(call.get("name"), tools))
         cleaned["arguments"] = {key: bare(value) for key, value in kept.items()}
     return cleaned
 
@@ -147,17 +144,13 @@ def _function_of(tool: JsonObject) -> JsonObject:
     return inner if isinstance(inner, dict) else tool
 
 
-def _has_padded_schema(tool: JsonObject) -> bool:
-    return _is_padded_schema(_function_of(tool).get("parameters"))
-
-
 def _is_padded_schema(schema: object) -> bool:
     """Whether it has a null where no schema can."""
     return bool(_schema_without(schema, is_padded=False) != schema)
 
 
 def _tool_without(tool: JsonObject, is_padded: bool) -> JsonObject:
-    cleaned = _without_nulls(tool, but=() if is_padded else _NULLABLE_IN_TOOLS)
+    cleaned = without_nulls(tool, but=() if is_padded else _NULLABLE_IN_TOOLS)
     if isinstance(tool.get("function"), dict):
         cleaned["function"] = _tool_without(tool["function"], is_padded)
     if "parameters" in cleaned:
@@ -166,9 +159,9 @@ def _tool_without(tool: JsonObject, is_padded: bool) -> JsonObject:
 
 
 def _text_without(text: JsonObject, is_padded: bool) -> JsonObject:
-    cleaned = _without_nulls(text)
+    cleaned = without_nulls(text)
     if isinstance(cleaned.get("format"), dict):
-        wanted = cleaned["format"] = _without_nulls(cleaned["format"])
+        wanted = cleaned["format"] = without_nulls(cleaned["format"])
         if "schema" in wanted:
             wanted["schema"] = _schema_without(wanted["schema"], is_padded or _is_padded_schema(wanted["schema"]))
     return cleaned
@@ -186,7 +179,7 @@ def _schema_without(schema: Any, is_padded: bool) -> Any:
             if key in ("default", "const") and (not is_padded or _may_mean_null(schema, key)):
                 cleaned[key] = None
         elif key in _SCHEMAS_BY_NAME and isinstance(value, dict):
-            cleaned[key] = {name: _schema_without(each, is_padded) for name, each in _without_nulls(value).items()}
+            cleaned[key] = {name: _schema_without(each, is_padded) for name, each in without_nulls(value).items()}
         elif key in _SCHEMA_COUNTS or "integer" in _types_of(schema):
             cleaned[key] = bare(value)
         elif key in _SCHEMA_DATA:

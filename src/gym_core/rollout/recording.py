@@ -173,10 +173,6 @@ def _value_of(content: Any) -> Any:
         return text
 
 
-def _is_answer(item: Item) -> bool:
-    return items.kind_of(item) == "function_call_output" or item.get("role") == "user"
-
-
 def _actions_in(output: list[Item], style: Style) -> tuple[list[RecordedStep], list[Item]]:
     opening = output[:1] if output and output[0].get("role") == "user" else []
     actions, said, calls = [RecordedStep("seed", [], opening)], list[Item](), dict[str, Item]()
@@ -190,7 +186,7 @@ def _actions_in(output: list[Item], style: Style) -> tuple[list[RecordedStep], l
 
     for item in output[len(opening) :]:
         kind, call_id = items.kind_of(item), str(item.get("call_id"))
-        if style == "turns" and _is_answer(item):
+        if style == "turns" and (kind == "function_call_output" or item.get("role") == "user"):
             if said:
                 add("turn", [])
             actions[-1] = actions[-1]._replace(answer=[*(actions[-1].answer or ()), item])

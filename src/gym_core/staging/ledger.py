@@ -110,7 +110,7 @@ class StagedLedger:
         index = _Row.model_fields.keys() - CallRecord.model_fields.keys()
         return SCHEMA | {
             "rollout_id": episode.capture_key,
-            "records": [_without(row.to_json(), index) for row in rows if isinstance(row, _Row)],
+            "records": [row.to_json(*index) for row in rows if isinstance(row, _Row)],
             "failures": [
                 SCHEMA | {"model_call_id": row.model_call_id, "reason": row.failure_reason}
                 for row in rows
@@ -184,7 +184,7 @@ class StagedLedger:
     def _on_the_wire(self, row: _Row | _FailureRow) -> JsonObject:
         if isinstance(row, _FailureRow):
             return row.model_dump()
-        return _without(row.model_dump(), [*Versioned.model_fields, "capture_key"]) | {
+        return row.model_dump(exclude={*Versioned.model_fields, "capture_key"}) | {
             "staging_digest": row.digest,
             "digest": row.cumulative_hash,
             "fingerprint": row.continuation_fingerprint or "",
@@ -232,8 +232,3 @@ def _ending_of(row: _Row) -> Ending:
     is_findable = row.fingerprint_version == lineage.FINGERPRINT_VERSION and row.output_fingerprint
     fingerprint = row.continuation_fingerprint if is_findable else None
     return Ending(row.model_call_id, fingerprint or "", row.context_len, row.context_digest, row.cumulative_hash)
-
-
-def _without(fields: JsonObject, names: Iterable[str]) -> JsonObject:
-    left_out = set(names)
-    return {name: value for name, value in fields.items() if name not in left_out}

@@ -84,8 +84,8 @@ class CallRecord(Placed):
     capture_key: Name | None = Field(None, validation_alias=AliasChoices("capture_key", "source_capture_key"))
     """The key that it was staged under, if a restore has carried it to a later attempt."""
 
-    def to_json(self) -> JsonObject:
-        return self.model_dump(exclude=None if self.capture_key else {"capture_key"})
+    def to_json(self, *left_out: str) -> JsonObject:
+        return self.model_dump(exclude=set(left_out) if self.capture_key else {*left_out, "capture_key"})
 
 
 class StagedSnapshot(Placed):
