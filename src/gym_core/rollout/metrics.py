@@ -9,7 +9,7 @@ from itertools import groupby
 from operator import itemgetter
 from typing import Any, NamedTuple, Protocol, TypeGuard
 
-from attrs import asdict, define, field, frozen
+from attrs import asdict, define, evolve, field
 
 from gym_core import strict_json
 from gym_core.capture.rows import TrainingRow
@@ -47,30 +47,30 @@ class Shares(NamedTuple):
         return f"{_percent(self.left_out_share)} left out ({failed}, {_percent(self.masked_share)} masked)"
 
 
-@frozen
+@define
 class Summary:
-    scored: int
-    failed: int
-    left_out_share: float
-    failed_share: float
-    masked_share: float
-    terminal: int
-    truncated: int
-    masked: int
+    scored: int = 0
+    failed: int = 0
+    left_out_share: float = 0.0
+    failed_share: float = 0.0
+    masked_share: float = 0.0
+    terminal: int = 0
+    truncated: int = 0
+    masked: int = 0
     """Results that their verifier asked to keep out of the means."""
-    tasks: int
-    mean_reward: float | None
-    standard_error: float | None
-    pass_at_k: dict[str, float]
+    tasks: int = 0
+    mean_reward: float | None = None
+    standard_error: float | None = None
+    pass_at_k: dict[str, float] = field(factory=dict)
     """Empty where nothing says what a pass is."""
-    pass_rule: PassRule
-    failures_by_kind: dict[str, int]
-    failure_examples: dict[str, str]
-    training_rows: int
-    trainable_rollouts: int
+    pass_rule: PassRule = field(factory=PassRule)
+    failures_by_kind: dict[str, int] = field(factory=dict)
+    failure_examples: dict[str, str] = field(factory=dict)
+    training_rows: int = 0
+    trainable_rollouts: int = 0
     """Those that gave the training rows. One that branches gives several."""
-    trained_tokens: int
-    untrainable_by_reason: dict[str, int]
+    trained_tokens: int = 0
+    untrainable_by_reason: dict[str, int] = field(factory=dict)
 
     @property
     def shares(self) -> Shares:
@@ -156,15 +156,9 @@ class Tally:
     _numbers: Sorter = field(factory=_MemorySorter)
     """By name."""
     pass_rule: PassRule = field(factory=PassRule, kw_only=True)
-    _scored: int = 0
+    _counts: Summary = field(factory=Summary)
+    """The figures that can be added up as outcomes come. `summary` works out the others."""
     _failures: Counter[str] = field(factory=Counter)
-    _examples: dict[str, str] = field(factory=dict)
-    _terminal: int = 0
-    _truncated: int = 0
-    _masked: int = 0
-    _training_rows: int = 0
-    _trainable_rollouts: int = 0
-    _trained_tokens: int = 0
     _untrainable: Counter[str] = field(factory=Counter)
     _fields: _Fields = field(init=False)
 
@@ -173,44 +167,41 @@ class Tally:
 
     def add(self, outcome: Outcome, training_rows: Sequence[TrainingRow] = ()) -> None:
         self._untrainable.update(row.untrainable for row in training_rows if row.untrainable)
-        self._training_rows += sum(not row.untrainable for row in training_rows)
-        self._trainable_rollouts += any(not row.untrainable for row in training_rows)
-        self._trained_tokens += sum(call["end"] - call["start"] for row in training_rows for call in row.calls)
+        self._counts.training_rows += sum(not row.untrainable for row in training_rows)
+        self._counts.trainable_rollouts += any(not row.untrainable for row in training_rows)
+        self._counts.trained_tokens += sum(call["end"] - call["start"] for row in training_rows for call in row.calls)
         task = int(outcome.group_id)
         if outcome.failure:
             kind = outcome.failure.kind.value
             self._failures[kind] += 1
-            self._examples.setdefault(kind, f"rollout {outcome.rollout_id}: {outcome.failure.message}")
-            self._terminal += outcome.failure.terminal
+            self._counts.failure_examples.setdefault(kind, f"rollout {outcome.rollout_id}: {outcome.failure.message}")
+            self._counts.terminal += outcome.failure.terminal
             self._rewards.add(task, _LEFT_OUT)
             return
         assert outcome.result is not None
         if outcome.result.get("mask_sample"):
-            self._masked += 1
+            self._counts.masked += 1
             self._rewards.add(task, _LEFT_OUT)
             return
         response = Response(outcome.result["response"])
         self._rewards.add(task, float(outcome.result["reward"]))
-        self._scored += 1
-        self._truncated += response.truncated is not None
+        self._counts.scored += 1
+        self._counts.truncated += response.truncated is not None
         tokens = {name: count for name, count in (response.get("usage") or {}).items() if _is_number(count)}
         self._fields.add(fields_in(outcome.result) | tokens)
 
     def summary(self) -> Summary:
-        scored, failed = self._scored, self._failures.total()
+        scored, failed = self._counts.scored, self._failures.total()
         total = math.fsum(reward for rewards in self._of_tasks() for reward in rewards)
         mean = total / scored if scored else 0.0
         tasks, residual = 0, 0.0
         for rewards in self._of_tasks():
             tasks += 1
             residual = math.hypot(residual, math.fsum(rewards) - mean * len(rewards))
-        return Summary(
-            scored=scored,
+        return evolve(
+            self._counts,
             failed=failed,
-            **Shares.of(counted=scored, failed=failed, masked=self._masked)._asdict(),
-            terminal=self._terminal,
-            truncated=self._truncated,
-            masked=self._masked,
+            **Shares.of(counted=scored, failed=failed, masked=self._counts.masked)._asdict(),
             tasks=tasks,
             mean_reward=mean if scored else None,
             # Clustered by task, because repeats of one task are not independent samples.
@@ -218,10 +209,6 @@ class Tally:
             pass_at_k=pass_rates(self._of_tasks(), self.pass_rule),
             pass_rule=self.pass_rule,
             failures_by_kind=dict(sorted(self._failures.items())),
-            failure_examples=self._examples,
-            training_rows=self._training_rows,
-            trainable_rollouts=self._trainable_rollouts,
-            trained_tokens=self._trained_tokens,
             untrainable_by_reason=dict(self._untrainable.most_common()),
         )
 
