@@ -119,6 +119,10 @@ def _respelled(found: re.Match[bytes]) -> bytes:
     return (b"%se%+d" if _has_plus.get() else b"%se%d") % (digits, int(exponent))
 
 
+def sha256(*parts: bytes) -> str:
+    return hashlib.sha256(b"".join(parts)).hexdigest()
+
+
 def digest(*parts: object) -> str:
     """128 bits of SHA-256 over the canonical JSON of `parts`. Journals store these, so the form is fixed."""
     return hashlib.sha256(canonical(parts)).hexdigest()[:32]

@@ -53,13 +53,9 @@ def _packed(parts: list[JsonObject]) -> str:
 
 def _text_part(member: object) -> JsonObject:
     match member:
-        case str(text):
-            pass
         case {"type": "text" | "input_text", "text": str(text), **rest} if not any(rest.values()):
-            pass
-        case _:
-            text = strict_json.dumps(member).decode()
-    return {"type": "input_text", "text": text}
+            member = text
+    return {"type": "input_text", "text": member if isinstance(member, str) else strict_json.dumps(member).decode()}
 
 
 def _image_part(member: object) -> JsonObject | None:

@@ -100,4 +100,4 @@ async def load_group(store: Store, book: Groups, group_id: str, oldest_version: 
     if groups.ROW not in group or len(outcomes) < len(members) or not book.has_ended(group_id):
         return None
     row, submission = groups.read_group(group)
-    return Group(group_id, row, tuple(outcomes), book.environment_of(group_id), submission)
+    return Group(group_id, row, tuple(outcomes), book.entry_of(group_id).environment, submission)

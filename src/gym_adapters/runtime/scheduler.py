@@ -162,7 +162,7 @@ class Scheduler:
         if self.weights.restarts:
             self.store.write(self.groups.note_begun(rollout_id, self.weights.version or 0))
         row, submission = groups.read_group(group)
-        environment = self.groups.environment_of(split_rollout_id(rollout_id)[0])
+        environment = self.groups.entry_of(split_rollout_id(rollout_id)[0]).environment
         head = journal.Head.from_bytes(records.get(journal.HEAD, b"{}"))
         key = self._key_of(rollout_id, head.resamples)
         permit.entry, caller, permit.continues = await self._checkpointer.admit(key, head.attempts)
@@ -200,7 +200,7 @@ class Scheduler:
             self._checkpointer.dismiss(self._key_of(rollout_id), None, has_result=False, is_over=True)
 
     def _key_of(self, rollout_id: str, resamples: int = 0) -> str:
-        submission = self.groups.submission_of(split_rollout_id(rollout_id)[0])
+        submission = self.groups.entry_of(split_rollout_id(rollout_id)[0]).submission
         if self._uses_servers and submission > self.unmarked:
             return wire_ids.key_of(rollout_id, self.run_id, submission, resamples)
         return rollout_id
@@ -211,7 +211,7 @@ class Scheduler:
     # A group's deadline
 
     def _start_deadline(self, group_id: str) -> None:
-        seconds = self.groups.timeout_of(group_id)
+        seconds = self.groups.entry_of(group_id).timeout
         if seconds and group_id not in self._deadlines:
             self._deadlines[group_id] = anyio.CancelScope()
             self.tasks.start_soon(self._end_when_overdue, group_id, seconds, self._deadlines[group_id])

@@ -1,13 +1,12 @@
 """The strict request bodies of NeMo Gym's typed flow."""
 
-import hashlib
 import json
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from gym_core.checkpoint.messages import Strict, WireEpisodeId
-from gym_core.identity import MAX_ID_LENGTH
+from gym_core.identity import MAX_ID_LENGTH, sha256
 from gym_core.strict_json import JsonObject
 
 SessionId = Annotated[str, Field(min_length=1, max_length=MAX_ID_LENGTH + 40)]
@@ -75,4 +74,4 @@ def task_digest(task: JsonObject) -> str:
 
 def json_digest(value: JsonObject) -> str:
     """NeMo Gym's digest of a JSON object."""
-    return hashlib.sha256(json.dumps(value, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
+    return sha256(json.dumps(value, sort_keys=True, separators=(",", ":")).encode())

@@ -1,6 +1,5 @@
 """A participant's part of a checkpoint directory: NeMo Gym's manifest and records, and our index beside them."""
 
-import hashlib
 import json
 import re
 from collections.abc import Collection, Iterator
@@ -15,7 +14,7 @@ from gym_core.checkpoint.declarations import Kind
 from gym_core.checkpoint.errors import InvalidStateError
 from gym_core.checkpoint.messages import Strict, WireEpisodeId, parsed
 from gym_core.checkpoint.replies import Lenient, ParticipantManifest
-from gym_core.identity import EpisodeId, digest
+from gym_core.identity import EpisodeId, digest, sha256
 from gym_core.migrations import PARTICIPANT_INDEX, PARTICIPANT_MANIFEST, DocumentFormat
 from gym_core.strict_json import JsonObject
 
@@ -112,9 +111,9 @@ def encode(
     index = [header.model_dump_json().encode() + b"\n"]
     for record in records:
         side = strict_json.loads(record.side, any_depth=True)
-        line = {"episode_id": WireEpisodeId.of(record.episode).model_dump(), "record_sha256": _sha256(record.line)}
+        line = {"episode_id": WireEpisodeId.of(record.episode).model_dump(), "record_sha256": sha256(record.line)}
         index.append(strict_json.dumps(line | {"side": side, "side_digest": digest(side)}) + b"\n")
-    whole = _sha256(content)
+    whole = sha256(content)
     manifest = ParticipantManifest(
         schema_version=PARTICIPANT_MANIFEST.version,
         checkpoint_id=checkpoint_id,
@@ -175,12 +174,12 @@ def decode(
     lines = [line + b"\n" for line in content.split(b"\n")[:-1]]
     if len(lines) < manifest.record_count:
         raise damaged(f"{name} holds {len(lines)} of {manifest.record_count} records")
-    is_whole = _sha256(content) == manifest.records_sha256 and len(lines) == manifest.record_count
+    is_whole = sha256(content) == manifest.records_sha256 and len(lines) == manifest.record_count
     known = None if index is None else {each.record_sha256: each for each in read_index(index)[1]}
     stored, lost = [], {}
     unmatched = dict(known or {})
     for number, line in enumerate(lines, 1):
-        fingerprint = _sha256(line)
+        fingerprint = sha256(line)
         if not (is_whole or (known and fingerprint in known)):
             continue
         unmatched.pop(fingerprint, None)
@@ -244,7 +243,3 @@ def read_index(index: bytes) -> tuple[IndexHeader, list[IndexLine]]:
             with suppress(ValueError):
                 lines.append(parsed(IndexLine, line))
         return parsed(IndexHeader, document), lines
-
-
-def _sha256(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()

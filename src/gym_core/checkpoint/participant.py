@@ -278,8 +278,7 @@ class Participant(Gate):
                 yield from self._set_marks(scope)
             else:
                 yield from self._discard(None)
-            for record in records:
-                entries.append(Entry(record.key, record.episode.next, unclaimed=True))
+            entries = [Entry(record.key, record.episode.next, unclaimed=True) for record in records]
             failed |= yield from self._install(entries, records, request)
             if failed and not extension:
                 check_deadline(request, self._now())

@@ -120,6 +120,7 @@ class Groups:
         retried = []
         for owner, record in groups:
             group_id, stored = owner.removeprefix(owner_of("")), strict_json.loads(record)
+            stored["environment"] = stored.get("environment") or ""
             entry = self._entries[group_id] = GroupEntry(*map(stored.get, _STORED))
             for rollout_id in self._grow(group_id, entry, stored["size"]):
                 head = Head.from_bytes(heads.get(journal.owner_of(rollout_id), b"{}"))
@@ -153,16 +154,10 @@ class Groups:
     @property
     def environments(self) -> set[str]:
         """Of all groups. It is empty if there are none."""
-        return {entry.environment or "" for entry in self._entries.values()}
+        return {entry.environment for entry in self._entries.values()}
 
-    def environment_of(self, group_id: str) -> str:
-        return self._entries[group_id].environment or ""
-
-    def submission_of(self, group_id: str) -> int:
-        return self._entries[group_id].submission
-
-    def timeout_of(self, group_id: str) -> float | None:
-        return self._entries[group_id].timeout
+    def entry_of(self, group_id: str) -> GroupEntry:
+        return self._entries[group_id]
 
     def sizes(self) -> Iterator[tuple[str, int]]:
         return ((group_id, entry.size) for group_id, entry in self._entries.items())
@@ -193,7 +188,7 @@ class Groups:
             counters = {"next_id": self._next_id, "submissions": self._submissions}
             changes.append(Put(COUNTER_OWNER, COUNTER, strict_json.dumps(counters)))
             changes.append(Put(owner_of(group_id), ROW, strict_json.dumps(row)))
-        elif not self.holds(group_id, row) or self.environment_of(group_id) != environment:
+        elif not self.holds(group_id, row) or self._entries[group_id].environment != environment:
             raise InputError(f"Group {group_id!r} already has another row. Cancel it first, or choose another id.")
         entry = self._entries[group_id]
         if self._grow(group_id, entry, size):

@@ -146,9 +146,8 @@ def difference(name: str, was: Any, now: Any) -> Iterator[tuple[str, Any, Any]]:
         for index, pair in enumerate(zip(was, now, strict=True)):
             yield from difference(f"{name}.{index}", *pair)
     elif type(was) is type(now) is float:  # The order of a sum may differ.
-        yield from (
-            [] if math.isclose(was, now, rel_tol=1e-12, abs_tol=1e-12) or str(was) == str(now) else [(name, was, now)]
-        )
+        if not (math.isclose(was, now, rel_tol=1e-12, abs_tol=1e-12) or str(was) == str(now)):
+            yield name, was, now
     elif was != now or isinstance(was, bool) != isinstance(now, bool):
         yield name, was, now
 

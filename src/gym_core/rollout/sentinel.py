@@ -77,11 +77,8 @@ class Sentinel:
         unbroken = self.run(self._played, acts, False)
         for act, seen in zip(acts, unbroken, strict=True):
             if seen.error and (failed := self._first([act], [seen])):
-                return [
-                    SentinelFinding(
-                        "unsteady answers", *failed, "In a second play", "Make every play of a case succeed."
-                    )
-                ]
+                remedy = "Make every play of a case succeed."
+                return [SentinelFinding("unsteady answers", *failed, "In a second play", remedy)]
             answer = {"reward": seen.answer["reward"]} if self._ends(act) else seen.answer  # The rest may be timings.
             self._played[act.recording] = self._played[act.recording].with_answer(act.number, answer)
         self._played = [

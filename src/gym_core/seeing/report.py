@@ -162,10 +162,12 @@ class RunReport:
             yield "<h2>Failures</h2>" + _table("failures", ("Kind", "Rollouts", "For example"), failures)
         if histories:
             heads = ("Process", "Ran for", "Rollouts ended", "Turns recovered", "Ending", "In flight then")
-            listed = [_process_row(number, history) for number, history in enumerate(histories, 1)][
-                -_MAX_PROCESSES_LISTED:
-            ]
-            yield "<h2>Timeline</h2>" + charts.timeline(histories) + _table("lives", heads, listed)
+            listed = [_process_row(number, history) for number, history in enumerate(histories, 1)]
+            yield (
+                "<h2>Timeline</h2>"
+                + charts.timeline(histories)
+                + _table("lives", heads, listed[-_MAX_PROCESSES_LISTED:])
+            )
         yield viewer.CONTROLS
         self._pack()
         yield _packed("index", strict_json.dumps(self._index))

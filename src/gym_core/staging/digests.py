@@ -1,12 +1,12 @@
 """Digests of tokens. Other programs compute the same ones, so every byte of each layout is fixed."""
 
-import hashlib
 import math
 import struct
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gym_core.errors import InputError
+from gym_core.identity import sha256
 
 
 def entry_digest(token_ids: Sequence[int]) -> str:
@@ -49,10 +49,6 @@ def staged_digest(record: Mapping[str, Any]) -> str:
         )
     except KeyError as error:
         raise InputError(f"The staged record lacks {error}. Give all its fields.") from None
-
-
-def sha256(*parts: bytes) -> str:
-    return hashlib.sha256(b"".join(parts)).hexdigest()
 
 
 def text(value: str) -> bytes:

@@ -7,8 +7,9 @@ from typing import Any, Literal, NamedTuple
 
 from gym_core import strict_json
 from gym_core.errors import InputError
+from gym_core.identity import sha256
 from gym_core.items import user_message
-from gym_core.staging.digests import sha256, text
+from gym_core.staging.digests import text
 from gym_core.strict_json import JsonObject
 
 FINGERPRINT_VERSION = 2

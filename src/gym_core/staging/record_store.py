@@ -14,9 +14,8 @@ from gym_core.capture.call import Call
 from gym_core.capture.tree import CallTree
 from gym_core.errors import FrozenError, InputError, RetiredError
 from gym_core.fences import Fenced
-from gym_core.identity import EpisodeId
+from gym_core.identity import EpisodeId, sha256
 from gym_core.records import Change, Put
-from gym_core.staging.digests import sha256
 from gym_core.staging.lineage import FINGERPRINT_VERSION, Ending, Items, Resolution, resolve
 from gym_core.strict_json import JsonObject
 
