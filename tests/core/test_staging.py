@@ -10,8 +10,7 @@ from gym_core import EpisodeId, InputError, RecordStore, RetiredError, staging
 from gym_core.checkpoint.data_plane import json_digest
 from gym_core.records import records_left_by
 from gym_core.staging import ReceiptError, build_receipt, verify_and_linearize
-from gym_core.staging.cuts import StagedCall, inventory_of
-from gym_core.staging.ledger import StagedLedger
+from gym_core.staging.ledger import StagedCall, StagedLedger, inventory_of
 from gym_core.staging.lineage import request_items
 from support.worker import coordinates_of, staged
 

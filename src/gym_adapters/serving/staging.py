@@ -20,8 +20,7 @@ from gym_core.records import Change
 from gym_core.rollout.binding import MODEL_ROOT
 from gym_core.rollout.boundary import replacing
 from gym_core.rollout.journal import owner_of
-from gym_core.staging.cuts import CUT_PATH, Cut, StagedCall, cuts_in, inventory_of
-from gym_core.staging.ledger import StagedLedger
+from gym_core.staging.ledger import CUT_PATH, Cut, StagedCall, StagedLedger, cuts_in, inventory_of
 from gym_core.staging.lineage import request_items
 from gym_core.strict_json import JsonObject
 
