@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from typing import Any, Self, TypeVar
 
 from attrs import frozen
-from pydantic import Field
+from pydantic import Field, create_model
 
 from gym_core import strict_json
 from gym_core.checkpoint.declarations import Kind
@@ -29,28 +29,6 @@ class Record(Strict):
     episode_id: WireEpisodeId
 
 
-class EnvironmentRecord(Record):
-    task_digest: str
-    boundary: Any
-
-
-class ModelRecord(Record):
-    rows: list[Any]
-    generation_cuts: list[Any] = Field(default_factory=list)
-
-
-class AgentRecord(Record):
-    session_key: str
-    session: Any
-    boundary: Any = None
-    episode: Any = None
-
-
-class ResourcesRecord(Record):
-    session_id: str
-    state: Any
-
-
 class IndexHeader(Lenient):
     version: int = PARTICIPANT_INDEX.version
     expects_root_manifest: bool
@@ -65,10 +43,14 @@ class IndexLine(Lenient):
 
 
 RECORDS: dict[Kind, type[Record]] = {
-    Kind.ENVIRONMENT: EnvironmentRecord,
-    Kind.MODEL: ModelRecord,
-    Kind.AGENT: AgentRecord,
-    Kind.RESOURCES: ResourcesRecord,
+    Kind.ENVIRONMENT: create_model("EnvironmentRecord", __base__=Record, task_digest=str, boundary=Any),
+    Kind.MODEL: create_model(
+        "ModelRecord", __base__=Record, rows=list[Any], generation_cuts=(list[Any], Field(default_factory=list))
+    ),
+    Kind.AGENT: create_model(
+        "AgentRecord", __base__=Record, session_key=str, session=Any, boundary=(Any, None), episode=(Any, None)
+    ),
+    Kind.RESOURCES: create_model("ResourcesRecord", __base__=Record, session_id=str, state=Any),
 }
 _KEY_FIELDS = {Kind.AGENT: "session_key", Kind.RESOURCES: "session_id"}
 

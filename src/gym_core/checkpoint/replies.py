@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, create_model
 
 from gym_core.checkpoint.declarations import CheckpointMode, Kind, StepType
 from gym_core.checkpoint.messages import CaptureKey, Name
@@ -64,10 +64,6 @@ class PrepareReply(Lenient):
     """All that the participant holds."""
 
 
-class RenewReply(Lenient):
-    lease_expires_at: float
-
-
 class ParticipantManifest(Lenient):
     schema_version: int
     checkpoint_id: str
@@ -86,36 +82,11 @@ class CommitReply(Lenient):
     failed: dict[CaptureKey, str] = {}
 
 
-class WriteReply(Lenient):
-    manifest: ParticipantManifest
-
-
 class RestoreReply(Lenient):
     phase: Phase
     source_checkpoint_id: str
     restored: list[CaptureKey]
     failed: dict[CaptureKey, str] = {}
-
-
-class ResumeReply(Lenient):
-    phase: Phase
-    idempotent: bool
-
-
-class RetireReply(Lenient):
-    retired_count: int
-
-
-class ForgetReply(Lenient):
-    forgotten_count: int
-
-
-class ReleaseReply(Lenient):
-    released: bool
-
-
-class ResetReply(Lenient):
-    epoch: int
 
 
 class ErrorDetail(Lenient):
@@ -130,13 +101,13 @@ class ErrorReply(Lenient):
 REPLIES: dict[str, type[Lenient]] = {
     "status": Status,
     "prepare": PrepareReply,
-    "renew": RenewReply,
+    "renew": create_model("RenewReply", __base__=Lenient, lease_expires_at=float),
     "commit": CommitReply,
     "restore": RestoreReply,
-    "resume": ResumeReply,
-    "retire": RetireReply,
-    "forget": ForgetReply,
-    "release": ReleaseReply,
-    "write": WriteReply,
-    "reset": ResetReply,
+    "resume": create_model("ResumeReply", __base__=Lenient, phase=Phase, idempotent=bool),
+    "retire": create_model("RetireReply", __base__=Lenient, retired_count=int),
+    "forget": create_model("ForgetReply", __base__=Lenient, forgotten_count=int),
+    "release": create_model("ReleaseReply", __base__=Lenient, released=bool),
+    "write": create_model("WriteReply", __base__=Lenient, manifest=ParticipantManifest),
+    "reset": create_model("ResetReply", __base__=Lenient, epoch=int),
 }
