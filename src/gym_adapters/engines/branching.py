@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from attrs import define
 
 from gym_core import Call, Conversation
-from gym_core.capture.omissions import omits_reasoning
+from gym_core.capture.draft import omits_reasoning
 from gym_core.items import Item
 
 _log = logging.getLogger(__name__)

@@ -11,12 +11,13 @@ Spans label the sampled tokens with weight versions, since the weights may chang
 """
 
 from array import array
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from itertools import islice, takewhile
 from typing import Any
 
 from attrs import frozen
 
-from gym_core import chat
+from gym_core import chat, items
 from gym_core.capture.call import (
     Call,
     Finish,
@@ -34,6 +35,7 @@ from gym_core.capture.tree import CallTree
 from gym_core.conversation import Conversation
 from gym_core.errors import InputError
 from gym_core.identity import digest
+from gym_core.items import Item
 
 NO_IDS = "the engine gave no token ids"
 
@@ -201,6 +203,23 @@ def find_parent(
             if call := next((call for call in candidates if call.id in allowed), None):
                 return Parent(call, length)
     return None
+
+
+def omits_reasoning(conversation: Conversation, output_after: Callable[[str], Sequence[Item]]) -> bool:
+    """Whether a client has left the reasoning of the model's last turn out of the conversation that it sends back.
+
+    `output_after` gives the reply to the conversation with a digest.
+    """
+    since = sum(1 for _ in takewhile(lambda item: not items.is_model_output(item), reversed(conversation)))
+    turn = list(takewhile(items.is_model_output, islice(reversed(conversation), since, None)))
+    if not turn or _has_reasoning(turn):
+        return False
+    _, asked = next(islice(conversation.prefixes(), since + len(turn), None), (0, ""))
+    return _has_reasoning(output_after(asked))
+
+
+def _has_reasoning(output: Iterable[Item]) -> bool:
+    return any(items.kind_of(item) == "reasoning" and items.reasoning_text(item) for item in output)
 
 
 def cut_regenerate_reason(params: Mapping[str, Any]) -> str | None:

@@ -1,9 +1,8 @@
 """The root manifest. It is written last and names all parts, so a directory that has one was once complete."""
 
 from collections.abc import Callable, Iterable
-from typing import Self
+from typing import NamedTuple, Self
 
-from attrs import frozen
 from pydantic import Field
 
 from gym_core import migrations
@@ -69,8 +68,7 @@ class Checkpoint(Lenient):
         return cls(checkpoint_id=parts[0].manifest.checkpoint_id, participants=parts, continued=continued)
 
 
-@frozen
-class Findings:
+class Findings(NamedTuple):
     faults: list[str]
     """Each makes the checkpoint unusable."""
     lost: dict[str, str]

@@ -11,6 +11,7 @@ from gym_core.manifest.faults import raise_errors
 from gym_core.manifest.reading import read_manifest
 from gym_core.manifest.source import UNKNOWN
 from gym_core.manifest.terms import AGENT_LOOP, DATASET_LICENCES, EXTERNAL_LOOP, VERIFIER
+from gym_core.model_call import without_nulls
 
 _MEDIA = re.compile(r"""['"]input_(image|audio|video)['"]""")
 
@@ -63,9 +64,7 @@ def draft_manifest(
     placeholders = [name for name, value in inferred.items() if value is None]
     fields = inferred | {name: guesses[name] for name in placeholders} | {"config_path": config_path}
     fields |= {name: value for name, value in mirrors.items() if value is not None or name == "resources_server"}
-    fields["datasets"] = [
-        {key: value for key, value in each.items() if value is not None} for each in mirrors["datasets"]
-    ]
+    fields["datasets"] = list(map(without_nulls, mirrors["datasets"]))
     if prompt:
         fields["standard_prompt_config"] = prompt
     elif benchmarks:

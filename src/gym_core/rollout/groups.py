@@ -92,7 +92,8 @@ class Groups:
     """The bookkeeping behind `Rollouts`. Rows and results stay in the store; only ids are held here."""
 
     _next_id: int = 0
-    _submissions: int = 0
+    position: int = field(default=0, alias="submissions")
+    """How many groups were ever submitted."""
     _entries: Entries = field(factory=Entries)
     _waiting: OrderedDict[str, None] = field(factory=OrderedDict)
     _running: set[str] = field(factory=set)
@@ -148,10 +149,6 @@ class Groups:
         return set(self._waiting)
 
     @property
-    def position(self) -> int:
-        return self._submissions
-
-    @property
     def environments(self) -> set[str]:
         """Of all groups. It is empty if there are none."""
         return {entry.environment for entry in self._entries.values()}
@@ -183,9 +180,9 @@ class Groups:
             group_id, self._next_id = str(self._next_id), self._next_id + 1
         check_name(group_id, "group id", max_length=_MAX_GROUP_ID_LENGTH)
         if group_id not in self._entries:
-            self._submissions += 1
-            self._entries[group_id] = GroupEntry(digest(row), self._submissions, environment, timeout)
-            counters = {"next_id": self._next_id, "submissions": self._submissions}
+            self.position += 1
+            self._entries[group_id] = GroupEntry(digest(row), self.position, environment, timeout)
+            counters = {"next_id": self._next_id, "submissions": self.position}
             changes.append(Put(COUNTER_OWNER, COUNTER, strict_json.dumps(counters)))
             changes.append(Put(owner_of(group_id), ROW, strict_json.dumps(row)))
         elif not self.holds(group_id, row) or self._entries[group_id].environment != environment:

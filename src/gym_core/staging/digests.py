@@ -11,18 +11,18 @@ from gym_core.identity import sha256
 
 def entry_digest(token_ids: Sequence[int]) -> str:
     """Of a complete record's prompt and generation."""
-    return sha256(b"nemo-gym-tokens", b"\1" + _ids(token_ids) if token_ids else b"")
+    return sha256(b"nemo-gym-tokens", b"\1" + _array("Q", token_ids) if token_ids else b"")
 
 
 def cumulative_hash(token_ids: Sequence[int]) -> str:
     """Of all the ids from the root to the end of a staged call."""
-    return sha256(b"nemo-gym-staging-prefix-v2", _ids(token_ids))
+    return sha256(b"nemo-gym-staging-prefix-v2", _array("Q", token_ids))
 
 
 def chain_hash(parent: str | None, token_ids_delta: Sequence[int]) -> str:
     """Of a staged call's own ids, after its parent's chain hash. A root has no parent."""
     return sha256(
-        b"nemo-gym-staging-chain-v1", b"\0" if parent is None else b"\1" + _raw(parent), _ids(token_ids_delta)
+        b"nemo-gym-staging-chain-v1", b"\0" if parent is None else b"\1" + _raw(parent), _array("Q", token_ids_delta)
     )
 
 
@@ -41,9 +41,9 @@ def staged_digest(record: Mapping[str, Any]) -> str:
             b"\0" if parent is None else b"\1" + text(parent),
             text(record["mode"]),
             *(_packed("Q", [record[name]]) for name in ("prev_len", "delta_len", "cum_len", "weight_version")),
-            _sized(_ids(record["token_ids_delta"])),
-            _sized(_floats(record["token_mask_delta"])),
-            _sized(_floats(record["generation_log_probs_delta"])),
+            _sized(_array("Q", record["token_ids_delta"])),
+            _sized(_array("f", record["token_mask_delta"])),
+            _sized(_array("f", record["generation_log_probs_delta"])),
             _raw(record["extras_digest"]),
             *(b"\1" + _raw(record[name]) for name in ("chain_hash", "cumulative_hash")),
         )
@@ -63,12 +63,8 @@ def _sized(content: bytes) -> bytes:
     return _count(content) + content
 
 
-def _ids(ids: Sequence[int]) -> bytes:
-    return _count(ids) + _packed("Q", ids)
-
-
-def _floats(values: Sequence[float]) -> bytes:
-    return _count(values) + _packed("f", values)
+def _array(code: str, numbers: Sequence[Any]) -> bytes:
+    return _count(numbers) + _packed(code, numbers)
 
 
 def _packed(code: str, numbers: Sequence[Any]) -> bytes:
