@@ -8,14 +8,13 @@ import yaml
 
 from gym_core.manifest.documents import read_mapping, written
 from gym_core.manifest.faults import Fault, ManifestError, Place
-from gym_core.model_call import without_nulls
 
 _Edit = tuple[int, int, str]
 
 
 def with_values(text: str, file: str, values: Mapping[str, Any]) -> str:
     """`text` must have been read already. A None in a dataset leaves its key out."""
-    wanted = {key: list(map(without_nulls, new)) if isinstance(new, list) else new for key, new in values.items()}
+    wanted = {key: _without_nulls(value) for key, value in values.items()}
     newline = "\r\n" if "\r\n" in text else "\n"
     old, edits = read_mapping(text, file), list[_Edit]()
     message = (
@@ -109,3 +108,9 @@ def _comments(text: str, start: int, end: int) -> list[str]:
 
 def _inline(value: Any) -> str:
     return written([value], flow=True).strip()[1:-1]
+
+
+def _without_nulls(value: Any) -> Any:
+    if not isinstance(value, list):
+        return value
+    return [{key: each for key, each in item.items() if each is not None} for item in value]
