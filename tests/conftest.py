@@ -1,8 +1,10 @@
+import gc
 import os
 
 import pytest
 from hypothesis import settings
 
+from support import forks
 from support.chat_server import ChatServer
 from support.cluster import Cluster
 from support.command import Gym
@@ -12,9 +14,23 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_collection_finish(session):
+    # Real peers and engines meet the product as a user starts it.
+    if not any(item.path.parent.name in ("peers", "engines") for item in session.items):
+        forks.install()
+    gc.freeze()  # A full collection would look at every imported module, and stall a test that has a deadline.
+
+
 @pytest.fixture
 def anyio_backend():
     return "asyncio"
+
+
+@pytest.fixture
+def new_interpreters(monkeypatch):
+    """For a test of start-up, of imports, or of what differs from one interpreter to the next."""
+    for name, value in forks.FRESH.items():
+        monkeypatch.setenv(name, value)
 
 
 @pytest.fixture

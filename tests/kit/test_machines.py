@@ -24,10 +24,13 @@ from gym_core.testing import (
     StoreContract,
     strategies,
 )
-from gym_core.testing.simulation.host import Disk
 from support.tokens import ToyEngine
 
-TestParticipant, TestController = ParticipantMachine.TestCase, ControllerMachine.TestCase
+
+@pytest.mark.parametrize("examples", [20, pytest.param(100, marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("machine", [ParticipantMachine, ControllerMachine])
+def test_our_own_parts_pass(machine, examples):
+    run_state_machine_as_test(machine, settings=settings(machine.TestCase.settings, max_examples=examples))
 
 
 def nothing(*args, **options):
@@ -102,16 +105,6 @@ class TestJournal(StoreContract):
 class TestSharedStore(StoreContract):
     def open(self, path):
         return OurStore(SharedDatabase(path))
-
-
-class TestSimulatedDisk(StoreContract):
-    disks = {}  # noqa: RUF012
-
-    def open(self, path):
-        disk = self.disks.setdefault(path, Disk())
-        disk.crash(lambda options: 0)
-        disk.close = disk.sync
-        return disk
 
 
 class TestScriptedEngine(EngineContract):

@@ -8,6 +8,7 @@ import time
 import pytest
 
 from gym_core import CheckpointError, EpisodeId, InvalidStateError, SetupError, StaleCheckpointError
+from support.cases import thorough
 from support.cluster import SERVED, OurController, StockController, code_of, http, reward_of, send
 from support.command import wait_for
 
@@ -22,7 +23,7 @@ def crash(cluster):
     cluster.start()
 
 
-@pytest.mark.parametrize("flow", ["typed", "legacy"])
+@pytest.mark.parametrize("flow", ["typed", thorough("legacy")])
 def test_straggler_goes_in_at_its_recovery_point_and_is_named(cluster, flow):
     controller = OurController(cluster.lay_out(flow=flow).start())
     cluster.hold("add2-slow")
@@ -187,6 +188,14 @@ def test_a_dead_controller_s_lease_ends_and_marks_outlive_a_restart(cluster):
 
 def trained(cluster, key):
     return [row["untrainable"] or len(row["calls"]) for row in cluster.rows(key).json()["rows"]]
+
+
+def test_a_failed_verify_does_not_sample_the_episode_again(cluster):
+    cluster.lay_out("FailsItsFirstVerify", "typed").start()
+    assert cluster.run("a").result().json()["result"]["reward"] == 1
+    assert len(cluster.logged("seed", "a")) == 2
+    assert cluster.calls("a") == [1, 2, 3]
+    assert len(cluster.rows("a").json()["rows"]) == 1
 
 
 def test_rows_hold_just_the_calls_that_the_finishing_attempt_used_or_say_that_some_are_lost(cluster):

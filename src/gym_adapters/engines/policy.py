@@ -1,6 +1,7 @@
 """A served agent's client of the policy server, which keeps the tokens under the rollout's key."""
 
 from collections.abc import Mapping
+from contextlib import aclosing
 from typing import Any
 
 from gym_adapters import peer
@@ -20,15 +21,12 @@ FORGETS_ATTEMPTS = "one ledger per attempt"
 
 async def is_policy_server(model_url: str) -> bool:
     """Ours, or NeMo Gym's, which unlike an engine lists no models. It waits for one that is still starting."""
-    server = Server(server_root(model_url))
-    try:
-        if peer.OURS_HEADER in (await server.call("GET", "/health", resend=False)).headers:
-            return True
-        return await server.has_route("/v1/responses", but_not="/v1/models")
-    except Unreachable as error:
-        raise SetupError(f"{str(error).rstrip('.')}. Check the model URL, and that the server is up.") from None
-    finally:
-        await server.aclose()
+    async with aclosing(Server(server_root(model_url))) as server:
+        try:
+            is_ours = peer.OURS_HEADER in (await server.call("GET", "/health", resend=False)).headers
+        except Unreachable as error:
+            raise SetupError(f"{str(error).rstrip('.')}. Check the model URL, and that the server is up.") from None
+        return is_ours or await server.has_route("/v1/responses", but_not="/v1/models")
 
 
 class PolicyEngine(Engine):
@@ -71,8 +69,6 @@ class PolicyEngine(Engine):
             return ModelReply(incomplete="context_length")
 
     def _read(self, reply: Reply) -> ModelReply:
-        if not reply.is_success:
-            raise refusal(self._server, reply)
         try:
             response = Response(json_of(reply))
             if response.get("error") or response.get("status") in ("failed", "cancelled"):
@@ -92,9 +88,7 @@ class PolicyEngine(Engine):
 
     async def settle(self, caller: Caller, loop: str, used: list[str]) -> None:
         """Say which calls the finishing attempt used, so that just those are trained on."""
-        reply = await self._post(caller, peer.SETTLE, {"loop": loop, "used": used}, {})
-        if not reply.is_success:
-            raise refusal(self._server, reply)
+        await self._post(caller, peer.SETTLE, {"loop": loop, "used": used}, {})
 
     async def _post(self, caller: Caller, route: str, body: object, headers: dict[str, str]) -> Reply:
         try:
@@ -105,6 +99,8 @@ class PolicyEngine(Engine):
             raise no_reply(error) from None
         if (refused := peer.error_in(reply)).get("code") == StaleAttemptError.code:
             raise StaleAttemptError(str(refused.get("detail")))
+        if not reply.is_success:
+            raise refusal(self._server, reply)
         return reply
 
 

@@ -13,8 +13,7 @@ from attrs import evolve
 
 from gym_adapters.connections import Reply
 from gym_adapters.engines.chat_format import ChatFormat
-from gym_adapters.engines.fleet import Fleet
-from gym_adapters.engines.openai import ChatRoute, OpenAIEngine
+from gym_adapters.engines.openai import OpenAIEngine
 from gym_adapters.engines.refusals import SHAPE_ERRORS, error_in_reply
 from gym_adapters.engines.tokenizer_format import TokenizerFormat
 from gym_adapters.engines.tokens import CLIENT_SETTINGS, Chunk, Sampling, TokenEngine
@@ -57,30 +56,26 @@ class ServedEngine(TokenEngine):
         self.weight_version: Version = None
         """The version for tokens that the server itself has not labelled."""
         self.logprob_scale = logprob_scale or self.logprob_scale
-        self.fleet = Fleet(url, model, api_key)
-        self._chat = ChatRoute(self.fleet)
+        self._chat = OpenAIEngine(url, model, api_key=api_key)
+        self.fleet = self._chat.fleet
         self._tokenizer, self._chat_template = tokenizer, chat_template
         self._weights = WeightTracker()
 
     async def open(self) -> Mapping[str, Any]:
-        await self._connect()
+        identity = await self.open_for_chat()
         self._format = await (self._load_format(self._tokenizer) if self._tokenizer else self._find_format())
         self.gives_token_ids, self.provides = True, ()
-        return {**await super().open(), **self.fleet.identity}
+        return {**await super().open(), **identity}
 
     async def open_for_chat(self) -> Mapping[str, Any]:
-        """Open it with no tokenizer, as after `open` has failed. Every call then goes through the chat route."""
-        await self._connect()
-        self.gives_token_ids, self.provides = False, OpenAIEngine.provides
-        return self.fleet.identity
-
-    async def _connect(self) -> None:
-        await self.fleet.open()
-        self._chat.forget()
+        """The part of `open` that needs no tokenizer. With only this, every call goes through the chat route."""
+        identity = await self._chat.open()
         self._weights = WeightTracker(self._version_route)
         self._stated_window = None
         self._model = self.fleet.model
         self._context_length = self.fleet.card.get("max_model_len")
+        self.gives_token_ids, self.provides = False, OpenAIEngine.provides
+        return identity
 
     async def generate(self, request: ModelRequest) -> ModelReply:
         if self.gives_token_ids:
@@ -122,7 +117,10 @@ class ServedEngine(TokenEngine):
 
     async def _generate_by_chat(self, request: ModelRequest, why_untrainable: str) -> ModelReply:
         extra = request.params.get(chat.EXTRA, {})
-        if ignored := [name for name in extra if not self._chat_route_takes(name)]:
+        taken = extra.keys() - {"stop_token_ids"}
+        if self._chat_extras is not None:
+            taken = {*self._extras, *self.extra_settings, *self._chat_extras}
+        if ignored := [name for name in extra if name not in taken]:
             raise EngineError(
                 f"This server would ignore the setting {ignored[0]}. Check its spelling, or leave it out. "
                 "To send it all the same, use --engine openai.",
@@ -133,17 +131,12 @@ class ServedEngine(TokenEngine):
         epoch = self._weights.epoch
         params = {**request.params, chat.EXTRA: extra | self._salts(request)}
         try:
-            return await self._chat.complete(evolve(request, params=params))
+            return await self._chat.generate(evolve(request, params=params))
         except EngineError as error:
             if not _is_pause(error):
                 raise
             self._weights.may_have_changed(since=epoch)
             raise UnavailableError(str(error)) from None
-
-    def _chat_route_takes(self, name: str) -> bool:
-        if self._chat_extras is None:
-            return name != "stop_token_ids"
-        return name in (*self._extras, *self.extra_settings, *self._chat_extras)
 
     def _version_since(self, at_start: Version) -> Version:
         """A token that arrives after a change may have been sampled before it, so its version is unknown."""
@@ -212,15 +205,11 @@ def common_settings(sampling: Sampling) -> JsonObject:
     extra = sampling.request.params.get(chat.EXTRA, {})
     asked = {name: value for name, value in extra.items() if name not in CLIENT_SETTINGS}
     if "min_tokens" in asked:  # A continued prefix counts towards it.
-        asked["min_tokens"] = _tokens_owed(asked["min_tokens"], sampling)
+        if type(asked["min_tokens"]) is not int:
+            raise EngineError("min_tokens must be a whole number.", retryable=False)
+        asked["min_tokens"] = max(0, min(asked["min_tokens"] - sampling.position, sampling.max_tokens))
     common = {"temperature": sampling.temperature, "top_p": sampling.top_p, "min_p": sampling.min_p}
     return asked | common | {"top_k": sampling.top_k or -1}
-
-
-def _tokens_owed(minimum: Any, sampling: Sampling) -> int:
-    if type(minimum) is not int:
-        raise EngineError("min_tokens must be a whole number.", retryable=False)
-    return max(0, min(minimum - sampling.position, sampling.max_tokens))
 
 
 def seed_at(sampling: Sampling, position: int) -> int:
