@@ -17,7 +17,7 @@ from gym_adapters.storage.store import Store
 from gym_adapters.tasks import Signal, is_stray_cancel
 from gym_core import GymError, Outcome, wire_ids
 from gym_core.records import Change
-from gym_core.rollout import groups, journal, scheduling
+from gym_core.rollout import groups, journal
 from gym_core.rollout.groups import Groups
 from gym_core.rollout.job import Job
 from gym_core.rollout.outcome import split_rollout_id
@@ -120,10 +120,10 @@ class Scheduler:
     async def adopt(self, weights: Weights) -> None:
         """Take up a weight version, while no rollout can start."""
         with anyio.CancelScope(shield=True):  # What it has stopped must get back into the queue.
-            heads = await self._stop_for_heads(lambda: scheduling.stale_under(weights, self.groups))
+            heads = await self._stop_for_heads(lambda: self.groups.stale_under(weights))
         self.weights = weights
         self._services.generations.version = weights.version
-        stale, changes = scheduling.restart_stale(weights, self.groups, heads)
+        stale, changes = self.groups.restart_stale(weights, heads)
         self.stale_restarts += len(stale)
         await self.store.write(changes)
 
@@ -161,7 +161,7 @@ class Scheduler:
         if self.weights.restarts:
             self.store.write(self.groups.note_begun(rollout_id, self.weights.version or 0))
         row, submission = groups.read_group(group)
-        environment = self.groups.environment_of(split_rollout_id(rollout_id)[0])
+        environment = self.groups.entry_of(split_rollout_id(rollout_id)[0]).environment
         head = journal.Head.from_bytes(records.get(journal.HEAD, b"{}"))
         key = self._key_of(rollout_id, head.resamples)
         permit.entry, caller, permit.continues = await self._checkpointer.admit(key, head.attempts)
@@ -199,7 +199,7 @@ class Scheduler:
             self._checkpointer.dismiss(self._key_of(rollout_id), None, has_result=False, is_over=True)
 
     def _key_of(self, rollout_id: str, resamples: int = 0) -> str:
-        submission = self.groups.submission_of(split_rollout_id(rollout_id)[0])
+        submission = self.groups.entry_of(split_rollout_id(rollout_id)[0]).submission
         if self._uses_servers and submission > self.unmarked:
             return wire_ids.key_of(rollout_id, self.run_id, submission, resamples)
         return rollout_id
@@ -218,7 +218,7 @@ class Scheduler:
     # A group's deadline
 
     def _start_deadline(self, group_id: str) -> None:
-        seconds = self.groups.timeout_of(group_id)
+        seconds = self.groups.entry_of(group_id).timeout
         if seconds and group_id not in self._deadlines:
             self._deadlines[group_id] = anyio.CancelScope()
             self.tasks.start_soon(self._end_when_overdue, group_id, seconds, self._deadlines[group_id])
@@ -240,7 +240,7 @@ class Scheduler:
                 heads = await self._stop_for_heads(overdue)
             if scope.cancel_called:
                 return
-            outcomes, changes = scheduling.end_overdue(self.groups, overdue(), heads, seconds)
+            outcomes, changes = self.groups.end_overdue(overdue(), heads, seconds)
             commit = self.store.write(changes)  # `take` reads the outcomes back, which waits for this.
             self._drop_deadline(group_id)
             self.changed.notify()

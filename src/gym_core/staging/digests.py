@@ -1,28 +1,28 @@
 """Digests of tokens. Other programs compute the same ones, so every byte of each layout is fixed."""
 
-import hashlib
 import math
 import struct
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gym_core.errors import InputError
+from gym_core.identity import sha256
 
 
 def entry_digest(token_ids: Sequence[int]) -> str:
     """Of a complete record's prompt and generation."""
-    return sha256(b"nemo-gym-tokens", b"\1" + _ids(token_ids) if token_ids else b"")
+    return sha256(b"nemo-gym-tokens", b"\1" + _array("Q", token_ids) if token_ids else b"")
 
 
 def cumulative_hash(token_ids: Sequence[int]) -> str:
     """Of all the ids from the root to the end of a staged call."""
-    return sha256(b"nemo-gym-staging-prefix-v2", _ids(token_ids))
+    return sha256(b"nemo-gym-staging-prefix-v2", _array("Q", token_ids))
 
 
 def chain_hash(parent: str | None, token_ids_delta: Sequence[int]) -> str:
     """Of a staged call's own ids, after its parent's chain hash. A root has no parent."""
     return sha256(
-        b"nemo-gym-staging-chain-v1", b"\0" if parent is None else b"\1" + _raw(parent), _ids(token_ids_delta)
+        b"nemo-gym-staging-chain-v1", b"\0" if parent is None else b"\1" + _raw(parent), _array("Q", token_ids_delta)
     )
 
 
@@ -41,18 +41,14 @@ def staged_digest(record: Mapping[str, Any]) -> str:
             b"\0" if parent is None else b"\1" + text(parent),
             text(record["mode"]),
             *(_packed("Q", [record[name]]) for name in ("prev_len", "delta_len", "cum_len", "weight_version")),
-            _sized(_ids(record["token_ids_delta"])),
-            _sized(_floats(record["token_mask_delta"])),
-            _sized(_floats(record["generation_log_probs_delta"])),
+            _sized(_array("Q", record["token_ids_delta"])),
+            _sized(_array("f", record["token_mask_delta"])),
+            _sized(_array("f", record["generation_log_probs_delta"])),
             _raw(record["extras_digest"]),
             *(b"\1" + _raw(record[name]) for name in ("chain_hash", "cumulative_hash")),
         )
     except KeyError as error:
         raise InputError(f"The staged record lacks {error}. Give all its fields.") from None
-
-
-def sha256(*parts: bytes) -> str:
-    return hashlib.sha256(b"".join(parts)).hexdigest()
 
 
 def text(value: str) -> bytes:
@@ -67,12 +63,8 @@ def _sized(content: bytes) -> bytes:
     return _count(content) + content
 
 
-def _ids(ids: Sequence[int]) -> bytes:
-    return _count(ids) + _packed("Q", ids)
-
-
-def _floats(values: Sequence[float]) -> bytes:
-    return _count(values) + _packed("f", values)
+def _array(code: str, numbers: Sequence[Any]) -> bytes:
+    return _count(numbers) + _packed(code, numbers)
 
 
 def _packed(code: str, numbers: Sequence[Any]) -> bytes:
