@@ -20,7 +20,8 @@ from gym_adapters.http import Unreachable, json_of
 from gym_core import EngineError, SetupError
 from gym_core.strict_json import JsonObject
 from gym_core.templates.markers import MARKER_SHAPE
-from gym_core.templates.profile import Profile, Workarounds, reasoning_syntax_of
+from gym_core.templates.profile import Profile, reasoning_syntax_of
+from gym_core.templates.workarounds import Workarounds
 
 _SLICE_SECONDS = 0.4
 _FIRST_SLICE = 4

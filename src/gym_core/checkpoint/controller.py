@@ -26,11 +26,10 @@ from gym_core.checkpoint.errors import (
     error_for,
 )
 from gym_core.checkpoint.exchange import Exchange, Rounds, exchange
-from gym_core.checkpoint.files import mixed
 from gym_core.checkpoint.messages import CONTROL_PATH, EXTENDED, WireEpisodeId, parsed
 from gym_core.checkpoint.phases import Phase
 from gym_core.checkpoint.replies import EXTENSION, REPLIES, ErrorReply, Status, Straggler
-from gym_core.checkpoint.root import Checkpoint, Part
+from gym_core.checkpoint.root import Checkpoint, Part, mixed
 from gym_core.checkpoint.wire import Caller
 from gym_core.errors import CheckpointError, GymError, InputError, SetupError
 from gym_core.identity import EpisodeId, check_name, derive_seed

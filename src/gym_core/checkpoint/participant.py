@@ -30,7 +30,7 @@ from gym_core.checkpoint.errors import (
     StaleCheckpointError,
 )
 from gym_core.checkpoint.exchange import Rounds, exchange
-from gym_core.checkpoint.files import Export, cause_of, on_disk, read_export
+from gym_core.checkpoint.exports import Export, cause_of, on_disk, read_export
 from gym_core.checkpoint.gate import Entry, Gate
 from gym_core.checkpoint.hooks import Hooks, Work
 from gym_core.checkpoint.marks import RetiredAttempts

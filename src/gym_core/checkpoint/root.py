@@ -97,7 +97,7 @@ def _lost_in(part: Part, read: Callable[[str], bytes | None]) -> dict[str, str]:
     folder = files.folder_of(expected.kind, expected.instance)
     manifest = files.read_manifest(read(f"{folder}/{files.MANIFEST}"), expected.kind, expected.instance)
     if manifest.checkpoint_id != expected.checkpoint_id:
-        raise files.mixed(folder, manifest.checkpoint_id, expected.checkpoint_id)
+        raise mixed(folder, manifest.checkpoint_id, expected.checkpoint_id)
     if manifest != expected:
         raise files.damaged(f"{folder}/{files.MANIFEST} is not the one that was committed")
     index = read(f"{folder}/{files.index_name(manifest)}")
@@ -106,3 +106,9 @@ def _lost_in(part: Part, read: Callable[[str], bytes | None]) -> dict[str, str]:
     stored, lost = files.decode(manifest, read(f"{folder}/{manifest.records_file}"), index, None)
     absent = set(part.episodes) - {each.episode.capture_key for each in stored}
     return dict.fromkeys(sorted(absent), f"its record in {folder} is gone") | lost
+
+
+def mixed(folder: str, found: str, expected: str) -> InvalidStateError:
+    return InvalidStateError(
+        f"The checkpoint is mixed: {folder} is from {found}, and the rest from {expected}. Use another checkpoint."
+    )

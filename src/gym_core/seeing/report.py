@@ -1,7 +1,6 @@
 """One page about a run. Transcripts are packed in chunks, and the browser unpacks only the one that is looked at."""
 
 import base64
-import math
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -22,16 +21,13 @@ from gym_core.rollout.metrics import Shares, Tally
 from gym_core.rollout.outcome import Outcome, rollout_id_of
 from gym_core.rollout.results import Repeats, indices_in, scored_in, task_of
 from gym_core.rollout.rewards import PassRule, levelled
-from gym_core.seeing import viewer
+from gym_core.seeing import charts, viewer
 from gym_core.seeing.timeline import ProcessHistory
 from gym_core.strict_json import JsonObject
 
 _CHUNK_BYTES = 2**20
 _MAX_CHARACTERS = 20_000
 _MAX_PROCESSES_LISTED = 50
-_WIDTH, _HEIGHT, _MAX_BARS = 360, 120, 20
-_WIDE = 3 * _WIDTH + 60
-_GAP_SHARE = 0.04
 
 
 class _Span(BaseModel):
@@ -159,7 +155,7 @@ class RunReport:
         yield '<div class="cards">'
         yield from (f"<div><b>{value}</b><small>{name}</small></div>" for name, value in cards.items())
         yield '</div><div class="charts">'
-        yield from (histogram(name, levelled(values)) for name, values in self._figures.items())
+        yield from (charts.histogram(name, levelled(values)) for name, values in self._figures.items())
         yield "</div>"
         if self._failures:
             failures = ((kind, f"{count:,}", self._examples[kind]) for kind, count in self._failures.most_common())
@@ -167,7 +163,11 @@ class RunReport:
         if histories:
             heads = ("Process", "Ran for", "Rollouts ended", "Turns recovered", "Ending", "In flight then")
             listed = [_process_row(number, history) for number, history in enumerate(histories, 1)]
-            yield ("<h2>Timeline</h2>" + timeline(histories) + _table("lives", heads, listed[-_MAX_PROCESSES_LISTED:]))
+            yield (
+                "<h2>Timeline</h2>"
+                + charts.timeline(histories)
+                + _table("lives", heads, listed[-_MAX_PROCESSES_LISTED:])
+            )
         yield viewer.CONTROLS
         self._pack()
         yield _packed("index", strict_json.dumps(self._index))
@@ -207,7 +207,7 @@ def _clipped(text: str) -> str:
 def _process_row(number: int, history: ProcessHistory) -> tuple[str, ...]:
     first, last = history.notes[0], history.notes[-1]
     ended = f"{first.ended:,} to {last.ended:,}"
-    ran_for = duration(last.time - first.time)
+    ran_for = charts.duration(last.time - first.time)
     return str(number), ran_for, ended, f"{last.reused_turns:,}", history.ending, str(last.running)
 
 
@@ -218,74 +218,3 @@ def _table(name: str, heads: Sequence[str], rows: Iterable[Sequence[str]]) -> st
 
 def _packed(name: str, content: bytes) -> str:
     return f'<script type="text/plain" id="{name}">{base64.b64encode(zlib.compress(content)).decode()}</script>\n'
-
-
-# The charts, as SVG
-
-
-def histogram(title: str, values: Sequence[float]) -> str:
-    """A bar for each value where there are few, and otherwise bins of one width."""
-    if not values:
-        return ""
-    counts = Counter(values)
-    low = min(values)
-    high = max(values)
-    if high - low <= _MAX_BARS and all(value == int(value) for value in counts):
-        counts.update(dict.fromkeys(range(int(low), int(high)), 0))
-    if len(counts) <= _MAX_BARS + 1:
-        bars = [(f"{value:.4g}", count) for value, count in sorted(counts.items())]
-    else:
-        step = (high - low) / _MAX_BARS
-        binned = Counter(min(int((value - low) / step), _MAX_BARS - 1) for value in values)
-        bars = [(f"{low + at * step:.4g}+", binned[at]) for at in range(_MAX_BARS)]
-    width = _WIDTH / len(bars)
-    tallest = max(count for _, count in bars)
-    shapes = []
-    for at, (label, count) in enumerate(bars):
-        height = (_HEIGHT - 16) * count / tallest
-        middle = (at + 0.5) * width
-        box = f'x="{at * width + 1:.1f}" y="{_HEIGHT - height:.1f}" width="{width - 2:.1f}" height="{height:.1f}"'
-        shapes.append(f'<rect class="bar" {box}><title>{label}: {count}</title></rect>')
-        if len(bars) <= 10 or count == tallest:
-            shapes.append(_text(middle, _HEIGHT - height - 4, str(count)))
-        if at % math.ceil(len(bars) / 7) == 0:
-            shapes.append(_text(middle, _HEIGHT + 15, label))
-    return _figure(title, _WIDTH, shapes)
-
-
-def timeline(histories: Sequence[ProcessHistory]) -> str:
-    """Rollouts ended over time. The time between two processes is left out."""
-    if not histories:
-        return ""
-    spans = [max(history.notes[-1].time - history.notes[0].time, 0.1) for history in histories]
-    gap = sum(spans) * min(_GAP_SHARE, 0.5 / len(histories))
-    most = max(1, *(history.notes[-1].total for history in histories))
-    scale = _WIDE / (sum(spans) + gap * (len(histories) - 1))
-    start = 0.0
-    shapes = []
-    for history, span in zip(histories, spans, strict=True):
-        places = (((start + note.time - history.notes[0].time) * scale, note.ended / most) for note in history.notes)
-        points = " ".join(f"{x:.1f},{_HEIGHT - share * (_HEIGHT - 16):.1f}" for x, share in places)
-        left, right = start * scale, (start + span) * scale
-        shapes.append(f'<polygon class="bar" points="{left:.1f},{_HEIGHT} {points} {right:.1f},{_HEIGHT}"/>')
-        shapes.append(f'<path class="{history.ending}" d="M{right:.1f} 14V{_HEIGHT}"/>')
-        if right - left > 45:
-            shapes += [_text(right - 22, 10, history.ending), _text((left + right) / 2, _HEIGHT + 15, duration(span))]
-        start += span + gap
-    return _figure(f"Rollouts ended, of {most:,}", _WIDE, shapes)
-
-
-def duration(seconds: float) -> str:
-    if seconds >= 7200:
-        return f"{seconds / 3600:.1f} h"
-    return f"{seconds / 60:.1f} min" if seconds >= 120 else f"{seconds:.1f} s"
-
-
-def _text(x: float, y: float, text: str) -> str:
-    return f'<text x="{x:.1f}" y="{y:.1f}">{escape(text)}</text>'
-
-
-def _figure(title: str, width: int, shapes: Sequence[str]) -> str:
-    about = f'viewBox="-12 0 {width + 24} {_HEIGHT + 20}" role="img" aria-label="{escape(title)}"'
-    chart = f"<svg {about}>{''.join(shapes)}</svg>"
-    return f"<figure><figcaption>{escape(title)}</figcaption>{chart}</figure>"

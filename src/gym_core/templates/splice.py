@@ -12,8 +12,9 @@ from collections.abc import Sequence
 from attrs import frozen
 
 from gym_core.strict_json import JsonObject
-from gym_core.templates.profile import Profile, reasoning_of
+from gym_core.templates.profile import Profile
 from gym_core.templates.syntaxes import CLOSERS_OF_CALLS, NEVER
+from gym_core.templates.workarounds import reasoning_of
 
 _SAID, _THOUGHT = "w4HnQ8sLb3Tx", "r6PfD1cVg5Nz"
 
