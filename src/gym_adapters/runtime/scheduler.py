@@ -119,6 +119,7 @@ class Scheduler:
 
     async def adopt(self, weights: Weights) -> None:
         """Take up a weight version, while no rollout can start."""
+        await anyio.lowlevel.checkpoint_if_cancelled()
         with anyio.CancelScope(shield=True):  # What it has stopped must get back into the queue.
             heads = await self._stop_for_heads(lambda: self.groups.stale_under(weights))
         self.weights = weights
