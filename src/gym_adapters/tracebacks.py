@@ -5,8 +5,6 @@ import sysconfig
 import traceback
 from pathlib import Path
 
-from gym_core.rollout.outcome import StepFailed
-
 _log = logging.getLogger(__name__)
 
 _LIBRARIES = (str(Path(__file__).parent.parent / "gym_"), *(sysconfig.get_path(name) for name in ("stdlib", "purelib")))
@@ -17,6 +15,8 @@ USER_ERRORS = (Exception, SystemExit)
 
 def describe(error: BaseException) -> str:
     """The type, the message and the innermost line of the user's own code. The rest is logged at DEBUG."""
+    from gym_core.rollout.outcome import StepFailed  # The catalog commands would load it for nothing.
+
     if isinstance(error, StepFailed):
         return describe(error.__cause__) if error.__cause__ else str(error)
     _log.debug("%s", type(error).__name__, exc_info=error)

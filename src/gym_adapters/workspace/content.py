@@ -16,7 +16,6 @@ from typing import Any
 from gym_adapters.storage.files import replacing
 from gym_adapters.user_code import sources_of
 from gym_adapters.workspace.catalog import located_manifest
-from gym_adapters.workspace.dependencies import package_versions
 from gym_adapters.workspace.roots import BUNDLED, Workspace, file_error, files_under, read_text, real
 from gym_core.errors import GymError, InputError
 from gym_core.identity import digest
@@ -151,6 +150,8 @@ class WorkloadFiles:
         return self.recorded.lock.differences(self.content, self._pins(running)) if self.recorded.lock else []
 
     def _pins(self, parts: Composition) -> dict[str, Pin]:
+        from gym_adapters.workspace.dependencies import package_versions  # `gym list` has no need of it.
+
         pins = {}
         for role, server in servers_of(parts).items():
             written = child_of(parts.config.as_written, *server.path)
