@@ -8,6 +8,10 @@ PARSER_TESTS := tests/engines/test_parsers.py
 PARALLEL := -n 4 --dist worksteal
 MUCH_HTTP := $(addprefix tests/,adapters/test_openai_engine.py adapters/test_engine_servers.py adapters/test_resources_server.py scenarios/test_trainer.py)
 
+# Many distributions' bubblewrap has no overlays, so the tests take conda-forge's where they can.
+BWRAP := $(if $(shell command -v micromamba),$(if $(filter Linux,$(shell uname)),$(PEERS)/bubblewrap/bin/bwrap))
+export GYM_BWRAP ?= $(abspath $(BWRAP))
+
 # Without cached bytecode each child process compiles its imports again, which slows the tests and skews start times.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -16,17 +20,17 @@ unexport PYTHONDONTWRITEBYTECODE
 run: $(MODELS)/.ready
 	$(MODELS)/bin/gym eval run --environment guess_number --num-repeats 4 --output results/guess_number.jsonl
 
-test: $(DEV)/.ready
+test: $(DEV)/.ready $(BWRAP)
 	$(DEV)/bin/pytest -q $(PARALLEL) -m "not thorough"
 
 # Each child is a new interpreter here, as it is for a user, and not a fork (tests/support/forks.py).
-test-thorough: $(DEV)/.ready
+test-thorough: $(DEV)/.ready $(BWRAP)
 	GYM_TEST_FORK=0 $(DEV)/bin/pytest -q $(PARALLEL) -m thorough
 
 test-fast: $(DEV)/.ready
 	GYM_FAST=1 $(DEV)/bin/pytest -q $(PARALLEL) $(MUCH_HTTP)
 
-test-oldest: $(DEV)/.ready
+test-oldest: $(DEV)/.ready $(BWRAP)
 	$(DEV)/bin/uv venv -q --allow-existing --seed -p $(DEV)/bin/python .venv-oldest
 	$(DEV)/bin/uv pip compile -q --resolution lowest-direct --extra fast --extra testing pyproject.toml -o .venv-oldest/lowest.txt
 	$(DEV)/bin/uv pip install -q -p .venv-oldest -r .venv-oldest/lowest.txt -r requirements/tools.txt -e .
@@ -42,7 +46,7 @@ check: $(DEV)/.ready
 test-all: test test-thorough $(MODELS)/.peers-ready
 	scripts/offline $(MODELS)/bin/pytest -q tests/peers
 
-smoke: $(MODELS)/.peers-ready
+smoke: $(MODELS)/.peers-ready $(BWRAP)
 	scripts/offline $(MODELS)/bin/pytest -q tests/peers -m smoke
 
 # Real vLLM and SGLang on a CPU, one after the other. Set ENGINES to keep their 3 GB in another folder.
@@ -55,7 +59,7 @@ test-vllm test-sglang: test-%: $(MODELS)/.tests-ready $(ENGINES)/%-env/.ready
 	LOG=$(ENGINES)/$*.log scripts/engines/serve $* $(ENGINES)/$*-env $(ENGINE_FLAGS) -- \
 		$(MODELS)/bin/pytest -q tests/engines --ignore=$(PARSER_TESTS)
 
-coverage: $(DEV)/.ready
+coverage: $(DEV)/.ready $(BWRAP)
 	$(DEV)/bin/coverage erase
 	$(DEV)/bin/coverage run -m pytest -q $(PARALLEL)
 	$(DEV)/bin/coverage combine -q
@@ -67,7 +71,7 @@ soak: $(DEV)/.ready
 
 # Each prints its ratios, and fails if it misses a target. The others still run.
 bench:
-	$(MAKE) -k -j1 $(addprefix bench-,served in-process training-path capture catalog fences carry_over size)
+	$(MAKE) -k -j1 $(addprefix bench-,served in-process training-path capture catalog sandbox fences carry_over size)
 
 bench-served: $(MODELS)/.peers-ready
 	PYTHONPATH=tests scripts/offline $(DEV)/bin/python bench/served.py
@@ -86,6 +90,10 @@ bench-capture: $(MODELS)/.peers-ready
 
 bench-catalog: $(MODELS)/.peers-ready
 	scripts/offline $(DEV)/bin/python bench/catalog.py --peer $(PEERS)/nemo-gym/bin/python --wheel $(PEERS)/nemo-gym-wheel
+
+bench-sandbox: $(DEV)/.ready $(BWRAP)
+	test -x $(PEERS)/restic/bin/restic || micromamba create -y -q -p $(PEERS)/restic -c conda-forge restic
+	$(DEV)/bin/python bench/sandbox.py --restic $(PEERS)/restic/bin/restic
 
 bench-fences bench-carry_over bench-size: $(DEV)/.ready
 	$(DEV)/bin/python bench/$(@:bench-%=%).py
@@ -114,6 +122,9 @@ $(ENGINES)/vllm-env/.ready $(ENGINES)/sglang-env/.ready: $(ENGINES)/%-env/.ready
 $(MODELS)/.peers-ready: $(DEV)/.ready $(MODELS)/.tests-ready scripts/install-peers scripts/to_gguf.py
 	scripts/install-peers $(PEERS) $(DEV) $(MODELS)
 	touch $@
+
+$(PEERS)/bubblewrap/bin/bwrap:
+	micromamba create -y -q -p $(abspath $(PEERS))/bubblewrap -c conda-forge 'bubblewrap>=0.11'
 
 $(PEERS)/durable/.ready: $(DEV)/.ready requirements/durable.txt
 	$(DEV)/bin/uv venv -q --allow-existing -p $(DEV)/bin/python $(PEERS)/durable

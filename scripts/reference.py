@@ -21,7 +21,7 @@ GUIDES = {
     "gym_core.staging": "[NeMo RL](nemo-rl.md)",
     "gym_core.testing": "[Testing](testing.md)",
 }
-NEEDS_ITS_PEER = "gym_adapters.integrations.trl"
+NEEDS_ITS_PEER = ("gym_adapters.integrations.trl", "gym_adapters.integrations.mini_swe_agent")
 LISTING = Path(__file__).with_name("public_api.txt")
 
 
@@ -74,7 +74,7 @@ def reference() -> str:
         lines += ["", f"## `{module}`", "", f"See {guides}.", "", "| Name | Meaning and members |", "|---|---|"]
         for entry, members in sections[module].items():
             name = name_in(entry)
-            if module == NEEDS_ITS_PEER:
+            if module in NEEDS_ITS_PEER:
                 lines.append(f"| `{entry}` | {first_sentence(docstrings_in(module)[name])} |")
                 continue
             value = getattr(import_module(module), name)

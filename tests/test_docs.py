@@ -52,7 +52,7 @@ def readme_command(gym):
 
 def test_readme(gym, readme_command):
     assert gym.json(*readme_command)["scored"] == 1
-    assert python(blocks("README.md", "python")[1], gym.folder).count(",") == 7
+    assert python(blocks("README.md", "python")[2], gym.folder).count(",") == 7
 
 
 def test_agent_and_script(gym, readme_command):
@@ -132,7 +132,7 @@ def test_mounting(gym, readme_command):
     client = "from starlette.testclient import TestClient\nwith TestClient(app) as client:\n"
     client += "    client.post('/counter/seed_session', json={'expected_count': 3})\n"
     client += "    print(client.post('/counter/add', json={'count': 3}).text)"
-    assert python(blocks("README.md", "python")[2] + client, gym.folder) == "3\n"
+    assert python(blocks("README.md", "python")[3] + client, gym.folder) == "3\n"
 
 
 def test_text_game(gym, readme_command):
@@ -142,7 +142,7 @@ def test_text_game(gym, readme_command):
 
 
 def test_own_engine(gym, readme_command):
-    loop = blocks("README.md", "python")[1].replace("ScriptedEngine()", "Shouting()")
+    loop = blocks("README.md", "python")[2].replace("ScriptedEngine()", "Shouting()")
     loop = loop.replace("outcome.reward", "outcome.response.output_text")
     assert "COUNT TO 3." in python(blocks("docs/engines.md", "python")[1] + loop, gym.folder)
 
@@ -206,7 +206,7 @@ def test_the_carts_bug_is_found_and_shrunk(tmp_path):
 @few_or_all("examples", 5, 100)
 def test_the_mended_cart_and_the_other_examples_pass(tmp_path, examples):
     cart, controller, engine = blocks("docs/testing.md", "python")
-    mended = cart.replace("set(entry.value)", "entry.value") + controller + engine + blocks("README.md", "python")[3]
+    mended = cart.replace("set(entry.value)", "entry.value") + controller + engine + blocks("README.md", "python")[4]
     assert "7 passed" in pytest_on(mended, tmp_path, examples).stdout
 
 

@@ -11,10 +11,15 @@ from gym_adapters.evaluation.fixture import VerifierFixture
 from gym_adapters.runtime.agent import Agent
 from gym_adapters.runtime.episode import Episode
 from gym_adapters.runtime.rollouts import Rollouts
+from gym_adapters.sandboxes.bubblewrap import Bubblewrap
+from gym_adapters.sandboxes.harbor import harbor_tasks
+from gym_adapters.sandboxes.sandbox import Sandbox
+from gym_adapters.sandboxes.unconfined import Unconfined
 from gym_adapters.workspace.catalog import load_manifest
 
 __all__ = [
     "Agent",
+    "Bubblewrap",
     "Collector",
     "Engine",
     "Episode",
@@ -23,8 +28,11 @@ __all__ = [
     "Resources",
     "ResourcesServer",
     "Rollouts",
+    "Sandbox",
     "ToolError",
+    "Unconfined",
     "VerifierFixture",
+    "harbor_tasks",
     "load_manifest",
     "tool",
 ]

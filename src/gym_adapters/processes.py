@@ -40,8 +40,8 @@ def mark_for(environment: str, pid: int) -> str:
     return mark
 
 
-def end_marked(mark: str) -> None:
-    _end_all(lambda found: found == mark)
+def end_marked(mark: str, variable: str = MARK) -> None:
+    _end_all(lambda found: found == mark, variable)
 
 
 def end_those_of_dead_runs(environment: str) -> None:
@@ -82,11 +82,11 @@ def end_children(*, but_not: Collection[int]) -> None:
                 but_not = [*but_not, pid]
 
 
-def _end_all(matches: Callable[[str], bool]) -> list[int]:
+def _end_all(matches: Callable[[str], bool], variable: str = MARK) -> list[int]:
     """Until none is left, since one may have forked meanwhile."""
     deadline = time.monotonic() + _SECONDS_TO_DIE
     ended = set()
-    while (found := [pid for pid, mark in _marks() if matches(mark)]) and time.monotonic() < deadline:
+    while (found := [pid for pid, mark in _marks(variable) if matches(mark)]) and time.monotonic() < deadline:
         ended.update(found)
         for pid in found:
             with suppress(OSError):
@@ -109,8 +109,8 @@ def _pids() -> list[int]:
     return []
 
 
-def _marks() -> Iterator[tuple[int, str]]:
-    prefix = f"{MARK}=".encode()
+def _marks(name: str) -> Iterator[tuple[int, str]]:
+    prefix = f"{name}=".encode()
     for pid in _pids():
         with suppress(OSError):
             for variable in (_PROC / f"{pid}/environ").read_bytes().split(b"\0"):

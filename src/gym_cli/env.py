@@ -22,6 +22,8 @@ app.command(epilog=options.PROFILES)(validate.validate)
 def test(
     name: options.OptionalWorkload = None,
     resources_server: Annotated[str | None, Option(metavar="NAME", help="A server alone, with no manifest.")] = None,
+    task_folder: options.Tasks = None,
+    images: options.Images = None,
     kind: options.Kind = None,
     update_expected: Annotated[
         bool, Option("--update-expected", help="Write the observed rewards into the cases.")
@@ -37,8 +39,14 @@ def test(
     json: options.Json = False,
 ) -> int:
     """Validate, run the verifier on its cases, and check that they give the same when they are interrupted."""
-    if (name is None) == (resources_server is None):
-        raise typer.BadParameter("give either NAME or --resources-server")
+    if sum(each is not None for each in (name, resources_server, task_folder)) != 1:
+        raise typer.BadParameter("give one of NAME, --resources-server and --tasks")
+    if name and not kind and Path("tasks", name, "task.toml").is_file():
+        task_folder = Path("tasks", name)
+    if task_folder:
+        if rollouts or update_expected or tasks or judge or seed:
+            raise typer.BadParameter("a task in Harbor's format is checked with no other option but --images")
+        return _test_tasks(task_folder, images)
     if (rollouts and update_expected) or (not rollouts and (tasks or judge or seed)):
         raise typer.BadParameter("--input, --judge and --seed go with --replay, and --update-expected does not")
     if rollouts:
@@ -103,6 +111,20 @@ def schema(json: options.Json = False) -> None:
 
     document = json_schema()
     output.result(json_module.dumps(document, indent=1), document)
+
+
+def _test_tasks(folder: Path, images: Path | None) -> int:
+    import anyio
+
+    from gym_adapters.evaluation.task_check import check_tasks
+    from gym_adapters.sandboxes.harbor import harbor_tasks
+
+    checks = anyio.run(check_tasks, *harbor_tasks(folder, images=images))
+    lines = [f"{each.name}: {each.fault or 'its solution scores 1, and doing nothing scores 0.'}" for each in checks]
+    passed = sum(each.fault is None for each in checks)
+    lines.append(f"{passed} of {output.counted(len(checks), 'task')} passed.")
+    output.result("\n".join(lines), {"passed": passed, "tasks": [each._asdict() for each in checks]})
+    return int(passed < len(checks))
 
 
 def _case_line(case: dict[str, Any]) -> str:

@@ -25,6 +25,8 @@ def run(
         str | None, Option(metavar="NAME|FILE.py:Class", help="An environment that `gym list` shows, or a class.")
     ] = None,
     benchmark: Annotated[str | None, Option(metavar="NAME", help="A benchmark that `gym list` shows.")] = None,
+    tasks: options.Tasks = None,
+    images: options.Images = None,
     resources_url: options.ResourcesUrl = None,
     agent_url: Annotated[str | None, Option(metavar="URL", help="An agent server, which runs the rollouts.")] = None,
     environment_url: Annotated[
@@ -37,6 +39,10 @@ def run(
     search_dir: options.SearchDirs = None,
     agent: Annotated[
         str | None, Option(metavar="FILE.py:Class", help="Your agent, in place of the stock loop.")
+    ] = None,
+    harness: Annotated[
+        str | None,
+        Option(metavar="NAME|COMMAND", help="For a sandbox: mini-swe-agent, codex, or a command to run there."),
     ] = None,
     model: options.Model = None,
     model_url: options.ModelUrls = None,
@@ -103,11 +109,15 @@ def run(
     is_served = run_url or resources_url
     code = environment if environment is not None and is_code(environment) else None
     name = benchmark if environment is None or code else environment
-    sources = [each for each in (environment, benchmark) if each is not None]
-    if len(sources) > 1 or (code and is_served) or not (sources or is_served):
+    sources = [each for each in (environment, benchmark, tasks) if each is not None]
+    if len(sources) > 1 or ((code or tasks) and is_served) or not (sources or is_served):
         raise typer.BadParameter(
-            "give exactly one of --environment and --benchmark, or a server's URL, such as --resources-url"
+            "give exactly one of --environment, --benchmark and --tasks, or a server's URL, such as --resources-url"
         )
+    if (tasks and (rows or dataset)) or (images and not tasks):
+        raise typer.BadParameter("--images goes with --tasks, and --input and --dataset do not")
+    if harness is not None and (agent or run_url or not harness.strip()):
+        raise typer.BadParameter("--harness takes a name or a command, in place of --agent or an agent's URL")
     own = {"--agent": agent, "--model": model, "--tokenizer": tokenizer, "--max-steps": max_steps}
     own |= {"--show-tool-errors": show_tool_errors, "--chat-template": chat_template is not None}
     own["--judge"] = None if name else len(judge or ())  # A workload's config may be incomplete without one.
@@ -131,7 +141,7 @@ def run(
         raise typer.BadParameter("--output must name a file")
     # Else objects in flight set off collections that free nothing: a quarter of the CPU with 8,192 rollouts.
     gc.set_threshold(max(gc.get_threshold()[0], min(concurrency, 2**16) * _OBJECTS_PER_ROLLOUT))
-    if name is None and (rows is None or dataset):
+    if name is None and tasks is None and (rows is None or dataset):
         raise typer.BadParameter("this environment has no rows of its own; give --input ROWS.jsonl")
     judges = options.parsed_judges(judge)
     sampling = options.sampling_of(
@@ -176,6 +186,10 @@ def run(
     timeouts = {"--step-timeout": step_timeout, "--outage-timeout": outage_timeout}
     policy_flags = {"--store": RunFiles(results).policy_store, "--seed": seed, **timeouts}
     with ExitStack() as stack:
+        if tasks:
+            target.use_tasks(tasks, images)
+        if harness:
+            target.use_harness(harness)
         if name is not None:
             launch = Launch(
                 stack=stack,
@@ -187,6 +201,7 @@ def run(
             )
             kind = "benchmark" if environment is None else "environment"
             target.use_workload(name, kind, dataset, search_dir or [], launch)
+        target.check_harness(is_in_this_process=not (isolate or workers))
         if show_tool_errors:
             if not isinstance(target.environment, ResourcesServer):
                 raise typer.BadParameter("--show-tool-errors is for a resources server whose tools this run calls")

@@ -17,6 +17,9 @@ def init(
     resources_server: Annotated[
         str | None, Option(metavar="NAME", help="A new server alone, with no manifest.")
     ] = None,
+    sandbox: Annotated[
+        str | None, Option(metavar="NAME", help="A new coding task in Harbor's format, as tasks/NAME.")
+    ] = None,
     profile: Annotated[options.ProfileName | None, Option(metavar="P", help="What you supply; see below.")] = None,
     stateful: Annotated[bool, Option("--stateful", help="With tools and a saved state.")] = False,
     reuse_verifier: Annotated[str | None, Option(metavar="SERVER", help="Score with this resources server.")] = None,
@@ -33,18 +36,21 @@ def init(
     json: options.Json = False,
 ) -> None:
     """Write a workload that runs as it is, under the working directory. No existing file is ever changed."""
-    named = {"environment": environment, "benchmark": benchmark, "resources_server": resources_server}
+    named = {"environment": environment, "benchmark": benchmark, "resources_server": resources_server, "task": sandbox}
     chosen = [(kind, name) for kind, name in named.items() if name is not None]
     if len(chosen) != 1:
-        raise typer.BadParameter("give exactly one of --environment, --benchmark and --resources-server")
+        raise typer.BadParameter("give exactly one of --environment, --benchmark, --resources-server and --sandbox")
 
     from gym_adapters.workspace import scaffolds
     from gym_core.errors import InputError
     from gym_core.manifest.scaffold import Scaffold
     from gym_core.manifest.terms import VERIFIER
+    from gym_core.sandbox import harbor
 
     [(kind, name)] = chosen
     reused = None
+    if sandbox is not None and any((profile, stateful, reuse_verifier, author, licensing, domain, description)):
+        raise InputError("A task has no manifest. Give --sandbox NAME alone.")
     if resources_server is not None and (profile or reuse_verifier or author or licensing):
         raise InputError(
             "A server alone has no manifest. Leave out --profile, --reuse-verifier, --author and --license."
@@ -59,9 +65,14 @@ def init(
         reused = scaffolds.reused(
             options.workspace_of(search_dir), reuse_verifier, reward_range, bool(higher_is_better)
         )
-    scaffold = Scaffold(kind, name, profile or VERIFIER, stateful, reused, author or (), licensing, domain, description)
-    new, unchanged = scaffolds.write_all(Path.cwd(), scaffold.files(), dry_run=dry_run)
-    following = f"gym env test --resources-server {name}" if resources_server else f"gym env validate {name}"
+    if sandbox is not None:
+        files, following = harbor.scaffold_of(name), f"gym env test --tasks tasks/{name}"
+    else:
+        files = Scaffold(
+            kind, name, profile or VERIFIER, stateful, reused, author or (), licensing, domain, description
+        ).files()
+        following = f"gym env test --resources-server {name}" if resources_server else f"gym env validate {name}"
+    new, unchanged = scaffolds.write_all(Path.cwd(), files, dry_run=dry_run)
     lines = [f"{'Would write' if dry_run else 'Wrote'} {path}" for path in new] or ["All its files are already there."]
     document = {"name": name, "kind": kind, "created": new, "unchanged": unchanged, "dry_run": dry_run}
     if not dry_run:

@@ -163,3 +163,9 @@ def as_flags(values: dict[str, Any]) -> list[object]:
             if value is not None:
                 words += [flag] if value is True else [flag, value]
     return words
+
+
+Tasks = Annotated[
+    Path | None, Option("--tasks", metavar="DIR", help="A folder of tasks in Harbor's format, or one task.")
+]
+Images = Annotated[Path | None, Option(metavar="DIR", help="Unpacked images for --tasks. By default $GYM_IMAGES.")]

@@ -30,6 +30,8 @@ class ReplayOptions(NamedTuple):
     timeout: float
     tasks: Path | None = None
     url: str | None = None
+    task_folder: Path | None = None
+    images: Path | None = None
 
     def compared_with(self, rollouts: Path) -> dict[str, Any]:
         with self.replaying(rollouts) as (replay, _):
@@ -52,7 +54,9 @@ class ReplayOptions(NamedTuple):
         workload = None
         with ExitStack() as stack:
             launch = Launch.without_a_policy(stack, self.judge, self.timeout)
-            if self.name and is_code(self.name):
+            if self.task_folder:
+                target.use_tasks(self.task_folder, self.images)
+            elif self.name and is_code(self.name):
                 target.use_code(self.name, None)
             elif self.name:
                 workload = Workload.named(options.workspace_of(self.search_dirs), self.name, self.kind, launch.judges)
@@ -91,6 +95,8 @@ def reverify(
     environment: Annotated[str | None, Option(metavar="NAME|FILE.py:Class", help="What scores them now.")] = None,
     benchmark: Annotated[str | None, Option(metavar="NAME", help="Or a benchmark.")] = None,
     resources_url: options.ResourcesUrl = None,
+    task_folder: options.Tasks = None,
+    images: options.Images = None,
     tasks: options.RecordedTasks = None,
     judge: options.Judges = None,
     seed: options.RecordedSeed = 0,
@@ -107,8 +113,9 @@ def reverify(
     from gym_adapters.user_code import is_code
 
     name, kind = (environment, "environment") if benchmark is None else (benchmark, "benchmark")
-    if (environment and benchmark) or not (name or resources_url) or (resources_url and is_code(name or "")):
-        raise typer.BadParameter("give one of --environment, --benchmark and --resources-url")
+    has_one_source = bool(task_folder) != bool(name or resources_url) and not (environment and benchmark)
+    if not has_one_source or (resources_url and is_code(name or "")):
+        raise typer.BadParameter("give one of --environment, --benchmark, --tasks and --resources-url")
     if not results.name:
         raise typer.BadParameter("--output must name a file")
     output.set_verbose(verbose)
@@ -118,9 +125,10 @@ def reverify(
     from gym_adapters.storage.outputs import Outputs
     from gym_cli.summary import score_rows
 
-    outputs = Outputs(results, (name or "resources_server").rpartition(":")[2])
+    label = task_folder.resolve().name if task_folder else (name or "resources_server").rpartition(":")[2]
+    outputs = Outputs(results, label)
     outputs.check_are_new([rollouts, *filter(None, [tasks])], overwrite=overwrite)
-    source = ReplayOptions(name, kind, search_dir, judge, seed, step_timeout, tasks, resources_url)
+    source = ReplayOptions(name, kind, search_dir, judge, seed, step_timeout, tasks, resources_url, task_folder, images)
     with source.replaying(rollouts) as (replay, pass_rule):
         outputs.tally.pass_rule = pass_rule.with_threshold(pass_threshold)
         replay.concurrency = concurrency

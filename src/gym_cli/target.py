@@ -2,6 +2,8 @@
 
 import os
 import secrets
+import shlex
+import shutil
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -17,7 +19,7 @@ from gym_adapters.engines.openai import OpenAIEngine
 from gym_adapters.http import Server
 from gym_adapters.user_code import load, source_digest
 from gym_cli import options, output
-from gym_core import InputError, SetupError
+from gym_core import InputError, SetupError, strict_json
 from gym_core.capabilities import Component, refuse_mismatches, unmet
 from gym_core.rollout.rewards import PassRule
 
@@ -61,6 +63,7 @@ class Target:
     name: str = ""
     environment: type[Resources] | ResourcesServer | EpisodeServer | None = None
     agent: type[Agent] | None = None
+    harness: str | None = None
     rows: Path | None = None
     repeats: int | None = None
     max_steps: int | None = None
@@ -83,6 +86,47 @@ class Target:
             self.agent = load(agent)
         specs = {"environment source": environment, "agent source": agent}
         self.bind |= {name: source_digest(Path(spec.rpartition(":")[0])) for name, spec in specs.items() if spec}
+
+    def use_tasks(self, folder: Path, images: Path | None) -> None:
+        from gym_adapters.sandboxes import scratch
+        from gym_adapters.sandboxes.harbor import harbor_tasks
+
+        self.environment, rows = harbor_tasks(folder, images=images)
+        self.name = folder.resolve().name
+        if self.results and self.results.resolve().is_relative_to(folder.resolve()):
+            raise InputError(f"{self.results} is among the tasks, which would change them. Write it elsewhere.")
+        self.rows = scratch.new_folder() / "tasks.jsonl"
+        self.rows.write_bytes(b"".join(strict_json.dumps(row) + b"\n" for row in rows))
+
+    def use_harness(self, harness: str) -> None:
+        from gym_adapters.integrations.harness import Codex, Harness, found_program
+
+        self.bind["harness"] = self.harness = harness
+        if harness == "mini-swe-agent":
+            from gym_adapters.integrations.mini_swe_agent import MiniSweAgent
+
+            self.agent = MiniSweAgent
+        elif harness == "codex":
+            found_program("codex")
+            self.agent = Codex
+        else:  # Its first word that is no assignment names its program, which may be in the image instead.
+            first = next((word for word in harness.split() if "=" not in word), "")
+            programs = [found_program(first)] if shutil.which(first) else []
+            command = harness.replace(first, shlex.quote(str(programs[0])), 1) if programs and "/" in first else harness
+            own = {"command": command, "programs": programs}
+            self.agent = type("Harness", (Harness,), own)
+
+    def check_harness(self, *, is_in_this_process: bool) -> None:
+        if self.harness is None:
+            return
+        from gym_adapters.integrations.harness import NEEDS_A_LOCAL_SANDBOX, Harness
+        from gym_adapters.sandboxes.sandbox import Sandbox
+
+        is_a_sandbox = isinstance(self.environment, type) and issubclass(self.environment, Sandbox)
+        if self.agent and issubclass(self.agent, Harness) and not (is_a_sandbox and is_in_this_process):
+            raise InputError(NEEDS_A_LOCAL_SANDBOX)
+        if isinstance(self.environment, type) and not is_a_sandbox:
+            raise InputError(f"{self.name} is no Sandbox, so a harness has nowhere to run commands. Use --tasks DIR.")
 
     def use_workload(
         self, name: str, kind: str, dataset_name: str | None, search_dirs: list[Path], launch: Launch

@@ -16,11 +16,12 @@ from gym_adapters.runtime.blocking import BlockingRollouts
 from gym_adapters.runtime.rollouts import Progress
 from gym_cli.app import app
 from gym_core.checkpoint.messages import CONTROL_PATH, ROUTES
+from gym_core.sandbox.commands import Completed
 from support.served import Counter
 
 ROOT = Path(__file__).parents[2]
 REFERENCE = runpy.run_path(ROOT / "scripts/reference.py")
-RETURNED = {"Progress": Progress, "Saving": Saving, "BlockingRollouts": BlockingRollouts}
+RETURNED = {"Completed": Completed, "Progress": Progress, "Saving": Saving, "BlockingRollouts": BlockingRollouts}
 NOT_GUIDES = ("api.md", "architecture.md", "development.md")
 
 name_in = REFERENCE["name_in"]
@@ -110,7 +111,7 @@ def _entries():
         for entry, members in entries.items():
             if module == "returned":
                 value = RETURNED[entry]
-            elif module == REFERENCE["NEEDS_ITS_PEER"]:
+            elif module in REFERENCE["NEEDS_ITS_PEER"]:
                 value = REFERENCE["docstrings_in"](module).get(entry)
             else:
                 value = getattr(import_module(module), name_in(entry), None)

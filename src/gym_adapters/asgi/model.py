@@ -1,12 +1,10 @@
 """The model server: an agent that we did not write gets capture and recovery by changing its base URL."""
 
 import base64
-import json
 import logging
 import math
 import os
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager, nullcontext
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -16,34 +14,29 @@ from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
-from starlette.types import Receive, Scope, Send
 
 from gym_adapters.asgi.common import PathLike, hosting, notices_route, optional_path, posts, server_app
+from gym_adapters.asgi.generate import GenerateRoute
 from gym_adapters.asgi.wire import (
     PREFIXES,
     Refusal,
     caller_of,
     check_token,
-    error_body,
     json_response,
     read_json,
-    while_connected,
 )
 from gym_adapters.control.client import token_from
 from gym_adapters.engines.base import Engine, checked_engine
 from gym_adapters.engines.branching import BranchWarning
 from gym_adapters.engines.fleet import fleet_of
 from gym_adapters.engines.openai import OpenAIEngine
-from gym_adapters.http import USER_AGENT
 from gym_adapters.peer import SETTLE
 from gym_adapters.serving.model import ModelService
 from gym_adapters.serving.policy import ModelCall, ModelSettings, PolicyService
 from gym_adapters.serving.staging import StagingService
-from gym_adapters.tasks import background_tasks
 from gym_adapters.tracebacks import describe
 from gym_core import (
     Call,
-    Conversation,
     EngineError,
     EpisodeId,
     GymError,
@@ -55,19 +48,15 @@ from gym_core import (
 from gym_core.backoff import OUTAGE_TIMEOUT
 from gym_core.capture.tree import CallTree
 from gym_core.checkpoint.messages import parsed
-from gym_core.checkpoint.wire import CAPTURED, LEDGER_CONTROL
+from gym_core.checkpoint.wire import LEDGER_CONTROL
 from gym_core.dialects import DIALECTS
-from gym_core.dialects.base import Dialect, Event
-from gym_core.rollout.task import CheckedInput, checked_settings
-from gym_core.strict_json import JsonObject
+from gym_core.rollout.task import checked_settings
 
 _log = logging.getLogger(__name__)
 
 _QUIET_SECONDS = 60.0
 _CAPTURE_TOKEN = "NEMO_GYM_TOKEN_CAPTURE_CONTROL_TOKEN"
-_MOST_BYTES_KEPT, _BYTES_PER_ENTRY = 32 * 2**20, 2048
 _MOST_KEYS = 4096
-_KEEPALIVE_SECONDS = 3.0  # httpx gives up on a silent server after 5.
 
 
 def model_app(
@@ -121,7 +110,9 @@ def model_app(
     else:
         service = ModelService(checked_engine(engine), settings, instance, **hosted)
     server = _Server(service, (token, capture_token))
-    routes = posts({path: _Generate(service, dialect) for path, dialect in DIALECTS.items()} | {SETTLE: server.settle})
+    routes = posts(
+        {path: GenerateRoute(server.complete, dialect) for path, dialect in DIALECTS.items()} | {SETTLE: server.settle}
+    )
     routes += [Route(f"{prefix}/v1/models", server.models) for prefix in PREFIXES]
     routes.append(notices_route(service))
     if token or capture_token:
@@ -168,6 +159,25 @@ class _Server:
     service: PolicyService[Any, Any]
     tokens: tuple[str, ...]
     _branch_warning: BranchWarning = field(factory=BranchWarning)
+    _quiet_until: float = -math.inf
+
+    async def complete(self, asked: ModelCall) -> Any:
+        try:
+            response = await self.service.complete(asked)
+        except UnavailableError as error:
+            raise Refusal(503, error.code, str(error), retry_after=error.retry_after) from None
+        except GymError as error:
+            if isinstance(error, SetupError) and asked.patient:  # Someone else's client would take it for a fault.
+                self.service.stopped_by.give(str(error))
+            # Its caller may report no more than a status.
+            if isinstance(error, EngineError | SetupError) and anyio.current_time() > self._quiet_until:
+                self._quiet_until = anyio.current_time() + _QUIET_SECONDS
+                _log.warning("The engine failed a call. %s", error)
+            raise
+        except Exception as error:
+            raise EngineError(f"The engine raised {describe(error)}") from None
+        self.service.stopped_by.give(None)
+        return response
 
     async def models(self, request: Request) -> Response:
         card = {"id": self.service.model, "object": "model", "created": 0, "owned_by": "gym-core"}
@@ -222,103 +232,3 @@ class _Server:
         if (captured := await self.service.captured(key := request.path_params["key"])) is None:
             raise Refusal(404, "unknown_rollout", f"No call was made under {key}. Check the key and its -aN.")
         return captured
-
-
-@define
-class _Generate:
-    """A reply is durable before its first byte leaves, so a stream is that reply, replayed after keepalives."""
-
-    service: PolicyService[Any, Any]
-    dialect: Dialect
-    _quiet_until: float = -math.inf
-    _latest: dict[str, tuple[CheckedInput, int]] = field(factory=dict)
-    """Each key's last input and its size, oldest first. Clients send the whole conversation with every call."""
-    _latest_bytes: int = 0
-
-    def _parsed(self, request: Request, body: Any) -> tuple[Conversation, JsonObject]:
-        earlier, freed = self._latest.pop(key := request.path_params.get("key", ""), (None, 0))
-        self._latest_bytes -= freed
-        checked, params = self.dialect.parse(body, earlier)
-        if (length := request.headers.get("content-length", "")).isdigit():
-            self._latest[key] = checked, (size := int(length) + _BYTES_PER_ENTRY)
-            self._latest_bytes += size
-        while self._latest_bytes > _MOST_BYTES_KEPT:
-            self._latest_bytes -= self._latest.pop(next(iter(self._latest)))[1]
-        return checked.conversation, params
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request = Request(scope, receive)
-        body = await read_json(request)
-        conversation, params = self._parsed(request, body)
-        key, wants_capture = request.headers.get("idempotency-key"), f"{CAPTURED}/" in scope["path"]
-        patient = request.headers.get("user-agent") != USER_AGENT
-        asked = ModelCall(caller_of(request), body, conversation, params, key, wants_capture, patient)
-        stream = _EventStream(send) if body.get("stream") else None
-        try:
-            async with stream.kept_alive() if stream else nullcontext():
-                response = await while_connected(receive, self._complete(asked))
-        except GymError as error:
-            if not (stream and stream.has_begun):
-                raise
-            return await stream.end([("error", error_body(error, for_model_clients=True))])
-        reply = self.dialect.reply(response, params)
-        if stream:
-            return await stream.end(list(self.dialect.events(reply, body)))
-        return await json_response(reply)(scope, receive, send)
-
-    async def _complete(self, asked: ModelCall) -> Any:
-        try:
-            response = await self.service.complete(asked)
-        except UnavailableError as error:
-            raise Refusal(503, error.code, str(error), retry_after=error.retry_after) from None
-        except GymError as error:
-            if isinstance(error, SetupError) and asked.patient:  # Someone else's client would take it for a fault.
-                self.service.stopped_by.give(str(error))
-            # Its caller may report no more than a status.
-            if isinstance(error, EngineError | SetupError) and anyio.current_time() > self._quiet_until:
-                self._quiet_until = anyio.current_time() + _QUIET_SECONDS
-                _log.warning("The engine failed a call. %s", error)
-            raise
-        except Exception as error:
-            raise EngineError(f"The engine raised {describe(error)}") from None
-        self.service.stopped_by.give(None)
-        if response.truncated == "context_length" and not response.output:
-            detail = "The prompt is too long: it exceeds the model's maximum context length. Shorten the conversation."
-            raise Refusal(400, "context_length_exceeded", detail)
-        return response
-
-
-@define
-class _EventStream:
-    send: Send
-    has_begun: bool = False
-
-    @asynccontextmanager
-    async def kept_alive(self) -> AsyncIterator[None]:
-        async with background_tasks() as tasks:
-            tasks.start_soon(self._keep_alive)
-            yield
-
-    async def _keep_alive(self) -> None:
-        """The status waits for the first of these, so that a quick refusal keeps its own."""
-        while True:
-            await anyio.sleep(_KEEPALIVE_SECONDS)
-            with anyio.CancelScope(shield=True):
-                await self._write(b": keepalive\n\n", more=True)
-
-    async def end(self, events: list[Event]) -> None:
-        await self._write(b"".join(map(_encoded, events)), more=False)
-
-    async def _write(self, body: bytes, *, more: bool) -> None:
-        if not self.has_begun:
-            self.has_begun = True
-            headers = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
-            await self.send({"type": "http.response.start", "status": 200, "headers": headers})
-        await self.send({"type": "http.response.body", "body": body, "more_body": more})
-
-
-def _encoded(event: Event) -> bytes:
-    name, data = event
-    # ASCII only: some clients split lines at Unicode's line separators too.
-    text = data if isinstance(data, str) else json.dumps(data, separators=(",", ":"))
-    return (f"event: {name}\n" if name else "").encode() + f"data: {text}\n\n".encode()

@@ -19,7 +19,7 @@ from gym_adapters.environments.resources import Resources
 from gym_adapters.environments.session import PROTOCOL_ROUTES
 from gym_adapters.limits import check_positive
 from gym_adapters.serving.sessions import SessionCookie, Sessions, cookie_of, saved_state_of
-from gym_core import Entry, InputError, UnauthorizedError, tool_results
+from gym_core import Entry, InputError, UnauthorizedError, parts, tool_results
 from gym_core.backoff import OUTAGE_TIMEOUT
 from gym_core.checkpoint import wire
 from gym_core.checkpoint.data_plane import ResourcesClose, ResourcesSeed
@@ -111,10 +111,15 @@ class _ResourcesRoutes:
         if not self._may_see_state(request):
             raise UnauthorizedError("Only a runner that has this server's control token can install a state.")
         match await read_object(request):
-            case {"row": dict(row), "state": str(saved)} if re.match(r"[0-9]{1,18} ", saved):
+            case {"row": dict(row), "state": str(saved), **rest} if re.match(r"[0-9]{1,18} ", saved):
                 name = request.headers.get(peer.SESSION_HEADER, "")[:200]
                 entry = await self.sessions.start(
-                    caller_of(request), row, name=name, seed=_run_seed(request), saved=saved
+                    caller_of(request),
+                    row,
+                    name=name,
+                    seed=_run_seed(request),
+                    saved=saved,
+                    parts=parts.whole_from_json(rest.get("parts", {})),
                 )
                 response = self._answer(request, entry, None, json_response({}))
                 response.headers.update(seed_headers(self.sessions.gate))
@@ -161,7 +166,8 @@ class _ResourcesRoutes:
     def _answer(self, request: Request, entry: Entry, reply: Any, stock: Response) -> Response:
         if peer.SEED_HEADER in request.headers:
             state = saved_state_of(entry) if self._may_see_state(request) else None
-            stock = json_response({"reply": reply, "state": state})
+            changed = entry.value.facts.changed_parts if state else {}
+            stock = json_response({"reply": reply, "state": state, "parts": parts.to_json(changed)})
         return set_cookie(stock, self.cookie, cookie_of(entry))
 
     def _cookie_in(self, request: Request) -> SessionCookie | None:

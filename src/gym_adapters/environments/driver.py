@@ -4,8 +4,11 @@ The driver stays with whoever takes the steps, even where the session is in anot
 are called, and where a signal is looked for.
 """
 
-from collections.abc import Callable, Mapping
-from typing import Any
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import anyio
 
 from gym_adapters import signals
 from gym_adapters.by_reference import ByReference
@@ -13,6 +16,7 @@ from gym_adapters.engines.base import Engine, checked_engine
 from gym_adapters.engines.outages import Outages
 from gym_adapters.environments.session import Session
 from gym_adapters.environments.spawned import wait_for_signal
+from gym_adapters.timeouts import Timeouts
 from gym_adapters.tracebacks import describe
 from gym_adapters.waits import Waits
 from gym_core import Conversation, EngineError, FailureKind, ModelRequest, Response, SetupError
@@ -31,6 +35,21 @@ def patient_judges(judges: Mapping[str, Engine], waits: Waits) -> dict[str, Outa
     return {name: Outages(f"the judge {name}", checked_engine(engine), waits) for name, engine in judges.items()}
 
 
+class StepClock(NamedTuple):
+    """A running step's timeout."""
+
+    deadline: anyio.CancelScope
+    timeouts: Timeouts
+    seconds: float
+
+    def allow(self, more: float) -> None:
+        """It starts again, with `more` seconds for work that has a limit of its own."""
+        self.timeouts.renew(self.deadline, self.seconds + more)
+
+    def stop(self) -> None:
+        self.allow(math.inf)
+
+
 class SessionDriver(ByReference):
     def __init__(self, session: Session, judges: Mapping[str, Outages], *, pins_judges: bool = True) -> None:
         """With `pins_judges`, a judge that comes back from an outage as another model stops the run."""
@@ -39,26 +58,31 @@ class SessionDriver(ByReference):
         self.awaited_judge: Outages | None = None
         self._judges, self._pins_judges = judges, pins_judges
         self._judge_failure: StepFailed | SetupError | None = None
-        self._stop_clock: Callable[[], None] | None = None
+        self._clock: StepClock | None = None
 
-    async def step(self, action: Action, context: StepContext, stop_clock: Callable[[], None]) -> StepResult:
-        """`stop_clock` lifts the step's deadline, once all that is left is to wait for a signal."""
-        self._stop_clock = stop_clock
+    async def step(self, action: Action, context: StepContext, clock: StepClock) -> StepResult:
+        self._clock = clock
         try:
             return await self.session.step(action, context, self)
         except Disturbed:
             self._judge_failure = None  # The same signal may have stopped the judge.
             raise
         finally:
-            self._stop_clock = None
+            self._clock = None
             # Even if the author caught it: a judge that is down must not become a 0.
             if self._judge_failure:
                 raise self._judge_failure
 
     async def wait_for_signal(self, seconds: float) -> None:
         """For a session whose child processes a signal to this run could reach. It calls this last in each step."""
-        if self._stop_clock:
-            await wait_for_signal(seconds, self.signals_at_start, self._stop_clock)
+        if seconds:
+            self.allow(seconds)
+        await wait_for_signal(seconds, self.signals_at_start)
+
+    def allow(self, seconds: float) -> None:
+        """Give the running step this much time on top of its timeout."""
+        if self._clock:
+            self._clock.allow(seconds)
 
     async def ask_judge(self, name: str, prompt: Addition, params: dict[str, Any], context: StepContext) -> str:
         conversation = Conversation(prompt)

@@ -34,6 +34,7 @@ from gym_core import (
     tool_results,
 )
 from gym_core.checkpoint import wire
+from gym_core.parts import Parts, from_json, to_json
 from gym_core.rollout.actions import Action, CallTool, Move, SavedState, Seed, StepContext, StepResult, Verify
 from gym_core.rollout.excuses import Disturbed
 from gym_core.rollout.outcome import StepFailed, verdict_from
@@ -67,6 +68,7 @@ class HttpSession:
         self.save_rule: Callable[[StepType | None], bool] | None = None
         """Given the type of a running step, whether a checkpoint can save the session."""
         self._state: str | None = None
+        self._changed_parts: JsonObject = {}
         self._is_seeded = self._is_borrowed = False
         self._losses_at_seed: list[int] = []
 
@@ -90,8 +92,10 @@ class HttpSession:
 
     async def step(self, action: Action, context: StepContext, driver: SessionDriver) -> StepResult:
         reply = await self.reply_to(action, context.idempotency_key(action))
-        has_state = context.saves_state and self._state is not None
-        return StepResult(reply, strict_json.dumps({"state": self._state}) if has_state else None)
+        changed, self._changed_parts = self._changed_parts, {}
+        if not context.saves_state or self._state is None:
+            return StepResult(reply)
+        return StepResult(reply, strict_json.dumps({"state": self._state}), parts=from_json(changed))
 
     async def reply_to(self, action: Action, key: str) -> Any:
         match action:
@@ -115,10 +119,10 @@ class HttpSession:
         reference = {"cookies": self.client.cookies, "handles": self.handles}
         return SavedState(strict_json.dumps(reference), is_reference=True)
 
-    async def restore(self, state: bytes) -> None:
+    async def restore(self, state: bytes, parts: Parts) -> None:
         saved = strict_json.loads(state)
         if "state" in saved:
-            await self._start(peer.RESTORE, {"row": self.row, "state": saved["state"]}, "")
+            await self._start(peer.RESTORE, {"row": self.row, "state": saved["state"], "parts": to_json(parts)}, "")
             return
         self.client.cookies, self.handles = saved["cookies"], saved["handles"]
         self.resources.wants_prefix = True
@@ -164,6 +168,7 @@ class HttpSession:
         if not self.resources.is_ours:
             return body
         self._state = body.get("state")
+        self._changed_parts = body.get("parts", {})
         return body["reply"]
 
     async def _start(self, route: str, body: JsonObject, key: str) -> str | None:

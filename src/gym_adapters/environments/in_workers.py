@@ -15,6 +15,7 @@ from gym_adapters.environments.resources import Resources
 from gym_adapters.environments.session import Session
 from gym_adapters.workers.pool import Backend, Pool
 from gym_core import Caller, FailureKind, StepType, WorkerLostError
+from gym_core.parts import Parts
 from gym_core.rollout.actions import Action, SavedState, StepContext, StepResult
 from gym_core.rollout.excuses import Disturbed
 from gym_core.rollout.outcome import StepFailed
@@ -67,11 +68,11 @@ class WorkerSession:
                 return await self._far.save(checkpoint_id, running)
         return None
 
-    async def restore(self, state: bytes) -> None:
+    async def restore(self, state: bytes, parts: Parts) -> None:
         for tries_left in reversed(range(_RESTORE_TRIES)):
             try:
                 far = self._far = await self._make()
-                await far.restore(state)
+                await far.restore(state, parts)
                 return
             except WorkerLostError:  # A node's workers die one by one, and a failed restore drops the state.
                 if not tries_left:
@@ -88,6 +89,8 @@ class SessionMaker:
 
     def __init__(self, classes: Mapping[str, type[Resources]]) -> None:
         self._environments = {key: LocalEnvironment(each) for key, each in classes.items()}
+        for environment in self._environments.values():
+            environment.prepare_process()  # Here, so that forks share what it starts.
         self.keeps_outside_state = any(each.has_state_hooks for each in self._environments.values())
 
     def leave_children_to_the_template(self) -> None:

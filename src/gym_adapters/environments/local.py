@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from gym_adapters import processes
 from gym_adapters.by_reference import ByReference
 from gym_adapters.environments.driver import SessionDriver
-from gym_adapters.environments.resources import CurrentStep, Resources, declared_model
+from gym_adapters.environments.resources import CurrentStep, Resources, ResourcesWithParts, declared_model
 from gym_adapters.environments.session import Session
 from gym_adapters.environments.session_task import SessionTask
 from gym_adapters.environments.spawned import Spawned
@@ -32,6 +32,7 @@ from gym_adapters.tracebacks import USER_ERRORS, describe
 from gym_core import Caller, DeclarationError, FailureKind, Response, SetupError, StepType, strict_json, unicode
 from gym_core.capabilities import Component
 from gym_core.checkpoint.declarations import CheckpointMode
+from gym_core.parts import ChangedParts, Parts
 from gym_core.rollout.actions import Action, CallTool, Move, SavedState, Seed, StepContext, StepResult, Verify
 from gym_core.rollout.outcome import StepFailed
 from gym_core.rollout.recording import Style
@@ -57,6 +58,7 @@ class LocalEnvironment:
         self.mode = CheckpointMode(resources.checkpoint_mode)
         self.task_model = declared_model(resources, "task")
         self.state_model = declared_model(resources, "state")
+        self.has_parts = issubclass(resources, ResourcesWithParts)
         self.has_snapshots = hasattr(resources, "export_snapshot")
         self.has_state_hooks = self.has_snapshots or hasattr(resources, "export_state")
         component = Component.saving("resources", self.name, self.mode, resources.__gym_tools__)
@@ -76,7 +78,13 @@ class LocalEnvironment:
 
     async def open(self) -> Mapping[str, Any]:
         await in_thread(processes.end_those_of_dead_runs, self.name)
+        if self.runs_in_this_process:
+            await in_thread(self.prepare_process)
         return {"environment": self.name}
+
+    def prepare_process(self) -> None:
+        if issubclass(self.resources, ResourcesWithParts):
+            self.resources.__gym_prepare__()
 
     async def aclose(self) -> None:
         return
@@ -102,7 +110,9 @@ class LocalEnvironment:
             return "defines both export_state and export_snapshot. Keep the one that says how often to save"
         if self.has_snapshots and self.verify_step_type is StepType.REPLAY:
             return 'has checkpoint_verify = "replay", but no snapshot can be taken while verify runs. Use "wait"'
-        has_state = self.state_model or self.has_state_hooks
+        if self.has_snapshots and self.has_parts:
+            return "saves its files with each step, so it cannot have export_snapshot. Use export_state"
+        has_state = self.state_model or self.has_state_hooks or self.has_parts
         if self.mode is CheckpointMode.EXPORTED and not has_state:
             return 'is "exported" but has nothing to save. Annotate `state` with a pydantic model, or use "stateless"'
         if self.mode is CheckpointMode.STATELESS and has_state:
@@ -147,11 +157,12 @@ class LocalSession(ByReference):
                 self.instance.__gym_step__ = CurrentStep(action, context, driver, lowlevel.current_token())
                 reply = await self._reply_to(action)
                 state = await self._export() if context.saves_state else None
+                parts: ChangedParts = self.instance.__gym_changed_parts__() if self._environment.has_parts else {}
         except StepFailed:
             await driver.wait_for_signal(self._spawned.doubt)
             raise
         await driver.wait_for_signal(self._spawned.doubt)
-        return StepResult(reply, state)
+        return StepResult(reply, state, None, {} if state is None else parts)
 
     async def save(self, checkpoint_id: str, running: StepType | None) -> SavedState | None:
         environment = self._environment
@@ -164,8 +175,10 @@ class LocalSession(ByReference):
                 saved = await self._methods.call(partial(self.instance.export_snapshot, checkpoint_id))
                 return SavedState(dump_exported(saved))
 
-    async def restore(self, state: bytes) -> None:
+    async def restore(self, state: bytes, parts: Parts) -> None:
         with _Blame("Restoring"):
+            if self._environment.has_parts:
+                await self.instance.__gym_restore_parts__(parts)
             await self._install(state)
 
     async def close(self) -> None:
@@ -179,6 +192,8 @@ class LocalSession(ByReference):
                     await self._methods.call(self.instance.close, is_last=True)
         finally:
             self._methods.end()
+            if self._environment.has_parts:
+                await self.instance.__gym_close__()
         if not self._is_abandoned:  # A cycle, which would keep the whole attempt until a full collection.
             self.instance.__gym_step__ = None
 

@@ -3,6 +3,7 @@
 import inspect
 import random
 import sys
+from abc import abstractmethod
 from collections.abc import Collection, Mapping
 from functools import partial
 from typing import Any, ClassVar
@@ -18,6 +19,7 @@ from gym_adapters.environments.tools import Tool, is_tool
 from gym_core import DeclarationError, GymError, StepType
 from gym_core.checkpoint.declarations import CheckpointMode, declared
 from gym_core.conversation import Addition
+from gym_core.parts import ChangedParts, Parts
 from gym_core.rollout.actions import Action, StepContext
 
 
@@ -106,6 +108,25 @@ class Resources:
         if self.__gym_step__ is None:
             raise GymError("rng, idempotency_key and judge work inside seed, tools, respond and verify, not before.")
         return self.__gym_step__
+
+
+class ResourcesWithParts(Resources):
+    """For our own base classes whose state is saved in parts. Its hooks leave the usual ones to authors."""
+
+    @classmethod
+    @abstractmethod
+    def __gym_prepare__(cls) -> None:
+        """Called in each process that will hold sessions. It blocks, and raises `SetupError`."""
+
+    @abstractmethod
+    def __gym_changed_parts__(self) -> ChangedParts:
+        """Since the last call."""
+
+    @abstractmethod
+    async def __gym_restore_parts__(self, parts: Parts) -> None: ...
+
+    @abstractmethod
+    async def __gym_close__(self) -> None: ...
 
 
 _HOOKS = ("seed", "respond", "close", "export_state", "restore_state", "export_snapshot", "release_snapshots")

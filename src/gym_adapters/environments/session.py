@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 from gym_core import Caller, FailureKind, StepType
 from gym_core.capabilities import Component
+from gym_core.parts import Parts
 from gym_core.rollout.actions import Action, SavedState, StepContext, StepResult
 from gym_core.rollout.recording import Style
 from gym_core.rollout.seeds import Seeds
@@ -37,7 +38,7 @@ class Session(Protocol):
         """A state that is saved only at checkpoints. `running` is the type of a step that is under way."""
 
     @abstractmethod
-    async def restore(self, state: bytes) -> None: ...
+    async def restore(self, state: bytes, parts: Parts) -> None: ...
 
     async def close(self) -> None: ...
 

@@ -177,10 +177,9 @@ def _watch_starts() -> None:
     subprocess.Popen.__init__ = start_in_step  # type: ignore[method-assign, assignment]
 
 
-async def wait_for_signal(seconds: float, count_at_start: int, stop_clock: Callable[[], None]) -> None:
+async def wait_for_signal(seconds: float, count_at_start: int) -> None:
     """Ends the attempt if a signal may have killed a child process that it depends on."""
     if seconds:
-        stop_clock()  # The wait is not the step's own time.
         await anyio.sleep(seconds)
     if signals.count() != count_at_start:
         raise Disturbed(FailureKind.SESSION_LOST, AFTER_A_SIGNAL)

@@ -13,8 +13,12 @@ from gym_adapters.environments.local import LocalSession
 from gym_adapters.environments.resources import Resources
 from gym_adapters.evaluation.player import Player
 from gym_adapters.tracebacks import USER_ERRORS, describe
+from gym_core import parts
+from gym_core.parts import Parts
 from gym_core.rollout.recording import Recording
 from gym_core.rollout.sentinel import GLOBAL_RANDOM, Act, Seen
+
+_PARTS = "_gym_parts"
 
 
 async def act(
@@ -48,7 +52,8 @@ async def _take(player: Player, act: Act, watch: bool) -> Seen:
     session = player.session
     assert isinstance(session, LocalSession)
     if act.restore is not None:
-        await session.restore(act.restore.encode())
+        saved, player.parts = _unpacked(act.restore)
+        await session.restore(saved, player.parts)
     before = _fingerprints(session.instance, watch)
     said = json.dumps(await player.take(act.number, saves_state=act.save))
     for number in range(act.number + 1):  # They differ from play to play by design.
@@ -58,7 +63,18 @@ async def _take(player: Player, act: Act, watch: bool) -> Seen:
     if act.save:
         snapshot = await session.save(f"sentinel-{act.number}", None)
         state = snapshot.state if snapshot else player.state
-    return Seen(json.loads(said), None, None if state is None else state.decode(), changed)
+    return Seen(json.loads(said), None, None if state is None else _packed(state, player.parts), changed)
+
+
+def _packed(state: bytes, its_parts: Parts) -> str:
+    return json.dumps({_PARTS: parts.to_json(its_parts), "state": state.decode()}) if its_parts else state.decode()
+
+
+def _unpacked(text: str) -> tuple[bytes, dict[str, bytes]]:
+    if not text.startswith(f'{{"{_PARTS}"'):
+        return text.encode(), {}
+    packed = json.loads(text)
+    return packed["state"].encode(), parts.whole_from_json(packed[_PARTS])
 
 
 def _fingerprints(instance: Resources, watch: bool) -> dict[str, int]:

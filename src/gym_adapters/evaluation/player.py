@@ -1,19 +1,17 @@
 """Plays a recording against an environment, with no model and no journal."""
 
-import math
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
-from functools import partial
 from typing import Any
 
 import anyio
 
 from gym_adapters.engines.base import Engine
-from gym_adapters.environments.driver import SessionDriver, patient_judges
+from gym_adapters.environments.driver import SessionDriver, StepClock, patient_judges
 from gym_adapters.environments.session import Environment
 from gym_adapters.timeouts import Timeouts
 from gym_adapters.waits import Waits
-from gym_core import Caller, EpisodeId
+from gym_core import Caller, EpisodeId, parts
 from gym_core.identity import digest
 from gym_core.rollout.actions import StepContext
 from gym_core.rollout.outcome import StepFailed
@@ -35,6 +33,7 @@ class Player:
         self.session = environment.session(task, seeds, Caller(EpisodeId(key_of(seeds.rollout_id, seeds.run_id))))
         self.state: bytes | None = None
         """After the last step, if that asked for it."""
+        self.parts: dict[str, bytes] = {}
         self._seeds = seeds
         self._timeout = timeout
         self._timeout_kind = environment.timeout_kind
@@ -73,11 +72,12 @@ class Player:
             so_far = sum(each.answer is not None for each in recording.actions[:number])
             context = StepContext(self._seeds, so_far, self.idempotency_key(number), saves_state)
             with self._timeouts.pausable(self._timeout) as deadline:
-                stop_clock = partial(self._timeouts.renew, deadline, math.inf)
-                result = await self._driver.step(recording.action(number), context, stop_clock)
+                clock = StepClock(deadline, self._timeouts, self._timeout)
+                result = await self._driver.step(recording.action(number), context, clock)
             if deadline.cancelled_caught:
                 raise StepFailed(self._timeout_kind, f"{recording.label(number)} took over {self._timeout:g} s.")
             self.state = result.state
+            parts.update(self.parts, result.parts)
             answer, self._is_over = (result.reply, True) if is_verify else recording.actions[number].read(result.reply)
         self.recording = recording.with_answer(number, answer)
         return answer

@@ -8,10 +8,12 @@ from typing import Any
 import anyio
 
 from gym_adapters.engines.policy import policy_server_of
+from gym_adapters.environments.driver import StepClock
+from gym_adapters.environments.local import LocalSession
 from gym_adapters.environments.session import Environment
 from gym_adapters.environments.spawned import Spawned, wait_for_signal
 from gym_adapters.environments.tools import error_output
-from gym_adapters.runtime.steps import StepClock, Steps
+from gym_adapters.runtime.steps import Steps
 from gym_adapters.threads import call
 from gym_core import Conversation, ModelRequest, Response, StepType, items, tool_results
 from gym_core.capture.draft import Draft
@@ -54,6 +56,16 @@ class Episode:
         self.is_game = turns.style != "tools"
         self._steps = steps
         self._turns = turns
+
+    @property
+    def settings(self) -> JsonObject:
+        """What `model` is called with by default: the row's settings, the run's, and the environment's tools."""
+        return dict(self._turns.params)
+
+    @property
+    def local_resources(self) -> object:
+        """For our own harnesses: the session's instance, or None if that is in another process."""
+        return self._steps.session.instance if isinstance(self._steps.session, LocalSession) else None
 
     async def model(self, conversation: Addition, **params: Any) -> Response:
         """Call the policy. `params` are settings that replace the row's; None removes one."""
@@ -102,7 +114,8 @@ class Episode:
             spawned = Spawned(None)
             with spawned.step():
                 result = await call(function, *args)
-            await wait_for_signal(spawned.doubt, self._steps.signals_at_start, clock.stop)
+            clock.allow(spawned.doubt)
+            await wait_for_signal(spawned.doubt, self._steps.signals_at_start)
             return StepResult(result)
 
         reply, _ = await self._steps.take(StepKind.AGENT, partial(digest, name, args), f"The step {name}", perform)

@@ -26,6 +26,7 @@ from gym_adapters.threads import call
 from gym_adapters.workers.pool import Backend
 from gym_core import Entry, Outcome, StaleAttemptError, StepType, WorkerLostError
 from gym_core.checkpoint.gate import RunningStep
+from gym_core.parts import Parts, is_part
 from gym_core.records import Change
 from gym_core.rollout.job import Job
 from gym_core.rollout.stopping import MAY_WRITE, RunState, WriteKind
@@ -60,6 +61,10 @@ class Permit(ByReference):
         if kind is WriteKind.OUTCOME:
             self.has_ended = True
         return commit
+
+    async def read_parts(self, journal_owner: str) -> Parts:
+        records = await self._owner.store.read_whole(journal_owner)
+        return {slot: body for slot, body in records.items() if is_part(slot)}
 
     def begin_step(self, ticket: int, name: str, step_type: StepType) -> Awaitable[None]:
         """The boundary before a step. It parks here during a checkpoint, and for good once the run stops."""

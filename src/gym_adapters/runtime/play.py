@@ -1,12 +1,15 @@
 """The usual program: seed a session, let the agent play, and verify."""
 
+from gym_adapters.environments.driver import StepClock
 from gym_adapters.environments.session import Environment
 from gym_adapters.runtime.episode import Episode, ModelTurns
-from gym_adapters.runtime.steps import StepClock, Steps
+from gym_adapters.runtime.steps import Steps
 from gym_adapters.threads import call
 from gym_adapters.tracebacks import USER_ERRORS, describe
 from gym_core import Failure, FailureKind, Response
 from gym_core.rollout.actions import Seed, Verify
+from gym_core.rollout.excuses import Disturbed, Excused
+from gym_core.rollout.outcome import StepFailed
 from gym_core.rollout.step import Step, StepKind
 from gym_core.rollout.transcript import NEVER_FITTED, Transcript
 
@@ -28,6 +31,9 @@ async def run_agent(steps: Steps, turns: ModelTurns, opening: str | None) -> Res
             if ending is None:
                 raise TypeError("it returned None; return the conversation or the final answer")
             response = turns.transcript.response(ending)
+    except StepFailed as failed:  # From our own code, such as a harness's sandbox.
+        failure = Failure(failed.kind, str(failed), step=name, terminal=failed.terminal)
+        await steps.fail(Excused(failure) if isinstance(failed, Disturbed) else failure)
     except USER_ERRORS as error:
         await steps.fail(Failure(FailureKind.AGENT_ERROR, f"{name} raised {describe(error)}", step=name))
     if idle.cancelled_caught:

@@ -4,10 +4,11 @@ import anyio
 
 from gym_adapters import peer
 from gym_adapters.connections import Reply
+from gym_adapters.environments.driver import StepClock
 from gym_adapters.environments.episode_server import EpisodeServer
 from gym_adapters.http import Unreachable
 from gym_adapters.runtime.checkpointer import Checkpointer
-from gym_adapters.runtime.steps import StepClock, Steps
+from gym_adapters.runtime.steps import Steps
 from gym_core import AdmissionClosedError, CheckpointError, EpisodeId, FailureKind, SetupError, StepType, chat
 from gym_core.rollout import extras
 from gym_core.rollout.outcome import StepFailed, split_rollout_id

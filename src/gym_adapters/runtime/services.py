@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
+import anyio
 from attrs import define, field, frozen
 
 from gym_adapters.engines.base import Engine, NoEngine
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from gym_adapters.runtime.agent import Agent
 
 CATCH_UP_SECONDS = 10.0
+_MOST_LARGE_RESTORES = 4  # Each holds all the parts of its state in memory.
 
 
 @frozen(kw_only=True)
@@ -67,6 +69,7 @@ class Services:
         self.judges = patient_judges(settings.judges, self.waits)
         self.turns = TurnCounts()
         self.suspects = Suspects()
+        self.large_restores = anyio.Semaphore(_MOST_LARGE_RESTORES)
 
     def timeouts_of(self, step_type: StepType) -> Timeouts:
         return self.timeouts if step_type is StepType.REPLAY else self.work_timeouts

@@ -23,14 +23,13 @@ from anyio import lowlevel
 from anyio.abc import TaskGroup
 
 from gym_adapters.engines.outages import Outages
-from gym_adapters.environments.driver import SessionDriver
+from gym_adapters.environments.driver import SessionDriver, StepClock
 from gym_adapters.environments.remote import ResourcesServer
 from gym_adapters.environments.session import Environment, Session
 from gym_adapters.runtime.owner import Permit
 from gym_adapters.runtime.services import Services
 from gym_adapters.storage.store import PendingWrite
 from gym_adapters.tasks import Signal, is_stray_cancel
-from gym_adapters.timeouts import Timeouts
 from gym_adapters.tracebacks import USER_ERRORS, describe
 from gym_core import (
     Call,
@@ -44,6 +43,7 @@ from gym_core import (
     strict_json,
 )
 from gym_core.identity import digest
+from gym_core.parts import Parts
 from gym_core.rollout.actions import Action, StepContext, StepResult, Verify, request_of
 from gym_core.rollout.attempt import Attempt
 from gym_core.rollout.deaths import may_have_killed_its_worker
@@ -66,16 +66,6 @@ _HOPS_TO_SETTLE = 8  # Turns of the event loop in which a released reply reaches
 _T = TypeVar("_T")
 
 _tickets = itertools.count()
-
-
-class StepClock(NamedTuple):
-    """A running step's timeout."""
-
-    deadline: anyio.CancelScope
-    timeouts: Timeouts
-
-    def stop(self) -> None:
-        self.timeouts.renew(self.deadline, math.inf)
 
 
 class SavedOutcome(NamedTuple):
@@ -147,7 +137,7 @@ class Steps:
     async def drive(self, action: Action, step: Step, clock: StepClock) -> StepResult:
         saves_state = self.settings.saves_state and not isinstance(action, Verify)
         context = StepContext(self.seeds, self.attempt.session_steps, step, saves_state)
-        result = await self._driver.step(action, context, clock.stop)
+        result = await self._driver.step(action, context, clock)
         if self._driver.session.is_restart:
             self.permit.mark_restart()
         return result
@@ -193,7 +183,7 @@ class Steps:
         outcome, changes = self.journal.finish(self.attempt, result, captured)
         self.ending = SavedOutcome(outcome, self.permit.write(changes, WriteKind.OUTCOME))
 
-    async def fail(self, failure: Failure) -> NoReturn:
+    async def fail(self, failure: Failure | Excused) -> NoReturn:
         self._interrupt(failure)
         await self._refuse()
 
@@ -212,10 +202,12 @@ class Steps:
         self, step: Step, label: str, step_type: StepType, perform: Perform[StepResult]
     ) -> Awaitable[bytes | None]:
         async def perform_and_save(step: Step, clock: StepClock) -> bytes:
-            value, state, call = await perform(step, clock)
+            value, state, call, parts = await perform(step, clock)
             reply = strict_json.dumps(value)
             clock.stop()
             changes = self.journal.record(self.attempt, step, reply, state, call)
+            if parts:
+                changes += self.journal.save_parts(parts)
             kind = WriteKind.SIGNAL_PROOF if step.kind is StepKind.MODEL else WriteKind.PROGRESS
             await self.permit.write(changes, kind).wait()
             return reply
@@ -272,7 +264,7 @@ class Steps:
             if step.kind.in_session:
                 self.session_step_type = step_type
             with timeouts.pausable(self.settings.step_timeout) as deadline:
-                return await perform(step, StepClock(deadline, timeouts))
+                return await perform(step, StepClock(deadline, timeouts, self.settings.step_timeout))
             self._interrupt(await self._timed_out(step, label))
         except USER_ERRORS as error:  # Before the step ends, so that no checkpoint saves its session.
             self._interrupt_by(error, step, label)
@@ -300,12 +292,16 @@ class Steps:
     async def _restore(self, session: Session, state: bytes) -> None:
         services, deaths = self.services, self.journal.deaths
         async with AsyncExitStack() as stack:
+            parts: Parts = {}
+            if self.journal.has_parts:
+                await stack.enter_async_context(services.large_restores)
+                parts = await self.permit.read_parts(self.journal.owner)
             if self._environment.runs_in_this_process and deaths.are_counted(in_this_process=True):
                 blame = FailureKind.ENVIRONMENT_ERROR
                 suspected = services.suspects.running(deaths, self.permit.write, "restore", "It", blame)
                 await stack.enter_async_context(suspected)
             with services.work_timeouts.pausable(self.settings.step_timeout) as deadline:
-                await session.restore(state)
+                await session.restore(state, parts)
         if deadline.cancelled_caught:
             raise TimeoutError
 

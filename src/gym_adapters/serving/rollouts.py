@@ -163,7 +163,7 @@ class ServedRollouts(Owner):
         continues = await rollout.permit.snapshot(checkpoint_id) if rollout.permit else rollout.continues
         now = rollout.permit or rollout
         known = {"name": rollout.name, "run_id": rollout.run_id, "continues": continues, "has_acted": now.has_acted}
-        return boundary_of(await self.store.read(rollout.owner), now.last_step) | known
+        return boundary_of(await self.store.read_whole(rollout.owner), now.last_step) | known
 
     async def restored(self, entry: Entry, boundary: JsonObject) -> ServedRollout:
         assert entry.episode

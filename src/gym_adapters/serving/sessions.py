@@ -1,12 +1,10 @@
 """The sessions of a resources server."""
 
 import logging
-import math
 import secrets
 import uuid
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any, Self
 from urllib.parse import quote, unquote
@@ -17,11 +15,12 @@ from attrs import define, field, frozen
 from gym_adapters import signals
 from gym_adapters.control.host import ParticipantHost
 from gym_adapters.engines.base import Engine
-from gym_adapters.environments.driver import SessionDriver, patient_judges
+from gym_adapters.environments.driver import SessionDriver, StepClock, patient_judges
 from gym_adapters.environments.in_workers import WorkerEnvironment
 from gym_adapters.environments.local import LocalEnvironment
 from gym_adapters.environments.parts import judge_parts, open_parts
 from gym_adapters.environments.spawned import AFTER_A_SIGNAL
+from gym_adapters.limits import max_bytes
 from gym_adapters.storage.store import Store
 from gym_adapters.tasks import background_tasks
 from gym_adapters.timeouts import Timeouts
@@ -42,6 +41,7 @@ from gym_core import (
 from gym_core.checkpoint.declarations import CheckpointMode
 from gym_core.checkpoint.marks import ClosedIds
 from gym_core.identity import digest
+from gym_core.parts import Parts
 from gym_core.rollout.actions import Action, CallTool, Move, Seed, Verify
 from gym_core.rollout.excuses import Disturbed
 from gym_core.rollout.outcome import StepFailed
@@ -133,6 +133,7 @@ class Sessions(ParticipantHost):
         seed: int | None = None,
         idempotency_key: str = "",
         saved: str | None = None,
+        parts: Parts | None = None,
     ) -> Entry:
         """Seed a session, or install a `saved` state. A typed seed is idempotent; another replaces its namesake."""
         self.environment.check(Task.without_prompt(row))
@@ -159,6 +160,7 @@ class Sessions(ParticipantHost):
             if saved is not None:
                 steps, _, state = saved.partition(" ")
                 entry.steps, facts.state = int(steps), state.encode()
+                facts.parts = dict(parts or {})
             await self._open_instance(entry)
             if saved is None:
                 facts.opening = await self._step(entry, Seed(), idempotency_key)
@@ -282,7 +284,7 @@ class Sessions(ParticipantHost):
         driver = SessionDriver(instance, self._judges, pins_judges=False)  # A server outlives its judge's weights.
         entry.value.driver = driver
         if facts.state is not None:
-            await instance.restore(facts.state)
+            await instance.restore(facts.state, facts.parts)
         return driver
 
     async def _step(self, entry: Entry, action: Action, idempotency_key: str) -> Any:
@@ -292,14 +294,14 @@ class Sessions(ParticipantHost):
         driver = session.driver or await self._open_instance(entry)
         context = session.facts.context_of(action, entry.key, entry.steps, idempotency_key)
         try:
-            result = await driver.step(action, context, partial(self._timeouts.renew, session.deadline, math.inf))
+            result = await driver.step(action, context, StepClock(session.deadline, self._timeouts, self._step_timeout))
         except Disturbed as disturbed:
             raise disturbed.lost_worker or SessionLostError(str(disturbed)) from None
         if self.state is RunState.INTERRUPTED:
             raise SessionLostError(AFTER_A_SIGNAL)
         if not isinstance(action, Verify):
             entry.steps += 1
-            session.facts.note(idempotency_key, result)
+            session.facts.note(idempotency_key, result, max_bytes() // 2)  # Base64 and names take the rest.
         return result.reply
 
     async def _end(self, entry: Entry) -> None:
@@ -325,4 +327,6 @@ def cookie_of(entry: Entry) -> SessionCookie:
 def saved_state_of(entry: Entry) -> str | None:
     """What `start` takes back."""
     state = entry.value.facts.state
+    if entry.value.facts.has_outgrown_replies:
+        return None
     return None if state is None else f"{entry.steps} {state.decode()}"

@@ -16,6 +16,7 @@ from attrs import asdict
 from gym_adapters import peer
 from gym_adapters.connections import Reply
 from gym_adapters.control.client import takes_checkpoints
+from gym_adapters.environments.driver import StepClock
 from gym_adapters.environments.episode_server import check_is_an_answer
 from gym_adapters.environments.http_session import HttpSession
 from gym_adapters.environments.remote import ResourcesServer
@@ -23,7 +24,7 @@ from gym_adapters.http import Server, json_of
 from gym_adapters.peer import RolloutClient
 from gym_adapters.runtime.episode import ModelTurns
 from gym_adapters.runtime.play import run_agent, verify
-from gym_adapters.runtime.steps import StepClock, Steps
+from gym_adapters.runtime.steps import Steps
 from gym_adapters.waits import Waits
 from gym_core import Conversation, FailureKind, Response, SetupError, StepType
 from gym_core.answers import with_reasoning_apart

@@ -15,11 +15,13 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from itertools import chain
 from pathlib import Path
 
+from gym_adapters.storage import shared_parts
 from gym_adapters.storage.files import replacing, reporting, sync_folders_of
 from gym_adapters.storage.locks import locked
 from gym_adapters.storage.status import read_status
 from gym_core import StorageError
 from gym_core.migrations import JOURNAL, RecordFormat
+from gym_core.parts import SHARED
 from gym_core.records import Batch, Put
 
 _SCHEMA = """
@@ -96,6 +98,7 @@ class Database:
             sync_folders_of(path)
         with self._guarded(), ExitStack() as opened:
             self._claim(opened)
+            self._may_have_shared_parts = shared_parts.any_in(self._sqlite)
             self._opened = opened.pop_all()
 
     def commit(self, batch: Batch) -> None:
@@ -133,9 +136,19 @@ class Database:
             rows = source.execute("SELECT owner, slot, body, crc FROM records ORDER BY rowid")
             self._sqlite.executemany("INSERT INTO records VALUES (?, ?, ?, ?)", rows)
             self._upgrade_from(version)
+            self._may_have_shared_parts = shared_parts.any_in(self._sqlite)
 
     def read(self, owner: str) -> dict[str, bytes]:
+        """Shared parts come without their contents."""
         return {slot: body for _, _, slot, body in self._select("owner = ?", owner)}
+
+    def read_whole(self, owner: str) -> dict[str, bytes]:
+        records = self.read(owner)
+        shared = [slot for slot in records if slot.startswith(SHARED)]
+        contents = self.read_slot(shared, shared_parts.CONTENT)
+        if len(contents) < len(shared):
+            raise self._damaged(f"a saved file of {owner} is missing")
+        return records | contents
 
     def read_slot(self, owners: Sequence[str], slot: str) -> dict[str, bytes]:
         """By owner."""
@@ -224,6 +237,9 @@ class Database:
         self._sqlite.execute(f"PRAGMA user_version = {self._FORMAT.version}")
 
     def _apply(self, batch: Batch) -> None:
+        self._may_have_shared_parts |= any(slot.startswith(SHARED) for _, slot, _ in batch.puts)
+        if self._may_have_shared_parts:
+            batch = shared_parts.with_contents_apart(batch, self._sqlite)
         puts = [(owner, slot, body, _checksum(owner, slot, body)) for owner, slot, body in batch.puts]
         self._execute_rows("DELETE FROM records WHERE owner IN (VALUES {})", [(o,) for o in batch.cleared])
         self._sqlite.executemany(_DELETE, batch.deleted)

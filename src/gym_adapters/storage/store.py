@@ -95,6 +95,10 @@ class Store:
     async def read(self, owner: str) -> dict[str, bytes]:
         return await self._ask(lambda: self._database.read(owner))
 
+    async def read_whole(self, owner: str) -> dict[str, bytes]:
+        """With the contents of its shared parts, which may be large."""
+        return await self._ask(lambda: self._database.read_whole(owner))
+
     async def read_all(self, owners: Sequence[str]) -> list[dict[str, bytes]]:
         return await self._ask(lambda: [self._database.read(owner) for owner in owners])
 

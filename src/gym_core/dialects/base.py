@@ -16,6 +16,7 @@ Event = tuple[str | None, JsonObject | str]
 _IGNORED = (
     *("model", "stream", "stream_options", "metadata", "user", "store", "service_tier", "safety_identifier"),
     *("prompt_cache_key", "prompt_cache_retention", "include", "logprobs", "top_logprobs", "seed", "background"),
+    "client_metadata",
 )
 _LOGPROBS_IN_RESPONSES = "message.output_text.logprobs"
 

@@ -13,10 +13,14 @@ from gym_core.strict_json import JsonObject
 class Responses(Dialect):
     def _parse(self, fields: JsonObject) -> tuple[Any, JsonObject, JsonObject]:
         chat.check_has_chat_spelling(fields)
-        return fields.pop("input"), fields, {}
+        if isinstance(fields.get("tools"), list):
+            fields["tools"] = [flat for tool in fields["tools"] for flat in _tools_in(tool)]
+        given = fields.pop("input")
+        return [_without_namespace(item) for item in given] if isinstance(given, list) else given, fields, {}
 
     def reply(self, response: Response, params: JsonObject) -> JsonObject:
-        return response.echoing(params)
+        grouped = {tool["name"]: tool["namespace"] for tool in params.get("tools", ()) if "namespace" in tool}
+        return response.echoing(params) | {"output": [_with_namespace(item, grouped) for item in response.output]}
 
     def events(self, reply: JsonObject, body: JsonObject) -> Iterator[Event]:
         begun: JsonObject = reply | {"status": "in_progress", "output": [], "usage": None, "incomplete_details": None}
@@ -26,6 +30,30 @@ class Responses(Dialect):
         events.append((reply["status"], {"response": reply}))
         for number, (name, data) in enumerate(events):
             yield f"response.{name}", {"type": f"response.{name}", "sequence_number": number, **data}
+
+
+def _tools_in(tool: JsonObject) -> list[JsonObject]:
+    """Models know no groups of tools, so each tool of a namespace gets the group's name in front of its own."""
+    if tool.get("type") != "namespace":
+        return [tool]
+    group, about = tool["name"], tool.get("description")
+    flat = [each | {"name": f"{group}__{each['name']}", "namespace": group} for each in tool["tools"]]
+    return [each | {"description": "\n".join(filter(None, (about, each.get("description"))))} for each in flat]
+
+
+def _without_namespace(item: Any) -> Any:
+    if not (isinstance(item, dict) and item.get("type") == "function_call" and item.get("namespace")):
+        return item
+    flat = item | {"name": f"{item['namespace']}__{item['name']}"}
+    del flat["namespace"]
+    return flat
+
+
+def _with_namespace(item: Item, grouped: dict[str, str]) -> Item:
+    if item["type"] != "function_call" or item["name"] not in grouped:
+        return item
+    group = grouped[item["name"]]
+    return item | {"name": item["name"].removeprefix(f"{group}__"), "namespace": group}
 
 
 def _item_events(item: Item) -> Iterator[tuple[str, JsonObject]]:

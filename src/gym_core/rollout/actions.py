@@ -6,6 +6,7 @@ from attrs import frozen
 
 from gym_core.capture.call import Call
 from gym_core.model_call import Response
+from gym_core.parts import ChangedParts
 from gym_core.rollout.seeds import Seeds
 from gym_core.rollout.step import Step, StepKind
 from gym_core.strict_json import JsonObject
@@ -98,6 +99,8 @@ class StepResult(NamedTuple):
     """The session's state after the step, if that can be saved."""
     call: Call | None = None
     """The tokens of a model call."""
+    parts: ChangedParts = {}  # noqa: RUF012  Nothing changes it.
+    """What the step changed, of a state that is saved in parts."""
 
 
 class SavedState(NamedTuple):

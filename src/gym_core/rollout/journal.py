@@ -31,6 +31,7 @@ from gym_core.conversation import Conversation
 from gym_core.errors import StaleAttemptError
 from gym_core.identity import EpisodeId
 from gym_core.model_call import Response, did_not_fit
+from gym_core.parts import ChangedParts, is_part
 from gym_core.records import Change, Delete, Put
 from gym_core.rollout.attempt import Attempt
 from gym_core.rollout.deaths import Deaths
@@ -106,6 +107,7 @@ class Journal:
         self._owner = owner or owner_of(rollout_id)
         self._state = _Saved.from_bytes(records[_STATE]) if _STATE in records else None
         self._reference = records[_REFERENCE].decode() if _REFERENCE in records else None
+        self._parts = set(filter(is_part, records))
         self._replies: dict[Step, _Saved] = {}
         self._calls: dict[Step, Call] = {}
         self._cuts: dict[Step, list[Call]] = {}
@@ -162,6 +164,7 @@ class Journal:
             self._state = self._reference = None
             self._diverged = False
             changes += [Delete(self._owner, _STATE), Delete(self._owner, _REFERENCE)]
+            changes += self.save_parts(dict.fromkeys(self._parts))
         last_included = self._state.position if self._state else -1
         for step, saved in list(self._replies.items()):
             if step.kind.in_session and saved.position > last_included:
@@ -226,6 +229,29 @@ class Journal:
         if state is not None:
             changes += self._put_state(_Saved(saved.position, state), None)
         return changes
+
+    def save_parts(self, changed: ChangedParts) -> list[Change]:
+        """Write them together with the record of the step that changed them. Only their names are kept here."""
+        changes: list[Change] = []
+        for name, content in changed.items():
+            if not is_part(name):
+                raise ValueError(f"{name!r:.60} is not the name of a part")
+            if content is None:
+                self._parts.discard(name)
+                changes.append(Delete(self._owner, name))
+            else:
+                self._parts.add(name)
+                changes.append(Put(self._owner, name, content))
+        return changes
+
+    @property
+    def has_parts(self) -> bool:
+        return bool(self._parts)
+
+    @property
+    def owner(self) -> str:
+        """Of its records in the store."""
+        return self._owner
 
     def save_state(self, attempt: Attempt, state: bytes, *, reference: str | None = None) -> list[Change]:
         """Save the session's state between steps. `reference` names the checkpoint in which a server keeps it."""
@@ -329,6 +355,7 @@ class Journal:
         self._replies, self._calls, self._cuts = {}, {}, {}
         self._state = self._reference = None
         self.tree = CallTree()
+        self._parts = set()
 
     def _set(self, head: Head) -> Put:
         self.head = head

@@ -2,12 +2,13 @@
 
 from typing import Any, Self
 
-from attrs import asdict, define
+from attrs import asdict, define, field
 
-from gym_core import strict_json
+from gym_core import parts, strict_json
 from gym_core.checkpoint.files import SIDE
 from gym_core.errors import InputError
 from gym_core.identity import digest
+from gym_core.parts import ChangedParts
 from gym_core.rollout.actions import Action, StepContext, StepResult, Verify, request_of
 from gym_core.rollout.seeds import Seeds
 from gym_core.strict_json import JsonObject
@@ -25,6 +26,11 @@ class SessionFacts:
     opening: str | None = None
     state: bytes | None = None
     """As of the last step, so that it can be exported during the next."""
+    parts: dict[str, bytes] = field(factory=dict)
+    changed_parts: ChangedParts = field(factory=dict)
+    """By the last step."""
+    has_outgrown_replies: bool = False
+    """Once the changes of one step have not fitted in a reply, no later state is of use to the caller."""
 
     @property
     def seeds(self) -> Seeds:
@@ -39,13 +45,21 @@ class SessionFacts:
         key = idempotency_key or digest(name, steps_so_far, *request_of(action))
         return StepContext(self.seeds, steps_so_far, key, saves_state=not isinstance(action, Verify))
 
-    def note(self, idempotency_key: str, result: StepResult) -> None:
+    def note(self, idempotency_key: str, result: StepResult, most_bytes: int) -> None:
         self.state, self.last = result.state, (idempotency_key, result.reply)
+        size = sum(len(name) + len(content or b"") for name, content in result.parts.items())
+        self.has_outgrown_replies |= size > most_bytes
+        self.changed_parts = {} if self.has_outgrown_replies else result.parts
+        parts.update(self.parts, result.parts)
 
     def to_record(self, state: bytes, steps: int) -> JsonObject:
         """NeMo Gym's record has only the state. The rest goes beside it."""
         side = asdict(self, recurse=False) | {"steps": steps}
         del side["state"]
+        if self.parts:
+            side |= {"parts": parts.to_json(self.parts), "changed_parts": parts.to_json(self.changed_parts)}
+        else:
+            del side["parts"], side["changed_parts"], side["has_outgrown_replies"]
         try:
             return {"state": strict_json.loads(state), SIDE: side}
         except ValueError:  # It holds NaN or an infinity, which a record must not.
@@ -59,4 +73,6 @@ class SessionFacts:
         side = dict(record[SIDE])
         steps, is_text = side.pop("steps"), side.pop("is_text", False)
         state = record["state"].encode() if is_text else strict_json.dumps(record["state"])
+        side["parts"] = parts.whole_from_json(side.get("parts", {}))
+        side["changed_parts"] = parts.from_json(side.get("changed_parts", {}))
         return cls(**side, state=state), steps

@@ -1,0 +1,122 @@
+"""A route that answers model calls in one of the three APIs, whole or as a stream."""
+
+import json
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, nullcontext
+from typing import Any
+
+import anyio
+from attrs import define, field
+from starlette.requests import Request
+from starlette.types import Receive, Scope, Send
+
+from gym_adapters.asgi.wire import (
+    Refusal,
+    caller_of,
+    error_body,
+    json_response,
+    read_json,
+    while_connected,
+)
+from gym_adapters.http import USER_AGENT
+from gym_adapters.serving.policy import ModelCall
+from gym_adapters.tasks import background_tasks
+from gym_core import (
+    Conversation,
+    GymError,
+)
+from gym_core import Response as ModelResponse
+from gym_core.checkpoint.wire import CAPTURED
+from gym_core.dialects.base import Dialect, Event
+from gym_core.rollout.task import CheckedInput
+from gym_core.strict_json import JsonObject
+
+_MOST_BYTES_KEPT, _BYTES_PER_ENTRY = 32 * 2**20, 2048
+_KEEPALIVE_SECONDS = 3.0  # httpx gives up on a silent server after 5.
+
+CONTEXT_IS_FULL = "context_length_exceeded"
+
+
+@define
+class GenerateRoute:
+    """A reply is durable before its first byte leaves, so a stream is that reply, replayed after keepalives."""
+
+    complete: Callable[[ModelCall], Awaitable[ModelResponse]]
+    dialect: Dialect
+    _latest: dict[str, tuple[CheckedInput, int]] = field(factory=dict)
+    """Each key's last input and its size, oldest first. Clients send the whole conversation with every call."""
+    _latest_bytes: int = 0
+
+    def _parsed(self, request: Request, body: Any) -> tuple[Conversation, JsonObject]:
+        earlier, freed = self._latest.pop(key := request.path_params.get("key", ""), (None, 0))
+        self._latest_bytes -= freed
+        checked, params = self.dialect.parse(body, earlier)
+        if (length := request.headers.get("content-length", "")).isdigit():
+            self._latest[key] = checked, (size := int(length) + _BYTES_PER_ENTRY)
+            self._latest_bytes += size
+        while self._latest_bytes > _MOST_BYTES_KEPT:
+            self._latest_bytes -= self._latest.pop(next(iter(self._latest)))[1]
+        return checked.conversation, params
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive)
+        body = await read_json(request)
+        conversation, params = self._parsed(request, body)
+        key, wants_capture = request.headers.get("idempotency-key"), f"{CAPTURED}/" in scope["path"]
+        patient = request.headers.get("user-agent") != USER_AGENT
+        asked = ModelCall(caller_of(request), body, conversation, params, key, wants_capture, patient)
+        stream = _EventStream(send) if body.get("stream") else None
+        try:
+            async with stream.kept_alive() if stream else nullcontext():
+                response = await while_connected(receive, self._complete(asked))
+        except GymError as error:
+            if not (stream and stream.has_begun):
+                raise
+            return await stream.end([("error", error_body(error, for_model_clients=True))])
+        reply = self.dialect.reply(response, params)
+        if stream:
+            return await stream.end(list(self.dialect.events(reply, body)))
+        return await json_response(reply)(scope, receive, send)
+
+    async def _complete(self, asked: ModelCall) -> ModelResponse:
+        response = await self.complete(asked)
+        if response.truncated == "context_length" and not response.output:
+            detail = "The prompt is too long: it exceeds the model's maximum context length. Shorten the conversation."
+            raise Refusal(400, CONTEXT_IS_FULL, detail)
+        return response
+
+
+@define
+class _EventStream:
+    send: Send
+    has_begun: bool = False
+
+    @asynccontextmanager
+    async def kept_alive(self) -> AsyncIterator[None]:
+        async with background_tasks() as tasks:
+            tasks.start_soon(self._keep_alive)
+            yield
+
+    async def _keep_alive(self) -> None:
+        """The status waits for the first of these, so that a quick refusal keeps its own."""
+        while True:
+            await anyio.sleep(_KEEPALIVE_SECONDS)
+            with anyio.CancelScope(shield=True):
+                await self._write(b": keepalive\n\n", more=True)
+
+    async def end(self, events: list[Event]) -> None:
+        await self._write(b"".join(map(_encoded, events)), more=False)
+
+    async def _write(self, body: bytes, *, more: bool) -> None:
+        if not self.has_begun:
+            self.has_begun = True
+            headers = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
+            await self.send({"type": "http.response.start", "status": 200, "headers": headers})
+        await self.send({"type": "http.response.body", "body": body, "more_body": more})
+
+
+def _encoded(event: Event) -> bytes:
+    name, data = event
+    # ASCII only: some clients split lines at Unicode's line separators too.
+    text = data if isinstance(data, str) else json.dumps(data, separators=(",", ":"))
+    return (f"event: {name}\n" if name else "").encode() + f"data: {text}\n\n".encode()

@@ -1,0 +1,1 @@
+"""Sandboxes: commands that run confined, on files that are saved with each step."""

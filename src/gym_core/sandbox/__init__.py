@@ -1,0 +1,1 @@
+"""What a sandbox saves, what its commands report, and how Harbor's tasks are read."""

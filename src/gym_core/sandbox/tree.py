@@ -1,0 +1,132 @@
+"""A sandbox's files as the parts of a state: one part for each path, and a shared one for each piece of content."""
+
+import stat
+from collections import Counter
+from collections.abc import Collection, Iterator
+from typing import NamedTuple, Self
+
+from gym_core import strict_json
+from gym_core.parts import OWN, ChangedParts, Parts, shared_name
+
+PIECE_BYTES = 1 << 20
+"""A file is saved in pieces of this size, so appending to a large one stores only its end again."""
+
+_BLOCK_BYTES = 4096
+_FILE = OWN + "file/"
+_ANY_BYTES = "latin-1"  # Paths need not be text, and this keeps each byte.
+
+
+class Node(NamedTuple):
+    """A file, folder, link or special file. A path is relative, and in bytes."""
+
+    mode: int
+    """As `stat` gives it, with the type."""
+    mtime_ns: int
+    size: int = 0
+    pieces: tuple[str, ...] = ()
+    target: bytes = b""
+    attributes: tuple[tuple[bytes, bytes], ...] = ()
+    """Extended attributes."""
+    inode: int = 0
+    """Not 0 for a file with several names. Equal nodes are then one file."""
+
+    @property
+    def is_folder(self) -> bool:
+        return stat.S_ISDIR(self.mode)
+
+    def to_bytes(self) -> bytes:
+        attributes = [[name.decode(_ANY_BYTES), value.decode(_ANY_BYTES)] for name, value in self.attributes]
+        target = self.target.decode(_ANY_BYTES)
+        return strict_json.dumps(
+            [self.mode, str(self.mtime_ns), self.size, self.pieces, target, attributes, self.inode]
+        )
+
+    @classmethod
+    def from_bytes(cls, record: bytes) -> Self:
+        mode, mtime_ns, size, pieces, target, attributes, inode = strict_json.loads(record)
+        pairs = tuple((name.encode(_ANY_BYTES), value.encode(_ANY_BYTES)) for name, value in attributes)
+        return cls(mode, int(mtime_ns), size, tuple(pieces), target.encode(_ANY_BYTES), pairs, inode)
+
+
+def room_for(size: int) -> int:
+    """What counts against the limit on disk. An empty file takes a block too, which bounds their number."""
+    return max(1, -(-size // _BLOCK_BYTES)) * _BLOCK_BYTES
+
+
+def parents_of(path: bytes) -> Iterator[bytes]:
+    while path := path.rpartition(b"/")[0]:
+        yield path
+
+
+class FileTree:
+    """It holds no content, except what has not been saved yet."""
+
+    def __init__(self) -> None:
+        self.nodes: dict[bytes, Node] = {}
+        self.room = 0
+        self._uses: Counter[str] = Counter()
+        self._saved_pieces: set[str] = set()
+        self._changed: dict[str, bytes | None] = {}
+
+    @classmethod
+    def from_parts(cls, parts: Parts) -> Self:
+        """A checkpoint may come from anywhere, so no path may lead out of the sandbox or through a link."""
+        tree = cls()
+        for name in sorted(name for name in parts if name.startswith(_FILE)):
+            path = name.removeprefix(_FILE).encode(_ANY_BYTES)
+            parent, _, last = path.rpartition(b"/")
+            is_in_a_folder = tree.nodes[parent].is_folder if parent in tree.nodes else path == last
+            if not is_in_a_folder or last in (b"", b".", b".."):
+                raise ValueError(f"the saved path {path!r:.100} is not in a saved folder")
+            tree.put(path, Node.from_bytes(parts[name]))
+        tree.take_changes()
+        tree._saved_pieces = set(tree._uses)
+        return tree
+
+    def piece_for(self, content: bytes) -> str:
+        """Its name. Put the node that holds it next."""
+        name = shared_name(content)
+        if name in self._saved_pieces:
+            self._changed.pop(name, None)  # It may have been about to go, with the file's earlier version.
+        else:
+            self._changed[name] = content
+        return name
+
+    def put(self, path: bytes, node: Node) -> None:
+        if self.nodes.get(path) == node:
+            return
+        self._uses.update(node.pieces)
+        self.remove(path)
+        self.nodes[path] = node
+        self.room += room_for(node.size)
+        self._changed[_FILE + path.decode(_ANY_BYTES)] = node.to_bytes()
+
+    def remove(self, path: bytes) -> None:
+        """Only this path. `at_or_under` finds what a folder holds."""
+        if (node := self.nodes.pop(path, None)) is None:
+            return
+        self.room -= room_for(node.size)
+        self._changed[_FILE + path.decode(_ANY_BYTES)] = None
+        for piece in node.pieces:
+            self._uses[piece] -= 1
+            if not self._uses[piece]:
+                del self._uses[piece]
+                self._changed[piece] = None
+
+    def at_or_under(self, paths: Collection[bytes]) -> list[bytes]:
+        found = [path for path in paths if path in self.nodes]
+        folders = {path for path in found if self.nodes[path].is_folder}
+        if not folders:
+            return found
+        first_words = tuple({path.partition(b"/")[0] for path in folders})
+        nearby = (path for path in self.nodes if path.startswith(first_words))
+        return list({*found, *(path for path in nearby if not folders.isdisjoint(parents_of(path)))})
+
+    def take_changes(self) -> ChangedParts:
+        changed, self._changed = self._changed, {}
+        for name, content in changed.items():
+            if content is None:
+                self._saved_pieces.discard(name)
+            elif name in self._uses:
+                self._saved_pieces.add(name)
+        return changed

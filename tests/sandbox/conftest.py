@@ -1,0 +1,10 @@
+import os
+import shutil
+
+import pytest
+
+
+@pytest.fixture(autouse=True, scope="package")
+def bubblewrap():
+    if not (os.environ.get("GYM_BWRAP") or shutil.which("bwrap")):
+        pytest.skip("needs bubblewrap, which `make test` installs where there is micromamba")
