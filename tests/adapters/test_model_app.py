@@ -9,11 +9,12 @@ import httpx
 import pytest
 from starlette.applications import Starlette
 from starlette.routing import Mount
+from starlette.testclient import TestClient
 
-from gym_adapters.asgi import model, model_app
-from gym_adapters.engines import OpenAIEngine
+from gym_adapters.asgi import generate, model_app
+from gym_adapters.engines import OpenAIEngine, ScriptedEngine
 from gym_adapters.storage.store import PendingWrite
-from gym_core import RunChangedError
+from gym_core import RunChangedError, items
 from support.tokens import ToyEngine, ToyTokenizer
 
 pytestmark = pytest.mark.anyio
@@ -194,7 +195,7 @@ async def test_stop_string_ends_the_reply_and_the_row_holds_what_was_sampled():
 
 
 async def test_slow_stream_gets_keepalives_and_then_its_reply_or_its_error(monkeypatch):
-    monkeypatch.setattr(model, "_KEEPALIVE_SECONDS", 0.01)
+    monkeypatch.setattr(generate, "_KEEPALIVE_SECONDS", 0.01)
     engine = ToyEngine("a\u2028")
 
     async def slowly(position):
@@ -352,3 +353,25 @@ async def test_client_that_leaves_reasoning_out_is_told_once(caplog, said, sends
             history += [reply if sends_reasoning else {"role": "assistant", "content": reply["content"]}, USER]
         assert len(await client.trained("r")) == rows
     assert caplog.text.count("does not send the model's reasoning back") == warnings
+
+
+def test_tools_in_a_namespace_are_flat_for_the_model_and_grouped_for_the_client():
+    asked = []
+
+    def script(request):
+        asked.append(request)
+        return [items.function_call("files__count", {})]
+
+    inner = {"type": "function", "name": "count", "description": "Counts.", "parameters": {"type": "object"}}
+    body = {"tools": [{"type": "namespace", "name": "files", "description": "Of files.", "tools": [inner]}]}
+    history = [{"role": "user", "content": "How long is it?"}]
+    with TestClient(model_app(ScriptedEngine(script))) as client:
+        for session in ("first", "second"):
+            sent = body | {"input": history, "client_metadata": {"session_id": session}}
+            [call] = client.post("/ng-rollout/a/v1/responses", json=sent).json()["output"]
+            assert (call["name"], call["namespace"]) == ("count", "files")
+            history = [*history, call, items.function_call_output(call["call_id"], "3")]
+
+    [tool] = asked[1].params["tools"]
+    assert (tool["name"], tool["description"]) == ("files__count", "Of files.\nCounts.")
+    assert asked[1].messages[1]["tool_calls"][0]["function"]["name"] == "files__count"
