@@ -202,7 +202,7 @@ async def test_an_exit_in_a_task_that_a_step_starts_fails_only_that_rollout(leav
 
 
 async def test_a_state_with_no_record_of_attributes_is_not_given_to_a_class_that_sets_one():
-    await LocalSession(LocalEnvironment(Basket), Task.from_row(row())).restore(b'{"items":[]}')
+    await LocalSession(LocalEnvironment(Basket), Task.from_row(row())).restore(b'{"items":[]}', {})
     with pytest.raises(StepFailed, match=r"self\.count was not saved"):
         await LocalSession(LocalEnvironment(Stateless), Task.from_row(row())).restore(b"null", {})
 

@@ -25,13 +25,13 @@ def names(entries):
 def test_list_and_its_filters(catalog):
     listed = catalog.json("list")
     assert listed == catalog.json("list", "environments")
-    assert [(each["name"], each.get("status", "-"), each["domain"]) for each in listed[4:]] == [
+    assert [(each["name"], each.get("status", "-"), each["domain"]) for each in listed[5:]] == [
         ("legacy", "no-manifest", "coding"),
         ("resources_servers/alone", "no-manifest", "other"),
         ("sums", "-", "math"),
         ("sums", "experimental", "math"),
     ]
-    assert names(catalog.json("list", "benchmarks")) == ["gsm8k:b", "sums:b"]
+    assert names(catalog.json("list", "benchmarks")) == ["gsm8k:b", "humaneval:b", "sums:b"]
     assert names(catalog.json("list", "--domain", "Math", "--kind", "environment")) == ["sums:e"]
     assert names(catalog.json("list", "--licensing", "MIT", "--lifecycle", "active", "--modality", "text")) == [
         "sums:e"

@@ -173,7 +173,7 @@ def test_it_runs_no_workload_code_starts_nothing_opens_no_socket_and_writes_noth
         [sys.executable, "-c", WATCHED, "env", "validate", "--all", "--search-dir", Path.cwd()],
     )
     done = subprocess.run(command, capture_output=True, text=True)
-    assert (done.returncode, done.stdout, snapshot()) == (0, "5 of 5 manifests are valid.\n", before), done.stderr
+    assert (done.returncode, done.stdout, snapshot()) == (0, "6 of 6 manifests are valid.\n", before), done.stderr
 
 
 def test_a_broken_manifest_is_shown_as_broken_and_hides_nothing(demo):
@@ -189,5 +189,5 @@ def test_a_broken_manifest_is_shown_as_broken_and_hides_nothing(demo):
     assert (statuses["demo"], statuses["counter"]) == ("experimental", "validated")
     assert "manifest.yaml:2: This is not valid YAML" in demo("env", "validate", "typo", status=1).stderr
     reports = demo.json("env", "validate", "--all", status=1)
-    assert sorted(report["ok"] for report in reports) == [False] * 4 + [True] * 5
+    assert sorted(report["ok"] for report in reports) == [False] * 4 + [True] * 6
     assert len({frozenset(report) for report in reports}) == 1
