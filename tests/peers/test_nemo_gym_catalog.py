@@ -35,7 +35,9 @@ def test_its_manifests_load_and_validate_and_its_entries_are_listed(gym):
     [refused] = [report for report in reports.values() if not report["ok"]]
     assert all("still ???" in error for error in refused["errors"])
     listed = [
-        each for each in gym.json("list", "--search-dir", WHEEL) if each["name"] not in ("counter", "guess_number")
+        each
+        for each in gym.json("list", "--search-dir", WHEEL)
+        if each["name"] not in ("counter", "guess_number", "humaneval")
     ]
     assert Counter(each.get("status") for each in listed) == {"experimental": 173, "no-manifest": 211, None: 1}
     assert Counter(each["kind"] for each in listed) == {"benchmark": 184, "environment": 201}

@@ -30,7 +30,7 @@ def test_the_index_can_be_searched_and_html_stays_text(gym, page):
     gym("env", "index", "--output", "site", "--title", "<i>Ours</i>")
     page.goto((gym.folder / "site/index.html").as_uri())
     names = page.locator("tbody tr:visible td:first-child")
-    assert (page.title(), names.count(), page.locator("img, b, i").count()) == ("<i>Ours</i>", 5, 0)
+    assert (page.title(), names.count(), page.locator("img, b, i").count()) == ("<i>Ours</i>", 6, 0)
     page.screenshot(path=gym.folder / "index.png")
     page.fill("#query", "<B>bold")
     assert page.locator("tbody tr:visible td:last-child").all_inner_texts() == [HOSTILE]
