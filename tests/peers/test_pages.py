@@ -36,7 +36,7 @@ def test_the_index_can_be_searched_and_html_stays_text(gym, page):
     assert page.locator("tbody tr:visible td:last-child").all_inner_texts() == [HOSTILE]
     page.fill("#query", "games chance")
     page.select_option("#status", "validated")
-    assert (names.all_inner_texts(), page.inner_text("#count")) == (["blackjack"], "1 of 5")
+    assert (names.all_inner_texts(), page.inner_text("#count")) == (["blackjack"], "1 of 6")
 
 
 POLICY = f"""
