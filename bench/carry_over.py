@@ -24,13 +24,13 @@ class Letters:
     name_or_path = chat_template = "letters"
 
     def apply_chat_template(self, messages, **_):
-        return "go"
+        return "".join(f"[{each['role']}]{each['content']}" for each in messages) + "[assistant]"
 
     def encode(self, text, **_):
-        return [1] * len(text)
+        return list(text.encode())
 
     def decode(self, ids, **_):
-        return "x" * len(ids)
+        return bytes(ids).decode()
 
 
 class Simulated(TokenEngine):
@@ -44,7 +44,7 @@ class Simulated(TokenEngine):
             await anyio.sleep(0.02)
             at += (count := min(32, left))
             self.sampled[name] = self.sampled.get(name, 0) + count
-            yield Chunk([2] * count, [-1.0] * count, finish="length" if count == left else None)
+            yield Chunk([ord("x")] * count, [-1.0] * count, finish="length" if count == left else None)
 
 
 class Scored(Resources):
