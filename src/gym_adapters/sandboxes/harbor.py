@@ -93,15 +93,14 @@ class _Row(BaseModel):
 
 
 class HarborTasks(Sandbox):
-    """`harbor_tasks` gives it its folder."""
+    """`harbor_tasks` gives it the folder of each task."""
 
     task: _Row
     transient = ("harbor", "image", "workdir", "env", "memory_mib", "disk_mib")
 
     @cached_property
     def harbor(self) -> HarborTask:
-        folders = {each.name: each for each in _task_folders(Path(self.settings["tasks"]))}
-        return HarborTask.read(folders[self.task.task_name], self.settings["images"])
+        return HarborTask.read(Path(self.settings["tasks"][self.task.task_name]), self.settings["images"])
 
     async def seed(self) -> None:
         self._take_settings()
@@ -196,7 +195,8 @@ def harbor_tasks(
     if faults:
         listed = "".join(faults[:_MOST_LISTED])
         raise InputError(f"{len(faults)} of the {len(found)} tasks cannot run. Mend them, or move them away:{listed}")
-    settings = {"tasks": str(Path(folder).absolute()), "images": images and str(Path(images).absolute())}
+    folders = {each.name: str(each.absolute()) for each in found}
+    settings = {"tasks": folders, "images": images and str(Path(images).absolute())}
     environment: Any = with_settings(HarborTasks, settings)
     return environment, rows
 

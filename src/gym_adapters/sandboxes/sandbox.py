@@ -31,7 +31,6 @@ from gym_core.sandbox.tree import FileTree
 
 _LAYOUT = OWN + "layout"
 _LONGEST_SCRIPT = 120_000  # Linux takes 128 KiB as one argument.
-_NO_FILE = 66
 
 
 class SandboxError(ToolError):
@@ -208,7 +207,7 @@ class LiveSandbox:
             raise
 
     async def read(self, path: str) -> bytes | None:
-        script = f"test -f {_quoted(path)} || exit {_NO_FILE}; head -c {FLOOD_BYTES + 1} {_quoted(path)}"
+        script = f"test -f {_quoted(path)} && head -c {FLOOD_BYTES + 1} {_quoted(path)}"
         done = await self.run(f"{{ {script}; }} 2>/dev/null", output_bytes=FLOOD_BYTES)
         return None if done.code else done.raw_output
 
