@@ -197,8 +197,11 @@ class Server:
         return self.excerpt(str(error)).rstrip(".") or type(error).__name__
 
 
-async def events_of(server: Server, response: Reply) -> AsyncIterator[Any]:
-    """The JSON of each server-sent event. Only a newline ends one: U+2028 may stand inside a string."""
+async def events_of(server: Server, response: Reply) -> AsyncIterator[list[bytes]]:
+    """The data of the server-sent events that have arrived together.
+
+    Only a newline ends one: U+2028 may stand inside a string.
+    """
     pending = bytearray()
     while chunk := await server.next_chunk(response):
         pending += chunk
@@ -206,17 +209,12 @@ async def events_of(server: Server, response: Reply) -> AsyncIterator[Any]:
             raise Unreachable(f"{server.address} sent an event {too_large(server.limit)}")
         if b"\n" not in chunk:
             continue
-        *lines, pending = pending.split(b"\n")
-        for line in lines:
-            if line.startswith(b"data:") and (data := bytes(line[5:].strip())) != b"[DONE]":
-                if cause := too_many_values(data, server.limit):
-                    raise Unreachable(f"{server.address} sent an event {cause}")
-                try:
-                    event = strict_json.loads(data)
-                except ValueError:
-                    excerpt = server.excerpt(data.decode(errors="replace"))
-                    raise Unreachable(f"{server.address} sent an event that is not JSON: {excerpt}") from None
-                yield event
+        whole, _, rest = bytes(pending).rpartition(b"\n")
+        pending = bytearray(rest)
+        if cause := too_many_values(whole, server.limit):
+            raise Unreachable(f"{server.address} sent an event {cause}")
+        events = (line[5:].strip() for line in whole.split(b"\n") if line.startswith(b"data:"))
+        yield [event for event in events if event != b"[DONE]"]
 
 
 def server_root(url: str) -> str:

@@ -10,6 +10,7 @@ and the ledger finds a call's parent.
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import islice
 from typing import Any, Self, overload
 
 from attrs import define
@@ -115,7 +116,10 @@ class Conversation(Sequence[Item]):
     def __getitem__(self, index: slice) -> list[Item]: ...
     def __getitem__(self, index: int | slice) -> Item | list[Item]:
         if isinstance(index, slice):
-            return list(self)[index]
+            wanted = range(len(self))[index]
+            first = min(wanted[0], wanted[-1]) if wanted else len(self)
+            end = list(islice(reversed(self), len(self) - first))[::-1]  # The links before it are not visited.
+            return [end[place - first] for place in wanted]
         length = range(len(self))[index] + 1
         return next(link.item for link in self._links() if link.length == length)
 

@@ -1,20 +1,21 @@
 """JSON that any parser reads and that keeps large integers exact.
 
-No fast library takes half of a surrogate pair, which an engine emits when it cuts a reply inside an emoji, and orjson
-takes no integer beyond 64 bits. Journals hold both. The standard library takes everything, but alone it adds about a
-tenth to an in-process turn and reads token ids and logprobs four times as slowly. So it gets only what they refuse.
+Journals hold integers beyond 64 bits, and halves of surrogate pairs, which a hosted model emits when it cuts a reply
+inside an emoji. Only the standard library reads both, so it is the one parser. It cannot write NaN as null, so orjson
+writes all that it takes, and the digests of format 1 depend on that too.
 """
 
+import gc
 import json
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
 import orjson
-from pydantic_core import from_json
 
 JsonObject = dict[str, Any]
 
-_TOO_DEEP = "nested more than 200 levels deep"  # The limit of the fast decoder.
+_MAX_DEPTH = 200
+_TOO_DEEP = f"nested more than {_MAX_DEPTH} levels deep"
 
 
 # The bytes of memory that a parsed value and one copy of it take, by the mark that comes with it.
@@ -55,14 +56,21 @@ def loads(text: bytes | str, *, any_depth: bool = False) -> Any:
     `any_depth` is for our own records, which wrap input that may already be at the limit.
     """
     try:
-        return from_json(text, allow_inf_nan=False)
-    except (ValueError, TypeError) as error:
-        if "recursion limit" in str(error) and not any_depth:
-            raise ValueError(_TOO_DEEP) from None
-    try:
-        return json.loads(text, parse_constant=_refuse_constant)
+        value = _DECODER.decode(text if isinstance(text, str) else text.decode("utf-8-sig"))
     except RecursionError:
         raise ValueError(_TOO_DEEP) from None
+    if not any_depth and len(text) > 2 * _MAX_DEPTH and _is_too_deep(value):
+        raise ValueError(_TOO_DEEP)
+    return value
+
+
+def _is_too_deep(value: object) -> bool:
+    level = [value]
+    for _ in range(_MAX_DEPTH + 1):
+        level = gc.get_referents(*level)  # All that its lists and dicts hold, with no loop in Python over token ids.
+        if not level:
+            return False
+    return True
 
 
 def fits_in_memory(text: bytes | str, budget: int) -> bool:
@@ -71,8 +79,8 @@ def fits_in_memory(text: bytes | str, budget: int) -> bool:
         return True
     content = text.encode(errors="replace") if isinstance(text, str) else text
     cost = len(content) + content.count(b'"') // 2 * _STRING_COST + _cost_of_marks(content)
-    if cost <= budget or b"\0" in content:  # In UTF-16, a byte that looks like a quote may be none.
-        return cost <= budget
+    if cost <= budget:
+        return True
     # Marks within strings cost nothing. With the escapes gone, every quote begins or ends a string.
     unescaped = content.replace(b"\\\\", b"").replace(b'\\"', b"")
     cost, quotes = len(content), 0
@@ -91,6 +99,9 @@ def _cost_of_marks(text: bytes) -> int:
 
 def _refuse_constant(name: str) -> NoReturn:
     raise ValueError(f"{name} is not a JSON value; write null or a number")
+
+
+_DECODER = json.JSONDecoder(parse_constant=_refuse_constant)
 
 
 def with_attachment(text: bytes, attachment: bytes) -> bytes:

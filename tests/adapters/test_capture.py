@@ -178,7 +178,7 @@ async def test_full_context_truncates_unless_the_prompt_never_fitted():
 @pytest.mark.parametrize(
     ("fields", "reason"),
     [
-        ({"total": 30}, "sampled 30 tokens but sent 2 ids"),
+        ({"total": 30}, "did not send an id for each token"),
         ({"logprobs": [-1.0]}, "2 token ids came with 1 logprobs"),
         ({"logprobs": [-1.0, -math.inf]}, "finite"),
         ({"logprobs": [-1.0, None]}, "numbers"),

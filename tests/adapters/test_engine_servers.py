@@ -109,7 +109,7 @@ async def test_missing_ids_make_that_call_untrainable_and_the_next_a_new_branch(
     server.faults = [("swallow", 2)]
     good, bad = (await run_one(TwoTurns, auto(server))).training_rows()
     assert trained_text(good) == "second¶"
-    assert "the engine sampled 3 tokens but sent 2 ids" in bad.untrainable
+    assert "did not send an id for each token" in bad.untrainable
 
 
 async def test_limit_beyond_the_context_still_gives_what_fits(server):

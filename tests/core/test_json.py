@@ -54,11 +54,10 @@ def test_any_float_is_spelled_alike_by_every_library(number):
 
 
 @pytest.mark.parametrize("member", ["[]", "{}", "0", '""', '{"a":1}', '"\\\\",[]', '"\\"",[]'])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
-def test_many_small_values_do_not_fit(member, encoding):
+def test_many_small_values_do_not_fit(member):
     text = '["\u2200",' + f"{member}," * 100_000 + "0]"
-    assert len(text.encode(encoding)) < BUDGET
-    assert not strict_json.fits_in_memory(text.encode(encoding), BUDGET)
+    assert len(text.encode()) < BUDGET
+    assert not strict_json.fits_in_memory(text.encode(), BUDGET)
 
 
 @pytest.mark.parametrize(
@@ -73,3 +72,14 @@ def test_token_ids_images_and_text_full_of_marks_fit(value):
 def test_arguments_with_too_many_values_stay_text():
     arguments = '{"a":[' + "[]," * 2**20 + "0]}"
     assert items.parsed_arguments(arguments) is arguments
+
+
+@pytest.mark.parametrize("nest", [lambda inner: [0, inner], lambda inner: {"a": "b", "c": inner}])
+def test_input_may_be_200_levels_deep_and_our_own_records_deeper(nest):
+    value = 1
+    for _ in range(200):
+        value = nest(value)
+    assert strict_json.loads(json.dumps(value)) == value
+    assert strict_json.loads(json.dumps(nest(value)), any_depth=True) == nest(value)
+    with pytest.raises(ValueError, match="more than 200 levels"):
+        strict_json.loads(json.dumps(nest(value)))

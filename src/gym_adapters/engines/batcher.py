@@ -19,7 +19,8 @@ from attrs import define, field
 from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer
 
-from gym_adapters.engines.tokens import Chunk, Sampling
+from gym_adapters.engines.chunks import Chunk
+from gym_adapters.engines.tokens import Sampling
 from gym_adapters.tasks import Signal
 from gym_core import EngineError
 from gym_core.capture.call import Version

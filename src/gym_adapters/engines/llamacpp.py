@@ -12,10 +12,11 @@ from typing import Any, Literal
 import anyio
 
 from gym_adapters.engines.chat_format import ChatFormat
+from gym_adapters.engines.chunks import Chunk
 from gym_adapters.engines.fleet import Fleet
 from gym_adapters.engines.refusals import SHAPE_ERRORS
 from gym_adapters.engines.served import ServedEngine, common_settings, json_schema_of, seed_at
-from gym_adapters.engines.tokens import Chunk, Sampling
+from gym_adapters.engines.tokens import Sampling
 from gym_adapters.http import Unreachable, json_of
 from gym_core import EngineError, SetupError
 from gym_core.strict_json import JsonObject

@@ -9,16 +9,18 @@ from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from contextlib import aclosing
 from typing import Any
 
+import orjson
 from attrs import evolve
 
 from gym_adapters.connections import Reply
 from gym_adapters.engines.chat_format import ChatFormat
+from gym_adapters.engines.chunks import Chunk, joined
 from gym_adapters.engines.openai import OpenAIEngine
 from gym_adapters.engines.refusals import SHAPE_ERRORS, error_in_reply
 from gym_adapters.engines.tokenizer_format import TokenizerFormat
-from gym_adapters.engines.tokens import CLIENT_SETTINGS, Chunk, Sampling, TokenEngine
+from gym_adapters.engines.tokens import CLIENT_SETTINGS, Sampling, TokenEngine
 from gym_adapters.engines.weights import WeightTracker, version_from
-from gym_adapters.http import Server, events_of
+from gym_adapters.http import Server, Unreachable, events_of
 from gym_adapters.threads import in_thread
 from gym_core import EngineError, ModelReply, ModelRequest, Span, UnavailableError, chat
 from gym_core.capture.call import Scale, Version
@@ -29,6 +31,9 @@ from gym_core.strict_json import JsonObject
 
 SHARED_SETTINGS = (*CLIENT_SETTINGS, "top_k", "min_p", "presence_penalty", "frequency_penalty")
 """Ours, and those that all three servers spell alike."""
+
+_ECHO = b'"prompt_token_ids":['
+_LONG_EVENT_BYTES = 2048
 
 
 class ServedEngine(TokenEngine):
@@ -172,16 +177,41 @@ class ServedEngine(TokenEngine):
 async def _chunks_in(
     server: Server, response: Reply, read: Callable[[Any], Chunk | None]
 ) -> AsyncGenerator[Chunk, None]:
-    async for event in events_of(server, response):
-        if error := _error_in(event):
-            raise error_in_reply(server, error)
+    """Events that arrive together go on as one chunk, since a chunk costs far more than a token does."""
+    async for events in events_of(server, response):
+        chunks, fault = [], None
         try:
-            chunk = read(event)
-        except SHAPE_ERRORS:
-            excerpt = server.excerpt(str(event))
-            raise EngineError(f"{server.address} sent a chunk of no known shape: {excerpt}") from None
-        if chunk:
+            for event in events:
+                if chunk := _chunk_in(server, event, read):
+                    chunks.append(chunk)
+        except (EngineError, Unreachable) as error:
+            fault = error  # The tokens before it still count.
+        for chunk in joined(chunks):
             yield chunk
+        if fault:
+            raise fault
+
+
+def _chunk_in(server: Server, text: bytes, read: Callable[[Any], Chunk | None]) -> Chunk | None:
+    try:
+        # Events are mostly numbers, which orjson reads four times as fast as the standard library.
+        event = orjson.loads(_without_echo(text) if len(text) > _LONG_EVENT_BYTES else text)
+    except ValueError:
+        excerpt = server.excerpt(text.decode(errors="replace"))
+        raise Unreachable(f"{server.address} sent an event that is not JSON: {excerpt}") from None
+    if error := _error_in(event):
+        raise error_in_reply(server, error)
+    try:
+        return read(event)
+    except SHAPE_ERRORS:
+        raise EngineError(f"{server.address} sent a chunk of no known shape: {server.excerpt(str(event))}") from None
+
+
+def _without_echo(event: bytes) -> bytes:
+    """vLLM sends the whole prompt back. Within a string, the quote before the colon would have a backslash."""
+    start = event.find(_ECHO)
+    end = event.find(b"]", start) if start >= 0 else -1
+    return event[: start + len(_ECHO)] + event[end:] if end >= 0 else event
 
 
 def _is_pause(error: EngineError) -> bool:

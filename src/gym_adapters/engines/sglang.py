@@ -8,6 +8,7 @@ from typing import Any
 from attrs import define
 
 from gym_adapters.engines.chat_format import ChatFormat
+from gym_adapters.engines.chunks import Chunk
 from gym_adapters.engines.refusals import ContextFull
 from gym_adapters.engines.served import (
     SHARED_SETTINGS,
@@ -17,7 +18,7 @@ from gym_adapters.engines.served import (
     seed_at,
     spans_from,
 )
-from gym_adapters.engines.tokens import Chunk, Sampling
+from gym_adapters.engines.tokens import Sampling
 from gym_adapters.engines.weights import version_from
 from gym_adapters.http import Server, Unreachable, json_of
 from gym_core import strict_json
@@ -48,7 +49,7 @@ class SGLangEngine(ServedEngine):
         return await super().open()
 
     def sample(self, sampling: Sampling) -> AsyncGenerator[Chunk, None]:
-        length = len(sampling.prompt_ids)
+        length = len(sampling.packed_prompt)
         room = self._window_for(length) - length - _CONTEXT_MARGIN
         settings = common_settings(sampling)
         settings |= {
@@ -61,7 +62,12 @@ class SGLangEngine(ServedEngine):
             settings["min_new_tokens"] = min(settings.pop("min_tokens"), settings["max_new_tokens"])
         if schema := json_schema_of(sampling):
             settings["json_schema"] = strict_json.dumps(schema).decode()
-        body = {"input_ids": sampling.prompt_ids, "sampling_params": settings, "return_logprob": True, "stream": True}
+        body = {
+            "input_ids": sampling.packed_prompt,
+            "sampling_params": settings,
+            "return_logprob": True,
+            "stream": True,
+        }
         if "priority" in settings:
             body["priority"] = settings.pop("priority")
         if self.fleet.card.get("parent"):

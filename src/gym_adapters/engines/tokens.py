@@ -8,16 +8,18 @@ the saved prefix. If the ids prove incomplete, the call is marked untrainable an
 from abc import abstractmethod
 from collections.abc import AsyncGenerator, Collection, Mapping, Sequence
 from contextlib import aclosing
-from typing import Any, Literal
+from functools import cached_property
+from typing import Any
 
-from attrs import evolve, frozen
+from attrs import evolve, field, frozen
 
 from gym_adapters.engines.base import Engine, messages_of
 from gym_adapters.engines.chat_format import ChatFormat
+from gym_adapters.engines.chunks import Chunk
 from gym_adapters.engines.refusals import ContextFull
 from gym_adapters.engines.tokenizer_format import TokenizerFormat
-from gym_core import EngineError, InputError, ModelReply, ModelRequest, SetupError, Span, UnavailableError, chat, items
-from gym_core.capture.call import Finish, Scale, Version
+from gym_core import EngineError, InputError, ModelReply, ModelRequest, SetupError, UnavailableError, chat, items
+from gym_core.capture.call import Finish, Ids, Scale
 from gym_core.capture.draft import Draft, Parent, cut_regenerate_reason
 from gym_core.errors import ServerFaultError
 from gym_core.identity import digest
@@ -39,11 +41,12 @@ class _Aborted(UnavailableError):
     """The engine ended a reply on purpose, as it does to load weights."""
 
 
-@frozen(kw_only=True)
+@frozen(kw_only=True, slots=False)
 class Sampling:
     """What to generate. When a prefix is continued, it ends `prompt_ids` and is taken off `max_tokens`."""
 
-    prompt_ids: list[int]
+    packed_prompt: Sequence[int] = field(alias="prompt_ids")
+    """`prompt_ids` as it was given. Our own engines use this: a list of a long prompt costs more than a turn does."""
     max_tokens: int
     temperature: float
     top_p: float
@@ -57,22 +60,9 @@ class Sampling:
     """0 is no limit. This and `min_p` are set only for an engine that names them in `extra_settings`."""
     min_p: float = 0.0
 
-
-@frozen
-class Chunk:
-    """Newly sampled tokens. A stop token is one of them, and comes in the chunk that has `finish`."""
-
-    ids: Sequence[int]
-    logprobs: Sequence[float]
-    version: Version = None
-    finish: Literal["stop", "length", "abort"] | None = None
-    """After "abort" the rest is asked for, however often that happens."""
-    text: str = ""
-    """The engine's own text for them. It is used only if the ids prove incomplete."""
-    total: int | None = None
-    """The engine's own count of the tokens that it has sampled for this request."""
-    spans: Sequence[Span] = ()
-    """The engine's own account of the versions of all those tokens."""
+    @cached_property
+    def prompt_ids(self) -> list[int]:
+        return list(self.packed_prompt)
 
 
 class TokenEngine(Engine):
@@ -207,7 +197,7 @@ class TokenEngine(Engine):
 
     def _room_after(self, refusal: ContextFull, sampling: Sampling) -> int:
         """How many tokens to ask for next. Servers refuse a limit that is too high as they do a full context."""
-        length = len(sampling.prompt_ids)
+        length = len(sampling.packed_prompt)
         window = window_in(str(refusal), length)
         if window is None or window - length >= sampling.max_tokens:
             return sampling.max_tokens // 2
@@ -223,7 +213,7 @@ class TokenEngine(Engine):
         own = () if extra.get("ignore_eos") else self._format.stop_ids
         return sorted({*own, *asked})
 
-    async def _sample_to_the_end(self, request: ModelRequest, prompt: list[int], limit: int) -> str | None:
+    async def _sample_to_the_end(self, request: ModelRequest, prompt: Ids, limit: int) -> str | None:
         """Fill the draft. If its ids prove incomplete, the reply's text comes back in their place."""
         draft, params = request.draft, request.params
         extra = params.get(chat.EXTRA, {})
@@ -231,7 +221,7 @@ class TokenEngine(Engine):
         while not draft.finish and len(draft.generated) < limit:
             position = len(draft.generated)
             sampling = Sampling(
-                prompt_ids=prompt + draft.generated.tolist(),
+                prompt_ids=prompt + draft.generated,
                 max_tokens=limit - position,
                 temperature=params.get("temperature", 1.0),
                 top_p=params.get("top_p", 1.0),
@@ -280,7 +270,7 @@ class TokenEngine(Engine):
                 if not draft.untrainable:
                     count = len(draft.generated) - sampling.position + len(chunk.ids)
                     if chunk.total not in (None, count):
-                        draft.mark_untrainable(f"the engine sampled {chunk.total} tokens but sent {count} ids")
+                        draft.mark_untrainable("the engine did not send an id for each token that it sampled")
                     else:
                         await self._extend(draft, chunk, finish, limit - len(draft.generated), sampling)
                         draft.relabel(sampling.position, chunk.spans)

@@ -3,8 +3,9 @@
 from collections.abc import AsyncGenerator, Mapping
 from typing import TYPE_CHECKING, Any
 
+from gym_adapters.engines.chunks import Chunk
 from gym_adapters.engines.tokenizer_format import TokenizerFormat, first_line
-from gym_adapters.engines.tokens import CLIENT_SETTINGS, Chunk, Sampling, TokenEngine
+from gym_adapters.engines.tokens import CLIENT_SETTINGS, Sampling, TokenEngine
 from gym_adapters.threads import in_thread
 from gym_core import InputError, SetupError
 from gym_core.capture.call import Version

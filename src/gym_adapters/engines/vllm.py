@@ -5,8 +5,9 @@ from functools import partial
 from typing import Any, Literal
 
 from gym_adapters.engines.chat_format import ChatFormat
+from gym_adapters.engines.chunks import Chunk
 from gym_adapters.engines.served import SHARED_SETTINGS, ServedEngine, common_settings, seed_at, spans_from
-from gym_adapters.engines.tokens import Chunk, Sampling
+from gym_adapters.engines.tokens import Sampling
 from gym_core import chat
 from gym_core.capture.call import Version
 
@@ -39,7 +40,7 @@ class VLLMEngine(ServedEngine):
         body = {"repetition_penalty": 1.0} | common_settings(sampling)
         body |= {
             "model": self._model,
-            "prompt": sampling.prompt_ids,
+            "prompt": sampling.packed_prompt,
             "max_tokens": sampling.max_tokens,  # Never null, which it reads as 16.
             "seed": seed_at(sampling, sampling.position),
             "stop_token_ids": list(sampling.stop_ids),
@@ -57,6 +58,7 @@ class VLLMEngine(ServedEngine):
         if not event["choices"]:
             return None
         [choice] = event["choices"]
+        versions = choice.get("weight_versions")
         return Chunk(
             list(choice.get("token_ids") or []),
             list((choice.get("logprobs") or {}).get("token_logprobs") or []),
@@ -64,7 +66,7 @@ class VLLMEngine(ServedEngine):
             _FINISHES.get(choice.get("finish_reason")),
             text=str(choice.get("text") or ""),
             total=(event.get("usage") or {}).get("completion_tokens"),
-            spans=[span for span in spans_from(choice.get("weight_versions") or [], None) if span.version is not None],
+            spans=[span for span in spans_from(versions, None) if span.version is not None] if versions else (),
         )
 
     async def _find_format(self) -> ChatFormat:

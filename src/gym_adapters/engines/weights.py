@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import anyio
 from attrs import evolve
 
-from gym_adapters.engines.tokens import Chunk
+from gym_adapters.engines.chunks import Chunk
 from gym_adapters.http import Server, Unreachable, is_transient, json_of
 from gym_core import ModelRequest, chat
 from gym_core.capture.call import Version

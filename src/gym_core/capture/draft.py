@@ -113,8 +113,8 @@ class Draft:
         """The call's tokens cannot be proved. The first reason stands."""
         self.untrainable = self.untrainable or reason
 
-    def prompt_ids(self) -> list[int]:
-        return (self._tree.tokens(self._parent_id) + self._prompt).tolist()
+    def prompt_ids(self) -> Ids:
+        return self._tree.tokens(self._parent_id) + self._prompt
 
     def extend(
         self, ids: Iterable[int], logprobs: Iterable[float], version: Version = None, finish: Finish | None = None

@@ -60,7 +60,8 @@ class CallTree:
         """Everything from the root up to the end of this call."""
         tokens = array("I")
         for call in reversed(list(self.lineage(call_id))):
-            tokens += call.prompt + call.generated
+            tokens += call.prompt
+            tokens += call.generated
         return tokens
 
     def split(self, prompt: Iterable[int]) -> tuple[str | None, Ids]:

@@ -1,0 +1,50 @@
+"""The pieces in which a token engine gives its reply."""
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import Literal
+
+from attrs import evolve, frozen
+
+from gym_core import Span
+from gym_core.capture.call import Version
+
+
+@frozen
+class Chunk:
+    """Newly sampled tokens. A stop token is one of them, and comes in the chunk that has `finish`."""
+
+    ids: Sequence[int]
+    logprobs: Sequence[float]
+    version: Version = None
+    finish: Literal["stop", "length", "abort"] | None = None
+    """After "abort" the rest is asked for, however often that happens."""
+    text: str = ""
+    """The engine's own text for them. It is used only if the ids prove incomplete."""
+    total: int | None = None
+    """The engine's own count of the tokens that it has sampled for this request."""
+    spans: Sequence[Span] = ()
+    """The engine's own account of the versions of all those tokens."""
+
+
+def joined(chunks: Sequence[Chunk]) -> Iterator[Chunk]:
+    """As few chunks as say the same. One that is at fault stays apart, so that its fault is still found."""
+    breaks = [place for place in range(1, len(chunks)) if not _can_join(chunks[place - 1], chunks[place])]
+    for start, end in pairwise([0, *breaks, len(chunks)] if chunks else []):
+        run = chunks[start:end]
+        yield evolve(
+            run[-1],
+            ids=[token for chunk in run for token in chunk.ids],
+            logprobs=[logprob for chunk in run for logprob in chunk.logprobs],
+            text="".join([chunk.text for chunk in run]),
+        )
+
+
+def _can_join(first: Chunk, second: Chunk) -> bool:
+    if first.finish or first.version != second.version or (first.spans and not second.spans):
+        return False
+    if len(first.ids) != len(first.logprobs) or len(second.ids) != len(second.logprobs):
+        return False
+    if type(first.total) is int:
+        return second.total == first.total + len(second.ids)
+    return first.total is None and second.total is None
