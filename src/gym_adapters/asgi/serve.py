@@ -9,7 +9,6 @@ from starlette.applications import Starlette
 
 from gym_adapters import fast
 from gym_core import SetupError
-from gym_core.rollout.stopping import RunState
 
 
 class AppServer(uvicorn.Server):
@@ -35,7 +34,7 @@ class AppServer(uvicorn.Server):
         """Stop. It is safe in a signal handler."""
         self.should_exit = True
         if (host := self._app.state.host) and host.gate.kind != "model":  # A signal cannot falsify tokens.
-            host.state = RunState.INTERRUPTED
+            host.interrupt()
 
     async def listen(self, host: str, port: int, on_ready: Callable[[int], None]) -> None:
         """The lifespan runs here and not in uvicorn, so that a wrong set-up is an error and not a logged traceback."""

@@ -72,6 +72,10 @@ class ParticipantHost(Hooks):
                 self.tasks.start_soon(self._watch_sessions, self._session_timeout)
             yield
 
+    def interrupt(self) -> None:
+        """A signal has come. It is safe in a signal handler."""
+        self.state = RunState.INTERRUPTED
+
     async def admit(self, request: Request, caller: Caller) -> None:
         await self.until(lambda: self.gate.admits(request, caller))
 

@@ -1,69 +1,110 @@
-"""Takes the sentinel's steps in this process, and sees what each changes."""
+"""Takes the sentinel's steps in this process, and sees what each changes.
+
+The sentinel tests what a runner relies on. It interleaves sessions and restores them at steps of its own choosing, so
+it has a driver for each and no runner.
+"""
 
 import json
+import math
 import random
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from gym_adapters.environments.local import LocalSession
+import anyio
+
+from gym_adapters.environments.driver import SessionDriver, StepClock
+from gym_adapters.environments.local import LocalEnvironment, LocalSession
 from gym_adapters.environments.resources import Resources
-from gym_adapters.evaluation.player import Player
+from gym_adapters.runtime.services import Services
 from gym_adapters.tracebacks import USER_ERRORS, describe
 from gym_core import parts
+from gym_core.identity import digest
 from gym_core.parts import Parts
+from gym_core.rollout.actions import StepContext
 from gym_core.rollout.recording import Recording
+from gym_core.rollout.seeds import Seeds
 from gym_core.rollout.sentinel import GLOBAL_RANDOM, Act, Seen
+from gym_core.rollout.task import Task
 
 _PARTS = "_gym_parts"
 
 
 async def act(
-    acts: Sequence[Act],
-    recordings: Sequence[Recording],
-    player_of: Callable[[Recording, int, str], Player],
-    watch: bool,
+    acts: Sequence[Act], recordings: Sequence[Recording], environment: LocalEnvironment, services: Services, watch: bool
 ) -> list[Seen]:
     """A session that is saved for a later step stays open, as after a kill. The others are closed at the end."""
-    players: dict[str, Player] = {}
-    to_close: dict[Player, None] = {}
+    subjects: dict[str, _Subject] = {}
+    to_close: dict[_Subject, None] = {}
     seen: list[Seen] = []
     for each in acts:
         try:
-            if each.is_fresh or each.session not in players:
-                players[each.session] = player_of(recordings[each.recording], each.seed, each.session)
-            player = players[each.session]
-            to_close[player] = None
-            seen.append(await _take(player, each, watch))
-            if each.save and each.number < len(player.recording.actions):
-                del to_close[player]
+            if each.is_fresh or each.session not in subjects:
+                seeds = Seeds(each.seed, each.session, "0-0")
+                subjects[each.session] = _Subject(environment, recordings[each.recording], seeds, services)
+            subject = subjects[each.session]
+            to_close[subject] = None
+            seen.append(await subject.take(each, watch))
+            if each.save and each.number < len(subject.recording.actions):
+                del to_close[subject]
         except USER_ERRORS as error:
             seen.append(Seen(error=describe(error)))
-    for player in to_close:
+    for subject in to_close:
         with suppress(*USER_ERRORS):
-            await player.session.close()
+            await subject.session.close()
     return seen
 
 
-async def _take(player: Player, act: Act, watch: bool) -> Seen:
-    session = player.session
-    assert isinstance(session, LocalSession)
-    if act.restore is not None:
-        saved, player.parts = _unpacked(act.restore)
-        await session.restore(saved, player.parts)
-    before = _fingerprints(session.instance, watch)
-    said = json.dumps(await player.take(act.number, saves_state=act.save))
-    for number in range(act.number + 1):  # They differ from play to play by design.
-        said = said.replace(player.idempotency_key(number), f"(the idempotency key of step {number})")
-    changed = [name for name, value in _fingerprints(session.instance, watch).items() if before.get(name) != value]
-    state = None
-    if act.save:
-        snapshot = await session.save(f"sentinel-{act.number}", None)
-        state = snapshot.state if snapshot else player.state
-    return Seen(json.loads(said), None, None if state is None else _packed(state, player.parts), changed)
+class _Subject:
+    """One session. `recording` takes on each answer that it gives."""
+
+    def __init__(self, environment: LocalEnvironment, recording: Recording, seeds: Seeds, services: Services) -> None:
+        self.recording = recording
+        self.session = LocalSession(environment, Task.from_row(recording.row))
+        self._seeds = seeds
+        self._driver = SessionDriver(self.session, services.judges)
+        self._no_limit = StepClock(anyio.CancelScope(), services.timeouts, math.inf)
+        self._state: bytes | None = None
+        self._parts: dict[str, bytes] = {}
+        self._is_over = False
+
+    async def take(self, act: Act, watch: bool) -> Seen:
+        if act.restore is not None:
+            saved, self._parts = _unpacked(act.restore)
+            await self.session.restore(saved, self._parts)
+        before = _fingerprints(self.session.instance, watch)
+        answer = await self._answer(act)
+        self.recording = self.recording.with_answer(act.number, answer)
+        said = json.dumps(answer)
+        for number in range(act.number + 1):  # They differ from play to play by design.
+            said = said.replace(self._idempotency_key(number), f"(the idempotency key of step {number})")
+        after = _fingerprints(self.session.instance, watch)
+        changed = [name for name, value in after.items() if before.get(name) != value]
+        state = None
+        if act.save:
+            snapshot = await self.session.save(f"sentinel-{act.number}", None)
+            state = snapshot.state if snapshot else self._state
+        return Seen(json.loads(said), None, None if state is None else _packed(state, self._parts), changed)
+
+    async def _answer(self, act: Act) -> Any:
+        """A game that has ended early gives none to the moves that are left."""
+        actions = self.recording.actions
+        is_verify = act.number == len(actions)
+        if self._is_over and not is_verify:
+            return None
+        so_far = sum(each.answer is not None for each in actions[: act.number])
+        context = StepContext(self._seeds, so_far, self._idempotency_key(act.number), act.save)
+        result = await self._driver.step(self.recording.action(act.number), context, self._no_limit)
+        self._state = result.state
+        parts.update(self._parts, result.parts)
+        answer, self._is_over = (result.reply, True) if is_verify else actions[act.number].read(result.reply)
+        return answer
+
+    def _idempotency_key(self, number: int) -> str:
+        return digest(self._seeds.session_name, number)
 
 
 def _packed(state: bytes, its_parts: Parts) -> str:

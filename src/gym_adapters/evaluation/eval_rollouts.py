@@ -11,7 +11,6 @@ from gym_adapters.runtime.rollouts import Rollouts
 from gym_adapters.tasks import background_tasks
 from gym_core import Group, InputError, Outcome, RestoreResult
 from gym_core.rollout.results import is_index
-from gym_core.rollout.stopping import RunState
 from gym_core.strict_json import JsonObject
 
 _SUBMITTERS = 32  # At least. They share commits, so a slow disk does not hold back the start of rollouts.
@@ -69,7 +68,7 @@ class EvalRollouts(Rollouts):
     def distrust_local_steps(self) -> None:
         """The part of `interrupt` that still lets a last checkpoint be taken. No signal of ours reaches a server."""
         if isinstance(self._environments[""], LocalEnvironment):
-            self._owner.state = RunState.INTERRUPTED
+            self._owner.interrupt()
 
 
 @define(eq=False, slots=False)

@@ -3,8 +3,7 @@
 import logging
 import math
 import os
-import uuid
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
@@ -18,14 +17,15 @@ from gym_adapters.environments.local import LocalEnvironment
 from gym_adapters.environments.parts import judge_parts, open_parts
 from gym_adapters.environments.resources import Resources, with_settings
 from gym_adapters.evaluation.acting import act
-from gym_adapters.evaluation.player import Player
+from gym_adapters.evaluation.player import play_again
+from gym_adapters.runtime.agent import Agent
+from gym_adapters.runtime.services import Services, Settings
 from gym_adapters.tracebacks import USER_ERRORS, describe
 from gym_adapters.user_code import only_class
 from gym_adapters.workspace.fixtures import run_cases
-from gym_core import InputError
+from gym_core import Failure, InputError
 from gym_core.manifest.fixture import Case, Contract
 from gym_core.rollout.recording import Recording
-from gym_core.rollout.seeds import Seeds
 from gym_core.rollout.sentinel import Act, Seen
 
 
@@ -70,27 +70,24 @@ class VerifierFixture:
         """For the sentinel. The arguments have been through JSON."""
 
         async def run() -> list[Seen]:
-            async with self._players() as player_of:
+            async with self._services() as services:
                 known = list(map(Recording.from_json, recordings))
-                return await act([Act(*each) for each in acts], known, player_of, watch)
+                return await act([Act(*each) for each in acts], known, self._environment, services, watch)
 
         logging.getLogger("gym_adapters").setLevel(logging.ERROR)  # The cases have shown each warning already.
         return anyio.run(run)
 
-    async def _play(self, case: Case) -> float:
-        async with self._players() as player_of:
-            player = player_of(case.recording(), 0, uuid.uuid4().hex)
-            if unknown := {call.name for call in case.tool_calls} - (tools := self.resources.__gym_tools__).keys():
-                raise InputError(f"There is no tool {min(unknown)!r}. The tools are: {', '.join(tools) or 'none'}.")
-            for call in case.tool_calls:  # A slip here would pass for the model's, and earn the expected zero.
-                tools[call.name].keywords(call.arguments)
-            return float((await player.play()).verdict["reward"])
+    async def _play(self, case: Case) -> float | str:
+        if unknown := {call.name for call in case.tool_calls} - (tools := self.resources.__gym_tools__).keys():
+            raise InputError(f"There is no tool {min(unknown)!r}. The tools are: {', '.join(tools) or 'none'}.")
+        for call in case.tool_calls:  # A slip here would pass for the model's, and earn the expected zero.
+            tools[call.name].keywords(call.arguments)
+        async with self._services() as services:
+            played = await play_again(services, self._environment, case.recording())
+        return played.message if isinstance(played, Failure) else float(played.verdict["reward"])
 
     @asynccontextmanager
-    async def _players(self) -> AsyncIterator[Callable[[Recording, int, str], Player]]:
-        def player_of(recording: Recording, seed: int, name: str) -> Player:
-            return Player(self._environment, recording, Seeds(seed, name, "0-0"), self._judges, math.inf)
-
+    async def _services(self) -> AsyncIterator[Services]:
         async with AsyncExitStack() as stack:
             await open_parts(stack, judge_parts(self._judges))
-            yield player_of
+            yield Services(Settings(agent=Agent, judges=self._judges, seed=0, max_attempts=1, step_timeout=math.inf))

@@ -1,83 +1,109 @@
-"""Plays a recording against an environment, with no model and no journal."""
+"""Plays a recording against an environment. It is a program of the usual runner, with no model and no store."""
 
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
-from typing import Any
+import uuid
+from collections.abc import Iterable
+from typing import Literal
 
 import anyio
 
-from gym_adapters.engines.base import Engine
-from gym_adapters.environments.driver import SessionDriver, StepClock, patient_judges
+from gym_adapters.environments.driver import StepClock
 from gym_adapters.environments.session import Environment
-from gym_adapters.timeouts import Timeouts
-from gym_adapters.waits import Waits
-from gym_core import Caller, EpisodeId, parts
-from gym_core.identity import digest
-from gym_core.rollout.actions import StepContext
-from gym_core.rollout.outcome import StepFailed
+from gym_adapters.runtime.runner import Runner
+from gym_adapters.runtime.services import Services
+from gym_adapters.runtime.steps import Steps
+from gym_adapters.storage.store import PendingWrite
+from gym_core import Caller, EpisodeId, Failure, StepType
+from gym_core.parts import Parts
+from gym_core.records import Change
+from gym_core.rollout.actions import Verify
+from gym_core.rollout.job import Job
 from gym_core.rollout.recording import Recording
-from gym_core.rollout.seeds import Seeds
+from gym_core.rollout.step import Step, StepKind
+from gym_core.rollout.stopping import WriteKind
 from gym_core.rollout.task import Task
 from gym_core.wire_ids import key_of
 
+Extent = Literal["all", "seed and verify", "seed"]
+"""Which steps are taken. The recorded answers of the others stand."""
 
-class Player:
-    """One session. `recording` takes on each answer that it gives."""
 
-    def __init__(
-        self, environment: Environment, recording: Recording, seeds: Seeds, judges: Mapping[str, Engine], timeout: float
-    ) -> None:
-        task = Task.from_row(recording.row)
-        environment.check(task)
-        self.recording = recording
-        self.session = environment.session(task, seeds, Caller(EpisodeId(key_of(seeds.rollout_id, seeds.run_id))))
-        self.state: bytes | None = None
-        """After the last step, if that asked for it."""
-        self.parts: dict[str, bytes] = {}
-        self._seeds = seeds
-        self._timeout = timeout
-        self._timeout_kind = environment.timeout_kind
-        self._timeouts = Timeouts()
-        self._driver = SessionDriver(self.session, patient_judges(judges, Waits(self._timeouts)))
-        self._is_over = False
+async def play_again(
+    services: Services,
+    environment: Environment,
+    recording: Recording,
+    *,
+    extent: Extent = "all",
+    rollout_id: str = "0-0",
+    seed: int = 0,
+) -> Recording | Failure:
+    """The recording with the answers that a new session gives. `rollout_id` and `seed` decide its random numbers."""
+    environment.check(Task.from_row(recording.row))
+    run_id = uuid.uuid4().hex
+    caller = Caller(EpisodeId(key_of(rollout_id, run_id)))
+    job = Job(rollout_id=rollout_id, row=recording.row, records={}, run_id=run_id, caller=caller, seed=seed)
+    player = _Player(environment, recording, extent)
+    outcome = await Runner(services, _Unowned(), job, player.play).run()
+    assert outcome
+    return outcome.failure or player.played
 
-    @asynccontextmanager
-    async def closing(self) -> AsyncIterator[None]:
-        try:
-            yield
-        finally:
-            with anyio.move_on_after(self._timeout, shield=True) as deadline:
-                await self.session.close()
-        if deadline.cancelled_caught:
-            raise StepFailed(self._timeout_kind, f"close took over {self._timeout:g} s.")
 
-    async def play(self, *, only_verify: bool = False) -> Recording:
-        """With `only_verify`, the recorded answers stand."""
-        recorded = self.recording
-        async with self.closing():
-            for number in range(1 if only_verify else len(recorded.actions)):
-                await self.take(number)
-            self.recording = recorded if only_verify else self.recording
-            await self.take(len(recorded.actions))
-        return self.recording
+class _Player:
+    def __init__(self, environment: Environment, recording: Recording, extent: Extent) -> None:
+        self.played = recording
+        self._environment = environment
+        self._recording = recording
+        self._extent = extent
 
-    def idempotency_key(self, number: int) -> str:
-        return digest(self._seeds.session_name, number)
+    async def play(self, steps: Steps) -> None:
+        async def verify(step: Step, clock: StepClock) -> None:
+            verdict = await steps.drive(Verify(self.played.response()), step, clock)
+            self.played = self.played._replace(verdict=verdict.reply)
 
-    async def take(self, number: int, *, saves_state: bool = False) -> Any:
-        """Returns the answer. A game that has ended early gives none to the moves that are left."""
-        recording, answer = self.recording, None
-        is_verify = number == len(recording.actions)
-        if is_verify or not self._is_over:
-            so_far = sum(each.answer is not None for each in recording.actions[:number])
-            context = StepContext(self._seeds, so_far, self.idempotency_key(number), saves_state)
-            with self._timeouts.pausable(self._timeout) as deadline:
-                clock = StepClock(deadline, self._timeouts, self._timeout)
-                result = await self._driver.step(recording.action(number), context, clock)
-            if deadline.cancelled_caught:
-                raise StepFailed(self._timeout_kind, f"{recording.label(number)} took over {self._timeout:g} s.")
-            self.state = result.state
-            parts.update(self.parts, result.parts)
-            answer, self._is_over = (result.reply, True) if is_verify else recording.actions[number].read(result.reply)
-        self.recording = recording.with_answer(number, answer)
-        return answer
+        async def close(step: Step, clock: StepClock) -> None:
+            await steps.cleanups.pop()()
+            steps.finish({})
+
+        session = self._environment.session(steps.task, steps.seeds, steps.job.caller)
+        await steps.open(session, self._environment)
+        if self._extent == "all":
+            await self._take_actions(steps)
+        else:
+            await steps.act(self._recording.action(0))
+            steps.attempt.session_steps = len(self._recording.actions)  # So that `verify` draws the same numbers.
+        if self._extent != "seed":
+            await steps.take_unsaved(StepKind.VERIFY, Verify.label, StepType.WAIT, verify)
+        # A run only warns of a `close` that fails. This is a check, so here it is a step.
+        await steps.take_unsaved(StepKind.VERIFY, "close", StepType.WAIT, close)
+
+    async def _take_actions(self, steps: Steps) -> None:
+        """A game that ends early gives no answer to the moves that are left."""
+        self.played, is_over = self._recording, False
+        for number, recorded in enumerate(self._recording.actions):
+            answer = None
+            if not is_over:
+                answer, is_over = recorded.read(await steps.act(self._recording.action(number)))
+            self.played = self.played.with_answer(number, answer)
+
+
+class _Unowned:
+    """The permit of a rollout that no owner keeps: nothing is stored, and no checkpoint waits for it."""
+
+    def write(self, changes: Iterable[Change], kind: WriteKind) -> PendingWrite:
+        written = PendingWrite()
+        written.done.set()
+        return written
+
+    async def read_parts(self, journal_owner: str) -> Parts:
+        return {}
+
+    async def begin_step(self, ticket: int, name: str, step_type: StepType) -> None:
+        await anyio.lowlevel.checkpoint_if_cancelled()
+
+    def end_step(self, ticket: int) -> None:
+        return
+
+    async def wait_until_open(self) -> None:
+        return
+
+    def mark_restart(self) -> None:
+        return

@@ -1,7 +1,6 @@
 """Readiness: what only running parts can show. Each probe goes on whether or not the others pass."""
 
 import tempfile
-import uuid
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AsyncExitStack
 from pathlib import Path
@@ -13,18 +12,18 @@ from attrs import define, field
 from gym_adapters.engines.base import GIVES_NO_IDS, Engine
 from gym_adapters.environments.parts import open_parts
 from gym_adapters.environments.session import Environment
-from gym_adapters.evaluation.player import Player
+from gym_adapters.evaluation.player import play_again
 from gym_adapters.rows import check_rows, read_rows
-from gym_adapters.runtime.agent import Agent, unmet_needs
+from gym_adapters.runtime.agent import Agent, StockAgent, unmet_needs
+from gym_adapters.runtime.services import Services, Settings
 from gym_adapters.storage.files import reporting
 from gym_adapters.storage.outputs import Outputs
 from gym_adapters.storage.store import Store
 from gym_adapters.tracebacks import USER_ERRORS, describe
-from gym_core import Conversation, GymError, ModelRequest, Put, SetupError
+from gym_core import Conversation, Failure, GymError, ModelRequest, Put, SetupError
 from gym_core.capabilities import TOKEN_IDS, refuse_mismatches
 from gym_core.rollout.outcome import StepFailed
 from gym_core.rollout.recording import RecordedStep, Recording
-from gym_core.rollout.seeds import Seeds
 from gym_core.rollout.task import Task
 
 _TOKENS = 16  # The least that every API takes.
@@ -104,10 +103,12 @@ class Probes:
 
     async def _seed(self) -> str:
         row = self.render(next(read_rows(self.rows))[1])
-        recording, name = Recording(row, [RecordedStep("seed", [], [])], {}, {}), uuid.uuid4().hex
-        player = Player(self.environment, recording, Seeds(0, name, f"probe{name}-0"), self.judges, self.timeout)
-        async with player.closing():
-            await player.take(0, saves_state=True)
+        recording = Recording(row, [RecordedStep("seed", [], [])], {}, {})
+        # The stock agent has its state saved, which shows that it can be.
+        settings = Settings(agent=StockAgent, judges=self.judges, seed=0, max_attempts=1, step_timeout=self.timeout)
+        played = await play_again(Services(settings), self.environment, recording, extent="seed", rollout_id="probe-0")
+        if isinstance(played, Failure):
+            raise StepFailed(played.kind, played.message)
         return "with the first task"
 
     async def _write(self, outputs: Outputs) -> str:

@@ -1,37 +1,37 @@
 """Recorded rollouts against today's environment: what has changed, and what they score now."""
 
-import uuid
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+from contextlib import aclosing, asynccontextmanager
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import anyio
-from attrs import define, field
+from attrs import define, evolve, field
 
 from gym_adapters.engines.base import Engine
 from gym_adapters.environments.local import LocalEnvironment
-from gym_adapters.environments.parts import judge_parts, open_parts
 from gym_adapters.environments.remote import ResourcesServer
-from gym_adapters.evaluation.player import Player
+from gym_adapters.evaluation.player import play_again
 from gym_adapters.rows import check_rows, read_results, read_rows
+from gym_adapters.runtime.agent import Agent
+from gym_adapters.runtime.services import Services, Settings
+from gym_adapters.runtime.shard import Shard
 from gym_adapters.storage.files import reporting
 from gym_adapters.storage.outputs import Outputs
 from gym_adapters.tasks import background_tasks
-from gym_adapters.tracebacks import USER_ERRORS, describe
 from gym_adapters.workspace.workloads import Workload
-from gym_core import Failure, FailureKind, InputError, Outcome, SetupError
+from gym_core import Failure, InputError, Outcome, SetupError
 from gym_core.manifest.prompts import Prompt, has_input
-from gym_core.rollout.outcome import StepFailed, rollout_id_of
+from gym_core.rollout.outcome import rollout_id_of
 from gym_core.rollout.recording import Change, Recording, rescored, summary_of
 from gym_core.rollout.results import Tasks, indices_in, seed_of
 from gym_core.rollout.rewards import are_same
-from gym_core.rollout.seeds import Seeds
 from gym_core.rollout.task import Task
 from gym_core.strict_json import JsonObject
 
 _BATCHES_AHEAD = 8
+_ATTEMPTS = 3
 
 
 class Replayed(NamedTuple):
@@ -54,6 +54,7 @@ class Replay:
     has_own_agent: bool = False
     """Then a transcript may lack steps that the agent took."""
     _mode: str = field(init=False, default="unknown")
+    _services: Services = field(init=False)
 
     async def compare(self) -> JsonObject:
         """A report of each rollout that differs."""
@@ -97,10 +98,16 @@ class Replay:
 
     @asynccontextmanager
     async def _opened(self) -> AsyncIterator[None]:
-        async with AsyncExitStack() as stack:
-            await open_parts(stack, [("", self.environment), *judge_parts(self.judges)])
+        settings = Settings(
+            agent=Agent, judges=self.judges, seed=self.seed, max_attempts=_ATTEMPTS, step_timeout=self.timeout
+        )
+        shard = Shard(settings, {"": self.environment})
+        self._services = shard.services
+        async with shard.opened():
             self._mode = await self.environment.reverify_mode()
-            check_rows(self.rollouts, lambda result: self._player(self._recording_of(result), "0-0", 0))
+            check_rows(
+                self.rollouts, lambda result: self.environment.check(Task.from_row(self._recording_of(result).row))
+            )
             yield
 
     async def _played(self, *, only_verify: bool) -> AsyncGenerator[Replayed]:
@@ -129,26 +136,23 @@ class Replay:
     async def _play(self, position: int, line: int, result: JsonObject, only_verify: bool) -> Replayed:
         recording, (task, index) = self._recording_of(result), indices_in(result, position)
         known = line, rollout_id_of(task, index), result
-        try:
-            # The task's index seeds its session.
-            player = self._player(recording, rollout_id_of(task, position), seed_of(result, self.seed))
-            played = await player.play(only_verify=only_verify)
-        except SetupError:
-            raise
-        except StepFailed as error:
-            is_unknown = self.tasks and self.tasks.row_of(result) is None
-            hint = "No task of the workload has its prompt, so give its own as --input. " if is_unknown else ""
-            return Replayed(*known, Failure(error.kind, hint + str(error)), [])
-        except USER_ERRORS as error:
-            return Replayed(*known, Failure(FailureKind.ENVIRONMENT_ERROR, describe(error)), [])
-        return Replayed(*known, played, recording.changes_to(played))
+        played = await play_again(
+            self._services,
+            self.environment,
+            recording,
+            extent="seed and verify" if only_verify else "all",
+            rollout_id=rollout_id_of(task, position),  # The task's index seeds its session.
+            seed=seed_of(result, self.seed),
+        )
+        if isinstance(played, Recording):
+            return Replayed(*known, played, recording.changes_to(played))
+        if self.tasks and self.tasks.row_of(result) is None:
+            hint = "No task of the workload has its prompt, so give its own as --input."
+            played = evolve(played, message=f"{hint} {played.message}")
+        return Replayed(*known, played, [])
 
     def _recording_of(self, result: Any) -> Recording:
         return Recording.of(result, self.tasks.row_of(result) if self.tasks else None, self.environment.style)
-
-    def _player(self, recording: Recording, rollout_id: str, seed: int) -> Player:
-        seeds = Seeds(seed, uuid.uuid4().hex, rollout_id)
-        return Player(self.environment, recording, seeds, self.judges, self.timeout)
 
 
 def tasks_for(rollouts: Path, given: Path | None, workload: Workload | None) -> Tasks | None:

@@ -4,8 +4,8 @@ import base64
 import logging
 import time
 import uuid
-from collections.abc import AsyncIterator, Callable, Collection, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Callable, Collection, Sequence
+from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any
 
@@ -55,7 +55,7 @@ class Checkpointer:
         token: str | None,
         switches: Switches,
     ) -> None:
-        self.switches, self.has_participants = switches, bool(urls)
+        self._switches = switches
         self._owner = owner
         runs_agents = not any(isinstance(each, EpisodeServer) for each in environments)
         urls = urls if switches.discovers else ()
@@ -103,7 +103,7 @@ class Checkpointer:
         restored, source = self._restored.take(rollout_id)
         episode = restored or EpisodeId(rollout_id, attempts)
         epoch = self._controller.epoch if self._drives_servers else None
-        caller = Caller(episode, epoch, wants_tokens=self._runs_agents or self.switches.names_attempts)
+        caller = Caller(episode, epoch, wants_tokens=self._runs_agents or self._switches.names_attempts)
         entry = gate.start(key, caller)
         return entry, caller, entry.value if self._runs_agents else source
 
@@ -123,16 +123,8 @@ class Checkpointer:
             if error := await self._tidied():
                 raise CheckpointError(str(error))
 
-    @contextmanager
-    def on_the_wire(self, episode: EpisodeId, is_there: bool = True) -> Iterator[None]:
+    def note_on_the_wire(self, episode: EpisodeId, is_there: bool) -> None:
         """A checkpoint waits a little for the replies to those that are there."""
-        self._note_on_the_wire(episode, is_there)
-        try:
-            yield
-        finally:
-            self._note_on_the_wire(episode, not is_there)
-
-    def _note_on_the_wire(self, episode: EpisodeId, is_there: bool) -> None:
         if is_there:
             self._on_the_wire.add(episode.capture_key)
         else:

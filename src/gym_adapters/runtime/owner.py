@@ -13,7 +13,7 @@ these. It has a `Permit`, through which it writes and begins each step. That giv
 import math
 from collections.abc import Awaitable, Iterable, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, Protocol
 
 import anyio
 
@@ -33,8 +33,24 @@ from gym_core.rollout.stopping import MAY_WRITE, RunState, WriteKind
 from gym_core.strict_json import JsonObject
 
 
-class Permit(ByReference):
-    """A runner may hold it by proxy, so it only calls methods, with positional arguments."""
+class Permit(Protocol):
+    """All that a runner has of its owner. It may be a proxy, so it has only methods, with positional arguments."""
+
+    def write(self, changes: Iterable[Change], kind: WriteKind, /) -> PendingWrite: ...
+
+    async def read_parts(self, journal_owner: str, /) -> Parts: ...
+
+    def begin_step(self, ticket: int, name: str, step_type: StepType, /) -> Awaitable[None]: ...
+
+    def end_step(self, ticket: int, /) -> None: ...
+
+    async def wait_until_open(self) -> None: ...
+
+    def mark_restart(self) -> None: ...
+
+
+class IssuedPermit(ByReference):
+    """A permit as its owner sees it."""
 
     entry: Entry
 
@@ -117,13 +133,13 @@ class Owner(ParticipantHost):
     def __init__(self, kind: str, instance: str, shard: Backend, **hosting: Any) -> None:
         super().__init__(kind, instance, **hosting)
         self.shard = shard
-        self._permits: set[Permit] = set()
+        self._permits: set[IssuedPermit] = set()
 
     @property
     def is_running(self) -> bool:
         return self.state is RunState.OPEN
 
-    async def run_job(self, permit: Permit, job: Job) -> Outcome | None:
+    async def run_job(self, permit: IssuedPermit, job: Job) -> Outcome | None:
         """None if it was stopped. Cancelling does not stop it, so that a planned stop can wait for its steps."""
         self._permits.add(permit)
         try:
@@ -177,7 +193,7 @@ class OwnRollouts(Owner):
         self.keeps_external_state = bool(self._releases)
 
     async def export(self, entry: Entry, checkpoint_id: str) -> JsonObject:
-        continues = await entry.value.snapshot(checkpoint_id) if isinstance(entry.value, Permit) else entry.value
+        continues = await entry.value.snapshot(checkpoint_id) if isinstance(entry.value, IssuedPermit) else entry.value
         return {"session": {"continues": continues}, "episode": {"journal": checkpoints.JOURNAL}}
 
     async def install(self, entry: Entry, record: JsonObject) -> None:

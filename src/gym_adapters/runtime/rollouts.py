@@ -27,7 +27,6 @@ from gym_adapters.runtime.agent import Agent, StockAgent, checked_agent, unmet_n
 from gym_adapters.runtime.checkpointer import Checkpointer
 from gym_adapters.runtime.loading import Loader, load_group
 from gym_adapters.runtime.owner import OwnRollouts
-from gym_adapters.runtime.remote_run import remote_run
 from gym_adapters.runtime.scheduler import Scheduler
 from gym_adapters.runtime.services import CATCH_UP_SECONDS, Settings
 from gym_adapters.runtime.shard import Shard
@@ -53,7 +52,6 @@ from gym_core.rollout import extras, journal
 from gym_core.rollout.groups import Groups
 from gym_core.rollout.journal import RetryFailed
 from gym_core.rollout.outcome import used_calls
-from gym_core.rollout.stopping import RunState
 from gym_core.rollout.task import Task, checked_settings
 from gym_core.rollout.weights import OnStale, Weights
 from gym_core.strict_json import JsonObject
@@ -144,6 +142,7 @@ class Rollouts:
         environments, workers = environments_in(environment), None
         if executor is not None:
             environments, workers = moved_to_workers(environments, executor)
+        switches = settings or Switches(token_capture=capture_tokens, participant_checkpointing=bool(participants))
         self._settings = Settings(
             agent=checked_agent(agent),
             engine=NoEngine() if is_served else checked_engine(engine),
@@ -155,16 +154,15 @@ class Rollouts:
             step_timeout=step_timeout,
             catch_up_timeout=catch_up_timeout,
             outage_timeout=outage_timeout,
+            switches=switches,
+            has_participants=bool(participants),
         )
-        switches = settings or Switches(token_capture=capture_tokens, participant_checkpointing=bool(participants))
         self._environments = environments
         self._shard = Shard(self._settings, environments, workers)
         self._services = self._shard.services
         self._services.generations.pins_model = True
         self._owner = OwnRollouts(self._shard, environments.values())
         self._checkpointer = Checkpointer(self._owner, environments.values(), participants, control_token, switches)
-        if is_served:
-            self._shard.program = partial(remote_run, self._checkpointer)
         self._scheduler = Scheduler(self._owner, self._shard, self._checkpointer, concurrency, self._report)
         self._loader = Loader(self._scheduler, environments, said, retry_failed, allow_changes, self._offers_groups)
         self.run_id = ""
@@ -355,7 +353,7 @@ class Rollouts:
 
     def interrupt(self) -> None:
         """Save nothing that ends from now on, and fail the next call. It is safe in a signal handler."""
-        self._owner.state = RunState.INTERRUPTED
+        self._owner.interrupt()
         self._scheduler.error = self._scheduler.error or GymError("Rollouts was interrupted.")
         self._error_seen = True
 

@@ -18,6 +18,7 @@ from gym_adapters.tasks import background_tasks
 from gym_adapters.tracebacks import USER_ERRORS, describe
 from gym_core import Outcome
 from gym_core.rollout.attempt import Attempt
+from gym_core.rollout.excuses import Excused
 from gym_core.rollout.job import Job
 from gym_core.rollout.journal import Journal
 from gym_core.rollout.recovery import Interruption, decide
@@ -99,16 +100,29 @@ class Runner(ByReference):
     async def _run_attempt(self, attempt: Attempt) -> Interruption | None:
         steps = Steps(self._services, self._permit, self._job, self._journal, attempt, is_retry=self._is_retry)
         self._steps = steps
+        continues = None
         try:
             async with background_tasks() as steps.tasks:
                 await self._program(steps)
             await anyio.lowlevel.checkpoint_if_cancelled()  # A stop is no failure of the rollout.
+            continues = await self._keep_granted_session(steps)
             return steps.interruption
         finally:
-            self._steps = self._continues = None
+            self._steps, self._continues = None, continues
             self._ending = steps.ending
             self._is_retry = True
             await self._clean_up(steps)
+
+    async def _keep_granted_session(self, steps: Steps) -> str | None:
+        """It cannot be seeded again. If an outage has left it untouched, the next attempt goes on with it."""
+        is_excused = isinstance(steps.interruption, Excused) and steps.was_session_idle
+        if not (self._job.grant and is_excused and steps.session and self._settings.saves_state):
+            return None
+        reference = f"attempt-{steps.attempt.id.attempt}"
+        if saved := await steps.session.save(reference, None):
+            changes = self._journal.save_state(steps.attempt, saved.state, reference=reference)
+            self._permit.write(changes, WriteKind.SIGNAL_PROOF)
+        return reference
 
     async def _clean_up(self, steps: Steps) -> None:
         if not steps.cleanups:

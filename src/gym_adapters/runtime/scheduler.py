@@ -11,7 +11,8 @@ from gym_adapters.environments.episode_server import EpisodeServer
 from gym_adapters.environments.watch import WatchedServer
 from gym_adapters.runtime.checkpointer import Checkpointer
 from gym_adapters.runtime.episode import MODEL_CALL
-from gym_adapters.runtime.owner import Owner, Permit
+from gym_adapters.runtime.owner import IssuedPermit, Owner
+from gym_adapters.runtime.remote_run import RemotePermit
 from gym_adapters.runtime.shard import Shard
 from gym_adapters.storage.store import Store
 from gym_adapters.tasks import Signal, is_stray_cancel
@@ -60,7 +61,7 @@ class Scheduler:
         self._services = shard.services
         self._checkpointer = checkpointer
         self._on_outcome = on_outcome
-        self._permits: dict[str, Permit] = {}
+        self._permits: dict[str, IssuedPermit] = {}
         self._deadlines: dict[str, anyio.CancelScope] = {}
         self._uses_servers = any(isinstance(each, WatchedServer) for each in shard.environments.values())
         self._is_served = any(isinstance(each, EpisodeServer) for each in shard.environments.values())
@@ -104,9 +105,10 @@ class Scheduler:
             return
         while self.groups.may_start_next(self.busy, self.concurrency):
             rollout_id = self.groups.start_next()
-            self._permits[rollout_id] = Permit(self._owner)
+            permit = RemotePermit(self._owner, self._checkpointer) if self._is_served else IssuedPermit(self._owner)
+            self._permits[rollout_id] = permit
             self.busy += 1
-            self.tasks.start_soon(self._run, rollout_id, self._permits[rollout_id])
+            self.tasks.start_soon(self._run, rollout_id, permit)
             self._start_deadline(split_rollout_id(rollout_id)[0])
             self.changed.notify()
 
@@ -136,7 +138,7 @@ class Scheduler:
 
     # One rollout
 
-    async def _run(self, rollout_id: str, permit: Permit) -> None:
+    async def _run(self, rollout_id: str, permit: IssuedPermit) -> None:
         try:
             outcome = await self._run_admitted(rollout_id, permit)
             if self._permits.get(rollout_id) is permit:  # Otherwise it was cancelled, restarted or overdue.
@@ -155,7 +157,7 @@ class Scheduler:
             self.dispatch()
             self.changed.notify()
 
-    async def _run_admitted(self, rollout_id: str, permit: Permit) -> Outcome | None:
+    async def _run_admitted(self, rollout_id: str, permit: IssuedPermit) -> Outcome | None:
         group, records = await self.store.read_all([groups.row_owner_of(rollout_id), journal.owner_of(rollout_id)])
         if permit.is_revoked:
             return None

@@ -16,6 +16,7 @@ from gym_adapters.workers.suspects import Suspects
 from gym_core import StepType
 from gym_core.backoff import OUTAGE_TIMEOUT
 from gym_core.checkpoint.declarations import CheckpointMode
+from gym_core.checkpoint.settings import Switches
 from gym_core.strict_json import JsonObject
 
 if TYPE_CHECKING:
@@ -37,6 +38,8 @@ class Settings:
     step_timeout: float
     catch_up_timeout: float = CATCH_UP_SECONDS
     outage_timeout: float = OUTAGE_TIMEOUT
+    switches: Switches = field(factory=Switches)
+    has_participants: bool = False
 
     def __attrs_post_init__(self) -> None:
         check_positive(max_attempts=self.max_attempts, step_timeout=self.step_timeout)

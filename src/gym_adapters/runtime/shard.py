@@ -3,17 +3,18 @@
 All that it gets from the owner is a plain `Job` and a `Permit`, so it can be in the owner's process or in a worker.
 """
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 from typing import Any
 
+from gym_adapters.environments.episode_server import EpisodeServer
 from gym_adapters.environments.notices import share_outages
 from gym_adapters.environments.parts import Target, judge_parts, open_parts
 from gym_adapters.runtime.play import play
-from gym_adapters.runtime.runner import Runner
+from gym_adapters.runtime.remote_run import remote_run
+from gym_adapters.runtime.runner import Program, Runner
 from gym_adapters.runtime.services import Services, Settings
-from gym_adapters.runtime.steps import Steps
 from gym_adapters.tasks import background_tasks
 from gym_adapters.workers.pool import Backend
 from gym_core import SetupError
@@ -26,8 +27,6 @@ class Shard:
     def __init__(self, settings: Settings, environments: Mapping[str, Target], workers: Backend | None = None) -> None:
         self.services = Services(settings)
         self.environments = environments
-        self.program: Callable[[Any, Steps], Awaitable[None]] = play
-        """It is given a job's environment, and the steps of an attempt."""
         self.on_error: Callable[[SetupError], None] = lambda error: None
         """Hears of a server's fault that should stop the run."""
         self._workers = workers
@@ -53,7 +52,10 @@ class Shard:
 
     async def make(self, *args: Any) -> Runner:
         permit, job, _ = args
-        return Runner(self.services, permit, job, partial(self.program, self.environments[job.environment]))
+        return Runner(self.services, permit, job, self.program_for(self.environments[job.environment]))
+
+    def program_for(self, target: Target) -> Program:
+        return partial(remote_run, target) if isinstance(target, EpisodeServer) else partial(play, target)
 
     def hold_timeouts(self, held: bool) -> None:
         self.services.timeouts.hold(held)

@@ -94,7 +94,8 @@ class Steps:
         self.is_retry = is_retry
         """Whether the same runner has made an attempt before."""
         self.task = Task.from_row(job.row)
-        self.seeds = Seeds(self.settings.seed, job.run_id, job.rollout_id, job.submission, journal.head.resamples)
+        seed = self.settings.seed if job.seed is None else job.seed
+        self.seeds = Seeds(seed, job.run_id, job.rollout_id, job.submission, journal.head.resamples)
         self.session: Session | None = None
         """Set once it has its saved state."""
         self.session_step_type: StepType | None = None
@@ -103,6 +104,8 @@ class Steps:
         """The runner calls them after the attempt, the last first."""
         self.interruption: Interruption | None = None
         """What ended the attempt early. The first cause stands."""
+        self.was_session_idle = False
+        """Whether no session step was under way then, so that the session is as the journal has it."""
         self.ending: SavedOutcome | None = None
         self._session_lock = anyio.Lock(fast_acquire=True)
         self._released = Signal()
@@ -348,7 +351,8 @@ class Steps:
     # Ending early
 
     def _interrupt(self, cause: Interruption) -> None:
-        self.interruption = self.interruption or cause
+        if not self.interruption:
+            self.interruption, self.was_session_idle = cause, not self._session_lock.locked()
         self.tasks.cancel_scope.cancel()
 
     def _interrupt_by(self, error: BaseException, step: Step, label: str) -> None:

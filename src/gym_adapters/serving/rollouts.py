@@ -15,7 +15,7 @@ from attrs import define, field
 
 from gym_adapters import signals
 from gym_adapters.engines.policy import FORGETS_ATTEMPTS
-from gym_adapters.runtime.owner import Owner, Permit
+from gym_adapters.runtime.owner import IssuedPermit, Owner
 from gym_adapters.storage.store import Store
 from gym_adapters.tasks import background_tasks
 from gym_adapters.workers.pool import Backend
@@ -42,7 +42,7 @@ class ServedRollout:
     continues: str | None = None
     last_step: str = "seed"
     has_acted: bool = False
-    permit: Permit | None = None
+    permit: IssuedPermit | None = None
     """While it runs. It then has the newer `continues`, `last_step` and `has_acted`."""
     is_retired: bool = False
     done: anyio.Event | None = field(default=None, repr=False)
@@ -112,7 +112,7 @@ class ServedRollouts(Owner):
         self, entry: Entry, rollout: ServedRollout, caller: Caller, row: JsonObject, grant: Grant | None
     ) -> Outcome:
         """Run it from its journal to its outcome."""
-        permit = rollout.permit = Permit(self)
+        permit = rollout.permit = IssuedPermit(self)
         permit.entry = entry
         permit.continues, permit.last_step, permit.has_acted = rollout.continues, rollout.last_step, rollout.has_acted
         done = rollout.done = anyio.Event()
@@ -212,7 +212,7 @@ class ServedRollouts(Owner):
     def rollout_of(self, entry: Entry) -> ServedRollout | None:
         return entry.value if isinstance(entry.value, ServedRollout) else None
 
-    async def _run_until_cancelled(self, permit: Permit, job: Job) -> Outcome | None:
+    async def _run_until_cancelled(self, permit: IssuedPermit, job: Job) -> Outcome | None:
         """If the caller is cancelled, the runner is stopped and still gets to close its session."""
 
         async def revoke_at_the_end() -> None:

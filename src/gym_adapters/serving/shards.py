@@ -6,10 +6,10 @@ from functools import partial
 from typing import Any
 
 from gym_adapters.engines.policy import policy_server_of
-from gym_adapters.environments.parts import open_parts
+from gym_adapters.environments.parts import Target, open_parts
 from gym_adapters.environments.remote import ResourcesServer
 from gym_adapters.environments.session import Environment
-from gym_adapters.runtime.runner import Runner
+from gym_adapters.runtime.runner import Program, Runner
 from gym_adapters.runtime.services import Settings
 from gym_adapters.runtime.shard import Shard
 from gym_adapters.serving.typed_flow import ResourcesWithAgent, activation, typed_flow
@@ -39,8 +39,6 @@ class NoResources(ResourcesServer):
 class ServerShard(Shard):
     def __init__(self, settings: Settings, environment: Environment, *, show_tool_errors: bool = False) -> None:
         super().__init__(settings, {"": environment})
-        if isinstance(environment, ResourcesWithAgent):
-            self.program = typed_flow
         self._environment = environment
         self._show_tool_errors = show_tool_errors
         self._granting: dict[str | None, ResourcesServer] = {None: NoResources()}
@@ -71,6 +69,9 @@ class ServerShard(Shard):
             return Runner(self.services, permit, job, partial(activation, await self._server_at(job.grant.url)))
         self._environment.check(Task.from_row(job.row))
         return await super().make(*args)
+
+    def program_for(self, target: Target) -> Program:
+        return partial(typed_flow, target) if isinstance(target, ResourcesWithAgent) else super().program_for(target)
 
     async def _server_at(self, url: str | None) -> ResourcesServer:
         if url is not None and url not in self._granting:

@@ -69,9 +69,7 @@ class Observer:
         call = self._call_of[number]
         self.world.note(f"{action} {number} for {call.run}/{call.rollout_id}")
         if self.saved.get(call) == _TOOL_IS_DONE:
-            # The typed flow saves a session only at checkpoints, so a model call that times out has it seeded again.
-            may_time_out = self.plan.setup == "typed" and self.world.outages.get("policy", ("",))[0] == "hangs"
-            self.require(self.world.is_harmed or may_time_out, 2, f"{call.rollout_id} makes a finished tool call again")
+            self.require(self.world.is_harmed, 2, f"{call.rollout_id} makes a finished tool call again")
         if action == "adds" or not self.plan.has_episode_server:  # There a loop has settled by the time of its verify.
             self._expect_saved(call, REPLY_LENGTH)
 

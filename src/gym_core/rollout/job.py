@@ -46,6 +46,8 @@ class Job:
     continues: str | None = None
     """The checkpoint from which the servers were just restored for it."""
     grant: Grant | None = None
+    seed: int | None = None
+    """In place of the run's, for a replay of another run's rollout."""
 
     @property
     def loop_name(self) -> str:
