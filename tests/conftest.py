@@ -6,6 +6,7 @@ from hypothesis import settings
 
 from support import forks
 from support.chat_server import ChatServer
+from support.clock import Clock
 from support.cluster import Cluster
 from support.command import Gym
 
@@ -24,6 +25,11 @@ def pytest_collection_finish(session):
 @pytest.fixture
 def anyio_backend():
     return "asyncio"
+
+
+@pytest.fixture
+async def clock(monkeypatch):
+    return Clock(monkeypatch)
 
 
 @pytest.fixture

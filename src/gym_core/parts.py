@@ -23,6 +23,11 @@ def shared_name(content: bytes) -> str:
     return SHARED + hashlib.sha256(content).hexdigest()
 
 
+def own_and_shared(parts: Parts) -> tuple[dict[str, bytes], dict[str, bytes]]:
+    shared = {name: content for name, content in parts.items() if name.startswith(SHARED)}
+    return {name: content for name, content in parts.items() if name not in shared}, shared
+
+
 def update(parts: dict[str, bytes], changed: ChangedParts) -> None:
     for name, content in changed.items():
         if content is None:

@@ -9,6 +9,7 @@ from pydantic import BaseModel
 
 from gym_adapters import Agent, Resources, tool
 from gym_core import EngineError, StaleAttemptError
+from support.clock import LIMIT
 from support.harness import in_turn, run_one
 
 pytestmark = pytest.mark.anyio
@@ -107,7 +108,7 @@ async def test_diverged_loop_is_never_scored_on_the_installed_state(second_plan)
         return (await episode.model("fail once")).output_text if plan != second_plan else "done"
 
     echo = Echo()
-    outcome = await run_one(Notes, echo, agent=agent(run), max_attempts=2)
+    outcome = await run_one(Notes, echo, agent=agent(run), max_attempts=2, catch_up_timeout=0.5)
     assert outcome.result["notes"] == second_plan
     assert echo.asked.count("kept") == 1
     assert outcome.response["usage"]["output_tokens"] == 2  # Only the call that the finishing attempt used.
@@ -121,7 +122,7 @@ async def test_loop_that_asks_for_its_saved_steps_in_another_order_has_diverged(
             await episode.call_tool("note", {"text": text})
         return (await episode.model("fail once")).output_text
 
-    assert (await run_one(Notes, Echo(), agent=agent(run))).result["notes"] == ["y", "x"]
+    assert (await run_one(Notes, Echo(), agent=agent(run), catch_up_timeout=0.5)).result["notes"] == ["y", "x"]
 
 
 async def test_own_steps_run_once():
@@ -176,10 +177,6 @@ async def raises(self, episode):
     raise KeyError("oops")
 
 
-async def hangs(self, episode):
-    await anyio.sleep_forever()
-
-
 async def forgets_to_return(self, episode):
     await episode.model(episode.input)
 
@@ -192,12 +189,15 @@ async def is_cancelled_by_mistake(self, episode):
     ("run", "kind", "said"),
     [
         (raises, "agent_error", "KeyError: 'oops' (test_agents.py"),
-        (hangs, "agent_timeout", "took no step"),
+        ("hangs", "agent_timeout", "took no step"),
         (forgets_to_return, "agent_error", "returned None"),
         (is_cancelled_by_mistake, "agent_error", "CancelledError"),
     ],
 )
-async def test_faulty_agent_gives_a_typed_failure(run, kind, said):
-    failure = (await run_one(Notes, in_turn("."), agent=agent(run), step_timeout=0.5)).failure
+async def test_faulty_agent_gives_a_typed_failure(run, kind, said, clock):
+    async def timed(self, episode):
+        return await (clock.hang() if run == "hangs" else run(self, episode))
+
+    failure = (await run_one(Notes, in_turn("."), agent=agent(timed), step_timeout=LIMIT)).failure
     assert (failure.kind, failure.terminal) == (kind, True)
     assert said in failure.message

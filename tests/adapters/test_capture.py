@@ -9,6 +9,7 @@ import pytest
 from gym_adapters import Agent, Resources, Rollouts, tool
 from gym_adapters.engines import Chunk, OpenAIEngine, TokenEngine
 from gym_core import Conversation, EngineError, SetupError
+from support.clock import LIMIT
 from support.harness import row, run_one
 from support.tokens import AB, ToyEngine, ToyTokenizer, assert_true_to_the_engine, trained_text
 
@@ -158,13 +159,14 @@ async def test_finished_prefix_is_returned_without_decoding():
     assert len(engine.samplings) == 1
 
 
-async def test_generation_that_keeps_growing_outlasts_the_step_timeout():
+async def test_generation_that_keeps_growing_outlasts_the_step_timeout(clock):
     async def slowly(position):
-        await anyio.sleep(0.05)
+        clock.skip(LIMIT / 10)
+        await anyio.sleep(0.001)  # The timers that are due get their turn.
 
     engine = ToyEngine("x" * 40)
     engine.before_token = slowly
-    await rows_of(engine, step_timeout=1.2)
+    await rows_of(engine, step_timeout=LIMIT)
     assert len(engine.samplings) == 1
 
 

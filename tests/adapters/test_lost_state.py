@@ -4,6 +4,7 @@ import asyncio
 import os
 import signal
 import subprocess
+import sys
 import threading
 import uuid
 from collections import defaultdict
@@ -22,6 +23,7 @@ from gym_adapters.environments.local import LocalEnvironment, LocalSession
 from gym_core import EngineError
 from gym_core.rollout.outcome import StepFailed
 from gym_core.rollout.task import Task
+from support.clock import LIMIT
 from support.command import has_ended, wait_for
 from support.harness import in_turn, row, run_one
 from support.http_server import JsonServer
@@ -341,35 +343,53 @@ def test_a_signal_is_noticed_under_with_and_the_handlers_stay_the_trainers(survi
     assert signal.getsignal(signal.SIGTERM) is handler
 
 
-async def test_a_child_that_fails_by_itself_is_scored_once():
+async def test_a_child_that_fails_by_itself_is_scored_once(clock, monkeypatch):
     class Graded(Resources):
         def verify(self, response):
             codes.append(subprocess.run(["sh", "-c", "kill -TERM $$"]).returncode)
+            clock.skip(LIMIT / 2)
             return 0
 
-    codes = []
-    assert (await run_one(Graded, in_turn("Done."), step_timeout=1.5)).reward == 0  # The wait is not the step's time.
-    assert codes == [-signal.SIGTERM]
+    async def outlast_the_timeout(seconds, signals_at_start):
+        waits.append(seconds)
+        if seconds:
+            clock.skip(LIMIT / 2 + seconds)
+            await anyio.wait_all_tasks_blocked()
+
+    codes, waits = [], []
+    monkeypatch.setattr("gym_adapters.environments.driver.wait_for_signal", outlast_the_timeout)
+    assert (await run_one(Graded, in_turn("Done."), step_timeout=LIMIT)).reward == 0  # The wait is not the step's time.
+    assert codes == [-signal.SIGTERM] and max(waits) == 2
 
 
-async def test_what_a_step_that_timed_out_has_started_is_killed(tmp_path):
+def skip_once_waiting(clock, thread):
+    """Lets the step time out once its thread waits for a child."""
+    wait_for(lambda: sys._current_frames()[thread].f_code.co_name == "_try_wait")
+    clock.skip()
+
+
+async def test_what_a_step_that_timed_out_has_started_is_killed(tmp_path, clock):
     class Slow(Resources):
         def verify(self, response):
-            subprocess.run(["sh", "-c", f"setsid sleep 100 & echo $! >{tmp_path}/pid; wait"])
+            script = f"setsid sleep 100 & echo $! >{tmp_path}/pid; echo begun; wait"
+            with subprocess.Popen(["sh", "-c", script], stdout=subprocess.PIPE) as child:
+                child.stdout.readline()
+                threading.Thread(target=skip_once_waiting, args=(clock, threading.get_ident())).start()
 
-    failure = (await run_one(Slow, in_turn("Done."), step_timeout=2, max_attempts=1)).failure
+    failure = (await run_one(Slow, in_turn("Done."), step_timeout=LIMIT, max_attempts=1)).failure
     assert failure.kind == "environment_timeout"
     assert has_ended((tmp_path / "pid").read_text().strip())
 
 
-async def test_a_helper_that_a_step_which_timed_out_has_started_is_left_to_the_others():
+async def test_a_helper_that_a_step_which_timed_out_has_started_is_left_to_the_others(clock):
     class Sharing(Resources):
         def verify(self, response):
             helpers.append(subprocess.Popen(["sleep", "100"]))
+            threading.Thread(target=skip_once_waiting, args=(clock, threading.get_ident())).start()
             subprocess.run(["sleep", "100"])
 
     helpers = []
-    assert (await run_one(Sharing, in_turn("Done."), step_timeout=2, max_attempts=1)).failure
+    assert (await run_one(Sharing, in_turn("Done."), step_timeout=LIMIT, max_attempts=1)).failure
     assert helpers[0].poll() is None
     helpers[0].kill()
     helpers[0].wait()
@@ -424,8 +444,7 @@ class Holding(Resources):
 
     async def serve(self):
         await self.wanted.wait()
-        if self.task["fault"] != "hangs":
-            self.served.set()
+        self.served.set()
         if self.task["fault"] == "dies":
             raise ConnectionError("The server has gone.")
         await anyio.sleep_forever()
@@ -443,9 +462,16 @@ class Holding(Resources):
         await self.stack.aclose()
 
 
-async def test_a_task_group_held_from_seed_to_close_works_and_fails_alone():
+async def test_a_task_group_held_from_seed_to_close_works_and_fails_alone(clock):
+    class Timed(Holding):
+        async def serve(self):
+            await self.wanted.wait()
+            while self.task["fault"] == "hangs" and rollouts.progress.ready < 2:
+                await anyio.sleep(0.005)
+            await (clock.hang() if self.task["fault"] == "hangs" else super().serve())
+
     engine = ScriptedEngine(in_turn(ADD, "Done."))
-    async with Rollouts(Holding, engine, journal=None, step_timeout=2, max_attempts=1) as rollouts:
+    async with Rollouts(Timed, engine, journal=None, step_timeout=LIMIT, max_attempts=1) as rollouts:
         for fault in ("none", "dies", "hangs"):
             await rollouts.submit(row(fault=fault), group_id=fault)
         outcomes = {group.id: group.outcomes[0] for group in await rollouts.take(3)}
@@ -453,15 +479,18 @@ async def test_a_task_group_held_from_seed_to_close_works_and_fails_alone():
     assert [outcomes[fault].failure.kind for fault in ("dies", "hangs")] == ["environment_error", "environment_timeout"]
 
 
-async def test_a_def_that_spins_is_stopped_after_its_timeout():
+async def test_a_def_that_spins_is_stopped_after_its_timeout(clock):
     class Spinning(Resources):
         def verify(self, response):
             try:
+                clock.skip()
                 while True:
                     threading.Event().wait(0.01)
             finally:
                 stopped.set()
 
     stopped = threading.Event()
-    assert (await run_one(Spinning, in_turn("."), step_timeout=1, max_attempts=1)).failure.kind == "environment_timeout"
+    assert (
+        await run_one(Spinning, in_turn("."), step_timeout=LIMIT, max_attempts=1)
+    ).failure.kind == "environment_timeout"
     assert await anyio.to_thread.run_sync(stopped.wait, 60)

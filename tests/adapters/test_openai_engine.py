@@ -5,6 +5,7 @@ import pytest
 from gym_adapters import Resources
 from gym_adapters.engines import OpenAIEngine
 from support.chat_server import completion
+from support.clock import LIMIT
 from support.harness import row, run_one
 from support.world import tool_call
 
@@ -68,10 +69,10 @@ async def test_lasting_fault_is_a_typed_failure_that_names_the_address(chat_serv
     assert chat_server.url in failure.message
 
 
-async def test_slow_engine_times_out(chat_server, run):
+async def test_slow_engine_times_out(chat_server, run, clock):
     over = threading.Event()
-    chat_server.reply = lambda body: over.wait() and None
-    assert (await run(step_timeout=0.3)).failure.kind == "model_timeout"
+    chat_server.reply = lambda body: clock.skip() or (over.wait() and None)
+    assert (await run(step_timeout=LIMIT)).failure.kind == "model_timeout"
     over.set()
 
 

@@ -6,9 +6,10 @@ import anyio
 import pytest
 
 from gym_adapters import Resources, ResourcesServer, Rollouts, tool
-from gym_adapters.engines import OpenAIEngine, ScriptedEngine, outages
+from gym_adapters.engines import OpenAIEngine, ScriptedEngine
 from gym_core import OutageError, SetupError, UnavailableError
 from support.chat_server import completion
+from support.clock import LIMIT
 from support.harness import in_turn, row, run_one
 from support.http_server import JsonServer
 from support.world import tool_call
@@ -70,16 +71,18 @@ async def test_rollouts_wait_and_nothing_is_admitted_or_repeated(chat_server, ou
     assert len([messages for messages in answered if messages[0]["content"].startswith("Task")]) == 24
 
 
-async def test_no_deadline_runs_while_a_judge_is_away():
+async def test_no_deadline_runs_while_a_judge_is_away(clock):
     async def judge(request):
         calls.append(request)
-        if len(calls) <= 3:  # The pauses add up to more than the deadlines.
-            raise UnavailableError("It is loading.", retry_after=1)
+        if len(calls) == 1:
+            raise UnavailableError("It is loading.", retry_after=2 * LIMIT)
         return "YES"
 
     calls, options = [], {"judges": {"grader": ScriptedEngine(judge)}, "step_timeout": 2, "max_attempts": 1}
     async with Rollouts(Judged, ScriptedEngine(in_turn("4")), journal=None, **options) as rollouts:
-        await rollouts.submit(row(), timeout=2)
+        await rollouts.submit(row(), timeout=LIMIT)
+        await until(lambda: rollouts.progress.waiting_for)
+        clock.skip(3 * LIMIT)
         assert await rewards_of(rollouts, 1) == [1]
 
 
@@ -138,38 +141,36 @@ async def test_a_proxy_with_nothing_behind_it_yet_is_waited_for(chat_server):
     assert (await run_one(Looking, OpenAIEngine(chat_server.url), max_attempts=1)).reward == 1
 
 
-async def test_a_server_that_hangs_for_everyone_costs_no_attempt(chat_server, monkeypatch):
-    monkeypatch.setattr(outages, "_PROBE_SECONDS", 0.2)
+async def test_a_server_that_hangs_for_everyone_costs_no_attempt(chat_server, clock):
     is_over = threading.Event()
 
     def reply(body):
         if len(chat_server.requests) in (2, 3):  # The second turn, and then the probe.
+            clock.skip()
             is_over.wait()
         return two_turns(body)
 
     chat_server.reply = reply
-    outcome = await run_one(Looking, OpenAIEngine(chat_server.url), step_timeout=2, max_attempts=1)
+    outcome = await run_one(Looking, OpenAIEngine(chat_server.url), step_timeout=LIMIT, max_attempts=1)
     is_over.set()
     assert outcome.reward == 1
 
 
 @pytest.mark.parametrize(("hangs_for_everyone", "failure"), [(True, None), (False, "group_timeout")])
-async def test_a_groups_deadline_does_not_count_a_server_that_hangs(
-    chat_server, monkeypatch, hangs_for_everyone, failure
-):
-    monkeypatch.setattr(outages, "_PROMPT_SECONDS", 0.2 if hangs_for_everyone else 60)
+async def test_a_groups_deadline_does_not_count_a_server_that_hangs(chat_server, hangs_for_everyone, failure, clock):
     is_over = threading.Event()
 
     def reply(body):
         if len(chat_server.requests) == 4:  # The patient probe, after the quick one.
             is_over.set()
         if len(chat_server.requests) in ((2, 3) if hangs_for_everyone else (2,)):
+            clock.skip(LIMIT + 1 if len(chat_server.requests) == 2 else 6)
             is_over.wait()
         return two_turns(body)
 
     chat_server.reply = reply
     async with Rollouts(Looking, OpenAIEngine(chat_server.url), journal=None) as rollouts:
-        await rollouts.submit(row(), timeout=1)
+        await rollouts.submit(row(), timeout=LIMIT)
         [outcome] = (await rollouts.take())[0].outcomes
     is_over.set()
     assert (outcome.failure and outcome.failure.kind) == failure

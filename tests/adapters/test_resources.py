@@ -6,13 +6,13 @@ import sys
 import threading
 from typing import Any, Literal
 
-import anyio
 import pytest
 from pydantic import BaseModel, Field
 
 from gym_adapters import Agent, Resources, Rollouts, ToolError, tool
 from gym_adapters.engines import ScriptedEngine
 from gym_core import DeclarationError, EngineError, ModelReply
+from support.clock import LIMIT
 from support.harness import in_turn, row, run_one, tool_outputs
 from support.world import tool_call
 
@@ -241,7 +241,8 @@ async def test_outside_state_uses_the_hooks_and_a_lost_snapshot_means_a_new_seed
     assert events == (["seed", "close", "close"] if snapshots_survive else ["seed", "close", "close", "seed", "close"])
 
 
-def hang(*_):
+def hang(clock):
+    clock.skip()
     threading.Event().wait(30)
 
 
@@ -254,26 +255,26 @@ def hang(*_):
         *((lambda *_, value=value: value, "invalid_reward") for value in (None, math.nan, math.inf, "1", [1], {})),
     ],
 )
-async def test_bad_verifier_fails_one_rollout_with_no_reward_and_closes_it(verify, kind):
+async def test_bad_verifier_fails_one_rollout_with_no_reward_and_closes_it(verify, kind, clock):
     closed, script = [], in_turn(".")
 
     class Fragile(Resources):
         def verify(self, response):
-            return verify() if self.task["bad"] else 1.0
+            return verify(clock) if self.task["bad"] else 1.0
 
         def close(self):
             closed.append(self.task["bad"])
 
-    async with Rollouts(Fragile, ScriptedEngine(script), journal=None, step_timeout=0.5) as rollouts:
+    async with Rollouts(Fragile, ScriptedEngine(script), journal=None, concurrency=1, step_timeout=LIMIT) as rollouts:
         for bad in (True, False):
             await rollouts.submit(row(bad=bad))
-        good, bad = (group.outcomes[0] for group in await rollouts.take(2))
+        bad, good = (group.outcomes[0] for group in await rollouts.take(2))
     assert (good.reward, bad.reward, bad.failure.kind, bad.failure.terminal) == (1.0, None, kind, True)
     assert len(script.requests) == 2
     assert sorted(closed) == [False, True, True]
 
 
-async def test_hung_tool_is_abandoned_and_its_state_is_never_saved():
+async def test_hung_tool_is_abandoned_and_its_state_is_never_saved(clock):
     class Count(BaseModel):
         value: int = 0
 
@@ -288,12 +289,12 @@ async def test_hung_tool_is_abandoned_and_its_state_is_never_saved():
             self.state.value += 1
             calls.append(self.state.value)
             if len(calls) == 1:
-                await anyio.sleep_forever()
+                await clock.hang()
 
         def verify(self, response):
             return self.state.value
 
-    assert (await run_one(Slow, in_turn(tool_call("add"), "."), step_timeout=0.5)).reward == 1
+    assert (await run_one(Slow, in_turn(tool_call("add"), "."), step_timeout=LIMIT)).reward == 1
     assert calls == [1, 1]
 
 
@@ -315,16 +316,16 @@ async def test_judge_that_fails_is_never_a_reward_even_if_the_verifier_catches_i
     assert len(script.requests) == 1
 
 
-async def test_timeout_is_never_a_reward_and_a_slow_judge_is_not_the_environments_fault():
+async def test_timeout_is_never_a_reward_and_a_slow_judge_is_not_the_environments_fault(clock):
     class Careless(Resources):
         async def verify(self, response):
             try:
-                await (self.judge("grader", "?") if self.task["judged"] else anyio.sleep_forever())
+                await (self.judge("grader", "?") if self.task["judged"] else clock.hang())
             except BaseException:
                 return 0.0
 
     async def slow(request):
-        await anyio.sleep_forever()
+        await clock.hang()
 
     options = {"judges": {"grader": ScriptedEngine(slow)}, "step_timeout": 0.3, "max_attempts": 1}
     for judged, kind in ((False, "environment_timeout"), (True, "judge_failed")):

@@ -18,6 +18,7 @@ from gym_adapters.engines import ScriptedEngine
 from gym_adapters.formats import verl_fields
 from gym_adapters.storage.database import Database
 from gym_core import GymError, InputError, InvalidStateError, RunChangedError, Span
+from support.clock import LIMIT
 from support.command import wait_for
 from support.harness import bundled, row
 from support.tokens import ToyEngine
@@ -134,28 +135,34 @@ async def test_a_journal_that_is_ahead_of_the_trainer_is_refused_until_a_restore
         assert (rollouts.position, [group.id for group in await rollouts.take(2)]) == (1, ["0"])
 
 
-async def test_a_pause_counts_against_no_timeout():
+async def test_a_pause_counts_against_no_timeout(clock):
     engine = Stalling("123", at=1)
-    async with Rollouts(Plain, engine, journal=None, step_timeout=1, max_attempts=1) as rollouts:
-        await rollouts.submit(row(), timeout=1)
+    async with Rollouts(Plain, engine, journal=None, step_timeout=LIMIT, max_attempts=1) as rollouts:
+        await rollouts.submit(row(), timeout=LIMIT)
         await engine.stalled.wait()
         await rollouts.pause()
-        await anyio.sleep(1.5)  # The time that passes is what is tested.
+        clock.skip()
+        await anyio.wait_all_tasks_blocked()
         engine.at = None
         await rollouts.resume()
         [group] = await rollouts.take()
     assert group.outcomes[0].reward == 3
 
 
-async def test_a_group_ends_at_its_deadline_without_its_straggler(tmp_path):
+async def test_a_group_ends_at_its_deadline_without_its_straggler(tmp_path, clock):
     async def script(request):
         if request.rollout_id == "0-1":
             await anyio.sleep_forever()
         return "x" * int(request.rollout_id[-1])
 
+    def skip_once_the_others_have_ended(outcome):
+        if rollouts.progress.finished == 2 and not outcome.failure:
+            clock.skip()
+
+    options = {"journal": tmp_path / "j", "on_outcome": skip_once_the_others_have_ended}
     for _ in range(2):  # The journal gives the same back.
-        async with Rollouts(Plain, ScriptedEngine(script), journal=tmp_path / "j") as rollouts:
-            await rollouts.submit(row(), size=3, group_id="0", timeout=1)
+        async with Rollouts(Plain, ScriptedEngine(script), **options) as rollouts:
+            await rollouts.submit(row(), size=3, group_id="0", timeout=LIMIT)
             [group] = await rollouts.take()
         assert [each.reward for each in group.outcomes] == [0, None, 2]
         assert group.outcomes[1].failure.kind == "group_timeout"
@@ -205,12 +212,20 @@ async def test_plain_code_can_use_it_even_inside_an_event_loop(tmp_path):
         rollouts.take()
 
 
-async def test_a_straggler_in_a_round_costs_the_others_nothing():
+async def test_a_straggler_in_a_round_costs_the_others_nothing(clock):
+    is_seeded = anyio.Event()
+
+    class Quick(Plain):
+        async def seed(self):
+            is_seeded.set()
+
     class Hanging(Plain):
         async def seed(self):
-            await anyio.sleep_forever()
+            await is_seeded.wait()
+            await anyio.wait_all_tasks_blocked()
+            await clock.hang()
 
-    async with Rollouts({"a": Plain, "b": Hanging}, ToyEngine("1"), journal=None, step_timeout=0.5) as rollouts:
+    async with Rollouts({"a": Quick, "b": Hanging}, ToyEngine("1"), journal=None, step_timeout=LIMIT) as rollouts:
         await rollouts.pause()
         for name in "ab":
             await rollouts.submit(row(), environment=name)
@@ -218,11 +233,12 @@ async def test_a_straggler_in_a_round_costs_the_others_nothing():
         assert {group.environment: group.outcomes[0].reward for group in await rollouts.take(2)} == {"a": 1, "b": None}
 
 
-async def test_a_deadline_leaves_a_result_whose_session_is_still_closing():
+async def test_a_deadline_leaves_a_result_whose_session_is_still_closing(clock):
     overdue = anyio.Event()
 
     class SlowToClose(Plain):
         async def close(self):
+            clock.skip()
             await overdue.wait()
 
     async def script(request):
@@ -231,23 +247,23 @@ async def test_a_deadline_leaves_a_result_whose_session_is_still_closing():
     async with Rollouts(
         SlowToClose, ScriptedEngine(script), journal=None, on_outcome=lambda _: overdue.set()
     ) as rollouts:
-        await rollouts.submit(row(), size=2, timeout=1)
+        await rollouts.submit(row(), size=2, timeout=LIMIT)
         [group] = await rollouts.take()
     assert [each.reward for each in group.outcomes] == [1, None]
 
 
-async def test_restarts_do_not_put_off_a_deadline():
+async def test_restarts_do_not_put_off_a_deadline(clock):
     engine = Stalling("12", at=1)
     async with Rollouts(Plain, engine, journal=None, version=0, max_staleness=0, on_stale="restart") as rollouts:
-        await rollouts.submit(row(), timeout=0.5)
-        with anyio.fail_after(30):
-            while not rollouts.progress.failed:
-                with anyio.move_on_after(0.1):
-                    await rollouts.wait_until_idle()
-                await rollouts.pause()
-                await rollouts.set_version(rollouts.version + 1)
-                await rollouts.resume()
-    assert rollouts.progress.stale_restarts
+        await rollouts.submit(row(), timeout=LIMIT)
+        for version in (1, 2):
+            await engine.stalled.wait()
+            clock.skip(LIMIT * 0.4)
+            await update(rollouts, engine, version, stall_at=1)
+        clock.skip(LIMIT * 0.4)
+        with anyio.fail_after(LIMIT / 2):
+            [group] = await rollouts.take()
+    assert group.outcomes[0].failure.kind == "group_timeout" and rollouts.progress.stale_restarts == 2
 
 
 async def test_a_cancelled_round_or_update_leaves_a_clean_pause():
@@ -391,15 +407,16 @@ async def test_a_step_s_cancel_of_its_session_s_task_fails_that_rollout_alone():
     assert [(await outcome_of(each)).failure.kind for each in (Late, seeds, verifies)] == ["environment_error"] * 3
 
 
-async def test_a_method_that_outlives_its_timeout_keeps_its_idempotency_key():
+async def test_a_method_that_outlives_its_timeout_keeps_its_idempotency_key(clock):
     is_over, keys = threading.Event(), []
 
     class Slow(Plain):
         def seed(self):
+            clock.skip()
             is_over.wait()
             keys.append(self.idempotency_key)
 
-    async with Rollouts(Slow, ScriptedEngine(), journal=None, step_timeout=0.5, max_attempts=1) as rollouts:
+    async with Rollouts(Slow, ScriptedEngine(), journal=None, step_timeout=LIMIT, max_attempts=1) as rollouts:
         await rollouts.submit(row())
         await rollouts.take()
     is_over.set()

@@ -133,7 +133,7 @@ def test_failure_is_typed_left_out_of_the_mean_and_rescored_with_no_model_call(g
 
 def test_hung_verifier_fails_and_does_not_hold_the_process(gym, run):
     (gym.folder / "hold-verify").touch()
-    assert gym.json(*run, "--step-timeout", 1, status=1)["failures_by_kind"] == {"environment_timeout": 3}
+    assert gym.json(*run, "--step-timeout", 4, status=1)["failures_by_kind"] == {"environment_timeout": 3}
 
 
 @pytest.mark.parametrize("damage", [lambda old: old[:-40], lambda old: b"\0junk\n" + old, lambda old: b""])

@@ -16,6 +16,7 @@ import anyio
 import pytest
 
 from gym_adapters.engines.outages import Outages
+from gym_adapters.runtime.runner import Runner
 from gym_adapters.simulation.plan import SERVERS, Plan
 from gym_adapters.simulation.schedules import Schedule, at_every_await
 from gym_adapters.storage import files
@@ -306,3 +307,14 @@ RARE_FAULTS = {
 def test_a_rare_fault_stays_mended(name):
     for seed in range(200):
         assert not report_of(RARE_FAULTS[name](seed), seed)
+
+
+def test_a_granted_session_outlasts_a_model_that_hangs():
+    for turn in range(460, 700, 15):  # Until the hang begins between the two tool calls and the last reply.
+        plan = Plan(setup="typed", tool_calls=2, troubles=((turn, "hang"),))
+        assert not report_of(plan, 0)
+        with pytest.MonkeyPatch.context() as planting:
+            planting.setattr(Runner, "_keep_granted_session", lambda *args: anyio.sleep(0))
+            if "makes a finished tool call again" in report_of(plan, 0):
+                return
+    pytest.fail("No schedule had the model hang after a tool call.")

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import anyio
 import pytest
 
 from gym_adapters import Bubblewrap, Sandbox, Unconfined
@@ -14,6 +15,7 @@ from gym_adapters.sandboxes.contract import check_backend
 from gym_core import SetupError, items
 from gym_core.rollout.excuses import Disturbed
 from gym_core.sandbox.commands import result_of
+from support.clock import LIMIT
 from support.harness import run_one, tool_outputs
 from support.sandboxed import Described, commands
 
@@ -111,12 +113,15 @@ async def test_long_output_keeps_its_head_and_tail():
     assert output.startswith("1\n2\n") and output.endswith("99999\n100000\n[exit code 0]") and len(output) < 500
 
 
-async def test_a_hang_is_a_result_even_past_the_step_timeout():
+async def test_a_hang_is_a_result_even_past_the_step_timeout(clock):
     class Patient(Sandbox):
         async def verify(self, response):
-            return {"reward": 0, "limit": (await self.run("sleep 600", timeout=1.2)).limit}
+            async with anyio.create_task_group() as tasks:
+                clock.skip(LIMIT / 2)
+                tasks.start_soon(anyio.to_thread.run_sync, clock.skip, LIMIT / 2 + 1)  # Once the command is under way.
+                return {"reward": 0, "limit": (await self.run("sleep 600", timeout=0.2)).limit}
 
-    assert (await run_one(Patient, commands(), step_timeout=1)).result["limit"] == "time"
+    assert (await run_one(Patient, commands(), step_timeout=LIMIT)).result["limit"] == "time"
 
 
 @pytest.mark.parametrize("wreck", ["rm -r /sandbox", "cd /; rm -r sandbox; touch sandbox", "chmod 000 . /", "rm /bin"])

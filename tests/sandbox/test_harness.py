@@ -6,8 +6,10 @@ import pytest
 
 from gym_adapters import ProcessExecutor
 from gym_adapters.integrations.harness import Harness
-from gym_core import EngineError
-from support.harness import row, run_one
+from gym_core import EngineError, ModelReply, Response, items
+from gym_core.rollout.excuses import Disturbed
+from gym_core.sandbox.commands import Completed, harness_is_scored
+from support.harness import row, run_one, tool_outputs
 from support.sandboxed import Described, commands, turn_of
 
 pytestmark = pytest.mark.anyio
@@ -73,6 +75,30 @@ async def test_a_harness_that_breaks_down_is_not_scored(agent, said):
 
 async def test_a_model_that_kills_its_harness_is_scored():
     assert (await run_one(Described, commands("kill -9 -1"), agent=harness())).reward is not None
+
+
+async def test_a_command_that_hangs_is_stopped_and_the_episode_goes_on():
+    class Impatient(Described):
+        async def seed(self):
+            await super().seed()
+            self.command_timeout = 0.5
+
+        async def verify(self, response):
+            self.command_timeout = 60
+            return await super().verify(response)
+
+        transient = ("command_timeout",)
+
+    outcome = await run_one(Impatient, commands("exec sleep 600"), agent=harness(), max_attempts=1)
+    assert outcome.reward is not None and tool_outputs(outcome) == [""]
+    assert outcome.response.output_text == "Done."
+
+
+def test_a_killed_harness_is_scored_only_the_second_time():
+    killed, last = Completed(137, b""), Response.of(ModelReply(output=[items.function_call("bash", {})]), "id")
+    assert harness_is_scored(killed, last, has_its_reply=True, is_retry=True)
+    with pytest.raises(Disturbed):
+        harness_is_scored(killed, last, has_its_reply=True, is_retry=False)
 
 
 async def test_it_needs_the_session_in_this_process():

@@ -1,5 +1,6 @@
 """A sandbox's files come back exactly, are stored once, and leave nothing behind."""
 
+import base64
 import json
 import random
 import re
@@ -19,6 +20,7 @@ from gym_core import EngineError
 from gym_core.sandbox.commands import CommandLimits
 from gym_core.sandbox.tree import FileTree, Node
 from support import sandboxed
+from support.cluster import http
 from support.command import TOKEN, read_jsonl, wait_for, write_jsonl
 from support.harness import row, run_one, tool_outputs
 from support.sandboxed import DESCRIBE, Described, commands, left_in, processes_marked_under, saved_contents, turn_of
@@ -187,6 +189,30 @@ async def test_a_served_step_that_outgrows_a_reply_is_taken_again(gym, no_pauses
     model = failing_once_in_each_turn(commands("seq 300000 > /tmp/large", "echo x >> log", "wc -l < /tmp/large"))
     outcome = await run_one(environment, model, max_attempts=9)
     assert tool_outputs(outcome)[2] == "300000\n[exit code 0]" and outcome.result["files"].endswith("seeded\nx\n")
+
+
+def test_a_servers_checkpoint_has_equal_content_once_and_names_what_damage_costs(gym):
+    env = {"GYM_CONTROL_TOKEN": TOKEN}
+    command = ("serve", "resources", f"{sandboxed.__file__}:Described", "--port", 0, "--checkpoint-root", ".")
+    first, second = (re.search(r"http\S+", gym.start(*command, env=env).stderr.readline())[0] for _ in range(2))
+    cookies = {}
+    for name in ("a", "b", "c"):
+        seeded = http("POST", f"{first}/ng-rollout/{name}/seed_session", row())
+        script = {"command": f"seq 100000 > large; echo only {name} > own"}
+        cookies[name] = dict(
+            http("POST", f"{first}/ng-rollout/{name}/bash", script, cookies=dict(seeded.cookies)).cookies
+        )
+    gym("checkpoint", "save", "saved", first, env=env)
+
+    [index] = (gym.folder / "saved").glob("gym/*/*/index-*")
+    assert 588_895 < index.stat().st_size < 2 * 588_895  # The size of the large file.
+    index.write_bytes(index.read_bytes().replace(base64.b64encode(b"only c\n"), base64.b64encode(b"only d\n")))
+    restored = gym("checkpoint", "restore", "saved", second, env=env)
+    assert "a file that it holds is damaged" in restored.stdout + restored.stderr
+    for name in ("a", "b"):
+        script = {"command": "wc -l < large; cat own"}
+        shown = http("POST", f"{second}/ng-rollout/{name}-a1/bash", script, cookies=cookies[name])
+        assert shown.text == f"100000\nonly {name}\n[exit code 0]"
 
 
 @pytest.mark.parametrize("path", ["../out", "/out", "link/out", "folder/../../out", "folder/.."])

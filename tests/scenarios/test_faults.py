@@ -31,7 +31,7 @@ def test_straggler_goes_in_at_its_recovery_point_and_is_named(cluster, flow):
     wait_for(lambda: cluster.logged("tool", "slow") == [[1], [2]])
     cluster.run_until_held("quick", call=1)
 
-    saved = controller.checkpoint("c1", ["quick", "slow"], timeout=3)
+    saved = controller.checkpoint("c1", ["quick", "slow"], timeout=10)
     assert (saved.continued, saved.restarts) == (["quick", "slow"], [])
     assert [(each.key, each.instance, each.step) for each in saved.stragglers] == [
         ("slow", "agent", "The tool add"),

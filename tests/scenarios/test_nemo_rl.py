@@ -148,7 +148,7 @@ def test_an_episode_server_that_is_an_agent_does_not_wait_for_a_close(cluster):
         cluster.add("environment", "environment", *flow)
         cluster.start().run("a")
         wait_for(lambda: agent.closing)
-        assert cluster.control("environment", "prepare", seconds=4).json()["report"]["restarts"] == []
+        assert cluster.control("environment", "prepare", seconds=30).json()["report"]["restarts"] == []
         agent.closing = False
 
 

@@ -6,6 +6,7 @@ import pytest
 from gym_adapters import EpisodeServer, Resources, Rollouts
 from gym_adapters.engines import OpenAIEngine
 from gym_core import RunChangedError, TrainerSettings
+from support.clock import LIMIT
 from support.cluster import counter_row
 from support.command import TOKEN, wait_for
 from support.harness import row, run_one
@@ -85,14 +86,14 @@ async def test_a_resume_notices_another_model_behind_the_name(chat_server, tmp_p
         assert (await run(roots[-1])).reward == 1
 
 
-async def test_resampling_after_a_group_deadline_gives_new_seeds(chat_server, tmp_path):
+async def test_resampling_after_a_group_deadline_gives_new_seeds(chat_server, tmp_path, clock):
     class Stuck(Resources):
         async def verify(self, response):
-            await anyio.sleep_forever()
+            await clock.hang()
 
     for _ in range(3):
         engine = OpenAIEngine(chat_server.url)
         async with Rollouts(Stuck, engine, journal=tmp_path / "journal", retry_failed="resample") as rollouts:
-            await rollouts.submit(row(), group_id="g", timeout=1.5)
+            await rollouts.submit(row(), group_id="g", timeout=LIMIT)
             assert (await rollouts.take())[0].outcomes[0].failure.kind == "group_timeout"
     assert len({body["seed"] for body in chat_server.requests}) == 3

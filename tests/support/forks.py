@@ -145,7 +145,7 @@ def _fork_or_execute(process, *arguments):
         "parent": os.getpid(),
     }
     connection = _server.connect()
-    weakref.finalize(process, connection.close)
+    weakref.finalize(process, connection.close).atexit = False  # A daemon thread may still be waiting on it.
     body = pickle.dumps(request)
     socket.send_fds(connection, [NUMBER.pack(len(body))], list(descriptors.values()))
     connection.sendall(body)

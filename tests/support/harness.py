@@ -24,7 +24,7 @@ def in_turn(*replies):
 async def run_one(environment, script, task=None, *, journal=None, **options):
     """The outcome of one rollout. On an existing journal it is the same rollout, continued."""
     engine = script if hasattr(script, "generate") else ScriptedEngine(script)
-    async with Rollouts(environment, engine, journal=journal, catch_up_timeout=1, **options) as rollouts:
+    async with Rollouts(environment, engine, journal=journal, **options) as rollouts:
         await rollouts.submit(task or row(), group_id="g")
         [group] = await rollouts.take()
         return group.outcomes[0]

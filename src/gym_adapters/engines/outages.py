@@ -5,6 +5,7 @@ down or cannot take that request, so it is asked for a few tokens of something e
 """
 
 import logging
+import math
 import random
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
@@ -44,6 +45,7 @@ class Outages:
         self._answered = Signal()
         self._is_hanging = False
         """Calls then end by their timeouts, and the outage goes on between them."""
+        self._hung_until = -math.inf
 
     async def call(
         self, ask: Callable[[], Awaitable[_T]], *, pins_model: bool = False, progress: Callable[[], int] = lambda: 0
@@ -69,14 +71,15 @@ class Outages:
     def _is_remote(self) -> bool:
         return isinstance(self.engine, PolicyEngine) or bool(fleet_of(self.engine) or policy_server_of(self.engine))
 
-    async def explains_timeout(self) -> bool:
-        """After a call has timed out: whether the server answers nobody, so that the call is not to blame."""
+    async def explains_timeout(self, seconds: float = 0.0) -> bool:
+        """After a call has timed out in `seconds`: whether the server answered nobody, so the call is not to blame."""
+        began = anyio.current_time() - seconds
         sent_in = self._backoff.round
         if not self._is_remote or self._must_report():
             return False
         error = await self._probe()
         if error is None:
-            return False
+            return self._hung_until >= began
         self._is_hanging = True
         await self._note_down(error, sent_in)
         return True
@@ -166,7 +169,8 @@ class Outages:
 
     def _note_up(self, sent_in: int) -> None:
         self._failures_to_report = 0
-        self._is_hanging = False
+        if self._is_hanging:
+            self._is_hanging, self._hung_until = False, anyio.current_time()
         self._backoff.succeeded(sent_in)
         if sent_in == self._backoff.round:
             self._answered.notify()

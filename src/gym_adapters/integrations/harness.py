@@ -25,10 +25,11 @@ from starlette.routing import Route
 from gym_adapters.asgi.generate import CONTEXT_IS_FULL, GenerateRoute
 from gym_adapters.asgi.serve import AppServer
 from gym_adapters.asgi.wire import Refusal, error_response, json_response
+from gym_adapters.environments.local import LocalSession
 from gym_adapters.runtime.agent import Agent
-from gym_adapters.runtime.episode import Episode
+from gym_adapters.runtime.episode import Episode, steps_of
 from gym_adapters.sandboxes import host_base
-from gym_adapters.sandboxes.backend import PORT
+from gym_adapters.sandboxes.backend import PORT, Processes
 from gym_adapters.sandboxes.sandbox import Sandbox, live_sandbox_of
 from gym_adapters.serving.policy import ModelCall
 from gym_adapters.tasks import background_tasks
@@ -58,13 +59,14 @@ class Harness(Agent):
     env: ClassVar[Mapping[str, str]] = {}
 
     async def run(self, episode: Episode) -> Conversation:
-        sandbox = episode.local_resources
+        session = steps_of(episode).session
+        sandbox = session.instance if isinstance(session, LocalSession) else None
         if not isinstance(sandbox, Sandbox):
             raise StepFailed(FailureKind.AGENT_ERROR, NEEDS_A_LOCAL_SANDBOX, terminal=True)
         found = [found_program(each) for each in self.programs]
         on_path = shlex.quote("".join(f"{each.parent}:" for each in _with_interpreters(found)))
         async with background_tasks() as tasks:
-            calls = _ModelCalls(episode, tasks)
+            calls = _ModelCalls(episode, tasks, sandbox.command_timeout)
             done = await live_sandbox_of(sandbox).run(
                 f'PATH="$PATH:"{on_path}; PATH=${{PATH%:}}\n{self.command}',
                 env={**_VARIABLES, "TASK": prompt_of(episode), **self.env},
@@ -132,8 +134,12 @@ class _Awaited:
 class _ModelCalls:
     """Answers one run of a harness."""
 
-    def __init__(self, episode: Episode, tasks: TaskGroup) -> None:
+    _processes: Processes
+
+    def __init__(self, episode: Episode, tasks: TaskGroup, command_timeout: float) -> None:
         self._episode = episode
+        self._command_timeout = command_timeout
+        self._next_request = anyio.Event()
         self._tasks = tasks
         self._loop = lowlevel.current_token()
         self._undelivered: dict[str, _Awaited] = {}
@@ -143,7 +149,8 @@ class _ModelCalls:
         self._fault: str | None = "It made no model call"
         """What went wrong with its latest request."""
 
-    def serve_from_thread(self, listener: socket.socket) -> None:
+    def serve_from_thread(self, listener: socket.socket, processes: Processes) -> None:
+        self._processes = processes
         from_thread.run_sync(lambda: self._tasks.start_soon(self._serve, listener), token=self._loop)
 
     async def _serve(self, listener: socket.socket) -> None:
@@ -165,7 +172,8 @@ class _ModelCalls:
 
     def ending_after(self, done: Completed) -> Conversation:
         """The conversation to score. A harness that broke down for a cause that is not the model's gives none."""
-        if self._last and harness_is_scored(done, self._last, has_its_reply=not self._fault):
+        is_retry = steps_of(self._episode).is_retry
+        if self._last and harness_is_scored(done, self._last, has_its_reply=not self._fault, is_retry=is_retry):
             return self._longest
         cause = f"{self._fault}. " if self._fault else ""
         message = f"The harness ended with code {done.code}. {cause}Its output ends: {done.output[-600:]}"
@@ -173,6 +181,7 @@ class _ModelCalls:
 
     async def _complete(self, asked: ModelCall) -> Response:
         """A call runs on if the harness hangs up, so that sending it again does not sample it twice."""
+        self._next_request.set()
         key = digest(asked.conversation.digest, asked.params)
         if key not in self._undelivered:
             self._undelivered[key] = _Awaited()
@@ -185,7 +194,26 @@ class _ModelCalls:
             raise Refusal(409, "attempt_ended", "This attempt has ended.")
         self._last, self._fault = awaited.response, None
         self._longest = max(asked.conversation + awaited.response.output, self._longest, key=len)
+        if not self._undelivered:
+            self._next_request.set()
+            self._next_request = anyio.Event()
+            commands = len(awaited.response.tool_calls) or 1  # Some harnesses find a command in the text.
+            self._tasks.start_soon(self._stop_overdue, commands, self._processes.running(), self._next_request)
         return awaited.response
+
+    async def _stop_overdue(self, commands: int, own_processes: set[int], next_request: anyio.Event) -> None:
+        """What a harness starts between a reply and its next request is the model's commands.
+
+        One that hangs is killed, and the harness then gives that to the model as its result.
+        """
+        for _ in range(commands):
+            with steps_of(self._episode).own_limit(self._command_timeout):
+                return await next_request.wait()
+            while not (started := self._processes.running() - own_processes):  # The step timeout ends this wait.
+                with anyio.move_on_after(self._command_timeout):
+                    return await next_request.wait()
+            self._processes.kill(started)
+        return None
 
     async def _call(self, asked: ModelCall, awaited: _Awaited) -> None:
         ours = {name: value for name, value in self._episode.settings.items() if name != "tools"}

@@ -9,7 +9,6 @@ import anyio
 
 from gym_adapters.engines.policy import policy_server_of
 from gym_adapters.environments.driver import StepClock
-from gym_adapters.environments.local import LocalSession
 from gym_adapters.environments.session import Environment
 from gym_adapters.environments.spawned import Spawned, wait_for_signal
 from gym_adapters.environments.tools import error_output
@@ -61,11 +60,6 @@ class Episode:
     def settings(self) -> JsonObject:
         """What `model` is called with by default: the row's settings, the run's, and the environment's tools."""
         return dict(self._turns.params)
-
-    @property
-    def local_resources(self) -> object:
-        """For our own harnesses: the session's instance, or None if that is in another process."""
-        return self._steps.session.instance if isinstance(self._steps.session, LocalSession) else None
 
     async def model(self, conversation: Addition, **params: Any) -> Response:
         """Call the policy. `params` are settings that replace the row's; None removes one."""
@@ -133,6 +127,11 @@ class Episode:
             return error_output("Invalid tool call arguments: expected a JSON object.")
         output: str = await self._steps.act(CallTool(name, dict(parsed)))
         return output
+
+
+def steps_of(episode: Episode) -> Steps:
+    """For our own harnesses, which need more than authors do."""
+    return episode._steps  # noqa: SLF001  The underscore only keeps it out of authors' sight.
 
 
 class ModelTurns:

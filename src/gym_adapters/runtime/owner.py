@@ -16,6 +16,7 @@ from contextlib import suppress
 from typing import Any, Protocol
 
 import anyio
+from attrs import define
 
 from gym_adapters.by_reference import ByReference
 from gym_adapters.control.host import ParticipantHost
@@ -49,21 +50,28 @@ class Permit(Protocol):
     def mark_restart(self) -> None: ...
 
 
+@define
+class Reached:
+    """How far a rollout has come. A server keeps it from one permit to the next."""
+
+    continues: str | None = None
+    """The checkpoint from which its servers were restored, until a runner has taken that up."""
+    last_step: str = "seed"
+    has_acted: bool = False
+    """Whether a step has begun that may have changed a session."""
+
+
 class IssuedPermit(ByReference):
     """A permit as its owner sees it."""
 
     entry: Entry
 
-    def __init__(self, owner: "Owner") -> None:
+    def __init__(self, owner: "Owner", reached: Reached | None = None) -> None:
         self.runner: Any = None
         self.is_revoked = False
         self.has_ended = False
         """Its outcome is written, though its session may still be closing."""
-        self.continues: str | None = None
-        """The checkpoint from which its servers were restored, until a runner has taken that up."""
-        self.last_step = "seed"
-        self.has_acted = False
-        """Whether a step has begun that may have changed a session."""
+        self.reached = reached or Reached()
         self._owner = owner
         self._steps: dict[int, RunningStep | None] = {}
 
@@ -85,7 +93,7 @@ class IssuedPermit(ByReference):
     def begin_step(self, ticket: int, name: str, step_type: StepType) -> Awaitable[None]:
         """The boundary before a step. It parks here during a checkpoint, and for good once the run stops."""
         self._steps[ticket] = None  # At once, since over a link `end_step` can overtake the rest.
-        self.last_step = name
+        self.reached.last_step = name
         return self._begin(ticket, name, step_type)
 
     def end_step(self, ticket: int) -> None:
@@ -109,7 +117,7 @@ class IssuedPermit(ByReference):
     async def snapshot(self, checkpoint_id: str) -> str | None:
         """Save a state that steps do not. Returns the checkpoint that a restored attempt continues, if any."""
         if self.runner is None:
-            return self.continues
+            return self.reached.continues
         with suppress(StaleAttemptError):
             continues: str | None = await self.runner.snapshot(checkpoint_id)
             return continues
@@ -122,7 +130,7 @@ class IssuedPermit(ByReference):
             raise StaleAttemptError(f"{self.entry.capture_key} was stopped.")
         self._steps[ticket] = owner.gate.begin_step(self.entry, name, step_type)
         if step_type is StepType.WAIT:
-            self.has_acted = True
+            self.reached.has_acted = True
 
 
 class Owner(ParticipantHost):
@@ -146,7 +154,7 @@ class Owner(ParticipantHost):
             permit.runner = await self.shard.make(permit, job, self.waiting_for)
             if permit.is_revoked or not self.is_running:
                 return None
-            permit.continues = None
+            permit.reached.continues = None
             with anyio.CancelScope(shield=True):
                 outcome: Outcome | None = await permit.runner.run()
             return outcome

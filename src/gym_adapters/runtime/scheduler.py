@@ -167,7 +167,7 @@ class Scheduler:
         environment = self.groups.entry_of(split_rollout_id(rollout_id)[0]).environment
         head = journal.Head.from_bytes(records.get(journal.HEAD, b"{}"))
         key = self._key_of(rollout_id, head.resamples)
-        permit.entry, caller, permit.continues = await self._checkpointer.admit(key, head.attempts)
+        permit.entry, caller, permit.reached.continues = await self._checkpointer.admit(key, head.attempts)
         permit.entry.value = permit
         job = Job(
             rollout_id=rollout_id,
@@ -177,13 +177,13 @@ class Scheduler:
             records=records,
             run_id=self.run_id,
             caller=caller,
-            continues=permit.continues,
+            continues=permit.reached.continues,
         )
         outcome = None
         try:
             outcome = await self._owner.run_job(permit, job)
         finally:
-            permit.entry.value = permit.continues
+            permit.entry.value = permit.reached.continues
             has_result = bool(outcome and outcome.result)
             is_over = has_result or self._permits.get(rollout_id) is not permit
             self._checkpointer.dismiss(key, permit.entry, has_result=has_result, is_over=is_over)

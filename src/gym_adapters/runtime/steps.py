@@ -22,7 +22,6 @@ import anyio
 from anyio import lowlevel
 from anyio.abc import TaskGroup
 
-from gym_adapters.engines.outages import Outages
 from gym_adapters.environments.driver import SessionDriver, StepClock
 from gym_adapters.environments.remote import ResourcesServer
 from gym_adapters.environments.session import Environment, Session
@@ -199,6 +198,16 @@ class Steps:
             finally:
                 self._idle = None
 
+    @contextmanager
+    def own_limit(self, seconds: float) -> Iterator[anyio.CancelScope]:
+        """For work of the agent's loop that is no step. Its time does not count as the loop's idle time."""
+        self._count(1)
+        try:
+            with self.services.work_timeouts.pausable(seconds) as deadline:
+                yield deadline
+        finally:
+            self._count(-1)
+
     # Running a step
 
     def _run(
@@ -278,19 +287,19 @@ class Steps:
         return None
 
     async def _timed_out(self, step: Step, label: str) -> Failure | Excused:
-        awaited: Outages | ResourcesServer | None = None
+        seconds, is_excused = self.settings.step_timeout, False
         if step.kind is StepKind.MODEL:
-            kind, awaited = FailureKind.MODEL_TIMEOUT, self.services.generations.outages
+            kind = FailureKind.MODEL_TIMEOUT
+            is_excused = await self.services.generations.outages.explains_timeout(seconds)
         elif not step.kind.in_session:
             kind = FailureKind.AGENT_TIMEOUT
-        elif awaited := self._driver.awaited_judge:
-            kind = FailureKind.JUDGE_FAILED
+        elif judge := self._driver.awaited_judge:
+            kind, is_excused = FailureKind.JUDGE_FAILED, await judge.explains_timeout(seconds)
         else:
             kind = self._environment.timeout_kind
-            awaited = self._environment if isinstance(self._environment, ResourcesServer) else None
-        seconds = self.settings.step_timeout
+            is_excused = isinstance(self._environment, ResourcesServer) and await self._environment.explains_timeout()
         failure = step.failure(kind, f"{label} did not finish within the step timeout of {seconds:g} s.")
-        return Excused(failure) if awaited and await awaited.explains_timeout() else failure
+        return Excused(failure) if is_excused else failure
 
     async def _restore(self, session: Session, state: bytes) -> None:
         services, deaths = self.services, self.journal.deaths

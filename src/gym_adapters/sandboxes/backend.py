@@ -5,7 +5,7 @@
 
 import socket
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import BinaryIO, Protocol
 
@@ -28,6 +28,14 @@ VARIABLES = {
 """Every backend sets these, so that a command gives the same on restored files."""
 
 
+class Processes(Protocol):
+    """Those of a running command. Any thread may call it, and it does not block."""
+
+    def running(self) -> set[int]: ...
+
+    def kill(self, pids: Iterable[int]) -> None: ...
+
+
 @frozen(kw_only=True)
 class Command:
     script: str
@@ -38,8 +46,10 @@ class Command:
     """Once it is set, nobody wants the result."""
     programs: tuple[Path, ...] = ()
     """Further files and folders of the host that it may read, under the same paths."""
-    on_listener: Callable[[socket.socket], None] | None = None
+    on_listener: Callable[[socket.socket, Processes], None] | None = None
     """Gets a socket that listens on `PORT` inside, before the command starts. It is the only way out."""
+    is_scoring: bool = False
+    """Whether a verifier runs it, so that it is worth a check of all files."""
 
 
 class Box(Protocol):

@@ -6,14 +6,11 @@ bwrap's stderr is that shell's alone, so a command's output cannot pass for a fa
 
 import json
 import os
-import re
 import shutil
 import signal
 import socket
 import subprocess
 import sys
-import time
-from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -22,8 +19,10 @@ from gym_adapters.sandboxes.backend import PORT, VARIABLES, Command
 from gym_adapters.sandboxes.folders import remove_tree
 from gym_adapters.sandboxes.layers import Layers
 from gym_adapters.sandboxes.supervising import SHELL, check_the_host, kills_for_memory, read_until_done
+from gym_adapters.sandboxes.watching import ConfinedProcesses, Usage
 from gym_core import FailureKind, SetupError
 from gym_core.parts import Parts
+from gym_core.rollout.excuses import Disturbed
 from gym_core.rollout.outcome import StepFailed
 from gym_core.sandbox.commands import ENDED, LEFT_PROCESSES, MIB, STARTED, CommandLimits, Completed, Limit, result_of
 from gym_core.sandbox.tree import FileTree
@@ -98,7 +97,17 @@ class _Overlay:
     def run(self, command: Command) -> Completed:
         kills_before = kills_for_memory()
         done = self._run(command)
+        if done.shows_a_kill and not command.on_listener:
+            # Nothing tells who sent a signal. But the command's own comes again, and one from the host does not.
+            self._layers.drop_fresh()
+            if command.stdin:
+                command.stdin.seek(0)
+            done = self._run(command)
         self._has_run = True
+        if (done.code or command.is_scoring) and not self._layers.is_intact():
+            raise Disturbed(
+                FailureKind.SESSION_LOST, f"Something outside the sandbox changed its files in {self._folder}."
+            )
         check_the_host(self._folder, command, done, kills_before)
         if done.limit is not Limit.DISK and self._layers.keep_fresh(command.limits.disk_mib * MIB):
             return done
@@ -115,7 +124,7 @@ class _Overlay:
             try:
                 ended = os.pidfd_open(process.pid)
                 stack.callback(os.close, ended)
-                usage = _Usage(first_pid, command.limits, self._layers.fresh_room)
+                usage = Usage(first_pid, command.limits, self._layers.fresh_room)
                 output, limit = read_until_done(command, process.stdout.fileno(), ended, usage.over_limit)
             finally:
                 _kill(process, first_pid)
@@ -153,7 +162,7 @@ class _Overlay:
             first_pid = json.loads(info)["child-pid"] if info else 0
             if command.on_listener and first_pid:
                 try:
-                    command.on_listener(_listener_in(first_pid))
+                    command.on_listener(_listener_in(first_pid), ConfinedProcesses(first_pid))
                 except BaseException:
                     _kill(process, first_pid)
                     raise
@@ -182,47 +191,6 @@ class _Overlay:
             arguments += ["--setenv", name, value]
         largest_file = (limits.disk_mib + 1) * MIB // 512
         return [*arguments, "/bin/sh", "-c", _FIRST_PROCESS, "sh", command.script, self._workdir, str(largest_file)]
-
-
-class _Usage:
-    """Without privileges there are no cgroups, so a command's use is looked at many times a second."""
-
-    def __init__(self, first_pid: int, limits: CommandLimits, fresh_room: Callable[[], int]) -> None:
-        self._its_proc = Path(f"/proc/{first_pid}/root/proc")
-        self._limits = limits
-        self._fresh_room = fresh_room
-        self._next_walk = 0.0
-
-    def over_limit(self) -> Limit | None:
-        most_bytes = self._limits.memory_mib * MIB
-        with suppress(OSError):  # It has just ended.
-            if self._its_proc.stat().st_dev == Path("/proc").stat().st_dev:  # It is still being set up.
-                return None
-            its_processes = [each for each in self._its_proc.iterdir() if each.name.isdigit()]
-            if len(its_processes) > self._limits.processes:
-                return Limit.PROCESSES
-            # The first count is quick, but has what forks share once for each of them.
-            if all(sum(map(count, its_processes)) > most_bytes for count in (_resident_bytes, _own_share_of_bytes)):
-                return Limit.MEMORY
-        if (began := time.monotonic()) > self._next_walk:
-            if self._fresh_room() > self._limits.disk_mib * MIB:
-                return Limit.DISK
-            self._next_walk = began + (time.monotonic() - began) * 5  # A large tree takes a fifth of the time at most.
-        return None
-
-
-def _resident_bytes(process: Path) -> int:
-    with suppress(OSError, ValueError):
-        _, resident, shared, *_ = (process / "statm").read_bytes().split()
-        return (int(resident) - int(shared)) * os.sysconf("SC_PAGE_SIZE")
-    return 0
-
-
-def _own_share_of_bytes(process: Path) -> int:
-    with suppress(OSError):
-        if found := re.search(rb"Pss_Anon: +(\d+) kB", (process / "smaps_rollup").read_bytes()):
-            return int(found[1]) * 1024
-    return _resident_bytes(process)
 
 
 def _kill(process: "subprocess.Popen[bytes]", first_pid: int) -> None:

@@ -13,7 +13,7 @@ from pydantic import BaseModel
 
 from gym_adapters.environments.resources import with_settings
 from gym_adapters.sandboxes import host_base
-from gym_adapters.sandboxes.sandbox import Sandbox, SandboxError
+from gym_adapters.sandboxes.sandbox import Sandbox
 from gym_core import FailureKind, InputError, Response
 from gym_core.parts import Parts
 from gym_core.rollout.outcome import StepFailed
@@ -125,12 +125,9 @@ class HarborTasks(Sandbox):
     async def run_tests(self) -> tuple[JsonObject | None, str]:
         """Their verdict, if they gave one, and the end of their output."""
         verifier = self.harbor.config.verifier
-        try:
-            # Nothing that the agent has left there may pass for a test or a reward.
-            cleared = await self.run("rm -rf /tests /logs/verifier && mkdir -p /logs/verifier")
-            await self.upload(self.harbor.folder / "tests", "/tests")
-        except SandboxError as error:
-            return None, str(error)
+        # Nothing that the agent has left there may pass for a test or a reward.
+        cleared = await self.run("rm -rf /tests /logs/verifier && mkdir -p /logs/verifier")
+        await self.upload(self.harbor.folder / "tests", "/tests")
         if cleared.code:
             return None, cleared.output[-_OUTPUT_KEPT:]
         done = await self.run(_script("/tests/test.sh"), timeout=verifier.timeout_sec, env=verifier.env)

@@ -64,6 +64,19 @@ class Layers:
             os.rmdir(self._fresh + b"/" + path)
         return True
 
+    def is_intact(self) -> bool:
+        """Whether the saved layer still has each file, at its size. It looks at them all."""
+        for path, node in self._tree.nodes.items():
+            try:
+                status = os.lstat(self._saved + b"/" + path)
+            except PermissionError:  # A command has shut us out of its folder.
+                continue
+            except OSError:
+                return False
+            if folders.size_of(status) != node.size:
+                return False
+        return True
+
     def drop_fresh(self) -> None:
         folders.remove_tree(self.fresh)
         self.fresh.mkdir()

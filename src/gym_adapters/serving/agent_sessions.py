@@ -125,7 +125,8 @@ class AgentSessions(ServedRollouts):
             "completed_activation": session.activations.completed,
             "has_saved_reply": session.activations.has_saved_reply,
         }
-        return {"session": described, "boundary": session.rollout and await self.saved(session.rollout, checkpoint_id)}
+        boundary, _ = await self.saved(session.rollout, checkpoint_id)  # A granted session has no parts here.
+        return {"session": described, "boundary": boundary}
 
     async def install(self, entry: Entry, record: JsonObject) -> None:
         if "task_digest" in record["session"]:
@@ -134,7 +135,7 @@ class AgentSessions(ServedRollouts):
         activations = Activations(saved.pop("completed_activation"), None, saved.pop("has_saved_reply"))
         entry.value = session = AgentSession(**saved, activations=activations)
         if record["boundary"]:
-            session.rollout = await self.restored(entry, record["boundary"])
+            session.rollout = await self.restored(entry, record["boundary"], record)
             self._names_in_use.add(session.rollout.name)
         return None
 
@@ -184,5 +185,5 @@ class AgentSessions(ServedRollouts):
             ending.done.set()
 
     def _grant(self, session: AgentSession) -> Grant:
-        is_untouched = not (session.rollout and session.rollout.has_acted)
+        is_untouched = not (session.rollout and session.rollout.reached.has_acted)
         return Grant(session.url, session.cookies, session.headers, is_untouched, session.environment_attempt)

@@ -15,14 +15,16 @@ from attrs import define, field
 
 from gym_adapters import signals
 from gym_adapters.engines.policy import FORGETS_ATTEMPTS
-from gym_adapters.runtime.owner import IssuedPermit, Owner
+from gym_adapters.runtime.owner import IssuedPermit, Owner, Reached
 from gym_adapters.storage.store import Store
 from gym_adapters.tasks import background_tasks
 from gym_adapters.workers.pool import Backend
 from gym_core import Caller, Delete, Entry, Outcome, Put, Request, StaleAttemptError
 from gym_core.checkpoint import participant
 from gym_core.checkpoint.declarations import Kind
+from gym_core.checkpoint.files import SHARED_PARTS
 from gym_core.identity import digest
+from gym_core.parts import Parts, own_and_shared
 from gym_core.rollout import binding, journal, served
 from gym_core.rollout.boundary import boundary_of, records_in, replacing
 from gym_core.rollout.job import Grant, Job
@@ -39,11 +41,9 @@ class ServedRollout:
     rollout_id: str
     name: str
     run_id: str = ""
-    continues: str | None = None
-    last_step: str = "seed"
-    has_acted: bool = False
+    reached: Reached = field(factory=Reached)
     permit: IssuedPermit | None = None
-    """While it runs. It then has the newer `continues`, `last_step` and `has_acted`."""
+    """While it runs."""
     is_retired: bool = False
     done: anyio.Event | None = field(default=None, repr=False)
 
@@ -112,9 +112,8 @@ class ServedRollouts(Owner):
         self, entry: Entry, rollout: ServedRollout, caller: Caller, row: JsonObject, grant: Grant | None
     ) -> Outcome:
         """Run it from its journal to its outcome."""
-        permit = rollout.permit = IssuedPermit(self)
+        permit = rollout.permit = IssuedPermit(self, rollout.reached)
         permit.entry = entry
-        permit.continues, permit.last_step, permit.has_acted = rollout.continues, rollout.last_step, rollout.has_acted
         done = rollout.done = anyio.Event()
         try:
             is_new = not rollout.run_id
@@ -138,7 +137,7 @@ class ServedRollouts(Owner):
                 run_id=rollout.run_id,
                 journal_owner=rollout.owner,
                 caller=caller,
-                continues=rollout.continues,
+                continues=rollout.reached.continues,
                 grant=grant,
             )
             outcome = await self._run_until_cancelled(permit, job)
@@ -146,11 +145,6 @@ class ServedRollouts(Owner):
                 raise StaleAttemptError(f"{entry.capture_key} was retired or replaced while it ran.")
             return outcome
         finally:
-            rollout.continues, rollout.last_step, rollout.has_acted = (
-                permit.continues,
-                permit.last_step,
-                permit.has_acted,
-            )
             rollout.permit = None
             done.set()
 
@@ -158,35 +152,36 @@ class ServedRollouts(Owner):
         if not self.store.error:
             self.store.write([Delete(rollout.owner), Delete(_JOURNALS + rollout.rollout_id, rollout.name)])
 
-    async def saved(self, rollout: ServedRollout, checkpoint_id: str) -> JsonObject:
-        """The rollout's boundary."""
-        continues = await rollout.permit.snapshot(checkpoint_id) if rollout.permit else rollout.continues
-        now = rollout.permit or rollout
-        known = {"name": rollout.name, "run_id": rollout.run_id, "continues": continues, "has_acted": now.has_acted}
-        return boundary_of(await self.store.read_whole(rollout.owner), now.last_step) | known
+    async def saved(self, rollout: ServedRollout | None, checkpoint_id: str) -> tuple[JsonObject | None, Parts]:
+        """The rollout's boundary, and the shared parts that go beside it."""
+        if rollout is None:
+            return None, {}
+        reached = rollout.reached
+        continues = await rollout.permit.snapshot(checkpoint_id) if rollout.permit else reached.continues
+        known = {"name": rollout.name, "run_id": rollout.run_id, "continues": continues, "has_acted": reached.has_acted}
+        records, shared = own_and_shared(await self.store.read_whole(rollout.owner))
+        return boundary_of(records, reached.last_step) | known, shared
 
-    async def restored(self, entry: Entry, boundary: JsonObject) -> ServedRollout:
+    async def restored(self, entry: Entry, boundary: JsonObject, record: JsonObject) -> ServedRollout:
         assert entry.episode
-        records, rollout_id = records_in(boundary["journal"]), entry.episode.rollout_id
-        rollout = ServedRollout(
-            rollout_id, boundary["name"], boundary["run_id"], boundary["continues"], boundary["next"]
-        )
-        rollout.has_acted = boundary["has_acted"]
-        named = [Put(_JOURNALS + rollout_id, rollout.name, rollout.run_id.encode())] if rollout.run_id else []
+        records = records_in(boundary["journal"]) | record.get(SHARED_PARTS, {})
+        reached = Reached(boundary["continues"], boundary["next"], boundary["has_acted"])
+        rollout = ServedRollout(entry.episode.rollout_id, boundary["name"], boundary["run_id"], reached)
+        named = [Put(_JOURNALS + rollout.rollout_id, rollout.name, rollout.run_id.encode())] if rollout.run_id else []
         await self.store.write([*named, *replacing(rollout.owner, records)])
         return rollout
 
     async def export(self, entry: Entry, checkpoint_id: str) -> JsonObject | None:
-        boundary = await self.saved(entry.value, checkpoint_id) if entry.value else None
+        boundary, shared = await self.saved(entry.value, checkpoint_id)
         if self.gate.kind is Kind.ENVIRONMENT:
-            return {"task_digest": entry.task_digest, "boundary": boundary}
-        return {"session": {"task_digest": entry.task_digest}, "episode": boundary}
+            return {"task_digest": entry.task_digest, "boundary": boundary, SHARED_PARTS: shared}
+        return {"session": {"task_digest": entry.task_digest}, "episode": boundary, SHARED_PARTS: shared}
 
     async def install(self, entry: Entry, record: JsonObject) -> None:
         is_environment = self.gate.kind is Kind.ENVIRONMENT
         entry.task_digest = (record if is_environment else record["session"])["task_digest"]
         if boundary := record["boundary" if is_environment else "episode"]:
-            entry.value = await self.restored(entry, boundary)
+            entry.value = await self.restored(entry, boundary, record)
 
     async def free(self, entry: Entry) -> None:
         if rollout := self.rollout_of(entry):

@@ -8,6 +8,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 from typing import Any, Self
 from urllib.parse import quote, unquote
+from weakref import WeakValueDictionary
 
 import anyio
 from attrs import define, field, frozen
@@ -41,7 +42,7 @@ from gym_core import (
 from gym_core.checkpoint.declarations import CheckpointMode
 from gym_core.checkpoint.marks import ClosedIds
 from gym_core.identity import digest
-from gym_core.parts import Parts
+from gym_core.parts import SHARED, ChangedParts, Parts, update
 from gym_core.rollout.actions import Action, CallTool, Move, Seed, Verify
 from gym_core.rollout.excuses import Disturbed
 from gym_core.rollout.outcome import StepFailed
@@ -74,12 +75,20 @@ class SessionCookie:
 
 
 @define
+class _Content:
+    """Of a shared part. Sessions hold it by this, since `bytes` takes no weak reference."""
+
+    body: bytes
+
+
+@define
 class ServedSession:
     facts: SessionFacts
     driver: SessionDriver | None = None
     """None once a verify has used the instance up."""
     deadline: anyio.CancelScope = field(factory=anyio.CancelScope)
     lock: anyio.Lock = field(factory=lambda: anyio.Lock(fast_acquire=True))
+    contents: dict[str, _Content] = field(factory=dict)
 
 
 class Sessions(ParticipantHost):
@@ -102,6 +111,7 @@ class Sessions(ParticipantHost):
         self._path = store
         self._step_timeout = step_timeout
         self._closed = ClosedIds()
+        self._contents: WeakValueDictionary[str, _Content] = WeakValueDictionary()
         self._timeouts = Timeouts()
         waits = Waits(self._timeouts, timeout=outage_timeout)  # A step that waits for its judge is not stuck.
         waits.on_change = self.waiting_for.give
@@ -284,6 +294,7 @@ class Sessions(ParticipantHost):
         driver = SessionDriver(instance, self._judges, pins_judges=False)  # A server outlives its judge's weights.
         entry.value.driver = driver
         if facts.state is not None:
+            update(facts.parts, self._held_once(entry.value, facts.parts))
             await instance.restore(facts.state, facts.parts)
         return driver
 
@@ -301,8 +312,20 @@ class Sessions(ParticipantHost):
             raise SessionLostError(AFTER_A_SIGNAL)
         if not isinstance(action, Verify):
             entry.steps += 1
+            result = result._replace(parts=self._held_once(session, result.parts))
             session.facts.note(idempotency_key, result, max_bytes() // 2)  # Base64 and names take the rest.
         return result.reply
+
+    def _held_once(self, session: ServedSession, changed: ChangedParts) -> ChangedParts:
+        """The same, with the very bytes that other sessions hold of equal content."""
+        held = dict(changed)
+        for name, content in changed.items():
+            if content is None:
+                session.contents.pop(name, None)
+            elif name.startswith(SHARED):
+                session.contents[name] = self._contents.setdefault(name, _Content(content))
+                held[name] = session.contents[name].body
+        return held
 
     async def _end(self, entry: Entry) -> None:
         if entry.value:

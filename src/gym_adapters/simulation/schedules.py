@@ -103,11 +103,11 @@ class Schedule:
                     successor.start()
             case "cancel the block" | "cancel the call":
                 trainer.cancel(trouble.split()[-1])
-            case "outage":
+            case "outage" | "hang":
                 engine = rng.choice(["policy", "judge"]) if plan.has_judge else "policy"
                 outage, seconds = rng.choice(["refuses", "answers 429"]), rng.choice([0.3, 1.0, 1.0, 10.0])
                 # A hang that ends while the engine is probed costs an attempt, so there must be one to spare.
-                if plan.max_attempts > 1 and not world.outages and rng.random() < 0.15:
+                if trouble == "hang" or (plan.max_attempts > 1 and not world.outages and rng.random() < 0.15):
                     outage, seconds = "hangs", 45.0
                 world.note(f"the {engine} {outage} for {seconds} s")
                 world.outages[engine] = outage, world.time() + seconds

@@ -1,5 +1,6 @@
 """A participant's part of a checkpoint directory: NeMo Gym's manifest and records, and our index beside them."""
 
+import base64
 import json
 import re
 from collections.abc import Collection, Iterator
@@ -16,6 +17,7 @@ from gym_core.checkpoint.messages import Strict, WireEpisodeId, parsed
 from gym_core.checkpoint.replies import Lenient, ParticipantManifest
 from gym_core.identity import EpisodeId, digest, sha256
 from gym_core.migrations import PARTICIPANT_INDEX, PARTICIPANT_MANIFEST, DocumentFormat
+from gym_core.parts import Parts, shared_name
 from gym_core.strict_json import JsonObject
 
 _Model = TypeVar("_Model", bound=Lenient)
@@ -23,6 +25,9 @@ _Model = TypeVar("_Model", bound=Lenient)
 MANIFEST = "manifest.json"
 SIDE = "side"
 """A key of exported fields that goes into the index, because the record's own fields are fixed."""
+SHARED_PARTS = "shared_parts"
+"""Another, for contents by their digests. The index has each once, on a line of its own, whoever holds it."""
+_CONTENT_LINE = re.compile(rb'^\{"content":"([^"\n]*)"\}$', re.MULTILINE)
 
 
 class Record(Strict):
@@ -40,6 +45,7 @@ class IndexLine(Lenient):
     record_sha256: str
     side: Any
     side_digest: str
+    shared_parts: list[str] = Field(default_factory=list)
 
 
 RECORDS: dict[Kind, type[Record]] = {
@@ -73,15 +79,17 @@ class Exported:
     is_run: bool
     staging_keys: frozenset[str]
     """The entries of the trainer's own token store that the record names."""
+    shared_parts: Parts
 
     @classmethod
     def of(cls, kind: Kind, key: str, episode: EpisodeId, fields: JsonObject) -> Self:
         named = {_KEY_FIELDS[kind]: key} if kind in _KEY_FIELDS else {}
         record = {"episode_id": WireEpisodeId.of(episode).model_dump(), **named, **fields}
-        side = record.pop(SIDE, None)
+        side, shared = record.pop(SIDE, None), record.pop(SHARED_PARTS, {})
         parsed(RECORDS[kind], record)
         line = json.dumps(record, allow_nan=False).encode() + b"\n"
-        return cls(episode, line, strict_json.dumps(side), record.get("episode") is not None, _staging_keys(record))
+        is_run = record.get("episode") is not None
+        return cls(episode, line, strict_json.dumps(side), is_run, _staging_keys(record), shared)
 
 
 def encode(
@@ -93,8 +101,14 @@ def encode(
     index = [header.model_dump_json().encode() + b"\n"]
     for record in records:
         side = strict_json.loads(record.side, any_depth=True)
-        line = {"episode_id": WireEpisodeId.of(record.episode).model_dump(), "record_sha256": sha256(record.line)}
-        index.append(strict_json.dumps(line | {"side": side, "side_digest": digest(side)}) + b"\n")
+        line: JsonObject = {"episode_id": WireEpisodeId.of(record.episode).model_dump()}
+        line["record_sha256"] = sha256(record.line)
+        line |= {"side": side, "side_digest": digest(side)}
+        if record.shared_parts:
+            line[SHARED_PARTS] = sorted(record.shared_parts)
+        index.append(strict_json.dumps(line) + b"\n")
+    shared = {name: part for record in records for name, part in record.shared_parts.items()}
+    index += [b'{"content":"%s"}\n' % base64.b64encode(part) for part in shared.values()]
     whole = sha256(content)
     manifest = ParticipantManifest(
         schema_version=PARTICIPANT_MANIFEST.version,
@@ -158,6 +172,7 @@ def decode(
         raise damaged(f"{name} holds {len(lines)} of {manifest.record_count} records")
     is_whole = sha256(content) == manifest.records_sha256 and len(lines) == manifest.record_count
     known = None if index is None else {each.record_sha256: each for each in read_index(index)[1]}
+    shared = _shared_parts_in(index or b"")
     stored, lost = [], {}
     unmatched = dict(known or {})
     for number, line in enumerate(lines, 1):
@@ -172,7 +187,7 @@ def decode(
             if scope is None or key in scope:
                 if known is not None and fingerprint not in known:
                     raise ValueError("its line in the index is damaged")
-                stored.append(_stored(manifest.kind, record, known[fingerprint].side if known else None))
+                stored.append(_stored(manifest.kind, record, known[fingerprint] if known else None, shared))
         except (ValueError, KeyError, TypeError, RecursionError) as error:
             if key is None:
                 raise damaged(f"line {number} of {name} is no record") from None
@@ -199,11 +214,26 @@ def _staging_keys(record: JsonObject) -> frozenset[str]:
     return frozenset(keys)
 
 
-def _stored(kind: Kind, record: JsonObject, side: Any) -> Stored:
+def _shared_parts_in(index: bytes) -> Parts:
+    """A damaged one gets a name that nobody asks for."""
+    found = {}
+    for encoded in _CONTENT_LINE.findall(index):
+        with suppress(ValueError):
+            content = base64.b64decode(encoded)
+            found[shared_name(content)] = content
+    return found
+
+
+def _stored(kind: Kind, record: JsonObject, line: IndexLine | None, shared: Parts) -> Stored:
     checked = parsed(RECORDS[kind], record)
     episode = checked.episode_id.episode
     key = record[_KEY_FIELDS[kind]] if kind in _KEY_FIELDS else episode.rollout_id
-    return Stored(key, episode, {**vars(checked), SIDE: side})
+    fields = {**vars(checked), SIDE: line and line.side}
+    if line and line.shared_parts:
+        if not all(name in shared for name in line.shared_parts):
+            raise ValueError("a file that it holds is damaged in the index")
+        fields[SHARED_PARTS] = {name: shared[name] for name in line.shared_parts}
+    return Stored(key, episode, fields)
 
 
 def read_index(index: bytes) -> tuple[IndexHeader, list[IndexLine]]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from gym_core.errors import InputError
 from gym_core.migrations import BOUNDARY, version_in
-from gym_core.parts import SHARED, shared_name
+from gym_core.parts import SHARED
 from gym_core.records import Change, Delete, Put
 from gym_core.rollout.journal import CUT, OUTCOME, Journal
 from gym_core.strict_json import JsonObject
@@ -52,8 +52,8 @@ def records_in(*packed: Any) -> dict[str, bytes]:
         for slot, text in part["records"].items()
     ]
     records = {each.slot: each.body for each in BOUNDARY.upgraded(stored, version, _NAME, InputError)}
-    if any(slot.startswith(SHARED) and slot != shared_name(body) for slot, body in records.items()):
-        raise InputError("A saved file does not match its digest.")  # Other rollouts would get it too.
+    if any(slot.startswith(SHARED) for slot in records):  # Nothing has checked it, and others would get it too.
+        raise InputError("A shared part belongs in the index, and not in a record.")
     Journal("restored", records)
     return records
 

@@ -5,7 +5,7 @@ from typing import Any, Self
 from attrs import asdict, define, field
 
 from gym_core import parts, strict_json
-from gym_core.checkpoint.files import SIDE
+from gym_core.checkpoint.files import SHARED_PARTS, SIDE
 from gym_core.errors import InputError
 from gym_core.identity import digest
 from gym_core.parts import ChangedParts
@@ -56,14 +56,15 @@ class SessionFacts:
         """NeMo Gym's record has only the state. The rest goes beside it."""
         side = asdict(self, recurse=False) | {"steps": steps}
         del side["state"]
+        own, shared = parts.own_and_shared(self.parts)
         if self.parts:
-            side |= {"parts": parts.to_json(self.parts), "changed_parts": parts.to_json(self.changed_parts)}
+            side |= {"parts": parts.to_json(own), "changed_parts": list(self.changed_parts)}
         else:
             del side["parts"], side["changed_parts"], side["has_outgrown_replies"]
         try:
-            return {"state": strict_json.loads(state), SIDE: side}
+            return {"state": strict_json.loads(state), SIDE: side, SHARED_PARTS: shared}
         except ValueError:  # It holds NaN or an infinity, which a record must not.
-            return {"state": state.decode(), SIDE: side | {"is_text": True}}
+            return {"state": state.decode(), SIDE: side | {"is_text": True}, SHARED_PARTS: shared}
 
     @classmethod
     def from_record(cls, record: JsonObject) -> tuple[Self, int]:
@@ -73,6 +74,6 @@ class SessionFacts:
         side = dict(record[SIDE])
         steps, is_text = side.pop("steps"), side.pop("is_text", False)
         state = record["state"].encode() if is_text else strict_json.dumps(record["state"])
-        side["parts"] = parts.whole_from_json(side.get("parts", {}))
-        side["changed_parts"] = parts.from_json(side.get("changed_parts", {}))
+        side["parts"] = parts.whole_from_json(side.get("parts", {})) | record.get(SHARED_PARTS, {})
+        side["changed_parts"] = {name: side["parts"].get(name) for name in side.get("changed_parts", ())}
         return cls(**side, state=state), steps

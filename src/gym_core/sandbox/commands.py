@@ -1,5 +1,6 @@
 """A command's limits and its result. Running into a limit is the model's own doing, so it is a result too."""
 
+import re
 from enum import StrEnum
 
 from attrs import frozen
@@ -15,7 +16,9 @@ FLOOD_BYTES = 64 * MIB
 STARTED, LEFT_PROCESSES, ENDED = "started", "left processes", "ended"
 """The lines with which a sandbox's first process reports."""
 
-_KILLED, _TERMINATED = 137, 143
+_KILLED = 137
+_SIGNALLED = (129, 130, _KILLED, 143)  # SIGHUP, SIGINT, SIGKILL and SIGTERM, as a shell reports them.
+_NOTICE_OF_A_KILL = re.compile(rb"(?:^|[0-9] +)(?:Killed|Terminated|Hangup)(?:$|  )|\.SIG(?:KILL|TERM): ", re.MULTILINE)
 
 
 class Limit(StrEnum):
@@ -89,6 +92,11 @@ class Completed:
         """Its stdout and stderr together. A long one has lost its middle."""
         return self.raw_output.decode(errors="replace")
 
+    @property
+    def shows_a_kill(self) -> bool:
+        """Whether a signal seems to have ended one of its processes, by its code or by what shells and Python say."""
+        return not self.limit and (self.code in _SIGNALLED or _NOTICE_OF_A_KILL.search(self.raw_output) is not None)
+
     def for_the_model(self, limits: CommandLimits) -> str:
         lines = [self.output.removesuffix("\n")] if self.raw_output else []
         if self.limit:
@@ -116,10 +124,16 @@ def result_of(code: int, report: str, output: bytes, limit: Limit | None, *, has
     return Completed(code, output, left_processes=LEFT_PROCESSES in lines)
 
 
-def harness_is_scored(done: Completed, last: Response, *, has_its_reply: bool) -> bool:
-    """It is if it ended by itself or by the model's doing, and not if it broke down. `last` is its last reply."""
-    was_killed_by_a_command = bool(last.tool_calls) and done.code in (_KILLED, _TERMINATED)
-    if done.limit or last.truncated or was_killed_by_a_command:
+def harness_is_scored(done: Completed, last: Response, *, has_its_reply: bool, is_retry: bool) -> bool:
+    """It is if it ended by itself or by the model's doing, and not if it broke down. `last` is its last reply.
+
+    Nothing tells who has killed a harness. But a command of the model's does it again, and the host does not.
+    """
+    if done.limit or last.truncated:
+        return True
+    if last.tool_calls and done.code in _SIGNALLED:
+        if not is_retry:
+            raise Disturbed(FailureKind.SESSION_LOST, "A signal ended the harness.")
         return True
     return done.code == 0 and has_its_reply
 

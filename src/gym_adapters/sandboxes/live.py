@@ -1,0 +1,210 @@
+"""One session of a `Sandbox`: its box, and the files that it has yet to save."""
+
+import math
+import os
+import posixpath
+import shlex
+import socket
+import tempfile
+import threading
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, BinaryIO
+
+import anyio
+from attrs import evolve
+
+from gym_adapters.environments.tools import ToolError
+from gym_adapters.limits import check_positive
+from gym_adapters.sandboxes.backend import Box, Command, Processes
+from gym_adapters.threads import in_thread
+from gym_core import DeclarationError, SetupError, strict_json
+from gym_core.parts import OWN, ChangedParts, Parts
+from gym_core.rollout.actions import Verify
+from gym_core.sandbox.commands import FLOOD_BYTES, MIB, CommandLimits, Completed
+from gym_core.sandbox.tree import FileTree
+
+if TYPE_CHECKING:
+    from gym_adapters.sandboxes.sandbox import Sandbox
+
+_LAYOUT = OWN + "layout"
+_LONGEST_SCRIPT = 120_000  # Linux takes 128 KiB as one argument.
+
+
+class SandboxError(ToolError):
+    """A command or a file that the sandbox cannot take. In a tool it goes to the model."""
+
+
+class LiveSandbox:
+    """One session's box. It is opened by its first command, when the task's settings are known."""
+
+    def __init__(self, settings: "Sandbox") -> None:
+        self._settings = settings
+        self._tree = FileTree()
+        self._box: Box | None = None
+        self._is_closed = False
+        self._wrecked: Completed | None = None
+        """What each command gives, once the model's doing has kept a verifier from writing its tests."""
+        self._new_layout: ChangedParts = {}
+        self._one_at_a_time = threading.Lock()
+
+    @property
+    def _is_verifying(self) -> bool:
+        step = self._settings.__gym_step__
+        return step is not None and isinstance(step.action, Verify)
+
+    def limits(self) -> CommandLimits:
+        given = self._settings
+        check_positive(command_timeout=given.command_timeout, memory_mib=given.memory_mib, disk_mib=given.disk_mib)
+        check_positive(max_processes=given.max_processes, max_output_bytes=given.max_output_bytes)
+        disk_mib = given.disk_mib
+        if self._is_verifying:
+            disk_mib += math.ceil(self._tree.room / MIB)  # A model that fills the disk must not stop its tests.
+        return CommandLimits(
+            seconds=given.command_timeout,
+            memory_mib=given.memory_mib,
+            processes=given.max_processes,
+            output_bytes=given.max_output_bytes,
+            disk_mib=disk_mib,
+        )
+
+    async def run(
+        self,
+        script: str,
+        *,
+        env: Mapping[str, str] | None = None,
+        seconds: float | None = None,
+        output_bytes: int | None = None,
+        stdin: BinaryIO | None = None,
+        programs: tuple[Path, ...] = (),
+        on_listener: Callable[[socket.socket, Processes], None] | None = None,
+    ) -> Completed:
+        if "\0" in script or len(script.encode()) > _LONGEST_SCRIPT:
+            raise SandboxError(f"A command may have {_LONGEST_SCRIPT} bytes, and no NUL. Write long text to a file.")
+        if self._wrecked:
+            return self._wrecked
+        limits = self.limits()
+        limits = evolve(limits, seconds=seconds or limits.seconds, output_bytes=output_bytes or limits.output_bytes)
+        variables = {**self._settings.env, **(env or {})}
+        command = Command(
+            script=script,
+            limits=limits,
+            env=variables,
+            stdin=stdin,
+            programs=programs,
+            on_listener=on_listener,
+            is_scoring=self._is_verifying,
+        )
+        if step := self._settings.__gym_step__:
+            # A command that hangs is a result, and no timeout of its step. A backend may run it twice.
+            step.driver.allow(2 * limits.seconds)
+        try:
+            return await in_thread(self._run, command)
+        except anyio.get_cancelled_exc_class():
+            command.stop.set()
+            with anyio.CancelScope(shield=True):  # What it has changed so far belongs to this step.
+                await in_thread(self._wait_until_unused)
+            raise
+
+    async def read(self, path: str) -> bytes | None:
+        script = f"test -f {quoted(path)} && head -c {FLOOD_BYTES + 1} {quoted(path)}"
+        done = await self.run(f"{{ {script}; }} 2>/dev/null", output_bytes=FLOOD_BYTES)
+        return None if done.code else done.raw_output
+
+    async def existing(self, path: str) -> bytes:
+        if (content := await self.read(path)) is None:
+            raise SandboxError(f"{path} is not a file, or is larger than {FLOOD_BYTES // MIB} MiB.")
+        return content
+
+    async def feed(self, script: str, content: str | bytes, path: str) -> None:
+        """Run a command that writes `path` from its stdin.
+
+        A verifier's write that fails, works on fresh files, and fails again was stopped by the model. Raising would
+        spare it its score.
+        """
+        done = await self.run_on(script, content)
+        if not done.code or self._wrecked:
+            return
+        cause = self.limits().note_on(done.limit) if done.limit else done.output.strip()
+        if not (self._is_verifying and await self._works_afresh(script, content)):
+            raise SandboxError(f"Cannot write {path}: {cause}")
+        if (await self.run_on(script, content)).code:
+            self._wrecked = Completed(127, f"What the model has left keeps {path} from being written: {cause}".encode())
+
+    async def run_on(self, script: str, content: str | bytes) -> Completed:
+        with tempfile.TemporaryFile() as stdin:
+            await in_thread(stdin.write, content.encode() if isinstance(content, str) else content)
+            stdin.seek(0)
+            return await self.run(script, stdin=stdin)
+
+    async def _works_afresh(self, script: str, content: str | bytes) -> bool:
+        fresh = LiveSandbox(self._settings)
+        try:
+            return not (await fresh.run_on(script, content)).code
+        finally:
+            await fresh.close()
+
+    def take_changes(self) -> ChangedParts:
+        layout, self._new_layout = self._new_layout, {}
+        return {**layout, **self._tree.take_changes()}
+
+    async def restore(self, parts: Parts) -> None:
+        if not parts:
+            return
+        if parts[_LAYOUT] != self._layout():
+            raise LookupError("its files were saved with another backend, image or working folder")
+        await in_thread(self._restore, parts)
+
+    async def close(self) -> None:
+        await in_thread(self._close)
+
+    def _layout(self) -> bytes:
+        """What the saved files are relative to. An image goes by its name, since it may be elsewhere next time."""
+        given = self._settings
+        return strict_json.dumps([type(given.backend).__name__, given.image and Path(given.image).name, given.workdir])
+
+    def _open(self, contents: Parts) -> Box:
+        given = self._settings
+        if self._is_closed:
+            raise SandboxError("The session has ended.")
+        if not posixpath.isabs(given.workdir) or ".." in given.workdir.split("/"):
+            raise DeclarationError(f"{type(given).__name__}.workdir is {given.workdir!r}. Give an absolute path.")
+        self._box = given.backend.open(image_at(given.image), given.workdir, self._tree, contents)
+        return self._box
+
+    def _restore(self, parts: Parts) -> None:
+        with self._one_at_a_time:
+            self._tree = FileTree.from_parts(parts)
+            self._open(parts)
+
+    def _run(self, command: Command) -> Completed:
+        with self._one_at_a_time:
+            if self._box is None:
+                self._new_layout = {_LAYOUT: self._layout()}
+            return (self._box or self._open({})).run(command)
+
+    def _wait_until_unused(self) -> None:
+        with self._one_at_a_time:
+            return
+
+    def _close(self) -> None:
+        with self._one_at_a_time:
+            box, self._box, self._is_closed = self._box, None, True
+            if box:
+                box.close()
+
+
+def image_at(image: str | os.PathLike[str] | None) -> Path | None:
+    if image is None:
+        return None
+    folder = Path(image).resolve()
+    if folder == folder.parent:
+        raise SetupError("The image is this machine's own root. For its system folders, set `image = None`.")
+    if not os.path.lexists(folder / "bin/sh") and not (folder / "bin").is_symlink():
+        raise SetupError(f"The image {image} has no bin/sh. Give the folder of an unpacked root file system.")
+    return folder
+
+
+def quoted(path: Any) -> str:
+    """A name that begins with a dash stays a name."""
+    return shlex.quote(posixpath.join(".", path))

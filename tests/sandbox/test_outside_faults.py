@@ -1,0 +1,89 @@
+"""What the host does to a sandbox never becomes a score. Only processes and files that a test has made are touched."""
+
+import os
+import signal
+import uuid
+from contextlib import suppress
+from pathlib import Path
+
+import anyio
+import pytest
+
+from gym_adapters import Bubblewrap, Sandbox
+from gym_core.sandbox.commands import Completed
+from support.command import wait_for
+from support.harness import run_one, tool_outputs
+from support.sandboxed import Described, commands, processes_marked_under, turn_of
+
+pytestmark = pytest.mark.anyio
+
+
+@pytest.mark.parametrize("after", ["", "; echo went on"], ids=["by its code", "by the shell's notice"])
+async def test_a_command_whose_process_the_host_kills_runs_again_on_the_same_files(after):
+    name = f"nap-{uuid.uuid4().hex}"
+    nap = 'mkfifo /dev/shm/pipe; trap "exit 0" USR1; while :; do read -t 0.05 <> /dev/shm/pipe; done'
+    script = f"echo x >> log; (exec -a {name} bash -c '{nap}'){after}"
+
+    def napping(but=()):
+        return [pid for pid in processes_marked_under(name) if pid not in but and has_its_trap(Path("/proc", pid))]
+
+    def has_its_trap(process):
+        with suppress(OSError):
+            caught = int((process / "status").read_text().partition("SigCgt:")[2].split()[0], 16)
+            return (process / "cmdline").read_text().startswith(name) and caught & 1 << (signal.SIGUSR1 - 1)
+        return False
+
+    def kill_the_first_and_wake_the_second():
+        [first] = wait_for(napping)
+        os.kill(int(first), signal.SIGKILL)
+        [second] = wait_for(lambda: napping(but=[first]))
+        os.kill(int(second), signal.SIGUSR1)
+
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(anyio.to_thread.run_sync, kill_the_first_and_wake_the_second)
+        outcome = await run_one(Described, commands(script))
+
+    [output] = tool_outputs(outcome)
+    assert "Killed" not in output and output.endswith("[exit code 0]")
+    assert outcome.result["files"].endswith("seeded\nx\n")
+
+
+async def test_a_command_that_kills_itself_is_a_result_and_counts_once():
+    outcome = await run_one(Described, commands("echo x >> log; kill -9 $$"))
+    assert tool_outputs(outcome)[0].endswith("[exit code 137]") and outcome.result["files"].endswith("seeded\nx\n")
+
+
+@pytest.mark.parametrize("harm", [Path.unlink, lambda file: file.write_text("")], ids=["deleted", "emptied"])
+@pytest.mark.parametrize("then", [(), ("grep seeded log",)], ids=["verify", "command"])
+async def test_live_files_that_the_host_harms_come_back_from_the_journal(tmp_path, monkeypatch, harm, then):
+    monkeypatch.setenv("GYM_SANDBOX_DIR", str(tmp_path))
+
+    def model(request):
+        if turn_of(request) == 0:
+            [file] = tmp_path.glob("*/*/*/saved/sandbox/log")
+            harm(file)
+        return commands(*then)(request)
+
+    outcome = await run_one(Described, model, max_attempts=1)
+    assert outcome.result["files"].endswith("seeded\n")
+    assert tool_outputs(outcome) == ["seeded\n[exit code 0]"] * len(then)
+
+
+async def test_a_passing_fault_in_a_verifiers_write_is_not_blamed_on_the_model():
+    faults = [Completed(1, b"cat: write error: Input/output error")]
+
+    class Flaky(Bubblewrap):
+        def open(self, *args):
+            box = super().open(*args)
+            run = box.run
+            box.run = lambda command: faults.pop() if command.stdin and faults else run(command)
+            return box
+
+    class Graded(Sandbox):
+        backend = Flaky()
+
+        async def verify(self, response):
+            await self.write("test.sh", "true")
+            return (await self.run("sh test.sh")).code == 0
+
+    assert (await run_one(Graded, commands())).reward == 1 and not faults

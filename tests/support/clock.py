@@ -1,0 +1,31 @@
+"""A clock that a test can put forward, so that a timeout passes when the test says and never because of load."""
+
+import asyncio
+import time
+
+import anyio
+
+from gym_adapters import timeouts
+
+LIMIT = 40.0
+"""A timeout that no test reaches by itself."""
+
+
+class Clock:
+    def __init__(self, monkeypatch):
+        self._skipped = 0.0
+        self._loop = asyncio.get_running_loop()
+        monkeypatch.setattr(timeouts, "monotonic", self.now)
+        self._loop.time = self.now  # For the rest of this loop's life, since its time must not go back.
+
+    def now(self):
+        return time.monotonic() + self._skipped
+
+    def skip(self, seconds=LIMIT + 1):
+        """From any thread."""
+        self._skipped += seconds
+        self._loop.call_soon_threadsafe(bool)
+
+    async def hang(self):
+        self.skip()
+        await anyio.sleep_forever()
