@@ -15,13 +15,16 @@ export GYM_BWRAP ?= $(abspath $(BWRAP))
 # Without cached bytecode each child process compiles its imports again, which slows the tests and skews start times.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-thorough test-fast test-oldest test-engines test-vllm test-sglang check test-all smoke coverage soak bench clean
+.PHONY: run test test-slow test-thorough test-fast test-oldest test-engines test-vllm test-sglang check test-all smoke coverage soak bench clean
 
 run: $(MODELS)/.ready
 	$(MODELS)/bin/gym eval run --environment guess_number --num-repeats 4 --output results/guess_number.jsonl
 
 test: $(DEV)/.ready $(BWRAP)
-	$(DEV)/bin/pytest -q $(PARALLEL) -m "not thorough"
+	$(DEV)/bin/pytest -q $(PARALLEL) -m "not thorough and not slow"
+
+test-slow: $(DEV)/.ready $(BWRAP)
+	$(DEV)/bin/pytest -q $(PARALLEL) -m "slow and not thorough"
 
 # Each child is a new interpreter here, as it is for a user, and not a fork (tests/support/forks.py).
 test-thorough: $(DEV)/.ready $(BWRAP)
@@ -43,7 +46,7 @@ check: $(DEV)/.ready
 	$(DEV)/bin/lint-imports
 
 # Real models and real peers. `smoke` is one test for each.
-test-all: test test-thorough $(MODELS)/.peers-ready
+test-all: test test-slow test-thorough $(MODELS)/.peers-ready
 	scripts/offline $(MODELS)/bin/pytest -q tests/peers
 
 smoke: $(MODELS)/.peers-ready $(BWRAP)

@@ -20,6 +20,7 @@ def pytest_collection_finish(session):
     if not any(item.path.parent.name in ("peers", "engines") for item in session.items):
         forks.install()
     gc.freeze()  # A full collection would look at every imported module, and stall a test that has a deadline.
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture

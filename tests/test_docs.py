@@ -204,6 +204,7 @@ def test_the_carts_bug_is_found_and_shrunk(tmp_path):
 
 
 @few_or_all("examples", 5, 100)
+@pytest.mark.slow
 def test_the_mended_cart_and_the_other_examples_pass(tmp_path, examples):
     cart, controller, engine = blocks("docs/testing.md", "python")
     mended = cart.replace("set(entry.value)", "entry.value") + controller + engine + blocks("README.md", "python")[4]

@@ -22,6 +22,7 @@ def run(*command, cwd):
 
 
 @pytest.mark.parametrize("way", ["wheel", thorough("git")])
+@pytest.mark.slow
 def test_installed_copy_runs_a_job(tmp_path, way):
     source, elsewhere, home = tmp_path / "source", tmp_path / "elsewhere", tmp_path / "venv"
     shutil.copytree(ROOT / "src", source / "src")

@@ -41,6 +41,7 @@ def all_have_ended(gym):
     return all(has_ended(pid) for _, pid in gym.logged("pid"))
 
 
+@pytest.mark.slow
 def test_each_hostile_verifier_costs_its_own_rollout(gym):
     command = lay_out(gym, ["spin", "crash", "hoard", *["score"] * 7])
     assert "Raise the limit" in gym(*command, "--isolate-memory", 20, env=ENV, status=1).stderr

@@ -77,6 +77,7 @@ def test_an_outside_harness_that_scores_itself_under_a_driver_with_two_rounds(qu
     assert "driver raised KeyError: 'width' (rounds.py, line 5)" in gym(*RUN, "--allow-changes", status=1).stderr
 
 
+@pytest.mark.slow
 def test_a_server_s_own_dependencies_are_built_once_and_used_by_test_and_run(quick, gym, tmp_path_factory):
     quick("env", "init", "--benchmark", "demo")
     with zipfile.ZipFile(APP.with_name("only_here-1.0-py3-none-any.whl"), "w") as wheel:

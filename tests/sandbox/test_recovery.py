@@ -231,6 +231,7 @@ def test_a_saved_path_cannot_lead_out(path):
 @pytest.mark.parametrize(
     ("rollouts", "length", "kills"), [(8, 6, 3), pytest.param(200, 20, 20, marks=pytest.mark.thorough)]
 )
+@pytest.mark.slow
 def test_killed_runs_end_as_an_unbroken_one_and_leave_nothing(gym, rollouts, length, kills):
     scratch, turns = gym.folder / "scratch", gym.folder / "turns"
     (gym.folder / "model.py").write_text(

@@ -12,6 +12,7 @@ pytestmark = pytest.mark.anyio
 
 
 @pytest.mark.parametrize("where", ["resources", thorough("typed"), "agent"])
+@pytest.mark.slow
 async def test_neighbours_spend_no_attempt(cluster, monkeypatch, where):
     monkeypatch.setenv("EVENTS", str(cluster.folder / "events.log"))
     if where == "resources":

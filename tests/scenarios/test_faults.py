@@ -110,6 +110,7 @@ def test_mixed_or_incomplete_checkpoints_are_refused(cluster, gym):
         controller.restore("other")
 
 
+@pytest.mark.slow
 def test_one_checkpoint_restores_again_and_again_into_live_servers_and_fences_the_last_run(cluster):
     controller = OurController(cluster.lay_out(flow="typed").start())
     [zombie] = cluster.run_until_held("a")

@@ -155,6 +155,7 @@ def hold_and_continue_both_flows(cluster, controller, count, workers):
 
 @pytest.mark.timeout(600)
 @few_or_all("workers", [1, 2, 1], [1, 1, 2, 2, 1, 2, 4])
+@pytest.mark.slow
 def test_09_restores_onto_another_number_of_workers(cluster, workers):
     hold_and_continue_both_flows(cluster, StockController(cluster), 16, workers)
 
@@ -256,6 +257,7 @@ def test_19_many_rollouts_with_eight_and_four_workers_swapped(cluster):
 
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize(("seed", "controller"), [thorough(1, StockController), (2, OurController)])
+@pytest.mark.slow
 def test_20_random_operations(cluster, gym, seed, controller):
     rng, controller = random.Random(seed), controller(cluster.lay_out("Weather", "typed").start())
     waiting, running, saved, crashes = [f"r{index}" for index in range(10)], {}, None, 0
