@@ -50,10 +50,7 @@ class EvalRollouts(Rollouts):
         return changed + [group_id for group_id, _ in self._groups.sizes() if int(group_id) >= count]
 
     async def ended(self, group_id: str) -> Group:
-        while True:
-            await self._wait_until(lambda: self._groups.has_ended(group_id))
-            if group := await self._load(group_id):
-                return group
+        return await self._own_group(group_id)
 
     def check_can_write(self, directory: Path) -> None:
         self._checkpointer.check_can_write(directory)

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial, wraps
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
@@ -11,7 +11,7 @@ from anyio.from_thread import BlockingPortal, start_blocking_portal
 
 from gym_adapters import signals
 from gym_adapters.runtime.rollouts import Progress, Rollouts
-from gym_core import Checkpoint, GymError, InputError, Outcome
+from gym_core import Checkpoint, Group, GymError, InputError, Outcome
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -52,6 +52,11 @@ class BlockingRollouts:
     checkpoint = _blocking(Rollouts.checkpoint)
     restore = _blocking(Rollouts.restore)
     release = _blocking(Rollouts.release)
+
+    def run(self, row: Mapping[str, Any], **options: Any) -> Group:
+        self._check_can_end(1)
+        group: Group = self._call(partial(self._rollouts.run, row, **options))
+        return group
 
     def start_checkpoint(self, directory: str | os.PathLike[str], **options: Any) -> "BlockingSaving":
         saving = self._call(partial(self._rollouts.start_checkpoint, directory, **options))

@@ -88,10 +88,11 @@ class Loader:
         return book
 
 
-async def load_group(store: Store, book: Groups, group_id: str, oldest_version: int | None) -> Group | None:
+async def load_group(scheduler: Scheduler, group_id: str) -> Group | None:
     """None if the group was cancelled meanwhile."""
+    book, oldest_version = scheduler.groups, scheduler.weights.oldest
     members = book.members(group_id)
-    group, *saved = await store.read_all([groups.owner_of(group_id), *map(journal.owner_of, members)])
+    group, *saved = await scheduler.store.read_all([groups.owner_of(group_id), *map(journal.owner_of, members)])
     outcomes = [
         Outcome.from_bytes(rollout_id, records[journal.OUTCOME], oldest_version)
         for rollout_id, records in zip(members, saved, strict=True)
@@ -99,5 +100,23 @@ async def load_group(store: Store, book: Groups, group_id: str, oldest_version: 
     ]
     if groups.ROW not in group or len(outcomes) < len(members) or not book.has_ended(group_id):
         return None
+    if oldest_version is not None:
+        scheduler.stale_tokens += sum(row.stale_tokens for outcome in outcomes for row in outcome.training_rows())
     row, submission = groups.read_group(group)
     return Group(group_id, row, tuple(outcomes), book.entry_of(group_id).environment, submission)
+
+
+async def wait_for_group(scheduler: Scheduler, group_id: str) -> Group | None:
+    """None if the group is discarded, or the run stops. Meanwhile nobody else is offered it."""
+    book, group = scheduler.groups, None
+    claim = book.claim(group_id)
+    try:
+        while group is None:
+            await scheduler.until_group(group_id, lambda: not book.still_has(claim) or book.has_ended(group_id))
+            if scheduler.error or not book.still_has(claim):
+                return None
+            group = await load_group(scheduler, group_id)
+        return group
+    finally:
+        book.release(claim, was_taken=group is not None)
+        scheduler.changed.notify()

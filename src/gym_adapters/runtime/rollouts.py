@@ -25,13 +25,13 @@ from gym_adapters.environments.resources import Resources
 from gym_adapters.limits import check_positive
 from gym_adapters.runtime.agent import Agent, StockAgent, checked_agent, unmet_needs
 from gym_adapters.runtime.checkpointer import Checkpointer
-from gym_adapters.runtime.loading import Loader, load_group
+from gym_adapters.runtime.loading import Loader, load_group, wait_for_group
 from gym_adapters.runtime.owner import OwnRollouts
 from gym_adapters.runtime.scheduler import Scheduler
 from gym_adapters.runtime.services import CATCH_UP_SECONDS, Settings
 from gym_adapters.runtime.shard import Shard
 from gym_adapters.storage import checkpoints
-from gym_adapters.storage.store import Store
+from gym_adapters.storage.store import PendingWrite, Store
 from gym_adapters.tasks import background_tasks
 from gym_adapters.threads import in_thread
 from gym_core import (
@@ -180,7 +180,6 @@ class Rollouts:
         self._changed = self._scheduler.changed
         self._scheduler.error = GymError("Rollouts is not open. Use it as `async with Rollouts(...) as rollouts`.")
         self._savings: list[Saving] = []
-        self._stale_tokens = 0
         self._error_seen = False
         self._context = self._opened()
 
@@ -219,24 +218,25 @@ class Rollouts:
 
         Submitting the same row under the same `group_id` again adds nothing, so it is safe after a crash.
         """
-        self._check_usable()
-        try:
-            stored = strict_json.loads(strict_json.dumps(row))
-        except (TypeError, ValueError) as error:
-            raise InputError(f"A row must hold only JSON values: {error}.") from None
-        check_positive(timeout=1 if timeout is None else timeout)
-        if environment not in self._environments:
-            names = ", ".join(filter(None, self._environments))
-            remedy = f"Give environment= as one of: {names}." if names else "This run has one, so leave it out."
-            raise InputError(f"There is no environment {environment!r:.60}. {remedy}" if environment else remedy)
-        task = Task.from_row(stored)
-        self._environments[environment].check(task)
-        self._check_tools(task.params.get("tools"))
-        group_id, changes = self._groups.submit(stored, size, group_id, environment, timeout)
-        commit = self._store.write(changes)
-        self._scheduler.dispatch()
+        group_id, commit = self._queue(row, size, group_id, environment, timeout)
         await commit.wait()
         return group_id
+
+    async def run(
+        self,
+        row: Mapping[str, Any],
+        *,
+        size: int = 1,
+        group_id: str | None = None,
+        environment: str = "",
+        timeout: float | None = None,
+    ) -> Group:
+        """Submit a group and wait for it alone, also through a pause. Any number of tasks may do so at once.
+
+        `take` does not offer that group, unless the wait is cancelled. Acknowledge it like any other.
+        """
+        group_id, _ = self._queue(row, size, group_id, environment, timeout)
+        return await self._own_group(group_id)
 
     async def take(self, count: int = 1) -> list[Group]:
         """Wait for `count` groups to end. Fewer come back, or none, only when idle or paused."""
@@ -244,14 +244,11 @@ class Rollouts:
         await self._wait_until(lambda: self._groups.ready >= count or self._groups.idle or self.is_paused)
         group_ids = self._groups.take(count)
         try:
-            taken = [await self._load(group_id) for group_id in group_ids]
+            taken = [await load_group(self._scheduler, group_id) for group_id in group_ids]
         except BaseException:
             self._groups.offer_again(group_ids)
             self._changed.notify()
             raise
-        if self._scheduler.weights.oldest is not None:
-            outcomes = [outcome for group in taken if group for outcome in group.outcomes]
-            self._stale_tokens += sum(row.stale_tokens for outcome in outcomes for row in outcome.training_rows())
         return [group for group in taken if group]
 
     async def acknowledge(self, *taken: Group | str) -> None:
@@ -359,7 +356,7 @@ class Rollouts:
 
     @property
     def progress(self) -> Progress:
-        stale = {"stale_tokens": self._stale_tokens, "stale_restarts": self._scheduler.stale_restarts}
+        stale = {"stale_tokens": self._scheduler.stale_tokens, "stale_restarts": self._scheduler.stale_restarts}
         turns, cause = asdict(self._services.turns), self._services.waits.cause
         return Progress(**asdict(self._groups.counts), **stale, **turns, waiting_for=cause)
 
@@ -379,6 +376,27 @@ class Rollouts:
     @property
     def _groups(self) -> Groups:
         return self._scheduler.groups
+
+    def _queue(
+        self, row: Mapping[str, Any], size: int, group_id: str | None, environment: str, timeout: float | None
+    ) -> tuple[str, PendingWrite]:
+        self._check_usable()
+        try:
+            stored = strict_json.loads(strict_json.dumps(row))
+        except (TypeError, ValueError) as error:
+            raise InputError(f"A row must hold only JSON values: {error}.") from None
+        check_positive(timeout=1 if timeout is None else timeout)
+        if environment not in self._environments:
+            names = ", ".join(filter(None, self._environments))
+            remedy = f"Give environment= as one of: {names}." if names else "This run has one, so leave it out."
+            raise InputError(f"There is no environment {environment!r:.60}. {remedy}" if environment else remedy)
+        task = Task.from_row(stored)
+        self._environments[environment].check(task)
+        self._check_tools(task.params.get("tools"))
+        group_id, changes = self._groups.submit(stored, size, group_id, environment, timeout)
+        commit = self._store.write(changes)
+        self._scheduler.dispatch()
+        return group_id, commit
 
     def _report(self, outcome: Outcome) -> None:
         if self._branch_warning:
@@ -431,7 +449,7 @@ class Rollouts:
                     raise self._scheduler.error
             finally:
                 self._scheduler.error = GymError("Rollouts is closed. Open a new one on the same journal to continue.")
-                self._changed.notify()
+                self._scheduler.wake_all()
 
     async def _open_parts(self, stack: AsyncExitStack) -> JsonObject:
         """Open the environment and the engines, and return all that the journal is bound to."""
@@ -465,8 +483,12 @@ class Rollouts:
             self.run_id = self._scheduler.run_id
         return await self._checkpointer.restore(directory, checkpoint, self._groups.waiting, timeout)
 
-    async def _load(self, group_id: str) -> Group | None:
-        return await load_group(self._store, self._groups, group_id, self._scheduler.weights.oldest)
+    async def _own_group(self, group_id: str) -> Group:
+        group = await wait_for_group(self._scheduler, group_id)
+        self._check_usable()
+        if group is None:
+            raise InputError(f"Group {group_id!r} was cancelled or acknowledged while it was being waited for.")
+        return group
 
     async def _wait_until(self, condition: Callable[[], object]) -> None:
         self._check_usable()

@@ -3,6 +3,7 @@
 import heapq
 import time
 from collections.abc import Callable
+from weakref import WeakValueDictionary
 
 import anyio
 from anyio.abc import TaskGroup
@@ -54,7 +55,7 @@ class Scheduler:
         """What stopped all rollouts."""
         self.busy = 0
         """Running rollouts, and stopped ones that are still closing their sessions."""
-        self.stale_restarts = 0
+        self.stale_restarts = self.stale_tokens = 0
         self.is_held = False
         """No rollout starts."""
         self._owner = owner
@@ -62,6 +63,8 @@ class Scheduler:
         self._checkpointer = checkpointer
         self._on_outcome = on_outcome
         self._permits: dict[str, IssuedPermit] = {}
+        self._group_changed: WeakValueDictionary[str, Signal] = WeakValueDictionary()
+        """One for each group that is waited for, so that an end does not wake thousands of tasks."""
         self._deadlines: dict[str, anyio.CancelScope] = {}
         self._uses_servers = any(isinstance(each, WatchedServer) for each in shard.environments.values())
         self._is_served = any(isinstance(each, EpisodeServer) for each in shard.environments.values())
@@ -115,8 +118,7 @@ class Scheduler:
     def discard(self, group_id: str) -> list[Change]:
         for rollout_id in self.groups.members(group_id):
             self._revoke(rollout_id)
-        self._drop_deadline(group_id)
-        self.changed.notify()
+        self._note_over(group_id)
         return self.groups.discard(group_id)
 
     async def adopt(self, weights: Weights) -> None:
@@ -134,7 +136,15 @@ class Scheduler:
         if self.error is None:
             self.error = error
             self._owner.stop_runners()
-        self.changed.notify()
+        self.wake_all()
+
+    def wake_all(self) -> None:
+        for signal in (self.changed, *self._group_changed.values()):
+            signal.notify()
+
+    async def until_group(self, group_id: str, condition: Callable[[], object]) -> None:
+        """Wait for something that the group's end brings about, or for the run to stop."""
+        await self._group_changed.setdefault(group_id, Signal()).until(lambda: self.error or condition())
 
     # One rollout
 
@@ -192,8 +202,16 @@ class Scheduler:
     def _end(self, outcome: Outcome) -> None:
         self.groups.end(outcome)
         if self.groups.has_ended(outcome.group_id):
-            self._drop_deadline(outcome.group_id)
+            self._note_over(outcome.group_id)
         self._on_outcome(outcome)
+
+    def _note_over(self, group_id: str) -> None:
+        """The group has ended, or is about to be discarded."""
+        if deadline := self._deadlines.pop(group_id, None):
+            deadline.cancel()
+        if signal := self._group_changed.get(group_id):
+            signal.notify()
+        self.changed.notify()
 
     def _revoke(self, rollout_id: str) -> None:
         if permit := self._permits.pop(rollout_id, None):
@@ -226,10 +244,6 @@ class Scheduler:
             self._deadlines[group_id] = anyio.CancelScope()
             self.tasks.start_soon(self._end_when_overdue, group_id, seconds, self._deadlines[group_id])
 
-    def _drop_deadline(self, group_id: str) -> None:
-        if scope := self._deadlines.pop(group_id, None):
-            scope.cancel()
-
     async def _end_when_overdue(self, group_id: str, seconds: float, scope: anyio.CancelScope) -> None:
         def overdue() -> list[str]:
             ending = {rollout_id for rollout_id, permit in self._permits.items() if permit.has_ended}
@@ -245,8 +259,7 @@ class Scheduler:
                 return
             outcomes, changes = self.groups.end_overdue(overdue(), heads, seconds)
             commit = self.store.write(changes)  # `take` reads the outcomes back, which waits for this.
-            self._drop_deadline(group_id)
-            self.changed.notify()
+            self._note_over(group_id)
             await commit
             for outcome in outcomes:
                 self._on_outcome(outcome)

@@ -4,8 +4,9 @@ Each method changes the groups at once and returns what to store. So the caller 
 nothing come between the call and the write.
 """
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping
+from typing import NamedTuple
 
 from attrs import astuple, define, field, frozen
 
@@ -75,6 +76,11 @@ class Entries(MutableMapping[str, GroupEntry]):
         return len(self._shelf) + len(self._at_hand)
 
 
+class Claim(NamedTuple):
+    group_id: str
+    submission: int
+
+
 @frozen
 class Counts:
     """Unacknowledged rollouts, by where they stand."""
@@ -98,6 +104,8 @@ class Groups:
     _waiting: OrderedDict[str, None] = field(factory=OrderedDict)
     _running: set[str] = field(factory=set)
     _ready: OrderedDict[str, None] = field(factory=OrderedDict)
+    _claims: Counter[Claim] = field(factory=Counter)
+    """Groups that someone waits for by name, and that `take` therefore leaves alone."""
     _begun_at: dict[str, int] = field(factory=dict)
     """The weight version under which each rollout began, while stale ones are restarted."""
     _finished: int = 0
@@ -262,6 +270,22 @@ class Groups:
                 self._ready[group_id] = None
                 self._ready.move_to_end(group_id, last=False)
 
+    def claim(self, group_id: str) -> Claim:
+        claim = Claim(group_id, self._entries[group_id].submission)
+        self._claims[claim] += 1
+        self._ready.pop(group_id, None)
+        return claim
+
+    def release(self, claim: Claim, *, was_taken: bool) -> None:
+        self._claims[claim] -= 1
+        if not self._claims[claim]:
+            del self._claims[claim]
+            if not was_taken and self.still_has(claim):
+                self.offer_again([claim.group_id])
+
+    def still_has(self, claim: Claim) -> bool:
+        return claim.group_id in self._entries and self._entries[claim.group_id].submission == claim.submission
+
     def has_ended(self, group_id: str) -> bool:
         return group_id in self._entries and not self._entries[group_id].unended
 
@@ -317,7 +341,7 @@ class Groups:
         self._finished += not failed
         if not entry.unended and self._entries.has_shelf:
             self._entries.shelve(group_id)
-        elif not entry.unended:
+        elif not entry.unended and Claim(group_id, entry.submission) not in self._claims:
             self._ready[group_id] = None
 
 
