@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 import typer
 from typer import Option
 
-from gym_cli import options, output, replay, seeing
+from gym_cli import fork, options, output, replay, seeing
 
 app = typer.Typer(help="Run rollouts, look at them, score them again, and prepare benchmarks.", rich_markup_mode=None)
 
@@ -18,6 +18,7 @@ _STOP_SECONDS = 1.3  # Leaves time to close the journal within the 2 s that a si
 
 @app.command()
 def run(
+    context: typer.Context,
     results: Annotated[
         Path, Option("--output", "-o", metavar="OUT.jsonl", help="Results. The journal goes beside it.")
     ],
@@ -105,7 +106,16 @@ def run(
     """Run rollouts and score them. Run the same command again to continue after a kill."""
     from gym_adapters.user_code import is_code
 
+    forked: fork.ForkedRun | None = context.obj
     run_url = agent_url if environment_url is None else environment_url
+    if forked and (rows or dataset or limit or run_url or seed not in (0, forked.seed)):
+        raise typer.BadParameter(
+            "a fork has its parent's task and seed, and runs here: "
+            "leave out --input, --dataset, --limit, --seed and an agent's URL"
+        )
+    if forked and results.resolve() == forked.source.resolve():
+        raise typer.BadParameter("--output names the results that are forked; give a new file")
+    seed = forked.seed if forked else seed
     is_served = run_url or resources_url
     code = environment if environment is not None and is_code(environment) else None
     name = benchmark if environment is None or code else environment
@@ -141,7 +151,7 @@ def run(
         raise typer.BadParameter("--output must name a file")
     # Else objects in flight set off collections that free nothing: a quarter of the CPU with 8,192 rollouts.
     gc.set_threshold(max(gc.get_threshold()[0], min(concurrency, 2**16) * _OBJECTS_PER_ROLLOUT))
-    if name is None and tasks is None and (rows is None or dataset):
+    if name is None and tasks is None and not forked and (rows is None or dataset):
         raise typer.BadParameter("this environment has no rows of its own; give --input ROWS.jsonl")
     judges = options.parsed_judges(judge)
     sampling = options.sampling_of(
@@ -201,6 +211,8 @@ def run(
             )
             kind = "benchmark" if environment is None else "environment"
             target.use_workload(name, kind, dataset, search_dir or [], launch)
+        if forked:
+            target.use_fork(forked, num_repeats or fork.DEFAULT_SIZE)
         target.check_harness(is_in_this_process=not (isolate or workers))
         if show_tool_errors:
             if not isinstance(target.environment, ResourcesServer):
@@ -259,6 +271,7 @@ def run(
             input=target.rows,
             render=target.render,
             driver=target.driver,
+            fork=forked.fork if forked else None,
             outputs=outputs,
             limit=limit,
             repeats=target.repeats or 1,
@@ -298,3 +311,4 @@ def prepare(
 
 for command in (seeing.status, seeing.report, seeing.compare, replay.reverify):
     app.command()(command)
+app.command(context_settings=fork.PASSES_OPTIONS_ON)(fork.fork)

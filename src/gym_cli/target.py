@@ -21,10 +21,12 @@ from gym_adapters.user_code import load, source_digest
 from gym_cli import options, output
 from gym_core import InputError, SetupError, strict_json
 from gym_core.capabilities import Component, refuse_mismatches, unmet
+from gym_core.identity import digest
 from gym_core.rollout.rewards import PassRule
 
 if TYPE_CHECKING:
     from gym_adapters.workspace.workloads import Workload
+    from gym_cli.fork import ForkedRun
     from gym_cli.launch import Servers
 
 # The run's own journal refuses a change, and in the words of `gym eval run`.
@@ -88,13 +90,25 @@ class Target:
         self.bind |= {name: source_digest(Path(spec.rpartition(":")[0])) for name, spec in specs.items() if spec}
 
     def use_tasks(self, folder: Path, images: Path | None) -> None:
-        from gym_adapters.sandboxes import scratch
         from gym_adapters.sandboxes.harbor import harbor_tasks
 
         self.environment, rows = harbor_tasks(folder, images=images)
         self.name = folder.resolve().name
         if self.results and self.results.resolve().is_relative_to(folder.resolve()):
             raise InputError(f"{self.results} is among the tasks, which would change them. Write it elsewhere.")
+        self._use_rows(rows)
+
+    def use_fork(self, forked: "ForkedRun", size: int) -> None:
+        if isinstance(self.environment, EpisodeServer):
+            raise InputError("This workload's agent runs in a server of its own, so its rollouts cannot be forked.")
+        self.render = self.driver = None  # The row has its prompt.
+        self.repeats = size
+        self.bind["fork"] = digest(forked.fork.stamp, forked.fork.requests)[:12]
+        self._use_rows([forked.row])
+
+    def _use_rows(self, rows: list[dict[str, Any]]) -> None:
+        from gym_adapters.sandboxes import scratch
+
         self.rows = scratch.new_folder() / "tasks.jsonl"
         self.rows.write_bytes(b"".join(strict_json.dumps(row) + b"\n" for row in rows))
 

@@ -71,6 +71,7 @@ def resources_app(
     }
     is_game = environment.style == "game"
     about = {"kind": "resources", "name": environment.name, "tools": environment.tools, "is_game": is_game}
+    about["has_state_hooks"] = environment.has_state_hooks
     about |= {key: sorted(getattr(environment.component, key)) for key in ("provides", "needs")}
     reverify_mode = Route("/reverify_mode", lambda _: json_response(environment.mode.reverify_mode))
     routes = [reverify_mode, *posts(endpoints)]
@@ -94,6 +95,7 @@ class _ResourcesRoutes:
     async def seed(self, request: Request) -> Response:
         body = await read_object(request)
         known: JsonObject = {"seed": _run_seed(request), "idempotency_key": _key(request)}
+        known["forked_from"] = _forked_from(request)
         if "resources_session_id" not in body:
             name = request.headers.get(peer.SESSION_HEADER, "")[:200]
             entry = await self.sessions.start(caller_of(request), body, name=name, **known)
@@ -118,6 +120,7 @@ class _ResourcesRoutes:
                     row,
                     name=name,
                     seed=_run_seed(request),
+                    forked_from=_forked_from(request),
                     saved=saved,
                     parts=parts.whole_from_json(rest.get("parts", {})),
                 )
@@ -179,6 +182,10 @@ class _ResourcesRoutes:
 
 def _key(request: Request) -> str:
     return request.headers.get("idempotency-key", "")[:200]
+
+
+def _forked_from(request: Request) -> str:
+    return request.headers.get(peer.FORKED_FROM_HEADER, "")[:200]
 
 
 def _run_seed(request: Request) -> int | None:

@@ -33,6 +33,7 @@ from gym_core import GymError, InputError, OutageError, SetupError
 from gym_core.checkpoint.settings import Switches
 from gym_core.identity import canonical, formerly
 from gym_core.rollout.binding import MODEL_ROOT, Digests
+from gym_core.rollout.forks import Fork
 from gym_core.rollout.task import Task
 from gym_core.seeing.timeline import Note, seconds_to_next_note
 from gym_core.strict_json import JsonObject
@@ -48,6 +49,8 @@ class Collection:
     render: Callable[[Any], Any] | None = None
     """Applies a prompt to a row."""
     driver: Callable[[Collector], Any] | None = None
+    fork: Fork | None = None
+    """Then the input is its parent's row alone."""
     outputs: Outputs
     limit: int | None = None
     repeats: int = 1
@@ -120,7 +123,10 @@ class Collection:
         may_replace = bool(self.driver and rollouts.allowed_changes)
         collector = Collector(rollouts, self._rows, self.repeats, may_replace)
         try:
-            await (self.driver or Collector.run_all)(collector)
+            if self.fork:
+                await rollouts.submit_fork(next(self._rows())[1], self.repeats, self.fork)
+            else:
+                await (self.driver or Collector.run_all)(collector)
         except USER_ERRORS as error:
             if isinstance(error, GymError) or not self.driver:
                 raise
@@ -171,7 +177,7 @@ class Collection:
 
     async def _catch_up(self, rollouts: EvalRollouts) -> None:
         """Bring the journal in line with the input, and the outputs in line with the journal."""
-        if not self.driver:  # A driver chooses its own rows and sizes.
+        if not (self.driver or self.fork):  # A driver chooses its own rows and sizes.
             self._check_not_shrunk(rollouts)
             if rollouts.allowed_changes and (stale := rollouts.changed_or_gone(self._rows())):
                 _log.warning("%d rows were changed or removed, so their rollouts are dropped.", len(stale))

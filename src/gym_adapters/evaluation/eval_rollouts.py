@@ -10,6 +10,7 @@ from gym_adapters.environments.local import LocalEnvironment
 from gym_adapters.runtime.rollouts import Rollouts
 from gym_adapters.tasks import background_tasks
 from gym_core import Group, InputError, Outcome, RestoreResult
+from gym_core.rollout.forks import Fork
 from gym_core.rollout.results import is_index
 from gym_core.strict_json import JsonObject
 
@@ -51,6 +52,11 @@ class EvalRollouts(Rollouts):
 
     async def ended(self, group_id: str) -> Group:
         return await self._own_group(group_id)
+
+    async def submit_fork(self, row: JsonObject, size: int, fork: Fork) -> None:
+        """Under its parent's task index."""
+        _, commit = self._queue(row, size, fork.session_group, "", None, fork)
+        await commit.wait()
 
     def check_can_write(self, directory: Path) -> None:
         self._checkpointer.check_can_write(directory)

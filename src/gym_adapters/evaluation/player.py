@@ -1,7 +1,7 @@
 """Plays a recording against an environment. It is a program of the usual runner, with no model and no store."""
 
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Literal
 
 import anyio
@@ -93,7 +93,7 @@ class _Unowned:
         written.done.set()
         return written
 
-    async def read_parts(self, journal_owner: str) -> Parts:
+    async def read_parts(self, journal_owner: str, kept_at: Sequence[tuple[str, str]]) -> Parts:
         return {}
 
     async def begin_step(self, ticket: int, name: str, step_type: StepType) -> None:

@@ -42,6 +42,7 @@ class BlockingRollouts:
         self._opener = threading.current_thread()
 
     submit = _blocking(Rollouts.submit)
+    fork = _blocking(Rollouts.fork)
     take = _blocking(Rollouts.take)
     acknowledge = _blocking(Rollouts.acknowledge)
     cancel = _blocking(Rollouts.cancel)

@@ -14,7 +14,7 @@ from gym_adapters.environments.spawned import Spawned, wait_for_signal
 from gym_adapters.environments.tools import error_output
 from gym_adapters.runtime.steps import Steps
 from gym_adapters.threads import call
-from gym_core import Conversation, ModelRequest, Response, StepType, items, tool_results
+from gym_core import Conversation, ModelReply, ModelRequest, Response, StepType, items, tool_results
 from gym_core.capture.draft import Draft
 from gym_core.conversation import Addition
 from gym_core.identity import digest, is_former_spelling
@@ -166,7 +166,7 @@ class ModelTurns:
             _log.warning("Rollout %s is at turn %d. Set max steps if it may never end.", self.rollout_id, self._calls)
 
         digest_of = partial(self._digest_of, conversation, params)
-        generate = partial(self._generate, conversation, params)
+        generate = partial(self._generate, self._calls - 1, conversation, params)
         stored, was_saved = await self._steps.take(StepKind.MODEL, digest_of, MODEL_CALL, generate)
         response = Response(stored)
         if was_saved:
@@ -196,10 +196,12 @@ class ModelTurns:
         return digest(conversation.digest, self._params_digest if params is self.params else digest(params))
 
     async def _generate(
-        self, conversation: Conversation, params: JsonObject, step: Step, clock: StepClock
+        self, turn: int, conversation: Conversation, params: JsonObject, step: Step, clock: StepClock
     ) -> StepResult:
         steps = self._steps
         seed, key = steps.seeds.for_sampling(step), steps.seeds.idempotency_key(step)
+        if steps.journal.fork and (recorded := steps.journal.fork.recorded_reply(turn, conversation)):
+            return StepResult(Response.of(ModelReply(output=recorded), digest(seed)))
         draft = steps.journal.draft(steps.attempt, step, conversation, params)
         request = ModelRequest(conversation, params, seed, self.rollout_id, key, draft, steps.job.caller)
         save_cut = partial(self._save_cut, step, draft)

@@ -1,6 +1,6 @@
 """Taking up a journal: binding it to the run's settings, and reading its groups back."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 from attrs import define, field
@@ -11,8 +11,9 @@ from gym_adapters.storage.scratch import DiskDict
 from gym_adapters.storage.store import Store
 from gym_adapters.threads import in_thread
 from gym_core import Group, Outcome, Put, RunChangedError, wire_ids
-from gym_core.rollout import binding, groups, journal, weights
+from gym_core.rollout import binding, groups, history, journal, weights
 from gym_core.rollout.binding import Binding
+from gym_core.rollout.forks import Fork
 from gym_core.rollout.groups import Groups
 from gym_core.rollout.journal import Journal, RetryFailed
 from gym_core.rollout.weights import Weights
@@ -120,3 +121,21 @@ async def wait_for_group(scheduler: Scheduler, group_id: str) -> Group | None:
     finally:
         book.release(claim, was_taken=group is not None)
         scheduler.changed.notify()
+
+
+async def load_fork(
+    scheduler: Scheduler, rollout_id: str, turn: int, group_id: str | None, copies_state: Callable[[str], bool]
+) -> tuple[JsonObject, str, Fork]:
+    """The row and the environment of a parent, and its fork. `copies_state` is asked of the environment's name."""
+    book, store = scheduler.groups, scheduler.store
+    if group_id and book.is_fork(group_id, rollout_id, turn):  # Asked again after a crash, perhaps with no parent left.
+        group = await store.read(groups.owner_of(group_id))
+        if book.is_fork(group_id, rollout_id, turn) and (known := groups.fork_in(group)):
+            return groups.read_group(group)[0], book.entry_of(group_id).environment, known
+    while True:
+        name = book.history_of(rollout_id)
+        group, kept = await store.read_all([groups.row_owner_of(rollout_id), history.owner_of(name)])
+        if book.history_of(rollout_id) == name:  # It may have been acknowledged meanwhile.
+            environment = book.entry_of(history.group_of(name)[0]).environment
+            fork = history.fork_at(turn, name, kept, groups.fork_in(group), uses_state=copies_state(environment))
+            return groups.read_group(group)[0], environment, fork

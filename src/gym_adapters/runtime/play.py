@@ -50,6 +50,7 @@ async def run_agent(steps: Steps, turns: ModelTurns, opening: str | None) -> Res
 
 async def verify(steps: Steps, transcript: Transcript, response: Response) -> None:
     async def perform(step: Step, clock: StepClock) -> None:
+        steps.journal.check_follows_its_prefix(steps.attempt)
         verdict = await steps.drive(Verify(response), step, clock)
         steps.finish(transcript.result(response, verdict.reply))
 

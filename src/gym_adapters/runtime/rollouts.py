@@ -25,7 +25,7 @@ from gym_adapters.environments.resources import Resources
 from gym_adapters.limits import check_positive
 from gym_adapters.runtime.agent import Agent, StockAgent, checked_agent, unmet_needs
 from gym_adapters.runtime.checkpointer import Checkpointer
-from gym_adapters.runtime.loading import Loader, load_group, wait_for_group
+from gym_adapters.runtime.loading import Loader, load_fork, load_group, wait_for_group
 from gym_adapters.runtime.owner import OwnRollouts
 from gym_adapters.runtime.scheduler import Scheduler
 from gym_adapters.runtime.services import CATCH_UP_SECONDS, Settings
@@ -49,6 +49,7 @@ from gym_core.backoff import OUTAGE_TIMEOUT
 from gym_core.capabilities import refuse_mismatches
 from gym_core.checkpoint.settings import Switches
 from gym_core.rollout import extras, journal
+from gym_core.rollout.forks import Fork
 from gym_core.rollout.groups import Groups
 from gym_core.rollout.journal import RetryFailed
 from gym_core.rollout.outcome import used_calls
@@ -125,6 +126,7 @@ class Rollouts:
         max_staleness: int | None = None,
         on_stale: OnStale | None = None,
         executor: Executor | None = None,
+        keep_steps: bool = False,
     ) -> None:
         check_positive(concurrency=concurrency, stop_timeout=stop_timeout)
         if inspect.iscoroutinefunction(on_outcome):
@@ -134,6 +136,8 @@ class Rollouts:
         is_served = isinstance(environment, EpisodeServer)
         if is_served and (engine or judges or max_steps or agent is not StockAgent):
             raise InputError("An EpisodeServer has its own engine, agent, judges and max_steps. Leave them out here.")
+        if is_served and keep_steps:
+            raise InputError("An EpisodeServer takes the steps itself, so they cannot be kept or forked here.")
         said = Weights(version, max_staleness, on_stale)
         if is_served and said != Weights():
             raise InputError(_NOT_OUR_MODEL)
@@ -173,7 +177,7 @@ class Rollouts:
         self._stop_timeout = stop_timeout
         self._allow_mismatch = allow_mismatch
         self._bind = dict(bind or {})
-        self._overwrite = overwrite
+        self._overwrite, self._keep_steps = overwrite, keep_steps
         captures_tokens = capture_tokens or switches.token_capture
         self._branch_warning = BranchWarning() if captures_tokens else None
         self._needs_token_ids = captures_tokens and not is_served
@@ -237,6 +241,19 @@ class Rollouts:
         """
         group_id, _ = self._queue(row, size, group_id, environment, timeout)
         return await self._own_group(group_id)
+
+    async def fork(
+        self, rollout_id: str, *, turn: int, size: int = 1, group_id: str | None = None, timeout: float | None = None
+    ) -> str:
+        """Queue a group whose members go on from just before that rollout's model call number `turn`, from 0.
+
+        It returns the group's id, like `submit`. The parent has kept its steps, and is not acknowledged yet.
+        """
+        self._check_usable()
+        row, environment, fork = await load_fork(self._scheduler, rollout_id, turn, group_id, self._copies_state)
+        group_id, commit = self._queue(row, size, group_id, environment, timeout, fork)
+        await commit.wait()
+        return group_id
 
     async def take(self, count: int = 1) -> list[Group]:
         """Wait for `count` groups to end. Fewer come back, or none, only when idle or paused."""
@@ -378,7 +395,13 @@ class Rollouts:
         return self._scheduler.groups
 
     def _queue(
-        self, row: Mapping[str, Any], size: int, group_id: str | None, environment: str, timeout: float | None
+        self,
+        row: Mapping[str, Any],
+        size: int,
+        group_id: str | None,
+        environment: str,
+        timeout: float | None,
+        fork: Fork | None = None,
     ) -> tuple[str, PendingWrite]:
         self._check_usable()
         try:
@@ -393,10 +416,16 @@ class Rollouts:
         task = Task.from_row(stored)
         self._environments[environment].check(task)
         self._check_tools(task.params.get("tools"))
-        group_id, changes = self._groups.submit(stored, size, group_id, environment, timeout)
+        group_id, changes = self._groups.submit(
+            stored, size, group_id, environment, timeout, keeps_steps=self._keep_steps, fork=fork
+        )
         commit = self._store.write(changes)
         self._scheduler.dispatch()
         return group_id, commit
+
+    def _copies_state(self, environment: str) -> bool:
+        """What `export_state` gives may only name a sandbox, which a fork would then share with its parent."""
+        return not getattr(self._environments[environment], "has_state_hooks", False)
 
     def _report(self, outcome: Outcome) -> None:
         if self._branch_warning:

@@ -36,7 +36,7 @@ class Runner(ByReference):
         self._permit = permit
         self._job = job
         self._program = program
-        self._journal = Journal(job.rollout_id, job.records, owner=job.journal_owner)
+        self._journal = Journal(job.rollout_id, job.records, owner=job.journal_owner, history=job.history)
         self._continues = job.continues
         self._steps: Steps | None = None
         self._is_retry = False

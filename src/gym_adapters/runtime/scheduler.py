@@ -2,7 +2,7 @@
 
 import heapq
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from weakref import WeakValueDictionary
 
 import anyio
@@ -19,8 +19,9 @@ from gym_adapters.storage.store import Store
 from gym_adapters.tasks import Signal, is_stray_cancel
 from gym_core import GymError, Outcome, wire_ids
 from gym_core.records import Change
-from gym_core.rollout import groups, journal
+from gym_core.rollout import groups, history, journal
 from gym_core.rollout.groups import Groups
+from gym_core.rollout.history import History
 from gym_core.rollout.job import Job
 from gym_core.rollout.outcome import split_rollout_id
 from gym_core.rollout.weights import Weights
@@ -169,6 +170,7 @@ class Scheduler:
 
     async def _run_admitted(self, rollout_id: str, permit: IssuedPermit) -> Outcome | None:
         group, records = await self.store.read_all([groups.row_owner_of(rollout_id), journal.owner_of(rollout_id)])
+        kept = None if permit.is_revoked else await self._history_of(rollout_id, group)
         if permit.is_revoked:
             return None
         if self.weights.restarts:
@@ -188,6 +190,7 @@ class Scheduler:
             run_id=self.run_id,
             caller=caller,
             continues=permit.reached.continues,
+            history=kept,
         )
         outcome = None
         try:
@@ -198,6 +201,13 @@ class Scheduler:
             is_over = has_result or self._permits.get(rollout_id) is not permit
             self._checkpointer.dismiss(key, permit.entry, has_result=has_result, is_over=is_over)
         return outcome
+
+    async def _history_of(self, rollout_id: str, group: Mapping[str, bytes]) -> History | None:
+        entry = self.groups.entry_of(split_rollout_id(rollout_id)[0])
+        if not entry.keeps_steps:
+            return None
+        name, fork = history.name_of(entry.submission, rollout_id), groups.fork_in(group)
+        return History.load(name, fork, await self.store.read_all(history.owners_for(name, fork)))
 
     def _end(self, outcome: Outcome) -> None:
         self.groups.end(outcome)

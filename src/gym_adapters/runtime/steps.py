@@ -14,7 +14,7 @@ import itertools
 import logging
 import math
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import AsyncExitStack, contextmanager
+from contextlib import AsyncExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
@@ -94,7 +94,8 @@ class Steps:
         """Whether the same runner has made an attempt before."""
         self.task = Task.from_row(job.row)
         seed = self.settings.seed if job.seed is None else job.seed
-        self.seeds = Seeds(seed, job.run_id, job.rollout_id, job.submission, journal.head.resamples)
+        forked_from = journal.fork.session_group if journal.fork else ""
+        self.seeds = Seeds(seed, job.run_id, job.rollout_id, job.submission, journal.head.resamples, forked_from)
         self.session: Session | None = None
         """Set once it has its saved state."""
         self.session_step_type: StepType | None = None
@@ -154,6 +155,9 @@ class Steps:
     ) -> tuple[Any, bool]:
         """The step's reply, and whether it was a saved one. Either way it has been through JSON."""
         await self._check_live()
+        if kind is StepKind.MODEL and (turn := self.journal.note_turn(self.attempt)):
+            with suppress(StaleAttemptError, StorageError):  # The step meets the same error.
+                self.permit.write(turn, WriteKind.SIGNAL_PROOF)
         step = self.attempt.ask(kind, self.attempt.saved_spelling(kind, digest_of))
         self._count(1)
         try:
@@ -217,9 +221,7 @@ class Steps:
             value, state, call, parts = await perform(step, clock)
             reply = strict_json.dumps(value)
             clock.stop()
-            changes = self.journal.record(self.attempt, step, reply, state, call)
-            if parts:
-                changes += self.journal.save_parts(parts)
+            changes = self.journal.record(self.attempt, step, reply, state, call, parts)
             kind = WriteKind.SIGNAL_PROOF if step.kind is StepKind.MODEL else WriteKind.PROGRESS
             await self.permit.write(changes, kind).wait()
             return reply
@@ -305,9 +307,10 @@ class Steps:
         services, deaths = self.services, self.journal.deaths
         async with AsyncExitStack() as stack:
             parts: Parts = {}
-            if self.journal.has_parts:
+            kept_at = self.journal.places_of_parts()
+            if self.journal.has_parts or kept_at:
                 await stack.enter_async_context(services.large_restores)
-                parts = await self.permit.read_parts(self.journal.owner)
+                parts = await self.permit.read_parts(self.journal.owner, kept_at)
             if self._environment.runs_in_this_process and deaths.are_counted(in_this_process=True):
                 blame = FailureKind.ENVIRONMENT_ERROR
                 suspected = services.suspects.running(deaths, self.permit.write, "restore", "It", blame)

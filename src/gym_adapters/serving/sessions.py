@@ -141,6 +141,7 @@ class Sessions(ParticipantHost):
         name: str | None = None,
         is_typed: bool = False,
         seed: int | None = None,
+        forked_from: str = "",
         idempotency_key: str = "",
         saved: str | None = None,
         parts: Parts | None = None,
@@ -163,6 +164,7 @@ class Sessions(ParticipantHost):
                 await self._end(self.gate.superseded(key, caller) or self.gate.claim(key, caller))
         entry = self.gate.start(key, caller)
         group = caller.episode.rollout_id if caller.episode else digest(row)
+        group = f"{forked_from}-0" if forked_from else group
         facts = SessionFacts(row, self.default_seed if seed is None else seed, group, secrets.token_hex(8))
         entry.value = ServedSession(facts)
         entry.has_recovery_point = False

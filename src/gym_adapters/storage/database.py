@@ -23,6 +23,7 @@ from gym_core import StorageError
 from gym_core.migrations import JOURNAL, RecordFormat
 from gym_core.parts import SHARED
 from gym_core.records import Batch, Put
+from gym_core.rollout import history
 
 _SCHEMA = """
 CREATE TABLE records (owner TEXT NOT NULL, slot TEXT NOT NULL, body BLOB NOT NULL, crc INTEGER NOT NULL,
@@ -143,12 +144,12 @@ class Database:
         return {slot: body for _, _, slot, body in self._select("owner = ?", owner)}
 
     def read_whole(self, owner: str) -> dict[str, bytes]:
-        records = self.read(owner)
-        shared = [slot for slot in records if slot.startswith(SHARED)]
-        contents = self.read_slot(shared, shared_parts.CONTENT)
-        if len(contents) < len(shared):
-            raise self._damaged(f"a saved file of {owner} is missing")
-        return records | contents
+        return self._with_contents(self.read(owner), owner)
+
+    def read_kept_parts(self, places: Sequence[tuple[str, str]]) -> dict[str, bytes]:
+        """What the changes at these owners and slots of a history add up to."""
+        changes = [body for place in places for *_, body in self._select("owner = ? AND slot = ?", *place)]
+        return self._with_contents(history.parts_after(changes), "a history")
 
     def read_slot(self, owners: Sequence[str], slot: str) -> dict[str, bytes]:
         """By owner."""
@@ -165,6 +166,13 @@ class Database:
         with self._lock:
             self._close_snapshot()
             self._opened.close()
+
+    def _with_contents(self, records: dict[str, bytes], holder: str) -> dict[str, bytes]:
+        shared = [slot for slot in records if slot.startswith(SHARED)]
+        contents = self.read_slot(shared, shared_parts.CONTENT)
+        if len(contents) < len(shared):
+            raise self._damaged(f"a saved file of {holder} is missing")
+        return records | contents
 
     def _close_snapshot(self) -> None:
         if self._snapshot:

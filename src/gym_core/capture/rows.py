@@ -39,9 +39,16 @@ class TrainingRow:
     def group_id(self) -> str:
         return self.rollout_id.rpartition("-")[0]
 
+    @property
+    def forked_from(self) -> JsonObject | None:
+        """For a fork's member: its parent's `rollout_id`, and the `turn`."""
+        return (self.result or {}).get("_gym_fork")
+
     def to_json(self) -> JsonObject:
         whole = {attribute.name: getattr(self, attribute.name) for attribute in self.__attrs_attrs__}
         del whole["result"]
+        if self.forked_from:
+            whole["forked_from"] = self.forked_from
         if not self.stale_tokens:
             del whole["stale_tokens"], whole["stale_calls"]
         return whole | {"weight_version_spans": [span._asdict() for span in self.weight_version_spans]}

@@ -30,6 +30,10 @@ class Attempt:
         """The session state to install, or None to seed afresh."""
         self.used: dict[str, None] = {}
         """The ids of the calls whose replies the loop was given, in order."""
+        self.given: list[Step] = []
+        """Where a history is kept: the steps whose replies the loop was given, in order."""
+        self.turns = self.given_before_turn = 0
+        """How many model calls it has asked for there, and how many of those steps came before the last."""
         self.released = 0
         """How many saved replies have been handed over."""
         self.session_steps = sum(step.kind.in_session for step in replies)

@@ -14,16 +14,18 @@ from gym_core import strict_json
 from gym_core.errors import InputError
 from gym_core.identity import MAX_ID_LENGTH, check_name, digest, formerly
 from gym_core.records import Change, Delete, Put
-from gym_core.rollout import journal
+from gym_core.rollout import history, journal
+from gym_core.rollout.forks import Fork
 from gym_core.rollout.journal import Head, Journal, RetryFailed
 from gym_core.rollout.outcome import Failure, FailureKind, Group, Outcome, rollout_id_of, split_rollout_id
 from gym_core.rollout.weights import Weights
 from gym_core.strict_json import JsonObject
 
-GROUP, ROW, BEGUN = "group", "row", "begun"
+GROUP, ROW, FORK, BEGUN = "group", "row", "fork", "begun"
 COUNTER_OWNER, COUNTER = "run", "counters"
 
 _STORED = ("row_digest", "submission", "environment", "timeout")
+_STORED_IF_SET = ("keeps_steps", "forked_from", "borrowed")
 _MAX_GROUP_ID_LENGTH = MAX_ID_LENGTH - 20  # Leaves room for the index.
 
 
@@ -37,6 +39,10 @@ class GroupEntry:
     submission: int
     environment: str = ""
     timeout: float | None = None
+    keeps_steps: bool = False
+    forked_from: JsonObject | None = None
+    borrowed: list[str] = field(factory=list)
+    """The histories that hold its prefix."""
     size: int = 0
     unended: int = 0
     failed: int = 0
@@ -106,6 +112,8 @@ class Groups:
     _ready: OrderedDict[str, None] = field(factory=OrderedDict)
     _claims: Counter[Claim] = field(factory=Counter)
     """Groups that someone waits for by name, and that `take` therefore leaves alone."""
+    _borrowers: Counter[str] = field(factory=Counter)
+    """How many forks need each history."""
     _begun_at: dict[str, int] = field(factory=dict)
     """The weight version under which each rollout began, while stale ones are restarted."""
     _finished: int = 0
@@ -130,7 +138,10 @@ class Groups:
         for owner, record in groups:
             group_id, stored = owner.removeprefix(owner_of("")), strict_json.loads(record)
             stored["environment"] = stored.get("environment") or ""
-            entry = self._entries[group_id] = GroupEntry(*map(stored.get, _STORED))
+            entry = self._entries[group_id] = GroupEntry(
+                **{name: stored[name] for name in (*_STORED, *_STORED_IF_SET) if name in stored}
+            )
+            self._borrowers.update(entry.borrowed)
             for rollout_id in self._grow(group_id, entry, stored["size"]):
                 head = Head.from_bytes(heads.get(journal.owner_of(rollout_id), b"{}"))
                 if not head.should_run(retry_failed):
@@ -176,7 +187,15 @@ class Groups:
         return [rollout_id_of(group_id, index) for index in range(entry.size if entry else 0)]
 
     def submit(
-        self, row: JsonObject, size: int, group_id: str | None, environment: str = "", timeout: float | None = None
+        self,
+        row: JsonObject,
+        size: int,
+        group_id: str | None,
+        environment: str = "",
+        timeout: float | None = None,
+        *,
+        keeps_steps: bool = False,
+        fork: Fork | None = None,
     ) -> tuple[str, list[Change]]:
         """Add a group. Submitting a known group again adds only the members that it lacks."""
         if type(size) is not int or size < 1:
@@ -189,15 +208,23 @@ class Groups:
         check_name(group_id, "group id", max_length=_MAX_GROUP_ID_LENGTH)
         if group_id not in self._entries:
             self.position += 1
-            self._entries[group_id] = GroupEntry(digest(row), self.position, environment, timeout)
+            entry = self._entries[group_id] = GroupEntry(digest(row), self.position, environment, timeout, keeps_steps)
+            if fork:
+                entry.keeps_steps, entry.forked_from = True, fork.stamp
+                entry.borrowed = [each.history for each in fork.ancestors]
+                self._borrowers.update(entry.borrowed)
+                changes.append(Put(owner_of(group_id), FORK, fork.to_bytes()))
             counters = {"next_id": self._next_id, "submissions": self.position}
             changes.append(Put(COUNTER_OWNER, COUNTER, strict_json.dumps(counters)))
             changes.append(Put(owner_of(group_id), ROW, strict_json.dumps(row)))
         elif not self.holds(group_id, row) or self._entries[group_id].environment != environment:
             raise InputError(f"Group {group_id!r} already has another row. Cancel it first, or choose another id.")
         entry = self._entries[group_id]
+        if entry.forked_from != (fork and fork.stamp):
+            raise InputError(f"Group {group_id!r} begins somewhere else. Cancel it first, or choose another id.")
         if self._grow(group_id, entry, size):
             stored = {name: getattr(entry, name) for name in (*_STORED, "size")}
+            stored |= {name: getattr(entry, name) for name in _STORED_IF_SET if getattr(entry, name)}
             changes.append(Put(owner_of(group_id), GROUP, strict_json.dumps(stored)))
         return group_id, changes
 
@@ -315,7 +342,30 @@ class Groups:
             self._waiting.pop(rollout_id, None)
             self._running.discard(rollout_id)
         begun = [_begun_owner(each) for each in members if self._begun_at.pop(each, None) is not None]
-        return list(map(Delete, [owner_of(group_id), *map(journal.owner_of, members), *begun]))
+        changes: list[Change] = list(map(Delete, [owner_of(group_id), *map(journal.owner_of, members), *begun]))
+        self._borrowers.subtract(entry.borrowed)
+        own = [history.name_of(entry.submission, each) for each in members] if entry.keeps_steps else []
+        for name in (*own, *entry.borrowed):
+            if not self._borrowers[name]:
+                self._borrowers.pop(name, None)
+                if not self.still_has(Claim(*history.group_of(name))):
+                    changes += history.deletion_of(name)
+        return changes
+
+    def history_of(self, rollout_id: object) -> str:
+        """Refuses a rollout that cannot be forked."""
+        group_id = rollout_id.rpartition("-")[0] if isinstance(rollout_id, str) else ""
+        if rollout_id not in self.members(group_id):
+            raise InputError(
+                f"There is no rollout {rollout_id!r:.80}. Give an id such as '0-1', and fork before you acknowledge."
+            )
+        if not (entry := self._entries[group_id]).keeps_steps:
+            raise InputError(f"Rollout {rollout_id} has not kept its steps. Submit it to Rollouts(keep_steps=True).")
+        return history.name_of(entry.submission, str(rollout_id))
+
+    def is_fork(self, group_id: str | None, parent: str, turn: int) -> bool:
+        entry = self._entries.get(group_id or "")
+        return entry is not None and entry.forked_from == {"rollout_id": parent, "turn": turn}
 
     def _is_unended(self, rollout_id: str) -> bool:
         return rollout_id in self._waiting or rollout_id in self._running
@@ -372,3 +422,7 @@ def row_owner_of(rollout_id: str) -> str:
 def read_group(records: Mapping[str, bytes]) -> tuple[JsonObject, int]:
     """A group's row and the number of its submission."""
     return strict_json.loads(records[ROW]), strict_json.loads(records[GROUP])["submission"]
+
+
+def fork_in(records: Mapping[str, bytes]) -> Fork | None:
+    return Fork.from_bytes(records[FORK]) if FORK in records else None

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from attrs import frozen
 
 from gym_core.checkpoint.wire import Caller
+from gym_core.rollout.history import History
 from gym_core.strict_json import JsonObject
 
 WHOLE_ROLLOUT = "run"
@@ -46,6 +47,8 @@ class Job:
     continues: str | None = None
     """The checkpoint from which the servers were just restored for it."""
     grant: Grant | None = None
+    history: History | None = None
+    """For a rollout that keeps its steps, or is a fork's member."""
     seed: int | None = None
     """In place of the run's, for a replay of another run's rollout."""
 

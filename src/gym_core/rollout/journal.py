@@ -14,6 +14,8 @@ it has asked for every included step, in order, has diverged: its transcript wou
 A rollout is `open` until it is `finished` or `failed`, and only a failed one can be reopened. While it is open, at most
 one attempt is live. `begin` replaces that one, and a write by any other raises `StaleAttemptError`.
 
+A rollout that may be forked keeps its steps in a history, and its records here only point there: see history.py.
+
 Methods that change the journal return the changes. The caller makes them durable before acting on them.
 """
 
@@ -29,17 +31,20 @@ from gym_core.capture.draft import Draft, find_parent
 from gym_core.capture.tree import CallTree
 from gym_core.conversation import Conversation
 from gym_core.errors import StaleAttemptError
-from gym_core.identity import EpisodeId
+from gym_core.identity import EpisodeId, sha256
 from gym_core.model_call import Response, did_not_fit
 from gym_core.parts import ChangedParts, is_part
 from gym_core.records import Change, Delete, Put
 from gym_core.rollout.attempt import Attempt
 from gym_core.rollout.deaths import Deaths
+from gym_core.rollout.forks import STAMP
+from gym_core.rollout.history import History, Kept
 from gym_core.rollout.outcome import Failure, FailureKind, Outcome
 from gym_core.rollout.step import Step, StepKind
 from gym_core.strict_json import JsonObject
 
 HEAD, OUTCOME, CUT, _STATE, _REFERENCE, _STEP = "head", "outcome", "cut/", "state", "reference", "step/"
+_INHERITED = "inherited"
 _POSITION = struct.Struct("<I")
 
 RetryFailed = Literal["resume", "resample"]
@@ -101,10 +106,17 @@ def rollout_of(owner: str) -> str:
 class Journal:
     """What one rollout has saved. Only its newest attempt can write to it."""
 
-    def __init__(self, rollout_id: str, records: Mapping[str, bytes], *, owner: str = "") -> None:
+    def __init__(
+        self, rollout_id: str, records: Mapping[str, bytes], *, owner: str = "", history: History | None = None
+    ) -> None:
         self.rollout_id = rollout_id
+        self.fork = history.fork if history else None
         self.head = Head.from_bytes(records[HEAD]) if HEAD in records else Head()
         self._owner = owner or owner_of(rollout_id)
+        self._history = history
+        self._inheritance = self._inherited(history) if history and _INHERITED not in records else {}
+        """The records of a fork's prefix, until they are written."""
+        records = {**self._inheritance, **records} if self._inheritance else records
         self._state = _Saved.from_bytes(records[_STATE]) if _STATE in records else None
         self._reference = records[_REFERENCE].decode() if _REFERENCE in records else None
         self._parts = set(filter(is_part, records))
@@ -115,12 +127,16 @@ class Journal:
         """The capture ledger: the tokens of the saved model calls."""
         steps = {slot: _Saved.from_bytes(record) for slot, record in records.items() if slot.startswith(_STEP)}
         for slot, saved in sorted(steps.items(), key=lambda pair: pair[1].position):
-            reply, packed = strict_json.split_attachment(saved.body)
+            reply, packed = strict_json.split_attachment(history.kept[saved.position].record if history else saved.body)
             self._keep(Step.from_key(slot.removeprefix(_STEP)), _Saved(saved.position, reply), *Call.unpack(packed))
         cuts = (slot.removeprefix(CUT).rpartition("/") for slot in records if slot.startswith(CUT))
         for key, _, index in sorted(cuts, key=lambda parts: int(parts[2])):
             self._cuts.setdefault(Step.from_key(key), []).extend(Call.unpack(records[f"{CUT}{key}/{index}"]))
         self._next_position = max((saved.position for saved in steps.values()), default=-1) + 1
+        self._prefix: dict[Step, str] = {}
+        """A fork's inherited steps, each with a digest of its reply."""
+        if history:
+            self._take_up(history)
         self._live: Attempt | None = None
         self._diverged = False
         self.unsaved_steps = 0
@@ -158,13 +174,14 @@ class Journal:
         checkpoint from which that server has just been restored.
         """
         assert self.head.status == "open"
-        changes: list[Change] = []
+        changes: list[Change] = [Put(self._owner, slot, body) for slot, body in self._inheritance.items()]
+        self._inheritance = {}
         is_state_usable = use_state and not self._diverged and self._reference in (None, continues)
         if self._state and not is_state_usable:
             self._state = self._reference = None
             self._diverged = False
             changes += [Delete(self._owner, _STATE), Delete(self._owner, _REFERENCE)]
-            changes += self.save_parts(dict.fromkeys(self._parts))
+            changes += self._save_parts(dict.fromkeys(self._parts))
         last_included = self._state.position if self._state else -1
         for step, saved in list(self._replies.items()):
             if step.kind.in_session and saved.position > last_included:
@@ -209,14 +226,39 @@ class Journal:
         """The loop has been given this step's reply, so its tokens belong to the attempt."""
         if call := self._calls.get(step):
             attempt.used[call.id] = None
+        if self._history and step in self._replies:
+            attempt.given.append(step)
         return call
 
+    def note_turn(self, attempt: Attempt) -> list[Change]:
+        """The loop asks for its next model call, from which it can then be forked."""
+        if not self._history or attempt is not self._live:
+            return []
+        since = attempt.given[attempt.given_before_turn :]
+        attempt.given_before_turn, attempt.turns = len(attempt.given), attempt.turns + 1
+        return self._history.note_turn(attempt.turns - 1, [self._replies[step].position for step in since])
+
+    def check_follows_its_prefix(self, attempt: Attempt) -> None:
+        """Before a fork's member is scored. One that has left a step of the prefix out did not begin where it says."""
+        if self.fork and self._prefix.keys() - set(attempt.given):
+            raise self.fork.refusal("the agent took other steps")
+
     def record(
-        self, attempt: Attempt, step: Step, reply: bytes, state: bytes | None = None, call: Call | None = None
+        self,
+        attempt: Attempt,
+        step: Step,
+        reply: bytes,
+        state: bytes | None = None,
+        call: Call | None = None,
+        parts: ChangedParts | None = None,
     ) -> list[Change]:
         """Save a step's reply and, in the same write, its tokens or the session's state after it."""
         self.check(attempt)
         assert step not in self._replies and (state is None or step.kind.in_session)
+        if self.fork and step in self._prefix and self._prefix[step] != sha256(reply):
+            raise self.fork.refusal(
+                f"a {step.kind} step gave {reply.decode(errors='replace'):.200}, which is not the same"
+            )
         saved = _Saved(self._next_position, reply)
         self._keep(step, saved, call)
         self._next_position += 1
@@ -225,28 +267,25 @@ class Journal:
             self.unsaved_steps += 1
         record = strict_json.with_attachment(reply, call.pack() if call else b"")
         changes = self._drop_cuts(step)
-        changes.append(Put(self._owner, _STEP + step.key, _Saved(saved.position, record).to_bytes()))
+        if self._history:
+            changes += self._history.keep(saved.position, Kept(step, record, state), parts or {})
+        elif parts:
+            changes += self._save_parts(parts)
+        changes.append(Put(self._owner, _STEP + step.key, self._stored(saved.position, record)))
         if state is not None:
-            changes += self._put_state(_Saved(saved.position, state), None)
-        return changes
-
-    def save_parts(self, changed: ChangedParts) -> list[Change]:
-        """Write them together with the record of the step that changed them. Only their names are kept here."""
-        changes: list[Change] = []
-        for name, content in changed.items():
-            if not is_part(name):
-                raise ValueError(f"{name!r:.60} is not the name of a part")
-            if content is None:
-                self._parts.discard(name)
-                changes.append(Delete(self._owner, name))
-            else:
-                self._parts.add(name)
-                changes.append(Put(self._owner, name, content))
+            changes += self._put_state(_Saved(saved.position, state), self._stored(saved.position, state), None)
         return changes
 
     @property
     def has_parts(self) -> bool:
         return bool(self._parts)
+
+    def places_of_parts(self) -> list[tuple[str, str]]:
+        """Where a history has the parts of the saved state."""
+        if not (self._history and self._state):
+            return []
+        included = (saved.position for step, saved in self._replies.items() if step.kind.in_session)
+        return self._history.places_of_parts(each for each in included if each <= self._state.position)
 
     @property
     def owner(self) -> str:
@@ -257,7 +296,10 @@ class Journal:
         """Save the session's state between steps. `reference` names the checkpoint in which a server keeps it."""
         self.check(attempt)
         included = [saved.position for step, saved in self._replies.items() if step.kind.in_session]
-        return self._put_state(_Saved(max(included), state), reference) if included else []
+        if not included:
+            return []
+        saved = _Saved(max(included), state)
+        return self._put_state(saved, saved.to_bytes(), reference)
 
     def finish(
         self, attempt: Attempt, result: JsonObject, captured: tuple[list[Call], list[str]] | None = None
@@ -268,8 +310,11 @@ class Journal:
         """
         self.check(attempt)
         assert not attempt.owes_steps, "a diverged attempt is never scored"
-        calls, used = captured or (self.tree.needed_for(attempt.used), list(attempt.used))
-        stored: JsonObject = {"result": result}
+        # A fork's prefix is its parent's to train on.
+        inherited = {self._calls[step].id for step in self._prefix if step in self._calls}
+        own = [call_id for call_id in attempt.used if call_id not in inherited]
+        calls, used = captured or (self.tree.needed_for(own), own)
+        stored: JsonObject = {"result": result | {STAMP: self.fork.stamp} if self.fork else result}
         if len(calls) > len(used):
             stored["used"] = used
         body = strict_json.with_attachment(strict_json.dumps(stored), b"".join(call.pack() for call in calls))
@@ -277,7 +322,8 @@ class Journal:
         self._live = None
         self._forget_steps()
         head = self._set(Head("finished", self.head.attempts, self.head.resamples))
-        return outcome, [Delete(self._owner), head, Put(self._owner, OUTCOME, body)]
+        turns = self._history.end_at(attempt.turns) if self._history else []
+        return outcome, [Delete(self._owner), head, Put(self._owner, OUTCOME, body), *turns]
 
     def fail(self, attempt: Attempt, failure: Failure, *, max_attempts: int) -> tuple[Outcome | None, list[Change]]:
         """End an attempt that failed. There is no outcome if the rollout should be tried again now."""
@@ -323,14 +369,49 @@ class Journal:
             Put(self._owner, OUTCOME, strict_json.dumps({"failure": asdict(failure)})),
         ]
 
+    def _inherited(self, history: History) -> dict[str, bytes]:
+        if not (fork := history.fork):
+            return {}
+        records = {_STEP + history.kept[each].step.key: _POSITION.pack(each) for each in fork.positions}
+        with_state = [each for each in fork.positions if history.kept[each].state is not None]
+        if with_state and fork.uses_state:
+            records[_STATE] = _POSITION.pack(max(with_state))
+        return records | {_INHERITED: b""}
+
+    def _take_up(self, history: History) -> None:
+        self._next_position = history.next_position
+        if self._state and not self._state.body:  # Otherwise a checkpoint has saved it between steps.
+            self._state = self._state._replace(body=history.kept[self._state.position].state or b"")
+        for kept in map(history.kept.__getitem__, self.fork.positions if self.fork else ()):
+            self._prefix[kept.step] = sha256(strict_json.split_attachment(kept.record)[0])
+        history.kept = {}
+
+    def _stored(self, position: int, body: bytes) -> bytes:
+        """A history has the body already."""
+        return _Saved(position, b"" if self._history else body).to_bytes()
+
     def _keep(self, step: Step, saved: _Saved, call: Call | None = None) -> None:
         if call:
             self.tree.add(call)
             self._calls[step] = call
         self._replies[step] = saved
 
-    def _put_state(self, state: _Saved, reference: str | None) -> list[Change]:
-        changes: list[Change] = [Put(self._owner, _STATE, state.to_bytes())]
+    def _save_parts(self, changed: ChangedParts) -> list[Change]:
+        """Write them together with the record of the step that changed them. Only their names are kept here."""
+        changes: list[Change] = []
+        for name, content in changed.items():
+            if not is_part(name):
+                raise ValueError(f"{name!r:.60} is not the name of a part")
+            if content is None:
+                self._parts.discard(name)
+                changes.append(Delete(self._owner, name))
+            else:
+                self._parts.add(name)
+                changes.append(Put(self._owner, name, content))
+        return changes
+
+    def _put_state(self, state: _Saved, record: bytes, reference: str | None) -> list[Change]:
+        changes: list[Change] = [Put(self._owner, _STATE, record)]
         if reference:
             changes.append(Put(self._owner, _REFERENCE, reference.encode()))
         else:

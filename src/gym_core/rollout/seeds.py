@@ -15,17 +15,20 @@ class Seeds:
     submission: int = 0
     """Tells apart groups that had the same id at different times."""
     resamples: int = 0
+    forked_from: str = ""
+    """For a fork's member: the group whose session it goes on with."""
 
     def for_sampling(self, step: Step) -> int:
-        return derive_seed(
-            self.run_seed, own_id(self.rollout_id), self.resamples + resamples_in(self.rollout_id), step.key
-        )
+        resamples = self.resamples + resamples_in(self.rollout_id)
+        fork = ["fork"] if self.forked_from else []  # In a run of its own, a fork may have its parent's id.
+        return derive_seed(self.run_seed, own_id(self.rollout_id), resamples, step.key, *fork)
 
     def for_session(self, steps_so_far: int) -> int:
         """The same for all members of a group."""
         rollout_id = own_id(self.rollout_id)
         group, _, index = rollout_id.rpartition("-")  # Another program's ids may have no index.
-        return derive_seed(self.run_seed, group if group and index.isdigit() else rollout_id, steps_so_far)
+        group = group if group and index.isdigit() else rollout_id
+        return derive_seed(self.run_seed, self.forked_from or group, steps_so_far)
 
     def for_served_judge(self, steps_so_far: int) -> int:
         """A server does not know the steps' keys."""

@@ -1,0 +1,197 @@
+"""A fork's members begin where their parent was, and go their own ways."""
+
+import itertools
+import json
+import random
+import re
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+from gym_adapters import Agent, Resources, ResourcesServer, Rollouts, tool
+from gym_core import InputError
+from support import forking
+from support.cases import few_or_all
+from support.command import TOKEN
+from support.forking import TURNS, Notes, Trial, Writer
+from support.harness import row, tool_outputs
+
+pytestmark = pytest.mark.anyio
+
+
+class Replayed(Notes):
+    checkpoint_mode = "restart_only"
+
+
+async def parent_of(rollouts):
+    return (await rollouts.run(row())).outcomes[0]
+
+
+def owners_in(journal):
+    with closing(sqlite3.connect(journal)) as database:
+        return {owner.partition("/")[0] for (owner,) in database.execute("SELECT owner FROM records")}
+
+
+@few_or_all("seeds", 4, 100)
+@pytest.mark.parametrize("environment", [Notes, Replayed])
+async def test_forks_at_random_turns_with_kills_and_restores_between(tmp_path, environment, seeds):
+    trials = [Trial(environment, tmp_path / str(seed), random.Random(seed)) for seed in range(seeds)]
+    assert sum([await trial.run(lives=4) for trial in trials]) > 3 * seeds
+
+
+@pytest.mark.parametrize(("environment", "calls_again"), [(Notes, 0), (Replayed, 2)])
+async def test_the_prefix_costs_no_model_call_and_is_trained_on_once(monkeypatch, environment, calls_again):
+    monkeypatch.setattr(Notes, "calls", calls := [])
+    async with Rollouts(environment, engine := Writer(), journal=None, keep_steps=True) as rollouts:
+        parent = await parent_of(rollouts)
+        calls.clear()
+        engine.samplings.clear()
+        await rollouts.fork(parent.rollout_id, turn=2, size=3)
+        [group] = await rollouts.take()
+
+    assert len(engine.samplings) == 3 * (TURNS + 1 - 2) and len(calls) == 3 * (TURNS - 2 + calls_again)
+    [whole] = parent.training_rows()
+    start = whole.calls[2]["start"]
+    for each in group.training_rows():
+        assert (
+            each.token_ids[:start] == whole.token_ids[:start] and each.token_mask.index(1) == each.prompt_len == start
+        )
+        assert each.forked_from == each.to_json()["forked_from"] == {"rollout_id": parent.rollout_id, "turn": 2}
+    assert len({tuple(each.token_ids) for each in (whole, *group.training_rows())}) == 4
+
+
+async def test_a_fork_outlives_its_parent_and_the_last_one_frees_the_history(tmp_path):
+    def opened():
+        return Rollouts(Notes, Writer(), journal=tmp_path / "journal", keep_steps=True)
+
+    async with opened() as rollouts:
+        parent = await parent_of(rollouts)
+        await rollouts.pause()
+        for name in ("a", "b"):
+            await rollouts.fork(parent.rollout_id, turn=3, group_id=name)
+        await rollouts.acknowledge(parent.group_id)
+        await rollouts.cancel("b")
+    async with opened() as rollouts:
+        await rollouts.submit(row("Another task."), group_id=parent.group_id)
+        assert await rollouts.fork(parent.rollout_id, turn=3, size=2, group_id="a") == "a"
+        groups = {group.id: group for group in await rollouts.take(2)}
+        assert [tool_outputs(each)[:3] for each in groups["a"].outcomes] == [tool_outputs(parent)[:3]] * 2
+        await rollouts.acknowledge(*groups.values())
+    assert owners_in(tmp_path / "journal") == {"run"}
+
+
+async def test_a_stale_fork_starts_again_from_its_prefix():
+    options = {"version": 0, "max_staleness": 0, "on_stale": "restart"}
+    async with Rollouts(Notes, Writer(), journal=None, keep_steps=True, **options) as rollouts:
+        parent = await parent_of(rollouts)
+        await rollouts.pause()
+        await rollouts.fork(parent.rollout_id, turn=2)
+        await rollouts.advance()
+        await rollouts.set_version(1)
+        await rollouts.resume()
+        [group] = await rollouts.take()
+    [trained] = group.training_rows()
+    assert tool_outputs(group.outcomes[0])[:2] == tool_outputs(parent)[:2] and rollouts.progress.stale_restarts == 1
+    assert {span.version for span in trained.weight_version_spans} == {1} and not trained.stale_tokens
+
+
+@pytest.mark.parametrize("what", ["environment", "agent"])
+async def test_a_replay_that_diverges_is_refused(what):
+    counter = itertools.count()
+
+    class Drifting(Replayed):
+        @tool
+        async def note(self, word: str) -> str:
+            return f"{word} {next(counter) if what == 'environment' else ''}"
+
+    class Restless(Agent):
+        async def run(self, episode):
+            episode.input += f"It is {next(counter) if what == 'agent' else ''} o'clock."
+            return await super().run(episode)
+
+    async with Rollouts(Drifting, Writer(), journal=None, keep_steps=True, agent=Restless) as rollouts:
+        await rollouts.fork((await parent_of(rollouts)).rollout_id, turn=1)
+        [outcome] = (await rollouts.take())[0].outcomes
+    assert outcome.failure.terminal and "cannot be forked from 0-0 at turn 1" in outcome.failure.message
+
+
+async def test_a_state_that_only_names_something_outside_is_not_shared():
+    boxes = []
+
+    class Boxed(Resources):
+        checkpoint_mode = "exported"
+
+        async def seed(self):
+            self.box = len(boxes)
+            boxes.append([])
+
+        @tool
+        async def note(self, word: str) -> str:
+            boxes[self.box].append(word)
+            return " ".join(boxes[self.box])
+
+        async def export_state(self):
+            return self.box
+
+        async def restore_state(self, saved):
+            self.box = saved
+
+        async def verify(self, response):
+            return len(boxes[self.box])
+
+    async with Rollouts(Boxed, Writer(), journal=None, keep_steps=True) as rollouts:
+        await rollouts.fork((await parent_of(rollouts)).rollout_id, turn=2, size=2)
+        assert [each.reward for each in (await rollouts.take())[0].outcomes] == [TURNS] * 2
+
+
+@pytest.mark.parametrize("token", [TOKEN, ""], ids=["with its state", "by replay"])
+async def test_a_served_session_goes_on_with_its_parents_random_numbers(gym, token):
+    server = gym.start("serve", "resources", f"{forking.__file__}:Notes", "--port", 0, env={"GYM_CONTROL_TOKEN": TOKEN})
+    environment = ResourcesServer(re.search(r"http\S+", server.stderr.readline())[0], control_token=token)
+    async with Rollouts(environment, Writer(), journal=None, keep_steps=True) as rollouts:
+        parent = await parent_of(rollouts)
+        await rollouts.fork(parent.rollout_id, turn=2)
+        [child] = (await rollouts.take())[0].outcomes
+    draws = [[output.split()[0] for output in tool_outputs(each)] for each in (parent, child)]
+    assert draws[0] == draws[1] and tool_outputs(child)[:2] == tool_outputs(parent)[:2]
+
+
+@pytest.mark.parametrize(
+    ("keep_steps", "arguments", "said"),
+    [
+        (False, {}, "keep_steps=True"),
+        (True, {"rollout_id": "0"}, "no rollout '0'"),
+        (True, {"rollout_id": "0-1"}, "no rollout '0-1'"),
+        (True, {"turn": TURNS + 1}, f"from 0 to {TURNS}"),
+        (True, {"turn": -1}, "whole number from 0"),
+        (True, {"size": 0}, "size"),
+        (True, {"group_id": "0"}, "begins somewhere else"),
+    ],
+)
+async def test_a_wrong_fork_is_refused_and_changes_nothing(keep_steps, arguments, said):
+    async with Rollouts(Notes, Writer(), journal=None, keep_steps=keep_steps) as rollouts:
+        await parent_of(rollouts)
+        with pytest.raises(InputError, match=said):
+            await rollouts.fork(**{"rollout_id": "0-0", "turn": 1, **arguments})
+        assert rollouts.submitted() == {"0": 1}
+
+
+def test_a_finished_run_is_forked_from_the_command_line(gym):
+    workload = ("--environment", "guess_number", "--engine", "scripted")
+    gym("eval", "run", *workload, "--output", "out.jsonl", "--seed", 5, "--num-repeats", 2)
+    parent = max(gym.rows(), key=lambda each: (len(each["response"]["output"]), each["_ng_task_index"]))
+    name = f"{parent['_ng_task_index']}-{parent['_ng_rollout_index']}"
+    forking = ("eval", "fork", "out.jsonl", name, "--turn", 2, *workload, "--output")
+
+    gym(*forking, "forks.jsonl")
+    forks = gym.rows("forks.jsonl")
+    assert [each["_gym_fork"] for each in forks] == [{"rollout_id": name, "turn": 2}] * 4
+    assert all(each["response"]["output"][:4] == parent["response"]["output"][:4] for each in forks)
+    assert len({each["response"]["output"][4]["id"] for each in (parent, *forks)}) == 5
+    gym("eval", "reverify", "--environment", "guess_number", "--rollouts", "forks.jsonl", "--output", "again.jsonl")
+
+    assert "give a new file" in gym(*forking, "out.jsonl", status=2).stderr
+    parent["response"]["output"][1]["content"] = "Another hint."
+    (gym.folder / "out.jsonl").write_text(json.dumps(parent))
+    assert "differs by model call 1" in gym(*forking, "refused.jsonl", status=1).stdout
