@@ -15,6 +15,7 @@ from gym_core import EngineError, items
 from support.cases import few_or_all
 from support.cluster import counter_row
 from support.command import TOKEN
+from support.forking import Notes, Writer
 from support.harness import bundled, row, run_one
 from support.tokens import END, ToyTokenizer, trained_text
 from support.worker import coordinates_of, staged
@@ -247,3 +248,14 @@ def test_links_lead_somewhere(page):
         headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
         assert not anchor or anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
     assert (ROOT / page).read_text().count("```") % 2 == 0
+
+
+@pytest.mark.anyio
+async def test_forks(gym, monkeypatch):
+    names = {}
+    exec(blocks("docs/forks.md", "python")[0], names)
+    monkeypatch.chdir(gym.folder)
+    _, leaves = await names["branch"](Notes, Writer(), row())
+    assert [each.forked_from["turn"] for each in leaves.training_rows()] == [1] * 4
+    shell(gym, blocks("docs/forks.md", "sh")[0])
+    assert len(gym.rows("turn1.jsonl")) == 4

@@ -7,6 +7,7 @@ writes all that it takes, and the digests of format 1 depend on that too.
 
 import gc
 import json
+import math
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
@@ -56,7 +57,7 @@ def loads(text: bytes | str, *, any_depth: bool = False) -> Any:
     `any_depth` is for our own records, which wrap input that may already be at the limit.
     """
     try:
-        value = _DECODER.decode(text if isinstance(text, str) else text.decode("utf-8-sig"))
+        value = _DECODER.decode(text if isinstance(text, str) else str(text, "utf-8-sig"))
     except RecursionError:
         raise ValueError(_TOO_DEEP) from None
     if not any_depth and len(text) > 2 * _MAX_DEPTH and _is_too_deep(value):
@@ -101,7 +102,13 @@ def _refuse_constant(name: str) -> NoReturn:
     raise ValueError(f"{name} is not a JSON value; write null or a number")
 
 
-_DECODER = json.JSONDecoder(parse_constant=_refuse_constant)
+def _finite(text: str) -> float:
+    if math.isinf(number := float(text)):
+        raise ValueError(f"{text:.30} is too large for a float; write it as a string")
+    return number
+
+
+_DECODER = json.JSONDecoder(parse_constant=_refuse_constant, parse_float=_finite)
 
 
 def with_attachment(text: bytes, attachment: bytes) -> bytes:

@@ -327,7 +327,7 @@ async def test_timeout_is_never_a_reward_and_a_slow_judge_is_not_the_environment
     async def slow(request):
         await clock.hang()
 
-    options = {"judges": {"grader": ScriptedEngine(slow)}, "step_timeout": 0.3, "max_attempts": 1}
+    options = {"judges": {"grader": ScriptedEngine(slow)}, "step_timeout": LIMIT, "max_attempts": 1}
     for judged, kind in ((False, "environment_timeout"), (True, "judge_failed")):
         assert (await run_one(Careless, in_turn("."), row(judged=judged), **options)).failure.kind == kind
 

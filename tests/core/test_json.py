@@ -83,3 +83,9 @@ def test_input_may_be_200_levels_deep_and_our_own_records_deeper(nest):
     assert strict_json.loads(json.dumps(nest(value)), any_depth=True) == nest(value)
     with pytest.raises(ValueError, match="more than 200 levels"):
         strict_json.loads(json.dumps(nest(value)))
+
+
+@pytest.mark.parametrize("number", ["NaN", "-Infinity", "1e999"])
+def test_a_number_that_would_be_written_as_null_is_refused(number):
+    with pytest.raises(ValueError, match=number):
+        strict_json.loads(f"[{number}]")

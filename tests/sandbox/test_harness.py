@@ -4,13 +4,12 @@ import shlex
 
 import pytest
 
-from gym_adapters import ProcessExecutor
+from gym_adapters import ProcessExecutor, Rollouts
+from gym_adapters.engines import ScriptedEngine
 from gym_adapters.integrations.harness import Harness
-from gym_core import EngineError, ModelReply, Response, items
-from gym_core.rollout.excuses import Disturbed
-from gym_core.sandbox.commands import Completed, harness_is_scored
+from gym_core import EngineError
 from support.harness import row, run_one, tool_outputs
-from support.sandboxed import Described, commands, turn_of
+from support.sandboxed import Described, bash, commands, turn_of
 
 pytestmark = pytest.mark.anyio
 
@@ -73,10 +72,6 @@ async def test_a_harness_that_breaks_down_is_not_scored(agent, said):
     assert outcome.reward is None and said in outcome.failure.message
 
 
-async def test_a_model_that_kills_its_harness_is_scored():
-    assert (await run_one(Described, commands("kill -9 -1"), agent=harness())).reward is not None
-
-
 async def test_a_command_that_hangs_is_stopped_and_the_episode_goes_on():
     class Impatient(Described):
         async def seed(self):
@@ -89,16 +84,22 @@ async def test_a_command_that_hangs_is_stopped_and_the_episode_goes_on():
 
         transient = ("command_timeout",)
 
-    outcome = await run_one(Impatient, commands("exec sleep 600"), agent=harness(), max_attempts=1)
-    assert outcome.reward is not None and tool_outputs(outcome) == [""]
+    outcome = await run_one(Impatient, commands(bash("exec sleep 600") * 2), agent=harness(), max_attempts=1)
+    assert outcome.reward is not None and tool_outputs(outcome) == [""] * 2
     assert outcome.response.output_text == "Done."
 
 
-def test_a_killed_harness_is_scored_only_the_second_time():
-    killed, last = Completed(137, b""), Response.of(ModelReply(output=[items.function_call("bash", {})]), "id")
-    assert harness_is_scored(killed, last, has_its_reply=True, is_retry=True)
-    with pytest.raises(Disturbed):
-        harness_is_scored(killed, last, has_its_reply=True, is_retry=False)
+async def test_a_killed_harness_is_scored_only_if_it_is_killed_again():
+    failures, script = [EngineError("once")], commands("kill -9 -1")
+
+    def model(request):
+        if failures:
+            raise failures.pop()
+        return script(request)
+
+    async with Rollouts(Described, ScriptedEngine(model), journal=None, agent=harness()) as rollouts:
+        assert (await rollouts.run(row())).outcomes[0].reward is not None
+        assert (rollouts.progress.new_turns, rollouts.progress.reused_turns) == (1, 1)
 
 
 async def test_it_needs_the_session_in_this_process():

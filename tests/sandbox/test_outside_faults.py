@@ -13,7 +13,7 @@ from gym_adapters import Bubblewrap, Sandbox
 from gym_core.sandbox.commands import Completed
 from support.command import wait_for
 from support.harness import run_one, tool_outputs
-from support.sandboxed import Described, commands, processes_marked_under, turn_of
+from support.sandboxed import Described, commands, processes_marked_under
 
 pytestmark = pytest.mark.anyio
 
@@ -53,20 +53,29 @@ async def test_a_command_that_kills_itself_is_a_result_and_counts_once():
     assert tool_outputs(outcome)[0].endswith("[exit code 137]") and outcome.result["files"].endswith("seeded\nx\n")
 
 
-@pytest.mark.parametrize("harm", [Path.unlink, lambda file: file.write_text("")], ids=["deleted", "emptied"])
-@pytest.mark.parametrize("then", [(), ("grep seeded log",)], ids=["verify", "command"])
-async def test_live_files_that_the_host_harms_come_back_from_the_journal(tmp_path, monkeypatch, harm, then):
+@pytest.mark.parametrize(
+    ("harm", "command"),
+    [
+        (Path.unlink, "true"),
+        (Path.unlink, "grep seeded log"),
+        (Path.unlink, "echo x >> log"),
+        (lambda file: file.write_text(""), "cp log copy"),
+    ],
+    ids=["seen by verify", "by a failure", "by a write", "after it has spread"],
+)
+async def test_live_files_that_the_host_harms_are_not_scored(tmp_path, monkeypatch, harm, command):
+    unharmed = await run_one(Described, commands(command))
     monkeypatch.setenv("GYM_SANDBOX_DIR", str(tmp_path))
+    harms = [harm]
 
     def model(request):
-        if turn_of(request) == 0:
+        if harms:
             [file] = tmp_path.glob("*/*/*/saved/sandbox/log")
-            harm(file)
-        return commands(*then)(request)
+            harms.pop()(file)
+        return commands(command)(request)
 
     outcome = await run_one(Described, model, max_attempts=1)
-    assert outcome.result["files"].endswith("seeded\n")
-    assert tool_outputs(outcome) == ["seeded\n[exit code 0]"] * len(then)
+    assert outcome.result["files"] == unharmed.result["files"] and tool_outputs(outcome) == tool_outputs(unharmed)
 
 
 async def test_a_passing_fault_in_a_verifiers_write_is_not_blamed_on_the_model():

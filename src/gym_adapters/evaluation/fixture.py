@@ -83,7 +83,7 @@ class VerifierFixture:
         for call in case.tool_calls:  # A slip here would pass for the model's, and earn the expected zero.
             tools[call.name].keywords(call.arguments)
         async with self._services() as services:
-            played = await play_again(services, self._environment, case.recording())
+            played = await play_again(services, self._environment, case.recording(), must_close=True)
         return played.message if isinstance(played, Failure) else float(played.verdict["reward"])
 
     @asynccontextmanager

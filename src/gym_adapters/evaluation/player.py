@@ -35,24 +35,28 @@ async def play_again(
     extent: Extent = "all",
     rollout_id: str = "0-0",
     seed: int = 0,
+    must_close: bool = False,
 ) -> Recording | Failure:
-    """The recording with the answers that a new session gives. `rollout_id` and `seed` decide its random numbers."""
+    """The recording with the answers that a new session gives. `rollout_id` and `seed` decide its random numbers.
+
+    A `close` that fails is only warned of, as in a run, unless it `must_close`.
+    """
     environment.check(Task.from_row(recording.row))
     run_id = uuid.uuid4().hex
     caller = Caller(EpisodeId(key_of(rollout_id, run_id)))
     job = Job(rollout_id=rollout_id, row=recording.row, records={}, run_id=run_id, caller=caller, seed=seed)
-    player = _Player(environment, recording, extent)
+    player = _Player(environment, recording, extent, must_close)
     outcome = await Runner(services, _Unowned(), job, player.play).run()
     assert outcome
     return outcome.failure or player.played
 
 
 class _Player:
-    def __init__(self, environment: Environment, recording: Recording, extent: Extent) -> None:
+    def __init__(self, environment: Environment, recording: Recording, extent: Extent, must_close: bool) -> None:
         self.played = recording
         self._environment = environment
         self._recording = recording
-        self._extent = extent
+        self._extent, self._must_close = extent, must_close
 
     async def play(self, steps: Steps) -> None:
         async def verify(step: Step, clock: StepClock) -> None:
@@ -60,7 +64,8 @@ class _Player:
             self.played = self.played._replace(verdict=verdict.reply)
 
         async def close(step: Step, clock: StepClock) -> None:
-            await steps.cleanups.pop()()
+            if self._must_close:
+                await steps.cleanups.pop()()
             steps.finish({})
 
         session = self._environment.session(steps.task, steps.seeds, steps.job.caller)
@@ -72,7 +77,6 @@ class _Player:
             steps.attempt.session_steps = len(self._recording.actions)  # So that `verify` draws the same numbers.
         if self._extent != "seed":
             await steps.take_unsaved(StepKind.VERIFY, Verify.label, StepType.WAIT, verify)
-        # A run only warns of a `close` that fails. This is a check, so here it is a step.
         await steps.take_unsaved(StepKind.VERIFY, "close", StepType.WAIT, close)
 
     async def _take_actions(self, steps: Steps) -> None:

@@ -106,7 +106,9 @@ class Probes:
         recording = Recording(row, [RecordedStep("seed", [], [])], {}, {})
         # The stock agent has its state saved, which shows that it can be.
         settings = Settings(agent=StockAgent, judges=self.judges, seed=0, max_attempts=1, step_timeout=self.timeout)
-        played = await play_again(Services(settings), self.environment, recording, extent="seed", rollout_id="probe-0")
+        played = await play_again(
+            Services(settings), self.environment, recording, extent="seed", must_close=True, rollout_id="probe-0"
+        )
         if isinstance(played, Failure):
             raise StepFailed(played.kind, played.message)
         return "with the first task"

@@ -20,8 +20,9 @@ from gym_adapters.runtime.shard import Shard
 from gym_adapters.storage.files import reporting
 from gym_adapters.storage.outputs import Outputs
 from gym_adapters.tasks import background_tasks
+from gym_adapters.tracebacks import USER_ERRORS, describe
 from gym_adapters.workspace.workloads import Workload
-from gym_core import Failure, InputError, Outcome, SetupError
+from gym_core import Failure, FailureKind, InputError, Outcome, SetupError
 from gym_core.manifest.prompts import Prompt, has_input
 from gym_core.rollout.outcome import rollout_id_of
 from gym_core.rollout.recording import Change, Recording, rescored, summary_of
@@ -136,14 +137,19 @@ class Replay:
     async def _play(self, position: int, line: int, result: JsonObject, only_verify: bool) -> Replayed:
         recording, (task, index) = self._recording_of(result), indices_in(result, position)
         known = line, rollout_id_of(task, index), result
-        played = await play_again(
-            self._services,
-            self.environment,
-            recording,
-            extent="seed and verify" if only_verify else "all",
-            rollout_id=rollout_id_of(task, position),  # The task's index seeds its session.
-            seed=seed_of(result, self.seed),
-        )
+        try:
+            played = await play_again(
+                self._services,
+                self.environment,
+                recording,
+                extent="seed and verify" if only_verify else "all",
+                rollout_id=rollout_id_of(task, index),  # So the session and its judges get the seeds that they had.
+                seed=seed_of(result, self.seed),
+            )
+        except SetupError:
+            raise
+        except USER_ERRORS as error:  # A recording may come from anywhere.
+            played = Failure(FailureKind.ENVIRONMENT_ERROR, describe(error))
         if isinstance(played, Recording):
             return Replayed(*known, played, recording.changes_to(played))
         if self.tasks and self.tasks.row_of(result) is None:

@@ -5,6 +5,7 @@ each call becomes a step of the rollout. The harness's own tools are no steps, s
 gets the saved replies for as long as it repeats its requests.
 """
 
+import itertools
 import math
 import shlex
 import shutil
@@ -47,6 +48,8 @@ _VARIABLES = {
     "ANTHROPIC_BASE_URL": _URL,
     "ANTHROPIC_API_KEY": "none",
 }
+_LOOK_SECONDS = 1.0
+_MOST_COMMANDS = 64  # Of one reply. A harness that keeps starting processes for longer than they may take is stuck.
 NEEDS_A_LOCAL_SANDBOX = "A harness needs a Sandbox in this process. Use one, and leave out --isolate and --executor."
 
 
@@ -172,8 +175,8 @@ class _ModelCalls:
 
     def ending_after(self, done: Completed) -> Conversation:
         """The conversation to score. A harness that broke down for a cause that is not the model's gives none."""
-        is_retry = steps_of(self._episode).is_retry
-        if self._last and harness_is_scored(done, self._last, has_its_reply=not self._fault, is_retry=is_retry):
+        journal = steps_of(self._episode).journal
+        if self._last and harness_is_scored(done, self._last, journal, has_its_reply=not self._fault):
             return self._longest
         cause = f"{self._fault}. " if self._fault else ""
         message = f"The harness ended with code {done.code}. {cause}Its output ends: {done.output[-600:]}"
@@ -197,23 +200,25 @@ class _ModelCalls:
         if not self._undelivered:
             self._next_request.set()
             self._next_request = anyio.Event()
-            commands = len(awaited.response.tool_calls) or 1  # Some harnesses find a command in the text.
-            self._tasks.start_soon(self._stop_overdue, commands, self._processes.running(), self._next_request)
+            self._tasks.start_soon(self._stop_overdue, self._processes.running(), self._next_request)
         return awaited.response
 
-    async def _stop_overdue(self, commands: int, own_processes: set[int], next_request: anyio.Event) -> None:
+    async def _stop_overdue(self, own_processes: set[int], next_request: anyio.Event) -> None:
         """What a harness starts between a reply and its next request is the model's commands.
 
-        One that hangs is killed, and the harness then gives that to the model as its result.
+        One that hangs is killed, and the harness then gives that to the model as its result. Time is counted in looks,
+        so that a trainer which blocks the event loop ages no command.
         """
-        for _ in range(commands):
-            with steps_of(self._episode).own_limit(self._command_timeout):
-                return await next_request.wait()
-            while not (started := self._processes.running() - own_processes):  # The step timeout ends this wait.
-                with anyio.move_on_after(self._command_timeout):
-                    return await next_request.wait()
-            self._processes.kill(started)
-        return None
+        steps, pause = steps_of(self._episode), min(self._command_timeout / 10, _LOOK_SECONDS)
+        ages: dict[int, float] = {}
+        for look in itertools.count():
+            is_at_work = ages and look * pause < _MOST_COMMANDS * self._command_timeout
+            with steps.own_limit(pause) if is_at_work else anyio.move_on_after(pause):
+                await next_request.wait()
+                return
+            ages = {pid: ages.get(pid, -pause) + pause for pid in self._processes.running() - own_processes}
+            if max(ages.values(), default=0.0) >= self._command_timeout:
+                self._processes.kill(ages)
 
     async def _call(self, asked: ModelCall, awaited: _Awaited) -> None:
         ours = {name: value for name, value in self._episode.settings.items() if name != "tools"}

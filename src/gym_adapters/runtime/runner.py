@@ -114,14 +114,18 @@ class Runner(ByReference):
             await self._clean_up(steps)
 
     async def _keep_granted_session(self, steps: Steps) -> str | None:
-        """It cannot be seeded again. If an outage has left it untouched, the next attempt goes on with it."""
+        """It cannot be seeded again. If an outage has left it untouched, the next attempt goes on with it.
+
+        The session is saved as a checkpoint would save it. This returns the name that stands for that checkpoint's.
+        """
         is_excused = isinstance(steps.interruption, Excused) and steps.was_session_idle
         if not (self._job.grant and is_excused and steps.session and self._settings.saves_state):
             return None
         reference = f"attempt-{steps.attempt.id.attempt}"
-        if saved := await steps.session.save(reference, None):
-            changes = self._journal.save_state(steps.attempt, saved.state, reference=reference)
-            self._permit.write(changes, WriteKind.SIGNAL_PROOF)
+        if (saved := await steps.session.save(reference, None)) is None:
+            return None
+        changes = self._journal.save_state(steps.attempt, saved.state, reference=reference)
+        self._permit.write(changes, WriteKind.SIGNAL_PROOF)
         return reference
 
     async def _clean_up(self, steps: Steps) -> None:

@@ -22,7 +22,6 @@ from gym_adapters.sandboxes.supervising import SHELL, check_the_host, kills_for_
 from gym_adapters.sandboxes.watching import ConfinedProcesses, Usage
 from gym_core import FailureKind, SetupError
 from gym_core.parts import Parts
-from gym_core.rollout.excuses import Disturbed
 from gym_core.rollout.outcome import StepFailed
 from gym_core.sandbox.commands import ENDED, LEFT_PROCESSES, MIB, STARTED, CommandLimits, Completed, Limit, result_of
 from gym_core.sandbox.tree import FileTree
@@ -104,10 +103,8 @@ class _Overlay:
                 command.stdin.seek(0)
             done = self._run(command)
         self._has_run = True
-        if (done.code or command.is_scoring) and not self._layers.is_intact():
-            raise Disturbed(
-                FailureKind.SESSION_LOST, f"Something outside the sandbox changed its files in {self._folder}."
-            )
+        if done.code or command.is_scoring:
+            self._layers.check_intact()
         check_the_host(self._folder, command, done, kills_before)
         if done.limit is not Limit.DISK and self._layers.keep_fresh(command.limits.disk_mib * MIB):
             return done

@@ -9,12 +9,14 @@ An overlay marks a deletion with a character device (a whiteout), and a folder t
 
 import os
 import stat
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from gym_adapters.sandboxes import folders
 from gym_adapters.sandboxes.folders import LONGEST_PATH, OPAQUE
+from gym_core import FailureKind
 from gym_core.parts import Parts
+from gym_core.rollout.excuses import Spoilt
 from gym_core.sandbox.tree import FileTree, Node, parents_of, room_for
 
 
@@ -43,7 +45,9 @@ class Layers:
         replaced = {path for path, status in found.items() if path in tree.nodes and not self._merges(path, status)}
         going = tree.at_or_under(replaced)
         overwritten = found.keys() & tree.nodes.keys()
-        freed = sum(room_for(tree.nodes[path].size) for path in overwritten.union(going))
+        outdated = overwritten.union(going)
+        self.check_intact(outdated)  # Afterwards, harm to them would pass for the command's own change.
+        freed = sum(room_for(tree.nodes[path].size) for path in outdated)
         taken = sum(room_for(folders.size_of(status)) for status in found.values())
         if taken > freed and tree.room - freed + taken > most_room:
             return False
@@ -64,18 +68,19 @@ class Layers:
             os.rmdir(self._fresh + b"/" + path)
         return True
 
-    def is_intact(self) -> bool:
-        """Whether the saved layer still has each file, at its size. It looks at them all."""
-        for path, node in self._tree.nodes.items():
+    def check_intact(self, paths: Iterable[bytes] | None = None) -> None:
+        """That the saved layer still has these files, or all, at their sizes."""
+        for path in self._tree.nodes if paths is None else paths:
             try:
-                status = os.lstat(self._saved + b"/" + path)
+                size = folders.size_of(os.lstat(self._saved + b"/" + path))
             except PermissionError:  # A command has shut us out of its folder.
                 continue
             except OSError:
-                return False
-            if folders.size_of(status) != node.size:
-                return False
-        return True
+                size = None
+            if size != self._tree.nodes[path].size:
+                raise Spoilt(
+                    FailureKind.SESSION_LOST, f"Something outside the sandbox changed its files in {self.saved}."
+                )
 
     def drop_fresh(self) -> None:
         folders.remove_tree(self.fresh)

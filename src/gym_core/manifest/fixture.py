@@ -104,7 +104,7 @@ class Contract(NamedTuple):
                 f"An error with {case.expected_error!r} in it was expected, but {found}. Mend the verifier or the case."
             )
         if errors:
-            return f"The verifier raised {errors[0]:.1000}"
+            return f"It failed: {errors[0]:.1000}"
         if not observed:
             return None
         return self._fault_in_rewards(case, observed, updating)

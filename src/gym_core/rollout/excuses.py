@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from gym_core.checkpoint.errors import WorkerLostError
+from gym_core.checkpoint.errors import SessionLostError, WorkerLostError
 from gym_core.rollout.outcome import Failure, FailureKind, StepFailed
 
 
@@ -27,8 +27,19 @@ class Disturbed(StepFailed):
         return disturbed
 
 
+class Spoilt(Disturbed):
+    """Something outside has harmed the session, and nothing tells when. So what was saved of it is not believed."""
+
+
+class SessionSpoiltError(SessionLostError):
+    """How our resources server says so."""
+
+    code = "session_spoilt"
+
+
 class Excused(NamedTuple):
     """The rollout recovers, and spends no attempt. If that keeps happening, `failure` counts after all."""
 
     failure: Failure
     lost_worker: WorkerLostError | None = None
+    spoils_state: bool = False

@@ -145,6 +145,8 @@ class Journal:
         """Failed attempts since the journal was loaded."""
         self.excuses = 0
         """And those that ended for something that was none of this rollout's doing."""
+        self.was_harness_killed = False
+        """Whether a signal has ended the harness of one of those attempts."""
         self.deaths = Deaths(self._owner, records, is_resumed=bool(self.head.attempts))
 
     def reopen(self, retry_failed: RetryFailed | None) -> list[Change]:
@@ -171,7 +173,7 @@ class Journal:
         """Replace the running attempt, if any. Without `use_state` the new one starts from the seed.
 
         A state that only refers to a server's session is good for one attempt: the one that `continues` the
-        checkpoint from which that server has just been restored.
+        checkpoint from which that server has just been restored, or the attempt that has left the session to it.
         """
         assert self.head.status == "open"
         changes: list[Change] = [Put(self._owner, slot, body) for slot, body in self._inheritance.items()]
@@ -354,6 +356,10 @@ class Journal:
         self.check(attempt)
         assert attempt.state is not None
         self._live = None
+        self.distrust_state()
+
+    def distrust_state(self) -> None:
+        """The next attempt starts from the seed."""
         self._diverged = True
 
     def retire(self) -> None:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from gym_core.errors import EngineError, SetupError, StaleAttemptError, StorageError
 from gym_core.records import Change
 from gym_core.rollout.attempt import Attempt
-from gym_core.rollout.excuses import Disturbed, Excused
+from gym_core.rollout.excuses import Disturbed, Excused, Spoilt
 from gym_core.rollout.journal import Journal
 from gym_core.rollout.outcome import Failure, FailureKind, Outcome, StepFailed
 from gym_core.rollout.step import Step
@@ -42,7 +42,7 @@ def interruption_by(error: BaseException, step: Step) -> Interruption | None:
         case SetupError() | StorageError() | StaleAttemptError():
             return error
         case Disturbed():
-            return Excused(step.failure(error.kind, str(error)), error.lost_worker)
+            return Excused(step.failure(error.kind, str(error)), error.lost_worker, isinstance(error, Spoilt))
         case StepFailed():
             return step.failure(error.kind, str(error), error.terminal)
         case EngineError():
@@ -63,6 +63,8 @@ def decide(journal: Journal, attempt: Attempt, cause: Interruption, *, max_attem
             raise cause.lost_worker
         if cause.lost_worker:
             journal.deaths.has_lost_a_worker = True
+        if cause.spoils_state:
+            journal.distrust_state()
         if journal.excuse(attempt):
             return Decision([], pause=_RETRY_PAUSE_SECONDS * (journal.excuses - 1))
         cause = cause.failure

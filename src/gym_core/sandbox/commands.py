@@ -7,6 +7,7 @@ from attrs import frozen
 
 from gym_core.model_call import Response
 from gym_core.rollout.excuses import Disturbed
+from gym_core.rollout.journal import Journal
 from gym_core.rollout.outcome import FailureKind, StepFailed
 
 MIB = 1 << 20
@@ -124,7 +125,7 @@ def result_of(code: int, report: str, output: bytes, limit: Limit | None, *, has
     return Completed(code, output, left_processes=LEFT_PROCESSES in lines)
 
 
-def harness_is_scored(done: Completed, last: Response, *, has_its_reply: bool, is_retry: bool) -> bool:
+def harness_is_scored(done: Completed, last: Response, journal: Journal, *, has_its_reply: bool) -> bool:
     """It is if it ended by itself or by the model's doing, and not if it broke down. `last` is its last reply.
 
     Nothing tells who has killed a harness. But a command of the model's does it again, and the host does not.
@@ -132,7 +133,8 @@ def harness_is_scored(done: Completed, last: Response, *, has_its_reply: bool, i
     if done.limit or last.truncated:
         return True
     if last.tool_calls and done.code in _SIGNALLED:
-        if not is_retry:
+        if not journal.was_harness_killed:
+            journal.was_harness_killed = True
             raise Disturbed(FailureKind.SESSION_LOST, "A signal ended the harness.")
         return True
     return done.code == 0 and has_its_reply
