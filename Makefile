@@ -74,7 +74,7 @@ soak: $(DEV)/.ready
 
 # Each prints its ratios, and fails if it misses a target. The others still run.
 bench:
-	$(MAKE) -k -j1 $(addprefix bench-,served in-process training-path capture catalog sandbox fences carry_over size)
+	$(MAKE) -k -j1 $(addprefix bench-,served in-process training-path capture catalog sandbox forks fences carry_over size)
 
 bench-served: $(MODELS)/.peers-ready
 	PYTHONPATH=tests scripts/offline $(DEV)/bin/python bench/served.py
@@ -98,7 +98,7 @@ bench-sandbox: $(DEV)/.ready $(BWRAP)
 	test -x $(PEERS)/restic/bin/restic || micromamba create -y -q -p $(PEERS)/restic -c conda-forge restic
 	$(DEV)/bin/python bench/sandbox.py --restic $(PEERS)/restic/bin/restic
 
-bench-fences bench-carry_over bench-size: $(DEV)/.ready
+bench-forks bench-fences bench-carry_over bench-size: $(DEV)/.ready $(BWRAP)
 	$(DEV)/bin/python bench/$(@:bench-%=%).py
 
 clean:

@@ -9,6 +9,7 @@ from gym_adapters.workspace.roots import BUNDLED
 from gym_core import InputError, items
 from gym_core.rollout.recording import Recording
 from gym_core.rollout.results import Tasks
+from support.chat_server import ChatServer, completion
 from support.cluster import http
 from support.command import free_port, wait_for, write_jsonl
 from support.files import edit
@@ -154,3 +155,19 @@ def test_a_result_finds_its_task():
     ):
         with pytest.raises(InputError, match=said):
             tasks.row_of(result)
+
+
+def test_a_judge_gets_the_seed_that_it_had_and_a_close_that_fails_costs_no_score(gym):
+    (gym.folder / "judged.py").write_text(
+        "from gym_adapters import Resources\n"
+        "class Judged(Resources):\n"
+        "    async def verify(self, response): return float(await self.judge('grader', 'Well?'))\n"
+        "    def close(self): raise OSError('gone')\n"
+    )
+    write_jsonl(gym.folder / "rows.jsonl", [ROW] * 3)
+    with ChatServer() as judge:
+        judge.reply = lambda body: completion(str(body["seed"] % 1000))
+        source = ["--environment", "judged.py:Judged", "--judge", f"grader={judge.url}"]
+        gym(*RECORD, *source, "--input", "rows.jsonl")
+        assert gym.json(*REVERIFY, *source)["rewards_changed"] == 0
+    assert len({row["reward"] for row in gym.rows("new.jsonl")}) == 6

@@ -1,0 +1,128 @@
+"""What forks save in tokens, and what one costs in a large sandbox beside a small one.
+
+It exits with 1 if forking at mid-episode does not generate 1.5 times fewer tokens for the same number of leaves, or if
+a fork's time or its bytes in the journal double with a hundred times the files.
+"""
+
+import sqlite3
+import statistics
+import sys
+import tempfile
+import time
+from contextlib import closing
+from pathlib import Path
+
+import anyio
+from pydantic import BaseModel
+
+from gym_adapters import Resources, Rollouts, Sandbox
+from gym_adapters.engines import ScriptedEngine
+from gym_core import items
+
+TURNS, LEAVES, TASKS = 16, 8, 16
+FEW, MANY, FORKS = 100, 10_000, 20
+LEAST_SAVING, MOST_GROWTH = 1.5, 2.0
+ROW = {"responses_create_params": {"input": "Go."}}
+
+
+class Count(BaseModel):
+    turn: int = 0
+
+
+class Talk(Resources):
+    checkpoint_mode = "exported"
+    state: Count
+
+    async def respond(self, message):
+        self.state.turn += 1
+        return "Go on.", self.state.turn == TURNS
+
+    async def verify(self, response):
+        return 1.0
+
+
+async def tokens_generated(*, forks):
+    """As the engine counts them. With forks, the parent is one of the leaves."""
+    generated = []
+
+    async def script(request):
+        reply = "word " * (20 + request.seed % 60)
+        generated.append(len(reply))  # A byte is a token.
+        return reply
+
+    async with Rollouts(Talk, ScriptedEngine(script), journal=None, keep_steps=forks) as rollouts:
+        for _ in range(TASKS):
+            group = await rollouts.run(ROW, size=1 if forks else LEAVES)
+            if forks:
+                await rollouts.fork(group.outcomes[0].rollout_id, turn=TURNS // 2, size=LEAVES - 1)
+        await rollouts.wait_until_idle()
+        assert rollouts.progress.finished == TASKS * LEAVES
+    return sum(generated)
+
+
+class Repository(Sandbox):
+    async def seed(self):
+        script = f"import os; [open(str(n), 'wb').write(os.urandom(2048)) for n in range({self.task['files']})]"
+        assert not (await self.run(f'python -c "{script}"')).code
+
+    async def verify(self, response):
+        return int((await self.run("ls | wc -l")).output)
+
+
+async def append_to_a_file(request):
+    turn = sum(message["role"] == "assistant" for message in request.messages)
+    return [items.function_call("bash", {"command": f"echo {request.seed} >> 0"})] if turn < 4 else "Done."
+
+
+async def cost_of_a_fork(files, folder):
+    """The seconds of the call, the bytes of a member at its first model call, and the seconds until that call."""
+
+    async def journal_bytes(name):
+        await rollouts.checkpoint(folder / name)
+        with closing(sqlite3.connect(folder / name / "journal.sqlite")) as copy:
+            return copy.execute("SELECT sum(length(owner) + length(slot) + length(body)) FROM records").fetchone()[0]
+
+    async def script(request):
+        if request.rollout_id != "0-0":
+            asked.set()
+            await released.wait()
+        return await append_to_a_file(request)
+
+    asked, released, calls = anyio.Event(), anyio.Event(), []
+    async with Rollouts(Repository, ScriptedEngine(script), journal=folder / "journal", keep_steps=True) as rollouts:
+        await rollouts.run(ROW | {"files": files})
+        before = await journal_bytes("before")
+        await rollouts.pause()
+        for _ in range(FORKS):
+            began = time.perf_counter()
+            group_id = await rollouts.fork("0-0", turn=2)
+            calls.append(time.perf_counter() - began)
+            await rollouts.cancel(group_id)
+        await rollouts.resume()
+        began = time.perf_counter()
+        await rollouts.fork("0-0", turn=2)
+        await asked.wait()
+        start = time.perf_counter() - began
+        added = await journal_bytes("after") - before
+        released.set()
+        [group] = await rollouts.take()
+    assert group.outcomes[0].reward == files, "files were lost"
+    return statistics.median(calls), added, start
+
+
+async def main():
+    saving = await tokens_generated(forks=False) / await tokens_generated(forks=True)
+    print(f"{LEAVES} leaves of {TURNS} turns: forks generate {saving:.2f} times fewer tokens")
+    costs = []
+    for files in (FEW, MANY):
+        with tempfile.TemporaryDirectory() as folder:
+            costs.append(await cost_of_a_fork(files, Path(folder)))
+        call, added, start = costs[-1]
+        print(f"{files} files: {1e3 * call:.2f} ms, {added} bytes; a member lays out its files in {1e3 * start:.0f} ms")
+    growths = [large / small for small, large in zip(*costs, strict=True)]
+    print(f"Growth: {growths[0]:.2f} in time and {growths[1]:.2f} in bytes; the target is below {MOST_GROWTH}")
+    return saving < LEAST_SAVING or max(growths[:2]) >= MOST_GROWTH
+
+
+if __name__ == "__main__":
+    sys.exit(anyio.run(main))
