@@ -212,7 +212,7 @@ def run(
             kind = "benchmark" if environment is None else "environment"
             target.use_workload(name, kind, dataset, search_dir or [], launch)
         if forked:
-            target.use_fork(forked, num_repeats or fork.DEFAULT_SIZE)
+            target.use_fork(forked, num_repeats or fork.DEFAULT_SIZE, allow_changes=allow_changes)
         target.check_harness(is_in_this_process=not (isolate or workers))
         if show_tool_errors:
             if not isinstance(target.environment, ResourcesServer):

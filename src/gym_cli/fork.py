@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 PASSES_OPTIONS_ON = {"allow_extra_args": True, "ignore_unknown_options": True}
 DEFAULT_SIZE = 4
+_ENVIRONMENT = "_ng_environment_server"
 
 
 class ForkedRun(NamedTuple):
@@ -22,6 +23,7 @@ class ForkedRun(NamedTuple):
     row: dict[str, Any]
     fork: "Fork"
     seed: int
+    environment: str
 
 
 def fork(
@@ -45,14 +47,19 @@ def _forked_run(results: Path, rollout_id: str, turn: int) -> ForkedRun:
     from gym_adapters.rows import read_results
     from gym_core.rollout.forks import Fork
     from gym_core.rollout.outcome import rollout_id_of
-    from gym_core.rollout.results import indices_in, seed_of, task_of
+    from gym_core.rollout.results import indices_in, is_index, seed_of, task_of
 
-    for position, (_, result) in enumerate(read_results(results)):
-        if isinstance(result, dict) and rollout_id_of(*indices_in(result, position)) == rollout_id:
+    for line, result in read_results(results):
+        if not (isinstance(result, dict) and is_index(result.get("_ng_task_index")) and _ENVIRONMENT in result):
+            raise InputError(
+                f"{results}, line {line}: it does not say its task's index and its environment, so a fork could face "
+                "another problem. Give the results of `gym eval run`."
+            )
+        if rollout_id_of(*indices_in(result, 0)) == rollout_id:
             task = task_of(result)
             row = {name: value for name, value in task.row.items() if not name.startswith("_ng_")}
             beginning = Fork.of_result(rollout_id, task.input, result["response"]["output"], turn)
-            return ForkedRun(results, row, beginning, seed_of(result, 0))
+            return ForkedRun(results, row, beginning, seed_of(result, 0), result[_ENVIRONMENT])
     raise InputError(
         f"{results} has no result {rollout_id!r:.60}. Give its _ng_task_index and _ng_rollout_index, as in 3-0."
     )

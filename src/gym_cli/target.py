@@ -98,7 +98,12 @@ class Target:
             raise InputError(f"{self.results} is among the tasks, which would change them. Write it elsewhere.")
         self._use_rows(rows)
 
-    def use_fork(self, forked: "ForkedRun", size: int) -> None:
+    def use_fork(self, forked: "ForkedRun", size: int, *, allow_changes: bool) -> None:
+        if forked.environment != self.name and not allow_changes:
+            raise InputError(
+                f"The rollout was played on {forked.environment}, not on {self.name}. Name that environment, "
+                "or add --allow-changes if they are the same."
+            )
         if isinstance(self.environment, EpisodeServer):
             raise InputError("This workload's agent runs in a server of its own, so its rollouts cannot be forked.")
         self.render = self.driver = None  # The row has its prompt.

@@ -7,6 +7,7 @@ import re
 import sqlite3
 from contextlib import closing
 
+import anyio
 import pytest
 
 from gym_adapters import Agent, Resources, ResourcesServer, Rollouts, tool
@@ -73,8 +74,10 @@ async def test_a_fork_outlives_its_parent_and_the_last_one_frees_the_history(tmp
         await rollouts.acknowledge(parent.group_id)
         await rollouts.cancel("b")
     async with opened() as rollouts:
-        await rollouts.submit(row("Another task."), group_id=parent.group_id)
         assert await rollouts.fork(parent.rollout_id, turn=3, size=2, group_id="a") == "a"
+        await rollouts.submit(row("Another task."), group_id=parent.group_id)
+        with pytest.raises(InputError, match="an earlier 0-0"):
+            await rollouts.fork(parent.rollout_id, turn=3, group_id="a")
         groups = {group.id: group for group in await rollouts.take(2)}
         assert [tool_outputs(each)[:3] for each in groups["a"].outcomes] == [tool_outputs(parent)[:3]] * 2
         await rollouts.acknowledge(*groups.values())
@@ -89,6 +92,8 @@ async def test_a_stale_fork_starts_again_from_its_prefix():
         await rollouts.fork(parent.rollout_id, turn=2)
         await rollouts.advance()
         await rollouts.set_version(1)
+        with pytest.raises(InputError, match="has not reached turn 2"):
+            await rollouts.fork("1-0", turn=2)
         await rollouts.resume()
         [group] = await rollouts.take()
     [trained] = group.training_rows()
@@ -96,8 +101,32 @@ async def test_a_stale_fork_starts_again_from_its_prefix():
     assert {span.version for span in trained.weight_version_spans} == {1} and not trained.stale_tokens
 
 
-@pytest.mark.parametrize("what", ["environment", "agent"])
-async def test_a_replay_that_diverges_is_refused(what):
+async def test_a_step_that_the_agent_stopped_waiting_for_is_in_the_prefix():
+    class Impatient(Agent):
+        checkpoint_mode = "exported"
+
+        async def run(self, episode):
+            with anyio.CancelScope() as Slow.waiting:
+                await episode.call_tool("first", {})
+            return await super().run(episode)
+
+    class Slow(Notes):
+        waiting, transient = None, ("calls", "waiting")
+
+        @tool
+        async def first(self):
+            self.waiting.cancel()
+            return await self.note("first")
+
+    async with Rollouts(Slow, Writer(), journal=None, keep_steps=True, agent=Impatient) as rollouts:
+        parent = await parent_of(rollouts)
+        [child] = (await rollouts.wait_for(await rollouts.fork(parent.rollout_id, turn=2))).outcomes
+    draws = [[output.split()[0] for output in tool_outputs(each)] for each in (parent, child)]
+    assert draws[0] == draws[1] and child.result["words"][0] == "first"
+
+
+@pytest.mark.parametrize(("what", "turn"), [("environment", 1), ("agent", 1), ("agent", 0)])
+async def test_a_replay_that_diverges_is_refused(what, turn):
     counter = itertools.count()
 
     class Drifting(Replayed):
@@ -111,9 +140,9 @@ async def test_a_replay_that_diverges_is_refused(what):
             return await super().run(episode)
 
     async with Rollouts(Drifting, Writer(), journal=None, keep_steps=True, agent=Restless) as rollouts:
-        await rollouts.fork((await parent_of(rollouts)).rollout_id, turn=1)
+        await rollouts.fork((await parent_of(rollouts)).rollout_id, turn=turn)
         [outcome] = (await rollouts.take())[0].outcomes
-    assert outcome.failure.terminal and "cannot be forked from 0-0 at turn 1" in outcome.failure.message
+    assert outcome.failure.terminal and f"cannot be forked from 0-0 at turn {turn}" in outcome.failure.message
 
 
 async def test_a_state_that_only_names_something_outside_is_not_shared():
@@ -192,6 +221,8 @@ def test_a_finished_run_is_forked_from_the_command_line(gym):
     gym("eval", "reverify", "--environment", "guess_number", "--rollouts", "forks.jsonl", "--output", "again.jsonl")
 
     assert "give a new file" in gym(*forking, "out.jsonl", status=2).stderr
+    assert "ends after 1 model calls" in gym(*forking, "short.jsonl", "--max-steps", 1, status=1).stdout
+    assert "played on guess_number" in gym(*forking, "other.jsonl", "--environment", "counter", status=1).stderr
     parent["response"]["output"][1]["content"] = "Another hint."
     (gym.folder / "out.jsonl").write_text(json.dumps(parent))
-    assert "differs by model call 1" in gym(*forking, "refused.jsonl", status=1).stdout
+    assert "model call 1 is not the one" in gym(*forking, "refused.jsonl", status=1).stdout

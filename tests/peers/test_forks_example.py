@@ -16,6 +16,7 @@ def printed_with(*options):
 
 @pytest.mark.smoke
 def test_its_forks_spare_model_calls():
+    """It uses the model and the update of grpo.py, so it tests those too."""
     assert int(re.search(r"(\d+) spared", printed_with("--steps", "2", "--games", "4"))[1]) > 0
 
 

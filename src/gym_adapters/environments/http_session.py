@@ -61,8 +61,8 @@ class HttpSession:
         self.client = RolloutClient(resources.server, evolve(caller, episode=self.episode))
         if resources.is_ours:
             self.client.headers = {peer.SEED_HEADER: str(seeds.run_seed), peer.SESSION_HEADER: seeds.session_name}
-            if seeds.forked_from:
-                self.client.headers[peer.FORKED_FROM_HEADER] = seeds.forked_from
+            if seeds.session_group:
+                self.client.headers[peer.FORKED_FROM_HEADER] = seeds.session_group
             if resources.state_key:
                 self.client.headers[peer.STATE_KEY_HEADER] = resources.state_key
         self.handles: JsonObject = {"session_id": legacy_run(self.episode.capture_key), "seed_headers": {}}

@@ -9,7 +9,7 @@ from attrs import define
 from gym_adapters.environments.local import LocalEnvironment
 from gym_adapters.runtime.rollouts import Rollouts
 from gym_adapters.tasks import background_tasks
-from gym_core import Group, InputError, Outcome, RestoreResult
+from gym_core import InputError, Outcome, RestoreResult
 from gym_core.rollout.forks import Fork
 from gym_core.rollout.results import is_index
 from gym_core.strict_json import JsonObject
@@ -50,9 +50,6 @@ class EvalRollouts(Rollouts):
                 changed.append(str(index))
         return changed + [group_id for group_id, _ in self._groups.sizes() if int(group_id) >= count]
 
-    async def ended(self, group_id: str) -> Group:
-        return await self._own_group(group_id)
-
     async def submit_fork(self, row: JsonObject, size: int, fork: Fork) -> None:
         """Under its parent's task index."""
         _, commit = self._queue(row, size, fork.session_group, "", None, fork)
@@ -92,7 +89,7 @@ class Collector:
         if not is_index(index):
             raise InputError(f"A task's index is a whole number from 0 and below 2**63, not {index!r:.60}.")
         group_id = await self._submit(index, row, repeats or self._repeats)
-        return list((await self._rollouts.ended(group_id)).outcomes)
+        return list((await self._rollouts.wait_for(group_id)).outcomes)
 
     async def run_all(self) -> None:
         """Run every row, as many at once as the concurrency allows."""

@@ -59,6 +59,11 @@ class BlockingRollouts:
         group: Group = self._call(partial(self._rollouts.run, row, **options))
         return group
 
+    def wait_for(self, group_id: str) -> Group:
+        self._check_can_end(self.progress.waiting + self.progress.running)
+        group: Group = self._call(partial(self._rollouts.wait_for, group_id))
+        return group
+
     def start_checkpoint(self, directory: str | os.PathLike[str], **options: Any) -> "BlockingSaving":
         saving = self._call(partial(self._rollouts.start_checkpoint, directory, **options))
         return BlockingSaving(partial(self._call, saving.wait))

@@ -10,7 +10,7 @@ from gym_adapters.storage.database import read_from_copy
 from gym_adapters.storage.scratch import DiskDict
 from gym_adapters.storage.store import Store
 from gym_adapters.threads import in_thread
-from gym_core import Group, Outcome, Put, RunChangedError, wire_ids
+from gym_core import Group, InputError, Outcome, Put, RunChangedError, wire_ids
 from gym_core.rollout import binding, groups, history, journal, weights
 from gym_core.rollout.binding import Binding
 from gym_core.rollout.forks import Fork
@@ -86,6 +86,8 @@ class Loader:
             retried += book.take_up(page, heads, self.retry_failed)
         for rollout_id in retried:
             store.write(Journal(rollout_id, await store.read(journal.owner_of(rollout_id))).reopen(self.retry_failed))
+            if self.retry_failed == "resample":
+                store.write(book.loss_of_turns(rollout_id))
         return book
 
 
@@ -131,6 +133,11 @@ async def load_fork(
     if group_id and book.is_fork(group_id, rollout_id, turn):  # Asked again after a crash, perhaps with no parent left.
         group = await store.read(groups.owner_of(group_id))
         if book.is_fork(group_id, rollout_id, turn) and (known := groups.fork_in(group)):
+            if (
+                rollout_id in book.members(rollout_id.rpartition("-")[0])
+                and book.history_of(rollout_id) != known.parent_history
+            ):
+                raise InputError(f"Group {group_id!r} is a fork of an earlier {rollout_id}. Choose another id.")
             return groups.read_group(group)[0], book.entry_of(group_id).environment, known
     while True:
         name = book.history_of(rollout_id)

@@ -240,7 +240,7 @@ class Rollouts:
         `take` does not offer that group, unless the wait is cancelled. Acknowledge it like any other.
         """
         group_id, _ = self._queue(row, size, group_id, environment, timeout)
-        return await self._own_group(group_id)
+        return await self.wait_for(group_id)
 
     async def fork(
         self, rollout_id: str, *, turn: int, size: int = 1, group_id: str | None = None, timeout: float | None = None
@@ -254,6 +254,16 @@ class Rollouts:
         group_id, commit = self._queue(row, size, group_id, environment, timeout, fork)
         await commit.wait()
         return group_id
+
+    async def wait_for(self, group_id: str) -> Group:
+        """Wait for one group that was submitted or forked, as `run` does."""
+        self._check_usable()
+        self._scheduler.dispatch()
+        group = await wait_for_group(self._scheduler, group_id)
+        self._check_usable()
+        if group is None:
+            raise InputError(f"Group {group_id!r} was cancelled or acknowledged while it was being waited for.")
+        return group
 
     async def take(self, count: int = 1) -> list[Group]:
         """Wait for `count` groups to end. Fewer come back, or none, only when idle or paused."""
@@ -511,13 +521,6 @@ class Rollouts:
             await self._loader.go_back_to(directory / checkpoints.JOURNAL)
             self.run_id = self._scheduler.run_id
         return await self._checkpointer.restore(directory, checkpoint, self._groups.waiting, timeout)
-
-    async def _own_group(self, group_id: str) -> Group:
-        group = await wait_for_group(self._scheduler, group_id)
-        self._check_usable()
-        if group is None:
-            raise InputError(f"Group {group_id!r} was cancelled or acknowledged while it was being waited for.")
-        return group
 
     async def _wait_until(self, condition: Callable[[], object]) -> None:
         self._check_usable()

@@ -14,7 +14,7 @@ import itertools
 import logging
 import math
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import AsyncExitStack, contextmanager, suppress
+from contextlib import AsyncExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
@@ -94,8 +94,8 @@ class Steps:
         """Whether the same runner has made an attempt before."""
         self.task = Task.from_row(job.row)
         seed = self.settings.seed if job.seed is None else job.seed
-        forked_from = journal.fork.session_group if journal.fork else ""
-        self.seeds = Seeds(seed, job.run_id, job.rollout_id, job.submission, journal.head.resamples, forked_from)
+        session_group = journal.fork.session_group if journal.fork else ""
+        self.seeds = Seeds(seed, job.run_id, job.rollout_id, job.submission, journal.head.resamples, session_group)
         self.session: Session | None = None
         """Set once it has its saved state."""
         self.session_step_type: StepType | None = None
@@ -155,10 +155,9 @@ class Steps:
     ) -> tuple[Any, bool]:
         """The step's reply, and whether it was a saved one. Either way it has been through JSON."""
         await self._check_live()
-        if kind is StepKind.MODEL and (turn := self.journal.note_turn(self.attempt)):
-            with suppress(StaleAttemptError, StorageError):  # The step meets the same error.
-                self.permit.write(turn, WriteKind.SIGNAL_PROOF)
         step = self.attempt.ask(kind, self.attempt.saved_spelling(kind, digest_of))
+        if kind is StepKind.MODEL and self.job.history:
+            await self._note_turn(step, label)
         self._count(1)
         try:
             if was_saved := self.attempt.has_saved_reply(step):
@@ -319,6 +318,14 @@ class Steps:
                 await session.restore(state, parts)
         if deadline.cancelled_caught:
             raise TimeoutError
+
+    async def _note_turn(self, step: Step, label: str) -> None:
+        try:
+            if changes := self.journal.note_turn(self.attempt, step):
+                self.permit.write(changes, WriteKind.SIGNAL_PROOF)
+        except USER_ERRORS as error:
+            self._interrupt_by(error, step, label)
+            await self._refuse()
 
     def _count(self, more: int) -> None:
         self._running += more

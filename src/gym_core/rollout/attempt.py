@@ -32,8 +32,10 @@ class Attempt:
         """The ids of the calls whose replies the loop was given, in order."""
         self.given: list[Step] = []
         """Where a history is kept: the steps whose replies the loop was given, in order."""
-        self.turns = self.given_before_turn = 0
-        """How many model calls it has asked for there, and how many of those steps came before the last."""
+        self.turns = 0
+        """And how many model calls it has asked for."""
+        self.noted: set[Step] = set()
+        """And the steps that came before the latest of those."""
         self.released = 0
         """How many saved replies have been handed over."""
         self.session_steps = sum(step.kind.in_session for step in replies)

@@ -41,6 +41,9 @@ class Fork:
     """The histories that hold the prefix, oldest first."""
     positions: list[int] = field(factory=list)
     """Of the prefix's steps."""
+    step: str | None = None
+    """The key of the parent's model call at that turn. Each member must ask for the same."""
+    parent_history: str | None = None
     uses_state: bool = True
     """False where a state only names something outside, which the members would then share."""
     recorded: list[list[Item]] = field(factory=list)
@@ -77,7 +80,7 @@ class Fork:
     def recorded_reply(self, turn: int, conversation: Conversation) -> list[Item] | None:
         """None where the model is to be asked."""
         if turn < len(self.requests) and conversation.digest != self.requests[turn]:
-            raise self.refusal(f"the conversation differs by model call {turn}")
+            raise self.refusal(f"the conversation of model call {turn} is not the one that the result shows")
         return self.recorded[turn] if turn < len(self.recorded) else None
 
     def refusal(self, cause: str) -> StepFailed:

@@ -112,6 +112,8 @@ class Groups:
     _ready: OrderedDict[str, None] = field(factory=OrderedDict)
     _claims: Counter[Claim] = field(factory=Counter)
     """Groups that someone waits for by name, and that `take` therefore leaves alone."""
+    _met_claims: set[Claim] = field(factory=set)
+    """Those that one waiter has got, while others still wait."""
     _borrowers: Counter[str] = field(factory=Counter)
     """How many forks need each history."""
     _begun_at: dict[str, int] = field(factory=dict)
@@ -263,6 +265,7 @@ class Groups:
             self._waiting[rollout_id] = None
             self._waiting.move_to_end(rollout_id, last=False)
         changes: list[Change] = [weights.record(), *(Delete(_begun_owner(each)) for each in stale)]
+        changes += [change for each in stale for change in self.loss_of_turns(each)]
         return stale, changes + [change for each in stale for change in _journal_from(heads, each).start_over()]
 
     def end_overdue(
@@ -298,6 +301,8 @@ class Groups:
                 self._ready.move_to_end(group_id, last=False)
 
     def claim(self, group_id: str) -> Claim:
+        if not isinstance(group_id, str) or group_id not in self._entries:
+            raise InputError(f"There is no group {group_id!r:.80}. Give an id that submit or fork has returned.")
         claim = Claim(group_id, self._entries[group_id].submission)
         self._claims[claim] += 1
         self._ready.pop(group_id, None)
@@ -305,10 +310,13 @@ class Groups:
 
     def release(self, claim: Claim, *, was_taken: bool) -> None:
         self._claims[claim] -= 1
+        if was_taken:
+            self._met_claims.add(claim)
         if not self._claims[claim]:
             del self._claims[claim]
-            if not was_taken and self.still_has(claim):
+            if claim not in self._met_claims and self.still_has(claim):
                 self.offer_again([claim.group_id])
+            self._met_claims.discard(claim)
 
     def still_has(self, claim: Claim) -> bool:
         return claim.group_id in self._entries and self._entries[claim.group_id].submission == claim.submission
@@ -362,6 +370,11 @@ class Groups:
         if not (entry := self._entries[group_id]).keeps_steps:
             raise InputError(f"Rollout {rollout_id} has not kept its steps. Submit it to Rollouts(keep_steps=True).")
         return history.name_of(entry.submission, str(rollout_id))
+
+    def loss_of_turns(self, rollout_id: str) -> list[Change]:
+        """A rollout that starts over can no longer be forked from what it had sampled."""
+        entry = self._entries[split_rollout_id(rollout_id)[0]]
+        return [history.loss_of_turns(history.name_of(entry.submission, rollout_id))] if entry.keeps_steps else []
 
     def is_fork(self, group_id: str | None, parent: str, turn: int) -> bool:
         entry = self._entries.get(group_id or "")

@@ -48,6 +48,11 @@ def deletion_of(name: str) -> list[Change]:
     return [Delete(owner_of(name)), Delete(_parts_owner_of(name))]
 
 
+def loss_of_turns(name: str) -> Change:
+    """For a rollout that starts over. Its steps stay, since forks may point to them."""
+    return Delete(owner_of(name), _TURNS)
+
+
 def _parts_owner_of(name: str) -> str:
     """Parts may be large, so they are read only to restore a session."""
     return f"history-parts/{name}"
@@ -73,6 +78,13 @@ class Kept(NamedTuple):
         return cls(step, body[state_end:], None if state_size < 0 else body[key_end:state_end])
 
 
+class Turn(NamedTuple):
+    step: str
+    """The key of its model call."""
+    positions: list[int]
+    """Of the steps that were taken since the turn before."""
+
+
 @define
 class History:
     """What a journal needs of one. It is plain data, and holds no step that the journal does not."""
@@ -80,8 +92,7 @@ class History:
     name: str
     fork: Fork | None
     next_position: int
-    turns: list[list[int]]
-    """For each model call, the positions of the steps that were given since the one before."""
+    turns: list[Turn]
     kept: dict[int, Kept] = field(factory=dict)
     """By position. The journal takes what it needs, and empties it."""
 
@@ -106,12 +117,12 @@ class History:
             changes += [Put(owner, name, body) for name, body in changed.items() if body and name.startswith(SHARED)]
         return changes
 
-    def note_turn(self, turn: int, positions: list[int]) -> list[Change]:
+    def note_turn(self, number: int, turn: Turn) -> list[Change]:
         """A recovery goes through the same turns, and writes nothing. A new turn drops all later ones."""
-        if self.turns[turn : turn + 1] == [positions]:
+        if self.turns[number : number + 1] == [turn]:
             return []
-        self.turns[turn:] = [positions]
-        return [Put(owner_of(self.name), f"{_TURN}{turn}", strict_json.dumps(positions)), *self.end_at(turn + 1)]
+        self.turns[number:] = [turn]
+        return [Put(owner_of(self.name), f"{_TURN}{number}", strict_json.dumps([*turn])), *self.end_at(number + 1)]
 
     def end_at(self, turns: int) -> list[Change]:
         del self.turns[turns:]
@@ -135,7 +146,7 @@ def fork_at(turn: int, name: str, records: Records, own_fork: Fork | None, *, us
     """From the history `name`, whose rollout may be a member of a fork itself."""
     rollout_id, turns = name.partition("/")[2], _turns_in(records)
     check_turn(rollout_id, turn, len(turns))
-    positions = [position for since in turns[: turn + 1] for position in since]
+    positions = [position for each in turns[: turn + 1] for position in each.positions]
     end = max(positions, default=-1) + 1
     ancestors, start = [], 0
     for ancestor in (*(own_fork.ancestors if own_fork else ()), Ancestor(name, end)):
@@ -148,6 +159,8 @@ def fork_at(turn: int, name: str, records: Records, own_fork: Fork | None, *, us
         session_group=own_fork.session_group if own_fork else split_rollout_id(rollout_id)[0],
         ancestors=ancestors,
         positions=positions,
+        step=turns[turn].step,
+        parent_history=name,
         uses_state=uses_state,
     )
 
@@ -171,5 +184,5 @@ def _kept_in(records: Records) -> Iterable[tuple[int, Kept]]:
     return [(int(slot.removeprefix(_KEPT)), Kept.from_bytes(records[slot])) for slot in slots]
 
 
-def _turns_in(records: Records) -> list[list[int]]:
-    return [strict_json.loads(records[f"{_TURN}{turn}"]) for turn in range(int(records.get(_TURNS, b"0")))]
+def _turns_in(records: Records) -> list[Turn]:
+    return [Turn(*strict_json.loads(records[f"{_TURN}{turn}"])) for turn in range(int(records.get(_TURNS, b"0")))]

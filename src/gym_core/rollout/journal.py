@@ -38,7 +38,7 @@ from gym_core.records import Change, Delete, Put
 from gym_core.rollout.attempt import Attempt
 from gym_core.rollout.deaths import Deaths
 from gym_core.rollout.forks import STAMP
-from gym_core.rollout.history import History, Kept
+from gym_core.rollout.history import History, Kept, Turn
 from gym_core.rollout.outcome import Failure, FailureKind, Outcome
 from gym_core.rollout.step import Step, StepKind
 from gym_core.strict_json import JsonObject
@@ -232,18 +232,25 @@ class Journal:
             attempt.given.append(step)
         return call
 
-    def note_turn(self, attempt: Attempt) -> list[Change]:
+    def note_turn(self, attempt: Attempt, step: Step) -> list[Change]:
         """The loop asks for its next model call, from which it can then be forked."""
         if not self._history or attempt is not self._live:
             return []
-        since = attempt.given[attempt.given_before_turn :]
-        attempt.given_before_turn, attempt.turns = len(attempt.given), attempt.turns + 1
-        return self._history.note_turn(attempt.turns - 1, [self._replies[step].position for step in since])
+        turn, attempt.turns = attempt.turns, attempt.turns + 1
+        if self.fork and turn == self.fork.turn and self.fork.step not in (None, step.key):
+            raise self.fork.refusal(f"the agent asks for something else in model call {turn}")
+        # The session's state also includes the steps that the loop has stopped waiting for.
+        taken = (each for each in self._replies if each.kind.in_session and not attempt.has_saved_reply(each))
+        since = [each for each in dict.fromkeys([*attempt.given, *taken]) if each not in attempt.noted]
+        attempt.noted.update(since)
+        return self._history.note_turn(turn, Turn(step.key, sorted(self._replies[each].position for each in since)))
 
     def check_follows_its_prefix(self, attempt: Attempt) -> None:
-        """Before a fork's member is scored. One that has left a step of the prefix out did not begin where it says."""
-        if self.fork and self._prefix.keys() - set(attempt.given):
-            raise self.fork.refusal("the agent took other steps")
+        """Before a fork's member is scored. One that has left out a part of the prefix did not begin where it says."""
+        if self.fork and attempt.turns <= self.fork.turn:
+            raise self.fork.refusal(f"it ends after {attempt.turns} model calls")
+        if self.fork and not attempt.noted.union(attempt.given).issuperset(self._prefix):
+            raise self.fork.refusal("the agent takes other steps")
 
     def record(
         self,

@@ -15,12 +15,12 @@ class Seeds:
     submission: int = 0
     """Tells apart groups that had the same id at different times."""
     resamples: int = 0
-    forked_from: str = ""
+    session_group: str = ""
     """For a fork's member: the group whose session it goes on with."""
 
     def for_sampling(self, step: Step) -> int:
         resamples = self.resamples + resamples_in(self.rollout_id)
-        fork = ["fork"] if self.forked_from else []  # In a run of its own, a fork may have its parent's id.
+        fork = ["fork"] if self.session_group else []  # In a run of its own, a fork may have its parent's id.
         return derive_seed(self.run_seed, own_id(self.rollout_id), resamples, step.key, *fork)
 
     def for_session(self, steps_so_far: int) -> int:
@@ -28,7 +28,7 @@ class Seeds:
         rollout_id = own_id(self.rollout_id)
         group, _, index = rollout_id.rpartition("-")  # Another program's ids may have no index.
         group = group if group and index.isdigit() else rollout_id
-        return derive_seed(self.run_seed, self.forked_from or group, steps_so_far)
+        return derive_seed(self.run_seed, self.session_group or group, steps_so_far)
 
     def for_served_judge(self, steps_so_far: int) -> int:
         """A server does not know the steps' keys."""

@@ -21,6 +21,7 @@ Render = Callable[[list[JsonObject], list[JsonObject], bool], str | None]
 """From messages, tools and whether to open the next turn, to the text. None if the template refuses them."""
 
 _QUESTION, _THOUGHT, _ANSWER, _OUTPUT, _ORDER = "Question1", "Thought2", "Answer3", "Output4", "Order5"
+_SENTENCE = "Another message, of several words."
 _NAME, _DESCRIPTION = "tool_name", "Description6"
 _ARGUMENTS = {"text": "7", "count": 3, "options": {"keys": ["a b", 1]}}
 _TYPES = {"text": "string", "count": "integer", "options": "object"}
@@ -81,7 +82,8 @@ class Probe:
             self._adopt(content_as_parts=True)
             self._adopt(content_as_parts=_QUESTION in self._text(_ASKED))
         shown = self._text(_ASKED)
-        if shown and _QUESTION not in shown:
+        # A toy model's template may show only a part of each message, so this asks for no more than some effect.
+        if shown and _QUESTION not in shown and shown == self._text({"role": "user", "content": _SENTENCE}):
             raise SetupError(
                 f"The chat template leaves the user's message out: it wrote {shown!r:.100}. Give a Jinja template "
                 "that reads each message's `role` and `content`."
