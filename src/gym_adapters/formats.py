@@ -7,6 +7,7 @@ from itertools import accumulate, groupby, pairwise
 from typing import Any, Literal
 
 from gym_core import InputError, SetupError, TrainingRow, items
+from gym_core.capture.experts import RoutedExperts
 from gym_core.items import Item
 from gym_core.rollout.results import flattened, verifier_fields_in
 from gym_core.strict_json import JsonObject
@@ -29,7 +30,7 @@ def padded(rows: Iterable[TrainingRow], *, pad_id: int, arrays: Arrays = "torch"
         filled = [line + [filler] * (width - len(line)) for line in lines]
         return _array(filled, dtype, arrays).reshape(len(rows), width)
 
-    return {
+    batch = {
         "input_ids": table((row.token_ids for row in rows), pad_id, "int64"),
         "attention_mask": table(([1] * len(row.token_ids) for row in rows), 0, "int64"),
         "token_mask": table((row.token_mask for row in rows), 0, "int64"),
@@ -38,6 +39,31 @@ def padded(rows: Iterable[TrainingRow], *, pad_id: int, arrays: Arrays = "torch"
         "rollout_ids": [row.rollout_id for row in rows],
         "group_ids": [row.group_id for row in rows],
     }
+    if any(row.routed_experts for row in rows):
+        batch["routed_experts"] = _padded_experts(rows, width, arrays)
+    if any(row.sampling_mask for row in rows):
+        batch["sampling_mask"] = _padded_candidates(rows, width, arrays)
+    return batch
+
+
+def _padded_experts(rows: list[TrainingRow], width: int, arrays: Arrays) -> Any:
+    filled = []
+    for row in rows:
+        if row.routed_experts is None:
+            raise InputError(
+                f"{row.rollout_id} has no routed experts, and other rows do. Set return_routed_experts for all."
+            )
+        filled.append(row.routed_experts.filled_to(width))
+    experts = RoutedExperts.joined(filled)
+    return _expert_array(experts, arrays).reshape(len(rows), width, *experts.shape[1:])
+
+
+def _padded_candidates(rows: list[TrainingRow], width: int, arrays: Arrays) -> Any:
+    masks = [row.sampling_mask or [] for row in rows]
+    most = max(len(ids) for mask in masks for ids in mask)
+    none = [-1] * most
+    filled = [[ids + none[len(ids) :] for ids in mask] + [none] * (width - len(mask)) for mask in masks]
+    return _array(filled, "int64", arrays)
 
 
 def nemo_rl_result(row: TrainingRow, *, arrays: Arrays = "torch", result: JsonObject | None = None) -> dict[str, Any]:
@@ -51,12 +77,15 @@ def nemo_rl_result(row: TrainingRow, *, arrays: Arrays = "torch", result: JsonOb
             "Take the row from group.training_rows(), or give result= with the rollout's line of the results."
         )
     log = []
+    experts = row.routed_experts and row.routed_experts.filled_to(len(row.token_ids))
     for start, end, call in _stretches(row):
         message = {"role": "user", "content": "", "token_ids": _array(row.token_ids[start:end], "int64", arrays)}
         if call:
             message |= {"role": "assistant", **_flags_of(_last_item_of(call, output))}
         if row.token_mask[start]:  # NeMo RL trains on exactly the assistant messages that have logprobs.
             message |= {"role": "assistant", "generation_logprobs": _array(row.logprobs[start:end], "float32", arrays)}
+        if experts:
+            message["routed_experts"] = _expert_array(experts[start:end], arrays)
         log.append(message)
     # A copy, because NeMo RL writes its penalties into it.
     whole = copy.deepcopy({**result, "reward": row.reward})
@@ -84,7 +113,10 @@ def verl_fields(
     steps = {"min_global_steps": min(versions), "max_global_steps": max(versions)} if versions else {}
     # verl puts each of these in an array and averages it, which it cannot do with a dict or a list.
     extra = dict(pair for field in verifier_fields_in(row.result or {}).items() for pair in flattened(*field))
+    # verl takes the engine's own array, which lacks the last token.
+    replay = {"routed_experts": _expert_array(row.routed_experts[:end], "numpy")} if row.routed_experts else {}
     return {
+        **replay,
         "prompt_ids": row.token_ids[:start],
         "response_ids": row.token_ids[start:end],
         "response_mask": row.token_mask[start:end],
@@ -137,10 +169,19 @@ def _trainable(row: TrainingRow) -> TrainingRow:
 
 
 def _array(values: list[Any], dtype: str, arrays: Arrays) -> Any:
+    library = _library(arrays)
+    return library.asarray(values, dtype=getattr(library, dtype))
+
+
+def _expert_array(experts: RoutedExperts, arrays: Arrays) -> Any:
+    library = _library(arrays)
+    return library.frombuffer(bytearray(experts.data), dtype=library.int16).reshape(experts.shape)
+
+
+def _library(arrays: Arrays) -> Any:
     if arrays not in ("numpy", "torch"):
         raise InputError(f"arrays is {arrays!r:.60}; it must be 'numpy' or 'torch'.")
     try:
-        library = importlib.import_module(arrays)
+        return importlib.import_module(arrays)
     except ImportError:
         raise SetupError(f"{arrays} is not installed. Install it, or choose the other with arrays=.") from None
-    return library.asarray(values, dtype=getattr(library, dtype))

@@ -1,7 +1,11 @@
 """A toy tokenizer, and servers with the wire shapes of vLLM and SGLang. tests/engines compares them."""
 
+import base64
+import io
 import json
 import re
+
+import numpy as np
 
 from gym_adapters.engines import Chunk, TokenEngine
 from support.http_server import JsonServer
@@ -53,6 +57,15 @@ def logprob_at(position):
     return -(position % 64 + 1) / 8
 
 
+def experts_at(ids, start=0):
+    """Two layers of two experts for each token but the last. They depend on the token and its position."""
+    return [[[token, at % 300], [at % 7, 299]] for at, token in enumerate(ids[:-1])][start:]
+
+
+def candidates_at(position, token):
+    return [70_000 + position, token][position % 2 :]
+
+
 def rest_of_reply(replies, prompt_ids):
     """What a model that says these replies in turn, byte by byte, still has to sample after this prompt."""
     text = ToyTokenizer().decode(prompt_ids)
@@ -98,6 +111,8 @@ class TokenServer(JsonServer):
     listed = None
     """What its entry in the list of models says in place of the truth."""
     names_version = False
+    gives_replay = True
+    """Whether it was started so as to give routed experts and sampling masks."""
 
     def __init__(self, *replies):
         super().__init__()
@@ -120,13 +135,14 @@ class TokenServer(JsonServer):
             self.chat_requests.append(body)
             finish = self.faults.pop(0)[0] if self.faults else "stop"
             return 200, {"choices": [{"message": {"content": "By chat."}, "finish_reason": finish}]}
-        if path != self.route:
+        if path not in self.routes:
             return 404, {"detail": "Not Found"}
         prompt, limit = self.read(body)
         self.requests.append({"prompt": prompt, "limit": limit, "body": body})
-        return self.refusal(prompt, limit) or (200, self._events(prompt, min(limit, self.context_length - len(prompt))))
+        events = self._events(prompt, min(limit, self.context_length - len(prompt)), body)
+        return self.refusal(prompt, limit) or (200, events)
 
-    def _events(self, prompt, limit):
+    def _events(self, prompt, limit, body):
         fault, at = self.faults.pop(0) if self.faults else (None, None)
         if fault == "paused":
             yield {"error": {"message": "Generation is paused. Please retry after it resumes.", "code": 503}}
@@ -148,14 +164,15 @@ class TokenServer(JsonServer):
             sampled.append(
                 (None if swallowed else token, logprob_at(len(prompt) + index), chr(token) if token < 128 else "")
             )
-            yield self.event(
-                sampled, 1, "stop" if index + 1 == len(ids) else "length" if index + 1 == limit else None, spans
-            )
+            finish = "stop" if index + 1 == len(ids) else "length" if index + 1 == limit else None
+            event = self.event(sampled, 1, finish, spans)
+            self.add_for_replay(event, body, prompt, ids[: index + 1], finish)
+            yield event
         yield "[DONE]"
 
 
 class FakeVLLM(TokenServer):
-    name, route, info_route = "vllm", "/v1/completions", "/weight_info"
+    name, routes, info_route = "vllm", ("/v1/completions", "/inference/v1/generate"), "/weight_info"
 
     def refusal(self, prompt, limit):
         if limit > self.context_length:
@@ -167,6 +184,9 @@ class FakeVLLM(TokenServer):
         return 400, {"error": {"message": message, "code": 400}}
 
     def read(self, body):
+        if "token_ids" in body:
+            assert body["stream"] and body["sampling_params"]["logprobs"] is not None
+            return body["token_ids"], body["sampling_params"]["max_tokens"]
         assert body["stream"] and body["return_token_ids"] and body["logprobs"] is not None
         return body["prompt"], body.get("max_tokens") or 16
 
@@ -183,9 +203,22 @@ class FakeVLLM(TokenServer):
         }
         return {"object": "text_completion", "choices": [choice], "usage": {"completion_tokens": len(sampled)}}
 
+    def add_for_replay(self, event, body, prompt, ids, finish):
+        if "token_ids" not in body:
+            return
+        [choice] = event["choices"]
+        del choice["text"]
+        choice["logprobs"] = {"content": [{"token_id": ids[-1], "logprob": choice["logprobs"]["token_logprobs"][0]}]}
+        choice["sampling_mask"] = [candidates_at(len(prompt) + len(ids) - 1, ids[-1])] if self.gives_replay else None
+        if finish and self.gives_replay:
+            file = io.BytesIO()
+            start = body["sampling_params"]["routed_experts_prompt_start"]
+            np.save(file, np.array(experts_at(prompt + ids, start), "uint16"))
+            choice["routed_experts"] = base64.b64encode(file.getvalue()).decode()
+
 
 class FakeSGLang(TokenServer):
-    name, route, info_route, incremental = "sglang", "/generate", "/model_info", False
+    name, routes, info_route, incremental = "sglang", ("/generate",), "/model_info", False
 
     def refusal(self, prompt, limit):
         if len(prompt) + limit <= self.context_length:
@@ -211,6 +244,18 @@ class FakeSGLang(TokenServer):
         }
         text, ids = "".join(entry[2] for entry in shown), [entry[0] for entry in known]
         return {"text": text, "output_ids": ids, "meta_info": meta | ({"weight_versions": spans} if finish else {})}
+
+    def add_for_replay(self, event, body, prompt, ids, finish):
+        meta = event["meta_info"]
+        if body.get("return_sampling_mask") and self.gives_replay:
+            shown = list(enumerate(ids, len(prompt)))[-1 if self.incremental else 0 :]
+            meta["output_token_sampling_mask"] = [candidates_at(at, token) for at, token in shown]
+            meta["output_token_sampling_logprobs"] = [logprob_at(at) for at, _ in shown]
+            for entry in meta["output_token_logprobs"]:
+                entry[0] -= 1  # These are over the whole vocabulary.
+        if body.get("return_routed_experts") and finish and self.gives_replay:
+            experts = np.array(experts_at(prompt + ids, body["routed_experts_start_len"]), "int32")
+            meta["routed_experts"] = base64.b64encode(experts.tobytes()).decode()
 
 
 class IncrementalSGLang(FakeSGLang):

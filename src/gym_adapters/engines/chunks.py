@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
-from typing import Literal
+from typing import Any, Literal
 
 from attrs import evolve, frozen
 
@@ -25,6 +25,13 @@ class Chunk:
     """The engine's own count of the tokens that it has sampled for this request."""
     spans: Sequence[Span] = ()
     """The engine's own account of the versions of all those tokens."""
+    routed_experts: Any = None
+    """Of the shape (tokens, layers, experts per token), up to the token before this chunk's last.
+
+    They begin at `Sampling.experts_from`, or where an earlier chunk's ended, or at the start of the prompt.
+    """
+    sampling_mask: Sequence[Sequence[int]] | None = None
+    """For each of `ids`, the ids from which it was drawn."""
 
 
 def joined(chunks: Sequence[Chunk]) -> Iterator[Chunk]:
@@ -32,11 +39,13 @@ def joined(chunks: Sequence[Chunk]) -> Iterator[Chunk]:
     breaks = [place for place in range(1, len(chunks)) if not _can_join(chunks[place - 1], chunks[place])]
     for start, end in pairwise([0, *breaks, len(chunks)] if chunks else []):
         run = chunks[start:end]
+        mask = [candidates for chunk in run if chunk.sampling_mask for candidates in chunk.sampling_mask]
         yield evolve(
             run[-1],
             ids=[token for chunk in run for token in chunk.ids],
             logprobs=[logprob for chunk in run for logprob in chunk.logprobs],
             text="".join([chunk.text for chunk in run]),
+            sampling_mask=mask or None,
         )
 
 
@@ -44,6 +53,10 @@ def _can_join(first: Chunk, second: Chunk) -> bool:
     if first.finish or first.version != second.version or (first.spans and not second.spans):
         return False
     if len(first.ids) != len(first.logprobs) or len(second.ids) != len(second.logprobs):
+        return False
+    if first.routed_experts is not None or (first.sampling_mask is None) != (second.sampling_mask is None):
+        return False
+    if any(each.sampling_mask is not None and len(each.sampling_mask) != len(each.ids) for each in (first, second)):
         return False
     if type(first.total) is int:
         return second.total == first.total + len(second.ids)

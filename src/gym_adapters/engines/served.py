@@ -31,6 +31,7 @@ from gym_core.strict_json import JsonObject
 
 SHARED_SETTINGS = (*CLIENT_SETTINGS, "top_k", "min_p", "presence_penalty", "frequency_penalty")
 """Ours, and those that all three servers spell alike."""
+REPLAY_SETTINGS = (extras.RETURN_EXPERTS, extras.RETURN_MASK)
 
 _ECHO = b'"prompt_token_ids":['
 _LONG_EVENT_BYTES = 2048
@@ -233,7 +234,7 @@ def _error_in(event: Any) -> Any:
 def common_settings(sampling: Sampling) -> JsonObject:
     """Sampling from the whole distribution unless asked otherwise: servers' own defaults would cut its tail."""
     extra = sampling.request.params.get(chat.EXTRA, {})
-    asked = {name: value for name, value in extra.items() if name not in CLIENT_SETTINGS}
+    asked = {name: value for name, value in extra.items() if name not in (*CLIENT_SETTINGS, *REPLAY_SETTINGS)}
     if "min_tokens" in asked:  # A continued prefix counts towards it.
         if type(asked["min_tokens"]) is not int:
             raise EngineError("min_tokens must be a whole number.", retryable=False)

@@ -1,9 +1,10 @@
 """SGLang, through `/generate` with token ids."""
 
+import base64
 from collections.abc import AsyncGenerator, Callable, Mapping
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 from attrs import define
 
@@ -11,6 +12,7 @@ from gym_adapters.engines.chat_format import ChatFormat
 from gym_adapters.engines.chunks import Chunk
 from gym_adapters.engines.refusals import ContextFull
 from gym_adapters.engines.served import (
+    REPLAY_SETTINGS,
     SHARED_SETTINGS,
     ServedEngine,
     common_settings,
@@ -18,11 +20,15 @@ from gym_adapters.engines.served import (
     seed_at,
     spans_from,
 )
+from gym_adapters.engines.tokenizer_format import first_line
 from gym_adapters.engines.tokens import Sampling
 from gym_adapters.engines.weights import version_from
 from gym_adapters.http import Server, Unreachable, json_of
-from gym_core import strict_json
+from gym_adapters.threads import in_thread
+from gym_core import SetupError, strict_json
 from gym_core.capture.call import Version
+from gym_core.capture.experts import RoutedExperts
+from gym_core.rollout import extras
 from gym_core.strict_json import JsonObject
 
 _CONTEXT_MARGIN = 2  # Some versions refuse a request that would fill the window to the last token.
@@ -35,6 +41,7 @@ class SGLangEngine(ServedEngine):
     logprob_scale = "tempered"
     _extras = (
         *SHARED_SETTINGS,
+        *REPLAY_SETTINGS,
         *("repetition_penalty", "logit_bias", "min_tokens", "ignore_eos", "regex", "ebnf", "priority", "cache_salt"),
     )
     _chat_extras = (
@@ -43,12 +50,31 @@ class SGLangEngine(ServedEngine):
         *("images_config", "max_dynamic_patch", "min_dynamic_patch", "mm_processor_kwargs", "watermark"),
     )
     _salt_fields = ("cache_salt", "extra_key")  # Older versions know only the second.
+    _remedies: ClassVar[Mapping[str, str]] = {
+        extras.RETURN_EXPERTS: "Start SGLang on a mixture-of-experts model with --enable-return-routed-experts",
+        extras.RETURN_MASK: "Upgrade SGLang",
+    }
+    _expert_shape: tuple[int, int] | None = None
 
     async def open(self) -> Mapping[str, Any]:
         self._version_route, self._info = await model_info(self.fleet.first)
+        self._expert_shape = None
         return await super().open()
 
     def sample(self, sampling: Sampling) -> AsyncGenerator[Chunk, None]:
+        if extras.is_on(sampling.request.params, extras.RETURN_EXPERTS):
+            return self._sample_with_experts(sampling)
+        return self._sample(sampling, None)
+
+    async def _sample_with_experts(self, sampling: Sampling) -> AsyncGenerator[Chunk, None]:
+        if self._expert_shape is None:
+            model = self._tokenizer or self._info.get("model_path") or self._model
+            self._expert_shape = await in_thread(expert_shape_of, model)
+        async with aclosing(self._sample(sampling, self._expert_shape)) as chunks:
+            async for chunk in chunks:
+                yield chunk
+
+    def _sample(self, sampling: Sampling, expert_shape: tuple[int, int] | None) -> AsyncGenerator[Chunk, None]:
         length = len(sampling.packed_prompt)
         room = self._window_for(length) - length - _CONTEXT_MARGIN
         settings = common_settings(sampling)
@@ -72,7 +98,11 @@ class SGLangEngine(ServedEngine):
             body["priority"] = settings.pop("priority")
         if self.fleet.card.get("parent"):
             body["lora_path"] = self._model
-        reader = _Reader(partial(self._version_since, self.weight_version), length)
+        if expert_shape:
+            body |= {"return_routed_experts": True, "routed_experts_start_len": sampling.experts_from}
+        if extras.is_on(sampling.request.params, extras.RETURN_MASK):
+            body["return_sampling_mask"] = True
+        reader = _Reader(partial(self._version_since, self.weight_version), length, expert_shape)
         return self._stream(sampling, "/../generate", body, reader.read)
 
     async def _find_format(self) -> ChatFormat:
@@ -89,12 +119,27 @@ async def model_info(server: Server) -> tuple[str | None, JsonObject]:
     return None, {}
 
 
+def expert_shape_of(model: str) -> tuple[int, int]:
+    """The layers and the experts per token, since SGLang sends experts with no shape. Blocks."""
+    import transformers
+
+    try:
+        config = transformers.AutoConfig.from_pretrained(model, trust_remote_code=False).get_text_config()
+        return int(config.num_hidden_layers), int(config.num_experts_per_tok)
+    except Exception as error:
+        raise SetupError(
+            f"return_routed_experts needs num_hidden_layers and num_experts_per_tok from the config of {model!r}. "
+            f"Name a folder that has the model's config.json with --tokenizer. {first_line(error)}"
+        ) from None
+
+
 @define
 class _Reader:
     """Each event repeats the whole reply, unless the server runs with `--incremental-streaming-output`."""
 
     our_version: Callable[[], Version]
     prompt_length: int
+    expert_shape: tuple[int, int] | None
     tokens: int = 0
     characters: int = 0
 
@@ -108,16 +153,24 @@ class _Reader:
         if 0 < taken < self.prompt_length:  # It runs with --allow-auto-truncate.
             raise ContextFull(f"This model's maximum context length is {taken} tokens.")
         entries, total = meta.get("output_token_logprobs") or [], meta["completion_tokens"]
-        if len(entries) >= total or (self.tokens and len(entries) > total - self.tokens):
-            entries, text = entries[self.tokens : total], text[self.characters :]
+        is_whole = len(entries) >= total or (self.tokens and len(entries) > total - self.tokens)
+        new = slice(self.tokens, total) if is_whole else slice(None)
+        entries, text = entries[new], text[self.characters :] if is_whole else text
+        logprobs, mask, experts = [entry[0] for entry in entries], None, None
+        if "output_token_sampling_mask" in meta:
+            logprobs, mask = meta["output_token_sampling_logprobs"][new], meta["output_token_sampling_mask"][new]
+        if self.expert_shape and meta.get("routed_experts"):
+            experts = RoutedExperts.from_bytes(base64.b64decode(meta["routed_experts"]), 4, *self.expert_shape)
         self.tokens += len(entries)
         self.characters += len(text)
         return Chunk(
             [entry[1] for entry in entries],
-            [entry[0] for entry in entries],
+            logprobs,
             version_from(meta.get("weight_version"), self.our_version()),
             finish if finish in ("stop", "length") else None,
             text=text,
             total=total,
             spans=spans,
+            routed_experts=experts,
+            sampling_mask=mask,
         )

@@ -9,7 +9,7 @@ from abc import abstractmethod
 from collections.abc import AsyncGenerator, Collection, Mapping, Sequence
 from contextlib import aclosing
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 from attrs import evolve, field, frozen
 
@@ -21,6 +21,7 @@ from gym_adapters.engines.tokenizer_format import TokenizerFormat
 from gym_core import EngineError, InputError, ModelReply, ModelRequest, SetupError, UnavailableError, chat, items
 from gym_core.capture.call import Finish, Ids, Scale
 from gym_core.capture.draft import Draft, Parent, cut_regenerate_reason
+from gym_core.capture.experts import RoutedExperts
 from gym_core.errors import ServerFaultError
 from gym_core.identity import digest
 from gym_core.model_call import Incomplete
@@ -59,6 +60,8 @@ class Sampling:
     top_k: int = 0
     """0 is no limit. This and `min_p` are set only for an engine that names them in `extra_settings`."""
     min_p: float = 0.0
+    experts_from: int = 0
+    """The first position in `prompt_ids` whose routed experts are not known yet."""
 
     @cached_property
     def prompt_ids(self) -> list[int]:
@@ -79,6 +82,8 @@ class TokenEngine(Engine):
     _extras: tuple[str, ...] = CLIENT_SETTINGS
     _stated_window: int | None = None
     _can_constrain = False
+    _remedies: ClassVar[Mapping[str, str]] = {}
+    """What makes the engine give what a `return_` setting asks for."""
 
     def __init__(self, tokenizer: Any = None, *, context_length: int | None = None, model: str = "") -> None:
         self._model = model
@@ -100,13 +105,15 @@ class TokenEngine(Engine):
             return await self._generate_without_ids(request, _UNREADABLE_TOOLS)
         if obstacle := self._obstacle(messages, params):
             return await self._generate_without_ids(request, obstacle)
-        draft.drop_prefix_unless_continuable(params, self.logprob_scale)
+        draft.drop_prefix_unless_continuable(params, self._scale_for(params))
         if draft.scale is None:
             await self._begin_prompt(request, messages)
         prompt = draft.prompt_ids()
         budget = params.get("max_output_tokens", self._default_max_tokens)
         limit = min(budget or _NO_LIMIT, self._window_for(len(prompt)) - len(prompt))
         text = await self._sample_to_the_end(request, prompt, limit)
+        if text is None and draft.generated:
+            await self._complete_experts(request, prompt)
         reply = draft.generated if text is None else text
         output = await self._format.parse(prompt, reply, draft.finish == "stop", params)
         incomplete: Incomplete | None = None
@@ -123,12 +130,16 @@ class TokenEngine(Engine):
 
     async def _begin_prompt(self, request: ModelRequest, messages: Sequence[JsonObject]) -> None:
         """With its parent's own tokens and then what is new, or with a whole new rendering."""
-        draft = request.draft
+        draft, scale = request.draft, self._scale_for(request.params)
         if draft.parent and (ids := await self._ids_after(draft.parent, request, messages)) is not None:
-            draft.begin(ids, parent=draft.parent.call.id, scale=self.logprob_scale)
+            draft.begin(ids, parent=draft.parent.call.id, scale=scale)
         else:
             text = await self._format.render(messages, request.params)
-            draft.begin(await self._format.encode(text, is_start=True), parent=None, scale=self.logprob_scale)
+            draft.begin(await self._format.encode(text, is_start=True), parent=None, scale=scale)
+
+    def _scale_for(self, params: Mapping[str, Any]) -> Scale:
+        """A trainer that replays a mask compares logprobs over that mask."""
+        return "truncated" if extras.is_on(params, extras.RETURN_MASK) else self.logprob_scale
 
     async def _ids_after(
         self, parent: Parent, request: ModelRequest, messages: Sequence[JsonObject]
@@ -216,22 +227,10 @@ class TokenEngine(Engine):
     async def _sample_to_the_end(self, request: ModelRequest, prompt: Ids, limit: int) -> str | None:
         """Fill the draft. If its ids prove incomplete, the reply's text comes back in their place."""
         draft, params = request.draft, request.params
-        extra = params.get(chat.EXTRA, {})
         empty_tries = 0  # Failures in a row that brought no token.
         while not draft.finish and len(draft.generated) < limit:
             position = len(draft.generated)
-            sampling = Sampling(
-                prompt_ids=prompt + draft.generated,
-                max_tokens=limit - position,
-                temperature=params.get("temperature", 1.0),
-                top_p=params.get("top_p", 1.0),
-                seed=request.seed,
-                position=position,
-                request=request,
-                stop_ids=self._stop_ids(params),
-                top_k=max(extra.get("top_k", 0), 0),
-                min_p=extra.get("min_p", 0.0),
-            )
+            sampling = self._sampling(request, prompt, position, limit - position)
             try:
                 engine_text = await self._consume(sampling, draft, limit)
                 if not draft.finish and len(draft.generated) < limit:
@@ -253,6 +252,54 @@ class TokenEngine(Engine):
                     raise
         draft.finish = draft.finish or "length"
         return None
+
+    def _sampling(self, request: ModelRequest, prompt: Ids, position: int, max_tokens: int) -> Sampling:
+        draft, params = request.draft, request.params
+        extra = params.get(chat.EXTRA, {})
+        return Sampling(
+            prompt_ids=prompt + draft.generated[:position],
+            max_tokens=max_tokens,
+            temperature=params.get("temperature", 1.0),
+            top_p=params.get("top_p", 1.0),
+            seed=request.seed,
+            position=position,
+            request=request,
+            stop_ids=self._stop_ids(params),
+            top_k=max(extra.get("top_k", 0), 0),
+            min_p=extra.get("min_p", 0.0),
+            experts_from=len(prompt) + len(draft.generated) - 1 - draft.unrouted,
+        )
+
+    async def _complete_experts(self, request: ModelRequest, prompt: Ids) -> None:
+        """Servers give experts when a request ends, so a reply that we ended, as on a stop string, has none yet.
+
+        A request for its last token once more feeds the model all the others. What that samples is dropped.
+        """
+        draft = request.draft
+        if not draft.unrouted or not (draft.has_experts or extras.is_on(request.params, extras.RETURN_EXPERTS)):
+            return
+        was_aborted = False
+        async with aclosing(self.sample(self._sampling(request, prompt, len(draft.generated) - 1, 1))) as chunks:
+            async for chunk in chunks:
+                was_aborted = chunk.finish == "abort"
+                if chunk.routed_experts is not None and not was_aborted:
+                    try:
+                        _add_experts(draft, chunk, surplus=max(len(chunk.ids) - 1, 0))
+                    except InputError as error:
+                        draft.mark_untrainable(_bad_values(error))
+                if chunk.finish and not was_aborted and draft.unrouted and not draft.untrainable:
+                    raise self._lack_of(extras.RETURN_EXPERTS)
+        if draft.unrouted and not draft.untrainable:
+            fault = _Aborted if was_aborted else ServerFaultError
+            raise fault(f"The engine for {self._model or 'the model'} broke off before it gave the routed experts.")
+
+    def _lack_of(self, switch: str) -> EngineError:
+        remedy = self._remedies.get(switch, "Have sample() put it in its chunks")
+        return EngineError(
+            f"The engine for {self._model or 'the model'} did not give what {switch} asks for. "
+            f"{remedy}, or leave that setting out.",
+            retryable=False,
+        )
 
     async def _consume(self, sampling: Sampling, draft: Draft, limit: int) -> str:
         """Add one `sample`'s chunks to the draft. Returns the engine's own text for them."""
@@ -298,12 +345,30 @@ class TokenEngine(Engine):
                 if any(stop in text for stop in stops):
                     keep, ending = count, "stop_string"
                     break
+        if keep and chunk.sampling_mask is None and extras.is_on(sampling.request.params, extras.RETURN_MASK):
+            raise self._lack_of(extras.RETURN_MASK)
+        surplus = len(chunk.ids) - keep
         try:
-            if keep < len(chunk.ids) == len(chunk.logprobs):
-                chunk = evolve(chunk, ids=chunk.ids[:keep], logprobs=chunk.logprobs[:keep])
-            draft.extend(chunk.ids, chunk.logprobs, chunk.version, ending)
+            if surplus and len(chunk.ids) == len(chunk.logprobs):
+                mask = None if chunk.sampling_mask is None else chunk.sampling_mask[:-surplus]
+                chunk = evolve(chunk, ids=chunk.ids[:keep], logprobs=chunk.logprobs[:keep], sampling_mask=mask)
+            draft.extend(chunk.ids, chunk.logprobs, chunk.version, ending, sampling_mask=chunk.sampling_mask)
+            if chunk.routed_experts is not None:
+                _add_experts(draft, chunk, surplus)
         except InputError as error:
-            draft.mark_untrainable(f"the engine sent bad values ({str(error).rstrip('.')})")
+            draft.mark_untrainable(_bad_values(error))
+
+
+def _add_experts(draft: Draft, chunk: Chunk, surplus: int) -> None:
+    """`surplus` is how many tokens the engine sampled beyond the draft's last."""
+    if isinstance(chunk.routed_experts, list) and not chunk.routed_experts:
+        return
+    experts = RoutedExperts.of(chunk.routed_experts)
+    draft.add_experts(experts[: max(len(experts) - surplus, 0)])
+
+
+def _bad_values(error: InputError) -> str:
+    return f"the engine sent bad values ({str(error).rstrip('.')})"
 
 
 def _stop_strings(params: Mapping[str, Any]) -> list[str]:

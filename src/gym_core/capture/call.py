@@ -2,25 +2,27 @@
 
 import math
 import struct
-import sys
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import accumulate, pairwise
 from typing import Any, Literal, NamedTuple, Self, SupportsIndex, TypeAlias
 
-from attrs import field, fields, frozen
+from attrs import converters, field, fields, frozen
 
 from gym_core import strict_json
+from gym_core.capture.experts import WIDTH, RoutedExperts
+from gym_core.capture.planes import from_planes, little_endian, planes_of
 from gym_core.errors import InputError
 
 Ids: TypeAlias = "array[int]"
 Logprobs: TypeAlias = "array[float]"
 Version = int | str | None
-Scale = Literal["raw", "tempered"]
+Scale = Literal["raw", "tempered", "truncated"]
 Finish = Literal["stop", "length", "stop_string"]
 
 _ROUNDING_ABOVE_ZERO = 1e-3
 _SIZES = struct.Struct("<IIIBB")  # Header bytes, prompt ids, generated ids, bytes per id, bytes per logprob.
-_ARRAYS = ("prompt", "generated", "logprobs")
+_ARRAYS = ("prompt", "generated", "logprobs", "routed_experts", "sampling_mask")
 
 
 class Span(NamedTuple):
@@ -52,6 +54,26 @@ def checked_logprobs(logprobs: Iterable[float]) -> Logprobs:
     return checked
 
 
+def checked_mask(mask: Iterable[Iterable[int]]) -> tuple[Ids, ...]:
+    try:
+        return tuple(map(checked_ids, mask))
+    except TypeError:
+        raise InputError(f"A sampling mask is a list of ids for each token, not {mask!r:.60}.") from None
+
+
+def mask_fault(mask: Sequence[Ids], generated: Ids) -> str | None:
+    """A token that is not among its own candidates shows that the two are out of step."""
+    if len(mask) != len(generated):
+        return f"{len(generated)} generated ids but a sampling mask for {len(mask)}"
+    if not all(token in candidates for token, candidates in zip(generated, mask, strict=True)):
+        return "a generated id that is not in its own sampling mask"
+    return None
+
+
+def checked_experts(experts: Any) -> RoutedExperts | None:
+    return None if experts is None else RoutedExperts.of(experts)
+
+
 def checked_version(version: object) -> Version:
     if version is None or isinstance(version, str):
         return version
@@ -79,7 +101,7 @@ class Call:
     versions: tuple[Span, ...] = field(default=(), converter=_spans)
     """They cover `generated` in order, or are left out."""
     scale: Scale = "raw"
-    """Whether the logprobs are from before or after the temperature was applied."""
+    """Whether the logprobs are from before the temperature, after it, or after top-k and top-p as well."""
     untrainable: str | None = None
     """Why the call's tokens are not known. It then has none."""
     finish: Finish | None = None
@@ -90,6 +112,12 @@ class Call:
     request_length: int = 0
     ending: str | None = None
     """Names the conversation up to and with its reply. A request that begins so continues this call."""
+    routed_experts: RoutedExperts | None = field(default=None, converter=checked_experts, kw_only=True)
+    """For the tokens that this call fed to the model: its parent's last, and all its own but the last."""
+    sampling_mask: tuple[Ids, ...] | None = field(
+        default=None, converter=converters.optional(checked_mask), kw_only=True
+    )
+    """For each generated token, the ids from which it was drawn."""
 
     def __attrs_post_init__(self) -> None:
         if fault := self._fault():
@@ -100,12 +128,14 @@ class Call:
             return "needs a string as its id"
         if len(self.logprobs) != len(self.generated):
             return f"has {len(self.generated)} generated ids but {len(self.logprobs)} logprobs"
-        if self.scale not in ("raw", "tempered"):
-            return f"has the scale {self.scale!r}, which is neither 'raw' nor 'tempered'"
+        if self.scale not in ("raw", "tempered", "truncated"):
+            return f"has the scale {self.scale!r}, which is neither 'raw', 'tempered' nor 'truncated'"
         if self.untrainable and (self.prompt or self.generated or self.parent):
             return "is untrainable, so it can have no tokens and no parent"
         if self.versions and not covers(self.versions, len(self.generated)):
             return f"has version spans that do not cover its {len(self.generated)} generated ids in order"
+        if self.sampling_mask is not None and (fault := mask_fault(self.sampling_mask, self.generated)):
+            return f"has {fault}"
         return None
 
     def pack(self) -> bytes:
@@ -113,17 +143,28 @@ class Call:
         header = {name: value for name, default in _HEADER.items() if (value := getattr(self, name)) != default}
         if self.versions:
             header["versions"] = list(map(list, self.versions))
-        described = strict_json.dumps(header)
+        sizes_of_rest, rest = self._packed_for_replay()
+        described = strict_json.dumps(header | sizes_of_rest)
         if not (self.prompt or self.generated):
-            return _SIZES.pack(len(described), 0, 0, 0, 4) + described
-        ids = _little_endian(self.prompt + self.generated).tobytes()
-        planes = [ids[byte::4] for byte in range(4)]
-        while planes and planes[-1] == bytes(len(planes[-1])):
-            planes.pop()
+            return _SIZES.pack(len(described), 0, 0, 0, 4) + described + b"".join(rest)
+        planes = _planes_of_ids(self.prompt + self.generated)
         narrow = array("f", self.logprobs)
-        logprobs = _little_endian(narrow if array("d", narrow) == self.logprobs else self.logprobs)
+        logprobs = little_endian(narrow if array("d", narrow) == self.logprobs else self.logprobs)
         sizes = _SIZES.pack(len(described), len(self.prompt), len(self.generated), len(planes), logprobs.itemsize)
-        return b"".join([sizes, described, *planes, logprobs.tobytes()])
+        return b"".join([sizes, described, *planes, logprobs.tobytes(), *rest])
+
+    def _packed_for_replay(self) -> tuple[dict[str, list[int]], list[bytes]]:
+        """The sizes of the experts and the mask, for the header, and their planes. Most calls have neither."""
+        sizes, planes = {}, []
+        if (experts := self.routed_experts) is not None:
+            planes = planes_of(experts.data, WIDTH)
+            sizes["routed_experts"] = [*experts.shape, len(planes)]
+        if self.sampling_mask is not None:
+            counts = _planes_of_ids(array("I", map(len, self.sampling_mask)))
+            candidates = _planes_of_ids(array("I", b"".join(self.sampling_mask)))
+            sizes["sampling_mask"] = [len(counts), len(candidates)]
+            planes += counts + candidates
+        return sizes, planes
 
     @classmethod
     def unpack(cls, packed: bytes) -> Iterator[Self]:
@@ -138,11 +179,12 @@ class Call:
         while at < len(packed):
             header_size, prompt, generated, planes, width = _SIZES.unpack(take(_SIZES.size))
             header = strict_json.loads(take(header_size))
-            whole = bytearray(4 * (prompt + generated))
-            for byte in range(planes):
-                whole[byte::4] = take(prompt + generated)
-            ids = _little_endian(array("I", whole))
-            logprobs = _little_endian(array("f" if width == 4 else "d", take(generated * width)))
+            ids = _taken_ids(take, prompt + generated, planes)
+            logprobs = little_endian(array("f" if width == 4 else "d", take(generated * width)))
+            if "routed_experts" in header:
+                header["routed_experts"] = _taken_experts(take, *header["routed_experts"])
+            if "sampling_mask" in header:
+                header["sampling_mask"] = _taken_mask(take, generated, *header["sampling_mask"])
             yield cls(prompt=ids[:prompt], generated=ids[prompt:], logprobs=logprobs, **header)
 
 
@@ -158,8 +200,22 @@ def covers(spans: Iterable[Span], length: int) -> bool:
     return reached == length
 
 
-def _little_endian(values: "array[Any]") -> "array[Any]":
-    if sys.byteorder == "big":
-        values = values[:]
-        values.byteswap()
-    return values
+def _planes_of_ids(ids: Ids) -> list[bytes]:
+    return planes_of(little_endian(ids).tobytes(), 4)
+
+
+def _taken_ids(take: Callable[[int], bytes], count: int, planes: int) -> Ids:
+    return little_endian(array("I", from_planes([take(count) for _ in range(planes)], count, 4)))
+
+
+def _taken_experts(
+    take: Callable[[int], bytes], tokens: int, layers: int, per_token: int, planes: int
+) -> RoutedExperts:
+    count = tokens * layers * per_token
+    return RoutedExperts(layers, per_token, bytes(from_planes([take(count) for _ in range(planes)], count, WIDTH)))
+
+
+def _taken_mask(take: Callable[[int], bytes], tokens: int, count_planes: int, id_planes: int) -> list[Ids]:
+    edges = [0, *accumulate(_taken_ids(take, tokens, count_planes))]
+    candidates = _taken_ids(take, edges[-1], id_planes)
+    return [candidates[start:end] for start, end in pairwise(edges)]

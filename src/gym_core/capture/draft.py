@@ -8,6 +8,9 @@ After a kill, a new draft is built from the saved cuts, and the engine goes on f
 be continued, as under a grammar, it is dropped and `regenerated` says why.
 
 Spans label the sampled tokens with weight versions, since the weights may change in the middle of a call.
+
+A sampling mask comes with its tokens. Routed experts may lag behind them, since servers give those only when a request
+ends: what a cut prefix lacks comes with the request that continues it.
 """
 
 from array import array
@@ -28,10 +31,13 @@ from gym_core.capture.call import (
     Version,
     checked_ids,
     checked_logprobs,
+    checked_mask,
     checked_version,
     covers,
+    mask_fault,
 )
-from gym_core.capture.tree import CallTree
+from gym_core.capture.experts import RoutedExperts
+from gym_core.capture.tree import SOME_EXPERTS, CallTree
 from gym_core.conversation import Conversation
 from gym_core.errors import InputError
 from gym_core.identity import digest
@@ -70,10 +76,13 @@ class Draft:
         if cuts:
             self.begin(cuts[0].prompt, parent=cuts[0].parent, scale=cuts[0].scale)
             for cut in cuts:
-                self.extend(cut.generated, cut.logprobs, finish=cut.finish)
+                self.extend(cut.generated, cut.logprobs, finish=cut.finish, sampling_mask=cut.sampling_mask)
+                if cut.routed_experts:
+                    self._keep_experts(cut.routed_experts)
                 self.relabel(len(self.generated) - len(cut.generated), cut.versions)
             self.inherited = self._cut_at = len(self.generated)
             self.cuts = len(cuts)
+            self._cut_experts = len(self._experts)
             self._cut_finish: Finish | None = self.finish
 
     def _clear(self) -> None:
@@ -89,7 +98,10 @@ class Draft:
         self._prompt: Ids = array("I")
         self._logprobs: Logprobs = array("d")
         self._spans: list[Span] = []
-        self._cut_at = 0
+        self._mask: list[Ids] = []
+        self._experts: list[RoutedExperts] = []
+        self._routed = 0
+        self._cut_at = self._cut_experts = 0
         self._cut_finish = None
 
     def begin(self, prompt: Iterable[int], *, parent: str | None, scale: Scale) -> None:
@@ -117,7 +129,13 @@ class Draft:
         return self._tree.tokens(self._parent_id) + self._prompt
 
     def extend(
-        self, ids: Iterable[int], logprobs: Iterable[float], version: Version = None, finish: Finish | None = None
+        self,
+        ids: Iterable[int],
+        logprobs: Iterable[float],
+        version: Version = None,
+        finish: Finish | None = None,
+        *,
+        sampling_mask: Iterable[Iterable[int]] | None = None,
     ) -> None:
         """Add sampled tokens. Bad values raise `InputError` and add nothing."""
         ids, logprobs = checked_ids(ids), checked_logprobs(logprobs)
@@ -125,10 +143,45 @@ class Draft:
             raise InputError(f"{len(ids)} token ids came with {len(logprobs)} logprobs.")
         version = checked_version(version if self.version is None else self.version)
         start = len(self.generated)
+        if sampling_mask is not None or self._mask:
+            mask = checked_mask(() if sampling_mask is None else sampling_mask)
+            if fault := mask_fault(mask, ids):
+                raise InputError(f"There came {fault}.")
+            if mask and len(self._mask) != start:
+                raise InputError("A sampling mask came for only the later tokens of a reply.")
+            self._mask += mask
         self.generated += ids
         self._logprobs += logprobs
         self._label(Span(start, len(self.generated), version))
         self.finish = finish
+
+    @property
+    def has_experts(self) -> bool:
+        return bool(self._experts)
+
+    @property
+    def unrouted(self) -> int:
+        """How many tokens before the newest still lack their experts."""
+        fed = len(self._prompt) + len(self.generated) - (0 if self._parent_id else 1)
+        return fed - self._routed
+
+    def add_experts(self, experts: RoutedExperts) -> None:
+        """Those that are lacking, or those of the whole sequence. Any other number may be out of step."""
+        if len(experts) != self.unrouted:
+            whole = len(self.prompt_ids()) + len(self.generated) - 1
+            if len(experts) != whole:
+                raise InputError(
+                    f"Routed experts came for {len(experts)} tokens, not for the {self.unrouted} that lacked them "
+                    f"or for all {whole}."
+                )
+        if self._experts and experts.shape[1:] != self._experts[0].shape[1:]:
+            raise InputError("The routed experts changed their shape within a reply.")
+        if self.unrouted:
+            self._keep_experts(experts[-self.unrouted :])
+
+    def _keep_experts(self, experts: RoutedExperts) -> None:
+        self._experts.append(experts)
+        self._routed += len(experts)
 
     def relabel(self, start: int, spans: Iterable[Span]) -> None:
         """Take the engine's own word on the versions of the tokens from `start` on, if it covers just those."""
@@ -140,7 +193,8 @@ class Draft:
             for span in spans:
                 self._label(Span(start + span.start, start + span.end, span.version))
             if saved != _between(self._spans, 0, self._cut_at):
-                self.cuts = self._cut_at = 0  # The next cut replaces those that have the old labels.
+                # The next cut replaces those that have the old labels.
+                self.cuts = self._cut_at = self._cut_experts = 0
 
     def cut(self) -> Call | None:
         """What is new since the last cut, if anything."""
@@ -151,6 +205,8 @@ class Draft:
         self.cuts += 1
         self._cut_at = len(self.generated)
         self._cut_finish = self.finish
+        experts = self._experts[self._cut_experts :]
+        self._cut_experts = len(self._experts)
         return Call(
             "cut",
             self._parent_id if is_first else None,
@@ -161,6 +217,8 @@ class Draft:
             self.scale,
             finish=self.finish,
             regenerated=self.regenerated,
+            routed_experts=RoutedExperts.joined(experts) if experts else None,
+            sampling_mask=self._mask[start:] or None,
         )
 
     def seal(
@@ -171,6 +229,8 @@ class Draft:
             return None
         # With no output, the same request again would look like its continuation.
         ending = _envelope(params) + (request + output).digest if output else None
+        if self._experts and self.unrouted:
+            self.mark_untrainable(SOME_EXPERTS)
         if self.untrainable or self.scale is None or not self.generated:
             return Call(call_id, untrainable=self.untrainable or NO_IDS, follows=self._follows, ending=ending)
         return Call(
@@ -180,6 +240,8 @@ class Draft:
             follows=None if self._parent_id else self._follows,
             request_length=len(request),
             ending=ending,
+            routed_experts=RoutedExperts.joined(self._experts) if self._experts else None,
+            sampling_mask=self._mask or None,
         )
 
     def _label(self, span: Span) -> None:

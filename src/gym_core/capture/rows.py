@@ -3,7 +3,10 @@
 from attrs import evolve, field, frozen
 
 from gym_core.capture.call import Span
+from gym_core.capture.experts import RoutedExperts
 from gym_core.strict_json import JsonObject
+
+_ONLY_WHERE_SET = ("routed_experts", "sampling_mask")
 
 
 @frozen(kw_only=True)
@@ -32,6 +35,10 @@ class TrainingRow:
     logprobs: list[float] = field(factory=list)
     stale_calls: list[JsonObject] = field(factory=list)
     """Like `calls`, for those that the staleness limit has masked whole."""
+    routed_experts: RoutedExperts | None = None
+    """For each token but the last, if the engine gave them."""
+    sampling_mask: list[list[int]] | None = None
+    """For each token, the ids from which it was drawn, if the engine gave them. Empty where the mask is 0."""
     result: JsonObject | None = field(default=None, repr=False, eq=False)
     """The rollout's result, if the row came from an outcome. It is not in the row's JSON."""
 
@@ -51,6 +58,9 @@ class TrainingRow:
             whole["forked_from"] = self.forked_from
         if not self.stale_tokens:
             del whole["stale_tokens"], whole["stale_calls"]
+        if self.routed_experts is not None:
+            whole["routed_experts"] = self.routed_experts.to_json()
+        whole = {name: value for name, value in whole.items() if value is not None or name not in _ONLY_WHERE_SET}
         return whole | {"weight_version_spans": [span._asdict() for span in self.weight_version_spans]}
 
 
@@ -74,11 +84,15 @@ def without_stale_tokens(row: TrainingRow, oldest: int) -> TrainingRow:
             calls.append(call | {"start": call["start"] + sampled.index(1)})
         else:
             stale_calls.append(call)
+    candidates = row.sampling_mask
+    if candidates is not None:
+        candidates = [ids if is_trained else [] for ids, is_trained in zip(candidates, mask, strict=True)]
     # The prompt stays as it was: trainers find a group by equal prompts, and limit their length.
     return evolve(
         row,
         token_mask=mask,
         logprobs=logprobs,
+        sampling_mask=candidates,
         weight_version_spans=fresh,
         calls=calls,
         stale_calls=stale_calls,

@@ -7,8 +7,11 @@ from collections.abc import Collection, Iterable, Iterator
 from attrs import evolve
 
 from gym_core.capture.call import Call, Ids, Span, checked_ids
+from gym_core.capture.experts import RoutedExperts
 from gym_core.capture.rows import TrainingRow
 from gym_core.errors import InputError
+
+SOME_EXPERTS = "the engine gave routed experts for only some of its tokens"
 
 
 class CallTree:
@@ -37,6 +40,12 @@ class CallTree:
             )
         if call.parent is None and call.generated and not call.prompt:
             raise InputError(f"Call {call.id!r} has neither a parent nor a prompt. Give the ids that the model saw.")
+        fed = len(call.prompt) + len(call.generated) - (0 if call.parent else 1)
+        if call.routed_experts is not None and len(call.routed_experts) != fed:
+            raise InputError(
+                f"Call {call.id!r} has routed experts for {len(call.routed_experts)} tokens, not {fed}. "
+                "Give them for its parent's last token, if it has a parent, and for all its own but the last."
+            )
         self.calls[call.id] = call
         if not call.untrainable:
             self._is_one_chain &= call.parent not in self._children
@@ -114,6 +123,9 @@ class CallTree:
 
 
 def _row(path: list[Call], own: set[str], row: TrainingRow) -> TrainingRow:
+    experts = [call.routed_experts for call in path if call.routed_experts is not None]
+    if experts and (len(experts) < len(path) or len({each.shape[1:] for each in experts}) > 1):
+        return evolve(row, untrainable=SOME_EXPERTS)
     for call in path:
         is_own = call.id in own
         context = len(call.prompt) + (0 if is_own else len(call.generated))
@@ -129,4 +141,20 @@ def _row(path: list[Call], own: set[str], row: TrainingRow) -> TrainingRow:
             regenerated = {"cut_regenerate_reason": call.regenerated} if call.regenerated else {}
             row.calls.append({"id": call.id, "start": start, "end": len(row.token_ids), **regenerated})
     scales = {call.scale for call in path if call.id in own}
-    return evolve(row, prompt_len=row.calls[0]["start"], logprob_scale=scales.pop() if len(scales) == 1 else "mixed")
+    return evolve(
+        row,
+        prompt_len=row.calls[0]["start"],
+        logprob_scale=scales.pop() if len(scales) == 1 else "mixed",
+        routed_experts=RoutedExperts.joined(experts) if experts else None,
+        sampling_mask=_sampling_mask([call for call in path if call.id in own], row),
+    )
+
+
+def _sampling_mask(trained: list[Call], row: TrainingRow) -> list[list[int]] | None:
+    if not any(call.sampling_mask for call in trained):
+        return None
+    mask: list[list[int]] = [[] for _ in row.token_ids]
+    for call, place in zip(trained, row.calls, strict=True):
+        if call.sampling_mask:
+            mask[place["start"] : place["end"]] = [candidates.tolist() for candidates in call.sampling_mask]
+    return mask

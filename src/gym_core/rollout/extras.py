@@ -16,8 +16,10 @@ from gym_core.model_call import without_nulls
 from gym_core.strict_json import JsonObject
 
 TEMPLATE_KWARGS, EXTRA_BODY = "chat_template_kwargs", "extra_body"
+RETURN_EXPERTS, RETURN_MASK = "return_routed_experts", "return_sampling_mask"
+_ON_OR_OFF = (KEEP_REASONING, RETURN_EXPERTS, RETURN_MASK)
 
-SWITCHES = (TEMPLATE_KWARGS, "top_k", "min_p", "stop", "stop_token_ids", KEEP_REASONING)
+SWITCHES = (TEMPLATE_KWARGS, "top_k", "min_p", "stop", "stop_token_ids", *_ON_OR_OFF)
 NAMES = (*SWITCHES, EXTRA_BODY, "reasoning_effort")
 """All that may stand beside the Responses API's own settings."""
 
@@ -48,7 +50,7 @@ _OURS_IN_A_TEMPLATE = (
     *("tokenize", "add_generation_prompt", "continue_final_message"),
 )
 _NO_MISSPELLINGS = ("chat_template_args",)  # A hosted API's own field.
-_SAME_AS_UNSET: JsonObject = {TEMPLATE_KWARGS: {}, "stop": [], "stop_token_ids": [], KEEP_REASONING: False}
+_SAME_AS_UNSET: JsonObject = {TEMPLATE_KWARGS: {}, "stop": [], "stop_token_ids": [], **dict.fromkeys(_ON_OR_OFF, False)}
 
 _LISTS = ("stop", "stop_token_ids")  # Their rule is for each member, and one member may stand for the list.
 _RULES: dict[str, tuple[Callable[[Any], object], str]] = {
@@ -59,7 +61,7 @@ _RULES: dict[str, tuple[Callable[[Any], object], str]] = {
         lambda n: type(n) is int and 0 <= n < 2**32,
         "a list of token ids, which are whole numbers from 0",
     ),
-    KEEP_REASONING: (lambda switch: isinstance(switch, bool), "true or false"),
+    **dict.fromkeys(_ON_OR_OFF, (lambda switch: isinstance(switch, bool), "true or false")),
     # Which words there are is up to the model.
     "reasoning_effort": (lambda word: isinstance(word, str) and word, "a word such as 'low' or 'high'"),
 }
@@ -124,7 +126,11 @@ def by_name(params: Mapping[str, Any]) -> JsonObject:
 
 
 def keeps_reasoning(params: Mapping[str, Any]) -> bool:
-    return bool(params.get(EXTRA, {}).get(KEEP_REASONING))
+    return is_on(params, KEEP_REASONING)
+
+
+def is_on(params: Mapping[str, Any], switch: str) -> bool:
+    return bool(params.get(EXTRA, {}).get(switch))
 
 
 def object_in(given: object, name: str) -> JsonObject:
