@@ -99,12 +99,17 @@ async def test_reply_that_we_end_gets_its_experts_from_a_request_for_one_token(s
 
 @pytest.mark.parametrize("switch", ["return_routed_experts", "return_sampling_mask"])
 async def test_each_comes_only_when_asked_for_and_a_server_without_it_fails_by_name(server, switch):
-    fields = (await only_row(engine_for(server), {switch: True})).to_json()
+    fields = (await only_row(engine_for(server), {switch: True, "top_k": 2})).to_json()
     assert fields.keys() & {"routed_experts", "sampling_mask"} == {switch.removeprefix("return_")}
 
     server.gives_replay = False
-    outcome = await run_one(TwoTurns, engine_for(server), sampling={switch: True})
+    outcome = await run_one(TwoTurns, engine_for(server), sampling={switch: True, "top_k": 2})
     assert f"did not give what {switch} asks for" in outcome.failure.message
+
+
+async def test_mask_without_top_k_is_refused_before_it_is_sent(server):
+    outcome = await run_one(TwoTurns, engine_for(server), sampling={"return_sampling_mask": True})
+    assert ("only under top_k" in outcome.failure.message, server.requests) == (True, [])
 
 
 async def test_both_survive_a_kill_and_a_checkpoint_in_the_middle_of_a_reply(tmp_path):

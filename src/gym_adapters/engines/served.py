@@ -235,6 +235,8 @@ def common_settings(sampling: Sampling) -> JsonObject:
     """Sampling from the whole distribution unless asked otherwise: servers' own defaults would cut its tail."""
     extra = sampling.request.params.get(chat.EXTRA, {})
     asked = {name: value for name, value in extra.items() if name not in (*CLIENT_SETTINGS, *REPLAY_SETTINGS)}
+    if extra.get(extras.RETURN_MASK) and not sampling.top_k:
+        raise EngineError("A server gives a sampling mask only under top_k. Set one, such as 50.", retryable=False)
     if "min_tokens" in asked:  # A continued prefix counts towards it.
         if type(asked["min_tokens"]) is not int:
             raise EngineError("min_tokens must be a whole number.", retryable=False)

@@ -68,7 +68,8 @@ class SGLangEngine(ServedEngine):
 
     async def _sample_with_experts(self, sampling: Sampling) -> AsyncGenerator[Chunk, None]:
         if self._expert_shape is None:
-            model = self._tokenizer or self._info.get("model_path") or self._model
+            # Not its `model_path`, which a weight update moves to a folder that may be gone by now.
+            model = self._tokenizer or self._info.get("tokenizer_path") or self._model
             self._expert_shape = await in_thread(expert_shape_of, model)
         async with aclosing(self._sample(sampling, self._expert_shape)) as chunks:
             async for chunk in chunks:
