@@ -39,11 +39,25 @@ def padded(rows: Iterable[TrainingRow], *, pad_id: int, arrays: Arrays = "torch"
         "rollout_ids": [row.rollout_id for row in rows],
         "group_ids": [row.group_id for row in rows],
     }
+    if any(map(_rewarded_calls, rows)):
+        batch["turn_rewards"] = table(map(_turn_rewards_by_token, rows), 0.0, "float32")
     if any(row.routed_experts for row in rows):
         batch["routed_experts"] = _padded_experts(rows, width, arrays)
     if any(row.sampling_mask for row in rows):
         batch["sampling_mask"] = _padded_candidates(rows, width, arrays)
     return batch
+
+
+def _rewarded_calls(row: TrainingRow) -> list[JsonObject]:
+    return [call for call in row.calls if "reward" in call]
+
+
+def _turn_rewards_by_token(row: TrainingRow) -> list[float]:
+    """Each on the last token of its turn."""
+    rewards = [0.0] * len(row.token_ids)
+    for call in _rewarded_calls(row):
+        rewards[call["end"] - 1] = call["reward"]
+    return rewards
 
 
 def _padded_experts(rows: list[TrainingRow], width: int, arrays: Arrays) -> Any:
@@ -113,6 +127,8 @@ def verl_fields(
     steps = {"min_global_steps": min(versions), "max_global_steps": max(versions)} if versions else {}
     # verl puts each of these in an array and averages it, which it cannot do with a dict or a list.
     extra = dict(pair for field in verifier_fields_in(row.result or {}).items() for pair in flattened(*field))
+    turns = [call for call in row.calls if call["start"] < end]
+    scores = {"turn_scores": [call.get("reward", 0.0) for call in turns]} if _rewarded_calls(row) else {}
     # verl takes the engine's own array, which lacks the last token.
     replay = {"routed_experts": _expert_array(row.routed_experts[:end], "numpy")} if row.routed_experts else {}
     return {
@@ -124,7 +140,13 @@ def verl_fields(
         "reward_score": row.reward,
         "num_turns": 2 * sum(call["start"] < end for call in (*row.stale_calls, *row.calls)),
         "metrics": {},
-        "extra_fields": {"rollout_id": row.rollout_id, "group_id": row.group_id, "reward_extra_info": extra, **steps},
+        "extra_fields": {
+            "rollout_id": row.rollout_id,
+            "group_id": row.group_id,
+            "reward_extra_info": extra,
+            **steps,
+            **scores,
+        },
     }
 
 

@@ -119,3 +119,12 @@ def with_attachment(text: bytes, attachment: bytes) -> bytes:
 def split_attachment(record: bytes) -> tuple[bytes, bytes]:
     text, _, attachment = record.partition(b"\0")
     return text, attachment
+
+
+def finite(number: Any) -> float | None:
+    """None for all that is not a finite number."""
+    try:
+        value = math.nan if isinstance(number, str | bytes) else float(number)
+    except (TypeError, ValueError, OverflowError):
+        return None
+    return value if math.isfinite(value) else None

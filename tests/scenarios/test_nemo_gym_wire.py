@@ -63,7 +63,9 @@ async def outcome_of(environment, engine=None, **options):
 async def test_gymnasium_server_gets_whole_turns_and_its_rewards_add_up(max_steps, reward, terminated):
     engine = ScriptedEngine(lambda request: tool_call("look") if len(request.conversation) == 2 else "walk")
     with Corridor() as server:
-        result = (await outcome_of(ResourcesServer(server.root), engine, max_steps=max_steps)).result
+        outcome = await outcome_of(ResourcesServer(server.root), engine, max_steps=max_steps)
+    result = outcome.result
+    assert [call["reward"] for call in outcome.training_rows()[0].calls] == [1] * reward
     assert (result["reward"], result["terminated"], result["truncated"]) == (reward, terminated, not terminated)
     answers = [item.get("output") or item["content"] for item in result["response"]["output"] if "id" not in item]
     assert answers == ["A corridor.", "looked", "At 1.", "At 2."]

@@ -26,6 +26,7 @@ from gym_core.checkpoint.data_plane import ResourcesClose, ResourcesSeed
 from gym_core.checkpoint.messages import parsed
 from gym_core.rollout.actions import CallTool, Move
 from gym_core.rollout.task import PARAMS
+from gym_core.rollout.turns import reply_and_reward
 from gym_core.strict_json import JsonObject
 
 
@@ -133,7 +134,7 @@ class _ResourcesRoutes:
         if (name := request.path_params["tool"]) in PROTOCOL_ROUTES:
             raise Refusal(404, "not_found", f"This server has no /{name}. Call a tool by its own name.")
         entry, output = await self._call(request, CallTool(name, await read_object(request)))
-        text = tool_results.text_of(output)
+        text = tool_results.text_of(reply_and_reward(output)[0])
         media_type = "application/json" if text.startswith(("{", "[")) else "text/plain"
         return self._answer(request, entry, output, Response(text.encode(errors="replace"), media_type=media_type))
 
@@ -142,7 +143,8 @@ class _ResourcesRoutes:
         if not (self.sessions.environment.style == "game" and isinstance(message, str)):
             raise InputError('Only a text game takes a move, as {"message": "..."}.')
         entry, move = await self._call(request, Move(message))
-        return self._answer(request, entry, move, json_response({"observation": move[0], "done": move[1]}))
+        (observation, done), _ = reply_and_reward(move)
+        return self._answer(request, entry, move, json_response({"observation": observation, "done": done}))
 
     async def verify(self, request: Request) -> Response:
         body, follows = await read_object(request), request.headers.get(wire.CLOSE_FOLLOWS_HEADER) == "1"

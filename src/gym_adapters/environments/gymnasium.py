@@ -10,6 +10,7 @@ from gym_core import FailureKind, ModelReply, Response, items
 from gym_core.answers import with_reasoning_apart
 from gym_core.rollout.actions import Action, CallTool, Move, Seed, Turn, Verify
 from gym_core.rollout.outcome import StepFailed, verdict_from
+from gym_core.rollout.turns import with_reward
 from gym_core.strict_json import JsonObject
 
 
@@ -51,9 +52,9 @@ class GymnasiumSession(HttpSession):
             case Move(message):
                 response = Response.of(ModelReply(output=[items.assistant_message(message)]), "move")
                 _, done = await self._take_turn(response, key)
-                return self._last.observation or "", done
+                return with_reward((self._last.observation or "", done), self._last.reward or None)
             case Turn(whole):
-                return await self._take_turn(whole, key)
+                return with_reward(await self._take_turn(whole, key), self._last.reward or None)
             case Verify():
                 return await self._verdict()
 
@@ -70,7 +71,7 @@ class GymnasiumSession(HttpSession):
         if self._first.info.supports_step_idempotency is True:
             body["_ng_step_request_id"] = key
         observed = self._last = await self._observe("/step", body, key)
-        self._reward += observed.reward
+        self._reward += verdict_from(observed.reward)["reward"]
         if observed.terminated or observed.truncated:
             return [], True
         answer = [items.function_call_output(each.call_id, each.output) for each in observed.info.tool_outputs]

@@ -188,12 +188,12 @@ class HttpSession:
         self.handles["seed_headers"] = {name: response.headers[name] for name in said if name in response.headers}
         return opening if self.resources.is_ours else None
 
-    async def _call_tool(self, name: str, arguments: JsonObject, key: str) -> str:
+    async def _call_tool(self, name: str, arguments: JsonObject, key: str) -> Any:
         if name in PROTOCOL_ROUTES or not _TOOL_NAME.fullmatch(name) or not self.resources.takes_tool_calls:
             return error_output(f"Unknown tool {name!r}.")
         response = await self.post(f"/{name}", arguments, key)
         if self.resources.is_ours:
-            return str(self.reply_in(response))
+            return self.reply_in(response)
         status = response.status_code
         if peer.error_in(response).get("code") in _REFUSALS_OF_THE_GATE:
             self._check(response)

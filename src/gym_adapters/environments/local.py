@@ -38,6 +38,7 @@ from gym_core.rollout.outcome import StepFailed
 from gym_core.rollout.recording import Style
 from gym_core.rollout.seeds import Seeds
 from gym_core.rollout.task import Task
+from gym_core.rollout.turns import with_reward
 from gym_core.strict_json import JsonObject
 
 _log = logging.getLogger(__name__)
@@ -154,8 +155,8 @@ class LocalSession(ByReference):
         self._spawned.doubt = 0.0
         try:
             with _Blame(action.label):
-                self.instance.__gym_step__ = CurrentStep(action, context, driver, lowlevel.current_token())
-                reply = await self._reply_to(action)
+                current = self.instance.__gym_step__ = CurrentStep(action, context, driver, lowlevel.current_token())
+                reply = with_reward(await self._reply_to(action), current.turn_reward)
                 state = await self._export() if context.saves_state else None
                 parts: ChangedParts = self.instance.__gym_changed_parts__() if self._environment.has_parts else {}
         except StepFailed:

@@ -16,11 +16,12 @@ from gym_adapters.environments.declarations import refuse_near_misses
 from gym_adapters.environments.driver import SessionDriver
 from gym_adapters.environments.session import PROTOCOL_ROUTES
 from gym_adapters.environments.tools import Tool, is_tool
-from gym_core import DeclarationError, GymError, StepType
+from gym_core import DeclarationError, FailureKind, GymError, StepType, strict_json
 from gym_core.checkpoint.declarations import CheckpointMode, declared
 from gym_core.conversation import Addition
 from gym_core.parts import ChangedParts, Parts
-from gym_core.rollout.actions import Action, StepContext
+from gym_core.rollout.actions import Action, CallTool, Move, StepContext
+from gym_core.rollout.outcome import StepFailed
 
 
 @define
@@ -32,6 +33,7 @@ class CurrentStep:
     driver: SessionDriver
     loop: lowlevel.EventLoopToken
     rng: random.Random | None = None
+    turn_reward: float | None = None
 
 
 class Resources:
@@ -94,6 +96,16 @@ class Resources:
         """Names this step in every attempt. Pass it to outside services: a step cut by a kill runs twice."""
         step = self._gym_current()
         return step.context.idempotency_key(step.action)
+
+    def reward_turn(self, reward: float) -> None:
+        """In a tool or `respond`: reward the model's turn that asked for it. The rollout's reward stays `verify`'s."""
+        step = self.__gym_step__
+        if step is None or not isinstance(step.action, CallTool | Move):
+            raise GymError("reward_turn works inside tools and respond. From verify, return 'turn_rewards'.")
+        if (number := strict_json.finite(reward)) is None:
+            message = f"{step.action.label} gave its turn the reward {reward!r:.200}. Give a finite number."
+            raise StepFailed(FailureKind.INVALID_REWARD, message)
+        step.turn_reward = (step.turn_reward or 0.0) + number
 
     async def judge(self, name: str, prompt: Addition, **params: Any) -> str:
         """Ask the judge model called `name`. If it fails, so does this step, with no reward."""

@@ -14,7 +14,7 @@ from gym_adapters.environments.spawned import Spawned, wait_for_signal
 from gym_adapters.environments.tools import error_output
 from gym_adapters.runtime.steps import Steps
 from gym_adapters.threads import call
-from gym_core import Conversation, ModelReply, ModelRequest, Response, StepType, items, tool_results
+from gym_core import Conversation, InputError, ModelReply, ModelRequest, Response, StepType, items, tool_results
 from gym_core.capture.draft import Draft
 from gym_core.conversation import Addition
 from gym_core.identity import digest, is_former_spelling
@@ -24,6 +24,7 @@ from gym_core.rollout.step import Step, StepKind
 from gym_core.rollout.stopping import WriteKind
 from gym_core.rollout.task import changed_settings
 from gym_core.rollout.transcript import Transcript
+from gym_core.rollout.turns import reply_and_reward
 from gym_core.strict_json import JsonObject
 from gym_core.wire_ids import own_id
 
@@ -61,10 +62,15 @@ class Episode:
         """What `model` is called with by default: the row's settings, the run's, and the environment's tools."""
         return dict(self._turns.params)
 
-    async def model(self, conversation: Addition, **params: Any) -> Response:
-        """Call the policy. `params` are settings that replace the row's; None removes one."""
+    async def model(self, conversation: Addition, *, seat: str | None = None, **params: Any) -> Response:
+        """Call the policy. `params` are settings that replace the row's; None removes one.
+
+        `seat` names the player or the sub-agent that makes the call, which the verifier can then reward apart.
+        """
+        if not (seat is None or (isinstance(seat, str) and seat)):
+            raise InputError(f"A seat is a name, such as 'white' or '0', not {seat!r:.60}.")
         settings = changed_settings(self._turns.params, params) if params else self._turns.params
-        return await self._turns.call(Conversation(conversation), settings)
+        return await self._turns.call(Conversation(conversation), settings, seat)
 
     async def react(self, response: Response) -> tuple[list[items.Item], bool]:
         """The environment's part of a turn: the outputs of the tool calls, or a game's answer to the move.
@@ -74,7 +80,7 @@ class Episode:
         if response.truncated == "context_length":
             return [], True
         if self._turns.style == "turns":
-            return await self._play(Turn(response))
+            return await self._play(Turn(response), response)
         if response.tool_calls:
             if response["incomplete_details"] is not None:  # Its calls may have been cut short.
                 return [], True
@@ -82,7 +88,7 @@ class Episode:
         if not self.is_game:
             return [], True
         # Games cap replies at a few tokens, so a reply that was cut short is still a move.
-        observation, done = await self.respond(response.output_text)
+        observation, done = await self._play(Move(response.output_text), response)
         return list(Conversation(observation or ())), done
 
     async def call_tool(self, name: str, arguments: str | Mapping[str, Any] = "{}") -> str:
@@ -91,7 +97,7 @@ class Episode:
 
     async def answer(self, call: items.Item) -> items.Item:
         """Run one of a response's `tool_calls`, and return the item that holds its output."""
-        result = await self._result_of(call["name"], call["arguments"])
+        result = await self._result_of(call["name"], call["arguments"], call)
         return items.function_call_output(call["call_id"], tool_results.output_of(result))
 
     async def respond(self, message: str) -> tuple[str, bool]:
@@ -115,17 +121,25 @@ class Episode:
         reply, _ = await self._steps.take(StepKind.AGENT, partial(digest, name, args), f"The step {name}", perform)
         return reply
 
-    async def _play(self, action: Move | Turn) -> tuple[Any, bool]:
-        answer, done = await self._steps.act(action)
+    async def _play(self, action: Move | Turn, cause: Response | None = None) -> tuple[Any, bool]:
+        answer, done = await self._act(action, cause)
         if done:
             self._turns.transcript.note_game_over()
         return answer, done
 
-    async def _result_of(self, name: str, arguments: str | Mapping[str, Any]) -> str:
+    async def _act(self, action: CallTool | Move | Turn, cause: Mapping[str, Any] | None) -> Any:
+        """`cause` is the response or the tool call that asked for it, whose turn gets any reward."""
+        turn = self._turns.transcript.turn_behind(cause)
+        reply, reward = reply_and_reward(await self._steps.act(action))
+        if turn and reward is not None:
+            turn.add_reward(reward)
+        return reply
+
+    async def _result_of(self, name: str, arguments: str | Mapping[str, Any], call: items.Item | None = None) -> str:
         parsed = items.parsed_arguments(arguments)
         if not isinstance(parsed, Mapping):
             return error_output("Invalid tool call arguments: expected a JSON object.")
-        output: str = await self._steps.act(CallTool(name, dict(parsed)))
+        output: str = await self._act(CallTool(name, dict(parsed)), call)
         return output
 
 
@@ -155,7 +169,7 @@ class ModelTurns:
         self._sampled: list[str] = []
         """The ids of the responses that the loop was given, and that hold tokens."""
 
-    async def call(self, conversation: Conversation, params: JsonObject) -> Response:
+    async def call(self, conversation: Conversation, params: JsonObject, seat: str | None = None) -> Response:
         max_steps = self._steps.settings.max_steps
         if self._calls == max_steps:
             self.over_limit = self.over_limit or conversation
@@ -177,7 +191,7 @@ class ModelTurns:
             self._counts.new_turns += 1
         if response.output or response["usage"]["output_tokens"]:
             self._sampled.append(response["id"])
-        self.transcript.add(conversation, response)
+        self.transcript.add(conversation, response, seat)
         return response
 
     async def settle(self) -> None:

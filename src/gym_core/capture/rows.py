@@ -4,9 +4,9 @@ from attrs import evolve, field, frozen
 
 from gym_core.capture.call import Span
 from gym_core.capture.experts import RoutedExperts
-from gym_core.strict_json import JsonObject
+from gym_core.strict_json import JsonObject, finite
 
-_ONLY_WHERE_SET = ("routed_experts", "sampling_mask")
+_ONLY_WHERE_SET = ("seat", "routed_experts", "sampling_mask")
 
 
 @frozen(kw_only=True)
@@ -19,6 +19,9 @@ class TrainingRow:
     rollout_id: str
     branch: int
     reward: float | None
+    """Its seat's, if the verifier gave that one of its own, and otherwise the rollout's."""
+    seat: str | None = None
+    """The player or the sub-agent whose tokens it trains, if the agent named one."""
     untrainable: str | None = None
     """Why there is nothing to train on. The row then has no tokens."""
     prompt_len: int = 0
@@ -27,7 +30,10 @@ class TrainingRow:
     weight_version_spans: list[Span] = field(factory=list)
     """They cover the tokens with mask 1."""
     calls: list[JsonObject] = field(factory=list)
-    """Each trained call's `id`, the `start` and `end` of its sampled tokens, and any `cut_regenerate_reason`."""
+    """Each trained call's `id`, the `start` and `end` of its sampled tokens, and any `cut_regenerate_reason`.
+
+    One whose turn was rewarded has a `reward` too.
+    """
     stale_tokens: int = 0
     """How many sampled tokens the staleness limit has masked."""
     token_ids: list[int] = field(factory=list)
@@ -41,6 +47,8 @@ class TrainingRow:
     """For each token, the ids from which it was drawn, if the engine gave them. Empty where the mask is 0."""
     result: JsonObject | None = field(default=None, repr=False, eq=False)
     """The rollout's result, if the row came from an outcome. It is not in the row's JSON."""
+    advantage: float | None = field(default=None, eq=False)
+    """Against its seat or its rollout in the rest of the group, if the row came from a group. Nor is it in the JSON."""
 
     @property
     def group_id(self) -> str:
@@ -51,9 +59,16 @@ class TrainingRow:
         """For a fork's member: its parent's `rollout_id`, and the `turn`."""
         return (self.result or {}).get("_gym_fork")
 
+    @property
+    def reward_components(self) -> dict[str, float]:
+        """The verifier's named parts of the rollout's reward."""
+        return components_in(self.result or {})
+
     def to_json(self) -> JsonObject:
         whole = {attribute.name: getattr(self, attribute.name) for attribute in self.__attrs_attrs__}
-        del whole["result"]
+        del whole["result"], whole["advantage"]
+        if self.reward_components:
+            whole["reward_components"] = self.reward_components
         if self.forked_from:
             whole["forked_from"] = self.forked_from
         if not self.stale_tokens:
@@ -64,6 +79,13 @@ class TrainingRow:
         return whole | {"weight_version_spans": [span._asdict() for span in self.weight_version_spans]}
 
 
+def components_in(result: JsonObject) -> dict[str, float]:
+    """One that is not a number, such as None, does not apply to this rollout."""
+    given = result.get("reward_components")
+    numbers = {name: finite(value) for name, value in given.items()} if isinstance(given, dict) else {}
+    return {name: number for name, number in numbers.items() if number is not None}
+
+
 def without_stale_tokens(row: TrainingRow, oldest: int) -> TrainingRow:
     """Tokens of an unknown version count as stale: nothing shows that they are within the limit."""
     fresh = [span for span in row.weight_version_spans if isinstance(span.version, int) and span.version >= oldest]
@@ -71,9 +93,8 @@ def without_stale_tokens(row: TrainingRow, oldest: int) -> TrainingRow:
         return row
     if not fresh:
         reason = f"all its tokens are from before weight version {oldest}"
-        return TrainingRow(
-            rollout_id=row.rollout_id, branch=row.branch, reward=row.reward, untrainable=reason, stale_tokens=stale
-        )
+        blank = TrainingRow(rollout_id=row.rollout_id, branch=row.branch, reward=row.reward, seat=row.seat)
+        return evolve(blank, untrainable=reason, stale_tokens=stale)
     mask, logprobs = [0] * len(row.token_ids), [0.0] * len(row.token_ids)
     for start, end, _ in fresh:
         mask[start:end], logprobs[start:end] = row.token_mask[start:end], row.logprobs[start:end]

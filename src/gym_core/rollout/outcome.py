@@ -1,8 +1,7 @@
 """How a rollout ends: with a result, or with a typed failure and no reward."""
 
-import math
 import statistics
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from enum import StrEnum
 from typing import Any, Self
 
@@ -10,10 +9,12 @@ from attrs import evolve, field, frozen
 
 from gym_core import strict_json
 from gym_core.capture.call import Call
-from gym_core.capture.rows import TrainingRow, without_stale_tokens
+from gym_core.capture.rows import TrainingRow, components_in, without_stale_tokens
 from gym_core.capture.tree import CallTree
+from gym_core.errors import InputError
 from gym_core.model_call import Response
 from gym_core.rollout.rewards import levelled
+from gym_core.rollout.turns import SEAT_REWARDS, TURN_REWARDS, ModelTurn, seat_rewards_in, turns_in
 from gym_core.strict_json import JsonObject
 
 _MAX_MESSAGE_LENGTH = 2000
@@ -100,7 +101,7 @@ class Outcome:
         return None if self.result is None else Response(self.result["response"])
 
     def training_rows(self) -> list[TrainingRow]:
-        """The exact tokens of the attempt that finished, a row for each branch. A failure has none."""
+        """The exact tokens of the attempt that finished, a row for each branch of each seat. A failure has none."""
         if self.result is None:
             return []
         if self.result.get("mask_sample"):
@@ -108,9 +109,34 @@ class Outcome:
                 TrainingRow(rollout_id=self.rollout_id, branch=0, reward=None, untrainable="masked by the verifier")
             ]
         used = None if self.used_call_ids is None else dict.fromkeys(self.used_call_ids)
-        rows = CallTree(Call.unpack(self.packed_calls)).rows(self.rollout_id, self.reward, used)
+        tree = CallTree(Call.unpack(self.packed_calls))
+        if turns := turns_in(self.result.get("response") or {}):
+            rows = self._rows_by_seat(tree, tree.calls if used is None else used, turns)
+        else:
+            rows = tree.rows(self.rollout_id, self.reward, used)
         rows = [evolve(row, result=self.result) for row in rows]
         return rows if self._oldest is None else [without_stale_tokens(row, self._oldest) for row in rows]
+
+    def _rows_by_seat(self, tree: CallTree, used: Collection[str], turns: list[ModelTurn]) -> list[TrainingRow]:
+        """Where seats share a conversation, one's tokens are only context in the rows of another."""
+        seats = {turn.id: turn.seat for turn in turns}
+        turn_rewards = {turn.id: turn.reward for turn in turns if turn.reward is not None}
+        seat_rewards = seat_rewards_in(self.result or {})
+        calls_of: dict[str | None, dict[str, None]] = {}
+        for call_id in used:
+            calls_of.setdefault(seats.get(call_id), {})[call_id] = None
+        rows: list[TrainingRow] = []
+        for seat, own in calls_of.items() or [(None, {})]:
+            reward = self.reward if seat is None else seat_rewards.get(seat, self.reward)
+            if reward is None:
+                reason = f"the verifier gave the seat {seat} no reward"
+                found = [TrainingRow(rollout_id=self.rollout_id, branch=0, reward=None, untrainable=reason)]
+            else:
+                found = tree.rows(self.rollout_id, reward, own)
+            for row in found:
+                calls = [_with_turn_reward(call, turn_rewards) for call in row.calls]
+                rows.append(evolve(row, branch=len(rows), seat=seat, calls=calls))
+        return rows
 
     @classmethod
     def from_bytes(cls, rollout_id: str, body: bytes, oldest: int | None = None) -> Self:
@@ -119,6 +145,10 @@ class Outcome:
         failure = Failure(**stored["failure"]) if "failure" in stored else None
         used = tuple(stored["used"]) if "used" in stored else None
         return cls(rollout_id, stored.get("result"), failure, calls, used, oldest)
+
+
+def _with_turn_reward(call: JsonObject, rewards: Mapping[str, float]) -> JsonObject:
+    return call | {"reward": rewards[call["id"]]} if call["id"] in rewards else call
 
 
 @frozen
@@ -134,26 +164,63 @@ class Group:
     """Tells apart groups that had the same id at different times. None if the group is not from a journal."""
 
     def training_rows(self) -> list[TrainingRow]:
-        """The rows that can be trained on. Failed, masked and wholly stale rollouts have none.
+        """The rows that can be trained on, each with its advantage. Failed, masked and wholly stale rollouts have none.
 
         Rewards that differ only by rounding are made equal, since a trainer may work out advantages itself.
         """
-        rewards = self._rewards()
-        rows = (row for outcome in self.outcomes for row in outcome.training_rows() if not row.untrainable)
-        return [evolve(row, reward=rewards[row.rollout_id]) for row in rows]
+        rewards = self._rewards_by_seat()
+        advantages = {seat: _standardised(each) for seat, each in rewards.items()}
+        rows = []
+        for outcome in self.outcomes:
+            for row in outcome.training_rows():
+                if not row.untrainable:
+                    name = row.rollout_id
+                    seat = row.seat if name in rewards.get(row.seat, ()) else None
+                    rows.append(evolve(row, reward=rewards[seat][name], advantage=advantages[seat][name]))
+        return rows
 
-    def advantages(self) -> dict[str, float]:
-        """Standardised rewards by rollout id. A rollout counts once, unless it failed or its verifier masked it."""
-        rewards = self._rewards()
-        if len(set(rewards.values())) < 2:
-            return dict.fromkeys(rewards, 0.0)
-        mean, spread = statistics.mean(rewards.values()), statistics.pstdev(rewards.values())
-        return {name: (reward - mean) / spread for name, reward in rewards.items()}
+    def advantages(self, *, seat: str | None = None, component: str | None = None) -> dict[str, float]:
+        """Standardised rewards by rollout id. A rollout counts once, unless it failed or its verifier masked it.
 
-    def _rewards(self) -> dict[str, float]:
+        With a `seat` or a `component`, that reward is compared among the rollouts that have it.
+        """
+        if seat is not None and component is not None:
+            raise InputError("Components belong to the whole rollout. Give seat= or component=, not both.")
+        if component is not None:
+            scored = {name: components_in(result) for name, result in self._scored().items()}
+            return _standardised(_levelled({name: own[component] for name, own in scored.items() if component in own}))
+        rewards = self._rewards_by_seat()
+        if seat is None and (seats := [each for each in rewards if each is not None]):
+            raise InputError(
+                f"The seats of group {self.id} have rewards of their own, so a rollout has no single advantage. "
+                f"Use each row's `advantage`, or name a seat, as in advantages(seat={seats[0]!r})."
+            )
+        return _standardised(rewards.get(seat, {}))
+
+    def _scored(self) -> dict[str, JsonObject]:
         results = {each.rollout_id: each.result for each in self.outcomes if each.result}
-        rewards = {name: float(result["reward"]) for name, result in results.items() if not result.get("mask_sample")}
-        return dict(zip(rewards, levelled(rewards.values()), strict=True))
+        return {name: result for name, result in results.items() if not result.get("mask_sample")}
+
+    def _rewards_by_seat(self) -> dict[str | None, dict[str, float]]:
+        """Those of whole rollouts are under None."""
+        rewards: dict[str | None, dict[str, float]] = {None: {}}
+        for name, result in self._scored().items():
+            rewards[None][name] = float(result["reward"])
+            for seat, reward in seat_rewards_in(result).items():
+                if reward is not None:
+                    rewards.setdefault(seat, {})[name] = reward
+        return {seat: _levelled(each) for seat, each in rewards.items()}
+
+
+def _levelled(rewards: Mapping[str, float]) -> dict[str, float]:
+    return dict(zip(rewards, levelled(rewards.values()), strict=True))
+
+
+def _standardised(rewards: Mapping[str, float]) -> dict[str, float]:
+    if len(set(rewards.values())) < 2:
+        return dict.fromkeys(rewards, 0.0)
+    mean, spread = statistics.mean(rewards.values()), statistics.pstdev(rewards.values())
+    return {name: (reward - mean) / spread for name, reward in rewards.items()}
 
 
 def used_calls(outcome: Outcome) -> Iterator[Call]:
@@ -175,13 +242,25 @@ def verdict_from(returned: Any) -> JsonObject:
     """A verifier's return value as result fields with a finite `reward`."""
     fields = dict(returned) if isinstance(returned, Mapping) else {"reward": returned}
     reward: Any = fields.get("reward")
-    try:
-        number = math.nan if isinstance(reward, str | bytes) else float(reward)
-    except (TypeError, ValueError, OverflowError):
-        number = math.nan
-    if not math.isfinite(number):
+    if (number := strict_json.finite(reward)) is None:
         raise StepFailed(
             FailureKind.INVALID_REWARD,
             f"The verifier gave the reward {reward!r:.200}. Return a finite number, or a dict with one as 'reward'.",
         )
+    _check_further_rewards(fields)
     return fields | {"reward": number}
+
+
+def _check_further_rewards(verdict: JsonObject) -> None:
+    """Before JSON makes a null of NaN, which would read as a reward that was left out on purpose."""
+    for name, kind in ((SEAT_REWARDS, "dict"), (TURN_REWARDS, "list")):
+        if (given := verdict.get(name)) is None:
+            continue
+        given = given.tolist() if hasattr(given, "tolist") else given
+        is_of_its_kind = isinstance(given, Mapping if kind == "dict" else list | tuple)
+        rewards = given.values() if isinstance(given, Mapping) else given
+        if not is_of_its_kind or any(each is not None and strict_json.finite(each) is None for each in rewards):
+            raise StepFailed(
+                FailureKind.INVALID_REWARD,
+                f"The verifier gave {name} as {given!r:.200}. Return a {kind} of finite numbers or None.",
+            )

@@ -12,6 +12,7 @@ from gym_core.rollout.actions import Action, CallTool, Move, Seed, Turn, Verify
 from gym_core.rollout.outcome import Failure, FailureKind, Outcome
 from gym_core.rollout.results import task_of, with_verdict, without_verdict
 from gym_core.rollout.task import PARAMS, Task
+from gym_core.rollout.turns import reply_and_reward
 from gym_core.strict_json import JsonObject
 
 Style = Literal["tools", "game", "turns"]
@@ -31,6 +32,7 @@ class RecordedStep(NamedTuple):
 
     def read(self, reply: Any) -> tuple[list[Item], bool]:
         """A session's reply to this step, as its answer and whether the episode is over."""
+        reply, _ = reply_and_reward(reply)
         if self.call:
             return [items.function_call_output(self.call["call_id"], tool_results.output_of(reply))], False
         if self.kind == "turn":

@@ -1,14 +1,19 @@
 """From the turns of an episode to the response that is scored and the row that is kept."""
 
-from attrs import define, field
+from collections.abc import Mapping
+from typing import Any
+
+from attrs import define, evolve, field
 
 from gym_core import items
 from gym_core.answers import with_reasoning_apart
 from gym_core.conversation import Addition, Conversation
 from gym_core.model_call import ModelReply, Response, did_not_fit, usage
+from gym_core.rollout.outcome import FailureKind, StepFailed
 from gym_core.rollout.results import with_verdict
 from gym_core.rollout.task import PARAMS, Task
-from gym_core.strict_json import JsonObject
+from gym_core.rollout.turns import SEAT_REWARDS, TURN_REWARDS, TURNS, ModelTurn, turns_in
+from gym_core.strict_json import JsonObject, finite
 
 NEVER_FITTED = (
     "The prompt does not fit in the model's context window, so the model never answered. Shorten the task, or serve "
@@ -25,22 +30,32 @@ class Transcript:
     _last: Response | None = None
     _blanks: list[tuple[Conversation, Response]] = field(factory=list)
     """The replies with neither text nor calls, each with its prompt."""
-    _has_answered: bool = False
+    _turns: list[ModelTurn] = field(factory=list)
+    _turn_of: dict[str, ModelTurn] = field(factory=dict)
+    """By the id of its response, and of each of its tool calls."""
     _input_tokens: int = 0
     _output_tokens: int = 0
 
-    def add(self, prompt: Conversation, response: Response) -> None:
+    def add(self, prompt: Conversation, response: Response, seat: str | None = None) -> None:
         self._last = Response(response)
         if not (did_not_fit(response) or response.tool_calls or items.assistant_texts(response.output)):
             self._blanks.append((prompt, self._last))
-        self._has_answered |= not did_not_fit(response)
+        if not did_not_fit(response):
+            self._turns.append(ModelTurn(response["id"], seat))
+            for each in (response, *response.tool_calls):
+                self._turn_of[each["id"]] = self._turns[-1]
         self._input_tokens += response["usage"]["input_tokens"]
         self._output_tokens += response["usage"]["output_tokens"]
 
     @property
     def never_fitted(self) -> bool:
         """The model was asked, and no prompt left it room to answer. There is nothing of its own to score."""
-        return self._last is not None and not self._has_answered
+        return self._last is not None and not self._turns
+
+    def turn_behind(self, cause: Mapping[str, Any] | None) -> ModelTurn | None:
+        """The turn that a response or a tool call is from. For any other, the latest."""
+        latest = self._turns[-1] if self._turns else None
+        return self._turn_of.get(cause.get("id", ""), latest) if cause else latest
 
     def note_game_over(self) -> None:
         """A game that ends by its own rules is whole, even if its last move ran into the token limit."""
@@ -58,11 +73,17 @@ class Transcript:
             usage=usage(self._input_tokens, self._output_tokens),
         )
         response.mark_truncated(truncated or response.truncated)
+        if any(turn.seat is not None or turn.reward is not None for turn in self._turns):
+            response[TURNS] = [turn.to_json() for turn in self._turns]
         return response.echoing(self.params)
 
     def result(self, response: Response, verdict: JsonObject) -> JsonObject:
         """NeMo Gym's result row. The request is the one that was really sent."""
         row = self.task.row_with(self.params)
+        turns = turns_in(response) or self._turns  # An agent server's are in its response.
+        _check_seats(turns, verdict.get(SEAT_REWARDS))
+        if (rewards := verdict.get(TURN_REWARDS)) is not None:
+            response = Response(response | {TURNS: [turn.to_json() for turn in _rewarded(turns, rewards)]})
         return {**row, **with_verdict(self.task.fields, verdict), PARAMS: row[PARAMS], "response": response}
 
     def _with_blank_replies_shown(self, conversation: Conversation) -> Conversation:
@@ -75,3 +96,26 @@ class Transcript:
             empty = items.assistant_message("") | {"id": f"msg_{blank['id']}"}
             conversation = replied + empty + rest
         return conversation
+
+
+def _check_seats(turns: list[ModelTurn], rewards: JsonObject | None) -> None:
+    """A misspelt seat must not be trained on its opponent's reward."""
+    for turn in turns if rewards is not None else ():
+        if turn.seat is not None and turn.seat not in (rewards or ()):
+            raise StepFailed(
+                FailureKind.INVALID_REWARD,
+                f"The seat {turn.seat!r} played, and the verifier's {SEAT_REWARDS} are {rewards!r:.200}. "
+                "Give it a reward, or None to leave it out of training.",
+            )
+
+
+def _rewarded(turns: list[ModelTurn], rewards: list[Any]) -> list[ModelTurn]:
+    """The verifier has the last word. Where it says None, a step's reward stands."""
+    if len(rewards) != len(turns):
+        raise StepFailed(
+            FailureKind.INVALID_REWARD,
+            f"The verifier gave {len(rewards)} {TURN_REWARDS} for {len(turns)} known turns. Give one for each reply "
+            "of the model. In the typed flow, an agent server tells of its turns only if they have a seat.",
+        )
+    pairs = zip(turns, rewards, strict=True)
+    return [turn if reward is None else evolve(turn, reward=finite(reward)) for turn, reward in pairs]
