@@ -1,22 +1,28 @@
 """Real training: the plain-torch example, TRL's trainers, and the array formats."""
 
+import itertools
 import json
 import random
 import re
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+from attrs import evolve
 
-from gym_adapters import Resources, Rollouts
+from gym_adapters import Agent, Resources, Rollouts
+from gym_adapters.engines.transformers import DEFAULT_MODEL
 from gym_adapters.formats import nemo_rl_result, padded
 from gym_core import InputError, TrainingRow
+from gym_core.capture.experts import RoutedExperts
 from support.command import read_jsonl
 from support.harness import bundled, row
-from support.tokens import END, ToyEngine, ToyTokenizer
+from support.tokens import ToyEngine, experts_at
 
 ROOT = Path(__file__).parents[2]
 
@@ -69,29 +75,172 @@ class Broken(Resources):
         raise RuntimeError("the grader is down")
 
 
+class Lengths(Resources):
+    """Two turns. Its rewards differ from one rollout to the next."""
+
+    scores = itertools.count()
+    turns = 0
+
+    def respond(self, message):
+        self.turns += 1
+        return "Again.", self.turns == 2
+
+    def verify(self, response):
+        return next(self.scores)
+
+
+class Rivals(Resources):
+    def verify(self, response):
+        return {"reward": 0, "seat_rewards": {"first": 1, "second": self.task["second"]}}
+
+
+class Apart(Agent):
+    async def run(self, episode):
+        for seat in ("first", "second"):
+            await episode.model(f"You are the {seat}.", seat=seat)
+        return "Done."
+
+
+TEMPLATE = (
+    "{% if mood %}Be {{ mood }}.{% endif %}{% for each in messages %}<|im_start|>{{ each.role }}\n{{ each.content }}"
+    "<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+ON_A_CPU = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "report_to": "none"}
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(DEFAULT_MODEL, chat_template=TEMPLATE)
+
+
+@pytest.fixture
+def train_one_step(tokenizer, tmp_path):
+    """Trains a tiny random model with the real trainer. Returns the model as it sampled, and what the hook gave."""
+    import torch
+    from transformers import LlamaConfig, LlamaForCausalLM
+    from trl import GRPOConfig, GRPOTrainer
+
+    from gym_adapters.integrations.trl import dataset_of
+
+    def train(rollouts, task, **settings):
+        torch.manual_seed(0)
+        shape = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+        config = LlamaConfig(vocab_size=len(tokenizer), tie_word_embeddings=True, **shape)
+        model, given = LlamaForCausalLM(config), {}
+
+        def rollout_func(prompts, trainer):
+            given.update(rollouts.rollout_func(prompts, trainer))
+            return dict(given)
+
+        sizes = {"per_device_train_batch_size": 2, "num_generations": 2, "max_steps": 1, "max_completion_length": 6}
+        args = GRPOConfig(tempfile.mkdtemp(dir=tmp_path), learning_rate=0, **ON_A_CPU, **sizes, **settings)
+        hooks = {"rollout_func": rollout_func, "reward_funcs": rollouts.reward, "callbacks": [rollouts]}
+        GRPOTrainer(model, args=args, train_dataset=dataset_of([task]), processing_class=tokenizer, **hooks).train()
+        return model.eval(), given
+
+    return train
+
+
 @pytest.mark.smoke
-@pytest.mark.anyio
-async def test_the_asynchronous_trainer_s_hook():
-    from trl.trainer.async_grpo_trainer import TurnRecord
+def test_grpo_trainer_s_settings_give_what_transformers_itself_samples(train_one_step, tokenizer):
+    import torch
+
+    from gym_adapters.integrations.trl import GRPORollouts
+
+    settings = {"chat_template_kwargs": {"mood": "brief"}, "generation_kwargs": {"top_k": 1}, "repetition_penalty": 3.0}
+    model, given = train_one_step(GRPORollouts(Lengths), row(), **settings)
+    prompt, completion = torch.tensor(given["prompt_ids"][:1]), given["completion_ids"][0]
+    assert (tokenizer.decode(prompt[0]).startswith("Be brief."), sum(given["env_mask"][0])) == (True, 12)
+
+    def greedy(**penalty):
+        return model.generate(prompt, max_new_tokens=6, do_sample=False, **penalty)[0, -6:].tolist()
+
+    assert completion[:6] == greedy(repetition_penalty=3.0) != greedy()
+    with pytest.raises(InputError, match=r"refused every rollout.*num_beams"):
+        train_one_step(GRPORollouts(Lengths), row(), generation_kwargs={"num_beams": 2})
+
+
+@pytest.mark.smoke
+def test_grpo_trainer_loses_no_branch_and_no_seat_s_reward_unless_told_to(train_one_step):
+    from gym_adapters.integrations.trl import GRPORollouts
+
+    with pytest.raises(InputError, match="has 2 branches"):
+        train_one_step(GRPORollouts(Lengths, agent=Apart), row())
+    with pytest.raises(InputError, match="rewards of their own"):
+        train_one_step(GRPORollouts(Rivals, agent=Apart, branches="longest"), row(second=-1))
+    _, given = train_one_step(GRPORollouts(Lengths, agent=Apart, branches="longest"), row())
+    assert list(map(sum, given["env_mask"])) == [6, 6]
+    _, given = train_one_step(GRPORollouts(Rivals, agent=Apart), row(second=None))
+    assert given["environment_reward"] == [1, 1]
+
+
+@pytest.fixture
+def loop(tokenizer, tmp_path):
+    """TRL's own loop and sampling code. Only its POST to vLLM is answered here."""
+    from trl import AsyncGRPOConfig
 
     from gym_adapters.integrations.trl import EnvironmentLoop, dataset_of
 
     class Loop(EnvironmentLoop):
-        environment, tokenizer, eos_token_ids = bundled("guess_number")[0], ToyTokenizer(), (END,)
+        environment = Lengths
 
-        def __init__(self):  # TRL's own needs a vLLM server.
-            self.asked = []
+        async def _post(self, path, payload, timeout):
+            self.asked.append(payload)
+            ids = [100 + len(self.asked), tokenizer.eos_token_id]
+            content = [{"logprob": -0.5, "top_logprobs": [{"token_id": each, "logprob": -0.5}]} for each in ids]
+            mask = [[each, 7] for each in ids]
+            return {"choices": [{"token_ids": ids, "logprobs": {"content": content}, "sampling_mask": mask}]}
 
-        async def generate_one_turn(self, prompt_ids):
-            self.asked.append(TurnRecord(prompt_ids, [*b"0", END], [-1.0, -0.5]))
-            return self.asked[-1]
+    settings = {"temperature": 0.7, "top_k": 2, "chat_template_kwargs": {"mood": "brief"}}
+    config = AsyncGRPOConfig(str(tmp_path), score_centering=True, num_sampler_logprobs=1, **settings, **ON_A_CPU)
+    queues = dict.fromkeys(["rollout_buffer", "failed_event", "exception_info_queue", "metrics_queue"])
+    values = dict.fromkeys(["model_version_value", "token_allowance", "heartbeat_value"], SimpleNamespace(value=0))
+    made = Loop(config, "m", dataset_of([row()]), [], tokenizer, [tokenizer.eos_token_id], **queues, **values)
+    made.asked = []
+    yield made
+    made._loop.close()
 
-    prompt, loop = dataset_of([row(guesses=3)])[0]["prompt"], Loop()
-    rollout = await loop.generate_one(prompt, [], group_id=4)
-    assert (rollout.turns, len(rollout.turns), rollout.reward) == (loop.asked, 3, 0)
+
+@pytest.mark.smoke
+@pytest.mark.anyio
+@pytest.mark.parametrize(("options", "branches"), [({}, 1), ({"agent": Apart}, 2)])
+async def test_asynchronous_trainer_gets_every_branch_with_its_masks(loop, tokenizer, options, branches):
+    from trl.trainer.async_grpo_trainer import _chain_to_sequences
+
+    loop.options = options
+    rollout = await loop.generate_one(loop.dataset[0]["prompt"], [], group_id=4)
+    assert [turn.prompt_ids for turn in rollout.turns] == [each["token_ids"] for each in loop.asked]
+    assert all(tokenizer.decode(each["token_ids"]).startswith("Be brief.") for each in loop.asked)
+    assert [each["sampling_params"]["temperature"] for each in loop.asked] == [0.7, 0.7]
+
+    sequences, _ = _chain_to_sequences(rollout)
+    trained = [
+        (each.input_ids[at], each.sampling_mask[at], each.sampler_logprobs[at])
+        for each in sequences
+        for at, is_trained in enumerate(each.completion_mask)
+        if is_trained
+    ]
+    sampled = [101, tokenizer.eos_token_id, 102, tokenizer.eos_token_id]
+    assert (len(sequences), trained) == (branches, [(each, [each, 7], {each: -0.5}) for each in sampled])
+
+
+@pytest.mark.smoke
+@pytest.mark.anyio
+async def test_asynchronous_trainer_gets_no_reward_for_a_failure_and_one_for_each_rollout(loop):
+    from gym_adapters.integrations.trl import dataset_of
+
     loop.environment = Broken
-    failed = await loop.generate_one(prompt, [])
+    failed = await loop.generate_one(loop.dataset[0]["prompt"], [])
     assert (failed.turns, failed.reward) == ([], None)
+
+    loop.environment, loop.options = Rivals, {"agent": Apart}
+    one_seat, both = (each["prompt"] for each in dataset_of([row(second=None), row(second=-1)]))
+    rollout = await loop.generate_one(one_seat, [])
+    assert (len(rollout.turns), rollout.reward) == (1, 1)
+    with pytest.raises(InputError, match="rewards of their own"):
+        await loop.generate_one(both, [])
 
 
 @pytest.mark.smoke
@@ -105,6 +254,9 @@ def test_arrays(arrays):
     assert batch["input_ids"].tolist() == [short.token_ids + [999] * gap, long.token_ids]
     assert (batch["token_mask"].sum(1).tolist(), batch["group_ids"]) == ([2, 4], ["of-1", "of-2"])
     assert (batch["logprobs"][1].tolist(), batch["attention_mask"][0].sum()) == (long.logprobs, len(short.token_ids))
+
+    routed = [evolve(each, routed_experts=RoutedExperts.of(experts_at(each.token_ids))) for each in (short, long)]
+    assert padded(routed, pad_id=0, arrays=arrays)["routed_experts"][1, :-1].tolist() == experts_at(long.token_ids)
 
     log = nemo_rl_result(long, arrays=arrays)["message_log"]
     assert [each["role"] for each in log] == ["user", "assistant"] * 2

@@ -22,7 +22,7 @@ from transformers.cache_utils import DynamicLayer
 from gym_adapters.engines.chunks import Chunk
 from gym_adapters.engines.tokens import Sampling
 from gym_adapters.tasks import Signal
-from gym_core import EngineError
+from gym_core import EngineError, chat
 from gym_core.capture.call import Version
 from gym_core.identity import derive_seed
 
@@ -33,8 +33,7 @@ _PREFILL_TOKENS = 2048  # Per forward pass, padding included. It bounds memory, 
 @define(eq=False)
 class _DecodeJob:
     sampling: Sampling
-    count: int = 0
-    last_token: int = 0
+    sampled: list[int] = field(factory=list)
     abandoned: bool = False
     inbox: deque[Chunk | Exception] = field(factory=deque)
     arrived: Signal = field(factory=Signal)
@@ -143,7 +142,7 @@ class Batcher:
             cohort.absorb(other)
             other.jobs = []
         cohort.mask = torch.nn.functional.pad(cohort.mask, (0, 1), value=1)
-        return torch.tensor([[job.last_token] for job in cohort.jobs], device=self._model.device)
+        return torch.tensor([[job.sampled[-1]] for job in cohort.jobs], device=self._model.device)
 
     def _advance(self, cohort: _Cohort, inputs: Callable[[_Cohort], Any]) -> None:
         """One forward pass: a token for each row."""
@@ -181,18 +180,29 @@ class Batcher:
         return output.logits[:, -1].float()
 
     def _next_chunk(self, job: _DecodeJob, logits: Any, version: Version) -> Chunk:
-        token = job.last_token = _draw(logits, job.sampling, job.sampling.position + job.count)
-        job.count += 1
+        token = _draw(_penalised(logits, job), job.sampling, job.sampling.position + len(job.sampled))
+        job.sampled.append(token)
         logprob = float(logits[token] - logits.logsumexp(0))
         if token in self._stop_ids:
             return Chunk([token], [logprob], version, "stop")
-        return Chunk([token], [logprob], version, "length" if job.count >= job.sampling.max_tokens else None)
+        return Chunk([token], [logprob], version, "length" if len(job.sampled) >= job.sampling.max_tokens else None)
 
 
 def _deliver(jobs: list[_DecodeJob], results: Sequence[Chunk | Exception]) -> None:
     for job, result in zip(jobs, results, strict=True):
         job.inbox.append(result)
         job.arrived.notify()
+
+
+def _penalised(logits: Any, job: _DecodeJob) -> Any:
+    """A repetition penalty makes less likely each token that is in the prompt or in the reply so far."""
+    penalty = job.sampling.request.params.get(chat.EXTRA, {}).get("repetition_penalty", 1)
+    if penalty == 1:
+        return logits
+    is_seen = torch.zeros_like(logits, dtype=torch.bool)
+    is_seen[job.prompt + job.sampled] = True
+    lowered = torch.where(logits > 0, logits / penalty, logits * penalty)
+    return torch.where(is_seen, lowered, logits)
 
 
 def _draw(logits: Any, sampling: Sampling, position: int) -> int:

@@ -23,7 +23,7 @@ class TransformersEngine(TokenEngine):
     """
 
     _default_max_tokens = 1024
-    _extras = (*CLIENT_SETTINGS, "top_k", "min_p")
+    _extras = (*CLIENT_SETTINGS, "top_k", "min_p", "repetition_penalty")
 
     def __init__(
         self,

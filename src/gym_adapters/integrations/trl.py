@@ -5,14 +5,28 @@ import math
 from collections.abc import AsyncGenerator, Iterable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from gym_adapters.engines import Chunk, Sampling, TokenEngine, TransformersEngine
 from gym_adapters.runtime.blocking import BlockingRollouts
 from gym_adapters.runtime.rollouts import Rollouts
-from gym_core import Group, InputError, Outcome, RunChangedError, SetupError, TrainingRow, chat, strict_json
+from gym_core import (
+    FailureKind,
+    Group,
+    InputError,
+    Outcome,
+    RunChangedError,
+    SetupError,
+    TrainingRow,
+    chat,
+    strict_json,
+)
 from gym_core.identity import digest
+from gym_core.rollout import extras
 from gym_core.rollout.rewards import levelled
+from gym_core.rollout.task import PARAMS, Task
+from gym_core.rollout.turns import seat_rewards_in
+from gym_core.strict_json import JsonObject
 
 try:
     from datasets import Dataset
@@ -27,7 +41,8 @@ __all__ = ["EnvironmentLoop", "GRPORollouts", "dataset_of"]
 
 _log = logging.getLogger(__name__)
 
-_SWITCHES = ("top_k", "min_p", "chat_template_kwargs")  # TRL's config has them under our names.
+_SWITCHES = ("top_k", "min_p", extras.TEMPLATE_KWARGS)  # TRL's config has them under our names.
+_LIMITS = ("max_new_tokens", "max_tokens")  # In `generation_kwargs`, as transformers and vLLM name it.
 
 
 def dataset_of(rows: Iterable[Mapping[str, Any]]) -> Any:
@@ -38,9 +53,17 @@ def dataset_of(rows: Iterable[Mapping[str, Any]]) -> Any:
 
 
 class GRPORollouts(TrainerCallback):  # type: ignore[misc]
-    """Give `GRPOTrainer` its `rollout_func`, its `reward` and itself as a callback. `options` go to `Rollouts`."""
+    """Give `GRPOTrainer` its `rollout_func`, its `reward` and itself as a callback. `options` go to `Rollouts`.
 
-    def __init__(self, environment: Any, engine: Any = None, **options: Any) -> None:
+    That trainer takes one row for each rollout. With `branches="longest"`, a rollout that has more loses the others.
+    """
+
+    def __init__(
+        self, environment: Any, engine: Any = None, *, branches: Literal["refuse", "longest"] = "refuse", **options: Any
+    ) -> None:
+        if branches not in ("refuse", "longest"):
+            raise InputError(f"branches is {branches!r:.60}; it must be 'refuse' or 'longest'.")
+        self._may_drop_branches = branches == "longest"
         self._environment, self._engine, self._options = environment, engine, options
         self._stack = ExitStack()
         self._rollouts: BlockingRollouts | None = None
@@ -58,7 +81,7 @@ class GRPORollouts(TrainerCallback):  # type: ignore[misc]
         batch = f"{trainer.state.global_step}.{self._batches}.{trainer.args.process_index}"
         trainer.model.eval()
         try:
-            rows = [_row_in(prompt) for prompt in prompts[::size]]
+            rows = [_with_limit(_row_in(prompt), trainer.args) for prompt in prompts[::size]]
             ids = [
                 rollouts.submit(row, size=size, group_id=f"{batch}.{at}.{digest(row)[:8]}")
                 for at, row in enumerate(rows)
@@ -67,6 +90,7 @@ class GRPORollouts(TrainerCallback):  # type: ignore[misc]
             rollouts.wait_until_idle()
             self._ended |= {group.id: group for group in rollouts.take(len(rollouts.submitted()))}
             rollouts.pause()
+            fields = self._fields_of([self._ended.pop(each) for each in ids], trainer.processing_class.eos_token_id)
         except BaseException as error:
             if not isinstance(error, Exception):
                 rollouts.interrupt()
@@ -74,10 +98,6 @@ class GRPORollouts(TrainerCallback):  # type: ignore[misc]
             raise
         finally:
             trainer.model.train(is_training)
-        fields = []
-        for group in map(self._ended.pop, ids):
-            trained = group.training_rows()  # The group's, since their rewards are levelled.
-            fields += [_fields_of(each, trained, trainer.processing_class.eos_token_id) for each in group.outcomes]
         return {name: [each[name] for each in fields] for name in fields[0]}
 
     @staticmethod
@@ -105,6 +125,24 @@ class GRPORollouts(TrainerCallback):  # type: ignore[misc]
         self._stack.close()
         self._rollouts, self._batches, self._ended = None, 0, {}
 
+    def _fields_of(self, groups: list[Group], filler: int) -> list[dict[str, Any]]:
+        _check_not_all_rejected([outcome for group in groups for outcome in group.outcomes])
+        fields = []
+        for group in groups:
+            trained = group.training_rows()  # The group's, since their rewards are levelled.
+            for outcome in group.outcomes:
+                rows = [row for row in trained if row.rollout_id == outcome.rollout_id]
+                _check_rewards(outcome, rows)
+                if len(rows) > 1 and not self._may_drop_branches:
+                    raise InputError(
+                        f"Rollout {outcome.rollout_id} has {len(rows)} branches, and GRPOTrainer takes one row for "
+                        "each rollout. If its template drops earlier reasoning, give sampling={'keep_reasoning': True}"
+                        ". Otherwise use AsyncGRPOTrainer, which trains them all, or accept the loss with "
+                        "GRPORollouts(..., branches='longest')."
+                    )
+                fields.append(_fields_of_longest(rows, filler))
+        return fields
+
     def _open(self, trainer: Any) -> BlockingRollouts:
         if self not in trainer.callback_handler.callbacks:
             raise InputError("Weight versions would not advance. Give this object to the trainer in callbacks= too.")
@@ -113,12 +151,7 @@ class GRPORollouts(TrainerCallback):  # type: ignore[misc]
         journal = Path(args.output_dir, f"rollouts-{args.process_index}.journal")
         options: dict[str, Any] = {"journal": journal, "seed": args.seed}
         options |= self._options | {"version": trainer.state.global_step, "capture_tokens": True}
-        options["sampling"] = {
-            "temperature": args.temperature,
-            "top_p": args.top_p,
-            **{name: getattr(args, name) for name in _SWITCHES if getattr(args, name, None)},
-            **self._options.get("sampling", {}),
-        }
+        options["sampling"] = _overlaid(_sampling_of(args), self._options.get("sampling") or {})
         rollouts = self._stack.enter_context(Rollouts(self._environment, engine, **options))
         try:
             rollouts.pause()
@@ -139,25 +172,22 @@ class EnvironmentLoop(AsyncRolloutLoop):  # type: ignore[misc]
     options: ClassVar[Mapping[str, Any]] = {}
 
     async def generate_one(self, prompt: Any, tools: Any, group_id: int = 0) -> Any:
-        async with Rollouts(self.environment, _LoopEngine(self), journal=None, **self.options) as rollouts:
-            await rollouts.submit(_row_in(prompt), group_id=str(group_id))
-            [group] = await rollouts.take()
+        engine, template = _LoopEngine(self), {extras.TEMPLATE_KWARGS: self.chat_template_kwargs}
+        options = {**self.options, "sampling": _overlaid(template, self.options.get("sampling") or {})}
+        async with Rollouts(self.environment, engine, journal=None, **options) as rollouts:
+            group = await rollouts.run(_row_in(prompt), group_id=str(group_id))
         [outcome] = group.outcomes
         rows = group.training_rows()
+        _check_rewards(outcome, rows)
         if not rows:
-            _warn_of(outcome)
             return Rollout(completion=[], completion_ids=[], turns=[], reward=None)
-        turns = [
-            TurnRecord(row.token_ids[:start], row.token_ids[start:end], row.logprobs[start:end])
-            for row in rows
-            for start, end in ((call["start"], call["end"]) for call in row.calls)
-        ]
+        turns = [engine.record_of(row, call["start"], call["end"]) for row in rows for call in row.calls]
         assert outcome.response
         return Rollout(
             completion=chat.messages_as_written(outcome.response.output),
             completion_ids=[each for turn in turns for each in turn.output_ids],
             turns=turns,
-            reward=outcome.reward,
+            reward=rows[0].reward,
         )
 
     def compute_advantages(self, group: Any) -> Any:
@@ -168,14 +198,35 @@ class EnvironmentLoop(AsyncRolloutLoop):  # type: ignore[misc]
 
 
 class _LoopEngine(TokenEngine):
+    """TRL samples with its own config's settings, which stand above a row's."""
+
+    extra_settings = ("top_k", "min_p")
+
     def __init__(self, loop: Any) -> None:
         super().__init__(loop.tokenizer)
         self._loop = loop
+        self._with_top_logprobs: list[Any] = []
 
     async def sample(self, sampling: Sampling) -> AsyncGenerator[Chunk, None]:
         turn = await self._loop.generate_one_turn(sampling.prompt_ids)
         has_stopped = bool(turn.output_ids) and turn.output_ids[-1] in self._loop.eos_token_ids
-        yield Chunk(turn.output_ids, turn.output_log_probs, finish="stop" if has_stopped else "length")
+        if turn.output_sampler_logprobs is not None:
+            self._with_top_logprobs.append(turn)
+        finish: Literal["stop", "length"] = "stop" if has_stopped else "length"
+        yield Chunk(turn.output_ids, turn.output_log_probs, finish=finish, sampling_mask=turn.output_sampling_mask)
+
+    def record_of(self, row: TrainingRow, start: int, end: int) -> Any:
+        """One call of a row. Score centering needs the sampler's top logprobs too, which rows do not hold."""
+        prompt, ids = row.token_ids[:start], row.token_ids[start:end]
+        same = (turn for turn in self._with_top_logprobs if turn.prompt_ids == prompt)
+        sampled = next((turn for turn in same if turn.output_ids[: len(ids)] == ids), None)
+        return TurnRecord(
+            prompt,
+            ids,
+            row.logprobs[start:end],
+            output_sampling_mask=row.sampling_mask[start:end] if row.sampling_mask else None,
+            output_sampler_logprobs=sampled.output_sampler_logprobs[: len(ids)] if sampled else None,
+        )
 
 
 def _row_in(prompt: Any) -> Any:
@@ -185,11 +236,61 @@ def _row_in(prompt: Any) -> Any:
         raise InputError(f"The prompt {prompt!r:.80} is not a task. Make the dataset with dataset_of(rows).") from None
 
 
-def _fields_of(outcome: Outcome, of_its_group: list[TrainingRow], filler: int) -> dict[str, Any]:
-    """TRL takes one row a rollout, and none may be empty."""
-    rows = [row for row in of_its_group if row.rollout_id == outcome.rollout_id]
+def _sampling_of(args: Any) -> JsonObject:
+    """As in TRL's own sampler, `generation_kwargs` win. An engine refuses one that it does not know."""
+    settings = {"temperature": args.temperature, "top_p": args.top_p}
+    settings |= {name: getattr(args, name) for name in _SWITCHES if getattr(args, name)}
+    further = {} if args.repetition_penalty == 1 else {"repetition_penalty": args.repetition_penalty}
+    for name, value in (args.generation_kwargs or {}).items():
+        if name in ("temperature", "top_p", *extras.SWITCHES):
+            settings[name] = value
+        elif name not in _LIMITS:
+            further[name] = value
+    return settings | ({extras.EXTRA_BODY: further} if further else {})
+
+
+def _overlaid(trainers: JsonObject, own: Mapping[str, Any]) -> JsonObject:
+    """The settings given to our hook win over the trainer's. Template variables and extra fields merge by key."""
+    settings = {**trainers, **own}
+    for name in (extras.TEMPLATE_KWARGS, extras.EXTRA_BODY):
+        if trainers.get(name) and own.get(name):
+            settings[name] = trainers[name] | extras.object_in(own[name], name)
+    return settings
+
+
+def _with_limit(row: Any, args: Any) -> Any:
+    """The trainer's limit is for each reply of a row that has none."""
+    given = args.generation_kwargs or {}
+    limit = next((given[name] for name in _LIMITS if name in given), args.max_completion_length)
+    task = Task.from_row(row)
+    if limit is None or task.params.get("max_output_tokens") is not None:
+        return row
+    return task.row | {PARAMS: task.row[PARAMS] | {"max_output_tokens": limit}}
+
+
+def _check_not_all_rejected(outcomes: list[Outcome]) -> None:
+    """Training would go on with nothing to learn from."""
+    failures = [each.failure for each in outcomes if each.failure and each.failure.kind is FailureKind.MODEL_REJECTED]
+    if len(failures) == len(outcomes):
+        raise InputError(
+            f"The engine refused every rollout of a batch. Check the trainer's sampling settings. {failures[0].message}"
+        )
+
+
+def _check_rewards(outcome: Outcome, rows: list[TrainingRow]) -> None:
+    """Both trainers take one reward for each rollout."""
     if not rows:
-        _warn_of(outcome)
+        cause = outcome.failure.message if outcome.failure else outcome.training_rows()[0].untrainable
+        _log.warning("Rollout %s is left out of training: %s", outcome.rollout_id, cause)
+    elif seat_rewards_in(outcome.result or {}) and len({row.seat for row in rows}) > 1:
+        raise InputError(
+            f"The seats of rollout {outcome.rollout_id} have rewards of their own, and TRL takes one for each rollout. "
+            "Train one seat, by giving the others None in seat_rewards, or write a loop on group.training_rows()."
+        )
+
+
+def _fields_of_longest(rows: list[TrainingRow], filler: int) -> dict[str, Any]:
+    """No row that TRL takes may be empty."""
     blank = TrainingRow(
         rollout_id="", branch=0, reward=None, prompt_len=1, token_ids=[filler] * 2, token_mask=[0, 0], logprobs=[0, 0]
     )
@@ -202,8 +303,3 @@ def _fields_of(outcome: Outcome, of_its_group: list[TrainingRow], filler: int) -
         "env_mask": row.token_mask[start:],
         "environment_reward": row.reward,
     }
-
-
-def _warn_of(outcome: Outcome) -> None:
-    cause = outcome.failure.message if outcome.failure else outcome.training_rows()[0].untrainable
-    _log.warning("Rollout %s is left out of training: %s", outcome.rollout_id, cause)

@@ -56,6 +56,7 @@ _LISTS = ("stop", "stop_token_ids")  # Their rule is for each member, and one me
 _RULES: dict[str, tuple[Callable[[Any], object], str]] = {
     "top_k": (lambda k: type(k) is int and k >= -1, "a whole number above 0, or 0 or -1 for no limit"),
     "min_p": (lambda p: isinstance(p, int | float) and type(p) is not bool and 0 <= p <= 1, "a number from 0 to 1"),
+    "repetition_penalty": (lambda r: isinstance(r, int | float) and type(r) is not bool and r > 0, "a number above 0"),
     "stop": (lambda text: isinstance(text, str) and text, "a string or a list of strings that are not empty"),
     "stop_token_ids": (
         lambda n: type(n) is int and 0 <= n < 2**32,
