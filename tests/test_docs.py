@@ -259,3 +259,11 @@ async def test_forks(gym, monkeypatch):
     assert [each.forked_from["turn"] for each in leaves.training_rows()] == [1] * 4
     shell(gym, blocks("docs/forks.md", "sh")[0])
     assert len(gym.rows("turn1.jsonl")) == 4
+
+
+@pytest.mark.anyio
+async def test_rewards():
+    exec(blocks("docs/rewards.md", "python")[0], names := {})
+    outcome = await run_one(names["Debate"], lambda request: "I agree.", agent=names["SelfPlay"])
+    rows = [(each.seat, each.reward, each.calls[0]["reward"]) for each in outcome.training_rows()]
+    assert rows == [("pro", 1, 0.1)] * 2 + [("con", -1, 0.1)] * 2

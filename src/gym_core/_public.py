@@ -2,6 +2,7 @@
 
 from gym_core.capture.call import Call as Call
 from gym_core.capture.call import Span as Span
+from gym_core.capture.experts import RoutedExperts as RoutedExperts
 from gym_core.capture.ledger import CaptureLedger as CaptureLedger
 from gym_core.capture.rows import TrainingRow as TrainingRow
 from gym_core.checkpoint.activations import Activations as Activations

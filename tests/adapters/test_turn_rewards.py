@@ -2,14 +2,16 @@
 
 import asyncio
 import math
+import socket
 from typing import ClassVar
 
 import anyio
 import httpx
 import pytest
+import uvicorn
 from pydantic import BaseModel
 
-from gym_adapters import Agent, Resources, Rollouts, ToolError, tool
+from gym_adapters import Agent, Resources, ResourcesServer, Rollouts, ToolError, tool
 from gym_adapters.asgi import resources_app
 from gym_adapters.engines import ScriptedEngine
 from gym_adapters.formats import padded, verl_fields
@@ -207,6 +209,19 @@ async def test_turn_reward_must_be_finite_and_come_from_a_tool_or_a_move():
     assert (await run_one(Infinite, in_turn("a"), max_attempts=1)).failure.kind == "invalid_reward"
     late = await run_one(verifying(lambda self: self.reward_turn(1)), ScriptedEngine(lambda _: "a"), max_attempts=1)
     assert "From verify, return 'turn_rewards'" in late.failure.message
+
+
+async def test_served_environment_rewards_turns_as_a_local_one_does():
+    server = uvicorn.Server(uvicorn.Config(resources_app(Paying, control_token=""), log_config=None))
+    with socket.create_server(("127.0.0.1", 0)) as listening:
+        serving = asyncio.create_task(server.serve([listening]))
+        served = ResourcesServer(f"http://127.0.0.1:{listening.getsockname()[1]}")
+        try:
+            outcome = await run_one(served, in_turn(tool_call("pay", amount=5), "a", "b", "c"))
+        finally:
+            server.should_exit = True
+            await serving
+    assert (rewards_in(*outcome.training_rows()), tool_outputs(outcome)) == ([5, 1, 2, 3], ["Paid."])
 
 
 async def test_another_agent_s_calls_to_our_server_get_plain_replies():
