@@ -26,13 +26,17 @@ _PACKAGES_OF_MODULES = {
 }
 
 
-def public_names_of(package: str) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
-    """The package's `__getattr__` and `__dir__`. Its `_public` module has the names."""
+def public_names_of(package: str, *later: str) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
+    """The package's `__getattr__` and `__dir__`. Its `_public` module has the names, and so may `later` ones."""
 
-    def load() -> dict[str, Any]:
-        public = _public_of(package)
-        names = vars(sys.modules[package])
-        names.update(public, __all__=sorted(public))
+    def load(wanted: str = "") -> dict[str, Any]:
+        names, public = vars(sys.modules[package]), {}
+        for module in ("_public", *later):
+            public |= _public_of(package, module)
+            names.update(public)
+            if wanted in public:
+                return names
+        names["__all__"] = sorted(public)
         return names
 
     def get(name: str) -> Any:
@@ -42,7 +46,7 @@ def public_names_of(package: str) -> tuple[Callable[[str], Any], Callable[[], li
         # `from package import module` asks here before it imports the module.
         if name.startswith("_") or not name.isidentifier() or importlib.util.find_spec(f"{package}.{name}"):
             raise AttributeError(missing)
-        if name in (names := load()):
+        if name in (names := load(name)):
             return names[name]
         home = _home_of(name)
         if home is None:
@@ -55,8 +59,8 @@ def public_names_of(package: str) -> tuple[Callable[[str], Any], Callable[[], li
     return get, lambda: sorted(load())
 
 
-def _public_of(package: str) -> dict[str, Any]:
-    names = vars(importlib.import_module(f"{package}._public"))
+def _public_of(package: str, module: str = "_public") -> dict[str, Any]:
+    names = vars(importlib.import_module(f"{package}.{module}"))
     return {name: value for name, value in names.items() if not name.startswith("_")}
 
 

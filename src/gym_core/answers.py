@@ -37,6 +37,8 @@ def reasoning_and_answer(text: str, before: Item | None = None) -> tuple[str, st
 
     If the item `before` it is the reply's reasoning, a tag further on in the text is only spoken of.
     """
+    if "<" not in text and "[" not in text:  # Far quicker than the search for tags.
+        return "", text
     if before and items.kind_of(before) == "reasoning" and not leading_reasoning(text):
         return "", text
     pieces = _TAG.split(text)

@@ -56,8 +56,9 @@ def loads(text: bytes | str, *, any_depth: bool = False) -> Any:
 
     `any_depth` is for our own records, which wrap input that may already be at the limit.
     """
+    text = text if isinstance(text, str) else str(text, "utf-8")
     try:
-        value = _DECODER.decode(text if isinstance(text, str) else str(text, "utf-8-sig"))
+        value = _DECODER.decode(text.removeprefix("\ufeff"))
     except RecursionError:
         raise ValueError(_TOO_DEEP) from None
     if not any_depth and len(text) > 2 * _MAX_DEPTH and _is_too_deep(value):

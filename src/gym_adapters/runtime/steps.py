@@ -171,7 +171,7 @@ class Steps:
         await self._check_live()
         assert reply is not None
         self.journal.use(self.attempt, step)
-        return strict_json.loads(reply), was_saved
+        return strict_json.loads(reply, any_depth=True), was_saved
 
     async def take_unsaved(self, kind: StepKind, label: str, step_type: StepType, perform: Perform[object]) -> None:
         """A step at the end of a rollout. It has no saved reply: the result takes that place."""
