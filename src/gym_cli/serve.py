@@ -201,6 +201,9 @@ def model(
     external_staging: Annotated[
         bool, Option("--external-staging", help="For NeMo RL: the workers at --model-url stage the tokens.")
     ] = False,
+    return_token_ids: Annotated[
+        bool, Option("--return-token-ids", help="For NeMo RL: each reply carries its token ids and logprobs.")
+    ] = False,
     judging: Annotated[
         bool, Option("--judging", help="It serves a judge: a reply that is empty or cut off is an error.")
     ] = False,
@@ -252,6 +255,8 @@ def model(
     chosen = _engine_options(context, "openai" if external_staging and engine == "auto" else engine)
     policy = checkpoint_root is not None if policy is None else policy
     _join(context, takes_part=policy)
+    if context.obj and (external_staging or return_token_ids):
+        context.obj.wait_for_workers(chosen["urls"])
 
     from gym_adapters.asgi import model_app
     from gym_adapters.engines.choose import choose_engine

@@ -27,6 +27,7 @@ from gym_core import (
 )
 from gym_core import Response as ModelResponse
 from gym_core.checkpoint.wire import CAPTURED
+from gym_core.dialects import token_fields
 from gym_core.dialects.base import Dialect, Event
 from gym_core.rollout.task import CheckedInput
 from gym_core.strict_json import JsonObject
@@ -43,6 +44,7 @@ class GenerateRoute:
 
     complete: Callable[[ModelCall], Awaitable[ModelResponse]]
     dialect: Dialect
+    with_token_ids: bool = False
     _latest: dict[str, tuple[CheckedInput, int]] = field(factory=dict)
     """Each key's last input and its size, oldest first. Clients send the whole conversation with every call."""
     _latest_bytes: int = 0
@@ -60,11 +62,13 @@ class GenerateRoute:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
-        body = await read_json(request)
+        body, carried = await read_json(request), None
+        if self.with_token_ids:
+            body, carried = token_fields.taken_from(body)
         conversation, params = self._parsed(request, body)
         key, wants_capture = request.headers.get("idempotency-key"), f"{CAPTURED}/" in scope["path"]
         patient = request.headers.get("user-agent") != USER_AGENT
-        asked = ModelCall(caller_of(request), body, conversation, params, key, wants_capture, patient)
+        asked = ModelCall(caller_of(request), body, conversation, params, key, wants_capture, patient, carried)
         stream = _EventStream(send) if body.get("stream") else None
         try:
             async with stream.kept_alive() if stream else nullcontext():
@@ -80,7 +84,8 @@ class GenerateRoute:
 
     async def _complete(self, asked: ModelCall) -> ModelResponse:
         response = await self.complete(asked)
-        if response.truncated == "context_length" and not response.output:
+        # NeMo RL's rollouts often fill the context, and its agents end them only on a blank reply at the limit.
+        if response.truncated == "context_length" and not (response.output or self.with_token_ids):
             detail = "The prompt is too long: it exceeds the model's maximum context length. Shorten the conversation."
             raise Refusal(400, CONTEXT_IS_FULL, detail)
         return response

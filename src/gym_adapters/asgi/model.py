@@ -29,6 +29,7 @@ from gym_adapters.control.client import token_from
 from gym_adapters.engines.base import Engine, checked_engine
 from gym_adapters.engines.branching import BranchWarning
 from gym_adapters.engines.fleet import fleet_of
+from gym_adapters.engines.message_ids import WithTokenIds
 from gym_adapters.engines.openai import OpenAIEngine
 from gym_adapters.peer import SETTLE
 from gym_adapters.serving.model import ModelService
@@ -48,14 +49,13 @@ from gym_core import (
 from gym_core.backoff import OUTAGE_TIMEOUT
 from gym_core.capture.tree import CallTree
 from gym_core.checkpoint.messages import parsed
-from gym_core.checkpoint.wire import LEDGER_CONTROL
+from gym_core.checkpoint.wire import CAPTURE_TOKEN, LEDGER_CONTROL
 from gym_core.dialects import DIALECTS
 from gym_core.rollout.task import checked_settings
 
 _log = logging.getLogger(__name__)
 
 _QUIET_SECONDS = 60.0
-_CAPTURE_TOKEN = "NEMO_GYM_TOKEN_CAPTURE_CONTROL_TOKEN"
 _MOST_KEYS = 4096
 
 
@@ -65,6 +65,7 @@ def model_app(
     store: PathLike | None = None,
     reuse_replies: bool = False,
     external_staging: bool = False,
+    return_token_ids: bool = False,
     judging: bool = False,
     run_id: str = "",
     allow_changes: bool = False,
@@ -101,18 +102,19 @@ def model_app(
         allow_changes=allow_changes,
         outage_timeout=outage_timeout,
         is_judge=judging,
+        returns_token_ids=return_token_ids,
     )
-    capture_token = token_from(os.environ.get(_CAPTURE_TOKEN, ""))
+    capture_token = token_from(os.environ.get(CAPTURE_TOKEN, ""))
     if external_staging:
-        _check_can_stage(engine, reuse_replies, allow_changes, capture_token)
+        _check_can_stage(engine, settings, capture_token)
         assert isinstance(engine, OpenAIEngine)
         service: PolicyService[Any, Any] = StagingService(engine, settings, instance, capture_token, **hosted)
     else:
-        service = ModelService(checked_engine(engine), settings, instance, **hosted)
+        checked = checked_engine(engine)
+        service = ModelService(WithTokenIds(checked) if return_token_ids else checked, settings, instance, **hosted)
     server = _Server(service, (token, capture_token))
-    routes = posts(
-        {path: GenerateRoute(server.complete, dialect) for path, dialect in DIALECTS.items()} | {SETTLE: server.settle}
-    )
+    generating = {path: GenerateRoute(server.complete, dialect, return_token_ids) for path, dialect in DIALECTS.items()}
+    routes = posts(generating | {SETTLE: server.settle})
     routes += [Route(f"{prefix}/v1/models", server.models) for prefix in PREFIXES]
     routes.append(notices_route(service))
     if token or capture_token:
@@ -135,7 +137,7 @@ def model_app(
             "model": service.model,
             "policy": config.policy,
             "settings": service.identity,
-            "keeps_tokens": getattr(engine, "gives_token_ids", False),
+            "keeps_tokens": getattr(service.engine, "gives_token_ids", False),
             "is_staging": external_staging,
         },
         service if config.policy else None,
@@ -145,13 +147,18 @@ def model_app(
     )
 
 
-def _check_can_stage(engine: Engine, reuse_replies: bool, allow_changes: bool, token: str) -> None:
+def _check_can_stage(engine: Engine, settings: ModelSettings, token: str) -> None:
     if not isinstance(engine, OpenAIEngine):
         raise SetupError("External staging calls the workers' chat route. Give their URLs, with the openai engine.")
-    if reuse_replies or allow_changes:
+    if settings.returns_token_ids:
+        raise SetupError(
+            "With external staging the workers keep the tokens, so replies can carry none. Leave out "
+            "--return-token-ids, or set return_token_id_information to false."
+        )
+    if settings.reuse_replies or settings.allow_changes:
         raise SetupError("With external staging no reply is saved here. Leave out --reuse-replies and --allow-changes.")
     if not token:
-        raise SetupError(f"With external staging the trainer needs a token for the manifests. Set ${_CAPTURE_TOKEN}.")
+        raise SetupError(f"With external staging the trainer needs a token for the manifests. Set ${CAPTURE_TOKEN}.")
 
 
 @define

@@ -12,6 +12,7 @@ from gym_adapters.http import Server, Unreachable, json_of, server_root
 from gym_core import Caller, ModelReply, ModelRequest, Response, SetupError, StaleAttemptError, items
 from gym_core.capture.draft import NO_IDS
 from gym_core.checkpoint.wire import CAPTURED
+from gym_core.dialects import token_fields
 from gym_core.errors import ServerFaultError
 from gym_core.model_call import is_blank_at_limit
 from gym_core.rollout import extras
@@ -58,7 +59,7 @@ class PolicyEngine(Engine):
         request.draft.mark_untrainable(NO_IDS)
         # Our own server finds a call's parent by the items as they were written, and mends them itself.
         history = request.conversation if self.policy_server else map(items.sendable, request.conversation)
-        body = {"input": list(history), **extras.portable(request.params)}
+        body = {"input": token_fields.only_on_the_last(history), **extras.portable(request.params)}
         for name in ("stream", "stream_options"):  # A logged request may have them, and the reply is read whole.
             body.pop(name, None)
         headers = {"idempotency-key": request.idempotency_key}

@@ -22,7 +22,9 @@ from gym_core import (
     StorageError,
     strict_json,
 )
-from gym_core.capture.draft import cut_regenerate_reason
+from gym_core.capture.draft import Draft, cut_regenerate_reason
+from gym_core.capture.tree import CallTree
+from gym_core.dialects import token_fields
 from gym_core.identity import digest
 from gym_core.items import Item
 from gym_core.model_call import check_verdict, did_not_fit
@@ -64,11 +66,7 @@ class ModelService(PolicyService[HarnessRollout, ModelRequest]):
         caller, conversation, params = asked.caller, asked.conversation, self.settings.applied_to(asked.params)
         await self.admit(Request.GENERATE, caller)
         if caller.episode is None:
-            with self.step(self._entry(caller), "model call", StepType.REPLAY) as running:
-                request = ModelRequest(conversation, params, secrets.randbits(63))
-                response, _ = await self._generate("", request, lambda: None, asked)
-                await self.until(lambda: self.gate.may_deliver(running))
-                return response
+            return await self._answer_and_forget(asked, params)
         rollout = await self._writable(caller, caller.episode)
         attempt, changes = rollout.admit(caller.episode)
         step, reply, named = rollout.ask(_request_digest(conversation.digest, params), asked.idempotency_key)
@@ -77,13 +75,28 @@ class ModelService(PolicyService[HarnessRollout, ModelRequest]):
             with self.step(self._entry(caller), "model call", StepType.REPLAY) as running:
                 if reply is None:
                     reply = await self._sample(rollout, attempt, step, asked, params)
+                response = self._as_delivered(Response(strict_json.loads(reply)), rollout.journal.tree)
                 await self.until(lambda: self.gate.may_deliver(running))
                 await self._store.write(rollout.deliver(attempt, step)).wait()
         except BaseException:
             with suppress(StorageError):
                 self._store.write(rollout.withdraw(attempt, step))
             raise
-        return Response(strict_json.loads(reply))
+        return response
+
+    async def _answer_and_forget(self, asked: ModelCall, params: JsonObject) -> Response:
+        tree, draft = asked.carried.new_draft(asked.conversation) if asked.carried else (CallTree(), Draft())
+        request = ModelRequest(asked.conversation, params, secrets.randbits(63), draft=draft)
+        with self.step(self._entry(asked.caller), "model call", StepType.REPLAY) as running:
+            response, call = await self._generate("", request, lambda: None, asked)
+            await self.until(lambda: self.gate.may_deliver(running))
+        if call:
+            tree.add(call)
+        return self._as_delivered(response, tree)
+
+    def _as_delivered(self, response: Response, tree: CallTree) -> Response:
+        """The ids are added last, so that a saved reply does not hold them a second time."""
+        return token_fields.attached(response, tree) if self.settings.returns_token_ids else response
 
     async def captured(self, key: str) -> tuple[list[Call], list[str]] | None:
         rollout, episode = await self._readable(key)
@@ -128,6 +141,8 @@ class ModelService(PolicyService[HarnessRollout, ModelRequest]):
     ) -> bytes:
         conversation = asked.conversation
         journal, draft = rollout.journal, rollout.draft(attempt, step, conversation, params)
+        if asked.carried and not draft.generated:  # They name the parent even where a client has changed its text.
+            draft.parent = asked.carried.parent_in(journal.tree, conversation) or draft.parent
         draft.is_required = asked.caller.wants_tokens
         if draft.is_required and getattr(self.engine, "gives_token_ids", False):
             self._omission_warning.give_if_due(

@@ -31,6 +31,7 @@ from gym_core import (
 )
 from gym_core.backoff import OUTAGE_TIMEOUT
 from gym_core.checkpoint import participant
+from gym_core.dialects.token_fields import Carried
 from gym_core.fences import FENCE, Removal, episodes_of
 from gym_core.model_call import without_nulls
 from gym_core.records import Change
@@ -70,6 +71,7 @@ class ModelSettings:
     """Whether a reply that is no whole verdict is an error."""
     defaults: JsonObject = field(factory=dict)
     """Settings that a request's own replace, as `sampling` replaces those."""
+    returns_token_ids: bool = False
 
     def applied_to(self, params: JsonObject) -> JsonObject:
         if "reasoning" in params:  # A request that only lets the model reason keeps the default effort.
@@ -90,6 +92,7 @@ class ModelCall:
     """Whether its path says so, as NeMo Gym's agents do."""
     patient: bool = True
     """Whether it is held through an outage. Our own clients would rather hear of it, and wait at their end."""
+    carried: Carried | None = None
 
 
 class PolicyService(ParticipantHost, Generic[_Ledger, _Running]):

@@ -16,6 +16,7 @@ from gym_adapters.http import Server, Unreachable, json_of, server_root
 from gym_adapters.serving.policy import ModelCall, ModelSettings, PolicyService
 from gym_adapters.tasks import background_tasks
 from gym_core import Entry, EpisodeId, InputError, ModelRequest, Request, Response, StepType, StorageError
+from gym_core.dialects.token_fields import ASKING_A_WORKER, REQUIRED_PREFIX
 from gym_core.records import Change
 from gym_core.rollout.binding import MODEL_ROOT
 from gym_core.rollout.boundary import replacing
@@ -25,8 +26,6 @@ from gym_core.staging.lineage import request_items
 from gym_core.strict_json import JsonObject
 
 _log = logging.getLogger(__name__)
-
-_WITH_TOKENS = {"logprobs": True, "top_logprobs": 0, "return_tokens_as_token_ids": True}
 
 
 class StagingService(PolicyService[StagedLedger, StagedCall | None]):
@@ -168,5 +167,5 @@ def _capture_fields(call: StagedCall | None) -> JsonObject:
     """No seed is sent, since a worker does not cut a seeded generation."""
     if not (call and call.admission):
         return {}
-    continuing: JsonObject = {"required_prefix_token_ids": []} if call.admission["parent_call_id"] else {}
-    return {"ng_capture": call.admission, **_WITH_TOKENS, **continuing}
+    continuing: JsonObject = {REQUIRED_PREFIX: []} if call.admission["parent_call_id"] else {}
+    return {"ng_capture": call.admission, **ASKING_A_WORKER, **continuing}

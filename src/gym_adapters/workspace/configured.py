@@ -4,13 +4,18 @@ import logging
 import os
 import socket
 import time
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import anyio
 from attrs import frozen
 
+from gym_adapters.http import Server, Unreachable
 from gym_adapters.workspace.roots import Workspace, config_in, filled_in
+from gym_core.checkpoint.wire import CAPTURE_TOKEN
 from gym_core.errors import InputError, SetupError
 from gym_core.keys import JUDGE_KEY, MODEL_KEY
 from gym_core.manifest import launching
@@ -59,19 +64,25 @@ class Configured:
             os.environ.pop(MODEL_KEY, None)
         if "judge" in chosen and "judge" not in own:  # These are model servers, which have their own keys.
             os.environ.pop(JUDGE_KEY, None)
+        if self.kind == "model":
+            self._set_capture_token(is_needed=bool((chosen | own).get("external_staging")))
 
     def check_checkpoints(self, *, takes_part: bool, has_root: bool) -> None:
         launching.check_checkpoints(self.tree, self.instance, takes_part=takes_part, has_root=has_root)
 
     def wait_for_peers(self) -> None:
-        deadline = time.monotonic() + _PEER_SECONDS
-        for name, address in launching.peers_of(self.tree, self.instance).items():
-            if not _listens(address):
-                _log.warning("Waiting for %s at %s:%s.", name, *address)
-            while not _listens(address):
-                if time.monotonic() > deadline:
-                    raise SetupError(f"{name} has not come up in {_PEER_SECONDS:g} s. Start it, and then this server.")
-                time.sleep(0.2)
+        peers = launching.peers_of(self.tree, self.instance)
+        _wait_for({f"{name} at {host}:{port}": partial(_listens, (host, port)) for name, (host, port) in peers.items()})
+
+    def wait_for_workers(self, urls: Iterable[str]) -> None:
+        """NeMo RL starts its servers while its workers load the model. Their ports listen long before they answer."""
+        _wait_for({Server(url).address: partial(_answers, url) for url in urls})
+
+    def _set_capture_token(self, *, is_needed: bool) -> None:
+        name = launching.capture_token_variable(self.tree)
+        if is_needed and not os.environ.get(name):
+            raise SetupError(f"With external staging the trainer needs a token for the manifests. Set ${name}.")
+        os.environ[CAPTURE_TOKEN] = os.environ.get(name, "")
 
     def _entrypoint(self) -> Path:
         """The launcher runs it in its own folder."""
@@ -79,6 +90,25 @@ class Configured:
             return Path()
         here = Path(str(self.instance.settings["entrypoint"])).absolute()
         return here if here.is_file() else Workspace().entrypoint_of(self.instance)
+
+
+def _wait_for(servers: Mapping[str, Callable[[], bool]]) -> None:
+    deadline = time.monotonic() + _PEER_SECONDS
+    for name, is_up in servers.items():
+        if is_up():
+            continue
+        _log.warning("Waiting for %s.", name)
+        while not is_up():
+            if time.monotonic() > deadline:
+                raise SetupError(f"{name} has not come up in {_PEER_SECONDS:g} s. Start it, and then this server.")
+            time.sleep(0.2)
+
+
+def _answers(url: str) -> bool:
+    with suppress(Unreachable):
+        anyio.run(Server(url).probe, "/models")
+        return True
+    return False
 
 
 def _listens(address: tuple[str, int]) -> bool:

@@ -21,6 +21,8 @@ WANTS_TOKENS_HEADER = "x-gym-wants-tokens"
 CAPTURED = "/training-token-capture"
 """After a rollout's prefix, it asks NeMo Gym's model servers to capture the call."""
 LEDGER_CONTROL = f"{CAPTURED}/control/rollouts"
+CAPTURE_TOKEN = "NEMO_GYM_TOKEN_CAPTURE_CONTROL_TOKEN"
+"""The variable with the token that a trainer sends to those routes."""
 
 _PREFIX = re.compile(rf"/ng-rollout/([^/]*)(?:{CAPTURED})?(?=/|\Z)")
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from gym_core import chat
 from gym_core.chat import USUAL_VERBOSITY
+from gym_core.dialects import token_fields
 from gym_core.dialects.base import Dialect, Event
 from gym_core.errors import InputError
 from gym_core.model_call import Response
@@ -41,6 +42,7 @@ class ChatCompletions(Dialect):
         message: JsonObject = messages[0] if messages else {"role": "assistant", "content": ""}
         if response.tool_calls:
             message["content"] = message["content"] or None
+        message |= token_fields.fields_of(response.output)
         cut_short = {"max_output_tokens": "length", "content_filter": "content_filter"}
         reason = (response["incomplete_details"] or {}).get("reason", "")
         finish = cut_short.get(reason, "tool_calls" if response.tool_calls else "stop")

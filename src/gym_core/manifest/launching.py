@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from gym_core.checkpoint.messages import parsed
 from gym_core.checkpoint.settings import GlobalBlock, ModelBlock
+from gym_core.checkpoint.wire import CAPTURE_TOKEN
 from gym_core.errors import InputError, did_you_mean
 from gym_core.manifest.config import STAND_IN, Config, Instance, blocks_in
 from gym_core.manifest.documents import Map, child_of, plain
@@ -22,7 +23,8 @@ OWN_KEY = "gym_core"
 
 _OVERRIDES = "sampling_overrides"
 _OF_SAMPLING = (EXTRA_BODY, TEMPLATE_KWARGS, _OVERRIDES)
-_UNREAD = ("return_token_id_information", "skip_verification")
+_TOKEN_IDS = "return_token_id_information"
+_UNREAD = ("token_capture_gate", "skip_verification")
 _POLICY_URL = "policy_base_url"
 # With the first two, a verifier's calls to a judge would carry the rollout's key.
 _OURS_TO_SET = ("token_id_capture", "observability_enabled", "checkpoint", "head_server")
@@ -48,7 +50,7 @@ def engine_setting(settings: Mapping[str, Any], name: str) -> Any:
 
 def unread_settings(instance: Instance) -> list[str]:
     """Those that change what NeMo Gym's server of its kind does, and that ours does not read."""
-    names = _UNREAD if instance.type == MODELS else (*_OF_SAMPLING, *_UNREAD)
+    names = _UNREAD if instance.type == MODELS else (*_OF_SAMPLING, _TOKEN_IDS, *_UNREAD)
     return [name for name in names if instance.type != RESOURCES and instance.settings.get(name)]
 
 
@@ -91,6 +93,11 @@ def instance_in(tree: Map, name: str) -> Instance:
     if name not in instances:
         hint = did_you_mean(name, instances) or f" It has: {', '.join(instances) or 'none'}."
         raise InputError(f"${TREE_VARIABLE} has no server named {name!r:.80}.{hint}")
+    if len(written := [each.implementation for each in blocks_in(tree) if each.name == name]) > 1:
+        raise InputError(
+            f"{name} has settings under both {written[0]} and {written[1]}, and a server has one implementation. "
+            "NeMo RL writes to vllm_model, so give our server's folder that name and put all settings there."
+        )
     return instances[name]
 
 
@@ -127,6 +134,7 @@ def options_of(tree: Map, instance: Instance) -> dict[str, Any]:
     }
     if instance.type == MODELS:
         options |= {"model": engine_setting(settings, "model"), "model_api_key": engine_setting(settings, "api_key")}
+        options["return_token_ids"] = settings.get(_TOKEN_IDS)
         block = _model_block(instance)
         options |= {"policy": is_on and block.policy, "generation_cuts": is_on and block.generation_cuts}
     return {key: value for key, value in options.items() if value not in (None, "", [])}
@@ -151,6 +159,11 @@ def control_token_in(tree: Map) -> str | None:
     if token == "???" or token.startswith("${"):  # Anyone who has seen the config would know this token.
         raise InputError("checkpoint.control_auth_token is left open, or refers to something that is not set. Set it.")
     return token
+
+
+def capture_token_variable(tree: Map) -> str:
+    """The environment variable in which the trainer's token for manifests is."""
+    return str(child_of(tree, "token_id_capture", "control_auth_token_env") or CAPTURE_TOKEN)
 
 
 def check_checkpoints(tree: Map, instance: Instance, *, takes_part: bool, has_root: bool) -> None:

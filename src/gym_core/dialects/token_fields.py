@@ -1,0 +1,126 @@
+"""Token ids on messages, which is how NeMo RL gets them by default.
+
+The last item of each reply carries all that the model saw and all that it sampled. A client sends the item back as it
+came, so the next prompt can go on from those very tokens although the server has kept nothing.
+"""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from attrs import evolve, frozen
+
+from gym_core import items
+from gym_core.capture.call import Call
+from gym_core.capture.draft import NO_IDS, Draft, Parent
+from gym_core.capture.tree import CallTree
+from gym_core.conversation import Conversation
+from gym_core.errors import EngineError, InputError
+from gym_core.items import Item
+from gym_core.model_call import Response
+from gym_core.strict_json import JsonObject
+
+PROMPT, GENERATED, LOGPROBS = "prompt_token_ids", "generation_token_ids", "generation_log_probs"
+ROUTED_EXPERTS = "routed_experts"
+FIELDS = (PROMPT, GENERATED, LOGPROBS, ROUTED_EXPERTS)
+
+ASKING_A_WORKER = {"logprobs": True, "top_logprobs": 0, "return_tokens_as_token_ids": True}
+"""With these in a chat request, NeMo RL's workers tell the tokens."""
+REQUIRED_PREFIX = "required_prefix_token_ids"
+
+
+@frozen
+class Carried:
+    """The tokens on the last reply in a request."""
+
+    call: Call
+    later_items: int
+    """How many items of the conversation follow that reply."""
+
+    def new_draft(self, conversation: Conversation) -> tuple[CallTree, Draft]:
+        """For a call of which nothing is kept."""
+        end = len(conversation) - self.later_items
+        call = evolve(self.call, request_length=_start_of_reply(conversation, end))
+        tree = CallTree([call])
+        return tree, Draft(tree, Parent(call, end))
+
+    def parent_in(self, tree: CallTree, conversation: Conversation) -> Parent | None:
+        """The kept call that ends in just these tokens."""
+        call_id, rest = tree.split(self.call.prompt + self.call.generated)
+        end = len(conversation) - self.later_items
+        if call_id is None or rest or tree.calls[call_id].request_length != _start_of_reply(conversation, end):
+            return None
+        return Parent(tree.calls[call_id], end)
+
+
+def taken_from(body: Any) -> tuple[Any, Carried | None]:
+    """A Chat or Responses request without the token fields, and those of its last reply."""
+    name = "messages" if isinstance(body, dict) and "messages" in body else "input"
+    entries = body.get(name) if isinstance(body, dict) else None
+    if not isinstance(entries, list) or (last := _last_with_tokens(entries)) is None:
+        return body, None
+    try:
+        call = call_in(entries[last])
+        carried = Carried(call, len(Conversation(entries[last + 1 :])))
+    except InputError as error:
+        raise InputError(f"{name}.{last}: {error} Send each reply back as it came.") from None
+    return body | {name: list(map(_without_tokens, entries))}, carried
+
+
+def call_in(message: Mapping[str, Any]) -> Call:
+    if missing := [name for name in (PROMPT, GENERATED, LOGPROBS) if not isinstance(message.get(name), list)]:
+        raise InputError(f"It has no list {missing[0]}.")
+    if not message[PROMPT]:
+        raise InputError(f"Its {PROMPT} is empty.")
+    return Call("carried", None, message[PROMPT], message[GENERATED], message[LOGPROBS], finish="stop")
+
+
+def attached(response: Response, tree: CallTree) -> Response:
+    """The response with its call's tokens. A reply without them would pass for prompt, so it is refused."""
+    call = tree.calls.get(response["id"])
+    if call is None:  # The prompt did not fit.
+        return response
+    if call.untrainable or not call.generated:
+        raise EngineError(f"The reply can carry no token ids: {call.untrainable or NO_IDS}.", retryable=False)
+    fields = {
+        PROMPT: (tree.tokens(call.parent) + call.prompt).tolist(),
+        GENERATED: call.generated.tolist(),
+        LOGPROBS: call.logprobs.tolist(),
+    }
+    # A reply that only ends its turn has tokens too.
+    *earlier, last = response.output or [items.assistant_message("") | {"id": f"msg_{call.id}"}]
+    return Response(response | {"output": [*earlier, last | fields]})
+
+
+def fields_of(output: list[Item]) -> JsonObject:
+    return {name: value for item in output[-1:] for name, value in item.items() if name in FIELDS}
+
+
+def only_on_the_last(history: Iterable[Item]) -> list[Item]:
+    """Each reply repeats the tokens before it, so a request with all of them would grow with the square."""
+    entries = list(history)
+    last = _last_with_tokens(entries)
+    if last is None:
+        return entries
+    return [*map(_without_tokens, entries[:last]), *entries[last:]]
+
+
+def _last_with_tokens(entries: list[Any]) -> int | None:
+    for index in reversed(range(len(entries))):
+        if isinstance(entries[index], dict) and entries[index].get(GENERATED):
+            return index
+    return None
+
+
+def _without_tokens(entry: Any) -> Any:
+    if not (isinstance(entry, dict) and GENERATED in entry):
+        return entry
+    return {name: value for name, value in entry.items() if name not in FIELDS}
+
+
+def _start_of_reply(conversation: Conversation, end: int) -> int:
+    start = end
+    for item in reversed(conversation[:end]):
+        if not items.is_model_output(item):
+            break
+        start -= 1
+    return start
