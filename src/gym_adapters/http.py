@@ -4,6 +4,7 @@ A request that never left can always be sent again, so a `patient` caller waits 
 may have arrived is sent again only if the caller says `resend`. Every reply is read under the size limit.
 """
 
+import os
 import random
 import urllib.request
 from collections.abc import AsyncIterator, Callable, Mapping
@@ -19,7 +20,7 @@ from gym_adapters.connections import CONNECT_SECONDS, AiohttpConnections, Broken
 from gym_adapters.limits import max_bytes, too_large, too_many_values
 from gym_adapters.waits import Waits
 from gym_core import InputError, strict_json
-from gym_core.keys import key_headers
+from gym_core.keys import key_headers, run_token_headers
 
 USER_AGENT = "gym-core"
 OUTAGE_SECONDS = 30.0
@@ -52,6 +53,7 @@ class Server:
         if not (self._api_key.isascii() and self._api_key.isprintable()):
             raise InputError("The API key holds a character that a header cannot carry. Copy it again.")
         self._key_headers = key_headers(str(self.url), self._api_key) if self._api_key else {}
+        self._key_headers |= run_token_headers(str(self.url), os.environ)
         self._query = f"?{self.url.query.decode()}" if self.url.query else ""
         proxy = _proxy_for(self.url) if use_proxy else None
         is_tls = self.url.scheme == "https"

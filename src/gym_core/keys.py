@@ -7,7 +7,10 @@ from typing import NamedTuple
 from gym_core.errors import InputError
 
 MODEL_KEY, JUDGE_KEY = "GYM_MODEL_API_KEY", "GYM_JUDGE_API_KEY"
+RUN_SERVERS = "GYM_RUN_SERVERS"
+"""The URLs of the servers that NeMo Gym's launcher has started together, for a server's workers to inherit."""
 
+_RUN_TOKEN = "NEMO_GYM_RUN_TOKEN"
 _OPENAI_KEY, _OPENAI_BASE = "OPENAI_API_KEY", "OPENAI_BASE_URL"
 # The others keep data in one region.
 _OPENAI_HOSTS = frozenset(
@@ -52,6 +55,14 @@ def key_headers(url: str, key: str) -> dict[str, str]:
     if _AZURE_PATH.match(url) and not _SIGNED_TOKEN.fullmatch(key):
         return headers | {"api-key": key}
     return headers
+
+
+def run_token_headers(url: str, variables: Mapping[str, str]) -> dict[str, str]:
+    """NeMo Gym's token goes only to the servers of its config: a URL in a request may be anyone's."""
+    token, origin = variables.get(_RUN_TOKEN, "").strip(), _origin_of(url)
+    if token and origin and origin in map(_origin_of, variables.get(RUN_SERVERS, "").split()):
+        return {"x-nemo-gym-run-token": token}
+    return {}
 
 
 def judge_variable(name: str) -> str:

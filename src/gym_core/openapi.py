@@ -32,7 +32,7 @@ _SAMPLING = {"temperature": {"type": "number", "minimum": 0}, "tools": _list(_OB
 _REQUEST = _with({"input": {"anyOf": [_TEXT, _list(_MESSAGE, 1)]}}, **_SAMPLING) | {"additionalProperties": False}
 _ROW = _with({PARAMS: _REQUEST}, _ng_rollout_id=_KEY, _ng_attempt_index={"type": "integer", "minimum": 0})
 _CHAT = _with({"messages": _list(_MESSAGE, 1)}, **_SAMPLING)
-_KEYS = _with({"rollout_ids": _list(_KEY, 1)})
+_KEYS = [_with({name: _list(_KEY, 1)}) for name in ("rollout_ids", "capture_keys")]
 _RESULTS = _with({"verify_responses": _list(_with({}, reward={"type": "number"}))})
 
 Body = JsonObject | type[BaseModel]
@@ -99,7 +99,7 @@ def description_of(kind: Kind) -> JsonObject:
         for name in ("{key}/rows", "{key}/calls", "{key}/manifest"):
             paths |= operation(f"{LEDGER_CONTROL}/{name}", is_control=True)
         for name in ("retire", "delete"):
-            paths |= operation(f"{LEDGER_CONTROL}/{name}", _KEYS, is_control=True)
+            paths |= operation(f"{LEDGER_CONTROL}/{name}", *_KEYS, is_control=True)
     else:
         paths |= operation("/aggregate_metrics", _RESULTS)
     paths |= operation(f"{CONTROL_PATH}/status", reply=REPLIES["status"], is_control=True)

@@ -17,6 +17,7 @@ from gym_adapters.asgi.wire import (
     is_cookie,
     json_response,
     read_object,
+    segments_of,
     set_cookie,
     while_connected,
 )
@@ -42,6 +43,7 @@ from gym_core.checkpoint.data_plane import AgentClose, AgentSeed, DirectGrant, t
 from gym_core.checkpoint.messages import parsed
 from gym_core.identity import digest
 from gym_core.rollout.job import EnvironmentAttempt
+from gym_core.rollout.task import PARAMS
 from gym_core.strict_json import JsonObject
 
 
@@ -119,7 +121,7 @@ class _AgentRoutes:
     resources_url: str | None
 
     async def run(self, request: Request) -> Response:
-        row = await read_object(request)
+        row = segments_of(request).put_in(await read_object(request))
         caller = caller_of(request, wire.episode_of_row(row))
         return json_response(
             _result_of(await while_connected(request.receive, self.sessions.run(caller, row, task_digest(row))))
@@ -142,20 +144,20 @@ class _AgentRoutes:
         return set_cookie(response, self.cookie, quote(body.agent_session_id, safe=""))
 
     async def activate(self, request: Request) -> Response:
-        params, caller = await read_object(request), caller_of(request)
+        row, caller = segments_of(request).put_in({PARAMS: await read_object(request)}), caller_of(request)
         if session_id := self._session_id(request):
             index = Activations.index_from(request.headers.get(wire.ACTIVATION_HEADER))
             moved = request.headers.get(RESOURCES_HEADER)
             url = Server(moved).address if moved else None
             said = re.fullmatch(r"([0-9a-f]{32})/([0-9]{1,9})", request.headers.get(ATTEMPT_HEADER, ""))
             attempt = EnvironmentAttempt(said[1], int(said[2])) if said else None
-            result = _result_of(await self.sessions.activate(caller, session_id, index, params, url, attempt))
+            result = _result_of(await self.sessions.activate(caller, session_id, index, row, url, attempt))
             cookies = {self.cookie: quote(session_id, safe="")}
         else:
             given = {name: value for name, value in request.cookies.items() if is_cookie(f"{name}={value}")}
             session = AgentSession("", self.resources_url, given, {})
             result = _result_of(
-                await while_connected(request.receive, self.sessions.answer_alone(caller, session, params))
+                await while_connected(request.receive, self.sessions.answer_alone(caller, session, row))
             )
             cookies = result[COOKIES]
         response = json_response(result["response"])

@@ -25,6 +25,7 @@ from gym_adapters.asgi.wire import (
     read_json,
     read_object,
     with_cookie_kept,
+    with_segments_apart,
 )
 from gym_adapters.control import telemetry
 from gym_adapters.control.client import token_from
@@ -183,6 +184,7 @@ def server_app(
         async def opened_app(scope: Scope, receive: Receive, send: Send) -> None:
             try:
                 if scope["type"] == "http":
+                    scope = with_segments_apart(scope)
                     await lifetime.ensure_open()
             except GymError as error:
                 return await (await refuse(Request(scope), error))(scope, receive, send)

@@ -8,7 +8,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from gym_adapters.asgi.common import PathLike, hosting, optional_path, posts, server_app
-from gym_adapters.asgi.wire import Refusal, caller_of, json_response, read_object, while_connected
+from gym_adapters.asgi.wire import Refusal, caller_of, json_response, read_object, segments_of, while_connected
 from gym_adapters.http import Server, Unreachable
 from gym_adapters.runtime.agent import StockAgent
 from gym_adapters.runtime.services import Settings
@@ -67,11 +67,13 @@ def _shard(settings: Settings, agent_url: str, resources_url: str, kind: Kind) -
 
 async def _run(rollouts: ServedRollouts, request: Request) -> Response:
     body = await read_object(request)
+    segments = segments_of(request)
     if "episode_id" not in body:
+        body = segments.put_in(body)
         caller = caller_of(request, wire.episode_of_row(body))
         outcome = await while_connected(request.receive, rollouts.run(caller, body, task_digest(body)))
         return json_response(failure_fields(outcome.failure) if outcome.failure else outcome.result)
-    caller, task = caller_of(request, parsed(EnvironmentRun, body).episode_id), body["task"]
+    caller, task = caller_of(request, parsed(EnvironmentRun, body).episode_id), segments.put_in(body["task"])
     outcome = await while_connected(request.receive, rollouts.run(caller, task, task_digest(task)))
     failure, result = outcome.failure, outcome.result
     return json_response(
@@ -96,6 +98,7 @@ def _relay(agent: Server) -> Starlette:
     async def relay(request: Request) -> Response:
         if "episode_id" in (row := await read_object(request)):
             raise InputError("This server only relays flat rows. Start it with a resources URL for the typed flow.")
+        row = segments_of(request).put_in(row)
         passed = {name: request.headers[name] for name in _PASSED_ON if name in request.headers}
         if not all(text.isascii() for text in passed.values()):
             raise InputError("A header holds a character that is not ASCII. Encode it.")

@@ -16,6 +16,7 @@ from gym_adapters.asgi.wire import (
     error_body,
     json_response,
     read_json,
+    segments_of,
     while_connected,
 )
 from gym_adapters.http import USER_AGENT
@@ -68,7 +69,8 @@ class GenerateRoute:
         conversation, params = self._parsed(request, body)
         key, wants_capture = request.headers.get("idempotency-key"), f"{CAPTURED}/" in scope["path"]
         patient = request.headers.get("user-agent") != USER_AGENT
-        asked = ModelCall(caller_of(request), body, conversation, params, key, wants_capture, patient, carried)
+        caller, segments = caller_of(request), segments_of(request)
+        asked = ModelCall(caller, body, conversation, params, key, wants_capture, patient, carried, segments)
         stream = _EventStream(send) if body.get("stream") else None
         try:
             async with stream.kept_alive() if stream else nullcontext():

@@ -102,7 +102,7 @@ class CheckpointMiddleware:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         key, path = wire.split_prefix(scope["path"])
-        scope = {**scope, "path": path, "raw_path": None} if key is not None else dict(scope)
+        scope = {**scope, "path": path, "raw_path": None} if path != scope["path"] else dict(scope)
         request = HttpRequest(scope, receive)
         await self._lifetime.ensure_open()
         try:

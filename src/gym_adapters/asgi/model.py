@@ -122,6 +122,7 @@ def model_app(
             Route(LEDGER_CONTROL + "/{key}/rows", server.rows),
             Route(LEDGER_CONTROL + "/{key}/calls", server.calls),
             Route(LEDGER_CONTROL + "/{key}/manifest", server.manifest),
+            Route(LEDGER_CONTROL + "/{key}/close-admission", server.close_admission, methods=["POST"]),
             Route(f"{LEDGER_CONTROL}/retire", partial(server.remove, keep_fences=True), methods=["POST"]),
             Route(f"{LEDGER_CONTROL}/delete", partial(server.remove, keep_fences=False), methods=["POST"]),
         ]
@@ -222,15 +223,24 @@ class _Server:
         if not isinstance(self.service, StagingService):
             detail = "This server keeps the tokens itself. Ask for /rows, or start it with --external-staging."
             raise Refusal(400, "not_staged", detail)
-        return json_response(await self.service.manifest(request.path_params["key"]))
+        return json_response(await self.service.manifest(request.path_params["key"], request.query_params))
+
+    async def close_admission(self, request: Request) -> Response:
+        check_token(request, *self.tokens)
+        if not isinstance(self.service, StagingService):
+            detail = "Only a server with external staging closes a key and keeps its data. Fetch /rows, then retire it."
+            raise Refusal(409, "not_staged", detail)
+        return json_response(await self.service.close_admission(request.path_params["key"]))
 
     async def remove(self, request: Request, *, keep_fences: bool) -> Response:
         check_token(request, *self.tokens)
         match await read_json(request):
-            case {"rollout_ids": list(keys), **rest} if not rest and 0 < len(keys) <= _MOST_KEYS:
+            case {"capture_keys": list(keys), **rest} | {"rollout_ids": list(keys), **rest} if (
+                not rest and 0 < len(keys) <= _MOST_KEYS
+            ):
                 removal = await self.service.remove(keys, keep_fences=keep_fences)
                 return json_response({"removed": removal.removed, "absent": removal.absent})
-        raise InputError(f'The body must be {{"rollout_ids": [...]}}, with 1 to {_MOST_KEYS} keys.')
+        raise InputError(f'The body must be {{"capture_keys": [...]}} or {{"rollout_ids": [...]}}, with 1 to {_MOST_KEYS} keys.')
 
     async def _captured(self, request: Request) -> tuple[list[Call], list[str]]:
         check_token(request, *self.tokens)

@@ -3,13 +3,14 @@
 import asyncio
 import hmac
 import math
+import zlib
 from collections.abc import Awaitable
 from typing import Any, TypeVar
 
 import anyio
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
-from starlette.types import Receive
+from starlette.types import Receive, Scope
 
 from gym_adapters.limits import max_bytes, too_large, too_many_values
 from gym_core import (
@@ -27,12 +28,16 @@ from gym_core import (
     strict_json,
 )
 from gym_core.checkpoint.messages import WireEpisodeId
+from gym_core.checkpoint.segments import NO_SEGMENTS, Segments, split_segments
 from gym_core.checkpoint.wire import CAPTURED
 from gym_core.strict_json import JsonObject
 
 _T = TypeVar("_T")
 
 PREFIXES = ("", "/ng-rollout/{key}", "/ng-rollout/{key}" + CAPTURED)
+
+_GZIP = 16 + zlib.MAX_WBITS
+_SEGMENTS = "gym_core.segments"
 
 
 class Refusal(GymError):
@@ -84,11 +89,14 @@ def error_response(error: GymError, method: str, *, for_model_clients: bool = Fa
 
 async def read_json(request: Request) -> Any:
     body, limit = bytearray(), max_bytes()
+    encoding = request.headers.get("content-encoding", "identity").strip().lower()
+    if encoding not in ("identity", "gzip"):
+        raise Refusal(415, "unsupported_encoding", f"The body is encoded as {encoding!r:.40}. Send it plain or as gzip.")
     async for chunk in request.stream():
         body += chunk
         if len(body) > limit:
             raise Refusal(413, "body_too_large", f"The body is {too_large(limit)}.")
-    content = bytes(body)
+    content = _unzipped(body, limit) if encoding == "gzip" else bytes(body)
     del body  # The check may copy it twice more.
     if cause := too_many_values(content, limit):
         raise Refusal(413, "body_too_large", f"The body is {cause}.")
@@ -98,10 +106,35 @@ async def read_json(request: Request) -> Any:
         raise InputError(f"The body is not valid JSON: {error}.") from None
 
 
+def _unzipped(body: bytearray, limit: int) -> bytes:
+    """It stops at the limit, since a small body can stand for gigabytes."""
+    stream = zlib.decompressobj(wbits=_GZIP)
+    try:
+        content = stream.decompress(body, limit + 1)
+    except zlib.error as error:
+        raise InputError(f"The body is not valid gzip ({error}). Check its Content-Encoding.") from None
+    if len(content) > limit:
+        raise Refusal(413, "body_too_large", f"Decompressed, the body is {too_large(limit)}.")
+    if not stream.eof or stream.unused_data:
+        raise InputError("The body's gzip stream is cut short, or more follows it. Send one whole stream.")
+    return content
+
+
 async def read_object(request: Request) -> JsonObject:
     if not isinstance(body := await read_json(request), dict):
         raise InputError("The body must be a JSON object.")
     return body
+
+
+def with_segments_apart(scope: Scope) -> Scope:
+    """Routes then match the rest of the path, and ask `segments_of` for those."""
+    segments, path = split_segments(scope["path"])
+    return scope if path == scope["path"] else {**scope, "path": path, "raw_path": None, _SEGMENTS: segments}
+
+
+def segments_of(request: Request) -> Segments:
+    segments: Segments = request.scope.get(_SEGMENTS, NO_SEGMENTS)
+    return segments
 
 
 def caller_of(request: Request, named: EpisodeId | WireEpisodeId | None = None) -> Caller:

@@ -12,7 +12,7 @@ from gym_core.capture.draft import Draft
 from gym_core.dialects import token_fields
 from gym_core.strict_json import JsonObject
 
-_SCALE: Scale = "tempered"  # NeMo RL has its engines report processed logprobs.
+_SCALE: Scale = "tempered"  # As NeMo RL's own configs set it. A worker does not say.
 
 
 class WithTokenIds(Engine):

@@ -12,6 +12,7 @@ from gym_adapters.serving.rollouts import ServedRollout, ServedRollouts
 from gym_adapters.serving.typed_flow import COOKIES
 from gym_core import Activations, Caller, CheckpointError, Entry, Outcome, Request, SessionLostError, StaleAttemptError
 from gym_core.checkpoint.marks import ClosedIds
+from gym_core.checkpoint.call_sampling import ROW_KEY
 from gym_core.identity import digest
 from gym_core.rollout.job import EnvironmentAttempt, Grant
 from gym_core.rollout.task import PARAMS, Task
@@ -60,13 +61,13 @@ class AgentSessions(ServedRollouts):
         caller: Caller,
         session_id: str,
         index: int,
-        params: JsonObject,
+        asked: JsonObject,
         resources_url: str | None,
         attempt: EnvironmentAttempt | None,
     ) -> Outcome:
         """It runs on if the caller hangs up, so that the same index can be sent again."""
         self.gate.admits(Request.ACTIVATE, caller)
-        row = Task.from_row({PARAMS: params}).row
+        row = Task.from_row(asked).row
         is_restored = session_id in self.gate.entries and self.gate.entries[session_id].unclaimed
         entry = self._claim(session_id, caller)
         session, activations = entry.value, entry.value.activations
@@ -77,7 +78,7 @@ class AgentSessions(ServedRollouts):
             return await self.play(entry, session.rollout, caller, row, self._grant(session))
         if activations.begin(index):
             if session.rollout is None or session.is_settled:
-                self._begin_rollout(entry, index, params)
+                self._begin_rollout(entry, index, asked if ROW_KEY in asked else asked[PARAMS])
             session.ending, session.is_settled = _Ending(), False
             self.tasks.start_soon(self._activate, entry, caller, row, session.ending)
         ending = session.ending
@@ -87,10 +88,10 @@ class AgentSessions(ServedRollouts):
         outcome: Outcome = ending.outcome
         return outcome
 
-    async def answer_alone(self, caller: Caller, session: AgentSession, params: JsonObject) -> Outcome:
+    async def answer_alone(self, caller: Caller, session: AgentSession, asked: JsonObject) -> Outcome:
         """A call outside any session. No checkpoint could continue it, so it is a restart."""
         self.gate.admits(Request.ACTIVATE, caller)
-        row, name = Task.from_row({PARAMS: params}).row, uuid.uuid4().hex
+        row, name = Task.from_row(asked).row, uuid.uuid4().hex
         entry = self.gate.start(name, caller)
         entry.restart, entry.value = True, ServedRollout(caller.episode.rollout_id if caller.episode else name, name)
         try:
@@ -162,13 +163,13 @@ class AgentSessions(ServedRollouts):
             raise SessionLostError(f"{session_id!r} is not a session. Seed one under another id.")
         return self.gate.claim(session_id, caller)
 
-    def _begin_rollout(self, entry: Entry, index: int, params: JsonObject) -> None:
+    def _begin_rollout(self, entry: Entry, index: int, asked: JsonObject) -> None:
         session, rollout_id = entry.value, entry.episode.rollout_id if entry.episode else uuid.uuid4().hex
         if session.rollout:
             self._names_in_use.discard(session.rollout.name)
             self.drop(session.rollout)
         # Two sessions of one rollout may be sent the same request at once.
-        names = (digest(self.lineage_of(Caller(entry.episode)) or rollout_id, index, params, twin) for twin in count())
+        names = (digest(self.lineage_of(Caller(entry.episode)) or rollout_id, index, asked, twin) for twin in count())
         session.rollout = ServedRollout(rollout_id, next(name for name in names if name not in self._names_in_use))
         self._names_in_use.add(session.rollout.name)
 

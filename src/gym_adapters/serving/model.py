@@ -13,6 +13,7 @@ from gym_adapters.engines.generation import Generations
 from gym_adapters.serving.policy import ModelCall, PolicyService
 from gym_core import (
     Call,
+    Caller,
     Entry,
     EpisodeId,
     ModelRequest,
@@ -63,9 +64,9 @@ class ModelService(PolicyService[HarnessRollout, ModelRequest]):
         return response
 
     async def _answer(self, asked: ModelCall) -> Response:
-        caller, conversation, params = asked.caller, asked.conversation, self.settings.applied_to(asked.params)
+        caller, conversation, params = asked.caller, asked.conversation, self.settings.applied_to(asked)
         await self.admit(Request.GENERATE, caller)
-        if caller.episode is None:
+        if caller.episode is None or not asked.segments.is_trained:
             return await self._answer_and_forget(asked, params)
         rollout = await self._writable(caller, caller.episode)
         attempt, changes = rollout.admit(caller.episode)
@@ -87,7 +88,7 @@ class ModelService(PolicyService[HarnessRollout, ModelRequest]):
     async def _answer_and_forget(self, asked: ModelCall, params: JsonObject) -> Response:
         tree, draft = asked.carried.new_draft(asked.conversation) if asked.carried else (CallTree(), Draft())
         request = ModelRequest(asked.conversation, params, secrets.randbits(63), draft=draft)
-        with self.step(self._entry(asked.caller), "model call", StepType.REPLAY) as running:
+        with self.step(self._entry(Caller()), "model call", StepType.REPLAY) as running:
             response, call = await self._generate("", request, lambda: None, asked)
             await self.until(lambda: self.gate.may_deliver(running))
         if call:

@@ -31,6 +31,7 @@ from gym_core import (
 )
 from gym_core.backoff import OUTAGE_TIMEOUT
 from gym_core.checkpoint import participant
+from gym_core.checkpoint.segments import NO_SEGMENTS, Segments
 from gym_core.dialects.token_fields import Carried
 from gym_core.fences import FENCE, Removal, episodes_of
 from gym_core.model_call import without_nulls
@@ -73,10 +74,13 @@ class ModelSettings:
     """Settings that a request's own replace, as `sampling` replaces those."""
     returns_token_ids: bool = False
 
-    def applied_to(self, params: JsonObject) -> JsonObject:
+    def applied_to(self, asked: "ModelCall") -> JsonObject:
+        params = asked.params
         if "reasoning" in params:  # A request that only lets the model reason keeps the default effort.
             params = params | {"reasoning": self.defaults.get("reasoning", {}) | without_nulls(params["reasoning"])}
-        return extras.merged(extras.merged(self.defaults, params), self.sampling)
+        params = extras.merged(extras.merged(self.defaults, params), self.sampling)
+        of_trainer = asked.segments.sampling
+        return of_trainer.applied_to(params) if of_trainer else params
 
 
 @frozen
@@ -93,6 +97,7 @@ class ModelCall:
     patient: bool = True
     """Whether it is held through an outage. Our own clients would rather hear of it, and wait at their end."""
     carried: Carried | None = None
+    segments: Segments = NO_SEGMENTS
 
 
 class PolicyService(ParticipantHost, Generic[_Ledger, _Running]):

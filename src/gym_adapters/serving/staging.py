@@ -15,13 +15,14 @@ from gym_adapters.engines.outages import Outages
 from gym_adapters.http import Server, Unreachable, json_of, server_root
 from gym_adapters.serving.policy import ModelCall, ModelSettings, PolicyService
 from gym_adapters.tasks import background_tasks
-from gym_core import Entry, EpisodeId, InputError, ModelRequest, Request, Response, StepType, StorageError
+from gym_core import Caller, Entry, EpisodeId, InputError, ModelRequest, Request, Response, StepType, StorageError
 from gym_core.dialects.token_fields import ASKING_A_WORKER, REQUIRED_PREFIX
 from gym_core.records import Change
 from gym_core.rollout.binding import MODEL_ROOT
 from gym_core.rollout.boundary import replacing
 from gym_core.rollout.journal import owner_of
 from gym_core.staging.ledger import CUT_PATH, Cut, StagedCall, StagedLedger, cuts_in, inventory_of
+from gym_core.staging.filters import filtered
 from gym_core.staging.lineage import request_items
 from gym_core.strict_json import JsonObject
 
@@ -53,7 +54,7 @@ class StagingService(PolicyService[StagedLedger, StagedCall | None]):
         return await self._try(asked)
 
     async def _try(self, asked: ModelCall) -> Response:
-        caller, params, call_id = asked.caller, self.settings.applied_to(asked.params), uuid.uuid4().hex
+        caller, params, call_id = asked.caller, self.settings.applied_to(asked), uuid.uuid4().hex
         rollout_id, ledger, call = caller.episode.rollout_id if caller.episode else "", None, None
         await self.admit(Request.GENERATE, caller)
         if caller.episode:
@@ -61,7 +62,8 @@ class StagingService(PolicyService[StagedLedger, StagedCall | None]):
             self._store.write(ledger.admit(caller.episode))
         with self.step(self._entry(caller), "model call", StepType.REPLAY) as running:
             if ledger and caller.episode and asked.wants_capture:
-                call = ledger.begin(caller.episode, call_id, time.time(), request_items(asked.body), params)
+                said, agent = request_items(asked.body), asked.segments.agent_instance
+                call = ledger.begin(caller.episode, call_id, time.time(), said, params, agent)
             try:
                 with self._cancellable(rollout_id, call):
                     with self._timed():
@@ -86,9 +88,20 @@ class StagingService(PolicyService[StagedLedger, StagedCall | None]):
                 )
         return response
 
-    async def manifest(self, key: str) -> JsonObject:
+    async def manifest(self, key: str, filters: Mapping[str, str]) -> JsonObject:
         ledger, episode = await self._readable(key)
-        return ledger.manifest(episode)
+        return filtered(ledger.manifest(episode), filters, self.gate.instance)
+
+    async def close_admission(self, key: str) -> JsonObject:
+        """Returns the manifest, which is then final: calls in flight are stopped, and later ones refused."""
+        episode = self._fences.check(key)
+        ledger = await self._writable(Caller(episode), episode)
+        running = [call for call in self._running.get(episode.rollout_id, {}).values() if call]
+        commit = self._store.write(ledger.close_admission(episode, running))
+        self._cancel(episode.rollout_id)
+        manifest = ledger.manifest(episode)
+        await commit
+        return manifest
 
     async def cut(self, checkpoint_id: str) -> None:
         if not self.settings.checkpoint.generation_cuts:

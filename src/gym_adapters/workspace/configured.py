@@ -17,7 +17,7 @@ from gym_adapters.http import Server, Unreachable
 from gym_adapters.workspace.roots import Workspace, config_in, filled_in
 from gym_core.checkpoint.wire import CAPTURE_TOKEN
 from gym_core.errors import InputError, SetupError
-from gym_core.keys import JUDGE_KEY, MODEL_KEY
+from gym_core.keys import JUDGE_KEY, MODEL_KEY, RUN_SERVERS
 from gym_core.manifest import launching
 from gym_core.manifest.config import Instance
 from gym_core.manifest.documents import Map, located
@@ -64,6 +64,7 @@ class Configured:
             os.environ.pop(MODEL_KEY, None)
         if "judge" in chosen and "judge" not in own:  # These are model servers, which have their own keys.
             os.environ.pop(JUDGE_KEY, None)
+        os.environ[RUN_SERVERS] = " ".join(launching.urls_in(self.tree))
         if self.kind == "model":
             self._set_capture_token(is_needed=bool((chosen | own).get("external_staging")))
 

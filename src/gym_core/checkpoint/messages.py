@@ -105,6 +105,9 @@ class _WithDirectory(ControlRequest):
 class Commit(_WithDirectory):
     """With no scope it covers all live state."""
 
+    stop: bool = False
+    """The controller will not resume. Sessions are still kept until the server ends, in case it does."""
+
 
 class Restore(_WithDirectory):
     episode_ids: list[WireEpisodeId] = Field()

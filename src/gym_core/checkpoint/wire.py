@@ -8,6 +8,7 @@ from attrs import frozen
 
 from gym_core.checkpoint.declarations import StepType
 from gym_core.checkpoint.errors import InvalidRolloutIdError
+from gym_core.checkpoint.segments import split_segments
 from gym_core.errors import InputError
 from gym_core.identity import EpisodeId
 
@@ -63,6 +64,7 @@ def whole_number(headers: Mapping[str, str], name: str) -> int | None:
 
 def split_prefix(path: str) -> tuple[str | None, str]:
     """The capture key in a path or a URL, if it has one, and the rest without the prefix."""
+    _, path = split_segments(path)
     found = _PREFIX.search(path)
     return (found[1], path[: found.start()] + path[found.end() :]) if found else (None, path)
 

@@ -113,6 +113,12 @@ def peers_of(tree: Map, instance: Instance) -> dict[str, tuple[str, int]]:
     return peers
 
 
+def urls_in(tree: Map) -> list[str]:
+    """Of the servers that have been given an address."""
+    placed = [each.settings for each in blocks_in(tree) if each.settings.get("host") and each.settings.get("port")]
+    return [f"http://{settings['host']}:{settings['port']}" for settings in placed]
+
+
 def options_of(tree: Map, instance: Instance) -> dict[str, Any]:
     """The options of `gym serve` that NeMo Gym's settings stand for. Some are for other kinds of server."""
     settings = instance.settings

@@ -18,6 +18,7 @@ from pydantic import Field
 from gym_core import strict_json
 from gym_core.capture.draft import cut_regenerate_reason
 from gym_core.checkpoint.data_plane import json_digest
+from gym_core.checkpoint.segments import kind_of_agent
 from gym_core.errors import InputError, RetiredError
 from gym_core.identity import EpisodeId, check_not_replaced
 from gym_core.records import Change, Delete, Put
@@ -27,7 +28,7 @@ from gym_core.staging.lineage import Ending, Items
 from gym_core.staging.records import SCHEMA, CallRecord, Coordinates, Count, Digest, Name, Placed, Versioned, Wire, read
 from gym_core.strict_json import JsonObject
 
-_KEY_ATTEMPT, _ROW, _CUT = "key_attempt", "row/", "cut"
+_KEY_ATTEMPT, _ROW, _CUT, _CLOSED = "key_attempt", "row/", "cut", "closed"
 _SOURCE = "source_capture_key"
 CUT_PATH = "/ng-control/v1/generation-cut"
 
@@ -42,6 +43,7 @@ class StagedCall:
     request: Items
     request_digest: str
     is_continuable: bool
+    agent_instance: str | None = None
     admission: JsonObject | None = None
     """What the worker is sent as `ng_capture`. None if the call's parent is unknown."""
 
@@ -138,11 +140,30 @@ class StagedLedger:
         self._load({_KEY_ATTEMPT: attempt})
         return [Delete(self._owner), Put(self._owner, _KEY_ATTEMPT, attempt)]
 
-    def begin(self, episode: EpisodeId, call_id: str, now: float, request: Items, params: JsonObject) -> StagedCall:
-        is_continuable = cut_regenerate_reason(params) is None
-        call = StagedCall(episode, call_id, now, request, lineage.context_digest(request), is_continuable)
-        resolution = lineage.resolve(map(_ending_of, self._staged.values()), request)
-        if resolution.status == "unresolved" and self._staged:  # Before any call, assistant turns are examples.
+    def close_admission(self, episode: EpisodeId, running: Iterable[StagedCall]) -> list[Change]:
+        """The attempt keeps its rows, and gets no more. Running calls are listed, since a worker may yet stage them."""
+        changes = self.admit(episode)
+        for call in running:
+            changes += self.abandon(call)
+        self._is_closed = True
+        return [*changes, Put(self._owner, _CLOSED, b"1")]
+
+    def begin(
+        self,
+        episode: EpisodeId,
+        call_id: str,
+        now: float,
+        request: Items,
+        params: JsonObject,
+        agent_instance: str | None = None,
+    ) -> StagedCall:
+        if self._is_closed:
+            raise RetiredError(f"The trainer has closed {episode.capture_key} to new calls. Use a later attempt.")
+        is_continuable, request_digest = cut_regenerate_reason(params) is None, lineage.context_digest(request)
+        call = StagedCall(episode, call_id, now, request, request_digest, is_continuable, agent_instance)
+        own = [row for row in self._staged.values() if row.agent_instance == agent_instance]
+        resolution = lineage.resolve(map(_ending_of, own), request)
+        if resolution.status == "unresolved" and own:  # Before any call, assistant turns are examples.
             return call
         parent = self._staged.get(resolution.call_id or "")
         call.admission = SCHEMA | {
@@ -242,6 +263,7 @@ class StagedLedger:
         self._staged = {row.model_call_id: row for row in self._rows if isinstance(row, _Row)}
         self._cut = read(Cut, strict_json.loads(stored[_CUT])) if _CUT in stored else None
         self._continuing = None
+        self._is_closed = _CLOSED in stored
 
     def _add(self, row: _Row | _FailureRow) -> Put:
         self._rows.append(row)
@@ -251,7 +273,8 @@ class StagedLedger:
 
     def _holds(self, call: StagedCall) -> bool:
         parent = call.admission and call.admission["parent_call_id"]
-        return call.episode.attempt == self.key_attempt and (parent is None or parent in self._staged)
+        is_open = call.episode.attempt == self.key_attempt and not self._is_closed
+        return is_open and (parent is None or parent in self._staged)
 
     def _chain_of(self, row: _Row | None) -> list[str]:
         keys = []
@@ -263,7 +286,7 @@ class StagedLedger:
     def _on_the_wire(self, row: _Row | _FailureRow) -> JsonObject:
         if isinstance(row, _FailureRow):
             return row.model_dump()
-        return row.model_dump(exclude={*Versioned.model_fields, "capture_key"}) | {
+        return row.to_json(*Versioned.model_fields, "capture_key") | {
             "staging_digest": row.digest,
             "digest": row.cumulative_hash,
             "fingerprint": row.continuation_fingerprint or "",
@@ -294,6 +317,8 @@ def _row_for(call: StagedCall, coordinates: Any, response_id: str, output: Items
         mode=call.admission["mode"],
         response_id=response_id,
         admitted_at=call.admitted_at,
+        agent_instance=call.agent_instance,
+        agent_kind=kind_of_agent(call.agent_instance),
         output_fingerprint=lineage.fingerprint(output) or None,
         continuation_fingerprint=lineage.fingerprint([*call.request, *output]) or None,
         fingerprint_version=lineage.FINGERPRINT_VERSION,

@@ -83,9 +83,12 @@ class CallRecord(Placed):
     fingerprint_version: Count = 0
     capture_key: Name | None = Field(None, validation_alias=AliasChoices("capture_key", "source_capture_key"))
     """The key that it was staged under, if a restore has carried it to a later attempt."""
+    agent_instance: Name | None = None
+    agent_kind: Name | None = None
 
     def to_json(self, *left_out: str) -> JsonObject:
-        return self.model_dump(exclude=set(left_out) if self.capture_key else {*left_out, "capture_key"})
+        unset = [name for name in ("capture_key", "agent_instance", "agent_kind") if getattr(self, name) is None]
+        return self.model_dump(exclude={*left_out, *unset})
 
 
 class StagedSnapshot(Placed):
