@@ -73,7 +73,7 @@ async def test_each_combination_of_switches_runs_a_batch(servers, tmp_path, disc
     expected = {"health", "run"} | ({"status"} if discovery or capture else set())
     expected |= {"forget" if checkpointing else "delete"} if discovery or capture else set()
     expected |= {"calls"} if capture else set()
-    expected |= {"reset", "prepare", "commit", "resume", "write"} if checkpointing else set()
+    expected |= {"reset", "pause", "prepare", "commit", "resume", "write"} if checkpointing else set()
     assert {path.rpartition("/")[2] for path, _ in seen} - {"server_instances"} == expected
 
 

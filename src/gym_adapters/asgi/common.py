@@ -32,7 +32,8 @@ from gym_adapters.control.client import token_from
 from gym_adapters.control.host import ParticipantHost
 from gym_core import Failure, GymError, InputError, SetupError
 from gym_core.checkpoint.declarations import Kind
-from gym_core.checkpoint.messages import CONTROL_PATH, ROUTES
+from gym_core.checkpoint.messages import CONTROL_PATH, ROUTES, parsed
+from gym_core.checkpoint.pauses import PAUSE_PATH, Pause
 from gym_core.openapi import description_of
 from gym_core.rollout.metrics import metrics_of
 from gym_core.rollout.outcome import StepFailed
@@ -168,6 +169,12 @@ def server_app(
         assert host
         return await answer_control(host, token, request.path_params["route"], request)
 
+    async def pause(request: Request) -> Response:
+        assert host
+        check_token(request, token)
+        await host.take_pause(parsed(Pause, await read_json(request)))
+        return json_response({})
+
     async def refuse(request: Request, error: Exception) -> Response:
         if isinstance(error, ClientDisconnect):
             return Response(status_code=499)
@@ -199,6 +206,7 @@ def server_app(
         own.append(notices_route(host))
     if host and token:
         own.append(Route(CONTROL_PATH + "/{route:path}", control, methods=["GET", "POST"]))
+        own.append(Route(PAUSE_PATH, pause, methods=["POST"]))
     handlers: dict[Any, Any] = dict.fromkeys((GymError, StepFailed, HTTPException, ClientDisconnect), refuse)
     app = Starlette(
         routes=[*routes, *own],

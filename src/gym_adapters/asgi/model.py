@@ -240,7 +240,9 @@ class _Server:
             ):
                 removal = await self.service.remove(keys, keep_fences=keep_fences)
                 return json_response({"removed": removal.removed, "absent": removal.absent})
-        raise InputError(f'The body must be {{"capture_keys": [...]}} or {{"rollout_ids": [...]}}, with 1 to {_MOST_KEYS} keys.')
+        raise InputError(
+            f'The body must be {{"capture_keys": [...]}} or {{"rollout_ids": [...]}}, with 1 to {_MOST_KEYS} keys.'
+        )
 
     async def _captured(self, request: Request) -> tuple[list[Call], list[str]]:
         check_token(request, *self.tokens)

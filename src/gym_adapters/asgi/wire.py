@@ -91,7 +91,9 @@ async def read_json(request: Request) -> Any:
     body, limit = bytearray(), max_bytes()
     encoding = request.headers.get("content-encoding", "identity").strip().lower()
     if encoding not in ("identity", "gzip"):
-        raise Refusal(415, "unsupported_encoding", f"The body is encoded as {encoding!r:.40}. Send it plain or as gzip.")
+        raise Refusal(
+            415, "unsupported_encoding", f"The body is encoded as {encoding!r:.40}. Send it plain or as gzip."
+        )
     async for chunk in request.stream():
         body += chunk
         if len(body) > limit:

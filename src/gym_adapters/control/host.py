@@ -23,6 +23,7 @@ from gym_core.checkpoint import participant
 from gym_core.checkpoint.gate import RunningStep
 from gym_core.checkpoint.hooks import Work
 from gym_core.checkpoint.messages import EXTENDED
+from gym_core.checkpoint.pauses import Pause
 from gym_core.records import Change
 from gym_core.rollout.stopping import RunState
 from gym_core.strict_json import JsonObject
@@ -107,6 +108,9 @@ class ParticipantHost(Hooks):
 
     def on_admission(self, is_open: bool) -> None:
         """Called when a checkpoint opens or ends."""
+
+    async def take_pause(self, pause: Pause) -> None:
+        """Called when a trainer pauses or resumes. Tools finish, so resources have nothing to do."""
 
     async def handle(self, route: str, body: Any, headers: Mapping[str, str] | None = None) -> JsonObject:
         """One control operation. It runs to its end even if the caller hangs up or the deadline passes."""

@@ -63,7 +63,9 @@ class PolicyEngine(Engine):
         for name in ("stream", "stream_options"):  # A logged request may have them, and the reply is read whole.
             body.pop(name, None)
         headers = {"idempotency-key": request.idempotency_key}
-        route = f"{CAPTURED}/v1/responses" if request.caller.episode else "/v1/responses"
+        captured = CAPTURED if request.caller.episode else ""
+        sampling = request.caller.sampling.segment if request.caller.sampling else ""
+        route = f"{captured}{sampling}/v1/responses"
         try:
             return self._read(await self._post(request.caller, route, body, headers))
         except ContextFull:

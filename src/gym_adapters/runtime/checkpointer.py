@@ -13,6 +13,7 @@ import anyio
 from attrs import define, field
 
 from gym_adapters.control.client import ControlClient
+from gym_adapters.control.pauses import ServerPauses
 from gym_adapters.environments.episode_server import EpisodeServer
 from gym_adapters.environments.local import LocalEnvironment
 from gym_adapters.environments.parts import Target
@@ -66,6 +67,7 @@ class Checkpointer:
         self._controller = self._client.controller
         self._runs_agents = runs_agents
         self._drives_servers = bool(urls) and switches.participant_checkpointing
+        self.pauses = ServerPauses(self._client, is_served=not runs_agents, drives_servers=self._drives_servers)
         self._journal_is_all = not self._drives_servers and all(
             isinstance(each, LocalEnvironment) and not each.has_snapshots for each in environments
         )

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import anyio
+from attrs import evolve
 
 from gym_adapters.engines.policy import policy_server_of
 from gym_adapters.environments.driver import StepClock
@@ -156,7 +157,7 @@ class ModelTurns:
     def __init__(self, steps: Steps, environment: Environment) -> None:
         self.rollout_id = own_id(steps.job.rollout_id)
         self.style = environment.style
-        self.params = extras.merged(steps.task.params, steps.settings.sampling)
+        self.params = steps.task.as_sampled(extras.merged(steps.task.params, steps.settings.sampling))
         if environment.tools and not self.params.get("tools"):
             self.params["tools"] = environment.tools
         self.transcript = Transcript(steps.task, self.params)
@@ -164,6 +165,7 @@ class ModelTurns:
         self.over_limit: Conversation | None = None
         """The conversation of the model call that `max_steps` refused."""
         self._steps = steps
+        self._caller = evolve(steps.job.caller, sampling=steps.task.call_sampling)
         self._generations = steps.services.generations
         self._counts = steps.services.turns
         self._params_digest = digest(self.params)
@@ -219,7 +221,7 @@ class ModelTurns:
         if steps.journal.fork and (recorded := steps.journal.fork.recorded_reply(turn, conversation)):
             return StepResult(Response.of(ModelReply(output=recorded), digest(seed)))
         draft = steps.journal.draft(steps.attempt, step, conversation, params)
-        request = ModelRequest(conversation, params, seed, self.rollout_id, key, draft, steps.job.caller)
+        request = ModelRequest(conversation, params, seed, self.rollout_id, key, draft, self._caller)
         save_cut = partial(self._save_cut, step, draft)
         response, tokens = await self._generations.generate(request, save_cut, clock.deadline)
         self._counts.reused_tokens += draft.inherited

@@ -111,14 +111,15 @@ async def _send(permit: RemotePermit, target: EpisodeServer, steps: Steps, episo
 def _row_of(target: EpisodeServer, steps: Steps) -> JsonObject:
     """As it was given, unless it has or gets settings that are not yet in NeMo Gym's form."""
     task, sampling = steps.task, steps.settings.sampling
-    params = extras.merged(task.params, sampling)
+    params = task.as_sampled(extras.merged(task.params, sampling))  # NeMo Gym 0.7.0 reads only the request.
     if extras.keeps_reasoning(params) and not (target.ours or steps.settings.has_participants):
         raise SetupError(
             f"{target.server.address} is not a gym-core server, and only our model server can honour "
             "keep_reasoning. If the agent calls one, name it with --model-url (participants= in Python)."
         )
     has_own_names = not task.row[PARAMS].keys().isdisjoint(extras.NAMES)
-    return task.row_with(params) if sampling or has_own_names or chat.EXTRA in params else task.row
+    is_changed = sampling or task.call_sampling or has_own_names or chat.EXTRA in params
+    return task.row_with(params) if is_changed else task.row
 
 
 def _without_stamps(row: JsonObject) -> JsonObject:

@@ -47,6 +47,7 @@ from gym_core import (
 )
 from gym_core.backoff import OUTAGE_TIMEOUT
 from gym_core.capabilities import refuse_mismatches
+from gym_core.checkpoint.pauses import NEEDS_OUR_MODEL_SERVER
 from gym_core.checkpoint.settings import Switches
 from gym_core.rollout import extras, journal
 from gym_core.rollout.forks import Fork
@@ -61,7 +62,6 @@ if TYPE_CHECKING:
     from gym_adapters.runtime.blocking import BlockingRollouts
 
 _STATUS_SECONDS = 1.0
-_NOT_OUR_MODEL = "An EpisodeServer calls the model itself, so its weights cannot be paused or given versions here."
 
 
 @frozen
@@ -139,8 +139,8 @@ class Rollouts:
         if is_served and keep_steps:
             raise InputError("An EpisodeServer takes the steps itself, so they cannot be kept or forked here.")
         said = Weights(version, max_staleness, on_stale)
-        if is_served and said != Weights():
-            raise InputError(_NOT_OUR_MODEL)
+        if is_served and said != Weights() and not participants:
+            raise InputError(NEEDS_OUR_MODEL_SERVER)
         if isinstance(participants, str):
             raise InputError(f"participants is a list of URLs. Write [{participants!r}].")
         environments, workers = environments_in(environment), None
@@ -294,9 +294,9 @@ class Rollouts:
     async def pause(self) -> None:
         """Cut the running generations, and return once the engine is unused. Tools finish; timeouts stand still."""
         self._check_usable()
-        if self._is_served:
-            raise InputError(_NOT_OUR_MODEL)
+        self._checkpointer.pauses.check()
         self._hold(True)
+        await self._checkpointer.pauses.tell(self.version, paused=True)
         await self._services.generations.pause()
         self._changed.notify()
 
@@ -310,6 +310,7 @@ class Rollouts:
     async def resume(self) -> None:
         """Continue the generations from their prefixes."""
         self._check_usable()
+        await self._checkpointer.pauses.resume(self.version)
         self._hold(False)
         self._services.generations.release()
         self._scheduler.dispatch()
@@ -317,6 +318,8 @@ class Rollouts:
     async def advance(self) -> None:
         """In a pause, let each rollout make one model call and run up to its next. Timing then decides nothing."""
         self._check_usable()
+        if self._is_served:
+            raise InputError("An EpisodeServer takes the steps itself, so it cannot go turn by turn. Call resume.")
         if not self.is_paused:
             raise InputError("The rollouts are advancing by themselves. Call pause first.")
         self._hold(False)
@@ -466,6 +469,7 @@ class Rollouts:
             await self._loader.take_up(await self._open_parts(stack), overwrite=self._overwrite)
             self.run_id, is_new = self._scheduler.run_id, not any(self._groups.sizes())
             await stack.enter_async_context(self._checkpointer.opened(is_new=is_new))
+            await self._checkpointer.pauses.begin(self.version, paused=False)
             if self._groups.counts.finished:
                 self._services.generations.outages.note_has_answered()
             self._scheduler.error, self._error_seen = None, False
@@ -520,6 +524,7 @@ class Rollouts:
         if not keep_journal:
             await self._loader.go_back_to(directory / checkpoints.JOURNAL)
             self.run_id = self._scheduler.run_id
+            await self._checkpointer.pauses.begin(self.version, paused=self.is_paused)
         return await self._checkpointer.restore(directory, checkpoint, self._groups.waiting, timeout)
 
     async def _wait_until(self, condition: Callable[[], object]) -> None:

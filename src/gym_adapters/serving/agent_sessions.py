@@ -11,8 +11,8 @@ from attrs import define, field
 from gym_adapters.serving.rollouts import ServedRollout, ServedRollouts
 from gym_adapters.serving.typed_flow import COOKIES
 from gym_core import Activations, Caller, CheckpointError, Entry, Outcome, Request, SessionLostError, StaleAttemptError
-from gym_core.checkpoint.marks import ClosedIds
 from gym_core.checkpoint.call_sampling import ROW_KEY
+from gym_core.checkpoint.marks import ClosedIds
 from gym_core.identity import digest
 from gym_core.rollout.job import EnvironmentAttempt, Grant
 from gym_core.rollout.task import PARAMS, Task

@@ -1,10 +1,12 @@
 """The model server that keeps replies and tokens itself, apart from HTTP."""
 
+import logging
 import secrets
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 
+import anyio
 from attrs import evolve
 
 from gym_adapters.control import telemetry
@@ -25,6 +27,8 @@ from gym_core import (
 )
 from gym_core.capture.draft import Draft, cut_regenerate_reason
 from gym_core.capture.tree import CallTree
+from gym_core.checkpoint import pauses
+from gym_core.checkpoint.pauses import Pause
 from gym_core.dialects import token_fields
 from gym_core.identity import digest
 from gym_core.items import Item
@@ -40,6 +44,8 @@ from gym_core.signature_memory import SignatureMemory
 from gym_core.strict_json import JsonObject
 from gym_core.wire_ids import own_id
 
+_log = logging.getLogger(__name__)
+
 
 class ModelService(PolicyService[HarnessRollout, ModelRequest]):
     _cut_for: str | None = None
@@ -49,6 +55,10 @@ class ModelService(PolicyService[HarnessRollout, ModelRequest]):
         async with super().opened():
             self._generations = Generations(self.engine, self._timeouts, self.settings.step_timeout, self._waits)
             self._signatures, self._omission_warning = SignatureMemory(), OmissionWarning()
+            self._pausing = anyio.Lock()
+            await self._adopt(Pause.from_record((await self._store.read(pauses.OWNER)).get(pauses.SLOT)))
+            if self._generations.is_paused:
+                _log.warning("A trainer has paused this server. Calls wait until it resumes, or opens Rollouts again.")
             self.tasks.start_soon(self._generations.cut_regularly)
             try:
                 yield
@@ -98,6 +108,21 @@ class ModelService(PolicyService[HarnessRollout, ModelRequest]):
     def _as_delivered(self, response: Response, tree: CallTree) -> Response:
         """The ids are added last, so that a saved reply does not hold them a second time."""
         return token_fields.attached(response, tree) if self.settings.returns_token_ids else response
+
+    async def take_pause(self, pause: Pause) -> None:
+        """It is stored, so that a restart in the middle of a weight update samples nothing."""
+        async with self._pausing:
+            await self._store.write([pause.record()])
+            await self._adopt(pause)
+
+    async def _adopt(self, pause: Pause) -> None:
+        generations = self._generations
+        if pause.paused or pause.version != generations.version:  # A running call would keep the old label.
+            await generations.pause()
+        generations.version = pause.version
+        self._timeouts.hold(pause.paused, "pause")
+        if not pause.paused:
+            generations.release()
 
     async def captured(self, key: str) -> tuple[list[Call], list[str]] | None:
         rollout, episode = await self._readable(key)

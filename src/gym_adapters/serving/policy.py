@@ -30,7 +30,7 @@ from gym_core import (
     StaleAttemptError,
 )
 from gym_core.backoff import OUTAGE_TIMEOUT
-from gym_core.checkpoint import participant
+from gym_core.checkpoint import participant, pauses
 from gym_core.checkpoint.segments import NO_SEGMENTS, Segments
 from gym_core.dialects.token_fields import Carried
 from gym_core.fences import FENCE, Removal, episodes_of
@@ -168,7 +168,7 @@ class PolicyService(ParticipantHost, Generic[_Ledger, _Running]):
             for rollout_id in list(self._ledgers) if rollout_ids is None else rollout_ids:
                 self._drop(rollout_id)
             if rollout_ids is None:
-                await self._store.clear(keep=(binding.OWNER, participant.OWNER))
+                await self._store.clear(keep=(binding.OWNER, participant.OWNER, pauses.OWNER))
                 self._set_fences([])
             else:
                 await self._store.write(Delete(owner_of(rollout_id)) for rollout_id in rollout_ids)

@@ -23,6 +23,7 @@ from gym_core import Caller, Delete, Entry, Outcome, Put, Request, StaleAttemptE
 from gym_core.checkpoint import participant
 from gym_core.checkpoint.declarations import Kind
 from gym_core.checkpoint.files import SHARED_PARTS
+from gym_core.checkpoint.pauses import Pause
 from gym_core.identity import digest
 from gym_core.parts import Parts, own_and_shared
 from gym_core.rollout import binding, journal, served
@@ -61,6 +62,7 @@ class ServedRollouts(Owner):
         self._path = store
         self._run_id = run_id
         self._calls: list[str] = []
+        self._is_paused = False
 
     @asynccontextmanager
     async def opened(self) -> AsyncIterator[None]:
@@ -200,6 +202,13 @@ class ServedRollouts(Owner):
         ]
         owners = [*map(journal.owner_of, names), *(_JOURNALS + each for each in rollout_ids)]
         return await self.store.write(map(Delete, owners))
+
+    async def take_pause(self, pause: Pause) -> None:
+        self._is_paused = pause.paused
+        self.on_admission(self.gate.is_open)
+
+    def on_admission(self, is_open: bool) -> None:
+        self.shard.hold_timeouts(self._is_paused or not is_open)
 
     def extras(self) -> JsonObject:
         return super().extras() | {"calls": self._calls}

@@ -16,13 +16,14 @@ from gym_adapters.http import Server, Unreachable, json_of, server_root
 from gym_adapters.serving.policy import ModelCall, ModelSettings, PolicyService
 from gym_adapters.tasks import background_tasks
 from gym_core import Caller, Entry, EpisodeId, InputError, ModelRequest, Request, Response, StepType, StorageError
+from gym_core.checkpoint.pauses import Pause
 from gym_core.dialects.token_fields import ASKING_A_WORKER, REQUIRED_PREFIX
 from gym_core.records import Change
 from gym_core.rollout.binding import MODEL_ROOT
 from gym_core.rollout.boundary import replacing
 from gym_core.rollout.journal import owner_of
-from gym_core.staging.ledger import CUT_PATH, Cut, StagedCall, StagedLedger, cuts_in, inventory_of
 from gym_core.staging.filters import filtered
+from gym_core.staging.ledger import CUT_PATH, Cut, StagedCall, StagedLedger, cuts_in, inventory_of
 from gym_core.staging.lineage import request_items
 from gym_core.strict_json import JsonObject
 
@@ -102,6 +103,10 @@ class StagingService(PolicyService[StagedLedger, StagedCall | None]):
         manifest = ledger.manifest(episode)
         await commit
         return manifest
+
+    async def take_pause(self, pause: Pause) -> None:
+        if pause != Pause():
+            raise InputError("With external staging the workers label the tokens. Pause them, and set their version.")
 
     async def cut(self, checkpoint_id: str) -> None:
         if not self.settings.checkpoint.generation_cuts:

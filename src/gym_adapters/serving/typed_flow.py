@@ -134,6 +134,7 @@ class _RemoteAgent:
         self._session = session
         self._handles = session.handles
         self._permit = steps.permit
+        self._sampling = steps.task.call_sampling.segment if steps.task.call_sampling else ""
         self._attempt = f"{steps.job.run_id}/{steps.attempt.id.attempt}"
         self._client = RolloutClient(resources.agent, session.client.caller)
         self._client.cookies = self._handles.setdefault("agent_cookies", {})
@@ -158,7 +159,7 @@ class _RemoteAgent:
     async def invoke(self, params: JsonObject) -> JsonObject:
         headers = {wire.ACTIVATION_HEADER: "1", peer.RESOURCES_HEADER: self._session.server.address}
         headers[peer.ATTEMPT_HEADER] = self._attempt
-        reply = await self._post("/v1/responses", params, headers)
+        reply = await self._post(f"{self._sampling}/v1/responses", params, headers)
         response = json_of(reply)
         if not (isinstance(response, dict) and isinstance(response.get("output"), list)):
             raise StepFailed(FailureKind.SERVER_ERROR, f"The reply is no response. {self._client.server.quote(reply)}")

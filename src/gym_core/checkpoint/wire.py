@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from attrs import frozen
 
+from gym_core.checkpoint.call_sampling import CallSampling
 from gym_core.checkpoint.declarations import StepType
 from gym_core.checkpoint.errors import InvalidRolloutIdError
 from gym_core.checkpoint.segments import split_segments
@@ -36,6 +37,8 @@ class Caller:
     epoch: int | None = None
     wants_tokens: bool = True
     """False if the sender of `/run` has said that it will not fetch them, so that the model server can let go."""
+    sampling: CallSampling | None = None
+    """A trainer's values, which a policy server is told in the path."""
 
     @classmethod
     def of(cls, key: str | None, headers: Mapping[str, str]) -> Self:

@@ -8,6 +8,7 @@ from attrs import frozen
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from gym_core import chat, items
+from gym_core.checkpoint.call_sampling import CallSampling
 from gym_core.conversation import Conversation
 from gym_core.errors import InputError, closest, did_you_mean
 from gym_core.rollout import extras, padding
@@ -57,6 +58,7 @@ class Task:
     input: Conversation
     params: JsonObject
     """The request's other settings, as `checked_settings` gives them."""
+    call_sampling: CallSampling | None = None
 
     @classmethod
     def from_row(cls, row: object) -> Self:
@@ -72,7 +74,7 @@ class Task:
         request = padding.request_without(request)
         row = padding.stamps_without(row) | {PARAMS: request}
         params = checked_settings({key: value for key, value in request.items() if key != "input"}, f"{PARAMS}.")
-        return cls(row, checked_input(request.get("input"), f"{PARAMS}.input"), params)
+        return cls(row, checked_input(request.get("input"), f"{PARAMS}.input"), params, CallSampling.in_row(row))
 
     @classmethod
     def without_prompt(cls, row: JsonObject) -> Self:
@@ -85,6 +87,10 @@ class Task:
         return {
             key: value for key, value in self.row.items() if key not in _ROUTING_KEYS and not key.startswith("_ng_")
         }
+
+    def as_sampled(self, params: JsonObject) -> JsonObject:
+        """A call's settings, under the values that a trainer has put on the row."""
+        return self.call_sampling.applied_to(params) if self.call_sampling else params
 
     def row_with(self, params: JsonObject) -> JsonObject:
         """The row with its request in Responses form, under these settings."""
