@@ -6,12 +6,14 @@ from contextlib import asynccontextmanager
 import httpx
 import pytest
 
-from gym_adapters.asgi import agent_app, model_app
+from gym_adapters import Resources
+from gym_adapters.asgi import agent_app, environment_app, model_app, resources_app
 from gym_adapters.engines import OpenAIEngine
 from gym_adapters.engines.base import NoEngine
 from gym_core import SetupError
 from support.cluster import AUTHORIZED, counter_row
 from support.command import TOKEN
+from support.harness import row
 from support.ids_worker import IdsWorker
 from support.in_process import listening
 from support.served import Counter
@@ -108,6 +110,14 @@ async def test_a_turn_that_the_agent_wrote_is_not_replaced_by_earlier_tokens(wor
     assert "required_prefix_token_ids" not in worker.requests[1]
 
 
+@pytest.mark.parametrize("prefix", ["", "/ng-rollout/a"])
+async def test_a_worker_s_routed_experts_are_passed_on_as_they_came(worker, prefix):
+    worker.changed = lambda given: given | {"routed_experts": "nrlre1:int8:1x1x1:/w=="}
+    async with client_of(policy(OpenAIEngine(worker.url, "m"))) as client:
+        [reply] = await ask(client, prefix, "responses", [USER])
+    assert reply["routed_experts"] == "nrlre1:int8:1x1x1:/w==" and chained([reply])
+
+
 async def test_a_full_context_is_a_blank_reply_at_the_limit(worker):
     worker.context_length = 1
     async with client_of(policy(OpenAIEngine(worker.url, "m"))) as client:
@@ -152,6 +162,26 @@ async def test_our_agent_s_result_has_the_ids_of_every_turn(worker, named, tmp_p
     replies = [item for item in result["response"]["output"] if FIELDS & item.keys()]
     assert (result["reward"], len(replies)) == (1, 3)
     assert chained(replies) == worker.sequences[-1] and AB not in worker.sequences[-1]
+
+
+async def test_every_server_puts_a_verifier_s_mask_where_nemo_rl_reads_it():
+    class Masking(Resources):
+        checkpoint_mode = "stateless"
+
+        def verify(self, response):
+            return {"reward": 0.0, "mask_sample": True}
+
+    task = row(instance_config={"name": "kept"})
+    async with (
+        listening(resources_app(Masking)) as tools,
+        listening(agent_app(ToyEngine("one"), tools)) as agent,
+        client_of(environment_app(agent, tools)) as front,
+        httpx.AsyncClient() as client,
+    ):
+        replies = [await client.post(f"{agent}/run", json=task), await front.post("/run", json=task)]
+        await client.post(f"{tools}/seed_session", json=task)
+        replies.append(await client.post(f"{tools}/verify", json=task | {"response": {"output": []}}))
+    assert [reply.json()["instance_config"] for reply in replies] == [{"name": "kept", "mask_sample": True}] * 3
 
 
 def launched(worker_url, *, settings, **top):

@@ -1,6 +1,7 @@
 """Pauses and weight versions, where the rollouts run on servers."""
 
 from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
 from types import SimpleNamespace
 
 import anyio
@@ -114,6 +115,18 @@ async def test_a_checkpoint_in_a_pause_keeps_the_prefix_and_its_version(tmp_path
         async with served.opened() as rollouts:  # The checkpoint has the version.
             await rollouts.restore(tmp_path / "c1")
             assert versions(await only_row(rollouts)) == [(CUT_AT, 1), (4, 2)]
+
+
+async def test_the_documented_call(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("GYM_CONTROL_TOKEN", TOKEN)
+    page = (Path(__file__).parents[2] / "docs/model-server.md").read_text()
+    exec(page.partition("```python\n")[2].partition("```")[0], names := {})
+    async with servers(tmp_path) as served:
+        served.engine.before_token, (model, tools, agent) = None, served.urls
+        async with names["rollouts_on"](agent, model, tools, 7) as rollouts:
+            await rollouts.submit(row())
+            assert versions(await only_row(rollouts)) == [(7, 7)]
 
 
 async def test_the_next_run_ends_a_pause_that_was_left_behind(tmp_path):

@@ -43,6 +43,7 @@ from gym_core.checkpoint.data_plane import AgentClose, AgentSeed, DirectGrant, t
 from gym_core.checkpoint.messages import parsed
 from gym_core.identity import digest
 from gym_core.rollout.job import EnvironmentAttempt
+from gym_core.rollout.results import with_mask_for_nemo_rl
 from gym_core.rollout.task import PARAMS
 from gym_core.strict_json import JsonObject
 
@@ -123,9 +124,8 @@ class _AgentRoutes:
     async def run(self, request: Request) -> Response:
         row = segments_of(request).put_in(await read_object(request))
         caller = caller_of(request, wire.episode_of_row(row))
-        return json_response(
-            _result_of(await while_connected(request.receive, self.sessions.run(caller, row, task_digest(row))))
-        )
+        outcome = await while_connected(request.receive, self.sessions.run(caller, row, task_digest(row)))
+        return json_response(with_mask_for_nemo_rl(_result_of(outcome)))
 
     async def seed(self, request: Request) -> Response:
         body = parsed(AgentSeed, await read_object(request))

@@ -21,7 +21,7 @@ from gym_core.checkpoint import wire
 from gym_core.checkpoint.data_plane import EnvironmentRun, task_digest
 from gym_core.checkpoint.declarations import LOOP_OWNERS, Kind, declared
 from gym_core.checkpoint.messages import parsed
-from gym_core.rollout.results import failure_fields
+from gym_core.rollout.results import failure_fields, with_mask_for_nemo_rl
 
 _PASSED_ON = ("cookie", wire.EPOCH_HEADER, wire.WANTS_TOKENS_HEADER)
 
@@ -72,10 +72,12 @@ async def _run(rollouts: ServedRollouts, request: Request) -> Response:
         body = segments.put_in(body)
         caller = caller_of(request, wire.episode_of_row(body))
         outcome = await while_connected(request.receive, rollouts.run(caller, body, task_digest(body)))
-        return json_response(failure_fields(outcome.failure) if outcome.failure else outcome.result)
+        if outcome.failure:
+            return json_response(failure_fields(outcome.failure))
+        return json_response(with_mask_for_nemo_rl(outcome.result or {}))
     caller, task = caller_of(request, parsed(EnvironmentRun, body).episode_id), segments.put_in(body["task"])
     outcome = await while_connected(request.receive, rollouts.run(caller, task, task_digest(task)))
-    failure, result = outcome.failure, outcome.result
+    failure, result = outcome.failure, outcome.result and with_mask_for_nemo_rl(outcome.result)
     return json_response(
         {
             "episode_id": {"attempt": 0} | body["episode_id"],

@@ -25,6 +25,7 @@ from gym_core.checkpoint import wire
 from gym_core.checkpoint.data_plane import ResourcesClose, ResourcesSeed
 from gym_core.checkpoint.messages import parsed
 from gym_core.rollout.actions import CallTool, Move
+from gym_core.rollout.results import with_mask_for_nemo_rl
 from gym_core.rollout.task import PARAMS
 from gym_core.rollout.turns import reply_and_reward
 from gym_core.strict_json import JsonObject
@@ -152,7 +153,8 @@ class _ResourcesRoutes:
         verdict = await self.sessions.verify(caller_of(request), cookie, _key(request), body, close_follows=follows)
         echoed = {name: body[name] for name in (PARAMS, "response") if name in body}
         is_ours = peer.SEED_HEADER in request.headers
-        response = json_response({"reply": verdict} if is_ours else body | {"mask_sample": False} | verdict | echoed)
+        stock = with_mask_for_nemo_rl(body | {"mask_sample": False} | verdict | echoed)
+        response = json_response({"reply": verdict} if is_ours else stock)
         return set_cookie(response, self.cookie, cookie) if cookie else response
 
     async def judges_hang(self, request: Request) -> Response:

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from attrs import evolve
+
 from gym_adapters.engines.base import GIVES_NO_IDS, Engine
 from gym_adapters.engines.fleet import Fleet, fleet_of
 from gym_adapters.engines.openai import chat_completion
@@ -48,14 +50,18 @@ class WithTokenIds(Engine):
         reply, completion = await chat_completion(self._workers, request, asked)
         if not completion:  # The prompt did not fit.
             return reply
+        message = completion["choices"][0].get("message") or {}
         try:
-            _fill(request.draft, prefix, completion["choices"][0].get("message") or {}, reply)
+            _fill(request.draft, prefix, message, reply)
         except InputError as error:
             raise SetupError(
                 f"{self._workers.server_of(request.rollout_id).address} put no usable token ids on its reply. {error} "
                 "Name NeMo RL's inference workers, or an engine that takes token ids: vLLM, SGLang or llama.cpp."
             ) from None
-        return reply
+        if (experts := message.get(token_fields.ROUTED_EXPERTS)) is None:
+            return reply
+        # Unread, since they may hold NeMo RL's own marks for routes that its engine has lost.
+        return evolve(reply, output=token_fields.on_the_last(reply.output, {token_fields.ROUTED_EXPERTS: experts}))
 
 
 def _prefix_of(request: ModelRequest) -> list[int]:

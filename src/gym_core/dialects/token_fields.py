@@ -4,7 +4,7 @@ The last item of each reply carries all that the model saw and all that it sampl
 came, so the next prompt can go on from those very tokens although the server has kept nothing.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from attrs import evolve, frozen
@@ -86,9 +86,13 @@ def attached(response: Response, tree: CallTree) -> Response:
         GENERATED: call.generated.tolist(),
         LOGPROBS: call.logprobs.tolist(),
     }
-    # A reply that only ends its turn has tokens too.
-    *earlier, last = response.output or [items.assistant_message("") | {"id": f"msg_{call.id}"}]
-    return Response(response | {"output": [*earlier, last | fields]})
+    return Response(response | {"output": on_the_last(response.output, fields, f"msg_{call.id}")})
+
+
+def on_the_last(output: Sequence[Item], fields: JsonObject, blank_id: str | None = None) -> list[Item]:
+    """A reply that only ends its turn has tokens too, so it gets a blank message to carry them."""
+    *earlier, last = output or [items.assistant_message("") | {"id": blank_id}]
+    return [*earlier, last | fields]
 
 
 def fields_of(output: list[Item]) -> JsonObject:

@@ -78,6 +78,14 @@ def scored_in(result: Any) -> tuple[int | None, float]:
     return index if has_index else None, float(reward)
 
 
+def with_mask_for_nemo_rl(result: JsonObject) -> JsonObject:
+    """NeMo RL looks for a verifier's `mask_sample` in `instance_config`, and would otherwise train on the reward."""
+    config = result.get("instance_config") or {}
+    if not (result.get("mask_sample") and isinstance(config, dict)):
+        return result
+    return result | {"instance_config": config | {"mask_sample": True}}
+
+
 def failure_fields(failure: Failure) -> JsonObject:
     return {
         "_ng_failure_class": "environment_server_failed",
