@@ -1,8 +1,8 @@
 """Token ids on messages, from NeMo RL's workers and from an engine that takes ids."""
 
 import json
-from contextlib import asynccontextmanager
 
+import anyio
 import httpx
 import pytest
 
@@ -11,11 +11,11 @@ from gym_adapters.asgi import agent_app, environment_app, model_app, resources_a
 from gym_adapters.engines import OpenAIEngine
 from gym_adapters.engines.base import NoEngine
 from gym_core import SetupError
-from support.cluster import AUTHORIZED, counter_row
+from support.cluster import counter_row
 from support.command import TOKEN
 from support.harness import row
 from support.ids_worker import IdsWorker
-from support.in_process import listening
+from support.in_process import client_of, listening
 from support.served import Counter
 from support.tokens import AB, END, ToyEngine, logprob_at
 
@@ -30,16 +30,6 @@ USER = {"role": "user", "content": "Hi"}
 def worker():
     with IdsWorker() as server:
         yield server
-
-
-@asynccontextmanager
-async def client_of(app):
-    transport = httpx.ASGITransport(app)
-    async with (
-        app.router.lifespan_context(app),
-        httpx.AsyncClient(transport=transport, base_url="http://app", headers=AUTHORIZED) as client,
-    ):
-        yield client
 
 
 def policy(engine, **options):
@@ -101,6 +91,22 @@ async def test_a_saved_reply_has_its_ids_after_a_restart(worker, tmp_path):
         async with client_of(app) as client:
             replies += await ask(client, "/ng-rollout/a", "responses", [USER])
     assert len(worker.requests) == 1 and replies[0] == replies[1] and chained(replies[1:]) == worker.sequences[0]
+
+
+async def test_a_prefix_that_another_engine_saved_is_not_joined_to_a_worker_s_reply(worker, tmp_path):
+    engine, options = ToyEngine("one two"), {"store": tmp_path / "store", "allow_changes": True}
+
+    async def hang_up(position):
+        if position == 3:
+            caller.cancel()
+            await anyio.sleep_forever()
+
+    engine.before_token = hang_up
+    async with client_of(policy(engine, **options)) as client:
+        with anyio.CancelScope() as caller:
+            await ask(client, "/ng-rollout/a", "responses", [USER])
+    async with client_of(policy(OpenAIEngine(worker.url, "m"), **options)) as client:
+        assert chained(await ask(client, "/ng-rollout/a", "responses", [USER])) == worker.sequences[0]
 
 
 async def test_a_turn_that_the_agent_wrote_is_not_replaced_by_earlier_tokens(worker):

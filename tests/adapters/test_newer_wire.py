@@ -4,7 +4,6 @@ import base64
 import gzip
 import json
 import time
-from contextlib import asynccontextmanager
 
 import anyio
 import httpx
@@ -16,11 +15,11 @@ from gym_adapters.engines import OpenAIEngine, ScriptedEngine
 from gym_adapters.http import Server
 from gym_adapters.workspace.configured import Configured
 from gym_core import InputError
-from support.cluster import AUTHORIZED, CONTROL
+from support.cluster import CONTROL
 from support.command import TOKEN
 from support.harness import in_turn, row, run_one
 from support.http_server import JsonServer
-from support.in_process import listening, until
+from support.in_process import client_of, listening, until
 from support.tokens import ToyEngine
 from support.worker import Worker
 
@@ -44,16 +43,6 @@ class Plain(Resources):
 
     def verify(self, response):
         return 1.0
-
-
-@asynccontextmanager
-async def client_of(app):
-    transport = httpx.ASGITransport(app)
-    async with (
-        app.router.lifespan_context(app),
-        httpx.AsyncClient(transport=transport, base_url="http://app", headers=AUTHORIZED) as client,
-    ):
-        yield client
 
 
 @pytest.fixture

@@ -141,10 +141,9 @@ def by_the_recipe(tmp_path_factory):
         policy = {"policy_base_url": [worker.url], "policy_api_key": "dummy_key", "policy_model_name": "m"}
         policy["policy_model"] = {"responses_api_models": {"vllm_model": {"uses_reasoning_parser": False}}}
         config = yaml.safe_load(written)["env"]["nemo_gym"] | policy
-        with Stack(
-            folder, config, {"responses_api_models/vllm_model": sys.prefix}, {"NEMO_GYM_EXTRA_ROOTS": roots}
-        ) as s:
-            results = s.collect(f"{name}_simple_agent", write_jsonl(folder / "rows.jsonl", tasks), "out.jsonl")
+        venvs = {"responses_api_models/vllm_model": sys.prefix}
+        with Stack(folder, config, venvs, {"NEMO_GYM_EXTRA_ROOTS": roots}) as stack:
+            results = stack.collect(f"{name}_simple_agent", write_jsonl(folder / "rows.jsonl", tasks), "out.jsonl")
     by_name = {bytes(each[6:7]): each for each in worker.sequences}
     assert any(each.get("required_prefix_token_ids") for each in worker.requests)  # NeMo Gym's own server sends none.
     return tasks, results, [by_name[each] for each in (b"a", b"b", b"c")]

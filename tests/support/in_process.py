@@ -3,8 +3,10 @@
 from contextlib import asynccontextmanager
 
 import anyio
+import httpx
 
 from gym_adapters.asgi.serve import AppServer
+from support.cluster import AUTHORIZED
 
 
 @asynccontextmanager
@@ -21,6 +23,17 @@ async def listening(app, port=0):
             yield f"http://127.0.0.1:{bound}"
         finally:
             server.should_exit = True
+
+
+@asynccontextmanager
+async def client_of(app):
+    """For an app that no other calls, and so needs no port."""
+    transport = httpx.ASGITransport(app)
+    async with (
+        app.router.lifespan_context(app),
+        httpx.AsyncClient(transport=transport, base_url="http://app", headers=AUTHORIZED) as client,
+    ):
+        yield client
 
 
 async def until(condition):

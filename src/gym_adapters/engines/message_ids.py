@@ -10,7 +10,7 @@ from gym_adapters.engines.fleet import Fleet, fleet_of
 from gym_adapters.engines.openai import chat_completion
 from gym_core import InputError, ModelReply, ModelRequest, SetupError, items
 from gym_core.capture.call import Scale
-from gym_core.capture.draft import Draft
+from gym_core.capture.draft import NO_IDS, Draft
 from gym_core.dialects import token_fields
 from gym_core.strict_json import JsonObject
 
@@ -44,6 +44,9 @@ class WithTokenIds(Engine):
     async def generate(self, request: ModelRequest) -> ModelReply:
         if self._workers is None:
             return await self._engine.generate(request)
+        if request.draft.generated:  # Another engine has left it in the store, and a worker cannot go on from it.
+            request.draft.mark_untrainable(NO_IDS)
+            request.draft.interrupt()
         prefix = _prefix_of(request)
         asked: JsonObject = token_fields.ASKING_A_WORKER | ({token_fields.REQUIRED_PREFIX: prefix} if prefix else {})
         # No seed: NeMo RL seeds its engines itself, and a group's members must differ under any key.
