@@ -179,6 +179,8 @@ class ModelTurns:
             self.over_limit = self.over_limit or conversation
             self.until_max_steps.cancel()
             await anyio.sleep_forever()
+        if params is not self.params:  # The agent has changed some.
+            params = self._steps.task.as_sampled(params)
         self._calls += 1
         if self._calls == _SUSPICIOUSLY_MANY_TURNS and max_steps is None:
             _log.warning("Rollout %s is at turn %d. Set max steps if it may never end.", self.rollout_id, self._calls)
