@@ -11,13 +11,14 @@ from gym_adapters.asgi import agent_app, environment_app, model_app, resources_a
 from gym_adapters.engines import OpenAIEngine
 from gym_adapters.engines.base import NoEngine
 from gym_core import SetupError
+from gym_core.dialects.expert_envelope import experts_in
 from support.cluster import counter_row
 from support.command import TOKEN
 from support.harness import row
-from support.ids_worker import IdsWorker
+from support.ids_worker import IdsWorker, WithExperts
 from support.in_process import client_of, listening
 from support.served import Counter
-from support.tokens import AB, END, ToyEngine, logprob_at
+from support.tokens import AB, END, ToyEngine, experts_at, logprob_at
 
 pytestmark = pytest.mark.anyio
 
@@ -122,6 +123,17 @@ async def test_a_worker_s_routed_experts_are_passed_on_as_they_came(worker, pref
     async with client_of(policy(OpenAIEngine(worker.url, "m"))) as client:
         [reply] = await ask(client, prefix, "responses", [USER])
     assert reply["routed_experts"] == "nrlre1:int8:1x1x1:/w==" and chained([reply])
+
+
+@pytest.mark.parametrize(("prefix", "status_without"), [("", 400), ("/ng-rollout/a", 200)])
+async def test_an_engine_s_routed_experts_cover_the_whole_sequence(prefix, status_without):
+    async with client_of(policy(WithExperts("able"))) as client:
+        [first] = await ask(client, prefix, "responses", [USER])
+        [second] = await ask(client, prefix, "responses", [USER, first, USER])
+        del first["routed_experts"]
+        without = await client.post(f"{prefix}/v1/responses", json={"input": [USER, first, USER]})
+    assert experts_in(second["routed_experts"]).tolist() == [*experts_at(chained([first, second])), [[0, 1], [0, 1]]]
+    assert without.status_code == status_without
 
 
 async def test_a_full_context_is_a_blank_reply_at_the_limit(worker):

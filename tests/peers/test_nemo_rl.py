@@ -20,10 +20,10 @@ from gym_adapters.asgi import agent_app, model_app
 from gym_adapters.engines import OpenAIEngine
 from support.cluster import AUTHORIZED, counter_row
 from support.command import TOKEN, read_jsonl, write_jsonl
-from support.ids_worker import IdsWorker
+from support.ids_worker import IdsWorker, WithExperts
 from support.in_process import listening, until
 from support.nemo import ROOT, WHEEL, Stack
-from support.tokens import AB, ToyEngine, logprob_at
+from support.tokens import AB, ToyEngine, experts_at, logprob_at
 
 pytestmark = [pytest.mark.anyio, pytest.mark.timeout(900)]
 needs_nemo_rl = pytest.mark.skipif("NEMO_RL_DIR" not in os.environ, reason="$NEMO_RL_DIR names no checkout")
@@ -106,7 +106,7 @@ async def test_their_actor_on_our_servers(tmp_path):
     with IdsWorker() as worker:
         async with (
             listening(model_app(OpenAIEngine(worker.url, "m"), **options)) as on_workers,
-            listening(model_app(ToyEngine(*REPLIES), **options)) as on_an_engine,
+            listening(model_app(WithExperts(*REPLIES), **options)) as on_an_engine,
             listening(agent_app(on_workers, Adder)) as first,
             listening(agent_app(on_an_engine, Adder)) as second,
             httpx.AsyncClient(headers=AUTHORIZED) as client,
@@ -119,6 +119,11 @@ async def test_their_actor_on_our_servers(tmp_path):
                 assert_equals_rows(batches[name], [row for reply in replies for row in reply.json()["rows"]])
                 assert batches[name]["loss_multiplier"] == [1, 0]
     assert (batches["workers"]["total_reward"], batches["engine"]["total_reward"]) == ([1.25, 1.25], [1.25, 0.25])
+    routed = batches["engine"]
+    for experts, ids, length in zip(
+        routed["routed_experts"], routed["token_ids"], routed["input_lengths"], strict=True
+    ):
+        assert experts[: length - 1] == experts_at(ids[:length])
     # A worker refuses a request with any other.
     assert {(each["temperature"], each["top_p"]) for each in worker.requests} == {(0.7, 0.9)}
 

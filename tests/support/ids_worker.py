@@ -2,8 +2,20 @@
 
 import json
 
+from attrs import evolve
+
 from support.http_server import JsonServer
-from support.tokens import END, ToyTokenizer, logprob_at
+from support.tokens import END, ToyEngine, ToyTokenizer, experts_at, logprob_at
+
+
+class WithExperts(ToyEngine):
+    """An engine that takes ids, and gives routed experts at the end of each reply."""
+
+    async def sample(self, sampling):
+        ids = list(sampling.prompt_ids)
+        async for chunk in super().sample(sampling):
+            ids += chunk.ids
+            yield evolve(chunk, routed_experts=experts_at(ids, sampling.experts_from)) if chunk.finish else chunk
 
 
 class IdsWorker(JsonServer):

@@ -86,7 +86,7 @@ class ModelService(PolicyService[HarnessRollout, ModelRequest]):
             with self.step(self._entry(caller), "model call", StepType.REPLAY) as running:
                 if reply is None:
                     reply = await self._sample(rollout, attempt, step, asked, params)
-                response = self._as_delivered(Response(strict_json.loads(reply)), rollout.journal.tree)
+                response = self._as_delivered(Response(strict_json.loads(reply)), rollout.journal.tree, asked)
                 await self.until(lambda: self.gate.may_deliver(running))
                 await self._store.write(rollout.deliver(attempt, step)).wait()
         except BaseException:
@@ -103,11 +103,11 @@ class ModelService(PolicyService[HarnessRollout, ModelRequest]):
             await self.until(lambda: self.gate.may_deliver(running))
         if call:
             tree.add(call)
-        return self._as_delivered(response, tree)
+        return self._as_delivered(response, tree, asked)
 
-    def _as_delivered(self, response: Response, tree: CallTree) -> Response:
+    def _as_delivered(self, response: Response, tree: CallTree, asked: ModelCall) -> Response:
         """The ids are added last, so that a saved reply does not hold them a second time."""
-        return token_fields.attached(response, tree) if self.settings.returns_token_ids else response
+        return token_fields.attached(response, tree, asked.carried) if self.settings.returns_token_ids else response
 
     async def take_pause(self, pause: Pause) -> None:
         """It is stored, so that a restart in the middle of a weight update samples nothing."""

@@ -12,8 +12,10 @@ from attrs import evolve, frozen
 from gym_core import items
 from gym_core.capture.call import Call
 from gym_core.capture.draft import NO_IDS, Draft, Parent
-from gym_core.capture.tree import CallTree
+from gym_core.capture.experts import RoutedExperts
+from gym_core.capture.tree import SOME_EXPERTS, CallTree
 from gym_core.conversation import Conversation
+from gym_core.dialects.expert_envelope import envelope_of, experts_in
 from gym_core.errors import EngineError, InputError
 from gym_core.items import Item
 from gym_core.model_call import Response
@@ -27,6 +29,8 @@ ASKING_A_WORKER = {"logprobs": True, "top_logprobs": 0, "return_tokens_as_token_
 """With these in a chat request, NeMo RL's workers tell the tokens."""
 REQUIRED_PREFIX = "required_prefix_token_ids"
 
+_CARRIED = "carried"
+
 
 @frozen
 class Carried:
@@ -35,6 +39,8 @@ class Carried:
     call: Call
     later_items: int
     """How many items of the conversation follow that reply."""
+    experts: object = None
+    """Its routed experts, unread: they are large, and a worker needs none back."""
 
     def new_draft(self, conversation: Conversation) -> tuple[CallTree, Draft]:
         """For a call of which nothing is kept."""
@@ -60,7 +66,7 @@ def taken_from(body: Any) -> tuple[Any, Carried | None]:
         return body, None
     try:
         call = call_in(entries[last])
-        carried = Carried(call, len(Conversation(entries[last + 1 :])))
+        carried = Carried(call, len(Conversation(entries[last + 1 :])), entries[last].get(ROUTED_EXPERTS))
     except InputError as error:
         raise InputError(f"{name}.{last}: {error} Send each reply back as it came.") from None
     return body | {name: list(map(_without_tokens, entries))}, carried
@@ -71,21 +77,24 @@ def call_in(message: Mapping[str, Any]) -> Call:
         raise InputError(f"It has no list {missing[0]}.")
     if not message[PROMPT]:
         raise InputError(f"Its {PROMPT} is empty.")
-    return Call("carried", None, message[PROMPT], message[GENERATED], message[LOGPROBS], finish="stop")
+    return Call(_CARRIED, None, message[PROMPT], message[GENERATED], message[LOGPROBS], finish="stop")
 
 
-def attached(response: Response, tree: CallTree) -> Response:
+def attached(response: Response, tree: CallTree, carried: Carried | None) -> Response:
     """The response with its call's tokens. A reply without them would pass for prompt, so it is refused."""
     call = tree.calls.get(response["id"])
     if call is None:  # The prompt did not fit.
         return response
     if call.untrainable or not call.generated:
         raise EngineError(f"The reply can carry no token ids: {call.untrainable or NO_IDS}.", retryable=False)
-    fields = {
+    fields: JsonObject = {
         PROMPT: (tree.tokens(call.parent) + call.prompt).tolist(),
         GENERATED: call.generated.tolist(),
         LOGPROBS: call.logprobs.tolist(),
     }
+    if call.routed_experts is not None:
+        length = len(fields[PROMPT]) + len(call.generated)
+        fields[ROUTED_EXPERTS] = envelope_of(_experts_up_to(call, tree, carried, length))
     return Response(response | {"output": on_the_last(response.output, fields, f"msg_{call.id}")})
 
 
@@ -106,6 +115,20 @@ def only_on_the_last(history: Iterable[Item]) -> list[Item]:
     if last is None:
         return entries
     return [*map(_without_tokens, entries[:last]), *entries[last:]]
+
+
+def _experts_up_to(last: Call, tree: CallTree, carried: Carried | None, length: int) -> RoutedExperts:
+    """NeMo RL wants them for the whole sequence, with a filler for its last token, which was never routed."""
+    pieces = []
+    for call in reversed(list(tree.lineage(last.id))):
+        if carried and call.id == _CARRIED:
+            pieces.append(experts_in(carried.experts)[:-1])
+        elif call.routed_experts is not None:
+            pieces.append(call.routed_experts)
+    experts = RoutedExperts.joined(pieces)
+    if len(experts) != length - 1:
+        raise EngineError(f"The reply can carry no routed experts: {SOME_EXPERTS}.", retryable=False)
+    return experts.filled_to(length)
 
 
 def _last_with_tokens(entries: list[Any]) -> int | None:
