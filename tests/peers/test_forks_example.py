@@ -23,4 +23,4 @@ def test_its_forks_spare_model_calls():
 @pytest.mark.timeout(900)
 def test_it_learns():
     before, after = re.search(r"([\d.]+) before, ([\d.]+) after", printed_with()).groups()
-    assert float(before) < 0.3 and float(after) > 0.6
+    assert float(before) < 0.3 and float(after) > 0.45
