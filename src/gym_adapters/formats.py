@@ -39,6 +39,8 @@ def padded(rows: Iterable[TrainingRow], *, pad_id: int, arrays: Arrays = "torch"
         "rollout_ids": [row.rollout_id for row in rows],
         "group_ids": [row.group_id for row in rows],
     }
+    if any(row.seat for row in rows):  # Opponents in one group must not share a baseline.
+        batch["seats"] = [row.seat for row in rows]
     if any(map(_rewarded_calls, rows)):
         batch["turn_rewards"] = table(map(_turn_rewards_by_token, rows), 0.0, "float32")
     if any(row.routed_experts for row in rows):

@@ -154,8 +154,9 @@ class Server:
         return f"{self.address} answered {response.status_code}{after}: {self.excerpt(response.text)}"
 
     def excerpt(self, text: str) -> str:
-        hidden = text.replace(self._api_key, "[key]") if len(self._api_key) > 3 else text
-        return " ".join(hidden[:2000].split())[:300]
+        for secret in (self._api_key, *self._key_headers.values()):
+            text = text.replace(secret, "[key]") if len(secret) > 3 else text
+        return " ".join(text[:2000].split())[:300]
 
     async def aclose(self) -> None:
         await self._connections.aclose()

@@ -30,7 +30,8 @@ def public_names_of(package: str, *later: str) -> tuple[Callable[[str], Any], Ca
     """The package's `__getattr__` and `__dir__`. Its `_public` module has the names, and so may `later` ones."""
 
     def load(wanted: str = "") -> dict[str, Any]:
-        names, public = vars(sys.modules[package]), {}
+        names = vars(sys.modules[package])
+        public: dict[str, Any] = {}
         for module in ("_public", *later):
             public |= _public_of(package, module)
             names.update(public)

@@ -236,3 +236,11 @@ def test_settings_under_two_implementations_are_refused_with_the_remedy(gym):
     tree = {"policy_model": {"responses_api_models": {"gym_core": {"port": 0}, "vllm_model": {"num_workers": 4}}}}
     env = {"NEMO_GYM_CONFIG_DICT": json.dumps(tree), "NEMO_GYM_CONFIG_PATH": "policy_model"}
     assert "both gym_core and vllm_model" in gym("serve", env=env, status=1).stderr
+
+
+@pytest.mark.parametrize("prefix", ["", "/ng-rollout/a"])
+async def test_the_ids_on_a_reply_do_not_hide_an_edit_before_it(prefix):
+    async with client_of(policy(engine := ToyEngine("yes"))) as client:
+        reply = await ask(client, prefix, "responses", [{"role": "user", "content": "My card is ACE"}])
+        await ask(client, prefix, "responses", [{"role": "user", "content": "My card is TWO"}, *reply, USER])
+    assert b"TWO" in bytes(token for token in engine.samplings[-1].prompt_ids if token < 256)

@@ -47,11 +47,12 @@ class HeldOnce(ToyEngine):
 
 
 @asynccontextmanager
-async def servers(folder, *, typed=False):
+async def servers(folder, *, typed=False, has_store=True):
+    store = folder / "policy.sqlite" if has_store else None
     engine, shared = HeldOnce(), {"control_token": TOKEN, "checkpoint_root": folder}
     limits = {"step_timeout": LIMIT, "max_attempts": 1}
     async with AsyncExitStack() as stack:
-        model = await stack.enter_async_context(listening(model_app(engine, step_timeout=LIMIT, **shared)))
+        model = await stack.enter_async_context(listening(model_app(engine, step_timeout=LIMIT, store=store, **shared)))
         tools = await stack.enter_async_context(listening(resources_app(Plain, **shared)))
         urls = [model, tools, await stack.enter_async_context(listening(agent_app(model, tools, **limits, **shared)))]
         if typed:
@@ -127,6 +128,12 @@ async def test_the_documented_call(tmp_path, monkeypatch):
         async with names["rollouts_on"](agent, model, tools, 7) as rollouts:
             await rollouts.submit(row())
             assert versions(await only_row(rollouts)) == [(7, 7)]
+
+
+async def test_a_model_server_that_would_forget_its_version_is_refused(tmp_path):
+    async with servers(tmp_path, has_store=False) as served:
+        with pytest.raises(InputError, match="--store"):
+            await served.opened(version=1).__aenter__()
 
 
 async def test_the_next_run_ends_a_pause_that_was_left_behind(tmp_path):

@@ -232,3 +232,30 @@ async def test_another_agent_s_calls_to_our_server_get_plain_replies():
         assert (await client.post("/pay", json={"amount": 1})).text == "Paid."
         move = await client.post(RESPOND, json={"message": "a"})
     assert move.json() == {"observation": "Next.", "done": False}
+
+
+async def test_turn_rewards_go_by_the_order_of_asking_and_a_tasks_fields_are_no_rewards():
+    second_has_answered = anyio.Event()
+
+    async def script(request):
+        if request.messages[0]["content"] == "first":
+            await second_has_answered.wait()
+        return request.messages[0]["content"]
+
+    class Graded(Resources):
+        def verify(self, response):
+            return {"reward": 0, "turn_rewards": [1, -1]}
+
+    class Both(Agent):
+        async def run(self, episode):
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(lambda: episode.model("first", seat="x"))
+                await anyio.wait_all_tasks_blocked()
+                await episode.model("second", seat="o")
+                second_has_answered.set()
+            return "Done."
+
+    task = row(seat_rewards={"x": 9}, reward_components={"format": 0.3})
+    rows = (await run_one(Graded, script, task, agent=Both)).training_rows()
+    assert {each.seat: (each.calls[0]["reward"], each.reward) for each in rows} == {"x": (1, 0), "o": (-1, 0)}
+    assert not any(each.reward_components for each in rows)

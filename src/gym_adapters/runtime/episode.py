@@ -181,12 +181,12 @@ class ModelTurns:
             await anyio.sleep_forever()
         if params is not self.params:  # The agent has changed some.
             params = self._steps.task.as_sampled(params)
-        self._calls += 1
+        number, self._calls = self._calls, self._calls + 1
         if self._calls == _SUSPICIOUSLY_MANY_TURNS and max_steps is None:
             _log.warning("Rollout %s is at turn %d. Set max steps if it may never end.", self.rollout_id, self._calls)
 
         digest_of = partial(self._digest_of, conversation, params)
-        generate = partial(self._generate, self._calls - 1, conversation, params)
+        generate = partial(self._generate, number, conversation, params)
         stored, was_saved = await self._steps.take(StepKind.MODEL, digest_of, MODEL_CALL, generate)
         response = Response(stored)
         if was_saved:
@@ -197,7 +197,7 @@ class ModelTurns:
             self._counts.new_turns += 1
         if response.output or response["usage"]["output_tokens"]:
             self._sampled.append(response["id"])
-        self.transcript.add(conversation, response, seat)
+        self.transcript.add(conversation, response, seat, number)
         return response
 
     async def settle(self) -> None:

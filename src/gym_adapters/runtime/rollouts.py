@@ -296,7 +296,11 @@ class Rollouts:
         self._check_usable()
         self._checkpointer.pauses.check()
         self._hold(True)
-        await self._checkpointer.pauses.tell(self.version, paused=True)
+        try:
+            await self._checkpointer.pauses.tell(self.version, paused=True)
+        except BaseException:
+            self._hold(self.is_paused)  # So a wait still ends, by its timeouts if some servers have paused.
+            raise
         await self._services.generations.pause()
         self._changed.notify()
 

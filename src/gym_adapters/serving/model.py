@@ -55,6 +55,7 @@ class ModelService(PolicyService[HarnessRollout, ModelRequest]):
         async with super().opened():
             self._generations = Generations(self.engine, self._timeouts, self.settings.step_timeout, self._waits)
             self._signatures, self._omission_warning = SignatureMemory(), OmissionWarning()
+            self._recent = token_fields.RecentReplies()
             self._pausing = anyio.Lock()
             await self._adopt(Pause.from_record((await self._store.read(pauses.OWNER)).get(pauses.SLOT)))
             if self._generations.is_paused:
@@ -69,12 +70,16 @@ class ModelService(PolicyService[HarnessRollout, ModelRequest]):
         """Answer one call. Cancelling it keeps its prefix for a retry."""
         rollout_id = asked.caller.episode.rollout_id if asked.caller.episode else ""
         conversation = self._signatures.restored(rollout_id, asked.conversation)
-        response = await self._answer(evolve(asked, conversation=conversation))
+        carried, params = asked.carried, self.settings.applied_to(asked)
+        if carried and self._recent.is_edited(carried, asked.conversation, params):
+            carried = None
+        response = await self._answer(evolve(asked, conversation=conversation, carried=carried), params)
+        self._recent.note(response, asked.conversation, params)
         self._signatures.note(rollout_id, conversation, response.output)
         return response
 
-    async def _answer(self, asked: ModelCall) -> Response:
-        caller, conversation, params = asked.caller, asked.conversation, self.settings.applied_to(asked)
+    async def _answer(self, asked: ModelCall, params: JsonObject) -> Response:
+        caller, conversation = asked.caller, asked.conversation
         await self.admit(Request.GENERATE, caller)
         if caller.episode is None or not asked.segments.is_trained:
             return await self._answer_and_forget(asked, params)
@@ -123,6 +128,9 @@ class ModelService(PolicyService[HarnessRollout, ModelRequest]):
         self._timeouts.hold(pause.paused, "pause")
         if not pause.paused:
             generations.release()
+
+    def extras(self) -> JsonObject:
+        return super().extras() | {"stores_pauses": self._store.is_durable}
 
     async def captured(self, key: str) -> tuple[list[Call], list[str]] | None:
         rollout, episode = await self._readable(key)

@@ -62,7 +62,7 @@ class StagingService(PolicyService[StagedLedger, StagedCall | None]):
             ledger = await self._writable(caller, caller.episode)
             self._store.write(ledger.admit(caller.episode))
         with self.step(self._entry(caller), "model call", StepType.REPLAY) as running:
-            if ledger and caller.episode and asked.wants_capture:
+            if ledger and caller.episode and asked.wants_capture and asked.segments.is_trained:
                 said, agent = request_items(asked.body), asked.segments.agent_instance
                 call = ledger.begin(caller.episode, call_id, time.time(), said, params, agent)
             try:

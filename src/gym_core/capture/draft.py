@@ -228,7 +228,7 @@ class Draft:
         if not (self.generated or output):
             return None
         # With no output, the same request again would look like its continuation.
-        ending = _envelope(params) + (request + output).digest if output else None
+        ending = envelope_digest(params) + (request + output).digest if output else None
         if self._experts and self.unrouted:
             self.mark_untrainable(SOME_EXPERTS)
         if self.untrainable or self.scale is None or not self.generated:
@@ -258,7 +258,7 @@ def find_parent(
 
     Of two replies with one text either will do: the engine is sent the chosen one's tokens, which makes them true.
     """
-    envelope = _envelope(params)
+    envelope = envelope_digest(params)
     for length, beginning in conversation.prefixes():
         candidates = tree.ending_with(envelope + beginning)
         for allowed in preferences:
@@ -295,7 +295,7 @@ def cut_regenerate_reason(params: Mapping[str, Any]) -> str | None:
     return next((name for name in _CONSTRAINTS if body.get(name) is not None), None)
 
 
-def _envelope(params: Mapping[str, Any]) -> str:
+def envelope_digest(params: Mapping[str, Any]) -> str:
     """Stands for all that a template renders besides the conversation."""
     options = params.get(chat.EXTRA, {}).get("chat_template_kwargs")
     return digest(params.get("instructions"), params.get("tools") or None, params.get("reasoning"), options)[:16]

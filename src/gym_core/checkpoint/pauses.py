@@ -19,7 +19,8 @@ OWNER, SLOT = "pause", "pause"
 
 NEEDS_OUR_MODEL_SERVER = (
     "An EpisodeServer calls the model itself, so only a gym-core model server can pause it or give its tokens a "
-    "version. Start that with checkpoint.policy on (--policy), and name it in participants=."
+    "version. Start that with checkpoint.policy on (--policy) and with a --store, so that a restart forgets neither, "
+    "and name it in participants=."
 )
 
 
@@ -44,4 +45,4 @@ def servers_to_tell(statuses: Mapping[str, Status]) -> list[str]:
 def can_pause(statuses: Mapping[str, Status]) -> bool:
     """One policy that went on sampling would be enough to spoil a row."""
     models = [each for each in statuses.values() if each.kind is Kind.MODEL]
-    return bool(models) and all(EXTENSION in each.features for each in models)
+    return bool(models) and all(each.stores_pauses for each in models)

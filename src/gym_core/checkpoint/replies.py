@@ -53,6 +53,8 @@ class Status(Lenient):
     features: list[str] = []
     epoch: int = 0
     checkpoint_root: str | None = None
+    stores_pauses: bool = False
+    """Whether a model server comes back from a restart in the trainer's pause and version."""
     calls: list[Kind] = []
     """The kinds of participant that it calls."""
 

@@ -4,6 +4,7 @@ The last item of each reply carries all that the model saw and all that it sampl
 came, so the next prompt can go on from those very tokens although the server has kept nothing.
 """
 
+from collections import OrderedDict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -11,12 +12,13 @@ from attrs import evolve, frozen
 
 from gym_core import items
 from gym_core.capture.call import Call
-from gym_core.capture.draft import NO_IDS, Draft, Parent
+from gym_core.capture.draft import NO_IDS, Draft, Parent, envelope_digest
 from gym_core.capture.experts import RoutedExperts
 from gym_core.capture.tree import SOME_EXPERTS, CallTree
 from gym_core.conversation import Conversation
 from gym_core.dialects.expert_envelope import envelope_of, experts_in
 from gym_core.errors import EngineError, InputError
+from gym_core.identity import sha256
 from gym_core.items import Item
 from gym_core.model_call import Response
 from gym_core.strict_json import JsonObject
@@ -30,6 +32,7 @@ ASKING_A_WORKER = {"logprobs": True, "top_logprobs": 0, "return_tokens_as_token_
 REQUIRED_PREFIX = "required_prefix_token_ids"
 
 _CARRIED = "carried"
+_MOST_REMEMBERED = 2**16
 
 
 @frozen
@@ -55,7 +58,34 @@ class Carried:
         end = len(conversation) - self.later_items
         if call_id is None or rest or tree.calls[call_id].request_length != _start_of_reply(conversation, end):
             return None
-        return Parent(tree.calls[call_id], end)
+        # The client has these tokens as they are, so the next prompt goes on from them even after a stop string.
+        return Parent(evolve(tree.calls[call_id], finish=self.call.finish), end)
+
+
+class RecentReplies:
+    """What each reply's tokens were an answer to. They stand for all before it, so they must not hide an edit there."""
+
+    def __init__(self) -> None:
+        self._requests: OrderedDict[str, set[str]] = OrderedDict()
+
+    def note(self, response: Response, conversation: Conversation, params: Mapping[str, Any]) -> None:
+        if GENERATED in (fields := fields_of(response.output)):
+            name = _name_of(call_in(fields))
+            self._requests.setdefault(name, set()).add(envelope_digest(params) + conversation.digest)
+            self._requests.move_to_end(name)
+            if len(self._requests) > _MOST_REMEMBERED:
+                self._requests.popitem(last=False)
+
+    def is_edited(self, carried: Carried, conversation: Conversation, params: Mapping[str, Any]) -> bool:
+        """False for a reply that is not remembered, as after a restart."""
+        length = _start_of_reply(conversation, len(conversation) - carried.later_items)
+        asked = next((digest for count, digest in conversation.prefixes() if count == length), "")
+        known = self._requests.get(_name_of(carried.call))
+        return known is not None and envelope_digest(params) + asked not in known
+
+
+def _name_of(call: Call) -> str:
+    return sha256(call.prompt.tobytes(), call.generated.tobytes())
 
 
 def taken_from(body: Any) -> tuple[Any, Carried | None]:

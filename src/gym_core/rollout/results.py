@@ -20,6 +20,9 @@ SEED = "_gym_seed"
 _SHADOWED, _ADDED = "_gym_task_fields", "_gym_verifier_fields"
 """In a result: the task's own values of the fields that the verifier replaced, and the names of those that it added."""
 
+ONLY_OF_A_VERDICT = ("seat_rewards", "reward_components")
+"""Trainers read these as rewards, so a task's own field of that name goes among the shadowed ones."""
+
 _OF_THE_RESULT = ("response", "reward", "mask_sample", "failure_kind", "failure_reason")
 _NESTED = ("output", "usage", "metadata", "incomplete_details")
 _NOT_FIELDS = ("response", PARAMS, "mask_sample")
@@ -121,10 +124,11 @@ def is_index(value: object) -> TypeGuard[int]:
 def with_verdict(fields: JsonObject, verdict: JsonObject) -> JsonObject:
     """A result's fields, from which `task_of` gets the task's back."""
     shadowed = {key: value for key, value in fields.items() if verdict.get(key, value) != value}
-    shadowed |= {key: fields[key] for key in _OF_THE_RESULT if key in fields}
+    shadowed |= {key: fields[key] for key in (*_OF_THE_RESULT, *ONLY_OF_A_VERDICT) if key in fields}
     added = [key for key in verdict if key not in fields and key not in (*_OF_THE_RESULT, PARAMS) and key[:4] != "_ng_"]
     notes = {name: note for name, note in ((_SHADOWED, shadowed), (_ADDED, added)) if note}
-    return {**fields, "mask_sample": False, **verdict, **notes}
+    shown = {key: value for key, value in fields.items() if key not in ONLY_OF_A_VERDICT}
+    return {**shown, "mask_sample": False, **verdict, **notes}
 
 
 def seed_of(result: JsonObject, default: int) -> int:

@@ -1,5 +1,6 @@
 """From the turns of an episode to the response that is scored and the row that is kept."""
 
+from bisect import bisect
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,7 +11,7 @@ from gym_core.answers import with_reasoning_apart
 from gym_core.conversation import Addition, Conversation
 from gym_core.model_call import ModelReply, Response, did_not_fit, usage
 from gym_core.rollout.outcome import FailureKind, StepFailed
-from gym_core.rollout.results import with_verdict
+from gym_core.rollout.results import ONLY_OF_A_VERDICT, with_verdict
 from gym_core.rollout.task import PARAMS, Task
 from gym_core.rollout.turns import SEAT_REWARDS, TURN_REWARDS, TURNS, ModelTurn, turns_in
 from gym_core.strict_json import JsonObject, finite
@@ -31,19 +32,25 @@ class Transcript:
     _blanks: list[tuple[Conversation, Response]] = field(factory=list)
     """The replies with neither text nor calls, each with its prompt."""
     _turns: list[ModelTurn] = field(factory=list)
+    _numbers: list[int] = field(factory=list)
+    _latest: ModelTurn | None = None
     _turn_of: dict[str, ModelTurn] = field(factory=dict)
     """By the id of its response, and of each of its tool calls."""
     _input_tokens: int = 0
     _output_tokens: int = 0
 
-    def add(self, prompt: Conversation, response: Response, seat: str | None = None) -> None:
+    def add(self, prompt: Conversation, response: Response, seat: str | None = None, number: int = 0) -> None:
+        """`number` is its place among the calls as they were asked for. Parallel ones answer in any order."""
         self._last = Response(response)
         if not (did_not_fit(response) or response.tool_calls or items.assistant_texts(response.output)):
             self._blanks.append((prompt, self._last))
         if not did_not_fit(response):
-            self._turns.append(ModelTurn(response["id"], seat))
+            turn = self._latest = ModelTurn(response["id"], seat)
+            place = bisect(self._numbers, number)
+            self._numbers.insert(place, number)
+            self._turns.insert(place, turn)
             for each in (response, *response.tool_calls):
-                self._turn_of[each["id"]] = self._turns[-1]
+                self._turn_of[each["id"]] = turn
         self._input_tokens += response["usage"]["input_tokens"]
         self._output_tokens += response["usage"]["output_tokens"]
 
@@ -54,8 +61,7 @@ class Transcript:
 
     def turn_behind(self, cause: Mapping[str, Any] | None) -> ModelTurn | None:
         """The turn that a response or a tool call is from. For any other, the latest."""
-        latest = self._turns[-1] if self._turns else None
-        return self._turn_of.get(cause.get("id", ""), latest) if cause else latest
+        return self._turn_of.get(cause.get("id", ""), self._latest) if cause else self._latest
 
     def note_game_over(self) -> None:
         """A game that ends by its own rules is whole, even if its last move ran into the token limit."""
@@ -84,7 +90,8 @@ class Transcript:
         _check_seats(turns, verdict.get(SEAT_REWARDS))
         if (rewards := verdict.get(TURN_REWARDS)) is not None:
             response = Response(response | {TURNS: [turn.to_json() for turn in _rewarded(turns, rewards)]})
-        return {**row, **with_verdict(self.task.fields, verdict), PARAMS: row[PARAMS], "response": response}
+        request = {name: value for name, value in row.items() if name not in ONLY_OF_A_VERDICT}
+        return {**request, **with_verdict(self.task.fields, verdict), PARAMS: row[PARAMS], "response": response}
 
     def _with_blank_replies_shown(self, conversation: Conversation) -> Conversation:
         """Each gets an empty message. Without it a verifier would grade the reply before, and a replay skip a move."""
