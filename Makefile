@@ -15,7 +15,7 @@ export GYM_BWRAP ?= $(abspath $(BWRAP))
 # Without cached bytecode each child process compiles its imports again, which slows the tests and skews start times.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-slow test-thorough test-fast test-oldest test-engines test-vllm test-sglang check test-all smoke coverage soak bench clean
+.PHONY: run test test-slow test-thorough test-fast test-oldest check-resolution test-engines test-vllm test-sglang check test-all smoke coverage soak bench clean
 
 run: $(MODELS)/.ready
 	$(MODELS)/bin/gym eval run --environment guess_number --num-repeats 4 --output results/guess_number.jsonl
@@ -39,6 +39,9 @@ test-oldest: $(DEV)/.ready $(BWRAP)
 	$(DEV)/bin/uv pip install -q -p .venv-oldest -r .venv-oldest/lowest.txt -r requirements/tools.txt -e .
 	.venv-oldest/bin/pytest -q $(PARALLEL)
 
+check-resolution: $(DEV)/.ready
+	scripts/check-resolution
+
 check: $(DEV)/.ready
 	$(DEV)/bin/ruff check .
 	$(DEV)/bin/ruff format --check .
@@ -46,10 +49,10 @@ check: $(DEV)/.ready
 	$(DEV)/bin/lint-imports
 
 # Real models and real peers. `smoke` is one test for each.
-test-all: test test-slow test-thorough $(MODELS)/.peers-ready
+test-all: test test-slow test-thorough $(MODELS)/.peers-ready $(PEERS)/.trainers-ready
 	scripts/offline $(MODELS)/bin/pytest -q tests/peers
 
-smoke: $(MODELS)/.peers-ready $(BWRAP)
+smoke: $(MODELS)/.peers-ready $(PEERS)/.trainers-ready $(BWRAP)
 	scripts/offline $(MODELS)/bin/pytest -q tests/peers -m smoke
 
 # Real vLLM and SGLang on a CPU, one after the other. Set ENGINES to keep their 3 GB in another folder.
@@ -124,6 +127,10 @@ $(ENGINES)/vllm-env/.ready $(ENGINES)/sglang-env/.ready: $(ENGINES)/%-env/.ready
 
 $(MODELS)/.peers-ready: $(DEV)/.ready $(MODELS)/.tests-ready scripts/install-peers scripts/to_gguf.py
 	scripts/install-peers $(PEERS) $(DEV) $(MODELS)
+	touch $@
+
+$(PEERS)/.trainers-ready: $(MODELS)/.tests-ready scripts/install-trainers requirements/verl.txt requirements/skyrl.txt
+	scripts/install-trainers $(PEERS) $(MODELS)
 	touch $@
 
 $(PEERS)/bubblewrap/bin/bwrap:

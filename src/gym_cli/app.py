@@ -21,6 +21,9 @@ app.add_typer(env.app, name="env")
 app.command("list")(catalog.list_)
 app.command()(catalog.search)
 
+# Older versions of Typer, which trainers pin, do not export the base of their usage errors.
+_USAGE_ERROR: type[Exception] = next(each for each in typer.BadParameter.__mro__ if Exception in each.__bases__)
+
 _REMEDIES = {
     "run_changed": " Put that back to continue, start again with --overwrite, or go on with --allow-changes.",
     "journal_damaged": " (--overwrite starts again; the results file is untouched until then.)",
@@ -48,7 +51,7 @@ def run(arguments: list[str]) -> NoReturn:
     logger.propagate = False
     try:
         status = typer.main.get_command(app).main(arguments or ["--help"], "gym", standalone_mode=False)
-    except typer.TyperException as error:
+    except _USAGE_ERROR as error:
         command = getattr(getattr(error, "ctx", None), "command_path", "gym")
         message = getattr(error, "format_message", error.__str__)()
         status = output.fail("usage", f"{message.rstrip('.')}. See '{command} --help'.", 2)

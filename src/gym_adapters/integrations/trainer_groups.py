@@ -1,0 +1,151 @@
+"""Plays one group for a trainer that keeps the loop to itself, and tells nobody of its checkpoints or restarts."""
+
+import logging
+import statistics
+from collections.abc import Mapping, Sequence
+from contextlib import AsyncExitStack
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+from attrs import frozen
+
+from gym_adapters.integrations.client_engine import ClientEngine, ClientReply
+from gym_adapters.integrations.group_journals import GroupJournal, journals_in
+from gym_adapters.integrations.saved_weights import SavedWeights
+from gym_adapters.integrations.trainer_options import TrainerOptions
+from gym_adapters.runtime.rollouts import Rollouts
+from gym_adapters.threads import in_thread
+from gym_core import Group, InputError, Outcome, RunChangedError, TrainingRow, strict_json
+from gym_core.identity import digest
+from gym_core.rollout.task import PARAMS
+from gym_core.strict_json import JsonObject
+
+_log = logging.getLogger(__name__)
+
+_ALL_AT_ONCE = 2**20  # The trainer decides how many rollouts are in flight.
+
+
+@frozen
+class Played:
+    """One rollout. It has no rows if it cannot be trained on."""
+
+    outcome: Outcome
+    rows: list[TrainingRow]
+
+
+@frozen(kw_only=True)
+class GroupPlayer:
+    options: TrainerOptions
+    weights: SavedWeights
+    journal_folder: Path | None
+    most_turns: int | None
+    template_kwargs: Mapping[str, Any]
+    fixed: Mapping[str, Any]
+    """The trainer's other settings, such as its lengths. Turns that were sampled under others are not reused."""
+
+    async def play(self, engine: ClientEngine, row: JsonObject, *, size: int, index: str, version: int) -> list[Played]:
+        """`index` is the task's place in the dataset, and `version` how many steps the weights are trained for."""
+        # The id seeds the environment: the same problem after a restart, and another in the next epoch.
+        group_id = f"{version}.{digest(row, index)[:16]}"
+        async with AsyncExitStack() as stack:
+            journal = None
+            if self.journal_folder and (weights := await in_thread(self.weights.name_of, version)):
+                task = digest(group_id, self.options.environment, engine.params)
+                claim = journals_in(self.journal_folder).claim(version, weights, task)
+                journal = await stack.enter_async_context(claim)
+                engine.before_saving = partial(_mark_if_mixed, journal, version)
+            rollouts = await self._open(stack, engine, journal)
+            group = await rollouts.run(row, size=size, group_id=group_id, timeout=self.options.timeout)
+        return _members_of(group)[:size]
+
+    async def _open(self, stack: AsyncExitStack, engine: ClientEngine, journal: GroupJournal | None) -> Rollouts:
+        if journal is None:
+            return await stack.enter_async_context(self._rollouts(engine, None))
+        if not await in_thread(lambda: journal.is_mixed):
+            try:
+                return await stack.enter_async_context(self._rollouts(engine, journal.path))
+            except RunChangedError as error:
+                _log.warning("The saved turns in %s are not reused. %s", journal.path, error)
+        rollouts = await stack.enter_async_context(self._rollouts(engine, journal.path, overwrite=True))
+        await in_thread(journal.clear_mark)
+        return rollouts
+
+    def _rollouts(self, engine: ClientEngine, path: Path | None, *, overwrite: bool = False) -> Rollouts:
+        arguments = self.options.for_rollouts(self.most_turns)
+        arguments["bind"] = {**arguments["bind"], **self.fixed}
+        # The engine applies the trainer's settings. Naming them here too keeps the results' requests true.
+        sampling = {**self.options.sampling, **{name: engine.params[name] for name in ("temperature", "top_p")}}
+        if self.template_kwargs:
+            sampling["chat_template_kwargs"] = {**sampling.get("chat_template_kwargs", {}), **self.template_kwargs}
+        # A failure that was saved may have come from the dying job's servers, so it is tried again.
+        return Rollouts(
+            engine=engine,
+            journal=path,
+            sampling=sampling,
+            concurrency=_ALL_AT_ONCE,
+            overwrite=overwrite,
+            retry_failed="resume",
+            **arguments,
+        )
+
+
+def task_row(messages: Any, fields: Mapping[str, Any]) -> JsonObject:
+    """A row of ours from a trainer's prompt and the other fields of its dataset's row."""
+    try:
+        row: JsonObject = strict_json.loads(strict_json.dumps({**fields, PARAMS: fields.get(PARAMS) or {}}))
+        row[PARAMS] = {**row[PARAMS], "input": strict_json.loads(strict_json.dumps(messages))}
+    except (TypeError, ValueError) as error:
+        raise InputError(f"A task must hold only JSON values, and {PARAMS} must be an object: {error}.") from None
+    return row
+
+
+def main_branch(rows: Sequence[TrainingRow]) -> TrainingRow:
+    """For a trainer that takes one row for each rollout."""
+    if len(rows) > 1:
+        _warn_of_branches()
+    return max(rows, key=lambda row: sum(row.token_mask))
+
+
+def filler_row(token: int, reward: float) -> TrainingRow:
+    """Stands in a failed rollout's place, for a trainer that needs a row there. It has no token to train on."""
+    return TrainingRow(
+        rollout_id="",
+        branch=0,
+        reward=reward,
+        prompt_len=1,
+        token_ids=[token] * 2,
+        token_mask=[0, 0],
+        logprobs=[0.0] * 2,
+    )
+
+
+def neutral_reward(rewards: Sequence[float]) -> float:
+    """A filler's, from the other rewards of its group. Their mean leaves their baseline where it is."""
+    return statistics.mean(rewards) if rewards else 0.0
+
+
+def _members_of(group: Group) -> list[Played]:
+    trained = group.training_rows()  # The group's, since their rewards are levelled.
+    members = []
+    for outcome in group.outcomes:
+        rows = [row for row in trained if row.rollout_id == outcome.rollout_id]
+        if not rows:
+            cause = outcome.failure.message if outcome.failure else outcome.training_rows()[0].untrainable
+            _log.warning("Rollout %s is left out of training: %s", outcome.rollout_id, cause)
+        members.append(Played(outcome, rows))
+    return members
+
+
+async def _mark_if_mixed(journal: GroupJournal, version: int, reply: ClientReply) -> None:
+    """An asynchronous trainer changes the weights under a running group, to some that may never be saved."""
+    if reply.ids and (reply.oldest, reply.newest) != (version, version):
+        await in_thread(journal.mark_mixed)
+
+
+@cache
+def _warn_of_branches() -> None:
+    _log.warning(
+        "A rollout has several branches, and only the one with most sampled tokens is trained on. To train on all, "
+        "set trainer.use_v1=true in verl or generator.step_wise_trajectories=true in SkyRL."
+    )

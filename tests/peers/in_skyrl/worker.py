@@ -1,0 +1,79 @@
+"""One batch, from SkyRL's dataset through the docs' script and SkyRL's HTTP client to its validator.
+
+A scripted model answers in the place of vLLM and its router.
+"""
+
+import asyncio
+import sys
+import typing
+
+import typing_extensions
+
+if sys.version_info < (3, 12):  # SkyRL asks for 3.12, before which pydantic refuses the standard one.
+    typing.TypedDict = typing_extensions.TypedDict
+
+from aiohttp import web
+from skyrl.backends.skyrl_train.inference_servers.engine_utils import get_sampling_params_for_backend
+from skyrl.backends.skyrl_train.inference_servers.remote_inference_client import RemoteInferenceClient
+from skyrl.train.config import SkyRLTrainConfig
+from skyrl.train.dataset import PromptDataset
+from skyrl.train.generators.utils import prepare_generator_input
+from skyrl.train.utils.trainer_utils import validate_generator_output
+from skyrl.utils.tok import get_tokenizer
+
+from support.trainers import Model, fork_for_each_request, recipe
+
+exec(recipe("skyrl.md", "python"), SCRIPT := {"__name__": "script"})
+
+
+async def serve(model, finished):
+    async def generate(request):
+        body = await request.json()
+        noted = {"salt": body.get("cache_salt"), "session": request.headers["X-Session-ID"]}
+        ids, logprobs, has_stopped = await model.reply(body["token_ids"], body["sampling_params"], **noted)
+        choice = {"token_ids": ids, "finish_reason": "stop" if has_stopped else "length"}
+        if body["sampling_params"]["logprobs"] is not None:
+            choice["logprobs"] = {"content": [{"logprob": each} for each in logprobs]}
+        return web.json_response({"choices": [choice]})
+
+    async def finish_session(request):
+        finished.append(request.query["session_id"])
+        return web.json_response({})
+
+    app = web.Application()
+    app.add_routes([web.post("/inference/v1/generate", generate), web.post("/finish_session", finish_session)])
+    runner = web.AppRunner(app)
+    await runner.setup()
+    await web.TCPSite(runner, "127.0.0.1", 0).start()
+    return f"http://127.0.0.1:{runner.addresses[0][1]}"
+
+
+async def generate(cfg, tokenizer, batch, model, options):
+    finished = []
+    url = await serve(model, finished)
+    client = RemoteInferenceClient(proxy_url=url, server_urls=[url], data_parallel_size=1, tokenizer=tokenizer)
+    client.increment_weight_version()  # The trainer sends its weights before the first step.
+    if options:
+        generator = SCRIPT["EnvironmentGenerator"](cfg, tokenizer, client, **options)
+    else:
+        generator = SCRIPT["Experiment"].get_generator(None, cfg, tokenizer, client)
+    return await generator.generate(batch), finished
+
+
+def work(settings, step=1, phase="train", options=None, **script):
+    cfg = SkyRLTrainConfig.from_cli_overrides(settings)
+    tokenizer = get_tokenizer(cfg.trainer.policy.model.path)
+    dataset = PromptDataset(cfg.data.train_data, tokenizer, cfg.trainer.max_prompt_length, num_workers=1)
+    prompts = dataset.collate_fn([dataset[at] for at in range(len(dataset))])
+    params = get_sampling_params_for_backend("vllm", cfg.generator.sampling_params)
+    size = cfg.generator.n_samples_per_prompt
+    batch, _ = prepare_generator_input(prompts, size, params, cfg.environment.env_class, phase, step)
+    output, finished = asyncio.run(generate(cfg, tokenizer, batch, Model(tokenizer, **script), options))
+    validate_generator_output(len(batch["prompts"]), output, step_wise=cfg.generator.step_wise_trajectories)
+    ids = [each.to_string() for each in output["trajectory_ids"]]
+    metrics = {name: float(value) for name, value in output["rollout_metrics"].items()}
+    return output | {"trajectory_ids": ids, "rollout_metrics": metrics, "finished_sessions": finished}
+
+
+if __name__ == "__main__":
+    fork_for_each_request(work)

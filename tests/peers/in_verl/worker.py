@@ -1,0 +1,96 @@
+"""One of verl's agent-loop workers, given a batch as its trainers give one.
+
+Ray's actors are plain objects here, TransferQueue is a list, and the inference server is a scripted model.
+"""
+
+import asyncio
+import uuid
+from pathlib import Path
+from types import SimpleNamespace
+
+import hydra
+import numpy as np
+import verl
+from verl.experimental.agent_loop import AgentLoopWorker
+from verl.protocol import DataProto
+from verl.trainer.ppo.v1 import agent_loop_tq
+from verl.utils import hf_tokenizer, tensordict_utils
+from verl.utils.dataset.rl_dataset import RLHFDataset, collate_fn
+from verl.workers.rollout.llm_server import LLMServerClient
+from verl.workers.rollout.replica import TokenOutput
+
+from support.trainers import Model, fork_for_each_request
+
+
+def actor(**methods):
+    return SimpleNamespace(**{name: SimpleNamespace(remote=method) for name, method in methods.items()})
+
+
+def answering(value):
+    return lambda **_: asyncio.ensure_future(asyncio.sleep(0, value))
+
+
+def client_of(config, model, versions):
+    """`versions` are those of the weights at each turn. The last one lasts."""
+
+    async def generate(request_id, prompt_ids, sampling_params, image_data, video_data):
+        if len(prompt_ids) == 1:
+            return TokenOutput(token_ids=[0], stop_reason="completed", extra_fields={"global_steps": versions[0]})
+        ids, logprobs, _ = await model.reply(prompt_ids, sampling_params)
+        version = versions[min(model.turn_of(prompt_ids), len(versions) - 1)]
+        logprobs = logprobs if sampling_params.get("logprobs") else None
+        return TokenOutput(
+            token_ids=ids, log_probs=logprobs, stop_reason="completed", extra_fields={"global_steps": version}
+        )
+
+    balancer = actor(
+        require_acquire_fields=answering([]),
+        require_release_fields=answering([]),
+        acquire_server=answering(("server", actor(generate=generate))),
+        release_server=lambda **_: None,
+    )
+    return LLMServerClient(config, balancer)
+
+
+async def with_default_trainer(config, client, samples, step):
+    rows, statuses = [], {}
+
+    async def put_status(key, partition_id, tag):
+        statuses[key] = tag["status"]
+
+    async def put_rows(keys, fields, tags, partition_id):
+        names = ("prompts", "responses", "response_mask", "rollout_log_probs", "rm_scores", "input_ids", "index")
+        for at, key in enumerate(keys):
+            tensors = {name: np.asarray(fields[name][at]).tolist() for name in names}
+            extra = tensordict_utils.get(fields, "extra_fields")[at]
+            rows.append({"key": key, **tensors, "tag": tags[at], "extra_info": extra["reward_extra_info"]})
+
+    agent_loop_tq.tq = SimpleNamespace(init=lambda: None, async_kv_put=put_status, async_kv_batch_put=put_rows)
+    worker = agent_loop_tq.AgentLoopWorkerTQ.__ray_actor_class__(config, client)
+    batch = tensordict_utils.get_tensordict(samples)
+    tensordict_utils.assign_non_tensor_data(batch, "global_steps", step)
+    await worker.generate_sequences(batch)
+    await asyncio.gather(*worker.background_tasks)
+    return {"rows": rows, "statuses": list(statuses.values())}
+
+
+async def with_older_trainer(config, client, samples, step):
+    batch = DataProto.from_single_dict(samples, meta_info={"global_steps": step})
+    output = await AgentLoopWorker(config, client).generate_sequences(batch.repeat(config.actor_rollout_ref.rollout.n))
+    return {name: tensor.tolist() for name, tensor in output.batch.items()}
+
+
+def work(settings, tasks=(0,), versions=(0,), **script):
+    with hydra.initialize_config_dir(str(Path(verl.__file__).parent / "trainer/config"), version_base=None):
+        config = hydra.compose("ppo_trainer", settings)
+    tokenizer = hf_tokenizer(config.actor_rollout_ref.model.path)
+    dataset = RLHFDataset(config.data.train_files, tokenizer, config.data)
+    samples = collate_fn([dataset[at] for at in tasks])
+    samples["uid"] = np.array([str(uuid.uuid4()) for _ in tasks], dtype=object)
+    client = client_of(config, Model(tokenizer, **script), versions)
+    generate = with_default_trainer if config.trainer.use_v1 else with_older_trainer
+    return asyncio.run(generate(config, client, samples, versions[0] + 1))
+
+
+if __name__ == "__main__":
+    fork_for_each_request(work)
