@@ -175,3 +175,10 @@ def test_a_killed_job_reuses_no_turn_from_weights_that_it_has_lost(workers, toke
 def test_verl_is_told_which_weights_a_rollout_has_met(workers):
     [row] = workers.run(settings=settings(n=1), versions=[4, 5, 6])["rows"]
     assert (row["tag"]["min_global_steps"], row["tag"]["max_global_steps"]) == (4, 6)
+
+
+@pytest.mark.timeout(600)
+def test_real_ray_workers_are_killed_and_others_continue(workers, tokenizer):
+    on_ray = ["transfer_queue.enable=true", "transfer_queue.backend.SimpleStorage.num_data_storage_units=1"]
+    rows = workers.run(settings=settings(*on_ray, **{"agent.num_workers": 2}), on_ray=True)["rows"]
+    assert [jobs_in(row, tokenizer) for row in rows] == ["aab"] * 4

@@ -151,7 +151,7 @@ class Workers:
         return next(int(line.removeprefix(_STARTED)) for line in self._process.stdout if line.startswith(_STARTED))
 
     def result_of(self, pid):
-        [[result]] = wait_for(lambda: read_jsonl(f"{pid}.result"), 240)
+        [[result]] = wait_for(lambda: read_jsonl(f"{pid}.result"), 540)
         assert "error" not in result, result["error"]
         return result
 

@@ -133,6 +133,11 @@ def _members_of(group: Group) -> list[Played]:
         if not rows:
             cause = outcome.failure.message if outcome.failure else outcome.training_rows()[0].untrainable
             _log.warning("Rollout %s is left out of training: %s", outcome.rollout_id, cause)
+        if len({row.reward for row in rows}) > 1:
+            raise InputError(
+                f"The branches of rollout {outcome.rollout_id} have different rewards, and this trainer would give "
+                "them all the last one's. Have the verifier give one reward, or train from Rollouts in your own loop."
+            )
         members.append(Played(outcome, rows))
     return members
 

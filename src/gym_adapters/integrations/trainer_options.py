@@ -42,6 +42,9 @@ class TrainerOptions:
                 raise InputError(f"{name}: unknown option.{did_you_mean(name, known)} There are: {', '.join(known)}.")
         if not isinstance(given.get("environment"), str):
             raise InputError("Give environment as a string: a name from `gym list`, FILE.py:Class or a server's URL.")
+        for name in ("judges", "sampling"):
+            if not isinstance(given.get(name, {}), Mapping):
+                raise InputError(f"{name} must map names to their settings, and is {given[name]!r:.60}.")
         for name, judge in given.get("judges", {}).items():
             if not isinstance(judge, Mapping) or judge.keys() - {"model"} != {"url"}:
                 raise InputError(f"judges.{name}: give its url, and its model if the server has several.")

@@ -1,16 +1,20 @@
 """One of verl's agent-loop workers, given a batch as its trainers give one.
 
 Ray's actors are plain objects here, TransferQueue is a list, and the inference server is a scripted model.
+on_ray.py uses the real Ray and TransferQueue.
 """
 
 import asyncio
 import uuid
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
 import hydra
 import numpy as np
+import ray
 import verl
+from on_ray import kill_and_restart
 from verl.experimental.agent_loop import AgentLoopWorker
 from verl.protocol import DataProto
 from verl.trainer.ppo.v1 import agent_loop_tq
@@ -30,23 +34,27 @@ def answering(value):
     return lambda **_: asyncio.ensure_future(asyncio.sleep(0, value))
 
 
-def client_of(config, model, versions):
+class Server:
     """`versions` are those of the weights at each turn. The last one lasts."""
 
-    async def generate(request_id, prompt_ids, sampling_params, image_data, video_data):
-        if len(prompt_ids) == 1:
-            return TokenOutput(token_ids=[0], stop_reason="completed", extra_fields={"global_steps": versions[0]})
-        ids, logprobs, _ = await model.reply(prompt_ids, sampling_params)
-        version = versions[min(model.turn_of(prompt_ids), len(versions) - 1)]
-        logprobs = logprobs if sampling_params.get("logprobs") else None
-        return TokenOutput(
-            token_ids=ids, log_probs=logprobs, stop_reason="completed", extra_fields={"global_steps": version}
-        )
+    def __init__(self, tokenizer, versions, **script):
+        self._model, self._versions = Model(tokenizer, **script), versions
 
+    async def generate(self, request_id, prompt_ids, sampling_params, image_data, video_data):
+        versions = self._versions
+        extra = {"global_steps": versions[min(self._model.turn_of(prompt_ids), len(versions) - 1)]}
+        if len(prompt_ids) == 1:
+            return TokenOutput(token_ids=[0], stop_reason="completed", extra_fields=extra)
+        ids, logprobs, _ = await self._model.reply(prompt_ids, sampling_params)
+        logprobs = logprobs if sampling_params.get("logprobs") else None
+        return TokenOutput(token_ids=ids, log_probs=logprobs, stop_reason="completed", extra_fields=extra)
+
+
+def client_of(config, server):
     balancer = actor(
         require_acquire_fields=answering([]),
         require_release_fields=answering([]),
-        acquire_server=answering(("server", actor(generate=generate))),
+        acquire_server=answering(("server", actor(generate=server.generate))),
         release_server=lambda **_: None,
     )
     return LLMServerClient(config, balancer)
@@ -80,16 +88,23 @@ async def with_older_trainer(config, client, samples, step):
     return {name: tensor.tolist() for name, tensor in output.batch.items()}
 
 
-def work(settings, tasks=(0,), versions=(0,), **script):
+def samples_of(dataset, tasks):
+    uids = np.array([str(uuid.uuid4()) for _ in tasks], dtype=object)
+    return collate_fn([dataset[at] for at in tasks]) | {"uid": uids}
+
+
+def work(settings, tasks=(0,), versions=(0,), on_ray=False, **script):
     with hydra.initialize_config_dir(str(Path(verl.__file__).parent / "trainer/config"), version_base=None):
         config = hydra.compose("ppo_trainer", settings)
     tokenizer = hf_tokenizer(config.actor_rollout_ref.model.path)
     dataset = RLHFDataset(config.data.train_files, tokenizer, config.data)
-    samples = collate_fn([dataset[at] for at in tasks])
-    samples["uid"] = np.array([str(uuid.uuid4()) for _ in tasks], dtype=object)
-    client = client_of(config, Model(tokenizer, **script), versions)
+    if on_ray:
+        return kill_and_restart(
+            config, partial(ray.remote(Server).remote, tokenizer, versions), partial(samples_of, dataset)
+        )
+    client = client_of(config, Server(tokenizer, versions, **script))
     generate = with_default_trainer if config.trainer.use_v1 else with_older_trainer
-    return asyncio.run(generate(config, client, samples, versions[0] + 1))
+    return asyncio.run(generate(config, client, samples_of(dataset, tasks), versions[0] + 1))
 
 
 if __name__ == "__main__":

@@ -1,0 +1,148 @@
+"""What the verl loop and the SkyRL generator share. tests/peers runs them inside those trainers."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from gym_adapters.integrations.client_engine import ClientEngine, ClientReply
+from gym_adapters.integrations.group_journals import journals_in
+from gym_adapters.integrations.saved_weights import SavedWeights
+from gym_adapters.integrations.trainer_groups import GroupPlayer, task_row
+from gym_adapters.integrations.trainer_options import TrainerOptions
+from gym_core import InputError
+from support.cluster import counter_row
+from support.tokens import END, ToyTokenizer, trained_text
+from support.trainers import save_checkpoint
+
+pytestmark = pytest.mark.anyio
+
+WEIGHTS, TASK = "a" * 32, "b" * 32
+ROW = task_row([{"role": "user", "content": "Rest."}], {"initial_count": 0, "expected_count": 0})
+
+
+class Client(ClientEngine):
+    """Each of its replies is an error to raise, or some text and a stop reason."""
+
+    def __init__(self, *replies):
+        super().__init__(ToyTokenizer(), {"temperature": 0.5, "top_p": 1.0, "top_k": 9, "stop_token_ids": [7]})
+        self.replies, self.asked = list(replies), []
+
+    async def ask(self, session_id, prompt_ids, params):
+        self.asked.append(params)
+        if isinstance(reply := self.replies.pop(0), Exception):
+            raise reply
+        ids = ToyTokenizer().encode(reply[0])
+        return ClientReply(ids, [-1.0] * len(ids), reply[1], 0, 0)
+
+    def room_for(self, sampling):
+        return 20 - sampling.position
+
+
+async def play(engine, folder=None, row=ROW, fixed=(), **options):
+    player = GroupPlayer(
+        options=TrainerOptions.checked({"environment": "counter", **options}),
+        weights=SavedWeights("model", Path("absent")),
+        journal_folder=folder,
+        most_turns=None,
+        template_kwargs={},
+        fixed=dict(fixed),
+    )
+    [member] = await player.play(engine, row, size=1, index="0", version=0)
+    return member
+
+
+def in_another_process(code):
+    imports = (
+        "import anyio, pathlib, test_trainer_groups as this\nfrom gym_adapters.integrations.group_journals import *\n"
+    )
+    paths = os.pathsep.join(map(str, Path(__file__).parents[:2]))
+    command = [sys.executable, "-c", imports + code]
+    return subprocess.check_output(command, env=os.environ | {"PYTHONPATH": paths}, text=True)
+
+
+async def test_the_trainer_s_settings_replace_the_row_s_and_an_abort_is_continued():
+    engine = Client(("he", "aborted"), ("llo¶", "completed"))
+    own = {"temperature": 0.1, "top_k": 2, "min_p": 0.2, "stop_token_ids": [END]}
+    member = await play(engine, row=ROW | {"responses_create_params": ROW["responses_create_params"] | own})
+    assert [trained_text(row) for row in member.rows] == ["hello¶"]
+    sent = {"temperature": 0.5, "top_p": 1.0, "top_k": 9, "min_p": 0.2, "stop_token_ids": [7, END]}
+    assert engine.asked == [sent | {"max_tokens": 20}, sent | {"max_tokens": 18}]
+
+
+@pytest.mark.parametrize(("fault", "said"), [(OSError("no route"), "no route"), (("he", "error"), "'error'")])
+async def test_a_client_s_fault_is_tried_again_and_is_never_a_reward(fault, said, caplog):
+    assert (await play(Client(fault, ("hi¶", "stop")))).rows
+    member = await play(Client(fault), max_attempts=1)
+    assert (member.rows, member.outcome.reward) == ([], None)
+    assert said in caplog.text
+
+
+async def test_a_finished_group_is_reused_by_a_restarted_job_under_the_same_settings_only(tmp_path):
+    def text_after_a_restart(word, **fixed):
+        code = f"engine = this.Client(('{word}¶', 'stop'))\n"
+        code += f"member = anyio.run(this.play, engine, pathlib.Path('{tmp_path}'), this.ROW, {fixed})\n"
+        return in_another_process(code + "print(member.outcome.response.output_text)").strip()
+
+    assert text_after_a_restart("one", length=1) == "one"
+    assert text_after_a_restart("two", length=1) == "one"
+    assert text_after_a_restart("three", length=2) == "three"
+    for expected in ("three¶", "four¶"):  # One job never gets the same rollout twice.
+        member = await play(Client(("four¶", "stop")), tmp_path, fixed={"length": 2})
+        assert trained_text(member.rows[0]) == expected
+
+
+async def test_only_our_own_files_are_deleted_and_only_when_no_process_uses_them(tmp_path):
+    async with journals_in(tmp_path).claim(1, WEIGHTS, TASK) as old:
+        old.path.touch()
+        (notes := old.path.with_name("notes.txt")).touch()
+        async with journals_in(tmp_path).claim(2, WEIGHTS, TASK):
+            assert old.path.exists()
+    claim = f"journals_in(pathlib.Path('{tmp_path}')).claim(3, this.WEIGHTS, this.TASK)"
+    in_another_process(f"anyio.run({claim}.__aenter__)")
+    assert old.path.exists()
+    async with journals_in(tmp_path).claim(4, WEIGHTS, TASK):
+        assert not old.path.exists() and notes.exists()
+    assert sorted(each.name.split("-")[1] for each in tmp_path.glob("weights-*")) == ["1", "4"]
+
+
+def test_weights_are_named_after_the_files_that_hold_them(tmp_path):
+    def after_a_restart(version, **where):
+        return SavedWeights(str(tmp_path), tmp_path, **where).name_of(version)
+
+    for step in (2, 4):
+        save_checkpoint(tmp_path, step)
+    save_checkpoint(tmp_path / "other", 2)
+    job = SavedWeights(str(tmp_path), tmp_path)
+    assert job.name_of(2) == after_a_restart(2) is not None
+    assert after_a_restart(2, resumed_from=tmp_path / "other/global_step_2") not in (None, job.name_of(2))
+    assert (job.name_of(3), job.name_of(4)) == (None, None)  # An earlier job wrote the checkpoint of step 4.
+    save_checkpoint(tmp_path, 4)
+    assert job.name_of(4) == after_a_restart(4) is not None
+
+    at_first = after_a_restart(0)
+    (tmp_path / "model.safetensors").touch()
+    assert after_a_restart(0) not in (None, at_first)
+
+
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        ({"enviroment": "counter"}, "Did you mean 'environment'"),
+        ({}, "Give environment"),
+        ({"environment": "counter", "judges": {"grader": "localhost"}}, "judges.grader: give its url"),
+        ({"environment": "counter", "judges": None}, "judges must map"),
+        ({"environment": "counter", "sampling": 3}, "sampling must map"),
+    ],
+)
+def test_wrong_options_are_named(options, said):
+    with pytest.raises(InputError, match=said):
+        TrainerOptions.checked(options)
+
+
+async def test_a_served_environment_is_named_by_its_url(cluster):
+    url = cluster.lay_out().start().urls["resources"]
+    member = await play(Client(("hi¶", "stop")), environment=url, row=ROW | counter_row("a"))
+    assert member.outcome.failure is None and member.rows
