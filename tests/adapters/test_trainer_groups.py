@@ -21,6 +21,19 @@ pytestmark = pytest.mark.anyio
 
 WEIGHTS, TASK = "a" * 32, "b" * 32
 ROW = task_row([{"role": "user", "content": "Rest."}], {"initial_count": 0, "expected_count": 0})
+DUEL = """
+from gym_adapters import Agent, Resources
+
+class Duel(Resources):
+    def verify(self, response):
+        return {"reward": 0, "seat_rewards": {"white": 1, "black": -1}}
+
+class Both(Agent):
+    async def run(self, episode):
+        for seat in ("white", "black"):
+            await episode.model(f"You are {seat}.", seat=seat)
+        return "Over."
+"""
 
 
 class Client(ClientEngine):
@@ -146,3 +159,10 @@ async def test_a_served_environment_is_named_by_its_url(cluster):
     url = cluster.lay_out().start().urls["resources"]
     member = await play(Client(("hi¶", "stop")), environment=url, row=ROW | counter_row("a"))
     assert member.outcome.failure is None and member.rows
+
+
+async def test_seats_with_different_rewards_are_refused(tmp_path):
+    (tmp_path / "duel.py").write_text(DUEL)
+    code = {"environment": f"{tmp_path}/duel.py:Duel", "agent": f"{tmp_path}/duel.py:Both"}
+    with pytest.raises(InputError, match="different rewards"):
+        await play(Client(("x¶", "stop"), ("y¶", "stop")), **code)

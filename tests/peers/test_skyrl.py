@@ -2,12 +2,23 @@
 
 import json
 import re
+from itertools import compress
 
 import pytest
 
 from support.command import wait_for, write_jsonl
 from support.harness import bundled
-from support.trainers import TALLY, TWICE, Workers, model_calls, our_rows, recipe, save_checkpoint, save_model
+from support.trainers import (
+    TALLY,
+    TWICE,
+    Workers,
+    experts_of,
+    model_calls,
+    our_rows,
+    recipe,
+    save_checkpoint,
+    save_model,
+)
 
 TASK = json.loads(recipe("skyrl.md", "json"))
 
@@ -83,6 +94,18 @@ def test_the_lengths_and_their_switches(workers):
     assert only_row("max_turns=2") == (two_replies, 1, "stop")
     assert only_row("sampling_params.max_generate_length=7") == (7, 0, "length")
     assert only_row("max_input_length=20") == (0, 0, "error")
+
+
+def test_routed_experts_and_sampling_masks_reach_skyrl_beside_a_failure(workers):
+    switches = [f"inference_engine.enable_return_{name}=true" for name in ("routed_experts", "sample_support_set")]
+    given = settings(*switches, "sampling_params.top_k=4", size=2)
+    output = workers.run(settings=given, options={"environment": TALLY}, moods=["right", "fatal"])
+    assert sorted(output["stop_reasons"]) == ["error", "stop"]
+    at = output["stop_reasons"].index("stop")
+    response, mask = output["response_ids"][at], output["loss_masks"][at]
+    assert output["rollout_expert_indices"][at] == experts_of(output["prompt_token_ids"][at] + response)
+    candidates = [each for token in compress(response, mask) for each in (token, 999)]
+    assert output["rollout_sample_support"][at] == [[2 * trained for trained in mask], candidates]
 
 
 def test_branches_are_steps(workers):

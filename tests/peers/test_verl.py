@@ -8,7 +8,17 @@ import pytest
 
 from support.command import read_jsonl, wait_for, write_jsonl
 from support.harness import bundled
-from support.trainers import TALLY, TWICE, Workers, model_calls, our_rows, recipe, save_checkpoint, save_model
+from support.trainers import (
+    TALLY,
+    TWICE,
+    Workers,
+    experts_of,
+    model_calls,
+    our_rows,
+    recipe,
+    save_checkpoint,
+    save_model,
+)
 
 TASK = json.loads(recipe("verl.md", "json"))
 
@@ -115,6 +125,14 @@ def test_each_branch_is_a_row(workers):
     assert (sum(short["response_mask"]), sum(short["rm_scores"]), sum(long["rm_scores"])) == (5, 1, 1)
     [mask] = workers.run(settings=settings("trainer.use_v1=false", n=1))["response_mask"]
     assert sum(mask) == sum(long["response_mask"])
+
+
+def test_routed_experts_reach_verl_and_a_row_without_them_does_not(workers):
+    replay = {"n": 1, "enable_rollout_routing_replay": True}
+    for length in (600, 120):
+        [row] = workers.run(settings=settings(response_length=length, **replay), routes=True)["rows"]
+        assert row["routed_experts"][:-1] == experts_of(row["input_ids"])
+    assert workers.run(settings=settings(**replay))["rows"] == []
 
 
 def test_a_misspelt_option_is_named(workers):

@@ -85,6 +85,11 @@ class Model:
         return ids, [logprob_at(len(prompt_ids) + at) for at in range(len(ids))], ids == whole
 
 
+def experts_of(token_ids):
+    """For each token but the last: one layer, with an expert for its id and another for its position."""
+    return [[[token, 300 + at]] for at, token in enumerate(token_ids[:-1])]
+
+
 def save_model(folder):
     """All of a model but its weights: Qwen2.5's chat template, with a token for each byte."""
     tokenizer = tokenizer_of(BY_NAME["Qwen2.5"])

@@ -6,12 +6,13 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from functools import cache
 from typing import Any
 
-from attrs import frozen
+from attrs import evolve, frozen
 
 from gym_adapters.engines import Chunk, Sampling, TokenEngine
 from gym_adapters.engines.tokenizer_format import TokenizerFormat
 from gym_adapters.tracebacks import describe
 from gym_core import EngineError
+from gym_core.rollout.extras import RETURN_EXPERTS, RETURN_MASK
 from gym_core.strict_json import JsonObject
 
 
@@ -23,17 +24,22 @@ class ClientReply:
     oldest: int | None
     newest: int | None
     """The weight versions at its start and at its end. The client does not say where one gave way to the next."""
+    routed_experts: Any = None
+    """For the prompt too."""
+    sampling_mask: list[list[int]] | None = None
 
 
 class ClientEngine(TokenEngine):
     """It serves one group. `params` are the trainer's sampling settings, which go to its client as they are."""
 
-    extra_settings = ("top_k", "min_p")
+    extra_settings = ("top_k", "min_p", RETURN_EXPERTS, RETURN_MASK)
 
     def __init__(self, tokenizer: Any, params: Mapping[str, Any], *, context_length: int | None = None) -> None:
         super().__init__(context_length=context_length)
         self._format = _format_of(tokenizer)
         self.params = dict(params)
+        self.switches: dict[str, bool] = {}
+        """Whether the trainer replays routed experts and sampling masks, so that a reply without them is a fault."""
         self.newest: dict[str, int] = {}
         """The newest weight version that each rollout has met in this process."""
         self.session_ids: dict[str, str] = {}
@@ -73,15 +79,17 @@ class ClientEngine(TokenEngine):
         return params | {"max_tokens": room, "stop_token_ids": stop_ids}
 
     def _chunk_of(self, reply: ClientReply) -> Chunk:
-        ids, logprobs, version, reason = reply.ids, reply.logprobs, reply.oldest, reply.stop_reason
+        ids, reason = reply.ids, reply.stop_reason
+        experts = reply.routed_experts if ids else None
+        chunk = Chunk(ids, reply.logprobs, reply.oldest, routed_experts=experts, sampling_mask=reply.sampling_mask)
         if reason == "completed":  # verl's one word for both of vLLM's.
             reason = "stop" if ids and self._format.is_stop(ids[-1]) else "length"
         if reason in ("abort", "aborted"):
-            return Chunk(ids, logprobs, version, "abort")
+            return evolve(chunk, finish="abort")
         if reason == "stop" and ids:
-            return Chunk(ids, logprobs, version, "stop")
+            return evolve(chunk, finish="stop")
         if reason == "length":
-            return Chunk(ids, logprobs, version, "length")
+            return evolve(chunk, finish="length")
         raise EngineError(f"The trainer's inference client ended a reply of {len(ids)} tokens with {reason!r}.")
 
 

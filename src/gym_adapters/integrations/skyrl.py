@@ -3,6 +3,7 @@
 import asyncio
 from collections import defaultdict
 from collections.abc import Mapping
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -21,12 +22,15 @@ from gym_adapters.integrations.trainer_groups import (
 )
 from gym_adapters.integrations.trainer_options import TrainerOptions
 from gym_core import InputError, SetupError, TrainingRow
+from gym_core.rollout.extras import RETURN_EXPERTS, RETURN_MASK
 from gym_core.rollout.task import PARAMS
 from gym_core.strict_json import JsonObject
 
 try:
+    import numpy as np
     from skyrl.backends.skyrl_train.inference_servers.engine_utils import get_sampling_params_for_backend
     from skyrl.backends.skyrl_train.inference_servers.utils import resolve_policy_model_name
+    from skyrl.backends.skyrl_train.utils.sample_support import CompactSampleSupport
     from skyrl.train.generators.base import GeneratorInterface
     from skyrl.train.generators.utils import build_vllm_cache_salt, get_rollout_metrics
 except ImportError as error:
@@ -48,11 +52,10 @@ class EnvironmentGenerator(GeneratorInterface):  # type: ignore[misc]
         self.cfg, self.tokenizer, self.client = cfg, tokenizer, inference_engine_client
         self._options = options
         TrainerOptions.checked({"environment": "", **options})  # A misspelt option should not wait for the first batch.
-        for switch in ("enable_return_routed_experts", "enable_return_sample_support_set"):
-            if getattr(cfg.generator.inference_engine, switch):
-                raise SetupError(
-                    f"This generator does not pass that on. Set generator.inference_engine.{switch}=false."
-                )
+        if cfg.trainer.algorithm.enable_score_centering:
+            raise SetupError(
+                "The candidates' logprobs are not passed on. Set trainer.algorithm.enable_score_centering=false."
+            )
         trainer = cfg.trainer
         resumed_from = Path(trainer.resume_path) if trainer.resume_mode == "from_path" else None
         self._weights = SavedWeights(trainer.policy.model.path, Path(trainer.ckpt_path), resumed_from)
@@ -85,7 +88,7 @@ class EnvironmentGenerator(GeneratorInterface):  # type: ignore[misc]
         row[PARAMS]["max_output_tokens"] = min(row[PARAMS].get("max_output_tokens") or 2**31, params["max_tokens"])
         # A step samples from the weights of the step before it, and an evaluation from its own.
         version = max(metadata.global_step - (metadata.training_phase == "train"), 0)
-        engine = _SkyRLEngine(self, params, version)
+        engine = _SkyRLEngine(self, params, version, is_training=metadata.training_phase == "train")
         player, index = self._player(batch["env_classes"][first]), str(batch["trajectory_ids"][first].instance_id)
         try:
             members = await player.play(engine, row, size=len(places), index=index, version=version)
@@ -141,6 +144,10 @@ class EnvironmentGenerator(GeneratorInterface):  # type: ignore[misc]
         metrics = get_rollout_metrics(columns["response_ids"], columns["rewards"], loss_masks=columns["loss_masks"])
         metrics["generate/num_failed_rollouts"] = sum(each.stop_reason == "error" for each in trajectories)
         output: dict[str, Any] = {**columns, "rollout_metrics": metrics}
+        rows = [row for trajectory in trajectories for row in trajectory.rows]
+        output["rollout_expert_indices"] = _experts_of(rows)
+        if any(row.sampling_mask for row in rows):
+            output["rollout_sample_support"] = [_support_of(row, params["top_k"]) for row in rows]
         if params.get("logprobs") is None:
             output["rollout_logprobs"] = None
         if not self.cfg.generator.step_wise_trajectories:
@@ -149,9 +156,16 @@ class EnvironmentGenerator(GeneratorInterface):  # type: ignore[misc]
 
 
 class _SkyRLEngine(ClientEngine):
-    def __init__(self, generator: EnvironmentGenerator, params: Mapping[str, Any], version: int) -> None:
+    def __init__(
+        self, generator: EnvironmentGenerator, params: Mapping[str, Any], version: int, *, is_training: bool
+    ) -> None:
         super().__init__(generator.tokenizer, params)
         self._client, self._cfg = generator.client, generator.cfg
+        engines = generator.cfg.generator.inference_engine
+        self.switches = {
+            RETURN_EXPERTS: is_training and engines.enable_return_routed_experts,
+            RETURN_MASK: is_training and engines.enable_return_sample_support_set,
+        }
         # The client counts weight updates from the start of the job, and not from the start of training.
         self._steps_before_this_job = version - self._client.weight_version
 
@@ -162,15 +176,19 @@ class _SkyRLEngine(ClientEngine):
             "sampling_params": params | {"logprobs": params.get("logprobs") or 1},
             "session_ids": [session_id],
             "cache_salt": build_vllm_cache_salt(updates, model) if self._cfg.generator.use_cache_salt else None,
+            "return_sample_support": self.switches[RETURN_MASK],
         }
         output = await self._client.generate(request, model=model)
         [logprobs] = output["response_logprobs"] or [None]
+        [support] = output.get("rollout_sample_support") or [None]
         return ClientReply(
             ids=output["response_ids"][0],
             logprobs=logprobs or [],
             stop_reason=output["stop_reasons"][0],
             oldest=self._steps_before_this_job + updates,
             newest=self._steps_before_this_job + self._client.weight_version,
+            routed_experts=output["rollout_expert_indices"][0] if self.switches[RETURN_EXPERTS] else None,
+            sampling_mask=None if support is None else _mask_of(support),
         )
 
     def room_for(self, sampling: Sampling) -> int:
@@ -179,3 +197,22 @@ class _SkyRLEngine(ClientEngine):
             return 0
         room: int = self.params["max_tokens"] - sampling.position
         return room
+
+
+def _experts_of(rows: list[TrainingRow]) -> list[Any] | None:
+    """SkyRL wants some for a filler too, in the same shape as the others'."""
+    known = next((row.routed_experts for row in rows if row.routed_experts), None)
+    if known is None:
+        return None
+    return [np.array(row.routed_experts or known[:0].filled_to(1)) for row in rows]
+
+
+def _mask_of(support: Any) -> list[list[int]]:
+    candidates = support.token_ids.tolist()
+    return [candidates[start:end] for start, end in pairwise(support.offsets.tolist())]
+
+
+def _support_of(row: TrainingRow, top_k: int) -> Any:
+    mask = (row.sampling_mask or [[] for _ in row.token_ids])[row.prompt_len :]
+    candidates = np.array([token for ids in mask for token in ids], dtype=np.int32)
+    return CompactSampleSupport.from_token_ids(candidates, list(map(len, mask)), top_k=top_k)

@@ -76,6 +76,7 @@ class GroupPlayer:
         arguments["bind"] = {**arguments["bind"], **self.fixed}
         # The engine applies the trainer's settings. Naming them here too keeps the results' requests true.
         sampling = {**self.options.sampling, **{name: engine.params[name] for name in ("temperature", "top_p")}}
+        sampling |= {name: True for name, is_on in engine.switches.items() if is_on}
         if self.template_kwargs:
             sampling["chat_template_kwargs"] = {**sampling.get("chat_template_kwargs", {}), **self.template_kwargs}
         # A failure that was saved may have come from the dying job's servers, so it is tried again.

@@ -24,6 +24,7 @@ from gym_adapters.integrations.trainer_options import TrainerOptions
 from gym_adapters.tracebacks import describe
 from gym_core import SetupError, TrainingRow
 from gym_core.identity import digest
+from gym_core.rollout.extras import RETURN_EXPERTS
 from gym_core.strict_json import JsonObject
 
 try:
@@ -57,8 +58,8 @@ class EnvironmentLoop(AgentLoopBase):  # type: ignore[misc]
         super().__init__(**theirs)
         self._name = theirs.get("name")
         self._options = TrainerOptions.checked({name: _plain(value) for name, value in given.items()})
-        if self.rollout_config.get("enable_rollout_routing_replay"):
-            raise SetupError("Routed experts are not passed on. Set rollout.enable_rollout_routing_replay=false.")
+        if self.rollout_config.enable_rollout_routing_replay and not self.config.trainer.use_v1:
+            raise SetupError("The older trainer would need routed experts for a failure too. Set trainer.use_v1=true.")
 
     async def run(self, sampling_params: dict[str, Any], **sample: Any) -> Any:
         key = digest(self._name, str(sample.get("uid") or uuid.uuid4()), sampling_params)
@@ -151,6 +152,7 @@ class _VerlEngine(ClientEngine):
     def __init__(self, loop: EnvironmentLoop, params: Mapping[str, Any]) -> None:
         super().__init__(loop.tokenizer, params, context_length=loop.rollout_config.get("max_model_len"))
         self._client, self._rollout_config = loop.server_manager, loop.rollout_config
+        self.switches = {RETURN_EXPERTS: loop.rollout_config.enable_rollout_routing_replay}
 
     async def ask(self, session_id: str, prompt_ids: list[int], params: JsonObject) -> ClientReply:
         output = await self._client.generate(
@@ -163,6 +165,7 @@ class _VerlEngine(ClientEngine):
             stop_reason=output.stop_reason,
             oldest=output.extra_fields.get("min_global_steps", version),
             newest=output.extra_fields.get("max_global_steps", version),
+            routed_experts=output.routed_experts,
         )
 
     def room_for(self, sampling: Sampling) -> int:

@@ -12,16 +12,20 @@ import typing_extensions
 if sys.version_info < (3, 12):  # SkyRL asks for 3.12, before which pydantic refuses the standard one.
     typing.TypedDict = typing_extensions.TypedDict
 
+import numpy as np
+import orjson
 from aiohttp import web
 from skyrl.backends.skyrl_train.inference_servers.engine_utils import get_sampling_params_for_backend
+from skyrl.backends.skyrl_train.inference_servers.generate_wire import pack_routed_experts, pack_sample_support
 from skyrl.backends.skyrl_train.inference_servers.remote_inference_client import RemoteInferenceClient
+from skyrl.backends.skyrl_train.utils.sample_support import CompactSampleSupport
 from skyrl.train.config import SkyRLTrainConfig
 from skyrl.train.dataset import PromptDataset
 from skyrl.train.generators.utils import prepare_generator_input
 from skyrl.train.utils.trainer_utils import validate_generator_output
 from skyrl.utils.tok import get_tokenizer
 
-from support.trainers import Model, fork_for_each_request, recipe
+from support.trainers import Model, experts_of, fork_for_each_request, recipe
 
 exec(recipe("skyrl.md", "python"), SCRIPT := {"__name__": "script"})
 
@@ -34,7 +38,13 @@ async def serve(model, finished):
         choice = {"token_ids": ids, "finish_reason": "stop" if has_stopped else "length"}
         if body["sampling_params"]["logprobs"] is not None:
             choice["logprobs"] = {"content": [{"logprob": each} for each in logprobs]}
-        return web.json_response({"choices": [choice]})
+        if request.path.startswith("/skyrl"):
+            choice["routed_experts"] = pack_routed_experts(np.array(experts_of(body["token_ids"] + ids)))
+        if body.get("return_sample_support"):
+            candidates = np.array([(token, 999) for token in ids], dtype=np.int32).ravel()
+            support = CompactSampleSupport.from_token_ids(candidates, [2] * len(ids), top_k=4)
+            choice["rollout_sample_support"] = pack_sample_support(support)
+        return web.Response(body=orjson.dumps({"choices": [choice]}), content_type="application/json")
 
     async def finish_session(request):
         finished.append(request.query["session_id"])
@@ -42,6 +52,7 @@ async def serve(model, finished):
 
     app = web.Application()
     app.add_routes([web.post("/inference/v1/generate", generate), web.post("/finish_session", finish_session)])
+    app.add_routes([web.post("/skyrl/v1/generate", generate)])
     runner = web.AppRunner(app)
     await runner.setup()
     await web.TCPSite(runner, "127.0.0.1", 0).start()
@@ -52,6 +63,9 @@ async def generate(cfg, tokenizer, batch, model, options):
     finished = []
     url = await serve(model, finished)
     client = RemoteInferenceClient(proxy_url=url, server_urls=[url], data_parallel_size=1, tokenizer=tokenizer)
+    engines = cfg.generator.inference_engine
+    client.enable_return_routed_experts = engines.enable_return_routed_experts
+    client.enable_return_sample_support_set = engines.enable_return_sample_support_set
     client.increment_weight_version()  # The trainer sends its weights before the first step.
     if options:
         generator = SCRIPT["EnvironmentGenerator"](cfg, tokenizer, client, **options)
@@ -70,6 +84,9 @@ def work(settings, step=1, phase="train", options=None, **script):
     batch, _ = prepare_generator_input(prompts, size, params, cfg.environment.env_class, phase, step)
     output, finished = asyncio.run(generate(cfg, tokenizer, batch, Model(tokenizer, **script), options))
     validate_generator_output(len(batch["prompts"]), output, step_wise=cfg.generator.step_wise_trajectories)
+    output["rollout_expert_indices"] = [each.tolist() for each in output["rollout_expert_indices"] or ()]
+    supports = output.get("rollout_sample_support") or ()
+    output["rollout_sample_support"] = [(each.row_lengths.tolist(), each.token_ids.tolist()) for each in supports]
     ids = [each.to_string() for each in output["trajectory_ids"]]
     metrics = {name: float(value) for name, value in output["rollout_metrics"].items()}
     return output | {"trajectory_ids": ids, "rollout_metrics": metrics, "finished_sessions": finished}

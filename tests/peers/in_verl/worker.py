@@ -23,7 +23,7 @@ from verl.utils.dataset.rl_dataset import RLHFDataset, collate_fn
 from verl.workers.rollout.llm_server import LLMServerClient
 from verl.workers.rollout.replica import TokenOutput
 
-from support.trainers import Model, fork_for_each_request
+from support.trainers import Model, experts_of, fork_for_each_request
 
 
 def actor(**methods):
@@ -37,8 +37,8 @@ def answering(value):
 class Server:
     """`versions` are those of the weights at each turn. The last one lasts."""
 
-    def __init__(self, tokenizer, versions, **script):
-        self._model, self._versions = Model(tokenizer, **script), versions
+    def __init__(self, tokenizer, versions, routes=False, **script):
+        self._model, self._versions, self._routes = Model(tokenizer, **script), versions, routes
 
     async def generate(self, request_id, prompt_ids, sampling_params, image_data, video_data):
         versions = self._versions
@@ -47,7 +47,10 @@ class Server:
             return TokenOutput(token_ids=[0], stop_reason="completed", extra_fields=extra)
         ids, logprobs, _ = await self._model.reply(prompt_ids, sampling_params)
         logprobs = logprobs if sampling_params.get("logprobs") else None
-        return TokenOutput(token_ids=ids, log_probs=logprobs, stop_reason="completed", extra_fields=extra)
+        experts = np.array(experts_of(prompt_ids + ids)) if self._routes else None
+        return TokenOutput(
+            token_ids=ids, log_probs=logprobs, routed_experts=experts, stop_reason="completed", extra_fields=extra
+        )
 
 
 def client_of(config, server):
@@ -68,6 +71,7 @@ async def with_default_trainer(config, client, samples, step):
 
     async def put_rows(keys, fields, tags, partition_id):
         names = ("prompts", "responses", "response_mask", "rollout_log_probs", "rm_scores", "input_ids", "index")
+        names += ("routed_experts",) * ("routed_experts" in fields.keys())  # noqa: SIM118
         for at, key in enumerate(keys):
             tensors = {name: np.asarray(fields[name][at]).tolist() for name in names}
             extra = tensordict_utils.get(fields, "extra_fields")[at]
