@@ -21,7 +21,7 @@ GUIDES = {
     "gym_core.staging": "[NeMo RL](nemo-rl.md)",
     "gym_core.testing": "[Testing](testing.md)",
 }
-NEEDS_ITS_PEER = ("gym_adapters.integrations.trl", "gym_adapters.integrations.mini_swe_agent")
+NEEDS_ITS_PEER = [f"gym_adapters.integrations.{name}" for name in ("trl", "verl", "skyrl", "mini_swe_agent")]
 LISTING = Path(__file__).with_name("public_api.txt")
 
 

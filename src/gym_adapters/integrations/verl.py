@@ -170,21 +170,9 @@ class _VerlEngine(ClientEngine):
 
     def room_for(self, sampling: Sampling) -> int:
         """`response_length` covers all that follows the first prompt, tool outputs too."""
-        start = min(_first_prompt_length(sampling), self._rollout_config.prompt_length)
+        start = min(sampling.request.draft.first_prompt_length, self._rollout_config.prompt_length)
         room: int = start + self._rollout_config.response_length - len(sampling.packed_prompt)
         return room
-
-
-def _first_prompt_length(sampling: Sampling) -> int:
-    """From the saved calls, since after a restart this process has not seen the first."""
-    draft = sampling.request.draft
-    if draft.parent:
-        tree = draft._tree  # noqa: SLF001
-        earlier = tree.tokens(draft.parent.call.id)
-        if sampling.packed_prompt[: len(earlier)] == earlier:  # Otherwise it was rendered anew, and begins a branch.
-            *_, first = tree.lineage(draft.parent.call.id)
-            return len(first.prompt)
-    return len(sampling.packed_prompt) - sampling.position
 
 
 @cache

@@ -125,6 +125,12 @@ class Draft:
         """The call's tokens cannot be proved. The first reason stands."""
         self.untrainable = self.untrainable or reason
 
+    @property
+    def first_prompt_length(self) -> int:
+        """Of the call that began this branch."""
+        earlier = list(self._tree.lineage(self._parent_id))
+        return len(earlier[-1].prompt if earlier else self._prompt)
+
     def prompt_ids(self) -> Ids:
         return self._tree.tokens(self._parent_id) + self._prompt
 
