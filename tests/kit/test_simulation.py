@@ -123,17 +123,17 @@ def unwritten(real, *args, **options):
     return []
 
 
-def without_state(real, journal, attempt, step, reply, state=None, call=None):
-    return real(journal, attempt, step, reply, None, call)
+def without_state(real, journal, attempt, step, reply, state=None, *rest):
+    return real(journal, attempt, step, reply, None, *rest)
 
 
-def with_other_logprobs(real, draft, ids, logprobs, *args):
-    return real(draft, ids, [0.0] * len(logprobs), *args)
+def with_other_logprobs(real, draft, ids, logprobs, *args, **more):
+    return real(draft, ids, [0.0] * len(logprobs), *args, **more)
 
 
-def with_the_first_version(real, draft, *args):
+def with_the_first_version(real, draft, *args, **more):
     draft.version = 0
-    return real(draft, *args)
+    return real(draft, *args, **more)
 
 
 def spoilt_if_continued(real, draft, *args):
