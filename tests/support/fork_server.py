@@ -69,7 +69,7 @@ def build_commands():
         command = commands.pop()
         commands.extend(getattr(command, "commands", {}).values())
         for parameter in command.params:
-            parameter.get_runtime_param()
+            getattr(parameter, "get_runtime_param", bool)()  # Older versions of Typer build nothing late.
 
 
 def serve(listener, folder):
