@@ -280,7 +280,8 @@ def _engine_options(context: typer.Context, engine: str) -> dict[str, Any]:
     given = context.params
     chosen = {"name": engine, "model": given["model"], "urls": list(given["model_url"] or ()), "needs_ids": False}
     chosen |= {"api_key": given["model_api_key"], "tokenizer": given["tokenizer"]}
-    return chosen | {"chat_template": options.template_in(given["chat_template"])}
+    template = given["chat_template"]  # Older versions of Typer leave it a string here.
+    return chosen | {"chat_template": options.template_in(Path(template) if template else None)}
 
 
 def _join(context: typer.Context, *, takes_part: bool) -> None:
