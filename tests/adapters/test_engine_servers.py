@@ -157,6 +157,8 @@ def no_tokenizer(server, monkeypatch):
 async def test_auto_without_a_tokenizer_refuses_what_the_server_would_ignore(server, no_tokenizer):
     with pytest.raises(EngineError, match="would ignore the setting top_a"):
         await ask(auto(server, needs_ids=False), top_a=0.1)
+    with pytest.raises(EngineError, match="would ignore the setting return_routed_experts"):
+        await ask(auto(server, needs_ids=False), return_routed_experts=True)
     with pytest.raises(SetupError, match="keep_reasoning"):
         await ask(auto(server, needs_ids=False), keep_reasoning=True)
     await ask(auto(server, needs_ids=False), top_k=5)

@@ -10,6 +10,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from gym_adapters.engines.choose import choose_engine
+from gym_adapters.engines.served import REPLAY_SETTINGS
 from gym_adapters.engines.transformers import DEFAULT_MODEL
 from gym_core import CaptureLedger, Conversation, EngineError, ModelRequest
 from gym_core.server_errors import window_in
@@ -72,7 +73,7 @@ async def test_chat_route_takes_its_own_settings_and_others_are_refused(started)
 def test_every_setting_that_we_pass_on_is_one_of_the_servers(started):
     schemas = httpx.get(f"{started.root}/openapi.json", timeout=60, trust_env=False).json()["components"]["schemas"]
     engine = started.engine()
-    passed_on = {*engine._extras, *engine._chat_extras} - {"keep_reasoning"}
+    passed_on = {*engine._extras, *engine._chat_extras} - {"keep_reasoning", *REPLAY_SETTINGS}
     assert passed_on <= schemas["ChatCompletionRequest"]["properties"].keys()
 
 

@@ -125,7 +125,7 @@ class ServedEngine(TokenEngine):
         extra = request.params.get(chat.EXTRA, {})
         taken = extra.keys() - {"stop_token_ids"}
         if self._chat_extras is not None:
-            taken = {*self._extras, *self.extra_settings, *self._chat_extras}
+            taken = {*self._extras, *self.extra_settings, *self._chat_extras}.difference(REPLAY_SETTINGS)
         if ignored := [name for name in extra if name not in taken]:
             raise EngineError(
                 f"This server would ignore the setting {ignored[0]}. Check its spelling, or leave it out. "
