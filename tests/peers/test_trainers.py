@@ -1,5 +1,6 @@
 """Real training: the plain-torch example, TRL's trainers, and the array formats."""
 
+import copy
 import itertools
 import json
 import random
@@ -115,20 +116,24 @@ def tokenizer():
     return AutoTokenizer.from_pretrained(DEFAULT_MODEL, chat_template=TEMPLATE)
 
 
+def tiny_model(tokenizer):
+    import torch
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    torch.manual_seed(0)
+    shape = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    return LlamaForCausalLM(LlamaConfig(vocab_size=len(tokenizer), tie_word_embeddings=True, **shape))
+
+
 @pytest.fixture
 def train_one_step(tokenizer, tmp_path):
     """Trains a tiny random model with the real trainer. Returns the model as it sampled, and what the hook gave."""
-    import torch
-    from transformers import LlamaConfig, LlamaForCausalLM
     from trl import GRPOConfig, GRPOTrainer
 
     from gym_adapters.integrations.trl import dataset_of
 
     def train(rollouts, task, **settings):
-        torch.manual_seed(0)
-        shape = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-        config = LlamaConfig(vocab_size=len(tokenizer), tie_word_embeddings=True, **shape)
-        model, given = LlamaForCausalLM(config), {}
+        model, given = tiny_model(tokenizer), {}
 
         def rollout_func(prompts, trainer):
             given.update(rollouts.rollout_func(prompts, trainer))
@@ -163,17 +168,65 @@ def test_grpo_trainer_s_settings_give_what_transformers_itself_samples(train_one
 
 
 @pytest.mark.smoke
-def test_grpo_trainer_loses_no_branch_and_no_seat_s_reward_unless_told_to(train_one_step):
+def test_a_plain_grpo_trainer_loses_no_branch_and_no_seat_s_reward(train_one_step):
     from gym_adapters.integrations.trl import GRPORollouts
 
-    with pytest.raises(InputError, match="has 2 branches"):
+    with pytest.raises(InputError, match=r"has 2 branches.*EnvironmentTrainer"):
         train_one_step(GRPORollouts(Lengths, agent=Apart), row())
     with pytest.raises(InputError, match="rewards of their own"):
-        train_one_step(GRPORollouts(Rivals, agent=Apart, branches="longest"), row(second=-1))
-    _, given = train_one_step(GRPORollouts(Lengths, agent=Apart, branches="longest"), row())
-    assert list(map(sum, given["env_mask"])) == [6, 6]
+        train_one_step(GRPORollouts(Rivals, agent=Apart), row(second=-1))
     _, given = train_one_step(GRPORollouts(Rivals, agent=Apart), row(second=None))
     assert given["environment_reward"] == [1, 1]
+
+
+class Uneven(Agent):
+    """Its rollouts have one, two, three and one branches, of different lengths."""
+
+    async def run(self, episode):
+        for branch in range(int(episode.rollout_id[-1]) % 3 + 1):
+            await episode.model("Go on. " * (3 - branch), max_output_tokens=2 + branch)
+        return "Done."
+
+
+@pytest.mark.smoke
+@pytest.mark.parametrize("settings", [{}, {"gradient_accumulation_steps": 2, "per_device_train_batch_size": 2}])
+def test_the_environment_trainer_s_step_is_the_gradient_of_every_branch(tokenizer, tmp_path, settings):
+    import torch
+    from trl import GRPOConfig
+
+    from gym_adapters.integrations.trl import EnvironmentTrainer, GRPORollouts, dataset_of
+
+    model, outcomes, judged = tiny_model(tokenizer), [], []
+    before = copy.deepcopy(model)
+
+    def further_reward(completions, **_):
+        judged.append(len(completions))
+        return [0.0] * len(completions)
+
+    plain_step = {"optim": "sgd", "learning_rate": 1.0, "max_grad_norm": 0, "max_steps": 1, "scale_rewards": "none"}
+    sizes = {"per_device_train_batch_size": 4, "num_generations": 4} | settings
+    trainer = EnvironmentTrainer(
+        model,
+        rollouts=GRPORollouts(Lengths, agent=Uneven, on_outcome=outcomes.append),
+        reward_funcs=further_reward,
+        args=GRPOConfig(str(tmp_path), logging_steps=1, **ON_A_CPU, **plain_step, **sizes),
+        train_dataset=dataset_of([row()]),
+        processing_class=tokenizer,
+    )
+    trainer.train()
+
+    rows = [each for outcome in outcomes for each in outcome.training_rows()]
+    baseline = sum(outcome.reward for outcome in outcomes) / 4
+    assert (len(rows), judged, trainer.state.log_history[0]["reward"]) == (7, [4], baseline)
+    gain = 0
+    for each in rows:
+        ids, mask = torch.tensor(each.token_ids), torch.tensor(each.token_mask[1:])
+        logprobs = before(ids[None]).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])[:, 0]
+        gain += (each.reward - baseline) * (logprobs * mask).sum()
+    (gain / sum(sum(each.token_mask) for each in rows)).backward()
+    for old, new in zip(before.parameters(), model.parameters(), strict=True):
+        torch.testing.assert_close(new - old, old.grad, atol=1e-5, rtol=1e-3)
+    assert max(old.grad.abs().max() for old in before.parameters()) > 1e-2
 
 
 @pytest.fixture
@@ -241,6 +294,9 @@ async def test_asynchronous_trainer_gets_no_reward_for_a_failure_and_one_for_eac
     assert (len(rollout.turns), rollout.reward) == (1, 1)
     with pytest.raises(InputError, match="rewards of their own"):
         await loop.generate_one(both, [])
+    loop.options = {"sampling": {"top_k": 5}}
+    with pytest.raises(InputError, match="Move top_k from options"):
+        await loop.generate_one(one_seat, [])
 
 
 @pytest.mark.smoke

@@ -108,7 +108,7 @@ def main_branch(rows: Sequence[TrainingRow]) -> TrainingRow:
     return max(rows, key=lambda row: sum(row.token_mask))
 
 
-def filler_row(token: int, reward: float) -> TrainingRow:
+def filler_row(token: int, reward: float | None) -> TrainingRow:
     """Stands in a failed rollout's place, for a trainer that needs a row there. It has no token to train on."""
     return TrainingRow(
         rollout_id="",

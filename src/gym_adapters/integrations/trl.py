@@ -32,16 +32,19 @@ try:
     from datasets import Dataset
     from transformers import TrainerCallback
     from trl.trainer.async_grpo_trainer import AsyncRolloutLoop, Rollout, TurnRecord
+
+    from gym_adapters.integrations.trl_trainer import EnvironmentTrainer, fields_of
 except ImportError as error:
     raise SetupError(
         f'This needs {error.name}. Install gym-core with its `trl` extra (in a clone: pip install ".[trl]").'
     ) from None
 
-__all__ = ["EnvironmentLoop", "GRPORollouts", "dataset_of"]
+__all__ = ["EnvironmentLoop", "EnvironmentTrainer", "GRPORollouts", "dataset_of"]
 
 _log = logging.getLogger(__name__)
 
 _SWITCHES = ("top_k", "min_p", extras.TEMPLATE_KWARGS)  # TRL's config has them under our names.
+_SET_BY_TRL = ("temperature", "top_p", "top_k", "min_p")
 _LIMITS = ("max_new_tokens", "max_tokens")  # In `generation_kwargs`, as transformers and vLLM name it.
 
 
@@ -53,17 +56,12 @@ def dataset_of(rows: Iterable[Mapping[str, Any]]) -> Any:
 
 
 class GRPORollouts(TrainerCallback):  # type: ignore[misc]
-    """Give `GRPOTrainer` its `rollout_func`, its `reward` and itself as a callback. `options` go to `Rollouts`.
+    """Plays the batches of an `EnvironmentTrainer`. `options` go to `Rollouts`.
 
-    That trainer takes one row for each rollout. With `branches="longest"`, a rollout that has more loses the others.
+    A plain `GRPOTrainer` takes its `rollout_func`, its `reward` and itself as a callback, and one row for each rollout.
     """
 
-    def __init__(
-        self, environment: Any, engine: Any = None, *, branches: Literal["refuse", "longest"] = "refuse", **options: Any
-    ) -> None:
-        if branches not in ("refuse", "longest"):
-            raise InputError(f"branches is {branches!r:.60}; it must be 'refuse' or 'longest'.")
-        self._may_drop_branches = branches == "longest"
+    def __init__(self, environment: Any, engine: Any = None, **options: Any) -> None:
         self._environment, self._engine, self._options = environment, engine, options
         self._stack = ExitStack()
         self._rollouts: BlockingRollouts | None = None
@@ -72,6 +70,18 @@ class GRPORollouts(TrainerCallback):  # type: ignore[misc]
         """After a kill, the groups of a step's later batches end together with those of its first."""
 
     def rollout_func(self, prompts: list[Any], trainer: Any) -> dict[str, list[Any]]:
+        played = self.play(prompts, trainer)
+        for rows in played:
+            if len(rows) > 1:
+                self.close()
+                raise InputError(
+                    f"Rollout {rows[0].rollout_id} has {len(rows)} branches, and GRPOTrainer takes one row for each "
+                    "rollout. Use gym_adapters.integrations.trl.EnvironmentTrainer in its place, which trains them all."
+                )
+        return fields_of([next(iter(rows), None) for rows in played], trainer.processing_class.eos_token_id)
+
+    def play(self, prompts: list[Any], trainer: Any) -> list[list[TrainingRow]]:
+        """The rows of each prompt's rollout, the one with most sampled tokens first."""
         is_training = trainer.model.training
         size = trainer.num_generations if is_training else trainer.num_generations_eval
         if len(prompts) % size:
@@ -90,7 +100,7 @@ class GRPORollouts(TrainerCallback):  # type: ignore[misc]
             rollouts.wait_until_idle()
             self._ended |= {group.id: group for group in rollouts.take(len(rollouts.submitted()))}
             rollouts.pause()
-            fields = self._fields_of([self._ended.pop(each) for each in ids], trainer.processing_class.eos_token_id)
+            return _rows_of([self._ended.pop(each) for each in ids])
         except BaseException as error:
             if not isinstance(error, Exception):
                 rollouts.interrupt()
@@ -98,7 +108,6 @@ class GRPORollouts(TrainerCallback):  # type: ignore[misc]
             raise
         finally:
             trainer.model.train(is_training)
-        return {name: [each[name] for each in fields] for name in fields[0]}
 
     @staticmethod
     def reward(environment_reward: list[float | None], **_: Any) -> list[float | None]:
@@ -124,24 +133,6 @@ class GRPORollouts(TrainerCallback):  # type: ignore[misc]
         """Let go of the journal. The end of training does so too."""
         self._stack.close()
         self._rollouts, self._batches, self._ended = None, 0, {}
-
-    def _fields_of(self, groups: list[Group], filler: int) -> list[dict[str, Any]]:
-        _check_not_all_rejected([outcome for group in groups for outcome in group.outcomes])
-        fields = []
-        for group in groups:
-            trained = group.training_rows()  # The group's, since their rewards are levelled.
-            for outcome in group.outcomes:
-                rows = [row for row in trained if row.rollout_id == outcome.rollout_id]
-                _check_rewards(outcome, rows)
-                if len(rows) > 1 and not self._may_drop_branches:
-                    raise InputError(
-                        f"Rollout {outcome.rollout_id} has {len(rows)} branches, and GRPOTrainer takes one row for "
-                        "each rollout. If its template drops earlier reasoning, give sampling={'keep_reasoning': True}"
-                        ". Otherwise use AsyncGRPOTrainer, which trains them all, or accept the loss with "
-                        "GRPORollouts(..., branches='longest')."
-                    )
-                fields.append(_fields_of_longest(rows, filler))
-        return fields
 
     def _open(self, trainer: Any) -> BlockingRollouts:
         if self not in trainer.callback_handler.callbacks:
@@ -173,7 +164,10 @@ class EnvironmentLoop(AsyncRolloutLoop):  # type: ignore[misc]
 
     async def generate_one(self, prompt: Any, tools: Any, group_id: int = 0) -> Any:
         engine, template = _LoopEngine(self), {extras.TEMPLATE_KWARGS: self.chat_template_kwargs}
-        options = {**self.options, "sampling": _overlaid(template, self.options.get("sampling") or {})}
+        sampling = self.options.get("sampling") or {}
+        if ignored := [name for name in _SET_BY_TRL if name in sampling]:
+            raise InputError(f"TRL samples each reply itself. Move {ignored[0]} from options to its AsyncGRPOConfig.")
+        options = {**self.options, "sampling": _overlaid(template, sampling)}
         async with Rollouts(self.environment, engine, journal=None, **options) as rollouts:
             group = await rollouts.run(_row_in(prompt), group_id=str(group_id))
         [outcome] = group.outcomes
@@ -289,17 +283,13 @@ def _check_rewards(outcome: Outcome, rows: list[TrainingRow]) -> None:
         )
 
 
-def _fields_of_longest(rows: list[TrainingRow], filler: int) -> dict[str, Any]:
-    """No row that TRL takes may be empty."""
-    blank = TrainingRow(
-        rollout_id="", branch=0, reward=None, prompt_len=1, token_ids=[filler] * 2, token_mask=[0, 0], logprobs=[0, 0]
-    )
-    row = max(rows, key=lambda row: sum(row.token_mask), default=blank)
-    start = row.prompt_len
-    return {
-        "prompt_ids": row.token_ids[:start],
-        "completion_ids": row.token_ids[start:],
-        "logprobs": row.logprobs[start:],
-        "env_mask": row.token_mask[start:],
-        "environment_reward": row.reward,
-    }
+def _rows_of(groups: list[Group]) -> list[list[TrainingRow]]:
+    _check_not_all_rejected([outcome for group in groups for outcome in group.outcomes])
+    played = []
+    for group in groups:
+        trained = group.training_rows()  # The group's, since their rewards are levelled.
+        for outcome in group.outcomes:
+            rows = [row for row in trained if row.rollout_id == outcome.rollout_id]
+            _check_rewards(outcome, rows)
+            played.append(sorted(rows, key=lambda row: sum(row.token_mask), reverse=True))
+    return played
