@@ -130,6 +130,17 @@ async def test_a_request_that_alone_breaks_the_server_fails_alone(chat_server):
     assert (outcomes["0"].failure.kind, outcomes["1"].reward) == ("model_error", 1)
 
 
+async def test_a_server_that_insists_on_its_temperature_is_not_taken_for_down(chat_server):
+    def reply(body):
+        is_broken = body["messages"][0]["content"] == "Poison." or body.get("temperature") != 0.7
+        return (500, {}) if is_broken else completion("Done.")
+
+    chat_server.reply, options = reply, {"sampling": {"temperature": 0.7}, "max_attempts": 1, "outage_timeout": 1}
+    async with Rollouts(Looking, OpenAIEngine(chat_server.url), journal=None, **options) as rollouts:
+        groups = [await rollouts.run(each) for each in (row(), row("Poison."))]
+    assert (groups[0].outcomes[0].reward, groups[1].outcomes[0].failure.kind) == (1, "model_error")
+
+
 async def test_a_request_that_alone_is_rate_limited_fails_alone(chat_server):
     chat_server.reply = lambda body: (429, {}) if body["messages"][0]["content"] == "Go." else completion("Hello.")
     failure = (await run_one(Looking, OpenAIEngine(chat_server.url), outage_timeout=0.5, max_attempts=1)).failure

@@ -53,6 +53,7 @@ class Generations:
         An outage is waited out if `patient`, and otherwise left to the caller.
         """
         request.draft.is_required |= self.needs_ids
+        self.outages.probe_like(request.params)
         length = len(request.draft.generated)
 
         def save_prefix() -> None:

@@ -7,8 +7,8 @@ down or cannot take that request, so it is asked for a few tokens of something e
 import logging
 import math
 import random
-from collections.abc import Awaitable, Callable
-from typing import TypeVar
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, TypeVar
 
 import anyio
 
@@ -20,6 +20,7 @@ from gym_adapters.waits import RENEW_SECONDS, Waits
 from gym_core import Conversation, EngineError, ModelRequest, UnavailableError
 from gym_core.backoff import Backoff
 from gym_core.errors import GatewayError, ServerFaultError
+from gym_core.strict_json import JsonObject
 
 _log = logging.getLogger(__name__)
 _T = TypeVar("_T")
@@ -46,6 +47,7 @@ class Outages:
         self._is_hanging = False
         """Calls then end by their timeouts, and the outage goes on between them."""
         self._hung_until = -math.inf
+        self._probe_params: JsonObject = {"max_output_tokens": 16}
 
     async def call(
         self, ask: Callable[[], Awaitable[_T]], *, pins_model: bool = False, progress: Callable[[], int] = lambda: 0
@@ -62,6 +64,10 @@ class Outages:
             self._calls -= 1
             if not self._calls and not self._is_hanging:
                 self._backoff.nobody_waits()
+
+    def probe_like(self, params: Mapping[str, Any]) -> None:
+        """NeMo RL's workers fail any request that does not have the trainer's own temperature and top_p."""
+        self._probe_params |= {name: params[name] for name in ("temperature", "top_p") if name in params}
 
     def note_has_answered(self) -> None:
         """In this process or before a resume."""
@@ -155,7 +161,7 @@ class Outages:
     async def _ping(self) -> EngineError | None:
         sent_in = self._backoff.round
         try:
-            await self.engine.generate(ModelRequest(Conversation("Hi."), {"max_output_tokens": 16}))
+            await self.engine.generate(ModelRequest(Conversation("Hi."), self._probe_params))
         except (UnavailableError, ServerFaultError) as error:
             return error
         except EngineError:

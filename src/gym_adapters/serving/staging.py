@@ -51,6 +51,7 @@ class StagingService(PolicyService[StagedLedger, StagedCall | None]):
     async def complete(self, asked: ModelCall) -> Response:
         """Each try is a call of its own, since a worker may have staged the one whose reply was lost."""
         if asked.patient:
+            self._outages.probe_like(self.settings.applied_to(asked))
             return await self._outages.call(lambda: self._try(asked))
         return await self._try(asked)
 
