@@ -10,6 +10,7 @@ from gym_core import InputError, SetupError, TrainingRow, items
 from gym_core.capture.experts import RoutedExperts
 from gym_core.items import Item
 from gym_core.rollout.results import flattened, verifier_fields_in
+from gym_core.rollout.turns import seat_rewards_in
 from gym_core.strict_json import JsonObject
 
 __all__ = ["nemo_rl_result", "padded", "verl_fields"]
@@ -105,6 +106,8 @@ def nemo_rl_result(row: TrainingRow, *, arrays: Arrays = "torch", result: JsonOb
         log.append(message)
     # A copy, because NeMo RL writes its penalties into it.
     whole = copy.deepcopy({**result, "reward": row.reward})
+    if row.seat in seat_rewards_in(result):
+        whole.pop("reward_components", None)  # They are the rollout's, and NeMo RL needs them to add up to the reward.
     return {"message_log": log, "input_message_log": log[:1], "full_result": whole}
 
 
@@ -129,8 +132,10 @@ def verl_fields(
     steps = {"min_global_steps": min(versions), "max_global_steps": max(versions)} if versions else {}
     # verl puts each of these in an array and averages it, which it cannot do with a dict or a list.
     extra = dict(pair for field in verifier_fields_in(row.result or {}).items() for pair in flattened(*field))
-    turns = [call for call in row.calls if call["start"] < end]
-    scores = {"turn_scores": [call.get("reward", 0.0) for call in turns]} if _rewarded_calls(row) else {}
+    calls = sorted((*row.stale_calls, *row.calls), key=lambda call: call["start"])
+    turns = [call for call in calls if call["start"] < end]
+    has_scores = any("reward" in call for call in calls)
+    scores = {"turn_scores": [call.get("reward", 0.0) for call in turns]} if has_scores else {}
     # verl takes the engine's own array, which lacks the last token.
     replay = {"routed_experts": _expert_array(row.routed_experts[:end], "numpy")} if row.routed_experts else {}
     return {
@@ -140,12 +145,13 @@ def verl_fields(
         "response_mask": row.token_mask[start:end],
         "response_logprobs": row.logprobs[start:end],
         "reward_score": row.reward,
-        "num_turns": 2 * sum(call["start"] < end for call in (*row.stale_calls, *row.calls)),
+        "num_turns": 2 * len(turns),
         "metrics": {},
         "extra_fields": {
             "rollout_id": row.rollout_id,
             "group_id": row.group_id,
             "reward_extra_info": extra,
+            **({"seat": row.seat} if row.seat else {}),
             **steps,
             **scores,
         },

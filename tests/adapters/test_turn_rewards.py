@@ -9,12 +9,13 @@ import anyio
 import httpx
 import pytest
 import uvicorn
+from attrs import evolve
 from pydantic import BaseModel
 
 from gym_adapters import Agent, Resources, ResourcesServer, Rollouts, ToolError, tool
 from gym_adapters.asgi import resources_app
 from gym_adapters.engines import ScriptedEngine
-from gym_adapters.formats import padded, verl_fields
+from gym_adapters.formats import nemo_rl_result, padded, verl_fields
 from gym_adapters.peer import RESPOND
 from gym_core import InputError, items
 from support.harness import in_turn, row, run_one, tool_outputs
@@ -86,6 +87,17 @@ async def test_tools_and_moves_reward_their_turns_and_the_model_sees_none_of_it(
     by_token = padded([only], pad_id=0, arrays="numpy")["turn_rewards"][0]
     assert ([by_token[call["end"] - 1] for call in only.calls], by_token.sum()) == ([1.5, 0, 1, 2, 3], 7.5)
     assert verl_fields(only)["extra_fields"]["turn_scores"] == [1.5, 0, 1, 2, 3]
+
+
+async def test_trainers_formats_keep_stale_turns_in_place_and_seats_apart():
+    verdict = {"reward": 3, "seat_rewards": {"x": 1, "o": -1}, "reward_components": {"form": 1, "sum": 2}}
+    async with Rollouts(verifying(verdict), ToyEngine("a", "b", "c"), journal=None, agent=TwoSeats) as rollouts:
+        x, _ = (await rollouts.run(row())).training_rows()
+    first, last = x.calls
+    extra = verl_fields(evolve(x, stale_calls=[first], calls=[last]))["extra_fields"]
+    assert (extra["seat"], extra["turn_scores"]) == ("x", [1, 3])
+    full = nemo_rl_result(x, arrays="numpy")["full_result"]
+    assert (full["reward"], "reward_components" in full) == (1, False)
 
 
 async def test_rollout_without_them_has_no_trace_of_them():

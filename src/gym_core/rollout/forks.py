@@ -75,7 +75,7 @@ class Fork:
 
     @property
     def stamp(self) -> JsonObject:
-        return {"rollout_id": self.parent, "turn": self.turn}
+        return stamp_of(self.parent, self.turn)
 
     def recorded_reply(self, turn: int, conversation: Conversation) -> list[Item] | None:
         """None where the model is to be asked."""
@@ -89,6 +89,10 @@ class Fork:
             "The environment and the agent must repeat themselves, or save their state."
         )
         return StepFailed(FailureKind.SESSION_LOST, message, terminal=True)
+
+
+def stamp_of(parent: str, turn: int) -> JsonObject:
+    return {"rollout_id": parent, "turn": turn}
 
 
 def check_turn(rollout_id: str, turn: object, turns: int) -> None:

@@ -15,7 +15,7 @@ from gym_core.errors import InputError
 from gym_core.identity import MAX_ID_LENGTH, check_name, digest, formerly
 from gym_core.records import Change, Delete, Put
 from gym_core.rollout import history, journal
-from gym_core.rollout.forks import Fork
+from gym_core.rollout.forks import Fork, stamp_of
 from gym_core.rollout.journal import Head, Journal, RetryFailed
 from gym_core.rollout.outcome import Failure, FailureKind, Group, Outcome, rollout_id_of, split_rollout_id
 from gym_core.rollout.weights import Weights
@@ -378,7 +378,7 @@ class Groups:
 
     def is_fork(self, group_id: str | None, parent: str, turn: int) -> bool:
         entry = self._entries.get(group_id or "")
-        return entry is not None and entry.forked_from == {"rollout_id": parent, "turn": turn}
+        return entry is not None and entry.forked_from == stamp_of(parent, turn)
 
     def _is_unended(self, rollout_id: str) -> bool:
         return rollout_id in self._waiting or rollout_id in self._running

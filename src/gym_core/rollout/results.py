@@ -149,7 +149,7 @@ def fields_in(result: JsonObject) -> JsonObject:
 
 def verifier_fields_in(result: JsonObject) -> JsonObject:
     """Those that the verifier added to the task's, or gave in their place."""
-    of_the_task = without_verdict(result).keys() - (result.get("_gym_task_fields") or {}).keys()
+    of_the_task = without_verdict(result).keys() - (result.get(_SHADOWED) or {}).keys()
     return {name: value for name, value in fields_in(result).items() if name not in of_the_task and name != "reward"}
 
 
