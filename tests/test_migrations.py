@@ -41,7 +41,7 @@ def migration(records):
         os.kill(os.getpid(), signal.SIGKILL)
     return [evolve(each, body=bytes(2**22)) for each in records]
 
-getattr(migrations, sys.argv[1]).migrations.append(migration)
+getattr(migrations, sys.argv[1]).migrations = [migration]
 kind = database.Database if sys.argv[1] == "JOURNAL" else shared.SharedDatabase
 kind(pathlib.Path(sys.argv[2]))
 """
@@ -51,6 +51,9 @@ each_database = pytest.mark.parametrize(("kind", "name"), [(Database, "JOURNAL")
 
 @pytest.fixture
 def migrate(monkeypatch):
+    """Each format begins at version 1, whatever its real history."""
+    for stored_as in (JOURNAL, BOUNDARY):
+        monkeypatch.setattr(stored_as, "migrations", [])
     return lambda stored_as, *steps: monkeypatch.setattr(stored_as, "migrations", list(steps))
 
 

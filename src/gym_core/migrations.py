@@ -68,9 +68,14 @@ def version_in(document: object, key: str) -> int:
     return version
 
 
-JOURNAL = RecordFormat()
+def _unchanged(records: list[Put]) -> list[Put]:
+    """Version 2 only adds records: forks, sandboxes' files, rewards of turns. A reader of 1 would misread those."""
+    return records
+
+
+JOURNAL = RecordFormat([_unchanged])
 TOKEN_STORE = RecordFormat()
-BOUNDARY = RecordFormat()
+BOUNDARY = RecordFormat([_unchanged])
 STATUS = DocumentFormat(key="version")
 ROOT_MANIFEST = DocumentFormat(key="format_version")
 PARTICIPANT_MANIFEST = DocumentFormat(key="schema_version")  # NeMo Gym decides this one.

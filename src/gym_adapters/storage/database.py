@@ -232,6 +232,8 @@ class Database:
         for (owner,) in owners:
             old = [Put(*row[1:]) for row in self._select("owner = ? ORDER BY rowid", owner)]
             new = self._FORMAT.upgraded(old, version, str(self.path), StorageError)
+            if new == old:
+                continue
             gone = {each.slot for each in old} - {each.slot for each in new}
             self._sqlite.executemany(_DELETE, [(owner, slot) for slot in gone])
             rows = [(owner, each.slot, each.body, _checksum(owner, each.slot, each.body)) for each in new]
