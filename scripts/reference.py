@@ -63,7 +63,11 @@ def row_of(entry: str, members: list[str], value: object) -> str:
 def docstrings_in(module: str) -> dict[str, str | None]:
     """For a module that cannot be imported without its peer."""
     tree = ast.parse(Path(find_spec(module).origin).read_text())
-    return {each.name: ast.get_docstring(each) for each in tree.body if hasattr(each, "name")}
+    found = {}
+    for each in ast.walk(tree):
+        if isinstance(each, ast.ImportFrom) and (each.module or "").startswith(f"{module}_"):
+            found |= docstrings_in(each.module)  # A part of it that has a file of its own.
+    return found | {each.name: ast.get_docstring(each) for each in tree.body if hasattr(each, "name")}
 
 
 def reference() -> str:

@@ -20,7 +20,7 @@ _PADDED_ON_THE_LEFT = ("prompt_ids", "prompt_mask")
 
 
 class EnvironmentTrainer(GRPOTrainer):  # type: ignore[misc]
-    """`rollouts` is a `GRPORollouts`. The other arguments are `GRPOTrainer`'s, and may add rewards and callbacks."""
+    """A `GRPOTrainer` that trains every branch. Give it `rollouts=GRPORollouts(...)` beside its usual arguments."""
 
     def __init__(
         self, model: Any, *, rollouts: Any, reward_funcs: Any = (), callbacks: Sequence[Any] = (), **options: Any
