@@ -124,6 +124,15 @@ def test_trust(gym):
     assert printed.splitlines()[-1].split()[:3] == ["totals", "environment", "validated"]
 
 
+def test_workers(gym, monkeypatch):
+    shell(gym, blocks("docs/workers.md", "sh")[0])
+    assert len(gym.rows()) > 4
+    monkeypatch.chdir(gym.folder)
+    names = {"GuessNumber": bundled("guess_number")[0], "engine": ScriptedEngine(), "row": row(highest=5)}
+    exec(blocks("docs/workers.md", "python")[0].replace("workers=8", "workers=2"), names)
+    assert len(names["group"].training_rows()) == 8
+
+
 def test_seeing(gym):
     printed = shell(gym, blocks("docs/seeing.md", "sh")[0])
     assert "B is lower" in printed and (gym.folder / "a_report.html").exists()

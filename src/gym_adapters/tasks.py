@@ -1,8 +1,9 @@
 """Small pieces of concurrency."""
 
 import math
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Generator
 from contextlib import asynccontextmanager
+from typing import Any
 
 import anyio
 from anyio.abc import TaskGroup
@@ -32,6 +33,15 @@ def is_in_cancelled_scope() -> bool:
 def is_stray_cancel() -> bool:
     """Whether the cancellation that is being handled came from asyncio itself, and not from a cancel scope."""
     return not is_in_cancelled_scope()
+
+
+class _Done:
+    def __await__(self) -> Generator[Any, None, None]:
+        yield from ()
+
+
+DONE = _Done()
+"""What a call gives in place of a coroutine, when there is nothing to wait for."""
 
 
 class Signal:

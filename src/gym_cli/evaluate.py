@@ -69,8 +69,10 @@ def run(
     ] = None,
     limit: Annotated[int | None, Option(min=1, metavar="N", help="Run only the first N rows.")] = None,
     concurrency: Annotated[int, Option(min=1, metavar="N", help="Rollouts in flight.")] = 64,
-    executor: Annotated[Literal["local", "ray"], Option(help="Where the environment's sessions run.")] = "local",
-    workers: Annotated[int | None, Option(min=1, metavar="N", help="Ray actors, with --executor ray.")] = None,
+    executor: Annotated[
+        Literal["local", "ray"], Option(help="Where the workers run: on this machine, or on Ray.")
+    ] = "local",
+    workers: Annotated[int | None, Option(min=1, metavar="N", help="Processes that run whole rollouts.")] = None,
     isolate: Annotated[bool, Option("--isolate", help="Run each session in a process of its own.")] = False,
     isolate_memory: Annotated[int | None, Option(min=1, metavar="MIB", help="The most that each may use.")] = None,
     max_steps: options.MaxSteps = None,
@@ -139,10 +141,8 @@ def run(
         raise typer.BadParameter("--capture-tokens needs --model-url, the policy server that holds the tokens")
     if checkpoint_dir is None and (checkpoint_every or participant):
         raise typer.BadParameter("--checkpoint-every and --participant need --checkpoint-dir")
-    if (executor == "ray") != (workers is not None):
-        raise typer.BadParameter("--executor ray and --workers N go together")
-    if isolate and workers:
-        raise typer.BadParameter("give --isolate or --executor ray, not both")
+    if executor == "ray" and workers is None:
+        raise typer.BadParameter("--executor ray needs --workers N")
     if isolate_memory and not isolate:
         raise typer.BadParameter("--isolate-memory needs --isolate")
     if overwrite and resume:
@@ -213,7 +213,6 @@ def run(
             target.use_workload(name, kind, dataset, search_dir or [], launch)
         if forked:
             target.use_fork(forked, num_repeats or fork.DEFAULT_SIZE, allow_changes=allow_changes)
-        target.check_harness(is_in_this_process=not (isolate or workers))
         if show_tool_errors:
             if not isinstance(target.environment, ResourcesServer):
                 raise typer.BadParameter("--show-tool-errors is for a resources server whose tools this run calls")
@@ -255,12 +254,16 @@ def run(
             "allow_changes": allow_changes,
             "allow_mismatch": allow_mismatch,
         }
-        if workers:
+        if isolate:
+            settings["executor"] = ProcessExecutor(memory_mib=isolate_memory)
+        settings["workers"] = workers
+        if workers and executor == "ray":
             from gym_adapters.integrations.ray import RayExecutor
 
-            settings["executor"] = RayExecutor(workers)
-        elif isolate:
-            settings["executor"] = ProcessExecutor(memory_mib=isolate_memory)
+            # A model in this process stays here with the agents' loops, and only the sessions go to the cluster.
+            keeps_loops = getattr(policy, "holds_its_model", False) and not isolate
+            settings |= {"workers": None, "executor" if keeps_loops else "workers": RayExecutor(workers)}
+        target.check_harness(is_in_this_process="executor" not in settings)
         assert target.environment and target.rows
         outputs = Outputs(results, target.name, capture_tokens=capture_tokens, seed=seed)
         outputs.mismatches += target.mismatches

@@ -58,11 +58,30 @@ def status(results: Results, json: options.Json = False) -> None:
         ("State", found["state"] + owner + silence + remedy.get(found["state"], "")),
         ("Rollouts", counts),
         ("Waiting for", is_live and found["waiting_for"]),
+        *(_pace_rows(found["pace"]) if is_live and found["pace"] else ()),
         *(("" if at else "Oldest steps", step) for at, step in enumerate(oldest)),
         ("A kill repeats" if is_live else "To repeat", ", ".join(costs)),
         ("Recovery", found["kills"] and recovery),
     ]
     output.result(output.table(rows, 16), found)
+
+
+def _pace_rows(pace: dict[str, Any]) -> list[tuple[str, str]]:
+    total = sum(pace["seconds"].values())
+    shares = [f"{place} {seconds / total:.0%}" for place, seconds in pace["seconds"].items() if seconds]
+    load, workers = f"this process {pace['busy']:.0%} of a core", pace["workers_busy"]
+    if workers:
+        load += f", {counted(len(workers), 'worker')} {sum(workers) / len(workers):.0%} each"
+    limit = pace["limited_by"]
+    if limit == "owner" and workers:
+        load += "; this process is the limit: split the tasks between several runs"
+    elif limit:
+        load += "; that is the limit: raise --workers"
+    return [
+        ("Speed", f"{pace['tokens_per_second']:,.0f} tokens and {pace['turns_per_second']:,.1f} turns a second"),
+        ("Time in", ", ".join(shares)),
+        ("Load", load),
+    ]
 
 
 def report(

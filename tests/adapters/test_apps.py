@@ -17,10 +17,10 @@ from gym_adapters import Resources, tool
 from gym_adapters.asgi import CheckpointMiddleware, agent_app, environment_app, model_app, resources_app
 from gym_adapters.asgi.wire import while_connected
 from gym_adapters.engines import ScriptedEngine
-from gym_core import GymError
+from gym_core import GymError, ModelReply, items
 from support.cluster import AUTHORIZED, CONTROL, code_of
 from support.command import TOKEN, wait_for
-from support.harness import in_turn, row
+from support.harness import in_turn, row, run_one
 from support.world import tool_call
 
 pytestmark = pytest.mark.anyio
@@ -367,6 +367,14 @@ async def test_spans_and_metrics(hosted):
     assert dict(points["control_errors_total"][0].attributes) == {
         "nemo.gym.checkpoint.error_code": "checkpoint_conflict"
     }
+
+    # A process can set its provider only once, so a run's metrics are tested here too.
+    await run_one(Adder, lambda request: ModelReply(output=[items.assistant_message("Done.")], output_tokens=7))
+    [scope] = [s for s in reader.get_metrics_data().resource_metrics[0].scope_metrics if s.scope.name == "gym-core"]
+    points = {metric.name.removeprefix("gym.rollouts."): metric.data.data_points for metric in scope.metrics}
+    assert (points["tokens"][0].value, points["turns"][0].value) == (7, 1)
+    assert {each.attributes["place"] for each in points["seconds"] if each.value} >= {"model", "tools", "verifier"}
+    assert [dict(each.attributes) for each in (*points["busy"], *points["is_the_limit"])] == [{"process": "owner"}] * 2
 
 
 @pytest.mark.parametrize("is_middleware", [False, True])

@@ -1,11 +1,13 @@
 """`--isolate`: whatever one session does to its process, it costs one rollout."""
 
+import os
+
 import pytest
 
 from gym_adapters import ProcessExecutor, Resources, Rollouts
 from gym_adapters.engines import ScriptedEngine
-from gym_core import SetupError
 from support.command import WORLD, has_ended, wait_for, write_jsonl
+from support.harness import row
 
 ENVIRONMENT = """
 import ctypes, os, re, subprocess
@@ -84,8 +86,8 @@ def test_a_thread_that_a_fork_would_lack_is_refused(gym):
     assert "starts a thread" in gym(*command, env=ENV, status=1).stderr
 
 
-def test_a_class_of_the_main_script_is_refused_by_name():
-    scripted = type("Mine", (Resources,), {"verify": lambda self, response: 1, "__module__": "__main__"})
-    refused = pytest.raises(SetupError, match="Mine is in the script that you run")
-    with refused, Rollouts(scripted, ScriptedEngine(), journal=None, executor=ProcessExecutor()):
-        pass
+def test_a_class_of_the_main_script_is_sent_along():
+    scripted = type("Mine", (Resources,), {"verify": lambda self, response: os.getpid(), "__module__": "__main__"})
+    with Rollouts(scripted, ScriptedEngine(), journal=None, executor=ProcessExecutor()) as rollouts:
+        [outcome] = rollouts.run(row()).outcomes
+    assert outcome.reward not in (None, os.getpid())

@@ -105,3 +105,8 @@ async def test_a_killed_harness_is_scored_only_if_it_is_killed_again():
 async def test_it_needs_the_session_in_this_process():
     outcome = await run_one(Described, commands(), agent=harness(), executor=ProcessExecutor())
     assert "leave out --isolate" in outcome.failure.message
+
+
+async def test_it_runs_in_a_worker():
+    here, there = [await run_one(Described, commands(), agent=harness(), workers=each) for each in (None, 1)]
+    assert there.reward == here.reward is not None

@@ -101,11 +101,13 @@ class PlainlyDescribed(Described):
 SCRIPTS = ("echo x >> log; mkdir empty", "echo x >> log; ln -s log link; chmod 600 log", "rm link; wc -l < log")
 
 
-@pytest.mark.parametrize("where", ["here", "unconfined", "isolated", "served"])
+@pytest.mark.parametrize("where", ["here", "unconfined", "isolated", "served", "worker"])
 async def test_each_command_counts_once_wherever_the_session_is(gym, no_pauses, where):
     environment, options = PlainlyDescribed if where == "unconfined" else Described, {}
     if where == "isolated":
         options["executor"] = ProcessExecutor()
+    if where == "worker":
+        options["workers"] = 1
     if where == "served":
         server = gym.start(
             "serve", "resources", f"{sandboxed.__file__}:Described", "--port", 0, env={"GYM_CONTROL_TOKEN": TOKEN}

@@ -13,15 +13,22 @@ from gym_adapters import asgi
 from gym_adapters.control.saving import Saving
 from gym_adapters.engines import ScriptedEngine
 from gym_adapters.runtime.blocking import BlockingRollouts
-from gym_adapters.runtime.rollouts import Progress
+from gym_adapters.runtime.monitor import Progress
 from gym_cli.app import app
 from gym_core.checkpoint.messages import CONTROL_PATH, ROUTES
 from gym_core.sandbox.commands import Completed
+from gym_core.seeing.pace import Pace
 from support.served import Counter
 
 ROOT = Path(__file__).parents[2]
 REFERENCE = runpy.run_path(ROOT / "scripts/reference.py")
-RETURNED = {"Completed": Completed, "Progress": Progress, "Saving": Saving, "BlockingRollouts": BlockingRollouts}
+RETURNED = {
+    "Completed": Completed,
+    "Pace": Pace,
+    "Progress": Progress,
+    "Saving": Saving,
+    "BlockingRollouts": BlockingRollouts,
+}
 NOT_GUIDES = ("api.md", "architecture.md", "development.md")
 
 name_in = REFERENCE["name_in"]

@@ -1,5 +1,6 @@
-"""Spans and metrics under NeMo Gym's names. Without the `otel` extra, or with no provider set, nothing happens."""
+"""Spans and metrics. Checkpoints have NeMo Gym's names. Without the `otel` extra or a provider, nothing happens."""
 
+import sys
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -7,6 +8,7 @@ from functools import cache
 from typing import Any
 
 _NAME, _ATTRIBUTE = "gym.checkpoint.", "nemo.gym.checkpoint."
+_OF_ROLLOUTS = "gym.rollouts."
 
 
 @cache
@@ -22,7 +24,7 @@ def _api() -> Any:
 
 @cache
 def _instrument(kind: str, name: str) -> Any:
-    return getattr(_api().metrics.get_meter("gym-core"), f"create_{kind}")(_NAME + name)
+    return getattr(_api().metrics.get_meter("gym-core"), f"create_{kind}")(name)
 
 
 def _named(attributes: Mapping[str, Any]) -> dict[str, Any]:
@@ -52,12 +54,30 @@ def timed(operation: str, participant_kind: str) -> Iterator[None]:
     finally:
         if _api():
             labels = _named({"operation": operation, "participant_kind": participant_kind, "outcome": outcome})
-            _instrument("histogram", "operation_duration_ms").record((time.monotonic() - started) * 1000, labels)
+            milliseconds = (time.monotonic() - started) * 1000
+            _instrument("histogram", f"{_NAME}operation_duration_ms").record(milliseconds, labels)
 
 
 def count(name: str, amount: int = 1, **attributes: Any) -> None:
     if _api():
-        _instrument("counter", name).add(amount, _named(attributes))
+        _instrument("counter", _NAME + name).add(amount, _named(attributes))
+
+
+def add(name: str, amount: float, **attributes: str) -> None:
+    """To one of a run's counters."""
+    if _is_in_use():
+        _instrument("counter", _OF_ROLLOUTS + name).add(amount, attributes)
+
+
+def show(name: str, value: float, **attributes: str) -> None:
+    """On one of a run's gauges."""
+    if _is_in_use():
+        _instrument("gauge", _OF_ROLLOUTS + name).set(value, attributes)
+
+
+def _is_in_use() -> bool:
+    """A program that has set a provider has imported it, and the others are spared that import."""
+    return "opentelemetry.metrics" in sys.modules and _api() is not None
 
 
 def trace_headers() -> dict[str, str]:

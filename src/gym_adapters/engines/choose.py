@@ -126,6 +126,8 @@ class _AutoEngine(Engine):
 
     def __getattr__(self, name: str) -> Any:
         """What only some engines have, such as `fleet` and `check_takes_tools`."""
+        if name.startswith("_"):  # A copy is asked for such names before it has an engine.
+            raise AttributeError(name)
         return getattr(self._engine, name)
 
     async def generate(self, request: ModelRequest) -> ModelReply:

@@ -91,6 +91,9 @@ class Generations:
     async def pause(self) -> None:
         """Returns once no call is at the engine."""
         self.halt()
+        await self.until_quiet()
+
+    async def until_quiet(self) -> None:
         await self._call_ended.until(lambda: not self._calls)
         if wait_until_quiet := getattr(self._engine, "wait_until_quiet", None):
             await wait_until_quiet()

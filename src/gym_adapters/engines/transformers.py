@@ -22,6 +22,7 @@ class TransformersEngine(TokenEngine):
     Or it is a trainer's live model, with its `tokenizer`. That is used as it is: put it in eval mode.
     """
 
+    holds_its_model = True
     _default_max_tokens = 1024
     _extras = (*CLIENT_SETTINGS, "top_k", "min_p", "repetition_penalty")
 

@@ -1,6 +1,5 @@
 """`--isolate`: a process for each session, so that nothing that one does can cost another."""
 
-import io
 import itertools
 import math
 import pickle
@@ -14,7 +13,6 @@ from typing import Any
 import anyio
 from anyio.abc import UNIXSocketStream
 
-from gym_adapters.environments.resources import with_settings
 from gym_adapters.limits import check_positive
 from gym_adapters.tasks import background_tasks
 from gym_adapters.threads import in_thread
@@ -38,20 +36,7 @@ class ProcessExecutor:
         self._memory = (memory_mib or 0) << 20
 
     def backend(self, build: Callable[[], Backend]) -> Backend:
-        packed = io.BytesIO()
-        try:
-            _ClassPickler(packed).dump(build)
-        except (pickle.PicklingError, AttributeError, TypeError) as error:
-            raise SetupError(f"The environment cannot be sent to a process: {error}. Define it in a module.") from None
-        return _Forks(pickle.dumps((portable(packed.getvalue()), self._memory)))
-
-
-class _ClassPickler(pickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, type) and value.__module__ == "__main__":
-            raise pickle.PicklingError(f"{value.__name__} is in the script that you run")
-        is_configured = isinstance(value, type) and "__gym_configured__" in vars(value)
-        return (with_settings, (value.__base__, value.settings)) if is_configured else NotImplemented
+        return _Forks(pickle.dumps((portable(build), self._memory)))
 
 
 class _Forks:

@@ -161,5 +161,5 @@ def declared_model(cls: type[Resources], attribute: str) -> type[BaseModel] | No
 
 
 def with_settings(resources: type[Resources], settings: Mapping[str, Any]) -> type[Resources]:
-    own = {"settings": settings, "__module__": resources.__module__, "__gym_configured__": True}
+    own = {"settings": settings, "__module__": resources.__module__}
     return type(resources.__name__, (resources,), own)

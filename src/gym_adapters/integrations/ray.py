@@ -1,8 +1,9 @@
-"""Sessions on Ray actors. Ray places them and notices their death; they speak the same protocol as all workers."""
+"""Workers on Ray actors. Ray places them and notices their death; they speak the same protocol as all workers."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from importlib.util import find_spec
 from typing import Any
 
 import anyio
@@ -30,17 +31,11 @@ class RayExecutor:
         self._connecting = anyio.Lock()
 
     def backend(self, build: Callable[[], Backend]) -> Backend:
-        try:
-            import ray.cloudpickle
-        except ImportError:
+        if find_spec("ray") is None:
             raise SetupError(
                 'Ray is not installed. Install gym-core with its `ray` extra (in a clone: pip install ".[ray]").'
-            ) from None
-        try:
-            packed = ray.cloudpickle.dumps(build)
-        except Exception as error:
-            raise SetupError(f"The environment cannot be sent to Ray: {error}. Define it in a module.") from None
-        return Pool(portable(packed), self._workers, self._launch)
+            )
+        return Pool(portable(build), self._workers, self._launch)
 
     @asynccontextmanager
     async def _launch(self) -> AsyncIterator[ByteStream]:

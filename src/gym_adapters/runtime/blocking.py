@@ -10,8 +10,10 @@ from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 
 from gym_adapters import signals
-from gym_adapters.runtime.rollouts import Progress, Rollouts
+from gym_adapters.runtime.monitor import Progress
+from gym_adapters.runtime.rollouts import Rollouts
 from gym_core import Checkpoint, Group, GymError, InputError, Outcome
+from gym_core.seeing.pace import Pace
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -84,6 +86,13 @@ class BlockingRollouts:
 
     def submitted(self) -> dict[str, int]:
         return dict(self._call(self._rollouts.submitted))
+
+    def set_workers(self, count: int) -> None:
+        self._call(partial(self._rollouts.set_workers, count))
+
+    @property
+    def pace(self) -> Pace:
+        return self._rollouts.pace
 
     @property
     def progress(self) -> Progress:

@@ -20,7 +20,7 @@ from gym_core.capture.draft import Draft
 from gym_core.conversation import Addition
 from gym_core.identity import digest, is_former_spelling
 from gym_core.rollout import extras
-from gym_core.rollout.actions import CallTool, Move, StepResult, Turn
+from gym_core.rollout.actions import MODEL_CALL, CallTool, Move, StepResult, Turn
 from gym_core.rollout.step import Step, StepKind
 from gym_core.rollout.stopping import WriteKind
 from gym_core.rollout.task import changed_settings
@@ -30,8 +30,6 @@ from gym_core.strict_json import JsonObject
 from gym_core.wire_ids import own_id
 
 _log = logging.getLogger(__name__)
-
-MODEL_CALL = "The model call"
 
 _SUSPICIOUSLY_MANY_TURNS = 1000
 
@@ -227,6 +225,7 @@ class ModelTurns:
         save_cut = partial(self._save_cut, step, draft)
         response, tokens = await self._generations.generate(request, save_cut, clock.deadline)
         self._counts.reused_tokens += draft.inherited
+        self._counts.new_tokens += max(response["usage"]["output_tokens"] - draft.inherited, 0)
         return StepResult(response, call=tokens)
 
     def _save_cut(self, step: Step, draft: Draft) -> None:

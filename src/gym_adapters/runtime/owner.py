@@ -23,6 +23,7 @@ from gym_adapters.control.host import ParticipantHost
 from gym_adapters.environments.local import LocalEnvironment
 from gym_adapters.storage import checkpoints
 from gym_adapters.storage.store import PendingWrite, Store
+from gym_adapters.tasks import DONE
 from gym_adapters.threads import call
 from gym_adapters.workers.pool import Backend
 from gym_core import Entry, Outcome, StaleAttemptError, StepType, WorkerLostError
@@ -31,6 +32,7 @@ from gym_core.parts import Parts, is_part
 from gym_core.records import Change
 from gym_core.rollout.job import Job
 from gym_core.rollout.stopping import MAY_WRITE, RunState, WriteKind
+from gym_core.seeing.pace import PLACES, place_of
 from gym_core.strict_json import JsonObject
 
 
@@ -98,7 +100,10 @@ class IssuedPermit(ByReference):
         """The boundary before a step. It parks here during a checkpoint, and for good once the run stops."""
         self._steps[ticket] = None  # At once, since over a link `end_step` can overtake the rest.
         self.reached.last_step = name
-        return self._begin(ticket, name, step_type)
+        if not self._has_waited_enough():
+            return self._begin_later(ticket, name, step_type)
+        self._begin(ticket, name, step_type)
+        return DONE
 
     def end_step(self, ticket: int) -> None:
         if step := self._steps.pop(ticket, None):
@@ -122,17 +127,22 @@ class IssuedPermit(ByReference):
         """Save a state that steps do not. Returns the checkpoint that a restored attempt continues, if any."""
         if self.runner is None:
             return self.reached.continues
-        with suppress(StaleAttemptError):
+        with suppress(StaleAttemptError, WorkerLostError):
             continues: str | None = await self.runner.snapshot(checkpoint_id)
             return continues
         return None
 
-    async def _begin(self, ticket: int, name: str, step_type: StepType) -> None:
-        owner = self._owner
-        await owner.until(lambda: self.is_revoked or (owner.gate.may_go_on(self.entry) and owner.is_running))
+    def _has_waited_enough(self) -> bool:
+        return self.is_revoked or (self._owner.gate.may_go_on(self.entry) and self._owner.is_running)
+
+    async def _begin_later(self, ticket: int, name: str, step_type: StepType) -> None:
+        await self._owner.until(self._has_waited_enough)
+        self._begin(ticket, name, step_type)
+
+    def _begin(self, ticket: int, name: str, step_type: StepType) -> None:
         if self.is_revoked or ticket not in self._steps:
             raise StaleAttemptError(f"{self.entry.capture_key} was stopped.")
-        self._steps[ticket] = owner.gate.begin_step(self.entry, name, step_type)
+        self._steps[ticket] = self._owner.gate.begin_step(self.entry, name, step_type)
         if step_type is StepType.WAIT:
             self.reached.has_acted = True
 
@@ -203,6 +213,12 @@ class OwnRollouts(Owner):
         classes = dict.fromkeys(each.resources for each in environments if isinstance(each, LocalEnvironment))
         self._releases = [each.release_snapshots for each in classes if hasattr(each, "release_snapshots")]
         self.keeps_external_state = bool(self._releases)
+        self.step_seconds = dict.fromkeys(PLACES, 0.0)
+        """Of the steps that have ended, by where they were spent."""
+
+    def end_step(self, step: RunningStep) -> None:
+        super().end_step(step)
+        self.step_seconds[place_of(step.name)] += step.entry.used_at - step.since
 
     async def export(self, entry: Entry, checkpoint_id: str) -> JsonObject:
         continues = await entry.value.snapshot(checkpoint_id) if isinstance(entry.value, IssuedPermit) else entry.value

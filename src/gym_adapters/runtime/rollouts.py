@@ -10,26 +10,25 @@ from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self, get_args
 
-import anyio
-from attrs import asdict, frozen
-
 from gym_adapters import signals
 from gym_adapters.control.saving import Saving
 from gym_adapters.engines.base import GIVES_NO_IDS, Engine, NoEngine, check_takes_tools, checked_engine
 from gym_adapters.engines.branching import BranchWarning
 from gym_adapters.environments.episode_server import EpisodeServer
 from gym_adapters.environments.in_workers import Executor
-from gym_adapters.environments.parts import Given, environments_in, moved_to_workers
+from gym_adapters.environments.parts import Given, environments_in
 from gym_adapters.environments.remote import ResourcesServer
 from gym_adapters.environments.resources import Resources
 from gym_adapters.limits import check_positive
 from gym_adapters.runtime.agent import Agent, StockAgent, checked_agent, unmet_needs
 from gym_adapters.runtime.checkpointer import Checkpointer
 from gym_adapters.runtime.loading import Loader, load_fork, load_group, wait_for_group
+from gym_adapters.runtime.monitor import Monitor, Progress
 from gym_adapters.runtime.owner import OwnRollouts
+from gym_adapters.runtime.run_shard import RunShard
 from gym_adapters.runtime.scheduler import Scheduler
 from gym_adapters.runtime.services import CATCH_UP_SECONDS, Settings
-from gym_adapters.runtime.shard import Shard
+from gym_adapters.runtime.worker_shards import WorkerShards
 from gym_adapters.storage import checkpoints
 from gym_adapters.storage.store import PendingWrite, Store
 from gym_adapters.tasks import background_tasks
@@ -56,30 +55,11 @@ from gym_core.rollout.journal import RetryFailed
 from gym_core.rollout.outcome import used_calls
 from gym_core.rollout.task import Task, checked_settings
 from gym_core.rollout.weights import OnStale, Weights
+from gym_core.seeing.pace import Pace
 from gym_core.strict_json import JsonObject
 
 if TYPE_CHECKING:
     from gym_adapters.runtime.blocking import BlockingRollouts
-
-_STATUS_SECONDS = 1.0
-
-
-@frozen
-class Progress:
-    """Unacknowledged rollouts by where they stand, and the model calls that this process made or was spared."""
-
-    waiting: int
-    running: int
-    finished: int
-    failed: int
-    ready: int
-    stale_tokens: int
-    stale_restarts: int
-    new_turns: int
-    reused_turns: int
-    reused_tokens: int
-    waiting_for: str | None = None
-    """The model, judge or server whose outage is being waited out, and what it last said."""
 
 
 class Rollouts:
@@ -127,6 +107,7 @@ class Rollouts:
         on_stale: OnStale | None = None,
         executor: Executor | None = None,
         keep_steps: bool = False,
+        workers: int | Executor | None = None,
     ) -> None:
         check_positive(concurrency=concurrency, stop_timeout=stop_timeout)
         if inspect.iscoroutinefunction(on_outcome):
@@ -143,10 +124,10 @@ class Rollouts:
             raise InputError(NEEDS_OUR_MODEL_SERVER)
         if isinstance(participants, str):
             raise InputError(f"participants is a list of URLs. Write [{participants!r}].")
-        environments, workers = environments_in(environment), None
-        if executor is not None:
-            environments, workers = moved_to_workers(environments, executor)
+        if is_served and workers is not None:
+            raise InputError("An EpisodeServer runs the rollouts itself. Give the workers to that server.")
         switches = settings or Switches(token_capture=capture_tokens, participant_checkpointing=bool(participants))
+        captures_tokens = capture_tokens or switches.token_capture
         self._settings = Settings(
             agent=checked_agent(agent),
             engine=NoEngine() if is_served else checked_engine(engine),
@@ -160,15 +141,17 @@ class Rollouts:
             outage_timeout=outage_timeout,
             switches=switches,
             has_participants=bool(participants),
+            needs_token_ids=captures_tokens and not is_served,
+            pins_model=True,
         )
-        self._environments = environments
-        self._shard = Shard(self._settings, environments, workers)
-        self._services = self._shard.services
-        self._services.generations.pins_model = True
+        given = self._settings, environments_in(environment), executor
+        self._shard = RunShard(*given) if workers is None else WorkerShards(*given, workers)
+        environments = self._environments = self._shard.environments
         self._owner = OwnRollouts(self._shard, environments.values())
         self._checkpointer = Checkpointer(self._owner, environments.values(), participants, control_token, switches)
         self._scheduler = Scheduler(self._owner, self._shard, self._checkpointer, concurrency, self._report)
         self._loader = Loader(self._scheduler, environments, said, retry_failed, allow_changes, self._offers_groups)
+        self._monitor = Monitor(self._scheduler, self._owner, self._shard, is_served=is_served)
         self.run_id = ""
         self.mismatches = []
         self._path = None if journal is None else Path(journal)
@@ -178,9 +161,7 @@ class Rollouts:
         self._allow_mismatch = allow_mismatch
         self._bind = dict(bind or {})
         self._overwrite, self._keep_steps = overwrite, keep_steps
-        captures_tokens = capture_tokens or switches.token_capture
         self._branch_warning = BranchWarning() if captures_tokens else None
-        self._needs_token_ids = captures_tokens and not is_served
         self._changed = self._scheduler.changed
         self._scheduler.error = GymError("Rollouts is not open. Use it as `async with Rollouts(...) as rollouts`.")
         self._savings: list[Saving] = []
@@ -301,7 +282,8 @@ class Rollouts:
         except BaseException:
             self._hold(self.is_paused)  # So a wait still ends, by its timeouts if some servers have paused.
             raise
-        await self._services.generations.pause()
+        self._shard.halt()
+        await self._shard.until_quiet()
         self._changed.notify()
 
     async def set_version(self, version: int) -> None:
@@ -316,7 +298,7 @@ class Rollouts:
         self._check_usable()
         await self._checkpointer.pauses.resume(self.version)
         self._hold(False)
-        self._services.generations.release()
+        self._shard.release(False)
         self._scheduler.dispatch()
 
     async def advance(self) -> None:
@@ -329,10 +311,10 @@ class Rollouts:
         self._hold(False)
         try:
             await self._wait_until(lambda: self._scheduler.all_are_parked)
-            self._services.generations.release(stay_paused=True)
+            self._shard.release(True)
             await self._wait_until(lambda: self._scheduler.all_are_parked)
         except BaseException:
-            self._services.generations.halt()
+            self._shard.halt()
             raise
         finally:
             self._hold(self.is_paused)
@@ -382,6 +364,11 @@ class Rollouts:
         self._check_usable()
         await self._checkpointer.release(list(kept))
 
+    def set_workers(self, count: int) -> None:
+        """Let workers join or leave. One that leaves takes no more rollouts, and ends with the last that it has."""
+        self._check_usable()
+        self._shard.resize(count)
+
     def interrupt(self) -> None:
         """Save nothing that ends from now on, and fail the next call. It is safe in a signal handler."""
         self._owner.interrupt()
@@ -390,9 +377,12 @@ class Rollouts:
 
     @property
     def progress(self) -> Progress:
-        stale = {"stale_tokens": self._scheduler.stale_tokens, "stale_restarts": self._scheduler.stale_restarts}
-        turns, cause = asdict(self._services.turns), self._services.waits.cause
-        return Progress(**asdict(self._groups.counts), **stale, **turns, waiting_for=cause)
+        return self._monitor.progress
+
+    @property
+    def pace(self) -> Pace:
+        """Tokens a second, where the time goes, and whether this process is the limit. It is renewed each second."""
+        return self._monitor.pace
 
     @property
     def position(self) -> int:
@@ -405,7 +395,7 @@ class Rollouts:
 
     @property
     def is_paused(self) -> bool:
-        return self._services.generations.is_paused
+        return self._shard.services.generations.is_paused
 
     @property
     def _groups(self) -> Groups:
@@ -452,8 +442,7 @@ class Rollouts:
 
     def _hold(self, is_held: bool) -> None:
         self._scheduler.is_held = is_held
-        for timeouts in (self._services.timeouts, self._services.work_timeouts):
-            timeouts.hold(is_held, "pause")
+        self._shard.hold_for_pause(is_held)
 
     async def _save(
         self, directory: Path, checkpoint_id: str | None, timeout: float, on_fixed: Callable[[], None]
@@ -475,12 +464,12 @@ class Rollouts:
             await stack.enter_async_context(self._checkpointer.opened(is_new=is_new))
             await self._checkpointer.pauses.begin(self.version, paused=False)
             if self._groups.counts.finished:
-                self._services.generations.outages.note_has_answered()
+                self._shard.note_model_has_answered()
             self._scheduler.error, self._error_seen = None, False
             try:
                 async with background_tasks() as self._tasks:
                     self._scheduler.tasks = self._tasks
-                    self._tasks.start_soon(self._publish_status)
+                    self._tasks.start_soon(self._monitor.publish_regularly)
                     try:
                         yield
                         for saving in self._savings:
@@ -506,16 +495,15 @@ class Rollouts:
         for each in () if self._is_served else self._environments.values():
             self.mismatches += unmet_needs(each.component, settings.agent, settings.engine, bound.get("model"))
         refuse_mismatches(self.mismatches, is_allowed=self._allow_mismatch)
-        if self._needs_token_ids and not getattr(settings.engine, "gives_token_ids", False):
+        if settings.needs_token_ids and not getattr(settings.engine, "gives_token_ids", False):
             raise SetupError(GIVES_NO_IDS)
-        self._services.generations.needs_ids = self._needs_token_ids
         has_tools = any(getattr(each, "tools", None) for each in self._environments.values())
         self._check_tools(settings.sampling.get("tools") or has_tools)
         return bound | extras.by_name(settings.sampling) | self._bind
 
     def _check_tools(self, tools: object) -> None:
         if tools and self._settings.agent is StockAgent:  # Another agent may never offer them to the model.
-            check_takes_tools(self._settings.engine, needs_ids=self._needs_token_ids)
+            check_takes_tools(self._settings.engine, needs_ids=self._settings.needs_token_ids)
 
     async def _restore(self, directory: Path, timeout: float, *, keep_journal: bool) -> RestoreResult:
         self._check_open()
@@ -546,11 +534,6 @@ class Rollouts:
         if self._scheduler.error:
             self._error_seen = True
             raise self._scheduler.error
-
-    async def _publish_status(self) -> None:
-        while True:
-            await anyio.sleep(_STATUS_SECONDS)
-            await self._store.publish(asdict(self.progress) | self._scheduler.in_flight())
 
 
 def _id_of(group: Group | str) -> str:

@@ -1,8 +1,7 @@
 """Starts queued rollouts while there is room, and stops those that are cancelled, overdue or stale."""
 
-import heapq
-import time
-from collections.abc import Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager, nullcontext
 from weakref import WeakValueDictionary
 
 import anyio
@@ -11,23 +10,22 @@ from anyio.abc import TaskGroup
 from gym_adapters.environments.episode_server import EpisodeServer
 from gym_adapters.environments.watch import WatchedServer
 from gym_adapters.runtime.checkpointer import Checkpointer
-from gym_adapters.runtime.episode import MODEL_CALL
 from gym_adapters.runtime.owner import IssuedPermit, Owner
 from gym_adapters.runtime.remote_run import RemotePermit
-from gym_adapters.runtime.shard import Shard
+from gym_adapters.runtime.run_shard import RunShard
 from gym_adapters.storage.store import Store
 from gym_adapters.tasks import Signal, is_stray_cancel
-from gym_core import GymError, Outcome, wire_ids
+from gym_core import GymError, Outcome, WorkerLostError, wire_ids
 from gym_core.records import Change
 from gym_core.rollout import groups, history, journal
+from gym_core.rollout.deaths import Losses
 from gym_core.rollout.groups import Groups
 from gym_core.rollout.history import History
 from gym_core.rollout.job import Job
 from gym_core.rollout.outcome import split_rollout_id
+from gym_core.rollout.stopping import WriteKind
 from gym_core.rollout.weights import Weights
-from gym_core.strict_json import JsonObject
 
-_OLDEST_LISTED = 5
 _STRAY_CANCEL = (
     "The task of rollout {} was cancelled from outside gym-core. Look in the environment and the agent for "
     "`task.cancel()`, or for an await of a cancelled task. What was saved is safe."
@@ -40,7 +38,7 @@ class Scheduler:
     def __init__(
         self,
         owner: Owner,
-        shard: Shard,
+        shard: RunShard,
         checkpointer: Checkpointer,
         concurrency: int,
         on_outcome: Callable[[Outcome], None],
@@ -60,13 +58,14 @@ class Scheduler:
         self.is_held = False
         """No rollout starts."""
         self._owner = owner
-        self._services = shard.services
+        self._shard, self._services = shard, shard.services
         self._checkpointer = checkpointer
         self._on_outcome = on_outcome
         self._permits: dict[str, IssuedPermit] = {}
         self._group_changed: WeakValueDictionary[str, Signal] = WeakValueDictionary()
         """One for each group that is waited for, so that an end does not wake thousands of tasks."""
         self._deadlines: dict[str, anyio.CancelScope] = {}
+        self._suspects_turn, self._waiting_suspects = anyio.Lock(), 0
         self._uses_servers = any(isinstance(each, WatchedServer) for each in shard.environments.values())
         self._is_served = any(isinstance(each, EpisodeServer) for each in shard.environments.values())
         shard.on_error = self.fail
@@ -79,30 +78,7 @@ class Scheduler:
 
     @property
     def all_are_parked(self) -> bool:
-        return len(self._services.generations.parked) == self.busy == len(self._permits)
-
-    def in_flight(self) -> JsonObject:
-        """For the status file."""
-        steps, now = self._owner.gate.running_steps(), time.monotonic()
-        oldest = [
-            {
-                "rollout_id": wire_ids.own_id(step.entry.episode.rollout_id),
-                "step": step.name,
-                "seconds": round(now - step.since, 3),
-            }
-            for step in heapq.nsmallest(_OLDEST_LISTED, steps, key=lambda step: step.since)
-            if step.entry.episode
-        ]
-        if self._is_served:
-            return {"oldest_steps": oldest, "kill_would_repeat": {"served_rollouts": len(self._permits)}}
-        calls = sum(step.name == MODEL_CALL for step in steps)
-        gives_ids = getattr(self._services.settings.engine, "gives_token_ids", False)
-        repeated = {
-            "generations" if gives_ids else "model_calls": calls,
-            "other_steps": len(steps) - calls,
-            "unsaved_steps": sum(each.runner.unsaved_steps for each in self._permits.values() if each.runner),
-        }
-        return {"oldest_steps": oldest, "kill_would_repeat": repeated}
+        return self._shard.parked + self._waiting_suspects == self.busy == len(self._permits)
 
     def dispatch(self) -> None:
         if self.error or self.is_held or self._services.waits.cause or not self._owner.is_running:
@@ -128,7 +104,7 @@ class Scheduler:
         with anyio.CancelScope(shield=True):  # What it has stopped must get back into the queue.
             heads = await self._stop_for_heads(lambda: self.groups.stale_under(weights))
         self.weights = weights
-        self._services.generations.version = weights.version
+        self._shard.set_version(weights.version)
         stale, changes = self.groups.restart_stale(weights, heads)
         self.stale_restarts += len(stale)
         await self.store.write(changes)
@@ -151,7 +127,10 @@ class Scheduler:
 
     async def _run(self, rollout_id: str, permit: IssuedPermit) -> None:
         try:
-            outcome = await self._run_admitted(rollout_id, permit)
+            try:
+                outcome = await self._run_admitted(rollout_id, permit)
+            except WorkerLostError:
+                permit, outcome = await self._run_on_other_workers(rollout_id, permit)
             if self._permits.get(rollout_id) is permit:  # Otherwise it was cancelled, restarted or overdue.
                 del self._permits[rollout_id]
                 if outcome:
@@ -167,6 +146,42 @@ class Scheduler:
             self.busy -= 1
             self.dispatch()
             self.changed.notify()
+
+    async def _run_on_other_workers(self, rollout_id: str, lost: IssuedPermit) -> tuple[IssuedPermit, Outcome | None]:
+        """From its journal, as after a kill. Each try has a permit of its own, and this returns the last."""
+        losses = Losses()
+        while True:
+            permit = self._permits[rollout_id] = IssuedPermit(self._owner)
+            permit.entry, permit.has_ended = lost.entry, lost.has_ended
+            records = await self.store.read(journal.owner_of(rollout_id))
+            if not permit.may_write(WriteKind.OUTCOME):
+                return permit, None
+            if permit.has_ended:  # It died while it closed the session.
+                return permit, Outcome.from_bytes(rollout_id, records[journal.OUTCOME])
+            losses.note(records)
+            if failure := losses.failure:
+                head = {journal.HEAD: records.get(journal.HEAD, b"{}")}
+                outcome, changes = journal.Journal(rollout_id, head).give_up(failure)
+                await permit.write(changes, WriteKind.OUTCOME)
+                return permit, outcome
+            try:
+                async with self._alone_among_suspects() if losses.is_suspect else nullcontext():
+                    return permit, await self._run_admitted(rollout_id, permit)
+            except WorkerLostError:
+                lost = permit
+
+    @asynccontextmanager
+    async def _alone_among_suspects(self) -> AsyncIterator[None]:
+        self._waiting_suspects += 1
+        self.changed.notify()
+        try:
+            await self._suspects_turn.acquire()
+        finally:
+            self._waiting_suspects -= 1
+        try:
+            yield
+        finally:
+            self._suspects_turn.release()
 
     async def _run_admitted(self, rollout_id: str, permit: IssuedPermit) -> Outcome | None:
         group, records = await self.store.read_all([groups.row_owner_of(rollout_id), journal.owner_of(rollout_id)])
@@ -278,9 +293,8 @@ class Scheduler:
 
     async def _wait_for_deadline(self, seconds: float) -> None:
         """It begins again if a model or a judge turns out to hang, since nobody knows for how long that has been."""
-        engines = [self._services.generations.outages, *self._services.judges.values()]
         while True:
             with self._services.timeouts.pausable(seconds):
                 await anyio.sleep_forever()
-            if not any([await each.explains_delay() for each in engines]):
+            if not await self._shard.explains_delay():
                 return

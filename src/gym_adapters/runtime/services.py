@@ -40,6 +40,9 @@ class Settings:
     outage_timeout: float = OUTAGE_TIMEOUT
     switches: Switches = field(factory=Switches)
     has_participants: bool = False
+    needs_token_ids: bool = False
+    pins_model: bool = False
+    """Whether the model must stay the same while it has no version. A server outlives its weights."""
 
     def __attrs_post_init__(self) -> None:
         check_positive(max_attempts=self.max_attempts, step_timeout=self.step_timeout)
@@ -56,6 +59,7 @@ class Settings:
 @define
 class TurnCounts:
     new_turns: int = 0
+    new_tokens: int = 0
     reused_turns: int = 0
     reused_tokens: int = 0
 
@@ -69,6 +73,7 @@ class Services:
         """All others. They stand still in a pause, when the trainer may block the event loop."""
         self.waits = Waits(self.timeouts, self.work_timeouts, timeout=settings.outage_timeout)
         self.generations = Generations(settings.engine, self.timeouts, settings.step_timeout, self.waits)
+        self.generations.needs_ids, self.generations.pins_model = settings.needs_token_ids, settings.pins_model
         self.judges = patient_judges(settings.judges, self.waits)
         self.turns = TurnCounts()
         self.suspects = Suspects()

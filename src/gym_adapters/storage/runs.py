@@ -59,7 +59,7 @@ class Run:
             "total": lives[-1].notes[-1].total if lives else None,
             "finished": _lines_in(self.outputs.results),
             "failed": _lines_in(self.outputs.failures),
-            **{name: published.get(name) for name in ("pid", "host", "kill_would_repeat", "waiting_for")},
+            **{name: published.get(name) for name in ("pid", "host", "kill_would_repeat", "waiting_for", "pace")},
             "running": published.get("running", 0),
             "oldest_steps": published.get("oldest_steps", []),
             "seconds_old": round(time.time() - published["time"], 1) if "time" in published else None,

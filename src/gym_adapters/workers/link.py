@@ -1,30 +1,36 @@
 """The worker protocol: method calls, in both directions, between two of our own processes.
 
 Arguments and results are pickled, so a link must never reach a process that we did not start. A `ByReference`
-object stays where it is, and the other side gets a proxy. Calls start in the order in which they were made.
+argument or result stays where it is, and the other side gets a proxy. Calls start in the order in which they were made.
+
+Messages travel in batches: all that one turn of the event loop has made go in one write. A journal's owner takes
+several messages for each step of every worker, so only a call that really has to wait gets a task.
 """
 
 import inspect
-import io
 import itertools
 import pickle
 import struct
 import weakref
 from collections import deque
 from collections.abc import Awaitable, Callable, Generator
-from typing import Any
+from typing import Any, NamedTuple
 
 import anyio
 from anyio.abc import ByteStream
-from anyio.streams.buffered import BufferedByteReceiveStream
 
 from gym_adapters.by_reference import ByReference
-from gym_adapters.tasks import Signal, background_tasks
+from gym_adapters.tasks import DONE, Signal, background_tasks
 from gym_core import WorkerLostError
 from gym_core.rollout.excuses import WorkerGoneError
 
 _LENGTH = struct.Struct("<Q")
 _ROOT = 0
+_READ_BYTES = 1 << 18
+
+
+class _Reference(NamedTuple):
+    handle: int
 
 
 class Pending:
@@ -69,80 +75,97 @@ class Link:
         self._numbers = itertools.count(1)
         self._pending: dict[int, Pending] = {}
         self._running: dict[int, anyio.CancelScope] = {}
-        self._outgoing: deque[bytes] = deque()
+        self._sharing: dict[int, list[int]] = {}
+        """The calls that wait for one and the same thing, such as a commit, by its `id`."""
+        self._outgoing: list[bytes] = []
         self._released: deque[int] = deque()  # Filled by the garbage collector, on any thread.
         self._queued = Signal()
 
     def call(self, handle: int, method: str, args: tuple[Any, ...]) -> Pending:
         number = next(self._numbers)
+        self._send("call", number, handle, method, [self._to_send(each) for each in args])
         pending = self._pending[number] = Pending(lambda: self._send("cancel", number))
-        self._send("call", number, handle, method, args)
         if self.is_broken:
             self._fail_pending(WorkerGoneError)
         return pending
 
     async def run(self) -> None:
         """Serve until the other process is gone."""
-        incoming = BufferedByteReceiveStream(self._stream)
+        incoming = bytearray()
         try:
             async with background_tasks() as self._tasks:
                 self._tasks.start_soon(self._write_queued)
                 try:
                     while True:
-                        [length] = _LENGTH.unpack(await incoming.receive_exactly(_LENGTH.size))
-                        self._take(await incoming.receive_exactly(length))
-                except (anyio.IncompleteRead, anyio.BrokenResourceError):
+                        incoming += await self._stream.receive(_READ_BYTES)
+                        self._take_whole_messages(incoming)
+                except (anyio.EndOfStream, anyio.BrokenResourceError):
                     self.is_broken = True
                     self._on_broken()
         finally:
             self.is_broken = True
             self._fail_pending()
 
-    def _take(self, frame: bytes) -> None:
-        unpickler = _Unpickler(io.BytesIO(frame))
-        unpickler.proxy_for = self._proxy_for
-        match unpickler.load():
-            case ("call", number, handle, method, args):
-                try:
-                    outcome = getattr(self._shared[handle], method)(*args)
-                except Exception as error:
-                    outcome = error
-                if inspect.isawaitable(outcome):
-                    self._running[number] = anyio.CancelScope()
-                    self._tasks.start_soon(self._finish, number, outcome)
-                else:
-                    self._reply(number, outcome)
-            case ("reply", number, outcome):
-                pending = self._pending.pop(number)
-                pending.outcome = outcome
-                pending.done.set()
-            case ("cancel", number) if number in self._running:
-                self._running[number].cancel()
-            case ("release", handle):
-                del self._shared[handle]
+    def _take_whole_messages(self, incoming: bytearray) -> None:
+        taken = 0
+        while (start := taken + _LENGTH.size) <= len(incoming):
+            end = start + _LENGTH.unpack_from(incoming, taken)[0]
+            if end > len(incoming):
+                break
+            self._take(*pickle.loads(incoming[start:end]))
+            taken = end
+        del incoming[:taken]
 
-    async def _finish(self, number: int, work: Awaitable[Any]) -> None:
+    def _take(self, kind: str, number: int, *rest: Any) -> None:
+        if kind == "call":
+            self._begin(number, *rest)
+        elif kind == "reply":
+            pending = self._pending.pop(number)
+            pending.outcome = self._received(rest[0])
+            pending.done.set()
+        elif kind == "release":
+            del self._shared[number]
+        elif number in self._running:
+            self._running[number].cancel()
+
+    def _begin(self, number: int, handle: int, method: str, args: list[Any]) -> None:
+        try:
+            outcome = getattr(self._shared[handle], method)(*map(self._received, args))
+        except Exception as error:
+            outcome = error
+        if outcome is None or outcome is DONE:
+            self._send("reply", number, None)
+        elif id(outcome) in self._sharing:
+            self._sharing[id(outcome)].append(number)
+        elif inspect.isawaitable(outcome):
+            self._sharing[id(outcome)] = [number]
+            scope = anyio.CancelScope()
+            if inspect.iscoroutine(outcome):  # Anything else may be another call's too.
+                self._running[number] = scope
+            self._tasks.start_soon(self._finish, outcome, scope)
+        else:
+            self._reply(number, outcome)
+
+    async def _finish(self, work: Awaitable[Any], scope: anyio.CancelScope) -> None:
         outcome = None
-        with self._running[number]:
+        with scope:
             try:
                 outcome = await work
             except Exception as error:
                 outcome = error
-        del self._running[number]
-        self._reply(number, outcome)
+        for number in self._sharing.pop(id(work)):
+            self._running.pop(number, None)
+            self._reply(number, outcome)
 
     def _reply(self, number: int, outcome: Any) -> None:
         if isinstance(outcome, Exception) and not type(outcome).__module__.startswith(("gym_", "builtins")):
             outcome = RuntimeError(f"{type(outcome).__name__}: {outcome}")  # Its class may not load over there.
-        self._send("reply", number, outcome)
+        self._send("reply", number, self._to_send(outcome))
 
     def _send(self, *message: Any) -> None:
-        buffer = io.BytesIO()
-        pickler = _Pickler(buffer)
-        pickler.share = self._share
-        pickler.dump(message)
+        frame = pickle.dumps(message)
         if not self.is_broken:
-            self._outgoing += (_LENGTH.pack(buffer.tell()), buffer.getvalue())
+            self._outgoing += (_LENGTH.pack(len(frame)), frame)
             self._queued.notify()
 
     async def _write_queued(self) -> None:
@@ -151,19 +174,23 @@ class Link:
             while self._released:
                 self.proxies -= 1
                 self._send("release", self._released.popleft())
-            frames, self._outgoing = self._outgoing, deque()
+            frames, self._outgoing = self._outgoing, []
             try:
                 await self._stream.send(b"".join(frames))
             except anyio.BrokenResourceError:
                 return
 
-    def _share(self, value: ByReference) -> int:
+    def _to_send(self, value: Any) -> Any:
+        if not isinstance(value, ByReference):
+            return value
         self._shared[handle := next(self._numbers)] = value
-        return handle
+        return _Reference(handle)
 
-    def _proxy_for(self, handle: int) -> Proxy:
+    def _received(self, value: Any) -> Any:
+        if type(value) is not _Reference:
+            return value
         self.proxies += 1
-        weakref.finalize(proxy := Proxy(self, handle), self._released.append, handle)
+        weakref.finalize(proxy := Proxy(self, value.handle), self._released.append, value.handle)
         return proxy
 
     def _fail_pending(self, error: type[WorkerLostError] = WorkerLostError) -> None:
@@ -171,17 +198,3 @@ class Link:
             _, pending = self._pending.popitem()
             pending.outcome = error("The worker process that held this has died. Try again.")
             pending.done.set()
-
-
-class _Pickler(pickle.Pickler):
-    share: Callable[[ByReference], int]
-
-    def persistent_id(self, value: object) -> int | None:
-        return self.share(value) if isinstance(value, ByReference) else None
-
-
-class _Unpickler(pickle.Unpickler):
-    proxy_for: Callable[[int], Proxy]
-
-    def persistent_load(self, handle: int) -> Proxy:
-        return self.proxy_for(handle)

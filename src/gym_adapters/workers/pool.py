@@ -1,27 +1,27 @@
-"""`--workers`: one process keeps the port, the gate and the journal, and only users' code runs in the others.
+"""A number of workers, kept alive. One process keeps the gate and the journal, and only users' code runs in the others.
 
-So a server is one participant however many workers it has, and a checkpoint knows nothing of them.
+So a run or a server is one participant however many workers it has, and a checkpoint knows nothing of them.
 """
 
 import logging
 import socket
 import subprocess
 import sys
-from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from typing import Any, Protocol
 
 import anyio
-from anyio.abc import ByteStream, TaskStatus, UNIXSocketStream
+from anyio.abc import ByteStream, UNIXSocketStream
 
 from gym_adapters.tasks import Signal, background_tasks
 from gym_adapters.workers.link import Link
-from gym_core import GymError
 from gym_core.strict_json import JsonObject
 
 _log = logging.getLogger(__name__)
 
-_RESTART_PAUSE_SECONDS = 1.0
+_RESTART_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 1.0, 30.0
+_CLOSE_SECONDS = 1.0
 
 
 class Backend(Protocol):
@@ -37,64 +37,119 @@ class Backend(Protocol):
 
 def backend_of(build: Callable[[], Backend], workers: int) -> Backend:
     """With more than one worker, `build` is pickled and called in each."""
-    return build() if workers == 1 else Pool(build, workers, _child_process)
+    return build() if workers == 1 else Pool(build, workers)
 
 
 class Pool:
     """`launch` starts one worker, and yields the stream to it."""
 
     def __init__(
-        self, build: Callable[[], Backend], size: int, launch: Callable[[], AbstractAsyncContextManager[ByteStream]]
+        self,
+        build: Callable[[], Backend],
+        size: int,
+        launch: Callable[[], AbstractAsyncContextManager[ByteStream]] | None = None,
     ) -> None:
-        self._build, self._size, self._launch = build, size, launch
+        self.check: Callable[[JsonObject], None] = lambda about: None
+        """Raises for a worker that must not be used, given what it said when it opened."""
+        self.attend: Callable[[Link], Awaitable[None]] = self._offer
+        """Puts a worker to use. When it returns, that worker is ended."""
+        self.size = size
+        self._build, self._launch = build, launch or _child_process
         self._links: list[Link] = []
-        self._joined = Signal()
+        self._places = 0
+        """Each holds a worker, or is trying to start one."""
+        self._first_tries: list[JsonObject | Exception] = []
+        self._are_timeouts_held = False
+        self._changed = Signal()
 
     @asynccontextmanager
     async def opened(self) -> AsyncIterator[JsonObject]:
-        async with background_tasks() as tasks:
-            async with background_tasks(wait=True) as starting:
-                for _ in range(self._size - 1):
-                    starting.start_soon(tasks.start, self._keep_one)
-                about = await tasks.start(self._keep_one)
-            yield about
+        """It opens if any worker starts. The others join when they can, as when a cluster grows."""
+        self._places, self._first_tries = 0, []
+        async with background_tasks() as self._tasks:
+            self.resize(self.size)
+            await self._changed.until(lambda: len(self._first_tries) >= self.size)
+            started = [each for each in self._first_tries if not isinstance(each, Exception)]
+            errors = [each for each in self._first_tries if isinstance(each, Exception)]
+            if not started:
+                raise errors[0]
+            if errors:
+                _log.warning("%d of %d workers have started. %s", len(started), self.size, errors[0])
+            yield started[0]
+
+    def resize(self, size: int) -> None:
+        """Those beyond `size` are not replaced when they end."""
+        self.size = size
+        while self._places < size:
+            self._places += 1
+            self._tasks.start_soon(self._keep_one)
 
     async def make(self, *args: Any) -> Any:
-        await self._joined.until(lambda: self._links)
-        link = min(self._links, key=lambda each: each.proxies)
+        await self._changed.until(lambda: not all(each.is_broken for each in self._links))
+        link = min((each for each in self._links if not each.is_broken), key=lambda each: each.proxies)
         self._links.append(self._links.pop(self._links.index(link)))  # Calls that come together are spread too.
         return await link.other.make(*args)
 
     def hold_timeouts(self, held: bool) -> None:
+        self._are_timeouts_held = held
         for link in self._links:
             link.other.hold_timeouts(held)
 
-    async def _keep_one(self, *, task_status: TaskStatus[JsonObject] = anyio.TASK_STATUS_IGNORED) -> None:
-        await self._run_one(task_status.started)
-        while True:
-            _log.warning("A worker process has died. Another takes its place.")
-            await anyio.sleep(_RESTART_PAUSE_SECONDS)
+    async def _offer(self, link: Link) -> None:
+        link.other.hold_timeouts(self._are_timeouts_held)
+        self._links.append(link)
+        self._changed.notify()
+        try:
+            await anyio.sleep_forever()
+        finally:
+            self._links.remove(link)
+
+    async def _keep_one(self) -> None:
+        """A worker that will not start is tried ever more seldom."""
+        is_opening, failures = len(self._first_tries) < self.size, 0
+
+        def note_try(result: JsonObject | Exception) -> None:
+            nonlocal is_opening, failures
+            failures = failures + 1 if isinstance(result, Exception) else 0
+            if is_opening:
+                is_opening = False
+                self._first_tries.append(result)
+                self._changed.notify()
+            elif failures:
+                _log.warning("A new worker could not start: %s", result)
+
+        while self._places <= self.size:
             try:
-                await self._run_one(lambda about: None)
-            except GymError as error:
-                _log.warning("The new worker could not start: %s", error)
+                await self._run_one(note_try)
+            except Exception as error:
+                note_try(error)
+            if self._places <= self.size:
+                await anyio.sleep(min(_RESTART_PAUSE_SECONDS * 2 ** min(failures, 10), _LONGEST_PAUSE_SECONDS))
+        self._places -= 1
 
     async def _run_one(self, on_ready: Callable[[JsonObject], None]) -> None:
-        async with self._launch() as stream, background_tasks(wait=True) as tasks:
-            link = Link(stream)
-            tasks.start_soon(self._serve, link)
-            about = await link.other.open(self._build)
-            if not link.is_broken:
-                self._links.append(link)
-                self._joined.notify()
-            on_ready(about)
+        async with self._launch() as stream, background_tasks() as tasks:
+            link, attending = Link(stream), anyio.CancelScope()
+            serving = anyio.CancelScope(shield=True)  # The link must outlast a cancel, to carry the call to close.
+            tasks.start_soon(_serve, link, serving, attending)
+            try:
+                about = await link.other.open(self._build)
+                self.check(about)
+                on_ready(about)
+                with attending:
+                    await self.attend(link)
+                if link.is_broken:
+                    _log.warning("A worker process has died. Another takes its place.")
+            finally:
+                with anyio.move_on_after(_CLOSE_SECONDS, shield=True), suppress(Exception):
+                    await link.other.close()
+                serving.cancel()
 
-    async def _serve(self, link: Link) -> None:
-        try:
-            await link.run()
-        finally:
-            if link in self._links:
-                self._links.remove(link)
+
+async def _serve(link: Link, serving: anyio.CancelScope, attending: anyio.CancelScope) -> None:
+    with serving:
+        await link.run()
+    attending.cancel()
 
 
 def python_on_a_socket(*arguments: str, stdin: int) -> tuple[socket.socket, "subprocess.Popen[bytes]"]:
@@ -108,7 +163,7 @@ def python_on_a_socket(*arguments: str, stdin: int) -> tuple[socket.socket, "sub
 
 @asynccontextmanager
 async def _child_process() -> AsyncIterator[ByteStream]:
-    ours, process = python_on_a_socket("-m", "gym_adapters.workers.process", stdin=subprocess.DEVNULL)
+    ours, process = python_on_a_socket("-u", "-m", "gym_adapters.workers.process", stdin=subprocess.DEVNULL)
     try:
         async with await UNIXSocketStream.from_socket(ours) as stream:
             yield stream

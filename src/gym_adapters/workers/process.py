@@ -9,6 +9,7 @@ from typing import Any
 import anyio
 from anyio.abc import ByteStream, TaskGroup, TaskStatus, UNIXSocketStream
 
+from gym_adapters import fast
 from gym_adapters.workers.link import Link
 from gym_adapters.workers.pool import Backend
 from gym_core.strict_json import JsonObject
@@ -17,18 +18,26 @@ from gym_core.strict_json import JsonObject
 class _Root:
     def __init__(self, tasks: TaskGroup, backend: Backend | None) -> None:
         self._tasks, self._backend = tasks, backend
+        self._must_close, self._has_closed = anyio.Event(), anyio.Event()
 
     async def open(self, build: Callable[[], Backend]) -> Any:
         self._backend = build()
         return await self._tasks.start(self._hold_open, self._backend)
 
+    async def close(self) -> None:
+        self._must_close.set()
+        await self._has_closed.wait()
+
     def __getattr__(self, name: str) -> Any:
         return getattr(self._backend, name)
 
     async def _hold_open(self, backend: Backend, *, task_status: TaskStatus[JsonObject]) -> None:
-        async with backend.opened() as about:
-            task_status.started(about)
-            await anyio.sleep_forever()
+        try:
+            async with backend.opened() as about:
+                task_status.started(about)
+                await self._must_close.wait()
+        finally:
+            self._has_closed.set()
 
 
 async def serve(stream: ByteStream, backend: Backend | None = None) -> None:
@@ -44,4 +53,4 @@ async def serve_socket(descriptor: int, backend: Backend | None = None) -> None:
 
 
 if __name__ == "__main__":
-    anyio.run(serve_socket, int(sys.argv[1]))
+    anyio.run(serve_socket, int(sys.argv[1]), backend_options=fast.loop_options())

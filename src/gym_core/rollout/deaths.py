@@ -5,15 +5,21 @@ runs, and takes the note back afterwards: one that is still there at the next st
 leaves notes too, which is why it takes several, and why the last are counted with the step running alone.
 
 The same holds for a worker that rollouts share. Once a rollout has lost one, it notes the steps that run there.
+
+A worker that runs whole rollouts can also die outside any step, as in an agent's own code. `Losses` bounds that.
 """
 
 from collections.abc import Mapping
 
 from gym_core.records import Change, Delete, Put
 from gym_core.rollout.excuses import Excused, WorkerGoneError
+from gym_core.rollout.outcome import Failure, FailureKind
+from gym_core.rollout.step import StepKind
 
 _SLOT = "running/"
 _ALONE_FROM, MOST_DEATHS = 2, 4
+_SUSPECT_FROM, _MOST_LOSSES = MOST_DEATHS + 2, MOST_DEATHS + 6  # Later than `Deaths`, which can name the step.
+_MODEL_REPLY = f"step/{StepKind.MODEL}/"
 
 
 def may_have_killed_its_worker(interruption: object) -> bool:
@@ -43,3 +49,31 @@ class Deaths:
     def survived(self, step: str) -> list[Change]:
         self._counts.pop(step, None)
         return [Delete(self._owner, _SLOT + step)]
+
+
+class Losses:
+    """The workers that one rollout has lost since it last got a reply from the model."""
+
+    def __init__(self) -> None:
+        self._count = self._turns = 0
+
+    def note(self, records: Mapping[str, bytes]) -> None:
+        """One more. `records` are the rollout's journal after it."""
+        turns = sum(slot.startswith(_MODEL_REPLY) for slot in records)
+        self._count = 1 if turns > self._turns else self._count + 1
+        self._turns = turns
+
+    @property
+    def is_suspect(self) -> bool:
+        """Suspects run one at a time, so that the neighbours of the real cause get through."""
+        return self._count >= _SUSPECT_FROM
+
+    @property
+    def failure(self) -> Failure | None:
+        if self._count < _MOST_LOSSES:
+            return None
+        message = (
+            f"Its worker died {self._count} times in a row before it got any further, so it is taken for the cause. "
+            "Run it without workers to see the crash, and again with --retry-failed resume."
+        )
+        return Failure(FailureKind.SESSION_LOST, message)

@@ -1,0 +1,70 @@
+"""A game, an engine and agents for runs on workers. They log to $EVENTS, and files in the working folder hold them."""
+
+import os
+import signal
+from pathlib import Path
+
+import anyio
+from pydantic import BaseModel
+
+from gym_adapters import Resources
+from gym_adapters.runtime.agent import StockAgent
+from support.tokens import ToyEngine
+from support.world import log
+
+REPLIES = ("one", "two", "three")
+
+
+async def hold(name):
+    while Path(name).exists():
+        await anyio.sleep(0.005)
+
+
+class Score(BaseModel):
+    moves: int = 0
+    points: int = 0
+
+
+class Game(Resources):
+    checkpoint_mode = "exported"
+    state: Score
+
+    async def respond(self, message):
+        log("move", self.state.moves, os.getpid())
+        if self.task.get("kills_in") == "respond":
+            os.kill(os.getpid(), signal.SIGKILL)
+        await hold(f"hold-move-{self.state.moves}")
+        self.state.moves += 1
+        self.state.points += self.rng.randrange(100)
+        return f"{self.state.points}", self.state.moves == len(REPLIES)
+
+    async def verify(self, response):
+        return self.state.points
+
+    async def close(self):
+        if self.task.get("kills_in") == "close":
+            os.kill(os.getpid(), signal.SIGKILL)
+
+
+class Fatal(StockAgent):
+    async def run(self, episode):
+        if episode.task.get("kills_in") == "agent":
+            os.kill(os.getpid(), signal.SIGKILL)
+        return await super().run(episode)
+
+
+class Speaker(ToyEngine):
+    """`hold-token` stops each reply after two tokens."""
+
+    def __init__(self):
+        super().__init__(*REPLIES)
+        self.version, self.before_token = None, self._before
+
+    async def aclose(self):
+        log("engine closed", os.getpid())
+
+    async def _before(self, position):
+        if position == 2 and Path("hold-token").exists():
+            log("held", os.getpid())
+            await hold("hold-token")
+        log("token", position)
