@@ -32,7 +32,7 @@ def digests_of(instance: Resources, original_task: object) -> Digests:
     cls: Any = type(instance)
     own = _attributes_of(instance)
     values = {name: getattr(cls, name) for name in _containers_of(cls)} | own
-    unwatched = {"state", "task", "__gym_step__", "_gym_sandbox", *cls.transient}
+    unwatched = {"state", "task", "__gym_step__", "__gym_sandbox__", *cls.transient}
     # A state of format 1 may have no digests. These keep it out of a class that could have had more on `self`.
     digests: Digests = dict.fromkeys(_assigned_by(cls) - unwatched, "unset")
     for name in values.keys() - unwatched:

@@ -31,7 +31,7 @@ from gym_adapters.runtime.agent import Agent
 from gym_adapters.runtime.episode import Episode, steps_of
 from gym_adapters.sandboxes import host_base
 from gym_adapters.sandboxes.backend import PORT, Processes
-from gym_adapters.sandboxes.sandbox import Sandbox, live_sandbox_of
+from gym_adapters.sandboxes.sandbox import Sandbox
 from gym_adapters.serving.policy import ModelCall
 from gym_adapters.tasks import background_tasks
 from gym_core import Conversation, FailureKind, GymError, Response, SetupError, items
@@ -70,7 +70,7 @@ class Harness(Agent):
         on_path = shlex.quote("".join(f"{each.parent}:" for each in _with_interpreters(found)))
         async with background_tasks() as tasks:
             calls = _ModelCalls(episode, tasks, sandbox.command_timeout)
-            done = await live_sandbox_of(sandbox).run(
+            done = await sandbox.__gym_sandbox__.run(
                 f'PATH="$PATH:"{on_path}; PATH=${{PATH%:}}\n{self.command}',
                 env={**_VARIABLES, "TASK": prompt_of(episode), **self.env},
                 seconds=math.inf,  # The step timeout holds between its model calls, and stands still in an outage.

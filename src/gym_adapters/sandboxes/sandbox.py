@@ -44,35 +44,35 @@ class Sandbox(ResourcesWithParts):
         self, command: str, *, timeout: float | None = None, env: Mapping[str, str] | None = None
     ) -> Completed:
         """Run a bash command in the working folder. Whatever it does is a result, and raises nothing."""
-        return await self._gym_sandbox.run(command, env=env, seconds=timeout)
+        return await self.__gym_sandbox__.run(command, env=env, seconds=timeout)
 
     async def read(self, path: str) -> str | None:
         """A file's text, or None if there is no such file. A model may always have left it out."""
-        content = await self._gym_sandbox.read(path)
+        content = await self.__gym_sandbox__.read(path)
         return None if content is None else content.decode(errors="replace")
 
     async def write(self, path: str, content: str | bytes, *, executable: bool = False) -> None:
         """Make a file and its folders, in place of whatever is there."""
         target = quoted(path)
         script = f"{_make_parent(path)} && rm -rf {target} && cat > {target}"
-        await self._gym_sandbox.feed(f"{script} && chmod +x {target}" if executable else script, content, path)
+        await self.__gym_sandbox__.feed(f"{script} && chmod +x {target}" if executable else script, content, path)
 
     async def upload(self, source: str | os.PathLike[str], path: str = ".") -> None:
         """Copy a file of the host to `path`, or all that a folder holds into `path`."""
         if not Path(source).is_dir():
             return await self.write(path, Path(source).read_bytes(), executable=os.access(source, os.X_OK))
         archive = await in_thread(_archive_of, Path(source))
-        return await self._gym_sandbox.feed(f"mkdir -p {quoted(path)} && tar -xf - -C {quoted(path)}", archive, path)
+        return await self.__gym_sandbox__.feed(f"mkdir -p {quoted(path)} && tar -xf - -C {quoted(path)}", archive, path)
 
     @tool
     async def bash(self, command: str) -> str:
         """Run a bash command in the working folder. Files last from one command to the next. Processes, variables and `cd` do not. There is no network."""  # noqa: E501
-        return (await self.run(command)).for_the_model(self._gym_sandbox.limits())
+        return (await self.run(command)).for_the_model(self.__gym_sandbox__.limits())
 
     @tool
     async def view_file(self, path: str, first_line: int = 1, lines: int = 200) -> str:
         """Show lines of a text file, with their numbers."""
-        text = (await self._gym_sandbox.existing(path)).decode(errors="replace")
+        text = (await self.__gym_sandbox__.existing(path)).decode(errors="replace")
         numbered = [f"{number}\t{line}" for number, line in enumerate(io.StringIO(text, newline="\n"), 1)]
         start = max(first_line, 1) - 1
         end = start + max(lines, 1)
@@ -84,21 +84,22 @@ class Sandbox(ResourcesWithParts):
     @tool
     async def write_file(self, path: str, content: str) -> str:
         """Make a file, or replace all that it holds."""
-        await self._gym_sandbox.feed(f"{_make_parent(path)} && cat > {quoted(path)}", content, path)
+        await self.__gym_sandbox__.feed(f"{_make_parent(path)} && cat > {quoted(path)}", content, path)
         return f"Wrote {path}."
 
     @tool
     async def edit_file(self, path: str, old: str, new: str) -> str:
         """Replace the text `old`, which must occur exactly once in the file, with `new`."""
-        content = await self._gym_sandbox.existing(path)
+        content = await self.__gym_sandbox__.existing(path)
         count = content.count(old.encode()) if old else 0
         if count != 1:
             raise ToolError(f"`old` occurs {count} times in {path}. Give text that occurs exactly once.")
-        await self._gym_sandbox.feed(f"cat > {quoted(path)}", content.replace(old.encode(), new.encode()), path)
+        await self.__gym_sandbox__.feed(f"cat > {quoted(path)}", content.replace(old.encode(), new.encode()), path)
         return f"Edited {path}."
 
     @cached_property
-    def _gym_sandbox(self) -> LiveSandbox:
+    def __gym_sandbox__(self) -> LiveSandbox:
+        """For our own code, which needs more than authors do."""
         return LiveSandbox(self)
 
     @classmethod
@@ -110,19 +111,14 @@ class Sandbox(ResourcesWithParts):
         cls.backend.prepare()
 
     def __gym_changed_parts__(self) -> ChangedParts:
-        return self._gym_sandbox.take_changes()
+        return self.__gym_sandbox__.take_changes()
 
     async def __gym_restore_parts__(self, parts: Parts) -> None:
-        await self._gym_sandbox.restore(parts)
+        await self.__gym_sandbox__.restore(parts)
 
     async def __gym_close__(self) -> None:
-        if "_gym_sandbox" in vars(self):
-            await self._gym_sandbox.close()
-
-
-def live_sandbox_of(sandbox: Sandbox) -> LiveSandbox:
-    """For our own code, which needs more than authors do."""
-    return sandbox._gym_sandbox  # noqa: SLF001  The underscore only keeps it clear of authors' names.
+        if "__gym_sandbox__" in vars(self):
+            await self.__gym_sandbox__.close()
 
 
 def _make_parent(path: str) -> str:
