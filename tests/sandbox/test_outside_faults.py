@@ -1,6 +1,7 @@
 """What the host does to a sandbox never becomes a score. Only processes and files that a test has made are touched."""
 
 import os
+import re
 import signal
 import uuid
 from contextlib import suppress
@@ -10,12 +11,15 @@ import anyio
 import pytest
 
 from gym_adapters import Bubblewrap, Sandbox
+from gym_adapters.sandboxes.endings import Endings
 from gym_core.sandbox.commands import Completed
 from support.command import wait_for
 from support.harness import run_one, tool_outputs
 from support.sandboxed import Described, commands, processes_marked_under
 
 pytestmark = pytest.mark.anyio
+
+KERNEL = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
 
 
 @pytest.mark.parametrize("after", ["", "; echo went on"], ids=["by its code", "by the shell's notice"])
@@ -46,6 +50,48 @@ async def test_a_command_whose_process_the_host_kills_runs_again_on_the_same_fil
     [output] = tool_outputs(outcome)
     assert "Killed" not in output and output.endswith("[exit code 0]")
     assert outcome.result["files"].endswith("seeded\nx\n")
+
+
+@pytest.mark.skipif(KERNEL < (6, 15), reason="only a newer kernel tells how another's child has ended")
+async def test_a_kill_that_a_program_reports_as_a_failure_is_not_scored(monkeypatch):
+    name, kills, look = f"test-{uuid.uuid4().hex}", [], Endings.look
+    runner = f"import subprocess as s; exit(s.call(['{name}', '3'], executable='sleep') != 0)"
+
+    def look_and_kill(endings):
+        tests = [pid for pid in processes_marked_under(f"{name}\0") if not kills]
+        look(endings)
+        for pid in tests:
+            kills.append(pid)
+            os.kill(int(pid), signal.SIGKILL)
+
+    class Graded(Sandbox):
+        async def verify(self, response):
+            return (await self.run(f'python -c "{runner}"')).code == 0
+
+    monkeypatch.setattr(Endings, "look", look_and_kill)
+    assert (await run_one(Graded, commands(), max_attempts=1)).reward == 1 and len(kills) == 1
+
+
+async def test_the_end_of_what_a_command_has_left_is_no_kill():
+    class Graded(Sandbox):
+        async def verify(self, response):
+            done = await self.run("sleep 600 & sleep 0.3")
+            return done.left_processes and not done.shows_a_kill
+
+    assert (await run_one(Graded, commands())).reward == 1
+
+
+async def test_what_a_cleaner_takes_from_the_base_is_made_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("GYM_SANDBOX_DIR", str(tmp_path))
+    taken = []
+
+    def model(request):
+        for file in tmp_path.glob("*/*/*/etc/passwd"):
+            taken.append(file)
+            file.unlink()
+        return commands("whoami")(request)
+
+    assert tool_outputs(await run_one(Described, model)) == ["root\n[exit code 0]"] and taken
 
 
 async def test_a_command_that_kills_itself_is_a_result_and_counts_once():

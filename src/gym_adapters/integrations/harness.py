@@ -147,6 +147,7 @@ class _ModelCalls:
         self._loop = lowlevel.current_token()
         self._undelivered: dict[str, _Awaited] = {}
         self._last: Response | None = None
+        self._has_called_tools = False
         self._longest = Conversation()
         """A harness also has short conversations on the side, for a title or a summary."""
         self._fault: str | None = "It made no model call"
@@ -176,7 +177,9 @@ class _ModelCalls:
     def ending_after(self, done: Completed) -> Conversation:
         """The conversation to score. A harness that broke down for a cause that is not the model's gives none."""
         journal = steps_of(self._episode).journal
-        if self._last and harness_is_scored(done, self._last, journal, has_its_reply=not self._fault):
+        if self._last and harness_is_scored(
+            done, self._last, journal, has_its_reply=not self._fault, has_called_tools=self._has_called_tools
+        ):
             return self._longest
         cause = f"{self._fault}. " if self._fault else ""
         message = f"The harness ended with code {done.code}. {cause}Its output ends: {done.output[-600:]}"
@@ -196,6 +199,7 @@ class _ModelCalls:
         if awaited.response is None:
             raise Refusal(409, "attempt_ended", "This attempt has ended.")
         self._last, self._fault = awaited.response, None
+        self._has_called_tools |= bool(awaited.response.tool_calls)
         self._longest = max(asked.conversation + awaited.response.output, self._longest, key=len)
         if not self._undelivered:
             self._next_request.set()
@@ -203,22 +207,31 @@ class _ModelCalls:
             self._tasks.start_soon(self._stop_overdue, self._processes.running(), self._next_request)
         return awaited.response
 
-    async def _stop_overdue(self, own_processes: set[int], next_request: anyio.Event) -> None:
+    async def _stop_overdue(self, spared: set[int], next_request: anyio.Event) -> None:
         """What a harness starts between a reply and its next request is the model's commands.
 
-        One that hangs is killed, and the harness then gives that to the model as its result. Time is counted in looks,
-        so that a trainer which blocks the event loop ages no command.
+        One that hangs is killed, and the harness then gives that to the model as its result. If a command may have
+        stalled the harness itself, that is killed in place of the step timeout, which would spare the model its score.
+        Time is counted in looks, so that a trainer which blocks the event loop ages no command.
         """
         steps, pause = steps_of(self._episode), min(self._command_timeout / 10, _LOOK_SECONDS)
         ages: dict[int, float] = {}
+        idle = 0.0
         for look in itertools.count():
             is_at_work = ages and look * pause < _MOST_COMMANDS * self._command_timeout
-            with steps.own_limit(pause) if is_at_work else anyio.move_on_after(pause):
+            idle = 0.0 if is_at_work else idle + pause
+            may_be_the_models_doing = self._has_called_tools and not self._fault
+            with steps.own_limit(pause) if is_at_work or may_be_the_models_doing else anyio.move_on_after(pause):
                 await next_request.wait()
                 return
-            ages = {pid: ages.get(pid, -pause) + pause for pid in self._processes.running() - own_processes}
+            running = self._processes.running()
+            if may_be_the_models_doing and idle >= steps.settings.step_timeout:
+                self._processes.kill(running)
+                return
+            ages = {pid: ages.get(pid, -pause) + pause for pid in running - spared}
             if max(ages.values(), default=0.0) >= self._command_timeout:
                 self._processes.kill(ages)
+                spared.update(ages)  # A stopped harness does not reap them, and they are no work.
 
     async def _call(self, asked: ModelCall, awaited: _Awaited) -> None:
         ours = {name: value for name, value in self._episode.settings.items() if name != "tools"}

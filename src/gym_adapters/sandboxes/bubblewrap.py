@@ -11,11 +11,14 @@ import signal
 import socket
 import subprocess
 import sys
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
+
+from attrs import evolve
 
 from gym_adapters.sandboxes import host_base, listening, scratch
 from gym_adapters.sandboxes.backend import PORT, VARIABLES, Command
+from gym_adapters.sandboxes.endings import Endings
 from gym_adapters.sandboxes.folders import remove_tree
 from gym_adapters.sandboxes.layers import Layers
 from gym_adapters.sandboxes.supervising import SHELL, check_the_host, kills_for_memory, read_until_done
@@ -95,6 +98,7 @@ class _Overlay:
 
     def run(self, command: Command) -> Completed:
         kills_before = kills_for_memory()
+        self._layers.set_bait()
         done = self._run(command)
         if done.shows_a_kill and not command.on_listener:
             # Nothing tells who sent a signal. But the command's own comes again, and one from the host does not.
@@ -103,6 +107,7 @@ class _Overlay:
                 command.stdin.seek(0)
             done = self._run(command)
         self._has_run = True
+        self._layers.check_bait()
         if done.code or command.is_scoring:
             self._layers.check_intact()
         check_the_host(self._folder, command, done, kills_before)
@@ -118,15 +123,22 @@ class _Overlay:
         with ExitStack() as stack:
             process, first_pid = self._start(command, stack)
             assert process.stdout and process.stderr
+            usage = Usage(first_pid, command.limits, self._layers.fresh_room)
+            endings = stack.enter_context(closing(Endings(first_pid)))
+
+            def look() -> Limit | None:
+                endings.look()
+                return usage.over_limit()
+
             try:
                 ended = os.pidfd_open(process.pid)
                 stack.callback(os.close, ended)
-                usage = Usage(first_pid, command.limits, self._layers.fresh_room)
-                output, limit = read_until_done(command, process.stdout.fileno(), ended, usage.over_limit)
+                output, limit = read_until_done(command, process.stdout.fileno(), ended, look)
             finally:
                 _kill(process, first_pid)
             report = process.stderr.read().decode(errors="replace")
-        return result_of(process.returncode, report, output, limit, has_run=self._has_run)
+            done = result_of(process.returncode, report, output, limit, has_run=self._has_run)
+            return evolve(done, signals=endings.signals(left_processes=done.left_processes))
 
     def _start(self, command: Command, stack: ExitStack) -> tuple["subprocess.Popen[bytes]", int]:
         """Returns bwrap, and the host's id of the first process inside."""
@@ -157,6 +169,7 @@ class _Overlay:
                 process.kill()
                 raise
             first_pid = json.loads(info)["child-pid"] if info else 0
+            _offer_to_oom_killers(process.pid)  # Only now, or the processes inside would inherit it.
             if command.on_listener and first_pid:
                 try:
                     command.on_listener(_listener_in(first_pid), ConfinedProcesses(first_pid))
@@ -188,6 +201,12 @@ class _Overlay:
             arguments += ["--setenv", name, value]
         largest_file = (limits.disk_mib + 1) * MIB // 512
         return [*arguments, "/bin/sh", "-c", _FIRST_PROCESS, "sh", command.script, self._workdir, str(largest_file)]
+
+
+def _offer_to_oom_killers(pid: int) -> None:
+    """They then choose bwrap before any process inside. That frees as much, and cannot pass for the command's doing."""
+    with suppress(OSError):
+        Path(f"/proc/{pid}/oom_score_adj").write_text("1000")
 
 
 def _kill(process: "subprocess.Popen[bytes]", first_pid: int) -> None:

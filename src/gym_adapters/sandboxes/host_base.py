@@ -10,7 +10,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from gym_adapters.sandboxes import scratch
+from gym_adapters.sandboxes import folders, scratch
 
 HOME = "/home/sandbox"
 
@@ -30,6 +30,11 @@ class Mounts(NamedTuple):
     skeleton: Path
     """A lower layer with every mount point. A command can neither remove nor move those, so none leads elsewhere."""
     arguments: list[str]
+    made: list[bytes]
+    """All that is in the skeleton."""
+
+
+_mounts: dict[tuple[object, ...], Mounts] = {}
 
 
 def python_in(prefix: str | Path) -> list[Path]:
@@ -49,13 +54,16 @@ def is_read_only(path: str) -> bool:
 
 
 def mounts_for(*, with_host: bool, workdir: str, programs: tuple[Path, ...] = ()) -> Mounts:
+    """A skeleton lasts as long as the process, so a cleaner of old files may have been there. It is then mended."""
     with _making:
-        return _mounts_for(with_host, workdir, programs, scratch.own_folder())
+        key = with_host, workdir, programs, scratch.own_folder()
+        mounts = _mounts.get(key)
+        if mounts is None or not all(map(os.path.lexists, mounts.made)):
+            mounts = _mounts[key] = _made_in(mounts.skeleton if mounts else scratch.new_folder(), *key)
+        return mounts
 
 
-@cache
-def _mounts_for(with_host: bool, workdir: str, programs: tuple[Path, ...], own_folder: Path) -> Mounts:
-    skeleton = scratch.new_folder()
+def _made_in(skeleton: Path, with_host: bool, workdir: str, programs: tuple[Path, ...], own_folder: Path) -> Mounts:
     for name in ("/proc", "/dev", "/tmp", HOME, workdir):
         _folder_in(skeleton, Path(name))
     (skeleton / "tmp").chmod(0o1777)
@@ -64,7 +72,8 @@ def _mounts_for(with_host: bool, workdir: str, programs: tuple[Path, ...], own_f
     shown = []
     for path in sorted({*_host_folders(), *programs} if with_host else set(programs)):
         if path.is_symlink():  # In the skeleton it costs a command nothing, and a program still finds its own folder.
-            (_folder_in(skeleton, path.parent) / path.name).symlink_to(path.resolve())
+            with suppress(FileExistsError):
+                (_folder_in(skeleton, path.parent) / path.name).symlink_to(path.resolve())
         elif path.exists():
             shown.append(path)
     # A project in /usr/src or the like is not part of the system.
@@ -85,7 +94,8 @@ def _mounts_for(with_host: bool, workdir: str, programs: tuple[Path, ...], own_f
                 (_folder_in(skeleton, path.parent) / path.name).touch()
     for path in hidden:
         arguments += ["--remount-ro", str(path)]
-    return Mounts(skeleton, arguments)
+    root = os.fsencode(skeleton)
+    return Mounts(skeleton, arguments, [root + b"/" + path for path, _ in folders.walk(root, unlock=False)])
 
 
 def own_devices() -> list[str]:
@@ -132,5 +142,5 @@ def _folder_in(skeleton: Path, path: Path) -> Path:
     return folder
 
 
-def _is_in_any(path: Path, folders: Iterable[Path]) -> bool:
-    return not set(path.parents).isdisjoint(folders)
+def _is_in_any(path: Path, parents: Iterable[Path]) -> bool:
+    return not set(path.parents).isdisjoint(parents)

@@ -26,10 +26,26 @@ class Layers:
         self._saved, self._fresh = os.fsencode(self.saved), os.fsencode(self.fresh)
         self._bases = [os.fsencode(each) for each in bases]
         self._tree = tree
+        self._bait = folder / "bait"
         for each in (self.saved, self.fresh, self.work):
             each.mkdir()
         self.fresh.chmod(0o755)
         folders.write_tree(self._saved, tree, contents)
+
+    def set_bait(self) -> None:
+        """A file that is older by each of its times than any that the next command writes, and out of its reach.
+
+        Nothing shows who has removed a fresh file. But a cleaner that takes one takes this too.
+        """
+        try:
+            self._bait.touch()
+            os.utime(self._bait, (0, 0))
+        except FileNotFoundError:
+            raise self._spoilt() from None
+
+    def check_bait(self) -> None:
+        if not self._bait.exists():
+            raise self._spoilt()
 
     def fresh_room(self) -> int:
         """It may be asked while a command runs."""
@@ -78,14 +94,15 @@ class Layers:
             except OSError:
                 size = None
             if size != self._tree.nodes[path].size:
-                raise Spoilt(
-                    FailureKind.SESSION_LOST, f"Something outside the sandbox changed its files in {self.saved}."
-                )
+                raise self._spoilt()
 
     def drop_fresh(self) -> None:
         folders.remove_tree(self.fresh)
         self.fresh.mkdir()
         self.fresh.chmod(0o755)
+
+    def _spoilt(self) -> Spoilt:
+        return Spoilt(FailureKind.SESSION_LOST, f"Something outside the sandbox changed its files in {self.saved}.")
 
     def _merges(self, path: bytes, status: os.stat_result) -> bool:
         """Whether the saved node stays, as a folder under the fresh one."""

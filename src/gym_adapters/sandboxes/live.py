@@ -21,6 +21,7 @@ from gym_adapters.threads import in_thread
 from gym_core import DeclarationError, SetupError, strict_json
 from gym_core.parts import OWN, ChangedParts, Parts
 from gym_core.rollout.actions import Verify
+from gym_core.rollout.excuses import Disturbed
 from gym_core.sandbox.commands import FLOOD_BYTES, MIB, CommandLimits, Completed
 from gym_core.sandbox.tree import FileTree
 
@@ -45,6 +46,8 @@ class LiveSandbox:
         self._is_closed = False
         self._wrecked: Completed | None = None
         """What each command gives, once the model's doing has kept a verifier from writing its tests."""
+        self._disturbance: Disturbed | None = None
+        """It is raised again, since nobody hears of it from a command that was cancelled."""
         self._new_layout: ChangedParts = {}
         self._one_at_a_time = threading.Lock()
 
@@ -179,9 +182,15 @@ class LiveSandbox:
 
     def _run(self, command: Command) -> Completed:
         with self._one_at_a_time:
+            if self._disturbance:
+                raise self._disturbance
             if self._box is None:
                 self._new_layout = {_LAYOUT: self._layout()}
-            return (self._box or self._open({})).run(command)
+            try:
+                return (self._box or self._open({})).run(command)
+            except Disturbed as disturbance:
+                self._disturbance = disturbance
+                raise
 
     def _wait_until_unused(self) -> None:
         with self._one_at_a_time:

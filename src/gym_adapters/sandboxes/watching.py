@@ -23,7 +23,8 @@ class ConfinedProcesses:
         return set()
 
     def kill(self, pids: Iterable[int]) -> None:
-        for pid in pids:
+        """Parents first, so that none goes on after its child. The first process is ours, and reports the rest."""
+        for pid in sorted(set(pids) - {1}):
             with suppress(OSError):  # It has ended.
                 process = os.open(self.proc / str(pid), os.O_RDONLY)
                 try:

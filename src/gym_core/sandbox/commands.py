@@ -83,6 +83,8 @@ class Completed:
     """The limit that it ran into: `"time"`, `"memory"`, `"processes"`, `"output"` or `"disk"`."""
     left_processes: bool = False
     """Whether it left processes in the background. They were stopped."""
+    signals: frozenset[int] = frozenset()
+    """Those that were seen to end one of its processes."""
 
     @classmethod
     def at(cls, limit: Limit, raw_output: bytes) -> "Completed":
@@ -95,8 +97,10 @@ class Completed:
 
     @property
     def shows_a_kill(self) -> bool:
-        """Whether a signal seems to have ended one of its processes, by its code or by what shells and Python say."""
-        return not self.limit and (self.code in _SIGNALLED or _NOTICE_OF_A_KILL.search(self.raw_output) is not None)
+        """Whether a signal seems to have ended one of its processes, also by what shells and Python say."""
+        codes = {self.code, *(128 + each for each in self.signals)}
+        is_told = _NOTICE_OF_A_KILL.search(self.raw_output) is not None
+        return not self.limit and (is_told or not codes.isdisjoint(_SIGNALLED))
 
     def for_the_model(self, limits: CommandLimits) -> str:
         lines = [self.output.removesuffix("\n")] if self.raw_output else []
@@ -125,17 +129,20 @@ def result_of(code: int, report: str, output: bytes, limit: Limit | None, *, has
     return Completed(code, output, left_processes=LEFT_PROCESSES in lines)
 
 
-def harness_is_scored(done: Completed, last: Response, journal: Journal, *, has_its_reply: bool) -> bool:
+def harness_is_scored(
+    done: Completed, last: Response, journal: Journal, *, has_its_reply: bool, has_called_tools: bool
+) -> bool:
     """It is if it ended by itself or by the model's doing, and not if it broke down. `last` is its last reply.
 
-    Nothing tells who has killed a harness. But a command of the model's does it again, and the host does not.
+    Nothing tells who has killed a harness, or stalled it until we did. But a command of the model's does it again, and
+    the host does not.
     """
     if done.limit or last.truncated:
         return True
-    if last.tool_calls and done.code in _SIGNALLED:
+    if has_called_tools and done.code in _SIGNALLED:
         if not journal.was_harness_killed:
             journal.was_harness_killed = True
-            raise Disturbed(FailureKind.SESSION_LOST, "A signal ended the harness.")
+            raise Disturbed(FailureKind.SESSION_LOST, "The harness was killed, or had stalled.")
         return True
     return done.code == 0 and has_its_reply
 
