@@ -1,7 +1,8 @@
 """What forks save in tokens, and what one costs in a large sandbox beside a small one.
 
 It exits with 1 if forking at mid-episode does not generate 1.5 times fewer tokens for the same number of leaves, or if
-a fork's time or its bytes in the journal double with a hundred times the files.
+a fork's time, its bytes in the journal or a further member's time to its first model call double with a hundred times
+the files.
 """
 
 import sqlite3
@@ -75,7 +76,10 @@ async def append_to_a_file(request):
 
 
 async def cost_of_a_fork(files, folder):
-    """The seconds of the call, the bytes of a member at its first model call, and the seconds until that call."""
+    """The seconds of the call, the bytes of a member at its first model call, and the seconds until that call.
+
+    The last is given for a further member, and for the first, which lays out the files for all.
+    """
 
     async def journal_bytes(name):
         await rollouts.checkpoint(folder / name)
@@ -84,11 +88,17 @@ async def cost_of_a_fork(files, folder):
 
     async def script(request):
         if request.rollout_id != "0-0":
-            asked.set()
+            asked.release()
             await released.wait()
         return await append_to_a_file(request)
 
-    asked, released, calls = anyio.Event(), anyio.Event(), []
+    async def seconds_to_start_a_member():
+        began = time.perf_counter()
+        await rollouts.fork("0-0", turn=2)
+        await asked.acquire()
+        return time.perf_counter() - began
+
+    asked, released, calls = anyio.Semaphore(0), anyio.Event(), []
     async with Rollouts(Repository, ScriptedEngine(script), journal=folder / "journal", keep_steps=True) as rollouts:
         await rollouts.run(ROW | {"files": files})
         before = await journal_bytes("before")
@@ -99,15 +109,14 @@ async def cost_of_a_fork(files, folder):
             calls.append(time.perf_counter() - began)
             await rollouts.cancel(group_id)
         await rollouts.resume()
-        began = time.perf_counter()
-        await rollouts.fork("0-0", turn=2)
-        await asked.wait()
-        start = time.perf_counter() - began
+        first = await seconds_to_start_a_member()
         added = await journal_bytes("after") - before
+        further = [await seconds_to_start_a_member() for _ in range(FORKS)]
         released.set()
-        [group] = await rollouts.take()
-    assert group.outcomes[0].reward == files, "files were lost"
-    return statistics.median(calls), added, start
+        await rollouts.wait_until_idle()
+        groups = await rollouts.take(FORKS + 1)
+    assert [group.outcomes[0].reward for group in groups] == [files] * (FORKS + 1), "files were lost"
+    return statistics.median(calls), added, statistics.median(further), first
 
 
 async def main():
@@ -117,11 +126,13 @@ async def main():
     for files in (FEW, MANY):
         with tempfile.TemporaryDirectory() as folder:
             costs.append(await cost_of_a_fork(files, Path(folder)))
-        call, added, start = costs[-1]
-        print(f"{files} files: {1e3 * call:.2f} ms, {added} bytes; a member lays out its files in {1e3 * start:.0f} ms")
+        call, added, further, first = costs[-1]
+        print(f"{files} files: the call takes {1e3 * call:.2f} ms, and a member adds {added} bytes")
+        print(f"  To its model call: {1e3 * first:.0f} ms for the first member, {1e3 * further:.1f} ms for others")
     growths = [large / small for small, large in zip(*costs, strict=True)]
-    print(f"Growth: {growths[0]:.2f} in time and {growths[1]:.2f} in bytes; the target is below {MOST_GROWTH}")
-    return saving < LEAST_SAVING or max(growths[:2]) >= MOST_GROWTH
+    print(f"Growth: {growths[0]:.2f} for the call, {growths[1]:.2f} in bytes and {growths[2]:.2f} for a further member")
+    print(f"The target is below {MOST_GROWTH}")
+    return saving < LEAST_SAVING or max(growths[:3]) >= MOST_GROWTH
 
 
 if __name__ == "__main__":

@@ -16,7 +16,8 @@ import pytest
 from gym_adapters import Bubblewrap, ProcessExecutor, ResourcesServer, Rollouts, Sandbox, Unconfined
 from gym_adapters.engines import ScriptedEngine
 from gym_adapters.sandboxes.backend import Command
-from gym_core import EngineError
+from gym_adapters.sandboxes.shared import SharedLayer
+from gym_core import EngineError, parts
 from gym_core.sandbox.commands import CommandLimits
 from gym_core.sandbox.tree import FileTree, Node
 from support import sandboxed
@@ -92,6 +93,37 @@ async def test_layers_over_an_image_give_what_a_plain_folder_does(image, tmp_pat
         outcome = await run_one(environment, model, max_attempts=99)
         assert tool_outputs(outcome) == [f"{each.stdout}[exit code 0]" for each in expected]
     assert (image / "sandbox/f").read_text() == "base f\n"
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(3), *(pytest.param(each, marks=pytest.mark.thorough) for each in range(3, 60))]
+)
+def test_sessions_on_a_shared_layer_each_give_and_save_what_a_plain_folder_does(image, tmp_path, seed):
+    rng = random.Random(seed)
+    limits = CommandLimits(seconds=60, memory_mib=512, processes=9, output_bytes=99_999, disk_mib=99)
+
+    def check(box, plain, script):
+        script = f"{script}; ls -R >/dev/null; {DESCRIBE}"
+        env = {"PATH": "/usr/bin:/bin", "LANG": "C"}
+        expected = subprocess.run(["sh", "-c", script], cwd=plain, env=env, capture_output=True, text=True).stdout
+        assert box.run(Command(script=script, limits=limits, is_scoring=True)).output == expected
+
+    def play(tree, source, plain, saved):
+        with closing(Bubblewrap().open(image, "/sandbox", tree, source)) as box:
+            for _ in range(10):
+                check(box, plain, random_script(rng))
+                parts.update(saved, tree.take_changes())
+
+    trunk, inherited = shutil.copytree(image / "sandbox", tmp_path / "trunk"), {}
+    play(FileTree(), {}, trunk, inherited)
+    shared = SharedLayer.take(tmp_path)
+    shared.lay_out(inherited)
+    for member in ("first", "second"):
+        plain, saved = shutil.copytree(trunk, tmp_path / member, symlinks=True), dict(inherited)
+        play(shared.tree.copy(), shared, plain, saved)
+        with closing(Bubblewrap().open(image, "/sandbox", FileTree.from_parts(saved), saved)) as restored:
+            check(restored, plain, "true")
+    shared.release()
 
 
 class PlainlyDescribed(Described):

@@ -2,8 +2,8 @@
 
 import copy
 import logging
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Hashable, Mapping
+from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from functools import cached_property, partial
 from typing import Any
 
@@ -175,6 +175,10 @@ class LocalSession(ByReference):
             with _Blame("export_snapshot"):
                 saved = await self._methods.call(partial(self.instance.export_snapshot, checkpoint_id))
                 return SavedState(dump_exported(saved))
+
+    def sharing_parts(self, key: Hashable) -> AbstractAsyncContextManager[bool]:
+        instance: ResourcesWithParts | None = self.instance if self._environment.has_parts else None
+        return instance.__gym_sharing_parts__(key) if instance else nullcontext(False)
 
     async def restore(self, state: bytes, parts: Parts) -> None:
         with _Blame("Restoring"):

@@ -4,7 +4,8 @@ import inspect
 import random
 import sys
 from abc import abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Hashable, Mapping
+from contextlib import AbstractAsyncContextManager
 from functools import partial
 from typing import Any, ClassVar
 
@@ -133,6 +134,10 @@ class ResourcesWithParts(Resources):
     @abstractmethod
     def __gym_changed_parts__(self) -> ChangedParts:
         """Since the last call."""
+
+    @abstractmethod
+    def __gym_sharing_parts__(self, key: Hashable) -> AbstractAsyncContextManager[bool]:
+        """Around a restore. Equal keys stand for equal parts. It gives True if it has them, and is then given none."""
 
     @abstractmethod
     async def __gym_restore_parts__(self, parts: Parts) -> None: ...

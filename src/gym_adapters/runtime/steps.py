@@ -23,6 +23,7 @@ from anyio import lowlevel
 from anyio.abc import TaskGroup
 
 from gym_adapters.environments.driver import SessionDriver, StepClock
+from gym_adapters.environments.local import LocalSession
 from gym_adapters.environments.remote import ResourcesServer
 from gym_adapters.environments.session import Environment, Session
 from gym_adapters.runtime.owner import Permit
@@ -307,7 +308,11 @@ class Steps:
         async with AsyncExitStack() as stack:
             parts: Parts = {}
             kept_at = self.journal.places_of_parts()
-            if self.journal.has_parts or kept_at:
+            is_at_hand = False
+            if self.journal.fork and kept_at and isinstance(session, LocalSession):
+                # What a history has at these places never changes, and a checkpoint is restored before anything runs.
+                is_at_hand = await stack.enter_async_context(session.sharing_parts((services, *kept_at)))
+            if (self.journal.has_parts or kept_at) and not is_at_hand:
                 await stack.enter_async_context(services.large_restores)
                 parts = await self.permit.read_parts(self.journal.owner, kept_at)
             if self._environment.runs_in_this_process and deaths.are_counted(in_this_process=True):

@@ -21,6 +21,7 @@ from gym_adapters.sandboxes.backend import PORT, VARIABLES, Command
 from gym_adapters.sandboxes.endings import Endings
 from gym_adapters.sandboxes.folders import remove_tree
 from gym_adapters.sandboxes.layers import Layers
+from gym_adapters.sandboxes.shared import SharedLayer
 from gym_adapters.sandboxes.supervising import SHELL, check_the_host, kills_for_memory, read_until_done
 from gym_adapters.sandboxes.watching import ConfinedProcesses, Usage
 from gym_core import FailureKind, SetupError
@@ -77,7 +78,7 @@ class Bubblewrap:
         if fault:
             raise SetupError(f"Commands cannot be confined here. {fault.strip()} {_HOW_TO_GET_IT}")
 
-    def open(self, image: Path | None, workdir: str, tree: FileTree, contents: Parts) -> "_Overlay":
+    def open(self, image: Path | None, workdir: str, tree: FileTree, contents: Parts | SharedLayer) -> "_Overlay":
         wanted = self._program or os.environ.get(PROGRAM_VARIABLE) or "bwrap"
         if (program := shutil.which(wanted)) is None:
             raise SetupError(f"Commands cannot be confined here: there is no {wanted}. {_HOW_TO_GET_IT}")
@@ -85,7 +86,9 @@ class Bubblewrap:
 
 
 class _Overlay:
-    def __init__(self, program: str, image: Path | None, workdir: str, tree: FileTree, contents: Parts) -> None:
+    def __init__(
+        self, program: str, image: Path | None, workdir: str, tree: FileTree, contents: Parts | SharedLayer
+    ) -> None:
         self._program = program
         self._image = image
         self._workdir = workdir
@@ -99,13 +102,11 @@ class _Overlay:
     def run(self, command: Command) -> Completed:
         kills_before = kills_for_memory()
         self._layers.set_bait()
-        done = self._run(command)
-        if done.shows_a_kill and not command.on_listener:
-            # Nothing tells who sent a signal. But the command's own comes again, and one from the host does not.
-            self._layers.drop_fresh()
-            if command.stdin:
-                command.stdin.seek(0)
-            done = self._run(command)
+        try:
+            done = self._run_past_a_kill(command)
+        except StepFailed:
+            self._layers.check_intact()  # A shared layer that has gone would fail each new attempt too.
+            raise
         self._has_run = True
         self._layers.check_bait()
         if done.code or command.is_scoring:
@@ -118,6 +119,16 @@ class _Overlay:
 
     def close(self) -> None:
         remove_tree(self._folder)
+
+    def _run_past_a_kill(self, command: Command) -> Completed:
+        """Nothing tells who sent a signal. But the command's own comes again, and one from the host does not."""
+        done = self._run(command)
+        if not done.shows_a_kill or command.on_listener:
+            return done
+        self._layers.drop_fresh()
+        if command.stdin:
+            command.stdin.seek(0)
+        return self._run(command)
 
     def _run(self, command: Command) -> Completed:
         with ExitStack() as stack:
@@ -184,7 +195,7 @@ class _Overlay:
         image, layers, limits = self._image, self._layers, command.limits
         mounts = host_base.mounts_for(with_host=not image, workdir=self._workdir, programs=command.programs)
         arguments = list(_CONFINED)
-        for lower in filter(None, (image, mounts.skeleton, layers.saved)):
+        for lower in filter(None, (image, mounts.skeleton, *layers.lower)):
             arguments += ["--overlay-src", str(lower)]
         arguments += ["--overlay", str(layers.fresh), str(layers.work), "/", *mounts.arguments, "--proc", "/proc"]
         arguments += ["--dev", "/dev", "--size", str(limits.memory_mib * MIB // 2), "--tmpfs", "/dev/shm"]

@@ -123,7 +123,8 @@ def _write_file(path: bytes, node: Node, contents: Parts) -> None:
                 file.seek(PIECE_BYTES, os.SEEK_CUR)
             else:
                 file.write(contents[piece])
-        file.truncate(node.size)
+        if node.pieces and contents[node.pieces[-1]] == _ZEROS:
+            file.truncate(node.size)
 
 
 def remove_tree(folder: Path | bytes) -> None:

@@ -4,33 +4,47 @@ A command sees the base, under the *saved* layer, under an empty *fresh* layer t
 fresh layer is exactly what it changed, and nothing has to be compared. That is moved into the saved layer, by the
 overlay's own rules. There are never more layers than these, however long the episode.
 
+A fork's member also has a *shared* layer under its saved one, with the files that it began with. Its tree, which is
+what the journal gets, is then the two together.
+
 An overlay marks a deletion with a character device (a whiteout), and a folder that was made anew as opaque.
 """
 
 import os
 import stat
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from gym_adapters.sandboxes import folders
 from gym_adapters.sandboxes.folders import LONGEST_PATH, OPAQUE
+from gym_adapters.sandboxes.shared import SharedLayer
 from gym_core import FailureKind
 from gym_core.parts import Parts
 from gym_core.rollout.excuses import Spoilt
-from gym_core.sandbox.tree import FileTree, Node, parents_of, room_for
+from gym_core.sandbox.tree import FileTree, Node, at_or_under, parents_of, room_for
 
 
 class Layers:
-    def __init__(self, folder: Path, bases: Sequence[Path], tree: FileTree, contents: Parts) -> None:
+    def __init__(self, folder: Path, bases: Sequence[Path], tree: FileTree, source: Parts | SharedLayer) -> None:
+        """The files of `tree` are in a shared layer already, or are written from the parts."""
         self.saved, self.fresh, self.work = folder / "saved", folder / "fresh", folder / "work"
         self._saved, self._fresh = os.fsencode(self.saved), os.fsencode(self.fresh)
         self._bases = [os.fsencode(each) for each in bases]
         self._tree = tree
         self._bait = folder / "bait"
+        self._shared = source if isinstance(source, SharedLayer) else None
+        self._held = {} if self._shared else dict(tree.nodes)
+        """What the saved layer holds."""
         for each in (self.saved, self.fresh, self.work):
             each.mkdir()
         self.fresh.chmod(0o755)
-        folders.write_tree(self._saved, tree, contents)
+        if not isinstance(source, SharedLayer):
+            folders.write_tree(self._saved, tree, source)
+
+    @property
+    def lower(self) -> list[Path]:
+        """Those between the base and the fresh one, from the bottom."""
+        return [self._shared.folder, self.saved] if self._shared else [self.saved]
 
     def set_bait(self) -> None:
         """A file that is older by each of its times than any that the next command writes, and out of its reach.
@@ -57,44 +71,45 @@ class Layers:
         found = dict(folders.walk(self._fresh, unlock=True))
         if any(len(path) > LONGEST_PATH for path in found):
             return False
-        tree = self._tree
-        replaced = {path for path, status in found.items() if path in tree.nodes and not self._merges(path, status)}
-        going = tree.at_or_under(replaced)
-        overwritten = found.keys() & tree.nodes.keys()
-        outdated = overwritten.union(going)
-        self.check_intact(outdated)  # Afterwards, harm to them would pass for the command's own change.
+        tree, held = self._tree, self._held
+        going, going_from_layer = self._replaced_in(tree.nodes, found), self._replaced_in(held, found)
+        outdated = going.union(found.keys() & tree.nodes.keys())
+        self.check_intact(outdated | going_from_layer)  # Afterwards, harm would pass for the command's own change.
         freed = sum(room_for(tree.nodes[path].size) for path in outdated)
         taken = sum(room_for(folders.size_of(status)) for status in found.values())
         if taken > freed and tree.room - freed + taken > most_room:
             return False
 
-        were_no_folders = {path for path in replaced if not tree.nodes[path].is_folder}
+        hiding, hiding_in_layer = _hiding_in(tree.nodes, found), _hiding_in(held, found)
         for path in going:
             tree.remove(path)
-        kept_folders = []
+        for path in going_from_layer:
+            del held[path]
         for path, status in found.items():
-            if path in replaced:
+            if path in going_from_layer:
                 _remove(self._saved + b"/" + path)
-            if stat.S_ISDIR(status.st_mode):
-                kept_folders.append((path, self._keep_folder(path, status, hides=path in were_no_folders)))
+            node = folders.node_of(self._fresh + b"/" + path, status, tree)
+            if node.is_folder:
+                self._open_folder(path)
+                tree.put(path, _opaque(node) if path in hiding else node)
+                held[path] = _opaque(node) if path in hiding_in_layer else node
             else:
-                self._keep_other(path, status)
-        for path, node in reversed(kept_folders):
-            folders.set_metadata(self._saved + b"/" + path, node)
-            os.rmdir(self._fresh + b"/" + path)
+                self._keep_other(path, node)
+        for path, status in reversed(found.items()):
+            if stat.S_ISDIR(status.st_mode):
+                folders.set_metadata(self._saved + b"/" + path, held[path])
+                os.rmdir(self._fresh + b"/" + path)
         return True
 
-    def check_intact(self, paths: Iterable[bytes] | None = None) -> None:
-        """That the saved layer still has these files, or all, at their sizes."""
-        for path in self._tree.nodes if paths is None else paths:
-            try:
-                size = folders.size_of(os.lstat(self._saved + b"/" + path))
-            except PermissionError:  # A command has shut us out of its folder.
-                continue
-            except OSError:
-                size = None
-            if size != self._tree.nodes[path].size:
-                raise self._spoilt()
+    def check_intact(self, paths: Collection[bytes] | None = None) -> None:
+        """That the lower layers still have these files, or all, at their sizes."""
+        held, shared = self._held, self._shared
+        paths = held.keys() | self._tree.nodes.keys() if paths is None else paths
+        if not _has_all(self._saved, held, [path for path in paths if path in held]):
+            raise self._spoilt()
+        inherited = [path for path in paths if path not in held]
+        if shared and not _has_all(os.fsencode(shared.folder), shared.tree.nodes, inherited):
+            raise self._spoilt()
 
     def drop_fresh(self) -> None:
         folders.remove_tree(self.fresh)
@@ -102,38 +117,69 @@ class Layers:
         self.fresh.chmod(0o755)
 
     def _spoilt(self) -> Spoilt:
+        if self._shared:
+            self._shared.withdraw()
         return Spoilt(FailureKind.SESSION_LOST, f"Something outside the sandbox changed its files in {self.saved}.")
 
-    def _merges(self, path: bytes, status: os.stat_result) -> bool:
-        """Whether the saved node stays, as a folder under the fresh one."""
-        are_folders = stat.S_ISDIR(status.st_mode) and self._tree.nodes[path].is_folder
+    def _replaced_in(self, nodes: Mapping[bytes, Node], found: Mapping[bytes, os.stat_result]) -> set[bytes]:
+        """The nodes that go, because fresh ones cover them or a folder above them."""
+        replaced = [path for path in found if path in nodes and not self._merges(path, found[path], nodes[path])]
+        return set(at_or_under(replaced, nodes))
+
+    def _merges(self, path: bytes, status: os.stat_result, earlier: Node) -> bool:
+        """Whether the earlier node stays, as a folder under the fresh one."""
+        are_folders = stat.S_ISDIR(status.st_mode) and earlier.is_folder
         return are_folders and OPAQUE not in folders.attributes_of(self._fresh + b"/" + path)
 
-    def _keep_folder(self, path: bytes, status: os.stat_result, *, hides: bool) -> Node:
-        """`hides` says that it stands where something else has hidden the base."""
-        node = folders.node_of(self._fresh + b"/" + path, status, self._tree)
-        if earlier := self._tree.nodes.get(path):
+    def _open_folder(self, path: bytes) -> None:
+        if earlier := self._held.get(path):
             folders.grant(self._saved + b"/" + path, earlier.mode, stat.S_IRWXU)
-            hides = OPAQUE in earlier.attributes
         else:
             os.mkdir(self._saved + b"/" + path, stat.S_IRWXU)
-        if hides and OPAQUE not in node.attributes:
-            node = node._replace(attributes=(*node.attributes, OPAQUE))
-        self._tree.put(path, node)
-        return node
 
-    def _keep_other(self, path: bytes, status: os.stat_result) -> None:
+    def _keep_other(self, path: bytes, node: Node) -> None:
         fresh = self._fresh + b"/" + path
-        if stat.S_ISCHR(status.st_mode) and not self._shows_in_base(path):
+        if not stat.S_ISCHR(node.mode) or self._shows_in_base(path):
+            self._tree.put(path, node)
+        elif not self._shows_in_shared(path):
             os.unlink(fresh)  # A whiteout with nothing beneath it would be listed as a broken file.
             return
-        self._tree.put(path, folders.node_of(fresh, status, self._tree))
+        self._held[path] = node
         os.rename(fresh, self._saved + b"/" + path)
 
     def _shows_in_base(self, path: bytes) -> bool:
-        if any(OPAQUE in self._tree.nodes[parent].attributes for parent in parents_of(path)):
+        is_in_base = any(os.path.lexists(base + b"/" + path) for base in self._bases)
+        return is_in_base and not _is_under_opaque(path, self._tree.nodes)
+
+    def _shows_in_shared(self, path: bytes) -> bool:
+        is_in_shared = self._shared is not None and path in self._shared.tree.nodes
+        return is_in_shared and not _is_under_opaque(path, self._held)
+
+
+def _is_under_opaque(path: bytes, nodes: Mapping[bytes, Node]) -> bool:
+    return any(OPAQUE in nodes[parent].attributes for parent in parents_of(path))
+
+
+def _hiding_in(nodes: Mapping[bytes, Node], paths: Iterable[bytes]) -> set[bytes]:
+    """The paths at which these nodes hide all that is beneath them. A folder in their place must go on doing so."""
+    present = [path for path in paths if path in nodes]
+    return {path for path in present if not nodes[path].is_folder or OPAQUE in nodes[path].attributes}
+
+
+def _opaque(folder: Node) -> Node:
+    return folder if OPAQUE in folder.attributes else folder._replace(attributes=(*folder.attributes, OPAQUE))
+
+
+def _has_all(layer: bytes, nodes: Mapping[bytes, Node], paths: Iterable[bytes]) -> bool:
+    for path in paths:
+        try:
+            if folders.size_of(os.lstat(layer + b"/" + path)) != nodes[path].size:
+                return False
+        except PermissionError:  # A command has shut us out of its folder.
+            continue
+        except OSError:
             return False
-        return any(os.path.lexists(base + b"/" + path) for base in self._bases)
+    return True
 
 
 def _remove(path: bytes) -> None:

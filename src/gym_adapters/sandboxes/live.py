@@ -7,7 +7,8 @@ import shlex
 import socket
 import tempfile
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Hashable, Mapping
+from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
@@ -17,6 +18,8 @@ from attrs import evolve
 from gym_adapters.environments.tools import ToolError
 from gym_adapters.limits import check_positive
 from gym_adapters.sandboxes.backend import Box, Command, Processes
+from gym_adapters.sandboxes.bubblewrap import Bubblewrap
+from gym_adapters.sandboxes.shared import SharedLayer
 from gym_adapters.threads import in_thread
 from gym_core import DeclarationError, SetupError, strict_json
 from gym_core.parts import OWN, ChangedParts, Parts
@@ -43,6 +46,7 @@ class LiveSandbox:
         self._settings = settings
         self._tree = FileTree()
         self._box: Box | None = None
+        self._shared: SharedLayer | None = None
         self._is_closed = False
         self._wrecked: Completed | None = None
         """What each command gives, once the model's doing has kept a verifier from writing its tests."""
@@ -151,12 +155,23 @@ class LiveSandbox:
         layout, self._new_layout = self._new_layout, {}
         return {**layout, **self._tree.take_changes()}
 
-    async def restore(self, parts: Parts) -> None:
-        if not parts:
+    @asynccontextmanager
+    async def sharing(self, key: Hashable) -> AsyncIterator[bool]:
+        """Around `restore`. Says whether the files of this key are laid out already, so that it needs no parts."""
+        if not isinstance(self._settings.backend, Bubblewrap):
+            yield False
             return
-        if parts[_LAYOUT] != self._layout():
-            raise LookupError("its files were saved with another backend, image or working folder")
-        await in_thread(self._restore, parts)
+        self._shared = shared = SharedLayer.take(key)
+        async with shared.turn:
+            yield shared.is_laid_out
+
+    async def restore(self, parts: Parts) -> None:
+        if parts:
+            if parts[_LAYOUT] != self._layout():
+                raise LookupError("its files were saved with another backend, image or working folder")
+            await in_thread(self._restore, parts)
+        if self._shared and self._shared.is_laid_out:
+            self._tree = self._shared.tree  # The first command makes a copy.
 
     async def close(self) -> None:
         await in_thread(self._close)
@@ -172,13 +187,21 @@ class LiveSandbox:
             raise SandboxError("The session has ended.")
         if not posixpath.isabs(given.workdir) or ".." in given.workdir.split("/"):
             raise DeclarationError(f"{type(given).__name__}.workdir is {given.workdir!r}. Give an absolute path.")
-        self._box = given.backend.open(image_at(given.image), given.workdir, self._tree, contents)
+        image = image_at(given.image)
+        if self._shared and self._shared.is_laid_out and isinstance(given.backend, Bubblewrap):
+            self._tree = self._shared.tree.copy()
+            self._box = given.backend.open(image, given.workdir, self._tree, self._shared)
+        else:
+            self._box = given.backend.open(image, given.workdir, self._tree, contents)
         return self._box
 
     def _restore(self, parts: Parts) -> None:
         with self._one_at_a_time:
-            self._tree = FileTree.from_parts(parts)
-            self._open(parts)
+            if self._shared:
+                self._shared.lay_out(parts)
+            else:
+                self._tree = FileTree.from_parts(parts)
+                self._open(parts)
 
     def _run(self, command: Command) -> Completed:
         with self._one_at_a_time:
@@ -199,8 +222,13 @@ class LiveSandbox:
     def _close(self) -> None:
         with self._one_at_a_time:
             box, self._box, self._is_closed = self._box, None, True
-            if box:
-                box.close()
+            shared, self._shared = self._shared, None
+            try:
+                if box:
+                    box.close()
+            finally:
+                if shared:
+                    shared.release()
 
 
 def image_at(image: str | os.PathLike[str] | None) -> Path | None:

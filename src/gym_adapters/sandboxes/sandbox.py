@@ -4,7 +4,8 @@ import io
 import os
 import posixpath
 import tarfile
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
+from contextlib import AbstractAsyncContextManager
 from functools import cached_property
 from pathlib import Path
 from typing import ClassVar
@@ -112,6 +113,9 @@ class Sandbox(ResourcesWithParts):
 
     def __gym_changed_parts__(self) -> ChangedParts:
         return self.__gym_sandbox__.take_changes()
+
+    def __gym_sharing_parts__(self, key: Hashable) -> AbstractAsyncContextManager[bool]:
+        return self.__gym_sandbox__.sharing(key)
 
     async def __gym_restore_parts__(self, parts: Parts) -> None:
         await self.__gym_sandbox__.restore(parts)

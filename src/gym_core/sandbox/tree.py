@@ -2,7 +2,7 @@
 
 import stat
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple, Self
 
 from gym_core import strict_json
@@ -58,6 +58,16 @@ def parents_of(path: bytes) -> Iterator[bytes]:
         yield path
 
 
+def at_or_under(paths: Collection[bytes], nodes: Mapping[bytes, Node]) -> list[bytes]:
+    found = [path for path in paths if path in nodes]
+    folders = {path for path in found if nodes[path].is_folder}
+    if not folders:
+        return found
+    first_words = tuple({path.partition(b"/")[0] for path in folders})
+    nearby = (path for path in nodes if path.startswith(first_words))
+    return list({*found, *(path for path in nearby if not folders.isdisjoint(parents_of(path)))})
+
+
 class FileTree:
     """It holds no content, except what has not been saved yet."""
 
@@ -81,6 +91,12 @@ class FileTree:
             tree.put(path, Node.from_bytes(parts[name]))
         tree.take_changes()
         tree._saved_pieces = set(tree._uses)
+        return tree
+
+    def copy(self) -> "FileTree":
+        tree = FileTree()
+        tree.nodes, tree.room, tree._uses = self.nodes.copy(), self.room, self._uses.copy()
+        tree._saved_pieces, tree._changed = self._saved_pieces.copy(), self._changed.copy()
         return tree
 
     def piece_for(self, content: bytes) -> str:
@@ -112,15 +128,6 @@ class FileTree:
             if not self._uses[piece]:
                 del self._uses[piece]
                 self._changed[piece] = None
-
-    def at_or_under(self, paths: Collection[bytes]) -> list[bytes]:
-        found = [path for path in paths if path in self.nodes]
-        folders = {path for path in found if self.nodes[path].is_folder}
-        if not folders:
-            return found
-        first_words = tuple({path.partition(b"/")[0] for path in folders})
-        nearby = (path for path in self.nodes if path.startswith(first_words))
-        return list({*found, *(path for path in nearby if not folders.isdisjoint(parents_of(path)))})
 
     def take_changes(self) -> ChangedParts:
         changed, self._changed = self._changed, {}
