@@ -85,11 +85,11 @@ bench-served: $(MODELS)/.peers-ready
 bench-in-process: $(PEERS)/durable/.ready
 	scripts/offline $(DEV)/bin/python bench/in_process.py --peer $(PEERS)/durable/bin/python
 
-bench-training-path: $(MODELS)/.ready
+bench-training-path: $(MODELS)/.peers-ready
 	$(PYTHON) -m venv $(PEERS)/tokens
-	$(PEERS)/tokens/bin/pip install -q -c requirements/dev.txt -c requirements/models.txt -e ".[fast,tokens]"
+	$(PEERS)/tokens/bin/pip install -q -c requirements/dev.txt -c requirements/models.txt -e ".[fast,tokens]" aiohttp
 	$(PEERS)/tokens/bin/hf download HuggingFaceTB/SmolLM2-135M-Instruct --include "*.json" --quiet
-	scripts/offline $(PEERS)/tokens/bin/python bench/training_path.py
+	PYTHONPATH=tests scripts/offline $(PEERS)/tokens/bin/python bench/training_path.py
 
 bench-capture: $(MODELS)/.peers-ready
 	scripts/offline $(DEV)/bin/python bench/capture.py --peer $(PEERS)/nemo-gym/bin/python

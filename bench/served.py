@@ -42,9 +42,11 @@ def is_up(url):
 
 
 class Model:
-    def __init__(self, stack, turns):
-        self.turns, self.url = turns, f"http://127.0.0.1:{(port := free_port())}/v1"
-        stack.enter_context(running(WORK / "model.py", port, turns))
+    def __init__(self, stack, turns, url=None):
+        """`url` is that of a model that is running already."""
+        self.turns, self.url = turns, url or f"http://127.0.0.1:{(port := free_port())}/v1"
+        if not url:
+            stack.enter_context(running(WORK / "model.py", port, turns))
         wait_for(lambda: is_up(f"{self.url}/calls"))
 
     def calls(self):
@@ -94,6 +96,13 @@ def ours(model, count, concurrency, *, fast=True, is_served=False):
         return found | {"peak": max(note["running"] for note in read_jsonl(f"{folder}/out_timeline.jsonl"))}
 
 
+def collect(stack, servers, model, output, count, concurrency):
+    """One run of NeMo Gym's collector."""
+    words = (f"{SERVER}_simple_agent", model.rows(stack.folder, count), output, "--concurrency", concurrency)
+    plain = ("--no-health-check", "--disable-aggregation")
+    return model.watch(lambda: stack.start_collecting(*words, *plain)[0], servers, output, count)
+
+
 def theirs(model, work):
     """One start of the stack, and a collection for each count and concurrency."""
     config = {
@@ -105,12 +114,7 @@ def theirs(model, work):
         ready, servers = time.monotonic() - began, stack.pids
         idle = rss_mib(servers)
         for count, concurrency in work:
-            output = f"{folder}/{count}-{concurrency}.jsonl"
-            words = (f"{SERVER}_simple_agent", model.rows(folder, count), output, "--concurrency", concurrency)
-            plain = ("--no-health-check", "--disable-aggregation")
-            run = model.watch(
-                lambda words=words, plain=plain: stack.start_collecting(*words, *plain)[0], servers, output, count
-            )
+            run = collect(stack, servers, model, f"{folder}/{count}-{concurrency}.jsonl", count, concurrency)
             found.append(run | {"start": ready + run["start"], "idle": idle})
     return found
 

@@ -1,19 +1,20 @@
-"""One request and its reply, over httpx or over aiohttp. Neither keeps cookies, follows redirects or queues callers."""
+"""One request and its reply, over httpx. direct.py has a quicker way.
+
+Neither keeps cookies, follows redirects or queues callers, and neither holds on to a request that it has sent.
+"""
 
 import re
 import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from functools import cache
-from typing import Any
 
 import anyio
 import httpx
 
 CONNECT_SECONDS = 5.0  # The step's deadline covers the rest.
+IDLE_SECONDS = 3  # uvicorn drops a connection after 5. Letting go sooner avoids racing with it.
 
 _TIMEOUTS = {"connect": CONNECT_SECONDS, "read": None, "write": None, "pool": None}
-_IDLE_SECONDS = 3  # uvicorn drops a connection after 5. Letting go sooner avoids racing with it.
-_MOST_HEADER_BYTES = 2**16
 
 
 class Broken(Exception):
@@ -36,8 +37,10 @@ class Reply:
         headers: Iterable[tuple[bytes, bytes]],
         next_chunk: Callable[[], Awaitable[bytes]],
         aclose: Callable[[], Awaitable[None]],
+        gather: Callable[[float], Awaitable[bytes]] | None = None,
     ) -> None:
-        """`next_chunk` gives no bytes at the end."""
+        """`next_chunk` gives no bytes at the end. `gather` is like it, and may wait some seconds for more to come."""
+        self.gather = gather
         self.status_code, self.next_chunk, self.aclose = status_code, next_chunk, aclose
         self.is_success = 200 <= status_code < 300
         self.is_redirect = 300 <= status_code < 400
@@ -70,7 +73,11 @@ class HttpxConnections:
 
     async def send(self, method: str, url: str, headers: Mapping[str, str], content: bytes | None) -> Reply:
         sent = [(name.encode(), value.encode()) for name, value in headers.items()]
-        request = httpx.Request(method, url, headers=sent, content=content, extensions={"timeout": _TIMEOUTS})
+        if content is not None:
+            sent.append((b"content-length", b"%d" % len(content)))
+        body = None if content is None else _once([content])
+        del content
+        request = httpx.Request(method, url, headers=sent, content=body, extensions={"timeout": _TIMEOUTS})
         transport = self._idle.pop() if self._idle else self._new_transport()
         try:
             response = await transport.handle_async_request(request)
@@ -78,7 +85,7 @@ class HttpxConnections:
             self._idle.append(transport)
             if isinstance(error, httpx.HTTPError):
                 is_unsent = isinstance(error, httpx.ConnectError | httpx.ConnectTimeout)
-                raise (NotSent if is_unsent else Broken)(_cause(error)) from None
+                raise (NotSent if is_unsent else Broken)(cause_of(error)) from None
             raise
         chunks: AsyncIterator[bytes] = response.aiter_bytes()
 
@@ -86,7 +93,7 @@ class HttpxConnections:
             try:
                 return await anext(chunks, b"")
             except httpx.HTTPError as error:
-                raise Broken(_cause(error)) from None
+                raise Broken(cause_of(error)) from None
 
         async def aclose() -> None:
             if not response.is_closed:
@@ -103,51 +110,13 @@ class HttpxConnections:
     def _new_transport(self) -> httpx.AsyncHTTPTransport:
         # Loading the certificates takes longer than all else before a first call. An empty context trusts nobody.
         trusted = ssl_context() if self._is_tls or self._proxy else _no_trust()
-        limits = httpx.Limits(max_connections=1, keepalive_expiry=_IDLE_SECONDS)
+        limits = httpx.Limits(max_connections=1, keepalive_expiry=IDLE_SECONDS)
         return httpx.AsyncHTTPTransport(verify=trusted, limits=limits, proxy=self._proxy)
 
 
-class AiohttpConnections:
-    def __init__(self, *, is_tls: bool) -> None:
-        self._is_tls = is_tls
-        self._session: Any = None
-
-    async def send(self, method: str, url: str, headers: Mapping[str, str], content: bytes | None) -> Reply:
-        import aiohttp
-        from yarl import URL
-
-        self._session = self._session or aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(
-                limit=0, keepalive_timeout=_IDLE_SECONDS, ssl=self._is_tls and ssl_context()
-            ),
-            cookie_jar=aiohttp.DummyCookieJar(),
-            timeout=aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_SECONDS),
-            max_field_size=_MOST_HEADER_BYTES,
-        )
-        try:
-            response = await self._session.request(
-                method, URL(url, encoded=True), headers=headers, data=content, allow_redirects=False
-            )
-        except aiohttp.ClientError as error:
-            is_unsent = isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError)
-            raise (NotSent if is_unsent else Broken)(_cause(error)) from None
-
-        async def next_chunk() -> bytes:
-            try:
-                chunk: bytes = await response.content.readany()
-            except (aiohttp.ClientError, aiohttp.http.HttpProcessingError) as error:
-                raise Broken(_cause(error)) from None
-            return chunk
-
-        async def aclose() -> None:
-            response.release()
-
-        return Reply(response.status, response.raw_headers, next_chunk, aclose)
-
-    async def aclose(self) -> None:
-        if session := self._session:
-            self._session = None
-            await session.close()
+async def _once(pieces: list[bytes]) -> AsyncIterator[bytes]:
+    """httpx keeps a request until its reply has ended, and this lets the body go."""
+    yield pieces.pop()
 
 
 @cache
@@ -155,5 +124,5 @@ def _no_trust() -> ssl.SSLContext:
     return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
 
-def _cause(error: Exception) -> str:
+def cause_of(error: Exception) -> str:
     return str(error) or type(error).__name__

@@ -6,6 +6,7 @@ may have arrived is sent again only if the caller says `resend`. Every reply is 
 
 import os
 import random
+import sys
 import urllib.request
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import aclosing, asynccontextmanager, suppress
@@ -14,12 +15,15 @@ from typing import Any
 
 import anyio
 import httpx
+import orjson
 
 from gym_adapters import fast
-from gym_adapters.connections import CONNECT_SECONDS, AiohttpConnections, Broken, HttpxConnections, NotSent, Reply
+from gym_adapters.connections import CONNECT_SECONDS, Broken, HttpxConnections, NotSent, Reply
+from gym_adapters.direct import DirectConnections
 from gym_adapters.limits import max_bytes, too_large, too_many_values
 from gym_adapters.waits import Waits
 from gym_core import InputError, strict_json
+from gym_core.capture.prompt import Prompt
 from gym_core.keys import key_headers, run_token_headers
 
 USER_AGENT = "gym-core"
@@ -58,7 +62,7 @@ class Server:
         proxy = _proxy_for(self.url) if use_proxy else None
         is_tls = self.url.scheme == "https"
         self._plain = partial(HttpxConnections, proxy, is_tls=is_tls)
-        self._connections = AiohttpConnections(is_tls=is_tls) if fast.has("aiohttp") and not proxy else self._plain()
+        self._connections = DirectConnections(is_tls=is_tls) if fast.has("httptools") and not proxy else self._plain()
         self.limit = max_bytes()
         self.is_coming_back: Callable[[], bool] = lambda: False
         """While this process is starting the server again, it is given as long as that takes."""
@@ -78,11 +82,10 @@ class Server:
         patient: bool = True,
     ) -> AsyncIterator[Reply]:
         """Send a request and yield its reply unread."""
-        request = self._request(method, path, body, headers)
         refusals = tries = 0
         while True:
             try:
-                response = await self._connections.send(*request)
+                response = await self._connections.send(*self._request(method, path, body, headers))
             except NotSent as error:
                 if not patient:
                     raise Refused(f"Cannot reach {self.address}: {self._cause(error)}") from None
@@ -142,8 +145,10 @@ class Server:
             raise Unreachable(f"{self.address} sent a reply {cause}")
         return response
 
-    async def next_chunk(self, response: Reply) -> bytes:
+    async def next_chunk(self, response: Reply, gather_seconds: float = 0.0) -> bytes:
         try:
+            if gather_seconds and response.gather:
+                return await response.gather(gather_seconds)
             return await response.next_chunk()
         except Broken as error:
             raise Unreachable(f"{self.address} broke off its reply: {self._cause(error)}") from None
@@ -194,30 +199,37 @@ class Server:
             path = path.removeprefix("/..")
             if self.url.path.strip("/"):
                 base = base.rpartition("/")[0]
-        return method, base + path + self._query, sent, None if body is None else strict_json.dumps(body)
+        return method, base + path + self._query, sent, None if body is None else _encoded(body)
 
     def _cause(self, error: Exception) -> str:
         return self.excerpt(str(error)).rstrip(".") or type(error).__name__
 
 
-async def events_of(server: Server, response: Reply) -> AsyncIterator[list[bytes]]:
-    """The data of the server-sent events that have arrived together.
+class Lines:
+    """A streamed reply in whole lines. Only a newline ends one: U+2028 may stand inside a string."""
 
-    Only a newline ends one: U+2028 may stand inside a string.
-    """
-    pending = bytearray()
-    while chunk := await server.next_chunk(response):
-        pending += chunk
-        if len(pending) > server.limit:
-            raise Unreachable(f"{server.address} sent an event {too_large(server.limit)}")
-        if b"\n" not in chunk:
-            continue
-        whole, _, rest = bytes(pending).rpartition(b"\n")
-        pending = bytearray(rest)
-        if cause := too_many_values(whole, server.limit):
-            raise Unreachable(f"{server.address} sent an event {cause}")
-        events = (line[5:].strip() for line in whole.split(b"\n") if line.startswith(b"data:"))
-        yield [event for event in events if event != b"[DONE]"]
+    def __init__(self, server: Server, response: Reply) -> None:
+        self._server, self._response = server, response
+        self._unended = bytearray()
+
+    async def next(self, gather_seconds: float) -> bytes:
+        """Those that arrive within about that time. No bytes at the end."""
+        server = self._server
+        while chunk := await server.next_chunk(self._response, gather_seconds):
+            if len(self._unended) + len(chunk) > server.limit:
+                raise Unreachable(f"{server.address} sent an event {too_large(server.limit)}")
+            if end := chunk.rfind(b"\n") + 1:
+                lines = bytes(self._unended) + chunk[:end]
+                self._unended = bytearray(chunk[end:])
+                return lines
+            self._unended += chunk
+        return b""
+
+
+def events_in(lines: bytes) -> list[bytes]:
+    """The data of server-sent events."""
+    events = (line[5:].strip() for line in lines.split(b"\n") if line.startswith(b"data:"))
+    return [event for event in events if event != b"[DONE]"]
 
 
 def server_root(url: str) -> str:
@@ -230,6 +242,21 @@ def json_of(response: Reply) -> Any:
     with suppress(ValueError):
         return strict_json.loads(response.content)
     return None
+
+
+def _encoded(body: object) -> bytes:
+    try:
+        return orjson.dumps(body, default=_plain)
+    except TypeError:
+        return strict_json.dumps_slowly(body, sort_keys=False)
+
+
+def _plain(value: object) -> object:
+    """Through NumPy, which a tokenizer brings, ids are written six times as fast as through a list."""
+    if not (isinstance(value, Prompt) and (numpy := sys.modules.get("numpy"))):
+        return strict_json.plain(value)
+    ids = numpy.frombuffer(value.packed(), numpy.uint32)
+    return orjson.Fragment(orjson.dumps(ids, option=orjson.OPT_SERIALIZE_NUMPY))
 
 
 def _checked_url(text: str) -> httpx.URL:

@@ -338,3 +338,12 @@ async def test_own_engine_gets_the_settings_that_it_names():
     engine.extra_settings = ("top_k", "min_p")
     await ask(engine, top_k=5, min_p=0.1)
     assert [(each.top_k, each.min_p) for each in engine.samplings] == [(5, 0.1)]
+
+
+@pytest.mark.parametrize(
+    ("extra", "is_rare"),
+    [({}, False), ({"presence_penalty": 1}, True), ({"presence_penalty": 1, "stop": ["z"]}, False)],
+)
+async def test_events_are_rare_only_where_no_prefix_is_of_use(server, extra, is_rare):
+    await ask(auto(server), **extra)
+    assert ("stream_interval" in settings_in(server.requests[0])) == is_rare

@@ -67,7 +67,8 @@ class JsonServer:
                     self.send_header("connection", "close")
                     self.end_headers()
                     for event in body:
-                        self.wfile.write(f"data: {event if isinstance(event, str) else json.dumps(event)}\n\n".encode())
+                        text = event if isinstance(event, str) else json.dumps(event, separators=(",", ":"))
+                        self.wfile.write(f"data: {text}\n\n".encode())
                     return
                 content = body if isinstance(body, bytes) else json.dumps(body).encode()
                 self.send_header("content-length", str(len(content)))

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any, Literal
 
-from attrs import evolve, frozen
+from attrs import frozen
 
 from gym_core import Span
 from gym_core.capture.call import Version
@@ -39,14 +39,21 @@ def joined(chunks: Sequence[Chunk]) -> Iterator[Chunk]:
     breaks = [place for place in range(1, len(chunks)) if not _can_join(chunks[place - 1], chunks[place])]
     for start, end in pairwise([0, *breaks, len(chunks)] if chunks else []):
         run = chunks[start:end]
-        mask = [candidates for chunk in run if chunk.sampling_mask for candidates in chunk.sampling_mask]
-        yield evolve(
-            run[-1],
-            ids=[token for chunk in run for token in chunk.ids],
-            logprobs=[logprob for chunk in run for logprob in chunk.logprobs],
-            text="".join([chunk.text for chunk in run]),
-            sampling_mask=mask or None,
-        )
+        yield run[0] if len(run) == 1 else _as_one(run)
+
+
+def _as_one(run: Sequence[Chunk]) -> Chunk:
+    ids: list[int] = []
+    logprobs: list[float] = []
+    mask: list[Sequence[int]] = []
+    for chunk in run:
+        ids += chunk.ids
+        logprobs += chunk.logprobs
+        mask += chunk.sampling_mask or ()
+    last, text = run[-1], "".join([chunk.text for chunk in run])
+    return Chunk(
+        ids, logprobs, last.version, last.finish, text, last.total, last.spans, last.routed_experts, mask or None
+    )
 
 
 def _can_join(first: Chunk, second: Chunk) -> bool:

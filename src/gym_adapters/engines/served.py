@@ -5,26 +5,23 @@ image, goes through the chat route and is untrainable. Both carry a salt for the
 """
 
 from abc import abstractmethod
-from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
 from typing import Any
 
-import orjson
 from attrs import evolve
 
-from gym_adapters.connections import Reply
 from gym_adapters.engines.chat_format import ChatFormat
-from gym_adapters.engines.chunks import Chunk, joined
+from gym_adapters.engines.chunks import Chunk
 from gym_adapters.engines.openai import OpenAIEngine
-from gym_adapters.engines.refusals import SHAPE_ERRORS, error_in_reply
+from gym_adapters.engines.streams import Habits, Reader, Stream
 from gym_adapters.engines.tokenizer_format import TokenizerFormat
 from gym_adapters.engines.tokens import CLIENT_SETTINGS, Sampling, TokenEngine
 from gym_adapters.engines.weights import WeightTracker, version_from
-from gym_adapters.http import Server, Unreachable, events_of
 from gym_adapters.threads import in_thread
 from gym_core import EngineError, ModelReply, ModelRequest, Span, UnavailableError, chat
 from gym_core.capture.call import Scale, Version
-from gym_core.capture.draft import NO_IDS
+from gym_core.capture.draft import NO_IDS, cut_regenerate_reason
 from gym_core.identity import derive_seed
 from gym_core.rollout import extras
 from gym_core.strict_json import JsonObject
@@ -33,8 +30,10 @@ SHARED_SETTINGS = (*CLIENT_SETTINGS, "top_k", "min_p", "presence_penalty", "freq
 """Ours, and those that all three servers spell alike."""
 REPLAY_SETTINGS = (extras.RETURN_EXPERTS, extras.RETURN_MASK)
 
-_ECHO = b'"prompt_token_ids":['
-_LONG_EVENT_BYTES = 2048
+# With the wait for a version in weights.py and the cuts in generation.py, a saved prefix is under a second behind.
+_GATHER_SECONDS = 0.2
+_GATHER_SECONDS_FOR_STOPS = 0.02  # The server generates on until we have seen a stop string.
+_TOKENS_PER_EVENT_WITHOUT_CUTS = 64
 
 
 class ServedEngine(TokenEngine):
@@ -66,6 +65,7 @@ class ServedEngine(TokenEngine):
         self.fleet = self._chat.fleet
         self._tokenizer, self._chat_template = tokenizer, chat_template
         self._weights = WeightTracker()
+        self._habits = Habits()
 
     async def open(self) -> Mapping[str, Any]:
         identity = await self.open_for_chat()
@@ -149,15 +149,18 @@ class ServedEngine(TokenEngine):
         return at_start if self.weight_version == at_start else None
 
     async def _stream(
-        self, sampling: Sampling, path: str, body: JsonObject, read: Callable[[Any], Chunk | None]
+        self, sampling: Sampling, path: str, body: JsonObject, reader: Reader
     ) -> AsyncGenerator[Chunk, None]:
         request = sampling.request
         version = await self._weights.version_for(request, self.fleet.server_of(request.rollout_id))
         epoch = self._weights.epoch
         body = body | self._salts(request)
+        habits = None if any(extras.is_on(request.params, switch) for switch in REPLAY_SETTINGS) else self._habits
+        has_stop_strings = request.params.get(chat.EXTRA, {}).get("stop")
+        gather_seconds = _GATHER_SECONDS_FOR_STOPS if has_stop_strings else _GATHER_SECONDS
         try:
             async with self.fleet.stream(request.rollout_id, path, body) as (server, response):
-                chunks = _chunks_in(server, response, read)
+                chunks = Stream(server, response, reader, habits).chunks(gather_seconds)
                 if version is not None:
                     chunks = self._weights.confirmed(chunks, server, version)
                 async with aclosing(chunks):
@@ -175,60 +178,11 @@ class ServedEngine(TokenEngine):
         return dict.fromkeys(self._salt_fields, self._weights.salt(request, self.weight_version))
 
 
-async def _chunks_in(
-    server: Server, response: Reply, read: Callable[[Any], Chunk | None]
-) -> AsyncGenerator[Chunk, None]:
-    """Events that arrive together go on as one chunk, since a chunk costs far more than a token does."""
-    async for events in events_of(server, response):
-        chunks, fault = [], None
-        try:
-            for event in events:
-                if chunk := _chunk_in(server, event, read):
-                    chunks.append(chunk)
-        except (EngineError, Unreachable) as error:
-            fault = error  # The tokens before it still count.
-        for chunk in joined(chunks):
-            yield chunk
-        if fault:
-            raise fault
-
-
-def _chunk_in(server: Server, text: bytes, read: Callable[[Any], Chunk | None]) -> Chunk | None:
-    try:
-        # Events are mostly numbers, which orjson reads four times as fast as the standard library.
-        event = orjson.loads(_without_echo(text) if len(text) > _LONG_EVENT_BYTES else text)
-    except ValueError:
-        excerpt = server.excerpt(text.decode(errors="replace"))
-        raise Unreachable(f"{server.address} sent an event that is not JSON: {excerpt}") from None
-    if error := _error_in(event):
-        raise error_in_reply(server, error)
-    try:
-        return read(event)
-    except SHAPE_ERRORS:
-        raise EngineError(f"{server.address} sent a chunk of no known shape: {server.excerpt(str(event))}") from None
-
-
-def _without_echo(event: bytes) -> bytes:
-    """vLLM sends the whole prompt back. Within a string, the quote before the colon would have a backslash."""
-    start = event.find(_ECHO)
-    end = event.find(b"]", start) if start >= 0 else -1
-    return event[: start + len(_ECHO)] + event[end:] if end >= 0 else event
-
-
 def _is_pause(error: EngineError) -> bool:
     """Whether the server ended or refused the call on purpose, as it does to load weights."""
     if isinstance(error, UnavailableError):
         return "paused" in str(error)
     return str(error).endswith("finish_reason 'abort'")
-
-
-def _error_in(event: Any) -> Any:
-    match event:
-        case {"error": error} if error:
-            return error
-        case {"meta_info": {"finish_reason": {"status_code": int(status), "message": message}}} if status >= 400:
-            return {"code": status, "message": message}  # SGLang's scheduler refuses a request by aborting it.
-    return None
 
 
 def common_settings(sampling: Sampling) -> JsonObject:
@@ -243,6 +197,14 @@ def common_settings(sampling: Sampling) -> JsonObject:
         asked["min_tokens"] = max(0, min(asked["min_tokens"] - sampling.position, sampling.max_tokens))
     common = {"temperature": sampling.temperature, "top_p": sampling.top_p, "min_p": sampling.min_p}
     return asked | common | {"top_k": sampling.top_k or -1}
+
+
+def stream_settings(sampling: Sampling) -> JsonObject:
+    """Where no prefix can be continued, events need only show the step's timeout that the reply is growing."""
+    params = sampling.request.params
+    if cut_regenerate_reason(params) and not params.get(chat.EXTRA, {}).get("stop"):
+        return {"stream_interval": _TOKENS_PER_EVENT_WITHOUT_CUTS}
+    return {}
 
 
 def seed_at(sampling: Sampling, position: int) -> int:

@@ -1,16 +1,18 @@
 """SGLang, through `/generate` with token ids."""
 
 import base64
+import re
 from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import aclosing, suppress
 from functools import partial
 from typing import Any, ClassVar
 
+import orjson
 from attrs import define
 
 from gym_adapters.engines.chat_format import ChatFormat
 from gym_adapters.engines.chunks import Chunk
-from gym_adapters.engines.refusals import ContextFull
+from gym_adapters.engines.refusals import SHAPE_ERRORS, ContextFull
 from gym_adapters.engines.served import (
     REPLAY_SETTINGS,
     SHARED_SETTINGS,
@@ -19,11 +21,15 @@ from gym_adapters.engines.served import (
     json_schema_of,
     seed_at,
     spans_from,
+    stream_settings,
 )
+from gym_adapters.engines.shapes import Places, Run
+from gym_adapters.engines.streams import Reader
 from gym_adapters.engines.tokenizer_format import first_line
 from gym_adapters.engines.tokens import Sampling
 from gym_adapters.engines.weights import version_from
 from gym_adapters.http import Server, Unreachable, json_of
+from gym_adapters.limits import max_bytes
 from gym_adapters.threads import in_thread
 from gym_core import SetupError, strict_json
 from gym_core.capture.call import Version
@@ -32,6 +38,8 @@ from gym_core.rollout import extras
 from gym_core.strict_json import JsonObject
 
 _CONTEXT_MARGIN = 2  # Some versions refuse a request that would fill the window to the last token.
+_UNFINISHED = b'"finish_reason":null'
+_VERSION = re.compile(rb'"weight_version":(?:"[^"\\]*"|null)')
 _INFO_ROUTES = ("/../model_info", "/../get_model_info")  # Its router has only the second.
 
 
@@ -78,7 +86,7 @@ class SGLangEngine(ServedEngine):
     def _sample(self, sampling: Sampling, expert_shape: tuple[int, int] | None) -> AsyncGenerator[Chunk, None]:
         length = len(sampling.packed_prompt)
         room = self._window_for(length) - length - _CONTEXT_MARGIN
-        settings = common_settings(sampling)
+        settings = common_settings(sampling) | stream_settings(sampling)
         settings |= {
             "max_new_tokens": max(1, min(sampling.max_tokens, room)),
             "sampling_seed": seed_at(sampling, sampling.position),
@@ -104,7 +112,7 @@ class SGLangEngine(ServedEngine):
         if extras.is_on(sampling.request.params, extras.RETURN_MASK):
             body["return_sampling_mask"] = True
         reader = _Reader(partial(self._version_since, self.weight_version), length, expert_shape)
-        return self._stream(sampling, "/../generate", body, reader.read)
+        return self._stream(sampling, "/../generate", body, reader)
 
     async def _find_format(self) -> ChatFormat:
         return await self._load_format(self._info.get("tokenizer_path") or self._model)
@@ -135,9 +143,15 @@ def expert_shape_of(model: str) -> tuple[int, int]:
 
 
 @define
-class _Reader:
+class _Reader(Reader):
     """Each event repeats the whole reply, unless the server runs with `--incremental-streaming-output`."""
 
+    places = Places(
+        id=("meta_info", "output_token_logprobs", 0, 1),
+        logprob=("meta_info", "output_token_logprobs", 0, 0),
+        text=("text",),
+        total=("meta_info", "completion_tokens"),
+    )
     our_version: Callable[[], Version]
     prompt_length: int
     expert_shape: tuple[int, int] | None
@@ -175,3 +189,36 @@ class _Reader:
             routed_experts=experts,
             sampling_mask=mask,
         )
+
+    def event_for(self, run: Run) -> Any:
+        meta = {
+            "output_token_logprobs": list(zip(run.logprobs, run.ids, strict=True)),
+            "completion_tokens": run.total,
+            "weight_version": run.sample["meta_info"].get("weight_version"),
+        }
+        return {"text": run.text, "meta_info": meta}
+
+    def needed(self, events: list[bytes]) -> list[bytes]:
+        """An event that has the whole reply so far stands for those before it, if they have nothing else to say.
+
+        The marks that are looked for cannot stand within a string, where their quotes would have backslashes.
+        """
+        if len(events) < 3 or not (version := _VERSION.search(events[0])):
+            return events
+        quiet = 0
+        for event in events:
+            is_plain = event.endswith(b"}") and version[0] in event and _UNFINISHED in event
+            if not is_plain or b'"error":' in event:
+                break
+            quiet += 1
+        return events[quiet - 1 :] if quiet and _is_whole(events[quiet - 1]) else events
+
+
+def _is_whole(text: bytes) -> bool:
+    if not strict_json.fits_in_memory(text, max_bytes()):
+        return False
+    try:
+        meta = orjson.loads(text)["meta_info"]
+        return bool(len(meta["output_token_logprobs"]) == meta["completion_tokens"])
+    except SHAPE_ERRORS:
+        return False

@@ -11,6 +11,9 @@ from gym_core.strict_json import JsonObject
 from gym_core.templates.markers import MARKER_SHAPE
 from gym_core.templates.probe import Probe
 
+# Up to these, the work holds the event loop for a few milliseconds at most, and a thread would add much to its cost.
+_FEW_MESSAGES, _SHORT_TEXT = 32, 8192
+
 
 class TokenizerFormat(ChatFormat):
     def __init__(self, tokenizer: Any) -> None:
@@ -21,6 +24,7 @@ class TokenizerFormat(ChatFormat):
                 "or give a template with --chat-template."
             )
         self._tokenizer = tokenizer
+        self._backend = _backend_of(tokenizer)
         template = str(tokenizer.chat_template)
         added = getattr(tokenizer, "added_tokens_decoder", {})
         special = {token.content for token in added.values() if token.special}
@@ -56,18 +60,27 @@ class TokenizerFormat(ChatFormat):
         return cls(tokenizer)
 
     async def decode(self, ids: Sequence[int]) -> str:
-        text: str = self._tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)
-        return text
+        if self._backend:
+            return str(self._backend.decode(list(ids), skip_special_tokens=False))
+        return str(self._tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
 
     async def _render(self, messages: list[JsonObject], tools: list[JsonObject], variables: JsonObject) -> str:
         try:
+            if len(messages) <= _FEW_MESSAGES:
+                return self._apply_template(messages, tools, True, variables)
             return await in_thread(self._apply_template, messages, tools, True, variables)
         except Exception as error:  # Templates raise whatever they like.
             raise EngineError(f"The chat template refused the conversation: {error}", retryable=False) from None
 
     async def _encode(self, text: str, is_start: bool) -> list[int]:
-        ids: list[int] = await in_thread(lambda: self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
-        return ids
+        return self._ids_of(text) if len(text) <= _SHORT_TEXT else await in_thread(self._ids_of, text)
+
+    def _ids_of(self, text: str) -> list[int]:
+        backend = self._backend
+        # A trainer that shares the tokenizer leaves the settings of its own last call there.
+        if backend and not (backend.truncation or backend.padding or backend.encode_special_tokens):
+            return list(backend.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+        return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
     def is_stop(self, token: int) -> bool:
         return token in self.stop_ids or not self._tokenizer.decode([token], skip_special_tokens=True)
@@ -107,6 +120,16 @@ class TokenizerFormat(ChatFormat):
             **variables,
         )
         return text
+
+
+def _backend_of(tokenizer: Any) -> Any:
+    """The Rust tokenizer within, if transformers only passes calls on to it. Its wrapping adds half to their cost."""
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    if not hasattr(backend, "encode_batch_fast") or getattr(tokenizer, "split_special_tokens", False):
+        return None
+    methods = (getattr(tokenizer, name, None) for name in ("encode", "_encode_plus", "decode", "_decode"))
+    is_stock = all(getattr(each, "__module__", "").startswith("transformers.tokenization_utils") for each in methods)
+    return backend if is_stock else None
 
 
 def first_line(error: Exception) -> str:

@@ -19,9 +19,10 @@ from gym_adapters.engines.chunks import Chunk
 from gym_adapters.engines.refusals import ContextFull
 from gym_adapters.engines.tokenizer_format import TokenizerFormat
 from gym_core import EngineError, InputError, ModelReply, ModelRequest, SetupError, UnavailableError, chat, items
-from gym_core.capture.call import Finish, Ids, Scale
+from gym_core.capture.call import Finish, Scale
 from gym_core.capture.draft import Draft, Parent, cut_regenerate_reason
 from gym_core.capture.experts import RoutedExperts
+from gym_core.capture.prompt import Prompt
 from gym_core.errors import ServerFaultError
 from gym_core.identity import digest
 from gym_core.model_call import Incomplete
@@ -224,7 +225,7 @@ class TokenEngine(Engine):
         own = () if extra.get("ignore_eos") else self._format.stop_ids
         return sorted({*own, *asked})
 
-    async def _sample_to_the_end(self, request: ModelRequest, prompt: Ids, limit: int) -> str | None:
+    async def _sample_to_the_end(self, request: ModelRequest, prompt: Prompt, limit: int) -> str | None:
         """Fill the draft. If its ids prove incomplete, the reply's text comes back in their place."""
         draft, params = request.draft, request.params
         empty_tries = 0  # Failures in a row that brought no token.
@@ -253,11 +254,11 @@ class TokenEngine(Engine):
         draft.finish = draft.finish or "length"
         return None
 
-    def _sampling(self, request: ModelRequest, prompt: Ids, position: int, max_tokens: int) -> Sampling:
+    def _sampling(self, request: ModelRequest, prompt: Prompt, position: int, max_tokens: int) -> Sampling:
         draft, params = request.draft, request.params
         extra = params.get(chat.EXTRA, {})
         return Sampling(
-            prompt_ids=prompt + draft.generated[:position],
+            prompt_ids=prompt.followed_by(draft.generated[:position]),
             max_tokens=max_tokens,
             temperature=params.get("temperature", 1.0),
             top_p=params.get("top_p", 1.0),
@@ -270,7 +271,7 @@ class TokenEngine(Engine):
             experts_from=len(prompt) + len(draft.generated) - 1 - draft.unrouted,
         )
 
-    async def _complete_experts(self, request: ModelRequest, prompt: Ids) -> None:
+    async def _complete_experts(self, request: ModelRequest, prompt: Prompt) -> None:
         """Servers give experts when a request ends, so a reply that we ended, as on a stop string, has none yet.
 
         A request for its last token once more feeds the model all the others. What that samples is dropped.
@@ -332,12 +333,11 @@ class TokenEngine(Engine):
         return "".join(texts)
 
     async def _extend(self, draft: Draft, chunk: Chunk, finish: Finish | None, room: int, sampling: Sampling) -> None:
-        keep = min(room, len(chunk.ids))
+        ids = list(chunk.ids[:room])
+        keep = len(ids)
         ending: Finish | None = "length" if keep < len(chunk.ids) else finish
-        for count, token in enumerate(chunk.ids[:keep], 1):
-            if token in sampling.stop_ids:
-                keep, ending = count, "stop"
-                break
+        if stop_places := [ids.index(token) for token in sampling.stop_ids if token in ids]:
+            keep, ending = min(stop_places) + 1, "stop"
         if stops := _stop_strings(sampling.request.params):
             tail = draft.generated[-4 * max(map(len, stops)) :].tolist()  # A token has a byte, at least.
             for count in range(1, keep + 1):

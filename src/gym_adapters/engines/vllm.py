@@ -6,9 +6,11 @@ which a server has only with `--enable-scale-out`.
 
 import base64
 import re
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Callable, Mapping
 from functools import partial
 from typing import Any, ClassVar, Literal
+
+from attrs import define
 
 from gym_adapters.engines.chat_format import ChatFormat
 from gym_adapters.engines.chunks import Chunk
@@ -20,7 +22,10 @@ from gym_adapters.engines.served import (
     json_schema_of,
     seed_at,
     spans_from,
+    stream_settings,
 )
+from gym_adapters.engines.shapes import Places, Run
+from gym_adapters.engines.streams import Reader
 from gym_adapters.engines.tokens import Sampling
 from gym_core import chat
 from gym_core.capture.call import Version
@@ -65,21 +70,21 @@ class VLLMEngine(ServedEngine):
 
     def sample(self, sampling: Sampling) -> AsyncGenerator[Chunk, None]:
         params = sampling.request.params
-        settings = {"repetition_penalty": 1.0} | common_settings(sampling)
+        settings = {"repetition_penalty": 1.0} | common_settings(sampling) | stream_settings(sampling)
         settings |= {
             "max_tokens": sampling.max_tokens,  # Never null, which it reads as 16.
             "seed": seed_at(sampling, sampling.position),
             "stop_token_ids": list(sampling.stop_ids),
             "logprobs": 0,
         }
-        read = partial(self._read, self.weight_version, params)
+        reader = _Reader(partial(self._version_since, self.weight_version), params)
         if any(extras.is_on(params, switch) for switch in REPLAY_SETTINGS):
-            return self._stream(sampling, "/../inference/v1/generate", self._replay_body(sampling, settings), read)
+            return self._stream(sampling, "/../inference/v1/generate", self._replay_body(sampling, settings), reader)
         body = settings | _STREAMED | {"model": self._model, "prompt": sampling.packed_prompt}
         body |= {"return_token_ids": True, "return_weight_versions": True}
         if wanted := chat.params_to_chat(params).get("response_format"):
             body["response_format"] = wanted
-        return self._stream(sampling, "/completions", body, read)
+        return self._stream(sampling, "/completions", body, reader)
 
     def _replay_body(self, sampling: Sampling, settings: JsonObject) -> JsonObject:
         """This route takes the engine's own `SamplingParams`, in which a few settings have other names or places."""
@@ -93,7 +98,24 @@ class VLLMEngine(ServedEngine):
             settings["structured_outputs"] = {"json": schema}
         return body | {"sampling_params": settings | {"routed_experts_prompt_start": sampling.experts_from}}
 
-    def _read(self, version: Version, params: Mapping[str, Any], event: Any) -> Chunk | None:
+    async def _find_format(self) -> ChatFormat:
+        # An adapter's own entry names its base model as `parent`.
+        card = self.fleet.card
+        return await self._load_format(card.get("parent") or card.get("root") or self._model)
+
+
+@define
+class _Reader(Reader):
+    places = Places(
+        id=("choices", 0, "token_ids", 0),
+        logprob=("choices", 0, "logprobs", "token_logprobs", 0),
+        text=("choices", 0, "text"),
+        total=("usage", "completion_tokens"),
+    )
+    our_version: Callable[[], Version]
+    params: Mapping[str, Any]
+
+    def read(self, event: Any) -> Chunk | None:
         if not event["choices"]:
             return None
         [choice] = event["choices"]
@@ -101,23 +123,22 @@ class VLLMEngine(ServedEngine):
         finish = _FINISHES.get(choice.get("finish_reason"))
         # A server that is set up for them sends both unasked. An abort may come before any token is routed.
         experts, mask = choice.get("routed_experts"), choice.get("sampling_mask")
-        has_experts = experts and finish != "abort" and extras.is_on(params, extras.RETURN_EXPERTS)
+        has_experts = experts and finish != "abort" and extras.is_on(self.params, extras.RETURN_EXPERTS)
         return Chunk(
             list(choice.get("token_ids") or []),
             _logprobs_in(choice.get("logprobs") or {}),
-            self._version_since(version),
+            self.our_version(),
             finish,
             text=str(choice.get("text") or ""),
             total=(event.get("usage") or {}).get("completion_tokens"),
             spans=[span for span in spans_from(versions, None) if span.version is not None] if versions else (),
             routed_experts=_experts_in(experts) if has_experts else None,
-            sampling_mask=mask if mask and extras.is_on(params, extras.RETURN_MASK) else None,
+            sampling_mask=mask if mask and extras.is_on(self.params, extras.RETURN_MASK) else None,
         )
 
-    async def _find_format(self) -> ChatFormat:
-        # An adapter's own entry names its base model as `parent`.
-        card = self.fleet.card
-        return await self._load_format(card.get("parent") or card.get("root") or self._model)
+    def event_for(self, run: Run) -> Any:
+        choice = {"token_ids": run.ids, "logprobs": {"token_logprobs": run.logprobs}, "text": run.text}
+        return {"choices": [choice], "usage": {"completion_tokens": run.total}}
 
 
 def _logprobs_in(logprobs: JsonObject) -> list[float]:

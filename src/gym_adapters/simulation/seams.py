@@ -91,7 +91,7 @@ def install(stack: ExitStack, world: World, network: Network, disk: Disk) -> Non
         (threads, "_ours", SimpleNamespace(run=world.in_thread)),
         (threads, "_users", SimpleNamespace(run=world.in_thread)),
         (http, "HttpxConnections", lambda *args, **options: network),
-        (http, "AiohttpConnections", lambda *args, **options: network),
+        (http, "DirectConnections", lambda *args, **options: network),
         (outages, "policy_server_of", lambda engine: True),  # The engines count as servers, which can hang,
         (outages, "_FAILURES_BEFORE_ANY_ANSWER", 0),  # and as ones that are known to be set up rightly.
         (store, "Database", disk.open),

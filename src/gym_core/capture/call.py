@@ -75,7 +75,7 @@ def checked_experts(experts: Any) -> RoutedExperts | None:
 
 
 def checked_version(version: object) -> Version:
-    if version is None or isinstance(version, str):
+    if version is None or isinstance(version, str) or type(version) is int:
         return version
     if not isinstance(version, SupportsIndex):  # NumPy's integers are.
         raise InputError(f"A weight version is a whole number, a string or None, not {version!r:.60}.")

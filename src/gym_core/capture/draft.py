@@ -37,6 +37,7 @@ from gym_core.capture.call import (
     mask_fault,
 )
 from gym_core.capture.experts import RoutedExperts
+from gym_core.capture.prompt import Prompt
 from gym_core.capture.tree import SOME_EXPERTS, CallTree
 from gym_core.conversation import Conversation
 from gym_core.errors import InputError
@@ -131,8 +132,8 @@ class Draft:
         earlier = list(self._tree.lineage(self._parent_id))
         return len(earlier[-1].prompt if earlier else self._prompt)
 
-    def prompt_ids(self) -> Ids:
-        return self._tree.tokens(self._parent_id) + self._prompt
+    def prompt_ids(self) -> Prompt:
+        return Prompt([*self._tree.parts_up_to(self._parent_id), self._prompt])
 
     def extend(
         self,

@@ -1,6 +1,5 @@
 """A rollout's calls as a tree, and the training rows that it yields."""
 
-from array import array
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 
@@ -8,6 +7,7 @@ from attrs import evolve
 
 from gym_core.capture.call import Call, Ids, Span, checked_ids
 from gym_core.capture.experts import RoutedExperts
+from gym_core.capture.prompt import Prompt
 from gym_core.capture.rows import TrainingRow
 from gym_core.errors import InputError
 
@@ -67,11 +67,13 @@ class CallTree:
 
     def tokens(self, call_id: str | None) -> Ids:
         """Everything from the root up to the end of this call."""
-        tokens = array("I")
-        for call in reversed(list(self.lineage(call_id))):
-            tokens += call.prompt
-            tokens += call.generated
-        return tokens
+        return Prompt(self.parts_up_to(call_id)).packed()
+
+    def parts_up_to(self, call_id: str | None) -> list[Ids]:
+        parts: list[Ids] = []
+        for call in self.lineage(call_id):
+            parts += call.generated, call.prompt
+        return parts[::-1]
 
     def split(self, prompt: Iterable[int]) -> tuple[str | None, Ids]:
         """The call whose tokens are the longest beginning of `prompt`, if there is one, and the rest."""

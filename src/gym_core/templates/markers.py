@@ -19,12 +19,15 @@ class Markers:
     def __init__(self, markers: Iterable[str]) -> None:
         self._markers = {marker for marker in markers if len(marker.strip()) > 1} | {SEAM}
         # Vocabularies have thousands of markers, and a pattern that lists them all would be slow.
-        odd = [re.escape(marker) for marker in self._markers if not re.fullmatch(MARKER_SHAPE, marker)]
-        self._candidate = re.compile(f"(?=({'|'.join([*odd, MARKER_SHAPE])})).", re.DOTALL)
+        odd = [marker for marker in self._markers if not re.fullmatch(MARKER_SHAPE, marker)]
+        self._starts = ["<", "[", *odd]
+        self._candidate = re.compile(f"(?=({'|'.join([*map(re.escape, odd), MARKER_SHAPE])})).", re.DOTALL)
 
     def with_seams(self, value: Any) -> Any:
         """Of text, or of all the text in a JSON value."""
         if isinstance(value, str):
+            if not any(start in value for start in self._starts):  # Far quicker than the pattern.
+                return value
             return self._candidate.sub(lambda found: found[0] + SEAM if found[1] in self._markers else found[0], value)
         if isinstance(value, dict):
             return {self.with_seams(key): self.with_seams(each) for key, each in value.items()}

@@ -1,0 +1,129 @@
+"""Reads a run of one-token events without parsing each of them.
+
+Nearly all events of a stream differ only in their numbers and in a few strings. So one that was parsed, and said
+nothing but its token, serves as a pattern. All else in it must be there letter for letter: each key, each null, each
+version. An event with anything more to say, such as an error, an end or a second id, does not match and is parsed.
+"""
+
+import re
+from collections.abc import Iterator
+from itertools import compress, count, pairwise
+from typing import Any, NamedTuple
+
+import orjson
+from attrs import frozen
+
+Path = tuple[str | int, ...]
+
+_STRING = rb'"[^"\\\n]*+(?:\\.[^"\\\n]*+)*+"'
+_WHOLE_NUMBER = rb"[0-9]++"
+_NUMBER = rb"[-+.0-9eE]++"
+_FREE_TEXT = {"id", "request_id", "text", "tokens", "top_logprobs"}
+"""The keys whose strings may differ from event to event."""
+_LONGEST_SAMPLE = 2048
+
+
+class Places(NamedTuple):
+    """Where a server's event has its token."""
+
+    id: Path
+    logprob: Path
+    text: Path
+    total: Path
+
+
+class Run(NamedTuple):
+    """Events in a row, each with one token, and with a count that is one higher than the last."""
+
+    sample: Any
+    """An event that says all else that they do."""
+    ids: list[int]
+    logprobs: list[float]
+    text: str
+    total: int
+
+
+@frozen
+class Shape:
+    _sample: Any
+    _pattern: re.Pattern[bytes]
+    _groups: tuple[int, ...]
+    """The pattern's group for each of the `Places`."""
+
+    @classmethod
+    def of(cls, text: bytes, places: Places) -> "Shape | None":
+        """None unless the event has one value in each place, and is spelled in the usual compact way."""
+        if len(text) > _LONGEST_SAMPLE:
+            return None
+        sample = orjson.loads(text)
+        if not all(_is_alone_at(sample, path) for path in places):
+            return None
+        found: list[Path] = []
+        pattern = re.compile(b"data: " + _pattern_of(sample, (), places, found) + b"\n\n")
+        if not pattern.fullmatch(b"data: " + text + b"\n\n"):
+            return None
+        return cls(sample, pattern, tuple(found.index(path) + 1 for path in places))
+
+    def split(self, lines: bytes) -> list[bytes | Run]:
+        """The runs among these lines, and the lines between them, in order."""
+        try:
+            return list(self._split(lines))
+        except ValueError:  # Parsing them one by one finds what is wrong, and keeps the tokens before it.
+            return [lines]
+
+    def _split(self, lines: bytes) -> Iterator[bytes | Run]:
+        parts = self._pattern.split(lines)
+        stride = len(self._groups) + 1  # Before each event's groups comes what lies between it and the last.
+        others = parts[::stride]
+        start = 0
+        for number in compress(count(), others):
+            if not others[number].endswith(b"\n"):
+                raise ValueError("an event begins within a line")
+            if number > start:
+                yield self._run(parts[start * stride : number * stride], stride)
+            yield others[number]
+            start = number
+        if start < len(others) - 1:
+            yield self._run(parts[start * stride : -1], stride)
+
+    def _run(self, parts: list[bytes], stride: int) -> Run:
+        columns = (b"[%b]" % b",".join(parts[group::stride]) for group in self._groups)
+        ids, logprobs, texts, totals = map(orjson.loads, columns)
+        if totals != list(range(int(totals[0]), int(totals[0]) + len(totals))):
+            raise ValueError("a count is out of step")
+        return Run(self._sample, ids, logprobs, "".join(texts), totals[-1])
+
+
+def _pattern_of(value: Any, path: Path, places: Places, found: list[Path]) -> bytes:
+    """Adds the path of each group to `found`."""
+    if path in places:
+        found.append(path)
+        return b"(%b)" % {places.logprob: _NUMBER, places.text: _STRING}.get(path, _WHOLE_NUMBER)
+    if isinstance(value, list):
+        members = [_pattern_of(each, (*path, index), places, found) for index, each in enumerate(value)]
+        return rb"\[%b\]" % b",".join(members)
+    if isinstance(value, dict):
+        members = [
+            _text_pattern(key, path) + b":" + _pattern_of(each, (*path, key), places, found)
+            for key, each in value.items()
+        ]
+        return rb"\{%b\}" % b",".join(members)
+    if isinstance(value, str):
+        return _text_pattern(value, path)
+    return orjson.dumps(value) if value is None or isinstance(value, bool) else _NUMBER
+
+
+def _text_pattern(text: str, path: Path) -> bytes:
+    return re.escape(orjson.dumps(text)) if _FREE_TEXT.isdisjoint(path) else _STRING
+
+
+def _is_alone_at(value: Any, path: Path) -> bool:
+    """Whether there is a value at `path`, and each key on the way to it names a list of one, if any."""
+    try:
+        for before, step in pairwise(("", *path)):
+            if isinstance(before, str) and isinstance(step, int) and len(value) != 1:
+                return False
+            value = value[step]
+    except (LookupError, TypeError):
+        return False
+    return True
