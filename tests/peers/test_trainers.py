@@ -185,7 +185,7 @@ class Uneven(Agent):
     async def run(self, episode):
         for branch in range(int(episode.rollout_id[-1]) % 3 + 1):
             await episode.model("Go on. " * (3 - branch), max_output_tokens=2 + branch)
-        return "Done."
+        return episode.rollout_id
 
 
 @pytest.mark.smoke
@@ -227,6 +227,115 @@ def test_the_environment_trainer_s_step_is_the_gradient_of_every_branch(tokenize
     for old, new in zip(before.parameters(), model.parameters(), strict=True):
         torch.testing.assert_close(new - old, old.grad, atol=1e-5, rtol=1e-3)
     assert max(old.grad.abs().max() for old in before.parameters()) > 1e-2
+
+
+class Patchy(Resources):
+    """Under `Uneven`, a group's rollouts get 5, a failure, 6 and 7."""
+
+    def verify(self, response):
+        return {"0": 5, "2": 6, "3": 7}[response.output_text[-1]]
+
+
+class Stop(Exception):
+    pass
+
+
+@pytest.fixture
+def trainer_of(tokenizer, tmp_path):
+    from trl import GRPOConfig
+
+    from gym_adapters.integrations.trl import EnvironmentTrainer, dataset_of
+
+    def make(rollouts, model=None, reward_funcs=(), size=4, **settings):
+        sizes = {"per_device_train_batch_size": size, "per_device_eval_batch_size": size, "num_generations": size}
+        settings = {"max_steps": 1, "max_completion_length": 3, "logging_steps": 1, "save_strategy": "no"} | settings
+        data = dataset_of([row()])
+        return EnvironmentTrainer(
+            model or tiny_model(tokenizer),
+            rollouts=rollouts,
+            reward_funcs=reward_funcs,
+            args=GRPOConfig(str(tmp_path), **ON_A_CPU, **sizes, **settings),
+            train_dataset=data,
+            eval_dataset=data,
+            processing_class=tokenizer,
+        )
+
+    return make
+
+
+def test_a_further_reward_does_not_score_a_failed_rollout(trainer_of):
+    from gym_adapters.integrations.trl import GRPORollouts
+
+    def bonus(completions, **_):
+        return [1.0] * len(completions)
+
+    rollouts = GRPORollouts(Patchy, agent=Uneven)
+    trainer = trainer_of(rollouts, reward_funcs=bonus, scale_rewards="none", eval_strategy="epoch")
+    trainer.train()
+    assert list(trainer._logs["advantages"])[-4:] == [-1, 0, 0, 1]
+    logged = {name: value for line in trainer.state.log_history for name, value in line.items()}
+    assert (logged["reward"], logged["eval_reward"]) == (7, 7)
+
+
+@pytest.mark.parametrize(
+    ("change", "is_reused"), [("nothing", True), ("size", True), ("weights", False), ("temperature", False)]
+)
+def test_a_restart_reuses_only_what_fits_it(trainer_of, tokenizer, change, is_reused):
+    from gym_adapters.integrations.trl import GRPORollouts
+
+    def rewards_before_a_crash(**settings):
+        def crash(completions, environment_reward, **_):
+            assert len(completions) == len(environment_reward)
+            raise Stop(*environment_reward)
+
+        rollouts = GRPORollouts(Lengths)
+        with pytest.raises(Stop) as stopped:
+            trainer_of(rollouts, reward_funcs=crash, **settings).train()
+        rollouts.close()
+        return stopped.value.args
+
+    other = tiny_model(tokenizer)
+    other.model.norm.weight.data[0] += 1e-3
+    settings = {"size": {"size": 2}, "weights": {"model": other}, "temperature": {"temperature": 0.5}}.get(change, {})
+    before, after = rewards_before_a_crash(), rewards_before_a_crash(**settings)
+    assert (after == before[: settings.get("size", 4)]) if is_reused else not set(before) & set(after)
+
+
+def test_a_restart_from_a_checkpoint_reuses_the_step_after_it(trainer_of):
+    from gym_adapters.integrations.trl import GRPORollouts
+
+    def crash(environment_reward, trainer_state, **_):
+        if trainer_state.global_step:
+            raise Stop(*environment_reward)
+        return [0.0] * len(environment_reward)
+
+    rewards = []
+    for is_resumed in (False, True):
+        rollouts = GRPORollouts(Lengths)
+        trainer = trainer_of(rollouts, reward_funcs=crash, max_steps=2, learning_rate=0.01, save_strategy="epoch")
+        with pytest.raises(Stop) as stopped:
+            trainer.train(resume_from_checkpoint=is_resumed)
+        rollouts.close()
+        rewards.append(stopped.value.args)
+    assert rewards[0] == rewards[1]
+
+
+def test_branches_and_failures_train_with_a_reference_model_and_several_iterations(trainer_of, tokenizer, tmp_path):
+    from transformers import AutoModelForCausalLM
+
+    from gym_adapters.integrations.trl import GRPORollouts
+
+    tiny_model(tokenizer).save_pretrained(tmp_path / "model")
+    model = AutoModelForCausalLM.from_pretrained(tmp_path / "model")
+    settings = {"beta": 0.1, "num_iterations": 2, "max_steps": 4, "eval_strategy": "steps", "eval_steps": 1}
+    outcomes = []
+    rollouts = GRPORollouts(Patchy, agent=Uneven, on_outcome=outcomes.append)
+    trainer = trainer_of(rollouts, model, learning_rate=0.01, **settings)
+    trainer.train()
+    steps = [line for line in trainer.state.log_history if "kl" in line]
+    assert steps[0]["kl"] == pytest.approx(0, abs=1e-6) and all(line["kl"] > 1e-5 for line in steps[1:])
+    assert all(0 < line["grad_norm"] < 100 for line in steps)
+    assert len(outcomes) == 4 * (2 + 4)  # Two batches to train on, and four evaluations.
 
 
 @pytest.fixture

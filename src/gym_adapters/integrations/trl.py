@@ -7,9 +7,12 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
+from attrs import evolve
+
 from gym_adapters.engines import Chunk, Sampling, TokenEngine, TransformersEngine
 from gym_adapters.runtime.blocking import BlockingRollouts
 from gym_adapters.runtime.rollouts import Rollouts
+from gym_adapters.storage.files import reporting
 from gym_core import (
     FailureKind,
     Group,
@@ -29,6 +32,7 @@ from gym_core.rollout.turns import seat_rewards_in
 from gym_core.strict_json import JsonObject
 
 try:
+    import torch
     from datasets import Dataset
     from transformers import TrainerCallback
     from trl.trainer.async_grpo_trainer import AsyncRolloutLoop, Rollout, TurnRecord
@@ -86,21 +90,20 @@ class GRPORollouts(TrainerCallback):  # type: ignore[misc]
         size = trainer.num_generations if is_training else trainer.num_generations_eval
         if len(prompts) % size:
             raise InputError(f"A process has {len(prompts)} rollouts. Make that a multiple of num_generations, {size}.")
-        rollouts = self._rollouts = self._rollouts or self._open(trainer)
         self._batches += 1
         batch = f"{trainer.state.global_step}.{self._batches}.{trainer.args.process_index}"
         trainer.model.eval()
         try:
             rows = [_with_limit(_row_in(prompt), trainer.args) for prompt in prompts[::size]]
-            ids = [
-                rollouts.submit(row, size=size, group_id=f"{batch}.{at}.{digest(row)[:8]}")
-                for at, row in enumerate(rows)
-            ]
+            by_id = {f"{batch}.{at}.{digest(row)[:8]}": row for at, row in enumerate(rows)}
+            rollouts = self._submit(trainer, by_id, size)
             rollouts.resume()
             rollouts.wait_until_idle()
             self._ended |= {group.id: group for group in rollouts.take(len(rollouts.submitted()))}
             rollouts.pause()
-            return _rows_of([self._ended.pop(each) for each in ids])
+            groups = [self._ended.pop(each) for each in by_id]
+            # A group from before a kill has more members if the job came back with fewer generations.
+            return _rows_of([evolve(group, outcomes=group.outcomes[:size]) for group in groups])
         except BaseException as error:
             if not isinstance(error, Exception):
                 rollouts.interrupt()
@@ -134,26 +137,47 @@ class GRPORollouts(TrainerCallback):  # type: ignore[misc]
         self._stack.close()
         self._rollouts, self._batches, self._ended = None, 0, {}
 
-    def _open(self, trainer: Any) -> BlockingRollouts:
+    def _submit(self, trainer: Any, rows: Mapping[str, Any], size: int) -> BlockingRollouts:
         if self not in trainer.callback_handler.callbacks:
             raise InputError("Weight versions would not advance. Give this object to the trainer in callbacks= too.")
+        if self._rollouts:
+            if self._batches == 1:
+                self._note_weights(trainer)
+            return _with_groups(self._rollouts, rows, size)
+        try:
+            return _with_groups(self._open(trainer), rows, size)
+        except RunChangedError:  # It is ahead of the checkpoint or has other settings, so its turns are of no use.
+            self._stack.close()
+            return _with_groups(self._open(trainer, overwrite=True), rows, size)
+
+    def _open(self, trainer: Any, **further: Any) -> BlockingRollouts:
         args, model = trainer.args, trainer.accelerator.unwrap_model(trainer.model)
         engine = self._engine or TransformersEngine(model, trainer.processing_class)
-        journal = Path(args.output_dir, f"rollouts-{args.process_index}.journal")
-        options: dict[str, Any] = {"journal": journal, "seed": args.seed}
-        options |= self._options | {"version": trainer.state.global_step, "capture_tokens": True}
+        options: dict[str, Any] = {"journal": self._journal_of(args), "seed": args.seed}
+        options |= self._options | {"version": trainer.state.global_step, "capture_tokens": True} | further
         options["sampling"] = _overlaid(_sampling_of(args), self._options.get("sampling") or {})
-        rollouts = self._stack.enter_context(Rollouts(self._environment, engine, **options))
-        try:
-            rollouts.pause()
-        except RunChangedError:  # It is ahead of the checkpoint, at which no rollout was in flight.
-            self._stack.close()
-            options["overwrite"] = True
-            rollouts = self._stack.enter_context(Rollouts(self._environment, engine, **options))
-            rollouts.pause()
-        this_step = f"{trainer.state.global_step}."
-        rollouts.cancel(*(each for each in rollouts.submitted() if not each.startswith(this_step)))
+        rollouts = self._rollouts = self._stack.enter_context(Rollouts(self._environment, engine, **options))
+        rollouts.pause()
+        this_step, is_same = f"{trainer.state.global_step}.", self._has_noted_weights(trainer)
+        rollouts.cancel(*(each for each in rollouts.submitted() if not (is_same and each.startswith(this_step))))
+        self._note_weights(trainer)
         return rollouts
+
+    def _journal_of(self, args: Any) -> Any:
+        return self._options.get("journal", Path(args.output_dir, f"rollouts-{args.process_index}.journal"))
+
+    def _note_weights(self, trainer: Any) -> None:
+        """A step's number does not say which weights it has: a job may come back with another model or checkpoint."""
+        if journal := self._journal_of(trainer.args):
+            with reporting(note := Path(f"{journal}.weights")):
+                note.write_bytes(_name_of_weights(trainer.model))
+
+    def _has_noted_weights(self, trainer: Any) -> bool:
+        journal = self._journal_of(trainer.args)
+        try:
+            return bool(journal) and Path(f"{journal}.weights").read_bytes() == _name_of_weights(trainer.model)
+        except OSError:
+            return False
 
 
 class EnvironmentLoop(AsyncRolloutLoop):  # type: ignore[misc]
@@ -221,6 +245,18 @@ class _LoopEngine(TokenEngine):
             output_sampling_mask=row.sampling_mask[start:end] if row.sampling_mask else None,
             output_sampler_logprobs=sampled.output_sampler_logprobs[: len(ids)] if sampled else None,
         )
+
+
+def _name_of_weights(model: Any) -> bytes:
+    """Each tensor's sum tells them apart, and needs no copy from the accelerator as a hash would."""
+    sums = [each.detach().sum(dtype=torch.float32) for each in model.parameters()]
+    return digest([repr(each.item()) for each in sums]).encode()
+
+
+def _with_groups(rollouts: BlockingRollouts, rows: Mapping[str, Any], size: int) -> BlockingRollouts:
+    for group_id, row in rows.items():
+        rollouts.submit(row, size=size, group_id=group_id)
+    return rollouts
 
 
 def _row_in(prompt: Any) -> Any:

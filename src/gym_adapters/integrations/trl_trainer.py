@@ -67,7 +67,9 @@ class EnvironmentTrainer(GRPOTrainer):  # type: ignore[misc]
 
     def _calculate_rewards(self, inputs: list[Any], *rest: Any) -> Any:
         if self._second_batch is None:
-            return super()._calculate_rewards(inputs, *rest)
+            rewards = super()._calculate_rewards(inputs, *rest)
+            # TRL sums the rewards that a row has, so a further one would score a failure as if it had earned 0.
+            return rewards.masked_fill(rewards[:, :1].isnan(), math.nan)
         count = len(inputs) * self.accelerator.num_processes
         return torch.zeros(count, len(self.reward_funcs), device=self.accelerator.device)
 
