@@ -107,6 +107,16 @@ async def test_a_finished_group_is_reused_by_a_restarted_job_under_the_same_sett
         assert trained_text(member.rows[0]) == expected
 
 
+async def test_a_deadline_that_a_restart_adds_holds_for_the_group_that_hung(tmp_path):
+    def play_with(reply, timeout):
+        code = f"async def ask(*_):\n    {reply}\nengine = this.Client()\nengine.ask = ask\n"
+        code += f"playing = this.play(engine, pathlib.Path('{tmp_path}'), timeout={timeout})\n"
+        return in_another_process(code + "print(anyio.run(lambda: playing).outcome.failure.kind)").strip()
+
+    play_with("this.os._exit(0)", None)
+    assert play_with("await anyio.sleep(5)", 0.2) == "group_timeout"
+
+
 async def test_only_our_own_files_are_deleted_and_only_when_no_process_uses_them(tmp_path):
     async with journals_in(tmp_path).claim(1, WEIGHTS, TASK) as old:
         old.path.touch()
@@ -135,9 +145,10 @@ def test_weights_are_named_after_the_files_that_hold_them(tmp_path):
     save_checkpoint(tmp_path, 4)
     assert job.name_of(4) == after_a_restart(4) is not None
 
-    at_first = after_a_restart(0)
-    (tmp_path / "model.safetensors").touch()
-    assert after_a_restart(0) not in (None, at_first)
+    for file in ("model.safetensors", "pytorch_model.bin"):
+        at_first = after_a_restart(0)
+        (tmp_path / file).touch()
+        assert after_a_restart(0) not in (None, at_first)
 
 
 @pytest.mark.parametrize(
@@ -148,11 +159,22 @@ def test_weights_are_named_after_the_files_that_hold_them(tmp_path):
         ({"environment": "counter", "judges": {"grader": "localhost"}}, "judges.grader: give its url"),
         ({"environment": "counter", "judges": None}, "judges must map"),
         ({"environment": "counter", "sampling": 3}, "sampling must map"),
+        ({"environment": "counter", "max_steps": "8"}, "max_steps must be a whole number"),
+        ({"environment": "counter", "max_steps": 0}, "max_steps must be a whole number"),
+        ({"environment": "counter", "timeout": "60"}, "timeout must be a number"),
+        ({"environment": "counter", "agent": 3}, "Give agent"),
+        ({"environment": "counter", "journal": 3}, "Give journal"),
+        ({"environment": "counter", "journal": "false"}, "Give journal"),
     ],
 )
 def test_wrong_options_are_named(options, said):
     with pytest.raises(InputError, match=said):
         TrainerOptions.checked(options)
+
+
+def test_the_journal_s_folder_may_be_a_path(tmp_path):
+    options = TrainerOptions.checked({"environment": "counter", "journal": tmp_path})
+    assert options.journal_folder(Path("checkpoints")) == tmp_path
 
 
 async def test_a_served_environment_is_named_by_its_url(cluster):

@@ -21,6 +21,16 @@ from support.trainers import (
 )
 
 TASK = json.loads(recipe("skyrl.md", "json"))
+GAME = """
+from gym_adapters import Resources
+
+class Game(Resources):
+    def respond(self, message):
+        return "Over.", True
+
+    def verify(self, response):
+        return self.task.get("prize", 1)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -106,6 +116,52 @@ def test_routed_experts_and_sampling_masks_reach_skyrl_beside_a_failure(workers)
     assert output["rollout_expert_indices"][at] == experts_of(output["prompt_token_ids"][at] + response)
     candidates = [each for token in compress(response, mask) for each in (token, 999)]
     assert output["rollout_sample_support"][at] == [[2 * trained for trained in mask], candidates]
+
+
+def test_a_batch_of_failures_has_experts_and_masks_too(workers):
+    """SkyRL joins batches, as its asynchronous trainer does each group's, and refuses a mix with and without."""
+    switches = [f"inference_engine.enable_return_{name}=true" for name in ("routed_experts", "sample_support_set")]
+    given = settings(*switches, "sampling_params.top_k=4")
+    output = workers.run(settings=given, options={"environment": TALLY}, moods=["fatal"])
+    assert (output["rollout_expert_indices"], output["rollout_sample_support"]) == ([[[[0, 1]]]], [[[0], []]])
+
+
+def test_a_batch_that_the_engine_fails_as_a_whole_stops_the_run(workers):
+    with pytest.raises(AssertionError, match=r"failed every rollout of a batch.*presence_penalty"):
+        workers.run(settings=settings(), options={"sampling": {"extra_body": {"presence_penalty": 1}}})
+
+
+def test_a_rollout_that_fills_the_server_s_window_is_scored(workers):
+    request = {"settings": settings(), "options": {"journal": False}}
+    whole = workers.run(**request)
+    first_reply = whole["loss_masks"][0].index(0)
+    output = workers.run(window=len(whole["prompt_token_ids"][0]) + first_reply + 5, **request)
+    assert (output["stop_reasons"], sum(output["loss_masks"][0])) == (["length"], first_reply)
+
+
+def test_a_game_that_ends_on_a_cut_reply_has_not_stopped(workers, tmp_path):
+    (tmp_path / "game.py").write_text(GAME)
+    given = settings("sampling_params.max_generate_length=5", "zero_reward_on_non_stop=true")
+    output = workers.run(settings=given, options={"environment": "game.py:Game"})
+    assert (output["stop_reasons"], output["rewards"]) == (["length"], [0])
+
+
+def test_a_row_gets_nothing_from_the_other_rows_of_its_dataset(workers, tokenizer, tmp_path):
+    from datasets import Dataset
+
+    def task(argument, **fields):
+        tool = {"type": "function", "name": "f", "parameters": {"properties": {argument: {"type": "string"}}}}
+        return TASK | {"env_class": "game.py:Game", "responses_create_params": {"tools": [tool]}, **fields}
+
+    (tmp_path / "game.py").write_text(GAME)
+    Dataset.from_list([task("alpha", prize=3), task("beta")]).to_parquet("tasks.parquet")
+    output = workers.run(settings=[*settings("max_turns=1"), "data.train_data=[tasks.parquet]"])
+    assert output["rewards"] == [3, 1]
+    assert ["alpha" in tokenizer.decode(ids) for ids in output["prompt_token_ids"]] == [True, False]
+
+    write_jsonl("tasks.jsonl", [TASK | {"answer": "2024-01-05"}])
+    with pytest.raises(AssertionError, match="answer is a date"):
+        workers.run(settings=settings())
 
 
 def test_branches_are_steps(workers):

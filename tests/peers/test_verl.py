@@ -99,6 +99,19 @@ def test_a_failure_is_no_reward_to_train_on(workers):
     assert sorted(trained) == [(0, True), (0.5, False), (1, True)]
 
 
+def test_a_group_with_no_row_is_a_failure_for_verl_to_replace(workers):
+    use(environment=TALLY)
+    assert workers.run(settings=settings(), moods=["fatal"]) == {"rows": [], "statuses": ["failure"]}
+
+
+def test_a_rollout_that_fills_the_server_s_window_is_scored(workers):
+    use(environment=TALLY, journal="false")
+    [whole] = workers.run(settings=settings(n=1))["rows"]
+    window = len(whole["prompts"]) + whole["response_mask"].index(0) + 5
+    [row] = workers.run(settings=settings(n=1), window=window)["rows"]
+    assert row["extra_info"] == {"count": 2}
+
+
 def test_a_rollout_stops_at_the_lengths_and_is_scored_as_it_stands(workers):
     use(environment=TALLY, journal="false")
     [whole] = workers.run(settings=settings(n=1))["rows"]
@@ -110,10 +123,7 @@ def test_a_rollout_stops_at_the_lengths_and_is_scored_as_it_stands(workers):
 
     [row] = workers.run(settings=settings(n=1, prompt_length=len(whole["prompts"]) - 4))["rows"]
     assert (row["input_ids"], row["response_mask"]) == (whole["input_ids"], [0] * 4 + whole["response_mask"])
-    assert workers.run(settings=settings(prompt_length=10, response_length=10)) == {
-        "rows": [],
-        "statuses": ["finished"],
-    }
+    assert workers.run(settings=settings(prompt_length=10, response_length=10))["rows"] == []
     [row] = workers.run(settings=settings(n=1, **{"multi_turn.max_assistant_turns": 1}))["rows"]
     assert row["extra_info"] == {"count": 2}
     assert not Path("checkpoints").exists()

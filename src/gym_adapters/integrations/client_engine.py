@@ -9,10 +9,12 @@ from typing import Any
 from attrs import evolve, frozen
 
 from gym_adapters.engines import Chunk, Sampling, TokenEngine
+from gym_adapters.engines.refusals import ContextFull
 from gym_adapters.engines.tokenizer_format import TokenizerFormat
 from gym_adapters.tracebacks import describe
 from gym_core import EngineError
 from gym_core.rollout.extras import RETURN_EXPERTS, RETURN_MASK
+from gym_core.server_errors import ServerError
 from gym_core.strict_json import JsonObject
 
 
@@ -54,6 +56,11 @@ class ClientEngine(TokenEngine):
     def room_for(self, sampling: Sampling) -> int:
         """How many more tokens the trainer's lengths allow."""
 
+    def context_refusal_in(self, error: Exception) -> str | None:
+        """The server's words, if they say that its window is full. Failing would be a way out of a low reward."""
+        said = ServerError.in_body(str(getattr(error, "message", error)))
+        return said.message if said.is_context_full else None
+
     async def sample(self, sampling: Sampling) -> AsyncGenerator[Chunk, None]:
         room = min(sampling.max_tokens, self.room_for(sampling))
         if room <= 0:
@@ -64,6 +71,8 @@ class ClientEngine(TokenEngine):
         try:
             reply = await self.ask(session_id, sampling.prompt_ids, self._params_for(sampling, room))
         except Exception as error:  # Each trainer's client raises errors of its own.
+            if refusal := self.context_refusal_in(error):
+                raise ContextFull(refusal) from error
             raise EngineError(f"The trainer's inference client raised {describe(error)}") from error
         if self.before_saving:
             await self.before_saving(reply)

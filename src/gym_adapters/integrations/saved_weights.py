@@ -24,7 +24,7 @@ class SavedWeights:
         if self._of_other_jobs is None:
             self._of_other_jobs = self._stamps_after(version)
         if version == 0:
-            files = sorted(Path(self._model).glob("*.safetensors"))
+            files = sorted(file for suffix in ("safetensors", "bin") for file in Path(self._model).glob(f"*.{suffix}"))
             return digest(self._model, [_stamp(file) for file in files])
         folder = self._checkpoints / f"{_FOLDER}{version}"
         if self._resumed_from and self._resumed_from.name == folder.name:

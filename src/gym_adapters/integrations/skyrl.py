@@ -1,6 +1,7 @@
 """A generator for SkyRL. Return it from `get_generator`, as docs/skyrl.md shows."""
 
 import asyncio
+import uuid
 from collections import defaultdict
 from collections.abc import Mapping
 from itertools import pairwise
@@ -21,8 +22,10 @@ from gym_adapters.integrations.trainer_groups import (
     task_row,
 )
 from gym_adapters.integrations.trainer_options import TrainerOptions
-from gym_core import InputError, SetupError, TrainingRow
+from gym_core import Failure, FailureKind, InputError, SetupError, TrainingRow
+from gym_core.capture.experts import RoutedExperts
 from gym_core.rollout.extras import RETURN_EXPERTS, RETURN_MASK
+from gym_core.rollout.outcome import used_calls
 from gym_core.rollout.task import PARAMS
 from gym_core.strict_json import JsonObject
 
@@ -38,11 +41,14 @@ except ImportError as error:
 
 __all__ = ["EnvironmentGenerator"]
 
+_OF_THE_ENGINE = (FailureKind.MODEL_ERROR, FailureKind.MODEL_TIMEOUT, FailureKind.MODEL_REJECTED)
+
 
 @frozen
 class _Trajectory:
     rows: list[TrainingRow]
     stop_reason: str
+    failure: Failure | None = None
 
 
 class EnvironmentGenerator(GeneratorInterface):  # type: ignore[misc]
@@ -79,7 +85,12 @@ class EnvironmentGenerator(GeneratorInterface):  # type: ignore[misc]
         by_place: dict[int, _Trajectory] = {}
         for places, task in zip(groups.values(), playing, strict=True):
             by_place.update(zip(places, task.result(), strict=True))
-        return self._output([by_place[place] for place in range(len(ids))], ids, params)
+        trajectories = [by_place[place] for place in range(len(ids))]
+        _check_engine_works(trajectories)
+        output = self._output(trajectories, ids, params)
+        if input_batch["batch_metadata"].training_phase == "train":
+            output |= await self._replayed([row for each in trajectories for row in each.rows], params)
+        return output
 
     async def _play_group(self, batch: Mapping[str, Any], places: list[int], params: JsonObject) -> list[_Trajectory]:
         first, metadata = places[0], batch["batch_metadata"]
@@ -96,8 +107,11 @@ class EnvironmentGenerator(GeneratorInterface):  # type: ignore[misc]
             await asyncio.gather(*map(self.client.finish_session, engine.session_ids.values()))
         trajectories = [self._trajectory_of(member) for member in members]
         reward = neutral_reward([each.rows[0].reward or 0.0 for each in trajectories if each])
-        filler = _Trajectory([filler_row(self.tokenizer.eos_token_id, reward)], "error")
-        return [each or filler for each in trajectories]
+        filler = [filler_row(self.tokenizer.eos_token_id, reward)]
+        return [
+            each or _Trajectory(filler, "error", member.outcome.failure)
+            for each, member in zip(trajectories, members, strict=True)
+        ]
 
     def _player(self, env_class: str) -> GroupPlayer:
         trainer, generator = self.cfg.trainer, self.cfg.generator
@@ -119,8 +133,9 @@ class EnvironmentGenerator(GeneratorInterface):  # type: ignore[misc]
         if not (member.rows and response):
             return None
         rows = member.rows if generator.step_wise_trajectories else [main_branch(member.rows)]
-        # SkyRL's own generator ends on "stop" at max_turns too.
-        if response.truncated in (None, "max_steps"):
+        # SkyRL's own generator goes by the last reply, at max_turns and at the end of a game too.
+        *_, last = used_calls(member.outcome)
+        if response.truncated in (None, "max_steps") and last.finish != "length":
             return _Trajectory(rows, "stop")
         if generator.zero_reward_on_non_stop:
             rows = [evolve(row, reward=0.0) for row in rows]
@@ -143,16 +158,32 @@ class EnvironmentGenerator(GeneratorInterface):  # type: ignore[misc]
                 columns["is_last_step"].append(is_last)
         metrics = get_rollout_metrics(columns["response_ids"], columns["rewards"], loss_masks=columns["loss_masks"])
         metrics["generate/num_failed_rollouts"] = sum(each.stop_reason == "error" for each in trajectories)
-        output: dict[str, Any] = {**columns, "rollout_metrics": metrics}
-        rows = [row for trajectory in trajectories for row in trajectory.rows]
-        output["rollout_expert_indices"] = _experts_of(rows)
-        if any(row.sampling_mask for row in rows):
-            output["rollout_sample_support"] = [_support_of(row, params["top_k"]) for row in rows]
+        output: dict[str, Any] = {**columns, "rollout_metrics": metrics, "rollout_expert_indices": None}
         if params.get("logprobs") is None:
             output["rollout_logprobs"] = None
         if not self.cfg.generator.step_wise_trajectories:
             output["is_last_step"] = None
         return output
+
+    async def _replayed(self, rows: list[TrainingRow], params: JsonObject) -> dict[str, Any]:
+        """For fillers too, even in a batch of nothing else: SkyRL joins batches only if all have these or none."""
+        engines, fields = self.cfg.generator.inference_engine, {}
+        if engines.enable_return_routed_experts:
+            known = next((row.routed_experts for row in rows if row.routed_experts), None)
+            filler = (known or await self._any_experts(params))[:0].filled_to(1)
+            fields["rollout_expert_indices"] = [np.array(row.routed_experts or filler) for row in rows]
+        if engines.enable_return_sample_support_set:
+            fields["rollout_sample_support"] = [_support_of(row, params["top_k"]) for row in rows]
+        return fields
+
+    async def _any_experts(self, params: JsonObject) -> RoutedExperts:
+        """Only a reply tells their shape."""
+        engine, session_id = _SkyRLEngine(self, params, 0, is_training=True), uuid.uuid4().hex
+        try:
+            reply = await engine.ask(session_id, [self.tokenizer.eos_token_id], params | {"max_tokens": 1})
+        finally:
+            await self.client.finish_session(session_id)
+        return RoutedExperts.of(reply.routed_experts)
 
 
 class _SkyRLEngine(ClientEngine):
@@ -199,12 +230,11 @@ class _SkyRLEngine(ClientEngine):
         return room
 
 
-def _experts_of(rows: list[TrainingRow]) -> list[Any] | None:
-    """SkyRL wants some for a filler too, in the same shape as the others'."""
-    known = next((row.routed_experts for row in rows if row.routed_experts), None)
-    if known is None:
-        return None
-    return [np.array(row.routed_experts or known[:0].filled_to(1)) for row in rows]
+def _check_engine_works(trajectories: list[_Trajectory]) -> None:
+    """Training would go on with nothing to learn from, and an evaluation would report 0."""
+    failures = [each.failure for each in trajectories if each.failure and each.failure.kind in _OF_THE_ENGINE]
+    if len(failures) == len(trajectories):
+        raise SetupError(f"The engine failed every rollout of a batch. {failures[0].message}")
 
 
 def _mask_of(support: Any) -> list[list[int]]:

@@ -4,6 +4,7 @@ import logging
 import statistics
 from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack
+from datetime import date
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,7 @@ from gym_core.strict_json import JsonObject
 _log = logging.getLogger(__name__)
 
 _ALL_AT_ONCE = 2**20  # The trainer decides how many rollouts are in flight.
+_MAY_BE_NULL = ("default", "const")  # In a tool's schema.
 
 
 @frozen
@@ -51,7 +53,8 @@ class GroupPlayer:
         async with AsyncExitStack() as stack:
             journal = None
             if self.journal_folder and (weights := await in_thread(self.weights.name_of, version)):
-                task = digest(group_id, self.options.environment, engine.params)
+                # A saved group keeps the deadline that it began with, so one that hung would ignore a new one.
+                task = digest(group_id, self.options.environment, engine.params, self.options.timeout)
                 claim = journals_in(self.journal_folder).claim(version, weights, task)
                 journal = await stack.enter_async_context(claim)
                 engine.before_saving = partial(_mark_if_mixed, journal, version)
@@ -93,12 +96,39 @@ class GroupPlayer:
 
 def task_row(messages: Any, fields: Mapping[str, Any]) -> JsonObject:
     """A row of ours from a trainer's prompt and the other fields of its dataset's row."""
+    # The trainers load rows as a table, which gives each a null for every field that only the others have.
+    own = {name: value for name, value in fields.items() if value is not None}
+    _check_no_dates(own, "")
     try:
-        row: JsonObject = strict_json.loads(strict_json.dumps({**fields, PARAMS: fields.get(PARAMS) or {}}))
-        row[PARAMS] = {**row[PARAMS], "input": strict_json.loads(strict_json.dumps(messages))}
+        row: JsonObject = strict_json.loads(strict_json.dumps({**own, PARAMS: own.get(PARAMS) or {}}))
+        row[PARAMS] = _without_nulls({**row[PARAMS], "input": strict_json.loads(strict_json.dumps(messages))})
     except (TypeError, ValueError) as error:
         raise InputError(f"A task must hold only JSON values, and {PARAMS} must be an object: {error}.") from None
     return row
+
+
+def _without_nulls(value: Any) -> Any:
+    """From Parquet, a tool has the arguments of all the other rows' tools too, and the prompt would show them."""
+    if isinstance(value, list):
+        return [_without_nulls(each) for each in value]
+    if not isinstance(value, dict):
+        return value
+    return {name: _without_nulls(each) for name, each in value.items() if each is not None or name in _MAY_BE_NULL}
+
+
+def _check_no_dates(value: Any, path: str) -> None:
+    """The text that a date was read from is lost, and a verifier would compare answers with another."""
+    if isinstance(value, date):
+        raise InputError(
+            f"The task's {path} is a date, {value}: the trainer's loader makes one of any such text in a JSON file. "
+            "Store it as a string in a Parquet file, or remove the field."
+        )
+    if isinstance(value, Mapping):
+        for name, each in value.items():
+            _check_no_dates(each, f"{path}.{name}" if path else name)
+    elif isinstance(value, list):
+        for each in value:
+            _check_no_dates(each, path)
 
 
 def main_branch(rows: Sequence[TrainingRow]) -> TrainingRow:

@@ -10,6 +10,7 @@ from attrs import evolve, field, fields_dict, frozen
 from gym_adapters.engines.choose import judges_from
 from gym_adapters.environments.remote import ResourcesServer
 from gym_adapters.environments.resources import Resources
+from gym_adapters.limits import check_positive
 from gym_adapters.runtime.agent import Agent, StockAgent
 from gym_adapters.user_code import is_code, load, source_digest
 from gym_adapters.workspace.roots import Workspace
@@ -27,7 +28,7 @@ class TrainerOptions:
     agent: str | None = None
     judges: Mapping[str, Mapping[str, str]] = field(factory=dict)
     sampling: Mapping[str, Any] = field(factory=dict)
-    journal: str | bool = True
+    journal: str | Path | bool = True
     max_steps: int | None = None
     seed: int = 0
     timeout: float | None = None
@@ -48,10 +49,17 @@ class TrainerOptions:
         for name, judge in given.get("judges", {}).items():
             if not isinstance(judge, Mapping) or judge.keys() - {"model"} != {"url"}:
                 raise InputError(f"judges.{name}: give its url, and its model if the server has several.")
-        return cls(**given)
+        options = cls(**given)
+        if not isinstance(options.agent, str | None):
+            raise InputError(f"Give agent as a string, FILE.py:Class. It is {options.agent!r:.60}.")
+        if not isinstance(options.journal, str | Path | bool | None) or options.journal in ("false", "False"):
+            raise InputError(f"Give journal as a folder, or as false without quotes. It is {options.journal!r:.60}.")
+        limits = {name: given[name] for name in ("max_steps", "timeout") if given.get(name) is not None}
+        check_positive(step_timeout=options.step_timeout, max_attempts=options.max_attempts, **limits)
+        return options
 
     def journal_folder(self, checkpoints: Path) -> Path | None:
-        if isinstance(self.journal, str):
+        if isinstance(self.journal, str | Path):
             return Path(self.journal)
         return checkpoints / "rollouts" if self.journal else None
 

@@ -6,6 +6,7 @@ the others join, and each returns its own member.
 
 import asyncio
 import logging
+import re
 import uuid
 from collections.abc import Mapping
 from functools import cache
@@ -22,7 +23,7 @@ from gym_adapters.integrations.saved_weights import SavedWeights
 from gym_adapters.integrations.trainer_groups import GroupPlayer, filler_row, main_branch, neutral_reward, task_row
 from gym_adapters.integrations.trainer_options import TrainerOptions
 from gym_adapters.tracebacks import describe
-from gym_core import SetupError, TrainingRow
+from gym_core import GymError, SetupError, TrainingRow
 from gym_core.identity import digest
 from gym_core.rollout.extras import RETURN_EXPERTS
 from gym_core.strict_json import JsonObject
@@ -38,6 +39,7 @@ _log = logging.getLogger(__name__)
 
 _FROM_VERL = ("trainer_config", "server_manager", "tokenizer", "processor", "dataset_cls", "data_config")
 _ALSO_FROM_VERL = ("name", "tools", "hf_model_type")
+_NO_ROOM = re.compile(r"Prompt length \(\d+\) (leaves no room|exceeds)")  # From verl's servers for vLLM and SGLang.
 
 
 @define
@@ -83,6 +85,8 @@ class EnvironmentLoop(AgentLoopBase):  # type: ignore[misc]
         members = await player.play(engine, row, size=size, index=index, version=version)
         fitted = [self._within_lengths(member.rows) for member in members]
         if "session_id" in sample:  # Only the default trainer passes it. That one takes any number of rows.
+            if not any(fitted):  # verl replaces only a group that raised, and DAPO's filter crashes on an empty one.
+                raise GymError(f"No rollout of task {index} can be trained on. The log has each one's cause.")
             return [[self._output(row, engine, version) for row in rows] for rows in fitted]
         return self._one_output_each(fitted, engine, version)
 
@@ -167,6 +171,10 @@ class _VerlEngine(ClientEngine):
             newest=output.extra_fields.get("max_global_steps", version),
             routed_experts=output.routed_experts,
         )
+
+    def context_refusal_in(self, error: Exception) -> str | None:
+        cause = getattr(error, "cause", error)  # Ray wraps what the server raised.
+        return str(cause) if _NO_ROOM.match(str(cause)) else super().context_refusal_in(cause)
 
     def room_for(self, sampling: Sampling) -> int:
         """`response_length` covers all that follows the first prompt, tool outputs too."""

@@ -30,9 +30,12 @@ from support.trainers import Model, experts_of, fork_for_each_request, recipe
 exec(recipe("skyrl.md", "python"), SCRIPT := {"__name__": "script"})
 
 
-async def serve(model, finished):
+async def serve(model, finished, window):
     async def generate(request):
         body = await request.json()
+        if (length := len(body["token_ids"])) >= window:
+            said = f"The decoder prompt (length {length}) is longer than the maximum model length of {window}."
+            return web.json_response({"error": {"message": said}}, status=400)
         noted = {"salt": body.get("cache_salt"), "session": request.headers["X-Session-ID"]}
         ids, logprobs, has_stopped = await model.reply(body["token_ids"], body["sampling_params"], **noted)
         choice = {"token_ids": ids, "finish_reason": "stop" if has_stopped else "length"}
@@ -59,9 +62,9 @@ async def serve(model, finished):
     return f"http://127.0.0.1:{runner.addresses[0][1]}"
 
 
-async def generate(cfg, tokenizer, batch, model, options):
+async def generate(cfg, tokenizer, batch, model, options, window):
     finished = []
-    url = await serve(model, finished)
+    url = await serve(model, finished, window)
     client = RemoteInferenceClient(proxy_url=url, server_urls=[url], data_parallel_size=1, tokenizer=tokenizer)
     engines = cfg.generator.inference_engine
     client.enable_return_routed_experts = engines.enable_return_routed_experts
@@ -74,7 +77,7 @@ async def generate(cfg, tokenizer, batch, model, options):
     return await generator.generate(batch), finished
 
 
-def work(settings, step=1, phase="train", options=None, **script):
+def work(settings, step=1, phase="train", options=None, window=10**6, **script):
     cfg = SkyRLTrainConfig.from_cli_overrides(settings)
     tokenizer = get_tokenizer(cfg.trainer.policy.model.path)
     dataset = PromptDataset(cfg.data.train_data, tokenizer, cfg.trainer.max_prompt_length, num_workers=1)
@@ -82,7 +85,7 @@ def work(settings, step=1, phase="train", options=None, **script):
     params = get_sampling_params_for_backend("vllm", cfg.generator.sampling_params)
     size = cfg.generator.n_samples_per_prompt
     batch, _ = prepare_generator_input(prompts, size, params, cfg.environment.env_class, phase, step)
-    output, finished = asyncio.run(generate(cfg, tokenizer, batch, Model(tokenizer, **script), options))
+    output, finished = asyncio.run(generate(cfg, tokenizer, batch, Model(tokenizer, **script), options, window))
     validate_generator_output(len(batch["prompts"]), output, step_wise=cfg.generator.step_wise_trajectories)
     output["rollout_expert_indices"] = [each.tolist() for each in output["rollout_expert_indices"] or ()]
     supports = output.get("rollout_sample_support") or ()

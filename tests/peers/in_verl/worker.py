@@ -37,7 +37,8 @@ def answering(value):
 class Server:
     """`versions` are those of the weights at each turn. The last one lasts."""
 
-    def __init__(self, tokenizer, versions, routes=False, **script):
+    def __init__(self, tokenizer, versions, routes=False, window=10**6, **script):
+        self._window = window
         self._model, self._versions, self._routes = Model(tokenizer, **script), versions, routes
 
     async def generate(self, request_id, prompt_ids, sampling_params, image_data, video_data):
@@ -45,6 +46,9 @@ class Server:
         extra = {"global_steps": versions[min(self._model.turn_of(prompt_ids), len(versions) - 1)]}
         if len(prompt_ids) == 1:
             return TokenOutput(token_ids=[0], stop_reason="completed", extra_fields=extra)
+        if len(prompt_ids) >= self._window:  # As verl's vLLM server raises it, and Ray passes it on.
+            error = ValueError(f"Prompt length ({len(prompt_ids)}) leaves no room to generate within the model's ...")
+            raise ray.exceptions.RayTaskError("generate", "Traceback", error).as_instanceof_cause()
         ids, logprobs, _ = await self._model.reply(prompt_ids, sampling_params)
         logprobs = logprobs if sampling_params.get("logprobs") else None
         experts = np.array(experts_of(prompt_ids + ids)) if self._routes else None
