@@ -11,11 +11,13 @@ MUCH_HTTP := $(addprefix tests/,adapters/test_openai_engine.py adapters/test_eng
 # Many distributions' bubblewrap has no overlays, so the tests take conda-forge's where they can.
 BWRAP := $(if $(shell command -v micromamba),$(if $(filter Linux,$(shell uname)),$(PEERS)/bubblewrap/bin/bwrap))
 export GYM_BWRAP ?= $(abspath $(BWRAP))
+WEED := $(PEERS)/seaweedfs/bin/weed
+export GYM_WEED ?= $(abspath $(WEED))
 
 # Without cached bytecode each child process compiles its imports again, which slows the tests and skews start times.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-slow test-thorough test-fast test-oldest check-resolution test-engines test-vllm test-sglang check test-all smoke coverage soak bench clean
+.PHONY: run test test-slow test-thorough test-fast test-buckets test-oldest check-resolution test-engines test-vllm test-sglang check test-all smoke coverage soak bench clean
 
 run: $(MODELS)/.ready
 	$(MODELS)/bin/gym eval run --environment guess_number --num-repeats 4 --output results/guess_number.jsonl
@@ -33,6 +35,10 @@ test-thorough: $(DEV)/.ready $(BWRAP)
 test-fast: $(DEV)/.ready
 	GYM_FAST=1 $(DEV)/bin/pytest -q $(PARALLEL) $(MUCH_HTTP)
 
+# Offline, so that no library can look for a cloud's metadata address.
+test-buckets: $(DEV)/.ready $(WEED)
+	scripts/offline $(DEV)/bin/pytest -q tests/buckets
+
 test-oldest: $(DEV)/.ready $(BWRAP)
 	$(DEV)/bin/uv venv -q --allow-existing --seed -p $(DEV)/bin/python .venv-oldest
 	$(DEV)/bin/uv pip compile -q --resolution lowest-direct --extra fast --extra testing pyproject.toml -o .venv-oldest/lowest.txt
@@ -49,7 +55,7 @@ check: $(DEV)/.ready
 	$(DEV)/bin/lint-imports
 
 # Real models and real peers. `smoke` is one test for each.
-test-all: test test-slow test-thorough $(MODELS)/.peers-ready $(PEERS)/.trainers-ready
+test-all: test test-slow test-thorough test-buckets $(MODELS)/.peers-ready $(PEERS)/.trainers-ready
 	scripts/offline $(MODELS)/bin/pytest -q tests/peers
 
 smoke: $(MODELS)/.peers-ready $(PEERS)/.trainers-ready $(BWRAP)
@@ -77,7 +83,7 @@ soak: $(DEV)/.ready
 
 # Each prints its ratios, and fails if it misses a target. The others still run.
 bench:
-	$(MAKE) -k -j1 $(addprefix bench-,served in-process training-path capture catalog sandbox forks fences carry_over size)
+	$(MAKE) -k -j1 $(addprefix bench-,served in-process training-path capture catalog sandbox buckets forks fences carry_over size)
 
 bench-served: $(MODELS)/.peers-ready
 	PYTHONPATH=tests scripts/offline $(DEV)/bin/python bench/served.py
@@ -100,6 +106,9 @@ bench-catalog: $(MODELS)/.peers-ready
 bench-sandbox: $(DEV)/.ready $(BWRAP)
 	test -x $(PEERS)/restic/bin/restic || micromamba create -y -q -p $(PEERS)/restic -c conda-forge restic
 	$(DEV)/bin/python bench/sandbox.py --restic $(PEERS)/restic/bin/restic
+
+bench-buckets: $(DEV)/.ready $(WEED)
+	PYTHONPATH=tests scripts/offline $(DEV)/bin/python bench/buckets.py
 
 bench-forks bench-fences bench-carry_over bench-size: $(DEV)/.ready $(BWRAP)
 	$(DEV)/bin/python bench/$(@:bench-%=%).py
@@ -135,6 +144,9 @@ $(PEERS)/.trainers-ready: $(MODELS)/.tests-ready scripts/install-trainers requir
 
 $(PEERS)/bubblewrap/bin/bwrap:
 	micromamba create -y -q -p $(abspath $(PEERS))/bubblewrap -c conda-forge 'bubblewrap>=0.11'
+
+$(WEED):
+	micromamba create -y -q -p $(abspath $(PEERS))/seaweedfs -c conda-forge 'seaweedfs>=4.18'
 
 $(PEERS)/durable/.ready: $(DEV)/.ready requirements/durable.txt
 	$(DEV)/bin/uv venv -q --allow-existing -p $(DEV)/bin/python $(PEERS)/durable

@@ -10,16 +10,18 @@ from gym_cli import options, output
 from gym_cli.process import run_stoppably
 
 if TYPE_CHECKING:
+    from gym_adapters.storage.places import Place
     from gym_core import Checkpoint
 
 app = typer.Typer(
-    help="Drive running servers, and look into checkpoints. The control token is $GYM_CONTROL_TOKEN.",
+    help="Drive running servers, and look into checkpoints. The control token is $GYM_CONTROL_TOKEN. "
+    "DIR may be an address: s3://, gs:// or az://.",
     rich_markup_mode=None,
 )
 
 Urls = Annotated[list[str], Argument(metavar="URL...", help="Every participant, or NeMo Gym's head server.")]
 Directory = Annotated[Path, Argument(metavar="DIR", help="A checkpoint, or a run's --checkpoint-dir for its latest.")]
-Timeout = Annotated[float, Option(min=0.001, max=86400, metavar="SECONDS", help="For the whole operation.")]
+Timeout = Annotated[float, Option(min=0.001, max=86400, metavar="SECONDS", help="For servers, or a bucket's reply.")]
 
 
 @app.command()
@@ -52,16 +54,19 @@ def save(
         raise typer.BadParameter("give the directory first, and then the URLs")
 
     from gym_adapters.control import commands
+    from gym_adapters.storage.places import place_of
 
-    _show(directory, run_stoppably(commands.save, directory.absolute(), urls, timeout))
+    place = place_of(directory, timeout)
+    _show(place, run_stoppably(commands.save, place, urls, timeout))
 
 
 @app.command()
 def restore(directory: Directory, urls: Urls, timeout: Timeout = 60, json: options.Json = False) -> None:
     """Put the participants back to a checkpoint. Whatever they hold now is dropped."""
     from gym_adapters.control import commands
+    from gym_adapters.storage.places import place_of
 
-    result, headers = run_stoppably(commands.restore, directory.absolute(), urls, timeout)
+    result, headers = run_stoppably(commands.restore, place_of(directory, timeout), urls, timeout)
     continued = [each.capture_key for each in result.continued]
     restarts = [each.capture_key for each in result.restarts]
     legend = 'ID-a1 is a row with "_ng_rollout_id": "ID" and "_ng_attempt_index": 1'
@@ -102,28 +107,25 @@ def conform(
 
 
 @app.command()
-def inspect(directory: Directory, json: options.Json = False) -> None:
+def inspect(directory: Directory, timeout: Timeout = 60, json: options.Json = False) -> None:
     """Show what a checkpoint holds. It needs no server."""
-    from gym_adapters.storage import checkpoints
+    from gym_adapters.storage import places
 
-    directory = checkpoints.resolved(directory)
-    _show(directory, checkpoints.load(directory))
+    _show(*run_stoppably(places.load, places.place_of(directory, timeout)))
 
 
 @app.command()
-def verify(directory: Directory, json: options.Json = False) -> int:
+def verify(directory: Directory, timeout: Timeout = 60, json: options.Json = False) -> int:
     """Check every file and record of a checkpoint against its digest. It needs no server."""
-    from gym_adapters.storage import checkpoints
+    from gym_adapters.storage import places
 
-    directory = checkpoints.resolved(directory)
-    checkpoint = checkpoints.load(directory)
-    findings = checkpoints.findings_in(directory, checkpoint)
+    place, checkpoint, findings = run_stoppably(places.examine, places.place_of(directory, timeout))
     records = sum(part.manifest.record_count for part in checkpoint.participants)
     is_whole = not findings.faults
     lines = [*findings.faults, *(f"{key} cannot be continued: {cause}." for key, cause in findings.lost.items())]
     if not lines:
         held = f"{output.counted(len(checkpoint.continued), 'rollout')} in flight, {output.counted(records, 'record')}"
-        lines.append(f"{directory} is sound: {held} of {len(checkpoint.participants)} participants.")
+        lines.append(f"{place} is sound: {held} of {len(checkpoint.participants)} participants.")
     elif is_whole:
         lines.append("The other rollouts can be restored.")
     if checkpoint.created_at is None:
@@ -134,13 +136,27 @@ def verify(directory: Directory, json: options.Json = False) -> int:
     return 0 if ok else 1
 
 
-def _show(directory: Path, checkpoint: "Checkpoint") -> None:
+@app.command()
+def delete(
+    directory: Annotated[Path, Argument(metavar="DIR", help="One checkpoint, whole or not.")],
+    timeout: Timeout = 60,
+    json: options.Json = False,
+) -> None:
+    """Delete what gym-core wrote for a checkpoint, and nothing else. No other checkpoint needs it."""
+    from gym_adapters.storage import places
+
+    place = places.place_of(directory, timeout)
+    run_stoppably(places.delete, place)
+    output.result(f"Deleted {place}.", {"deleted": str(place)})
+
+
+def _show(place: "Place", checkpoint: "Checkpoint") -> None:
     from datetime import UTC, datetime
 
     created = checkpoint.created_at and f"{datetime.fromtimestamp(checkpoint.created_at, UTC):%Y-%m-%d %H:%M:%S} UTC"
     parts = {f"{p.manifest.kind}/{p.manifest.instance}": p.manifest.record_count for p in checkpoint.participants}
     rows = [
-        ("Checkpoint", f"{checkpoint.checkpoint_id} in {directory}"),
+        ("Checkpoint", f"{checkpoint.checkpoint_id} in {place}"),
         ("Taken", created),
         ("Records", ", ".join(f"{count} of {name}" for name, count in parts.items())),
         ("Files", ", ".join(checkpoint.own_files)),
@@ -149,7 +165,7 @@ def _show(directory: Path, checkpoint: "Checkpoint") -> None:
         *(("Straggler", str(each)) for each in checkpoint.stragglers),
         *(("Failed", f"{key}: {cause}") for key, cause in checkpoint.failed.items()),
     ]
-    output.result(output.table(rows), {"path": str(directory), **checkpoint.model_dump(mode="json")})
+    output.result(output.table(rows), {"path": str(place), **checkpoint.model_dump(mode="json")})
 
 
 def _some(keys: list[str]) -> str:

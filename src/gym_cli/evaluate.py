@@ -91,7 +91,8 @@ def run(
     allow_mismatch: options.AllowMismatch = False,
     resume: Annotated[bool, Option("--resume", help="Continue the earlier run. This is the default.")] = False,
     checkpoint_dir: Annotated[
-        Path | None, Option(metavar="DIR", help="Checkpoints of the run and its servers. SIGUSR1 and SIGTERM save one.")
+        Path | None,
+        Option(metavar="DIR", help="Checkpoints, also at s3://, gs:// or az://. SIGUSR1 and SIGTERM save one."),
     ] = None,
     checkpoint_every: Annotated[
         float | None, Option(min=0.001, metavar="SECONDS", help="Also save this often.")
@@ -183,6 +184,8 @@ def run(
     from gym_core.model_call import without_nulls
 
     target = Target(rows=rows, results=results, repeats=num_repeats, max_steps=max_steps, allow_mismatch=allow_mismatch)
+    series = Series(checkpoint_dir, checkpoint_every, checkpoint_timeout) if checkpoint_dir else None
+    checkpoint_root = series and series.root_for_servers(results.parent)
     participants = list(participant or ())
     policy = None
     if run_url:
@@ -206,7 +209,7 @@ def run(
                 engine=options.engine_flags(engine, model, model_url, tokenizer, chat_template),
                 api_key=model_api_key,
                 judges=judges,
-                resources_flags={"--judge": judge, "--checkpoint-root": checkpoint_dir, **timeouts},
+                resources_flags={"--judge": judge, "--checkpoint-root": checkpoint_root, **timeouts},
                 policy_flags=policy_flags | options.sampling_flags(sampling),
             )
             kind = "benchmark" if environment is None else "environment"
@@ -281,7 +284,7 @@ def run(
             overwrite=overwrite,
             bind=target.bind | ({"mismatches": target.mismatches} if target.mismatches else {}),
             options=without_nulls(settings),
-            series=Series(checkpoint_dir.absolute(), checkpoint_every, checkpoint_timeout) if checkpoint_dir else None,
+            series=series,
             participants=participants,
             own_policy=target.policy_url,
             may_take_part=environment_url if run_url else resources_url or target.resources_url,

@@ -78,6 +78,7 @@ TOKEN_STORE = RecordFormat()
 BOUNDARY = RecordFormat([_unchanged])
 STATUS = DocumentFormat(key="version")
 ROOT_MANIFEST = DocumentFormat(key="format_version")
+PACK_MANIFEST = DocumentFormat(key="format_version")  # It stands for its packs too.
 PARTICIPANT_MANIFEST = DocumentFormat(key="schema_version")  # NeMo Gym decides this one.
 PARTICIPANT_INDEX = DocumentFormat(key="version")
 PROVENANCE = DocumentFormat(key="format_version", is_key_optional=True)

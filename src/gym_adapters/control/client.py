@@ -16,6 +16,7 @@ from gym_adapters.control.host import ParticipantHost
 from gym_adapters.http import Server, Unreachable, is_transient, json_of, server_root
 from gym_adapters.peer import error_in
 from gym_adapters.storage.checkpoints import confined
+from gym_adapters.storage.places import InDirectory, Place
 from gym_adapters.tasks import background_tasks
 from gym_core import (
     CheckpointError,
@@ -152,16 +153,43 @@ class ControlClient:
                 exchange.answer(replies)
         return exchange.result
 
-    def check_can_write(self, directory: Path) -> None:
+    def check_can_write(self, place: Place) -> None:
         """So that a wrong root shows at the start, and not at a preemption."""
-        for server, status in self.controller.statuses.items():
-            if server in self.servers and EXTENSION in status.features:
-                try:
-                    confined(Path(status.checkpoint_root) if status.checkpoint_root else None, str(directory))
-                except InvalidStateError as error:
-                    raise SetupError(f"{server} cannot write checkpoints. {error}") from None
+        if isinstance(place, InDirectory):
+            self._check_is_under_each_root(place.path)
+        else:
+            self.shared_root()
         for server, kind in self.controller.unnamed():
             _log.warning("%s calls a %s server that was not named, and so is not saved.", server, kind)
+
+    def shared_root(self) -> Path | None:
+        """Servers know no buckets. Their files pass through this folder. None if no server names a root."""
+        roots = {server: root for server, root in self._roots().items() if root}
+        if not roots:
+            return None
+        server, deepest = max(roots.items(), key=lambda each: len(each[1].parts))
+        for other, root in roots.items():
+            if not deepest.is_relative_to(root):
+                raise SetupError(
+                    f"{server} writes checkpoints under {deepest}, and {other} under {root}. For a checkpoint in a "
+                    "bucket, start them with one --checkpoint-root, on a disk that this process shares."
+                )
+        return deepest
+
+    def _check_is_under_each_root(self, directory: Path) -> None:
+        for server, root in self._roots().items():
+            try:
+                confined(root, str(directory))
+            except InvalidStateError as error:
+                raise SetupError(f"{server} cannot write checkpoints. {error}") from None
+
+    def _roots(self) -> dict[str, Path | None]:
+        """Only our own servers say where they may write."""
+        return {
+            server: Path(status.checkpoint_root) if status.checkpoint_root else None
+            for server, status in self.controller.statuses.items()
+            if server in self.servers and EXTENSION in status.features
+        }
 
     def _name(self, urls: Iterable[str]) -> None:
         servers = (Server(url, api_key=self._token, use_proxy=False) for url in urls)

@@ -11,6 +11,7 @@ from pathlib import Path
 from gym_adapters.control.client import ControlClient
 from gym_adapters.http import Server
 from gym_adapters.storage import checkpoints
+from gym_adapters.storage.places import InDirectory, Place, Transit
 from gym_core import Checkpoint, CheckpointError, InvalidStateError, RestoreResult, SetupError
 from gym_core.checkpoint.conformance import Finding, conformance
 from gym_core.checkpoint.messages import CONTROL_PATH
@@ -38,35 +39,36 @@ async def reset(urls: Sequence[str]) -> None:
         await client.run("reset", client.controller.reset(now=time.time(), timeout=_RESET_SECONDS))
 
 
-async def save(directory: Path, urls: Sequence[str], timeout: float) -> Checkpoint:
-    checkpoints.check_unused(directory)
+async def save(place: Place, urls: Sequence[str], timeout: float) -> Checkpoint:
     async with ControlClient(urls, None) as client:
         await client.discover()
-        client.check_can_write(directory)
-        name = f"checkpoint-{uuid.uuid4().hex[:12]}"
-        exchange = client.controller.save(name, str(directory), None, now=time.time(), timeout=timeout)
-        try:
-            checkpoint = await client.run("save", exchange)
-        except CheckpointError:
-            checkpoints.remove(directory)
-            raise
-    checkpoints.publish(directory, checkpoint)
+        client.check_can_write(place)
+        async with place.writing(Transit(client.shared_root)) as directory:
+            name = f"checkpoint-{uuid.uuid4().hex[:12]}"
+            exchange = client.controller.save(name, str(directory), None, now=time.time(), timeout=timeout)
+            try:
+                checkpoint = await client.run("save", exchange)
+            except CheckpointError:
+                checkpoints.remove(directory)
+                raise
+            checkpoints.publish(directory, checkpoint)
     return checkpoint
 
 
-async def restore(directory: Path, urls: Sequence[str], timeout: float) -> tuple[RestoreResult, dict[str, str]]:
+async def restore(place: Place, urls: Sequence[str], timeout: float) -> tuple[RestoreResult, dict[str, str]]:
     """Also returns the headers to send with each `/run`."""
-    directory = checkpoints.resolved(directory)
-    checkpoint = checkpoints.load_whole(directory)
-    if checkpoints.JOURNAL in checkpoint.own_files:
-        raise InvalidStateError(
-            f"{directory} belongs to a run. Run the same `gym eval run` again, or use Rollouts.restore."
-        )
+    place = await place.resolved()
     async with ControlClient(urls, None) as client:
         await client.discover()
-        name = f"restore-{uuid.uuid4().hex[:12]}"
-        exchange = client.controller.restore(name, str(directory), checkpoint, now=time.time(), timeout=timeout)
-        return await client.run("restore", exchange), client.controller.headers
+        async with place.reading(Transit(client.shared_root)) as directory:
+            checkpoint = checkpoints.load_whole(directory, str(place))
+            if checkpoints.JOURNAL in checkpoint.own_files:
+                raise InvalidStateError(
+                    f"{place} belongs to a run. Run the same `gym eval run` again, or use Rollouts.restore."
+                )
+            name = f"restore-{uuid.uuid4().hex[:12]}"
+            exchange = client.controller.restore(name, str(directory), checkpoint, now=time.time(), timeout=timeout)
+            return await client.run("restore", exchange), client.controller.headers
 
 
 async def conform(url: str, root: Path | None) -> list[Finding]:
@@ -81,7 +83,7 @@ async def conform(url: str, root: Path | None) -> list[Finding]:
         if root:
             if not root.is_dir():
                 raise SetupError(f"{root} is no directory. Name one that the server can write to.")
-            client.check_can_write(root.absolute())
+            client.check_can_write(InDirectory(root.absolute()))
         name, root = f"conform-{uuid.uuid4().hex[:8]}", root or _root_of(server, status)
         directory = root and root.absolute() / name
         try:

@@ -71,7 +71,7 @@ class Collection:
 
     async def run(self, on_start: Callable[[EvalRollouts], None]) -> None:
         """Run to the end. Nothing is ever acknowledged, so the outputs can always be rebuilt."""
-        self._check_paths()
+        await self._check_paths()
         tasks, input_digest = await in_thread(self._check_input)
         self.total = tasks * self.repeats
         rollouts = EvalRollouts(
@@ -111,7 +111,7 @@ class Collection:
                     self._has_ended = True
                     self._note(ending, rollouts)
                 if self.series:
-                    await self.series.finish()
+                    await self.series.finish(rollouts)
         except SetupError as error:
             # Some wrong names show only at the first call. An empty journal must not hold the user to them.
             is_empty = is_new and not (rollouts.progress.new_turns or rollouts.progress.finished)
@@ -187,15 +187,15 @@ class Collection:
         await self.outputs.rebuild(rollouts.outcomes(), keep_foreign_rows=not self.overwrite)
         self.ended_earlier = rollouts.progress.finished + rollouts.progress.failed
 
-    def _check_paths(self) -> None:
+    async def _check_paths(self) -> None:
         results = self.outputs.results
         if results.exists() and not results.is_file():
             raise InputError(f"{results} is not a regular file. Name a file for the results, such as out.jsonl.")
         written = (*self.outputs.paths.values(), self.outputs.timeline, self.outputs.policy_store)
         if self.input.exists() and any(path.exists() and path.samefile(self.input) for path in written):
             raise InputError(f"The run would write over its input {self.input}. Choose another output.")
-        can_continue = self.outputs.journal.exists() or (self.series and self.series.published())
-        if results.exists() and results.stat().st_size and not can_continue and not self.overwrite:
+        is_orphan = results.exists() and results.stat().st_size and not self.outputs.journal.exists()
+        if is_orphan and not self.overwrite and not (self.series and await self.series.published()):
             raise InputError(
                 f"{results} exists, but its journal {self.outputs.journal} does not, so the run cannot continue. "
                 "Choose another output, or start again with --overwrite."

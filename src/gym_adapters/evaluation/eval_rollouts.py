@@ -1,13 +1,13 @@
 """`Rollouts` as `gym eval run` uses it, and the `Collector` that submits its tasks, for a driver or by `run_all`."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 from attrs import define
 
 from gym_adapters.environments.local import LocalEnvironment
 from gym_adapters.runtime.rollouts import Rollouts
+from gym_adapters.storage.places import Place
 from gym_adapters.tasks import background_tasks
 from gym_core import InputError, Outcome, RestoreResult
 from gym_core.rollout.forks import Fork
@@ -55,12 +55,12 @@ class EvalRollouts(Rollouts):
         _, commit = self._queue(row, size, fork.session_group, "", None, fork)
         await commit.wait()
 
-    def check_can_write(self, directory: Path) -> None:
-        self._checkpointer.check_can_write(directory)
+    def check_can_write(self, place: Place) -> None:
+        self._checkpointer.check_can_write(place)
 
-    async def go_on_from(self, directory: Path, timeout: float) -> RestoreResult:
+    async def go_on_from(self, place: Place, timeout: float) -> RestoreResult:
         """The weights are fixed, so a journal that has anything is ahead of the checkpoint's, and is kept."""
-        return await self._restore(directory, timeout, keep_journal=bool(self.position))
+        return await self._restore(str(place), timeout, keep_journal=bool(self.position))
 
     async def reset_servers(self) -> None:
         await self._checkpointer.reset()

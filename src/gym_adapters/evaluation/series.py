@@ -1,56 +1,48 @@
-"""The checkpoints of one `gym eval run`: the two newest, in a directory that may hold other things too."""
+"""The checkpoints of one `gym eval run`: the two newest, in a directory or bucket that may hold other things too."""
 
 import logging
-import os
-from contextlib import suppress
 from datetime import UTC, datetime
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 import anyio
-from attrs import define, field
 
 from gym_adapters.evaluation.eval_rollouts import EvalRollouts
-from gym_adapters.storage import checkpoints
-from gym_adapters.storage.files import replacing, reporting, write_durably
-from gym_adapters.threads import in_thread
-from gym_core import Checkpoint, CheckpointError, GymError, InvalidStateError, RestoreResult
-from gym_core.checkpoint.root import ROOT_MANIFEST
+from gym_adapters.storage.places import InDirectory, place_of
+from gym_core import Checkpoint, CheckpointError, GymError, InvalidStateError, RestoreResult, StorageError
 
 _log = logging.getLogger(__name__)
 
 _KEPT = 2
-_PID = "collector.pid"
 
 
-@define
 class Series:
-    directory: Path
-    every: float | None = None
-    timeout: float = 60.0
-    restored: tuple[str, RestoreResult] | None = field(default=None, init=False)
-    _is_ending: bool = field(default=False, init=False)
-    _lock: anyio.Lock = field(factory=anyio.Lock, init=False)
+    def __init__(self, directory: str | Path, every: float | None = None, timeout: float = 60.0) -> None:
+        self.every, self.timeout = every, timeout
+        self.restored: tuple[str, RestoreResult] | None = None
+        self._place = place_of(directory, timeout)
+        self._is_ending = False
+        self._lock = anyio.Lock()
 
-    def published(self, run_id: str = "") -> list[Path]:
-        """Newest first. A checkpoint's name ends in the start of its run's id."""
-        return sorted(
-            (each.parent for each in self.directory.glob(f"ckpt-*-{run_id[:8] or '*'}/{ROOT_MANIFEST}")), reverse=True
-        )
+    def root_for_servers(self, beside_outputs: Path) -> Path:
+        """The checkpoint root of the servers that the run starts itself."""
+        return self._place.path if isinstance(self._place, InDirectory) else beside_outputs.absolute()
+
+    async def published(self, run_id: str = "") -> list[str]:
+        """Their names, newest first."""
+        return [name for name in await self._begun(run_id) if await (self._place / name).is_published()]
 
     async def resume(self, rollouts: EvalRollouts, *, may_adopt: bool) -> None:
-        """Restore the newest sound checkpoint."""
-        rollouts.check_can_write(self.directory)
-        with reporting(self.directory):
-            self.directory.mkdir(parents=True, exist_ok=True)
-        with replacing(self.directory / _PID, sync=False) as file:
-            file.write(str(os.getpid()).encode())
+        """Restore the newest sound checkpoint. A store that is down is an error, and never a reason to start anew."""
+        rollouts.check_can_write(self._place)
+        await self._place.begin_series()
         has_journal = bool(rollouts.position)
-        found = self.published(rollouts.run_id) if has_journal else self.published() if may_adopt else []
         if has_journal and not rollouts.progress.waiting:
             return
-        for path in found:
+        found = await self.published(rollouts.run_id) if has_journal else await self.published() if may_adopt else []
+        for name in found:
             try:
-                self.restored = path.name, await rollouts.go_on_from(path, self.timeout)
+                self.restored = name, await rollouts.go_on_from(self._place / name, self.timeout)
             except InvalidStateError as error:
                 _log.warning("A checkpoint is passed over. %s", error)
                 has_journal = bool(rollouts.position)
@@ -59,7 +51,7 @@ class Series:
                     _log.warning("Rollout %s runs again from its input: %s.", key, cause)
                 return
         if found and not has_journal:
-            raise InvalidStateError(f"No checkpoint in {self.directory} can be used. Start again with --overwrite.")
+            raise InvalidStateError(f"No checkpoint in {self._place} can be used. Start again with --overwrite.")
         if found:
             await rollouts.reset_servers()
 
@@ -75,35 +67,57 @@ class Series:
         async with self._lock:
             if self._is_ending and not is_last:
                 return None
-            name = f"ckpt-{datetime.now(UTC):%Y%m%dT%H%M%S.%f}-{rollouts.run_id[:8]}"
             try:
-                checkpoint = await rollouts.checkpoint(self.directory / name, checkpoint_id=name, timeout=self.timeout)
-                await in_thread(write_durably, self.directory / checkpoints.LATEST, [name.encode()])
+                return await self._save(rollouts)
             except GymError as error:
                 _log.warning("The checkpoint failed. %s", error)
-                await in_thread(checkpoints.remove, self.directory / name)
                 return None
-            for straggler in checkpoint.stragglers:
-                _log.warning("The checkpoint did not wait any longer: %s.", straggler)
-            for key, cause in checkpoint.failed.items():
-                _log.warning("Rollout %s is not in the checkpoint: %s.", key, cause)
-            await self._prune(rollouts, name)
-            return checkpoint
 
-    async def finish(self) -> None:
-        """Let a save that is under way end, and begin no other."""
+    async def finish(self, rollouts: EvalRollouts) -> None:
+        """Let a save that is under way end, and begin no other. A bucket gets the results, which must outlive us."""
         await self._lock.acquire()
+        if isinstance(self._place, InDirectory):
+            return
+        try:
+            await self._save(rollouts)
+        except GymError as error:
+            raise StorageError(
+                f"The run has ended and its outputs are written, but its last checkpoint failed. {error} "
+                "The same command takes it again."
+            ) from None
 
     def close(self) -> None:
-        """Nobody is left to signal."""
-        with suppress(OSError):
-            (self.directory / _PID).unlink()
+        self._place.end_series()
+
+    async def _save(self, rollouts: EvalRollouts) -> Checkpoint:
+        name = f"ckpt-{datetime.now(UTC):%Y%m%dT%H%M%S.%f}-{rollouts.run_id[:8]}"
+        try:
+            checkpoint = await rollouts.checkpoint(str(self._place / name), checkpoint_id=name, timeout=self.timeout)
+            await self._place.set_latest(name)
+        except GymError:
+            if isinstance(self._place, InDirectory):  # A bucket may be down. The next save that succeeds clears it.
+                await (self._place / name).remove()
+            raise
+        for straggler in checkpoint.stragglers:
+            _log.warning("The checkpoint did not wait any longer: %s.", straggler)
+        for key, cause in checkpoint.failed.items():
+            _log.warning("Rollout %s is not in the checkpoint: %s.", key, cause)
+        try:
+            await self._prune(rollouts, name)
+        except StorageError as error:
+            _log.warning("Old checkpoints are kept for now. %s", error)
+        return checkpoint
+
+    async def _begun(self, run_id: str) -> list[str]:
+        """Newest first, whole or not. A checkpoint's name ends in the start of its run's id."""
+        pattern = f"ckpt-*-{run_id[:8] or '*'}"
+        return sorted((name for name in await self._place.folders() if fnmatchcase(name, pattern)), reverse=True)
 
     async def _prune(self, rollouts: EvalRollouts, newest: str) -> None:
-        older = [path.name for path in self.published(rollouts.run_id) if path.name != newest][: _KEPT - 1]
-        for path in self.directory.glob(f"ckpt-*-{rollouts.run_id[:8]}"):
-            if path.name not in (newest, *older):
-                await in_thread(checkpoints.remove, path)
+        older = [name for name in await self.published(rollouts.run_id) if name != newest][: _KEPT - 1]
+        for name in await self._begun(rollouts.run_id):
+            if name not in (newest, *older):
+                await (self._place / name).remove()
         try:
             await rollouts.release([*reversed(older), newest])
         except CheckpointError as error:

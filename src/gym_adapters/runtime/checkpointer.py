@@ -20,9 +20,21 @@ from gym_adapters.environments.parts import Target
 from gym_adapters.http import Server, Unreachable, json_of
 from gym_adapters.runtime.owner import Owner
 from gym_adapters.storage import checkpoints
+from gym_adapters.storage.places import Place, Transit
 from gym_adapters.tasks import Signal
 from gym_adapters.threads import in_thread
-from gym_core import Call, Caller, Checkpoint, CheckpointError, Entry, EpisodeId, RestoreResult, SetupError, legacy_run
+from gym_core import (
+    Call,
+    Caller,
+    Checkpoint,
+    CheckpointError,
+    Entry,
+    EpisodeId,
+    InvalidStateError,
+    RestoreResult,
+    SetupError,
+    legacy_run,
+)
 from gym_core.checkpoint.cleanup import Clearing, PendingCleanup
 from gym_core.checkpoint.controller import RestoredAttempts
 from gym_core.checkpoint.declarations import Kind
@@ -77,6 +89,7 @@ class Checkpointer:
         self._on_the_wire: set[str] = set()
         self._changed = Signal()
         self._round = _Round()
+        self._transit = Transit(self._staging_parent)
 
     @asynccontextmanager
     async def opened(self, *, is_new: bool) -> AsyncIterator[None]:
@@ -153,12 +166,17 @@ class Checkpointer:
         return (calls, used) if calls else ([Call("none", untrainable="the policy server has no call of it")], ["none"])
 
     async def save(
-        self, directory: Path, checkpoint_id: str, timeout: float, run_id: str, on_fixed: Callable[[], None]
+        self, place: Place, checkpoint_id: str, timeout: float, run_id: str, on_fixed: Callable[[], None]
     ) -> Checkpoint:
         if not (self._runs_agents or self._drives_servers):
             raise SetupError("The rollouts run in other servers. Name them, and turn participant_checkpointing on.")
+        async with place.writing(self._transit) as directory:
+            return await self._save_in(directory, checkpoint_id, timeout, run_id, on_fixed)
+
+    async def _save_in(
+        self, directory: Path, checkpoint_id: str, timeout: float, run_id: str, on_fixed: Callable[[], None]
+    ) -> Checkpoint:
         deadline = time.time() + timeout
-        await in_thread(checkpoints.check_unused, directory)
         async with self._turn(directory), self._holding_timeouts():
             in_flight = self._restored.in_flight_with(entry.episode for entry in self._owner.gate.entries.values())
             now = time.time()
@@ -176,12 +194,19 @@ class Checkpointer:
         await in_thread(checkpoints.publish, directory, checkpoint)
         return checkpoint
 
-    def check_can_write(self, directory: Path) -> None:
-        self._client.check_can_write(directory)
+    def check_can_write(self, place: Place) -> None:
+        self._client.check_can_write(place)
 
-    async def check_same_servers(self, checkpoint: Checkpoint) -> None:
-        async with self._turn(None):
-            self._controller.parts_of(checkpoint)
+    @asynccontextmanager
+    async def reading(self, place: Place) -> AsyncIterator[tuple[Path, Checkpoint]]:
+        """A sound checkpoint of these participants, and the directory that has it while the block lasts."""
+        async with place.reading(self._transit) as directory:
+            checkpoint = await in_thread(checkpoints.load_whole, directory, str(place))
+            if checkpoints.JOURNAL not in checkpoint.own_files:
+                raise InvalidStateError(f"{place} holds servers but no journal. Use `gym checkpoint restore` for it.")
+            async with self._turn(None):
+                self._controller.parts_of(checkpoint)
+            yield directory, checkpoint
 
     async def restore(
         self, directory: Path, checkpoint: Checkpoint, waiting: Collection[str], timeout: float
@@ -226,6 +251,11 @@ class Checkpointer:
     async def _control(self, operation: str, *args: Any) -> None:
         begin: Callable[..., Any] = getattr(self._controller, operation)
         await self._client.run(operation, begin(*args, now=time.time(), timeout=_CALL_SECONDS))
+
+    def _staging_parent(self) -> Path | None:
+        """Where the servers can write, or else on the journal's disk, which is known to have room for its like."""
+        journal = self._owner.store.path
+        return self._client.shared_root() or (journal and journal.absolute().parent)
 
     def _policies(self) -> list[Server]:
         return [self._client.servers[url] for url, each in self._controller.statuses.items() if each.kind is Kind.MODEL]

@@ -30,15 +30,14 @@ from gym_adapters.runtime.scheduler import Scheduler
 from gym_adapters.runtime.services import CATCH_UP_SECONDS, Settings
 from gym_adapters.runtime.worker_shards import WorkerShards
 from gym_adapters.storage import checkpoints
+from gym_adapters.storage.places import place_of
 from gym_adapters.storage.store import PendingWrite, Store
 from gym_adapters.tasks import background_tasks
-from gym_adapters.threads import in_thread
 from gym_core import (
     Checkpoint,
     Group,
     GymError,
     InputError,
-    InvalidStateError,
     Outcome,
     RestoreResult,
     SetupError,
@@ -340,8 +339,8 @@ class Rollouts:
     async def checkpoint(
         self, directory: str | os.PathLike[str], *, checkpoint_id: str | None = None, timeout: float = 60.0
     ) -> Checkpoint:
-        """Copy all unacknowledged rollouts, and what the participants hold of them, into a new directory."""
-        return await self._save(Path(directory).absolute(), checkpoint_id, timeout, lambda: None)
+        """Copy all unacknowledged rollouts, and what the participants hold of them, into a new directory or address."""
+        return await self._save(directory, checkpoint_id, timeout, lambda: None)
 
     async def start_checkpoint(
         self, directory: str | os.PathLike[str], *, checkpoint_id: str | None = None, timeout: float = 60.0
@@ -350,14 +349,14 @@ class Rollouts:
         self._check_usable()
         saving = Saving()
         self._savings = [each for each in self._savings if not each.is_settled] + [saving]
-        self._tasks.start_soon(saving.run, partial(self._save, Path(directory).absolute(), checkpoint_id, timeout))
+        self._tasks.start_soon(saving.run, partial(self._save, directory, checkpoint_id, timeout))
         await saving.fixed()
         return saving
 
     async def restore(self, directory: str | os.PathLike[str], *, timeout: float = 60.0) -> RestoreResult:
         """Go back to a checkpoint, before anything runs. All that was journalled after it is discarded."""
         check_positive(timeout=timeout)
-        return await self._restore(Path(directory).absolute(), timeout, keep_journal=False)
+        return await self._restore(directory, timeout, keep_journal=False)
 
     async def release(self, kept: Sequence[str]) -> None:
         """Delete the outside snapshots of all checkpoints but those with these ids, of which the newest is last."""
@@ -445,12 +444,12 @@ class Rollouts:
         self._shard.hold_for_pause(is_held)
 
     async def _save(
-        self, directory: Path, checkpoint_id: str | None, timeout: float, on_fixed: Callable[[], None]
+        self, directory: str | os.PathLike[str], checkpoint_id: str | None, timeout: float, on_fixed: Callable[[], None]
     ) -> Checkpoint:
         check_positive(timeout=timeout)
         self._check_usable()
         name = f"checkpoint-{uuid.uuid4().hex}" if checkpoint_id is None else checkpoint_id
-        return await self._checkpointer.save(directory, name, timeout, self.run_id, on_fixed)
+        return await self._checkpointer.save(place_of(directory, timeout), name, timeout, self.run_id, on_fixed)
 
     @asynccontextmanager
     async def _opened(self) -> AsyncIterator[None]:
@@ -505,19 +504,16 @@ class Rollouts:
         if tools and self._settings.agent is StockAgent:  # Another agent may never offer them to the model.
             check_takes_tools(self._settings.engine, needs_ids=self._settings.needs_token_ids)
 
-    async def _restore(self, directory: Path, timeout: float, *, keep_journal: bool) -> RestoreResult:
+    async def _restore(self, given: str | os.PathLike[str], timeout: float, *, keep_journal: bool) -> RestoreResult:
         self._check_open()
         if self._scheduler.busy:
             raise InputError("Rollouts are running. Call restore before the first submit or take.")
-        checkpoint = await in_thread(checkpoints.load_whole, directory)
-        if checkpoints.JOURNAL not in checkpoint.own_files:
-            raise InvalidStateError(f"{directory} holds servers but no journal. Use `gym checkpoint restore` for it.")
-        await self._checkpointer.check_same_servers(checkpoint)
-        if not keep_journal:
-            await self._loader.go_back_to(directory / checkpoints.JOURNAL)
-            self.run_id = self._scheduler.run_id
-            await self._checkpointer.pauses.begin(self.version, paused=self.is_paused)
-        return await self._checkpointer.restore(directory, checkpoint, self._groups.waiting, timeout)
+        async with self._checkpointer.reading(place_of(given, timeout)) as (directory, checkpoint):
+            if not keep_journal:
+                await self._loader.go_back_to(directory / checkpoints.JOURNAL)
+                self.run_id = self._scheduler.run_id
+                await self._checkpointer.pauses.begin(self.version, paused=self.is_paused)
+            return await self._checkpointer.restore(directory, checkpoint, self._groups.waiting, timeout)
 
     async def _wait_until(self, condition: Callable[[], object]) -> None:
         self._check_usable()

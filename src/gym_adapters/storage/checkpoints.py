@@ -67,7 +67,7 @@ def findings_in(directory: Path, checkpoint: Checkpoint) -> Findings:
     return findings
 
 
-def load_whole(directory: Path) -> Checkpoint:
+def load_whole(directory: Path, shown_as: str | None = None) -> Checkpoint:
     """The checkpoint, unless it is mixed or incomplete. Single bad records are left to the restore."""
     _check_is_directory(directory)
     try:
@@ -75,7 +75,7 @@ def load_whole(directory: Path) -> Checkpoint:
         if faults := findings_in(directory, checkpoint).faults:
             raise InvalidStateError(faults[0])
     except InvalidStateError as error:
-        raise InvalidStateError(f"{directory}: {error}") from None
+        raise InvalidStateError(f"{shown_as or directory}: {error}") from None
     return checkpoint
 
 
@@ -83,26 +83,40 @@ def check_unused(directory: Path) -> None:
     if directory.exists() and not directory.is_dir():
         raise InvalidStateError(f"{directory} is a file. Name a new directory.")
     if (directory / ROOT_MANIFEST).exists() or any(directory.glob(f"gym/*/*/{MANIFEST}")):
-        raise InvalidStateError(f"{directory} already holds a checkpoint, or part of one. Name a new directory.")
+        raise already_used(directory)
+
+
+def already_used(place: object) -> InvalidStateError:
+    return InvalidStateError(f"{place} already holds a checkpoint, or part of one. Name a new directory.")
 
 
 def publish(directory: Path, checkpoint: Checkpoint) -> None:
     write_durably(directory / ROOT_MANIFEST, [checkpoint.to_bytes()])
 
 
+def files_of(directory: Path) -> list[Path]:
+    """All that we may have written there, root manifest first."""
+    ours = [directory / name for name in (ROOT_MANIFEST, JOURNAL, f".{JOURNAL}.draft", f".{JOURNAL}.draft-journal")]
+    for folder in _participant_folders(directory):
+        ours += [file for pattern in _WRITTEN_BY_PARTICIPANTS for file in folder.glob(pattern)]
+    return ours
+
+
 def remove(directory: Path) -> None:
     """Delete what we wrote, root manifest first, and the folders that this leaves empty."""
     if directory.is_symlink():
         return
-    folders = [each for each in directory.glob("gym/*/*/") if each.resolve().is_relative_to(directory.resolve())]
-    ours = [directory / name for name in (ROOT_MANIFEST, JOURNAL, f".{JOURNAL}.draft", f".{JOURNAL}.draft-journal")]
-    ours += [file for folder in folders for pattern in _WRITTEN_BY_PARTICIPANTS for file in folder.glob(pattern)]
-    for file in ours:
+    folders = _participant_folders(directory)
+    for file in files_of(directory):
         with suppress(OSError):
             file.unlink()
     for folder in (*folders, *(folder.parent for folder in folders), directory / "gym", directory):
         with suppress(OSError):
             folder.rmdir()
+
+
+def _participant_folders(directory: Path) -> list[Path]:
+    return [each for each in directory.glob("gym/*/*/") if each.resolve().is_relative_to(directory.resolve())]
 
 
 def _check_is_directory(directory: Path) -> None:

@@ -7,6 +7,7 @@ file and copies it while commits go on in the write-ahead log. An older format i
 import hashlib
 import os
 import sqlite3
+import struct
 import tempfile
 import threading
 import zlib
@@ -14,17 +15,20 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from itertools import chain
 from pathlib import Path
+from typing import BinaryIO
 
 from gym_adapters.storage import shared_parts
 from gym_adapters.storage.files import replacing, reporting, sync_folders_of
 from gym_adapters.storage.locks import locked
 from gym_adapters.storage.status import read_status
 from gym_core import StorageError
+from gym_core.checkpoint.files import damaged
 from gym_core.migrations import JOURNAL, RecordFormat
 from gym_core.parts import SHARED
 from gym_core.records import Batch, Put
 from gym_core.rollout import history
 
+_JOURNAL_ID = 0x67796D6A  # "gymj"
 _SCHEMA = """
 CREATE TABLE records (owner TEXT NOT NULL, slot TEXT NOT NULL, body BLOB NOT NULL, crc INTEGER NOT NULL,
                       PRIMARY KEY (owner, slot))
@@ -35,10 +39,13 @@ _PUT_IN_PLACE = """
 INSERT INTO records VALUES (?, ?, ?, ?)
 ON CONFLICT (owner, slot) DO UPDATE SET body = excluded.body, crc = excluded.crc
 """
+_PUT_AT = "INSERT INTO records (rowid, owner, slot, body, crc) VALUES (?, ?, ?, ?, ?)"
 # Each statement gives up the interpreter lock and must win it back, so rows go many to a statement.
 _ROWS_PER_STATEMENT = 200
 # Some thousand rows of a copy. One large sync at its end would hold up the journal's commits on the same disk.
 _INSTRUCTIONS_PER_SYNC = 10_000
+_DUMPED_VERSION = struct.Struct("<I")
+_DUMPED_RECORD = struct.Struct("<qIIII")  # Its rowid and checksum, and the sizes of its owner, slot and body.
 
 
 class DamagedJournalError(StorageError):
@@ -83,7 +90,7 @@ class JournalSnapshot:
 class Database:
     """Holds an exclusive lock from opening to closing. Without a path it lives in memory."""
 
-    _APPLICATION_ID = 0x67796D6A  # "gymj"
+    _APPLICATION_ID = _JOURNAL_ID
     _FORMAT = JOURNAL
     _WHAT = "journal"
     _BUSY_SECONDS = 0.5
@@ -134,8 +141,9 @@ class Database:
             version = _checked_version(source, JOURNAL, copy)
             self._sqlite.execute("BEGIN")
             self._sqlite.execute("DELETE FROM records")
-            rows = source.execute("SELECT owner, slot, body, crc FROM records ORDER BY rowid")
-            self._sqlite.executemany("INSERT INTO records VALUES (?, ?, ?, ?)", rows)
+            # With their rowids, so that the next checkpoint in a bucket finds its records unchanged.
+            rows = source.execute("SELECT rowid, owner, slot, body, crc FROM records ORDER BY rowid")
+            self._sqlite.executemany(_PUT_AT, rows)
             self._upgrade_from(version)
             self._may_have_shared_parts = shared_parts.any_in(self._sqlite)
 
@@ -327,6 +335,41 @@ def damage_in(copy: Path) -> str | None:
     except sqlite3.Error as error:
         return str(error)
     return None
+
+
+def dump(copy: Path) -> Iterator[tuple[str | None, bytes]]:
+    """A checkpoint's journal without its pages: the version, and then each record, with its owner."""
+    try:
+        with closing(_open_copy(copy)) as source:
+            yield None, _DUMPED_VERSION.pack(_checked_version(source, JOURNAL, copy))
+            rows = source.execute("SELECT rowid, owner, slot, body, crc FROM records ORDER BY owner, rowid")
+            for rowid, owner, slot, body, crc in rows:
+                fields = (owner.encode(), slot.encode(), body)
+                yield owner, b"".join([_DUMPED_RECORD.pack(rowid, crc, *map(len, fields)), *fields])
+    except sqlite3.Error as error:
+        raise DamagedJournalError(f"{copy} cannot be read: {error}. Use another checkpoint.") from None
+
+
+def build_from_dump(dumped: BinaryIO, copy: Path) -> None:
+    """A temporary copy, which is not synced."""
+
+    def rows() -> Iterator[tuple[int, str, str, bytes, int]]:
+        while header := dumped.read(_DUMPED_RECORD.size):
+            rowid, crc, *sizes = _DUMPED_RECORD.unpack(header)
+            owner, slot, body = map(dumped.read, sizes)
+            yield rowid, owner.decode(), slot.decode(), body, crc
+
+    try:
+        [version] = _DUMPED_VERSION.unpack(dumped.read(_DUMPED_VERSION.size))
+        with closing(sqlite3.connect(_uri(copy), uri=True)) as target, target:
+            target.executescript(f"PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; {_SCHEMA}")
+            target.execute(f"PRAGMA application_id = {_JOURNAL_ID}")
+            target.execute(f"PRAGMA user_version = {version}")
+            target.executemany(_PUT_AT, rows())
+    except (struct.error, UnicodeDecodeError, sqlite3.IntegrityError):
+        raise damaged(f"{copy.name} holds something other than records") from None
+    except sqlite3.Error as error:
+        raise StorageError(f"Cannot write {copy}: {error}. Check that the disk is not full, and try again.") from None
 
 
 def _uri(path: Path) -> str:

@@ -57,6 +57,10 @@ class Store:
         self._copying = anyio.Lock(fast_acquire=True)
 
     @property
+    def path(self) -> Path | None:
+        return self._database.path
+
+    @property
     def is_durable(self) -> bool:
         return self._database.path is not None
 
