@@ -43,12 +43,12 @@ class Host:
         self._holder = subprocess.Popen(["unshare", "--net", "cat"], stdin=subprocess.PIPE)
         stack.callback(self._close)
         self.pid = self._holder.pid
-        wait_for(lambda: self.name != os.readlink("/proc/self/ns/net"))
+        wait_for(lambda: self.name != str(Path("/proc/self/ns/net").readlink()))
         self.ip("link set lo up")
 
     @property
     def name(self):
-        return os.readlink(f"/proc/{self.pid}/ns/net")
+        return str(Path(f"/proc/{self.pid}/ns/net").readlink())
 
     def start(self, *command):
         inside = ["nsenter", f"--net=/proc/{self.pid}/ns/net", *map(str, command)]

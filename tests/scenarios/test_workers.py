@@ -69,6 +69,14 @@ def test_results_do_not_depend_on_the_workers(unbroken, options):
     assert len(closed) == options["workers"] and all(map(has_ended, closed))
 
 
+def test_what_a_script_has_set_on_an_imported_class_reaches_the_workers(unbroken, monkeypatch):
+    monkeypatch.setattr(Game, "bonus", 1000)
+    with opened(workers=1) as rollouts:
+        submit(rollouts)
+        gains = [result["reward"] - unbroken[name][1]["reward"] for name, (_, result, _) in results(rollouts).items()]
+    assert gains == [1000] * COUNT
+
+
 def test_a_dead_worker_s_rollouts_go_on_from_their_last_step(unbroken):
     Path("hold-move-1").touch()
     with opened(workers=2, max_attempts=1) as rollouts:

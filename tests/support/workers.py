@@ -28,6 +28,7 @@ class Score(BaseModel):
 class Game(Resources):
     checkpoint_mode = "exported"
     state: Score
+    bonus = 0
 
     async def respond(self, message):
         log("move", self.state.moves, os.getpid())
@@ -39,7 +40,7 @@ class Game(Resources):
         return f"{self.state.points}", self.state.moves == len(REPLIES)
 
     async def verify(self, response):
-        return self.state.points
+        return self.state.points + self.bonus
 
     async def close(self):
         if self.task.get("kills_in") == "close":

@@ -1,15 +1,19 @@
 """Sending users' classes and engines to a process that has not imported them."""
 
 import io
+import marshal
 import pickle
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from gym_adapters.user_code import load_module, loaded_files, source_digest
 from gym_core import SetupError
+
+_PLAIN = (type(None), bool, int, float, str, bytes, Path, list, tuple, dict, set, frozenset)
 
 
 class _File(NamedTuple):
@@ -26,11 +30,15 @@ def portable(build: Callable[[], Any]) -> Callable[[], Any]:
         def reducer_override(self, value: Any) -> Any:
             if type(value).__name__ == "Parameter" and type(value).__module__.startswith("torch."):
                 raise pickle.PicklingError("it holds a model, and a copy would not follow its weights")
+            if isinstance(value, type) and hasattr(value, "checkpoint_mode"):  # An environment or an agent.
+                classes.update(dict.fromkeys(value.__mro__[:-1]))
             return super().reducer_override(value)
 
-    packed = io.BytesIO()
+    classes: dict[type, None] = {}
+    pickler = Pickler(packed := io.BytesIO())
     try:
-        Pickler(packed).dump(build)
+        pickler.dump(build)
+        pickler.dump([(each, _plain_attributes(each)) for each in classes])
     except Exception as error:  # Any object's own pickling code may raise anything.
         raise SetupError(
             f"The environment, the agent or an engine cannot be copied to another process: {error}. "
@@ -38,6 +46,17 @@ def portable(build: Callable[[], Any]) -> Callable[[], Any]:
         ) from None
     files = [_File(path, root, source_digest(path, root)) for path, root in loaded_files.items()]
     return partial(_built, sys.path, files, packed.getvalue())
+
+
+def _plain_attributes(of_class: type) -> dict[str, Any]:
+    """A class is imported anew over there, which would lose what a script has set on it, as in `Game.level = 3`."""
+    found = {}
+    for name, value in vars(of_class).items():
+        with suppress(ValueError):
+            if not name.startswith("__") and isinstance(value, _PLAIN):
+                marshal.dumps(str(value) if isinstance(value, Path) else value)  # It takes only plain data.
+                found[name] = value
+    return found
 
 
 def _built(import_path: list[str], files: list[_File], packed: bytes) -> Any:
@@ -48,7 +67,13 @@ def _built(import_path: list[str], files: list[_File], packed: bytes) -> Any:
                 raise SetupError(f"A worker has other code in {path} than this run began with. Put the same back.")
             load_module(path, root)
     try:
-        return pickle.loads(packed)()
+        unpickler = pickle.Unpickler(io.BytesIO(packed))
+        build = unpickler.load()
+        for each, attributes in unpickler.load():
+            for name, value in attributes.items():
+                if name not in vars(each) or vars(each)[name] != value:
+                    setattr(each, name, value)
+        return build()
     except (ImportError, AttributeError) as error:
         raise SetupError(
             f"A worker cannot load the environment: {error}. Put it in a module that it can import."
