@@ -1,7 +1,6 @@
 """State that was lost, or that a signal may have falsified, is never scored."""
 
 import asyncio
-import os
 import signal
 import subprocess
 import sys
@@ -19,6 +18,7 @@ from pydantic import BaseModel, ConfigDict
 
 from gym_adapters import Resources, ResourcesServer, Rollouts, tool
 from gym_adapters.engines import ScriptedEngine
+from gym_adapters.environments.driver import wait_for_signal
 from gym_adapters.environments.local import LocalEnvironment, LocalSession
 from gym_core import EngineError
 from gym_core.rollout.outcome import StepFailed
@@ -289,7 +289,16 @@ async def test_a_restart_behind_a_proxy_is_recovered_at_no_cost(status):
 
 
 @pytest.fixture
-def survivable_sigterm():
+def late_sigterm(monkeypatch):
+    """This process survives one SIGTERM, which comes only when a step has ended and is waiting for one."""
+
+    async def wait_and_be_signalled(seconds, signals_at_start):
+        if seconds and unsent:
+            asyncio.get_running_loop().call_soon(signal.raise_signal, unsent.pop())
+        await wait_for_signal(seconds, signals_at_start)
+
+    unsent = [signal.SIGTERM]
+    monkeypatch.setattr("gym_adapters.environments.driver.wait_for_signal", wait_and_be_signalled)
     earlier = signal.signal(signal.SIGTERM, lambda *_: None)
     yield
     signal.signal(signal.SIGTERM, earlier)
@@ -301,21 +310,18 @@ def graded_by_a_child(first_command):
 
     class Graded(Resources):
         def verify(self, response):
-            code = subprocess.run(["sh", "-c", commands.pop()]).returncode
-            if code:
-                threading.Timer(0.05, os.kill, [os.getpid(), signal.SIGTERM]).start()
-            return float(code == 0)
+            return float(subprocess.run(["sh", "-c", commands.pop()]).returncode == 0)
 
     return Graded
 
 
 @pytest.mark.parametrize("command", ["kill -TERM $$", "exit 143"])
-async def test_a_signal_just_after_a_childs_death_runs_the_step_again(survivable_sigterm, command):
+async def test_a_signal_just_after_a_childs_death_runs_the_step_again(late_sigterm, command):
     assert (await run_one(graded_by_a_child(command), in_turn("Done."), max_attempts=1)).reward == 1
 
 
 @pytest.mark.parametrize("form", ["line", "list", "script"])
-async def test_a_signal_that_a_pipeline_hides_runs_the_tool_again(survivable_sigterm, tmp_path, form):
+async def test_a_signal_that_a_pipeline_hides_runs_the_tool_again(late_sigterm, tmp_path, form):
     lines = ["echo whole | cat", "sh -c 'kill -TERM $$; echo whole' | cat"]
 
     class Piping(Resources):
@@ -323,10 +329,7 @@ async def test_a_signal_that_a_pipeline_hides_runs_the_tool_again(survivable_sig
         def look(self) -> str:
             (tmp_path / "look").write_text(line := lines.pop())
             command = {"line": line, "list": ["bash", "-c", line], "script": ["sh", tmp_path / "look"]}[form]
-            output = subprocess.run(command, shell=form == "line", capture_output=True, text=True, check=True).stdout
-            if not output:
-                threading.Timer(0.05, os.kill, [os.getpid(), signal.SIGTERM]).start()
-            return output
+            return subprocess.run(command, shell=form == "line", capture_output=True, text=True, check=True).stdout
 
         def verify(self, response):
             return 1
@@ -335,7 +338,7 @@ async def test_a_signal_that_a_pipeline_hides_runs_the_tool_again(survivable_sig
     assert outcome.response.output[1]["output"] == "whole\n"
 
 
-def test_a_signal_is_noticed_under_with_and_the_handlers_stay_the_trainers(survivable_sigterm):
+def test_a_signal_is_noticed_under_with_and_the_handlers_stay_the_trainers(late_sigterm):
     handler = signal.getsignal(signal.SIGTERM)
     with Rollouts(graded_by_a_child("kill -TERM $$"), ScriptedEngine(in_turn("Done.")), journal=None) as rollouts:
         rollouts.submit(row())

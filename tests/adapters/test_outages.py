@@ -1,5 +1,6 @@
 """An outage delays tasks, and costs neither a task nor an attempt."""
 
+import itertools
 import threading
 
 import anyio
@@ -10,6 +11,7 @@ from gym_adapters.engines import OpenAIEngine, ScriptedEngine
 from gym_core import OutageError, SetupError, UnavailableError
 from support.chat_server import completion
 from support.clock import LIMIT
+from support.command import wait_for
 from support.harness import in_turn, row, run_one
 from support.http_server import JsonServer
 from support.world import tool_call
@@ -78,7 +80,7 @@ async def test_no_deadline_runs_while_a_judge_is_away(clock):
             raise UnavailableError("It is loading.", retry_after=2 * LIMIT)
         return "YES"
 
-    calls, options = [], {"judges": {"grader": ScriptedEngine(judge)}, "step_timeout": 2, "max_attempts": 1}
+    calls, options = [], {"judges": {"grader": ScriptedEngine(judge)}, "step_timeout": LIMIT, "max_attempts": 1}
     async with Rollouts(Judged, ScriptedEngine(in_turn("4")), journal=None, **options) as rollouts:
         await rollouts.submit(row(), timeout=LIMIT)
         await until(lambda: rollouts.progress.waiting_for)
@@ -91,7 +93,13 @@ async def test_a_long_outage_stops_the_run_with_its_queue_intact(chat_server, tm
         engine = OpenAIEngine(chat_server.url)
         return Rollouts(Looking, engine, journal=tmp_path / "journal", concurrency=2, outage_timeout=0.5)
 
-    chat_server.reply = lambda body: (503, {"error": "Loading."}) if chat_server.requests[2:] else two_turns(body)
+    def reply(body):
+        if next(calls) < 2:
+            return two_turns(body)
+        wait_for(lambda: rollouts.progress.new_turns == 2)  # The outage begins once both are saved.
+        return 503, {"error": "Loading."}
+
+    calls, chat_server.reply = itertools.count(), reply
     async with opened() as rollouts:
         await rollouts.submit(row(), size=5)
         with pytest.raises(OutageError, match=r"Waited 0.5 s for the model: .* answered 503.*--outage-timeout"):

@@ -6,7 +6,7 @@ import textwrap
 
 import pytest
 
-from support.command import has_ended, read_jsonl, wait_for, write_jsonl
+from support.command import PATIENT, has_ended, read_jsonl, wait_for, write_jsonl
 from support.harness import row
 
 HEAD = """
@@ -58,7 +58,7 @@ def test_stopping_a_run_again_and_again_in_one_step_fails_nothing(gym):
     """
     run = command(gym, verify, [row()])
     for _ in range(6):
-        process = gym.start(*run)
+        process = gym.start(*run, script=PATIENT)
         wait_for((gym.folder / "verifying").exists)
         (gym.folder / "verifying").unlink()
         process.terminate()
@@ -94,7 +94,8 @@ def test_the_journal_outlives_hung_threads_that_leave_no_room_for_more(gym):
     def verify(self, response):
         threading.Event().wait()
     """
-    run = command(gym, verify, [row()] * 24, "--concurrency", 12, "--step-timeout", 2, "--max-attempts", 1)
+    # The run stops in its second dozen. The other rows are for a machine so slow that earlier steps time out too.
+    run = command(gym, verify, [row()] * 1200, "--concurrency", 12, "--step-timeout", 2, "--max-attempts", 1)
     assert "stuck in code that has timed out" in gym(*run, status=1).stderr
     assert read_jsonl(gym.folder / "out_failures.jsonl")
 

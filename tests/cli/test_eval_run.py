@@ -9,7 +9,7 @@ import pytest
 
 from support.cases import thorough
 from support.chat_server import completion
-from support.command import WORLD, free_port, read_jsonl, write_jsonl
+from support.command import PATIENT, WORLD, free_port, read_jsonl, wait_for, write_jsonl
 from support.harness import row
 
 
@@ -60,7 +60,7 @@ def test_progress_is_a_bar_on_a_terminal_and_lines_otherwise(gym, run):
 def test_finished_run_repeats_nothing_and_can_grow(gym, run):
     gym(*run, "--limit", 2)
     first, calls = gym.rows(), len(gym.logged("model"))
-    gym(*run, "--limit", 2, "--resume", "--concurrency", 1, "--step-timeout", 5)
+    gym(*run, "--limit", 2, "--resume", "--concurrency", 1, "--step-timeout", 500)
     assert (gym.rows(), len(gym.logged("model"))) == (first, calls)
 
     assert gym.json(*run, "--num-repeats", 2)["recovery"]["rollouts_kept"] == 2
@@ -133,7 +133,11 @@ def test_failure_is_typed_left_out_of_the_mean_and_rescored_with_no_model_call(g
 
 def test_hung_verifier_fails_and_does_not_hold_the_process(gym, run):
     (gym.folder / "hold-verify").touch()
-    assert gym.json(*run, "--step-timeout", 4, status=1)["failures_by_kind"] == {"environment_timeout": 3}
+    process = gym.start(*run, "--step-timeout", 3600, "--json", script=PATIENT)
+    for attempt in (1, 2):
+        wait_for(lambda attempt=attempt: len(gym.logged("verify")) == 3 * attempt)
+        gym.skip(3601)
+    assert json.loads(gym.finish(process, 1).stdout)["failures_by_kind"] == {"environment_timeout": 3}
 
 
 @pytest.mark.parametrize("damage", [lambda old: old[:-40], lambda old: b"\0junk\n" + old, lambda old: b""])

@@ -6,7 +6,7 @@ import pytest
 
 from gym_adapters import ProcessExecutor, Resources, Rollouts
 from gym_adapters.engines import ScriptedEngine
-from support.command import WORLD, has_ended, wait_for, write_jsonl
+from support.command import PATIENT, WORLD, has_ended, wait_for, write_jsonl
 from support.harness import row
 
 ENVIRONMENT = """
@@ -47,7 +47,11 @@ def all_have_ended(gym):
 def test_each_hostile_verifier_costs_its_own_rollout(gym):
     command = lay_out(gym, ["spin", "crash", "hoard", *["score"] * 7])
     assert "Raise the limit" in gym(*command, "--isolate-memory", 20, env=ENV, status=1).stderr
-    ran = gym(*command, "--isolate-memory", 400, "--step-timeout", 5, "--max-attempts", 1, env=ENV, status=1)
+    limits = ["--isolate-memory", 400, "--step-timeout", 3600, "--max-attempts", 1]
+    process = gym.start(*command, *limits, env=ENV, script=PATIENT)
+    wait_for(lambda: (len(gym.rows()), len(gym.rows("out_failures.jsonl")), len(gym.logged("pid"))) == (7, 2, 11))
+    gym.skip(3601)  # Only the one that spins is left.
+    ran = gym.finish(process, 1)
     assert "Segmentation fault" in ran.stderr and "in verify" in ran.stderr
     failures = gym.rows("out_failures.jsonl")
     assert [row["failure_kind"] for row in failures] == ["environment_timeout", "session_lost", "environment_error"]

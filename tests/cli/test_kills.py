@@ -14,7 +14,7 @@ import pytest
 from support import world
 from support.cases import thorough
 from support.chat_server import completion
-from support.command import WORLD, wait_for, write_jsonl
+from support.command import PATIENT, WORLD, wait_for, write_jsonl
 from support.forks import FRESH
 from support.harness import row
 
@@ -136,7 +136,7 @@ def scripted(gym, environment="Walk"):
 def test_signal_stops_a_stuck_run_with_everything_saved(gym, number, stuck_in):
     hold = gym.folder / f"hold-{stuck_in}-3"
     hold.touch()
-    process = gym.start(*scripted(gym), "--json")
+    process = gym.start(*scripted(gym), "--json", script=PATIENT)
     wait_for(lambda: [stuck_in, "task-0", 3] in gym.logged())
 
     process.send_signal(number)

@@ -3,12 +3,14 @@ import functools
 import io
 import json
 import sys
+import threading
 from types import SimpleNamespace
 
 import pytest
 import typer
 
 from gym_cli import app, output
+from support.command import wait_for
 
 get_command = functools.cache(typer.main.get_command)  # Building the commands costs more than most of them do.
 
@@ -31,3 +33,20 @@ def quick(tmp_path, monkeypatch):
 
     run.json = lambda *arguments, **options: json.loads(run(*arguments, "--json", **options).stdout)
     return run
+
+
+@pytest.fixture
+def hang(tmp_path, monkeypatch):
+    """An expression for a verifier. A `quick` command's --timeout passes once that has begun, and never by itself."""
+    mark = tmp_path / "hangs"
+
+    class Timer(threading.Timer):
+        def run(self):
+            wait_for(lambda: self.finished.is_set() or mark.exists())
+            if not self.finished.is_set():
+                hang.waited = self.interval
+                self.function()
+
+    monkeypatch.setattr(threading, "Timer", Timer)
+    hang = SimpleNamespace(code=f"(open({str(mark)!r}, 'w').close() or __import__('time').sleep(600))", waited=None)
+    return hang

@@ -105,9 +105,12 @@ def test_seeded_determinism(demo, source, status):
     ) == status
 
 
-def test_a_verifier_that_hangs_is_stopped(demo):
-    edit(APP, SCORING, "__import__('time').sleep(600)")
-    assert "took over 3 s" in demo("env", "test", "demo", "--timeout", 3, status=1).stderr
+@pytest.mark.parametrize("first", ["", "__import__('os').fork() * 0 + "], ids=["alone", "with_a_child"])
+def test_a_verifier_that_hangs_is_stopped(demo, hang, first):
+    edit(APP, SCORING, first + hang.code)
+    said = demo("env", "test", "demo", "--timeout", 3, status=1).stderr
+    assert "took over 3 s (--timeout), during the case 'right'" in said
+    assert hang.waited == 3
 
 
 @pytest.mark.anyio

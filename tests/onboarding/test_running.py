@@ -186,15 +186,14 @@ def test_a_driver_s_own_rollouts_outlast_allowed_changes(quick, gym):
         ),
         (CONFIG, "      model_server:", "      max_steps: 0\n      model_server:", "validate", "a whole number from 1"),
         (APP, "VERIFIER_FIXTURE =", "class Strict(Demo): ...\nVERIFIER_FIXTURE =", "test", "a run uses Strict"),
-        (APP, SCORING, "__import__('os').fork() * 0 + __import__('time').sleep(600)", "test", "took over 5 s"),
     ],
-    ids=range(4),
+    ids=range(3),
 )
 def test_what_cannot_run_as_written_does_not_pass(quick, file, old, new, command, said):
     quick("env", "init", "--benchmark", "demo")
     Path("benchmarks/alias").symlink_to("demo")
     edit(file, old, new)
-    assert said in quick("env", command, "demo", *["--timeout", 5] * (command == "test"), status=1).stderr
+    assert said in quick("env", command, "demo", status=1).stderr
 
 
 @pytest.mark.parametrize(

@@ -31,7 +31,8 @@ def test_straggler_goes_in_at_its_recovery_point_and_is_named(cluster, flow):
     wait_for(lambda: cluster.logged("tool", "slow") == [[1], [2]])
     cluster.run_until_held("quick", call=1)
 
-    saved = controller.checkpoint("c1", ["quick", "slow"], timeout=10)
+    # Steps are waited for during two thirds of the timeout. Of those 2 s are left, and all of the third for saving.
+    saved = controller.checkpoint("c1", ["quick", "slow"], timeout=180, spent=118)
     assert (saved.continued, saved.restarts) == (["quick", "slow"], [])
     assert [(each.key, each.instance, each.step) for each in saved.stragglers] == [
         ("slow", "agent", "The tool add"),
@@ -126,7 +127,7 @@ def test_one_checkpoint_restores_again_and_again_into_live_servers_and_fences_th
         )
         assert code_of(late) == "stale_attempt"
         with pytest.raises(StaleCheckpointError):
-            old_controller.retire([EpisodeId("a", 1)], now=time.time(), timeout=9).run(send)
+            old_controller.retire([EpisodeId("a", 1)], now=time.time(), timeout=60).run(send)
         cluster.release()
         assert reward_of(cluster.run("a-a1")) == 1
         controller.retire(["a-a7"])

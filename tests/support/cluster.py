@@ -270,11 +270,10 @@ class OurController:
         controller.discover().run(send)
         return controller
 
-    def checkpoint(self, checkpoint_id, keys, timeout=60):
+    def checkpoint(self, checkpoint_id, keys, timeout=60, spent=0):
         directory, episodes = self.cluster.folder / checkpoint_id, map(EpisodeId.from_capture_key, keys)
-        saved = (
-            self.attached().save(checkpoint_id, str(directory), episodes, now=time.time(), timeout=timeout).run(send)
-        )
+        controller, began = self.attached(), time.time() - spent
+        saved = controller.save(checkpoint_id, str(directory), episodes, now=began, timeout=timeout).run(send)
         (directory / "checkpoint.json").write_bytes(saved.to_bytes())
         return saved
 

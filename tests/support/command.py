@@ -1,6 +1,7 @@
 """Runs the real `gym` command in a folder."""
 
 import json
+import math
 import os
 import random
 import re
@@ -15,6 +16,7 @@ from pathlib import Path
 from support import forks
 
 WORLD = Path(__file__).with_name("world.py")
+PATIENT = Path(__file__).with_name("patient.py")
 TOKEN, CAPTURE_TOKEN = "control-secret", "capture-secret"
 TOKENS = {"GYM_CONTROL_TOKEN": TOKEN, "NEMO_GYM_TOKEN_CAPTURE_CONTROL_TOKEN": CAPTURE_TOKEN}
 
@@ -106,6 +108,11 @@ class Gym:
         assert process.returncode == status, out + err
         assert "Traceback" not in err, err
         return subprocess.CompletedProcess(process.args, status, out, err)
+
+    def skip(self, seconds):
+        """Puts forward the clock of the commands that were started with `script=PATIENT`."""
+        with (self.folder / "skips").open("ab") as skips:
+            skips.write(bytes(math.ceil(seconds)))
 
     def json(self, *arguments, **options):
         return json.loads(self(*arguments, "--json", **options).stdout)
