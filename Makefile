@@ -73,7 +73,7 @@ test-vllm test-sglang: test-%: $(MODELS)/.tests-ready $(ENGINES)/%-env/.ready
 
 coverage: $(DEV)/.ready $(BWRAP)
 	$(DEV)/bin/coverage erase
-	$(DEV)/bin/coverage run -m pytest -q $(PARALLEL)
+	$(DEV)/bin/coverage run -m pytest -q $(PARALLEL) -m "not thorough"
 	$(DEV)/bin/coverage combine -q
 	$(DEV)/bin/coverage report
 	$(DEV)/bin/coverage report --include "*/gym_core/*" --format total --fail-under 98

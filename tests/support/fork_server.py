@@ -72,6 +72,12 @@ def build_commands():
             getattr(parameter, "get_runtime_param", bool)()  # Older versions of Typer build nothing late.
 
 
+def save_coverage():
+    """Or each fork would write the lines of the imports again."""
+    if "coverage" in sys.modules and (measuring := sys.modules["coverage"].Coverage.current()):
+        measuring.save()
+
+
 def serve(listener, folder):
     """Returns only in a fork, with the connection that asked for it."""
     woken, waker = socket.socketpair()
@@ -192,6 +198,7 @@ def main():
         import_package(name)
     build_models(pydantic.BaseModel)
     build_commands()
+    save_coverage()
     generators = [each for each in gc.get_objects() if type(each) is random.Random]
     gc.freeze()  # A collection in a fork would copy every page that it looks at.
     gc.enable()
