@@ -83,7 +83,7 @@ soak: $(DEV)/.ready
 
 # Each prints its ratios, and fails if it misses a target. The others still run.
 bench:
-	$(MAKE) -k -j1 $(addprefix bench-,served in-process training-path capture catalog sandbox buckets forks fences carry_over size)
+	$(MAKE) -k -j1 $(addprefix bench-,served in-process training-path workers capture catalog sandbox buckets forks fences carry_over size)
 
 bench-served: $(MODELS)/.peers-ready
 	PYTHONPATH=tests scripts/offline $(DEV)/bin/python bench/served.py
@@ -91,11 +91,11 @@ bench-served: $(MODELS)/.peers-ready
 bench-in-process: $(PEERS)/durable/.ready
 	scripts/offline $(DEV)/bin/python bench/in_process.py --peer $(PEERS)/durable/bin/python
 
-bench-training-path: $(MODELS)/.peers-ready
+bench-training-path bench-workers: bench-%: $(MODELS)/.peers-ready
 	$(PYTHON) -m venv $(PEERS)/tokens
 	$(PEERS)/tokens/bin/pip install -q -c requirements/dev.txt -c requirements/models.txt -e ".[fast,tokens]" aiohttp
 	$(PEERS)/tokens/bin/hf download HuggingFaceTB/SmolLM2-135M-Instruct --include "*.json" --quiet
-	PYTHONPATH=tests scripts/offline $(PEERS)/tokens/bin/python bench/training_path.py
+	PYTHONPATH=tests scripts/offline $(PEERS)/tokens/bin/python bench/$(subst -,_,$*).py
 
 bench-capture: $(MODELS)/.peers-ready
 	scripts/offline $(DEV)/bin/python bench/capture.py --peer $(PEERS)/nemo-gym/bin/python

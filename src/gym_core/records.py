@@ -17,6 +17,10 @@ class Put:
     slot: str
     body: bytes
 
+    def __reduce__(self) -> tuple[type["Put"], tuple[str, str, bytes]]:
+        """Workers send several for each step, and the owner loads this form in half the time."""
+        return Put, (self.owner, self.slot, self.body)
+
 
 @frozen
 class Delete:

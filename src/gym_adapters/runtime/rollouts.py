@@ -51,7 +51,7 @@ from gym_core.rollout import extras, journal
 from gym_core.rollout.forks import Fork
 from gym_core.rollout.groups import Groups
 from gym_core.rollout.journal import RetryFailed
-from gym_core.rollout.outcome import used_calls
+from gym_core.rollout.outcome import may_have_branched, used_calls
 from gym_core.rollout.task import Task, checked_settings
 from gym_core.rollout.weights import OnStale, Weights
 from gym_core.seeing.pace import Pace
@@ -434,7 +434,7 @@ class Rollouts:
         return not getattr(self._environments[environment], "has_state_hooks", False)
 
     def _report(self, outcome: Outcome) -> None:
-        if self._branch_warning:
+        if self._branch_warning and may_have_branched(outcome):
             self._branch_warning.give_if_due(outcome.rollout_id, used_calls(outcome))
         if self._on_outcome:
             self._on_outcome(outcome)

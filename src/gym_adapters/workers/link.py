@@ -78,6 +78,8 @@ class Link:
         self._sharing: dict[int, list[int]] = {}
         """The calls that wait for one and the same thing, such as a commit, by its `id`."""
         self._outgoing: list[bytes] = []
+        self._done: list[int] = []
+        """Calls that have returned nothing. One message answers them all, after the batch's others."""
         self._released: deque[int] = deque()  # Filled by the garbage collector, on any thread.
         self._queued = Signal()
 
@@ -120,13 +122,19 @@ class Link:
         if kind == "call":
             self._begin(number, *rest)
         elif kind == "reply":
-            pending = self._pending.pop(number)
-            pending.outcome = self._received(rest[0])
-            pending.done.set()
+            self._settle(number, self._received(rest[0]))
+        elif kind == "done":
+            for each in (number, *rest):
+                self._settle(each, None)
         elif kind == "release":
             del self._shared[number]
         elif number in self._running:
             self._running[number].cancel()
+
+    def _settle(self, number: int, outcome: Any) -> None:
+        pending = self._pending.pop(number)
+        pending.outcome = outcome
+        pending.done.set()
 
     def _begin(self, number: int, handle: int, method: str, args: list[Any]) -> None:
         try:
@@ -134,7 +142,7 @@ class Link:
         except Exception as error:
             outcome = error
         if outcome is None or outcome is DONE:
-            self._send("reply", number, None)
+            self._reply(number, None)
         elif id(outcome) in self._sharing:
             self._sharing[id(outcome)].append(number)
         elif inspect.isawaitable(outcome):
@@ -158,6 +166,10 @@ class Link:
             self._reply(number, outcome)
 
     def _reply(self, number: int, outcome: Any) -> None:
+        if outcome is None:
+            self._done.append(number)
+            self._queued.notify()
+            return
         if isinstance(outcome, Exception) and not type(outcome).__module__.startswith(("gym_", "builtins")):
             outcome = RuntimeError(f"{type(outcome).__name__}: {outcome}")  # Its class may not load over there.
         self._send("reply", number, self._to_send(outcome))
@@ -170,7 +182,10 @@ class Link:
 
     async def _write_queued(self) -> None:
         while True:
-            await self._queued.until(lambda: self._outgoing)
+            await self._queued.until(lambda: self._outgoing or self._done)
+            if self._done:
+                self._send("done", *self._done)
+                self._done = []
             while self._released:
                 self.proxies -= 1
                 self._send("release", self._released.popleft())

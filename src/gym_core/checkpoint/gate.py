@@ -112,10 +112,13 @@ class Gate:
         return self._phases.admits and not self.is_restoring
 
     def check(self, caller: Caller) -> None:
-        if caller.epoch is not None and caller.epoch < self.epoch:
+        self._check_attempt(caller.episode, caller.epoch)
+
+    def _check_attempt(self, episode: EpisodeId | None, epoch: int | None) -> None:
+        if epoch is not None and epoch < self.epoch:
             raise StaleAttemptError(f"{self.instance} was restored since this work began. Stop the old run.")
-        if caller.episode:
-            self.marks.check(caller.episode)
+        if episode:
+            self.marks.check(episode)
 
     def admits(self, request: Request, caller: Caller) -> bool:
         """True to go ahead, False to ask again after the resume. A refusal is raised."""
@@ -204,7 +207,7 @@ class Gate:
 
     def may_go_on(self, entry: Entry) -> bool:
         """Whether a loop at a boundary may take its next step, or deliver its result. If not, it is parked."""
-        self.check(Caller(entry.episode, entry.epoch))
+        self._check_attempt(entry.episode, entry.epoch)
         return not self.holds_still(entry)
 
     def holds_still(self, entry: Entry) -> bool:

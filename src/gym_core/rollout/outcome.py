@@ -229,6 +229,11 @@ def used_calls(outcome: Outcome) -> Iterator[Call]:
     yield from (call for call in Call.unpack(outcome.packed_calls) if used is None or call.id in used)
 
 
+def may_have_branched(outcome: Outcome) -> bool:
+    """Without unpacking its calls: a header names the call that it `follows` only where a branch begins."""
+    return b'"follows":' in outcome.packed_calls
+
+
 def rollout_id_of(group_id: str, index: int) -> str:
     return f"{group_id}-{index}"
 
