@@ -9,7 +9,7 @@ from gym_adapters.environments.tools import ToolError, tool
 from gym_adapters.evaluation.eval_rollouts import Collector
 from gym_adapters.runtime.agent import Agent
 from gym_adapters.runtime.episode import Episode
-from gym_adapters.runtime.rollouts import Rollouts
+from gym_adapters.scheduling.rollouts import Rollouts
 
 __all__ = [
     "Agent",

@@ -12,8 +12,8 @@ import typer
 from gym_adapters import asgi
 from gym_adapters.control.saving import Saving
 from gym_adapters.engines import ScriptedEngine
-from gym_adapters.runtime.blocking import BlockingRollouts
-from gym_adapters.runtime.monitor import Progress
+from gym_adapters.scheduling.blocking import BlockingRollouts
+from gym_adapters.scheduling.monitor import Progress
 from gym_cli.app import app
 from gym_core.checkpoint.messages import CONTROL_PATH, ROUTES
 from gym_core.sandbox.commands import Completed

@@ -6,7 +6,7 @@ from typing import Any
 from attrs import define
 
 from gym_adapters.environments.local import LocalEnvironment
-from gym_adapters.runtime.rollouts import Rollouts
+from gym_adapters.scheduling.rollouts import Rollouts
 from gym_adapters.storage.places import Place
 from gym_adapters.tasks import background_tasks
 from gym_core import InputError, Outcome, RestoreResult

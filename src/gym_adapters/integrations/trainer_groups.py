@@ -15,7 +15,7 @@ from gym_adapters.integrations.client_engine import ClientEngine, ClientReply
 from gym_adapters.integrations.group_journals import GroupJournal, journals_in
 from gym_adapters.integrations.saved_weights import SavedWeights
 from gym_adapters.integrations.trainer_options import TrainerOptions
-from gym_adapters.runtime.rollouts import Rollouts
+from gym_adapters.scheduling.rollouts import Rollouts
 from gym_adapters.threads import in_thread
 from gym_core import Group, InputError, Outcome, RunChangedError, TrainingRow, strict_json
 from gym_core.identity import digest

@@ -10,8 +10,8 @@ from typing import Any, ClassVar, Literal
 from attrs import evolve
 
 from gym_adapters.engines import Chunk, Sampling, TokenEngine, TransformersEngine
-from gym_adapters.runtime.blocking import BlockingRollouts
-from gym_adapters.runtime.rollouts import Rollouts
+from gym_adapters.scheduling.blocking import BlockingRollouts
+from gym_adapters.scheduling.rollouts import Rollouts
 from gym_adapters.storage.files import reporting
 from gym_core import (
     FailureKind,

@@ -1,1 +1,1 @@
-"""Runs rollouts: the queue, the owner of the journal, the runner, and the programs that it runs."""
+"""Runs one rollout: the owner of the journal, the runner, and the programs that it runs."""

@@ -10,8 +10,8 @@ from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 
 from gym_adapters import signals
-from gym_adapters.runtime.monitor import Progress
-from gym_adapters.runtime.rollouts import Rollouts
+from gym_adapters.scheduling.monitor import Progress
+from gym_adapters.scheduling.rollouts import Rollouts
 from gym_core import Checkpoint, Group, GymError, InputError, Outcome
 from gym_core.seeing.pace import Pace
 

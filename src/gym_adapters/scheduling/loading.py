@@ -5,7 +5,7 @@ from pathlib import Path
 
 from attrs import define, field
 
-from gym_adapters.runtime.scheduler import Scheduler
+from gym_adapters.scheduling.scheduler import Scheduler
 from gym_adapters.storage.database import read_from_copy
 from gym_adapters.storage.scratch import DiskDict
 from gym_adapters.storage.store import Store

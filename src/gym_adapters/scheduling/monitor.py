@@ -8,8 +8,8 @@ from attrs import asdict, frozen
 
 from gym_adapters.control import telemetry
 from gym_adapters.runtime.owner import OwnRollouts
-from gym_adapters.runtime.run_shard import RunShard
-from gym_adapters.runtime.scheduler import Scheduler
+from gym_adapters.scheduling.run_shard import RunShard
+from gym_adapters.scheduling.scheduler import Scheduler
 from gym_core import wire_ids
 from gym_core.rollout.actions import MODEL_CALL
 from gym_core.seeing.pace import PLACES, Pace, Rate, place_of

@@ -22,8 +22,8 @@ from gym_adapters.environments.in_workers import Executor
 from gym_adapters.environments.parts import Target
 from gym_adapters.limits import check_positive
 from gym_adapters.runtime.owner import Permit
-from gym_adapters.runtime.run_shard import Report, RunShard, WorkerShard
 from gym_adapters.runtime.services import Settings, TurnCounts
+from gym_adapters.scheduling.run_shard import Report, RunShard, WorkerShard
 from gym_adapters.tasks import Signal
 from gym_adapters.workers.link import Link, Pending
 from gym_adapters.workers.packing import portable

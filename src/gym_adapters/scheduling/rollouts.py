@@ -22,13 +22,13 @@ from gym_adapters.environments.resources import Resources
 from gym_adapters.limits import check_positive
 from gym_adapters.runtime.agent import Agent, StockAgent, checked_agent, unmet_needs
 from gym_adapters.runtime.checkpointer import Checkpointer
-from gym_adapters.runtime.loading import Loader, load_fork, load_group, wait_for_group
-from gym_adapters.runtime.monitor import Monitor, Progress
 from gym_adapters.runtime.owner import OwnRollouts
-from gym_adapters.runtime.run_shard import RunShard
-from gym_adapters.runtime.scheduler import Scheduler
 from gym_adapters.runtime.services import CATCH_UP_SECONDS, Settings
-from gym_adapters.runtime.worker_shards import WorkerShards
+from gym_adapters.scheduling.loading import Loader, load_fork, load_group, wait_for_group
+from gym_adapters.scheduling.monitor import Monitor, Progress
+from gym_adapters.scheduling.run_shard import RunShard
+from gym_adapters.scheduling.scheduler import Scheduler
+from gym_adapters.scheduling.worker_shards import WorkerShards
 from gym_adapters.storage import checkpoints
 from gym_adapters.storage.places import place_of
 from gym_adapters.storage.store import PendingWrite, Store
@@ -58,7 +58,7 @@ from gym_core.seeing.pace import Pace
 from gym_core.strict_json import JsonObject
 
 if TYPE_CHECKING:
-    from gym_adapters.runtime.blocking import BlockingRollouts
+    from gym_adapters.scheduling.blocking import BlockingRollouts
 
 
 class Rollouts:
@@ -179,7 +179,7 @@ class Rollouts:
         return await self._context.__aexit__(kind, error, traceback)
 
     def __enter__(self) -> "BlockingRollouts":
-        from gym_adapters.runtime.blocking import blocking
+        from gym_adapters.scheduling.blocking import blocking
 
         self._blocking = blocking(self)
         return self._blocking.__enter__()

@@ -12,7 +12,7 @@ from gym_adapters.environments.watch import WatchedServer
 from gym_adapters.runtime.checkpointer import Checkpointer
 from gym_adapters.runtime.owner import IssuedPermit, Owner
 from gym_adapters.runtime.remote_run import RemotePermit
-from gym_adapters.runtime.run_shard import RunShard
+from gym_adapters.scheduling.run_shard import RunShard
 from gym_adapters.storage.store import Store
 from gym_adapters.tasks import Signal, is_stray_cancel
 from gym_core import GymError, Outcome, WorkerLostError, wire_ids
