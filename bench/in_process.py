@@ -1,7 +1,6 @@
 """`Rollouts` in this process: a durable turn beside LangGraph and DBOS, and a checkpoint beside its bare bytes."""
 
 import argparse
-import gc
 import hashlib
 import os
 import subprocess
@@ -97,7 +96,6 @@ def main(peer):
         ratio(f"CPU per durable turn, {turns} turns, LangGraph / ours", langgraph, ours, "ms", at_least=target)
         ratio(f"CPU per durable turn, {turns} turns, DBOS / ours", dbos, ours, "ms", at_least=target)
     compare_checkpoints(4096)
-    gc.set_threshold(500 * 40_960)  # As docs/performance.md advises at this concurrency.
     compare_checkpoints(40_960)
     return bool(missed)
 

@@ -1,6 +1,5 @@
 """`gym eval`: run and prepare, and the list of its commands."""
 
-import gc
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated, Literal
@@ -12,7 +11,6 @@ from gym_cli import fork, options, output, replay, seeing
 
 app = typer.Typer(help="Run rollouts, look at them, score them again, and prepare benchmarks.", rich_markup_mode=None)
 
-_OBJECTS_PER_ROLLOUT = 500
 _STOP_SECONDS = 1.3  # Leaves time to close the journal within the 2 s that a signal allows.
 
 
@@ -150,8 +148,6 @@ def run(
         raise typer.BadParameter("give --overwrite or --resume, not both")
     if not results.name:
         raise typer.BadParameter("--output must name a file")
-    # Else objects in flight set off collections that free nothing: a quarter of the CPU with 8,192 rollouts.
-    gc.set_threshold(max(gc.get_threshold()[0], min(concurrency, 2**16) * _OBJECTS_PER_ROLLOUT))
     if name is None and tasks is None and not forked and (rows is None or dataset):
         raise typer.BadParameter("this environment has no rows of its own; give --input ROWS.jsonl")
     judges = options.parsed_judges(judge)

@@ -11,6 +11,7 @@ from typing import Any
 from gym_adapters.environments.episode_server import EpisodeServer
 from gym_adapters.environments.notices import share_outages
 from gym_adapters.environments.parts import Target, judge_parts, open_parts
+from gym_adapters.garbage import paced_collections
 from gym_adapters.runtime.play import play
 from gym_adapters.runtime.remote_run import remote_run
 from gym_adapters.runtime.runner import Program, Runner
@@ -35,6 +36,7 @@ class Shard:
     async def opened(self) -> AsyncIterator[JsonObject]:
         """Yields, under "settings", all that must not change during a run."""
         async with AsyncExitStack() as stack:
+            stack.enter_context(paced_collections())
             if self._workers:
                 await stack.enter_async_context(self._workers.opened())
             settings = await self.open_parts(stack)
