@@ -255,7 +255,7 @@ def _plain(value: object) -> object:
     """Through NumPy, which a tokenizer brings, ids are written six times as fast as through a list."""
     if not (isinstance(value, Prompt) and (numpy := sys.modules.get("numpy"))):
         return strict_json.plain(value)
-    ids = numpy.frombuffer(value.packed(), numpy.uint32)
+    ids = numpy.frombuffer(value.to_array(), numpy.uint32)
     return orjson.Fragment(orjson.dumps(ids, option=orjson.OPT_SERIALIZE_NUMPY))
 
 

@@ -9,13 +9,12 @@ and the ledger finds a call's parent.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from itertools import islice
 from typing import Any, Self, overload
 
 from attrs import define
 
-from gym_core import chat, items, strict_json
+from gym_core import chat, items, sharing, strict_json
 from gym_core.errors import InputError
 from gym_core.identity import digest
 from gym_core.items import Item
@@ -23,15 +22,24 @@ from gym_core.strict_json import JsonObject
 
 Addition = str | Mapping[str, Any] | Iterable[Mapping[str, Any]]
 
+_RECENT_ITEMS = 6
 
-@define(eq=False, repr=False)
+
+@define(eq=False, repr=False, weakref_slot=False)
 class _Link:
     previous: "_Link | None"
-    item: Item
+    held: Item | sharing.Folded
     digest: str
     length: int
     messages: tuple[bool, tuple[JsonObject, ...]] | None = None
     """A cache for `shared_messages`: its `as_received`, and its result up to here. Only the latest link keeps one."""
+    is_old: bool = False
+    """Whether it and all before it have been folded, where they can be."""
+
+    @property
+    def item(self) -> Item:
+        held = self.held
+        return held if isinstance(held, dict) else sharing.unfolded(held)
 
 
 class Conversation(Sequence[Item]):
@@ -59,7 +67,7 @@ class Conversation(Sequence[Item]):
             text = b""
         added = self._added  # Read once: another thread may be adding to the same conversation.
         if not text or text != added[0]:
-            added = text, _extend(self._last, more, text)
+            added = text, _extend(self._last, more)
             self._added = added
         longer = Conversation.__new__(Conversation)
         longer._last = added[1]
@@ -100,6 +108,13 @@ class Conversation(Sequence[Item]):
         if self._last and messages[-1]["role"] != "assistant":  # Later items could still join such a one.
             self._last.messages = as_received, messages
         return messages
+
+    def fold_old_items(self) -> None:
+        """For a conversation that is held for long. Its older items then take less room, and longer to read."""
+        for link in islice(self._links(), _RECENT_ITEMS, None):
+            if link.is_old:
+                return
+            link.held, link.is_old = sharing.folded(link.item) or link.held, True
 
     def __len__(self) -> int:
         return self._last.length if self._last else 0
@@ -145,27 +160,21 @@ class Conversation(Sequence[Item]):
             link = link.previous
 
 
-def _extend(last: _Link | None, more: Addition, text: bytes = b"") -> _Link | None:
-    """`text` is a list's JSON, where that is at hand."""
+def _extend(last: _Link | None, more: Addition) -> _Link | None:
     if isinstance(more, str):
         more = items.user_message(more)
-    copies = None
-    if text:
-        with suppress(ValueError):
-            copies = strict_json.loads(text)
-    entries = [more] if isinstance(more, dict | Mapping) else more
-    for entry in copies or entries:
-        for item in _items_from(entry, is_copy=bool(copies)):
+    for entry in [more] if isinstance(more, dict | Mapping) else more:
+        for item in _items_from(entry):
             chained = digest(last.digest if last else "", items.meaning_of(item))
             last = _Link(last, item, chained, last.length + 1 if last else 1)
     return last
 
 
-def _items_from(entry: Mapping[str, Any], *, is_copy: bool) -> list[Item]:
+def _items_from(entry: Mapping[str, Any]) -> list[Item]:
     if isinstance(entry, dict | Mapping) and entry.get("object") == "response":
         raise InputError("A response is not a conversation item. Add `response.output` to the conversation.")
     try:
-        copy = entry if is_copy else strict_json.loads(strict_json.dumps(entry))
+        copy = sharing.copied(entry)
         if isinstance(copy, dict) and items.kind_of(copy) is not None:
             return chat.items_from_message(copy)
     except (TypeError, ValueError, KeyError, AttributeError):

@@ -4,12 +4,13 @@ import asyncio
 import ssl
 import subprocess
 from contextlib import aclosing, asynccontextmanager
+from functools import partial
 
 import anyio
 import pytest
 
 from gym_adapters import direct
-from gym_adapters.connections import Broken, NotSent
+from gym_adapters.connections import Broken, HttpxConnections, NotSent
 from gym_adapters.direct import DirectConnections
 from support.command import free_port
 
@@ -187,3 +188,19 @@ async def test_tls_checks_the_certificate(tmp_path, monkeypatch):
         monkeypatch.setattr(direct, "ssl_context", lambda: ssl.create_default_context(cafile=certificate))
         assert [await server.read(), await server.read()] == [(200, b"ok")] * 2
         assert server.connections == 1
+
+
+@pytest.mark.parametrize("kind", [DirectConnections, partial(HttpxConnections, None)], ids=["direct", "httpx"])
+async def test_body_is_let_go_once_it_is_sent(kind):
+    freed = asyncio.Event()
+
+    class Body(bytes):
+        def __del__(self):
+            freed.set()
+
+    async with wire([]) as server, aclosing(kind(is_tls=False)) as client:
+        sending = asyncio.ensure_future(client.send("POST", server.url, {}, Body(b"{}")))
+        await freed.wait()
+        assert not sending.done()
+        sending.cancel()
+        await asyncio.wait([sending])

@@ -163,8 +163,8 @@ class TokenEngine(Engine):
             keeps_reasoning or splice.keeps_history(await self._format.render(splice.messages_then(), params), now)
         ):
             return None
-        ends_on_stop = call.finish == "stop" and self._format.is_stop(call.generated[-1])
-        stop_ids = call.generated[-1:].tolist() if ends_on_stop else []
+        last_id = call.generated[-1] if call.finish == "stop" else None
+        stop_ids = [last_id] if last_id is not None and self._format.is_stop(last_id) else []
         stop = await self._format.decode(stop_ids)
         text = splice.new_text(now, stop, at_any_cost=keeps_reasoning)
         if text is None:

@@ -167,22 +167,21 @@ class ModelTurns:
         self._generations = steps.services.generations
         self._counts = steps.services.turns
         self._params_digest = digest(self.params)
-        self._calls = 0
         self._sampled: list[str] = []
         """The ids of the responses that the loop was given, and that hold tokens."""
 
     async def call(self, conversation: Conversation, params: JsonObject, seat: str | None = None) -> Response:
-        max_steps = self._steps.settings.max_steps
-        if self._calls == max_steps:
+        number, max_steps = self._steps.attempt.turns, self._steps.settings.max_steps
+        if number == max_steps:
             self.over_limit = self.over_limit or conversation
             self.until_max_steps.cancel()
             await anyio.sleep_forever()
         if params is not self.params:  # The agent has changed some.
             params = self._steps.task.as_sampled(params)
-        number, self._calls = self._calls, self._calls + 1
-        if self._calls == _SUSPICIOUSLY_MANY_TURNS and max_steps is None:
-            _log.warning("Rollout %s is at turn %d. Set max steps if it may never end.", self.rollout_id, self._calls)
+        if number + 1 == _SUSPICIOUSLY_MANY_TURNS and max_steps is None:
+            _log.warning("Rollout %s is at turn %d. Set max steps if it may never end.", self.rollout_id, number + 1)
 
+        conversation.fold_old_items()
         digest_of = partial(self._digest_of, conversation, params)
         generate = partial(self._generate, number, conversation, params)
         stored, was_saved = await self._steps.take(StepKind.MODEL, digest_of, MODEL_CALL, generate)

@@ -40,6 +40,7 @@ from gym_core import (
     StaleAttemptError,
     StepType,
     StorageError,
+    sharing,
     strict_json,
 )
 from gym_core.identity import digest
@@ -162,7 +163,7 @@ class Steps:
         self._count(1)
         try:
             if was_saved := self.attempt.has_saved_reply(step):
-                reply: bytes | None = await self._in_journal_order(step)
+                reply = strict_json.loads(await self._in_journal_order(step), any_depth=True)
             else:
                 await self._catch_up(step)
                 run = self._run_to_the_end if kind.in_session else self._run
@@ -170,9 +171,8 @@ class Steps:
         finally:
             self._count(-1)
         await self._check_live()
-        assert reply is not None
-        self.journal.use(self.attempt, step)
-        return strict_json.loads(reply, any_depth=True), was_saved
+        self.journal.use(self.attempt, step, reply)
+        return reply, was_saved
 
     async def take_unsaved(self, kind: StepKind, label: str, step_type: StepType, perform: Perform[object]) -> None:
         """A step at the end of a rollout. It has no saved reply: the result takes that place."""
@@ -214,23 +214,19 @@ class Steps:
 
     # Running a step
 
-    def _run(
-        self, step: Step, label: str, step_type: StepType, perform: Perform[StepResult]
-    ) -> Awaitable[bytes | None]:
-        async def perform_and_save(step: Step, clock: StepClock) -> bytes:
+    def _run(self, step: Step, label: str, step_type: StepType, perform: Perform[StepResult]) -> Awaitable[Any]:
+        async def perform_and_save(step: Step, clock: StepClock) -> Any:
             value, state, call, parts = await perform(step, clock)
-            reply = strict_json.dumps(value)
+            text, reply = strict_json.dumps(value), sharing.copied(value, any_depth=True)
             clock.stop()
-            changes = self.journal.record(self.attempt, step, reply, state, call, parts)
+            changes = self.journal.record(self.attempt, step, text, state, call, parts)
             kind = WriteKind.SIGNAL_PROOF if step.kind is StepKind.MODEL else WriteKind.PROGRESS
             await self.permit.write(changes, kind).wait()
             return reply
 
         return self._guarded(step, label, step_type, perform_and_save)
 
-    async def _run_to_the_end(
-        self, step: Step, label: str, step_type: StepType, perform: Perform[StepResult]
-    ) -> bytes | None:
+    async def _run_to_the_end(self, step: Step, label: str, step_type: StepType, perform: Perform[StepResult]) -> Any:
         """An agent may stop waiting for a session step, but not stop it: the state would be unknown.
 
         A task of its own also keeps what a step does to its task, such as a late cancel, from the steps after it.

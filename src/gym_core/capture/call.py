@@ -11,10 +11,10 @@ from attrs import converters, field, fields, frozen
 
 from gym_core import strict_json
 from gym_core.capture.experts import WIDTH, RoutedExperts
+from gym_core.capture.packed_ids import NO_TOKENS, Ids, PackedIds, checked_ids, joined_planes, packed_ids, unpacked
 from gym_core.capture.planes import from_planes, little_endian, planes_of
 from gym_core.errors import InputError
 
-Ids: TypeAlias = "array[int]"
 Logprobs: TypeAlias = "array[float]"
 Version = int | str | None
 Scale = Literal["raw", "tempered", "truncated"]
@@ -22,7 +22,7 @@ Finish = Literal["stop", "length", "stop_string"]
 
 _ROUNDING_ABOVE_ZERO = 1e-3
 _SIZES = struct.Struct("<IIIBB")  # Header bytes, prompt ids, generated ids, bytes per id, bytes per logprob.
-_ARRAYS = ("prompt", "generated", "logprobs", "routed_experts", "sampling_mask")
+_ARRAYS = ("packed_prompt", "packed_generated", "_logprobs", "routed_experts", "sampling_mask")
 
 
 class Span(NamedTuple):
@@ -33,25 +33,27 @@ class Span(NamedTuple):
     version: Version
 
 
-def checked_ids(ids: Iterable[int]) -> Ids:
-    try:
-        if not isinstance(ids, list | bytes | bytearray):
-            return array("I", ids)
-        checked = array("I")
-        checked.fromlist(ids if isinstance(ids, list) else list(ids))  # Almost twice as quick as the constructor.
-        return checked
-    except (TypeError, OverflowError) as error:
-        raise InputError(f"Token ids are whole numbers from 0 to 2**32 - 1: {error}.") from None
-
-
 def checked_logprobs(logprobs: Iterable[float]) -> Logprobs:
     try:
         checked = array("d", logprobs)
     except (TypeError, OverflowError) as error:
         raise InputError(f"Logprobs are numbers: {error}.") from None
-    if checked and not (math.isfinite(sum(checked)) and max(checked) <= _ROUNDING_ABOVE_ZERO):
-        raise InputError("Logprobs are finite and at most 0. Check that the engine sends logprobs, not logits.")
+    _check_range(checked.tolist())
     return checked
+
+
+def _narrowed(logprobs: Iterable[float]) -> Logprobs:
+    """In four bytes each if that loses nothing, as it does not where a server has worked them out in four."""
+    wide = logprobs if isinstance(logprobs, array) and logprobs.typecode in "fd" else checked_logprobs(logprobs)
+    values = wide.tolist()
+    _check_range(values)
+    narrow = array("f", values)
+    return narrow if wide.typecode == "f" or narrow.tolist() == values else wide[:]
+
+
+def _check_range(logprobs: list[float]) -> None:
+    if logprobs and not (math.isfinite(sum(logprobs)) and max(logprobs) <= _ROUNDING_ABOVE_ZERO):
+        raise InputError("Logprobs are finite and at most 0. Check that the engine sends logprobs, not logits.")
 
 
 def checked_mask(mask: Iterable[Iterable[int]]) -> tuple[Ids, ...]:
@@ -89,15 +91,15 @@ def _spans(spans: Iterable[Iterable[Any]]) -> tuple[Span, ...]:
         raise InputError(f"versions must be a list of (start, end, version): {error}") from None
 
 
-@frozen
+@frozen(weakref_slot=False)
 class Call:
     """The model saw its parent's tokens followed by `prompt`, and sampled `generated`."""
 
     id: str
     parent: str | None = None
-    prompt: Ids = field(default=(), converter=checked_ids)
-    generated: Ids = field(default=(), converter=checked_ids)
-    logprobs: Logprobs = field(default=(), converter=checked_logprobs)
+    packed_prompt: PackedIds = field(default=NO_TOKENS, converter=packed_ids, alias="prompt")
+    packed_generated: PackedIds = field(default=NO_TOKENS, converter=packed_ids, alias="generated")
+    _logprobs: Logprobs = field(default=(), converter=_narrowed)
     versions: tuple[Span, ...] = field(default=(), converter=_spans)
     """They cover `generated` in order, or are left out."""
     scale: Scale = "raw"
@@ -123,17 +125,30 @@ class Call:
         if fault := self._fault():
             raise InputError(f"Call {self.id!r:.80} {fault}.")
 
+    @property
+    def prompt(self) -> Ids:
+        return unpacked(self.packed_prompt)
+
+    @property
+    def generated(self) -> Ids:
+        return unpacked(self.packed_generated)
+
+    @property
+    def logprobs(self) -> Logprobs:
+        return array("d", self._logprobs.tolist())
+
     def _fault(self) -> str | None:
+        generated = self.packed_generated.length
         if not (isinstance(self.id, str) and self.id):
             return "needs a string as its id"
-        if len(self.logprobs) != len(self.generated):
-            return f"has {len(self.generated)} generated ids but {len(self.logprobs)} logprobs"
+        if len(self._logprobs) != generated:
+            return f"has {generated} generated ids but {len(self._logprobs)} logprobs"
         if self.scale not in ("raw", "tempered", "truncated"):
             return f"has the scale {self.scale!r}, which is neither 'raw', 'tempered' nor 'truncated'"
-        if self.untrainable and (self.prompt or self.generated or self.parent):
+        if self.untrainable and (self.packed_prompt.length or generated or self.parent):
             return "is untrainable, so it can have no tokens and no parent"
-        if self.versions and not covers(self.versions, len(self.generated)):
-            return f"has version spans that do not cover its {len(self.generated)} generated ids in order"
+        if self.versions and not covers(self.versions, generated):
+            return f"has version spans that do not cover its {generated} generated ids in order"
         if self.sampling_mask is not None and (fault := mask_fault(self.sampling_mask, self.generated)):
             return f"has {fault}"
         return None
@@ -145,12 +160,10 @@ class Call:
             header["versions"] = list(map(list, self.versions))
         sizes_of_rest, rest = self._packed_for_replay()
         described = strict_json.dumps(header | sizes_of_rest)
-        if not (self.prompt or self.generated):
-            return _SIZES.pack(len(described), 0, 0, 0, 4) + described + b"".join(rest)
-        planes = _planes_of_ids(self.prompt + self.generated)
-        narrow = array("f", self.logprobs)
-        logprobs = little_endian(narrow if array("d", narrow) == self.logprobs else self.logprobs)
-        sizes = _SIZES.pack(len(described), len(self.prompt), len(self.generated), len(planes), logprobs.itemsize)
+        planes = joined_planes([self.packed_prompt, self.packed_generated])
+        logprobs = little_endian(self._logprobs)
+        lengths = self.packed_prompt.length, self.packed_generated.length
+        sizes = _SIZES.pack(len(described), *lengths, len(planes), logprobs.itemsize)
         return b"".join([sizes, described, *planes, logprobs.tobytes(), *rest])
 
     def _packed_for_replay(self) -> tuple[dict[str, list[int]], list[bytes]]:
@@ -177,15 +190,17 @@ class Call:
             return packed[at - size : at]
 
         while at < len(packed):
-            header_size, prompt, generated, planes, width = _SIZES.unpack(take(_SIZES.size))
+            header_size, prompt, generated, id_width, width = _SIZES.unpack(take(_SIZES.size))
             header = strict_json.loads(take(header_size))
-            ids = _taken_ids(take, prompt + generated, planes)
+            planes = [take(prompt + generated) for _ in range(id_width)]
+            header["prompt"] = PackedIds.from_planes([plane[:prompt] for plane in planes], prompt)
+            header["generated"] = PackedIds.from_planes([plane[prompt:] for plane in planes], generated)
             logprobs = little_endian(array("f" if width == 4 else "d", take(generated * width)))
             if "routed_experts" in header:
                 header["routed_experts"] = _taken_experts(take, *header["routed_experts"])
             if "sampling_mask" in header:
                 header["sampling_mask"] = _taken_mask(take, generated, *header["sampling_mask"])
-            yield cls(prompt=ids[:prompt], generated=ids[prompt:], logprobs=logprobs, **header)
+            yield cls(logprobs=logprobs, **header)
 
 
 _HEADER = {each.name: each.default for each in fields(Call) if each.name not in _ARRAYS}

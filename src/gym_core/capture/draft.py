@@ -24,12 +24,10 @@ from gym_core import chat, items
 from gym_core.capture.call import (
     Call,
     Finish,
-    Ids,
     Logprobs,
     Scale,
     Span,
     Version,
-    checked_ids,
     checked_logprobs,
     checked_mask,
     checked_version,
@@ -37,6 +35,7 @@ from gym_core.capture.call import (
     mask_fault,
 )
 from gym_core.capture.experts import RoutedExperts
+from gym_core.capture.packed_ids import NO_TOKENS, Ids, PackedIds, checked_ids, packed_ids
 from gym_core.capture.prompt import Prompt
 from gym_core.capture.tree import SOME_EXPERTS, CallTree
 from gym_core.conversation import Conversation
@@ -75,7 +74,7 @@ class Draft:
         self._tree = tree or CallTree()
         self._clear()
         if cuts:
-            self.begin(cuts[0].prompt, parent=cuts[0].parent, scale=cuts[0].scale)
+            self.begin(cuts[0].packed_prompt, parent=cuts[0].parent, scale=cuts[0].scale)
             for cut in cuts:
                 self.extend(cut.generated, cut.logprobs, finish=cut.finish, sampling_mask=cut.sampling_mask)
                 if cut.routed_experts:
@@ -96,7 +95,7 @@ class Draft:
         """How many of the generated tokens came from cuts."""
         self.cuts = 0
         self._parent_id: str | None = None
-        self._prompt: Ids = array("I")
+        self._prompt = NO_TOKENS
         self._logprobs: Logprobs = array("d")
         self._spans: list[Span] = []
         self._mask: list[Ids] = []
@@ -105,9 +104,9 @@ class Draft:
         self._cut_at = self._cut_experts = 0
         self._cut_finish = None
 
-    def begin(self, prompt: Iterable[int], *, parent: str | None, scale: Scale) -> None:
+    def begin(self, prompt: Iterable[int] | PackedIds, *, parent: str | None, scale: Scale) -> None:
         """Start from the tokens of the call `parent`, followed by `prompt`."""
-        self._prompt = checked_ids(prompt)
+        self._prompt = packed_ids(prompt)
         self._parent_id = parent
         self.scale = scale
 
@@ -130,7 +129,7 @@ class Draft:
     def first_prompt_length(self) -> int:
         """Of the call that began this branch."""
         earlier = list(self._tree.lineage(self._parent_id))
-        return len(earlier[-1].prompt if earlier else self._prompt)
+        return (earlier[-1].packed_prompt if earlier else self._prompt).length
 
     def prompt_ids(self) -> Prompt:
         return Prompt([*self._tree.parts_up_to(self._parent_id), self._prompt])
@@ -169,7 +168,7 @@ class Draft:
     @property
     def unrouted(self) -> int:
         """How many tokens before the newest still lack their experts."""
-        fed = len(self._prompt) + len(self.generated) - (0 if self._parent_id else 1)
+        fed = self._prompt.length + len(self.generated) - (0 if self._parent_id else 1)
         return fed - self._routed
 
     def add_experts(self, experts: RoutedExperts) -> None:

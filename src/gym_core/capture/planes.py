@@ -7,7 +7,10 @@ from typing import Any
 
 def planes_of(numbers: bytes, width: int) -> list[bytes]:
     """`numbers` are little-endian, of `width` bytes each. The high planes that are all zero are left out."""
-    planes = [numbers[byte::width] for byte in range(width)]
+    return without_zero_planes([numbers[byte::width] for byte in range(width)])
+
+
+def without_zero_planes(planes: list[bytes]) -> list[bytes]:
     while planes and planes[-1] == bytes(len(planes[-1])):
         planes.pop()
     return planes

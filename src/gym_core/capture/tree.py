@@ -1,13 +1,12 @@
 """A rollout's calls as a tree, and the training rows that it yields."""
 
-from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 
 from attrs import evolve
 
-from gym_core.capture.call import Call, Ids, Span, checked_ids
+from gym_core.capture.call import Call, Span
 from gym_core.capture.experts import RoutedExperts
-from gym_core.capture.prompt import Prompt
+from gym_core.capture.packed_ids import Ids, PackedIds, checked_ids, unpacked
 from gym_core.capture.rows import TrainingRow
 from gym_core.errors import InputError
 
@@ -18,8 +17,8 @@ class CallTree:
     def __init__(self, calls: Iterable[Call] = ()) -> None:
         self.calls: dict[str, Call] = {}
         """Parents come before their children."""
-        self._children: defaultdict[str | None, list[Call]] = defaultdict(list)
-        self._by_ending: defaultdict[str | None, list[Call]] = defaultdict(list)
+        self._children: dict[str | None, tuple[Call, ...]] = {}
+        self._by_ending: dict[str, tuple[Call, ...]] = {}
         self._is_one_chain = True
         self._last_split: tuple[str | None, bytes] = None, b""
         """The call that the last prompt began with, and its tokens. In a chain the next search can start there."""
@@ -38,9 +37,10 @@ class CallTree:
             raise InputError(
                 f"Call {call.id!r} continues {call.parent!r}, which has no tokens here. Record that first."
             )
-        if call.parent is None and call.generated and not call.prompt:
+        prompt, generated = call.packed_prompt.length, call.packed_generated.length
+        if call.parent is None and generated and not prompt:
             raise InputError(f"Call {call.id!r} has neither a parent nor a prompt. Give the ids that the model saw.")
-        fed = len(call.prompt) + len(call.generated) - (0 if call.parent else 1)
+        fed = prompt + generated - (0 if call.parent else 1)
         if call.routed_experts is not None and len(call.routed_experts) != fed:
             raise InputError(
                 f"Call {call.id!r} has routed experts for {len(call.routed_experts)} tokens, not {fed}. "
@@ -49,12 +49,13 @@ class CallTree:
         self.calls[call.id] = call
         if not call.untrainable:
             self._is_one_chain &= call.parent not in self._children
-            self._children[call.parent].append(call)
-        self._by_ending[call.ending].append(call)
+            self._children[call.parent] = (*self._children.get(call.parent, ()), call)
+        if call.ending:
+            self._by_ending[call.ending] = (*self.ending_with(call.ending), call)
         return True
 
-    def ending_with(self, ending: str) -> list[Call]:
-        return self._by_ending.get(ending, [])
+    def ending_with(self, ending: str) -> tuple[Call, ...]:
+        return self._by_ending.get(ending, ())
 
     def lineage(self, call_id: str | None) -> Iterator[Call]:
         """The call, its parent, and so on to the root."""
@@ -67,12 +68,12 @@ class CallTree:
 
     def tokens(self, call_id: str | None) -> Ids:
         """Everything from the root up to the end of this call."""
-        return Prompt(self.parts_up_to(call_id)).packed()
+        return unpacked(*self.parts_up_to(call_id))
 
-    def parts_up_to(self, call_id: str | None) -> list[Ids]:
-        parts: list[Ids] = []
+    def parts_up_to(self, call_id: str | None) -> list[PackedIds]:
+        parts: list[PackedIds] = []
         for call in self.lineage(call_id):
-            parts += call.generated, call.prompt
+            parts += call.packed_generated, call.packed_prompt
         return parts[::-1]
 
     def split(self, prompt: Iterable[int]) -> tuple[str | None, Ids]:
@@ -86,9 +87,9 @@ class CallTree:
         while pending:
             parent, start = pending.pop()
             for call in self._children.get(parent, ()):
-                middle = start + len(call.prompt)
-                if holds(call.prompt, start * width) and holds(call.generated, middle * width):
-                    end = middle + len(call.generated)
+                own = unpacked(call.packed_prompt, call.packed_generated)
+                if holds(own, start * width):
+                    end = start + len(own)
                     pending.append((call.id, end))
                     if end > best[1]:
                         best = call.id, end
@@ -110,7 +111,8 @@ class CallTree:
     def rows(self, rollout_id: str, reward: float | None, trained: Collection[str] | None = None) -> list[TrainingRow]:
         """A row for each branch of the `trained` calls (default: all), and one per reason that some lack tokens."""
         calls = self.needed_for(self.calls if trained is None else trained)
-        pending = {call.id for call in calls if call.generated and (trained is None or call.id in trained)}
+        sampled = (call.id for call in calls if call.packed_generated.length)
+        pending = {call_id for call_id in sampled if trained is None or call_id in trained}
         parents = {call.parent for call in calls}
         rows: list[TrainingRow] = []
         for leaf in (call for call in calls if call.id not in parents):
@@ -128,20 +130,20 @@ def _row(path: list[Call], own: set[str], row: TrainingRow) -> TrainingRow:
     experts = [call.routed_experts for call in path if call.routed_experts is not None]
     if experts and (len(experts) < len(path) or len({each.shape[1:] for each in experts}) > 1):
         return evolve(row, untrainable=SOME_EXPERTS)
+    row.token_ids.extend(unpacked(*(part for call in path for part in (call.packed_prompt, call.packed_generated))))
     for call in path:
-        is_own = call.id in own
-        context = len(call.prompt) + (0 if is_own else len(call.generated))
-        start = len(row.token_ids) + context
-        row.token_ids.extend(call.prompt + call.generated)
+        is_own, generated = call.id in own, call.packed_generated.length
+        context = call.packed_prompt.length + (0 if is_own else generated)
+        start = len(row.token_mask) + context
         row.token_mask.extend([0] * context)
         row.logprobs.extend([0.0] * context)
         if is_own:
-            row.token_mask.extend([1] * len(call.generated))
+            row.token_mask.extend([1] * generated)
             row.logprobs.extend(call.logprobs)
-            spans = call.versions or [Span(0, len(call.generated), None)]
+            spans = call.versions or [Span(0, generated, None)]
             row.weight_version_spans.extend(Span(start + span.start, start + span.end, span.version) for span in spans)
             regenerated = {"cut_regenerate_reason": call.regenerated} if call.regenerated else {}
-            row.calls.append({"id": call.id, "start": start, "end": len(row.token_ids), **regenerated})
+            row.calls.append({"id": call.id, "start": start, "end": start + generated, **regenerated})
     scales = {call.scale for call in path if call.id in own}
     return evolve(
         row,

@@ -13,7 +13,7 @@ Two rules make the replay repeat the first run:
 Nothing here waits or is stored. The caller does the waiting, and `journal.py` makes a new `Attempt` for each run.
 """
 
-from collections import Counter, deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Mapping
 
 from gym_core.identity import EpisodeId, formerly
@@ -30,12 +30,12 @@ class Attempt:
         """The session state to install, or None to seed afresh."""
         self.used: dict[str, None] = {}
         """The ids of the calls whose replies the loop was given, in order."""
-        self.given: list[Step] = []
-        """Where a history is kept: the steps whose replies the loop was given, in order."""
         self.turns = 0
-        """And how many model calls it has asked for."""
-        self.noted: set[Step] = set()
-        """And the steps that came before the latest of those."""
+        """How many model calls it has asked for."""
+        self.taken: set[Step] = set()
+        """Where a history is kept: the steps whose replies the loop was given, or that have changed its session."""
+        self.taken_in_turn: list[Step] = []
+        """Those of them since its latest model call was asked for."""
         self.released = 0
         """How many saved replies have been handed over."""
         self.session_steps = sum(step.kind.in_session for step in replies)
@@ -45,11 +45,13 @@ class Attempt:
         self._owed = deque(step for step in self._order if step.kind.in_session)
         self._passed: set[Step] = set()
         self._awaited: set[Step] = set()
-        self._occurrences: Counter[tuple[StepKind, str]] = Counter()
+        self._occurrences: defaultdict[StepKind, dict[str, int]] = defaultdict(dict)
 
     def ask(self, kind: StepKind, digest: str) -> Step:
-        step = Step(kind, digest, self._occurrences[kind, digest])
-        self._occurrences[kind, digest] += 1
+        step = self._next(kind, digest)
+        self._occurrences[kind][digest] = step.occurrence + 1
+        if kind is StepKind.MODEL:
+            self.turns += 1
         if step in self._unreleased:
             self._awaited.add(step)
         return step
@@ -57,10 +59,15 @@ class Attempt:
     def saved_spelling(self, kind: StepKind, digest_of: Callable[[], str]) -> str:
         """A request's digest, or its former one if a reply is saved under that."""
         digest = digest_of()
-        if not self._unreleased or Step(kind, digest, self._occurrences[kind, digest]) in self._unreleased:
+        if not self._unreleased or self._next(kind, digest) in self._unreleased:
             return digest
         former = formerly(digest_of)
-        return former if Step(kind, former, self._occurrences[kind, former]) in self._unreleased else digest
+        return former if self._next(kind, former) in self._unreleased else digest
+
+    def note_taken(self, step: Step) -> None:
+        if step not in self.taken:
+            self.taken.add(step)
+            self.taken_in_turn.append(step)
 
     def has_saved_reply(self, step: Step) -> bool:
         return step in self._unreleased
@@ -103,3 +110,6 @@ class Attempt:
         """Stop holding awaited replies back for earlier ones that nobody asks for, such as a dead branch's."""
         while self._awaited and self._order and self._order[0] not in self._awaited:
             self._passed.add(self._order.popleft())
+
+    def _next(self, kind: StepKind, digest: str) -> Step:
+        return Step(kind, digest, self._occurrences[kind].get(digest, 0))

@@ -8,7 +8,8 @@ from gym_core.errors import InputError
 from gym_core.migrations import BOUNDARY, version_in
 from gym_core.parts import SHARED
 from gym_core.records import Change, Delete, Put
-from gym_core.rollout.journal import CUT, OUTCOME, Journal
+from gym_core.rollout.cuts import CUT
+from gym_core.rollout.journal import OUTCOME, Journal
 from gym_core.strict_json import JsonObject
 
 _NAMED_STEPS = ("seed", "invoke_agent", "close_agent", "verify")

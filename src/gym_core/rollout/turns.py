@@ -24,7 +24,7 @@ TURN_REWARDS, SEAT_REWARDS = "turn_rewards", "seat_rewards"
 _REWARD = "_gym_turn_reward"
 
 
-@define
+@define(weakref_slot=False)
 class ModelTurn:
     id: str
     """Its response's, and so its call's."""
