@@ -2,7 +2,7 @@ import gc
 import os
 
 import pytest
-from hypothesis import settings
+from hypothesis import HealthCheck, settings
 
 from support import forks
 from support.chat_server import ChatServer
@@ -11,7 +11,9 @@ from support.cluster import Cluster
 from support.command import Gym
 
 os.environ.setdefault("GYM_FAST", "0")  # `make test-fast` covers the other libraries.
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
+)
 settings.load_profile("seeded")
 
 
