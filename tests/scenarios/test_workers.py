@@ -1,5 +1,6 @@
 """Whole rollouts on worker processes."""
 
+import asyncio
 import os
 import signal
 import threading
@@ -9,7 +10,7 @@ import pytest
 
 from gym_adapters import EpisodeServer, ProcessExecutor, Resources, Rollouts
 from gym_adapters.engines import OpenAIEngine, ScriptedEngine, TransformersEngine
-from gym_core import InputError, SetupError
+from gym_core import GymError, InputError, SetupError
 from support.chat_server import completion
 from support.command import WORLD, children_of, has_ended, read_jsonl, wait_for, write_jsonl
 from support.harness import row
@@ -112,6 +113,56 @@ def test_a_rollout_that_keeps_killing_workers_fails_alone(unbroken, place, kind)
     failure = found.pop("killer-0")[0]
     assert (failure.kind, failure.terminal, "taken for the cause" in failure.message) == (kind, True, True)
     assert found == unbroken
+
+
+@pytest.mark.slow
+def test_a_long_step_is_not_blamed_for_a_neighbour_s_agent():
+    Path("hold-move-0").touch()
+    with opened(workers=1, agent=Fatal, max_attempts=1) as rollouts:
+        rollouts.submit(row(), group_id="innocent")
+        rollouts.submit(row(kills_in="agent, during a neighbour's move"), group_id="killer")
+        wait_for(lambda: len(pids_at(0)) >= 6 or rollouts.progress.failed, 200)  # More than would convict a step.
+        Path("hold-move-0").unlink()
+        found = results(rollouts)
+    assert (found["innocent-0"][0], found["killer-0"][0].kind) == (None, "session_lost")
+
+
+def test_a_tool_s_forked_child_does_not_hide_its_worker_s_death():
+    for name in ("hold-move-0", "hold-child"):
+        Path(name).touch()
+    with opened(workers=1) as rollouts:
+        rollouts.submit(row(forks=True))
+        [worker] = wait_for(lambda: pids_at(0))
+        wait_for(lambda: Path(f"/proc/{worker}/task/{worker}/children").read_text())
+        os.kill(worker, signal.SIGKILL)
+        wait_for(lambda: len(pids_at(0)) == 2)
+        for name in ("hold-move-0", "hold-child"):
+            Path(name).unlink()
+        assert [failure for failure, *_ in results(rollouts).values()] == [None]
+
+
+def test_a_stray_cancel_in_a_worker_stops_the_run_and_is_named():
+    class Cancelling(Fatal):
+        async def run(self, episode):
+            asyncio.current_task().cancel()
+            await asyncio.sleep(0)
+
+    with opened(workers=1, agent=Cancelling) as rollouts, pytest.raises(GymError, match="cancelled from outside"):
+        rollouts.run(row())
+
+
+def test_a_worker_that_never_gets_ready_is_named(monkeypatch):
+    class Stuck(Speaker):
+        owner = os.getpid()
+
+        async def open(self):
+            while os.getpid() != self.owner:
+                await asyncio.sleep(1)
+            return {}
+
+    monkeypatch.setattr("gym_adapters.workers.pool.OPEN_SECONDS", 0.1)
+    with pytest.raises(SetupError, match="not ready within"), Rollouts(Game, Stuck(), journal=None, workers=1):
+        pass
 
 
 def test_a_result_that_was_saved_stands_when_its_worker_dies():
@@ -229,9 +280,12 @@ def test_an_engine_s_own_label_reaches_the_workers_at_a_resume_or_stops_the_run(
         [only] = rollouts.run(row()).training_rows()
         assert {span.version for span in only.weight_version_spans} == {"second"}
         Path("hold-token").touch()
+        rollouts.submit(row())
+        wait_for(lambda: logged("held"))
         engine.weight_version = "third"
+        Path("hold-token").unlink()
         with pytest.raises(SetupError, match="between pause and resume"):
-            rollouts.run(row())
+            rollouts.take()
 
 
 def test_what_cannot_go_to_workers_is_refused_by_name():

@@ -9,8 +9,9 @@ from pydantic import BaseModel
 
 from gym_adapters import Resources
 from gym_adapters.runtime.agent import StockAgent
+from support.command import read_jsonl
 from support.tokens import ToyEngine
-from support.world import log
+from support.world import hold_while, log
 
 REPLIES = ("one", "two", "three")
 
@@ -34,6 +35,9 @@ class Game(Resources):
         log("move", self.state.moves, os.getpid())
         if self.task.get("kills_in") == "respond":
             os.kill(os.getpid(), signal.SIGKILL)
+        if self.task.get("forks") and Path("hold-move-0").exists() and not os.fork():
+            hold_while("hold-child")
+            os._exit(0)
         await hold(f"hold-move-{self.state.moves}")
         self.state.moves += 1
         self.state.points += self.rng.randrange(100)
@@ -50,6 +54,10 @@ class Game(Resources):
 class Fatal(StockAgent):
     async def run(self, episode):
         if episode.task.get("kills_in") == "agent":
+            os.kill(os.getpid(), signal.SIGKILL)
+        if episode.task.get("kills_in") == "agent, during a neighbour's move":
+            while ["move", 0, os.getpid()] not in read_jsonl(os.environ["EVENTS"]) and Path("hold-move-0").exists():
+                await anyio.sleep(0.005)
             os.kill(os.getpid(), signal.SIGKILL)
         return await super().run(episode)
 

@@ -18,13 +18,12 @@ from gym_adapters.tasks import background_tasks
 from gym_adapters.threads import in_thread
 from gym_adapters.workers.link import Link
 from gym_adapters.workers.packing import portable
-from gym_adapters.workers.pool import Backend, python_on_a_socket
+from gym_adapters.workers.pool import OPEN_SECONDS, Backend, python_on_a_socket
 from gym_adapters.workers.template import ORDER
 from gym_core import SetupError
 from gym_core.strict_json import JsonObject
 
 _STUCK_CLOSE_SECONDS = 1.0
-_LOAD_SECONDS = 600
 _GONE = "The process that starts the isolated sessions has ended. Run again to continue."
 
 
@@ -50,8 +49,8 @@ class _Forks:
             assert template.stdin
             with template.stdin:
                 template.stdin.write(self._setup)
-            said = f"The environment was not loaded within {_LOAD_SECONDS} s. Check its imports.".encode()
-            with anyio.move_on_after(_LOAD_SECONDS):
+            said = f"The environment was not loaded within {OPEN_SECONDS} s. Check its imports.".encode()
+            with anyio.move_on_after(OPEN_SECONDS):
                 said = await in_thread(self._orders.recv, 65536)
             if said != b"\0":
                 raise SetupError(said.decode(errors="replace") or _GONE)

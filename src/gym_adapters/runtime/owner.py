@@ -11,7 +11,7 @@ these. It has a `Permit`, through which it writes and begins each step. That giv
 """
 
 import math
-from collections.abc import Awaitable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any, Protocol
 
@@ -73,6 +73,8 @@ class IssuedPermit(ByReference):
         self.is_revoked = False
         self.has_ended = False
         """Its outcome is written, though its session may still be closing."""
+        self.before_write: Callable[[], None] | None = None
+        """May refuse a write by raising."""
         self.reached = reached or Reached()
         self._owner = owner
         self._steps: dict[int, RunningStep | None] = {}
@@ -83,6 +85,8 @@ class IssuedPermit(ByReference):
     def write(self, changes: Iterable[Change], kind: WriteKind) -> PendingWrite:
         if not self.may_write(kind):
             raise StaleAttemptError(f"{self.entry.capture_key} was stopped.")
+        if self.before_write:
+            self.before_write()
         commit = self._owner.store.write(changes)
         if kind is WriteKind.OUTCOME:
             self.has_ended = True

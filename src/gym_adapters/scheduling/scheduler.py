@@ -1,7 +1,7 @@
 """Starts queued rollouts while there is room, and stops those that are cancelled, overdue or stale."""
 
-from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager, nullcontext
+import time
+from collections.abc import Callable, Mapping
 from weakref import WeakValueDictionary
 
 import anyio
@@ -13,6 +13,7 @@ from gym_adapters.runtime.checkpointer import Checkpointer
 from gym_adapters.runtime.owner import IssuedPermit, Owner
 from gym_adapters.runtime.remote_run import RemotePermit
 from gym_adapters.scheduling.run_shard import RunShard
+from gym_adapters.scheduling.trials import Trials
 from gym_adapters.storage.store import Store
 from gym_adapters.tasks import Signal, is_stray_cancel
 from gym_core import GymError, Outcome, WorkerLostError, wire_ids
@@ -65,7 +66,7 @@ class Scheduler:
         self._group_changed: WeakValueDictionary[str, Signal] = WeakValueDictionary()
         """One for each group that is waited for, so that an end does not wake thousands of tasks."""
         self._deadlines: dict[str, anyio.CancelScope] = {}
-        self._suspects_turn, self._waiting_suspects = anyio.Lock(), 0
+        self._trials = Trials(shard.services.timeouts, self.changed.notify)
         self._uses_servers = any(isinstance(each, WatchedServer) for each in shard.environments.values())
         self._is_served = any(isinstance(each, EpisodeServer) for each in shard.environments.values())
         shard.on_error = self.fail
@@ -78,7 +79,7 @@ class Scheduler:
 
     @property
     def all_are_parked(self) -> bool:
-        return self._shard.parked + self._waiting_suspects == self.busy == len(self._permits)
+        return self._shard.parked + self._trials.waiting == self.busy == len(self._permits)
 
     def dispatch(self) -> None:
         if self.error or self.is_held or self._services.waits.cause or not self._owner.is_running:
@@ -149,39 +150,29 @@ class Scheduler:
 
     async def _run_on_other_workers(self, rollout_id: str, lost: IssuedPermit) -> tuple[IssuedPermit, Outcome | None]:
         """From its journal, as after a kill. Each try has a permit of its own, and this returns the last."""
-        losses = Losses()
-        while True:
+        owner = journal.owner_of(rollout_id)
+        losses, seconds_lived, was_on_trial = Losses(owner), 0.0, False
+        while self._permits.get(rollout_id) is lost:
             permit = self._permits[rollout_id] = IssuedPermit(self._owner)
             permit.entry, permit.has_ended = lost.entry, lost.has_ended
-            records = await self.store.read(journal.owner_of(rollout_id))
+            records = await self.store.read(owner)
             if not permit.may_write(WriteKind.OUTCOME):
                 return permit, None
             if permit.has_ended:  # It died while it closed the session.
                 return permit, Outcome.from_bytes(rollout_id, records[journal.OUTCOME])
-            losses.note(records)
+            permit.write(losses.note(records, seconds_lived, was_on_trial=was_on_trial), WriteKind.PROGRESS)
             if failure := losses.failure:
                 head = {journal.HEAD: records.get(journal.HEAD, b"{}")}
                 outcome, changes = journal.Journal(rollout_id, head).give_up(failure)
                 await permit.write(changes, WriteKind.OUTCOME)
                 return permit, outcome
-            try:
-                async with self._alone_among_suspects() if losses.is_suspect else nullcontext():
+            async with self._trials.held(losses.trial_seconds) as is_on_trial:
+                began = time.monotonic()
+                try:
                     return permit, await self._run_admitted(rollout_id, permit)
-            except WorkerLostError:
-                lost = permit
-
-    @asynccontextmanager
-    async def _alone_among_suspects(self) -> AsyncIterator[None]:
-        self._waiting_suspects += 1
-        self.changed.notify()
-        try:
-            await self._suspects_turn.acquire()
-        finally:
-            self._waiting_suspects -= 1
-        try:
-            yield
-        finally:
-            self._suspects_turn.release()
+                except WorkerLostError:
+                    lost, seconds_lived, was_on_trial = permit, time.monotonic() - began, is_on_trial()
+        return lost, None
 
     async def _run_admitted(self, rollout_id: str, permit: IssuedPermit) -> Outcome | None:
         group, records = await self.store.read_all([groups.row_owner_of(rollout_id), journal.owner_of(rollout_id)])

@@ -39,6 +39,7 @@ _log = logging.getLogger(__name__)
 _CHECK_IN_SECONDS = 1.0
 _LEAST_SILENT_CHECKS = 10
 _REPLY_SECONDS = 0.3
+_MOST_PLACINGS = 20
 _UNEVENNESS = 1.25  # What is accepted to keep a group on one worker, whose calls share the engine's prefix cache.
 _COUNTS = [each.name for each in fields(TurnCounts)]
 
@@ -75,6 +76,7 @@ class WorkerShards(RunShard):
 
     async def make(self, *args: Any) -> Any:
         permit, job, _ = args
+        permit.before_write = self._follow_label
         return _FarRunner(self, permit, job)
 
     def resize(self, size: int) -> None:
@@ -86,6 +88,7 @@ class WorkerShards(RunShard):
     async def worker_for(self, job: Job) -> "_Worker":
         if not self._open_workers():
             await self._wait_for_a_worker()
+        self._follow_label()
         group_id = split_rollout_id(job.rollout_id)[0]
         workers = self._open_workers()
         chosen = min(workers, key=lambda each: each.rollouts)
@@ -128,10 +131,8 @@ class WorkerShards(RunShard):
         await self._ask_all("until_quiet")
 
     def release(self, stay_paused: bool) -> None:
+        self._follow_label()
         super().release(stay_paused)
-        if self._label != self._engines_label:
-            self._label = self._engines_label
-            self._tell_all("label_tokens", self._label)
         for worker in self._joined:
             worker.parked, worker.releases = 0, worker.releases + 1
         self._tell_all("release", stay_paused)
@@ -157,23 +158,32 @@ class WorkerShards(RunShard):
                 answers.append(await pending)
         return answers
 
+    def _follow_label(self) -> None:
+        """Tokens that a worker sampled before it heard of a change would have the wrong label, so none is saved."""
+        if self._label == self._engines_label:
+            return
+        if any(each.rollouts for each in self._joined) and not self.services.generations.is_paused:
+            raise SetupError("Workers have copies of the engine, so set its weight_version between pause and resume.")
+        self._label = self._engines_label
+        self._tell_all("label_tokens", self._label)
+
     @property
     def _engines_label(self) -> Any:
         return getattr(self.services.settings.engine, "weight_version", None)
 
     # A worker's life
 
-    async def _attend(self, link: Link) -> None:
+    async def _attend(self, link: Link) -> bool:
         worker = _Worker(self, link)
         self._bring_up_to_date(worker)
         self._joined.append(worker)
         self._choose_who_leaves()
         try:
-            while not (worker.is_leaving and not worker.rollouts) and await self._checks_in(worker):
-                if self._label != self._engines_label and not self.services.generations.is_paused:
-                    message = "Workers have copies of the engine, so set its weight_version between pause and resume."
-                    self.on_error(SetupError(message))
+            while not (worker.is_leaving and not worker.rollouts):
+                if not await self._checks_in(worker):
+                    return False
                 await anyio.sleep(_CHECK_IN_SECONDS)
+            return True
         finally:
             self._joined.remove(worker)
             self.services.waits.note(worker, None)
@@ -269,19 +279,28 @@ class _FarRunner:
 
     async def run(self) -> Outcome | None:
         with self._scope:
-            assert self._job
-            worker = await self._shards.worker_for(self._job)
-            worker.rollouts += 1
-            try:
-                self._far = await worker.far.make(self._permit, self._job, None)
-                self._job = None
-                outcome: Outcome | None = await self._far.run()
-                with suppress(WorkerLostError):
-                    await worker.far.report()  # So the counts are whole by the time that the outcome is seen.
-                return outcome
-            finally:
-                worker.rollouts -= 1
+            # A lost node's workers are noticed one by one. One that never got the job says nothing against it.
+            for tries_left in reversed(range(_MOST_PLACINGS)):
+                try:
+                    return await self._run_on_a_worker()
+                except WorkerLostError:
+                    if self._far or not tries_left:
+                        raise
         return None
+
+    async def _run_on_a_worker(self) -> Outcome | None:
+        assert self._job
+        worker = await self._shards.worker_for(self._job)
+        worker.rollouts += 1
+        try:
+            self._far = await worker.far.make(self._permit, self._job, None)
+            self._job = None
+            outcome: Outcome | None = await self._far.run()
+            with suppress(WorkerLostError):
+                await worker.far.report()  # So the counts are whole by the time that the outcome is seen.
+            return outcome
+        finally:
+            worker.rollouts -= 1
 
     def stop(self, close_within: float) -> None:
         if self._far is None:

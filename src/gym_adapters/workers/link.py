@@ -9,7 +9,9 @@ several messages for each step of every worker, so only a call that really has t
 
 import inspect
 import itertools
+import os
 import pickle
+import socket
 import struct
 import weakref
 from collections import deque
@@ -20,13 +22,35 @@ import anyio
 from anyio.abc import ByteStream
 
 from gym_adapters.by_reference import ByReference
-from gym_adapters.tasks import DONE, Signal, background_tasks
-from gym_core import WorkerLostError
+from gym_adapters.tasks import DONE, Signal, background_tasks, is_stray_cancel
+from gym_core import GymError, WorkerLostError
 from gym_core.rollout.excuses import WorkerGoneError
 
 _LENGTH = struct.Struct("<Q")
 _ROOT = 0
 _READ_BYTES = 1 << 18
+
+
+_STRAY_CANCEL = (
+    "A worker's task was cancelled from outside gym-core. Look in the environment and the agent for `task.cancel()`, "
+    "or for an await of a cancelled task. What was saved is safe."
+)
+
+_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+
+
+def keep_from_forks(end: socket.socket) -> None:
+    """A child that held one end of a link, such as a tool's or a data loader's, would hide its parent's death."""
+    end.set_inheritable(False)
+    _sockets.add(end)
+
+
+def _close_in_a_fork() -> None:
+    for end in list(_sockets):
+        end.close()
+
+
+os.register_at_fork(after_in_child=_close_in_a_fork)
 
 
 class _Reference(NamedTuple):
@@ -102,8 +126,7 @@ class Link:
                         incoming += await self._stream.receive(_READ_BYTES)
                         self._take_whole_messages(incoming)
                 except (anyio.EndOfStream, anyio.BrokenResourceError):
-                    self.is_broken = True
-                    self._on_broken()
+                    self._break()
         finally:
             self.is_broken = True
             self._fail_pending()
@@ -132,9 +155,9 @@ class Link:
             self._running[number].cancel()
 
     def _settle(self, number: int, outcome: Any) -> None:
-        pending = self._pending.pop(number)
-        pending.outcome = outcome
-        pending.done.set()
+        if pending := self._pending.pop(number, None):  # Otherwise a failed send has just broken the link.
+            pending.outcome = outcome
+            pending.done.set()
 
     def _begin(self, number: int, handle: int, method: str, args: list[Any]) -> None:
         try:
@@ -161,6 +184,10 @@ class Link:
                 outcome = await work
             except Exception as error:
                 outcome = error
+            except anyio.get_cancelled_exc_class():
+                if not is_stray_cancel():
+                    raise
+                outcome = GymError(_STRAY_CANCEL)
         for number in self._sharing.pop(id(work)):
             self._running.pop(number, None)
             self._reply(number, outcome)
@@ -193,7 +220,13 @@ class Link:
             try:
                 await self._stream.send(b"".join(frames))
             except anyio.BrokenResourceError:
+                self._break()
                 return
+
+    def _break(self) -> None:
+        self.is_broken = True
+        self._tasks.cancel_scope.cancel()
+        self._on_broken()
 
     def _to_send(self, value: Any) -> Any:
         if not isinstance(value, ByReference):

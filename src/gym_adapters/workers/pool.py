@@ -15,13 +15,15 @@ import anyio
 from anyio.abc import ByteStream, UNIXSocketStream
 
 from gym_adapters.tasks import Signal, background_tasks
-from gym_adapters.workers.link import Link
+from gym_adapters.workers.link import Link, keep_from_forks
+from gym_core import SetupError
 from gym_core.strict_json import JsonObject
 
 _log = logging.getLogger(__name__)
 
 _RESTART_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 1.0, 30.0
 _CLOSE_SECONDS = 1.0
+OPEN_SECONDS = 600
 
 
 class Backend(Protocol):
@@ -51,8 +53,8 @@ class Pool:
     ) -> None:
         self.check: Callable[[JsonObject], None] = lambda about: None
         """Raises for a worker that must not be used, given what it said when it opened."""
-        self.attend: Callable[[Link], Awaitable[None]] = self._offer
-        """Puts a worker to use. When it returns, that worker is ended."""
+        self.attend: Callable[[Link], Awaitable[bool]] = self._offer
+        """Puts a worker to use. When it returns, that worker is ended: in good order if it returns true."""
         self.size = size
         self._build, self._launch = build, launch or _child_process
         self._links: list[Link] = []
@@ -95,12 +97,13 @@ class Pool:
         for link in self._links:
             link.other.hold_timeouts(held)
 
-    async def _offer(self, link: Link) -> None:
+    async def _offer(self, link: Link) -> bool:
         link.other.hold_timeouts(self._are_timeouts_held)
         self._links.append(link)
         self._changed.notify()
         try:
             await anyio.sleep_forever()
+            return True
         finally:
             self._links.remove(link)
 
@@ -132,18 +135,28 @@ class Pool:
             link, attending = Link(stream), anyio.CancelScope()
             serving = anyio.CancelScope(shield=True)  # The link must outlast a cancel, to carry the call to close.
             tasks.start_soon(_serve, link, serving, attending)
+            may_close = True
             try:
-                about = await link.other.open(self._build)
+                about = await self._open(link)
                 self.check(about)
                 on_ready(about)
                 with attending:
-                    await self.attend(link)
+                    may_close = await self.attend(link)
                 if link.is_broken:
                     _log.warning("A worker process has died. Another takes its place.")
             finally:
-                with anyio.move_on_after(_CLOSE_SECONDS, shield=True), suppress(Exception):
-                    await link.other.close()
-                serving.cancel()
+                try:
+                    with anyio.move_on_after(_CLOSE_SECONDS, shield=True), suppress(Exception):
+                        if may_close:
+                            await link.other.close()
+                finally:
+                    serving.cancel()
+
+    async def _open(self, link: Link) -> JsonObject:
+        with anyio.move_on_after(OPEN_SECONDS):
+            about: JsonObject = await link.other.open(self._build)
+            return about
+        raise SetupError(f"A worker was not ready within {OPEN_SECONDS:g} s. Check its imports, and its engine's open.")
 
 
 async def _serve(link: Link, serving: anyio.CancelScope, attending: anyio.CancelScope) -> None:
@@ -155,6 +168,7 @@ async def _serve(link: Link, serving: anyio.CancelScope, attending: anyio.Cancel
 def python_on_a_socket(*arguments: str, stdin: int) -> tuple[socket.socket, "subprocess.Popen[bytes]"]:
     """Start Python with one end's descriptor as its last argument. Returns the other end, and the process."""
     ours, theirs = socket.socketpair()
+    keep_from_forks(ours)
     with theirs:
         command = [sys.executable, *arguments, str(theirs.fileno())]
         # A session of its own keeps Ctrl-C from it. It ends when its socket does.

@@ -3,6 +3,7 @@
 import os
 import socket
 import sys
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,7 @@ import anyio
 from anyio.abc import ByteStream, TaskGroup, TaskStatus, UNIXSocketStream
 
 from gym_adapters import fast
-from gym_adapters.workers.link import Link
+from gym_adapters.workers.link import Link, keep_from_forks
 from gym_adapters.workers.pool import Backend
 from gym_core.strict_json import JsonObject
 
@@ -43,13 +44,17 @@ class _Root:
 async def serve(stream: ByteStream, backend: Backend | None = None) -> None:
     """Without a `backend`, the other side's first call says how to build one."""
     async with anyio.create_task_group() as tasks:
-        # Once the link is broken, nothing that still runs here can be saved.
-        await Link(stream, _Root(tasks, backend), on_broken=lambda: os._exit(0)).run()
+        try:
+            # Once the link is broken, nothing that still runs here can be saved.
+            await Link(stream, _Root(tasks, backend), on_broken=lambda: os._exit(0)).run()
+        except BaseException:  # A process that lived on without its link would only look slow to its owner.
+            traceback.print_exc()
+            os._exit(1)
 
 
 async def serve_socket(descriptor: int, backend: Backend | None = None) -> None:
-    os.set_inheritable(descriptor, False)  # A tool's child must not keep the link alive.
-    await serve(await UNIXSocketStream.from_socket(socket.socket(fileno=descriptor)), backend)
+    keep_from_forks(end := socket.socket(fileno=descriptor))
+    await serve(await UNIXSocketStream.from_socket(end), backend)
 
 
 if __name__ == "__main__":

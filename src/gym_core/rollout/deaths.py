@@ -6,7 +6,9 @@ leaves notes too, which is why it takes several, and why the last are counted wi
 
 The same holds for a worker that rollouts share. Once a rollout has lost one, it notes the steps that run there.
 
-A worker that runs whole rollouts can also die outside any step, as in an agent's own code. `Losses` bounds that.
+A worker that runs whole rollouts can also die outside any step, as in an agent's own code, so a note proves less there.
+A rollout that keeps losing workers and gets no further is put on *trial*: it starts while no other suspect does, and
+is watched for longer than it lived before. Only a death on trial counts against it.
 """
 
 from collections.abc import Mapping
@@ -18,7 +20,9 @@ from gym_core.rollout.step import StepKind
 
 _SLOT = "running/"
 _ALONE_FROM, MOST_DEATHS = 2, 4
-_SUSPECT_FROM, _MOST_LOSSES = MOST_DEATHS + 2, MOST_DEATHS + 6  # Later than `Deaths`, which can name the step.
+_SUSPECT_FROM = 4
+_MOST_LOSSES_ON_TRIAL = MOST_DEATHS + 1  # Later than `Deaths`, which can name the step.
+_LEAST_TRIAL_SECONDS = 2.0
 _MODEL_REPLY = f"step/{StepKind.MODEL}/"
 
 
@@ -54,23 +58,26 @@ class Deaths:
 class Losses:
     """The workers that one rollout has lost since it last got a reply from the model."""
 
-    def __init__(self) -> None:
-        self._count = self._turns = 0
+    def __init__(self, owner: str) -> None:
+        self.trial_seconds: float | None = None
+        """For how long it is on trial when it next starts, if it is a suspect."""
+        self._owner = owner
+        self._count = self._on_trial = self._turns = 0
 
-    def note(self, records: Mapping[str, bytes]) -> None:
+    def note(self, records: Mapping[str, bytes], seconds_lived: float, *, was_on_trial: bool) -> list[Change]:
         """One more. `records` are the rollout's journal after it."""
         turns = sum(slot.startswith(_MODEL_REPLY) for slot in records)
-        self._count = 1 if turns > self._turns else self._count + 1
+        if turns > self._turns:
+            self._count = self._on_trial = 0
         self._turns = turns
-
-    @property
-    def is_suspect(self) -> bool:
-        """Suspects run one at a time, so that the neighbours of the real cause get through."""
-        return self._count >= _SUSPECT_FROM
+        self._count += 1
+        self._on_trial += was_on_trial
+        self.trial_seconds = 2 * seconds_lived + _LEAST_TRIAL_SECONDS if self._count >= _SUSPECT_FROM else None
+        return [] if was_on_trial else [Delete(self._owner, slot) for slot in records if slot.startswith(_SLOT)]
 
     @property
     def failure(self) -> Failure | None:
-        if self._count < _MOST_LOSSES:
+        if self._on_trial < _MOST_LOSSES_ON_TRIAL:
             return None
         message = (
             f"Its worker died {self._count} times in a row before it got any further, so it is taken for the cause. "
