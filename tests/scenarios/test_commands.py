@@ -134,10 +134,12 @@ def test_costly_state_is_saved_at_checkpoints_and_the_journal_spares_later_model
 
 def test_periodic_checkpoint_stands_in_for_a_lost_journal(gym, cluster, command):
     command += ["--environment", f"{SERVED}:Counter", *SCRIPTED]
+    (ahead := gym.folder / "ck/ckpt-29990101T000000.000000-00000000").mkdir(parents=True)  # From a faster clock.
     run = start_until_held(gym, cluster, *command, "--checkpoint-every", 0.05)
     before = set(published(gym))
     wait_for(lambda: len(set(published(gym)) - before) == 2)
     kill(run)
+    assert min(published(gym)) > ahead
     for file in gym.folder.glob("out*"):
         file.unlink()
     cluster.release()

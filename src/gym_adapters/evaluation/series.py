@@ -1,7 +1,8 @@
 """The checkpoints of one `gym eval run`: the two newest, in a directory or bucket that may hold other things too."""
 
 import logging
-from datetime import UTC, datetime
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from gym_core import Checkpoint, CheckpointError, GymError, InvalidStateError, R
 _log = logging.getLogger(__name__)
 
 _KEPT = 2
+_TIME = "%Y%m%dT%H%M%S.%f"
 
 
 class Series:
@@ -90,7 +92,7 @@ class Series:
         self._place.end_series()
 
     async def _save(self, rollouts: EvalRollouts) -> Checkpoint:
-        name = f"ckpt-{datetime.now(UTC):%Y%m%dT%H%M%S.%f}-{rollouts.run_id[:8]}"
+        name = f"ckpt-{await self._next_time():{_TIME}}-{rollouts.run_id[:8]}"
         try:
             checkpoint = await rollouts.checkpoint(str(self._place / name), checkpoint_id=name, timeout=self.timeout)
             await self._place.set_latest(name)
@@ -107,6 +109,14 @@ class Series:
         except StorageError as error:
             _log.warning("Old checkpoints are kept for now. %s", error)
         return checkpoint
+
+    async def _next_time(self) -> datetime:
+        """Names give the order, and this machine's clock may be behind that of the one before."""
+        times = [datetime.now(UTC)]
+        for name in await self._begun(""):
+            with suppress(ValueError):
+                times.append(datetime.strptime(name.split("-")[1], _TIME).replace(tzinfo=UTC) + timedelta.resolution)
+        return max(times)
 
     async def _begun(self, run_id: str) -> list[str]:
         """Newest first, whole or not. A checkpoint's name ends in the start of its run's id."""
