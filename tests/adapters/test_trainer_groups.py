@@ -5,15 +5,17 @@ import subprocess
 import sys
 from pathlib import Path
 
+import anyio
 import pytest
 
 from gym_adapters.integrations.client_engine import ClientEngine, ClientReply
 from gym_adapters.integrations.group_journals import journals_in
 from gym_adapters.integrations.saved_weights import SavedWeights
-from gym_adapters.integrations.trainer_groups import GroupPlayer, task_row
+from gym_adapters.integrations.trainer_groups import EngineFailures, GroupPlayer, task_row
 from gym_adapters.integrations.trainer_options import TrainerOptions
-from gym_core import InputError
+from gym_core import InputError, OutageError, SetupError
 from support.cluster import counter_row
+from support.command import free_port
 from support.tokens import END, ToyTokenizer, trained_text
 from support.trainers import save_checkpoint
 
@@ -26,7 +28,7 @@ from gym_adapters import Agent, Resources
 
 class Duel(Resources):
     def verify(self, response):
-        return {"reward": 0, "seat_rewards": {"white": 1, "black": -1}}
+        return {"reward": 0, "seat_rewards": {"white": 1, "black": self.task["black"]}}
 
 class Both(Agent):
     async def run(self, episode):
@@ -85,12 +87,39 @@ async def test_the_trainer_s_settings_replace_the_row_s_and_an_abort_is_continue
     assert engine.asked == [sent | {"max_tokens": 20}, sent | {"max_tokens": 18}]
 
 
-@pytest.mark.parametrize(("fault", "said"), [(OSError("no route"), "no route"), (("he", "error"), "'error'")])
+@pytest.mark.parametrize(("fault", "said"), [(ValueError("no logits"), "no logits"), (("he", "error"), "'error'")])
 async def test_a_client_s_fault_is_tried_again_and_is_never_a_reward(fault, said, caplog):
     assert (await play(Client(fault, ("hi¶", "stop")))).rows
     member = await play(Client(fault), max_attempts=1)
     assert (member.rows, member.outcome.reward) == ([], None)
     assert said in caplog.text
+
+
+def error_like(name, **fields):
+    return type(name, (Exception,), fields)()
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        ConnectionRefusedError(),
+        error_like("ClientResponseError", status=503),
+        error_like("RayTaskError", cause=error_like("EngineDeadError")),
+    ],
+)
+async def test_an_outage_of_the_engine_costs_no_attempt_and_stops_the_run_if_it_lasts(error):
+    assert (await play(Client(error, error, ("hi¶", "stop")), max_attempts=1)).rows
+    with pytest.raises(OutageError):
+        await play(Client(*[error] * 20), outage_timeout=0.1)
+
+
+async def test_a_batch_s_worth_of_the_engine_s_failures_in_a_row_stops_the_run():
+    failed, fine = await play(Client(ValueError("no logits")), max_attempts=1), await play(Client(("hi¶", "stop")))
+    failures = EngineFailures()
+    for group in [[failed, failed]] * 9 + [[failed, fine]] + [[failed, failed]] * 9:
+        failures.note(group, group_size=2, groups_in_a_batch=10)
+    with pytest.raises(SetupError, match="no logits"):
+        failures.note([failed, failed], group_size=2, groups_in_a_batch=10)
 
 
 async def test_a_finished_group_is_reused_by_a_restarted_job_under_the_same_settings_only(tmp_path):
@@ -183,8 +212,25 @@ async def test_a_served_environment_is_named_by_its_url(cluster):
     assert member.outcome.failure is None and member.rows
 
 
-async def test_seats_with_different_rewards_are_refused(tmp_path):
+async def test_a_server_is_waited_for_once_it_has_been_reached(cluster):
+    def play_at(url, **options):
+        return play(Client(("hi¶", "stop")), environment=url, row=ROW | counter_row("a"), **options)
+
+    with pytest.raises(SetupError, match="Check the resources URL"):
+        await play_at(f"http://127.0.0.1:{free_port()}/never")
+    url = cluster.lay_out().start("resources").urls["resources"]
+    await play_at(url)
+    cluster.kill("resources")
+    with pytest.raises(OutageError):
+        await play_at(url, outage_timeout=0.1)
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(anyio.to_thread.run_sync, cluster.start, "resources")
+        assert (await play_at(url)).rows
+
+
+@pytest.mark.parametrize("black", [-1, 1])
+async def test_seats_with_rewards_of_their_own_are_refused_even_in_a_draw(tmp_path, black):
     (tmp_path / "duel.py").write_text(DUEL)
     code = {"environment": f"{tmp_path}/duel.py:Duel", "agent": f"{tmp_path}/duel.py:Both"}
-    with pytest.raises(InputError, match="different rewards"):
-        await play(Client(("x¶", "stop"), ("y¶", "stop")), **code)
+    with pytest.raises(InputError, match="rewards of their own"):
+        await play(Client(("x¶", "stop"), ("y¶", "stop")), row=ROW | {"black": black}, **code)

@@ -87,6 +87,16 @@ def test_a_failure_is_masked_and_leaves_the_baseline(workers):
     assert output["rollout_metrics"]["generate/num_failed_rollouts"] == 1
 
 
+def test_a_lone_survivor_is_its_own_baseline(workers):
+    output = workers.run(settings=settings(size=2), options={"environment": TALLY}, moods=["right", "fatal"])
+    assert (output["rewards"], sorted(output["stop_reasons"])) == ([1, 1], ["error", "stop"])
+
+
+def test_an_outage_of_the_engine_is_waited_out(workers):
+    output = workers.run(settings=settings(), options={"max_attempts": 1}, faults=["dropped", "text", "json"])
+    assert output["rewards"] == [1]
+
+
 def test_the_lengths_and_their_switches(workers):
     def only_row(*of_the_generator):
         output = workers.run(settings=settings(*of_the_generator), options={"environment": "counter", "journal": False})
@@ -167,7 +177,7 @@ def test_a_row_gets_nothing_from_the_other_rows_of_its_dataset(workers, tokenize
 def test_branches_are_steps(workers):
     options = {"environment": TALLY, "agent": TWICE}
     steps = workers.run(settings=settings("step_wise_trajectories=true", size=2), options=options)
-    assert (steps["is_last_step"], steps["rewards"]) == ([False, True] * 2, [0, 1] * 2)
+    assert (steps["is_last_step"], steps["rewards"], steps["with_variance"]) == ([False, True] * 2, [1] * 4, [])
     assert workers.run(settings=settings(), options=options)["loss_masks"] == [steps["loss_masks"][1]]
 
 

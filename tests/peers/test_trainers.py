@@ -13,14 +13,16 @@ import time
 from pathlib import Path
 from types import SimpleNamespace
 
+import anyio
 import pytest
 from attrs import evolve
 
-from gym_adapters import Agent, Resources, Rollouts
+from gym_adapters import Agent, Resources, ResourcesServer, Rollouts
 from gym_adapters.engines.transformers import DEFAULT_MODEL
 from gym_adapters.formats import nemo_rl_result, padded
-from gym_core import InputError, TrainingRow
+from gym_core import InputError, SetupError, TrainingRow
 from gym_core.capture.experts import RoutedExperts
+from support.cluster import counter_row
 from support.command import read_jsonl
 from support.harness import bundled, row
 from support.tokens import ToyEngine, experts_at
@@ -132,7 +134,7 @@ def train_one_step(tokenizer, tmp_path):
 
     from gym_adapters.integrations.trl import dataset_of
 
-    def train(rollouts, task, **settings):
+    def train(rollouts, task, further_rewards=(), **settings):
         model, given = tiny_model(tokenizer), {}
 
         def rollout_func(prompts, trainer):
@@ -141,7 +143,8 @@ def train_one_step(tokenizer, tmp_path):
 
         sizes = {"per_device_train_batch_size": 2, "num_generations": 2, "max_steps": 1, "max_completion_length": 6}
         args = GRPOConfig(tempfile.mkdtemp(dir=tmp_path), learning_rate=0, **ON_A_CPU, **sizes, **settings)
-        hooks = {"rollout_func": rollout_func, "reward_funcs": rollouts.reward, "callbacks": [rollouts]}
+        rewards = [rollouts.reward, *further_rewards]
+        hooks = {"rollout_func": rollout_func, "reward_funcs": rewards, "callbacks": [rollouts]}
         GRPOTrainer(model, args=args, train_dataset=dataset_of([task]), processing_class=tokenizer, **hooks).train()
         return model.eval(), given
 
@@ -163,7 +166,7 @@ def test_grpo_trainer_s_settings_give_what_transformers_itself_samples(train_one
         return model.generate(prompt, max_new_tokens=6, do_sample=False, **penalty)[0, -6:].tolist()
 
     assert completion[:6] == greedy(repetition_penalty=3.0) != greedy()
-    with pytest.raises(InputError, match=r"refused every rollout.*num_beams"):
+    with pytest.raises(SetupError, match=r"failed every rollout.*num_beams"):
         train_one_step(GRPORollouts(Lengths), row(), generation_kwargs={"num_beams": 2})
 
 
@@ -177,6 +180,25 @@ def test_a_plain_grpo_trainer_loses_no_branch_and_no_seat_s_reward(train_one_ste
         train_one_step(GRPORollouts(Rivals, agent=Apart), row(second=-1))
     _, given = train_one_step(GRPORollouts(Rivals, agent=Apart), row(second=None))
     assert given["environment_reward"] == [1, 1]
+
+
+@pytest.mark.smoke
+def test_a_plain_grpo_trainer_takes_no_reward_function_that_could_score_a_failure(train_one_step):
+    from gym_adapters.integrations.trl import GRPORollouts
+
+    with pytest.raises(InputError, match=r"score a failed rollout.*EnvironmentTrainer"):
+        train_one_step(GRPORollouts(Broken), row(), [lambda completions, **_: [1.0] * len(completions)])
+
+
+@pytest.mark.smoke
+def test_a_temperature_that_the_loss_does_not_assume_is_refused(train_one_step):
+    from gym_adapters.integrations.trl import GRPORollouts
+
+    with pytest.raises(InputError, match=r"at temperature 0\.5"):
+        train_one_step(GRPORollouts(Lengths, sampling={"temperature": 0.5}), row())
+    with pytest.raises(InputError, match=r"at temperature 0\.5"):
+        train_one_step(GRPORollouts(Lengths), row(), generation_kwargs={"temperature": 0.5})
+    train_one_step(GRPORollouts(Lengths, sampling={"temperature": 0.5}), row(), temperature=0.5)
 
 
 class Uneven(Agent):
@@ -406,6 +428,57 @@ async def test_asynchronous_trainer_gets_no_reward_for_a_failure_and_one_for_eac
     loop.options = {"sampling": {"top_k": 5}}
     with pytest.raises(InputError, match="Move top_k from options"):
         await loop.generate_one(one_seat, [])
+
+
+@pytest.mark.smoke
+@pytest.mark.anyio
+async def test_asynchronous_trainer_s_further_reward_does_not_score_a_failure(loop):
+    from trl.trainer.async_grpo_trainer import RolloutGroup
+
+    loop.reward_funcs, loop.reward_func_names = [lambda **_: [1.0] * 3], ["bonus", "rollout"]
+    each = dict.fromkeys(["prompts", "completions", "completions_ids", "completions_sequences"], ((),) * 3)
+    counts = dict.fromkeys(["tool_call_counts", "tool_failure_counts", "env_rewards"], ())
+    place = dict.fromkeys(["model_version", "group_id", "row_index"], 0)
+    group = RolloutGroup(reward_kwargs={}, rollout_rewards=[5, None, 7], **each, **counts, **place)
+    await loop._score_group(group)
+    assert loop.compute_advantages(group).tolist() == pytest.approx([-1, 0, 1])
+
+
+@pytest.mark.smoke
+@pytest.mark.anyio
+async def test_asynchronous_trainer_waits_for_vllm_and_stops_if_that_fails_everything(loop):
+    errors, sample, prompt = [ConnectionRefusedError()] * 2, loop.generate_one_turn, loop.dataset[0]["prompt"]
+
+    async def generate_one_turn(prompt_ids):
+        if errors:
+            raise errors.pop()
+        return await sample(prompt_ids)
+
+    loop.generate_one_turn, loop.options, loop.config.num_generations = generate_one_turn, {"max_attempts": 1}, 2
+    assert (await loop.generate_one(prompt, [])).turns
+    errors += [ValueError("no logits")] * 16
+    for _ in range(15):
+        assert (await loop.generate_one(prompt, [])).reward is None
+    with pytest.raises(SetupError, match="no logits"):
+        await loop.generate_one(prompt, [])
+
+
+@pytest.mark.smoke
+@pytest.mark.anyio
+async def test_asynchronous_trainer_waits_for_a_resources_server_that_it_has_reached(loop, cluster):
+    from gym_adapters.integrations.trl import dataset_of
+
+    async def play():
+        rewards.append((await loop.generate_one(dataset_of([counter_row("a")])[0]["prompt"], [])).reward)
+
+    loop.environment, rewards = ResourcesServer(cluster.lay_out().start("resources").urls["resources"]), []
+    await play()
+    cluster.kill("resources")
+    async with anyio.create_task_group() as tasks:
+        for _ in range(3):
+            tasks.start_soon(play)
+        await anyio.to_thread.run_sync(cluster.start, "resources")
+    assert len(rewards) == 4 and None not in rewards
 
 
 @pytest.mark.smoke

@@ -101,7 +101,38 @@ def test_a_failure_is_no_reward_to_train_on(workers):
 
 def test_a_group_with_no_row_is_a_failure_for_verl_to_replace(workers):
     use(environment=TALLY)
-    assert workers.run(settings=settings(), moods=["fatal"]) == {"rows": [], "statuses": ["failure"]}
+    assert workers.run(settings=settings(), moods=["fatal"]) == {"rows": [], "statuses": ["failure"], "stop": None}
+
+
+def test_a_lone_survivor_is_not_trained_on_without_a_baseline(workers):
+    use(environment=TALLY, journal="false")
+    grpo, moods = "algorithm.adv_estimator=grpo", ["right", "fatal"]
+    assert workers.run(settings=settings(grpo), moods=moods) == {"rows": [], "statuses": ["failure"], "stop": None}
+    for request in (
+        {"settings": settings(grpo, n=1)},
+        {"settings": settings("algorithm.adv_estimator=gae")},
+        {"settings": settings(grpo, **{"val_kwargs.n": 2}), "validate": True},
+    ):
+        assert len(workers.run(moods=moods, **request)["rows"]) == 1
+
+
+def test_the_older_trainer_is_refused_where_a_failure_would_be_a_baseline(workers):
+    def run(estimator, prompts):
+        given = ("trainer.use_v1=false", f"algorithm.adv_estimator={estimator}", f"data.train_batch_size={prompts}")
+        return workers.run(settings=settings(*given))
+
+    with pytest.raises(AssertionError, match="ReMax would take"):
+        run("remax", 8)
+    with pytest.raises(AssertionError, match="8 workers cannot share 12 prompts"):
+        run("grpo", 12)
+    assert run("grpo", 16) and run("gae", 12)
+
+
+def test_an_outage_is_waited_out_and_an_engine_that_fails_a_batch_stops_the_job(workers):
+    use(environment="counter", journal="false", max_attempts=1)
+    assert len(workers.run(settings=settings(n=1), faults=["down"] * 2)["rows"]) == 1
+    result = workers.run(settings=settings("data.train_batch_size=64", n=1), tasks=[0] * 8, faults=["broken"] * 8)
+    assert re.search("failed every rollout of a batch.*no logits", result["stop"])
 
 
 def test_a_rollout_that_fills_the_server_s_window_is_scored(workers):
@@ -145,10 +176,14 @@ def test_routed_experts_reach_verl_and_a_row_without_them_does_not(workers):
     assert workers.run(settings=settings(**replay))["rows"] == []
 
 
-def test_a_misspelt_option_is_named(workers):
+def test_a_misspelt_option_stops_the_job(workers):
     use(environment="counter", max_step=3)
     with pytest.raises(AssertionError, match="Did you mean 'max_steps'"):
         workers.run(settings=settings("trainer.use_v1=false"))
+    assert "Did you mean 'max_steps'" in workers.run(settings=settings())["stop"]
+    # An asynchronous trainer saves the queue, so it must find the fault there only while it waits for a batch.
+    training, waiting, later = workers.run(settings=settings("trainer.v1.trainer_mode=colocate_async"))["stop"]
+    assert (training, later) == (None, None) and "Did you mean 'max_steps'" in waiting
 
 
 def kill_in_the_last_turn(workers, job, versions, **rollout):
@@ -208,5 +243,6 @@ def test_verl_is_told_which_weights_a_rollout_has_met(workers):
 @pytest.mark.timeout(600)
 def test_real_ray_workers_are_killed_and_others_continue(workers, tokenizer):
     on_ray = ["transfer_queue.enable=true", "transfer_queue.backend.SimpleStorage.num_data_storage_units=1"]
-    rows = workers.run(settings=settings(*on_ray, **{"agent.num_workers": 2}), on_ray=True)["rows"]
-    assert [jobs_in(row, tokenizer) for row in rows] == ["aab"] * 4
+    result = workers.run(settings=settings(*on_ray, **{"agent.num_workers": 2}), on_ray=True)
+    assert [jobs_in(row, tokenizer) for row in result["rows"]] == ["aab"] * 4
+    assert "responses_create_params must be an object" in result["stop"]

@@ -29,9 +29,10 @@ class Doomed(GuessNumber):
         return sum(json.dumps(response.output_text).encode()) / 1000  # Rewards must differ for the weights to move.
 
 
-def reward(prompts, **fields):
+def rollout_func(prompts, trainer):
+    fields = rollouts.rollout_func(prompts, trainer)
     log(trainer.state.global_step, [json.loads(each[0]["content"])["highest"] for each in prompts])
-    return rollouts.reward(**fields)
+    return fields
 
 
 request = {"input": "Guess my number.", "max_output_tokens": 3}
@@ -43,8 +44,8 @@ trainer = GRPOTrainer(
     DEFAULT_MODEL,
     args=GRPOConfig("out", save_steps=1, logging_steps=1, save_total_limit=1, learning_rate=1e-3, **cheap, **sizes),
     train_dataset=dataset_of(rows),
-    rollout_func=rollouts.rollout_func,
-    reward_funcs=reward,
+    rollout_func=rollout_func,
+    reward_funcs=rollouts.reward,
     callbacks=[rollouts],
 )
 trainer.train(resume_from_checkpoint=get_last_checkpoint("out") if Path("out").is_dir() else None)

@@ -12,10 +12,14 @@ from gym_adapters.engines import Chunk, Sampling, TokenEngine
 from gym_adapters.engines.refusals import ContextFull
 from gym_adapters.engines.tokenizer_format import TokenizerFormat
 from gym_adapters.tracebacks import describe
-from gym_core import EngineError
+from gym_core import EngineError, UnavailableError
 from gym_core.rollout.extras import RETURN_EXPERTS, RETURN_MASK
 from gym_core.server_errors import ServerError
 from gym_core.strict_json import JsonObject
+
+# By name, since the classes are aiohttp's, Ray's and vLLM's, and a trainer may lack any of those.
+_OF_AN_OUTAGE = {"ConnectionError", "ClientConnectionError", "RayActorError", "EngineDeadError"}
+_BUSY_OR_GONE = (425, 429, 502, 503, 529)
 
 
 @frozen
@@ -61,6 +65,10 @@ class ClientEngine(TokenEngine):
         said = ServerError.in_body(str(getattr(error, "message", error)))
         return said.message if said.is_context_full else None
 
+    def is_down(self, error: Exception) -> bool:
+        """Whether the error is this client's own way to tell of an outage."""
+        return False
+
     async def sample(self, sampling: Sampling) -> AsyncGenerator[Chunk, None]:
         room = min(sampling.max_tokens, self.room_for(sampling))
         if room <= 0:
@@ -73,7 +81,7 @@ class ClientEngine(TokenEngine):
         except Exception as error:  # Each trainer's client raises errors of its own.
             if refusal := self.context_refusal_in(error):
                 raise ContextFull(refusal) from error
-            raise EngineError(f"The trainer's inference client raised {describe(error)}") from error
+            raise engine_error_of(error, is_down=self.is_down(error)) from error
         if self.before_saving:
             await self.before_saving(reply)
         if reply.newest is not None:
@@ -100,6 +108,13 @@ class ClientEngine(TokenEngine):
         if reason == "length":
             return evolve(chunk, finish="length")
         raise EngineError(f"The trainer's inference client ended a reply of {len(ids)} tokens with {reason!r}.")
+
+
+def engine_error_of(error: Exception, *, is_down: bool = False) -> EngineError:
+    """An outage is waited out. As a failure, it would use up the dataset as fast as the trainer can read it."""
+    kinds = {kind.__name__ for each in (error, getattr(error, "cause", None)) for kind in type(each).__mro__}
+    is_down = is_down or bool(kinds & _OF_AN_OUTAGE) or getattr(error, "status", None) in _BUSY_OR_GONE
+    return (UnavailableError if is_down else EngineError)(f"The trainer's inference client raised {describe(error)}")
 
 
 @cache

@@ -5,6 +5,7 @@ import uuid
 from collections import defaultdict
 from collections.abc import Mapping
 from itertools import pairwise
+from json import JSONDecodeError
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +17,14 @@ from gym_adapters.integrations.saved_weights import SavedWeights
 from gym_adapters.integrations.trainer_groups import (
     GroupPlayer,
     Played,
+    check_engine_works,
     filler_row,
     main_branch,
     neutral_reward,
     task_row,
 )
 from gym_adapters.integrations.trainer_options import TrainerOptions
-from gym_core import Failure, FailureKind, InputError, SetupError, TrainingRow
+from gym_core import InputError, SetupError, TrainingRow
 from gym_core.capture.experts import RoutedExperts
 from gym_core.rollout.extras import RETURN_EXPERTS, RETURN_MASK
 from gym_core.rollout.outcome import used_calls
@@ -41,14 +43,11 @@ except ImportError as error:
 
 __all__ = ["EnvironmentGenerator"]
 
-_OF_THE_ENGINE = (FailureKind.MODEL_ERROR, FailureKind.MODEL_TIMEOUT, FailureKind.MODEL_REJECTED)
-
 
 @frozen
 class _Trajectory:
     rows: list[TrainingRow]
     stop_reason: str
-    failure: Failure | None = None
 
 
 class EnvironmentGenerator(GeneratorInterface):  # type: ignore[misc]
@@ -82,17 +81,17 @@ class EnvironmentGenerator(GeneratorInterface):  # type: ignore[misc]
                 playing = [tasks.create_task(self._play_group(input_batch, each, params)) for each in groups.values()]
         except ExceptionGroup as errors:  # The groups mostly meet the same fault.
             raise errors.exceptions[0] from None
+        check_engine_works([member for task in playing for member in task.result()])
         by_place: dict[int, _Trajectory] = {}
         for places, task in zip(groups.values(), playing, strict=True):
-            by_place.update(zip(places, task.result(), strict=True))
+            by_place.update(zip(places, self._trajectories_of(task.result()), strict=True))
         trajectories = [by_place[place] for place in range(len(ids))]
-        _check_engine_works(trajectories)
         output = self._output(trajectories, ids, params)
         if input_batch["batch_metadata"].training_phase == "train":
             output |= await self._replayed([row for each in trajectories for row in each.rows], params)
         return output
 
-    async def _play_group(self, batch: Mapping[str, Any], places: list[int], params: JsonObject) -> list[_Trajectory]:
+    async def _play_group(self, batch: Mapping[str, Any], places: list[int], params: JsonObject) -> list[Played]:
         first, metadata = places[0], batch["batch_metadata"]
         row = task_row(batch["prompts"][first], batch["env_extras"][first] if batch.get("env_extras") else {})
         # As a setting of the row, a reply that reaches the limit is still a move in a game.
@@ -102,16 +101,15 @@ class EnvironmentGenerator(GeneratorInterface):  # type: ignore[misc]
         engine = _SkyRLEngine(self, params, version, is_training=metadata.training_phase == "train")
         player, index = self._player(batch["env_classes"][first]), str(batch["trajectory_ids"][first].instance_id)
         try:
-            members = await player.play(engine, row, size=len(places), index=index, version=version)
+            return await player.play(engine, row, size=len(places), index=index, version=version)
         finally:
             await asyncio.gather(*map(self.client.finish_session, engine.session_ids.values()))
+
+    def _trajectories_of(self, members: list[Played]) -> list[_Trajectory]:
         trajectories = [self._trajectory_of(member) for member in members]
         reward = neutral_reward([each.rows[0].reward or 0.0 for each in trajectories if each])
         filler = [filler_row(self.tokenizer.eos_token_id, reward)]
-        return [
-            each or _Trajectory(filler, "error", member.outcome.failure)
-            for each, member in zip(trajectories, members, strict=True)
-        ]
+        return [each or _Trajectory(filler, "error") for each in trajectories]
 
     def _player(self, env_class: str) -> GroupPlayer:
         trainer, generator = self.cfg.trainer, self.cfg.generator
@@ -152,7 +150,7 @@ class EnvironmentGenerator(GeneratorInterface):  # type: ignore[misc]
                 columns["response_ids"].append(row.token_ids[start:])
                 columns["loss_masks"].append(row.token_mask[start:])
                 columns["rollout_logprobs"].append(row.logprobs[start:])
-                columns["rewards"].append(row.reward if is_last else 0.0)  # The last row's advantage goes to all.
+                columns["rewards"].append(row.reward)  # Advantages read the last row's, but the filters read all.
                 columns["stop_reasons"].append(trajectory.stop_reason)
                 columns["trajectory_ids"].append(trajectory_id)
                 columns["is_last_step"].append(is_last)
@@ -222,19 +220,16 @@ class _SkyRLEngine(ClientEngine):
             sampling_mask=None if support is None else _mask_of(support),
         )
 
+    def is_down(self, error: Exception) -> bool:
+        """A router with no engine behind it answers in plain text, which the client tries again and then raises on."""
+        return isinstance(error, JSONDecodeError)
+
     def room_for(self, sampling: Sampling) -> int:
         """`max_input_length` limits the conversation before each turn."""
         if len(sampling.packed_prompt) - sampling.position > self._cfg.generator.max_input_length:
             return 0
         room: int = self.params["max_tokens"] - sampling.position
         return room
-
-
-def _check_engine_works(trajectories: list[_Trajectory]) -> None:
-    """Training would go on with nothing to learn from, and an evaluation would report 0."""
-    failures = [each.failure for each in trajectories if each.failure and each.failure.kind in _OF_THE_ENGINE]
-    if len(failures) == len(trajectories):
-        raise SetupError(f"The engine failed every rollout of a batch. {failures[0].message}")
 
 
 def _mask_of(support: Any) -> list[list[int]]:

@@ -9,7 +9,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from attrs import frozen
+from attrs import define, frozen
 
 from gym_adapters.integrations.client_engine import ClientEngine, ClientReply
 from gym_adapters.integrations.group_journals import GroupJournal, journals_in
@@ -17,15 +17,18 @@ from gym_adapters.integrations.saved_weights import SavedWeights
 from gym_adapters.integrations.trainer_options import TrainerOptions
 from gym_adapters.scheduling.rollouts import Rollouts
 from gym_adapters.threads import in_thread
-from gym_core import Group, InputError, Outcome, RunChangedError, TrainingRow, strict_json
+from gym_core import FailureKind, Group, InputError, Outcome, RunChangedError, SetupError, TrainingRow, strict_json
 from gym_core.identity import digest
 from gym_core.rollout.task import PARAMS
+from gym_core.rollout.turns import seat_rewards_in
 from gym_core.strict_json import JsonObject
 
 _log = logging.getLogger(__name__)
 
 _ALL_AT_ONCE = 2**20  # The trainer decides how many rollouts are in flight.
 _MAY_BE_NULL = ("default", "const")  # In a tool's schema.
+_OF_THE_ENGINE = (FailureKind.MODEL_ERROR, FailureKind.MODEL_TIMEOUT, FailureKind.MODEL_REJECTED)
+_FEWEST_GROUPS = 8  # Fewer may be at fault themselves.
 
 
 @frozen
@@ -60,7 +63,7 @@ class GroupPlayer:
                 engine.before_saving = partial(_mark_if_mixed, journal, version)
             rollouts = await self._open(stack, engine, journal)
             group = await rollouts.run(row, size=size, group_id=group_id, timeout=self.options.timeout)
-        return _members_of(group)[:size]
+        return members_of(group)[:size]
 
     async def _open(self, stack: AsyncExitStack, engine: ClientEngine, journal: GroupJournal | None) -> Rollouts:
         if journal is None:
@@ -92,6 +95,30 @@ class GroupPlayer:
             retry_failed="resume",
             **arguments,
         )
+
+
+@define
+class EngineFailures:
+    """Counts them for a trainer that does not show us its batches."""
+
+    _in_a_row: int = 0
+
+    def note(self, members: Sequence[Played], *, group_size: int, groups_in_a_batch: int = 0) -> None:
+        """Raises once the engine has failed a batch's worth of rollouts in a row."""
+        self._in_a_row = self._in_a_row + len(members) if all(map(_is_engine_failure, members)) else 0
+        if self._in_a_row >= max(groups_in_a_batch, _FEWEST_GROUPS) * group_size:
+            check_engine_works(members)
+
+
+def check_engine_works(batch: Sequence[Played]) -> None:
+    """Training would go on with nothing to learn from, and an evaluation would report 0."""
+    if all(map(_is_engine_failure, batch)) and (failure := batch[0].outcome.failure):
+        raise SetupError(f"The engine failed every rollout of a batch. {failure.message}")
+
+
+def _is_engine_failure(member: Played) -> bool:
+    failure = member.outcome.failure
+    return failure is not None and failure.kind in _OF_THE_ENGINE
 
 
 def task_row(messages: Any, fields: Mapping[str, Any]) -> JsonObject:
@@ -156,7 +183,8 @@ def neutral_reward(rewards: Sequence[float]) -> float:
     return statistics.mean(rewards) if rewards else 0.0
 
 
-def _members_of(group: Group) -> list[Played]:
+def members_of(group: Group) -> list[Played]:
+    """For a trainer that takes one reward for each rollout."""
     trained = group.training_rows()  # The group's, since their rewards are levelled.
     members = []
     for outcome in group.outcomes:
@@ -164,10 +192,12 @@ def _members_of(group: Group) -> list[Played]:
         if not rows:
             cause = outcome.failure.message if outcome.failure else outcome.training_rows()[0].untrainable
             _log.warning("Rollout %s is left out of training: %s", outcome.rollout_id, cause)
-        if len({row.reward for row in rows}) > 1:
+        # Also where the rewards happen to be equal, or the run would stop only at its first game that is no draw.
+        if seat_rewards_in(outcome.result or {}) and len({row.seat for row in rows}) > 1:
             raise InputError(
-                f"The branches of rollout {outcome.rollout_id} have different rewards, and this trainer would give "
-                "them all the last one's. Have the verifier give one reward, or train from Rollouts in your own loop."
+                f"The seats of rollout {outcome.rollout_id} have rewards of their own, and this trainer takes one for "
+                "each rollout. Train one seat, by giving the others None in seat_rewards, or write a loop on "
+                "group.training_rows()."
             )
         members.append(Played(outcome, rows))
     return members

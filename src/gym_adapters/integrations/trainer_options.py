@@ -3,19 +3,22 @@
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from attrs import evolve, field, fields_dict, frozen
 
 from gym_adapters.engines.choose import judges_from
 from gym_adapters.environments.remote import ResourcesServer
 from gym_adapters.environments.resources import Resources
+from gym_adapters.http import Unreachable
 from gym_adapters.limits import check_positive
 from gym_adapters.runtime.agent import Agent, StockAgent
 from gym_adapters.user_code import is_code, load, source_digest
+from gym_adapters.waits import Waits
 from gym_adapters.workspace.roots import Workspace
 from gym_adapters.workspace.workloads import Workload
 from gym_core import InputError, SetupError
+from gym_core.backoff import OUTAGE_TIMEOUT
 from gym_core.errors import did_you_mean
 from gym_core.strict_json import JsonObject
 
@@ -33,6 +36,7 @@ class TrainerOptions:
     seed: int = 0
     timeout: float | None = None
     step_timeout: float = 1800.0  # A reply comes whole, so a long one shows no progress meanwhile.
+    outage_timeout: float = OUTAGE_TIMEOUT
     max_attempts: int = 3
 
     @classmethod
@@ -55,7 +59,8 @@ class TrainerOptions:
         if not isinstance(options.journal, str | Path | bool | None) or options.journal in ("false", "False"):
             raise InputError(f"Give journal as a folder, or as false without quotes. It is {options.journal!r:.60}.")
         limits = {name: given[name] for name in ("max_steps", "timeout") if given.get(name) is not None}
-        check_positive(step_timeout=options.step_timeout, max_attempts=options.max_attempts, **limits)
+        check_positive(step_timeout=options.step_timeout, outage_timeout=options.outage_timeout)
+        check_positive(max_attempts=options.max_attempts, **limits)
         return options
 
     def journal_folder(self, checkpoints: Path) -> Path | None:
@@ -68,15 +73,50 @@ class TrainerOptions:
         code = _code_of(self.environment, self.agent, tuple(self.judges))
         limits = [limit for limit in (most_turns, self.max_steps or code.max_steps) if limit]
         return {
-            "environment": code.resources or ResourcesServer(self.environment),
+            "environment": code.resources or RevisitedServer(self.environment, self.outage_timeout),
             "agent": code.agent,
             "bind": code.sources,
             "judges": judges_from({name: (each.get("model"), each["url"]) for name, each in self.judges.items()}),
             "max_steps": min(limits, default=None),
             "seed": self.seed,
             "step_timeout": self.step_timeout,
+            "outage_timeout": self.outage_timeout,
             "max_attempts": self.max_attempts,
         }
+
+
+class RevisitedServer(ResourcesServer):
+    """A server that each group opens anew. Only at the process's first contact does silence suggest a wrong URL."""
+
+    _reached: ClassVar[set[str]] = set()
+
+    def __init__(self, url: str, outage_timeout: float) -> None:
+        super().__init__(url)
+        self._outage_timeout = outage_timeout
+
+    @classmethod
+    def like(cls, given: ResourcesServer, outage_timeout: float) -> Self:
+        """`given` cannot serve several `Rollouts` at once: the first to end would close the others' connections."""
+        own = cls(str(given.server.url), outage_timeout)
+        own.state_key, own.show_tool_errors = given.state_key, given.show_tool_errors
+        return own
+
+    async def open(self, *, watched: bool = True) -> Mapping[str, Any]:
+        tries = 0
+        while True:
+            try:
+                settings = await super().open(watched=watched)
+            except SetupError as error:
+                cause = error.__context__
+                if not (self.server.address in self._reached and isinstance(cause, Unreachable)):
+                    raise
+                tries += 1
+                self.wait_out_outages(Waits(timeout=self._outage_timeout))
+                await self.server.outlast_outage(tries, cause)
+            else:
+                self.server.note_reached()
+                self._reached.add(self.server.address)
+                return settings
 
 
 @frozen

@@ -1,34 +1,28 @@
 """Multi-turn environments for TRL's GRPO trainers."""
 
-import logging
 import math
 from collections.abc import AsyncGenerator, Iterable, Mapping
 from contextlib import ExitStack
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from attrs import evolve
 
 from gym_adapters.engines import Chunk, Sampling, TokenEngine, TransformersEngine
+from gym_adapters.environments.remote import ResourcesServer
+from gym_adapters.integrations.client_engine import engine_error_of
+from gym_adapters.integrations.trainer_groups import EngineFailures, check_engine_works, members_of
+from gym_adapters.integrations.trainer_options import RevisitedServer
 from gym_adapters.scheduling.blocking import BlockingRollouts
 from gym_adapters.scheduling.rollouts import Rollouts
 from gym_adapters.storage.files import reporting
-from gym_core import (
-    FailureKind,
-    Group,
-    InputError,
-    Outcome,
-    RunChangedError,
-    SetupError,
-    TrainingRow,
-    chat,
-    strict_json,
-)
+from gym_core import Group, InputError, RunChangedError, SetupError, TrainingRow, chat, strict_json
+from gym_core.backoff import OUTAGE_TIMEOUT
 from gym_core.identity import digest
 from gym_core.rollout import extras
 from gym_core.rollout.rewards import levelled
 from gym_core.rollout.task import PARAMS, Task
-from gym_core.rollout.turns import seat_rewards_in
 from gym_core.strict_json import JsonObject
 
 try:
@@ -44,8 +38,6 @@ except ImportError as error:
     ) from None
 
 __all__ = ["EnvironmentLoop", "EnvironmentTrainer", "GRPORollouts", "dataset_of"]
-
-_log = logging.getLogger(__name__)
 
 _SWITCHES = ("top_k", "min_p", extras.TEMPLATE_KWARGS)  # TRL's config has them under our names.
 _SET_BY_TRL = ("temperature", "top_p", "top_k", "min_p")
@@ -74,6 +66,11 @@ class GRPORollouts(TrainerCallback):  # type: ignore[misc]
         """After a kill, the groups of a step's later batches end together with those of its first."""
 
     def rollout_func(self, prompts: list[Any], trainer: Any) -> dict[str, list[Any]]:
+        if trainer.reward_funcs != [self.reward]:
+            raise InputError(
+                "GRPOTrainer would let another reward function score a failed rollout. Give it only rollouts.reward, "
+                "or use gym_adapters.integrations.trl.EnvironmentTrainer in its place, which takes further ones."
+            )
         played = self.play(prompts, trainer)
         for rows in played:
             if len(rows) > 1:
@@ -156,6 +153,7 @@ class GRPORollouts(TrainerCallback):  # type: ignore[misc]
         options: dict[str, Any] = {"journal": self._journal_of(args), "seed": args.seed}
         options |= self._options | {"version": trainer.state.global_step, "capture_tokens": True} | further
         options["sampling"] = _overlaid(_sampling_of(args), self._options.get("sampling") or {})
+        _check_temperature(options["sampling"], args)
         rollouts = self._rollouts = self._stack.enter_context(Rollouts(self._environment, engine, **options))
         rollouts.pause()
         this_step, is_same = f"{trainer.state.global_step}.", self._has_noted_weights(trainer)
@@ -192,11 +190,11 @@ class EnvironmentLoop(AsyncRolloutLoop):  # type: ignore[misc]
         if ignored := [name for name in _SET_BY_TRL if name in sampling]:
             raise InputError(f"TRL samples each reply itself. Move {ignored[0]} from options to its AsyncGRPOConfig.")
         options = {**self.options, "sampling": _overlaid(template, sampling)}
-        async with Rollouts(self.environment, engine, journal=None, **options) as rollouts:
+        async with Rollouts(self._own(self.environment), engine, journal=None, **options) as rollouts:
             group = await rollouts.run(_row_in(prompt), group_id=str(group_id))
-        [outcome] = group.outcomes
-        rows = group.training_rows()
-        _check_rewards(outcome, rows)
+        [member] = members_of(group)
+        self._engine_failures.note([member], group_size=self.config.num_generations)
+        outcome, rows = member.outcome, member.rows
         if not rows:
             return Rollout(completion=[], completion_ids=[], turns=[], reward=None)
         turns = [engine.record_of(row, call["start"], call["end"]) for row in rows for call in row.calls]
@@ -207,6 +205,24 @@ class EnvironmentLoop(AsyncRolloutLoop):  # type: ignore[misc]
             turns=turns,
             reward=rows[0].reward,
         )
+
+    @cached_property
+    def _engine_failures(self) -> EngineFailures:
+        return EngineFailures()
+
+    def _own(self, environment: Any) -> Any:
+        """Each rollout opens and closes its servers."""
+        if isinstance(environment, Mapping):
+            return {name: self._own(each) for name, each in environment.items()}
+        if isinstance(environment, ResourcesServer):
+            return RevisitedServer.like(environment, self.options.get("outage_timeout", OUTAGE_TIMEOUT))
+        return environment
+
+    async def _calculate_rewards(self, group: Any) -> Any:
+        """TRL sums the rewards that a rollout has, so a further one would score a failure as if it had earned 0."""
+        rewards = await super()._calculate_rewards(group)
+        rewards[:, [reward is None for reward in group.rollout_rewards]] = math.nan
+        return rewards
 
     def compute_advantages(self, group: Any) -> Any:
         """Levels the rewards in place, since TRL then drops a group whose rewards are all equal."""
@@ -226,7 +242,10 @@ class _LoopEngine(TokenEngine):
         self._with_top_logprobs: list[Any] = []
 
     async def sample(self, sampling: Sampling) -> AsyncGenerator[Chunk, None]:
-        turn = await self._loop.generate_one_turn(sampling.prompt_ids)
+        try:
+            turn = await self._loop.generate_one_turn(sampling.prompt_ids)
+        except Exception as error:
+            raise engine_error_of(error) from error
         has_stopped = bool(turn.output_ids) and turn.output_ids[-1] in self._loop.eos_token_ids
         if turn.output_sampler_logprobs is not None:
             self._with_top_logprobs.append(turn)
@@ -288,6 +307,14 @@ def _overlaid(trainers: JsonObject, own: Mapping[str, Any]) -> JsonObject:
     return settings
 
 
+def _check_temperature(sampling: JsonObject, args: Any) -> None:
+    if sampling["temperature"] != args.temperature:
+        raise InputError(
+            f"Replies would be sampled at temperature {sampling['temperature']}, and TRL's loss assumes its config's, "
+            f"{args.temperature}. Set it only as the GRPOConfig's temperature, not in sampling= or generation_kwargs."
+        )
+
+
 def _with_limit(row: Any, args: Any) -> Any:
     """The trainer's limit is for each reply of a row that has none."""
     given = args.generation_kwargs or {}
@@ -298,34 +325,7 @@ def _with_limit(row: Any, args: Any) -> Any:
     return task.row | {PARAMS: task.row[PARAMS] | {"max_output_tokens": limit}}
 
 
-def _check_not_all_rejected(outcomes: list[Outcome]) -> None:
-    """Training would go on with nothing to learn from."""
-    failures = [each.failure for each in outcomes if each.failure and each.failure.kind is FailureKind.MODEL_REJECTED]
-    if len(failures) == len(outcomes):
-        raise InputError(
-            f"The engine refused every rollout of a batch. Check the trainer's sampling settings. {failures[0].message}"
-        )
-
-
-def _check_rewards(outcome: Outcome, rows: list[TrainingRow]) -> None:
-    """Both trainers take one reward for each rollout."""
-    if not rows:
-        cause = outcome.failure.message if outcome.failure else outcome.training_rows()[0].untrainable
-        _log.warning("Rollout %s is left out of training: %s", outcome.rollout_id, cause)
-    elif seat_rewards_in(outcome.result or {}) and len({row.seat for row in rows}) > 1:
-        raise InputError(
-            f"The seats of rollout {outcome.rollout_id} have rewards of their own, and TRL takes one for each rollout. "
-            "Train one seat, by giving the others None in seat_rewards, or write a loop on group.training_rows()."
-        )
-
-
 def _rows_of(groups: list[Group]) -> list[list[TrainingRow]]:
-    _check_not_all_rejected([outcome for group in groups for outcome in group.outcomes])
-    played = []
-    for group in groups:
-        trained = group.training_rows()  # The group's, since their rewards are levelled.
-        for outcome in group.outcomes:
-            rows = [row for row in trained if row.rollout_id == outcome.rollout_id]
-            _check_rewards(outcome, rows)
-            played.append(sorted(rows, key=lambda row: sum(row.token_mask), reverse=True))
-    return played
+    members = [member for group in groups for member in members_of(group)]
+    check_engine_works(members)
+    return [sorted(member.rows, key=lambda row: sum(row.token_mask), reverse=True) for member in members]

@@ -9,7 +9,7 @@ import logging
 import re
 import uuid
 from collections.abc import Mapping
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +20,16 @@ from gym_adapters.engines import Sampling
 from gym_adapters.formats import verl_fields
 from gym_adapters.integrations.client_engine import ClientEngine, ClientReply
 from gym_adapters.integrations.saved_weights import SavedWeights
-from gym_adapters.integrations.trainer_groups import GroupPlayer, filler_row, main_branch, neutral_reward, task_row
+from gym_adapters.integrations.trainer_groups import (
+    EngineFailures,
+    GroupPlayer,
+    filler_row,
+    main_branch,
+    neutral_reward,
+    task_row,
+)
 from gym_adapters.integrations.trainer_options import TrainerOptions
+from gym_adapters.integrations.verl_queue import is_validation, stop_trainer
 from gym_adapters.tracebacks import describe
 from gym_core import GymError, SetupError, TrainingRow
 from gym_core.identity import digest
@@ -40,6 +48,7 @@ _log = logging.getLogger(__name__)
 _FROM_VERL = ("trainer_config", "server_manager", "tokenizer", "processor", "dataset_cls", "data_config")
 _ALSO_FROM_VERL = ("name", "tools", "hf_model_type")
 _NO_ROOM = re.compile(r"Prompt length \(\d+\) (leaves no room|exceeds)")  # From verl's servers for vLLM and SGLang.
+_WITHOUT_GROUPS = ("gae", "reinforce_plus_plus", "remax")  # The other estimators compare a prompt's rollouts.
 
 
 @define
@@ -50,6 +59,7 @@ class _Group:
 
 _forming: dict[str, _Group] = {}
 _version_requests: dict[int, asyncio.Task[int | None]] = {}
+_engine_failures = EngineFailures()
 
 
 class EnvironmentLoop(AgentLoopBase):  # type: ignore[misc]
@@ -59,9 +69,16 @@ class EnvironmentLoop(AgentLoopBase):  # type: ignore[misc]
         theirs = {name: given.pop(name) for name in (*_FROM_VERL, *_ALSO_FROM_VERL) if name in given}
         super().__init__(**theirs)
         self._name = theirs.get("name")
-        self._options = TrainerOptions.checked({name: _plain(value) for name, value in given.items()})
-        if self.rollout_config.enable_rollout_routing_replay and not self.config.trainer.use_v1:
-            raise SetupError("The older trainer would need routed experts for a failure too. Set trainer.use_v1=true.")
+        self._given = given
+
+    @cached_property
+    def _options(self) -> TrainerOptions:
+        """Not checked in `__init__`, from where a fault could not stop the default trainer."""
+        return TrainerOptions.checked({name: _plain(value) for name, value in self._given.items()})
+
+    @property
+    def _compares_rollouts(self) -> bool:
+        return self.config.algorithm.adv_estimator not in _WITHOUT_GROUPS
 
     async def run(self, sampling_params: dict[str, Any], **sample: Any) -> Any:
         key = digest(self._name, str(sample.get("uid") or uuid.uuid4()), sampling_params)
@@ -75,20 +92,54 @@ class EnvironmentLoop(AgentLoopBase):  # type: ignore[misc]
 
     async def _play_group(self, key: str, params: dict[str, Any], sample: dict[str, Any]) -> list[Any]:
         size = _forming.pop(key).size
+        if "session_id" not in sample:  # Only the default trainer passes it. That one takes any number of rows.
+            self._check_older_trainer()
+            return self._one_output_each(*await self._play(params, sample, size))
+        try:
+            members, engine, version = await self._play(params, sample, size)
+        except Exception as error:
+            await stop_trainer(error, sample["uid"], saves_queue=self.config.trainer.v1.trainer_mode != "sync")
+            raise
+        survivors = sum(map(bool, members))
+        # verl gives a group of one no baseline, so a lone survivor's advantage would be its whole reward.
+        is_alone = survivors == 1 < size and self._compares_rollouts and not await is_validation(sample["uid"])
+        if is_alone or not survivors:  # verl replaces only a group that raised. DAPO's filter crashes on an empty one.
+            raise GymError(f"Only {survivors} of a group's {size} rollouts can be trained on. The log has the causes.")
+        return [[self._output(row, engine, version) for row in rows] for rows in members]
+
+    async def _play(
+        self, params: dict[str, Any], sample: dict[str, Any], size: int
+    ) -> tuple[list[list[TrainingRow]], "_VerlEngine", int]:
         fields = dict(sample.get("extra_info") or {})
         index = str(fields.pop("index", 0))
         row = task_row(sample["raw_prompt"], fields)
-        served = await self._served_version()
+        served = await self._served_version(self._options.step_timeout)
         version = max(int(sample.get("global_steps", 0)) - 1, 0) if served is None else served
         engine = _VerlEngine(self, params)
         player = self._player(keeps_journal=served is not None)
         members = await player.play(engine, row, size=size, index=index, version=version)
-        fitted = [self._within_lengths(member.rows) for member in members]
-        if "session_id" in sample:  # Only the default trainer passes it. That one takes any number of rows.
-            if not any(fitted):  # verl replaces only a group that raised, and DAPO's filter crashes on an empty one.
-                raise GymError(f"No rollout of task {index} can be trained on. The log has each one's cause.")
-            return [[self._output(row, engine, version) for row in rows] for rows in fitted]
-        return self._one_output_each(fitted, engine, version)
+        share = self.config.data.train_batch_size // self.rollout_config.agent.num_workers
+        _engine_failures.note(members, group_size=size, groups_in_a_batch=share)
+        return [self._within_lengths(member.rows) for member in members], engine, version
+
+    def _check_older_trainer(self) -> None:
+        """It needs a row for a failure, which must not pass for a real one."""
+        data, rollout = self.config.data, self.rollout_config
+        if rollout.enable_rollout_routing_replay:
+            raise SetupError("The older trainer would need routed experts for a failure too. Set trainer.use_v1=true.")
+        if self.config.algorithm.adv_estimator == "remax":
+            raise SetupError(
+                "ReMax would take a failed greedy rollout for a baseline of 0. Choose another algorithm.adv_estimator."
+            )
+        # The fully asynchronous trainer has a train_batch_size of 0, and gives each prompt to one worker.
+        prompts = data.train_batch_size and (data.get("gen_batch_size") or data.train_batch_size)
+        workers = rollout.agent.num_workers
+        if prompts % workers and rollout.n > 1 and self._compares_rollouts:
+            raise SetupError(
+                f"The older trainer would split groups, since {workers} workers cannot share {prompts} prompts evenly, "
+                "and a failure would then move its group's baseline. Set actor_rollout_ref.rollout.agent.num_workers "
+                f"to a divisor of {prompts}, or trainer.use_v1=true."
+            )
 
     def _one_output_each(self, members: list[list[TrainingRow]], engine: "_VerlEngine", version: int) -> list[Any]:
         """For the older trainer, in which a failure gets a row with no token to train on."""
@@ -116,16 +167,16 @@ class EnvironmentLoop(AgentLoopBase):  # type: ignore[misc]
             },
         )
 
-    async def _served_version(self) -> int | None:
+    async def _served_version(self, timeout: float) -> int | None:
         """verl does not tell a loop which weights it has, but its servers name them in each reply."""
         client = id(self.server_manager)
         if client not in _version_requests or _version_requests[client].done():
-            _version_requests[client] = asyncio.create_task(self._ask_for_version())
+            _version_requests[client] = asyncio.create_task(self._ask_for_version(timeout))
         return await asyncio.shield(_version_requests[client])
 
-    async def _ask_for_version(self) -> int | None:
+    async def _ask_for_version(self, timeout: float) -> int | None:
         try:
-            async with asyncio.timeout(self._options.step_timeout):
+            async with asyncio.timeout(timeout):
                 reply = await self.server_manager.generate(
                     uuid.uuid4().hex, prompt_ids=[self.tokenizer.eos_token_id], sampling_params={"max_tokens": 1}
                 )
