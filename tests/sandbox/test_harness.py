@@ -138,9 +138,8 @@ async def test_a_harness_whose_new_files_a_cleaner_takes_runs_again(tmp_path, mo
 
     def model(request):
         if turn_of(request) == 1 and not cleaned:
-            cleaned.append(
-                subprocess.check_output(["find", tmp_path, "-type", "f", "-mtime", "+3650", "-print", "-delete"])
-            )
+            find = ["find", tmp_path, "-type", "f", "-mtime", "+3650", "-print", "-delete"]
+            cleaned.append(subprocess.run(find, capture_output=True).stdout)  # Only root can enter an overlay's work.
         return script(request)
 
     outcome = await run_one(Described, model, agent=harness(), max_attempts=1, max_steps=max_steps)
