@@ -69,7 +69,7 @@ test-engines: test-vllm test-sglang
 test-sglang: ENGINE_FLAGS := --max-total-tokens 1024
 test-vllm test-sglang: test-%: $(MODELS)/.tests-ready $(ENGINES)/%-env/.ready
 	LOG=$(ENGINES)/$*.log scripts/engines/serve $* $(ENGINES)/$*-env $(ENGINE_FLAGS) -- \
-		$(MODELS)/bin/pytest -q tests/engines --ignore=$(PARSER_TESTS)
+		env GYM_FAST=1 $(MODELS)/bin/pytest -q tests/engines --ignore=$(PARSER_TESTS)
 
 coverage: $(DEV)/.ready $(BWRAP)
 	$(DEV)/bin/coverage erase
@@ -83,7 +83,7 @@ soak: $(DEV)/.ready
 
 # Each prints its ratios, and fails if it misses a target. The others still run.
 bench:
-	$(MAKE) -k -j1 $(addprefix bench-,served in-process training-path workers capture catalog sandbox buckets forks fences carry_over size)
+	$(MAKE) -k -j1 $(addprefix bench-,served in-process training-path waiting workers capture catalog sandbox buckets forks fences carry_over size)
 
 bench-served: $(MODELS)/.peers-ready
 	PYTHONPATH=tests scripts/offline $(DEV)/bin/python bench/served.py
@@ -91,7 +91,7 @@ bench-served: $(MODELS)/.peers-ready
 bench-in-process: $(PEERS)/durable/.ready
 	scripts/offline $(DEV)/bin/python bench/in_process.py --peer $(PEERS)/durable/bin/python
 
-bench-training-path bench-workers: bench-%: $(MODELS)/.peers-ready
+bench-training-path bench-waiting bench-workers: bench-%: $(MODELS)/.peers-ready
 	$(PYTHON) -m venv $(PEERS)/tokens
 	$(PEERS)/tokens/bin/pip install -q -c requirements/dev.txt -c requirements/models.txt -e ".[fast,tokens]" aiohttp
 	$(PEERS)/tokens/bin/hf download HuggingFaceTB/SmolLM2-135M-Instruct --include "*.json" --quiet
@@ -127,7 +127,7 @@ $(MODELS)/.ready: pyproject.toml requirements/dev.txt requirements/models.txt
 	touch $@
 
 $(MODELS)/.tests-ready: $(MODELS)/.ready
-	$(MODELS)/bin/pip install -q --no-compile -c requirements/dev.txt -r requirements/models.txt pytest pytest-timeout hypothesis uv
+	$(MODELS)/bin/pip install -q --no-compile -c requirements/dev.txt -r requirements/models.txt pytest pytest-timeout hypothesis uv httptools
 	touch $@
 
 $(ENGINES)/vllm-env/.ready $(ENGINES)/sglang-env/.ready: $(ENGINES)/%-env/.ready: scripts/engines/install

@@ -5,15 +5,17 @@ eight tokens and stalls. One figure is what Python has allocated for each furthe
 The other is the growth of the process's resident memory, which also counts the gaps that the allocator leaves.
 """
 
+import argparse
 import asyncio
 import os
+import statistics
 import sys
 import tempfile
 import tracemalloc
 import urllib.request
 from pathlib import Path
 
-from training_path import MODEL, Talk, serving, talk_row
+from training_path import MODEL, TOKENS, Talk, serving, talk_row
 
 from gym_adapters import Rollouts
 from gym_adapters.engines import VLLMEngine
@@ -60,9 +62,10 @@ def own_rss_mib():
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE") / 2**20
 
 
-def main():
-    with serving() as (root, _):
+def main(longest_word):
+    with serving(longest_word) as (root, _):
         allocated, resident = asyncio.run(measure(root))
+    print(f"Its text has {statistics.mean(map(len, Talk.texts)) / (TOKENS - 16):.1f} characters for each token")
     verdict = "met" if allocated <= MOST_MIB else "MISSED"
     print(f"A waiting rollout: {allocated:.3f} MiB allocated; target at most {MOST_MIB}: {verdict}")
     print(f"Resident memory grows by {resident:.3f} MiB for each")
@@ -70,4 +73,6 @@ def main():
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--longest-word", type=int, default=100, help="With 4, tokens are as long as in usual prose.")
+    sys.exit(main(parser.parse_args().longest_word))

@@ -63,6 +63,17 @@ async def test_further_settings_go_with_the_ids(started):
     assert AutoTokenizer.from_pretrained(DEFAULT_MODEL).decode(draft.generated.tolist()).startswith("Rome")
 
 
+@pytest.mark.parametrize("extra", [{}, {"presence_penalty": 0.0}], ids=["an event a token", "rare events"])
+async def test_long_reply_is_exact_however_it_is_streamed(started, extra):
+    engine = started.engine()
+    _, draft = await ask(engine, extra=extra | {"ignore_eos": True}, max_output_tokens=70)
+    ledger = CaptureLedger()
+    ledger.record("r", draft.seal("c", Conversation(QUESTION), {}, []))
+    check_by_forward_pass(ledger.rows("r")[0].to_json())
+    assert len(draft.generated) == 70
+    assert bool(engine._habits.shape) == (started.name == "vllm" and not extra)
+
+
 async def test_chat_route_takes_its_own_settings_and_others_are_refused(started):
     reply, draft = await ask(started.engine(), extra={"skip_special_tokens": True}, max_output_tokens=2)
     assert (reply.output_tokens, bool(draft.untrainable)) == (2, True)
