@@ -1,4 +1,4 @@
-"""`gym eval`: run and prepare, and the list of its commands."""
+"""`gym eval`: run, and the list of its commands."""
 
 from contextlib import ExitStack
 from pathlib import Path
@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 import typer
 from typer import Option
 
-from gym_cli import fork, options, output, replay, seeing
+from gym_cli import fork, options, output, prepare, replay, seeing
 
 app = typer.Typer(help="Run rollouts, look at them, score them again, and prepare benchmarks.", rich_markup_mode=None)
 
@@ -288,29 +288,6 @@ def run(
         return run_and_report(collection)
 
 
-@app.command()
-def prepare(
-    benchmark: Annotated[str | None, Option(metavar="NAME", help="A benchmark that `gym list` shows.")] = None,
-    environment: Annotated[str | None, Option(metavar="NAME", help="Or an environment with a prepare script.")] = None,
-    dataset: options.Dataset = None,
-    source: Annotated[str | None, Option(metavar="FILE|URL", help="A copy of the source data, to use instead.")] = None,
-    search_dir: options.SearchDirs = None,
-    json: options.Json = False,
-) -> None:
-    """Run a dataset's prepare script, which fetches its data and writes its rows."""
-    if (benchmark is None) == (environment is None):
-        raise typer.BadParameter("give either --benchmark or --environment")
-    output.reserve_stdout()
-
-    from gym_adapters.rows import read_rows
-    from gym_adapters.workspace.workloads import Workload
-
-    name, kind = (benchmark, "benchmark") if benchmark is not None else (environment or "", "environment")
-    path = Workload.named(options.workspace_of(search_dir), name, kind).prepare(dataset, source)
-    count = sum(1 for _ in read_rows(path))
-    output.result(f"Wrote {output.counted(count, 'row')} to {path}.", {"path": str(path), "rows": count})
-
-
-for command in (seeing.status, seeing.report, seeing.compare, replay.reverify):
+for command in (prepare.prepare, seeing.status, seeing.report, seeing.compare, replay.reverify):
     app.command()(command)
 app.command(context_settings=fork.PASSES_OPTIONS_ON)(fork.fork)
