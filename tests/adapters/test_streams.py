@@ -112,6 +112,15 @@ def test_each_fault_is_found(kind, fault, place):
     assert read(kind, data, learnt(kind))[0] == read(kind, data, None)[0]
 
 
+@pytest.mark.parametrize("place", [2, 5])
+def test_a_version_that_is_a_number_is_not_overlooked(place):
+    data = lines_of(IncrementalSGLang, TEXTS, {place: "update"})
+    old = orjson.dumps(IncrementalSGLang().version)
+    data = data.replace(b'version":' + old, b'version":3').replace(b'version":' + old[:-1] + b'1"', b'version":4')
+    ((tokens, _, _), _), _ = read(IncrementalSGLang, data, Habits(), cuts=[len(data) // 5])
+    assert [token[2] for token in tokens] == [3] * place + [4] * (len(TEXTS) - place)
+
+
 @settings(max_examples=300)
 @given(
     kind=st.sampled_from(SERVERS),

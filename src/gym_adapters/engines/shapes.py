@@ -20,6 +20,8 @@ _WHOLE_NUMBER = rb"[0-9]++"
 _NUMBER = rb"[-+.0-9eE]++"
 _FREE_TEXT = {"id", "request_id", "text", "tokens", "top_logprobs"}
 """The keys whose strings may differ from event to event."""
+_VERSION_KEY = "weight_version"
+"""The one number that may not."""
 _LONGEST_SAMPLE = 2048
 
 
@@ -110,7 +112,9 @@ def _pattern_of(value: Any, path: Path, places: Places, found: list[Path]) -> by
         return rb"\{%b\}" % b",".join(members)
     if isinstance(value, str):
         return _text_pattern(value, path)
-    return orjson.dumps(value) if value is None or isinstance(value, bool) else _NUMBER
+    if value is None or isinstance(value, bool) or _VERSION_KEY in path:
+        return re.escape(orjson.dumps(value))
+    return _NUMBER
 
 
 def _text_pattern(text: str, path: Path) -> bytes:
