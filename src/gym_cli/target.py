@@ -16,6 +16,7 @@ from attrs import define, field
 from gym_adapters import Agent, EpisodeServer, Resources, ResourcesServer, peer
 from gym_adapters.engines.choose import Judges
 from gym_adapters.engines.openai import OpenAIEngine
+from gym_adapters.foreign.loading import is_foreign, load_environment
 from gym_adapters.http import Server
 from gym_adapters.user_code import load, source_digest
 from gym_cli import options, output
@@ -82,8 +83,11 @@ class Target:
     pass_rule: PassRule = field(factory=PassRule)
 
     def use_code(self, environment: str | None, agent: str | None) -> None:
+        if environment is not None and is_foreign(environment):
+            self.environment = load_environment(environment)
+            self.name, environment = self.environment.__name__, None  # The class knows its own source.
         if environment is not None:
-            self.environment, self.name = load(environment), environment.rpartition(":")[2]
+            self.environment, self.name = load_environment(environment), environment.rpartition(":")[2]
         if agent is not None:
             self.agent = load(agent)
         specs = {"environment source": environment, "agent source": agent}

@@ -12,7 +12,7 @@ NAMES_OF_ADAPTERS = {
     "gym_adapters": (
         *("Agent", "Collector", "Engine", "Episode", "EpisodeServer", "ProcessExecutor", "Resources"),
         *("ResourcesServer", "Rollouts", "ToolError", "VerifierFixture", "load_manifest", "tool"),
-        *("Bubblewrap", "Sandbox", "Unconfined", "harbor_tasks"),
+        *("Bubblewrap", "Sandbox", "Unconfined", "harbor_tasks", "load_environment"),
     ),
     "gym_adapters.engines": (
         *("Chunk", "LlamaCppEngine", "OpenAIEngine", "SGLangEngine", "Sampling", "ScriptedEngine", "TokenEngine"),

@@ -30,6 +30,29 @@ def from_json(text: str) -> str:
     return _packed([_image_part(member) or _text_part(member) for member in members])
 
 
+def from_mcp(content: list[JsonObject], structured: object) -> str | list[JsonObject]:
+    """An MCP result as a tool would return it: text, or a list of parts if it has images."""
+    parts = list(map(_mcp_part, content))
+    if not parts and structured is not None:
+        parts = [_text_part(structured)]
+    return text_in(parts) if items.is_all_text(parts) else parts
+
+
+def text_in(output: str | list[JsonObject]) -> str:
+    return output if isinstance(output, str) else "\n".join(part.get("text", "[an image]") for part in output)
+
+
+def _mcp_part(block: JsonObject) -> JsonObject:
+    if image := _image_part({key: block.get(key) for key in ("type", "mimeType", "data")}):
+        return image
+    match block:
+        case {"type": "text", "text": str(text)} | {"type": "resource", "resource": {"text": str(text)}}:
+            return _text_part(text)
+        case {"type": "resource_link", "uri": uri}:
+            return _text_part(f"[a link to {uri}]")
+    return _text_part(f"[{block.get('type')} content, which cannot be shown]")
+
+
 def output_of(result: str) -> str | list[JsonObject]:
     """As the `output` of a Responses item: text, or content parts."""
     if not result.startswith(_START):

@@ -117,7 +117,8 @@ def test_a_version_that_is_a_number_is_not_overlooked(place):
     data = lines_of(IncrementalSGLang, TEXTS, {place: "update"})
     old = orjson.dumps(IncrementalSGLang().version)
     data = data.replace(b'version":' + old, b'version":3').replace(b'version":' + old[:-1] + b'1"', b'version":4')
-    ((tokens, _, _), _), _ = read(IncrementalSGLang, data, Habits(), cuts=[len(data) // 5])
+    read(IncrementalSGLang, data.replace(b'version":4', b'version":3'), habits := Habits())
+    ((tokens, _, _), _), _ = read(IncrementalSGLang, data, habits)
     assert [token[2] for token in tokens] == [3] * place + [4] * (len(TEXTS) - place)
 
 

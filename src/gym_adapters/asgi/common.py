@@ -35,6 +35,7 @@ from gym_core.checkpoint.declarations import Kind
 from gym_core.checkpoint.messages import CONTROL_PATH, ROUTES, parsed
 from gym_core.checkpoint.pauses import PAUSE_PATH, Pause
 from gym_core.openapi import description_of
+from gym_core.rollout.excuses import NoRoom
 from gym_core.rollout.metrics import metrics_of
 from gym_core.rollout.outcome import StepFailed
 from gym_core.strict_json import JsonObject
@@ -181,6 +182,8 @@ def server_app(
         if isinstance(error, HTTPException):
             name = "not_found" if error.status_code == 404 else "method_not_allowed"
             error = Refusal(error.status_code, name, f"No such route, or not with {request.method}. {routes_hint}")
+        if isinstance(error, NoRoom):
+            error = Refusal(429, "no_room", str(error), retry_after=error.retry_after)
         if isinstance(error, StepFailed):
             error = Refusal.of(Failure(error.kind, str(error), terminal=error.terminal))
         assert isinstance(error, GymError)

@@ -25,9 +25,9 @@ from gym_core.checkpoint import wire
 from gym_core.checkpoint.data_plane import ResourcesClose, ResourcesSeed
 from gym_core.checkpoint.messages import parsed
 from gym_core.rollout.actions import CallTool, Move
+from gym_core.rollout.notes import reply_and_notes
 from gym_core.rollout.results import with_mask_for_nemo_rl
 from gym_core.rollout.task import PARAMS
-from gym_core.rollout.turns import reply_and_reward
 from gym_core.strict_json import JsonObject
 
 
@@ -101,7 +101,8 @@ class _ResourcesRoutes:
         if "resources_session_id" not in body:
             name = request.headers.get(peer.SESSION_HEADER, "")[:200]
             entry = await self.sessions.start(caller_of(request), body, name=name, **known)
-            stock: JsonObject = {"observation": entry.value.facts.opening} if entry.value.facts.opening else {}
+            opening, _ = reply_and_notes(entry.value.facts.opening)
+            stock: JsonObject = {"observation": opening} if opening else {}
         else:
             typed = parsed(ResourcesSeed, body)
             caller, name = caller_of(request, typed.episode_id), typed.resources_session_id
@@ -135,7 +136,7 @@ class _ResourcesRoutes:
         if (name := request.path_params["tool"]) in PROTOCOL_ROUTES:
             raise Refusal(404, "not_found", f"This server has no /{name}. Call a tool by its own name.")
         entry, output = await self._call(request, CallTool(name, await read_object(request)))
-        text = tool_results.text_of(reply_and_reward(output)[0])
+        text = tool_results.text_of(reply_and_notes(output)[0])
         media_type = "application/json" if text.startswith(("{", "[")) else "text/plain"
         return self._answer(request, entry, output, Response(text.encode(errors="replace"), media_type=media_type))
 
@@ -144,7 +145,7 @@ class _ResourcesRoutes:
         if not (self.sessions.environment.style == "game" and isinstance(message, str)):
             raise InputError('Only a text game takes a move, as {"message": "..."}.')
         entry, move = await self._call(request, Move(message))
-        (observation, done), _ = reply_and_reward(move)
+        (observation, done), _ = reply_and_notes(move)
         return self._answer(request, entry, move, json_response({"observation": observation, "done": done}))
 
     async def verify(self, request: Request) -> Response:

@@ -9,8 +9,8 @@ from gym_adapters.environments.tools import error_output
 from gym_core import FailureKind, ModelReply, Response, items
 from gym_core.answers import with_reasoning_apart
 from gym_core.rollout.actions import Action, CallTool, Move, Seed, Turn, Verify
+from gym_core.rollout.notes import Notes
 from gym_core.rollout.outcome import StepFailed, verdict_from
-from gym_core.rollout.turns import with_reward
 from gym_core.strict_json import JsonObject
 
 
@@ -52,9 +52,10 @@ class GymnasiumSession(HttpSession):
             case Move(message):
                 response = Response.of(ModelReply(output=[items.assistant_message(message)]), "move")
                 _, done = await self._take_turn(response, key)
-                return with_reward((self._last.observation or "", done), self._last.reward or None)
+                return Notes(self._last.reward or None).added_to((self._last.observation or "", done))
             case Turn(whole):
-                return with_reward(await self._take_turn(whole, key), self._last.reward or None)
+                reply = await self._take_turn(whole, key)
+                return Notes(self._last.reward or None).added_to(reply)
             case Verify():
                 return await self._verdict()
 

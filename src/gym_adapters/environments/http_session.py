@@ -36,7 +36,7 @@ from gym_core import (
 from gym_core.checkpoint import wire
 from gym_core.parts import Parts, from_json, to_json
 from gym_core.rollout.actions import Action, CallTool, Move, SavedState, Seed, StepContext, StepResult, Verify
-from gym_core.rollout.excuses import Disturbed
+from gym_core.rollout.excuses import Disturbed, NoRoom
 from gym_core.rollout.outcome import StepFailed, verdict_from
 from gym_core.rollout.seeds import Seeds
 from gym_core.rollout.task import Task
@@ -49,6 +49,8 @@ if TYPE_CHECKING:
 _TOOL_NAME = re.compile(r"[\w-][\w.-]{0,199}", re.ASCII)
 _NOT_LET_IN = (401, 403, 407)
 _REFUSALS_OF_THE_GATE = (SessionLostError.code, StaleAttemptError.code, RolloutIdRequiredError.code)
+_STARTS = ("/seed_session", "/reset", peer.RESTORE)
+_NO_ROOM = (429, 503)
 _CLOSE_SECONDS = 2.0
 
 
@@ -154,6 +156,9 @@ class HttpSession:
         watches.raise_if_lost(self._losses_at_seed)
         response = await self.client.post(route, body, sent, prefixed=self.resources.wants_prefix)
         watches.raise_if_lost(self._losses_at_seed)
+        if route in _STARTS and self._has_no_room(response):
+            await self.confirm_not_lost()  # A proxy says 503 for a server that is gone, too.
+            raise NoRoom.at(f"room for a session: {self.server.quote(response)}", response.retry_after)
         watches.note_status(self.server, response.status_code)
         has_timed_out = peer.error_in(response).get("code") == FailureKind.ENVIRONMENT_TIMEOUT
         if has_timed_out and await self.resources.explains_timeout():
@@ -214,6 +219,11 @@ class HttpSession:
         if not isinstance(verdict, dict):
             raise StepFailed(FailureKind.RESOURCES_ERROR, f"The reply is no verdict. {self.server.quote(reply)}")
         return checked_verdict(self.server, verdict)
+
+    def _has_no_room(self, response: Reply) -> bool:
+        """Our own server's 503 names another cause."""
+        is_named = self.resources.is_ours and response.status_code == 503 and peer.error_in(response)
+        return response.status_code in _NO_ROOM and not is_named
 
     def _check(self, response: Reply) -> None:
         if not response.is_success:

@@ -13,11 +13,12 @@ from pydantic import ValidationError
 from gym_adapters import processes
 from gym_adapters.by_reference import ByReference
 from gym_adapters.environments.driver import SessionDriver
+from gym_adapters.environments.mcp_servers import McpServers, checked_servers
 from gym_adapters.environments.resources import CurrentStep, Resources, ResourcesWithParts, declared_model
 from gym_adapters.environments.session import Session
 from gym_adapters.environments.session_task import SessionTask
 from gym_adapters.environments.spawned import Spawned
-from gym_adapters.environments.tools import ToolError, error_output
+from gym_adapters.environments.tools import SchemaTool, ToolError, error_output, is_tool
 from gym_adapters.environments.unsaved import differing, digests_of, flaw_in_copy
 from gym_adapters.environments.values import (
     dump_exported,
@@ -38,7 +39,6 @@ from gym_core.rollout.outcome import StepFailed
 from gym_core.rollout.recording import Style
 from gym_core.rollout.seeds import Seeds
 from gym_core.rollout.task import Task
-from gym_core.rollout.turns import with_reward
 from gym_core.strict_json import JsonObject
 
 _log = logging.getLogger(__name__)
@@ -62,6 +62,10 @@ class LocalEnvironment:
         self.has_parts = issubclass(resources, ResourcesWithParts)
         self.has_snapshots = hasattr(resources, "export_snapshot")
         self.has_state_hooks = self.has_snapshots or hasattr(resources, "export_state")
+        self.has_tool_hooks = _is_hook(resources, "tool_schemas")
+        self.has_mcp = hasattr(resources, "mcp_servers")
+        if isinstance(named := getattr(resources, "mcp_servers", None), Mapping):
+            checked_servers(named)
         component = Component.saving("resources", self.name, self.mode, resources.__gym_tools__)
         self.component = component.declaring(resources).declaring(resources.settings)
         self.marks_children = not self.has_state_hooks
@@ -81,7 +85,8 @@ class LocalEnvironment:
         await in_thread(processes.end_those_of_dead_runs, self.name)
         if self.runs_in_this_process:
             await in_thread(self.prepare_process)
-        return {"environment": self.name}
+        source = self.resources.__gym_source__
+        return {"environment": self.name} | ({"environment source": source} if source else {})
 
     def prepare_process(self) -> None:
         if issubclass(self.resources, ResourcesWithParts):
@@ -113,12 +118,25 @@ class LocalEnvironment:
             return 'has checkpoint_verify = "replay", but no snapshot can be taken while verify runs. Use "wait"'
         if self.has_snapshots and self.has_parts:
             return "saves its files with each step, so it cannot have export_snapshot. Use export_state"
+        if self.has_tool_hooks and not _is_hook(self.resources, "run_tool"):
+            return "has tool_schemas(self), so it needs run_tool(self, name, arguments) to run those tools"
+        is_saved = self.mode is not CheckpointMode.RESTART_ONLY
+        if self.has_mcp and is_saved and "mcp_servers" not in self.resources.transient:
+            return (
+                f'is "{self.mode}", but a recovery would lose what its MCP servers hold. Use "restart_only", '
+                'or name "mcp_servers" in `transient` if they keep no state'
+            )
         has_state = self.state_model or self.has_state_hooks or self.has_parts
         if self.mode is CheckpointMode.EXPORTED and not has_state:
             return 'is "exported" but has nothing to save. Annotate `state` with a pydantic model, or use "stateless"'
         if self.mode is CheckpointMode.STATELESS and has_state:
             return 'is "stateless" but declares state, which a recovery would lose. Use "exported"'
         return None
+
+
+def _is_hook(resources: type[Resources], name: str) -> bool:
+    member = getattr(resources, name, None)
+    return callable(member) and not is_tool(member)
 
 
 class LocalSession(ByReference):
@@ -135,6 +153,8 @@ class LocalSession(ByReference):
         """Whether the last method has not returned, so that its thread may still be running."""
         self._methods = SessionTask()
         self._spawned = Spawned(environment.name if environment.marks_children else None)
+        self._mcp = McpServers(lambda: self.instance.mcp_servers) if environment.has_mcp else None
+        self._schema_tools: dict[str, SchemaTool] | None = None
 
     @cached_property
     def instance(self) -> Any:
@@ -155,8 +175,14 @@ class LocalSession(ByReference):
         self._spawned.doubt = 0.0
         try:
             with _Blame(action.label):
-                current = self.instance.__gym_step__ = CurrentStep(action, context, driver, lowlevel.current_token())
-                reply = with_reward(await self._reply_to(action), current.turn_reward)
+                current = CurrentStep(action, context, driver, lowlevel.current_token(), self._mcp)
+                self.instance.__gym_step__ = current
+                try:
+                    reply = await self._reply_to(action)
+                finally:
+                    if self._mcp:  # Even if the author caught it: a dead server must not become a 0.
+                        self._mcp.raise_any_failure()
+                reply = current.notes.added_to(reply)
                 state = await self._export() if context.saves_state else None
                 parts: ChangedParts = self.instance.__gym_changed_parts__() if self._environment.has_parts else {}
         except StepFailed:
@@ -197,6 +223,8 @@ class LocalSession(ByReference):
                     await self._methods.call(self.instance.close, is_last=True)
         finally:
             self._methods.end()
+            if self._mcp:
+                await self._mcp.close()
             if self._environment.has_parts:
                 await self.instance.__gym_close__()
         if not self._is_abandoned:  # A cycle, which would keep the whole attempt until a full collection.
@@ -223,14 +251,37 @@ class LocalSession(ByReference):
         opening = await self._call("seed") if hasattr(self.instance, "seed") else None
         if not isinstance(opening, str | bytes | None):
             raise TypeError(f"seed() must return a string or None, not {opening!r:.100}")
+        offered = await self._tools_by_schema()
+        self.instance.__gym_step__.notes.tools = [each.schema for each in offered.values()] or None
         return None if opening is None else unicode.valid(opening)
+
+    async def _tools_by_schema(self) -> dict[str, SchemaTool]:
+        """Listed once for each instance: after its seed, or at the first call after its restore."""
+        if self._schema_tools is not None:
+            return self._schema_tools
+        found: dict[str, SchemaTool] = {}
+        methods = self._environment.resources.__gym_tools__
+        for schema in await self._call("tool_schemas") if self._environment.has_tool_hooks else ():
+            tool = SchemaTool(schema, partial(self._call, "run_tool"))
+            if tool.name in found or tool.name in methods:
+                raise TypeError(f"tool_schemas() gives the name {tool.name!r} to a second tool")
+            found[tool.name] = tool
+        if self._mcp:
+            with self._spawned.step():
+                found |= {tool.name: tool for tool in await self._mcp.tools(taken={*found, *methods})}
+        self._schema_tools = found
+        return found
 
     async def _call_tool(self, name: str, arguments: JsonObject) -> str:
         tools = self._environment.resources.__gym_tools__
-        if name not in tools:
-            return error_output(f"Unknown tool {name!r}. The tools are: {', '.join(tools) or 'none'}.")
+        offered = {} if name in tools else await self._tools_by_schema()
         try:
-            result = await self._call(name, **tools[name].keywords(arguments))
+            if name in tools:
+                result = await self._call(name, **tools[name].keywords(arguments))
+            elif name in offered:
+                result = await offered[name].call(arguments)
+            else:
+                raise ToolError(f"Unknown tool {name!r}. The tools are: {', '.join([*tools, *offered]) or 'none'}.")
         except ToolError as error:
             return error_output(str(error))
         return tool_output(result)

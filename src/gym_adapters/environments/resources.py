@@ -10,18 +10,20 @@ from functools import partial
 from typing import Any, ClassVar
 
 from anyio import from_thread, lowlevel
-from attrs import define
+from attrs import define, field
 from pydantic import BaseModel
 
 from gym_adapters.environments.declarations import refuse_near_misses
 from gym_adapters.environments.driver import SessionDriver
+from gym_adapters.environments.mcp_servers import McpServers
 from gym_adapters.environments.session import PROTOCOL_ROUTES
 from gym_adapters.environments.tools import Tool, is_tool
-from gym_core import DeclarationError, FailureKind, GymError, StepType, strict_json
+from gym_core import DeclarationError, FailureKind, GymError, InputError, StepType, strict_json
 from gym_core.checkpoint.declarations import CheckpointMode, declared
 from gym_core.conversation import Addition
 from gym_core.parts import ChangedParts, Parts
 from gym_core.rollout.actions import Action, CallTool, Move, StepContext
+from gym_core.rollout.notes import Notes
 from gym_core.rollout.outcome import StepFailed
 
 
@@ -33,8 +35,9 @@ class CurrentStep:
     context: StepContext
     driver: SessionDriver
     loop: lowlevel.EventLoopToken
+    mcp: McpServers | None
     rng: random.Random | None = None
-    turn_reward: float | None = None
+    notes: Notes = field(factory=Notes)
 
 
 class Resources:
@@ -45,6 +48,8 @@ class Resources:
     * `verify(response)`: the reward, as a number or as a dict with `reward` and further result fields.
     * `seed()`, optionally: sets the state up. A returned string is shown to the model as a user message.
     * `respond(message)`, for a text game: the pair `(observation, done)` for a plain assistant message.
+    * `tool_schemas()` and `run_tool(name, arguments)`, for tools that are known only once a task is seeded.
+    * `mcp_servers`, a dict or a property: the MCP servers whose tools are offered too.
     * `close()`, optionally: runs when the session ends, however it ends.
     * `export_state()` and `restore_state(saved)`, for state outside the process: JSON out, the same JSON in.
     * `export_snapshot(checkpoint_id)` in place of `export_state`, where saving is too costly for every step, and
@@ -71,6 +76,8 @@ class Resources:
     # What sessions use. The names keep clear of an author's own.
     __gym_tools__: ClassVar[dict[str, Tool]] = {}
     __gym_step__: CurrentStep | None = None
+    __gym_source__: ClassVar[str | None] = None
+    """Of a class that stands for someone else's environment: a digest that changes with that."""
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -106,7 +113,7 @@ class Resources:
         if (number := strict_json.finite(reward)) is None:
             message = f"{step.action.label} gave its turn the reward {reward!r:.200}. Give a finite number."
             raise StepFailed(FailureKind.INVALID_REWARD, message)
-        step.turn_reward = (step.turn_reward or 0.0) + number
+        step.notes.reward = (step.notes.reward or 0.0) + number
 
     async def judge(self, name: str, prompt: Addition, **params: Any) -> str:
         """Ask the judge model called `name`. If it fails, so does this step, with no reward."""
@@ -116,6 +123,13 @@ class Resources:
     def judge_sync(self, name: str, prompt: Addition, **params: Any) -> str:
         """`judge`, for methods that are not async."""
         return from_thread.run(partial(self.judge, name, prompt, **params), token=self._gym_current().loop)
+
+    async def call_mcp(self, server: str, name: str, arguments: Mapping[str, Any] | None = None) -> str:
+        """Call a tool of one of this session's `mcp_servers`, and return its text. An error result is a `ToolError`."""
+        servers = self._gym_current().mcp
+        if servers is None:
+            raise GymError(f"{type(self).__name__} has no mcp_servers. Name them in an attribute of that name.")
+        return await servers.text_from(server, name, dict(arguments or {}))
 
     def _gym_current(self) -> CurrentStep:
         if self.__gym_step__ is None:
@@ -167,4 +181,12 @@ def declared_model(cls: type[Resources], attribute: str) -> type[BaseModel] | No
 
 def with_settings(resources: type[Resources], settings: Mapping[str, Any]) -> type[Resources]:
     own = {"settings": settings, "__module__": resources.__module__}
+    return type(resources.__name__, (resources,), own)
+
+
+def with_mcp_servers(resources: type[Resources], servers: Mapping[str, Any]) -> type[Resources]:
+    """Nobody has said that they keep no state, so a recovery takes all steps again."""
+    if hasattr(resources, "mcp_servers"):
+        raise InputError(f"{resources.__name__} names its own mcp_servers. Add the others there.")
+    own = {"mcp_servers": dict(servers), "checkpoint_mode": "restart_only", "__module__": resources.__module__}
     return type(resources.__name__, (resources,), own)

@@ -1,20 +1,25 @@
-"""Tools: methods that the model may call."""
+"""Tools that the model may call: methods, and those that are given as schemas."""
 
 import inspect
 import typing
-from collections.abc import Callable
-from typing import Any, Self, TypeVar
+from collections.abc import Awaitable, Callable, Mapping
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from attrs import frozen
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 from pydantic.json_schema import GenerateJsonSchema
 
-from gym_core import DeclarationError, strict_json, unicode
+from gym_core import DeclarationError, chat, strict_json, unicode
 from gym_core.strict_json import JsonObject
+
+if TYPE_CHECKING:
+    from jsonschema.protocols import Validator
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
 _MARK = "__gym_tool__"
+_MOST_FAULTS = 10
 
 
 class ToolError(Exception):
@@ -74,6 +79,46 @@ class Tool:
             faults = "; ".join(f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors())
             raise ToolError(f"Invalid tool call arguments: {faults}") from None
         return {str(info.alias): getattr(checked, name) for name, info in self._arguments.model_fields.items()}
+
+
+class SchemaTool:
+    """A tool that is given as a JSON Schema at run time. `run` takes its name and its checked arguments."""
+
+    def __init__(self, given: object, run: Callable[[str, JsonObject], Awaitable[Any]]) -> None:
+        described = chat.tool_from_chat(dict(given)) if isinstance(given, Mapping) else {}
+        if not (isinstance(described.get("name"), str) and described["name"]):
+            raise TypeError(f"a tool must be a dict with a name, a description and parameters, not {given!r:.100}")
+        if unknown := described.keys() - {"type", "name", "description", "parameters", "strict"}:
+            raise TypeError(f"the tool {described['name']} has {min(unknown)!r}; its schema goes in 'parameters'")
+        self.name: str = described["name"]
+        self._run = run
+        parameters = strict_json.dumps(described.get("parameters") or {"type": "object", "properties": {}})
+        self.schema = {"type": "function", "name": self.name, "description": described.get("description") or ""}
+        self.schema |= {"parameters": strict_json.loads(parameters), "strict": bool(described.get("strict"))}
+        self._validator = _validator_of(self.name, parameters)
+
+    async def call(self, arguments: JsonObject) -> Any:
+        faults = [
+            f"{'.'.join(map(str, fault.absolute_path)) or 'arguments'}: {fault.message:.300}"
+            for fault in self._validator.iter_errors(arguments)
+        ]
+        if faults:
+            raise ToolError(f"Invalid tool call arguments: {'; '.join(sorted(faults)[:_MOST_FAULTS])}")
+        return await self._run(self.name, arguments)
+
+
+@lru_cache(maxsize=1024)  # Checking a schema takes milliseconds, and most sessions have the same ones.
+def _validator_of(name: str, parameters: bytes) -> "Validator":
+    from jsonschema import Draft202012Validator, SchemaError, validators
+    from referencing import Registry
+
+    schema = strict_json.loads(parameters)
+    kind = validators.validator_for(schema, default=Draft202012Validator)
+    try:
+        kind.check_schema(schema)
+    except SchemaError as error:
+        raise TypeError(f"the parameters of the tool {name} are no JSON Schema: {error.message:.200}") from None
+    return kind(schema, registry=Registry())  # An empty one, so that no `$ref` is fetched from the network.
 
 
 def error_output(message: str) -> str:

@@ -10,6 +10,7 @@ from attrs import evolve, field, fields_dict, frozen
 from gym_adapters.engines.choose import judges_from
 from gym_adapters.environments.remote import ResourcesServer
 from gym_adapters.environments.resources import Resources
+from gym_adapters.foreign.loading import is_foreign, load_environment
 from gym_adapters.http import Unreachable
 from gym_adapters.limits import check_positive
 from gym_adapters.runtime.agent import Agent, StockAgent
@@ -132,6 +133,8 @@ class _Code:
 def _code_of(environment: str, agent: str | None, judges: tuple[str, ...]) -> _Code:
     if environment.startswith(("http://", "https://")):
         code = _Code()
+    elif is_foreign(environment):
+        code = _Code(load_environment(environment))
     elif is_code(environment):
         code = _Code(load(environment), sources={"environment source": _source_of(environment)})
     else:

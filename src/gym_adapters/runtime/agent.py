@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 
 from gym_adapters.engines.base import Engine
 from gym_adapters.environments.declarations import refuse_near_misses
-from gym_adapters.runtime.episode import Episode
-from gym_core import DeclarationError
+from gym_adapters.runtime.episode import Episode, steps_of
+from gym_core import Conversation, DeclarationError
 from gym_core.capabilities import Component, unmet
 from gym_core.checkpoint.declarations import AGENT_MODES, declared
 from gym_core.conversation import Addition
@@ -37,6 +37,8 @@ class Agent:
         This default is the stock loop: it runs the model's tool calls until there are none, or plays a
         text game until it is over.
         """
+        if episode.seat is not None:
+            return await _play_every_seat(episode)
         conversation = episode.input
         while True:
             response = await episode.model(conversation)
@@ -44,6 +46,21 @@ class Agent:
             conversation = conversation + response.output + answer
             if done:
                 return conversation
+
+
+async def _play_every_seat(episode: Episode) -> Conversation:
+    """Each seat has a conversation of its own, so that none sees another's cards or reasoning."""
+    prompt, whole = steps_of(episode).task.input, episode.input
+    seen = {episode.seat: episode.input}
+    while True:
+        seat = episode.seat
+        response = await episode.model(seen[seat], seat=seat)
+        answer, done = await episode.react(response)
+        whole = whole + response.output + answer
+        if done:
+            return whole
+        seen[seat] += response.output
+        seen[episode.seat] = seen.get(episode.seat, prompt) + answer
 
 
 class StockAgent(Agent):

@@ -21,11 +21,11 @@ from gym_core.conversation import Addition
 from gym_core.identity import digest, is_former_spelling
 from gym_core.rollout import extras
 from gym_core.rollout.actions import MODEL_CALL, CallTool, Move, StepResult, Turn
+from gym_core.rollout.notes import reply_and_notes
 from gym_core.rollout.step import Step, StepKind
 from gym_core.rollout.stopping import WriteKind
 from gym_core.rollout.task import changed_settings
 from gym_core.rollout.transcript import Transcript
-from gym_core.rollout.turns import reply_and_reward
 from gym_core.strict_json import JsonObject
 from gym_core.wire_ids import own_id
 
@@ -47,9 +47,13 @@ class Episode:
     rollout_id: str
     is_game: bool
     """Whether the environment answers plain messages."""
+    seat: str | None
+    """In a game of several players: who has the latest observation, and moves next."""
 
-    def __init__(self, steps: Steps, turns: "ModelTurns", opening: str | None) -> None:
-        self.input = steps.task.input + (opening or ())
+    def __init__(self, steps: Steps, turns: "ModelTurns") -> None:
+        self.input = steps.task.input + turns.opening
+        self.seat = turns.first_seat
+        self._is_over = False
         self.task = steps.task.fields
         self.rollout_id = turns.rollout_id
         self.is_game = turns.style != "tools"
@@ -78,19 +82,10 @@ class Episode:
 
         Returns the items that follow the response's output, and whether the episode is over.
         """
-        if response.truncated == "context_length":
-            return [], True
-        if self._turns.style == "turns":
-            return await self._play(Turn(response), response)
-        if response.tool_calls:
-            if response["incomplete_details"] is not None:  # Its calls may have been cut short.
-                return [], True
-            return [await self.answer(each) for each in response.tool_calls], False
-        if not self.is_game:
-            return [], True
-        # Games cap replies at a few tokens, so a reply that was cut short is still a move.
-        observation, done = await self._play(Move(response.output_text), response)
-        return list(Conversation(observation or ())), done
+        answer, is_over = await self._answer_to(response)
+        if self._turns.all_seats is not None:
+            self._turns.all_seats += [*response.output, *answer]
+        return answer, is_over
 
     async def call_tool(self, name: str, arguments: str | Mapping[str, Any] = "{}") -> str:
         """Run a tool and return its output. `arguments` may be the model's own JSON text."""
@@ -122,6 +117,21 @@ class Episode:
         reply, _ = await self._steps.take(StepKind.AGENT, partial(digest, name, args), f"The step {name}", perform)
         return reply
 
+    async def _answer_to(self, response: Response) -> tuple[list[items.Item], bool]:
+        if response.truncated == "context_length":
+            return [], True
+        if self._turns.style == "turns":
+            return await self._play(Turn(response), response)
+        if response.tool_calls:
+            if response["incomplete_details"] is not None:  # Its calls may have been cut short.
+                return [], True
+            return [await self.answer(each) for each in response.tool_calls], self._is_over
+        if not self.is_game:
+            return [], True
+        # Games cap replies at a few tokens, so a reply that was cut short is still a move.
+        observation, done = await self._play(Move(response.output_text), response)
+        return list(Conversation(observation or ())), done
+
     async def _play(self, action: Move | Turn, cause: Response | None = None) -> tuple[Any, bool]:
         answer, done = await self._act(action, cause)
         if done:
@@ -131,9 +141,11 @@ class Episode:
     async def _act(self, action: CallTool | Move | Turn, cause: Mapping[str, Any] | None) -> Any:
         """`cause` is the response or the tool call that asked for it, whose turn gets any reward."""
         turn = self._turns.transcript.turn_behind(cause)
-        reply, reward = reply_and_reward(await self._steps.act(action))
-        if turn and reward is not None:
-            turn.add_reward(reward)
+        reply, notes = reply_and_notes(await self._steps.act(action))
+        if turn and notes.reward is not None:
+            turn.add_reward(notes.reward)
+        self.seat = notes.seat or self.seat
+        self._is_over = self._is_over or bool(notes.is_over)
         return reply
 
     async def _result_of(self, name: str, arguments: str | Mapping[str, Any], call: items.Item | None = None) -> str:
@@ -145,19 +157,28 @@ class Episode:
 
 
 def steps_of(episode: Episode) -> Steps:
-    """For our own harnesses, which need more than authors do."""
+    """For our own agents, which need more than authors do."""
     return episode._steps  # noqa: SLF001  The underscore only keeps it out of authors' sight.
 
 
 class ModelTurns:
     """The model calls of one attempt, and the transcript that they add up to."""
 
-    def __init__(self, steps: Steps, environment: Environment) -> None:
+    def __init__(self, steps: Steps, environment: Environment, seed_reply: Any = None) -> None:
+        opening, notes = reply_and_notes(seed_reply)
+        self.opening = list(Conversation(opening or ()))
+        self.first_seat = notes.seat
+        self.all_seats = None if notes.seat is None else steps.task.input + self.opening
+        """Where each seat sees only its part: the game so far, as a referee sees it."""
         self.rollout_id = own_id(steps.job.rollout_id)
         self.style = environment.style
         self.params = steps.task.as_sampled(extras.merged(steps.task.params, steps.settings.sampling))
         if environment.tools and not self.params.get("tools"):
             self.params["tools"] = environment.tools
+        if notes.tools:
+            listed = self.params.get("tools") or []
+            names = {each.get("name") for each in listed}
+            self.params["tools"] = [*listed, *(each for each in notes.tools if each["name"] not in names)]
         self.transcript = Transcript(steps.task, self.params)
         self.until_max_steps = anyio.CancelScope()
         self.over_limit: Conversation | None = None
@@ -173,7 +194,7 @@ class ModelTurns:
     async def call(self, conversation: Conversation, params: JsonObject, seat: str | None = None) -> Response:
         number, max_steps = self._steps.attempt.turns, self._steps.settings.max_steps
         if number == max_steps:
-            self.over_limit = self.over_limit or conversation
+            self.over_limit = self.over_limit or self.all_seats or conversation
             self.until_max_steps.cancel()
             await anyio.sleep_forever()
         if params is not self.params:  # The agent has changed some.
@@ -217,7 +238,7 @@ class ModelTurns:
     ) -> StepResult:
         steps = self._steps
         seed, key = steps.seeds.for_sampling(step), steps.seeds.idempotency_key(step)
-        if steps.journal.fork and (recorded := steps.journal.fork.recorded_reply(turn, conversation)):
+        if steps.journal.fork and (recorded := steps.journal.fork.recorded_reply(turn, self.all_seats or conversation)):
             return StepResult(Response.of(ModelReply(output=recorded), digest(seed)))
         draft = steps.journal.draft(steps.attempt, step, conversation, params)
         request = ModelRequest(conversation, params, seed, self.rollout_id, key, draft, self._caller)

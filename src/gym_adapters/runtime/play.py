@@ -16,18 +16,17 @@ from gym_core.rollout.transcript import NEVER_FITTED, Transcript
 
 async def play(environment: Environment, steps: Steps) -> None:
     await steps.open(environment.session(steps.task, steps.seeds, steps.job.caller), environment)
-    opening = await steps.act(Seed())
-    turns = ModelTurns(steps, environment)
-    response = await run_agent(steps, turns, opening)
+    turns = ModelTurns(steps, environment, await steps.act(Seed()))
+    response = await run_agent(steps, turns)
     await verify(steps, turns.transcript, response)
 
 
-async def run_agent(steps: Steps, turns: ModelTurns, opening: str | None) -> Response:
+async def run_agent(steps: Steps, turns: ModelTurns) -> Response:
     """Returns the response to score."""
     name = f"{steps.settings.agent.__name__}.run"
     try:
         with steps.agent_turn() as idle, turns.until_max_steps:
-            ending = await call(steps.settings.agent().run, Episode(steps, turns, opening))
+            ending = await call(steps.settings.agent().run, Episode(steps, turns))
             if ending is None:
                 raise TypeError("it returned None; return the conversation or the final answer")
             response = turns.transcript.response(ending)

@@ -18,7 +18,7 @@ from gym_adapters.tasks import background_tasks
 from gym_adapters.tracebacks import USER_ERRORS, describe
 from gym_core import Outcome
 from gym_core.rollout.attempt import Attempt
-from gym_core.rollout.excuses import Excused
+from gym_core.rollout.excuses import Excused, NoRoom
 from gym_core.rollout.job import Job
 from gym_core.rollout.journal import Journal
 from gym_core.rollout.recovery import Interruption, decide
@@ -82,7 +82,10 @@ class Runner(ByReference):
     async def _run_attempts(self) -> None:
         journal, settings = self._journal, self._settings
         changes = journal.reopen("resume")
+        line = self._services.lines[self._job.environment]
+        cause: Interruption | None = None
         while not self._ending:
+            await line.wait(cause if isinstance(cause, NoRoom) else None)
             attempt, begun = journal.begin(use_state=settings.saves_state, continues=self._continues)
             await self._permit.write(changes + begun, WriteKind.PROGRESS).wait()
             changes = []
@@ -112,6 +115,8 @@ class Runner(ByReference):
             self._ending = steps.ending
             self._is_retry = True
             await self._clean_up(steps)
+            if steps.has_a_place:
+                self._services.lines[self._job.environment].note_left()
 
     async def _keep_granted_session(self, steps: Steps) -> str | None:
         """It cannot be seeded again. If an outage has left it untouched, the next attempt goes on with it.

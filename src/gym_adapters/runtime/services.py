@@ -1,5 +1,6 @@
 """What all the rollouts of one shard share: their settings, and the objects that serve them."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
@@ -10,6 +11,7 @@ from gym_adapters.engines.base import Engine, NoEngine
 from gym_adapters.engines.generation import Generations
 from gym_adapters.environments.driver import patient_judges
 from gym_adapters.limits import check_positive
+from gym_adapters.runtime.line import Line
 from gym_adapters.timeouts import Timeouts
 from gym_adapters.waits import Waits
 from gym_adapters.workers.suspects import Suspects
@@ -77,6 +79,10 @@ class Services:
         self.judges = patient_judges(settings.judges, self.waits)
         self.turns = TurnCounts()
         self.suspects = Suspects()
+        self.lines: defaultdict[str, Line] = defaultdict(lambda: Line(self.waits))
+        """By environment."""
+        self.known_to_vary: set[str] = set()
+        """The environments that have been seen to answer the same step otherwise."""
         self.large_restores = anyio.Semaphore(_MOST_LARGE_RESTORES)
 
     def timeouts_of(self, step_type: StepType) -> Timeouts:

@@ -48,7 +48,7 @@ from gym_core.parts import Parts
 from gym_core.rollout.actions import Action, StepContext, StepResult, Verify, request_of
 from gym_core.rollout.attempt import Attempt
 from gym_core.rollout.deaths import may_have_killed_its_worker
-from gym_core.rollout.excuses import Excused
+from gym_core.rollout.excuses import Excused, NoRoom
 from gym_core.rollout.job import Job
 from gym_core.rollout.journal import Journal
 from gym_core.rollout.recovery import Diverged, Interruption, interruption_by
@@ -100,6 +100,8 @@ class Steps:
         self.seeds = Seeds(seed, job.run_id, job.rollout_id, job.submission, journal.head.resamples, session_group)
         self.session: Session | None = None
         """Set once it has its saved state."""
+        self.has_a_place = False
+        """Whether the environment has taken the session."""
         self.session_step_type: StepType | None = None
         """The type of the session step that is under way."""
         self.cleanups: list[Callable[[], Awaitable[None]]] = []
@@ -128,9 +130,13 @@ class Steps:
                 await self._restore(session, self.attempt.state)
             except (OutageError, StaleAttemptError, StorageError):
                 raise  # They say nothing against the state.
+            except NoRoom as refusal:
+                self._interrupt(refusal)
+                await self._refuse()
             except USER_ERRORS as error:
                 self._diverge(f"restoring raised {describe(error)}")
                 await self._refuse()
+            self._note_admitted()
         self.session = session
 
     async def act(self, action: Action) -> Any:
@@ -143,6 +149,7 @@ class Steps:
         saves_state = self.settings.saves_state and not isinstance(action, Verify)
         context = StepContext(self.seeds, self.attempt.session_steps, step, saves_state)
         result = await self._driver.step(action, context, clock)
+        self._note_admitted()
         if self._driver.session.is_restart:
             self.permit.mark_restart()
         return result
@@ -219,6 +226,8 @@ class Steps:
             value, state, call, parts = await perform(step, clock)
             text, reply = strict_json.dumps(value), sharing.copied(value, any_depth=True)
             clock.stop()
+            if self.journal.differs_from_before(step, text):
+                self._warn_of_other_reply(label)
             changes = self.journal.record(self.attempt, step, text, state, call, parts)
             kind = WriteKind.SIGNAL_PROOF if step.kind is StepKind.MODEL else WriteKind.PROGRESS
             await self.permit.write(changes, kind).wait()
@@ -327,6 +336,21 @@ class Steps:
         except USER_ERRORS as error:
             self._interrupt_by(error, step, label)
             await self._refuse()
+
+    def _note_admitted(self) -> None:
+        if not self.has_a_place:
+            self.has_a_place = True
+            self.services.lines[self.job.environment].note_admitted()
+
+    def _warn_of_other_reply(self, label: str) -> None:
+        name = self._environment.name
+        if name not in self.services.known_to_vary:
+            self.services.known_to_vary.add(name)
+            _log.warning(
+                "%s does not repeat itself: %s gave another reply when rollout %s was played again from its seed. "
+                "Such a rollout goes on from the new reply, and each turn that has a new prompt is sampled again.",
+                *(name, label[0].lower() + label[1:], self.job.rollout_id),
+            )
 
     def _count(self, more: int) -> None:
         self._running += more

@@ -44,7 +44,7 @@ from gym_core.checkpoint.marks import ClosedIds
 from gym_core.identity import digest
 from gym_core.parts import SHARED, ChangedParts, Parts, update
 from gym_core.rollout.actions import Action, CallTool, Move, Seed, Verify
-from gym_core.rollout.excuses import Disturbed, SessionSpoiltError, Spoilt
+from gym_core.rollout.excuses import Disturbed, NoRoom, SessionSpoiltError, Spoilt
 from gym_core.rollout.outcome import StepFailed
 from gym_core.rollout.served_session import SessionFacts
 from gym_core.rollout.stopping import RunState
@@ -308,6 +308,8 @@ class Sessions(ParticipantHost):
         context = session.facts.context_of(action, entry.key, entry.steps, idempotency_key)
         try:
             result = await driver.step(action, context, StepClock(session.deadline, self._timeouts, self._step_timeout))
+        except NoRoom:
+            raise
         except Spoilt as spoilt:
             raise SessionSpoiltError(str(spoilt)) from None
         except Disturbed as disturbed:

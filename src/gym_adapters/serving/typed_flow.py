@@ -26,7 +26,7 @@ from gym_adapters.runtime.episode import ModelTurns
 from gym_adapters.runtime.play import run_agent, verify
 from gym_adapters.runtime.steps import Steps
 from gym_adapters.waits import Waits
-from gym_core import Conversation, FailureKind, Response, SetupError, StepType
+from gym_core import FailureKind, Response, SetupError, StepType
 from gym_core.answers import with_reasoning_apart
 from gym_core.checkpoint import wire
 from gym_core.identity import digest
@@ -59,7 +59,7 @@ async def activation(resources: ResourcesServer, steps: Steps) -> None:
 
     await steps.open(session, resources)
     await steps.take(Seed.kind, digest, Seed.label, begin)
-    response = await run_agent(steps, ModelTurns(steps, resources), None)
+    response = await run_agent(steps, ModelTurns(steps, resources))
     await steps.take_unsaved(Verify.kind, Verify.label, StepType.REPLAY, hand_back)
 
 
@@ -115,13 +115,12 @@ async def typed_flow(resources: ResourcesWithAgent, steps: Steps) -> None:
     session.seed_body = {"resources_session_id": session.handles["session_id"], "task_data": steps.task.fields}
     session.seed_body |= agent.identity
 
-    opening = Conversation(await steps.act(Seed()) or ())
-    turns = ModelTurns(steps, resources)
-    params = {"input": [*steps.task.input, *opening], **extras.portable(turns.params)}
+    turns = ModelTurns(steps, resources, await steps.act(Seed()))
+    params = {"input": [*steps.task.input, *turns.opening], **extras.portable(turns.params)}
     await agent_step("seed", StepType.REPLAY, agent.seed)
     response = await agent_step("invoke_agent", StepType.REPLAY, agent.invoke, params)
     await agent_step("close_agent", resources.close_step_type, agent.close)
-    output = [*opening, *with_reasoning_apart(response["output"])]
+    output = [*turns.opening, *with_reasoning_apart(response["output"])]
     await verify(steps, turns.transcript, Response(response | {"output": output}))
 
 

@@ -4,13 +4,14 @@ import os
 from collections.abc import Collection
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 from gym_adapters.asgi.agent import agent_shard
 from gym_adapters.engines.choose import Judges, choose_engine, judges_from
 from gym_adapters.environments.in_workers import SessionMaker, WorkerEnvironment
 from gym_adapters.environments.local import LocalEnvironment
 from gym_adapters.environments.resources import Resources, with_settings
+from gym_adapters.foreign.loading import load_environment
 from gym_adapters.runtime.agent import Agent, StockAgent, checked_agent
 from gym_adapters.serving.shards import ServerShard
 from gym_adapters.user_code import is_code, load, load_module, only_class
@@ -25,12 +26,12 @@ if TYPE_CHECKING:
 def resources_from(spec: str, judges: Collection[str] = ()) -> type[Resources]:
     if not is_code(spec):
         return _workload(spec, judges).resources()
-    resources = only_class(load_module(Path(spec)), Resources) if spec.endswith(".py") else load(spec)
+    resources = only_class(load_module(Path(spec)), Resources) if spec.endswith(".py") else load_environment(spec)
     if os.environ.get(INSTANCE_VARIABLE) and isinstance(resources, type):  # NeMo Gym's launcher has started us.
         from gym_adapters.workspace.configured import Configured
 
         return with_settings(resources, Configured.read().instance.settings)
-    return cast(type[Resources], resources)
+    return resources
 
 
 def agent_from(spec: str | None, judges: Collection[str] = ()) -> type[Agent]:

@@ -98,7 +98,7 @@ class StepContext(NamedTuple):
 
 class StepResult(NamedTuple):
     reply: Any
-    """`turns.with_reward` adds a reward to that of a tool or a move."""
+    """That of a seed, a tool or a move may carry `Notes`."""
     state: bytes | None = None
     """The session's state after the step, if that can be saved."""
     call: Call | None = None

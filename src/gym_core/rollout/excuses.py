@@ -31,6 +31,18 @@ class Spoilt(Disturbed):
     """Something outside has harmed the session, and nothing tells when. So what was saved of it is not believed."""
 
 
+class NoRoom(Disturbed):
+    """A server cannot take a new session now. The rollout waits in line, however often that happens."""
+
+    retry_after = 0.0
+
+    @classmethod
+    def at(cls, cause: str, retry_after: float = 0.0) -> "NoRoom":
+        refusal = cls(FailureKind.RESOURCES_ERROR, cause)
+        refusal.retry_after = retry_after
+        return refusal
+
+
 class SessionSpoiltError(SessionLostError):
     """How our resources server says so."""
 

@@ -4,7 +4,8 @@ A rollout is a series of steps. The journal holds the reply of each finished ste
 session state. To recover, an attempt installs that state and runs the agent's loop from the top:
 
 * Session steps (seed, tools, game moves) that the state includes are answered from their saved replies.
-  Later ones are dropped, because their effect on the session is lost, and so they run again.
+  Later ones are dropped, because their effect on the session is lost, and so they run again. The loop goes on with
+  what they answer now, so no saved turn is ever scored against another observation than the one that it was given.
 * Model calls and the agent's own steps are answered from their saved replies while the request is the same.
   A model call that did not finish continues from its cuts.
 
@@ -33,7 +34,7 @@ from gym_core.capture.draft import Draft, find_parent
 from gym_core.capture.tree import CallTree
 from gym_core.conversation import Conversation
 from gym_core.errors import StaleAttemptError
-from gym_core.identity import EpisodeId
+from gym_core.identity import EpisodeId, sha256
 from gym_core.model_call import Response, did_not_fit
 from gym_core.parts import ChangedParts
 from gym_core.records import Change, Delete, Put
@@ -117,6 +118,8 @@ class Journal:
             self._next_position, history.kept = history.next_position, {}
         self._live: Attempt | None = None
         self._diverged = False
+        self._dropped: dict[Step, str] = {}
+        """The digests of the replies to session steps that are to run again."""
         self.unsaved_steps = 0
         """The live attempt's finished session steps that a kill would have it take again."""
         self.failures = 0
@@ -176,6 +179,7 @@ class Journal:
             self._diverged = False
             changes += session.drop()
         lost = [step for step in replies if step.kind.in_session and not session.includes(replies.position_of(step))]
+        self._dropped |= {step: sha256(replies.reply_to(step)) for step in lost}
         changes += map(replies.drop, lost)
         self.unsaved_steps = 0
         episode_id = EpisodeId(self.rollout_id, self.head.attempts)
@@ -231,6 +235,10 @@ class Journal:
         """Before a fork's member is scored. One that has left out a part of the prefix did not begin where it says."""
         if self._prefix:
             self._prefix.check_followed(attempt)
+
+    def differs_from_before(self, step: Step, reply: bytes) -> bool:
+        """Whether a session step that has run again gave another reply the last time."""
+        return step in self._dropped and self._dropped.pop(step) != sha256(reply)
 
     def record(
         self,

@@ -66,7 +66,7 @@ class StepFailed(Exception):
         self.kind, self.terminal = kind, terminal
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return StepFailed, (self.kind, str(self), self.terminal)
+        return type(self), (self.kind, str(self), self.terminal), vars(self)
 
 
 @frozen

@@ -9,10 +9,10 @@ from gym_core.answers import last_answer
 from gym_core.items import Item
 from gym_core.model_call import Response
 from gym_core.rollout.actions import Action, CallTool, Move, Seed, Turn, Verify
+from gym_core.rollout.notes import reply_and_notes
 from gym_core.rollout.outcome import Failure, FailureKind, Outcome
 from gym_core.rollout.results import task_of, with_verdict, without_verdict
 from gym_core.rollout.task import PARAMS, Task
-from gym_core.rollout.turns import reply_and_reward
 from gym_core.strict_json import JsonObject
 
 Style = Literal["tools", "game", "turns"]
@@ -32,7 +32,7 @@ class RecordedStep(NamedTuple):
 
     def read(self, reply: Any) -> tuple[list[Item], bool]:
         """A session's reply to this step, as its answer and whether the episode is over."""
-        reply, _ = reply_and_reward(reply)
+        reply, _ = reply_and_notes(reply)
         if self.call:
             return [items.function_call_output(self.call["call_id"], tool_results.output_of(reply))], False
         if self.kind == "turn":

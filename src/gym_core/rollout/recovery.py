@@ -4,6 +4,7 @@
 |---|---|
 | a `Failure` | it runs again, until `max_attempts` are spent or the failure is terminal |
 | something `Excused` | it runs again at no cost |
+| `NoRoom` | it waits in line and runs again, at no cost |
 | `Diverged` | it runs again from its seed, at no cost |
 | an error of the run itself | the run stops, and the rollout stays as it was saved |
 """
@@ -13,7 +14,7 @@ from typing import NamedTuple
 from gym_core.errors import EngineError, SetupError, StaleAttemptError, StorageError
 from gym_core.records import Change
 from gym_core.rollout.attempt import Attempt
-from gym_core.rollout.excuses import Disturbed, Excused, Spoilt
+from gym_core.rollout.excuses import Disturbed, Excused, NoRoom, Spoilt
 from gym_core.rollout.journal import Journal
 from gym_core.rollout.outcome import Failure, FailureKind, Outcome, StepFailed
 from gym_core.rollout.step import Step
@@ -25,7 +26,7 @@ class Diverged:
     """The installed state is of no use to this attempt."""
 
 
-Interruption = Failure | Excused | Diverged | SetupError | StorageError | StaleAttemptError
+Interruption = Failure | Excused | NoRoom | Diverged | SetupError | StorageError | StaleAttemptError
 
 
 class Decision(NamedTuple):
@@ -39,7 +40,7 @@ class Decision(NamedTuple):
 def interruption_by(error: BaseException, step: Step) -> Interruption | None:
     """None for an error that is not one of ours, and so does not say whose fault it is."""
     match error:
-        case SetupError() | StorageError() | StaleAttemptError():
+        case SetupError() | StorageError() | StaleAttemptError() | NoRoom():
             return error
         case Disturbed():
             return Excused(step.failure(error.kind, str(error)), error.lost_worker, isinstance(error, Spoilt))
@@ -53,6 +54,9 @@ def interruption_by(error: BaseException, step: Step) -> Interruption | None:
 
 def decide(journal: Journal, attempt: Attempt, cause: Interruption, *, max_attempts: int, can_seed: bool) -> Decision:
     """A runner that plays on someone else's session cannot seed, so it leaves the retrying to that one."""
+    if isinstance(cause, NoRoom):
+        journal.retire()
+        return Decision([])
     if isinstance(cause, Exception):
         raise cause
     if isinstance(cause, Diverged):

@@ -23,7 +23,7 @@ class SessionFacts:
     secret: str
     last: tuple[str, Any] = ("", None)
     """The last step's idempotency key and reply."""
-    opening: str | None = None
+    opening: str | JsonObject | None = None
     state: bytes | None = None
     """As of the last step, so that it can be exported during the next."""
     parts: dict[str, bytes] = field(factory=dict)

@@ -21,8 +21,6 @@ TURNS = "_gym_turns"
 TURN_REWARDS, SEAT_REWARDS = "turn_rewards", "seat_rewards"
 """In a verdict."""
 
-_REWARD = "_gym_turn_reward"
-
 
 @define(weakref_slot=False)
 class ModelTurn:
@@ -40,17 +38,6 @@ class ModelTurn:
 
 def turns_in(response: Mapping[str, Any]) -> list[ModelTurn]:
     return [ModelTurn(each["id"], each.get("seat"), each.get("reward")) for each in response.get(TURNS) or ()]
-
-
-def with_reward(reply: Any, reward: float | None) -> Any:
-    """The reply of a tool or a move, with any reward for its turn."""
-    return reply if reward is None else {"reply": reply, _REWARD: reward}
-
-
-def reply_and_reward(reply: Any) -> tuple[Any, float | None]:
-    if isinstance(reply, dict) and _REWARD in reply:
-        return reply["reply"], reply[_REWARD]
-    return reply, None
 
 
 def seat_rewards_in(result: JsonObject) -> dict[str, float | None]:

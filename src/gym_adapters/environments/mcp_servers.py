@@ -1,0 +1,236 @@
+"""The MCP servers of one session. Each has a connection of its own, and a stdio server a process of its own."""
+
+import asyncio
+import importlib.util
+import re
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping
+from contextlib import AsyncExitStack
+from functools import partial
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, Any, Literal
+
+import anyio
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from gym_adapters.environments.session import PROTOCOL_ROUTES
+from gym_adapters.environments.tools import SchemaTool, ToolError
+from gym_adapters.http import Server
+from gym_core import DeclarationError, FailureKind, GymError, SetupError, tool_results
+from gym_core.errors import did_you_mean
+from gym_core.rollout.excuses import Disturbed, NoRoom
+from gym_core.rollout.outcome import StepFailed
+from gym_core.strict_json import JsonObject
+
+if TYPE_CHECKING:
+    from mcp import Client
+
+_EXAMPLE = '{"git": {"command": "mcp-server-git", "args": [...]}, "docs": {"url": "http://127.0.0.1:8000/mcp"}}'
+_LAST_WORDS = 500
+
+_reached: set[str] = set()
+"""Only at the process's first contact does silence suggest a wrong URL."""
+
+
+class _Entry(BaseModel):
+    """As in the `mcpServers` of other clients' configs."""
+
+    model_config = ConfigDict(extra="forbid", defer_build=True)
+
+    type: Literal["stdio", "http", "streamable-http"] | None = None
+    command: str | Path | None = None
+    args: list[str | Path] = Field(default_factory=list)
+    env: dict[str, str] = Field(default_factory=dict)
+    cwd: str | Path | None = None
+    url: str | None = None
+    headers: dict[str, str] = Field(default_factory=dict)
+
+
+def checked_servers(given: object) -> dict[str, _Entry]:
+    if importlib.util.find_spec("mcp") is None:
+        raise SetupError("MCP servers need the mcp extra. Install gym-core with [mcp].")
+    if not isinstance(given, Mapping):
+        raise DeclarationError(f"mcp_servers is no dict of servers by name. Write it as in {_EXAMPLE}.")
+    entries = {}
+    for name, each in given.items():
+        try:
+            entry = entries[str(name)] = _Entry.model_validate(each)
+        except ValidationError as error:  # Its own text would show the values, and so the keys.
+            fault = error.errors()[0]
+            where = ".".join(map(str, (name, *fault["loc"][:1])))
+            raise DeclarationError(f"mcp_servers.{where}: {fault['msg']}. Write it as in {_EXAMPLE}.") from None
+        if (entry.command is None) == (entry.url is None):
+            raise DeclarationError(f"mcp_servers.{name} needs either a command or a url, as in {_EXAMPLE}.")
+    return entries
+
+
+class McpServers:
+    """They are named and started when they are first needed, so that `seed` can prepare their files."""
+
+    def __init__(self, named: Callable[[], object]) -> None:
+        self._named = named
+        self._connections: dict[str, _Connection] | None = None
+        self._failure: StepFailed | SetupError | None = None
+
+    async def tools(self, taken: Collection[str]) -> list[SchemaTool]:
+        """A name that is not the only one of its kind gets its server's in front."""
+        listed = [(server, tool) for server, each in (await self._opened()).items() for tool in each.tools]
+        counts = Counter([*taken, *PROTOCOL_ROUTES, *(_plain(tool.name) for _, tool in listed)])
+        tools = []
+        for server, tool in listed:
+            name = _plain(tool.name if counts[_plain(tool.name)] == 1 else f"{server}_{tool.name}")
+            schema = {"name": name, "description": tool.description, "parameters": tool.input_schema}
+            tools.append(SchemaTool(schema, partial(self._run, server, tool.name)))
+        return tools
+
+    async def text_from(self, server: str, name: str, arguments: JsonObject) -> str:
+        return tool_results.text_in(await self._run(server, name, name, arguments))
+
+    def raise_any_failure(self) -> None:
+        if self._failure:
+            raise self._failure
+
+    async def close(self) -> None:
+        await asyncio.gather(*(each.close() for each in (self._connections or {}).values()))
+
+    async def _run(self, server: str, name: str, offered_as: str, arguments: JsonObject) -> Any:
+        connections = await self._opened()
+        if server not in connections:
+            raise GymError(f"mcp_servers has no {server!r}.{did_you_mean(server, connections)}")
+        try:
+            result = await connections[server].call(name, arguments)
+        except StepFailed as failure:
+            self._failure = failure
+            raise
+        output = tool_results.from_mcp(result["content"], result.get("structuredContent"))
+        if result.get("isError"):
+            raise ToolError(tool_results.text_in(output))
+        return output
+
+    async def _opened(self) -> dict[str, "_Connection"]:
+        if self._connections is None:
+            entries = checked_servers(self._named())
+            self._connections = {name: _Connection(name, entry) for name, entry in entries.items()}
+        try:
+            for each in self._connections.values():
+                await each.until_open()
+        except (StepFailed, SetupError) as failure:
+            self._failure = failure
+            raise
+        return self._connections
+
+
+class _Connection:
+    """The client must be entered and left in one task, and it fails that task when the network does."""
+
+    def __init__(self, name: str, entry: _Entry) -> None:
+        self.tools: list[Any] = []
+        self._entry = entry
+        self._address = Server(entry.url, use_proxy=False).address if entry.url else None
+        self._label = f"the MCP server {name}" + (f" at {self._address}" if self._address else "")
+        self._client: Client | None = None
+        self._error: BaseException | None = None
+        self._stderr: IO[str] | None = None
+        self._settled, self._scope = anyio.Event(), anyio.CancelScope()
+        self._leave = anyio.Event()
+        self._task = asyncio.create_task(self._hold())
+
+    async def until_open(self) -> None:
+        await self._settled.wait()
+        if self._client:
+            return
+        cause = self._cause(self._error)
+        if self._address in _reached:
+            raise NoRoom.at(f"{self._label}, which cannot be reached: {cause}")
+        if self._address or isinstance(self._error, OSError):
+            raise SetupError(f"Cannot open {self._label}: {cause}. Check its entry in mcp_servers.")
+        raise StepFailed(FailureKind.SESSION_LOST, f"Cannot open {self._label}: {cause}")
+
+    async def call(self, name: str, arguments: JsonObject) -> JsonObject:
+        from mcp import MCPError
+        from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
+        from mcp.types import INVALID_PARAMS
+
+        assert self._client
+        if self._task.done():
+            raise self._lost(self._error)
+        try:
+            result = await self._client.call_tool(name, arguments)
+        except (ConnectionClosedError, SessionNotFoundError) as error:
+            raise self._lost(error) from None
+        except Exception as error:
+            if isinstance(error, MCPError) and error.code == INVALID_PARAMS:
+                raise ToolError(error.message) from None
+            message = f"The tool {name} of {self._label} failed: {self._cause(error)}"
+            raise StepFailed(FailureKind.RESOURCES_ERROR, message) from None
+        return result.model_dump(mode="json", by_alias=True, exclude_none=True)
+
+    async def close(self) -> None:
+        self._leave.set()
+        if not self._client:
+            self._scope.cancel()
+        try:
+            await asyncio.wait([self._task])
+        finally:
+            self._scope.cancel()
+            if self._stderr:
+                self._stderr.close()
+
+    async def _hold(self) -> None:
+        from mcp import Client
+
+        try:
+            with self._scope:
+                async with AsyncExitStack() as stack:
+                    client = await stack.enter_async_context(Client(await self._transport(stack)))
+                    page = await client.list_tools()
+                    self.tools = list(page.tools)
+                    while page.next_cursor:
+                        page = await client.list_tools(cursor=page.next_cursor)
+                        self.tools += page.tools
+                    if self._address:
+                        _reached.add(self._address)
+                    self._client = client
+                    self._settled.set()
+                    await self._leave.wait()
+        except Exception as error:
+            self._error = error
+        finally:
+            self._settled.set()
+
+    async def _transport(self, stack: AsyncExitStack) -> Any:
+        import httpx2
+        from mcp import StdioServerParameters, stdio_client
+        from mcp.client.streamable_http import streamable_http_client
+
+        entry = self._entry
+        if entry.url:  # The step's timeout is the only one.
+            http = await stack.enter_async_context(httpx2.AsyncClient(headers=entry.headers, timeout=None))
+            return streamable_http_client(entry.url, http_client=http)
+        self._stderr = stderr = tempfile.TemporaryFile("a+", errors="replace")  # noqa: SIM115  It outlives the task.
+        command, args = str(entry.command), list(map(str, entry.args))
+        return stdio_client(StdioServerParameters(command=command, args=args, env=entry.env, cwd=entry.cwd), stderr)
+
+    def _lost(self, error: BaseException | None) -> StepFailed:
+        """Other rollouts use a server at a URL too, so its loss is not this one's doing."""
+        kind = Disturbed if self._address else StepFailed
+        return kind(FailureKind.SESSION_LOST, f"The session has lost {self._label}: {self._cause(error)}")
+
+    def _cause(self, error: BaseException | None) -> str:
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        cause = (str(error) or type(error).__name__).rstrip(".")
+        if self._stderr:
+            self._stderr.seek(0)
+            if said := self._stderr.read()[-_LAST_WORDS:].strip():
+                cause += f". It last wrote: {said}"
+        for secret in (*self._entry.env.values(), *self._entry.headers.values(), self._entry.url or ""):
+            if len(secret) >= 8 and secret != self._address:
+                cause = cause.replace(secret, "[hidden]")
+        return cause
+
+
+def _plain(name: str) -> str:
+    """Hosted APIs take no other characters in a tool's name."""
+    return re.sub(r"[^\w-]", "_", name, flags=re.ASCII)

@@ -1,0 +1,135 @@
+"""What all of them share: a problem is a seed, and an episode is a sum of steps."""
+
+import inspect
+import math
+import random
+import sys
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, ClassVar, TypeVar, cast
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from gym_adapters.environments.resources import CurrentStep, Resources
+from gym_adapters.user_code import source_digest
+from gym_core import InputError, strict_json
+from gym_core.identity import digest
+from gym_core.strict_json import JsonObject
+
+MOST_UNREADABLE = 3
+"""In a row. Then the model has given up."""
+DEFAULT_STEP_LIMIT = 200
+"""For an environment that has none of its own."""
+
+_Class = TypeVar("_Class", bound=type[Resources])
+
+_generators = threading.Lock()
+
+
+class Problem(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    seed: int | None = Field(default=None, ge=0, lt=2**32)
+    reset: JsonObject = Field(default_factory=dict)
+    """Further arguments of the environment's `reset`."""
+
+
+class Seeded(Resources):
+    options: ClassVar[Mapping[str, Any]] = {}
+    task: Problem
+
+    def __init__(self) -> None:
+        self.problem_seed = 0
+        self.total, self.steps, self.unreadable = 0.0, 0, 0
+        self.is_terminated = False
+
+    def choose_seed(self) -> int:
+        self.problem_seed = self.rng.getrandbits(31) if self.task.seed is None else self.task.seed
+        return self.problem_seed
+
+    def count_step(self, reward: Any) -> None:
+        self.steps, self.unreadable = self.steps + 1, 0
+        if reward is not None:
+            self.reward_turn(reward)
+            self.total += float(reward)
+
+    def refuse_action(self, cause: object, how_to_answer: str) -> tuple[str, bool]:
+        self.unreadable += 1
+        if self.has_given_up:
+            return f"No action could be read {MOST_UNREADABLE} times in a row, so the episode is over.", True
+        return f"That is no action: {cause}. {how_to_answer}", False
+
+    @property
+    def has_given_up(self) -> bool:
+        return self.unreadable >= MOST_UNREADABLE
+
+    def verdict(self) -> JsonObject:
+        ending = {"terminated": self.is_terminated, "truncated": not self.is_terminated, "gave_up": self.has_given_up}
+        return {"reward": self.total, "seed": self.problem_seed, "steps": self.steps, **ending}
+
+
+def subclass(base: _Class, name: str, source: object, **attributes: Any) -> _Class:
+    """A run refuses to go on if the name, the options or the `source` have changed."""
+    own = {**attributes, "__module__": base.__module__}
+    options = attributes.get("options") or {}
+    own["__gym_source__"] = digest(source, {key: _stable(value) for key, value in options.items()})[:12]
+    return cast(_Class, type(name, (base,), own))
+
+
+def code_of(game: object) -> str:
+    try:
+        return source_digest(Path(inspect.getfile(type(game))))
+    except (TypeError, OSError):  # It was typed in, or compiled.
+        return type(game).__qualname__
+
+
+def whole_option(options: Mapping[str, Any], name: str) -> int | None:
+    value = options.get(name)
+    if value is not None and (type(value) is not int or value < 1):
+        raise InputError(f"The option {name} is {value!r:.60}. Give a whole number from 1.")
+    return value
+
+
+def _stable(value: object) -> object:
+    try:
+        return strict_json.loads(strict_json.dumps(value))
+    except (TypeError, ValueError):
+        return type(value).__name__
+
+
+class OwnGenerators:
+    """Many games draw from the global generators of `random` and NumPy, so each game gets a state of its own in them.
+
+    That lets one game at a time run in a process. The time in which a step waits for another does not count for it.
+    """
+
+    def __init__(self, seed: int) -> None:
+        import numpy
+
+        self._python = random.Random(seed).getstate()
+        self._numpy = numpy.random.RandomState(seed).get_state()
+
+    @contextmanager
+    def in_place(self, step: CurrentStep | None = None) -> Iterator[None]:
+        numpy = sys.modules["numpy"]
+        _allow(step, math.inf)
+        with _generators:
+            _allow(step, 0.0)
+            others = random.getstate(), numpy.random.get_state()
+            try:
+                random.setstate(self._python)
+                numpy.random.set_state(self._numpy)
+                yield
+            finally:
+                self._python, self._numpy = random.getstate(), numpy.random.get_state()
+                random.setstate(others[0])
+                numpy.random.set_state(others[1])
+
+
+def _allow(step: CurrentStep | None, seconds: float) -> None:
+    """Without waiting for the event loop, which may itself be waiting to try a game."""
+    if step:
+        loop: Any = step.loop.native_token
+        loop.call_soon_threadsafe(step.driver.allow, seconds)
