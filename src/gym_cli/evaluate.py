@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 import typer
 from typer import Option
 
-from gym_cli import fork, options, output, prepare, replay, seeing
+from gym_cli import export, fork, options, output, prepare, replay, seeing
 
 app = typer.Typer(help="Run rollouts, look at them, score them again, and prepare benchmarks.", rich_markup_mode=None)
 
@@ -32,7 +32,18 @@ def run(
         str | None, Option(metavar="URL", help="An environment server, which runs the rollouts.")
     ] = None,
     rows: Annotated[
-        Path | None, Option("--input", "-i", metavar="ROWS.jsonl", help="Tasks, if not the workload's own.")
+        Path | None,
+        Option(
+            "--input",
+            "-i",
+            metavar="FILE|DIR|hf:NAME",
+            help="Tasks, if not the workload's own: JSON Lines, Parquet, CSV, TSV or a Hugging Face dataset.",
+        ),
+    ] = None,
+    input_config: Annotated[str | None, Option(metavar="NAME", help="Of a Hugging Face dataset.")] = None,
+    input_split: Annotated[str | None, Option(metavar="NAME", help="Of a Hugging Face dataset.")] = None,
+    prompt_field: Annotated[
+        str | None, Option(metavar="NAME", help="The field that holds the prompt, if not `prompt` or `messages`.")
     ] = None,
     dataset: options.Dataset = None,
     search_dir: options.SearchDirs = None,
@@ -65,6 +76,7 @@ def run(
     num_repeats: Annotated[
         int | None, Option(min=1, metavar="N", help="Rollouts per row: the dataset's, or 1.")
     ] = None,
+    shuffle: Annotated[bool, Option("--shuffle", help="Order the rows by --seed, before --limit.")] = False,
     limit: Annotated[int | None, Option(min=1, metavar="N", help="Run only the first N rows.")] = None,
     concurrency: Annotated[int, Option(min=1, metavar="N", help="Rollouts in flight.")] = 64,
     executor: Annotated[
@@ -114,6 +126,8 @@ def run(
             "a fork has its parent's task and seed, and runs here: "
             "leave out --input, --dataset, --limit, --seed and an agent's URL"
         )
+    if forked and (shuffle or prompt_field):
+        raise typer.BadParameter("a fork has its parent's row: leave out --shuffle and --prompt-field")
     if forked and results.resolve() == forked.source.resolve():
         raise typer.BadParameter("--output names the results that are forked; give a new file")
     seed = forked.seed if forked else seed
@@ -172,6 +186,7 @@ def run(
     from gym_adapters.engines.choose import choose_engine, judges_from
     from gym_adapters.evaluation.collection import Collection
     from gym_adapters.evaluation.series import Series
+    from gym_adapters.rows.choose import choose_rows
     from gym_adapters.storage.outputs import Outputs, RunFiles
     from gym_adapters.user_code import source_digest
     from gym_cli.target import Launch, Target
@@ -270,11 +285,13 @@ def run(
         collection = Collection(
             environment=target.environment,
             engine=policy,
-            input=target.rows,
+            input=choose_rows(target.rows, config=input_config, split=input_split, prompt_field=prompt_field),
+            prompt_field=prompt_field,
             render=target.render,
             driver=target.driver,
             fork=forked.fork if forked else None,
             outputs=outputs,
+            shuffle=shuffle,
             limit=limit,
             repeats=target.repeats or 1,
             overwrite=overwrite,
@@ -288,6 +305,6 @@ def run(
         return run_and_report(collection)
 
 
-for command in (prepare.prepare, seeing.status, seeing.report, seeing.compare, replay.reverify):
+for command in (prepare.prepare, seeing.status, seeing.report, seeing.compare, export.export, replay.reverify):
     app.command()(command)
 app.command(context_settings=fork.PASSES_OPTIONS_ON)(fork.fork)

@@ -1,11 +1,9 @@
-"""A file of rows in, files of results out: what `gym eval run` does with `Rollouts`."""
+"""Rows in, files of results out: what `gym eval run` does with `Rollouts`."""
 
-import hashlib
 import logging
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
 
@@ -22,19 +20,20 @@ from gym_adapters.environments.parts import environment_of
 from gym_adapters.environments.remote import ResourcesServer
 from gym_adapters.environments.resources import Resources
 from gym_adapters.evaluation.eval_rollouts import Collector, EvalRollouts
+from gym_adapters.evaluation.run_input import RunInput
 from gym_adapters.evaluation.series import Series
 from gym_adapters.http import Server, Unreachable, server_root
-from gym_adapters.rows import check_rows, read_rows
+from gym_adapters.rows import RowSource
+from gym_adapters.rows.choose import choose_rows
 from gym_adapters.storage.outputs import Outputs
 from gym_adapters.tasks import background_tasks
 from gym_adapters.threads import in_thread
 from gym_adapters.tracebacks import USER_ERRORS, describe
 from gym_core import GymError, InputError, OutageError, SetupError
 from gym_core.checkpoint.settings import Switches
-from gym_core.identity import canonical, formerly
-from gym_core.rollout.binding import MODEL_ROOT, Digests
+from gym_core.model_call import without_nulls
+from gym_core.rollout.binding import MODEL_ROOT
 from gym_core.rollout.forks import Fork
-from gym_core.rollout.task import Task
 from gym_core.seeing.timeline import Note, seconds_to_next_note
 from gym_core.strict_json import JsonObject
 
@@ -45,13 +44,16 @@ _log = logging.getLogger(__name__)
 class Collection:
     environment: type[Resources] | ResourcesServer | EpisodeServer
     engine: Engine | None
-    input: Path
+    input: Path | RowSource
+    prompt_field: str | None = None
+    """The field that holds each row's prompt. `render` is then not used."""
     render: Callable[[Any], Any] | None = None
     """Applies a prompt to a row."""
     driver: Callable[[Collector], Any] | None = None
     fork: Fork | None = None
     """Then the input is its parent's row alone."""
     outputs: Outputs
+    shuffle: bool = False
     limit: int | None = None
     repeats: int = 1
     overwrite: bool = False
@@ -67,18 +69,29 @@ class Collection:
 
     total: int = field(default=0, init=False)
     ended_earlier: int = field(default=0, init=False)
+    _tasks: RunInput = field(init=False)
     _has_ended: bool = field(default=False, init=False)
 
     async def run(self, on_start: Callable[[EvalRollouts], None]) -> None:
         """Run to the end. Nothing is ever acknowledged, so the outputs can always be rebuilt."""
-        await self._check_paths()
-        tasks, input_digest = await in_thread(self._check_input)
+        self._tasks = RunInput(
+            source=choose_rows(self.input, prompt_field=self.prompt_field),
+            render=self.render,
+            prompt_field=self.prompt_field,
+            limit=self.limit,
+            shuffle_seed=self.options.get("seed", 0) if self.shuffle else None,
+        )
+        await self._check_paths(self._tasks.source)
+        tasks, input_digest = await in_thread(lambda: self._tasks.check(environment_of(self.environment)))
         self.total = tasks * self.repeats
+        of_the_input = without_nulls(
+            {"input": input_digest, "prompt field": self.prompt_field, "shuffle": self.shuffle or None}
+        )
         rollouts = EvalRollouts(
             self.environment,
             self.engine,
             journal=self.outputs.journal,
-            bind={"input": input_digest, **self.bind, **await self._policy_settings()},
+            bind={**of_the_input, **self.bind, **await self._policy_settings()},
             overwrite=self.overwrite,
             on_outcome=self.outputs.append,
             participants=await self._participants(),
@@ -121,10 +134,10 @@ class Collection:
 
     async def _collect(self, rollouts: EvalRollouts) -> None:
         may_replace = bool(self.driver and rollouts.allowed_changes)
-        collector = Collector(rollouts, self._rows, self.repeats, may_replace)
+        collector = Collector(rollouts, self._tasks.rows, self.repeats, may_replace)
         try:
             if self.fork:
-                await rollouts.submit_fork(next(self._rows())[1], self.repeats, self.fork)
+                await rollouts.submit_fork(next(self._tasks.rows())[1], self.repeats, self.fork)
             else:
                 await (self.driver or Collector.run_all)(collector)
         except USER_ERRORS as error:
@@ -179,7 +192,7 @@ class Collection:
         """Bring the journal in line with the input, and the outputs in line with the journal."""
         if not (self.driver or self.fork):  # A driver chooses its own rows and sizes.
             self._check_not_shrunk(rollouts)
-            if rollouts.allowed_changes and (stale := rollouts.changed_or_gone(self._rows())):
+            if rollouts.allowed_changes and (stale := rollouts.changed_or_gone(self._tasks.rows())):
                 _log.warning("%d rows were changed or removed, so their rollouts are dropped.", len(stale))
                 await rollouts.cancel(*stale)
         if self.overwrite and not self.options.get("capture_tokens"):
@@ -187,31 +200,22 @@ class Collection:
         await self.outputs.rebuild(rollouts.outcomes(), keep_foreign_rows=not self.overwrite)
         self.ended_earlier = rollouts.progress.finished + rollouts.progress.failed
 
-    async def _check_paths(self) -> None:
+    async def _check_paths(self, source: RowSource) -> None:
         results = self.outputs.results
         if results.exists() and not results.is_file():
             raise InputError(f"{results} is not a regular file. Name a file for the results, such as out.jsonl.")
         written = (*self.outputs.paths.values(), self.outputs.timeline, self.outputs.policy_store)
-        if self.input.exists() and any(path.exists() and path.samefile(self.input) for path in written):
-            raise InputError(f"The run would write over its input {self.input}. Choose another output.")
+        for read in filter(Path.exists, source.paths):
+            if any(path.exists() and path.samefile(read) for path in written):
+                raise InputError(f"The run would write over its input {read}. Choose another output.")
+        if source.folder and results.resolve().is_relative_to(source.folder.resolve()):
+            raise InputError(f"{results} is in the dataset {source.folder}, which it would change. Write elsewhere.")
         is_orphan = results.exists() and results.stat().st_size and not self.outputs.journal.exists()
         if is_orphan and not self.overwrite and not (self.series and await self.series.published()):
             raise InputError(
                 f"{results} exists, but its journal {self.outputs.journal} does not, so the run cannot continue. "
                 "Choose another output, or start again with --overwrite."
             )
-
-    def _check_input(self) -> tuple[int, Digests]:
-        """How many tasks will run, and a digest of what the rows mean, whatever their encoding."""
-        environment, content, former = environment_of(self.environment), hashlib.sha256(), hashlib.sha256()
-
-        def check(row: Any) -> None:
-            environment.check(Task.from_row(row := self._rendered(row)))
-            content.update(text := canonical(row))
-            former.update(formerly(lambda: canonical(row)) if b"e+" in text else text)
-
-        count = check_rows(self.input, check)
-        return min(count, self.limit or count), Digests(content.hexdigest()[:12], former.hexdigest()[:12])
 
     def _check_not_shrunk(self, rollouts: EvalRollouts) -> None:
         tasks, repeats = rollouts.reached()
@@ -221,9 +225,3 @@ class Collection:
                     f"{flag} is {now}, but this run has already reached {was}. It can grow but not shrink: "
                     "raise it, or start again with --overwrite."
                 )
-
-    def _rows(self) -> Iterator[tuple[int, JsonObject]]:
-        return enumerate(self._rendered(row) for _, row in islice(read_rows(self.input), self.limit))
-
-    def _rendered(self, row: Any) -> Any:
-        return self.render(row) if self.render else row

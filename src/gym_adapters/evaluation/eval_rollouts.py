@@ -8,6 +8,7 @@ from attrs import define
 from gym_adapters.environments.local import LocalEnvironment
 from gym_adapters.scheduling.rollouts import Rollouts
 from gym_adapters.storage.places import Place
+from gym_adapters.storage.scratch import DiskDict
 from gym_adapters.tasks import background_tasks
 from gym_core import InputError, Outcome, RestoreResult
 from gym_core.rollout.forks import Fork
@@ -33,8 +34,8 @@ class EvalRollouts(Rollouts):
     def reached(self) -> tuple[int, int]:
         """How many tasks and repeats have been submitted, at most."""
         tasks = repeats = 0
-        for group_id, size in self._groups.sizes():
-            tasks, repeats = max(tasks, int(group_id) + 1), max(repeats, size)
+        for _, size in self._groups.sizes():
+            tasks, repeats = tasks + 1, max(repeats, size)
         return tasks, repeats
 
     def size_of(self, index: int) -> int:
@@ -44,11 +45,11 @@ class EvalRollouts(Rollouts):
         return bool(self.size_of(index)) and not self._groups.holds(str(index), row)
 
     def changed_or_gone(self, rows: Iterable[tuple[int, JsonObject]]) -> list[str]:
-        changed, count = [], 0
-        for count, (index, row) in enumerate(rows, 1):  # noqa: B007
-            if self.has_another_row(index, row):
-                changed.append(str(index))
-        return changed + [group_id for group_id, _ in self._groups.sizes() if int(group_id) >= count]
+        unchanged = DiskDict()
+        for index, row in rows:
+            if self._groups.holds(str(index), row):
+                unchanged[str(index)] = b""
+        return [group_id for group_id, _ in self._groups.sizes() if group_id not in unchanged]
 
     async def submit_fork(self, row: JsonObject, size: int, fork: Fork) -> None:
         """Under its parent's task index."""

@@ -34,6 +34,7 @@ from gym_adapters.tracebacks import describe
 from gym_core import GymError, SetupError, TrainingRow
 from gym_core.identity import digest
 from gym_core.rollout.extras import RETURN_EXPERTS
+from gym_core.rollout.prompt_rows import VERL_FIELDS, extra_fields_in
 from gym_core.strict_json import JsonObject
 
 try:
@@ -110,8 +111,8 @@ class EnvironmentLoop(AgentLoopBase):  # type: ignore[misc]
     async def _play(
         self, params: dict[str, Any], sample: dict[str, Any], size: int
     ) -> tuple[list[list[TrainingRow]], "_VerlEngine", int]:
-        fields = dict(sample.get("extra_info") or {})
-        index = str(fields.pop("index", 0))
+        fields = {name: sample.get(name) for name in VERL_FIELDS} | extra_fields_in(sample)
+        index = str((sample.get("extra_info") or {}).get("index", 0))
         row = task_row(sample["raw_prompt"], fields)
         served = await self._served_version(self._options.step_timeout)
         version = max(int(sample.get("global_steps", 0)) - 1, 0) if served is None else served

@@ -30,6 +30,10 @@ class RunFiles:
         self.training_rows = results.with_name(f"{results.stem}_training_rows.jsonl")
         self.timeline = results.with_name(f"{results.stem}_timeline.jsonl")
 
+    def all(self) -> list[Path]:
+        derived = [self.results, self.failures, self.metrics, self.training_rows, self.timeline]
+        return [*derived, self.journal, self.policy_store]
+
     def recorded_pass_rule(self) -> PassRule | None:
         """None for a run of ours that has not ended: it records its rule with its metrics."""
         try:

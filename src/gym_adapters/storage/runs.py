@@ -42,20 +42,21 @@ class Run:
         live_since = read_status(self.outputs.journal).get("opened", 0.0) if self.is_live else math.inf
         return histories_in((line for _, line in lines), live_since=live_since)
 
+    def state(self) -> str:
+        if self.is_live:
+            return "running"
+        if lives := self.lives():
+            return lives[-1].ending
+        return "stopped" if self.outputs.journal.exists() else "ended"
+
     def status(self) -> JsonObject:
         """After a kill, what is said of steps in flight is from the last second before it."""
         lives = self.lives()
         if not lives:  # Another program's results, if they are results at all.
-            self._feed(self.outputs.results, scored_in)
-        if self.is_live:
-            state = "running"
-        elif lives:
-            state = lives[-1].ending
-        else:
-            state = "stopped" if self.outputs.journal.exists() else "ended"
+            self.feed(self.outputs.results, scored_in)
         published = read_status(self.outputs.journal)
         return {
-            "state": state,
+            "state": self.state(),
             "total": lives[-1].notes[-1].total if lives else None,
             "finished": _lines_in(self.outputs.results),
             "failed": _lines_in(self.outputs.failures),
@@ -69,7 +70,7 @@ class Run:
 
     def scores(self) -> Scores:
         scores = Scores()
-        self._feed(self.outputs.results, lambda result: scores.add(comparable(result)))
+        self.feed(self.outputs.results, lambda result: scores.add(comparable(result)))
         return scores
 
     def write_report(self, path: Path, pass_threshold: float | None = None) -> int:
@@ -78,13 +79,13 @@ class Run:
             raise InputError(f"{path} is no name for a page. Give a file that ends in .html.")
         rule = self.outputs.recorded_pass_rule()
         report = RunReport(rule and rule.with_threshold(pass_threshold))
-        self._feed(self.outputs.training_rows, report.add_training_row)
-        self._feed(self.outputs.results, report.add_result)
-        self._feed(self.outputs.failures, report.add_failure)
+        self.feed(self.outputs.training_rows, report.add_training_row)
+        self.feed(self.outputs.results, report.add_result)
+        self.feed(self.outputs.failures, report.add_failure)
         write_durably(path, report.page(self.outputs.results.name, self.lives()))
         return len(report)
 
-    def _feed(self, path: Path, add: Callable[[Any], object]) -> None:
+    def feed(self, path: Path, add: Callable[[Any], object]) -> None:
         """A last line may still be on its way, or was cut short by a kill."""
         torn = None
         for line, row in read_results(path, keep_going=True) if path.exists() else ():

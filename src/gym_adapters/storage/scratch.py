@@ -21,10 +21,10 @@ class _Scratch:
         self._sqlite.executescript(f"PRAGMA journal_mode = OFF; CREATE TABLE kept {self._TABLE}")
         weakref.finalize(self, self._sqlite.close)
 
-    def _rows(self, statement: str, values: Sequence[object] = ()) -> Iterator[Any]:
+    def _rows(self, statement: str, values: Sequence[object] = (), at_once: int = _ROWS_AT_ONCE) -> Iterator[Any]:
         try:
             cursor = self._sqlite.execute(statement, values)
-            while rows := cursor.fetchmany(_ROWS_AT_ONCE):
+            while rows := cursor.fetchmany(at_once):
                 yield from rows
         except sqlite3.OperationalError as error:
             raise StorageError(
@@ -55,6 +55,37 @@ class DiskDict(_Scratch, MutableMapping[str, bytes]):
 
     def __len__(self) -> int:
         return int(self._run("SELECT count(*) FROM kept")[0][0])
+
+
+class DiskRecords(_Scratch):
+    """Records in the order of their keys. With `most`, only that many are kept: those with the lowest keys."""
+
+    _TABLE = "(key, record); CREATE INDEX by_key ON kept (key)"
+
+    def __init__(self, most: int | None = None) -> None:
+        super().__init__()
+        self._most, self._count = most, 0
+        self._highest: bytes | None = None
+        """Of the keys, once it is full."""
+
+    def has_room_for(self, key: bytes) -> bool:
+        return self._highest is None or key < self._highest
+
+    def add(self, key: bytes, record: bytes) -> None:
+        self._run("INSERT INTO kept VALUES (?, ?)", key, record)
+        if self._count == self._most:
+            self._run("DELETE FROM kept WHERE rowid = (SELECT rowid FROM kept ORDER BY key DESC LIMIT 1)")
+        else:
+            self._count += 1
+        if self._count == self._most:
+            [(self._highest,)] = self._run("SELECT max(key) FROM kept")
+
+    def __iter__(self) -> Iterator[bytes]:
+        # One at a time, since a record may be large.
+        return (record for (record,) in self._rows("SELECT record FROM kept ORDER BY key, rowid", at_once=1))
+
+    def __len__(self) -> int:
+        return self._count
 
 
 class DiskSorter(_Scratch):

@@ -42,6 +42,8 @@ def lacking(task: Task, required: Sequence[str]) -> str | None:
 
 def unportable(task: Task) -> str | None:
     """Why NeMo Gym would refuse a row that runs here."""
+    if task.prompt_field:
+        return f"{task.prompt_field}: NeMo Gym does not read a prompt there. Move it to {PARAMS}.input."
     for name in extras.NAMES:
         if name in task.row[PARAMS]:
             place = extras.TEMPLATE_KWARGS if name == extras.TEMPLATE_KWARGS else extras.EXTRA_BODY

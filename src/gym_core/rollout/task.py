@@ -4,18 +4,18 @@ from collections.abc import Iterable, Mapping
 from itertools import islice
 from typing import Annotated, Any, NamedTuple, Self
 
-from attrs import frozen
+from attrs import field, frozen
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from gym_core import chat, items
 from gym_core.checkpoint.call_sampling import CallSampling
 from gym_core.conversation import Conversation
 from gym_core.errors import InputError, closest, did_you_mean
-from gym_core.rollout import extras, padding
+from gym_core.rollout import extras, padding, prompt_rows
+from gym_core.rollout.prompt_rows import PARAMS as PARAMS
 from gym_core.strict_json import JsonObject
 
-PARAMS = "responses_create_params"
-
+_MOST_FIELDS_LISTED = 12
 _ROLES = ("system", "developer", "user", "assistant")
 _ROUTING_KEYS = (PARAMS, "agent_ref", "task_source", "skills_ref")
 _OTHER_SPELLINGS = {
@@ -59,22 +59,28 @@ class Task:
     params: JsonObject
     """The request's other settings, as `checked_settings` gives them."""
     call_sampling: CallSampling | None = None
+    prompt_field: str | None = field(default=None, eq=False)
+    """Where the input came from, if the row's request had none."""
 
     @classmethod
     def from_row(cls, row: object) -> Self:
-        """Check a flat or materialized row. An `InputError` names the field at fault."""
+        """Check a flat, materialized or trainer's row. An `InputError` names the field at fault."""
         if not isinstance(row, dict):
             raise InputError(f"A row must be a JSON object, not {row!r:.60}.")
         if row.get(PARAMS) is None and isinstance(row.get("task_input"), dict):
             row = _flattened(row)
+        if prompt_field := prompt_rows.prompt_field_of(row):
+            row = prompt_rows.with_request(row, prompt_field)
         request = row.get(PARAMS)
+        if request is None:
+            raise InputError(_has_no_prompt(row))
         if not isinstance(request, dict):
-            example = ' It holds the prompt, as in {"input": "What is 2+2?"}.'
-            raise InputError((f"{PARAMS}: must be an object." if PARAMS in row else _missing(PARAMS, row)) + example)
+            raise InputError(f'{PARAMS}: must be an object. It holds the prompt, as in {{"input": "What is 2+2?"}}.')
         request = padding.request_without(request)
         row = padding.stamps_without(row) | {PARAMS: request}
         params = checked_settings({key: value for key, value in request.items() if key != "input"}, f"{PARAMS}.")
-        return cls(row, checked_input(request.get("input"), f"{PARAMS}.input"), params, CallSampling.in_row(row))
+        conversation = checked_input(request.get("input"), prompt_field or f"{PARAMS}.input")
+        return cls(row, conversation, params, CallSampling.in_row(row), prompt_field)
 
     @classmethod
     def without_prompt(cls, row: JsonObject) -> Self:
@@ -100,6 +106,9 @@ class Task:
         """The row's own fields as `model`. A field that nearly spells an absent optional one is refused."""
         fields = self.fields
         known = {info.alias or name for name, info in model.model_fields.items()}
+        if model.model_config.get("extra") == "forbid":  # That is for misspelt fields, and these are the trainer's.
+            unasked = set(prompt_rows.TRAINER_FIELDS) - known
+            fields = {key: value for key, value in fields.items() if key not in unasked}
         given = {key for key, value in fields.items() if value is not None}
         unknown = given - known - model.model_fields.keys()
         try:
@@ -110,6 +119,19 @@ class Task:
             if meant := closest(key, known - fields.keys(), cutoff=0.85):
                 raise InputError(f"{key}: unknown field. Did you mean {meant!r}? If not, give {meant!r} too.")
         return typed
+
+
+def with_prompt_from(row: Any, name: str) -> Any:
+    """The row with its field `name` as the input of its request. What is no row is left for `Task` to refuse."""
+    if not isinstance(row, dict):
+        return row
+    if name not in row:
+        raise InputError(f"{name}: missing, and it is to hold the prompt.{did_you_mean(name, row) or _listed(row)}")
+    if row[name] in (None, ""):
+        raise InputError(_is_empty(name))
+    if not isinstance(row[name], str | list):
+        raise InputError(f"{name}: must be a string or a list of messages, not {row[name]!r:.60}.")
+    return prompt_rows.with_request(row, name)
 
 
 def checked_settings(settings: Mapping[str, Any], where: str = "") -> JsonObject:
@@ -185,6 +207,27 @@ def _flattened(row: JsonObject) -> JsonObject:
     stamps = {key: value for key, value in row.items() if key not in ("task_id", "task_input")}
     stamps = {key: value for key, value in stamps.items() if value is not None or key not in (*data, *task_input)}
     return {**data, **task_input, **stamps, "_ng_task_id": row.get("task_id")}
+
+
+def _has_no_prompt(row: JsonObject) -> str:
+    for name in prompt_rows.PROMPT_FIELDS:
+        if name in row:
+            return _is_empty(name)
+    if closest(PARAMS, row.keys() - {PARAMS}):
+        return _missing(PARAMS, row.keys() - {PARAMS})
+    return (
+        f"It has no prompt: prompt, messages and {PARAMS} are all missing.{_listed(row)} "
+        "Rename the field that holds it, or name that field with --prompt-field."
+    )
+
+
+def _is_empty(name: str) -> str:
+    return f"{name}: it is empty. Fill it in, or remove the row."
+
+
+def _listed(row: JsonObject) -> str:
+    names = ", ".join(f"{name!r:.40}" for name in islice(row, _MOST_FIELDS_LISTED))
+    return f" The row has {names or 'no fields'}{', and more' if len(row) > _MOST_FIELDS_LISTED else ''}."
 
 
 def _missing(name: str, present: Iterable[str]) -> str:
