@@ -21,9 +21,14 @@ def run(
         Path, Option("--output", "-o", metavar="OUT.jsonl", help="Results. The journal goes beside it.")
     ],
     environment: Annotated[
-        str | None, Option(metavar="NAME|FILE.py:Class", help="An environment that `gym list` shows, or a class.")
+        str | None,
+        Option(
+            metavar="NAME|FILE.py:Class",
+            help="An environment that `gym list` shows, a class, gymnasium:ID, textarena:ID or openenv:URL.",
+        ),
     ] = None,
     benchmark: Annotated[str | None, Option(metavar="NAME", help="A benchmark that `gym list` shows.")] = None,
+    mcp: Annotated[Path | None, Option(metavar="FILE.json", help="MCP servers whose tools are offered too.")] = None,
     tasks: options.Tasks = None,
     images: options.Images = None,
     resources_url: options.ResourcesUrl = None,
@@ -117,6 +122,7 @@ def run(
     json: options.Json = False,
 ) -> int:
     """Run rollouts and score them. Run the same command again to continue after a kill."""
+    from gym_adapters.foreign.loading import is_foreign
     from gym_adapters.user_code import is_code
 
     forked: fork.ForkedRun | None = context.obj
@@ -162,7 +168,10 @@ def run(
         raise typer.BadParameter("give --overwrite or --resume, not both")
     if not results.name:
         raise typer.BadParameter("--output must name a file")
-    if name is None and tasks is None and not forked and (rows is None or dataset):
+    makes_problems = bool(code and is_foreign(code) and not (rows or dataset or forked))
+    if makes_problems and (limit is None or shuffle):
+        raise typer.BadParameter("this environment makes its problems from --seed; give --limit N, and no --shuffle")
+    if name is None and tasks is None and not (forked or makes_problems) and (rows is None or dataset):
         raise typer.BadParameter("this environment has no rows of its own; give --input ROWS.jsonl")
     judges = options.parsed_judges(judge)
     sampling = options.sampling_of(
@@ -186,6 +195,7 @@ def run(
     from gym_adapters.engines.choose import choose_engine, judges_from
     from gym_adapters.evaluation.collection import Collection
     from gym_adapters.evaluation.series import Series
+    from gym_adapters.rows import GeneratedRows
     from gym_adapters.rows.choose import choose_rows
     from gym_adapters.storage.outputs import Outputs, RunFiles
     from gym_adapters.user_code import source_digest
@@ -193,6 +203,7 @@ def run(
     from gym_cli.watch import run_and_report
     from gym_core.identity import digest
     from gym_core.model_call import without_nulls
+    from gym_core.rollout.task import PARAMS
 
     target = Target(rows=rows, results=results, repeats=num_repeats, max_steps=max_steps, allow_mismatch=allow_mismatch)
     series = Series(checkpoint_dir, checkpoint_every, checkpoint_timeout) if checkpoint_dir else None
@@ -225,6 +236,8 @@ def run(
             )
             kind = "benchmark" if environment is None else "environment"
             target.use_workload(name, kind, dataset, search_dir or [], launch)
+        if mcp:
+            target.use_mcp(mcp)
         if forked:
             target.use_fork(forked, num_repeats or fork.DEFAULT_SIZE, allow_changes=allow_changes)
         if show_tool_errors:
@@ -278,14 +291,15 @@ def run(
             keeps_loops = getattr(policy, "holds_its_model", False) and not isolate
             settings |= {"workers": None, "executor" if keeps_loops else "workers": RayExecutor(workers)}
         target.check_harness(is_in_this_process="executor" not in settings)
-        assert target.environment and target.rows
+        given_rows = target.rows or GeneratedRows("problems", lambda number: {PARAMS: {"input": []}, "problem": number})
+        assert target.environment
         outputs = Outputs(results, target.name, capture_tokens=capture_tokens, seed=seed)
         outputs.mismatches += target.mismatches
         outputs.tally.pass_rule = target.pass_rule.with_threshold(pass_threshold)
         collection = Collection(
             environment=target.environment,
             engine=policy,
-            input=choose_rows(target.rows, config=input_config, split=input_split, prompt_field=prompt_field),
+            input=choose_rows(given_rows, config=input_config, split=input_split, prompt_field=prompt_field),
             prompt_field=prompt_field,
             render=target.render,
             driver=target.driver,

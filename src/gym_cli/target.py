@@ -16,6 +16,8 @@ from attrs import define, field
 from gym_adapters import Agent, EpisodeServer, Resources, ResourcesServer, peer
 from gym_adapters.engines.choose import Judges
 from gym_adapters.engines.openai import OpenAIEngine
+from gym_adapters.environments.mcp_config import servers_in
+from gym_adapters.environments.resources import with_mcp_servers
 from gym_adapters.foreign.loading import is_foreign, load_environment
 from gym_adapters.http import Server
 from gym_adapters.user_code import load, source_digest
@@ -92,6 +94,14 @@ class Target:
             self.agent = load(agent)
         specs = {"environment source": environment, "agent source": agent}
         self.bind |= {name: source_digest(Path(spec.rpartition(":")[0])) for name, spec in specs.items() if spec}
+
+    def use_mcp(self, file: Path) -> None:
+        if not isinstance(self.environment, type):
+            raise InputError("--mcp adds tools to an environment that runs here, and this one runs as a server.")
+        servers = servers_in(file)
+        self.environment = with_mcp_servers(self.environment, servers)
+        # Not their addresses, variables and headers, which may change between runs and hold keys.
+        self.bind["MCP servers"] = digest({name: each.get("args") for name, each in servers.items()})[:12]
 
     def use_tasks(self, folder: Path, images: Path | None) -> None:
         from gym_adapters.sandboxes.harbor import harbor_tasks

@@ -4,6 +4,7 @@ import json
 import os
 import random
 import re
+import shlex
 import subprocess
 
 import gymnasium
@@ -177,12 +178,18 @@ def play_on_openenv(gym, server, reply, options=""):
     return results
 
 
+def scaffolded(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("openenv")
+    subprocess.run(
+        [PEERS / "openenv/bin/openenv", "init", "echo"], cwd=folder, env={"HOME": str(folder), "PATH": ""}, check=True
+    )
+    return OpenEnv(folder, "echo.server.app:app")
+
+
 @pytest.mark.smoke
 def test_openenv_as_its_own_command_makes_it(gym, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("openenv")
-    subprocess.run([PEERS / "openenv/bin/openenv", "init", "echo"], cwd=folder, env={"HOME": str(folder)}, check=True)
     reply = """'{"message": "%s"}' % ("x" * rng.randrange(12))"""
-    results = play_on_openenv(gym, OpenEnv(folder, "echo.server.app:app"), reply, "?max_episode_steps=4")
+    results = play_on_openenv(gym, scaffolded(tmp_path_factory), reply, "?max_episode_steps=4")
     assert {result["steps"] for result in results} == {4}
 
 
@@ -244,3 +251,32 @@ def test_mcp_server_git(gym, monkeypatch):
         outputs = [item["output"] for item in result["response"]["output"] if item["type"] == "function_call_output"]
         assert "Created branch 'a'" in outputs[0] and "error" in json.loads(outputs[1])
         assert result["reward"] == len({"main", "a", "c"})
+
+
+@pytest.mark.smoke
+def test_the_page_about_them(gym, tmp_path_factory, monkeypatch):
+    page = (PEERS.parent / "docs/bring-your-environment.md").read_text()
+    commands, (training, branch, api), [config] = (
+        re.findall(rf"```{kind}\n(.*?)```", page, re.S) for kind in ("sh", "python", "json")
+    )
+    monkeypatch.setenv("PATH", f"{os.environ['PATH']}:{PEERS}/mcp-servers/bin")
+    monkeypatch.chdir(gym.folder)
+    (gym.folder / "mcp.json").write_text(config)
+    with scaffolded(tmp_path_factory) as server:
+        for line in "".join(commands).replace("http://127.0.0.1:8000", server.url).splitlines():
+            summary = gym.json(*shlex.split(line)[1:])
+            assert summary["scored"] and not summary["failed"]
+    assert "git_status" in [each["name"] for each in gym.rows("with_git.jsonl")[0]["responses_create_params"]["tools"]]
+    exec(training + branch + api, names := {})
+
+    def reward_of(environment, name, arguments, **task):
+        def script(request):
+            return "Done." if len(request.conversation) > 1 else [items.function_call(name, arguments)]
+
+        with Rollouts(names[environment], ScriptedEngine(script), journal=None) as rollouts:
+            return rollouts.run({"prompt": "Go.", **task}).outcomes[0].reward
+
+    subprocess.run("git init -q r && git -C r -c user.name=a -c user.email=a@b commit -qm a --allow-empty", shell=True)
+    made = {"repo_path": ".", "branch_name": "fix"}
+    assert reward_of("MakeABranch", "git_create_branch", made, repository="r", branch="fix") == 1
+    assert reward_of("CallTheApi", "ping", {}, functions=[{"name": "ping"}], expected=[["ping", {}]]) == 1

@@ -13,7 +13,8 @@ from pydantic import ValidationError
 from gym_adapters import processes
 from gym_adapters.by_reference import ByReference
 from gym_adapters.environments.driver import SessionDriver
-from gym_adapters.environments.mcp_servers import McpServers, checked_servers
+from gym_adapters.environments.mcp_config import checked_servers
+from gym_adapters.environments.mcp_servers import McpServers
 from gym_adapters.environments.resources import CurrentStep, Resources, ResourcesWithParts, declared_model
 from gym_adapters.environments.session import Session
 from gym_adapters.environments.session_task import SessionTask

@@ -1,23 +1,21 @@
 """The MCP servers of one session. Each has a connection of its own, and a stdio server a process of its own."""
 
 import asyncio
-import importlib.util
 import re
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from contextlib import AsyncExitStack
 from functools import partial
-from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, Literal
+from typing import IO, TYPE_CHECKING, Any
 
 import anyio
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from gym_adapters.environments.mcp_config import Entry, checked_servers
 from gym_adapters.environments.session import PROTOCOL_ROUTES
 from gym_adapters.environments.tools import SchemaTool, ToolError
 from gym_adapters.http import Server
-from gym_core import DeclarationError, FailureKind, GymError, SetupError, tool_results
+from gym_core import FailureKind, GymError, SetupError, tool_results
 from gym_core.errors import did_you_mean
 from gym_core.rollout.excuses import Disturbed, NoRoom
 from gym_core.rollout.outcome import StepFailed
@@ -26,43 +24,10 @@ from gym_core.strict_json import JsonObject
 if TYPE_CHECKING:
     from mcp import Client
 
-_EXAMPLE = '{"git": {"command": "mcp-server-git", "args": [...]}, "docs": {"url": "http://127.0.0.1:8000/mcp"}}'
 _LAST_WORDS = 500
 
 _reached: set[str] = set()
 """Only at the process's first contact does silence suggest a wrong URL."""
-
-
-class _Entry(BaseModel):
-    """As in the `mcpServers` of other clients' configs."""
-
-    model_config = ConfigDict(extra="forbid", defer_build=True)
-
-    type: Literal["stdio", "http", "streamable-http"] | None = None
-    command: str | Path | None = None
-    args: list[str | Path] = Field(default_factory=list)
-    env: dict[str, str] = Field(default_factory=dict)
-    cwd: str | Path | None = None
-    url: str | None = None
-    headers: dict[str, str] = Field(default_factory=dict)
-
-
-def checked_servers(given: object) -> dict[str, _Entry]:
-    if importlib.util.find_spec("mcp") is None:
-        raise SetupError("MCP servers need the mcp extra. Install gym-core with [mcp].")
-    if not isinstance(given, Mapping):
-        raise DeclarationError(f"mcp_servers is no dict of servers by name. Write it as in {_EXAMPLE}.")
-    entries = {}
-    for name, each in given.items():
-        try:
-            entry = entries[str(name)] = _Entry.model_validate(each)
-        except ValidationError as error:  # Its own text would show the values, and so the keys.
-            fault = error.errors()[0]
-            where = ".".join(map(str, (name, *fault["loc"][:1])))
-            raise DeclarationError(f"mcp_servers.{where}: {fault['msg']}. Write it as in {_EXAMPLE}.") from None
-        if (entry.command is None) == (entry.url is None):
-            raise DeclarationError(f"mcp_servers.{name} needs either a command or a url, as in {_EXAMPLE}.")
-    return entries
 
 
 class McpServers:
@@ -124,7 +89,7 @@ class McpServers:
 class _Connection:
     """The client must be entered and left in one task, and it fails that task when the network does."""
 
-    def __init__(self, name: str, entry: _Entry) -> None:
+    def __init__(self, name: str, entry: Entry) -> None:
         self.tools: list[Any] = []
         self._entry = entry
         self._address = Server(entry.url, use_proxy=False).address if entry.url else None
