@@ -83,7 +83,7 @@ soak: $(DEV)/.ready
 
 # Each prints its ratios, and fails if it misses a target. The others still run.
 bench:
-	$(MAKE) -k -j1 $(addprefix bench-,served in-process training-path waiting workers capture catalog sandbox buckets forks fences carry_over size)
+	$(MAKE) -k -j1 $(addprefix bench-,served in-process training-path waiting workers capture catalog sandbox buckets forks fences carry_over size rows)
 
 bench-served: $(MODELS)/.peers-ready
 	PYTHONPATH=tests scripts/offline $(DEV)/bin/python bench/served.py
@@ -110,7 +110,7 @@ bench-sandbox: $(DEV)/.ready $(BWRAP)
 bench-buckets: $(DEV)/.ready $(WEED)
 	PYTHONPATH=tests scripts/offline $(DEV)/bin/python bench/buckets.py
 
-bench-forks bench-fences bench-carry_over bench-size: $(DEV)/.ready $(BWRAP)
+bench-forks bench-fences bench-carry_over bench-size bench-rows: $(DEV)/.ready $(BWRAP)
 	$(DEV)/bin/python bench/$(@:bench-%=%).py
 
 clean:

@@ -10,6 +10,7 @@ from pathlib import Path
 import httpx
 import pytest
 
+from gym_adapters import Rollouts
 from gym_adapters.engines import ScriptedEngine
 from gym_core import EngineError, items
 from support.cases import few_or_all
@@ -136,6 +137,25 @@ def test_workers(gym, monkeypatch):
 def test_seeing(gym):
     printed = shell(gym, blocks("docs/seeing.md", "sh")[0])
     assert "B is lower" in printed and (gym.folder / "a_report.html").exists()
+
+
+@pytest.mark.anyio
+async def test_rows(gym):
+    shell(gym, blocks("docs/rows.md", "sh")[0])
+    assert [(each["_ng_task_index"], each["expected_count"]) for each in gym.rows("sums.jsonl")] == [(0, 2), (2, 5)]
+
+    exec(blocks("docs/rows.md", "python")[0], names := {})
+    async with Rollouts(bundled("guess_number")[0], ScriptedEngine(), journal=None) as rollouts:
+        await names["run_all"](rollouts, ({"prompt": "Guess."} for _ in range(2)))
+        assert rollouts.progress.finished == 2
+
+
+def test_tables(gym):
+    run, export = blocks("docs/running.md", "sh")
+    assert shell(gym, run + export) == f"Wrote blackjack.csv, with {len(gym.rows('results/blackjack.jsonl'))} rows.\n"
+    timeline = gym.folder / "results/blackjack_timeline.jsonl"
+    timeline.write_text(timeline.read_text().splitlines(keepends=True)[0])  # As a kill leaves it.
+    assert "The run is unfinished" in gym(*shlex.split(export)[1:], "--overwrite").stderr
 
 
 def test_mounting(gym, readme_command):

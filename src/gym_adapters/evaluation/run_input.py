@@ -18,7 +18,7 @@ from gym_core.identity import canonical, digest, formerly
 from gym_core.model_call import without_nulls
 from gym_core.rollout import cells
 from gym_core.rollout.binding import Digests
-from gym_core.rollout.prompt_rows import prompt_field_of
+from gym_core.rollout.prompt_rows import PARAMS, prompt_field_of
 from gym_core.rollout.task import Task, with_prompt_from
 from gym_core.strict_json import JsonObject
 
@@ -81,11 +81,15 @@ class RunInput:
     def _row_of(self, stored: Any) -> Any:
         if self.source.values == "json":
             return self._with_prompt(stored)
+        if self.source.values == "text":
+            stored = cells.with_field_names(stored, self._task_model, self.prompt_field)
         shown = stored if self.prompt_field else without_nulls(stored)  # A template would show a null as "None".
         row = stored | self._with_prompt(shown)
         # The request is made first, since its nulls need more care than the others.
         if name := prompt_field_of(row):
             row = with_prompt_from(row, name)
+        if not (row.get(PARAMS) or row.get("task_input")):
+            return row  # With its empty cells, for the refusal to name.
         if self.source.values == "text":
             row = cells.from_text(row, self._task_model, stored.keys())
         return cells.without_empty(row, self._task_model)

@@ -24,12 +24,8 @@ class _Header(NamedTuple):
     cells: list[str]
 
     @property
-    def names(self) -> list[str]:
-        return [cell.strip() for cell in self.cells]
-
-    @property
     def width(self) -> int:
-        return sum(map(bool, self.names))
+        return sum(bool(cell.strip()) for cell in self.cells)
 
 
 def read(path: Path, usual_separator: str, prompt_columns: Collection[str]) -> Iterator[tuple[int, JsonObject]]:
@@ -43,13 +39,18 @@ def read(path: Path, usual_separator: str, prompt_columns: Collection[str]) -> I
         records = _records(path, header, chain(first_lines[header.line - 1 :], lines))
         names = [cell.strip() for cell in next(records)[1]]
         _check_names(path, header.line, names)
+        first = None
         for line, record in records:
             stripped = [cell.strip() for cell in record]
-            if any(stripped) and stripped != names:  # Joined files repeat their header.
-                try:
-                    yield line, _row_of(record, names, header)
-                except InputError as error:
-                    raise BadLine(path, line, str(error)) from None
+            if not any(stripped) or stripped == names:  # Joined files repeat their header.
+                continue
+            first = first or (line, len(record))
+            try:
+                row = _row_of(record, names, header)
+                _check_is_not_shifted(len(record), len(names), *first)
+            except InputError as error:
+                raise BadLine(path, line, str(error)) from None
+            yield line, row
 
 
 def _checked(path: Path, number: int, line: str) -> str:
@@ -60,6 +61,7 @@ def _checked(path: Path, number: int, line: str) -> str:
 
 def _header_in(lines: list[str], usual_separator: str, prompt_columns: Collection[str]) -> _Header | None:
     """The first line with something on it, unless a wider one below names the prompt's column."""
+    wanted = set(map(cells.plain_name, prompt_columns))
     above: list[_Header] = []
     for number, line in enumerate(lines, 1):
         if line.strip().strip('"').lower().startswith("sep="):  # A hint for Excel.
@@ -67,7 +69,7 @@ def _header_in(lines: list[str], usual_separator: str, prompt_columns: Collectio
         splits = [_Header(number, each, _cells_in(line, each)) for each in usual_separator + _SEPARATORS]
         if not all(split.width for split in splits):
             continue
-        naming = [split for split in splits if any(name in prompt_columns for name in split.names)]
+        naming = [split for split in splits if wanted.intersection(map(cells.plain_name, split.cells))]
         widest = max(naming or splits, key=lambda split: split.width)
         if naming and all(widest.width > _as_split(lines, each, widest.separator).width for each in above):
             return widest
@@ -123,3 +125,12 @@ def _row_of(record: list[str], names: list[str], header: _Header) -> JsonObject:
                 f"remove any title above the header, or put quotes around a cell that holds {header.separator!r}."
             )
     return row
+
+
+def _check_is_not_shifted(count: int, named: int, first_line: int, first_count: int) -> None:
+    """All rows may end in a spare separator. If only some do, one inside a cell has pushed an empty cell out."""
+    if max(count, named) != max(first_count, named):
+        raise InputError(
+            f"it has {count} cells, and line {first_line} has {first_count}. "
+            "In the longer, put quotes around a cell that holds the separator, or remove the spare one at its end."
+        )

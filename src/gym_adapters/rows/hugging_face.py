@@ -76,6 +76,7 @@ def _chosen(name: str, splits: Mapping[Any, _T], split: str | None) -> _T:
 def _loading(name: str, remedy: str) -> Iterator[Any]:
     try:
         import datasets
+        from datasets import load_dataset  # noqa: F401  A user's folder named datasets can be imported too.
     except ImportError:
         raise SetupError(
             f"{name} is read as a Hugging Face dataset. Give a file, or install gym-core with its `datasets` extra "

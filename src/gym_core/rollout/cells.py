@@ -7,14 +7,14 @@ Nothing is guessed from how a cell looks.
 
 import re
 from collections.abc import Collection
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 from pydantic import BaseModel, PydanticUserError, TypeAdapter, ValidationError
 
 from gym_core import strict_json
 from gym_core.errors import InputError
-from gym_core.rollout.prompt_rows import PARAMS
+from gym_core.rollout.prompt_rows import PARAMS, PROMPT_FIELDS
 from gym_core.strict_json import JsonObject
 
 OBJECT_COLUMNS = (PARAMS, "task_input", "extra_info", "reward_model", "agent_ref")
@@ -23,6 +23,45 @@ OBJECT_COLUMNS = (PARAMS, "task_input", "extra_info", "reward_model", "agent_ref
 _REQUESTS = (PARAMS, "task_input")  # Some of their nulls have a meaning, which `padding` knows.
 _WHOLE_NUMBER = re.compile(r"[-+]?[0-9]+(\.00?)?")
 _NUMBER = re.compile(r"[-+]?[0-9]*\.?[0-9]+")
+_WITH_SEPARATORS = re.compile(r"[-+]?[0-9]+([,.'\s][0-9]+)+")
+_COUNT_OF_DAYS = re.compile(r"[0-9]{1,5}(\.[0-9]+)?")
+_INFINITY = re.compile(r"[-+]?inf(inity)?", re.IGNORECASE)
+
+
+class _Type:
+    def __init__(self, annotation: Any) -> None:
+        self._adapter = TypeAdapter[Any](annotation)
+        self.is_a_date = not self.takes("text") and (self.takes("2000-01-01") or self.takes("2000-01-01T00:00:00Z"))
+
+    def takes(self, value: Any) -> bool:
+        """As it is, with no conversion."""
+        try:
+            self._adapter.validate_json(strict_json.dumps(value), strict=True)
+        except Exception:  # An author's validator may raise anything at a value that is only tried.
+            return False
+        return True
+
+
+def plain_name(column: str) -> str:
+    """People head the column of `expected_count` with Expected Count."""
+    return "_".join(column.casefold().replace("-", " ").split())
+
+
+def with_field_names(row: JsonObject, model: type[BaseModel] | None, prompt_field: str | None) -> JsonObject:
+    """Each column that differs from a wanted field only in case or spaces gets that field's name."""
+    return dict(zip(_field_names(tuple(row), model, prompt_field), row.values(), strict=True))
+
+
+@lru_cache(maxsize=16)
+def _field_names(columns: tuple[str, ...], model: type[BaseModel] | None, prompt_field: str | None) -> list[str]:
+    declared = [field.alias or name for name, field in model.model_fields.items()] if model else []
+    wanted = [*declared, *([prompt_field] if prompt_field else PROMPT_FIELDS)]
+    names = list(columns)
+    for field in wanted:
+        spellings = [name for name in names if name not in wanted and plain_name(name) == plain_name(field)]
+        if field not in names and len(spellings) == 1:
+            names[names.index(spellings[0])] = field
+    return names
 
 
 def object_in(name: str, cell: str) -> Any:
@@ -42,8 +81,11 @@ def from_text(row: JsonObject, model: type[BaseModel] | None, columns: Collectio
         cell = row[name]
         if cell == "":
             converted[name] = None
-        elif isinstance(cell, str) and name in types and not _fits(types[name], cell):
-            converted[name] = _value_in(name, cell.strip(), types[name])
+        elif isinstance(cell, str) and name in types:
+            try:
+                converted[name] = _value_in(cell, types[name])
+            except ValueError as error:
+                raise InputError(f"{name}: {cell!r:.60} {error}.") from None
     return converted
 
 
@@ -82,38 +124,36 @@ def _put_null_back(padded: Any, bare: Any, location: tuple[Any, ...]) -> None:
 
 
 @cache
-def _types_of(model: type[BaseModel]) -> dict[str, TypeAdapter[Any]]:
-    types: dict[str, TypeAdapter[Any]] = {}
+def _types_of(model: type[BaseModel]) -> dict[str, _Type]:
+    types = {}
     for name, field in model.model_fields.items():
         try:
-            types[field.alias or name] = TypeAdapter(field.annotation or Any)
+            types[field.alias or name] = _Type(field.annotation)
         except PydanticUserError:  # A type of the author's own, whose validator gets the text.
             continue
     return types
 
 
-def _fits(wanted: TypeAdapter[Any], value: Any) -> bool:
-    try:
-        wanted.validate_json(strict_json.dumps(value), strict=True)
-    except ValidationError:
-        return False
-    return True
-
-
-def _value_in(name: str, text: str, wanted: TypeAdapter[Any]) -> Any:
+def _value_in(cell: str, wanted: _Type) -> Any:
     """Text that spells nothing stays, for the model to convert or to refuse."""
-    if not text:
+    text = cell.strip()
+    if _COUNT_OF_DAYS.fullmatch(text) and wanted.is_a_date:  # pydantic would take it for seconds since 1970.
+        raise ValueError("is a spreadsheet's count of days. Write the date as in 2024-12-31")
+    if wanted.takes(cell):
+        return cell
+    if text.lower() in ("", "nan"):
         return None
     if text.lower() in ("true", "false"):
-        value: Any = text.lower() == "true"
-        return value if _fits(wanted, value) else text
-    if _WHOLE_NUMBER.fullmatch(text) and len(text) < 1000:
+        return text.lower() == "true" if wanted.takes(True) else text
+    if _WHOLE_NUMBER.fullmatch(text):
         return int(text.partition(".")[0])
     try:
         value = strict_json.loads(text)
     except ValueError:
+        if _INFINITY.fullmatch(text) or (_WITH_SEPARATORS.fullmatch(text) and wanted.takes(1)):
+            raise ValueError("is no plain number. Write it as in 1234.5, with no mark between thousands") from None
         return text
-    if isinstance(value, float) and value.is_integer() and not _fits(wanted, value):
+    if isinstance(value, float) and not wanted.takes(value) and wanted.takes(1):
         # 1.000 may be a thousand, and 1.23457E+18 is what a spreadsheet leaves of a long id.
-        raise InputError(f"{name}: it is not clear which whole number {text!r:.60} is. Write it with digits alone.")
+        raise ValueError("is not clearly a whole number. Write it with digits alone")
     return value

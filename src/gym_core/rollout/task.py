@@ -1,6 +1,7 @@
 """A dataset row, checked and taken apart."""
 
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from itertools import islice
 from typing import Annotated, Any, NamedTuple, Self
 
@@ -115,10 +116,15 @@ class Task:
             typed = padding.validated_without(fields, model)
         except ValidationError as error:
             raise InputError(_described(error, unknown, known)) from None
-        for key in sorted(unknown):
-            if meant := closest(key, known - fields.keys(), cutoff=0.85):
-                raise InputError(f"{key}: unknown field. Did you mean {meant!r}? If not, give {meant!r} too.")
+        _check_spelling(frozenset(unknown), frozenset(known - fields.keys()))
         return typed
+
+
+@lru_cache(maxsize=64)  # The rows of a file have much the same fields, and the search is slow.
+def _check_spelling(unknown: frozenset[str], absent: frozenset[str]) -> None:
+    for key in sorted(unknown):
+        if meant := closest(key, absent, cutoff=0.85):
+            raise InputError(f"{key}: unknown field. Did you mean {meant!r}? If not, give {meant!r} too.")
 
 
 def with_prompt_from(row: Any, name: str) -> Any:
@@ -136,7 +142,7 @@ def with_prompt_from(row: Any, name: str) -> Any:
 
 def checked_settings(settings: Mapping[str, Any], where: str = "") -> JsonObject:
     """Responses API settings in the form that engines get."""
-    return extras.without_any_nulls(_checked_with_nulls(settings, where))
+    return extras.without_any_nulls(_checked_with_nulls(settings, where)) if settings else {}
 
 
 def changed_settings(params: JsonObject, changes: Mapping[str, Any]) -> JsonObject:
