@@ -23,7 +23,7 @@ _COMPONENTS = {
 }
 _TYPES = ("environments", "benchmarks", *_COMPONENTS)
 _COMPONENT_COLUMNS = ("name", "domain", "description")
-_WORKLOAD_COLUMNS = ("name", "kind", "status", "domain", "description")
+_WORKLOAD_COLUMNS = ("name", "kind", "status", "lacks", "domain", "description")
 
 Domain = Annotated[str | None, Option(metavar="D", help="Such as math or games.")]
 Modality = Annotated[str | None, Option(metavar="M", help="Such as text.")]
@@ -34,6 +34,7 @@ Status = Annotated[
 Lifecycle = Annotated[Literal["active", "deprecated"] | None, Option(help="As its manifest says.")]
 Index = Annotated[str | None, Option(metavar="URL|DIR", help="Read what `gym env index` wrote, not the search roots.")]
 Profile = Annotated[options.ProfileName | None, Option(metavar="P", help="Its integration profile.")]
+Ready = Annotated[bool, Option("--ready", help="Only those that lack nothing on this machine.")]
 
 
 def list_(
@@ -49,6 +50,7 @@ def list_(
     status: Status = None,
     lifecycle: Lifecycle = None,
     profile: Profile = None,
+    ready: Ready = False,
     index: Index = None,
     search_dir: options.SearchDirs = None,
     json: options.Json = False,
@@ -59,7 +61,8 @@ def list_(
     if name is not None and what not in _COMPONENTS and index is None:
         return _inspect(workspace, name, only)
     entries = [entry for entry in _entries(workspace, what, index) if name in (None, entry.name)]
-    return _show(_filtered(entries, only, domain, modality, licensing, status, lifecycle, profile), what)
+    entries = _filtered(entries, only, domain, modality, licensing, status, lifecycle, profile)
+    return _show(_with_lacks(workspace, entries, what, index, ready), what)
 
 
 def search(
@@ -71,6 +74,7 @@ def search(
     status: Status = None,
     lifecycle: Lifecycle = None,
     profile: Profile = None,
+    ready: Ready = False,
     index: Index = None,
     search_dir: options.SearchDirs = None,
     json: options.Json = False,
@@ -82,8 +86,9 @@ def search(
     if not (query := " ".join(words).strip()):
         raise typer.BadParameter("give a word to search for")
     only = what.removesuffix("s") if what in ("environments", "benchmarks") else kind
-    entries = _entries(options.workspace_of(search_dir), what, index)
-    _show(ranked(_filtered(entries, only, domain, modality, licensing, status, lifecycle, profile), query[:200]), what)
+    workspace = options.workspace_of(search_dir)
+    entries = _filtered(_entries(workspace, what, index), only, domain, modality, licensing, status, lifecycle, profile)
+    _show(_with_lacks(workspace, ranked(entries, query[:200]), what, index, ready), what)
 
 
 def _entries(workspace: "Workspace", what: str, index: str | None) -> "list[CatalogEntry]":
@@ -111,13 +116,44 @@ def _filtered(entries: "list[CatalogEntry]", *values: str | None) -> "list[Catal
     return kept
 
 
+def _with_lacks(
+    workspace: "Workspace", entries: "list[CatalogEntry]", what: str, index: str | None, only_ready: bool
+) -> "list[CatalogEntry]":
+    if what in _COMPONENTS or index is not None:
+        if only_ready:
+            raise typer.BadParameter("--ready is for the environments and benchmarks under the search roots")
+        return entries
+    from gym_adapters.workspace.readiness import Readiness
+
+    readiness = Readiness(workspace)
+    entries = [entry._replace(lacks=readiness.lacks_of(entry)) for entry in entries]
+    return [entry for entry in entries if not (only_ready and entry.lacks)]
+
+
+def _readiness_text(entries: "Sequence[CatalogEntry]") -> str:
+    from gym_core.manifest.lacks import needs_only_data
+
+    lacking = [entry.lacks for entry in entries if entry.lacks]
+    close = sum(map(needs_only_data, lacking))
+    return (
+        f"{len(entries) - len(lacking)} of {len(entries)} can run here. {close} more lack only data, or packages "
+        "that a run installs. `gym list environments NAME` says what to do."
+    )
+
+
 def _show(entries: "Sequence[CatalogEntry]", what: str) -> None:
-    columns = _COMPONENT_COLUMNS if what in _COMPONENTS else _WORKLOAD_COLUMNS
+    from gym_core.manifest.lacks import kinds_in
+
+    columns = list(_COMPONENT_COLUMNS if what in _COMPONENTS else _WORKLOAD_COLUMNS)
+    if all(entry.lacks is None for entry in entries):
+        columns = [name for name in columns if name != "lacks"]
     listed = [entry.listed() for entry in entries]
-    rows = [[" ".join(str(each.get(name) or "").split()) for name in columns] for each in listed]
-    for row, each in zip(rows, listed, strict=True):
+    rows = []
+    for entry, each in zip(entries, listed, strict=True):
+        shown = each | {"lacks": ",".join(kinds_in(entry.lacks or ())) or "nothing"}
+        rows.append([" ".join(str(shown.get(name) or "").split()) for name in columns])
         if "errors" in each:
-            row[-1] = each["errors"][0]
+            rows[-1][-1] = each["errors"][0]
     rows.insert(0, [name.upper() for name in columns])
     widths = [min(max(len(row[at]) for row in rows), 44) for at in range(len(columns) - 1)]
     lines = ["  ".join([*map(str.ljust, row, widths), row[-1]]).rstrip() for row in rows]
@@ -126,11 +162,14 @@ def _show(entries: "Sequence[CatalogEntry]", what: str) -> None:
         lines = [line if len(line) <= width else line[: width - 1] + "…" for line in lines]
     document = [{name: each[name] for name in columns} for each in listed] if what in _COMPONENTS else listed
     output.result("\n".join(lines) if entries else "Nothing matches.", document)
+    if sys.stdout.isatty() and any(entry.lacks for entry in entries):
+        output.note(_readiness_text(entries))
 
 
 def _inspect(workspace: "Workspace", name: str, kind: str | None) -> None:
     from gym_adapters.workspace.catalog import entry_named
     from gym_adapters.workspace.content import with_certificates
+    from gym_adapters.workspace.readiness import Readiness
     from gym_core.manifest.faults import ManifestError
 
     [entry] = with_certificates(workspace, [entry_named(workspace, name, kind)])
@@ -140,6 +179,9 @@ def _inspect(workspace: "Workspace", name: str, kind: str | None) -> None:
         config = None
     usage = f"gym eval run --{entry.kind} {shlex.quote(name)} --model-url URL --output results.jsonl"
     document: dict[str, Any] = entry.inspected(config) | {"usage_example": usage}
-    rows = {key: document[key] for key in ("name", "type", "domain", "description")}
-    rows |= document["details"] | {"run": usage}
-    output.result(output.table(((key.capitalize(), text) for key, text in rows.items()), 19), document)
+    lacks = Readiness(workspace).lacks_of(entry)
+    document["lacks"] = [lack._asdict() for lack in lacks]
+    fields = {key: document[key] for key in ("name", "type", "domain", "description")} | document["details"]
+    rows = [(key.capitalize(), text) for key, text in fields.items()]
+    rows += [(f"Lacks {lack.kind}", lack.detail) for lack in lacks] or [("Lacks", "nothing")]
+    output.result(output.table([*rows, ("Run", usage)], 19), document)

@@ -15,12 +15,12 @@ from gym_adapters.children import HOST, Child, Children
 from gym_adapters.engines.choose import Judges, keys_of
 from gym_adapters.http import Server, Unreachable
 from gym_adapters.integrations import nemo_gym_child
-from gym_adapters.workspace.dependencies import cache_folder, python_for, server_folder
+from gym_adapters.workspace.dependencies import cache_folder, foreign_environment, python_for, server_folder
 from gym_adapters.workspace.roots import EXTRA_ROOTS
 from gym_adapters.workspace.workloads import Workload
 from gym_cli import options, output
 from gym_core.errors import SetupError
-from gym_core.keys import MODEL_KEY, is_key_variable
+from gym_core.keys import MODEL_KEY
 from gym_core.manifest import launching
 from gym_core.manifest.config import Instance
 from gym_core.manifest.terms import AGENTS, INSTANCE_VARIABLE, MODELS, TREE_VARIABLE
@@ -133,11 +133,12 @@ class Servers:
             defaults["observability_enabled"] = True  # NeMo Gym's client then adds the prefix for it.
         tree = launching.tree_for(config, instance, HOST, self._ports | ports, defaults)
         entrypoint = self.workload.workspace.entrypoint_of(instance)
-        environment = _foreign_environment(entrypoint, python)
+        folder = server_folder(entrypoint)
+        environment = foreign_environment(folder.parents[1], python, entrypoint.parent, folder)
         environment |= {TREE_VARIABLE: yaml.safe_dump(tree, sort_keys=False), INSTANCE_VARIABLE: instance.name}
         # -P, since the script's own folder has a nemo_gym.py and a ray.py.
         command = [python, "-P", nemo_gym_child.__file__, entrypoint]
-        return self.children.start(Child(name, port, command, environment, _log.debug, server_folder(entrypoint)))
+        return self.children.start(Child(name, port, command, environment, _log.debug, folder))
 
     def _port_of(self, instance: Instance) -> int:
         if instance.name in self._ports:
@@ -157,20 +158,3 @@ class Servers:
         if _UNCAPTURED not in self._ports:
             self._ports[_UNCAPTURED] = self.ours("model", self.engine, name=_UNCAPTURED).port
         return self._ports[_UNCAPTURED]
-
-
-def _foreign_environment(entrypoint: Path, python: Path) -> dict[str, str]:
-    """As NeMo Gym's own launcher would set it, and without our keys."""
-    folder = server_folder(entrypoint)
-
-    def before(name: str, *paths: Path) -> str:
-        return os.pathsep.join(filter(None, [*map(str, dict.fromkeys(paths)), os.environ.get(name)]))
-
-    return {
-        **{key: value for key, value in os.environ.items() if key != "GYM_CONTROL_TOKEN" and not is_key_variable(key)},
-        EXTRA_ROOTS: str(folder.parents[1]),
-        "PYTHONPATH": before("PYTHONPATH", entrypoint.parent, folder, folder.parents[1]),
-        "PATH": before("PATH", python.parent),
-        "VIRTUAL_ENV": str(python.parents[1]),
-        "RAY_ENABLE_AUTO_CONNECT": "0",  # Or the first remote call would start a cluster.
-    }

@@ -12,7 +12,16 @@ def prepare(
     benchmark: Annotated[str | None, Option(metavar="NAME", help="A benchmark that `gym list` shows.")] = None,
     environment: Annotated[str | None, Option(metavar="NAME", help="Or an environment with a prepare script.")] = None,
     dataset: options.Dataset = None,
-    source: Annotated[str | None, Option(metavar="FILE|URL", help="A copy of the source data, to use instead.")] = None,
+    source: Annotated[
+        list[str] | None,
+        Option(metavar="[NAME=]PATH|URL", help="A copy of the source data. NAME says which download it stands for."),
+    ] = None,
+    arg: Annotated[
+        list[str] | None, Option(metavar="NAME=VALUE", help="An argument of the script, above the config's.")
+    ] = None,
+    packages: Annotated[
+        list[str] | None, Option("--with", metavar="PACKAGE", help="A further package that the script needs.")
+    ] = None,
     search_dir: options.SearchDirs = None,
     json: options.Json = False,
 ) -> None:
@@ -21,10 +30,10 @@ def prepare(
         raise typer.BadParameter("give either --benchmark or --environment")
     output.reserve_stdout()
 
-    from gym_adapters.rows import read_rows
+    from gym_adapters.workspace.preparing import Preparation
     from gym_adapters.workspace.workloads import Workload
 
     name, kind = (benchmark, "benchmark") if benchmark is not None else (environment or "", "environment")
-    path = Workload.named(options.workspace_of(search_dir), name, kind).prepare(dataset, source)
-    count = sum(1 for _ in read_rows(path))
+    workload = Workload.named(options.workspace_of(search_dir), name, kind, will_run=False)
+    path, count = Preparation(workload, dataset).run(source or (), arg or (), packages or ())
     output.result(f"Wrote {output.counted(count, 'row')} to {path}.", {"path": str(path), "rows": count})

@@ -7,14 +7,22 @@ from gym_cli import output
 from gym_cli.output import counted
 from gym_core.rollout.metrics import Summary
 from gym_core.rollout.rewards import PassRule
+from gym_core.rollout.server_metrics import ServerMetrics
+
+_MOST_METRICS = 8
 
 
 def summary_text(
-    summary: Summary, recovery: Mapping[str, int], changes: Sequence[Mapping[str, Any]], paths: Mapping[str, str]
+    summary: Summary,
+    recovery: Mapping[str, int],
+    changes: Sequence[Mapping[str, Any]],
+    paths: Mapping[str, str],
+    of_server: ServerMetrics,
 ) -> str:
     training = f"{counted(summary.training_rows, 'row')}, {counted(summary.trained_tokens, 'sampled token')}"
     rows = [
         *score_rows(summary),
+        *_server_rows(of_server, paths["metrics"]),
         ("Training", "training_rows" in paths and f"{training}, in {paths['training_rows']}"),
         ("Branching", _branching_text(summary)),
         *(("Untrainable", f"{count}: {reason}") for reason, count in list(summary.untrainable_by_reason.items())[:5]),
@@ -48,6 +56,15 @@ def pass_text(rates: Mapping[str, float], rule: PassRule) -> str:
         return "not known, since the rewards leave 0 to 1; --pass-threshold says which ones pass"
     text = ", ".join(f"{name} {rate:.3f}" for name, rate in rates.items())
     return text if rule in (PassRule(), PassRule(1.0)) else f"{text} ({rule})"
+
+
+def _server_rows(of_server: ServerMetrics, file: str) -> list[tuple[str, str]]:
+    if of_server.error:
+        return [("Its metrics", "missing, since the server gave none; the same command asks again")]
+    lines = [f"{name} {value:.6g}" for name, value in of_server.headline().items()]
+    if len(lines) > _MOST_METRICS:
+        lines[_MOST_METRICS:] = [f"and {len(lines) - _MOST_METRICS} more, in {file}"]
+    return [("" if number else "Its metrics", line) for number, line in enumerate(lines)]
 
 
 def _branching_text(summary: Summary) -> str:

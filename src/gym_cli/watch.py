@@ -58,7 +58,8 @@ def run_and_report(collection: Collection) -> int:
     document |= {"mismatches": collection.outputs.mismatches, "paths": paths}
     for mismatch in collection.outputs.mismatches:
         output.note(f"warning: It ran although {mismatch}.")
-    output.result(summary_text(summary, recovery, changes, paths), document)
+    of_server = collection.outputs.server_metrics
+    output.result(summary_text(summary, recovery, changes, paths, of_server), document | of_server.in_a_summary())
     return 1 if summary.failed else 0
 
 

@@ -23,6 +23,7 @@ from gym_adapters.environments.remote import ResourcesServer
 from gym_adapters.environments.resources import Resources
 from gym_adapters.evaluation.eval_rollouts import Collector, EvalRollouts
 from gym_adapters.evaluation.series import Series
+from gym_adapters.evaluation.server_metrics import metrics_from
 from gym_adapters.http import Server, Unreachable, server_root
 from gym_adapters.rows import check_rows, read_rows
 from gym_adapters.storage.outputs import Outputs
@@ -135,6 +136,8 @@ class Collection:
         if may_replace:
             await self.outputs.rebuild(rollouts.outcomes(), keep_foreign_rows=False)
         self.total = rollouts.progress.finished + rollouts.progress.failed
+        seconds = self.options.get("step_timeout")
+        self.outputs.server_metrics = await metrics_from(self.environment, self.outputs.results, seconds)
         self.outputs.write_metrics(rollouts.allowed_changes)
 
     def _note(self, event: Any, rollouts: EvalRollouts, *, is_first: bool = False) -> None:

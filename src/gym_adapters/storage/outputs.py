@@ -13,6 +13,7 @@ from gym_core import InputError, Outcome, strict_json
 from gym_core.rollout.metrics import PASS_RULE, Tally
 from gym_core.rollout.results import SEED, indices_of, output_row
 from gym_core.rollout.rewards import PassRule
+from gym_core.rollout.server_metrics import ServerMetrics
 from gym_core.seeing.timeline import Note
 from gym_core.strict_json import JsonObject
 
@@ -44,6 +45,7 @@ class Outputs(RunFiles):
         self.tally = Tally()
         self.mismatches: list[str] = []
         """What the run was allowed despite. Every result says so."""
+        self.server_metrics = ServerMetrics()
         self._has_training_rows = capture_tokens or self.training_rows.exists()  # Once there, it is never left behind.
         self._environment, self._seed = environment, seed
 
@@ -106,7 +108,7 @@ class Outputs(RunFiles):
         notes: JsonObject = {"allowed_changes": allowed_changes, "mismatches": self.mismatches}
         notes = {name: listed for name, listed in notes.items() if listed}
         with replacing(self.metrics) as file:
-            file.writelines(self.tally.aggregate_metrics(self._environment, notes))
+            file.writelines(self.tally.aggregate_metrics(self._environment, notes, self.server_metrics))
 
     def _lines(self, outcome: Outcome) -> list[tuple[Path, bytes]]:
         """Count an outcome, and say what each file gets for it."""

@@ -16,9 +16,10 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
 from gym_adapters.storage.files import reporting
-from gym_adapters.workspace.roots import read_text
+from gym_adapters.workspace.roots import EXTRA_ROOTS, read_text
 from gym_core.errors import InputError, SetupError
 from gym_core.identity import digest
+from gym_core.keys import is_key_variable
 from gym_core.manifest.terms import SERVER_TYPES
 
 _log = logging.getLogger(__name__)
@@ -26,6 +27,7 @@ _log = logging.getLogger(__name__)
 _BUILD_SECONDS = 3600
 _OVERRIDES = "overrides.txt"
 _NEMO_PYTHON = ">=3.13.14"
+_COME_WITH_NEMO = {"nemo-gym", "datasets", "huggingface-hub", "numpy", "pandas", "requests", "tqdm"}
 _OURS_OR_NEMO = re.compile(r"(?:-e\s+)?(gym[-_]core|nemo[-_]gym)(?![\w-])(\[[^]]*\])?(.*)", re.IGNORECASE)
 
 
@@ -45,35 +47,101 @@ def cache_folder() -> Path:
 def python_for(folder: Path) -> Path:
     """`folder` is a server's, with its `requirements.txt` or `pyproject.toml`."""
     requirements = _requirements(folder)
+    return _existing_python(folder, requirements) or _built_python(folder, requirements)
+
+
+def is_built(folder: Path) -> bool:
+    """Whether `python_for` would install nothing."""
+    requirements = _requirements(folder)
+    return bool(_existing_python(folder, requirements)) or _is_ready(_cached_at(folder, requirements))
+
+
+def python_for_a_script(root: Path, lines: list[str], server: Path, imported: set[str], *, is_nemo: bool) -> Path:
+    """One with NeMo Gym if need be, the requirements in `lines`, and those of its `server` that the script imports."""
+    of_server = _requirements(server)
+    wanted = set(map(canonicalize_name, imported)) - _COME_WITH_NEMO
+    shared = [line for line in of_server if wanted.intersection(map(canonicalize_name, _names_in([line])))]
+    if is_nemo and shared and not lines:
+        return python_for(server)
+    requirements = lines
+    if is_nemo:  # The version that its server has.
+        nemo = [line for line in of_server if _needs_nemo([line])] or [_portable(root, "nemo-gym @ .")]
+        requirements = [*nemo, *shared, *lines]
     if all(map(_is_installed, requirements)):
         return Path(sys.executable)
-    is_nemo = any(re.match(r"(-e\s+)?nemo-gym\b", line) for line in requirements)
-    if is_nemo and (built_by_nemo := folder / ".venv/bin/python").exists():
-        return built_by_nemo
-    overrides = ["--override", _OVERRIDES] if (folder / _OVERRIDES).is_file() else []
-    named = _files_named(folder, requirements + overrides)
-    cache = cache_folder() / "environments"
-    target = cache / digest(requirements, named, *([] if is_nemo else [sys.executable, sys.version]))
-    with reporting(cache):
-        cache.mkdir(parents=True, exist_ok=True)
-        with target.with_suffix(".lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)  # Its holder builds for an hour at most.
-            if not ((target / "ready").exists() and (target / "bin/python").exists()):
-                _log.warning("Building the dependencies of %s, once, in %s.", folder, target)
-                _build(folder, target, requirements, overrides, is_nemo)
-    return target / "bin/python"
+    if is_nemo and not lines and any(root.glob(".venv/lib/python*/site-packages/nemo_gym-*.dist-info")):
+        return root / ".venv/bin/python"
+    return _built_python(root, requirements)
+
+
+def foreign_environment(root: Path, python: Path, *import_from: Path) -> dict[str, str]:
+    """As NeMo Gym's own launcher would set it, and without our keys."""
+
+    def before(name: str, *paths: Path) -> str:
+        return os.pathsep.join(filter(None, [*map(str, dict.fromkeys(paths)), os.environ.get(name)]))
+
+    return {
+        **{key: value for key, value in os.environ.items() if key != "GYM_CONTROL_TOKEN" and not is_key_variable(key)},
+        EXTRA_ROOTS: str(root),
+        "PYTHONPATH": before("PYTHONPATH", *import_from, root),
+        "PATH": before("PATH", python.parent),
+        "VIRTUAL_ENV": str(python.parents[1]),
+        "RAY_ENABLE_AUTO_CONNECT": "0",  # Or the first remote call would start a cluster.
+    }
 
 
 def package_versions(folder: Path) -> dict[str, str]:
     """Of the packages that a server lists, as its own Python finds them."""
     python = python_for(folder)
     own = [] if python == Path(sys.executable) else list(map(str, python.parents[1].glob("lib/python*/site-packages")))
-    names = (named[1] for line in _requirements(folder) if (named := re.match(r"(?:-e\s+)?(\w[\w.-]*)", line)))
+    names = _names_in(_requirements(folder))
     found = {name: next(iter(metadata.distributions(name=name, path=own + sys.path)), None) for name in names}
     return {canonicalize_name(name): each.version for name, each in found.items() if each}
 
 
-def _build(folder: Path, target: Path, requirements: list[str], options: list[str], is_nemo: bool) -> None:
+def _names_in(requirements: list[str]) -> list[str]:
+    return [named[1] for line in requirements if (named := re.match(r"(?:-e\s+)?(\w[\w.-]*)", line))]
+
+
+def _needs_nemo(requirements: list[str]) -> bool:
+    return any(re.match(r"(-e\s+)?nemo-gym\b", line) for line in requirements)
+
+
+def _existing_python(folder: Path, requirements: list[str]) -> Path | None:
+    if all(map(_is_installed, requirements)):
+        return Path(sys.executable)
+    built_by_nemo = folder / ".venv/bin/python"
+    return built_by_nemo if _needs_nemo(requirements) and built_by_nemo.exists() else None
+
+
+def _overrides_in(folder: Path) -> list[str]:
+    return ["--override", _OVERRIDES] if (folder / _OVERRIDES).is_file() else []
+
+
+def _cached_at(folder: Path, requirements: list[str]) -> Path:
+    named = _files_named(folder, requirements + _overrides_in(folder))
+    base = [] if _needs_nemo(requirements) else [sys.executable, sys.version]
+    return cache_folder() / "environments" / digest(requirements, named, *base)
+
+
+def _is_ready(target: Path) -> bool:
+    return (target / "ready").exists() and (target / "bin/python").exists()
+
+
+def _built_python(folder: Path, requirements: list[str]) -> Path:
+    target = _cached_at(folder, requirements)
+    with reporting(target.parent):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with target.with_suffix(".lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)  # Its holder builds for an hour at most.
+            if not _is_ready(target):
+                _log.warning("Building the dependencies of %s, once, in %s.", folder, target)
+                _build(folder, target, requirements)
+    return target / "bin/python"
+
+
+def _build(folder: Path, target: Path, requirements: list[str]) -> None:
+    is_nemo, options = _needs_nemo(requirements), _overrides_in(folder)
     shutil.rmtree(target, ignore_errors=True)
     base = os.environ.get("UV_PYTHON", _NEMO_PYTHON) if is_nemo else sys.executable
     needs = f"{folder} needs Python {_NEMO_PYTHON}. Install one, and name it in $UV_PYTHON."

@@ -3,7 +3,6 @@
 import ast
 import inspect
 import re
-import shlex
 from collections.abc import Callable, Collection
 from functools import cached_property
 from pathlib import Path
@@ -11,14 +10,15 @@ from typing import Any, Self, TypeVar
 
 from gym_adapters.environments.resources import Resources, with_settings
 from gym_adapters.runtime.agent import Agent, StockAgent
-from gym_adapters.tracebacks import USER_ERRORS, describe
 from gym_adapters.user_code import load_module, only_class, source_digest
 from gym_adapters.workspace.catalog import entry_named, located_manifest
 from gym_adapters.workspace.content import WorkloadFiles, provenance_in
 from gym_adapters.workspace.dependencies import needs_no_build, python_for, server_folder
-from gym_adapters.workspace.roots import BUNDLED, Workspace, filled_in, read_bytes, read_text
+from gym_adapters.workspace.readiness import how_to_get
+from gym_adapters.workspace.roots import Workspace, filled_in, read_bytes, read_text
+from gym_adapters.workspace.unfinished import is_prepared, is_unfinished
 from gym_adapters.workspace.validation import prompt_at
-from gym_core import GymError, InputError, ManifestError, SetupError
+from gym_core import InputError, ManifestError, SetupError
 from gym_core.capabilities import Component
 from gym_core.errors import did_you_mean
 from gym_core.identity import digest
@@ -32,7 +32,7 @@ from gym_core.manifest.launching import all_called_by, called_by, engine_setting
 from gym_core.manifest.model import MIRRORS, Reward
 from gym_core.manifest.prompts import Prompt
 from gym_core.manifest.reading import Reading
-from gym_core.manifest.terms import GYMNASIUM_AGENT, MANIFEST_FILE, MODELS, STOCK_AGENT
+from gym_core.manifest.terms import GYMNASIUM_AGENT, MANIFEST_FILE, MODELS, SERVE_WEIGHTS, STOCK_AGENT
 from gym_core.rollout.rewards import PassRule
 
 _Class = TypeVar("_Class")
@@ -41,15 +41,23 @@ _NOT_BEHAVIOUR = ("entrypoint", "domain", "description", "verified", "datasets",
 _PROMPTS = (".txt", ".md", ".yaml", ".yml", ".j2", ".jinja")
 _CALLS_THE_MODEL = re.compile(r"url_path=.?/v1/(responses|chat/completions)")
 _NAMES_ITS_ROLLOUT = re.compile(r"url_path_for_|base_url_for_run|rollout_path_prefix|resolve_model_base_url")
-_SERVE_WEIGHTS = ("local_vllm_model", "genrm_model")
-_PREFERRED_TYPES = ("benchmark", "example", "validation", "train")
 
 
 class Workload:
     def __init__(
-        self, workspace: Workspace, path: Path, name: str = "", kind: str = "environment", judges: Collection[str] = ()
+        self,
+        workspace: Workspace,
+        path: Path,
+        name: str = "",
+        kind: str = "environment",
+        judges: Collection[str] = (),
+        *,
+        will_run: bool = True,
     ) -> None:
-        """`path` is its manifest, or its config if it has none. `judges` are the models that flags have named."""
+        """`path` is its manifest, or its config if it has none. `judges` are the models that flags have named.
+
+        Unless it `will_run`, it may lack a judge or a value that its config leaves open.
+        """
         self.path, self.name, self.kind = path, name, kind
         self.workspace = workspace.around(path)
         self._reading: Reading | None
@@ -58,13 +66,16 @@ class Workload:
             raise_errors(fault for fault in self._reading.faults if fault.field.partition(".")[0] not in MIRRORS)
         assert config_path
         config = self.workspace.resolve_for_a_run(config_path, judges)
-        raise_errors(config.faults)
+        raise_errors(fault for fault in config.faults if will_run or not fault.left_open)
         self.composition = compose(config, self._declared("dataset_owner"), Place(str(path)))
 
     @classmethod
-    def named(cls, workspace: Workspace, name: str, kind: str | None, judges: Collection[str] = ()) -> Self:
+    def named(
+        cls, workspace: Workspace, name: str, kind: str | None, judges: Collection[str] = (), *, will_run: bool = True
+    ) -> Self:
         entry = entry_named(workspace, name, kind)
-        return cls(workspace, Path(entry.manifest_path or entry.config_path or ""), name, entry.kind, judges)
+        path = Path(entry.manifest_path or entry.config_path or "")
+        return cls(workspace, path, name, entry.kind, judges, will_run=will_run)
 
     @cached_property
     def resources_file(self) -> Path:
@@ -113,7 +124,7 @@ class Workload:
         """The Python of one of NeMo Gym's servers, which is built if need be."""
         if not self.is_foreign(file := self._entrypoint(instance)):
             raise SetupError(f"A NeMo Gym server refers to {instance.name}, which is not one. Serve it with NeMo Gym.")
-        if instance.type == MODELS and instance.implementation.startswith(_SERVE_WEIGHTS):
+        if instance.type == MODELS and instance.implementation.startswith(SERVE_WEIGHTS):
             raise SetupError(
                 f"{instance.name} would load its weights through Ray and vLLM. Serve that model yourself, and give "
                 f"--judge {instance.name}=URL."
@@ -209,62 +220,25 @@ class Workload:
 
     def dataset(self, name: str | None = None) -> ConfigDataset:
         """By its name or type. The default is a benchmark's own, and otherwise the examples."""
-        datasets = self.composition.owner.datasets
-        for wanted in [name] if name else _PREFERRED_TYPES:
-            if found := [d for d in datasets if d.name == name] or [d for d in datasets if d.type == wanted]:
-                return found[0]
-        names = [each.name for each in datasets]
+        if found := self.composition.dataset(name):
+            return found
+        names = [each.name for each in self.composition.owner.datasets]
         raise InputError(
             f"{self.name} has no dataset {name!r}. It has: {', '.join(names)}.{did_you_mean(name or '', names)}"
         )
 
     def rows(self, dataset: ConfigDataset) -> Path:
         path = self.workspace.find(dataset.jsonl_fpath)
-        if path.exists():
+        if is_prepared(path):
             return path
-        if dataset.prepare_script:
-            root = self.workspace.root_of(self.path)
-            where = f" --search-dir {shlex.quote(str(root))}" if root not in (None, Path.cwd(), BUNDLED) else ""
-            remedy = f"Run: gym eval prepare --{self.kind} {self.name} --dataset {dataset.name}{where}"
-        else:
-            origin = f", from {' '.join(dataset.source.model_dump().values())}" if dataset.source else ""
-            remedy = f"Put the rows there{origin}."
-        raise InputError(f"{path} is not there yet. {remedy}")
+        state = "is being prepared, or that was stopped" if is_unfinished(path) else "is not there yet"
+        raise InputError(f"{path} {state}. {how_to_get(dataset, self.workspace, self.path, self.kind, self.name)}")
 
     def prompt(self, dataset: ConfigDataset) -> Prompt | None:
         path = dataset.prompt_config or self._declared("standard_prompt_config")
         if dataset.type != "benchmark" or not path or self._declared("prompt_source") not in (None, "template"):
             return None
         return prompt_at(self.workspace, path, Place(str(self.path)), "prompt_config")
-
-    def prepare(self, dataset_name: str | None, origin: str | None) -> Path:
-        scripted = [each for each in self.composition.owner.datasets if each.prepare_script]
-        dataset = self.dataset(dataset_name) if dataset_name or not scripted else scripted[0]
-        if dataset.prepare_script is None:
-            raise InputError(
-                f"The dataset {dataset.name} has no prepare_script. Put its rows at {dataset.jsonl_fpath}."
-            )
-        remedy = "Prepare the data with NeMo Gym's own `gym eval prepare`."
-        script = self._written_for_us(self.workspace.find(dataset.prepare_script), remedy)
-        function = getattr(self._module(script), "prepare", None)
-        if not callable(function):
-            raise InputError(f"{script} has no `def prepare`. Add one.")
-        if origin and "source" not in inspect.signature(function).parameters:
-            raise InputError(f"prepare in {script} takes no `source`. Leave out --source.")
-        arguments = {}
-        if origin:
-            arguments["source"] = origin if "://" in origin else Path(origin)
-        try:
-            returned = function(**arguments)
-        except GymError:
-            raise
-        except USER_ERRORS as error:
-            remedy = f". Install {error.name} beside gym-core." if isinstance(error, ModuleNotFoundError) else ""
-            raise InputError(f"prepare in {script} raised {describe(error)}{remedy}") from None
-        path = self.workspace.find(dataset.jsonl_fpath)
-        if not path.exists() or (isinstance(returned, Path) and returned.is_file() and not returned.samefile(path)):
-            raise InputError(f"{script} wrote {returned}, but the config names {dataset.jsonl_fpath}. Make them agree.")
-        return path
 
     def _declared(self, field: str) -> Any:
         return self._reading.value(field) if self._reading else None

@@ -14,6 +14,7 @@ from gym_core.manifest.model import Manifest
 from gym_core.manifest.terms import AGENTS, RESOURCES, WorkloadKind
 
 if TYPE_CHECKING:
+    from gym_core.manifest.lacks import Lack
     from gym_core.manifest.provenance import Certificate
 
 NO_MANIFEST, BROKEN, EXPERIMENTAL, VALIDATED = "no-manifest", "broken", "experimental", "validated"
@@ -35,6 +36,8 @@ class CatalogEntry(NamedTuple):
     """Only one that matches its content."""
     indexed: Mapping[str, Any] | None = None
     """What an index says of it, where it is not on this disk."""
+    lacks: "Sequence[Lack] | None" = None
+    """Before it can run on this machine. None where nobody has looked."""
 
     @property
     def status(self) -> str | None:
@@ -57,6 +60,7 @@ class CatalogEntry(NamedTuple):
             "description": self.description,
             **{name: getattr(self.manifest, name, None) for name in _OF_THE_MANIFEST},
             **({"errors": list(map(str, self.faults))} if self.faults else {}),
+            **({} if self.lacks is None else {"lacks": [lack._asdict() for lack in self.lacks]}),
         }
 
     def inspected(self, config: Map | None) -> dict[str, Any]:

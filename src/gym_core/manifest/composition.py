@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from gym_core.errors import did_you_mean
-from gym_core.manifest.config import STAND_IN, Config, Instance
+from gym_core.manifest.config import STAND_IN, Config, ConfigDataset, Instance
 from gym_core.manifest.documents import child_of, place_of
 from gym_core.manifest.faults import Fault, ManifestError, Place
 from gym_core.manifest.model import Dataset
@@ -15,6 +15,7 @@ from gym_core.manifest.terms import AGENTS, ENVIRONMENT_SERVERS, GYMNASIUM_AGENT
 DRIVER_KEY = "rollout_collection_driver"
 
 _GYMNASIUM_STEPS = 10
+_PREFERRED_TYPES = ("benchmark", "example", "validation", "train")
 _PATHS = ("jsonl_fpath", "prepare_script", "prompt_config")
 
 
@@ -35,6 +36,13 @@ class Composition(NamedTuple):
     def environment_server(self) -> Instance | None:
         servers = self.config.of_type(ENVIRONMENT_SERVERS)
         return next((each for each in servers if each.referent("agent_server") == self.agent.name), None)
+
+    def dataset(self, name: str | None = None) -> ConfigDataset | None:
+        """By its name or type. The default is a benchmark's own, and otherwise the examples."""
+        datasets = self.owner.datasets
+        named = [each for each in datasets if each.name == name]
+        typed = [each for wanted in ([name] if name else _PREFERRED_TYPES) for each in datasets if each.type == wanted]
+        return next(iter(named + typed), None)
 
     def max_steps(self) -> int | None:
         """An environment variable gives it as text."""

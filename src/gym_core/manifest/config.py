@@ -53,6 +53,7 @@ class ConfigDataset(Open):
     type: DatasetType
     jsonl_fpath: Text
     prepare_script: Text | None = None
+    prepare_dependencies: list[Text] = Field(default_factory=list)
     prompt_config: Text | None = None
     num_repeats: Count = 1
     taskset: Text | None = None
@@ -133,7 +134,7 @@ def resolve(
     as_written, unfilled = tree, []
     for path, value in leaves(tree):
         if value == MISSING:
-            faults.append(Fault(place_of(tree, path), "It is still ???. Give it a value in this config.", dotted(path)))
+            faults.append(_left_open(tree, path, "It is still ???. Give it a value in this config."))
         elif isinstance(value, str) and "${" in value and _is_read_offline(path):
             unfilled.append(path)
     for path, value in zip(unfilled, interpolate(tree, unfilled) if unfilled else (), strict=True):
@@ -141,7 +142,7 @@ def resolve(
             message = f"{value} Define it in this config, or read it with a default: ${{oc.env:NAME,default}}."
             if overrides is not None:
                 message += " A run also reads values from env.yaml."
-            faults.append(Fault(place_of(tree, path), message, dotted(path)))
+            faults.append(_left_open(tree, path, message))
         else:
             tree = replaced(tree, path, located(value, place_of(tree, path)))
     instances = _instances_in(tree, faults)
@@ -155,6 +156,11 @@ def resolve(
         message = "No environment server refers to this agent, so it gets a legacy_agent relay. Add one to say so."
         faults.append(warning(agent.place, message, agent.name))
     return Config(tree, as_written, instances, faults)
+
+
+def _left_open(tree: Map, path: tuple[Any, ...], message: str) -> Fault:
+    """A dataset's value is needed even to prepare it, so that one is a plain fault."""
+    return Fault(place_of(tree, path), message, dotted(path), left_open="" if "datasets" in path else dotted(path))
 
 
 def _is_read_offline(path: tuple[Any, ...]) -> bool:
@@ -285,6 +291,7 @@ def _bad_references(instance: Instance, tree: Map, instances: dict[str, Instance
         fitting = [each.name for each in instances.values() if each.type == server_type]
         if name in fitting or name == MISSING:
             continue
+        left_open = ""
         if isinstance(name, str) and child_of(tree, name, server_type):
             message = (
                 f"{name!r} has no entrypoint, so it is no server. Add `entrypoint: app.py` at {place_of(tree, [name])}."
@@ -294,4 +301,5 @@ def _bad_references(instance: Instance, tree: Map, instances: dict[str, Instance
             message = f"No instance under {server_type} is named {name!r:.100} (`_inherit_from` renames one).{hint}"
             if server_type == MODELS and key != "model_server" and isinstance(name, str):
                 message += f" A run can also be given it, with --judge {name:.100}=URL."
-        yield instance.fault(message, key, "name")
+                left_open = f"{name}.{MODELS}"
+        yield instance.fault(message, key, "name")._replace(left_open=left_open)

@@ -21,6 +21,8 @@ class Fault(NamedTuple):
     field: str = ""
     """A dotted path, such as `reward.range.1`."""
     is_warning: bool = False
+    left_open: str = ""
+    """The value or the model that the config leaves to whoever runs it, if that is all that is wrong."""
 
     def __str__(self) -> str:
         return ": ".join(filter(None, (str(self.place), self.field, self.message)))

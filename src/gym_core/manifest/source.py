@@ -43,6 +43,21 @@ def imports(module: ast.Module, package: str) -> bool:
     return False
 
 
+def packages_imported_by(module: ast.Module) -> set[str]:
+    """Inside its functions too."""
+    names = set()
+    for node in ast.walk(module):
+        if isinstance(node, ast.Import):
+            names |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+            names.add(node.module)
+    return {name.partition(".")[0] for name in names}
+
+
+def parameters_of(function: _Function) -> list[str]:
+    return [each.arg for each in (*function.args.args, *function.args.kwonlyargs)]
+
+
 def is_for_nemo_gym(module: ast.Module) -> bool:
     """Some servers get all of NeMo Gym through another server's module."""
     starts_one = any(isinstance(node, ast.Attribute) and node.attr == "run_webserver" for node in ast.walk(module))

@@ -46,3 +46,6 @@ RESOURCES, AGENTS, MODELS, ENVIRONMENT_SERVERS = SERVER_TYPES = (
 TREE_VARIABLE, INSTANCE_VARIABLE = "NEMO_GYM_CONFIG_DICT", "NEMO_GYM_CONFIG_PATH"
 STOCK_AGENT, GYMNASIUM_AGENT = "simple_agent", "gymnasium_agent"
 MANIFEST_FILE, CONFIG_FILE, PROVENANCE_FILE = "manifest.yaml", "config.yaml", "provenance.json"
+
+SERVE_WEIGHTS = ("local_vllm_model", "genrm_model")
+"""How the names of NeMo Gym's model servers begin that load weights themselves."""

@@ -17,6 +17,7 @@ from gym_core.model_call import Response
 from gym_core.rollout.outcome import Outcome
 from gym_core.rollout.results import LARGEST, fields_in, flattened
 from gym_core.rollout.rewards import PassRule
+from gym_core.rollout.server_metrics import ServerMetrics
 from gym_core.strict_json import JsonObject
 
 PASS_RULE = "pass_rule"
@@ -212,13 +213,16 @@ class Tally:
             untrainable_by_reason=dict(self._untrainable.most_common()),
         )
 
-    def aggregate_metrics(self, environment: str, notes: JsonObject) -> Iterator[bytes]:
+    def aggregate_metrics(
+        self, environment: str, notes: JsonObject, of_server: ServerMetrics | None = None
+    ) -> Iterator[bytes]:
         """The file's content. The figures of each task come last, and are never all in memory."""
         summary = self.summary()
         ours = {"se/reward": summary.standard_error, **summary.shares._asdict(), **summary.pass_at_k}
         whole: JsonObject = {"agent_ref": {"name": environment}, "_ng_environment_server": environment}
         whole |= notes | {PASS_RULE: asdict(self.pass_rule)}
         whole |= self._fields.metrics(summary.scored, summary.scored + summary.failed + summary.masked, ours)
+        whole = of_server.added_to(whole) if of_server else whole
         yield strict_json.dumps([whole | {"group_level_metrics": []}]).removesuffix(b"]}]")
         for number, metrics in enumerate(_of_groups(self._rewards)):
             separator = b"," if number else b""
