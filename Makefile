@@ -55,10 +55,10 @@ check: $(DEV)/.ready
 	$(DEV)/bin/lint-imports
 
 # Real models and real peers. `smoke` is one test for each.
-test-all: test test-slow test-thorough test-buckets $(MODELS)/.peers-ready $(PEERS)/.trainers-ready
+test-all: test test-slow test-thorough test-buckets $(MODELS)/.peers-ready $(PEERS)/.trainers-ready $(PEERS)/verifiers/.ready
 	scripts/offline $(MODELS)/bin/pytest -q tests/peers
 
-smoke: $(MODELS)/.peers-ready $(PEERS)/.trainers-ready $(BWRAP)
+smoke: $(MODELS)/.peers-ready $(PEERS)/.trainers-ready $(PEERS)/verifiers/.ready $(BWRAP)
 	scripts/offline $(MODELS)/bin/pytest -q tests/peers -m smoke
 
 # Real vLLM and SGLang on a CPU, one after the other. Set ENGINES to keep their 3 GB in another folder.
@@ -140,6 +140,10 @@ $(MODELS)/.peers-ready: $(DEV)/.ready $(MODELS)/.tests-ready scripts/install-pee
 
 $(PEERS)/.trainers-ready: $(MODELS)/.tests-ready scripts/install-trainers requirements/verl.txt requirements/skyrl.txt
 	scripts/install-trainers $(PEERS) $(MODELS)
+	touch $@
+
+$(PEERS)/verifiers/.ready: $(DEV)/.ready scripts/install-verifiers
+	scripts/install-verifiers $(PEERS) $(DEV)
 	touch $@
 
 $(PEERS)/bubblewrap/bin/bwrap:

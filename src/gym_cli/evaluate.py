@@ -148,7 +148,13 @@ def run(
         raise typer.BadParameter("give --overwrite or --resume, not both")
     if not results.name:
         raise typer.BadParameter("--output must name a file")
-    if name is None and tasks is None and not forked and (rows is None or dataset):
+    verifiers = code.removeprefix("verifiers:") if code and code.startswith("verifiers:") else None
+    if verifiers is not None and (agent or harness or max_steps or isolate or dataset):
+        raise typer.BadParameter(
+            "verifiers runs its own loop on its own tasks: leave out --agent, --harness, --max-steps, --isolate "
+            "and --dataset"
+        )
+    if name is None and tasks is None and verifiers is None and not forked and (rows is None or dataset):
         raise typer.BadParameter("this environment has no rows of its own; give --input ROWS.jsonl")
     judges = options.parsed_judges(judge)
     sampling = options.sampling_of(
@@ -190,7 +196,10 @@ def run(
     elif resources_url:
         target.environment = ResourcesServer(resources_url)
         target.name = target.environment.name
-    target.use_code(code, agent)
+    if verifiers is None:
+        target.use_code(code, agent)
+    else:
+        target.use_verifiers(verifiers, 1 if forked else limit)
 
     timeouts = {"--step-timeout": step_timeout, "--outage-timeout": outage_timeout}
     policy_flags = {"--store": RunFiles(results).policy_store, "--seed": seed, **timeouts}

@@ -13,9 +13,10 @@ from typing import TYPE_CHECKING, Any
 import anyio
 from attrs import define, field
 
-from gym_adapters import Agent, EpisodeServer, Resources, ResourcesServer, peer
+from gym_adapters import Agent, EpisodeServer, ResourcesServer, peer
 from gym_adapters.engines.choose import Judges
 from gym_adapters.engines.openai import OpenAIEngine
+from gym_adapters.environments.parts import Given
 from gym_adapters.http import Server
 from gym_adapters.user_code import load, source_digest
 from gym_cli import options, output
@@ -63,7 +64,7 @@ class Target:
     """What the flags leave open, a workload fills in from its config."""
 
     name: str = ""
-    environment: type[Resources] | ResourcesServer | EpisodeServer | None = None
+    environment: Given | None = None
     agent: type[Agent] | None = None
     harness: str | None = None
     rows: Path | None = None
@@ -88,6 +89,14 @@ class Target:
             self.agent = load(agent)
         specs = {"environment source": environment, "agent source": agent}
         self.bind |= {name: source_digest(Path(spec.rpartition(":")[0])) for name, spec in specs.items() if spec}
+
+    def use_verifiers(self, config: str, limit: int | None) -> None:
+        from gym_adapters.integrations.verifiers import VerifiersAgent, VerifiersEnvironment
+
+        environment = VerifiersEnvironment(config)
+        self.environment, self.agent, self.name = environment, VerifiersAgent, environment.name
+        if self.rows is None:  # All of them where there is an end, so that --limit can grow.
+            self._use_rows(list(environment.rows(None if environment.has_an_end else limit)))
 
     def use_tasks(self, folder: Path, images: Path | None) -> None:
         from gym_adapters.sandboxes.harbor import harbor_tasks

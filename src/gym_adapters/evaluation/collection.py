@@ -18,9 +18,8 @@ from gym_adapters.control.client import takes_checkpoints
 from gym_adapters.engines.base import GIVES_NO_IDS, Engine
 from gym_adapters.engines.refusals import cards_in
 from gym_adapters.environments.episode_server import EpisodeServer
-from gym_adapters.environments.parts import environment_of
+from gym_adapters.environments.parts import Given, environment_of
 from gym_adapters.environments.remote import ResourcesServer
-from gym_adapters.environments.resources import Resources
 from gym_adapters.evaluation.eval_rollouts import Collector, EvalRollouts
 from gym_adapters.evaluation.series import Series
 from gym_adapters.evaluation.server_metrics import metrics_from
@@ -44,7 +43,7 @@ _log = logging.getLogger(__name__)
 
 @define(kw_only=True)
 class Collection:
-    environment: type[Resources] | ResourcesServer | EpisodeServer
+    environment: Given
     engine: Engine | None
     input: Path
     render: Callable[[Any], Any] | None = None

@@ -190,6 +190,8 @@ def _requirements(folder: Path) -> list[str]:
 
 def _portable(folder: Path, line: str) -> str:
     """gym-core is here already. NeMo Gym's servers name its checkout, which an unpacked wheel is not."""
+    if re.fullmatch(r"-e\s+\.\./\.\./?", line) and (folder / "../../nemo_gym").is_dir():
+        line = "nemo-gym"
     if not (named := _OURS_OR_NEMO.fullmatch(line)):
         return line
     package, bracketed, rest = named.groups("")
