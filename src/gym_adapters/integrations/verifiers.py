@@ -166,6 +166,12 @@ class _Session(Session):
             raise StepFailed(FailureKind.ENVIRONMENT_ERROR, cause, terminal=True)
         return StepResult(self.verdict)
 
+    async def save(self, checkpoint_id: str, running: StepType | None) -> None:
+        return
+
+    async def close(self) -> None:
+        return
+
     async def restore(self, state: bytes, parts: Parts) -> None:
         raise TypeError("verifiers saves no state")
 
@@ -202,7 +208,7 @@ class _Play:
     def _admit(self, trace: Any) -> None:
         if not self._tasks.cancel_scope.cancel_called:
             seat = self._seat_of[trace.id] = self._seats.next_for(trace.agent.name)
-            self._environment.gateway.callers[trace.id] = self, partial(self._complete, seat)
+            self._environment.gateway.callers[trace.id] = self, seat
 
     def _fault_in(self, played: Any) -> str | None:
         if self.refusal:  # A harness may carry on without the reply.
@@ -215,7 +221,7 @@ class _Play:
             return f"{late[0].agent.name} ran into a timeout of verifiers': {late[0].stop_condition}."
         return None
 
-    async def _complete(self, seat: str, asked: ModelCall) -> Response:
+    async def complete(self, seat: str, asked: ModelCall) -> Response:
         """The step runs among the attempt's own tasks, so that it ends with the attempt and not with the request."""
         answered: list[Response] = []
         done = anyio.Event()
@@ -250,7 +256,8 @@ class _Gateway:
     """All episodes share its address, because verifiers keeps a client for each address until the run ends."""
 
     def __init__(self) -> None:
-        self.callers: dict[str, tuple[_Play, Any]] = {}
+        self.callers: dict[str, tuple[_Play, str]] = {}
+        """By key: the attempt and the seat."""
 
     async def __aenter__(self) -> None:
         self._listener = socket.create_server((HOST, 0), backlog=4096)
@@ -267,11 +274,11 @@ class _Gateway:
             await self._serving
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        play, complete = self.callers.get(Request(scope).headers.get(_KEY_HEADER, ""), (None, None))
+        play, seat = self.callers.get(Request(scope).headers.get(_KEY_HEADER, ""), (None, ""))
         try:
             if play is None:
                 raise Refusal(404, "unknown_rollout", "This call is from no episode that is running.")
-            await GenerateRoute(complete, DIALECTS[scope["path"]])(scope, receive, send)
+            await GenerateRoute(partial(play.complete, seat), DIALECTS[scope["path"]])(scope, receive, send)
         except ClientDisconnect:
             return
         except GymError as error:

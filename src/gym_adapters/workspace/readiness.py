@@ -14,7 +14,7 @@ from gym_core.errors import InputError
 from gym_core.manifest import lacks
 from gym_core.manifest.catalog import CatalogEntry
 from gym_core.manifest.composition import Composition, compose
-from gym_core.manifest.config import ConfigDataset
+from gym_core.manifest.config import ConfigDataset, Instance
 from gym_core.manifest.faults import ManifestError, Place
 from gym_core.manifest.lacks import Lack
 from gym_core.manifest.model import MIRRORS
@@ -55,7 +55,7 @@ class Readiness:
         workspace = self._workspace.around(path)
         config = workspace.resolve_for_a_run(Path(entry.config_path), ())
         yield from lacks.in_faults(config.faults, config)
-        parts = compose(config, entry.manifest and entry.manifest.dataset_owner, Place(str(path)))
+        parts = compose(config, entry.manifest.dataset_owner if entry.manifest else None, Place(str(path)))
         if (dataset := parts.dataset()) and not is_prepared(rows := workspace.find(dataset.jsonl_fpath)):
             remedy = how_to_get(dataset, workspace, path, entry.kind, entry.name)
             yield Lack("data", f"{rows} is not there yet. {remedy}")
@@ -63,6 +63,7 @@ class Readiness:
             yield from lacks.in_settings(config, server)
             if server.type != MODELS:
                 yield from self._of_server(workspace.entrypoint_of(server))
+                yield from _absent_files(workspace, server)
         yield from _of_driver(workspace, parts)
 
     def _lacks_of_server(self, entrypoint: Path) -> list[Lack]:
@@ -87,6 +88,13 @@ class Readiness:
             extended = (self._workspace.find(f"{folder}/app.py") for folder in lacks.servers_imported_by(code))
             files += [each for each in extended if each not in files and os.path.isfile(each)]
         return texts
+
+
+def _absent_files(workspace: Workspace, server: Instance) -> Iterator[Lack]:
+    for name, file in lacks.files_read_by(server).items():
+        places = (file, f"{server.type}/{server.implementation}/{file}")
+        if not any(os.path.exists(workspace.find(each)) for each in places):
+            yield Lack("data", f"{server.name}.{name} names {file}. Prepare it, or get it as the server's README says.")
 
 
 def _of_driver(workspace: Workspace, parts: Composition) -> Iterator[Lack]:

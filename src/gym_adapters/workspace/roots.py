@@ -29,6 +29,7 @@ EXTRA_ROOTS = "NEMO_GYM_EXTRA_ROOTS"
 CATALOG_FOLDERS = ("environments", "benchmarks")
 
 _MAX_SOURCE_BYTES = 8 * MAX_BYTES
+_ALONE = "_gym_text"
 
 
 def file_error(path: Path, message: str, line: int | None = None) -> ManifestError:
@@ -91,6 +92,7 @@ class Workspace:
         extra = [Path(each) for each in os.environ.get(EXTRA_ROOTS, "").split(os.pathsep) if each]
         self.roots = list(dict.fromkeys(map(real, (*named, *extra, Path.cwd(), BUNDLED))))
         self._configs: dict[Path, Map] = {}
+        self._filled: dict[str, Any] = {}
         self._sources: dict[Path, ast.Module | SyntaxError] = {}
 
     def around(self, file: Path) -> Self:
@@ -170,7 +172,19 @@ class Workspace:
         """With the `env.yaml` in which NeMo Gym's users keep their URLs and keys."""
         own = self.find("env.yaml")
         overrides = self.config(real(own)) if os.path.isfile(own) else Map()
-        return config.resolve(self.config(real(path)), self.include, interpolated, overrides, judges)
+        return config.resolve(self.config(real(path)), self.include, self._interpolated, overrides, judges)
+
+    def _interpolated(self, tree: Map, paths: Sequence[tuple[Any, ...]]) -> list[Any]:
+        """A catalog's configs repeat a few simple texts, and filling one in takes milliseconds."""
+        values = []
+        for path in paths:
+            text = child_of(tree, *path)
+            if (named := inheritance.simple_values_in(text, tree)) is None:
+                return interpolated(tree, paths)
+            if (key := repr((text, named))) not in self._filled:
+                [self._filled[key]] = interpolated(documents.located(named | {_ALONE: text}, tree.place), [(_ALONE,)])
+            values.append(self._filled[key])
+        return values
 
 
 def filled_in(tree: Map, within: tuple[Any, ...] = (), *, strict: bool = False) -> dict[str, Any]:

@@ -148,7 +148,8 @@ def resolve(
     instances = _instances_in(tree, faults)
     for instance in instances.values():
         faults += _bad_references(instance, tree, instances)
-    faults += _misspelt(tree, instances)
+    if overrides is None:  # A run shows no warnings.
+        faults += _misspelt(tree, instances)
     fronted = {
         str(name) for each in instances.values() if each.type == ENVIRONMENT_SERVERS for *_, name in each.references()
     }

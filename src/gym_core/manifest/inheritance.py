@@ -212,6 +212,15 @@ def reached_from(tree: Map, paths: Sequence[tuple[Any, ...]]) -> dict[str, Any]:
     return {key: plain(value) for key, value in tree.items() if key in keys}
 
 
+def simple_values_in(text: str, tree: Map) -> dict[str, Any] | None:
+    """The top-level values that `text` may refer to, if they are all that filling it in can need."""
+    named = {word: tree[word] for word in re.findall(r"[\w-]+", text) if word in tree}
+    is_relative = re.search(r"\$\{\s*(oc\.select:\s*)?\.", text)
+    is_deep = any(isinstance(value, dict | list) or "${" in str(value) for value in named.values())
+    is_nested = text.count("${") > 1 or "oc.decode" in text
+    return None if is_relative or is_deep or is_nested else named
+
+
 def replaced(tree: Any, path: Sequence[Any], value: Any) -> Any:
     if not path:
         return value

@@ -25,6 +25,8 @@ _PLACEHOLDER = re.compile(r"|none|null|unset|missing|empty|dummy|local|unused|\?
 _KEY = re.compile(r"api_?key$|(^|_)token$", re.IGNORECASE)
 _OF_THE_POLICY = re.compile(r"^(openai|anthropic|model|policy|vllm)_|^api_?key$", re.IGNORECASE)
 _LOCAL_ADDRESS = re.compile(r"(https?://)?(127\.0\.0\.1|localhost)\b")
+_NAMES_A_FILE = re.compile(r"(?!.*(log|out|cache|result|save)).*_(file|f?path)")
+_RELATIVE_FILE = re.compile(r"\w[\w./-]*\.\w+")
 _USES_RAY = re.compile(r"ray_enabled\b[^=\n]*= *(True|False)")
 _PROGRAM = re.compile(r"""shutil\.which\(["']([\w.-]+)["']\)""")
 _IMPORTED_SERVER = re.compile(r"from (resources_servers|responses_api_agents)\.(\w+)\.app import")
@@ -91,6 +93,15 @@ def in_settings(config: Config, server: Instance) -> Iterator[Lack]:
             yield Lack("service", f"{where} names a service at {value}. Start it, and set that in env.yaml.")
 
 
+def files_read_by(server: Instance) -> dict[str, str]:
+    """By the setting that names each. Those at an absolute path may be in a sandbox, so they are left out."""
+    return {
+        name: value
+        for name, value in server.settings.items()
+        if _NAMES_A_FILE.fullmatch(str(name)) and isinstance(value, str) and _RELATIVE_FILE.fullmatch(value)
+    }
+
+
 def servers_imported_by(code: str) -> list[str]:
     """Their folders, from a search root."""
     return [f"{server_type}/{name}" for server_type, name in _IMPORTED_SERVER.findall(code)]
@@ -130,10 +141,9 @@ def _has_an_engine(config: Config, model: Instance) -> bool:
         return reads_policy_url(config, model)
     if not str(url).startswith(("http", "[")):
         return False
-    written = str(engine_setting(child_of(config.as_written, *model.path), "base_url"))
-    is_given = any(_is_users_own(model.settings, [key]) for key in ("base_url", "openai_base_url"))
-    is_filled_in = "${" in written and str(url) not in written
-    return is_given or is_filled_in or not _is_placeholder(engine_setting(model.settings, "api_key"))
+    holders = (path for path, value in leaves(config.as_written) if str(url) in str(value))
+    is_shipped = not all(_is_users_own(config.as_written, path) for path in holders)
+    return not (is_shipped and _is_placeholder(engine_setting(model.settings, "api_key")))
 
 
 def _is_users_own(tree: Any, path: Sequence[Any]) -> bool:

@@ -138,7 +138,7 @@ class Copies:
         split_name = str(split or "").partition("[")[0]
         if not (copy := self._copy_of(_joined(repo, config, split_name), repo)):
             return None
-        options = {key: given[key] for key in ("streaming", "features") if key in given}
+        options: dict[str, Any] = {key: given[key] for key in ("streaming", "features") if key in given}
         if copy.is_dir():
             parts = {key: given[key] for key in ("data_dir", "data_files") if key in given}
             return original(str(copy), config, split=split, **parts, **options)
