@@ -168,10 +168,21 @@ def run(
         raise typer.BadParameter("give --overwrite or --resume, not both")
     if not results.name:
         raise typer.BadParameter("--output must name a file")
+    verifiers = code.removeprefix("verifiers:") if code and code.startswith("verifiers:") else None
+    if verifiers is not None and (agent or harness or max_steps or isolate or dataset):
+        raise typer.BadParameter(
+            "verifiers runs its own loop on its own tasks: leave out --agent, --harness, --max-steps, --isolate "
+            "and --dataset"
+        )
     makes_problems = bool(code and is_foreign(code) and not (rows or dataset or forked))
     if makes_problems and (limit is None or shuffle):
         raise typer.BadParameter("this environment makes its problems from --seed; give --limit N, and no --shuffle")
-    if name is None and tasks is None and not (forked or makes_problems) and (rows is None or dataset):
+    if (
+        name is None
+        and tasks is None
+        and not (forked or makes_problems or verifiers is not None)
+        and (rows is None or dataset)
+    ):
         raise typer.BadParameter("this environment has no rows of its own; give --input ROWS.jsonl")
     judges = options.parsed_judges(judge)
     sampling = options.sampling_of(
@@ -216,7 +227,10 @@ def run(
     elif resources_url:
         target.environment = ResourcesServer(resources_url)
         target.name = target.environment.name
-    target.use_code(code, agent)
+    if verifiers is None:
+        target.use_code(code, agent)
+    else:
+        target.use_verifiers(verifiers, 1 if forked else limit)
 
     timeouts = {"--step-timeout": step_timeout, "--outage-timeout": outage_timeout}
     policy_flags = {"--store": RunFiles(results).policy_store, "--seed": seed, **timeouts}

@@ -13,10 +13,11 @@ from typing import TYPE_CHECKING, Any
 import anyio
 from attrs import define, field
 
-from gym_adapters import Agent, EpisodeServer, Resources, ResourcesServer, peer
+from gym_adapters import Agent, EpisodeServer, ResourcesServer, peer
 from gym_adapters.engines.choose import Judges
 from gym_adapters.engines.openai import OpenAIEngine
 from gym_adapters.environments.mcp_config import servers_in
+from gym_adapters.environments.parts import Given
 from gym_adapters.environments.resources import with_mcp_servers
 from gym_adapters.foreign.loading import is_foreign, load_environment
 from gym_adapters.http import Server
@@ -66,7 +67,7 @@ class Target:
     """What the flags leave open, a workload fills in from its config."""
 
     name: str = ""
-    environment: type[Resources] | ResourcesServer | EpisodeServer | None = None
+    environment: Given | None = None
     agent: type[Agent] | None = None
     harness: str | None = None
     rows: Path | None = None
@@ -102,6 +103,14 @@ class Target:
         self.environment = with_mcp_servers(self.environment, servers)
         # Not their addresses, variables and headers, which may change between runs and hold keys.
         self.bind["MCP servers"] = digest({name: each.get("args") for name, each in servers.items()})[:12]
+
+    def use_verifiers(self, config: str, limit: int | None) -> None:
+        from gym_adapters.integrations.verifiers import VerifiersAgent, VerifiersEnvironment
+
+        environment = VerifiersEnvironment(config)
+        self.environment, self.agent, self.name = environment, VerifiersAgent, environment.name
+        if self.rows is None:  # All of them where there is an end, so that --limit can grow.
+            self._use_rows(list(environment.rows(None if environment.has_an_end else limit)))
 
     def use_tasks(self, folder: Path, images: Path | None) -> None:
         from gym_adapters.sandboxes.harbor import harbor_tasks
