@@ -101,6 +101,11 @@ def run(
     ] = None,
     seed: options.Seed = 0,
     pass_threshold: seeing.PassThreshold = None,
+    by: seeing.By = None,
+    prices: seeing.TokenPrices = None,
+    max_tokens_total: Annotated[
+        int | None, Option(min=1, metavar="N", help="Stop, resumably, once the model has read and written so many.")
+    ] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Discard the earlier run and start again.")] = False,
     allow_changes: Annotated[bool, Option("--allow-changes", help="Continue under changed settings.")] = False,
     allow_mismatch: options.AllowMismatch = False,
@@ -184,7 +189,7 @@ def run(
         and (rows is None or dataset)
     ):
         raise typer.BadParameter("this environment has no rows of its own; give --input ROWS.jsonl")
-    judges = options.parsed_judges(judge)
+    judges, token_prices = options.parsed_judges(judge), seeing.parsed_prices(prices)
     sampling = options.sampling_of(
         temperature=temperature,
         top_p=top_p,
@@ -214,6 +219,7 @@ def run(
     from gym_cli.watch import run_and_report
     from gym_core.identity import digest
     from gym_core.model_call import without_nulls
+    from gym_core.rollout.metrics import Tally
     from gym_core.rollout.task import PARAMS
 
     target = Target(rows=rows, results=results, repeats=num_repeats, max_steps=max_steps, allow_mismatch=allow_mismatch)
@@ -291,6 +297,7 @@ def run(
             "outage_timeout": outage_timeout,
             "stop_timeout": _STOP_SECONDS,
             "max_attempts": max_attempts,
+            "max_tokens_total": max_tokens_total,
             "retry_failed": retry_failed,
             "allow_changes": allow_changes,
             "allow_mismatch": allow_mismatch,
@@ -309,7 +316,8 @@ def run(
         assert target.environment
         outputs = Outputs(results, target.name, capture_tokens=capture_tokens, seed=seed)
         outputs.mismatches += target.mismatches
-        outputs.tally.pass_rule = target.pass_rule.with_threshold(pass_threshold)
+        pass_rule = target.pass_rule.with_threshold(pass_threshold)
+        outputs.tally = Tally(pass_rule=pass_rule, prices=token_prices, by=by or ())
         collection = Collection(
             environment=target.environment,
             engine=policy,

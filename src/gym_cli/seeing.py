@@ -1,14 +1,18 @@
 """`gym eval status`, `report` and `compare`."""
 
 import math
+from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Argument, Option
 
 from gym_cli import options, output
 from gym_cli.output import counted
+
+if TYPE_CHECKING:
+    from gym_core.rollout.figures import Prices
 
 
 def _finite(number: float | None) -> float | None:
@@ -22,6 +26,12 @@ PassThreshold = Annotated[
     float | None,
     Option(metavar="REWARD", callback=_finite, help="The worst reward that passes, in the manifest's direction."),
 ]
+By = Annotated[
+    list[str] | None, Option(metavar="FIELD", help="Also show the reward by this field of the tasks. Repeatable.")
+]
+TokenPrices = Annotated[
+    str | None, Option(metavar="IN,OUT", help="Of a million input and a million output tokens, to show the cost.")
+]
 
 _STALE_SECONDS = 3
 _COSTS = {
@@ -31,6 +41,18 @@ _COSTS = {
     "unsaved_steps": ("{} whose state is not saved", "finished step"),
     "served_rollouts": ("whatever the servers do not keep of {}", "rollout"),
 }
+
+
+def parsed_prices(text: str | None) -> "Prices | None":
+    from gym_core.rollout.figures import Prices
+
+    if text is None:
+        return None
+    with suppress(ValueError):
+        of_input, of_output = map(float, text.split(","))
+        if all(0 <= price < math.inf for price in (of_input, of_output)):
+            return Prices(of_input, of_output)
+    raise typer.BadParameter("give two numbers with a comma between them, as in 0.15,0.60", param_hint="--prices")
 
 
 def status(results: Results, json: options.Json = False) -> None:
@@ -116,9 +138,12 @@ def compare(
 
     runs = {"A": Run(a), "B": Run(b)}
     scores = {name: run.scores() for name, run in runs.items()}
+    if is_by_prompt := any(each.lacks_indices for each in scores.values()):
+        scores = {name: each.by_prompt() for name, each in scores.items()}
     found = comparison.compare(scores["A"], scores["B"], confidence)
     statuses = {name: run.status() for name, run in runs.items()}
     doubts = [f"{name} is unfinished" for name, each in statuses.items() if each["state"] != "ended"]
+    doubts += ["some results have no task index, so those with one prompt count as one task"] * is_by_prompt
     doubts += [f"tasks that differ in their {part}: {count}" for part, count in found.changed_tasks.items() if count]
     doubts += [
         f"results of {name} that repeat a task and rollout index, all counted: {each.repeats.count}"

@@ -5,9 +5,11 @@ from typing import Any
 
 from gym_cli import output
 from gym_cli.output import counted
+from gym_core.rollout.breakdown import Breakdown
 from gym_core.rollout.metrics import Summary
 from gym_core.rollout.rewards import PassRule
 from gym_core.rollout.server_metrics import ServerMetrics
+from gym_core.seeing.figure_texts import BREAKDOWN_HEADS, breakdown_rows, further_figures
 
 _MOST_METRICS = 8
 
@@ -31,7 +33,7 @@ def summary_text(
         ("Changed", ", ".join(dict.fromkeys(change["setting"] for change in changes))),
         ("Results", paths["results"] + (f"; failures in {paths['failures']}" if summary.failed else "")),
     ]
-    return output.table(rows)
+    return "\n\n".join([output.table(rows), *map(_breakdown_text, summary.by)])
 
 
 def score_rows(summary: Summary) -> list[tuple[str, str]]:
@@ -44,6 +46,7 @@ def score_rows(summary: Summary) -> list[tuple[str, str]]:
         ("Mean reward", f"{mean}; {summary.shares}"),
         ("Pass rate", pass_text(summary.pass_at_k, summary.pass_rule) if summary.scored else ""),
         ("Rollouts", ", ".join([*shown, f"{summary.failed} failed"])),
+        *further_figures(summary),
     ]
     for kind, count in summary.failures_by_kind.items():
         example = " ".join(summary.failure_examples[kind].split())[:400]
@@ -56,6 +59,14 @@ def pass_text(rates: Mapping[str, float], rule: PassRule) -> str:
         return "not known, since the rewards leave 0 to 1; --pass-threshold says which ones pass"
     text = ", ".join(f"{name} {rate:.3f}" for name, rate in rates.items())
     return text if rule in (PassRule(), PassRule(1.0)) else f"{text} ({rule})"
+
+
+def _breakdown_text(breakdown: Breakdown) -> str:
+    if breakdown.problem:
+        return f"--by {breakdown.field}: {breakdown.problem}"
+    rows = [(breakdown.field, *BREAKDOWN_HEADS), *breakdown_rows(breakdown)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 def _server_rows(of_server: ServerMetrics, file: str) -> list[tuple[str, str]]:

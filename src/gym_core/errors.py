@@ -98,6 +98,12 @@ class GatewayError(ServerFaultError):
     """A proxy got no reply from the engine behind it."""
 
 
+class BudgetError(GymError):
+    """A run has used the tokens that it was allowed. It can be continued with more."""
+
+    code = "budget"
+
+
 class OutageError(SetupError):
     """A model, a judge or a server stayed away for longer than the run waits. No task is lost."""
 

@@ -50,7 +50,7 @@ def test_masked_and_failed_rollouts_count_in_no_mean_row_or_advantage():
 @settings(derandomize=True, max_examples=60, deadline=None)
 @given(st.lists(st.tuples(st.integers(0, 5), st.floats(-1e6, 1e6)), min_size=2, max_size=30), st.integers(1, 30))
 def test_figures_are_exact_and_the_same_from_disk_as_from_memory(scores, repeats):
-    tallies, odd = [Tally(), Tally(DiskSorter(), DiskSorter())], "half \ud83d of \0 a name"
+    tallies, odd = [Tally(), Tally(DiskSorter)], "half \ud83d of \0 a name"
     for tally, order in zip(tallies, (scores, scores[::-1]), strict=True):
         for index, (task, reward) in enumerate(order * repeats):
             tally.add(Outcome(f"{task}-{index}", {"reward": reward, odd: task, "response": {}}))

@@ -6,7 +6,8 @@ import struct
 import pytest
 
 from gym_core import Failure, Group, Outcome
-from gym_core.rollout.metrics import Tally, metrics_of, pass_rates
+from gym_core.rollout.estimates import pass_rates
+from gym_core.rollout.metrics import Tally, metrics_of
 from gym_core.rollout.rewards import PassRule, levelled
 from gym_core.seeing.comparison import Scores, compare
 from gym_core.seeing.report import RunReport

@@ -113,6 +113,8 @@ class Collection:
                 if is_new and self.own_policy:
                     await commands.reset([self.own_policy])
                 await self._catch_up(rollouts)
+                figures = self.outputs.tally.figures
+                await rollouts.apply_budget(figures.input_tokens + figures.output_tokens, background)
                 on_start(rollouts)
                 self._note("start", rollouts, is_first=is_new)
                 background.start_soon(self._note_progress, rollouts)

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+import anyio
+from anyio.abc import TaskGroup
 from attrs import define
 
 from gym_adapters.environments.local import LocalEnvironment
@@ -11,10 +13,12 @@ from gym_adapters.storage.places import Place
 from gym_adapters.storage.scratch import DiskDict
 from gym_adapters.tasks import background_tasks
 from gym_core import InputError, Outcome, RestoreResult
+from gym_core.rollout import budget
 from gym_core.rollout.forks import Fork
 from gym_core.rollout.results import is_index
 from gym_core.strict_json import JsonObject
 
+_BUDGET_SECONDS = 0.1
 _SUBMITTERS = 32  # At least. They share commits, so a slow disk does not hold back the start of rollouts.
 
 
@@ -22,6 +26,26 @@ class EvalRollouts(Rollouts):
     """Tasks go by their index, and no group is ever taken."""
 
     _offers_groups = False
+
+    def __init__(self, *args: Any, max_tokens_total: int | None = None, **options: Any) -> None:
+        self._max_tokens = max_tokens_total
+        super().__init__(*args, **options)
+
+    async def apply_budget(self, in_results: int, tasks: TaskGroup) -> None:
+        """Before anything runs. Of a process that had no budget, only the tokens in its results are known."""
+        if self._max_tokens is not None:
+            counted = int((await self._store.read(budget.OWNER)).get(budget.SLOT, 0))
+            self._owner.budget = budget.Budget(self._max_tokens, max(counted, in_results))
+            tasks.start_soon(self._stop_when_spent, self._owner.budget)
+
+    async def _stop_when_spent(self, allowed: budget.Budget) -> None:
+        """It looks twice, since a rollout that only has its verifier left may be between two steps."""
+        quiet_looks = 0
+        while quiet_looks < 2:
+            await anyio.sleep(_BUDGET_SECONDS)
+            is_quiet = allowed.has_refused and not self._owner.gate.running_steps()
+            quiet_looks = quiet_looks + 1 if is_quiet else 0
+        self._scheduler.fail(allowed.error)
 
     @property
     def allowed_changes(self) -> list[JsonObject]:

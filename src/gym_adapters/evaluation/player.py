@@ -111,3 +111,6 @@ class _Unowned:
 
     def mark_restart(self) -> None:
         return
+
+    def spend(self, tokens: int) -> None:
+        return

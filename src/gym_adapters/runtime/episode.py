@@ -246,6 +246,7 @@ class ModelTurns:
         response, tokens = await self._generations.generate(request, save_cut, clock.deadline)
         self._counts.reused_tokens += draft.inherited
         self._counts.new_tokens += max(response["usage"]["output_tokens"] - draft.inherited, 0)
+        steps.spend(response)
         return StepResult(response, call=tokens)
 
     def _save_cut(self, step: Step, draft: Draft) -> None:

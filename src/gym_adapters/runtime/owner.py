@@ -6,6 +6,7 @@ these. It has a `Permit`, through which it writes and begins each step. That giv
 | To stop | The owner | Then |
 |---|---|---|
 | one rollout | revokes its permit | it can write nothing, whatever is still running |
+| model calls, at a budget | begins no more of them | the run ends once no step is running |
 | the run, as planned | is `DRAINING` | no step begins, and the running ones are saved |
 | the run, after a signal | is `INTERRUPTED` | no step begins, and only tokens are saved |
 """
@@ -30,6 +31,7 @@ from gym_core import Entry, Outcome, StaleAttemptError, StepType, WorkerLostErro
 from gym_core.checkpoint.gate import RunningStep
 from gym_core.parts import Parts, is_part
 from gym_core.records import Change
+from gym_core.rollout.budget import Budget
 from gym_core.rollout.job import Job
 from gym_core.rollout.stopping import MAY_WRITE, RunState, WriteKind
 from gym_core.seeing.pace import PLACES, place_of
@@ -50,6 +52,8 @@ class Permit(Protocol):
     async def wait_until_open(self) -> None: ...
 
     def mark_restart(self) -> None: ...
+
+    def spend(self, tokens: int, /) -> None: ...
 
 
 @define
@@ -104,7 +108,7 @@ class IssuedPermit(ByReference):
         """The boundary before a step. It parks here during a checkpoint, and for good once the run stops."""
         self._steps[ticket] = None  # At once, since over a link `end_step` can overtake the rest.
         self.reached.last_step = name
-        if not self._has_waited_enough():
+        if not self._has_waited_enough(name):
             return self._begin_later(ticket, name, step_type)
         self._begin(ticket, name, step_type)
         return DONE
@@ -118,6 +122,11 @@ class IssuedPermit(ByReference):
 
     def mark_restart(self) -> None:
         self.entry.restart = True
+
+    def spend(self, tokens: int) -> None:
+        """Also once it is revoked: they have been paid for."""
+        if self._owner.budget:
+            self._owner.store.write([self._owner.budget.spend(tokens)])
 
     def revoke(self) -> None:
         self.is_revoked = True
@@ -136,11 +145,16 @@ class IssuedPermit(ByReference):
             return continues
         return None
 
-    def _has_waited_enough(self) -> bool:
-        return self.is_revoked or (self._owner.gate.may_go_on(self.entry) and self._owner.is_running)
+    def _has_waited_enough(self, name: str) -> bool:
+        owner = self._owner
+        if self.is_revoked:
+            return True
+        return (
+            owner.gate.may_go_on(self.entry) and owner.is_running and not (owner.budget and owner.budget.refuses(name))
+        )
 
     async def _begin_later(self, ticket: int, name: str, step_type: StepType) -> None:
-        await self._owner.until(self._has_waited_enough)
+        await self._owner.until(lambda: self._has_waited_enough(name))
         self._begin(ticket, name, step_type)
 
     def _begin(self, ticket: int, name: str, step_type: StepType) -> None:
@@ -155,6 +169,7 @@ class Owner(ParticipantHost):
     """`shard` is a `Shard`, or a pool of workers that each have one."""
 
     store: Store
+    budget: Budget | None = None
 
     def __init__(self, kind: str, instance: str, shard: Backend, **hosting: Any) -> None:
         super().__init__(kind, instance, **hosting)

@@ -14,6 +14,7 @@ from gym_adapters.runtime.owner import IssuedPermit, Owner
 from gym_adapters.runtime.steps import Steps
 from gym_core import AdmissionClosedError, Call, CheckpointError, EpisodeId, FailureKind, SetupError, StepType, chat
 from gym_core.rollout import extras
+from gym_core.rollout.actions import SERVED_RUN
 from gym_core.rollout.outcome import StepFailed, split_rollout_id
 from gym_core.rollout.served import attempt_to_send
 from gym_core.rollout.step import Step, StepKind
@@ -60,13 +61,14 @@ async def remote_run(target: EpisodeServer, steps: Steps) -> None:
             try:
                 permit.note_on_the_wire(episode, True)
                 result = await _result_of(permit, target, steps, episode)
+                steps.spend(result.get("response"))
                 steps.finish(result, await permit.captured(episode))
             finally:
                 permit.note_on_the_wire(episode, False)
         except (Unreachable, CheckpointError) as error:
             raise StepFailed(FailureKind.SERVER_ERROR, str(error)) from None
 
-    await steps.take_unsaved(StepKind.RUN, "/run", StepType.REPLAY, perform)
+    await steps.take_unsaved(StepKind.RUN, SERVED_RUN, StepType.REPLAY, perform)
 
 
 async def _next_episode(permit: RemotePermit, target: EpisodeServer, steps: Steps) -> EpisodeId:

@@ -43,6 +43,8 @@ class Settings:
     switches: Switches = field(factory=Switches)
     has_participants: bool = False
     needs_token_ids: bool = False
+    has_budget: bool = False
+    """Only then does the owner hear of each call's tokens, which costs a worker a message."""
     pins_model: bool = False
     """Whether the model must stay the same while it has no version. A server outlives its weights."""
 

@@ -49,6 +49,7 @@ from gym_core.rollout.actions import Action, StepContext, StepResult, Verify, re
 from gym_core.rollout.attempt import Attempt
 from gym_core.rollout.deaths import may_have_killed_its_worker
 from gym_core.rollout.excuses import Excused, NoRoom
+from gym_core.rollout.figures import tokens_in
 from gym_core.rollout.job import Job
 from gym_core.rollout.journal import Journal
 from gym_core.rollout.recovery import Diverged, Interruption, interruption_by
@@ -195,6 +196,10 @@ class Steps:
         """Call it within the last step, so that a checkpoint finds either the step running or the result saved."""
         outcome, changes = self.journal.finish(self.attempt, result, captured)
         self.ending = SavedOutcome(outcome, self.permit.write(changes, WriteKind.OUTCOME))
+
+    def spend(self, response: object) -> None:
+        if self.settings.has_budget:
+            self.permit.spend(sum(tokens_in(response)))
 
     async def fail(self, failure: Failure | Excused) -> NoReturn:
         self._interrupt(failure)

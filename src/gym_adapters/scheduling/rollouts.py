@@ -73,6 +73,7 @@ class Rollouts:
     mismatches: list[str]
     """The needs that no component meets, which `allow_mismatch` has let pass."""
     _offers_groups = True
+    _max_tokens: int | None = None
 
     def __init__(
         self,
@@ -141,6 +142,7 @@ class Rollouts:
             switches=switches,
             has_participants=bool(participants),
             needs_token_ids=captures_tokens and not is_served,
+            has_budget=self._max_tokens is not None,
             pins_model=True,
         )
         given = self._settings, environments_in(environment), executor

@@ -7,6 +7,8 @@ from collections.abc import AsyncIterable, Iterable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from attrs import evolve
+
 from gym_adapters.storage.files import replacing, reporting
 from gym_adapters.storage.scratch import DiskSorter
 from gym_core import InputError, Outcome, strict_json
@@ -77,7 +79,7 @@ class Outputs(RunFiles):
 
     async def rebuild(self, outcomes: AsyncIterable[Outcome], *, keep_foreign_rows: bool) -> None:
         """Write the row files afresh. Old results with lines that the journal lacks are set aside, not lost."""
-        self.tally = Tally(DiskSorter(), DiskSorter(), pass_rule=self.tally.pass_rule)
+        self.tally = evolve(self.tally, sorter=DiskSorter)  # An empty one with the same settings.
         with ExitStack() as stack:
             paths = [path for path in self.paths.values() if path not in (self.metrics, self.journal)]
             files = {path: stack.enter_context(replacing(path)) for path in paths}

@@ -11,8 +11,8 @@ from gym_core.rollout.seeds import Seeds
 from gym_core.rollout.step import Step, StepKind
 from gym_core.strict_json import JsonObject
 
-MODEL_CALL = "The model call"
-"""What stands for that step where an action has its `label`."""
+MODEL_CALL, SERVED_RUN = "The model call", "/run"
+"""What stands for those steps where an action has its `label`."""
 
 
 @frozen

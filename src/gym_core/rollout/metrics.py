@@ -1,27 +1,27 @@
 """The summary and aggregate metrics of a collection, in NeMo Gym's shapes."""
 
 import math
-import statistics
-from array import array
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import groupby
-from operator import itemgetter
-from typing import Any, NamedTuple, Protocol, TypeGuard
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple, TypeGuard
 
 from attrs import asdict, define, evolve, field
 
 from gym_core import strict_json
 from gym_core.capture.rows import TrainingRow
 from gym_core.model_call import Response
+from gym_core.rollout.breakdown import Breakdown, ByField
+from gym_core.rollout.estimates import mean_of, pass_rates, rates_of_all_passing, share_without_signal
+from gym_core.rollout.figures import Figures, Prices
 from gym_core.rollout.outcome import Outcome
-from gym_core.rollout.results import LARGEST, fields_in, flattened
+from gym_core.rollout.results import LARGEST, fields_in, flattened, task_fields_in
 from gym_core.rollout.rewards import PassRule
 from gym_core.rollout.server_metrics import ServerMetrics
+from gym_core.rollout.sorting import MemorySorter, Sorter, by_key
 from gym_core.strict_json import JsonObject
 
-PASS_RULE = "pass_rule"
-"""Its key in the metrics file."""
+PASS_RULE, PRICES, BY = "pass_rule", "prices", "by"
+"""Their keys in the metrics file."""
 
 _LEFT_OUT = math.inf
 """Stands among a task's rewards for a rollout that failed or was masked. No reward is infinite."""
@@ -64,7 +64,18 @@ class Summary:
     standard_error: float | None = None
     pass_at_k: dict[str, float] = field(factory=dict)
     """Empty where nothing says what a pass is."""
+    pass_hat_k: dict[str, float] = field(factory=dict)
     pass_rule: PassRule = field(factory=PassRule)
+    no_signal_share: float | None = None
+    reward_components: dict[str, float] = field(factory=dict)
+    truncated_by_reason: dict[str, int] = field(factory=dict)
+    tool_calls: int = 0
+    tool_errors: int = 0
+    tool_errors_by_name: dict[str, int] = field(factory=dict)
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cost: float | None = None
+    by: list[Breakdown] = field(factory=list)
     failures_by_kind: dict[str, int] = field(factory=dict)
     failure_examples: dict[str, str] = field(factory=dict)
     training_rows: int = 0
@@ -76,25 +87,6 @@ class Summary:
     @property
     def shares(self) -> Shares:
         return Shares(self.left_out_share, self.failed_share, self.masked_share)
-
-
-class Sorter(Protocol):
-    """Numbers under keys. Medians and figures by task need them all, and a run may have more than fit in memory."""
-
-    def add(self, key: Any, value: float) -> None: ...
-
-    def ascending(self) -> Iterable[tuple[Any, float]]: ...
-
-
-class _MemorySorter:
-    def __init__(self) -> None:
-        self._values: defaultdict[Any, array[float]] = defaultdict(lambda: array("d"))
-
-    def add(self, key: Any, value: float) -> None:
-        self._values[key].append(value)
-
-    def ascending(self) -> Iterable[tuple[Any, float]]:
-        return ((key, value) for key in sorted(self._values) for value in sorted(self._values[key]))
 
 
 @define
@@ -124,8 +116,8 @@ class _Fields:
 
     def metrics(self, scored: int, ended: int, more: JsonObject) -> JsonObject:
         counts, metrics = self._counts, JsonObject()
-        sums = {name: math.fsum(values) for name, values in _by_key(self._sorter)}
-        for name, values in _by_key(self._sorter):
+        sums = {name: math.fsum(values) for name, values in by_key(self._sorter)}
+        for name, values in by_key(self._sorter):
             metrics |= _described(name, values, counts[name], sums[name])
             if counts[name] < scored:  # This mean also leaves out the results that lack the field.
                 metrics[f"left_out_share/{name}"] = (ended - counts[name]) / ended
@@ -152,19 +144,24 @@ class _Fields:
 class Tally:
     """Takes outcomes one by one and keeps only their numbers."""
 
-    _rewards: Sorter = field(factory=_MemorySorter)
-    """By task."""
-    _numbers: Sorter = field(factory=_MemorySorter)
-    """By name."""
+    _sorter: Callable[[], Sorter] = MemorySorter
     pass_rule: PassRule = field(factory=PassRule, kw_only=True)
-    _counts: Summary = field(factory=Summary)
+    prices: Prices | None = field(default=None, kw_only=True)
+    by: Sequence[str] = field(default=(), kw_only=True)
+    """The fields to break the reward down by."""
+    figures: Figures = field(factory=Figures, init=False)
+    _counts: Summary = field(factory=Summary, init=False)
     """The figures that can be added up as outcomes come. `summary` works out the others."""
-    _failures: Counter[str] = field(factory=Counter)
-    _untrainable: Counter[str] = field(factory=Counter)
+    _failures: Counter[str] = field(factory=Counter, init=False)
+    _untrainable: Counter[str] = field(factory=Counter, init=False)
+    _rewards: Sorter = field(init=False)
+    """By task."""
     _fields: _Fields = field(init=False)
+    _by_field: list[ByField] = field(init=False)
 
     def __attrs_post_init__(self) -> None:
-        self._fields = _Fields(self._numbers)
+        self._rewards, self._fields = self._sorter(), _Fields(self._sorter())
+        self._by_field = [ByField(name, self._sorter()) for name in dict.fromkeys(self.by)]
 
     def add(self, outcome: Outcome, training_rows: Sequence[TrainingRow] = ()) -> None:
         self._untrainable.update(row.untrainable for row in training_rows if row.untrainable)
@@ -177,15 +174,17 @@ class Tally:
             self._failures[kind] += 1
             self._counts.failure_examples.setdefault(kind, f"rollout {outcome.rollout_id}: {outcome.failure.message}")
             self._counts.terminal += outcome.failure.terminal
-            self._rewards.add(task, _LEFT_OUT)
+            self._add_reward(task, None, {})
             return
         assert outcome.result is not None
+        response = Response(outcome.result["response"])
+        self.figures.add_tokens(response)
         if outcome.result.get("mask_sample"):
             self._counts.masked += 1
-            self._rewards.add(task, _LEFT_OUT)
+            self._add_reward(task, None, outcome.result)
             return
-        response = Response(outcome.result["response"])
-        self._rewards.add(task, float(outcome.result["reward"]))
+        self._add_reward(task, float(outcome.result["reward"]), outcome.result)
+        self.figures.add_scored(outcome.result, response)
         self._counts.scored += 1
         self._counts.truncated += response.truncated is not None
         tokens = {name: count for name, count in (response.get("usage") or {}).items() if _is_number(count)}
@@ -193,21 +192,26 @@ class Tally:
 
     def summary(self) -> Summary:
         scored, failed = self._counts.scored, self._failures.total()
-        total = math.fsum(reward for rewards in self._of_tasks() for reward in rewards)
-        mean = total / scored if scored else 0.0
-        tasks, residual = 0, 0.0
-        for rewards in self._of_tasks():
-            tasks += 1
-            residual = math.hypot(residual, math.fsum(rewards) - mean * len(rewards))
+        mean, figures = mean_of(self._of_tasks), self.figures
         return evolve(
             self._counts,
             failed=failed,
             **Shares.of(counted=scored, failed=failed, masked=self._counts.masked)._asdict(),
-            tasks=tasks,
-            mean_reward=mean if scored else None,
-            # Clustered by task, because repeats of one task are not independent samples.
-            standard_error=residual * math.sqrt(tasks / (tasks - 1)) / scored if tasks > 1 else None,
+            tasks=mean.tasks,
+            mean_reward=mean.value,
+            standard_error=mean.standard_error,
             pass_at_k=pass_rates(self._of_tasks(), self.pass_rule),
+            pass_hat_k=rates_of_all_passing(self._of_tasks(), self.pass_rule),
+            no_signal_share=share_without_signal(self._of_tasks()),
+            reward_components=figures.component_means(),
+            truncated_by_reason=_most_first(figures.truncated_by_reason),
+            tool_calls=figures.tool_calls,
+            tool_errors=figures.tool_errors,
+            tool_errors_by_name=_most_first(figures.tool_errors_by_name),
+            input_tokens=figures.input_tokens,
+            output_tokens=figures.output_tokens,
+            cost=self.prices.cost_of(figures.input_tokens, figures.output_tokens) if self.prices else None,
+            by=[each.breakdown(self.pass_rule) for each in self._by_field],
             pass_rule=self.pass_rule,
             failures_by_kind=dict(sorted(self._failures.items())),
             untrainable_by_reason=dict(self._untrainable.most_common()),
@@ -219,8 +223,11 @@ class Tally:
         """The file's content. The figures of each task come last, and are never all in memory."""
         summary = self.summary()
         ours = {"se/reward": summary.standard_error, **summary.shares._asdict(), **summary.pass_at_k}
+        ours |= summary.pass_hat_k | _further_metrics(summary)
         whole: JsonObject = {"agent_ref": {"name": environment}, "_ng_environment_server": environment}
         whole |= notes | {PASS_RULE: asdict(self.pass_rule)}
+        whole |= {PRICES: asdict(self.prices)} if self.prices else {}
+        whole |= {BY: [asdict(each) for each in summary.by]} if summary.by else {}
         whole |= self._fields.metrics(summary.scored, summary.scored + summary.failed + summary.masked, ours)
         whole = of_server.added_to(whole) if of_server else whole
         yield strict_json.dumps([whole | {"group_level_metrics": []}]).removesuffix(b"]}]")
@@ -229,13 +236,18 @@ class Tally:
             yield separator + strict_json.dumps(metrics)
         yield b"]}]\n"
 
+    def _add_reward(self, task: int, reward: float | None, row: JsonObject) -> None:
+        self._rewards.add(task, _LEFT_OUT if reward is None else reward)
+        for each in self._by_field:
+            each.add(task_fields_in(row), task, reward)
+
     def _of_tasks(self) -> Iterator[list[float]]:
         return (rewards for _, rewards, _ in _by_task(self._rewards))
 
 
 def metrics_of(results: Sequence[JsonObject]) -> JsonObject:
     """A server's reply to `/aggregate_metrics`. It knows only of the failures that it is sent."""
-    fields, rewards = _Fields(_MemorySorter()), _MemorySorter()
+    fields, rewards = _Fields(MemorySorter()), MemorySorter()
     scored = failed = masked = 0
     for result in results:
         reward = _LEFT_OUT
@@ -253,16 +265,22 @@ def metrics_of(results: Sequence[JsonObject]) -> JsonObject:
     return fields.metrics(scored, len(results), shares._asdict()) | {"group_level_metrics": list(_of_groups(rewards))}
 
 
-def pass_rates(tasks: Iterable[Sequence[float]], rule: PassRule) -> dict[str, float]:
-    """pass@k from each task's rewards, for the powers of two and the largest task. Empty if the rule cannot judge."""
-    by_task = Counter[tuple[int, int]]()
-    for rewards in tasks:
-        if not all(map(rule.can_judge, rewards)):
-            return {}
-        by_task[len(rewards), sum(not rule.passes(reward) for reward in rewards)] += 1
-    most = max((size for size, _ in by_task), default=0)
-    sizes = sorted({2**power for power in range(most.bit_length())} | {most} - {0})
-    return {f"pass@{k}": _pass_at(k, by_task) for k in sizes}
+def _further_metrics(summary: Summary) -> dict[str, float]:
+    """Those that this run has."""
+    metrics = {
+        "no_signal_share": summary.no_signal_share,
+        "truncated_share": summary.truncated / summary.scored if summary.scored else None,
+        "tool_error_share": summary.tool_errors / summary.tool_calls if summary.tool_calls else None,
+        "total/input_tokens": summary.input_tokens,
+        "total/output_tokens": summary.output_tokens,
+        "total/cost": summary.cost,
+    }
+    return {name: value for name, value in metrics.items() if value is not None}
+
+
+def _most_first(counts: Counter[str]) -> dict[str, int]:
+    """In an order that does not depend on which rollout ended first."""
+    return dict(sorted(counts.items(), key=lambda pair: (-pair[1], pair[0])))
 
 
 def _of_groups(rewards: Sorter) -> Iterator[JsonObject]:
@@ -271,13 +289,9 @@ def _of_groups(rewards: Sorter) -> Iterator[JsonObject]:
         yield {"_ng_task_index": index, **figures, "left_out_share": left_out / (left_out + len(values))}
 
 
-def _by_key(sorter: Sorter) -> Iterator[tuple[Any, Iterator[float]]]:
-    return ((key, map(itemgetter(1), pairs)) for key, pairs in groupby(sorter.ascending(), itemgetter(0)))
-
-
 def _by_task(rewards: Sorter) -> Iterator[tuple[int, list[float], int]]:
     """Each task that has a score: its index, its rewards, and how many of its rollouts are left out."""
-    for index, values in _by_key(rewards):
+    for index, values in by_key(rewards):
         ended = list(values)
         if scored := [reward for reward in ended if reward != _LEFT_OUT]:
             yield index, scored, len(ended) - len(scored)
@@ -302,10 +316,3 @@ def _described(name: str, ascending: Iterable[float], count: int, total: float) 
     spread = math.sqrt(squares / max(last, 1))
     figures = {"mean": mean, "max": at[last], "min": at[0], "median": median, "std": spread}
     return {f"{figure}/{name}": value for figure, value in figures.items()}
-
-
-def _pass_at(k: int, by_task: Counter[tuple[int, int]]) -> float:
-    """The unbiased estimate, over the tasks with at least `k` scored rollouts. They are counted by size and misses."""
-    enough = [(size, misses) for size, misses in by_task if size >= k]
-    passes = [1 - math.comb(misses, k) / math.comb(size, k) for size, misses in enough]
-    return statistics.fmean(passes, [by_task[each] for each in enough])

@@ -147,6 +147,12 @@ def fields_in(result: JsonObject) -> JsonObject:
     return {name: value for name, value in result.items() if name not in _NOT_FIELDS and not name.startswith("_")}
 
 
+def task_fields_in(result: JsonObject) -> JsonObject:
+    """With the verifier's further ones. Where that has replaced a field, this has the task's own value."""
+    shadowed = result.get(_SHADOWED)
+    return fields_in(result) | (shadowed if isinstance(shadowed, dict) else {})
+
+
 def verifier_fields_in(result: JsonObject) -> JsonObject:
     """Those that the verifier added to the task's, or gave in their place."""
     of_the_task = without_verdict(result).keys() - (result.get(_SHADOWED) or {}).keys()

@@ -10,9 +10,11 @@ from attrs import define, field
 
 from gym_core.errors import InputError
 from gym_core.identity import digest
-from gym_core.rollout.metrics import Shares, pass_rates
+from gym_core.rollout.estimates import pass_rates
+from gym_core.rollout.metrics import Shares
 from gym_core.rollout.results import Repeats, scored_in, seed_of, task_of
 from gym_core.rollout.rewards import PassRule, are_same, levelled
+from gym_core.rollout.task import PARAMS
 
 _MAX_DEGREES = 2000  # Beyond it, Student's t hardly moves.
 
@@ -33,24 +35,35 @@ class Identity(NamedTuple):
 class Scores:
     """One run's rewards by task."""
 
-    rewards: defaultdict[int, list[float]] = field(factory=lambda: defaultdict(list))
-    tasks: dict[int, Identity] = field(factory=dict)
+    rewards: defaultdict[int | str, list[float]] = field(factory=lambda: defaultdict(list))
+    """By the task's index, or by its prompt's digest where a result has none."""
+    tasks: dict[int | str, Identity] = field(factory=dict)
     repeats: Repeats = field(factory=Repeats)
     masked: int = 0
 
     def add(self, result: Any) -> None:
-        index, reward = scored_in(result)
-        if index is None:
-            raise InputError("It has no _ng_task_index, so it cannot be paired. Give the results of `gym eval run`.")
+        own_index, reward = scored_in(result)
+        index = _identity_of(result).prompt if own_index is None else own_index
         if index not in self.tasks:
-            task = task_of(result)
-            fields = digest(task.fields) if task.fields else ""
-            self.tasks[index] = Identity(task.input.digest, fields, seed_of(result, 0))
+            self.tasks[index] = _identity_of(result)
         self.repeats.add(result)
         if result.get("mask_sample"):
             self.masked += 1
         else:
             self.rewards[index].append(reward)
+
+    @property
+    def lacks_indices(self) -> bool:
+        return any(isinstance(key, str) for key in self.tasks)
+
+    def by_prompt(self) -> "Scores":
+        """Not by the fields too: NeMo Gym's results do not say which of them the verifier has added."""
+        pooled = Scores(repeats=self.repeats, masked=self.masked)
+        for index, task in self.tasks.items():
+            pooled.tasks[task.prompt] = task._replace(fields="")
+            if index in self.rewards:
+                pooled.rewards[task.prompt] += self.rewards[index]
+        return pooled
 
     def shares_beside(self, other: "Scores", failed: int) -> Shares:
         """What the mean over the tasks of both runs leaves out of this one."""
@@ -65,6 +78,15 @@ class Scores:
 
     def _paired_with(self, other: "Scores") -> list[list[float]]:
         return [rewards for index, rewards in self.rewards.items() if index in other.rewards]
+
+
+def _identity_of(result: Any) -> Identity:
+    try:
+        task = task_of(result)
+    except InputError:  # Another program's agent may keep its conversation in a shape of its own.
+        request = result.get(PARAMS)
+        return Identity(digest(request.get("input") if isinstance(request, dict) else None), "", seed_of(result, 0))
+    return Identity(task.input.digest, digest(task.fields) if task.fields else "", seed_of(result, 0))
 
 
 class Comparison(NamedTuple):

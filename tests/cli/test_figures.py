@@ -1,0 +1,108 @@
+"""The figures beside the mean reward, and the budget."""
+
+import json
+
+import pytest
+
+from support.command import write_jsonl
+
+ENVIRONMENT = """
+from gym_adapters import Resources, ToolError, tool
+
+class Quiz(Resources):
+    @tool
+    def look(self, good: bool):
+        if not good:
+            raise ToolError("No.")
+        return {"error": None}
+
+    def verify(self, response):
+        if self.task.get("breaks"):
+            raise KeyError("answer")
+        reward = self.task["rewards"][int(response.output_text or 0)]
+        return {"reward": reward, "reward_components": {"right": reward, "style": None}, "level": "replaced"}
+"""
+MODEL = """
+from gym_core import ModelReply, items
+
+def script(request):
+    with open("calls", "a") as file:
+        file.write(".")
+    member = request.rollout_id.rpartition("-")[2]
+    is_first = len(request.conversation) == 1
+    said = items.function_call("look", {"good": member != "0"}) if is_first else items.assistant_message(member)
+    return ModelReply(output=[said], input_tokens=90, output_tokens=10)
+"""
+TASKS = [
+    {"level": 10, "about": {"kind": "a"}, "rewards": [1, 1, 1, 1]},
+    {"level": 2, "about": {"kind": "a"}, "rewards": [1, 1, 0, 0]},
+    {"level": 2.0, "about": {"kind": "b\x1b[2J"}, "rewards": [0, 0, 0, 0]},
+]
+
+
+@pytest.fixture
+def run(gym):
+    (gym.folder / "quiz.py").write_text(ENVIRONMENT)
+    (gym.folder / "model.py").write_text(MODEL)
+    write_jsonl(gym.folder / "rows.jsonl", [{"prompt": f"Task {n}.", **task} for n, task in enumerate(TASKS)])
+    words = (
+        "eval run --environment quiz.py:Quiz -i rows.jsonl --num-repeats 4 --engine scripted --model model.py:script"
+    )
+    return [*words.split(), "-o", "out.jsonl"]
+
+
+def test_the_summary_and_the_metrics_have_them(gym, run):
+    options = ["--prices", "2,10", "--by", "level", "--by", "about.kind", "--by", "levle"]
+    summary = gym.json(*run, *options)
+    assert summary["pass_hat_k"] == pytest.approx({"pass^2": (1 + 1 / 6) / 3, "pass^4": 1 / 3})
+    assert (summary["no_signal_share"], summary["reward_components"]) == (2 / 3, {"right": 0.5})
+    assert (summary["tool_calls"], summary["tool_errors_by_name"]) == (12, {"look": 3})
+    assert (summary["input_tokens"], summary["output_tokens"]) == (24 * 90, 24 * 10)
+    assert summary["cost"] == pytest.approx(24 * (90 * 2 + 10 * 10) / 1e6)
+    level, kind, misspelt = summary["by"]
+    assert [(each["value"], each["scored"], each["mean_reward"]) for each in level["slices"]] == [
+        ("2", 8, 0.25),
+        ("10", 4, 1),
+    ]
+    assert level["slices"][0]["standard_error"] == pytest.approx(0.25)
+    assert [each["pass_at_1"] for each in kind["slices"]] == [0.75, 0] and "'level'?" in misspelt["problem"]
+
+    [metrics] = json.loads((gym.folder / "out_aggregate_metrics.json").read_text())
+    wanted = {"pass^4": 1 / 3, "tool_error_share": 0.25, "truncated_share": 0, "total/cost": summary["cost"]}
+    assert (metrics["key_metrics"] | wanted, metrics["by"]) == (metrics["key_metrics"], summary["by"])
+    printed = gym(*run, *options).stdout
+    assert "25.0% gave an error (look 3)" in printed and "0.250 ± 0.250" in printed and "\x1b" not in printed
+
+
+def test_truncation_is_told_by_its_reason(gym, run):
+    assert "100.0% (max_steps 12)" in gym(*run, "--max-steps", 1).stdout
+
+
+@pytest.mark.parametrize("prices", ["2", "a,b", "1,-1", "0,15,0,60", "nan,1"])
+def test_prices_that_cannot_be_read_are_refused(gym, run, prices):
+    assert "two numbers" in gym(*run, "--prices", prices, status=2).stderr
+
+
+@pytest.mark.parametrize("where", [[], pytest.param(["--workers", 1], marks=pytest.mark.slow)])
+def test_a_run_stops_at_its_budget_and_continues_under_a_larger_one(gym, run, where):
+    calls, run = gym.folder / "calls", [*run, "--concurrency", 1, *where]
+    for budget, made in ((450, 5), (450, 5), (500, 5), (1000, 10)):
+        error = gym.json(*run, "--max-tokens-total", budget, status=1)["error"]
+        assert (error["code"], len(calls.read_text()), len(gym.rows())) == ("budget", made, made // 2)
+        assert f"has used {100 * made:,} tokens" in error["detail"]
+    assert gym.json(*run, "--max-tokens-total", 2400)["scored"] == 12
+    assert len(calls.read_text()) == 24
+
+
+def test_a_budget_counts_the_results_of_a_run_that_had_none(gym, run):
+    gym(*run, "--limit", 1)
+    assert "has used 800 tokens" in gym(*run, "--max-tokens-total", 800, status=1).stderr
+
+
+def test_results_without_indices_are_compared_by_their_prompts(gym, run):
+    gym(*run)
+    others = [{key: value for key, value in row.items() if not key.startswith("_")} for row in gym.rows()[::-1]]
+    write_jsonl(gym.folder / "b.jsonl", [row | {"reward": row["reward"] + 0.5} for row in others])
+    found = gym.json("eval", "compare", "out.jsonl", "b.jsonl")
+    assert (found["tasks"], found["difference"], found["higher"]) == (3, 0.5, 3)
+    assert found["doubts"] == ["some results have no task index, so those with one prompt count as one task"]
