@@ -134,6 +134,11 @@ def test_workers(gym, monkeypatch):
     assert len(names["group"].training_rows()) == 8
 
 
+def test_further_figures(gym):
+    printed = shell(gym, next(block for block in blocks("docs/running.md", "sh") if "--prices" in block))
+    assert "which cost" in printed and re.search(r"^highest +Tasks", printed, re.MULTILINE)
+
+
 def test_seeing(gym):
     printed = shell(gym, blocks("docs/seeing.md", "sh")[0])
     assert "B is lower" in printed and (gym.folder / "a_report.html").exists()

@@ -135,7 +135,7 @@ def test_ever_new_keys_are_bounded_and_crowd_out_no_other_field(metrics):
 def test_each_mean_stands_with_the_share_that_it_leaves_out(metrics):
     results = [result(1, bonus=2), result(0), result(9, mask_sample=True), {"_ng_task_index": 0}, result(1, task=1)]
     found = metrics(results)
-    shares = {name: value for name, value in found["key_metrics"].items() if "share" in name}
+    shares = {name: value for name, value in found["key_metrics"].items() if name.startswith(("left", "fail", "mask"))}
     assert shares == {"left_out_share": 0.4, "failed_share": 0.2, "masked_share": 0.2, "left_out_share/bonus": 0.8}
     of_tasks = [(each["mean/reward"], each["left_out_share"]) for each in found["group_level_metrics"]]
     assert of_tasks == [(0.5, 0.5), (1, 0)]
