@@ -16,7 +16,7 @@ from attrs import define, field
 from gym_adapters import Agent, EpisodeServer, ResourcesServer, peer
 from gym_adapters.engines.choose import Judges
 from gym_adapters.engines.openai import OpenAIEngine
-from gym_adapters.environments.mcp_config import servers_in
+from gym_adapters.environments.mcp_config import servers_in, with_variables
 from gym_adapters.environments.parts import Given
 from gym_adapters.environments.resources import with_mcp_servers
 from gym_adapters.foreign.loading import is_foreign, load_environment
@@ -100,9 +100,10 @@ class Target:
         if not isinstance(self.environment, type):
             raise InputError("--mcp adds tools to an environment that runs here, and this one runs as a server.")
         servers = servers_in(file)
-        self.environment = with_mcp_servers(self.environment, servers)
+        self.environment = with_mcp_servers(self.environment, with_variables(servers, file))
         # Not their addresses, variables and headers, which may change between runs and hold keys.
-        self.bind["MCP servers"] = digest({name: each.get("args") for name, each in servers.items()})[:12]
+        programs = {name: [each.get("command"), each.get("args")] for name, each in servers.items()}
+        self.bind["MCP servers"] = digest(programs)[:12]
 
     def use_verifiers(self, config: str, limit: int | None) -> None:
         from gym_adapters.integrations.verifiers import VerifiersAgent, VerifiersEnvironment

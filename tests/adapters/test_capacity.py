@@ -9,6 +9,7 @@ from starlette.routing import Route
 from gym_adapters import ResourcesServer, Rollouts
 from gym_adapters.engines import ScriptedEngine
 from gym_core import OutageError
+from gym_core.rollout import recovery
 from support.in_process import listening, until
 
 pytestmark = pytest.mark.anyio
@@ -66,6 +67,7 @@ async def test_a_line_that_moves_is_no_outage():
         await until(lambda: may_answer.statistics().tasks_waiting)
         ids.append(await rollouts.submit(ROW))
         await until(lambda: server.refusals == 3)
+        await until(lambda: "room for a session" in (rollouts.progress.waiting_for or ""))
         may_answer.set()
         assert [(await rollouts.wait_for(each)).outcomes[0].reward for each in ids] == [1, 1]
 
@@ -79,3 +81,16 @@ async def test_a_server_that_never_has_room_stops_the_run_and_loses_no_task(tmp_
         server.places = 1
         async with Rollouts(ResourcesServer(url), ScriptedEngine(), **options) as rollouts:
             assert (await rollouts.wait_for("a")).outcomes[0].reward == 1
+
+
+async def test_a_task_that_alone_gets_a_bare_503_fails(monkeypatch):
+    async def seed(request):
+        return JSONResponse({}, 503 if (await request.json()).get("is_cursed") else 200)
+
+    monkeypatch.setattr(recovery, "_RETRY_PAUSE_SECONDS", 0)
+    server = Small(2, 503)
+    server.app.router.routes[0] = Route("/seed_session", seed, methods=["POST"])
+    async with listening(server.app) as url, Rollouts(ResourcesServer(url), ScriptedEngine(), journal=None) as rollouts:
+        ids = [await rollouts.submit(ROW | {"is_cursed": each}) for each in (True, False)]
+        cursed, other = [(await rollouts.wait_for(each)).outcomes[0] for each in ids]
+    assert (cursed.failure.kind, cursed.failure.terminal, other.reward) == ("resources_error", False, 1)

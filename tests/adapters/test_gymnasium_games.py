@@ -2,7 +2,9 @@
 
 import itertools
 import random
+import sys
 import threading
+import traceback
 from typing import ClassVar
 
 import anyio
@@ -13,8 +15,9 @@ from gymnasium import spaces
 
 from gym_adapters import ProcessExecutor, Rollouts, load_environment
 from gym_adapters.engines import ScriptedEngine
-from gym_core import InputError, RunChangedError, items
+from gym_core import InputError, ModelReply, RunChangedError, items
 from support.clock import LIMIT
+from support.in_process import until
 
 ROW = {"responses_create_params": {"input": []}}
 LAKE = "gymnasium:FrozenLake-v1?is_slippery=False"
@@ -106,10 +109,28 @@ def test_each_kind_of_space(space, good, bad, taken):
     assert refused.startswith("That is no action") and shown == f"Reward: 1\nObservation: {taken}"
 
 
-def test_giving_up_never_pays():
-    costly, gainful = play("gymnasium:Taxi-v4", saying("No.")), play("gymnasium:CartPole-v1", saying("No."))
-    assert costly.result["gave_up"] and costly.reward < play("gymnasium:Taxi-v4", saying("0")).reward == -200
-    assert gainful.reward == 0
+TAXI = "gymnasium:Taxi-v4?max_episode_steps=12"
+A_CALL = [items.function_call("nothing", {})]
+
+
+@pytest.mark.parametrize(
+    ("replies", "max_steps"),
+    [
+        (["No."], None),
+        ([ModelReply(output=A_CALL, incomplete="max_output_tokens")], None),
+        ([ModelReply(output=[items.assistant_message("So")], output_tokens=1, incomplete="context_length")], None),
+        ([A_CALL], 6),
+        (["No.", "No.", "0"] * 2, 6),
+    ],
+)
+def test_no_way_of_leaving_a_game_pays(replies, max_steps):
+    honest, left = (play(TAXI, saying(*each), max_steps=max_steps) for each in (["0"], replies))
+    assert (honest.reward, honest.result["gave_up"]) == (-(max_steps or 12), False)
+    assert left.result["gave_up"] and left.reward <= honest.reward
+
+
+def test_giving_up_earns_nothing_either():
+    assert play("gymnasium:CartPole-v1", saying("No.")).reward == 0
 
 
 def test_an_environment_without_a_step_limit_gets_one():
@@ -131,11 +152,19 @@ def test_games_that_use_the_global_generators_are_independent():
     assert random.random() == random.Random(1).random()
 
 
+def is_in_a_game(frame):
+    return (
+        any(each.f_code.co_name == "respond" for each, _ in traceback.walk_stack(frame))
+        and frame.f_code.co_name == "wait"
+    )
+
+
 @pytest.mark.anyio
 async def test_a_game_that_hangs_does_not_time_the_others_out(clock):
     def act(action):
-        while action:
+        if action:
             is_hanging.set()
+            may_end.wait()  # No timeout can stop a thread here.
         return ""
 
     async def script(request):
@@ -144,16 +173,15 @@ async def test_a_game_that_hangs_does_not_time_the_others_out(clock):
         await anyio.to_thread.run_sync(is_hanging.wait)
         return "0"
 
-    is_hanging, game = threading.Event(), load_environment("gymnasium:Toy-v0", act=act)
+    is_hanging, may_end = threading.Event(), threading.Event()
+    game = load_environment("gymnasium:Toy-v0", act=act)
     async with Rollouts(game, ScriptedEngine(script), journal=None, step_timeout=LIMIT, max_attempts=1) as rollouts:
         ids = [await rollouts.submit({"responses_create_params": {"input": text}}) for text in ("wait", "hang")]
-        with anyio.fail_after(LIMIT):
-            while rollouts.progress.new_turns < 2 or not is_hanging.is_set():
-                await anyio.sleep(0.01)
-        while not rollouts.progress.failed:
-            await anyio.sleep(0.05)
-            clock.skip(LIMIT / 4)
+        await until(lambda: sum(map(is_in_a_game, sys._current_frames().values())) == 2)
+        await anyio.lowlevel.checkpoint()
+        clock.skip()
         waiting, hung = [(await rollouts.wait_for(each)).outcomes[0] for each in ids]
+    may_end.set()
     assert (waiting.reward, hung.failure.kind) == (3, "environment_timeout")
 
 

@@ -201,7 +201,9 @@ def test_a_server_at_a_url_is_waited_for(tmp_path, caplog):
     assert (outcome.reward, outputs_of(outcome)) == (2, ["1 kept", "2 kept"])
 
 
-@pytest.mark.parametrize("server", [{"command": "no-such-program"}, {"url": "http://127.0.0.1:PORT/mcp?key=hunter22"}])
+@pytest.mark.parametrize(
+    "server", [{"command": "no-such-program"}, {"url": "http://127.0.0.1:PORT/hunter22/mcp?key=hunter22"}]
+)
 def test_a_server_that_was_never_there_stops_the_run(server):
     server = {key: value.replace("PORT", str(free_port())) for key, value in server.items()}
     with pytest.raises(SetupError, match="Cannot open the MCP server notes") as refused:

@@ -1,5 +1,6 @@
 """Real, unmodified environments of other libraries: killed in mid-episode, and compared with playing them directly."""
 
+import itertools
 import json
 import os
 import random
@@ -12,9 +13,9 @@ import pytest
 import textarena
 from websockets.sync.client import connect
 
-from gym_adapters import Rollouts, load_environment
+from gym_adapters import Agent, Rollouts, load_environment
 from gym_adapters.engines import ScriptedEngine
-from gym_core import InputError, items
+from gym_core import InputError, ModelReply, items
 from peers.conftest import PEERS, Peer
 from support.command import read_jsonl, wait_for
 
@@ -130,6 +131,33 @@ def test_a_seat_sees_neither_the_cards_nor_the_reasoning_of_another():
     assert random.getstate() == state
 
 
+class OneConversation(Agent):
+    async def run(self, episode):
+        conversation, done = episode.input, False
+        while not done:
+            response = await episode.model(conversation)
+            answer, done = await episode.react(response)
+            conversation = conversation + response.output + answer
+        return conversation
+
+
+def tic_tac_toe(*replies, **options):
+    said, game = iter(replies), load_environment("textarena:TicTacToe-v0")
+    with Rollouts(game, ScriptedEngine(lambda _: next(said)), journal=None, capture_tokens=True, **options) as rollouts:
+        return rollouts.run(ROW).outcomes[0].training_rows()
+
+
+def test_an_agent_that_knows_no_seats_still_trains_each_on_its_own_reward():
+    rows = tic_tac_toe("[0]", "[3]", "[1]", "[4]", "[2]", agent=OneConversation)
+    assert sorted((row.seat, row.reward, len(row.calls)) for row in rows) == [("0", 1, 3), ("1", -1, 2)]
+
+
+def test_a_seat_that_is_losing_cannot_force_a_draw():
+    cut_off = ModelReply(output=[items.function_call("nothing", {})], incomplete="max_output_tokens")
+    rows = tic_tac_toe("[0]", "[3]", "[1]", cut_off)
+    assert rows and all(row.untrainable for row in rows)
+
+
 @pytest.mark.parametrize(
     ("spec", "said"),
     [
@@ -191,6 +219,23 @@ def test_openenv_as_its_own_command_makes_it(gym, tmp_path_factory):
     reply = """'{"message": "%s"}' % ("x" * rng.randrange(12))"""
     results = play_on_openenv(gym, scaffolded(tmp_path_factory), reply, "?max_episode_steps=4")
     assert {result["steps"] for result in results} == {4}
+
+
+def test_a_bad_action_is_the_models_and_a_bad_observation_the_servers(tmp_path_factory):
+    server = scaffolded(tmp_path_factory)
+    [source] = server._folder.glob("echo/server/*_environment.py")
+    source.write_text(source.read_text().replace("echoed_message=message", "echoed_message=length"))
+    said = itertools.chain(['{"message": 7}', '{"text": "a"}'], itertools.repeat('{"message": "a"}'))
+    seen = []
+
+    def script(request):
+        seen.append(items.text_of(request.conversation[-1]["content"]))
+        return next(said)
+
+    with server, Rollouts(load_environment(f"openenv:{server.url}"), ScriptedEngine(script), journal=None) as rollouts:
+        [outcome] = rollouts.run(ROW).outcomes
+    assert "message: Input should be a valid string" in seen[1] and "message: Field required" in seen[2]
+    assert outcome.failure.kind == "resources_error" and "echoed_message" in outcome.failure.message
 
 
 needs_its_repository = pytest.mark.skipif("OPENENV_DIR" not in os.environ, reason="its wheel has no environments")

@@ -158,7 +158,9 @@ class HttpSession:
         watches.raise_if_lost(self._losses_at_seed)
         if route in _STARTS and self._has_no_room(response):
             await self.confirm_not_lost()  # A proxy says 503 for a server that is gone, too.
-            raise NoRoom.at(f"room for a session: {self.server.quote(response)}", response.retry_after)
+            is_certain = response.status_code == 429 or "retry-after" in response.headers
+            cause = f"room for a session: {self.server.quote(response)}"
+            raise NoRoom.at(cause, response.retry_after, is_certain=is_certain)
         watches.note_status(self.server, response.status_code)
         has_timed_out = peer.error_in(response).get("code") == FailureKind.ENVIRONMENT_TIMEOUT
         if has_timed_out and await self.resources.explains_timeout():

@@ -212,6 +212,8 @@ class LocalSession(ByReference):
             if self._environment.has_parts:
                 await self.instance.__gym_restore_parts__(parts)
             await self._install(state)
+            if self._mcp:  # Here, a server that is away makes the rollout wait in line.
+                await self._mcp.opened()
 
     async def close(self) -> None:
         if not self._has_instance:

@@ -50,7 +50,7 @@ def checked_servers(given: object) -> dict[str, Entry]:
 
 
 def servers_in(file: Path) -> JsonObject:
-    """From a config of another client. `${NAME}` stands for a variable, so that the file need hold no key."""
+    """From a config of another client, as they are written."""
     try:
         config = json.loads(file.read_bytes())
     except OSError as error:
@@ -61,15 +61,15 @@ def servers_in(file: Path) -> JsonObject:
     if not servers:
         raise InputError(f'{file} names no servers. Write {{"mcpServers": {_EXAMPLE}}}.')
     checked_servers(servers)
-    expanded: JsonObject = _expanded(servers, file)
-    return expanded
+    return dict(servers)
 
 
-def _expanded(value: Any, file: Path) -> Any:
+def with_variables(value: Any, file: Path) -> Any:
+    """`${NAME}` stands for a variable, so that the file need hold no key."""
     if isinstance(value, dict):
-        return {key: _expanded(each, file) for key, each in value.items()}
+        return {key: with_variables(each, file) for key, each in value.items()}
     if isinstance(value, list):
-        return [_expanded(each, file) for each in value]
+        return [with_variables(each, file) for each in value]
     try:
         return _VARIABLE.sub(lambda match: os.environ[match[1]], value) if isinstance(value, str) else value
     except KeyError as name:

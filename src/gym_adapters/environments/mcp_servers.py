@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from mcp import Client
 
 _LAST_WORDS = 500
+_MAY_BE_A_KEY = re.compile(r"[^\s/=&?:@]{8,}")
 
 _reached: set[str] = set()
 """Only at the process's first contact does silence suggest a wrong URL."""
@@ -40,7 +41,7 @@ class McpServers:
 
     async def tools(self, taken: Collection[str]) -> list[SchemaTool]:
         """A name that is not the only one of its kind gets its server's in front."""
-        listed = [(server, tool) for server, each in (await self._opened()).items() for tool in each.tools]
+        listed = [(server, tool) for server, each in (await self.opened()).items() for tool in each.tools]
         counts = Counter([*taken, *PROTOCOL_ROUTES, *(_plain(tool.name) for _, tool in listed)])
         tools = []
         for server, tool in listed:
@@ -60,7 +61,7 @@ class McpServers:
         await asyncio.gather(*(each.close() for each in (self._connections or {}).values()))
 
     async def _run(self, server: str, name: str, offered_as: str, arguments: JsonObject) -> Any:
-        connections = await self._opened()
+        connections = await self.opened()
         if server not in connections:
             raise GymError(f"mcp_servers has no {server!r}.{did_you_mean(server, connections)}")
         try:
@@ -73,7 +74,7 @@ class McpServers:
             raise ToolError(tool_results.text_in(output))
         return output
 
-    async def _opened(self) -> dict[str, "_Connection"]:
+    async def opened(self) -> dict[str, "_Connection"]:
         if self._connections is None:
             entries = checked_servers(self._named())
             self._connections = {name: _Connection(name, entry) for name, entry in entries.items()}
@@ -92,8 +93,9 @@ class _Connection:
     def __init__(self, name: str, entry: Entry) -> None:
         self.tools: list[Any] = []
         self._entry = entry
-        self._address = Server(entry.url, use_proxy=False).address if entry.url else None
-        self._label = f"the MCP server {name}" + (f" at {self._address}" if self._address else "")
+        self._label = f"the MCP server {name}"
+        if entry.url:  # Hosted servers often have a key in their path.
+            self._label += f" at {Server(entry.url, use_proxy=False).url.netloc.decode()}"
         self._client: Client | None = None
         self._error: BaseException | None = None
         self._stderr: IO[str] | None = None
@@ -106,9 +108,9 @@ class _Connection:
         if self._client:
             return
         cause = self._cause(self._error)
-        if self._address in _reached:
+        if self._entry.url in _reached:
             raise NoRoom.at(f"{self._label}, which cannot be reached: {cause}")
-        if self._address or isinstance(self._error, OSError):
+        if self._entry.url or isinstance(self._error, OSError):
             raise SetupError(f"Cannot open {self._label}: {cause}. Check its entry in mcp_servers.")
         raise StepFailed(FailureKind.SESSION_LOST, f"Cannot open {self._label}: {cause}")
 
@@ -154,8 +156,8 @@ class _Connection:
                     while page.next_cursor:
                         page = await client.list_tools(cursor=page.next_cursor)
                         self.tools += page.tools
-                    if self._address:
-                        _reached.add(self._address)
+                    if self._entry.url:
+                        _reached.add(self._entry.url)
                     self._client = client
                     self._settled.set()
                     await self._leave.wait()
@@ -179,21 +181,25 @@ class _Connection:
 
     def _lost(self, error: BaseException | None) -> StepFailed:
         """Other rollouts use a server at a URL too, so its loss is not this one's doing."""
-        kind = Disturbed if self._address else StepFailed
+        kind = Disturbed if self._entry.url else StepFailed
         return kind(FailureKind.SESSION_LOST, f"The session has lost {self._label}: {self._cause(error)}")
 
     def _cause(self, error: BaseException | None) -> str:
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
-        cause = (str(error) or type(error).__name__).rstrip(".")
+        cause = self._without_keys(str(error) or type(error).__name__).rstrip(".")
         if self._stderr:
             self._stderr.seek(0)
-            if said := self._stderr.read()[-_LAST_WORDS:].strip():
+            if said := self._without_keys(self._stderr.read())[-_LAST_WORDS:].strip():
                 cause += f". It last wrote: {said}"
-        for secret in (*self._entry.env.values(), *self._entry.headers.values(), self._entry.url or ""):
-            if len(secret) >= 8 and secret != self._address:
-                cause = cause.replace(secret, "[hidden]")
         return cause
+
+    def _without_keys(self, text: str) -> str:
+        entry = self._entry
+        given = " ".join([*entry.env.values(), *entry.headers.values(), *map(str, entry.args), entry.url or ""])
+        for word in _MAY_BE_A_KEY.findall(given):
+            text = text.replace(word, "[hidden]")
+        return text
 
 
 def _plain(name: str) -> str:

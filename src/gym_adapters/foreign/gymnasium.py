@@ -10,9 +10,10 @@ import numpy
 from gymnasium import spaces
 
 from gym_adapters.environments.resources import Resources
-from gym_adapters.foreign.seeded import DEFAULT_STEP_LIMIT, OwnGenerators, Seeded, code_of, subclass, whole_option
+from gym_adapters.foreign.generators import OwnGenerators
+from gym_adapters.foreign.seeded import DEFAULT_STEP_LIMIT, Seeded, code_of, subclass, whole_option
 from gym_adapters.tracebacks import USER_ERRORS
-from gym_core import InputError, strict_json
+from gym_core import InputError, Response, strict_json
 from gym_core.moves import UnreadableAction, action_in, with_colours_named
 from gym_core.strict_json import JsonObject
 
@@ -34,9 +35,9 @@ def environment(name: str, options: Mapping[str, Any]) -> type[Resources]:
             f"An observation of {name} has more than {_MOST_NUMBERS} numbers, as an image does, and only text is "
             "shown to the model. Register a wrapper that describes it, and name that."
         )
-    defaults = {"max_episode_steps": spec.max_episode_steps or DEFAULT_STEP_LIMIT}
+    limit = {"max_episode_steps": spec.max_episode_steps or DEFAULT_STEP_LIMIT}
     shown = {"render_mode": "ansi"} if "ansi" in game.metadata.get("render_modes", ()) else {}
-    own = {"game_id": name, "options": {**defaults, **shown, **options}}
+    own = {"game_id": name, "options": {**shown, **options, **limit}}
     return subclass(GymnasiumGame, f"gymnasium:{name}", code_of(game.unwrapped), **own)
 
 
@@ -45,8 +46,8 @@ class GymnasiumGame(Seeded):
     game: gymnasium.Env[Any, Any]
 
     def seed(self) -> str:
-        self.generators = OwnGenerators(seed := self.choose_seed())
-        with self.generators.in_place(self.__gym_step__):
+        seed = self.choose_seed()
+        with self.playing():
             self.game = gymnasium.make(self.game_id, **self.options)
             observation, _ = self.game.reset(seed=seed, options=self.task.reset or None)
             shown = self._shown(observation)
@@ -60,29 +61,29 @@ class GymnasiumGame(Seeded):
                 raise UnreadableAction(f"it is not in {space}")
         except UnreadableAction as cause:
             return self.refuse_action(cause, self._how_to_answer())
-        with self.generators.in_place(self.__gym_step__):
+        with self.playing():
             observation, reward, terminated, truncated, _ = self.game.step(action)
             shown = self._shown(observation)
         self.count_step(reward)
-        self.is_terminated = bool(terminated)
-        return f"Reward: {float(reward):g}\n{shown}", bool(terminated or truncated)
+        self.is_terminated, self.is_over = bool(terminated), bool(terminated or truncated)
+        return f"Reward: {float(reward):g}\n{shown}", self.is_over
 
-    def verify(self, response: object) -> JsonObject:
-        """Where steps cost something, giving up would pay. So it costs what playing on at random loses."""
-        penalty = min(self._reward_of_random_play(), 0.0) if self.has_given_up else 0.0
-        return self.verdict() | {"reward": self.total + penalty}
+    def verify(self, response: Response) -> JsonObject:
+        """The steps that the model has avoided cost what playing them at random loses."""
+        return self.verdict(response, min(self._reward_of_random_play(self.steps_avoided(response)), 0.0))
 
     def close(self) -> None:
+        super().close()
         if "game" in vars(self):
             self.game.close()
 
-    def _reward_of_random_play(self) -> float:
+    def _reward_of_random_play(self, steps: float) -> float:
         total, is_over = 0.0, False
-        with self.generators.in_place(self.__gym_step__):
-            self.game.action_space.seed(self.problem_seed)
-            while not is_over:
+        self.game.action_space.seed(self.problem_seed)
+        while steps > 0 and not is_over:
+            with self.playing():
                 _, reward, terminated, truncated, _ = self.game.step(self.game.action_space.sample())
-                total, is_over = total + float(reward), terminated or truncated
+            total, steps, is_over = total + float(reward), steps - 1, terminated or truncated
         return total
 
     def _rules(self) -> str:

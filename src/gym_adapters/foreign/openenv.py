@@ -14,7 +14,7 @@ from gym_adapters.environments.tools import ToolError
 from gym_adapters.foreign.seeded import DEFAULT_STEP_LIMIT, Seeded, subclass, whole_option
 from gym_adapters.http import Server, Unreachable, is_transient, json_of
 from gym_adapters.limits import max_bytes
-from gym_core import FailureKind, InputError, SetupError, strict_json, tool_results
+from gym_core import FailureKind, InputError, Response, SetupError, strict_json, tool_results
 from gym_core.errors import did_you_mean
 from gym_core.moves import UnreadableAction, action_in
 from gym_core.rollout.excuses import Disturbed, NoRoom
@@ -68,9 +68,9 @@ class _OpenEnv(Seeded):
             raise StepFailed(FailureKind.RESOURCES_REJECTED, f"{self.address} refused to reset: {error}") from None
         return _shown(first["observation"])
 
-    def verify(self, response: object) -> JsonObject:
-        penalty = self.options.get("give_up_reward", 0) if self.has_given_up else 0
-        return self.verdict() | {"reward": self.total + penalty, "last_reward": self.last_reward}
+    def verify(self, response: Response) -> JsonObject:
+        penalty = self.options.get("give_up_reward", 0) if self.steps_avoided(response) else 0
+        return self.verdict(response, penalty) | {"last_reward": self.last_reward}
 
     async def close(self) -> None:
         """The server frees the session's place before it closes its end, so the next rollout finds room."""
@@ -86,11 +86,9 @@ class _OpenEnv(Seeded):
         self.count_step(reward := result.get("reward"))
         self.last_reward = self.last_reward if reward is None else float(reward)
         self.is_terminated = bool(result.get("done"))
+        limit = self.options.get("max_episode_steps") or DEFAULT_STEP_LIMIT
+        self.is_over = self.is_terminated or self.steps >= limit
         return result["observation"], self.is_over
-
-    @property
-    def is_over(self) -> bool:
-        return self.is_terminated or self.steps >= self.options.get("max_episode_steps", DEFAULT_STEP_LIMIT)
 
     async def ask(self, kind: str, data: JsonObject) -> JsonObject:
         assert self.socket
@@ -106,9 +104,9 @@ class _OpenEnv(Seeded):
             case {"type": "error", "data": {"code": "CAPACITY_REACHED"}} if kind == "reset":
                 raise NoRoom.at(f"room for a session: {self.address} is at capacity")
             case {"type": "error", "data": {"code": "VALIDATION_ERROR", "errors": list(faults)}}:
-                raise UnreadableAction(
-                    "; ".join(f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in faults)
-                )
+                if all(_is_about(fault, data) for fault in faults):
+                    said = (f"{'.'.join(map(str, each['loc'])) or 'action'}: {each['msg']}" for each in faults)
+                    raise UnreadableAction("; ".join(said))
         raise StepFailed(FailureKind.RESOURCES_ERROR, f"{self.address} answered a {kind} with {reply!r:.500}")
 
     async def _connect(self) -> None:
@@ -163,6 +161,17 @@ class OpenEnvTools(_OpenEnv):
                     raise ToolError(tool_results.text_in(output))
                 return output
         return observation["result"] if "result" in observation else _shown(observation) or ""
+
+
+def _is_about(fault: JsonObject, sent: JsonObject) -> bool:
+    """The server reports a bad observation that its own `step` has made in the same way as a bad action."""
+    where, value = fault.get("loc") or [None], fault.get("input")
+    return value == sent or (where[0] in sent and _holds(sent[where[0]], value))
+
+
+def _holds(whole: Any, part: Any) -> bool:
+    members = whole.values() if isinstance(whole, dict) else whole if isinstance(whole, list) else ()
+    return bool(whole == part) or any(_holds(member, part) for member in members)
 
 
 def _shown(observation: JsonObject) -> str | None:

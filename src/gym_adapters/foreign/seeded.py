@@ -1,21 +1,19 @@
 """What all of them share: a problem is a seed, and an episode is a sum of steps."""
 
 import inspect
-import math
-import random
-import sys
-import threading
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar, cast
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from gym_adapters.environments.resources import CurrentStep, Resources
+from gym_adapters.environments.resources import Resources
+from gym_adapters.foreign.generators import OwnGenerators
 from gym_adapters.user_code import source_digest
-from gym_core import InputError, strict_json
+from gym_core import InputError, Response, strict_json
 from gym_core.identity import digest
+from gym_core.rollout.giving_up import steps_avoided
 from gym_core.strict_json import JsonObject
 
 MOST_UNREADABLE = 3
@@ -24,8 +22,6 @@ DEFAULT_STEP_LIMIT = 200
 """For an environment that has none of its own."""
 
 _Class = TypeVar("_Class", bound=type[Resources])
-
-_generators = threading.Lock()
 
 
 class Problem(BaseModel):
@@ -39,11 +35,13 @@ class Problem(BaseModel):
 class Seeded(Resources):
     options: ClassVar[Mapping[str, Any]] = {}
     task: Problem
+    generators: OwnGenerators | None = None
 
     def __init__(self) -> None:
         self.problem_seed = 0
         self.total, self.steps, self.unreadable = 0.0, 0, 0
-        self.is_terminated = False
+        self.is_terminated = self.is_over = False
+        """By its rules, and by those or its limit on steps."""
 
     def choose_seed(self) -> int:
         self.problem_seed = self.rng.getrandbits(31) if self.task.seed is None else self.task.seed
@@ -57,17 +55,26 @@ class Seeded(Resources):
 
     def refuse_action(self, cause: object, how_to_answer: str) -> tuple[str, bool]:
         self.unreadable += 1
-        if self.has_given_up:
+        if self.unreadable == MOST_UNREADABLE:
             return f"No action could be read {MOST_UNREADABLE} times in a row, so the episode is over.", True
         return f"That is no action: {cause}. {how_to_answer}", False
 
-    @property
-    def has_given_up(self) -> bool:
-        return self.unreadable >= MOST_UNREADABLE
+    def playing(self) -> AbstractContextManager[None]:
+        """Around each call of a game in this process."""
+        self.generators = self.generators or OwnGenerators(self.problem_seed)
+        return self.generators.in_place(self.__gym_step__)
 
-    def verdict(self) -> JsonObject:
-        ending = {"terminated": self.is_terminated, "truncated": not self.is_terminated, "gave_up": self.has_given_up}
-        return {"reward": self.total, "seed": self.problem_seed, "steps": self.steps, **ending}
+    def close(self) -> Any:
+        if self.generators:
+            self.generators.put_out()
+
+    def steps_avoided(self, response: Response) -> float:
+        return 0 if self.is_over else steps_avoided(response, self.steps)
+
+    def verdict(self, response: Response, penalty: float) -> JsonObject:
+        ending = {"terminated": self.is_terminated, "truncated": not self.is_terminated}
+        ending["gave_up"] = self.steps_avoided(response) > 0
+        return {"reward": self.total + penalty, "seed": self.problem_seed, "steps": self.steps, **ending}
 
 
 def subclass(base: _Class, name: str, source: object, **attributes: Any) -> _Class:
@@ -97,39 +104,3 @@ def _stable(value: object) -> object:
         return strict_json.loads(strict_json.dumps(value))
     except (TypeError, ValueError):
         return type(value).__name__
-
-
-class OwnGenerators:
-    """Many games draw from the global generators of `random` and NumPy, so each game gets a state of its own in them.
-
-    That lets one game at a time run in a process. The time in which a step waits for another does not count for it.
-    """
-
-    def __init__(self, seed: int) -> None:
-        import numpy
-
-        self._python = random.Random(seed).getstate()
-        self._numpy = numpy.random.RandomState(seed).get_state()
-
-    @contextmanager
-    def in_place(self, step: CurrentStep | None = None) -> Iterator[None]:
-        numpy = sys.modules["numpy"]
-        _allow(step, math.inf)
-        with _generators:
-            _allow(step, 0.0)
-            others = random.getstate(), numpy.random.get_state()
-            try:
-                random.setstate(self._python)
-                numpy.random.set_state(self._numpy)
-                yield
-            finally:
-                self._python, self._numpy = random.getstate(), numpy.random.get_state()
-                random.setstate(others[0])
-                numpy.random.set_state(others[1])
-
-
-def _allow(step: CurrentStep | None, seconds: float) -> None:
-    """Without waiting for the event loop, which may itself be waiting to try a game."""
-    if step:
-        loop: Any = step.loop.native_token
-        loop.call_soon_threadsafe(step.driver.allow, seconds)

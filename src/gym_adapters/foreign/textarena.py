@@ -7,14 +7,16 @@ import textarena
 from textarena.envs.registration import ENV_REGISTRY
 
 from gym_adapters.environments.resources import Resources
-from gym_adapters.foreign.seeded import OwnGenerators, Seeded, code_of, subclass, whole_option
+from gym_adapters.foreign.generators import OwnGenerators
+from gym_adapters.foreign.seeded import Seeded, code_of, subclass, whole_option
 from gym_adapters.tracebacks import USER_ERRORS
-from gym_core import InputError
+from gym_core import InputError, Response
 from gym_core.errors import did_you_mean
-from gym_core.strict_json import JsonObject
+from gym_core.strict_json import JsonObject, finite
 
 # A game refuses a number only by failing. Some that are for two do not refuse one.
 _NUMBERS_OF_PLAYERS = (2, 1, *range(3, 16))
+_MOVES_TO_FORFEIT = 5
 
 
 def environment(name: str, options: Mapping[str, Any]) -> type[Resources]:
@@ -44,31 +46,41 @@ class TextArenaGame(Seeded):
     players: ClassVar[int]
 
     def seed(self) -> str:
-        self.generators = OwnGenerators(seed := self.choose_seed())
+        seed = self.choose_seed()
         self.seen: dict[int, str] = {}
-        with self.generators.in_place(self.__gym_step__):
+        with self.playing():
             self.game = textarena.make(self.game_id, **self.options)
             self.game.reset(num_players=self.players, seed=seed, **self.task.reset)
             return self._next_observation()
 
     def respond(self, message: str) -> tuple[str, bool]:
-        with self.generators.in_place(self.__gym_step__):
+        with self.playing():
             is_over, _ = self.game.step(message)
             self.count_step(None)
-            self.is_terminated = bool(is_over)
+            self.is_terminated = self.is_over = bool(is_over)
             return "" if is_over else self._next_observation(), self.is_terminated
 
-    def verify(self, response: object) -> JsonObject:
-        with self.generators.in_place(self.__gym_step__):
+    def verify(self, response: Response) -> JsonObject:
+        verdict, seats = self.verdict(response, 0.0), range(self.players)
+        with self.playing():
+            if verdict["gave_up"] and self.players == 1:
+                self._forfeit()
             rewards, about = self.game.close()
-        seats = range(self.players)
-        if not self.is_terminated:  # It was cut short, and a game gives no rewards before its end.
-            rewards = dict.fromkeys(seats, 0.0)
-        verdict = self.verdict() | {"reward": (rewards or {}).get(0), "game_info": {str(n): about[n] for n in seats}}
-        verdict["gave_up"] = any(about[seat].get("invalid_move") for seat in seats)
+        rewards = rewards or {}
+        verdict["game_info"] = {str(seat): about[seat] for seat in seats}
+        verdict["gave_up"] |= any(about[seat].get("invalid_move") for seat in seats)
+        if not self.is_over:
+            # A draw would reward the seat that was losing, and a loss the one whose context did not fill up first.
+            return verdict | {"reward": min(finite(rewards.get(0)) or 0.0, 0.0), "mask_sample": self.players > 1}
         if self.players > 1:
-            verdict["seat_rewards"] = {str(seat): reward for seat, reward in (rewards or {}).items()}
-        return verdict
+            verdict["seat_rewards"] = {str(seat): reward for seat, reward in rewards.items()}
+        return verdict | {"reward": rewards.get(0)}
+
+    def _forfeit(self) -> None:
+        """So that leaving costs at least what the game takes for invalid moves."""
+        for _ in range(_MOVES_TO_FORFEIT):
+            if self.game.step("")[0]:
+                return
 
     def _next_observation(self) -> str:
         """Most games repeat the whole history, of which the conversation has all but the end."""

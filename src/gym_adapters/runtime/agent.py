@@ -54,7 +54,7 @@ async def _play_every_seat(episode: Episode) -> Conversation:
     seen = {episode.seat: episode.input}
     while True:
         seat = episode.seat
-        response = await episode.model(seen[seat], seat=seat)
+        response = await episode.model(seen[seat])
         answer, done = await episode.react(response)
         whole = whole + response.output + answer
         if done:

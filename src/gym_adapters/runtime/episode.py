@@ -69,13 +69,14 @@ class Episode:
         """Call the policy. `params` are settings that replace the row's; None removes one.
 
         `seat` names the player or the sub-agent that makes the call, which the verifier can then reward apart.
+        In a game that says whose turn it is, that player is the default.
         """
         if not (seat is None or (isinstance(seat, str) and seat)):
             raise InputError(f"A seat is a name, such as 'white' or '0', not {seat!r:.60}.")
         settings = changed_settings(self._turns.params, params) if params else self._turns.params
         # The very object, since it remembers the reply that the ledger adds to it, and the loop adds the same.
         conversation = conversation if isinstance(conversation, Conversation) else Conversation(conversation)
-        return await self._turns.call(conversation, settings, seat)
+        return await self._turns.call(conversation, settings, seat or self.seat)
 
     async def react(self, response: Response) -> tuple[list[items.Item], bool]:
         """The environment's part of a turn: the outputs of the tool calls, or a game's answer to the move.

@@ -21,7 +21,7 @@ from gym_core.rollout.attempt import Attempt
 from gym_core.rollout.excuses import Excused, NoRoom
 from gym_core.rollout.job import Job
 from gym_core.rollout.journal import Journal
-from gym_core.rollout.recovery import Interruption, decide
+from gym_core.rollout.recovery import Interruption, believed, decide
 from gym_core.rollout.stopping import WriteKind
 
 _log = logging.getLogger(__name__)
@@ -93,6 +93,7 @@ class Runner(ByReference):
             if self._ending:
                 return
             assert cause, "a program ends with a result or with an interruption"
+            cause = believed(cause, line.room)
             decision = decide(journal, attempt, cause, max_attempts=settings.max_attempts, can_seed=not self._job.grant)
             if decision.outcome:
                 self._ending = SavedOutcome(decision.outcome, self._permit.write(decision.changes, WriteKind.OUTCOME))
@@ -109,6 +110,8 @@ class Runner(ByReference):
                 await self._program(steps)
             await anyio.lowlevel.checkpoint_if_cancelled()  # A stop is no failure of the rollout.
             continues = await self._keep_granted_session(steps)
+            if isinstance(steps.interruption, NoRoom) and not steps.has_a_place:
+                continues = self._continues  # Its session is still untouched.
             return steps.interruption
         finally:
             self._steps, self._continues = None, continues

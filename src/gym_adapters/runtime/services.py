@@ -87,5 +87,9 @@ class Services:
         """The environments that have been seen to answer the same step otherwise."""
         self.large_restores = anyio.Semaphore(_MOST_LARGE_RESTORES)
 
+    @property
+    def waiting_for(self) -> str | None:
+        return self.waits.cause or next(filter(None, (line.waiting_for for line in self.lines.values())), None)
+
     def timeouts_of(self, step_type: StepType) -> Timeouts:
         return self.timeouts if step_type is StepType.REPLAY else self.work_timeouts

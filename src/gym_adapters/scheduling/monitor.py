@@ -55,7 +55,7 @@ class Monitor:
             **asdict(services.turns),
             stale_tokens=scheduler.stale_tokens,
             stale_restarts=scheduler.stale_restarts,
-            waiting_for=services.waits.cause,
+            waiting_for=services.waiting_for,
         )
 
     async def publish_regularly(self) -> None:

@@ -116,6 +116,8 @@ async def typed_flow(resources: ResourcesWithAgent, steps: Steps) -> None:
     session.seed_body |= agent.identity
 
     turns = ModelTurns(steps, resources, await steps.act(Seed()))
+    if turns.first_seat is not None:
+        raise SetupError("The typed flow cannot tell an agent whose turn it is. Play this game with --resources-url.")
     params = {"input": [*steps.task.input, *turns.opening], **extras.portable(turns.params)}
     await agent_step("seed", StepType.REPLAY, agent.seed)
     response = await agent_step("invoke_agent", StepType.REPLAY, agent.invoke, params)

@@ -32,14 +32,16 @@ class Spoilt(Disturbed):
 
 
 class NoRoom(Disturbed):
-    """A server cannot take a new session now. The rollout waits in line, however often that happens."""
+    """A server cannot take a new session now, since it is full or away. The rollout waits in line."""
 
     retry_after = 0.0
+    is_certain = True
+    """Not for a bare 503, which a server may also give to one task for ever."""
 
     @classmethod
-    def at(cls, cause: str, retry_after: float = 0.0) -> "NoRoom":
+    def at(cls, cause: str, retry_after: float = 0.0, *, is_certain: bool = True) -> "NoRoom":
         refusal = cls(FailureKind.RESOURCES_ERROR, cause)
-        refusal.retry_after = retry_after
+        refusal.retry_after, refusal.is_certain = retry_after, is_certain
         return refusal
 
 

@@ -17,6 +17,7 @@ from gym_core.rollout.attempt import Attempt
 from gym_core.rollout.excuses import Disturbed, Excused, NoRoom, Spoilt
 from gym_core.rollout.journal import Journal
 from gym_core.rollout.outcome import Failure, FailureKind, Outcome, StepFailed
+from gym_core.rollout.room import Room
 from gym_core.rollout.step import Step
 
 _RETRY_PAUSE_SECONDS = 0.1
@@ -50,6 +51,13 @@ def interruption_by(error: BaseException, step: Step) -> Interruption | None:
             kind = FailureKind.MODEL_ERROR if error.retryable else FailureKind.MODEL_REJECTED
             return step.failure(kind, str(error))
     return None
+
+
+def believed(cause: Interruption, room: Room) -> Interruption:
+    """While this process has no session there, a doubtful refusal is excused only so often."""
+    if isinstance(cause, NoRoom) and not (cause.is_certain or room.sessions):
+        return Excused(Failure(cause.kind, f"It waited in vain for {cause}", "seed"))
+    return cause
 
 
 def decide(journal: Journal, attempt: Attempt, cause: Interruption, *, max_attempts: int, can_seed: bool) -> Decision:
