@@ -129,7 +129,7 @@ async def test_every_saved_form_gives_the_results_of_json_lines(tmp_path):
         ("prompt,code,item_count\n", "has no rows"),
         ("prompt,code,item_count\n,1,1", "line 2: prompt: it is empty"),
         ("prompt,code,item_count\nGo.,,1", "line 2: code: missing"),
-        ("question,code\nGo.,1", "The row has 'question', 'code'. Rename the field that holds it, or name that field"),
+        ("question,code\nGo.,1", "The row has 'question', 'code'. Rename the field that holds the prompt"),
         ("prompt,code,item_count\nGo.,1,1.000", "item_count: '1.000' is not clearly a whole number"),
         ("prompt,code,item_count\nGo.,1,1.23457E+18", "'1.23457E+18' is not clearly a whole number"),
         ("prompt;code;item_count;price\nGo.;1;1;1,5", "price: '1,5' is no plain number"),

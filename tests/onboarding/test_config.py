@@ -295,6 +295,7 @@ def test_what_is_read_from_a_nemo_gym_server_s_text():
 def test_a_tool_that_nemo_gym_would_refuse_is_named():
     whole = {"type": "function", "name": "a", "parameters": {}, "strict": False}
     params = {"input": "Hi", "tools": [whole, {"type": "function", "name": "b"}]}
+    assert "prompt: NeMo Gym does not read" in rows.unportable(rows.checked_task({"prompt": "Go."}))
     assert "tools.1: NeMo Gym needs" in rows.unportable(rows.checked_task({"responses_create_params": params}))
 
 

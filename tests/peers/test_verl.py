@@ -87,6 +87,15 @@ def test_the_recipe_gives_verl_our_rows(workers, tokenizer):
         assert sum(older["rm_scores"][at]) == row.reward
 
 
+def test_the_verifier_gets_the_source_and_the_ground_truth(workers):
+    source = "class Env(Resources):\n    def verify(self, response):\n"
+    source += "        return float(self.task['reward_model']['ground_truth'] == self.task['data_source'] == '007')\n"
+    Path("truth.py").write_text("from gym_adapters import Resources\n" + source)
+    write_jsonl("tasks.jsonl", [TASK | {"data_source": "007", "reward_model": {"ground_truth": "007"}}])
+    use(environment="truth.py:Env")
+    assert [sum(row["rm_scores"]) for row in workers.run(settings=settings())["rows"]] == [1, 1]
+
+
 def test_a_failure_is_no_reward_to_train_on(workers):
     use(environment=TALLY)
     moods = ["right", "fatal", "wrong"]

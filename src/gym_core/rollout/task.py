@@ -222,8 +222,8 @@ def _has_no_prompt(row: JsonObject) -> str:
     if closest(PARAMS, row.keys() - {PARAMS}):
         return _missing(PARAMS, row.keys() - {PARAMS})
     return (
-        f"It has no prompt: prompt, messages and {PARAMS} are all missing.{_listed(row)} "
-        "Rename the field that holds it, or name that field with --prompt-field."
+        f"{PARAMS}: missing, and so are prompt and messages.{_listed(row)} "
+        "Rename the field that holds the prompt, or name that field with --prompt-field."
     )
 
 
