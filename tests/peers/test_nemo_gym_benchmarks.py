@@ -62,8 +62,8 @@ def copy_of_mmlu_pro(folder):
 
 
 def always_mars(body):
-    letter = re.search(r"([A-D])[:)] Mars", body["messages"][-1]["content"])[1]
-    return completion(f"Answer: {letter}")
+    letter = re.search(r"([A-D])[:)] Mars", prompt := body["messages"][-1]["content"])[1]
+    return completion(f"Answer: \\boxed{{{letter}}}" if "boxed" in prompt else f"Answer: {letter}")
 
 
 def check_scores(gym, summary):

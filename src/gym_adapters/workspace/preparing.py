@@ -72,7 +72,10 @@ class Preparation:
             path = self._root / self._dataset.jsonl_fpath
             if not path.exists():  # A script of ours may write under the working directory instead.
                 path = self._workspace.find(self._dataset.jsonl_fpath)
-            return path, self._rows_in(path, returned)
+            count = self._rows_in(path, returned)
+        if not _are_one(path, found := self._workspace.find(self._dataset.jsonl_fpath)):
+            raise InputError(f"{path} is written, but a run would read {found}, under an earlier root. Remove that.")
+        return path, count
 
     def _arguments_of_the_config(self) -> dict[str, Any]:
         tree = self._workload.composition.config.tree
@@ -144,6 +147,7 @@ class Preparation:
             order = {
                 "script": self._script,
                 "arguments": arguments,
+                "paths": [name for name, value in arguments.items() if isinstance(value, Path)],
                 "outputs": self._outputs,
                 "is_for_nemo_gym": self._is_for_nemo_gym,
                 "copies": [(each.name, _on_disk(each.place, folder / str(at))) for at, each in enumerate(copies)],

@@ -10,6 +10,7 @@ import importlib.util
 import inspect
 import shutil
 import sys
+import threading
 import urllib.parse
 import urllib.request
 from collections.abc import Callable
@@ -42,7 +43,7 @@ class Copies:
         self.downloads: list[str] = []
         """The names that no copy stood for."""
         self._copies = sorted((Copy(*each) for each in given), key=lambda copy: -len(copy.name))
-        self._is_in_a_library = False
+        self._thread = threading.local()
         self._open_url = urllib.request.urlopen
 
     def install(self) -> None:
@@ -67,14 +68,15 @@ class Copies:
 
         @wraps(original)
         def function(*args: Any, **kwargs: Any) -> Any:
-            if self._is_in_a_library:  # What one of these calls on its way is no download of the script's.
+            # What one of these calls on its way is no download of the script's.
+            if getattr(self._thread, "is_in_a_library", False):
                 return original(*args, **kwargs)
-            self._is_in_a_library = True
+            self._thread.is_in_a_library = True
             try:
                 found = handler(inspect.signature(original).bind(*args, **kwargs).arguments, original)
                 return original(*args, **kwargs) if found is None else found
             finally:
-                self._is_in_a_library = False
+                self._thread.is_in_a_library = False
 
         return function
 

@@ -62,11 +62,12 @@ def main(folder: Path) -> None:
     root, script = Path.cwd(), Path(order["script"])
     copies = module_at(Path(__file__).with_name("local_copies.py"), "_gym_local_copies").Copies(order["copies"])
     copies.install()
+    arguments = order["arguments"] | {name: Path(order["arguments"][name]) for name in order["paths"]}
     report: dict[str, Any] = {}
     try:
         if order["is_for_nemo_gym"]:
             importlib.import_module("nemo_gym")  # It sets up the path and the caches that the scripts count on.
-        report["returned"] = str(imported(script, root).prepare(**order["arguments"]))
+        report["returned"] = str(imported(script, root).prepare(**arguments))
     except (Exception, SystemExit) as error:
         report = fault_in(error, root)
     report |= {"downloads": copies.downloads, "unused": copies.unused()}
