@@ -28,7 +28,7 @@ def lay_out(settings=(), code="", more=()):
         "environments/quiz/config.yaml": json.dumps(
             config | {"agent": {"responses_api_agents": {"simple_agent": agent}}}
         ),
-        "resources_servers/quiz/app.py": f"import nemo_gym\n{code}",
+        "resources_servers/quiz/app.py": f"import nemo_gym\n{code}\nQuiz.run_webserver()",
         "resources_servers/base/app.py": "class Base:\n    ray_enabled = True",
         "rows.jsonl": "{}",
     }
@@ -51,6 +51,7 @@ HOSTED = model(openai_base_url="${url}", openai_api_key="${oc.env:QUIZ_KEY,unset
         ("judge", {"settings": JUDGE, "more": HOSTED}, "QUIZ_KEY"),
         ("key", {"settings": {"search_api_key": "${oc.env:QUIZ_KEY,null}"}}, "QUIZ_KEY"),
         ("key", {"settings": {"search_api_key": "${search_key}"}}, {"search_key": "abc"}),
+        ("key", {"code": "class Config:\n    maps_api_key: str"}, setting(maps_api_key="abc")),
         ("setting", {"settings": {"corpus": "???"}}, setting(corpus="books")),
         ("sandbox", {"settings": {"sandbox_provider": "sandbox"}}, {"sandbox": {"docker": {}}}),
         ("service", {"settings": {"lean_host": "127.0.0.1"}}, setting(lean_host="127.0.0.1")),

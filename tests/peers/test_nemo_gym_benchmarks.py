@@ -112,6 +112,7 @@ def prepare():
         json.loads(Path(hf_hub_download("org/files", "a/one.json", repo_type="dataset")).read_text())["n"],
         len(list(Path(snapshot_download("org/files", local_dir="snapshot")).rglob("*.*"))),
         datasets.load_dataset("org/rows")["test"][0]["n"],
+        datasets.get_dataset_config_names("org/clone"),
     ]
     try:
         datasets.load_dataset("org/rows", "another_language")
@@ -129,10 +130,10 @@ def test_copies_answer_each_kind_of_download(gym, tree):
     (gym.folder / "files/a/one.json").write_text('{"n": 1}')
     (gym.folder / "files/two.csv").write_text("n\n2\n")
     (gym.folder / "rows.tsv").write_text("m\tn\n0\t3\n")
-    sources = ["https://example.invalid=files", "org/files=files", "org/rows=rows.tsv"]
+    sources = ["https://example.invalid=files", "org/files=files", "org/rows=rows.tsv", "org/clone=files/a"]
     given = [word for each in sources for word in ("--source", each)]
     written = gym.json("eval", "prepare", "--benchmark", "mmlu", *TREE, *given, env=INSTALLED)["path"]
-    assert read_jsonl(written) == [{"found": [1, 2, 1, 2, 3, "not given"]}]
+    assert read_jsonl(written) == [{"found": [1, 2, 1, 2, 3, ["default"], "not given"]}]
 
 
 def test_the_documented_counts(gym):

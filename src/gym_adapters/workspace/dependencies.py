@@ -61,7 +61,10 @@ def python_for_a_script(root: Path, lines: list[str], server: Path, imported: se
     of_server = _requirements(server)
     wanted = set(map(canonicalize_name, imported)) - _COME_WITH_NEMO
     shared = [line for line in of_server if wanted.intersection(map(canonicalize_name, _names_in([line])))]
-    if is_nemo and shared and not lines:
+    imports_its_server = server.parent.name in imported or any(
+        (server / name / "__init__.py").exists() for name in imported
+    )
+    if is_nemo and (shared or imports_its_server) and not lines:
         return python_for(server)
     requirements = lines
     if is_nemo:  # The version that its server has.

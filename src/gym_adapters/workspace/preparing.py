@@ -7,6 +7,7 @@ import os
 import signal
 import subprocess
 import sys
+import sysconfig
 import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
@@ -141,6 +142,7 @@ class Preparation:
     def _call_in(self, python: Path, arguments: Mapping[str, Any], copies: Sequence[Source]) -> Path:
         tree = plain(self._workload.composition.config.as_written)
         environment = foreign_environment(self._root, python)
+        environment["PATH"] += os.pathsep + sysconfig.get_path("scripts")  # Some scripts run uv.
         environment[TREE_VARIABLE] = yaml.safe_dump(tree, sort_keys=False)
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)

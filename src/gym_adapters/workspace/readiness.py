@@ -37,6 +37,7 @@ class Readiness:
     def __init__(self, workspace: Workspace) -> None:
         self._workspace = workspace
         self._of_server = cache(self._lacks_of_server)
+        self._text_of = cache(_text_of)
 
     def lacks_of(self, entry: CatalogEntry) -> list[Lack]:
         try:
@@ -62,14 +63,15 @@ class Readiness:
         for server in lacks.servers_of(parts):
             yield from lacks.in_settings(config, server)
             if server.type != MODELS:
-                yield from self._of_server(workspace.entrypoint_of(server))
+                yield from self._of_server(entrypoint := workspace.entrypoint_of(server))
+                yield from lacks.keys_left_out(server, self._text_of(entrypoint) if os.path.isfile(entrypoint) else "")
                 yield from _absent_files(workspace, server)
         yield from _of_driver(workspace, parts)
 
     def _lacks_of_server(self, entrypoint: Path) -> list[Lack]:
         if not os.path.isfile(entrypoint):
             return [Lack("repair", f"There is no file {entrypoint}. Put it back, or name another.")]
-        folder, code = server_folder(entrypoint), _text_of(entrypoint)
+        folder, code = server_folder(entrypoint), self._text_of(entrypoint)
         found = []
         if not is_built(folder):
             found.append(Lack("packages", f"Those of {folder.name} are not installed. A run installs them, with uv."))
@@ -84,7 +86,7 @@ class Readiness:
         """With its set-up modules, and the servers that it extends."""
         files, texts = [entrypoint, *sorted(entrypoint.parent.glob("setup_*.py"))], []
         for file in files:
-            texts.append(code := _text_of(file))
+            texts.append(code := self._text_of(file))
             extended = (self._workspace.find(f"{folder}/app.py") for folder in lacks.servers_imported_by(code))
             files += [each for each in extended if each not in files and os.path.isfile(each)]
         return texts

@@ -27,6 +27,7 @@ _OF_THE_POLICY = re.compile(r"^(openai|anthropic|model|policy|vllm)_|^api_?key$"
 _LOCAL_ADDRESS = re.compile(r"(https?://)?(127\.0\.0\.1|localhost)\b")
 _NAMES_A_FILE = re.compile(r"(?!.*(log|out|cache|result|save)).*_(file|f?path)")
 _RELATIVE_FILE = re.compile(r"\w[\w./-]*\.\w+")
+_REQUIRED_KEY = re.compile(r"\n    (\w*api_key): str\n")
 _USES_RAY = re.compile(r"ray_enabled\b[^=\n]*= *(True|False)")
 _PROGRAM = re.compile(r"""shutil\.which\(["']([\w.-]+)["']\)""")
 _IMPORTED_SERVER = re.compile(r"from (resources_servers|responses_api_agents)\.(\w+)\.app import")
@@ -102,6 +103,13 @@ def files_read_by(server: Instance) -> dict[str, str]:
     }
 
 
+def keys_left_out(server: Instance, code: str) -> Iterator[Lack]:
+    """Those that its class of settings requires, and that its config does not even name."""
+    for name in _REQUIRED_KEY.findall(code) if "api_key: str\n" in code else ():
+        if name not in server.settings:
+            yield Lack("key", f"{server.name}.{name} has no key. Set it in env.yaml.")
+
+
 def servers_imported_by(code: str) -> list[str]:
     """Their folders, from a search root."""
     return [f"{server_type}/{name}" for server_type, name in _IMPORTED_SERVER.findall(code)]
@@ -110,6 +118,8 @@ def servers_imported_by(code: str) -> list[str]:
 def in_code(name: str, texts: Sequence[str], has_ray: bool, has_program: Callable[[str], object]) -> Iterator[Lack]:
     """`texts` are those of one of NeMo Gym's servers, and then of those that it extends."""
     code = "\n".join(texts)
+    if "run_webserver" not in texts[0] and "__main__" not in texts[0]:
+        yield Lack("repair", f"The entrypoint of {name} starts no server. It may be only a base for others.")
     declared = _USES_RAY.search(code)
     if not has_ray and (declared[1] == "True" if declared else "\nimport ray" in code):
         yield Lack("ray", f"{name} needs Ray. Start a cluster of its Ray version, and set $RAY_ADDRESS.")

@@ -50,7 +50,7 @@ class Copies:
         self._replace(urllib.request, urlopen=self._urlopen)
         hub = {"hf_hub_download": self._hub_file, "snapshot_download": self._hub_folder}
         patches = {
-            "datasets": partial(self._replace, load_dataset=self._load_dataset),
+            "datasets": partial(self._replace, load_dataset=self._load_dataset, get_dataset_config_names=self._configs),
             "huggingface_hub": partial(self._replace, **hub),
             "requests": lambda module: self._replace(module.Session, send=self._requests_send),
         }
@@ -130,6 +130,12 @@ class Copies:
         if folder and given.get("local_dir"):
             return str(shutil.copytree(folder, given["local_dir"], dirs_exist_ok=True))
         return str(folder) if folder else None
+
+    def _configs(self, given: dict[str, Any], original: Any) -> Any:
+        folder = self._copy_of(given["path"], given["path"])
+        if folder and not folder.is_dir():
+            raise ValueError(f"it reads every config of {given['path']}, so give a folder that holds them all")
+        return original(str(folder)) if folder else None
 
     def _load_dataset(self, given: dict[str, Any], original: Any) -> Any:
         repo, config, split = str(given["path"]), given.get("name"), given.get("split")

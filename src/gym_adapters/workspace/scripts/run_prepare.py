@@ -35,6 +35,7 @@ def module_at(path: Path, name: str) -> ModuleType:
 
 def imported(script: Path, root: Path) -> ModuleType:
     """NeMo Gym's own package has folders of the same names, and this tree's come first."""
+    sys.path.append(str(script.parent))  # Some import their neighbours by plain names.
     parts = script.relative_to(root).with_suffix("").parts if script.is_relative_to(root) else (script.stem,)
     if any("." in part for part in parts):
         return module_at(script, script.stem)
