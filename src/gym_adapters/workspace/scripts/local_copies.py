@@ -10,6 +10,7 @@ import importlib.util
 import inspect
 import shutil
 import sys
+import threading
 import urllib.parse
 import urllib.request
 from collections.abc import Callable
@@ -42,14 +43,14 @@ class Copies:
         self.downloads: list[str] = []
         """The names that no copy stood for."""
         self._copies = sorted((Copy(*each) for each in given), key=lambda copy: -len(copy.name))
-        self._is_in_a_library = False
+        self._thread = threading.local()
         self._open_url = urllib.request.urlopen
 
     def install(self) -> None:
         self._replace(urllib.request, urlopen=self._urlopen)
         hub = {"hf_hub_download": self._hub_file, "snapshot_download": self._hub_folder}
         patches = {
-            "datasets": partial(self._replace, load_dataset=self._load_dataset),
+            "datasets": partial(self._replace, load_dataset=self._load_dataset, get_dataset_config_names=self._configs),
             "huggingface_hub": partial(self._replace, **hub),
             "requests": lambda module: self._replace(module.Session, send=self._requests_send),
         }
@@ -67,14 +68,15 @@ class Copies:
 
         @wraps(original)
         def function(*args: Any, **kwargs: Any) -> Any:
-            if self._is_in_a_library:  # What one of these calls on its way is no download of the script's.
+            # What one of these calls on its way is no download of the script's.
+            if getattr(self._thread, "is_in_a_library", False):
                 return original(*args, **kwargs)
-            self._is_in_a_library = True
+            self._thread.is_in_a_library = True
             try:
                 found = handler(inspect.signature(original).bind(*args, **kwargs).arguments, original)
                 return original(*args, **kwargs) if found is None else found
             finally:
-                self._is_in_a_library = False
+                self._thread.is_in_a_library = False
 
         return function
 
@@ -128,6 +130,12 @@ class Copies:
         if folder and given.get("local_dir"):
             return str(shutil.copytree(folder, given["local_dir"], dirs_exist_ok=True))
         return str(folder) if folder else None
+
+    def _configs(self, given: dict[str, Any], original: Any) -> Any:
+        folder = self._copy_of(given["path"], given["path"])
+        if folder and not folder.is_dir():
+            raise ValueError(f"it reads every config of {given['path']}, so give a folder that holds them all")
+        return original(str(folder)) if folder else None
 
     def _load_dataset(self, given: dict[str, Any], original: Any) -> Any:
         repo, config, split = str(given["path"]), given.get("name"), given.get("split")
