@@ -138,6 +138,7 @@ async def test_every_saved_form_gives_the_results_of_json_lines(tmp_path):
         ("prompt,code,item_count\nGo.,1,true", "item_count: Input should be a valid integer"),
         ("""prompt\n"[{'role': 'user', 'content': 'Go.'}]\"""", "looks like a list of messages, but is not JSON"),
         ("responses_create_params\n{'input': 'Go.'}", "line 2: responses_create_params: \"{'input'"),
+        ('prompt\tcode\n"Hi, he said\t1\nGo.\t2\nHe is 6 ft 2"\t3', "would take in 2 more lines"),
         (b"PK\x03\x04\x14\x00", "is a workbook or a zip archive"),
         (gzip.compress(CSV.encode())[:-9], "a gzip file that is cut short or damaged"),
     ],

@@ -66,11 +66,15 @@ def test_its_example_files_are_read_or_refused_for_a_true_reason():
                 checked_task(row)
         except InputError as error:
             first = path.read_text().partition("\n")[0]
-            is_placeholder = first == "<PLACEHOLDER ROW>"
-            assert is_placeholder or "responses_create_params" not in json.loads(first)
-            assert ("not valid JSON" if is_placeholder else "responses_create_params: missing") in str(error)
-            refused[is_placeholder] += 1
-    assert (len(paths), refused) == (400, {True: 4, False: 3})
+            if first == "<PLACEHOLDER ROW>":
+                reason = "not valid JSON"
+            else:
+                request = json.loads(first).get("responses_create_params")
+                reason = "extra_body.seed" if request else "responses_create_params: missing"
+                assert not request or "seed" in request["metadata"]["extra_body"]
+            assert reason in str(error)
+            refused[reason] += 1
+    assert (len(paths), sorted(refused.values())) == (400, [2, 3, 4])
 
 
 THEIR_CHECK = """

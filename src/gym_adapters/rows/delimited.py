@@ -46,6 +46,7 @@ def read(path: Path, usual_separator: str, prompt_columns: Collection[str]) -> I
                 continue
             first = first or (line, len(record))
             try:
+                _check_is_one_row(record, header.separator)
                 row = _row_of(record, names, header)
                 _check_is_not_shifted(len(record), len(names), *first)
             except InputError as error:
@@ -125,6 +126,16 @@ def _row_of(record: list[str], names: list[str], header: _Header) -> JsonObject:
                 f"remove any title above the header, or put quotes around a cell that holds {header.separator!r}."
             )
     return row
+
+
+def _check_is_one_row(record: list[str], separator: str) -> None:
+    """Programs that write TSV often leave quotes as they are, and two of those would join all the rows between them."""
+    lines = separator.join(record).split("\n")
+    if separator == "\t" and len(lines) > 1 and all(line.count(separator) == len(record) - 1 > 0 for line in lines):
+        raise InputError(
+            f"a quote begins a cell that would take in {len(lines) - 1} more lines, though each looks like a row. "
+            'Put a cell that has a quote between quotes, and double each one inside it, as in "a ""b"" c".'
+        )
 
 
 def _check_is_not_shifted(count: int, named: int, first_line: int, first_count: int) -> None:

@@ -142,7 +142,10 @@ class Copies:
         if repo in _READERS.values() or Path(repo).exists():
             files = given.get("data_files")
             file = self._file_at(files) if isinstance(files, str) else None
-            return original(repo, data_files=str(file), split=split) if file else None
+            rest = {key: value for key, value in given.items() if key != "config_kwargs"} | given.get(
+                "config_kwargs", {}
+            )
+            return original(**rest | {"data_files": str(file)}) if file else None
         split_name = str(split or "").partition("[")[0]
         if not (copy := self._copy_of(_joined(repo, config, split_name), repo)):
             return None
