@@ -156,7 +156,7 @@ async def test_rows(gym):
 
 
 def test_tables(gym):
-    run, export = blocks("docs/running.md", "sh")
+    run, export, _ = blocks("docs/running.md", "sh")
     assert shell(gym, run + export) == f"Wrote blackjack.csv, with {len(gym.rows('results/blackjack.jsonl'))} rows.\n"
     timeline = gym.folder / "results/blackjack_timeline.jsonl"
     timeline.write_text(timeline.read_text().splitlines(keepends=True)[0])  # As a kill leaves it.

@@ -146,6 +146,34 @@ def test_a_damaged_checkpoint_gives_way_and_the_commands_see_it(bucket, command,
         assert f"A checkpoint is passed over. {newest['path']}" in said and f"Restored {older}" in said
 
 
+def test_an_old_disk_gives_way_to_the_machine_that_went_on(bucket, command, tmp_path):
+    with node(tmp_path / "old") as old, node(tmp_path / "other") as other:
+        run = start_until_held(old, command, turn=2)
+        run.terminate()
+        old.finish(run, 128 + signal.SIGTERM)
+        other(*command)
+        calls = len(old.logged("model"))
+        assert "has gone further on another machine" in old(*command).stderr
+        assert (old.rows(), len(old.logged("model"))) == (other.rows(), calls)
+
+
+def test_an_address_belongs_to_one_run_until_that_is_overwritten(bucket, command, tmp_path):
+    with node(tmp_path / "first") as first, node(tmp_path / "other") as other, node(tmp_path / "fresh") as fresh:
+        first(*command)
+        other(*WALK, *FILES, "--capture-tokens")
+        assert "checkpoints of another run" in other(*command, status=1).stderr
+        first.events.unlink()
+        start_until_held(first, [*command, "--overwrite"], turn=2).kill()
+        assert fresh.json(*command)["recovery"]["rollouts_kept"] == 0
+
+
+def test_an_address_without_a_bucket_is_refused(gym):
+    assert (
+        "s3://BUCKET/PATH"
+        in gym("eval", "run", "--environment", "counter", "-o", "a.jsonl", "--checkpoint-dir", "s3://", status=1).stderr
+    )
+
+
 def test_servers_are_restored_from_the_bucket(bucket, gym, cluster):
     names, urls = ["a", "b"], cluster.lay_out().start().urls
     write_jsonl(gym.folder / "rows.jsonl", map(counter_row, names))

@@ -70,8 +70,14 @@ def test_results_do_not_depend_on_the_workers(unbroken, options):
     assert len(closed) == options["workers"] and all(map(has_ended, closed))
 
 
+def test_what_a_script_has_set_and_cannot_be_copied_is_refused(monkeypatch):
+    monkeypatch.setattr(Game, "bonus", threading.Lock())
+    with pytest.raises(SetupError, match=r"Game\.bonus was set"), opened(workers=1):
+        pass
+
+
 def test_what_a_script_has_set_on_an_imported_class_reaches_the_workers(unbroken, monkeypatch):
-    monkeypatch.setattr(Game, "bonus", 1000)
+    monkeypatch.setattr(Game, "bonus", property(lambda self: 1000))
     with opened(workers=1) as rollouts:
         submit(rollouts)
         gains = [result["reward"] - unbroken[name][1]["reward"] for name, (_, result, _) in results(rollouts).items()]

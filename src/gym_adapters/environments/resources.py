@@ -13,7 +13,7 @@ from anyio import from_thread, lowlevel
 from attrs import define, field
 from pydantic import BaseModel
 
-from gym_adapters.environments.declarations import refuse_near_misses
+from gym_adapters.environments.declarations import note_as_defined, refuse_near_misses
 from gym_adapters.environments.driver import SessionDriver
 from gym_adapters.environments.mcp_servers import McpServers
 from gym_adapters.environments.session import PROTOCOL_ROUTES
@@ -81,6 +81,7 @@ class Resources:
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
+        note_as_defined(cls)
         refuse_near_misses(cls, ("checkpoint_mode", "checkpoint_verify"))
         declared(f"{cls.__name__}.checkpoint_mode", cls.checkpoint_mode, CheckpointMode)
         declared(f"{cls.__name__}.checkpoint_verify", cls.checkpoint_verify, StepType)

@@ -1,6 +1,8 @@
 """`Rollouts` as `gym eval run` uses it, and the `Collector` that submits its tasks, for a driver or by `run_all`."""
 
+import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import anyio
@@ -9,14 +11,19 @@ from attrs import define
 
 from gym_adapters.environments.local import LocalEnvironment
 from gym_adapters.scheduling.rollouts import Rollouts
+from gym_adapters.storage.database import read_from_copy
 from gym_adapters.storage.places import Place
 from gym_adapters.storage.scratch import DiskDict
 from gym_adapters.tasks import background_tasks
 from gym_core import InputError, Outcome, RestoreResult
+from gym_core.checkpoint import landmark
+from gym_core.checkpoint.landmark import Landmark
 from gym_core.rollout import budget
 from gym_core.rollout.forks import Fork
 from gym_core.rollout.results import is_index
 from gym_core.strict_json import JsonObject
+
+_log = logging.getLogger(__name__)
 
 _BUDGET_SECONDS = 0.1
 _SUBMITTERS = 32  # At least. They share commits, so a slow disk does not hold back the start of rollouts.
@@ -83,9 +90,25 @@ class EvalRollouts(Rollouts):
     def check_can_write(self, place: Place) -> None:
         self._checkpointer.check_can_write(place)
 
+    async def last_landmark(self) -> Landmark | None:
+        return Landmark.from_record((await self._store.read(landmark.OWNER)).get(landmark.SLOT))
+
+    async def note_landmark(self, checkpoint: str) -> None:
+        await self._store.write([Landmark(checkpoint, self.progress.finished).record()]).wait()
+
     async def go_on_from(self, place: Place, timeout: float) -> RestoreResult:
-        """The weights are fixed, so a journal that has anything is ahead of the checkpoint's, and is kept."""
-        return await self._restore(str(place), timeout, keep_journal=bool(self.position))
+        """The weights are fixed, so the journal that is further along is kept."""
+        own = await self.last_landmark()
+
+        def keeps_journal(copy: Path) -> bool:
+            if not self.position:
+                return False
+            theirs = Landmark.from_record(read_from_copy(copy, landmark.OWNER, landmark.SLOT))
+            if is_overtaken := bool(theirs and theirs.has_overtaken(own, self.progress.finished)):
+                _log.warning("The run has gone further on another machine, so it continues from %s.", place)
+            return not is_overtaken
+
+        return await self._restore(str(place), timeout, keeps_journal=keeps_journal)
 
     async def reset_servers(self) -> None:
         await self._checkpointer.reset()

@@ -10,7 +10,7 @@ import anyio
 
 from gym_adapters.evaluation.eval_rollouts import EvalRollouts
 from gym_adapters.storage.places import InDirectory, place_of
-from gym_core import Checkpoint, CheckpointError, GymError, InvalidStateError, RestoreResult, StorageError
+from gym_core import Checkpoint, CheckpointError, GymError, InputError, InvalidStateError, RestoreResult, StorageError
 
 _log = logging.getLogger(__name__)
 
@@ -24,6 +24,7 @@ class Series:
         self.restored: tuple[str, RestoreResult] | None = None
         self._place = place_of(directory, timeout)
         self._is_ending = False
+        self._damaged: set[str] = set()
         self._lock = anyio.Lock()
 
     def root_for_servers(self, beside_outputs: Path) -> Path:
@@ -39,14 +40,24 @@ class Series:
         rollouts.check_can_write(self._place)
         await self._place.begin_series()
         has_journal = bool(rollouts.position)
-        if has_journal and not rollouts.progress.waiting:
+        everyones = await self.published()
+        if not (has_journal or may_adopt):
+            if everyones:  # Or a fresh machine would take up the run that was discarded.
+                await self._save(rollouts)
             return
-        found = await self.published(rollouts.run_id) if has_journal else await self.published() if may_adopt else []
+        found = [name for name in everyones if name.endswith(rollouts.run_id[:8] if has_journal else everyones[0][-8:])]
+        if everyones and not found and not isinstance(self._place, InDirectory):
+            raise InputError(f"{self._place} holds the checkpoints of another run. Give this one its own address.")
+        own = await rollouts.last_landmark()
+        may_be_overtaken = own and found and found[0] > own.checkpoint
+        if has_journal and not (rollouts.progress.waiting or may_be_overtaken):
+            return
         for name in found:
             try:
                 self.restored = name, await rollouts.go_on_from(self._place / name, self.timeout)
             except InvalidStateError as error:
                 _log.warning("A checkpoint is passed over. %s", error)
+                self._damaged.add(name)
                 has_journal = bool(rollouts.position)
             else:
                 for key, cause in self.restored[1].failed.items():
@@ -93,6 +104,7 @@ class Series:
 
     async def _save(self, rollouts: EvalRollouts) -> Checkpoint:
         name = f"ckpt-{await self._next_time():{_TIME}}-{rollouts.run_id[:8]}"
+        await rollouts.note_landmark(name)
         try:
             checkpoint = await rollouts.checkpoint(str(self._place / name), checkpoint_id=name, timeout=self.timeout)
             await self._place.set_latest(name)
@@ -124,7 +136,8 @@ class Series:
         return sorted((name for name in await self._place.folders() if fnmatchcase(name, pattern)), reverse=True)
 
     async def _prune(self, rollouts: EvalRollouts, newest: str) -> None:
-        older = [name for name in await self.published(rollouts.run_id) if name != newest][: _KEPT - 1]
+        older = [name for name in await self.published(rollouts.run_id) if name not in (newest, *self._damaged)]
+        older = older[: _KEPT - 1]
         for name in await self._begun(rollouts.run_id):
             if name not in (newest, *older):
                 await (self._place / name).remove()

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from typing import Any, ClassVar
 
 from gym_adapters.engines.base import Engine
-from gym_adapters.environments.declarations import refuse_near_misses
+from gym_adapters.environments.declarations import note_as_defined, refuse_near_misses
 from gym_adapters.runtime.episode import Episode, steps_of
 from gym_core import Conversation, DeclarationError
 from gym_core.capabilities import Component, unmet
@@ -26,6 +26,7 @@ class Agent:
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
+        note_as_defined(cls)
         refuse_near_misses(cls, ("checkpoint_mode",))
         declared(f"{cls.__name__}.checkpoint_mode", cls.checkpoint_mode, AGENT_MODES)
         if not inspect.iscoroutinefunction(cls.run):

@@ -358,7 +358,7 @@ class Rollouts:
     async def restore(self, directory: str | os.PathLike[str], *, timeout: float = 60.0) -> RestoreResult:
         """Go back to a checkpoint, before anything runs. All that was journalled after it is discarded."""
         check_positive(timeout=timeout)
-        return await self._restore(directory, timeout, keep_journal=False)
+        return await self._restore(directory, timeout, keeps_journal=lambda copy: False)
 
     async def release(self, kept: Sequence[str]) -> None:
         """Delete the outside snapshots of all checkpoints but those with these ids, of which the newest is last."""
@@ -506,12 +506,14 @@ class Rollouts:
         if tools and self._settings.agent is StockAgent:  # Another agent may never offer them to the model.
             check_takes_tools(self._settings.engine, needs_ids=self._settings.needs_token_ids)
 
-    async def _restore(self, given: str | os.PathLike[str], timeout: float, *, keep_journal: bool) -> RestoreResult:
+    async def _restore(
+        self, given: str | os.PathLike[str], timeout: float, *, keeps_journal: Callable[[Path], bool]
+    ) -> RestoreResult:
         self._check_open()
         if self._scheduler.busy:
             raise InputError("Rollouts are running. Call restore before the first submit or take.")
         async with self._checkpointer.reading(place_of(given, timeout)) as (directory, checkpoint):
-            if not keep_journal:
+            if not keeps_journal(directory / checkpoints.JOURNAL):
                 await self._loader.go_back_to(directory / checkpoints.JOURNAL)
                 self.run_id = self._scheduler.run_id
                 await self._checkpointer.pauses.begin(self.version, paused=self.is_paused)

@@ -1,7 +1,6 @@
 """Sending users' classes and engines to a process that has not imported them."""
 
 import io
-import marshal
 import pickle
 import sys
 from collections.abc import Callable
@@ -38,7 +37,7 @@ def portable(build: Callable[[], Any]) -> Callable[[], Any]:
     pickler = Pickler(packed := io.BytesIO())
     try:
         pickler.dump(build)
-        pickler.dump([(each, _plain_attributes(each)) for each in classes])
+        pickler.dump([(each, _attributes_to_send(each)) for each in classes])
     except Exception as error:  # Any object's own pickling code may raise anything.
         raise SetupError(
             f"The environment, the agent or an engine cannot be copied to another process: {error}. "
@@ -48,15 +47,43 @@ def portable(build: Callable[[], Any]) -> Callable[[], Any]:
     return partial(_built, sys.path, files, packed.getvalue())
 
 
-def _plain_attributes(of_class: type) -> dict[str, Any]:
-    """A class is imported anew over there, which would lose what a script has set on it, as in `Game.level = 3`."""
-    found = {}
+def _attributes_to_send(of_class: type) -> dict[str, bytes | None]:
+    """A class is imported anew over there, which would lose what a script has set on it, as in `Game.level = 3`.
+
+    They are all that was set since its definition, and data that may have been changed in place. None stands for one
+    that cannot be copied.
+    """
+    import cloudpickle
+
+    found: dict[str, bytes | None] = {}
     for name, value in vars(of_class).items():
-        with suppress(ValueError):
-            if not name.startswith("__") and isinstance(value, _PLAIN):
-                marshal.dumps(str(value) if isinstance(value, Path) else value)  # It takes only plain data.
-                found[name] = value
+        is_set = _was_set_later(of_class, name)
+        if not name.startswith("__") and (is_set or isinstance(value, _PLAIN)):
+            try:
+                found[name] = cloudpickle.dumps(value)
+            except Exception:  # Any object's own pickling code may raise anything.
+                found |= {name: None} if is_set else {}
     return found
+
+
+def _was_set_later(of_class: type, name: str) -> bool:
+    defined, now = vars(of_class).get("__gym_as_defined__"), vars(of_class)
+    return defined is not None and name in now and (name not in defined or defined[name] is not now[name])
+
+
+def _set(of_class: type, name: str, packed: bytes | None) -> None:
+    if packed is None:
+        if not _was_set_later(of_class, name):  # Or else its own module has done that here too.
+            raise SetupError(
+                f"{of_class.__name__}.{name} was set to something that cannot be copied to another process. "
+                "Set it in the class's own module, or make it in __init__."
+            )
+        return
+    value = pickle.loads(packed)
+    with suppress(ValueError):  # Arrays have no single answer.
+        if name in vars(of_class) and type(vars(of_class)[name]) is type(value) and vars(of_class)[name] == value:
+            return  # Its module may share that very object.
+    setattr(of_class, name, value)
 
 
 def _built(import_path: list[str], files: list[_File], packed: bytes) -> Any:
@@ -64,15 +91,16 @@ def _built(import_path: list[str], files: list[_File], packed: bytes) -> Any:
     for path, root, digest in files:
         if path.exists():
             if source_digest(path, root) != digest:
-                raise SetupError(f"A worker has other code in {path} than this run began with. Put the same back.")
+                raise SetupError(
+                    f"A worker has other code in {path}, or in what that imports, than this run began with. Put it back."
+                )
             load_module(path, root)
     try:
         unpickler = pickle.Unpickler(io.BytesIO(packed))
         build = unpickler.load()
         for each, attributes in unpickler.load():
             for name, value in attributes.items():
-                if name not in vars(each) or vars(each)[name] != value:
-                    setattr(each, name, value)
+                _set(each, name, value)
         return build()
     except (ImportError, AttributeError) as error:
         raise SetupError(

@@ -35,7 +35,7 @@ class Address:
 
 def address_in(text: str) -> Address | None:
     """None for a local path. A refusal never quotes the address, which may hold a credential."""
-    found = _ADDRESS.fullmatch(text)
+    found = _ADDRESS.fullmatch(f"{text}/" if text.endswith(":") else text)  # A `Path` has made that of "s3://".
     if found is None:
         return None
     scheme = found[1].lower()
