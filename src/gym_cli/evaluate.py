@@ -319,6 +319,14 @@ def run(
         return run_and_report(collection)
 
 
-for command in (prepare.prepare, seeing.status, seeing.report, seeing.compare, export.export, replay.reverify):
+for command in (
+    prepare.prepare,
+    seeing.status,
+    seeing.report,
+    seeing.show,
+    seeing.compare,
+    export.export,
+    replay.reverify,
+):
     app.command()(command)
 app.command(context_settings=fork.PASSES_OPTIONS_ON)(fork.fork)

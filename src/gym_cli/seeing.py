@@ -1,4 +1,4 @@
-"""`gym eval status`, `report` and `compare`."""
+"""`gym eval status`, `report`, `show` and `compare`."""
 
 import math
 from pathlib import Path
@@ -87,6 +87,9 @@ def _pace_rows(pace: dict[str, Any]) -> list[tuple[str, str]]:
 def report(
     results: Results,
     page: Annotated[Path | None, Option("--output", "-o", metavar="FILE.html", help="OUT_report.html.")] = None,
+    parent: Annotated[
+        Path | None, Option(metavar="PARENT.jsonl", help="For a fork's results: the run that was forked.")
+    ] = None,
     pass_threshold: PassThreshold = None,
     json: options.Json = False,
 ) -> None:
@@ -95,8 +98,21 @@ def report(
 
     run = Run(results)
     page = page or results.with_name(f"{results.stem}_report.html")
-    count = run.write_report(page, pass_threshold)
+    count = run.write_report(page, pass_threshold, Run(parent) if parent else None)
     output.result(f"Wrote {page}, with {counted(count, 'rollout')}.", {"path": str(page), "rollouts": count})
+
+
+def show(
+    results: Results,
+    rollout_id: Annotated[str, Argument(metavar="ID", help="A task's index and a rollout's, as in 3-0.")],
+    json: options.Json = False,
+) -> None:
+    """Print one rollout whole, whether it was scored or has failed."""
+    from gym_adapters.storage.runs import Run
+    from gym_core.seeing.terminal import text_of
+
+    view = Run(results).rollout(rollout_id)
+    output.result(text_of(view), view.to_json())
 
 
 def compare(

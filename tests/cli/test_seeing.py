@@ -76,9 +76,9 @@ def test_a_run_is_seen_live_killed_and_ended(gym):
 
     gym("eval", "report", "out.jsonl")
     page = (gym.folder / "out_report.html").read_text()
-    assert re.findall("<td>(killed|ended|environment_error)</td>", page) == ["environment_error", "killed", "ended"]
+    assert re.findall("<td>(killed|ended)</td>", page) == ["killed", "ended"]
     [row, _] = gym.rows("out_training_rows.jsonl")
-    [strip] = unpacked(page, "chunk-0")[0]["rows"]
+    [strip] = unpacked(page, "chunk-0")[0]["training_rows"]
     assert [int(is_on) for length, is_on, _ in strip["segments"] for _ in range(length)] == row["token_mask"]
     assert "ends in .html" in gym("eval", "report", "out.jsonl", "--output", "rows.jsonl", status=1).stderr
 
@@ -97,8 +97,8 @@ def test_a_report_takes_anyone_s_results(gym):
     write_jsonl(gym.folder / "out.jsonl", [*rows, result(70, 0, mask_sample=True)])
     gym("eval", "report", "out.jsonl")
     page = (gym.folder / "out_report.html").read_text()
-    assert "10,000 characters are left out" in unpacked(page, "chunk-1")[0]["items"][-1][1]
-    assert sum(map(int, re.findall(r"\+: (\d+)</title>", page))) == 70
+    assert unpacked(page, "chunk-1")[0]["entries"][-1]["parts"] == ["x" * 30_000]
+    assert sum(map(int, re.findall(r"to under [\d.]+: (\d+)</title>", page))) == 70
     write_jsonl(gym.folder / "out_failures.jsonl", [5])
     assert "out_failures.jsonl, line 1" in gym("eval", "report", "out.jsonl", status=1).stderr
     write_jsonl(gym.folder / "out.jsonl", [ROW])

@@ -5,6 +5,7 @@ import struct
 
 import pytest
 
+from gym_adapters.pages import read_page
 from gym_core import Failure, Group, Outcome
 from gym_core.rollout.metrics import Tally, metrics_of, pass_rates
 from gym_core.rollout.rewards import PassRule, levelled
@@ -146,6 +147,6 @@ def test_the_report_s_mean_has_its_share_and_its_pass_rate_has_its_rule():
         report.add_result(each)
     for _ in range(3):
         report.add_failure({"failure_kind": "model_error"})
-    page = b"".join(report.page("run", [])).decode()
+    page = b"".join(report.page(read_page("report"), "run", [])).decode()
     assert "50.0% left out (37.5% failed, 12.5% masked)" in page
     assert "<b>0.250</b><small>pass@1: a reward of 0 or less passes" in page

@@ -183,6 +183,8 @@ class LocalSession(ByReference):
                 finally:
                     if self._mcp:  # Even if the author caught it: a dead server must not become a 0.
                         self._mcp.raise_any_failure()
+                if self._environment.has_parts:
+                    current.notes.files = self.instance.__gym_edits__() or None
                 reply = current.notes.added_to(reply)
                 state = await self._export() if context.saves_state else None
                 parts: ChangedParts = self.instance.__gym_changed_parts__() if self._environment.has_parts else {}

@@ -25,6 +25,7 @@ from gym_core.parts import ChangedParts, Parts
 from gym_core.rollout.actions import Action, CallTool, Move, StepContext
 from gym_core.rollout.notes import Notes
 from gym_core.rollout.outcome import StepFailed
+from gym_core.strict_json import JsonObject
 
 
 @define
@@ -148,6 +149,10 @@ class ResourcesWithParts(Resources):
     @abstractmethod
     def __gym_changed_parts__(self) -> ChangedParts:
         """Since the last call."""
+
+    @abstractmethod
+    def __gym_edits__(self) -> JsonObject:
+        """A small record, for people, of what the step that has just run did to the files."""
 
     @abstractmethod
     def __gym_sharing_parts__(self, key: Hashable) -> AbstractAsyncContextManager[bool]:

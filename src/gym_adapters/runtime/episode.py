@@ -144,6 +144,8 @@ class Episode:
         reply, notes = reply_and_notes(await self._steps.act(action))
         if turn and notes.reward is not None:
             turn.add_reward(notes.reward)
+        if notes.files:
+            self._turns.transcript.note_files(notes.files, action, cause, turn)
         self.seat = notes.seat or self.seat
         self._is_over = self._is_over or bool(notes.is_over)
         return reply
@@ -152,7 +154,10 @@ class Episode:
         parsed = items.parsed_arguments(arguments)
         if not isinstance(parsed, Mapping):
             return error_output("Invalid tool call arguments: expected a JSON object.")
-        output: str = await self._act(CallTool(name, dict(parsed)), call)
+        action = CallTool(name, dict(parsed))
+        if call is None:
+            self._turns.transcript.own_calls.append(action)
+        output: str = await self._act(action, call)
         return output
 
 
@@ -179,7 +184,7 @@ class ModelTurns:
             listed = self.params.get("tools") or []
             names = {each.get("name") for each in listed}
             self.params["tools"] = [*listed, *(each for each in notes.tools if each["name"] not in names)]
-        self.transcript = Transcript(steps.task, self.params)
+        self.transcript = steps.transcript = Transcript(steps.task, self.params)
         self.until_max_steps = anyio.CancelScope()
         self.over_limit: Conversation | None = None
         """The conversation of the model call that `max_steps` refused."""
@@ -202,6 +207,7 @@ class ModelTurns:
         if number + 1 == _SUSPICIOUSLY_MANY_TURNS and max_steps is None:
             _log.warning("Rollout %s is at turn %d. Set max steps if it may never end.", self.rollout_id, number + 1)
 
+        self.transcript.latest_prompt = conversation
         conversation.fold_old_items()
         digest_of = partial(self._digest_of, conversation, params)
         generate = partial(self._generate, number, conversation, params)

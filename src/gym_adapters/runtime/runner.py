@@ -17,7 +17,6 @@ from gym_adapters.runtime.steps import SavedOutcome, Steps
 from gym_adapters.tasks import background_tasks
 from gym_adapters.tracebacks import USER_ERRORS, describe
 from gym_core import Outcome
-from gym_core.rollout.attempt import Attempt
 from gym_core.rollout.excuses import Excused, NoRoom
 from gym_core.rollout.job import Job
 from gym_core.rollout.journal import Journal
@@ -89,19 +88,27 @@ class Runner(ByReference):
             attempt, begun = journal.begin(use_state=settings.saves_state, continues=self._continues)
             await self._permit.write(changes + begun, WriteKind.PROGRESS).wait()
             changes = []
-            cause = await self._run_attempt(attempt)
+            steps = Steps(self._services, self._permit, self._job, journal, attempt, is_retry=self._is_retry)
+            cause = await self._run_attempt(steps)
             if self._ending:
                 return
             assert cause, "a program ends with a result or with an interruption"
-            decision = decide(journal, attempt, cause, max_attempts=settings.max_attempts, can_seed=not self._job.grant)
+            decision = decide(
+                journal,
+                attempt,
+                cause,
+                max_attempts=settings.max_attempts,
+                can_seed=not self._job.grant,
+                describe=steps.unfinished,
+            )
+            del steps  # The next attempt may wait for long, and this one holds its session.
             if decision.outcome:
                 self._ending = SavedOutcome(decision.outcome, self._permit.write(decision.changes, WriteKind.OUTCOME))
             else:
                 self._permit.write(decision.changes, WriteKind.PROGRESS)
                 await anyio.sleep(decision.pause)
 
-    async def _run_attempt(self, attempt: Attempt) -> Interruption | None:
-        steps = Steps(self._services, self._permit, self._job, self._journal, attempt, is_retry=self._is_retry)
+    async def _run_attempt(self, steps: Steps) -> Interruption | None:
         self._steps = steps
         continues = None
         try:

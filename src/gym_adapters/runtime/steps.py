@@ -52,10 +52,12 @@ from gym_core.rollout.excuses import Excused, NoRoom
 from gym_core.rollout.job import Job
 from gym_core.rollout.journal import Journal
 from gym_core.rollout.recovery import Diverged, Interruption, interruption_by
+from gym_core.rollout.results import TASK
 from gym_core.rollout.seeds import Seeds
 from gym_core.rollout.step import Step, StepKind
 from gym_core.rollout.stopping import WriteKind
 from gym_core.rollout.task import Task
+from gym_core.rollout.transcript import Transcript
 from gym_core.strict_json import JsonObject
 
 _log = logging.getLogger(__name__)
@@ -100,6 +102,8 @@ class Steps:
         self.seeds = Seeds(seed, job.run_id, job.rollout_id, job.submission, journal.head.resamples, session_group)
         self.session: Session | None = None
         """Set once it has its saved state."""
+        self.transcript: Transcript | None = None
+        """Set once the session is seeded, where the agent runs here."""
         self.has_a_place = False
         """Whether the environment has taken the session."""
         self.session_step_type: StepType | None = None
@@ -195,6 +199,12 @@ class Steps:
         """Call it within the last step, so that a checkpoint finds either the step running or the result saved."""
         outcome, changes = self.journal.finish(self.attempt, result, captured)
         self.ending = SavedOutcome(outcome, self.permit.write(changes, WriteKind.OUTCOME))
+
+    def unfinished(self) -> JsonObject:
+        """What a failure keeps of this attempt."""
+        if self.transcript is None:
+            return {TASK: self.task.row}
+        return self.transcript.so_far(self.journal.replies_given(self.attempt))
 
     async def fail(self, failure: Failure | Excused) -> NoReturn:
         self._interrupt(failure)

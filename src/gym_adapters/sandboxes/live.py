@@ -20,13 +20,16 @@ from gym_adapters.limits import check_positive
 from gym_adapters.sandboxes.backend import Box, Command, Processes
 from gym_adapters.sandboxes.bubblewrap import Bubblewrap
 from gym_adapters.sandboxes.shared import SharedLayer
+from gym_adapters.sandboxes.unconfined import Unconfined
 from gym_adapters.threads import in_thread
 from gym_core import DeclarationError, SetupError, strict_json
 from gym_core.parts import OWN, ChangedParts, Parts
-from gym_core.rollout.actions import Verify
+from gym_core.rollout.actions import CallTool, Move, Verify
 from gym_core.rollout.excuses import Disturbed
 from gym_core.sandbox.commands import FLOOD_BYTES, MIB, CommandLimits, Completed
+from gym_core.sandbox.edits import record_of
 from gym_core.sandbox.tree import FileTree
+from gym_core.strict_json import JsonObject
 
 if TYPE_CHECKING:
     from gym_adapters.sandboxes.sandbox import Sandbox
@@ -154,6 +157,14 @@ class LiveSandbox:
     def take_changes(self) -> ChangedParts:
         layout, self._new_layout = self._new_layout, {}
         return {**layout, **self._tree.take_changes()}
+
+    def take_edits(self) -> JsonObject:
+        """What a tool or a move did to the files. A seed's and a verifier's doings are the author's own."""
+        given, earlier = self._settings, self._tree.take_earlier_nodes()
+        if not (earlier and given.__gym_step__ and isinstance(given.__gym_step__.action, CallTool | Move)):
+            return {}
+        root = given.workdir if isinstance(given.backend, Unconfined) else "/"
+        return record_of(earlier, self._tree.nodes, root, given.workdir)
 
     @asynccontextmanager
     async def sharing(self, key: Hashable) -> AsyncIterator[bool]:

@@ -19,6 +19,7 @@ from gym_adapters.threads import in_thread
 from gym_core import DeclarationError
 from gym_core.parts import ChangedParts, Parts
 from gym_core.sandbox.commands import Clipped, Completed
+from gym_core.strict_json import JsonObject
 
 
 class Sandbox(ResourcesWithParts):
@@ -113,6 +114,9 @@ class Sandbox(ResourcesWithParts):
 
     def __gym_changed_parts__(self) -> ChangedParts:
         return self.__gym_sandbox__.take_changes()
+
+    def __gym_edits__(self) -> JsonObject:
+        return self.__gym_sandbox__.take_edits()
 
     def __gym_sharing_parts__(self, key: Hashable) -> AbstractAsyncContextManager[bool]:
         return self.__gym_sandbox__.sharing(key)

@@ -155,7 +155,7 @@ class Scheduler:
         while self._permits.get(rollout_id) is lost:
             permit = self._permits[rollout_id] = IssuedPermit(self._owner)
             permit.entry, permit.has_ended = lost.entry, lost.has_ended
-            records = await self.store.read(owner)
+            group, records = await self.store.read_all([groups.row_owner_of(rollout_id), owner])
             if not permit.may_write(WriteKind.OUTCOME):
                 return permit, None
             if permit.has_ended:  # It died while it closed the session.
@@ -163,7 +163,8 @@ class Scheduler:
             permit.write(losses.note(records, seconds_lived, was_on_trial=was_on_trial), WriteKind.PROGRESS)
             if failure := losses.failure:
                 head = {journal.HEAD: records.get(journal.HEAD, b"{}")}
-                outcome, changes = journal.Journal(rollout_id, head).give_up(failure)
+                row, _ = groups.read_group(group)
+                outcome, changes = journal.Journal(rollout_id, head).give_up(failure, row)
                 await permit.write(changes, WriteKind.OUTCOME)
                 return permit, outcome
             async with self._trials.held(losses.trial_seconds) as is_on_trial:

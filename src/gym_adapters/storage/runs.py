@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from gym_adapters.pages import read_page
 from gym_adapters.rows import BadLine, place_of_row, read_results, read_rows
 from gym_adapters.storage.files import write_durably
 from gym_adapters.storage.outputs import RunFiles
@@ -16,6 +17,8 @@ from gym_core import InputError
 from gym_core.rollout.results import comparable, scored_in
 from gym_core.seeing.comparison import Scores
 from gym_core.seeing.report import RunReport
+from gym_core.seeing.rollout_view import RolloutView
+from gym_core.seeing.search import Search
 from gym_core.seeing.timeline import ProcessHistory, histories_in
 from gym_core.strict_json import JsonObject
 
@@ -73,7 +76,7 @@ class Run:
         self.feed(self.outputs.results, lambda result: scores.add(comparable(result)))
         return scores
 
-    def write_report(self, path: Path, pass_threshold: float | None = None) -> int:
+    def write_report(self, path: Path, pass_threshold: float | None = None, parents: "Run | None" = None) -> int:
         """Returns the number of rollouts."""
         if path.suffix not in (".html", ".htm"):
             raise InputError(f"{path} is no name for a page. Give a file that ends in .html.")
@@ -82,8 +85,24 @@ class Run:
         self.feed(self.outputs.training_rows, report.add_training_row)
         self.feed(self.outputs.results, report.add_result)
         self.feed(self.outputs.failures, report.add_failure)
-        write_durably(path, report.page(self.outputs.results.name, self.lives()))
+        if parents:
+            if not report.missing_parents:
+                raise InputError(f"{self.outputs.results} has no result of a fork. Leave out --parent.")
+            parents.feed(parents.outputs.results, report.add_parent)
+            for name in report.missing_parents:
+                raise InputError(f"{parents.outputs.results} has no result {name!r:.60}. Give the run that was forked.")
+        write_durably(path, report.page(read_page("report"), self.outputs.results.name, self.lives()))
         return len(report)
+
+    def rollout(self, rollout_id: str) -> RolloutView:
+        """A result or a failure, by the id that the report gives it."""
+        search = Search(rollout_id)
+        self.feed(self.outputs.results, search.add_result)
+        self.feed(self.outputs.failures, search.add_failure)
+        view = search.found()
+        if not view.failure:
+            self.feed(self.outputs.training_rows, search.add_training_row)
+        return view
 
     def feed(self, path: Path, add: Callable[[Any], object]) -> None:
         """A last line may still be on its way, or was cut short by a kill."""

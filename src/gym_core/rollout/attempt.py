@@ -30,6 +30,8 @@ class Attempt:
         """The session state to install, or None to seed afresh."""
         self.used: dict[str, None] = {}
         """The ids of the calls whose replies the loop was given, in order."""
+        self.given: list[Step] = []
+        """The steps whose replies the loop was given, in order."""
         self.turns = 0
         """How many model calls it has asked for."""
         self.taken: set[Step] = set()

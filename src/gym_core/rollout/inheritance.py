@@ -1,10 +1,10 @@
 """What a fork's member takes over from its parent, and the checks that it really begins there."""
 
 from gym_core import strict_json
-from gym_core.identity import sha256
 from gym_core.rollout.attempt import Attempt
 from gym_core.rollout.forks import Fork
 from gym_core.rollout.history import History
+from gym_core.rollout.notes import digest_of_reply
 from gym_core.rollout.positions import Positioned
 from gym_core.rollout.saved_replies import STEP
 from gym_core.rollout.saved_session import STATE
@@ -27,12 +27,12 @@ class Prefix:
     def __init__(self, fork: Fork, history: History) -> None:
         self._fork = fork
         inherited = [history.kept[position] for position in fork.positions]
-        self.steps = {kept.step: sha256(strict_json.split_attachment(kept.record)[0]) for kept in inherited}
+        self.steps = {kept.step: digest_of_reply(strict_json.split_attachment(kept.record)[0]) for kept in inherited}
         """Each with a digest of its reply."""
 
     def check_reply(self, step: Step, reply: bytes) -> None:
         """For a step that has run again."""
-        if step in self.steps and self.steps[step] != sha256(reply):
+        if step in self.steps and self.steps[step] != digest_of_reply(reply):
             gave = reply.decode(errors="replace")
             raise self._fork.refusal(f"a {step.kind} step gave {gave:.200}, which is not the same")
 

@@ -23,7 +23,7 @@ begins with in inheritance.py.
 Methods that change the journal return the changes. The caller makes them durable before acting on them.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, Self
 
 from attrs import asdict, evolve, frozen
@@ -34,7 +34,7 @@ from gym_core.capture.draft import Draft, find_parent
 from gym_core.capture.tree import CallTree
 from gym_core.conversation import Conversation
 from gym_core.errors import StaleAttemptError
-from gym_core.identity import EpisodeId, sha256
+from gym_core.identity import EpisodeId
 from gym_core.model_call import Response, did_not_fit
 from gym_core.parts import ChangedParts
 from gym_core.records import Change, Delete, Put
@@ -44,8 +44,10 @@ from gym_core.rollout.deaths import Deaths
 from gym_core.rollout.forks import STAMP
 from gym_core.rollout.history import History, Kept, Turn
 from gym_core.rollout.inheritance import INHERITED, Prefix, inherited_records
+from gym_core.rollout.notes import digest_of_reply
 from gym_core.rollout.outcome import Failure, FailureKind, Outcome
 from gym_core.rollout.positions import Positioned
+from gym_core.rollout.results import TASK
 from gym_core.rollout.saved_replies import SavedReplies
 from gym_core.rollout.saved_session import SavedSession
 from gym_core.rollout.step import Step, StepKind
@@ -55,6 +57,8 @@ HEAD, OUTCOME = "head", "outcome"
 
 RetryFailed = Literal["resume", "resample"]
 Status = Literal["open", "finished", "failed"]
+Describe = Callable[[], JsonObject]
+"""Gives a failed outcome's `unfinished`. It is not called for an attempt that another follows."""
 
 _FAULTS_IN_CODE = {
     FailureKind.ENVIRONMENT_ERROR,
@@ -159,10 +163,10 @@ class Journal:
         self._load({})
         return [Delete(self._owner), self._set(Head(attempts=self.head.attempts, resamples=self.head.resamples + 1))]
 
-    def give_up(self, failure: Failure) -> tuple[Outcome, list[Change]]:
+    def give_up(self, failure: Failure, row: JsonObject | None = None) -> tuple[Outcome, list[Change]]:
         """End for good, whatever attempt is running."""
         self._live = None
-        return self._failed(self.head, evolve(failure, terminal=True))
+        return self._failed(self.head, evolve(failure, terminal=True), {TASK: row} if row else {})
 
     def begin(self, *, use_state: bool, continues: str | None = None) -> tuple[Attempt, list[Change]]:
         """Replace the running attempt, if any. Without `use_state` the new one starts from the seed.
@@ -179,7 +183,7 @@ class Journal:
             self._diverged = False
             changes += session.drop()
         lost = [step for step in replies if step.kind.in_session and not session.includes(replies.position_of(step))]
-        self._dropped |= {step: sha256(replies.reply_to(step)) for step in lost}
+        self._dropped |= {step: digest_of_reply(replies.reply_to(step)) for step in lost}
         changes += map(replies.drop, lost)
         self.unsaved_steps = 0
         episode_id = EpisodeId(self.rollout_id, self.head.attempts)
@@ -213,6 +217,7 @@ class Journal:
 
     def use(self, attempt: Attempt, step: Step, value: Any = None) -> Call | None:
         """The loop has been given this step's reply, as `value`, so its tokens belong to the attempt."""
+        attempt.given.append(step)
         if call := self._replies.call_of(step):
             attempt.used[call.id] = None
         if value is not None:
@@ -220,6 +225,11 @@ class Journal:
         if self._history and step in self._replies:
             attempt.note_taken(step)
         return call
+
+    def replies_given(self, attempt: Attempt) -> Iterator[tuple[Step, Any]]:
+        for step in attempt.given:
+            if reply := self.reply(step):
+                yield step, strict_json.loads(reply, any_depth=True)
 
     def note_turn(self, attempt: Attempt, step: Step) -> list[Change]:
         """The loop has asked for its next model call, from which it can then be forked."""
@@ -238,7 +248,7 @@ class Journal:
 
     def differs_from_before(self, step: Step, reply: bytes) -> bool:
         """Whether a session step that has run again gave another reply the last time."""
-        return step in self._dropped and self._dropped.pop(step) != sha256(reply)
+        return step in self._dropped and self._dropped.pop(step) != digest_of_reply(reply)
 
     def record(
         self,
@@ -313,7 +323,9 @@ class Journal:
         turns = self._history.end_at(attempt.turns) if self._history else []
         return outcome, [Delete(self._owner), head, Put(self._owner, OUTCOME, body), *turns]
 
-    def fail(self, attempt: Attempt, failure: Failure, *, max_attempts: int) -> tuple[Outcome | None, list[Change]]:
+    def fail(
+        self, attempt: Attempt, failure: Failure, *, max_attempts: int, describe: Describe = dict
+    ) -> tuple[Outcome | None, list[Change]]:
         """End an attempt that failed. There is no outcome if the rollout should be tried again now."""
         self.check(attempt)
         self._live = None
@@ -323,7 +335,7 @@ class Journal:
         head = evolve(self.head, faulty_step=failure.step) if in_code else self.head
         if self.failures < max_attempts and not terminal:
             return None, [self._set(head)]
-        outcome, changes = self._failed(head, evolve(failure, terminal=terminal))
+        outcome, changes = self._failed(head, evolve(failure, terminal=terminal), describe())
         if failure.kind is FailureKind.PROMPT_TOO_LONG:
             changes += self._drop_calls_that_did_not_fit()
         return outcome, changes
@@ -355,10 +367,12 @@ class Journal:
         if attempt is not self._live:
             raise StaleAttemptError(f"Attempt {attempt.id.attempt} of rollout {self.rollout_id} has ended.")
 
-    def _failed(self, head: Head, failure: Failure) -> tuple[Outcome, list[Change]]:
-        return Outcome(self.rollout_id, failure=failure), [
+    def _failed(self, head: Head, failure: Failure, unfinished: JsonObject) -> tuple[Outcome, list[Change]]:
+        unfinished = unfinished | ({STAMP: self.fork.stamp} if self.fork else {})
+        body = strict_json.dumps({"failure": asdict(failure)} | ({"unfinished": unfinished} if unfinished else {}))
+        return Outcome.from_bytes(self.rollout_id, body), [
             self._set(evolve(head, status="failed", terminal=failure.terminal)),
-            Put(self._owner, OUTCOME, strict_json.dumps({"failure": asdict(failure)})),
+            Put(self._owner, OUTCOME, body),
         ]
 
     def _load(self, records: Mapping[str, bytes]) -> None:

@@ -82,6 +82,8 @@ class Outcome:
     """The calls to train on. None stands for all."""
     _oldest: int | None = field(default=None, repr=False)
     """Tokens from weights older than this are masked."""
+    unfinished: JsonObject | None = field(default=None, repr=False, eq=False, kw_only=True)
+    """Of a failure: its task and its transcript so far, as fields of a line in the failures file."""
 
     @property
     def group_id(self) -> str:
@@ -144,7 +146,7 @@ class Outcome:
         stored = strict_json.loads(text, any_depth=True)
         failure = Failure(**stored["failure"]) if "failure" in stored else None
         used = tuple(stored["used"]) if "used" in stored else None
-        return cls(rollout_id, stored.get("result"), failure, calls, used, oldest)
+        return cls(rollout_id, stored.get("result"), failure, calls, used, oldest, unfinished=stored.get("unfinished"))
 
 
 def _with_turn_reward(call: JsonObject, rewards: Mapping[str, float]) -> JsonObject:

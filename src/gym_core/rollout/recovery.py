@@ -15,7 +15,7 @@ from gym_core.errors import EngineError, SetupError, StaleAttemptError, StorageE
 from gym_core.records import Change
 from gym_core.rollout.attempt import Attempt
 from gym_core.rollout.excuses import Disturbed, Excused, NoRoom, Spoilt
-from gym_core.rollout.journal import Journal
+from gym_core.rollout.journal import Describe, Journal
 from gym_core.rollout.outcome import Failure, FailureKind, Outcome, StepFailed
 from gym_core.rollout.step import Step
 
@@ -52,7 +52,9 @@ def interruption_by(error: BaseException, step: Step) -> Interruption | None:
     return None
 
 
-def decide(journal: Journal, attempt: Attempt, cause: Interruption, *, max_attempts: int, can_seed: bool) -> Decision:
+def decide(
+    journal: Journal, attempt: Attempt, cause: Interruption, *, max_attempts: int, can_seed: bool, describe: Describe
+) -> Decision:
     """A runner that plays on someone else's session cannot seed, so it leaves the retrying to that one."""
     if isinstance(cause, NoRoom):
         journal.retire()
@@ -72,5 +74,5 @@ def decide(journal: Journal, attempt: Attempt, cause: Interruption, *, max_attem
         if journal.excuse(attempt):
             return Decision([], pause=_RETRY_PAUSE_SECONDS * (journal.excuses - 1))
         cause = cause.failure
-    outcome, changes = journal.fail(attempt, cause, max_attempts=max_attempts if can_seed else 1)
+    outcome, changes = journal.fail(attempt, cause, max_attempts=max_attempts if can_seed else 1, describe=describe)
     return Decision(changes, outcome, _RETRY_PAUSE_SECONDS * journal.failures)

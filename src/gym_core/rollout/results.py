@@ -17,6 +17,9 @@ LARGEST = 1e150  # Its square is still finite.
 SEED = "_gym_seed"
 """In a result: the run's seed, if that is not 0."""
 
+TASK, TRANSCRIPT = "_gym_task", "_gym_transcript"
+"""In a failure: its row, and what would be its response so far. Under these names no reader takes it for a result."""
+
 _SHADOWED, _ADDED = "_gym_task_fields", "_gym_verifier_fields"
 """In a result: the task's own values of the fields that the verifier replaced, and the names of those that it added."""
 
@@ -44,7 +47,7 @@ def output_row(outcome: Outcome, environment: str) -> JsonObject:
     }
     if outcome.failure is None:
         return {**(outcome.result or {}), **stamps}
-    return stamps | failure_fields(outcome.failure)
+    return stamps | failure_fields(outcome.failure) | (outcome.unfinished or {})
 
 
 def as_written(line: Any) -> Any:
@@ -147,9 +150,21 @@ def fields_in(result: JsonObject) -> JsonObject:
     return {name: value for name, value in result.items() if name not in _NOT_FIELDS and not name.startswith("_")}
 
 
+def names_its_verifier_s_fields(result: JsonObject) -> bool:
+    """NeMo Gym's results do not, so there the task's and the verifier's cannot be told apart."""
+    return _ADDED in result or _SHADOWED in result
+
+
+def task_fields_in(result: JsonObject) -> JsonObject:
+    """As the task had them. Unlike `task_of`, it refuses no row."""
+    shadowed = result.get(_SHADOWED)
+    return fields_in(without_verdict(result)) | (shadowed if isinstance(shadowed, dict) else {})
+
+
 def verifier_fields_in(result: JsonObject) -> JsonObject:
     """Those that the verifier added to the task's, or gave in their place."""
-    of_the_task = without_verdict(result).keys() - (result.get(_SHADOWED) or {}).keys()
+    shadowed = result.get(_SHADOWED)
+    of_the_task = without_verdict(result).keys() - (shadowed if isinstance(shadowed, dict) else {}).keys()
     return {name: value for name, value in fields_in(result).items() if name not in of_the_task and name != "reward"}
 
 

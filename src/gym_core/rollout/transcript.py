@@ -1,7 +1,7 @@
 """From the turns of an episode to the response that is scored and the row that is kept."""
 
 from bisect import bisect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from attrs import define, evolve, field
@@ -10,8 +10,11 @@ from gym_core import items
 from gym_core.answers import with_reasoning_apart
 from gym_core.conversation import Addition, Conversation
 from gym_core.model_call import ModelReply, Response, did_not_fit, usage
+from gym_core.rollout import unfinished
+from gym_core.rollout.actions import Action, CallTool
+from gym_core.rollout.notes import FILES
 from gym_core.rollout.outcome import FailureKind, StepFailed
-from gym_core.rollout.results import ONLY_OF_A_VERDICT, with_verdict
+from gym_core.rollout.results import ONLY_OF_A_VERDICT, TASK, TRANSCRIPT, with_verdict
 from gym_core.rollout.task import PARAMS, Task
 from gym_core.rollout.turns import SEAT_REWARDS, TURN_REWARDS, TURNS, ModelTurn, turns_in
 from gym_core.strict_json import JsonObject, finite
@@ -28,6 +31,12 @@ class Transcript:
 
     task: Task
     params: JsonObject
+    latest_prompt: Conversation | None = None
+    """That of the latest model call, which may not have answered."""
+    own_calls: list[CallTool] = field(factory=list)
+    """Those that the agent made without passing on a call of the model's."""
+    _answered_prompt: Conversation | None = None
+    _files: list[JsonObject] = field(factory=list)
     _last: Response | None = None
     _blanks: list[tuple[Conversation, Response]] = field(factory=list)
     """The replies with neither text nor calls, each with its prompt."""
@@ -41,7 +50,7 @@ class Transcript:
 
     def add(self, prompt: Conversation, response: Response, seat: str | None = None, number: int = 0) -> None:
         """`number` is its place among the calls as they were asked for. Parallel ones answer in any order."""
-        self._last = Response(response)
+        self._last, self._answered_prompt = Response(response), prompt
         if not (did_not_fit(response) or response.tool_calls or items.assistant_texts(response.output)):
             self._blanks.append((prompt, self._last))
         if not did_not_fit(response):
@@ -63,6 +72,16 @@ class Transcript:
         """The turn that a response or a tool call is from. For any other, the latest."""
         return self._turn_of.get(cause.get("id", ""), self._latest) if cause else self._latest
 
+    def note_files(
+        self, record: JsonObject, action: Action, cause: Mapping[str, Any] | None, turn: ModelTurn | None
+    ) -> None:
+        place = {
+            "turn": turn and turn.id,
+            "call_id": cause and cause.get("call_id"),
+            "tool": isinstance(action, CallTool) and action.name,
+        }
+        self._files.append({name: value for name, value in place.items() if value} | record)
+
     def note_game_over(self) -> None:
         """A game that ends by its own rules is whole, even if its last move ran into the token limit."""
         if self._last:
@@ -79,9 +98,17 @@ class Transcript:
             usage=usage(self._input_tokens, self._output_tokens),
         )
         response.mark_truncated(truncated or response.truncated)
-        if any(turn.seat is not None or turn.reward is not None for turn in self._turns):
-            response[TURNS] = [turn.to_json() for turn in self._turns]
+        response.update(self._notes())
         return response.echoing(self.params)
+
+    def so_far(self, given: unfinished.Given) -> JsonObject:
+        """For a failure's row."""
+        latest: Sequence[items.Item] = self.latest_prompt or ()
+        if self._last and latest is self._answered_prompt:
+            latest = [*latest, *self._last.output]
+        output = unfinished.with_additions(unfinished.items_of(given, self.own_calls), latest, self.task.input)
+        said = {"output": output, "usage": usage(self._input_tokens, self._output_tokens)}
+        return {TASK: self.task.row_with(self.params), TRANSCRIPT: said | self._notes()}
 
     def result(self, response: Response, verdict: JsonObject) -> JsonObject:
         """NeMo Gym's result row. The request is the one that was really sent."""
@@ -92,6 +119,12 @@ class Transcript:
             response = Response(response | {TURNS: [turn.to_json() for turn in _rewarded(turns, rewards)]})
         request = {name: value for name, value in row.items() if name not in ONLY_OF_A_VERDICT}
         return {**request, **with_verdict(self.task.fields, verdict), PARAMS: row[PARAMS], "response": response}
+
+    def _notes(self) -> JsonObject:
+        notes: JsonObject = {FILES: self._files} if self._files else {}
+        if any(turn.seat is not None or turn.reward is not None for turn in self._turns):
+            notes[TURNS] = [turn.to_json() for turn in self._turns]
+        return notes
 
     def _with_blank_replies_shown(self, conversation: Conversation) -> Conversation:
         """Each gets an empty message. Without it a verifier would grade the reply before, and a replay skip a move."""

@@ -77,6 +77,7 @@ class FileTree:
         self._uses: Counter[str] = Counter()
         self._saved_pieces: set[str] = set()
         self._changed: dict[str, bytes | None] = {}
+        self._earlier: dict[bytes, Node | None] = {}
 
     @classmethod
     def from_parts(cls, parts: Parts) -> Self:
@@ -90,6 +91,7 @@ class FileTree:
                 raise ValueError(f"the saved path {path!r:.100} is not in a saved folder")
             tree.put(path, Node.from_bytes(parts[name]))
         tree.take_changes()
+        tree.take_earlier_nodes()
         tree._saved_pieces = set(tree._uses)
         return tree
 
@@ -119,7 +121,9 @@ class FileTree:
 
     def remove(self, path: bytes) -> None:
         """Only this path. `at_or_under` finds what a folder holds."""
-        if (node := self.nodes.pop(path, None)) is None:
+        node = self.nodes.pop(path, None)
+        self._earlier.setdefault(path, node)
+        if node is None:
             return
         self.room -= room_for(node.size)
         self._changed[_FILE + path.decode(_ANY_BYTES)] = None
@@ -128,6 +132,11 @@ class FileTree:
             if not self._uses[piece]:
                 del self._uses[piece]
                 self._changed[piece] = None
+
+    def take_earlier_nodes(self) -> dict[bytes, Node | None]:
+        """What was at each path that has been touched since the last call."""
+        earlier, self._earlier = self._earlier, {}
+        return earlier
 
     def take_changes(self) -> ChangedParts:
         changed, self._changed = self._changed, {}
