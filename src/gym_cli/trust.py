@@ -107,13 +107,9 @@ def index(
     json: options.Json = False,
 ) -> None:
     """Write the catalog as JSON and as a searchable page, for any web host."""
-    from gym_adapters.workspace.catalog import entries_in
-    from gym_adapters.workspace.content import with_certificates
-    from gym_adapters.workspace.indexes import write_index
-    from gym_core.manifest.index import Index
+    from gym_adapters.workspace.indexes import index_of, write_index
 
-    workspace = options.workspace_of(search_dir)
-    built = Index.of(with_certificates(workspace, entries_in(workspace)))
+    built = index_of(options.workspace_of(search_dir))
     write_index(built, folder, title)
     count = len(built.entries)
     text = f"Wrote {output.counted(count, 'workload')} to {folder / 'index.html'}."

@@ -156,3 +156,30 @@ def test_the_interval_is_student_s(tasks, t):
     found = compare(a, b, 0.95)
     ratio = found.interval and (found.interval[1] - found.difference) / statistics.stdev(rewards) * tasks**0.5
     assert ratio == pytest.approx(t, abs=2e-3)
+
+
+def test_show_prints_a_result_or_a_failure_and_no_text_steers_the_terminal(gym):
+    hostile = "\x1b[2J\n== Turn 9"
+    output = [{"role": "assistant", "content": "x" * 50_000 + hostile}, {"type": "function_call", "name": hostile}]
+    write_jsonl(gym.folder / "out.jsonl", [result(0, 1), result(0, 0.5, response={"output": output}, **{hostile: 1})])
+    failure = {"_ng_task_index": 1, "failure_kind": "agent_error", "_ng_failure_message": "Broken.", "_gym_task": ROW}
+    write_jsonl(gym.folder / "out_failures.jsonl", [failure])
+
+    printed = gym("eval", "show", "out.jsonl", "0-0.2").stdout
+    assert printed.startswith("Rollout 0-0.2: reward 0.5") and "x" * 50_000 + "\\x1b[2J" in printed
+    assert "\x1b" not in printed and re.findall("^== Turn .", printed, re.MULTILINE) == ["== Turn 0"]
+    failed = gym.json("eval", "show", "out.jsonl", "1-0")
+    assert (failed["reward"], failed["failure"]["message"], failed["entries"][0]["parts"]) == (None, "Broken.", ["Go."])
+    assert "such as 1-0." in gym("eval", "show", "out.jsonl", "1-7", status=1).stderr
+
+
+def test_a_fork_s_report_takes_only_the_run_that_was_forked(gym):
+    write_jsonl(gym.folder / "fork.jsonl", [result(0, 1, _gym_fork={"rollout_id": "3-0", "turn": 0})])
+    write_jsonl(gym.folder / "other.jsonl", [result(3, 1, responses_create_params={"input": "Other."})])
+    refusals = {
+        ("fork.jsonl", "other.jsonl"): "does not begin as its forks do",
+        ("fork.jsonl", "fork.jsonl"): "has no result '3-0'",
+        ("other.jsonl", "fork.jsonl"): "Leave out --parent",
+    }
+    for (results, parent), said in refusals.items():
+        assert said in gym("eval", "report", results, "--parent", parent, status=1).stderr

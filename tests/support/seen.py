@@ -28,7 +28,7 @@ class Shop(Resources):
     def read_log(self) -> str:
         """Read the whole log."""
         self.reward_turn(0.25)
-        return LOG
+        return LOG if self.task["has_long_log"] else "All is well."
 
     @tool
     def look(self):
@@ -54,7 +54,7 @@ def rows(count):
     for number in range(count):
         request = {"instructions": "You work in a shop.", "input": f"What does item {number} cost?"}
         fields = {"aisle": ("fruit", "tools")[number % 2], "fault": faults.get(number % 10)}
-        yield {"responses_create_params": request, **fields}
+        yield {"responses_create_params": request, **fields, "has_long_log": number == 0}
 
 
 def script(request):

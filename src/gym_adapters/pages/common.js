@@ -10,10 +10,6 @@ function make(tag, properties = {}, ...children) {
   return element;
 }
 
-function fill(element, ...children) {
-  element.replaceChildren(make("div", {}, ...children));
-}
-
 function counted(count, noun) {
   return `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 }
@@ -27,6 +23,14 @@ function readAddress() {
 function addressOf(view) {
   const given = Object.entries(view).filter(([, value]) => value);
   return `#${new URLSearchParams(given)}`;
+}
+
+function onLinks(follow) {
+  addEventListener("hashchange", follow);
+  // A link to the view that is shown changes no address, and must still lead there.
+  addEventListener("click", (event) => {
+    if (event.target.closest("a")?.href === location.href) follow();
+  });
 }
 
 // Each control is named after its key in the address. Typing replaces the address, so Back skips single letters.

@@ -216,7 +216,7 @@ async function show() {
   const detail = listed ? await drawDetail(listed, view, chosen, page, filters) : view.id && drawMissing(view.id);
   if (!isWanted()) return false;
   shownId = listed?.id;
-  fill(byId("detail"), detail);
+  byId("detail").replaceChildren(make("div", {}, detail));
   markCurrent(byId("list"), (link) => link.dataset.id === shownId);
   byId("rollouts").classList.toggle("is-open", Boolean(view.id));
   byId("rollouts").ariaBusy = false;
@@ -244,9 +244,5 @@ async function follow() {
 }
 
 setUpFilters();
-addEventListener("hashchange", follow);
-// A link to the view that is shown changes no address, and must still lead there.
-addEventListener("click", (event) => {
-  if (event.target.closest("a")?.href === location.href) follow();
-});
+onLinks(follow);
 await follow();

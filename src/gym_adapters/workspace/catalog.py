@@ -71,6 +71,17 @@ def entries_in(workspace: Workspace, name: str | None = None) -> list[CatalogEnt
     return sorted(found.values(), key=lambda entry: (entry.name.casefold(), entry.name, entry.kind))
 
 
+def shadowed_in(workspace: Workspace) -> Iterator[CatalogEntry]:
+    """Those that no command finds, because an earlier root has claimed their kind and name."""
+    claimed: dict[tuple[str, str], Path] = {}
+    for root in workspace.roots:
+        of_trees = [entry for kind in KINDS for entry in _of_tree(workspace, root / f"{kind}s", kind, None)]
+        for entry in (*of_trees, *_of_servers(workspace, root, None)):
+            file = real(Path(entry.manifest_path or entry.config_path or ""))
+            if claimed.setdefault((entry.kind, entry.name), file) != file:
+                yield entry
+
+
 def entry_named(workspace: Workspace, name: str, kind: str | None) -> CatalogEntry:
     named = entries_in(workspace, name)
     if not any(kind in (None, entry.kind) for entry in named):

@@ -155,7 +155,7 @@ def names_its_verifier_s_fields(result: JsonObject) -> bool:
     return _ADDED in result or _SHADOWED in result
 
 
-def task_fields_in(result: JsonObject) -> JsonObject:
+def only_task_fields_in(result: JsonObject) -> JsonObject:
     """As the task had them. Unlike `task_of`, it refuses no row."""
     shadowed = result.get(_SHADOWED)
     return fields_in(without_verdict(result)) | (shadowed if isinstance(shadowed, dict) else {})

@@ -1,7 +1,7 @@
 """From the turns of an episode to the response that is scored and the row that is kept."""
 
 from bisect import bisect
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from attrs import define, evolve, field
@@ -35,7 +35,9 @@ class Transcript:
     """That of the latest model call, which may not have answered."""
     own_calls: list[CallTool] = field(factory=list)
     """Those that the agent made without passing on a call of the model's."""
-    _answered_prompt: Conversation | None = None
+    _answered: str | None = None
+    """The digest of the prompt that was answered last."""
+    _ending: Conversation | None = None
     _files: list[JsonObject] = field(factory=list)
     _last: Response | None = None
     _blanks: list[tuple[Conversation, Response]] = field(factory=list)
@@ -50,7 +52,7 @@ class Transcript:
 
     def add(self, prompt: Conversation, response: Response, seat: str | None = None, number: int = 0) -> None:
         """`number` is its place among the calls as they were asked for. Parallel ones answer in any order."""
-        self._last, self._answered_prompt = Response(response), prompt
+        self._last, self._answered = Response(response), prompt.digest
         if not (did_not_fit(response) or response.tool_calls or items.assistant_texts(response.output)):
             self._blanks.append((prompt, self._last))
         if not did_not_fit(response):
@@ -90,6 +92,7 @@ class Transcript:
     def response(self, ending: Addition, truncated: str | None = None) -> Response:
         """The last model response, with every item after the task's input as output, and usage summed."""
         conversation = Conversation(items.assistant_message(ending) if isinstance(ending, str) else ending)
+        self._ending = conversation
         conversation = self._with_blank_replies_shown(conversation)
         output = conversation.after(self.task.input)
         response = Response(self._last or Response.of(ModelReply(), "none") | {"status": "completed", "metadata": None})
@@ -103,10 +106,11 @@ class Transcript:
 
     def so_far(self, given: unfinished.Given) -> JsonObject:
         """For a failure's row."""
-        latest: Sequence[items.Item] = self.latest_prompt or ()
-        if self._last and latest is self._answered_prompt:
-            latest = [*latest, *self._last.output]
-        output = unfinished.with_additions(unfinished.items_of(given, self.own_calls), latest, self.task.input)
+        latest = self.latest_prompt or Conversation()
+        reply = self._last.output if self._last and latest.digest == self._answered else []
+        output = unfinished.items_of(given, self.own_calls)
+        for conversation in ([*latest, *reply], self._ending or []):
+            output = unfinished.with_additions(output, conversation, self.task.input)
         said = {"output": output, "usage": usage(self._input_tokens, self._output_tokens)}
         return {TASK: self.task.row_with(self.params), TRANSCRIPT: said | self._notes()}
 

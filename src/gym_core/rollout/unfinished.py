@@ -2,7 +2,7 @@
 
 It is worked out only once the rollout has failed, from the replies that the attempt was given. The journal has no
 requests, so a tool's reply finds its call by the request's digest. What the agent has added itself, such as a hint or
-the outputs of a harness's own tools, is taken from its latest conversation.
+the outputs of a harness's own tools, is taken from its latest prompt and from what it returned.
 """
 
 from collections.abc import Iterable, Sequence
@@ -44,7 +44,7 @@ def items_of(given: Given, own_calls: Sequence[CallTool]) -> list[Item]:
             said += [item for item in reply["output"] if isinstance(item, dict)]
         elif step.kind in (StepKind.SEED, StepKind.RESPOND):
             said += _observed(reply[0] if step.kind is StepKind.RESPOND else reply)
-    return said
+    return with_reasoning_apart(said)
 
 
 def with_additions(said: list[Item], conversation: Sequence[Item], prompt: Sequence[Item]) -> list[Item]:
@@ -52,10 +52,10 @@ def with_additions(said: list[Item], conversation: Sequence[Item], prompt: Seque
     places: dict[str, list[int]] = {}
     for place, item in enumerate(said):
         places.setdefault(_meaning(item), []).append(place)
-    of_the_prompt = [_meaning(item) for item in prompt]
+    of_the_prompt = [_meaning(item) for item in with_reasoning_apart(prompt)]
     before: dict[int, list[Item]] = {}
     added: list[Item] = []
-    for item in conversation:
+    for item in with_reasoning_apart(conversation):
         meaning = _meaning(item)
         if meaning in of_the_prompt:
             of_the_prompt.remove(meaning)
@@ -64,7 +64,7 @@ def with_additions(said: list[Item], conversation: Sequence[Item], prompt: Seque
         else:
             added.append(item)
     merged = [each for place, item in enumerate(said) for each in (*before.get(place, ()), item)]
-    return with_reasoning_apart(merged + added)
+    return merged + added
 
 
 def _calls_in(output: list[Item]) -> dict[str, list[str]]:

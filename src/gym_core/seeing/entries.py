@@ -54,7 +54,7 @@ class Turn:
     def notes(self) -> list[str]:
         found = [] if self.seat is None else [f"seat {self.seat}"]
         if self.reward is not None:
-            found.append(f"turn reward {self.reward:g}")
+            found.append(f"turn reward {self.reward:.12g}")
         if self.tokens is not None:
             found.append(f"{self.tokens:,} trained token{'' if self.tokens == 1 else 's'}")
         if known := [str(version) for version in self.versions if version is not None]:
@@ -100,7 +100,9 @@ class Entries:
             anchor = outputs.get(str(record.get("call_id"))) or ends.get(name_in(record.get("turn")) or "")
             label = f"files changed by {record.get('tool') or 'the move'}"
             turn = anchor.turn if anchor else len(self.turns) - 1 if self.turns else None
-            following.setdefault(anchor and id(anchor), []).append(Entry("files", label, [_files_text(record)], turn))
+            following.setdefault(id(anchor) if anchor else None, []).append(
+                Entry("files", label, [_files_text(record)], turn)
+            )
         placed = [each for entry in self.listed for each in (entry, *following.get(id(entry), ()))]
         self.listed = placed + following.get(None, [])
 

@@ -9,13 +9,13 @@ from attrs import define, evolve, field
 
 from gym_core.errors import InputError
 from gym_core.pages import PageSource, page
+from gym_core.rollout.failure_groups import FailureGroups
 from gym_core.rollout.metrics import Shares, Summary, Tally
 from gym_core.rollout.outcome import Outcome, rollout_id_of
 from gym_core.rollout.results import Repeats
 from gym_core.rollout.rewards import PassRule, levelled
 from gym_core.seeing import charts
 from gym_core.seeing.entries import Part
-from gym_core.seeing.failures import FailureGroups
 from gym_core.seeing.figures import figures_of
 from gym_core.seeing.packing import PackedRollouts
 from gym_core.seeing.rollout_view import Branch, Names, RolloutView, view_of

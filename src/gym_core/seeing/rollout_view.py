@@ -125,7 +125,7 @@ class RolloutView:
             return f"failed: {self.failure.kind}"
         if self.reward is None:
             return "no reward"
-        return f"reward {self.reward:g}" + (", masked by the verifier" if self.status == "masked" else "")
+        return f"reward {self.reward:.12g}" + (", masked by the verifier" if self.status == "masked" else "")
 
     def facts(self) -> list[str]:
         found = [f"{len(self.turns):,} turn{'' if len(self.turns) == 1 else 's'}"]
@@ -268,7 +268,7 @@ def _fields_of(
     if row is not line:
         return {key: value for key, value in row.items() if key != PARAMS and not key.startswith("_ng_")}, {}
     if is_failure:
-        return results.task_fields_in(line), {}
+        return results.only_task_fields_in(line), {}
     of_the_verifier = results.verifier_fields_in(line)
     for name in ("failure_kind", "failure_reason"):
         if of_the_verifier.get(name, "") is None:
@@ -277,7 +277,7 @@ def _fields_of(
         of_the_verifier["reward"] = line["reward"]
     if not isinstance(line.get("response"), dict | None):
         of_the_verifier["response"] = line["response"]
-    return results.task_fields_in(line), of_the_verifier
+    return results.only_task_fields_in(line), of_the_verifier
 
 
 def _flat(output: Any) -> list[Any]:

@@ -19,6 +19,8 @@ _IN_ANY = re.compile(f"{_KEPT}|({'|'.join(_DETAILS)})")
 _AT_A_LINE = re.compile(f"{_KEPT}|({'|'.join((_QUOTED, *_DETAILS))})")
 _ENDS_WITH_A_LINE = re.compile(r", line \d+\)\Z")
 _LONGEST = 2000
+_MOST_GROUPS = 1000
+_OTHERS = "(other messages)"
 
 
 @define
@@ -46,6 +48,8 @@ class FailureGroups:
 
     def add(self, kind: str, message: str) -> FailureGroup:
         fixed, details = _taken_apart(message[:_LONGEST])
+        if (kind, fixed) not in self._groups and len(self._groups) >= _MOST_GROUPS:  # Messages may quote a model.
+            fixed, details = (_OTHERS,), []
         if (kind, fixed) not in self._groups:
             self._groups[kind, fixed] = FailureGroup(len(self._groups), kind, fixed, list(details))
         group = self._groups[kind, fixed]
