@@ -107,6 +107,9 @@ bench-sandbox: $(DEV)/.ready $(BWRAP)
 	test -x $(PEERS)/restic/bin/restic || micromamba create -y -q -p $(PEERS)/restic -c conda-forge restic
 	$(DEV)/bin/python bench/sandbox.py --restic $(PEERS)/restic/bin/restic
 
+bench-report: $(MODELS)/.tests-ready
+	scripts/offline $(MODELS)/bin/python bench/report.py
+
 bench-buckets: $(DEV)/.ready $(WEED)
 	PYTHONPATH=tests scripts/offline $(DEV)/bin/python bench/buckets.py
 

@@ -136,6 +136,7 @@ def test_workers(gym, monkeypatch):
 def test_seeing(gym):
     printed = shell(gym, blocks("docs/seeing.md", "sh")[0])
     assert "B is lower" in printed and (gym.folder / "a_report.html").exists()
+    assert "with 4 rollouts" in shell(gym, blocks("docs/seeing.md", "sh")[1])
 
 
 def test_mounting(gym, readme_command):

@@ -141,7 +141,11 @@ def test_a_transcript_hides_nothing_across_a_weight_update(page, report):
     expect(page.locator(".entry img")).to_have_js_property("naturalWidth", 48)
     turns = [re.compile(each) for each in ("Prompt", "0turn reward 0.25.*version 3", "version 3", "version 4", "n 4")]
     expect(page.locator(".turn")).to_have_text(turns)
-    assert page.locator(".strip .trained").all_text_contents() == ["v3", "v3", "v4", "v4"]
+    assert [run.get_attribute("title")[-9:] for run in page.locator(".strip .trained").all()[1:3]] == [
+        "version 3",
+        "version 4",
+    ]
+    expect(page.locator(".key")).to_have_text(["v3", "v4"])
     expect(page.locator(".entry.reply pre")).to_have_css("direction", "rtl")
 
     output = page.locator(".entry.output").first

@@ -43,6 +43,8 @@ function setUpFilters() {
   form.elements.field.add(new Option("Any", ""));
   const names = new Set(ofThisRun.flatMap((listed) => Object.keys(listed.fields)));
   for (const name of [...names].sort()) form.elements.field.add(new Option(name, name));
+  // The texts are unpacked while the first word is typed.
+  form.elements.q.addEventListener("focus", () => search(ofThisRun, [], hasRoomForTexts), { once: true });
   bindControls(form, (changed) => ["id", "with", "page", changed === "field" && "value"], show);
 }
 

@@ -43,14 +43,17 @@ function searchedTextOf(rollout) {
   return texts.join("\n").toLowerCase();
 }
 
+const hasRoomForTexts = () => keptCharacters < MOST_CHARACTERS_KEPT;
+
 async function searchedTextsOf(chunk) {
   if (keptTexts.has(chunk)) return keptTexts.get(chunk);
-  const texts = (await unpack(`chunk-${chunk}`)).map(searchedTextOf);
-  if (keptCharacters < MOST_CHARACTERS_KEPT && !keptTexts.has(chunk)) {
-    keptTexts.set(chunk, texts);
+  const unpacking = unpack(`chunk-${chunk}`).then((rollouts) => rollouts.map(searchedTextOf));
+  if (hasRoomForTexts()) {
+    keptTexts.set(chunk, unpacking);
+    const texts = await unpacking;
     keptCharacters += texts.reduce((sum, text) => sum + text.length, 0);
   }
-  return texts;
+  return unpacking;
 }
 
 // Those of `candidates` that have every term. They are in the index's order, so each chunk is unpacked once.

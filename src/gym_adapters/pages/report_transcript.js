@@ -115,15 +115,19 @@ function drawSection(section, terms) {
 
 function drawTrainingRow(row) {
   const versions = [...new Set(row.segments.filter(([, isTrained]) => isTrained).map(([, , version]) => version))];
+  const colourOf = (version) => `version-${versions.indexOf(version) % VERSION_COLOURS}`;
+  const known = versions.filter((version) => version !== null);
+  const legend = known.map((version) => make("bdi", { className: `key ${colourOf(version)}` }, `v${version}`));
   const runs = row.segments.map(([length, isTrained, version]) => {
-    const run = make("span", {}, isTrained && version !== null && make("i", {}, `v${version}`));
+    const run = make("span");
     const weights = isTrained ? `, weight version ${version ?? "unknown"}` : "";
     run.title = `${counted(length, "token")}, mask ${Number(isTrained)}${weights}`;
     run.style.flex = `${length} 1 0`;
-    if (isTrained) run.className = `trained version-${versions.indexOf(version) % VERSION_COLOURS}`;
+    if (isTrained) run.className = `trained ${colourOf(version)}`;
     return run;
   });
-  return make("div", {}, make("small", {}, row.summary), runs.length > 0 && make("div", { className: "strip" }, runs));
+  const strip = runs.length > 0 && make("div", { className: "strip" }, runs);
+  return make("div", {}, make("small", {}, row.summary, legend), strip);
 }
 
 function drawRollout(rollout, terms) {

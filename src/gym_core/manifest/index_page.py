@@ -105,7 +105,7 @@ def _detail(name: str, entry: Listing, listed: list[tuple[str, Listing]]) -> str
     if entry.status != _SHADOWED:
         parts += (f"<h3>{purpose}</h3><pre>{escape(command)}</pre>" for purpose, command in _commands(entry))
         if not entry.is_bundled:
-            parts.append("<p><small>Run these in the folder that holds this catalog, or add --search-dir.</small></p>")
+            parts.append("<p><small>Run these in the project that has this workload, or add --search-dir.</small></p>")
     return f'<article data-id="{escape(name)}" hidden>{"".join(parts)}</article>\n'
 
 
