@@ -12,6 +12,7 @@ from gym_core.rollout.failure_groups import FailureGroups
 from gym_core.seeing import charts
 from gym_core.seeing.report import RunReport
 from gym_core.seeing.rollout_view import view_of
+from gym_core.seeing.search import Search
 from gym_core.seeing.terminal import text_of
 
 PIXEL = "data:image/png;base64,AAAA"
@@ -106,6 +107,16 @@ def test_turns_with_a_provider_s_ids_are_matched_by_their_order():
     thought, answer = items.reasoning("Hm.") | {"id": "rs_" + "a" * 32}, items.assistant_message("x") | {"id": "msg_b"}
     seen = view([thought, answer, items.user_message("y"), answer], turns=[{"id": "1", "seat": "a"}, {"id": "2"}])
     assert seen.to_json()["turns"] == [["seat a"], []]
+
+
+def test_an_answer_that_the_agent_made_gets_no_tokens_of_a_row():
+    search, indices = Search("0-0"), {"_ng_task_index": 0, "_ng_rollout_index": 0}
+    search.add_result(indices | {"reward": 1, "response": {"output": [items.assistant_message("Mine.")]}})
+    for branch in range(2):
+        tokens = {"token_mask": [1], "weight_version_spans": [], "calls": [{"id": "a", "start": 0, "end": 1}]}
+        search.add_training_row(indices | tokens | {"branch": branch})
+    shown = search.found().to_json()
+    assert (len(shown["training_rows"]), shown["turns"]) == (2, [[]])
 
 
 def test_an_output_with_a_list_for_each_step_is_shown_once():

@@ -99,10 +99,8 @@ class Run:
         search = Search(rollout_id)
         self.feed(self.outputs.results, search.add_result)
         self.feed(self.outputs.failures, search.add_failure)
-        view = search.found()
-        if not view.failure:
-            self.feed(self.outputs.training_rows, search.add_training_row)
-        return view
+        self.feed(self.outputs.training_rows, search.add_training_row)
+        return search.found()
 
     def feed(self, path: Path, add: Callable[[Any], object]) -> None:
         """A last line may still be on its way, or was cut short by a kill."""

@@ -17,6 +17,7 @@ class Search:
     _wanted: str
     _names: Names = field(factory=Names)
     _view: RolloutView | None = None
+    _branches: list[Branch] = field(factory=list)
     _first_ids: list[str] = field(factory=list)
     _of_its_task: list[str] = field(factory=list)
 
@@ -27,13 +28,13 @@ class Search:
         self._add(line, is_failure=True)
 
     def add_training_row(self, line: Any) -> None:
-        view = self.found()
-        is_of_its_task = isinstance(line, dict) and line.get("_ng_task_index") == view.task
-        if is_of_its_task and (branch := Branch.of(line)).rollout_id == view.id:
-            view.add_branches([*view.branches, branch])
+        is_of_its_task = self._view and isinstance(line, dict) and line.get("_ng_task_index") == self._view.task
+        if is_of_its_task and (branch := Branch.of(line)).rollout_id == self._wanted:
+            self._branches.append(branch)
 
     def found(self) -> RolloutView:
         if self._view:
+            self._view.add_branches(self._branches)
             return self._view
         near = ", ".join(self._of_its_task or self._first_ids)
         remedy = f"Give a task's index and a rollout's, such as {near}." if near else "None has ended yet."
