@@ -55,10 +55,10 @@ check: $(DEV)/.ready
 	$(DEV)/bin/lint-imports
 
 # Real models and real peers. `smoke` is one test for each.
-test-all: test test-slow test-thorough test-buckets $(MODELS)/.peers-ready $(PEERS)/.trainers-ready $(PEERS)/.environments-ready
+test-all: test test-slow test-thorough test-buckets $(MODELS)/.peers-ready $(PEERS)/.trainers-ready $(PEERS)/.environments-ready $(PEERS)/verifiers/.ready
 	scripts/offline $(MODELS)/bin/pytest -q tests/peers
 
-smoke: $(MODELS)/.peers-ready $(PEERS)/.trainers-ready $(PEERS)/.environments-ready $(BWRAP)
+smoke: $(MODELS)/.peers-ready $(PEERS)/.trainers-ready $(PEERS)/.environments-ready $(PEERS)/verifiers/.ready $(BWRAP)
 	scripts/offline $(MODELS)/bin/pytest -q tests/peers -m smoke
 
 # Real vLLM and SGLang on a CPU, one after the other. Set ENGINES to keep their 3 GB in another folder.
@@ -83,7 +83,7 @@ soak: $(DEV)/.ready
 
 # Each prints its ratios, and fails if it misses a target. The others still run.
 bench:
-	$(MAKE) -k -j1 $(addprefix bench-,served in-process training-path waiting workers capture catalog sandbox buckets forks fences carry_over size)
+	$(MAKE) -k -j1 $(addprefix bench-,served in-process training-path waiting workers capture catalog sandbox buckets forks fences carry_over size rows report)
 
 bench-served: $(MODELS)/.peers-ready
 	PYTHONPATH=tests scripts/offline $(DEV)/bin/python bench/served.py
@@ -113,7 +113,7 @@ bench-report: $(MODELS)/.tests-ready
 bench-buckets: $(DEV)/.ready $(WEED)
 	PYTHONPATH=tests scripts/offline $(DEV)/bin/python bench/buckets.py
 
-bench-forks bench-fences bench-carry_over bench-size: $(DEV)/.ready $(BWRAP)
+bench-forks bench-fences bench-carry_over bench-size bench-rows: $(DEV)/.ready $(BWRAP)
 	$(DEV)/bin/python bench/$(@:bench-%=%).py
 
 clean:
@@ -147,6 +147,10 @@ $(PEERS)/.trainers-ready: $(MODELS)/.tests-ready scripts/install-trainers requir
 
 $(PEERS)/.environments-ready: $(DEV)/.ready scripts/install-environments
 	scripts/install-environments $(PEERS) $(DEV)
+	touch $@
+
+$(PEERS)/verifiers/.ready: $(DEV)/.ready scripts/install-verifiers
+	scripts/install-verifiers $(PEERS) $(DEV)
 	touch $@
 
 $(PEERS)/bubblewrap/bin/bwrap:

@@ -16,12 +16,12 @@ from gym_adapters.control.client import takes_checkpoints
 from gym_adapters.engines.base import GIVES_NO_IDS, Engine
 from gym_adapters.engines.refusals import cards_in
 from gym_adapters.environments.episode_server import EpisodeServer
-from gym_adapters.environments.parts import environment_of
+from gym_adapters.environments.parts import Given, environment_of
 from gym_adapters.environments.remote import ResourcesServer
-from gym_adapters.environments.resources import Resources
 from gym_adapters.evaluation.eval_rollouts import Collector, EvalRollouts
 from gym_adapters.evaluation.run_input import RunInput
 from gym_adapters.evaluation.series import Series
+from gym_adapters.evaluation.server_metrics import metrics_from
 from gym_adapters.http import Server, Unreachable, server_root
 from gym_adapters.rows import RowSource
 from gym_adapters.rows.choose import choose_rows
@@ -42,7 +42,7 @@ _log = logging.getLogger(__name__)
 
 @define(kw_only=True)
 class Collection:
-    environment: type[Resources] | ResourcesServer | EpisodeServer
+    environment: Given
     engine: Engine | None
     input: Path | RowSource
     prompt_field: str | None = None
@@ -113,6 +113,8 @@ class Collection:
                 if is_new and self.own_policy:
                     await commands.reset([self.own_policy])
                 await self._catch_up(rollouts)
+                figures = self.outputs.tally.figures
+                await rollouts.apply_budget(figures.input_tokens + figures.output_tokens, background)
                 on_start(rollouts)
                 self._note("start", rollouts, is_first=is_new)
                 background.start_soon(self._note_progress, rollouts)
@@ -148,6 +150,8 @@ class Collection:
         if may_replace:
             await self.outputs.rebuild(rollouts.outcomes(), keep_foreign_rows=False)
         self.total = rollouts.progress.finished + rollouts.progress.failed
+        seconds = self.options.get("step_timeout")
+        self.outputs.server_metrics = await metrics_from(self.environment, self.outputs.results, seconds)
         self.outputs.write_metrics(rollouts.allowed_changes)
 
     def _note(self, event: Any, rollouts: EvalRollouts, *, is_first: bool = False) -> None:

@@ -43,6 +43,8 @@ class Settings:
     switches: Switches = field(factory=Switches)
     has_participants: bool = False
     needs_token_ids: bool = False
+    has_budget: bool = False
+    """Only then does the owner hear of each call's tokens, which costs a worker a message."""
     pins_model: bool = False
     """Whether the model must stay the same while it has no version. A server outlives its weights."""
 
@@ -84,6 +86,10 @@ class Services:
         self.known_to_vary: set[str] = set()
         """The environments that have been seen to answer the same step otherwise."""
         self.large_restores = anyio.Semaphore(_MOST_LARGE_RESTORES)
+
+    @property
+    def waiting_for(self) -> str | None:
+        return self.waits.cause or next(filter(None, (line.waiting_for for line in self.lines.values())), None)
 
     def timeouts_of(self, step_type: StepType) -> Timeouts:
         return self.timeouts if step_type is StepType.REPLAY else self.work_timeouts

@@ -7,12 +7,15 @@ from collections.abc import AsyncIterable, Iterable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from attrs import evolve
+
 from gym_adapters.storage.files import replacing, reporting
 from gym_adapters.storage.scratch import DiskSorter
 from gym_core import InputError, Outcome, strict_json
 from gym_core.rollout.metrics import PASS_RULE, Tally
 from gym_core.rollout.results import SEED, indices_of, output_row
 from gym_core.rollout.rewards import PassRule
+from gym_core.rollout.server_metrics import ServerMetrics
 from gym_core.seeing.timeline import Note
 from gym_core.strict_json import JsonObject
 
@@ -48,6 +51,7 @@ class Outputs(RunFiles):
         self.tally = Tally()
         self.mismatches: list[str] = []
         """What the run was allowed despite. Every result says so."""
+        self.server_metrics = ServerMetrics()
         self._has_training_rows = capture_tokens or self.training_rows.exists()  # Once there, it is never left behind.
         self._environment, self._seed = environment, seed
 
@@ -75,7 +79,7 @@ class Outputs(RunFiles):
 
     async def rebuild(self, outcomes: AsyncIterable[Outcome], *, keep_foreign_rows: bool) -> None:
         """Write the row files afresh. Old results with lines that the journal lacks are set aside, not lost."""
-        self.tally = Tally(DiskSorter(), DiskSorter(), pass_rule=self.tally.pass_rule)
+        self.tally = evolve(self.tally, sorter=DiskSorter)  # An empty one with the same settings.
         with ExitStack() as stack:
             paths = [path for path in self.paths.values() if path not in (self.metrics, self.journal)]
             files = {path: stack.enter_context(replacing(path)) for path in paths}
@@ -110,7 +114,7 @@ class Outputs(RunFiles):
         notes: JsonObject = {"allowed_changes": allowed_changes, "mismatches": self.mismatches}
         notes = {name: listed for name, listed in notes.items() if listed}
         with replacing(self.metrics) as file:
-            file.writelines(self.tally.aggregate_metrics(self._environment, notes))
+            file.writelines(self.tally.aggregate_metrics(self._environment, notes, self.server_metrics))
 
     def _lines(self, outcome: Outcome) -> list[tuple[Path, bytes]]:
         """Count an outcome, and say what each file gets for it."""

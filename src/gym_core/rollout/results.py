@@ -150,15 +150,20 @@ def fields_in(result: JsonObject) -> JsonObject:
     return {name: value for name, value in result.items() if name not in _NOT_FIELDS and not name.startswith("_")}
 
 
-def names_its_verifier_s_fields(result: JsonObject) -> bool:
+def task_fields_in(result: JsonObject) -> JsonObject:
+    """With the verifier's further ones. Where that has replaced a field, this has the task's own value."""
+    shadowed = result.get(_SHADOWED)
+    return fields_in(result) | (shadowed if isinstance(shadowed, dict) else {})
+
+
+def marks_verifier_fields(result: JsonObject) -> bool:
     """NeMo Gym's results do not, so there the task's and the verifier's cannot be told apart."""
     return _ADDED in result or _SHADOWED in result
 
 
 def only_task_fields_in(result: JsonObject) -> JsonObject:
     """As the task had them. Unlike `task_of`, it refuses no row."""
-    shadowed = result.get(_SHADOWED)
-    return fields_in(without_verdict(result)) | (shadowed if isinstance(shadowed, dict) else {})
+    return task_fields_in(without_verdict(result) | {_SHADOWED: result.get(_SHADOWED)})
 
 
 def verifier_fields_in(result: JsonObject) -> JsonObject:

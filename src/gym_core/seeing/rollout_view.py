@@ -217,7 +217,7 @@ def view_of(line: JsonObject, name: str, task: int, index: int, *, is_failure: b
 
     status: Status = "masked" if line.get("mask_sample") else "scored"
     of_the_task, of_the_verifier = _fields_of(line, row, is_failure, reward)
-    is_certain = row is not line or results.names_its_verifier_s_fields(line)
+    is_certain = row is not line or results.marks_verifier_fields(line)
     settings = {key: value for key, value in request.items() if key not in ("input", "instructions", "tools")}
     details = {key: value for key, value in line.items() if key.startswith("_") and key not in _SHOWN_ELSEWHERE}
     details |= {f"response/{key}": value for key, value in said.items() if key not in _ECHOED}
