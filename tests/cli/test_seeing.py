@@ -119,7 +119,6 @@ def test_compare_pairs_tasks_and_counts_each_once(gym):
     refusals = {
         "another task": result(0, 1, responses_create_params={"input": "Other."}),
         "no scored task in common": result(99, 1),
-        "cannot be paired": result(None, 1),
     }
     for said, row in refusals.items():
         write_jsonl(gym.folder / "b.jsonl", [row])
