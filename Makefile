@@ -83,7 +83,7 @@ soak: $(DEV)/.ready
 
 # Each prints its ratios, and fails if it misses a target. The others still run.
 bench:
-	$(MAKE) -k -j1 $(addprefix bench-,served in-process training-path waiting workers capture catalog sandbox buckets forks fences carry_over size rows)
+	$(MAKE) -k -j1 $(addprefix bench-,served in-process training-path waiting workers capture catalog sandbox buckets forks fences carry_over size rows report)
 
 bench-served: $(MODELS)/.peers-ready
 	PYTHONPATH=tests scripts/offline $(DEV)/bin/python bench/served.py
@@ -106,6 +106,9 @@ bench-catalog: $(MODELS)/.peers-ready
 bench-sandbox: $(DEV)/.ready $(BWRAP)
 	test -x $(PEERS)/restic/bin/restic || micromamba create -y -q -p $(PEERS)/restic -c conda-forge restic
 	$(DEV)/bin/python bench/sandbox.py --restic $(PEERS)/restic/bin/restic
+
+bench-report: $(MODELS)/.tests-ready
+	scripts/offline $(MODELS)/bin/python bench/report.py
 
 bench-buckets: $(DEV)/.ready $(WEED)
 	PYTHONPATH=tests scripts/offline $(DEV)/bin/python bench/buckets.py

@@ -76,9 +76,9 @@ def test_a_run_is_seen_live_killed_and_ended(gym):
 
     gym("eval", "report", "out.jsonl")
     page = (gym.folder / "out_report.html").read_text()
-    assert re.findall("<td>(killed|ended|environment_error)</td>", page) == ["environment_error", "killed", "ended"]
+    assert re.findall("<td>(killed|ended)</td>", page) == ["killed", "ended"]
     [row, _] = gym.rows("out_training_rows.jsonl")
-    [strip] = unpacked(page, "chunk-0")[0]["rows"]
+    [strip] = unpacked(page, "chunk-0")[0]["training_rows"]
     assert [int(is_on) for length, is_on, _ in strip["segments"] for _ in range(length)] == row["token_mask"]
     assert "ends in .html" in gym("eval", "report", "out.jsonl", "--output", "rows.jsonl", status=1).stderr
 
@@ -97,8 +97,8 @@ def test_a_report_takes_anyone_s_results(gym):
     write_jsonl(gym.folder / "out.jsonl", [*rows, result(70, 0, mask_sample=True)])
     gym("eval", "report", "out.jsonl")
     page = (gym.folder / "out_report.html").read_text()
-    assert "10,000 characters are left out" in unpacked(page, "chunk-1")[0]["items"][-1][1]
-    assert sum(map(int, re.findall(r"\+: (\d+)</title>", page))) == 70
+    assert unpacked(page, "chunk-1")[0]["entries"][-1]["parts"] == ["x" * 30_000]
+    assert sum(map(int, re.findall(r"to under [\d.]+: (\d+)</title>", page))) == 70
     write_jsonl(gym.folder / "out_failures.jsonl", [5])
     assert "out_failures.jsonl, line 1" in gym("eval", "report", "out.jsonl", status=1).stderr
     write_jsonl(gym.folder / "out.jsonl", [ROW])
@@ -156,3 +156,30 @@ def test_the_interval_is_student_s(tasks, t):
     found = compare(a, b, 0.95)
     ratio = found.interval and (found.interval[1] - found.difference) / statistics.stdev(rewards) * tasks**0.5
     assert ratio == pytest.approx(t, abs=2e-3)
+
+
+def test_show_prints_a_result_or_a_failure_and_no_text_steers_the_terminal(gym):
+    hostile = "\x1b[2J\n== Turn 9"
+    output = [{"role": "assistant", "content": "x" * 50_000 + hostile}, {"type": "function_call", "name": hostile}]
+    write_jsonl(gym.folder / "out.jsonl", [result(0, 1), result(0, 0.5, response={"output": output}, **{hostile: 1})])
+    failure = {"_ng_task_index": 1, "failure_kind": "agent_error", "_ng_failure_message": "Broken.", "_gym_task": ROW}
+    write_jsonl(gym.folder / "out_failures.jsonl", [failure])
+
+    printed = gym("eval", "show", "out.jsonl", "0-0.2").stdout
+    assert printed.startswith("Rollout 0-0.2: reward 0.5") and "x" * 50_000 + "\\x1b[2J" in printed
+    assert "\x1b" not in printed and re.findall("^== Turn .", printed, re.MULTILINE) == ["== Turn 0"]
+    failed = gym.json("eval", "show", "out.jsonl", "1-0")
+    assert (failed["reward"], failed["failure"]["message"], failed["entries"][0]["parts"]) == (None, "Broken.", ["Go."])
+    assert "such as 1-0." in gym("eval", "show", "out.jsonl", "1-7", status=1).stderr
+
+
+def test_a_fork_s_report_takes_only_the_run_that_was_forked(gym):
+    write_jsonl(gym.folder / "fork.jsonl", [result(0, 1, _gym_fork={"rollout_id": "3-0", "turn": 0})])
+    write_jsonl(gym.folder / "other.jsonl", [result(3, 1, responses_create_params={"input": "Other."})])
+    refusals = {
+        ("fork.jsonl", "other.jsonl"): "does not begin as its forks do",
+        ("fork.jsonl", "fork.jsonl"): "has no result '3-0'",
+        ("other.jsonl", "fork.jsonl"): "Leave out --parent",
+    }
+    for (results, parent), said in refusals.items():
+        assert said in gym("eval", "report", results, "--parent", parent, status=1).stderr
