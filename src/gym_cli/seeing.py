@@ -113,6 +113,8 @@ def report(
         Path | None, Option(metavar="PARENT.jsonl", help="For a fork's results: the run that was forked.")
     ] = None,
     pass_threshold: PassThreshold = None,
+    by: By = None,
+    prices: TokenPrices = None,
     json: options.Json = False,
 ) -> None:
     """Write one self-contained page: rewards, lengths, failures, a timeline and every transcript."""
@@ -120,7 +122,8 @@ def report(
 
     run = Run(results)
     page = page or results.with_name(f"{results.stem}_report.html")
-    count = run.write_report(page, pass_threshold, Run(parent) if parent else None)
+    tally = run.outputs.recorded_tally(by, parsed_prices(prices))
+    count = run.write_report(page, pass_threshold, Run(parent) if parent else None, tally)
     output.result(f"Wrote {page}, with {counted(count, 'rollout')}.", {"path": str(page), "rollouts": count})
 
 

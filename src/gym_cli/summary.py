@@ -51,6 +51,9 @@ def score_rows(summary: Summary) -> list[tuple[str, str]]:
     for kind, count in summary.failures_by_kind.items():
         example = " ".join(summary.failure_examples[kind].split())[:400]
         rows.append(("Failures", f"{count} {kind}, such as {example}"))
+        groups = [each for each in summary.failures_by_message if each["kind"] == kind]
+        if groups and groups[0]["count"] < count:
+            rows += [("", f"  {each['count']}: {' '.join(each['message'].split())[:160]}") for each in groups]
     return rows
 
 

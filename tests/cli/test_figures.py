@@ -74,6 +74,30 @@ def test_the_summary_and_the_metrics_have_them(gym, run):
     assert "25.0% gave an error (look 3)" in printed and "0.250 ± 0.250" in printed and "\x1b" not in printed
 
 
+def test_failures_are_placed_in_the_breakdown_and_the_report_has_the_same_figures(gym, run):
+    broken = [{"prompt": "Go.", "level": 2, "breaks": True}, {"prompt": "On.", "level": "<b>", "rewards": []}]
+    write_jsonl(gym.folder / "rows.jsonl", [{"prompt": "Task.", **TASKS[1]}, *broken])
+    summary = gym.json(*run, "--by", "level", "--prices", "2,10", status=1)
+    slices = [(each["value"], each["scored"], each["left_out"]) for each in summary["by"][0]["slices"]]
+    assert slices == [("2", 4, 4), ("<b>", 0, 4)]
+    assert sorted(("KeyError" in each["message"], each["count"]) for each in summary["failures_by_message"]) == [
+        (False, 4),
+        (True, 4),
+    ]
+    gym("eval", "report", "out.jsonl")
+    page = (gym.folder / "out_report.html").read_text()
+    assert "pass^2 0.167" in page and "which cost 0.0022" in page
+    assert "<td>2</td><td>1</td><td>4</td><td>4</td><td>0.500</td>" in page and "<td>&lt;b&gt;</td>" in page
+
+
+def test_a_fork_counts_reasoning_within_a_message_as_part_of_its_turn(gym):
+    (gym.folder / "model.py").write_text("def script(request): return '<think>Hm.</think>0'")
+    options = ["--environment", "guess_number", "--engine", "scripted", "--model", "model.py:script", "--max-steps", 2]
+    gym("eval", "run", *options, "--limit", 1, "-o", "out.jsonl")
+    refused = gym("eval", "fork", "out.jsonl", "0-0", "--turn", 2, *options, "-o", "fork.jsonl", status=1)
+    assert "from 0 to 1." in refused.stderr
+
+
 def test_truncation_is_told_by_its_reason(gym, run):
     assert "100.0% (max_steps 12)" in gym(*run, "--max-steps", 1).stdout
 

@@ -3,7 +3,7 @@
 import itertools
 import logging
 import os
-from collections.abc import AsyncIterable, Iterable
+from collections.abc import AsyncIterable, Iterable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -12,7 +12,8 @@ from attrs import evolve
 from gym_adapters.storage.files import replacing, reporting
 from gym_adapters.storage.scratch import DiskSorter
 from gym_core import InputError, Outcome, strict_json
-from gym_core.rollout.metrics import PASS_RULE, Tally
+from gym_core.rollout.figures import Prices
+from gym_core.rollout.metrics import BY, PASS_RULE, PRICES, Tally
 from gym_core.rollout.results import SEED, indices_of, output_row
 from gym_core.rollout.rewards import PassRule
 from gym_core.rollout.server_metrics import ServerMetrics
@@ -39,10 +40,21 @@ class RunFiles:
 
     def recorded_pass_rule(self) -> PassRule | None:
         """None for a run of ours that has not ended: it records its rule with its metrics."""
-        try:
-            return PassRule.from_json(strict_json.loads(self.metrics.read_bytes())[0].get(PASS_RULE))
-        except (OSError, ValueError, LookupError, TypeError, AttributeError):
+        if (metrics := self._recorded()) is None:
             return None if self.journal.exists() else PassRule()
+        return PassRule.from_json(metrics.get(PASS_RULE))
+
+    def recorded_tally(self, by: Sequence[str] | None, prices: Prices | None) -> Tally:
+        """An empty one. What is not given is as the run had it."""
+        metrics = self._recorded() or {}
+        recorded = metrics[BY] if isinstance(metrics.get(BY), list) else []
+        fields = [str(each["field"]) for each in recorded if isinstance(each, dict) and "field" in each]
+        return Tally(by=by or fields, prices=prices or Prices.from_json(metrics.get(PRICES)))
+
+    def _recorded(self) -> JsonObject | None:
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            return dict(strict_json.loads(self.metrics.read_bytes())[0])
+        return None
 
 
 class Outputs(RunFiles):

@@ -14,6 +14,7 @@ from gym_adapters.storage.files import write_durably
 from gym_adapters.storage.outputs import RunFiles
 from gym_adapters.storage.status import read_status
 from gym_core import InputError
+from gym_core.rollout.metrics import Tally
 from gym_core.rollout.results import comparable, scored_in
 from gym_core.seeing.comparison import Scores
 from gym_core.seeing.report import RunReport
@@ -76,12 +77,14 @@ class Run:
         self.feed(self.outputs.results, lambda result: scores.add(comparable(result)))
         return scores
 
-    def write_report(self, path: Path, pass_threshold: float | None = None, parents: "Run | None" = None) -> int:
+    def write_report(
+        self, path: Path, pass_threshold: float | None = None, parents: "Run | None" = None, tally: Tally | None = None
+    ) -> int:
         """Returns the number of rollouts."""
         if path.suffix not in (".html", ".htm"):
             raise InputError(f"{path} is no name for a page. Give a file that ends in .html.")
         rule = self.outputs.recorded_pass_rule()
-        report = RunReport(rule and rule.with_threshold(pass_threshold))
+        report = RunReport(rule and rule.with_threshold(pass_threshold), tally or Tally())
         self.feed(self.outputs.training_rows, report.add_training_row)
         self.feed(self.outputs.results, report.add_result)
         self.feed(self.outputs.failures, report.add_failure)

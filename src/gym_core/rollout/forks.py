@@ -107,5 +107,5 @@ def _reply_of(item: Item) -> str | None:
     """Tells one reply's items from the next's, also where no observation parts them. None for the environment's."""
     if not items.is_model_output(item):
         return None
-    stem = str(item.get("id")).partition("_")[2]
+    stem = str(item.get("id")).replace("rs_msg_", "msg_").partition("_")[2]  # Reasoning that was within a message.
     return stem[:20] if 20 < len(stem) <= 23 else ""  # Our ids are 20 characters of the reply's name, and an index.

@@ -12,9 +12,10 @@ from gym_core.capture.rows import TrainingRow
 from gym_core.model_call import Response
 from gym_core.rollout.breakdown import Breakdown, ByField
 from gym_core.rollout.estimates import mean_of, pass_rates, rates_of_all_passing, share_without_signal
+from gym_core.rollout.failure_groups import FailureGroups
 from gym_core.rollout.figures import Figures, Prices
 from gym_core.rollout.outcome import Outcome
-from gym_core.rollout.results import LARGEST, fields_in, flattened, task_fields_in
+from gym_core.rollout.results import LARGEST, TASK, fields_in, flattened, task_fields_in
 from gym_core.rollout.rewards import PassRule
 from gym_core.rollout.server_metrics import ServerMetrics
 from gym_core.rollout.sorting import MemorySorter, Sorter, by_key
@@ -25,6 +26,7 @@ PASS_RULE, PRICES, BY = "pass_rule", "prices", "by"
 
 _LEFT_OUT = math.inf
 """Stands among a task's rewards for a rollout that failed or was masked. No reward is infinite."""
+_MOST_FAILURE_GROUPS = 10
 _MAX_NAMES = 2000
 _MAX_NAMES_IN_A_FIELD = 200
 
@@ -78,6 +80,8 @@ class Summary:
     by: list[Breakdown] = field(factory=list)
     failures_by_kind: dict[str, int] = field(factory=dict)
     failure_examples: dict[str, str] = field(factory=dict)
+    failures_by_message: list[JsonObject] = field(factory=list)
+    """The largest groups, each with its `kind`, `count` and `message`."""
     training_rows: int = 0
     trainable_rollouts: int = 0
     """Those that gave the training rows. One that branches gives several."""
@@ -153,6 +157,7 @@ class Tally:
     _counts: Summary = field(factory=Summary, init=False)
     """The figures that can be added up as outcomes come. `summary` works out the others."""
     _failures: Counter[str] = field(factory=Counter, init=False)
+    _failure_groups: FailureGroups = field(factory=FailureGroups, init=False)
     _untrainable: Counter[str] = field(factory=Counter, init=False)
     _rewards: Sorter = field(init=False)
     """By task."""
@@ -174,7 +179,8 @@ class Tally:
             self._failures[kind] += 1
             self._counts.failure_examples.setdefault(kind, f"rollout {outcome.rollout_id}: {outcome.failure.message}")
             self._counts.terminal += outcome.failure.terminal
-            self._add_reward(task, None, {})
+            self._failure_groups.add(kind, outcome.failure.message)
+            self.add_left_out(task, (outcome.unfinished or {}).get(TASK))
             return
         assert outcome.result is not None
         response = Response(outcome.result["response"])
@@ -189,6 +195,10 @@ class Tally:
         self._counts.truncated += response.truncated is not None
         tokens = {name: count for name, count in (response.get("usage") or {}).items() if _is_number(count)}
         self._fields.add(fields_in(outcome.result) | tokens)
+
+    def add_left_out(self, task: int, row: object) -> None:
+        """A rollout with no result. Its row, if that is known, places it in the breakdowns."""
+        self._add_reward(task, None, row if isinstance(row, dict) else {})
 
     def summary(self) -> Summary:
         scored, failed = self._counts.scored, self._failures.total()
@@ -214,6 +224,10 @@ class Tally:
             by=[each.breakdown(self.pass_rule) for each in self._by_field],
             pass_rule=self.pass_rule,
             failures_by_kind=dict(sorted(self._failures.items())),
+            failures_by_message=[
+                {"kind": group.kind, "count": group.count, "message": group.message}
+                for group in self._failure_groups.largest_first()[:_MOST_FAILURE_GROUPS]
+            ],
             untrainable_by_reason=dict(self._untrainable.most_common()),
         )
 

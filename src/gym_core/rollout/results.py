@@ -75,10 +75,8 @@ def comparable(result: Any) -> Any:
 def scored_in(result: Any) -> tuple[int | None, float]:
     """The task's index and the reward, in a line of anyone's results."""
     reward = result.get("reward") if isinstance(result, dict) else None
-    if not (isinstance(reward, int | float) and abs(reward) < LARGEST and isinstance(result.get("response"), dict)):
-        raise InputError(
-            "It has no reward that is a number, or no response. Give the results of a run, such as its OUT.jsonl."
-        )
+    if not (isinstance(reward, int | float) and abs(reward) < LARGEST):
+        raise InputError("It has no reward that is a number. Give the results of a run, such as its OUT.jsonl.")
     index = result.get("_ng_task_index")
     has_index = type(index) is int and index >= 0
     return index if has_index else None, float(reward)

@@ -12,11 +12,11 @@ from gym_core.pages import PageSource, page
 from gym_core.rollout.failure_groups import FailureGroups
 from gym_core.rollout.metrics import Shares, Summary, Tally
 from gym_core.rollout.outcome import Outcome, rollout_id_of
-from gym_core.rollout.results import Repeats
+from gym_core.rollout.results import TASK, Repeats
 from gym_core.rollout.rewards import PassRule, levelled
 from gym_core.seeing import charts
 from gym_core.seeing.entries import Part
-from gym_core.seeing.figures import figures_of
+from gym_core.seeing.figure_texts import BREAKDOWN_HEADS, breakdown_rows, figures_of, further_figures
 from gym_core.seeing.packing import PackedRollouts
 from gym_core.seeing.rollout_view import Branch, Names, RolloutView, view_of
 from gym_core.seeing.timeline import ProcessHistory
@@ -78,12 +78,14 @@ class RunReport:
             }
             for each in self._failures.largest_first()
         ]
-        figures = figures_of(self._summary(), histories, unscored=self._unscored)
+        summary = self._summary()
+        figures = figures_of(summary, histories, unscored=self._unscored)
         slots = {
             "warnings": "".join(f'<p class="warning">{each}</p>' for each in self._warnings(histories)),
             "figures": "".join(
                 f"<li><b>{escape(value)}</b><small>{escape(name)}</small></li>" for value, name in figures
             ),
+            "further": _further_section(summary),
             "charts": "".join(charts.histogram(name, levelled(values)) for name, values in self._charted.items()),
             "failures": self._failures_section(),
             "timeline": _timeline_section(histories),
@@ -96,6 +98,7 @@ class RunReport:
         if view.parent is not None and view.forked_at is not None and not view.failure:
             self.missing_parents.setdefault(view.parent, view.said_before(view.forked_at))
         if view.failure:
+            self._tally.add_left_out(view.task, line.get(TASK, line))
             self._packed.add(view, group=self._failures.add(view.failure.kind, view.failure.message).number)
             return
         self._packed.add(view)
@@ -115,8 +118,10 @@ class RunReport:
         self._tally.pass_rule = self._pass_rule or PassRule()
         summary, failed = self._tally.summary(), self._failures.total
         shares = Shares.of(counted=summary.scored, failed=failed, masked=summary.masked, others=self._unscored)
-        pass_at_k = summary.pass_at_k if self._pass_rule else {}
-        return evolve(summary, failed=failed, pass_at_k=pass_at_k, **shares._asdict())
+        if not self._pass_rule:
+            by = [evolve(each, slices=[evolve(part, pass_at_1=None) for part in each.slices]) for each in summary.by]
+            summary = evolve(summary, pass_at_k={}, pass_hat_k={}, by=by)
+        return evolve(summary, failed=failed, **shares._asdict())
 
     def _warnings(self, histories: Sequence[ProcessHistory]) -> Iterator[str]:
         if histories and histories[-1].ending != "ended":
@@ -136,6 +141,19 @@ class RunReport:
             link = f'<a href="#show=failed">In {len(rest):,} smaller groups</a>'
             rows.append((f"{sum(group.count for group in rest):,}", link))
         return "<h2>Failures</h2>" + _table("failures", ("Rollouts", "Message"), rows)
+
+
+def _further_section(summary: Summary) -> str:
+    lines = "".join(f"<dt>{label}</dt><dd>{escape(text)}</dd>" for label, text in further_figures(summary))
+    parts = [f'<dl id="further">{lines}</dl>']
+    for number, breakdown in enumerate(summary.by):
+        parts.append(f"<h2>By {escape(breakdown.field)}</h2>")
+        if breakdown.problem:
+            parts.append(f'<p class="warning">There is no table, since {escape(breakdown.problem)}</p>')
+        else:
+            rows = [list(map(escape, row)) for row in breakdown_rows(breakdown)]
+            parts.append(_table(f"by-{number}", ("Value", *BREAKDOWN_HEADS), rows))
+    return "".join(parts)
 
 
 def _timeline_section(histories: Sequence[ProcessHistory]) -> str:
