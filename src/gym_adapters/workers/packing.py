@@ -92,7 +92,7 @@ def _built(import_path: list[str], files: list[_File], packed: bytes) -> Any:
         if path.exists():
             if source_digest(path, root) != digest:
                 raise SetupError(
-                    f"A worker has other code in {path}, or in what that imports, than this run began with. Put it back."
+                    f"A worker has other code in {path} or its imports than this run began with. Put it back."
                 )
             load_module(path, root)
     try:
