@@ -28,7 +28,7 @@ def run(
         ),
     ] = None,
     benchmark: Annotated[str | None, Option(metavar="NAME", help="A benchmark that `gym list` shows.")] = None,
-    mcp: Annotated[Path | None, Option(metavar="FILE.json", help="MCP servers whose tools are offered too.")] = None,
+    mcp: options.Mcp = None,
     tasks: options.Tasks = None,
     images: options.Images = None,
     resources_url: options.ResourcesUrl = None,

@@ -168,4 +168,5 @@ def as_flags(values: dict[str, Any]) -> list[object]:
 Tasks = Annotated[
     Path | None, Option("--tasks", metavar="DIR", help="A folder of tasks in Harbor's format, or one task.")
 ]
+Mcp = Annotated[Path | None, Option(metavar="FILE.json", help="MCP servers whose tools are offered too.")]
 Images = Annotated[Path | None, Option(metavar="DIR", help="Unpacked images for --tasks. By default $GYM_IMAGES.")]

@@ -32,6 +32,7 @@ class ReplayOptions(NamedTuple):
     url: str | None = None
     task_folder: Path | None = None
     images: Path | None = None
+    mcp: Path | None = None
 
     def compared_with(self, rollouts: Path) -> dict[str, Any]:
         with self.replaying(rollouts) as (replay, _):
@@ -63,6 +64,8 @@ class ReplayOptions(NamedTuple):
             tasks = tasks_for(rollouts, self.tasks, workload)
             if workload and not self.url:
                 target.use_resources(workload, launch)
+            if self.mcp:
+                target.use_mcp(self.mcp)
             given: Any = target.environment
             replay = Replay(
                 environment=given if isinstance(given, ResourcesServer) else LocalEnvironment(given),
@@ -97,6 +100,7 @@ def reverify(
     resources_url: options.ResourcesUrl = None,
     task_folder: options.Tasks = None,
     images: options.Images = None,
+    mcp: options.Mcp = None,
     tasks: options.RecordedTasks = None,
     judge: options.Judges = None,
     seed: options.RecordedSeed = 0,
@@ -128,7 +132,9 @@ def reverify(
     label = task_folder.resolve().name if task_folder else (name or "resources_server").rpartition(":")[2]
     outputs = Outputs(results, label)
     outputs.check_are_new([rollouts, *filter(None, [tasks])], overwrite=overwrite)
-    source = ReplayOptions(name, kind, search_dir, judge, seed, step_timeout, tasks, resources_url, task_folder, images)
+    source = ReplayOptions(
+        name, kind, search_dir, judge, seed, step_timeout, tasks, resources_url, task_folder, images, mcp
+    )
     with source.replaying(rollouts) as (replay, pass_rule):
         outputs.tally.pass_rule = pass_rule.with_threshold(pass_threshold)
         replay.concurrency = concurrency

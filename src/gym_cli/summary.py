@@ -82,7 +82,7 @@ def _server_rows(of_server: ServerMetrics, file: str) -> list[tuple[str, str]]:
 
 
 def _branching_text(summary: Summary) -> str:
-    if summary.training_rows <= summary.trainable_rollouts:
+    if summary.training_rows <= summary.trainable_seats:
         return ""
     mean = summary.training_rows / summary.trainable_rollouts
     return f"{mean:.2f} rows per rollout; if the template drops earlier reasoning, --keep-reasoning makes it one"

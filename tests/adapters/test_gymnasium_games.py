@@ -119,7 +119,8 @@ A_CALL = [items.function_call("nothing", {})]
         (["No."], None),
         ([ModelReply(output=A_CALL, incomplete="max_output_tokens")], None),
         ([ModelReply(output=[items.assistant_message("So")], output_tokens=1, incomplete="context_length")], None),
-        ([A_CALL], 6),
+        ([A_CALL], None),
+        ([A_CALL, A_CALL, "0"] * 2, 6),
         (["No.", "No.", "0"] * 2, 6),
     ],
 )

@@ -14,7 +14,7 @@ from gym_adapters import Resources, ResourcesServer, Rollouts, ToolError, tool
 from gym_adapters.asgi import resources_app
 from gym_adapters.engines import ScriptedEngine
 from gym_core import DeclarationError, SetupError, items
-from support.command import free_port, wait_for
+from support.command import free_port, has_ended, wait_for
 from support.in_process import listening
 
 SERVER = str(Path(__file__).parents[1] / "support/mcp_server.py")
@@ -102,10 +102,11 @@ def test_a_restored_session_offers_and_checks_the_same_tools():
 async def test_they_are_offered_through_a_resources_server():
     async with (
         listening(resources_app(PerTask)) as url,
-        Rollouts(ResourcesServer(url), calling(("add", {"n": 4})), journal=None) as rollouts,
+        Rollouts(ResourcesServer(url), calling(("add", {"n": 4}), ("verify", {"n": 1})), journal=None) as rollouts,
     ):
-        [outcome] = (await rollouts.run(row(tools=[{"name": "add", "parameters": NUMBER}]))).outcomes
-    assert (outcome.reward, tools_of(outcome)) == (4, ["own", "add"])
+        tools = [{"name": name, "parameters": NUMBER} for name in ("add", "verify")]
+        [outcome] = (await rollouts.run(row(tools=tools))).outcomes
+    assert (outcome.reward, tools_of(outcome)) == (5, ["own", "add", "verify"])
 
 
 @pytest.mark.parametrize(
@@ -165,13 +166,20 @@ def test_each_session_has_its_own_server_and_outlives_its_death(tmp_path, monkey
 
 
 @pytest.mark.slow
+def test_what_a_server_has_started_ends_with_its_session(tmp_path):
+    [pid] = outputs_of(play(Notes, calling(("start_helper", {})), stdio(tmp_path)))
+    wait_for(lambda: has_ended(int(pid)), 10)
+
+
+@pytest.mark.slow
 def test_a_dead_server_is_no_reward_even_if_the_verifier_catches_it(tmp_path):
     failure = play(Notes, calling(("note", {"text": "fatal"})), stdio(tmp_path), max_attempts=1).failure
     assert failure.kind == "session_lost" and "Out of notes." in failure.message
 
 
 @pytest.mark.slow
-def test_a_server_at_a_url_is_waited_for(tmp_path, caplog):
+@pytest.mark.parametrize("is_back_in_time", [False, True])
+def test_a_server_at_a_url_that_restarts_is_noticed_and_waited_for(caplog, is_back_in_time):
     def start():
         servers.append(subprocess.Popen([sys.executable, SERVER, str(port)], stderr=subprocess.DEVNULL))
 
@@ -183,6 +191,9 @@ def test_a_server_at_a_url_is_waited_for(tmp_path, caplog):
         if turn == 1 and len(servers) == 1:
             servers[0].kill()
             servers[0].wait()
+            if is_back_in_time:
+                start()
+                wait_for(is_up)
 
     port, servers = free_port(), []
     engine = calling(("note", {"text": "a"}), ("note", {"text": "b"}), before=kill_once)
@@ -191,14 +202,16 @@ def test_a_server_at_a_url_is_waited_for(tmp_path, caplog):
         wait_for(is_up)
         with Rollouts(Notes, engine, journal=None, max_attempts=1) as rollouts:
             rollouts.submit(row(server={"url": f"http://127.0.0.1:{port}/mcp"}))
-            wait_for(lambda: "Rollouts wait for the MCP server notes" in caplog.text)
-            start()
+            if not is_back_in_time:
+                wait_for(lambda: "Rollouts wait for the MCP server notes" in caplog.text)
+                start()
             [outcome] = rollouts.take(1)[0].outcomes
     finally:
         for server in servers:
             server.kill()
             server.wait()
-    assert (outcome.reward, outputs_of(outcome)) == (2, ["1 kept", "2 kept"])
+    # The new server keeps what the lost attempt has sent it, so only the replay's last answer is known.
+    assert outcome.reward == 2 + is_back_in_time and outputs_of(outcome)[-1] == f"{outcome.reward:g} kept"
 
 
 @pytest.mark.parametrize(

@@ -96,6 +96,7 @@ def test_a_fork_counts_reasoning_within_a_message_as_part_of_its_turn(gym):
     gym("eval", "run", *options, "--limit", 1, "-o", "out.jsonl")
     refused = gym("eval", "fork", "out.jsonl", "0-0", "--turn", 2, *options, "-o", "fork.jsonl", status=1)
     assert "from 0 to 1." in refused.stderr
+    assert gym.json("eval", "fork", "out.jsonl", "0-0", "--turn", 1, *options, "-o", "fork.jsonl")["scored"] == 4
 
 
 def test_truncation_is_told_by_its_reason(gym, run):

@@ -152,6 +152,16 @@ def test_an_agent_that_knows_no_seats_still_trains_each_on_its_own_reward():
     assert sorted((row.seat, row.reward, len(row.calls)) for row in rows) == [("0", 1, 3), ("1", -1, 2)]
 
 
+def test_a_game_that_ends_on_empty_replies_is_played_again_whole(gym):
+    (gym.folder / "model.py").write_text(
+        "def script(request): return '' if 'Player 1' in str(request.messages)[:90] else '[0]'"
+    )
+    game = ["--environment", "textarena:TicTacToe-v0", "-o"]
+    gym("eval", "run", *game, "out.jsonl", "--limit", 1, "--engine", "scripted", "--model", "model.py:script")
+    again = gym.json("eval", "reverify", "--rollouts", "out.jsonl", *game, "again.jsonl")
+    assert (gym.rows()[0]["reward"], again["mean_reward"]) == (1, 1)
+
+
 def test_a_seat_that_is_losing_cannot_force_a_draw():
     cut_off = ModelReply(output=[items.function_call("nothing", {})], incomplete="max_output_tokens")
     rows = tic_tac_toe("[0]", "[3]", "[1]", cut_off)
@@ -232,8 +242,14 @@ def test_a_bad_action_is_the_models_and_a_bad_observation_the_servers(tmp_path_f
         seen.append(items.text_of(request.conversation[-1]["content"]))
         return next(said)
 
-    with server, Rollouts(load_environment(f"openenv:{server.url}"), ScriptedEngine(script), journal=None) as rollouts:
-        [outcome] = rollouts.run(ROW).outcomes
+    def play(script, options=""):
+        with Rollouts(load_environment(f"openenv:{server.url}{options}"), ScriptedEngine(script), journal=None) as run:
+            return run.run(ROW).outcomes[0]
+
+    with server:
+        outcome = play(script)
+        unknown, charged = (play(lambda _: "No.", options).result for options in ("", "?give_up_reward=-5"))
+    assert (unknown["mask_sample"], charged["mask_sample"], charged["reward"]) == (True, False, -5)
     assert "message: Input should be a valid string" in seen[1] and "message: Field required" in seen[2]
     assert outcome.failure.kind == "resources_error" and "echoed_message" in outcome.failure.message
 

@@ -1,6 +1,7 @@
 """An MCP server made with the real SDK, whose tools can fail in each way. With a port it serves HTTP."""
 
 import os
+import subprocess
 import sys
 from pathlib import Path
 
@@ -29,6 +30,12 @@ def count() -> str:
         print("Out of notes.", file=sys.stderr, flush=True)
         os._exit(1)
     return str(len(notes))
+
+
+@server.tool()
+def start_helper() -> str:
+    quiet = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
+    return str(subprocess.Popen(["sleep", "60"], start_new_session=True, **quiet).pid)
 
 
 @server.tool()

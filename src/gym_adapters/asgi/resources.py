@@ -68,11 +68,13 @@ def resources_app(
         "/close_session": server.close,
         peer.RESTORE: server.restore,
         peer.RESPOND: server.respond,
+        peer.CALL_TOOL: server.call_named_tool,
         peer.JUDGES_HANG: server.judges_hang,
         "/{tool}": server.call_tool,
     }
     is_game = environment.style == "game"
     about = {"kind": "resources", "name": environment.name, "tools": environment.tools, "is_game": is_game}
+    about["has_tools_by_schema"] = environment.has_tool_hooks or environment.has_mcp
     about["has_state_hooks"] = environment.has_state_hooks
     about |= {key: sorted(getattr(environment.component, key)) for key in ("provides", "needs")}
     reverify_mode = Route("/reverify_mode", lambda _: json_response(environment.mode.reverify_mode))
@@ -135,7 +137,16 @@ class _ResourcesRoutes:
     async def call_tool(self, request: Request) -> Response:
         if (name := request.path_params["tool"]) in PROTOCOL_ROUTES:
             raise Refusal(404, "not_found", f"This server has no /{name}. Call a tool by its own name.")
-        entry, output = await self._call(request, CallTool(name, await read_object(request)))
+        return await self._call_tool(request, CallTool(name, await read_object(request)))
+
+    async def call_named_tool(self, request: Request) -> Response:
+        match await read_object(request):
+            case {"name": str(name), "arguments": dict(arguments)}:
+                return await self._call_tool(request, CallTool(name, arguments))
+        raise InputError('The body must be {"name": ..., "arguments": {...}}.')
+
+    async def _call_tool(self, request: Request, action: CallTool) -> Response:
+        entry, output = await self._call(request, action)
         text = tool_results.text_of(reply_and_notes(output)[0])
         media_type = "application/json" if text.startswith(("{", "[")) else "text/plain"
         return self._answer(request, entry, output, Response(text.encode(errors="replace"), media_type=media_type))

@@ -196,7 +196,10 @@ class HttpSession:
         return opening if self.resources.is_ours else None
 
     async def _call_tool(self, name: str, arguments: JsonObject, key: str) -> Any:
-        if name in PROTOCOL_ROUTES or not _TOOL_NAME.fullmatch(name) or not self.resources.takes_tool_calls:
+        is_a_route = name not in PROTOCOL_ROUTES and _TOOL_NAME.fullmatch(name)
+        if not is_a_route and self.resources.takes_any_tool_name:
+            return self.reply_in(await self.post(peer.CALL_TOOL, {"name": name, "arguments": arguments}, key))
+        if not (is_a_route and self.resources.takes_tool_calls):
             return error_output(f"Unknown tool {name!r}.")
         response = await self.post(f"/{name}", arguments, key)
         if self.resources.is_ours:

@@ -153,8 +153,12 @@ class LocalSession(ByReference):
         self._is_abandoned = False
         """Whether the last method has not returned, so that its thread may still be running."""
         self._methods = SessionTask()
-        self._spawned = Spawned(environment.name if environment.marks_children else None)
-        self._mcp = McpServers(lambda: self.instance.mcp_servers) if environment.has_mcp else None
+        marked_as = environment.name if environment.marks_children else None
+        self._spawned = Spawned(marked_as)
+        self._mcp: McpServers | None = None
+        if environment.has_mcp:
+            keep_state = "mcp_servers" not in environment.resources.transient
+            self._mcp = McpServers(lambda: self.instance.mcp_servers, keep_state=keep_state, environment=marked_as)
         self._schema_tools: dict[str, SchemaTool] | None = None
 
     @cached_property
@@ -183,6 +187,8 @@ class LocalSession(ByReference):
                 finally:
                     if self._mcp:  # Even if the author caught it: a dead server must not become a 0.
                         self._mcp.raise_any_failure()
+                if self._mcp and isinstance(action, Verify):
+                    await self._mcp.confirm_not_lost()
                 if self._environment.has_parts:
                     current.notes.files = self.instance.__gym_edits__() or None
                 reply = current.notes.added_to(reply)
@@ -288,6 +294,7 @@ class LocalSession(ByReference):
             else:
                 raise ToolError(f"Unknown tool {name!r}. The tools are: {', '.join([*tools, *offered]) or 'none'}.")
         except ToolError as error:
+            self.instance.__gym_note_tool_error__()
             return error_output(str(error))
         return tool_output(result)
 

@@ -1,20 +1,25 @@
 """The MCP servers of one session. Each has a connection of its own, and a stdio server a process of its own."""
 
 import asyncio
+import itertools
+import os
 import re
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Awaitable, Callable, Collection
 from contextlib import AsyncExitStack
 from functools import partial
 from typing import IO, TYPE_CHECKING, Any
 
 import anyio
 
+from gym_adapters import processes, signals
 from gym_adapters.environments.mcp_config import Entry, checked_servers
 from gym_adapters.environments.session import PROTOCOL_ROUTES
 from gym_adapters.environments.tools import SchemaTool, ToolError
+from gym_adapters.environments.watch import watching
 from gym_adapters.http import Server
+from gym_adapters.threads import in_thread
 from gym_core import FailureKind, GymError, SetupError, tool_results
 from gym_core.errors import did_you_mean
 from gym_core.rollout.excuses import Disturbed, NoRoom
@@ -27,6 +32,7 @@ if TYPE_CHECKING:
 _LAST_WORDS = 500
 _MAY_BE_A_KEY = re.compile(r"[^\s/=&?:@]{8,}")
 
+_numbers = itertools.count()
 _reached: set[str] = set()
 """Only at the process's first contact does silence suggest a wrong URL."""
 
@@ -34,8 +40,9 @@ _reached: set[str] = set()
 class McpServers:
     """They are named and started when they are first needed, so that `seed` can prepare their files."""
 
-    def __init__(self, named: Callable[[], object]) -> None:
-        self._named = named
+    def __init__(self, named: Callable[[], object], *, keep_state: bool, environment: str | None) -> None:
+        """Their processes are marked as those of the `environment`, if one is given."""
+        self._named, self._keep_state, self._environment = named, keep_state, environment
         self._connections: dict[str, _Connection] | None = None
         self._failure: StepFailed | SetupError | None = None
 
@@ -52,6 +59,14 @@ class McpServers:
 
     async def text_from(self, server: str, name: str, arguments: JsonObject) -> str:
         return tool_results.text_in(await self._run(server, name, name, arguments))
+
+    async def confirm_not_lost(self) -> None:
+        """Before a reward is believed. Today's MCP has no sessions over HTTP, so a restart shows in no reply."""
+        for each in (self._connections or {}).values():
+            await each.confirm_not_lost()
+
+    def _new_mark(self) -> str:
+        return f"{processes.mark_for(self._environment, os.getpid())}mcp{next(_numbers)}" if self._environment else ""
 
     def raise_any_failure(self) -> None:
         if self._failure:
@@ -77,7 +92,9 @@ class McpServers:
     async def opened(self) -> dict[str, "_Connection"]:
         if self._connections is None:
             entries = checked_servers(self._named())
-            self._connections = {name: _Connection(name, entry) for name, entry in entries.items()}
+            self._connections = {
+                name: _Connection(name, entry, self._keep_state, self._new_mark()) for name, entry in entries.items()
+            }
         try:
             for each in self._connections.values():
                 await each.until_open()
@@ -90,7 +107,9 @@ class McpServers:
 class _Connection:
     """The client must be entered and left in one task, and it fails that task when the network does."""
 
-    def __init__(self, name: str, entry: Entry) -> None:
+    def __init__(self, name: str, entry: Entry, keeps_state: bool, mark: str) -> None:
+        self._keeps_state, self._mark = keeps_state, mark
+        self._was_lost: Callable[[], Awaitable[bool]] | None = None
         self.tools: list[Any] = []
         self._entry = entry
         self._label = f"the MCP server {name}"
@@ -133,12 +152,18 @@ class _Connection:
             raise StepFailed(FailureKind.RESOURCES_ERROR, message) from None
         return result.model_dump(mode="json", by_alias=True, exclude_none=True)
 
+    async def confirm_not_lost(self) -> None:
+        if self._was_lost and (self._task.done() or await self._was_lost()):
+            raise self._lost(self._error or ConnectionError("it has gone down meanwhile"))
+
     async def close(self) -> None:
         self._leave.set()
         if not self._client:
             self._scope.cancel()
         try:
             await asyncio.wait([self._task])
+            if self._mark and not self._entry.url:  # Such as a browser that the server has started.
+                await in_thread(processes.end_marked, self._mark)
         finally:
             self._scope.cancel()
             if self._stderr:
@@ -147,6 +172,7 @@ class _Connection:
     async def _hold(self) -> None:
         from mcp import Client
 
+        signals.in_step.set(None)  # The process outlives the step that starts it, and has a mark of its own.
         try:
             with self._scope:
                 async with AsyncExitStack() as stack:
@@ -172,12 +198,17 @@ class _Connection:
         from mcp.client.streamable_http import streamable_http_client
 
         entry = self._entry
-        if entry.url:  # The step's timeout is the only one.
+        if entry.url:
+            if self._keeps_state:
+                root = Server(entry.url, use_proxy=False).url.copy_with(raw_path=b"/")
+                self._was_lost = await stack.enter_async_context(watching(str(root)))
+            # The step's timeout is the only one.
             http = await stack.enter_async_context(httpx2.AsyncClient(headers=entry.headers, timeout=None))
             return streamable_http_client(entry.url, http_client=http)
         self._stderr = stderr = tempfile.TemporaryFile("a+", errors="replace")  # noqa: SIM115  It outlives the task.
         command, args = str(entry.command), list(map(str, entry.args))
-        return stdio_client(StdioServerParameters(command=command, args=args, env=entry.env, cwd=entry.cwd), stderr)
+        env = ({processes.MARK: self._mark} if self._mark else {}) | entry.env
+        return stdio_client(StdioServerParameters(command=command, args=args, env=env, cwd=entry.cwd), stderr)
 
     def _lost(self, error: BaseException | None) -> StepFailed:
         """Other rollouts use a server at a URL too, so its loss is not this one's doing."""

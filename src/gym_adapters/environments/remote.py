@@ -40,7 +40,7 @@ class ResourcesServer(WatchedServer):
         self.show_tool_errors = show_tool_errors
         self.tools: list[JsonObject] = []
         self.style: Style = "tools"
-        self.is_ours = self.wants_prefix = self.has_state_hooks = False
+        self.is_ours = self.wants_prefix = self.has_state_hooks = self.takes_any_tool_name = False
         self.state_key = peer.state_key(token_from(control_token))
         self.component = Component("resources", self.server.address)
 
@@ -54,6 +54,7 @@ class ResourcesServer(WatchedServer):
             self.tools, self.style = about["tools"], "game" if about["is_game"] else "tools"
             self.is_ours = self.wants_prefix = True
             self.has_state_hooks = about.get("has_state_hooks", True)
+            self.takes_any_tool_name = about.get("has_tools_by_schema", False)
             self.ours.append(self.server)
             self.component = self.component._replace(name=about["name"]).declaring(about)
         elif watched:  # Ours refuse a session that they have lost.

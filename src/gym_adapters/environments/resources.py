@@ -133,6 +133,9 @@ class Resources:
             raise GymError(f"{type(self).__name__} has no mcp_servers. Name them in an attribute of that name.")
         return await servers.text_from(server, name, dict(arguments or {}))
 
+    def __gym_note_tool_error__(self) -> None:
+        """For our own games, which a model could otherwise keep going for ever."""
+
     def _gym_current(self) -> CurrentStep:
         if self.__gym_step__ is None:
             raise GymError("rng, idempotency_key and judge work inside seed, tools, respond and verify, not before.")

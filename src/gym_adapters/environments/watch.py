@@ -7,12 +7,14 @@ and only then sends a request down the old one: an answer shows that both belong
 Behind a proxy the connection is the proxy's. There a 502 or a 503, to the watch or to any session, stands for the loss.
 """
 
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AsyncExitStack, suppress
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from typing import Self
 
 import anyio
 from anyio.abc import ByteStream
+from attrs import define
 
 from gym_adapters.connections import ssl_context
 from gym_adapters.http import Server, Unreachable
@@ -39,7 +41,7 @@ class Watch:
         self._wanted = anyio.Event()
         self._checked = anyio.Event()
         self._error: Exception | None = None
-        self._is_gone = False
+        self.is_gone = False
         """By the proxy's last word."""
 
     async def run(self) -> None:
@@ -57,9 +59,9 @@ class Watch:
     async def attach(self) -> int:
         """Wait until the server is up and watched. Returns `losses`, for a new session to remember."""
         tries = 0
-        while self._held is None or self._is_gone:
+        while self._held is None or self.is_gone:
             await self.check()
-            if (self._held is None or self._is_gone) and self._error:
+            if (self._held is None or self.is_gone) and self._error:
                 tries += 1
                 await self.server.outlast_outage(tries, self._error)
         return self.losses
@@ -67,7 +69,7 @@ class Watch:
     def note_status(self, status: int) -> None:
         if status in _GONE_BEHIND_A_PROXY:
             self.losses += 1
-            self._is_gone, self._error = True, ConnectionError(f"its proxy answers {status}")
+            self.is_gone, self._error = True, ConnectionError(f"its proxy answers {status}")
 
     async def check(self) -> None:
         """Bring `losses` up to date as of this call. Callers that arrive together share one check."""
@@ -98,7 +100,7 @@ class Watch:
         except _BROKEN as error:
             self._error = error
             return None
-        if not self._is_gone:
+        if not self.is_gone:
             self.server.note_reached()
         return stream
 
@@ -108,7 +110,7 @@ class Watch:
         with suppress(*_BROKEN), anyio.fail_after(_ANSWER_SECONDS):
             await stream.send(b"GET %s/health HTTP/1.1\r\nhost: %s\r\nconnection: close\r\n\r\n" % (path, url.netloc))
             status = (await stream.receive())[9:12]
-            self._is_gone = False
+            self.is_gone = False
             if status.isdigit():
                 self.note_status(int(status))
             return status != b"408"  # That was written before our request, by a server that tired of the silence.
@@ -149,6 +151,48 @@ class Watches:
         for watch in self._all:
             await watch.check()
         self.raise_if_lost(attached)
+
+
+@define
+class _Shared:
+    watch: Watch
+    task: "asyncio.Task[None]"
+    users: int = 0
+
+
+_shared: dict[tuple[object, str], _Shared] = {}
+
+
+@asynccontextmanager
+async def watching(url: str) -> AsyncIterator[Callable[[], Awaitable[bool]]]:
+    """For a server that sessions find by themselves. Yields a check of whether it has been lost since.
+
+    All those of one event loop share a watch.
+    """
+
+    async def run(watch: Watch) -> None:
+        async with aclosing(watch):
+            await watch.run()
+
+    async def was_lost() -> bool:
+        await shared.watch.check()
+        return is_watchable and shared.watch.losses != losses
+
+    if (key := (asyncio.get_running_loop(), url)) not in _shared:
+        watch = Watch(Server(url, use_proxy=False))
+        _shared[key] = _Shared(watch, asyncio.create_task(run(watch)))
+    shared = _shared[key]
+    shared.users += 1
+    try:
+        await shared.watch.check()
+        await shared.watch.check()  # The first may only have connected.
+        # A gateway that answers every check with 503 says nothing of the server behind it.
+        losses, is_watchable = shared.watch.losses, not shared.watch.is_gone
+        yield was_lost
+    finally:
+        shared.users -= 1
+        if not shared.users:
+            _shared.pop(key).task.cancel()
 
 
 class WatchedServer:

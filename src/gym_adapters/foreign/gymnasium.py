@@ -3,6 +3,7 @@
 import inspect
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, ClassVar
 
 import gymnasium
@@ -78,10 +79,13 @@ class GymnasiumGame(Seeded):
             self.game.close()
 
     def _reward_of_random_play(self, steps: float) -> float:
-        total, is_over = 0.0, False
+        total, is_over, steps = 0.0, False, min(steps, self.options["max_episode_steps"])
         self.game.action_space.seed(self.problem_seed)
         while steps > 0 and not is_over:
-            with self.playing():
+            # An environment may raise on an action that its rules forbid now. That one is passed over.
+            reward: Any = 0.0
+            terminated = truncated = False
+            with self.playing(), suppress(Exception):
                 _, reward, terminated, truncated, _ = self.game.step(self.game.action_space.sample())
             total, steps, is_over = total + float(reward), steps - 1, terminated or truncated
         return total

@@ -1,8 +1,10 @@
 """An OpenEnv server. An episode is one WebSocket, and ends with it."""
 
+import logging
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import cache
 from typing import Any, ClassVar
 
 import anyio
@@ -20,6 +22,8 @@ from gym_core.moves import UnreadableAction, action_in
 from gym_core.rollout.excuses import Disturbed, NoRoom
 from gym_core.rollout.outcome import StepFailed
 from gym_core.strict_json import JsonObject
+
+_log = logging.getLogger(__name__)
 
 _OPTIONS = ("max_episode_steps", "give_up_reward")
 _NOT_THE_MODELS_FAULT = ("transport_error", "timeout")
@@ -125,6 +129,14 @@ class OpenEnvGame(_OpenEnv):
         schema = strict_json.dumps(self.action_schema).decode()
         return f"{_HOW_TO_ANSWER} Its schema is {schema}\n\nObservation: {observation or '{}'}"
 
+    def verify(self, response: Response) -> JsonObject:
+        """Only the user knows what playing on would have cost. Without that, giving up could beat playing."""
+        verdict = super().verify(response)
+        if verdict["gave_up"] and "give_up_reward" not in self.options:
+            _warn_of_masking(self.address)
+            verdict["mask_sample"] = True
+        return verdict
+
     async def respond(self, message: str) -> tuple[str, bool]:
         try:
             if not isinstance(action := action_in(message), dict):
@@ -161,6 +173,15 @@ class OpenEnvTools(_OpenEnv):
                     raise ToolError(tool_results.text_in(output))
                 return output
         return observation["result"] if "result" in observation else _shown(observation) or ""
+
+
+@cache
+def _warn_of_masking(address: str) -> None:
+    _log.warning(
+        "Rollouts that give up on %s are masked, and so neither scored nor trained on. To score them, add "
+        "?give_up_reward=0 to the URL, or a lower number if steps or losses cost something there.",
+        address,
+    )
 
 
 def _is_about(fault: JsonObject, sent: JsonObject) -> bool:

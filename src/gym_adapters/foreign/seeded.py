@@ -55,9 +55,14 @@ class Seeded(Resources):
 
     def refuse_action(self, cause: object, how_to_answer: str) -> tuple[str, bool]:
         self.unreadable += 1
-        if self.unreadable == MOST_UNREADABLE:
+        if self.unreadable >= MOST_UNREADABLE:
             return f"No action could be read {MOST_UNREADABLE} times in a row, so the episode is over.", True
         return f"That is no action: {cause}. {how_to_answer}", False
+
+    def __gym_note_tool_error__(self) -> None:
+        self.unreadable += 1
+        if self.unreadable >= MOST_UNREADABLE:
+            self._gym_current().notes.is_over = True
 
     def playing(self) -> AbstractContextManager[None]:
         """Around each call of a game in this process."""

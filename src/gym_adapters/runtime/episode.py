@@ -208,7 +208,7 @@ class ModelTurns:
         if number + 1 == _SUSPICIOUSLY_MANY_TURNS and max_steps is None:
             _log.warning("Rollout %s is at turn %d. Set max steps if it may never end.", self.rollout_id, number + 1)
 
-        self.transcript.latest_prompt = conversation
+        self.transcript.latest_prompt = self.all_seats or conversation
         conversation.fold_old_items()
         digest_of = partial(self._digest_of, conversation, params)
         generate = partial(self._generate, number, conversation, params)
@@ -222,7 +222,7 @@ class ModelTurns:
             self._counts.new_turns += 1
         if response.output or response["usage"]["output_tokens"]:
             self._sampled.append(response["id"])
-        self.transcript.add(conversation, response, seat, number)
+        self.transcript.add(self.all_seats or conversation, response, seat, number)
         return response
 
     async def settle(self) -> None:

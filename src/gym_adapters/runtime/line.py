@@ -56,4 +56,4 @@ class Line:
             _log.warning("Rollouts wait for %s.", refusal)
         self._last_refusal = str(refusal)
         if self.room.note_refused(anyio.current_time(), refusal.retry_after, self._waits.timeout):
-            raise self._waits.outlasted(str(refusal))
+            raise self._waits.outlasted(f"{refusal} (restart it if the sessions of a killed run hold its places)")

@@ -85,6 +85,8 @@ class Summary:
     training_rows: int = 0
     trainable_rollouts: int = 0
     """Those that gave the training rows. One that branches gives several."""
+    trainable_seats: int = 0
+    """The same, with each seat of a rollout counted apart."""
     trained_tokens: int = 0
     untrainable_by_reason: dict[str, int] = field(factory=dict)
 
@@ -172,6 +174,7 @@ class Tally:
         self._untrainable.update(row.untrainable for row in training_rows if row.untrainable)
         self._counts.training_rows += sum(not row.untrainable for row in training_rows)
         self._counts.trainable_rollouts += any(not row.untrainable for row in training_rows)
+        self._counts.trainable_seats += len({row.seat for row in training_rows if not row.untrainable})
         self._counts.trained_tokens += sum(call["end"] - call["start"] for row in training_rows for call in row.calls)
         task = int(outcome.group_id)
         if outcome.failure:

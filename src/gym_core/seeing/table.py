@@ -8,7 +8,7 @@ from attrs import define, field
 from gym_core import items, strict_json, unicode
 from gym_core.errors import InputError
 from gym_core.model_call import Response
-from gym_core.rollout.results import ONLY_OF_A_VERDICT, fields_in, scored_in, task_of
+from gym_core.rollout.results import ONLY_OF_A_VERDICT, fields_in, only_task_fields_in, scored_in, task_of
 from gym_core.rollout.task import PARAMS
 from gym_core.strict_json import JsonObject
 
@@ -112,7 +112,8 @@ def _own_fields_of(result: JsonObject) -> JsonObject:
             own |= {f"{name}/{part}": reward for part, reward in value.items()}
         elif name not in ("reward", "failure_kind", "failure_reason"):
             own[f"field/{name}" if name in OF_ROLLOUTS else name] = value
-    return own
+    of_the_task = only_task_fields_in(result)
+    return own | ({"field/reward": of_the_task["reward"]} if "reward" in of_the_task else {})
 
 
 @define
