@@ -229,6 +229,14 @@ def test_json(name, examples):
     check()
 
 
+@pytest.mark.parametrize("name", [[], {}, ["tools"]])
+def test_a_reference_whose_name_is_no_text_gives_no_address(name):
+    tree = json.loads(json.dumps(LAUNCHED))
+    tree["agent"]["responses_api_agents"]["simple_agent"]["resources_server"] = {"name": name}
+    tree = as_config(tree)
+    assert "resources_url" not in launching.options_of(tree, launching.instance_in(tree, "agent"))
+
+
 def texts_of(*pieces):
     return st.lists(st.sampled_from(pieces) | st.text(max_size=2), max_size=14).map("".join)
 

@@ -124,12 +124,12 @@ def options_of(tree: Map, instance: Instance) -> dict[str, Any]:
     settings = instance.settings
     is_on = control_token_in(tree) is not None
     urls = {name: f"http://{host}:{port}" for name, (host, port) in peers_of(tree, instance).items()}
-    named = {key: (kind, name) for key, kind, name in instance.references()}
+    named = {key: (kind, str(name)) for key, kind, name in instance.references()}
     policy = urls.get(named.pop("model_server", ("", ""))[1]) if instance.type == AGENTS else None
     engines = engine_setting(settings, "base_url") if instance.type == MODELS else policy and f"{policy}/v1"
     options = {
         **{key: settings.get(key) for key in ("host", "port", "max_steps")},
-        **{f"{each}_url": urls.get(instance.referent(f"{each}_server")) for each in ("agent", "resources")},
+        **{f"{each}_url": urls.get(str(instance.referent(f"{each}_server"))) for each in ("agent", "resources")},
         "instance": instance.name,
         "workers": settings.get("num_workers") if instance.type != MODELS else None,
         "judge": [f"{name}={name}@{urls[name]}/v1" for kind, name in named.values() if kind == MODELS],
