@@ -8,6 +8,7 @@ It speaks HTTP/1.1, one request at a time on each connection, and knows no proxi
 
 import asyncio
 import math
+import os
 import re
 import socket
 from collections import defaultdict, deque
@@ -229,10 +230,12 @@ class _Exchange:
         if self._unread >= _MOST_UNREAD_BYTES and self._pieces:
             self._pause()
             self._wake()
-        elif not self._is_gathering:
-            self._wake()
-        elif len(data) < _TRICKLE_BYTES:
+        elif self._is_gathering and len(data) < _TRICKLE_BYTES:
             self._rest_for_a_while()
+        else:
+            self._resume()
+            if not self._is_gathering:
+                self._wake()
 
     def connection_lost(self, error: Exception | None) -> None:
         names = {name.lower() for name, _ in self.headers}
@@ -287,7 +290,22 @@ class _Exchange:
         # On a common beat, so that one wake of the process serves many sockets.
         until = math.floor((now + seconds) / _LEAST_REST) * _LEAST_REST
         self._pause()
-        self._rest = self._loop.call_at(until, self._resume)
+        self._rest = self._loop.call_at(until, self._read_after_rest)
+
+    def _read_after_rest(self) -> None:
+        """Straight from the socket: to have the event loop watch it for one read costs more than the read does."""
+        self._rest, transport, data = None, self._transport, b""
+        if not (transport.is_closing() or transport.get_extra_info("ssl_object")):
+            try:
+                data = os.read(transport.get_extra_info("socket").fileno(), 2 * _TRICKLE_BYTES)
+            except BlockingIOError:
+                pass
+            except OSError as error:  # The socket reports it only once.
+                self.connection_lost(error)
+        if data:
+            self.receive(data)
+        else:
+            self._resume()  # The event loop sees the next bytes, or the end.
 
     def _pause(self) -> None:
         if not self._is_paused:

@@ -23,6 +23,7 @@ from gym_core.strict_json import JsonObject
 Addition = str | Mapping[str, Any] | Iterable[Mapping[str, Any]]
 
 _RECENT_ITEMS = 6
+_FEW_ITEMS = 64  # Folding these would save some 40 KB, and the result unfolds them all again.
 
 
 @define(eq=False, repr=False, weakref_slot=False)
@@ -111,6 +112,8 @@ class Conversation(Sequence[Item]):
 
     def fold_old_items(self) -> None:
         """For a conversation that is held for long. Its older items then take less room, and longer to read."""
+        if len(self) <= _FEW_ITEMS:
+            return
         for link in islice(self._links(), _RECENT_ITEMS, None):
             if link.is_old:
                 return

@@ -1,7 +1,9 @@
 """The `fast` extra's HTTP client, against a server that sends the very bytes that each test gives it."""
 
 import asyncio
+import socket
 import ssl
+import struct
 import subprocess
 from contextlib import aclosing, asynccontextmanager
 from functools import partial
@@ -165,6 +167,22 @@ async def test_gathering_ends_with_the_reply_or_with_its_time():
         assert (await server.read(), server.connections) == ((200, b"ok"), 1)
 
 
+@pytest.mark.parametrize("is_reset", [False, True])
+async def test_a_break_while_the_socket_rests_is_an_error_after_what_came_before(is_reset):
+    async with wire([CHUNKED]) as server, aclosing(await server.ask()) as reply:
+        gathered = asyncio.ensure_future(reply.gather(NEVER))
+        await anyio.wait_all_tasks_blocked()
+        server.writer.write(piece(b"a"))
+        await anyio.wait_all_tasks_blocked()
+        if is_reset:
+            no_linger = struct.pack("ii", 1, 0)
+            server.writer.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, no_linger)
+        server.writer.close()
+        assert await gathered == b"a"
+        with pytest.raises(Broken):
+            await reply.gather(NEVER)
+
+
 async def test_gathering_holds_a_bounded_amount():
     size = 2**23
     async with wire([CHUNKED, piece(bytes(size)), END]) as server, aclosing(await server.ask()) as reply:
@@ -182,11 +200,17 @@ async def test_tls_checks_the_certificate(tmp_path, monkeypatch):
     await anyio.run_process(command, stderr=subprocess.DEVNULL)
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     tls.load_cert_chain(certificate, key)
-    async with wire([OK], [OK], tls=tls) as server:
+    async with wire([OK], [OK], [CHUNKED], tls=tls) as server:
         with pytest.raises(NotSent, match="certificate"):
             await server.read()
         monkeypatch.setattr(direct, "ssl_context", lambda: ssl.create_default_context(cafile=certificate))
         assert [await server.read(), await server.read()] == [(200, b"ok")] * 2
+        async with aclosing(await server.ask()) as reply:
+            gathered = asyncio.ensure_future(reply.gather(NEVER))
+            for part in (piece(b"a"), piece(b"b"), END):
+                await anyio.wait_all_tasks_blocked()
+                server.writer.write(part)
+            assert await gathered == b"ab"
         assert server.connections == 1
 
 

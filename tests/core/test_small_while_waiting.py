@@ -35,7 +35,7 @@ def test_copy_and_fold_give_what_json_gives(value):
 
 
 def test_old_items_read_as_before_and_keep_the_very_same_text():
-    said = [f"This is message number {number}." for number in range(20)]
+    said = [f"This is message number {number}." for number in range(100)]
     conversation = Conversation([items.assistant_message(text) for text in said])
     before = list(conversation)
     conversation.fold_old_items()

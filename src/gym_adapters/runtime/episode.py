@@ -192,6 +192,7 @@ class ModelTurns:
         self._steps = steps
         self._caller = evolve(steps.job.caller, sampling=steps.task.call_sampling)
         self._generations = steps.services.generations
+        self._policy = policy_server_of(steps.settings.engine)
         self._counts = steps.services.turns
         self._params_digest = digest(self.params)
         self._sampled: list[str] = []
@@ -209,7 +210,8 @@ class ModelTurns:
             _log.warning("Rollout %s is at turn %d. Set max steps if it may never end.", self.rollout_id, number + 1)
 
         self.transcript.latest_prompt = self.all_seats or conversation
-        conversation.fold_old_items()
+        if not self._policy:  # That one is sent every item with each call.
+            conversation.fold_old_items()
         digest_of = partial(self._digest_of, conversation, params)
         generate = partial(self._generate, number, conversation, params)
         stored, was_saved = await self._steps.take(StepKind.MODEL, digest_of, MODEL_CALL, generate)
@@ -227,7 +229,7 @@ class ModelTurns:
 
     async def settle(self) -> None:
         """Tell a policy server which of its calls this attempt has used, so that only those are trained on."""
-        job, policy = self._steps.job, policy_server_of(self._steps.settings.engine)
+        job, policy = self._steps.job, self._policy
         if not (policy and self._sampled):
             return
         settle = partial(policy.settle, job.caller, job.loop_name, self._sampled)

@@ -223,6 +223,8 @@ class Database:
         self._sqlite.execute(f"PRAGMA journal_mode = {journal_mode}")
         self._sqlite.execute("PRAGMA synchronous = FULL")
         self._sqlite.execute("PRAGMA fullfsync = ON")
+        # Debian's SQLite would otherwise write every finished step a second time, as zeros.
+        self._sqlite.execute("PRAGMA secure_delete = OFF")
         with self._sqlite:
             self._sqlite.execute("BEGIN EXCLUSIVE")
             if version:

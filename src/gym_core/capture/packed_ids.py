@@ -26,7 +26,7 @@ def checked_ids(ids: Iterable[int]) -> Ids:
 @frozen(weakref_slot=False)
 class PackedIds:
     length: int
-    _planes: bytes
+    planes: bytes
     """End to end, without the high ones that are all zero."""
 
     @classmethod
@@ -34,14 +34,6 @@ class PackedIds:
         if any(len(plane) != length for plane in planes):
             raise InputError("A call's ids are cut short.")
         return cls(length, b"".join(without_zero_planes(planes)))
-
-    @property
-    def width(self) -> int:
-        """The bytes that each takes."""
-        return len(self._planes) // (self.length or 1)
-
-    def plane(self, number: int) -> bytes:
-        return self._planes[number * self.length : (number + 1) * self.length] or bytes(self.length)
 
 
 NO_TOKENS = PackedIds(0, b"")
@@ -55,8 +47,13 @@ def packed_ids(ids: Iterable[int] | PackedIds) -> PackedIds:
 
 
 def joined_planes(parts: Sequence[PackedIds]) -> list[bytes]:
-    width = max([part.width for part in parts], default=0)
-    return [b"".join([part.plane(number) for part in parts]) for number in range(width)]
+    # A prompt has two parts for each turn, so nothing is called for each part.
+    held = [(part.planes, part.length) for part in parts if part.length]
+    width = max([len(planes) // length for planes, length in held], default=0)
+    return [
+        b"".join([planes[number * length : (number + 1) * length] or bytes(length) for planes, length in held])
+        for number in range(width)
+    ]
 
 
 def unpacked(*parts: PackedIds) -> Ids:
