@@ -1,7 +1,6 @@
 """Pauses and weight versions, where the rollouts run on servers."""
 
 from contextlib import AsyncExitStack, asynccontextmanager
-from pathlib import Path
 from types import SimpleNamespace
 
 import anyio
@@ -14,6 +13,7 @@ from gym_core import InputError
 from support.clock import LIMIT
 from support.cluster import AUTHORIZED
 from support.command import TOKEN
+from support.docs import example
 from support.harness import row
 from support.in_process import listening, until
 from support.tokens import ToyEngine, assert_true_to_the_engine, trained_text
@@ -121,8 +121,7 @@ async def test_a_checkpoint_in_a_pause_keeps_the_prefix_and_its_version(tmp_path
 async def test_the_documented_call(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("GYM_CONTROL_TOKEN", TOKEN)
-    page = (Path(__file__).parents[2] / "docs/model-server.md").read_text()
-    exec(page.partition("```python\n")[2].partition("```")[0], names := {})
+    exec(example("docs/model-server.md", "def rollouts_on"), names := {})
     async with servers(tmp_path) as served:
         served.engine.before_token, (model, tools, agent) = None, served.urls
         async with names["rollouts_on"](agent, model, tools, 7) as rollouts:

@@ -18,6 +18,7 @@ from gym_adapters.engines import ScriptedEngine
 from gym_core import InputError, ModelReply, items
 from peers.conftest import PEERS, Peer
 from support.command import read_jsonl, wait_for
+from support.docs import example
 
 MODEL = """
 import os, random, time
@@ -316,19 +317,23 @@ def test_mcp_server_git(gym, monkeypatch):
 
 @pytest.mark.smoke
 def test_the_page_about_them(gym, tmp_path_factory, monkeypatch):
-    page = (PEERS.parent / "docs/bring-your-environment.md").read_text()
-    commands, (training, branch, api), [config] = (
-        re.findall(rf"```{kind}\n(.*?)```", page, re.S) for kind in ("sh", "python", "json")
-    )
+    commands = [
+        example("docs/bring-your-environment.md", "lake.jsonl"),
+        example("docs/bring-your-environment.md", "textarena:"),
+        example("docs/bring-your-environment.md", "openenv:"),
+        example("docs/bring-your-environment.md", "--mcp"),
+    ]
     monkeypatch.setenv("PATH", f"{os.environ['PATH']}:{PEERS}/mcp-servers/bin")
     monkeypatch.chdir(gym.folder)
-    (gym.folder / "mcp.json").write_text(config)
+    (gym.folder / "mcp.json").write_text(example("docs/bring-your-environment.md", "mcpServers"))
     with scaffolded(tmp_path_factory) as server:
         for line in "".join(commands).replace("http://127.0.0.1:8000", server.url).splitlines():
             summary = gym.json(*shlex.split(line)[1:])
             assert summary["scored"] and not summary["failed"]
     assert "git_status" in [each["name"] for each in gym.rows("with_git.jsonl")[0]["responses_create_params"]["tools"]]
-    exec(training + branch + api, names := {})
+    exec(example("docs/bring-your-environment.md", "load_environment"), names := {})
+    assert [outcome.reward in (0, 1) for outcome in names["group"].outcomes] == [True] * 4
+    exec(example("docs/bring-your-environment.md", "class MakeABranch"), names)
 
     def reward_of(environment, name, arguments, **task):
         def script(request):
@@ -340,4 +345,3 @@ def test_the_page_about_them(gym, tmp_path_factory, monkeypatch):
     subprocess.run("git init -q r && git -C r -c user.name=a -c user.email=a@b commit -qm a --allow-empty", shell=True)
     made = {"repo_path": ".", "branch_name": "fix"}
     assert reward_of("MakeABranch", "git_create_branch", made, repository="r", branch="fix") == 1
-    assert reward_of("CallTheApi", "ping", {}, functions=[{"name": "ping"}], expected=[["ping", {}]]) == 1

@@ -1,12 +1,14 @@
 """The real mini-swe-agent and the real Codex CLI, in a sandbox, killed midway."""
 
 import os
+import shlex
 from pathlib import Path
 
 import pytest
 
 from gym_core.sandbox.harbor import scaffold_of
 from support.command import read_jsonl, wait_for
+from support.docs import example
 
 pytestmark = pytest.mark.smoke
 
@@ -36,8 +38,9 @@ def test_it_is_killed_midway_and_gives_one_trainable_row(gym, harness, asked_aga
     for path, text in (scaffold_of("sum") | {"model.py": MODEL, "turns": ""}).items():
         (gym.folder / path).parent.mkdir(parents=True, exist_ok=True)
         (gym.folder / path).write_text(text)
-    run = ["eval", "run", "--tasks", "tasks", "--harness", harness, "-o", "out.jsonl", "--capture-tokens"]
-    run += ["--engine", "scripted", "--model", "model.py:script"]
+    documented = example("docs/agents.md", "--harness codex").replace("codex", harness)
+    scripted = documented.replace("--model-url http://127.0.0.1:8000/v1", "--engine scripted --model model.py:script")
+    run = shlex.split(scripted)[1:]
     env = {"PATH": f"{CODEX}:{os.environ['PATH']}", "MSWEA_GLOBAL_CONFIG_DIR": str(gym.folder / "mini")}
     turns = gym.folder / "turns"
 

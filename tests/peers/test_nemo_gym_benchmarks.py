@@ -13,6 +13,7 @@ import pytest
 
 from support.chat_server import completion
 from support.command import read_jsonl, write_jsonl
+from support.docs import example
 from support.nemo import INSTALLED, ROOT, WHEEL
 
 TREE = ("--search-dir", "path/to/Gym")
@@ -78,14 +79,22 @@ def check_scores(gym, summary):
 def test_the_documented_commands(gym, tree, chat_server):
     copy_of_gpqa(gym.folder)
     chat_server.reply = always_mars
-    page = (ROOT / "docs/nemo-gym.md").read_text().partition("## Its benchmarks")[2]
-    block = re.search(r"```sh\n(.*?)```", page, re.DOTALL)[1].replace("http://127.0.0.1:8000/v1", chat_server.url)
+    block = example("docs/nemo-gym.md", "--benchmark gpqa").replace("http://127.0.0.1:8000/v1", chat_server.url)
     show, prepare, run = (shlex.split(line)[1:] for line in block.splitlines())
 
     assert [lack["kind"] for lack in gym.json(*show, env=INSTALLED)["lacks"]] == ["data"]
     assert gym.json(*prepare, env=INSTALLED)["rows"] == 3
     assert gym.json(*show, env=INSTALLED)["lacks"] == []
     check_scores(gym, gym.json(*run, env=INSTALLED))
+
+
+def test_the_documented_run_of_an_environment(gym, tree, chat_server):
+    chat_server.reply = lambda body: completion("Answer: \\boxed{A}")
+    block = example("docs/nemo-gym.md", "--environment mcqa").replace("http://127.0.0.1:8000/v1", chat_server.url)
+    show, run = (shlex.split(line)[1:] for line in block.splitlines())
+    assert "mcqa" in gym(*show, env=INSTALLED).stdout
+    summary = gym.json(*run, env=INSTALLED)
+    assert summary["scored"] == len(read_jsonl(tree / "resources_servers/mcqa/data/example.jsonl"))
 
 
 @pytest.mark.parametrize(("name", "copy_of"), [("mmlu", copy_of_mmlu), ("mmlu_pro", copy_of_mmlu_pro)])

@@ -6,6 +6,7 @@ import subprocess
 import uuid
 
 import pytest
+import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -13,6 +14,7 @@ from gym_core import staging
 from support.chat_server import completion
 from support.cluster import AUTHORIZED, http
 from support.command import Gym, free_port, wait_for
+from support.docs import example
 from support.nemo import ROOT, THEIRS, in_their_python, their_policy
 
 
@@ -58,9 +60,8 @@ def test_their_model_server_captures_a_rollout_in_our_store(tmp_path, chat_serve
         return status, answer | told | {"prompt_token_ids": ids_of(body["messages"])}
 
     chat_server.reply, port, path = reply, free_port(), tmp_path / "tokens.sqlite"
-    store = "gym_adapters.integrations.nemo_gym:TokenStore"
-    capture = {"enabled": True, "delta_records": delta_records, "sink": store, "lineage_store": store}
-    capture |= {"sink_kwargs": {"path": str(path)}, "lineage_store_kwargs": {"path": str(path)}}
+    documented = example("docs/nemo-gym.md", "sink_kwargs").replace("/runs/1/tokens.sqlite", str(path))
+    capture = yaml.safe_load(documented)["token_id_capture"] | {"delta_records": delta_records}
     policy = their_policy(chat_server.url, host="127.0.0.1", port=port, num_workers=2, return_token_id_information=True)
     head = {"host": "127.0.0.1", "port": free_port()}
     tree = {"dry_run": False, "head_server": head, "policy": policy, "token_id_capture": capture}

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import shlex
 import subprocess
 from pathlib import Path
@@ -10,7 +9,8 @@ from pathlib import Path
 import pytest
 
 from support.command import read_jsonl, wait_for
-from support.nemo import PEERS, ROOT
+from support.docs import example
+from support.nemo import PEERS
 
 VENV = PEERS / "verifiers"
 ENV = {
@@ -18,6 +18,8 @@ ENV = {
     "UV_CACHE_DIR": str(VENV / "home/uv"),
     "PYTHONPATH": str(Path(__file__).with_name("in_verifiers")),
 }
+CONFIG = example("docs/bring-your-environment.md", "taskset.id")
+COMMAND = example("docs/bring-your-environment.md", "verifiers:sums.toml")
 SCRIPT = """
 import os, threading
 from gym_core import ModelReply
@@ -38,10 +40,6 @@ def script(request):
 """
 
 
-def documented(language):
-    return re.search(rf"```{language}\n(.*?)```", (ROOT / "docs/verifiers.md").read_text(), re.DOTALL)[1]
-
-
 class Project:
     def __init__(self, folder):
         self.folder = folder
@@ -50,7 +48,7 @@ class Project:
         self.configure()
 
     def configure(self, *lines):
-        (self.folder / "sums.toml").write_text(documented("toml") + "\n".join(lines))
+        (self.folder / "sums.toml").write_text(CONFIG + "\n".join(lines))
 
     def start(self, program, *arguments):
         command = [VENV / "bin" / program, *map(str, arguments)]
@@ -59,7 +57,7 @@ class Project:
         return self.started[-1]
 
     def start_run(self, *more):
-        return self.start(*shlex.split(documented("sh")), "--model", "script.py:script", "--json", *more)
+        return self.start(*shlex.split(COMMAND), "--model", "script.py:script", "--json", *more)
 
     def run(self, *more, status=0):
         out, err = (process := self.start_run(*more)).communicate(timeout=240)
@@ -160,7 +158,9 @@ def test_each_try_of_its_best_of_n_is_a_seat(project):
 
 
 def test_the_python_example(project):
-    out, err = project.start("python", "-c", documented("python")).communicate(timeout=240)
+    out, err = project.start("python", "-c", example("docs/bring-your-environment.md", "VerifiersAgent")).communicate(
+        timeout=240
+    )
     assert out == "[0.25, 0.25]\n", err
 
 
@@ -187,7 +187,7 @@ for config in [
 
 
 def test_hosted_defaults_and_wrong_configs_are_refused(project):
-    (project.folder / "whole.toml").write_text('model = "other"\n' + documented("toml"))
+    (project.folder / "whole.toml").write_text('model = "other"\n' + CONFIG)
     out, err = project.start("python", "-c", REFUSALS).communicate(timeout=240)
     causes = ["runs the model's commands", "not found", "Cannot read", "only [env]", "env.agnet", "policy would answer"]
     causes += ["hosted models", "--limit"]
