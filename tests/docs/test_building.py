@@ -175,7 +175,8 @@ def test_an_image_is_unpacked_where_a_task_looks_for_it(gym, monkeypatch):
 def test_three_servers_conform_and_play_a_rollout_and_so_does_a_served_harness(gym, terminal):
     terminal.serve(example("docs/serving.md", "gym serve resources counter"))
     token, _, *conform = terminal.with_free_ports(example("docs/testing.md", "checkpoint conform")).split()
-    assert "broken" not in gym(*conform, env=[token.split("=")]).stdout.replace("0 broken", "")
+    rules = gym.json(*conform, env=[token.split("=")])["rules"]
+    assert [rule["verdict"] for rule in rules] == ["kept"] * 18
 
     task = row(initial_count=0, expected_count=-1)
     assert terminal.post("http://127.0.0.1:8102/run", task | {"_ng_rollout_id": "stock"})["reward"] == 0
