@@ -3,7 +3,6 @@
 import json
 import os
 import pickle
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -20,9 +19,10 @@ from gym_adapters.asgi import agent_app, model_app
 from gym_adapters.engines import OpenAIEngine
 from support.cluster import AUTHORIZED, counter_row
 from support.command import TOKEN, read_jsonl, write_jsonl
+from support.docs import example
 from support.ids_worker import IdsWorker, WithExperts
 from support.in_process import listening, until
-from support.nemo import ROOT, WHEEL, Stack
+from support.nemo import WHEEL, Stack
 from support.tokens import AB, ToyEngine, experts_at, logprob_at
 
 pytestmark = [pytest.mark.anyio, pytest.mark.timeout(900)]
@@ -132,7 +132,8 @@ async def test_their_actor_on_our_servers(tmp_path):
 def by_the_recipe(tmp_path_factory):
     """The tasks, the results of NeMo Gym's own agent and collector, and each rollout's tokens at the worker."""
     folder, name = tmp_path_factory.mktemp("recipe"), "example_session_state_mgmt"
-    script, written = re.findall(r"```(?:sh|yaml)\n(.*?)```", (ROOT / "docs/nemo-rl.md").read_text(), re.DOTALL)[:2]
+    script = example("docs/nemo-rl.md", "NEMO_GYM_EXTRA_ROOTS")
+    written = example("docs/nemo-rl.md", "should_use_nemo_gym")
     roots = subprocess.check_output(f"{script}echo $NEMO_GYM_EXTRA_ROOTS", shell=True, cwd=folder, text=True).strip()
     request = read_jsonl(WHEEL / f"resources_servers/{name}/data/example.jsonl")[0]["responses_create_params"]
     tasks = [

@@ -7,6 +7,7 @@ from itertools import compress
 import pytest
 
 from support.command import wait_for, write_jsonl
+from support.docs import example
 from support.harness import bundled
 from support.trainers import (
     TALLY,
@@ -15,12 +16,11 @@ from support.trainers import (
     experts_of,
     model_calls,
     our_rows,
-    recipe,
     save_checkpoint,
     save_model,
 )
 
-TASK = json.loads(recipe("skyrl.md", "json"))
+TASK = json.loads(example("docs/skyrl.md", "env_class"))
 GAME = """
 from gym_adapters import Resources
 
@@ -48,7 +48,7 @@ def tokenizer(tmp_path, monkeypatch):
 
 def settings(*of_the_generator, size=1):
     return [
-        *recipe("skyrl.md", "text").split(),
+        *example("docs/skyrl.md", "data.train_data").split(),
         "trainer.policy.model.path=model",
         "trainer.ckpt_path=checkpoints",
         *(f"generator.{each}" for each in (f"n_samples_per_prompt={size}", *of_the_generator)),

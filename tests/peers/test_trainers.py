@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import closing, contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -24,6 +25,7 @@ from gym_core import InputError, SetupError, TrainingRow
 from gym_core.capture.experts import RoutedExperts
 from support.cluster import counter_row
 from support.command import read_jsonl
+from support.docs import example
 from support.harness import bundled, row
 from support.tokens import ToyEngine, experts_at
 
@@ -361,15 +363,34 @@ def test_branches_and_failures_train_with_a_reference_model_and_several_iteratio
 
 
 @pytest.fixture
-def loop(tokenizer, tmp_path):
+def doors(tmp_path, monkeypatch):
+    """The tutorial's environment, which the recipes import."""
+    (tmp_path / "doors.py").write_text(example("docs/tutorial.md", "class Doors("))
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    yield
+    sys.modules.pop("doors", None)
+
+
+def test_the_recipe_trains_a_step_on_each_task(doors, tokenizer, tmp_path):
+    tiny_model(tokenizer).save_pretrained(tmp_path / "model")
+    tokenizer.save_pretrained(tmp_path / "model")
+    recipe = example("docs/trl.md", "GRPORollouts(Doors").replace(DEFAULT_MODEL, "model")
+    recipe = recipe.replace('GRPOConfig("out"', 'GRPOConfig("out", num_train_epochs=1, logging_steps=1, **ON_A_CPU')
+    exec(recipe, names := {"ON_A_CPU": ON_A_CPU})
+    steps = [line for line in names["trainer"].state.log_history if "reward" in line]
+    assert len(steps) == len(names["rows"])
+    assert all(0 <= step["reward"] <= 1 and step["completions/mean_length"] > 0 for step in steps)
+
+
+@contextmanager
+def loop_of(loop_class, task, tokenizer, folder):
     """TRL's own loop and sampling code. Only its POST to vLLM is answered here."""
     from trl import AsyncGRPOConfig
 
-    from gym_adapters.integrations.trl import EnvironmentLoop, dataset_of
+    from gym_adapters.integrations.trl import dataset_of
 
-    class Loop(EnvironmentLoop):
-        environment = Lengths
-
+    class Loop(loop_class):
         async def _post(self, path, payload, timeout):
             self.asked.append(payload)
             ids = [100 + len(self.asked), tokenizer.eos_token_id]
@@ -378,13 +399,33 @@ def loop(tokenizer, tmp_path):
             return {"choices": [{"token_ids": ids, "logprobs": {"content": content}, "sampling_mask": mask}]}
 
     settings = {"temperature": 0.7, "top_k": 2, "chat_template_kwargs": {"mood": "brief"}}
-    config = AsyncGRPOConfig(str(tmp_path), score_centering=True, num_sampler_logprobs=1, **settings, **ON_A_CPU)
+    config = AsyncGRPOConfig(str(folder), score_centering=True, num_sampler_logprobs=1, **settings, **ON_A_CPU)
     queues = dict.fromkeys(["rollout_buffer", "failed_event", "exception_info_queue", "metrics_queue"])
     values = dict.fromkeys(["model_version_value", "token_allowance", "heartbeat_value"], SimpleNamespace(value=0))
-    made = Loop(config, "m", dataset_of([row()]), [], tokenizer, [tokenizer.eos_token_id], **queues, **values)
+    made = Loop(config, "m", dataset_of([task]), [], tokenizer, [tokenizer.eos_token_id], **queues, **values)
     made.asked = []
-    yield made
-    made._loop.close()
+    with closing(made._loop):
+        yield made
+
+
+@pytest.fixture
+def loop(tokenizer, tmp_path):
+    from gym_adapters.integrations.trl import EnvironmentLoop
+
+    class Loop(EnvironmentLoop):
+        environment = Lengths
+
+    with loop_of(Loop, row(), tokenizer, tmp_path) as made:
+        yield made
+
+
+@pytest.mark.anyio
+async def test_the_asynchronous_recipe_s_loop_plays_a_game(doors, tokenizer, tmp_path):
+    exec(example("docs/trl.md", "loop_cls"), names := {})
+    task = {"prompt": "Pick a number from 1 to 3.", "doors": 3}
+    with loop_of(names["Trainer"].loop_cls, task, tokenizer, tmp_path) as loop:
+        rollout = await loop.generate_one(loop.dataset[0]["prompt"], [])
+    assert (len(rollout.turns), rollout.reward) == (3, 0)  # The stand-in for vLLM never says a number.
 
 
 @pytest.mark.smoke

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from support.command import read_jsonl, wait_for, write_jsonl
+from support.docs import example
 from support.harness import bundled
 from support.trainers import (
     TALLY,
@@ -15,12 +16,12 @@ from support.trainers import (
     experts_of,
     model_calls,
     our_rows,
-    recipe,
     save_checkpoint,
     save_model,
 )
 
-TASK = json.loads(recipe("verl.md", "json"))
+LOOPS = example("docs/verl.md", "_target_")
+TASK = json.loads(example("docs/verl.md", "extra_info"))
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +33,7 @@ def workers():
 @pytest.fixture(autouse=True)
 def tokenizer(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    Path("loops.yaml").write_text(recipe("verl.md", "yaml"))
+    Path("loops.yaml").write_text(LOOPS)
     write_jsonl("tasks.jsonl", [TASK | {"extra_info": TASK["extra_info"] | {"index": at}} for at in range(3)])
     return save_model(tmp_path / "model")
 
@@ -40,7 +41,7 @@ def tokenizer(tmp_path, monkeypatch):
 def settings(*others, **rollout):
     rollout = {"name": "vllm", "n": 2, "prompt_length": 1500, "response_length": 600} | rollout
     return [
-        *recipe("verl.md", "text").split(),
+        *example("docs/verl.md", "data.train_files").split(),
         f"actor_rollout_ref.model.path={Path('model').absolute()}",
         "actor_rollout_ref.rollout.calculate_log_probs=true",
         "trainer.default_local_dir=checkpoints",
@@ -50,7 +51,7 @@ def settings(*others, **rollout):
 
 
 def use(**options):
-    loop = recipe("verl.md", "yaml").replace("  environment: counter\n", "")
+    loop = LOOPS.replace("  environment: counter\n", "")
     Path("loops.yaml").write_text(loop + "".join(f"  {name}: {value}\n" for name, value in options.items()))
 
 

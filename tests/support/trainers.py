@@ -113,10 +113,6 @@ def our_rows(tokenizer, environment, fields, moods):
         return rollouts.run({"responses_create_params": {"input": PROMPT}, **fields}, size=len(moods)).training_rows()
 
 
-def recipe(page, language):
-    return re.search(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)[1]
-
-
 def model_calls(job):
     return [call for [call] in read_jsonl("model.log") if call["job"] == job]
 

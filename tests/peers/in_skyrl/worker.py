@@ -26,9 +26,10 @@ from skyrl.train.generators.utils import prepare_generator_input
 from skyrl.train.utils.trainer_utils import validate_generator_output, zero_variance_filter
 from skyrl.utils.tok import get_tokenizer
 
-from support.trainers import Model, experts_of, fork_for_each_request, recipe
+from support.docs import example
+from support.trainers import Model, experts_of, fork_for_each_request
 
-exec(recipe("skyrl.md", "python"), SCRIPT := {"__name__": "script"})
+exec(example("docs/skyrl.md", "class Experiment"), SCRIPT := {"__name__": "script"})
 
 
 async def serve(model, finished, window, faults):
