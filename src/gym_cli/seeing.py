@@ -65,7 +65,7 @@ def status(results: Results, json: options.Json = False) -> None:
     owner = f", as process {found['pid']} on {found['host']}" if is_live and found["pid"] else ""
     is_silent = is_live and (found["seconds_old"] or 0) > _STALE_SECONDS
     silence = f"; silent for {found['seconds_old']:.0f} s: an `async def` may be blocking it" if is_silent else ""
-    remedy = {"killed": ": run the same command to continue", "stopped": ", by a signal or an error"}
+    remedy = {"killed": ": run the same command to continue", "stopped": ", by a signal, an error or its budget"}
     running = found["running"] if is_live else 0
     counts = f"{found['finished']} finished, {running} running, {found['failed']} failed"
     if total:
@@ -160,8 +160,7 @@ def compare(
     if is_by_prompt := any(each.lacks_indices for each in scores.values()):
         scores = {name: each.by_prompt() for name, each in scores.items()}
     found = comparison.compare(scores["A"], scores["B"], confidence)
-    statuses = {name: run.status() for name, run in runs.items()}
-    doubts = [f"{name} is unfinished" for name, each in statuses.items() if each["state"] != "ended"]
+    doubts = [f"{name} is unfinished" for name, run in runs.items() if run.state() != "ended"]
     doubts += ["some results have no task index, so those with one prompt count as one task"] * is_by_prompt
     doubts += [f"tasks that differ in their {part}: {count}" for part, count in found.changed_tasks.items() if count]
     doubts += [
@@ -182,13 +181,16 @@ def compare(
     document = found._asdict() | {"doubts": doubts}
     means, passes = [], []
     for name, other, mean, path in (("A", "B", found.mean_a, a), ("B", "A", found.mean_b, b)):
-        own, failures = scores[name], statuses[name]["failed"]
-        shares = own.shares_beside(scores[other], failures)
+        own = scores[name]
+        shares = own.shares_beside(scores[other])
         rates = own.pass_rates_beside(scores[other], rule) if rule else {}
+        tasks_behind = own.tasks_behind_rates(scores[other]) if rates else {}
         means.append((name, f"{mean:.3f}; {shares}  {path}"))
-        passes.append((f"{name} passes", pass_text(rates, rule) if rule and rates else ""))
-        left_out |= {f"failed rollouts of {name}": failures, f"masked rollouts of {name}": own.masked}
-        figures = {"failed": failures, "masked": own.masked, **shares._asdict(), "pass_at_k": rates}
+        passes.append((f"{name} passes", pass_text(rates, tasks_behind, rule) if rule and rates else ""))
+        left_out |= {f"failed rollouts of {name}": own.failed, f"masked rollouts of {name}": own.masked}
+        left_out[f"results of {name} with no reward"] = own.unscored
+        figures = {"failed": own.failed, "masked": own.masked, "unscored": own.unscored, **shares._asdict()}
+        figures |= {"pass_at_k": rates, "tasks_behind": tasks_behind}
         document |= {f"{figure}_in_{name.lower()}": value for figure, value in figures.items()}
     counts = f"tasks in both: {found.tasks}, higher: {found.higher}, lower: {found.lower}"
     rows = [

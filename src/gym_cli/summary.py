@@ -9,7 +9,7 @@ from gym_core.rollout.breakdown import Breakdown
 from gym_core.rollout.metrics import Summary
 from gym_core.rollout.rewards import PassRule
 from gym_core.rollout.server_metrics import ServerMetrics
-from gym_core.seeing.figure_texts import BREAKDOWN_HEADS, breakdown_rows, further_figures
+from gym_core.seeing.figure_texts import BREAKDOWN_HEADS, breakdown_rows, further_figures, rates_text
 
 _MOST_METRICS = 8
 
@@ -44,7 +44,7 @@ def score_rows(summary: Summary) -> list[tuple[str, str]]:
     shown = [f"{count} {what}" for what, count in counts.items() if count]
     rows = [
         ("Mean reward", f"{mean}; {summary.shares}"),
-        ("Pass rate", pass_text(summary.pass_at_k, summary.pass_rule) if summary.scored else ""),
+        ("Pass rate", pass_text(summary.pass_at_k, summary.tasks_behind, summary.pass_rule) if summary.scored else ""),
         ("Rollouts", ", ".join([*shown, f"{summary.failed} failed"])),
         *further_figures(summary),
     ]
@@ -57,10 +57,10 @@ def score_rows(summary: Summary) -> list[tuple[str, str]]:
     return rows
 
 
-def pass_text(rates: Mapping[str, float], rule: PassRule) -> str:
+def pass_text(rates: Mapping[str, float], tasks_behind: Mapping[str, int], rule: PassRule) -> str:
     if not rates:
         return "not known, since the rewards leave 0 to 1; --pass-threshold says which ones pass"
-    text = ", ".join(f"{name} {rate:.3f}" for name, rate in rates.items())
+    text = rates_text(rates, tasks_behind)
     return text if rule in (PassRule(), PassRule(1.0)) else f"{text} ({rule})"
 
 

@@ -71,6 +71,7 @@ async def test_each_rollout_has_a_row_and_only_a_scored_one_has_a_reward(run):
     )
     assert failed["failure_kind"] == read_jsonl(run.outputs.failures)[0]["failure_kind"]
     assert "No grader." in failed["failure_message"]
+    assert (failed["field/status"], failed["input_text"], failed["response"]) == ("broken", "Task broken.", None)
     assert [row["reward"] for row in exported(run, "table.csv")] == ["0.5", "0.5", "", "", "", ""]
 
 

@@ -20,7 +20,8 @@ class Quiz(Resources):
         if self.task.get("breaks"):
             raise KeyError("answer")
         reward = self.task["rewards"][int(response.output_text or 0)]
-        return {"reward": reward, "reward_components": {"right": reward, "style": None}, "level": "replaced"}
+        components = {"right": reward, "style": self.task.get("style")}
+        return {"reward": reward, "reward_components": components, "level": "replaced"}
 """
 MODEL = """
 from gym_core import ModelReply, items
@@ -90,6 +91,32 @@ def test_failures_are_placed_in_the_breakdown_and_the_report_has_the_same_figure
     assert "<td>2</td><td>1</td><td>4</td><td>4</td><td>0.500</td>" in page and "<td>&lt;b&gt;</td>" in page
 
 
+def test_a_figure_says_what_it_leaves_out(gym, run):
+    tasks = [{"rewards": [1, 1, 1, 1], "style": 0.5}, {"rewards": [0, 0, 0]}]  # The last rollout fails.
+    write_jsonl(gym.folder / "rows.jsonl", [{"prompt": "Task.", **task} for task in tasks])
+    printed = gym(*run, "--prices", "20,100", status=1).stdout
+    gym("eval", "report", "out.jsonl")
+    page = (gym.folder / "out_report.html").read_text()
+    for text in (
+        "pass^2 0.500, pass^4 1.000 (only 1 task)",
+        "right 0.571, style 0.500 (only 4 rollouts)",
+        "which cost 0.0392; failed rollouts took another 180 in and 20 out, which cost 0.0056",
+    ):
+        assert text in printed and text in page
+    assert "pass@2 0.500, pass@4 1.000 (only 1 task)" in printed and "pass@4 (only 1 task)" in page
+    [metrics] = json.loads((gym.folder / "out_aggregate_metrics.json").read_text())
+    counts = {name: count for name, count in metrics["key_metrics"].items() if name.startswith("tasks/")}
+    assert counts == {"tasks/pass@4": 1, "tasks/pass^4": 1}
+
+
+def test_replies_without_token_counts_are_not_taken_to_be_free(gym, run):
+    (gym.folder / "model.py").write_text(MODEL.replace("input_tokens=90, output_tokens=10", ""))
+    done = gym(*run, "--prices", "2,10", "--max-tokens-total", 100, "--json")
+    summary = json.loads(done.stdout)
+    assert (summary["cost"], summary["without_token_counts"]) == (None, 12)
+    assert done.stderr.count("no token counts") == 1
+
+
 def test_a_fork_counts_reasoning_within_a_message_as_part_of_its_turn(gym):
     (gym.folder / "model.py").write_text("def script(request): return '<think>Hm.</think>0'")
     options = ["--environment", "guess_number", "--engine", "scripted", "--model", "model.py:script", "--max-steps", 2]
@@ -115,6 +142,7 @@ def test_a_run_stops_at_its_budget_and_continues_under_a_larger_one(gym, run, wh
         error = gym.json(*run, "--max-tokens-total", budget, status=1)["error"]
         assert (error["code"], len(calls.read_text()), len(gym.rows())) == ("budget", made, made // 2)
         assert f"has used {100 * made:,} tokens" in error["detail"]
+    assert "its budget" in gym("eval", "status", "out.jsonl").stdout
     assert gym.json(*run, "--max-tokens-total", 2400)["scored"] == 12
     assert len(calls.read_text()) == 24
 

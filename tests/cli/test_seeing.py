@@ -1,6 +1,7 @@
 """`gym eval status`, `report` and `compare`. tests/peers opens the report in a browser."""
 
 import base64
+import csv
 import json
 import re
 import statistics
@@ -131,6 +132,47 @@ def test_report_warns_of_a_rollout_that_is_in_the_file_twice(gym, members, warni
     write_jsonl(gym.folder / "a.jsonl", [result(0, 1, _ng_rollout_index=member) for member in members])
     gym("eval", "report", "a.jsonl")
     assert re.findall(r"all counted: (\d+)", (gym.folder / "a_report.html").read_text()) == warnings
+
+
+def test_every_command_counts_another_program_s_failures_alike(gym):
+    def member(task, reward=None, **more):
+        return result(task, reward, _ng_rollout_index=0, **more)
+
+    def failure(task, message):
+        return member(task, 0, _ng_failure_class="timeout", _ng_failure_message=message)
+
+    write_jsonl(gym.folder / "a.jsonl", [member(0, 1), failure(1, "Among the results."), member(2)])
+    write_jsonl(gym.folder / "a_failures.jsonl", [failure(3, "First."), failure(0, "Retried."), failure(3, "Last.")])
+    share = "75.0% left out (50.0% failed, 0.0% masked, 25.0% for other reasons)"
+
+    status = gym.json("eval", "status", "a.jsonl")
+    assert (status["finished"], status["failed"]) == (2, 2)
+    compared = gym("eval", "compare", "a.jsonl", "a.jsonl").stdout
+    assert f"1.000; {share}" in compared and "2 failed rollouts of A, 1 results of A with no reward" in compared
+    assert gym.json("eval", "report", "a.jsonl")["rollouts"] == 4
+    assert share in (gym.folder / "a_report.html").read_text()
+    assert gym.json("eval", "show", "a.jsonl", "3-0")["failure"]["message"] == "Last."
+    gym("eval", "export", "a.jsonl", "--to", "a.csv")
+    rows = csv.DictReader((gym.folder / "a.csv").read_text().splitlines())
+    outcomes = [(row["status"], row["reward"]) for row in rows]
+    assert outcomes == [("scored", "1.0"), ("failed", ""), ("unscored", ""), ("failed", "")]
+
+
+def test_a_response_that_only_says_it_is_incomplete_is_truncated(gym):
+    cut = {"output": [], "incomplete_details": {"reason": "max_output_tokens"}}
+    write_jsonl(gym.folder / "a.jsonl", [result(0, 0, response=cut), result(1, 1)])
+    gym("eval", "report", "a.jsonl")
+    assert "50.0% (max_output_tokens 1)" in (gym.folder / "a_report.html").read_text()
+    assert "truncated: max_output_tokens" in gym.json("eval", "show", "a.jsonl", "0-0")["facts"]
+
+
+def test_compare_takes_each_pass_rate_over_the_same_tasks(gym):
+    # B is no better: it has only lost a rollout of the hard task.
+    both = [result(0, 1), result(0, 1), result(1, 0)]
+    write_jsonl(gym.folder / "a.jsonl", [*both, result(1, 0)])
+    write_jsonl(gym.folder / "b.jsonl", [*both, result(1, 0, mask_sample=True)])
+    assert gym("eval", "compare", "a.jsonl", "b.jsonl").stdout.count("pass@1 0.500, pass@2 1.000 (only 1 task)") == 2
+    assert gym.json("eval", "compare", "a.jsonl", "b.jsonl")["tasks_behind_in_a"] == {"pass@2": 1}
 
 
 def test_compare_names_what_makes_a_pair_doubtful(gym):

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from gym_adapters.storage.scratch import DiskSorter
 from gym_core import Failure, Group, Outcome
 from gym_core.rollout.metrics import Tally
+from gym_core.seeing.figure_texts import further_figures
 
 
 def tally_of(*tasks):
@@ -34,6 +35,18 @@ def test_failures_are_counted_beside_the_mean_and_not_in_it():
     assert summary.failures_by_kind == {"model_error": 3}
     assert json.loads(b"".join(tally.aggregate_metrics("e", {})))[0]["agent_metrics"]["mean/output_tokens"] == 3
     assert tally_of([None]).summary().mean_reward is None
+
+
+def test_a_run_counts_what_another_program_s_agent_says_of_its_ending_and_its_tokens():
+    tally = Tally()
+    tally.add(Outcome("0-0", {"reward": 0, "response": {"incomplete_details": {"reason": "max_output_tokens"}}}))
+    tally.add(Outcome("0-1", {"reward": 1, "response": {"usage": {"input_tokens": 5, "output_tokens": 3}}}))
+    assert dict(further_figures(tally.summary())) == {
+        "All pass": "pass^2 0.000",
+        "No signal": "0.0% of the groups have one reward in all their rollouts",
+        "Truncated": "50.0% (max_output_tokens 1)",
+        "Tokens": "5 in and 3 out; that leaves out 1 result with no counts",
+    }
 
 
 def test_masked_and_failed_rollouts_count_in_no_mean_row_or_advantage():

@@ -6,7 +6,7 @@ import pytest
 from pydantic import BaseModel, ConfigDict, StrictInt
 
 from gym_core import InputError
-from gym_core.rollout.results import as_written, comparable, scored_in, task_of
+from gym_core.rollout.results import as_written, comparable, indices_in, task_of
 from gym_core.rollout.task import PARAMS, Task
 
 
@@ -98,6 +98,6 @@ def test_padded_result_is_read_as_the_clean_one():
     common = {PARAMS: {"input": "Go."}, "response": {"output": output}, "reward": 1.0, "a": 1, "b": 2}
     first = common | {"_ng_task_index": 3, "_gym_seed": 7, "_gym_task_fields": {"a": 0}}
     padded = as_written(as_table([first, common | {"_gym_task_fields": {"b": 0}, "c": 1}])[0])
-    assert scored_in(padded) == (3, 1.0)
+    assert indices_in(padded, 0)[0] == "3"
     assert task_of(padded).fields == {"a": 0, "b": 2, "c": None}
     assert json.dumps(comparable(padded), sort_keys=True) == json.dumps(comparable(first), sort_keys=True)

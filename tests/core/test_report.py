@@ -9,11 +9,13 @@ from hypothesis import strategies as st
 from gym_adapters.pages import read_page
 from gym_core import InputError, ModelReply, Response, items
 from gym_core.rollout.failure_groups import FailureGroups
-from gym_core.seeing import charts
+from gym_core.seeing import charts, table
+from gym_core.seeing.comparison import Scores
 from gym_core.seeing.report import RunReport
 from gym_core.seeing.rollout_view import view_of
 from gym_core.seeing.search import Search
 from gym_core.seeing.terminal import text_of
+from gym_core.seeing.timeline import Note, ProcessHistory
 
 PIXEL = "data:image/png;base64,AAAA"
 
@@ -146,8 +148,16 @@ def test_a_histogram_puts_each_reward_where_it_is_on_the_axis():
     assert (near - low) / (high - low) == pytest.approx(0.25, abs=0.001)
 
 
+def test_a_process_that_is_drawn_wider_than_it_ran_keeps_its_height():
+    counts = {"total": 4, "finished": 4, "failed": 0, "running": 0, "reused_turns": 0}
+    notes = [Note(event="start", time=0, **counts), Note(event="end", time=0.001, **counts)]
+    points = re.search('points="(.*?)"', charts.timeline([ProcessHistory(notes, "ended")]))[1].split()
+    assert points[-2] == f"100.00,{points[1].partition(',')[2]}"
+
+
 KEYS = """type role content output text name call_id id arguments summary image_url input tools usage metadata written
-_gym_files _gym_turns seat reward turn rollout_id output_tokens ng_termination_reason tool_calls"""
+_gym_files _gym_turns seat reward turn rollout_id output_tokens ng_termination_reason tool_calls
+incomplete_details reason"""
 NAMES = st.sampled_from(KEYS.split())
 WORDS = st.sampled_from(
     ["message", "assistant", "tool", "reasoning", "function_call", "function_call_output", "\ud83d"]
@@ -174,3 +184,7 @@ def test_a_line_of_any_shape_is_shown_or_refused_by_name(request, response, rewa
     report.add_result({"reward": 0})
     assert b"".join(report.page(read_page("report"), "run", []))
     assert text_of(view_of(line, "0-0", 0, 0)).startswith("Rollout 0-0: ")
+    scores = Scores()
+    scores.add(line)
+    status = view_of(line, "0-0", 0, 0).status
+    assert (table.row_of_result(line)["status"], scores.failed) == (status, status == "failed")

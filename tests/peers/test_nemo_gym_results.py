@@ -3,12 +3,13 @@
 import json
 from pathlib import Path
 
+from gym_adapters.storage.export import export_run
 from gym_adapters.storage.runs import Run
 
 WHEEL = Path(__file__).parents[2] / ".peers/nemo-gym-wheel"
 
 
-def test_every_results_file_of_nemo_gym_has_a_report(tmp_path):
+def test_every_results_file_of_nemo_gym_has_a_report_scores_and_a_table(tmp_path):
     def is_results(path):
         with path.open() as file:
             first = file.readline()
@@ -20,3 +21,5 @@ def test_every_results_file_of_nemo_gym_has_a_report(tmp_path):
     for path in found:
         lines = sum(not line.isspace() for line in path.read_bytes().splitlines(keepends=True))
         assert Run(path).write_report(tmp_path / "report.html") == lines
+        assert Run(path).scores().finished == lines
+        assert export_run(Run(path), tmp_path / "table.csv", overwrite=True) == lines

@@ -11,6 +11,7 @@ these. It has a `Permit`, through which it writes and begins each step. That giv
 | the run, after a signal | is `INTERRUPTED` | no step begins, and only tokens are saved |
 """
 
+import logging
 import math
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
@@ -31,11 +32,13 @@ from gym_core import Entry, Outcome, StaleAttemptError, StepType, WorkerLostErro
 from gym_core.checkpoint.gate import RunningStep
 from gym_core.parts import Parts, is_part
 from gym_core.records import Change
-from gym_core.rollout.budget import Budget
+from gym_core.rollout.budget import UNCOUNTED, Budget
 from gym_core.rollout.job import Job
 from gym_core.rollout.stopping import MAY_WRITE, RunState, WriteKind
 from gym_core.seeing.pace import PLACES, place_of
 from gym_core.strict_json import JsonObject
+
+_log = logging.getLogger(__name__)
 
 
 class Permit(Protocol):
@@ -125,8 +128,10 @@ class IssuedPermit(ByReference):
 
     def spend(self, tokens: int) -> None:
         """Also once it is revoked: they have been paid for."""
-        if self._owner.budget:
-            self._owner.store.write([self._owner.budget.spend(tokens)])
+        if budget := self._owner.budget:
+            self._owner.store.write([budget.spend(tokens)])
+            if not tokens and budget.uncounted == 1:
+                _log.warning(UNCOUNTED)
 
     def revoke(self) -> None:
         self.is_revoked = True

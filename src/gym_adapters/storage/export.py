@@ -21,14 +21,11 @@ def export_run(run: Run, path: Path, *, training_rows: bool = False, overwrite: 
     """Returns the number of rows. They are in the order of tasks and rollouts."""
     write, files = writer_for(path), run.outputs
     _check_is_free(files, path, overwrite)
-    readers: dict[Path, Callable[[Any], JsonObject]]
     if training_rows:
         _check_has_tokens(files)
         columns = table.Columns(table.OF_TRAINING_ROWS)
-        readers = {files.training_rows: table.row_of_training_row}
     else:
         columns = table.Columns(table.OF_ROLLOUTS, table.TRANSCRIPT)
-        readers = {files.results: table.row_of_result, files.failures: table.row_of_failure}
     records = DiskRecords()  # A column's type is known only after the last row.
 
     def add(row_of: Callable[[Any], JsonObject], line: Any) -> None:
@@ -36,8 +33,10 @@ def export_run(run: Run, path: Path, *, training_rows: bool = False, overwrite: 
         task, member = indices_in(line, len(records))
         records.add(struct.pack(">QQ", int(task), member), strict_json.dumps(row))
 
-    for source, row_of in readers.items():
-        run.feed(source, partial(add, row_of))
+    if training_rows:
+        run.feed(files.training_rows, partial(add, table.row_of_training_row))
+    else:
+        run.feed_rollouts(partial(add, table.row_of_result), partial(add, table.row_of_failure))
     with reporting(path):
         path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as file:

@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +16,12 @@ from gym_adapters.storage.outputs import RunFiles
 from gym_adapters.storage.status import read_status
 from gym_core import InputError
 from gym_core.rollout.metrics import Tally
-from gym_core.rollout.results import comparable, scored_in
+from gym_core.rollout.results import comparable
 from gym_core.seeing.comparison import Scores
 from gym_core.seeing.report import RunReport
 from gym_core.seeing.rollout_view import RolloutView
 from gym_core.seeing.search import Search
+from gym_core.seeing.standing import Attempts
 from gym_core.seeing.timeline import ProcessHistory, histories_in
 from gym_core.strict_json import JsonObject
 
@@ -56,14 +58,17 @@ class Run:
     def status(self) -> JsonObject:
         """After a kill, what is said of steps in flight is from the last second before it."""
         lives = self.lives()
-        if not lives:  # Another program's results, if they are results at all.
-            self.feed(self.outputs.results, scored_in)
+        if lives:
+            finished, failed = _lines_in(self.outputs.results), _lines_in(self.outputs.failures)
+        else:  # Another program's results, if they are results at all.
+            scores = self.scores()
+            finished, failed = scores.finished, scores.failed
         published = read_status(self.outputs.journal)
         return {
             "state": self.state(),
             "total": lives[-1].notes[-1].total if lives else None,
-            "finished": _lines_in(self.outputs.results),
-            "failed": _lines_in(self.outputs.failures),
+            "finished": finished,
+            "failed": failed,
             **{name: published.get(name) for name in ("pid", "host", "kill_would_repeat", "waiting_for", "pace")},
             "running": published.get("running", 0),
             "oldest_steps": published.get("oldest_steps", []),
@@ -74,7 +79,7 @@ class Run:
 
     def scores(self) -> Scores:
         scores = Scores()
-        self.feed(self.outputs.results, lambda result: scores.add(comparable(result)))
+        self.feed_rollouts(lambda result: scores.add(comparable(result)), partial(scores.add, is_failure=True))
         return scores
 
     def write_report(
@@ -86,8 +91,7 @@ class Run:
         rule = self.outputs.recorded_pass_rule()
         report = RunReport(rule and rule.with_threshold(pass_threshold), tally or Tally())
         self.feed(self.outputs.training_rows, report.add_training_row)
-        self.feed(self.outputs.results, report.add_result)
-        self.feed(self.outputs.failures, report.add_failure)
+        self.feed_rollouts(report.add_result, report.add_failure)
         if parents:
             if not report.missing_parents:
                 raise InputError(f"{self.outputs.results} has no result of a fork. Leave out --parent.")
@@ -100,10 +104,21 @@ class Run:
     def rollout(self, rollout_id: str) -> RolloutView:
         """A result or a failure, by the id that the report gives it."""
         search = Search(rollout_id)
-        self.feed(self.outputs.results, search.add_result)
-        self.feed(self.outputs.failures, search.add_failure)
+        self.feed_rollouts(search.add_result, search.add_failure)
         self.feed(self.outputs.training_rows, search.add_training_row)
         return search.found()
+
+    def feed_rollouts(self, add_result: Callable[[Any], object], add_failure: Callable[[Any], object]) -> None:
+        """The results, and then the failures that no later attempt has replaced."""
+        attempts = Attempts()
+
+        def note_and_add(result: Any) -> None:
+            attempts.note_result(result)
+            add_result(result)
+
+        self.feed(self.outputs.results, note_and_add)
+        self.feed(self.outputs.failures, attempts.note_failure)
+        self.feed(self.outputs.failures, lambda line: attempts.is_the_last(line) and add_failure(line))
 
     def feed(self, path: Path, add: Callable[[Any], object]) -> None:
         """A last line may still be on its way, or was cut short by a kill."""

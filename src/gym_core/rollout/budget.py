@@ -10,6 +10,7 @@ from gym_core.records import Put
 from gym_core.rollout.actions import MODEL_CALL, SERVED_RUN
 
 OWNER, SLOT = "run", "tokens"
+UNCOUNTED = "A reply came with no token counts. Such replies do not count towards --max-tokens-total."
 
 
 @define
@@ -17,9 +18,12 @@ class Budget:
     limit: int
     spent: int = 0
     has_refused: bool = False
+    uncounted: int = 0
+    """Replies of this process that did not say their tokens."""
 
     def spend(self, tokens: int) -> Put:
         self.spent += tokens
+        self.uncounted += not tokens
         return Put(OWNER, SLOT, b"%d" % self.spent)
 
     def refuses(self, step_name: str) -> bool:

@@ -49,6 +49,26 @@ def rates_of_all_passing(tasks: Tasks, rule: PassRule) -> dict[str, float]:
     return {f"pass^{k}": _estimate(k, by_task, _chance_of_all) for k in _sizes(by_task) if k > 1}
 
 
+def pass_at(k: int, tasks: Tasks, rule: PassRule) -> float:
+    return _estimate(k, _by_size_and_passes(tasks, rule), _chance_of_any)
+
+
+def tries_up_to(most: int) -> list[int]:
+    """The values of k that are shown: the powers of two, and the most that a task has."""
+    return sorted({2**power for power in range(most.bit_length())} | {most} - {0})
+
+
+def tasks_behind(sizes: Iterable[int], *prefixes: str) -> dict[str, int]:
+    """The number of tasks behind each rate that leaves some out, because they have fewer than k rewards."""
+    by_size = Counter(sizes)
+    behind: dict[str, int] = {}
+    for k in tries_up_to(max(by_size, default=0)):
+        enough = sum(count for size, count in by_size.items() if size >= k)
+        if enough < by_size.total():
+            behind |= {f"{prefix}{k}": enough for prefix in prefixes}
+    return behind
+
+
 def _by_size_and_passes(tasks: Tasks, rule: PassRule) -> Counter[tuple[int, int]]:
     by_task = Counter[tuple[int, int]]()
     for rewards in tasks:
@@ -59,9 +79,7 @@ def _by_size_and_passes(tasks: Tasks, rule: PassRule) -> Counter[tuple[int, int]
 
 
 def _sizes(by_task: Counter[tuple[int, int]]) -> list[int]:
-    """The powers of two, and the largest task's."""
-    most = max((size for size, _ in by_task), default=0)
-    return sorted({2**power for power in range(most.bit_length())} | {most} - {0})
+    return tries_up_to(max((size for size, _ in by_task), default=0))
 
 
 def _estimate(k: int, by_task: Counter[tuple[int, int]], chance: Callable[[int, int, int], float]) -> float:

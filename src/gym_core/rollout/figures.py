@@ -27,7 +27,10 @@ class Prices:
                 return cls(of_input, of_output)
         return None
 
-    def cost_of(self, input_tokens: int, output_tokens: int) -> float:
+    def cost_of(self, input_tokens: int, output_tokens: int) -> float | None:
+        """None where no token was counted: that does not make it free."""
+        if not (input_tokens or output_tokens):
+            return None
         return (input_tokens * self.input + output_tokens * self.output) / 1e6
 
 
@@ -35,6 +38,9 @@ class Prices:
 class Figures:
     input_tokens: int = 0
     output_tokens: int = 0
+    without_token_counts: int = 0
+    failed_input_tokens: int = 0
+    failed_output_tokens: int = 0
     tool_calls: int = 0
     tool_errors: int = 0
     tool_errors_by_name: Counter[str] = field(factory=Counter)
@@ -47,10 +53,16 @@ class Figures:
         input_tokens, output_tokens = tokens_in(response)
         self.input_tokens += input_tokens
         self.output_tokens += output_tokens
+        self.without_token_counts += not (input_tokens or output_tokens)
+
+    def add_failed_tokens(self, said: Any) -> None:
+        input_tokens, output_tokens = tokens_in(said)
+        self.failed_input_tokens += input_tokens
+        self.failed_output_tokens += output_tokens
 
     def add_scored(self, result: JsonObject, response: Response) -> None:
-        if response.truncated:
-            _count(self.truncated_by_reason, str(response.truncated))
+        if reason := truncation_of(response):
+            _count(self.truncated_by_reason, reason)
         self._add_tool_calls(response)
         components = result.get("reward_components")
         for name, value in components.items() if isinstance(components, dict) else ():
@@ -60,6 +72,10 @@ class Figures:
     def component_means(self) -> dict[str, float]:
         """Each over the results that have it."""
         return {name: self._component_sums[name] / count for name, count in sorted(self._component_counts.items())}
+
+    def partial_components(self, scored: int) -> dict[str, int]:
+        """The number of results behind each mean that lacks some."""
+        return {name: count for name, count in sorted(self._component_counts.items()) if count < scored}
 
     def _add_tool_calls(self, response: Response) -> None:
         names: dict[str, str] = {}
@@ -80,6 +96,14 @@ def tokens_in(response: Any) -> tuple[int, int]:
     counts = [usage.get(name) if isinstance(usage, dict) else 0 for name in ("input_tokens", "output_tokens")]
     input_tokens, output_tokens = (count if type(count) is int else 0 for count in counts)
     return input_tokens, output_tokens
+
+
+def truncation_of(response: JsonObject) -> str | None:
+    """Why it stopped early. Other programs' agents may say so only in the Responses API's own field."""
+    reason = Response(response).truncated if isinstance(response.get("metadata"), dict) else None
+    if not reason and isinstance(details := response.get("incomplete_details"), dict):
+        reason = details.get("reason")
+    return str(reason) if reason else None
 
 
 def _is_an_error(output: items.Item) -> bool:

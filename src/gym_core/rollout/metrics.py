@@ -11,11 +11,11 @@ from gym_core import strict_json
 from gym_core.capture.rows import TrainingRow
 from gym_core.model_call import Response
 from gym_core.rollout.breakdown import Breakdown, ByField
-from gym_core.rollout.estimates import mean_of, pass_rates, rates_of_all_passing, share_without_signal
+from gym_core.rollout.estimates import mean_of, pass_rates, rates_of_all_passing, share_without_signal, tasks_behind
 from gym_core.rollout.failure_groups import FailureGroups
-from gym_core.rollout.figures import Figures, Prices
+from gym_core.rollout.figures import Figures, Prices, truncation_of
 from gym_core.rollout.outcome import Outcome
-from gym_core.rollout.results import LARGEST, TASK, fields_in, flattened, task_fields_in
+from gym_core.rollout.results import LARGEST, TASK, TRANSCRIPT, fields_in, flattened, task_fields_in
 from gym_core.rollout.rewards import PassRule
 from gym_core.rollout.server_metrics import ServerMetrics
 from gym_core.rollout.sorting import MemorySorter, Sorter, by_key
@@ -47,7 +47,10 @@ class Shares(NamedTuple):
         failed = f"{_percent(self.failed_share)} failed"
         if self.left_out_share == self.failed_share:
             return failed
-        return f"{_percent(self.left_out_share)} left out ({failed}, {_percent(self.masked_share)} masked)"
+        reasons = f"{failed}, {_percent(self.masked_share)} masked"
+        if not math.isclose(self.left_out_share, named := self.failed_share + self.masked_share):
+            reasons += f", {_percent(self.left_out_share - named)} for other reasons"
+        return f"{_percent(self.left_out_share)} left out ({reasons})"
 
 
 @define
@@ -67,9 +70,13 @@ class Summary:
     pass_at_k: dict[str, float] = field(factory=dict)
     """Empty where nothing says what a pass is."""
     pass_hat_k: dict[str, float] = field(factory=dict)
+    tasks_behind: dict[str, int] = field(factory=dict)
+    """For each of those rates that leaves out tasks with fewer than k rewards: the tasks that it has."""
     pass_rule: PassRule = field(factory=PassRule)
     no_signal_share: float | None = None
     reward_components: dict[str, float] = field(factory=dict)
+    partial_components: dict[str, int] = field(factory=dict)
+    """For each component that some scored results lack: the results that have it."""
     truncated_by_reason: dict[str, int] = field(factory=dict)
     tool_calls: int = 0
     tool_errors: int = 0
@@ -77,6 +84,12 @@ class Summary:
     input_tokens: int = 0
     output_tokens: int = 0
     cost: float | None = None
+    without_token_counts: int = 0
+    """Results that add nothing to those three."""
+    failed_input_tokens: int = 0
+    """With the next two: of the failed rollouts' last attempts. They come on top of the results'."""
+    failed_output_tokens: int = 0
+    failed_cost: float | None = None
     by: list[Breakdown] = field(factory=list)
     failures_by_kind: dict[str, int] = field(factory=dict)
     failure_examples: dict[str, str] = field(factory=dict)
@@ -183,7 +196,8 @@ class Tally:
             self._counts.failure_examples.setdefault(kind, f"rollout {outcome.rollout_id}: {outcome.failure.message}")
             self._counts.terminal += outcome.failure.terminal
             self._failure_groups.add(kind, outcome.failure.message)
-            self.add_left_out(task, (outcome.unfinished or {}).get(TASK))
+            unfinished = outcome.unfinished or {}
+            self.add_left_out(task, unfinished.get(TASK), unfinished.get(TRANSCRIPT))
             return
         assert outcome.result is not None
         response = Response(outcome.result["response"])
@@ -195,17 +209,19 @@ class Tally:
         self._add_reward(task, float(outcome.result["reward"]), outcome.result)
         self.figures.add_scored(outcome.result, response)
         self._counts.scored += 1
-        self._counts.truncated += response.truncated is not None
+        self._counts.truncated += truncation_of(response) is not None
         tokens = {name: count for name, count in (response.get("usage") or {}).items() if _is_number(count)}
         self._fields.add(fields_in(outcome.result) | tokens)
 
-    def add_left_out(self, task: int, row: object) -> None:
+    def add_left_out(self, task: int, row: object, said: object) -> None:
         """A rollout with no result. Its row, if that is known, places it in the breakdowns."""
         self._add_reward(task, None, row if isinstance(row, dict) else {})
+        self.figures.add_failed_tokens(said)
 
     def summary(self) -> Summary:
         scored, failed = self._counts.scored, self._failures.total()
         mean, figures = mean_of(self._of_tasks), self.figures
+        pass_at_k = pass_rates(self._of_tasks(), self.pass_rule)
         return evolve(
             self._counts,
             failed=failed,
@@ -213,17 +229,23 @@ class Tally:
             tasks=mean.tasks,
             mean_reward=mean.value,
             standard_error=mean.standard_error,
-            pass_at_k=pass_rates(self._of_tasks(), self.pass_rule),
+            pass_at_k=pass_at_k,
             pass_hat_k=rates_of_all_passing(self._of_tasks(), self.pass_rule),
+            tasks_behind=tasks_behind(map(len, self._of_tasks()), "pass@", "pass^") if pass_at_k else {},
             no_signal_share=share_without_signal(self._of_tasks()),
             reward_components=figures.component_means(),
+            partial_components=figures.partial_components(scored),
             truncated_by_reason=_most_first(figures.truncated_by_reason),
             tool_calls=figures.tool_calls,
             tool_errors=figures.tool_errors,
             tool_errors_by_name=_most_first(figures.tool_errors_by_name),
             input_tokens=figures.input_tokens,
             output_tokens=figures.output_tokens,
-            cost=self.prices.cost_of(figures.input_tokens, figures.output_tokens) if self.prices else None,
+            cost=self._cost_of(figures.input_tokens, figures.output_tokens),
+            without_token_counts=figures.without_token_counts,
+            failed_input_tokens=figures.failed_input_tokens,
+            failed_output_tokens=figures.failed_output_tokens,
+            failed_cost=self._cost_of(figures.failed_input_tokens, figures.failed_output_tokens),
             by=[each.breakdown(self.pass_rule) for each in self._by_field],
             pass_rule=self.pass_rule,
             failures_by_kind=dict(sorted(self._failures.items())),
@@ -241,6 +263,7 @@ class Tally:
         summary = self.summary()
         ours = {"se/reward": summary.standard_error, **summary.shares._asdict(), **summary.pass_at_k}
         ours |= summary.pass_hat_k | _further_metrics(summary)
+        ours |= {f"tasks/{name}": count for name, count in summary.tasks_behind.items()}
         whole: JsonObject = {"agent_ref": {"name": environment}, "_ng_environment_server": environment}
         whole |= notes | {PASS_RULE: asdict(self.pass_rule)}
         whole |= {PRICES: asdict(self.prices)} if self.prices else {}
@@ -252,6 +275,9 @@ class Tally:
             separator = b"," if number else b""
             yield separator + strict_json.dumps(metrics)
         yield b"]}]\n"
+
+    def _cost_of(self, input_tokens: int, output_tokens: int) -> float | None:
+        return self.prices.cost_of(input_tokens, output_tokens) if self.prices else None
 
     def _add_reward(self, task: int, reward: float | None, row: JsonObject) -> None:
         self._rewards.add(task, _LEFT_OUT if reward is None else reward)

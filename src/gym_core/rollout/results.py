@@ -72,16 +72,6 @@ def comparable(result: Any) -> Any:
     return padding.bare({key: value for key, value in result.items() if key not in whole}) | whole
 
 
-def scored_in(result: Any) -> tuple[int | None, float]:
-    """The task's index and the reward, in a line of anyone's results."""
-    reward = result.get("reward") if isinstance(result, dict) else None
-    if not (isinstance(reward, int | float) and abs(reward) < LARGEST):
-        raise InputError("It has no reward that is a number. Give the results of a run, such as its OUT.jsonl.")
-    index = result.get("_ng_task_index")
-    has_index = type(index) is int and index >= 0
-    return index if has_index else None, float(reward)
-
-
 def with_mask_for_nemo_rl(result: JsonObject) -> JsonObject:
     """NeMo RL looks for a verifier's `mask_sample` in `instance_config`, and would otherwise train on the reward."""
     config = result.get("instance_config") or {}

@@ -102,6 +102,8 @@ def timeline(histories: Sequence[ProcessHistory]) -> str:
         for note in history.notes:
             height = (_BASELINE - _HEADROOM) * note.ended / most
             points.append(f"{left + (note.time - history.notes[0].time) * scale:.2f},{_BASELINE - height:.1f}")
+        # A very short process is drawn wider than it ran, and must not seem to lose its rollouts there.
+        points.append(f"{right:.2f},{_BASELINE - height:.1f}")
         areas.append(f'<polygon class="bar" points="{" ".join(points)} {right:.2f},{_BASELINE}"/>')
         marks.append(
             f'<line class="end {history.ending}" x1="{right:.2f}%" x2="{right:.2f}%" y1="14" y2="{_BASELINE}"/>'

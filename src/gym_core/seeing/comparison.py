@@ -6,15 +6,16 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from attrs import define, field
+from attrs import define, evolve, field
 
 from gym_core.errors import InputError
 from gym_core.identity import digest
-from gym_core.rollout.estimates import pass_rates
+from gym_core.rollout.estimates import pass_at, tasks_behind, tries_up_to
 from gym_core.rollout.metrics import Shares
-from gym_core.rollout.results import Repeats, scored_in, seed_of, task_of
+from gym_core.rollout.results import Repeats, is_index, seed_of, task_of
 from gym_core.rollout.rewards import PassRule, are_same, levelled
 from gym_core.rollout.task import PARAMS
+from gym_core.seeing.standing import status_of
 
 _MAX_DEGREES = 2000  # Beyond it, Student's t hardly moves.
 
@@ -40,17 +41,29 @@ class Scores:
     tasks: dict[int | str, Identity] = field(factory=dict)
     repeats: Repeats = field(factory=Repeats)
     masked: int = 0
+    failed: int = 0
+    unscored: int = 0
+    """Results with no reward."""
 
-    def add(self, result: Any) -> None:
-        own_index, reward = scored_in(result)
-        index = _identity_of(result).prompt if own_index is None else own_index
+    def add(self, result: Any, *, is_failure: bool = False) -> None:
+        status, reward = status_of(result, is_failure=is_failure)
+        if reward is None:
+            self.failed += status == "failed"
+            self.unscored += status == "unscored"
+            return
+        own_index = result.get("_ng_task_index")
+        index = own_index if is_index(own_index) else _identity_of(result).prompt
         if index not in self.tasks:
             self.tasks[index] = _identity_of(result)
         self.repeats.add(result)
-        if result.get("mask_sample"):
+        if status == "masked":
             self.masked += 1
         else:
             self.rewards[index].append(reward)
+
+    @property
+    def finished(self) -> int:
+        return sum(map(len, self.rewards.values())) + self.masked + self.unscored
 
     @property
     def lacks_indices(self) -> bool:
@@ -58,26 +71,38 @@ class Scores:
 
     def by_prompt(self) -> "Scores":
         """Not by the fields too: NeMo Gym's results do not say which of them the verifier has added."""
-        pooled = Scores(repeats=self.repeats, masked=self.masked)
+        pooled = evolve(self, rewards=defaultdict(list), tasks={})
         for index, task in self.tasks.items():
             pooled.tasks[task.prompt] = task._replace(fields="")
             if index in self.rewards:
                 pooled.rewards[task.prompt] += self.rewards[index]
         return pooled
 
-    def shares_beside(self, other: "Scores", failed: int) -> Shares:
+    def shares_beside(self, other: "Scores") -> Shares:
         """What the mean over the tasks of both runs leaves out of this one."""
-        paired = sum(map(len, self._paired_with(other)))
-        unpaired = sum(map(len, self.rewards.values())) - paired
-        return Shares.of(counted=paired, failed=failed, masked=self.masked, others=unpaired)
+        paired = sum(len(rewards) for rewards, _ in self._paired_with(other))
+        others = self.finished - self.masked - paired
+        return Shares.of(counted=paired, failed=self.failed, masked=self.masked, others=others)
 
     def pass_rates_beside(self, other: "Scores", rule: PassRule) -> dict[str, float]:
-        """Over the tasks of both runs. A reward that the rule cannot judge, in either run, leaves both without."""
-        rewards = (reward for run in (self, other) for task in run.rewards.values() for reward in task)
-        return pass_rates(self._paired_with(other), rule) if all(map(rule.can_judge, rewards)) else {}
+        """Each pass@k is over the tasks that have k rewards in both runs, or it would compare different tasks.
 
-    def _paired_with(self, other: "Scores") -> list[list[float]]:
-        return [rewards for index, rewards in self.rewards.items() if index in other.rewards]
+        A reward that the rule cannot judge, in either run, leaves both without.
+        """
+        rewards = (reward for run in (self, other) for task in run.rewards.values() for reward in task)
+        if not all(map(rule.can_judge, rewards)):
+            return {}
+        paired = self._paired_with(other)
+        tries = tries_up_to(max((fewer for _, fewer in paired), default=0))
+        return {f"pass@{k}": pass_at(k, (own for own, fewer in paired if fewer >= k), rule) for k in tries}
+
+    def tasks_behind_rates(self, other: "Scores") -> dict[str, int]:
+        return tasks_behind((fewer for _, fewer in self._paired_with(other)), "pass@")
+
+    def _paired_with(self, other: "Scores") -> list[tuple[list[float], int]]:
+        """This run's rewards for each task of both, and their number in the run that has fewer."""
+        shared = (index for index in self.rewards if index in other.rewards)
+        return [(self.rewards[index], min(len(self.rewards[index]), len(other.rewards[index]))) for index in shared]
 
 
 def _identity_of(result: Any) -> Identity:

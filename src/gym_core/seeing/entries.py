@@ -75,11 +75,11 @@ class Entries:
     def add_prompt(self, instructions: Any, given: Any) -> None:
         if instructions:
             self.listed.append(Entry("instructions", "instructions", parts_of(instructions)))
-        self.listed += map(self._entry_of, _items_in(given))
+        self.listed += map(self._entry_of, items_in(given))
 
     def add_output(self, output: Any) -> None:
         is_in_reply = False
-        for item in _items_in(output):
+        for item in items_in(output):
             entry = self._entry_of(item)
             entry.is_model = items.is_model_output(item) and not item.get(BY_AGENT)
             name = name_in(item.get("id"))
@@ -187,7 +187,8 @@ def _part_of(part: Any) -> Part:
     return as_text(part)
 
 
-def _items_in(given: Any) -> list[Item]:
+def items_in(given: Any) -> list[Item]:
+    """Of an input or an output of any shape."""
     found: list[Item] = []
     for each in given if isinstance(given, list) else [given] if given else []:
         if not isinstance(each, dict):

@@ -8,7 +8,7 @@ from gym_core.rollout.metrics import Summary
 from gym_core.seeing.timeline import ProcessHistory
 
 BREAKDOWN_HEADS = ("Tasks", "Scored", "Left out", "Mean reward", "pass@1")
-_MOST_NAMED = 6
+_MOST_NAMED, _MOST_COMPONENTS = 6, 30
 
 
 class Figure(NamedTuple):
@@ -25,9 +25,10 @@ def figures_of(summary: Summary, histories: Sequence[ProcessHistory], *, unscore
         meaning += ", ± its standard error"
     figures = [Figure(mean, f"{meaning}; {summary.shares}")]
     for name, rate in summary.pass_at_k.items():
-        figures.append(Figure(f"{rate:.3f}", f"{name}: {summary.pass_rule}" if name == "pass@1" else name))
+        meaning = f"{name}: {summary.pass_rule}" if name == "pass@1" else name
+        figures.append(Figure(f"{rate:.3f}", meaning + _only(summary.tasks_behind.get(name), "task")))
     figures += [
-        Figure(f"{summary.scored:,}", f"scored, of {summary.tasks:,} task{'' if summary.tasks == 1 else 's'}"),
+        Figure(f"{summary.scored:,}", f"scored, of {_counted(summary.tasks, 'task')}"),
         Figure(f"{summary.failed:,}", "failed"),
         Figure(f"{summary.truncated:,}", "truncated"),
     ]
@@ -45,20 +46,27 @@ def further_figures(summary: Summary) -> list[tuple[str, str]]:
     """A label and a text for each that this run has."""
     rows = []
     if summary.pass_hat_k:
-        rows.append(("All pass", ", ".join(f"{name} {rate:.3f}" for name, rate in summary.pass_hat_k.items())))
+        rows.append(("All pass", rates_text(summary.pass_hat_k, summary.tasks_behind)))
     if summary.no_signal_share is not None:
         rows.append(("No signal", f"{summary.no_signal_share:.1%} of the groups have one reward in all their rollouts"))
     if summary.reward_components:
-        rows.append(("Components", _named({name: f"{mean:.3f}" for name, mean in summary.reward_components.items()})))
+        means = {
+            name: f"{mean:.3f}{_only(summary.partial_components.get(name), 'rollout')}"
+            for name, mean in summary.reward_components.items()
+        }
+        rows.append(("Components", _named(means, _MOST_COMPONENTS)))
     if summary.truncated:
         rows.append(("Truncated", f"{summary.truncated / summary.scored:.1%} ({_named(summary.truncated_by_reason)})"))
     if summary.tool_calls:
         text = f"{summary.tool_calls:,}, of which {summary.tool_errors / summary.tool_calls:.1%} gave an error"
         rows.append(("Tool calls", f"{text} ({_named(summary.tool_errors_by_name)})" if summary.tool_errors else text))
-    if summary.input_tokens or summary.output_tokens:
-        cost = "" if summary.cost is None else f", which cost {summary.cost:,.{2 if summary.cost >= 1 else 4}f}"
-        rows.append(("Tokens", f"{summary.input_tokens:,} in and {summary.output_tokens:,} out{cost}"))
+    if tokens := _tokens_text(summary):
+        rows.append(("Tokens", tokens))
     return rows
+
+
+def rates_text(rates: Mapping[str, float], tasks_behind: Mapping[str, int]) -> str:
+    return ", ".join(f"{name} {rate:.3f}{_only(tasks_behind.get(name), 'task')}" for name, rate in rates.items())
 
 
 def breakdown_rows(breakdown: Breakdown) -> list[tuple[str, ...]]:
@@ -72,10 +80,36 @@ def breakdown_rows(breakdown: Breakdown) -> list[tuple[str, ...]]:
     return rows
 
 
-def _named(values: Mapping[str, object]) -> str:
+def _tokens_text(summary: Summary) -> str:
+    parts = []
+    if summary.input_tokens or summary.output_tokens:
+        parts.append(_spent(summary.input_tokens, summary.output_tokens, summary.cost))
+        if summary.without_token_counts:
+            parts.append(f"that leaves out {_counted(summary.without_token_counts, 'result')} with no counts")
+    if summary.failed_input_tokens or summary.failed_output_tokens:
+        spent = _spent(summary.failed_input_tokens, summary.failed_output_tokens, summary.failed_cost)
+        parts.append(f"failed rollouts took {'another ' if parts else ''}{spent}")
+    return "; ".join(parts)
+
+
+def _spent(input_tokens: int, output_tokens: int, cost: float | None) -> str:
+    price = "" if cost is None else f", which cost {cost:,.{2 if cost >= 1 else 4}f}"
+    return f"{input_tokens:,} in and {output_tokens:,} out{price}"
+
+
+def _only(count: int | None, noun: str) -> str:
+    """After a figure that rests on fewer than all."""
+    return "" if count is None else f" (only {_counted(count, noun)})"
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def _named(values: Mapping[str, object], most: int = _MOST_NAMED) -> str:
     named = [f"{_short(name)} {value}" for name, value in values.items()]
-    more = [f"and {len(named) - _MOST_NAMED} more"] if len(named) > _MOST_NAMED else []
-    return ", ".join(named[:_MOST_NAMED] + more)
+    more = [f"and {len(named) - most} more"] if len(named) > most else []
+    return ", ".join(named[:most] + more)
 
 
 def _short(text: str) -> str:

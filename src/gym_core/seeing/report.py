@@ -98,7 +98,7 @@ class RunReport:
         if view.parent is not None and view.forked_at is not None and not view.failure:
             self.missing_parents.setdefault(view.parent, view.said_before(view.forked_at))
         if view.failure:
-            self._tally.add_left_out(view.task, line.get(TASK, line))
+            self._tally.add_left_out(view.task, line.get(TASK, line), view.response)
             self._packed.add(view, group=self._failures.add(view.failure.kind, view.failure.message).number)
             return
         self._packed.add(view)

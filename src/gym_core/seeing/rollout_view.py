@@ -5,7 +5,7 @@ It is made from a line of results or of failures, ours or NeMo Gym's. A part tha
 
 from collections import Counter
 from collections.abc import Callable, Iterable
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from attrs import define, field
 from pydantic import BaseModel, ConfigDict, Field
@@ -15,15 +15,15 @@ from gym_core.checkpoint.messages import parsed
 from gym_core.errors import InputError
 from gym_core.model_call import Response
 from gym_core.rollout import results
+from gym_core.rollout.figures import truncation_of
 from gym_core.rollout.forks import STAMP
 from gym_core.rollout.notes import FILES
 from gym_core.rollout.outcome import rollout_id_of
 from gym_core.rollout.task import PARAMS
 from gym_core.rollout.turns import TURNS
 from gym_core.seeing.entries import Entries, Entry, Image, Part, Turn, part_of_value
+from gym_core.seeing.standing import Status, said_in, status_of
 from gym_core.strict_json import JsonObject
-
-Status = Literal["scored", "masked", "unscored", "failed"]
 
 _SHOWN_ELSEWHERE = {
     *("_ng_task_index", "_ng_rollout_index", "_gym_task_fields", "_gym_verifier_fields", "_ng_result_type"),
@@ -199,23 +199,18 @@ class Names:
 
 
 def view_of(line: JsonObject, name: str, task: int, index: int, *, is_failure: bool = False) -> RolloutView:
-    # NeMo Gym may give a failure a reward of 0, which is no score.
-    is_failure = is_failure or bool(line.get("_ng_failure_class"))
-    reward = None if is_failure else _reward_in(line)
+    status, reward = status_of(line, is_failure=is_failure)
+    is_failure = status == "failed"
     row = _object(line.get(results.TASK)) or line
     request = _object(row.get(PARAMS))
-    said = _object(line.get(results.TRANSCRIPT) or line.get("response"))
-    if not (is_failure or reward is not None or said):
-        raise InputError("It has no reward and no response. Give the results of a run, such as its OUT.jsonl.")
+    said = said_in(line)
 
     entries = Entries()
     entries.add_prompt(request.get("instructions"), request.get("input"))
-    output = _flat(said.get("output"))
-    entries.add_output(output)
+    entries.add_output(_flat(said.get("output")))
     unplaced = _add_turns(entries, _objects(said.get(TURNS)))
     entries.add_files(_objects(said.get(FILES)))
 
-    status: Status = "masked" if line.get("mask_sample") else "scored"
     of_the_task, of_the_verifier = _fields_of(line, row, is_failure, reward)
     is_certain = row is not line or results.marks_verifier_fields(line)
     settings = {key: value for key, value in request.items() if key not in ("input", "instructions", "tools")}
@@ -236,21 +231,16 @@ def view_of(line: JsonObject, name: str, task: int, index: int, *, is_failure: b
         id=name,
         task=task,
         index=index,
-        status="failed" if is_failure else "unscored" if reward is None else status,
+        status=status,
         reward=reward,
         failure=_failure_in(line) if is_failure else None,
-        response=_countable(said, output),
+        response=countable(said),
         parent=fork["rollout_id"] if is_fork else None,
         forked_at=fork["turn"] if is_fork else None,
         fields=of_the_verifier | of_the_task,
         sections=[each for each in sections if each.fields],
         entries=entries,
     )
-
-
-def _reward_in(line: JsonObject) -> float | None:
-    reward = line.get("reward")
-    return float(reward) if isinstance(reward, int | float) and abs(reward) < results.LARGEST else None
 
 
 def _failure_in(line: JsonObject) -> FailureView:
@@ -306,10 +296,11 @@ def _add_turns(entries: Entries, listed: list[JsonObject]) -> JsonObject:
     return unplaced
 
 
-def _countable(said: JsonObject, output: list[Any]) -> Response:
+def countable(said: JsonObject) -> Response:
+    """Anyone's response, in the shape that figures are read from."""
     usage = {name: count for name, count in _object(said.get("usage")).items() if results.is_index(count)}
-    response = Response(said | {"output": _objects(output), "usage": usage, "metadata": _object(said.get("metadata"))})
-    response.mark_truncated(response.truncated and str(response.truncated))
+    response = Response(said | {"output": _objects(_flat(said.get("output"))), "usage": usage})
+    response.mark_truncated(truncation_of(said))
     return response
 
 

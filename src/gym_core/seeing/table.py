@@ -7,9 +7,11 @@ from attrs import define, field
 
 from gym_core import items, strict_json, unicode
 from gym_core.errors import InputError
-from gym_core.model_call import Response
-from gym_core.rollout.results import ONLY_OF_A_VERDICT, fields_in, only_task_fields_in, scored_in, task_of
+from gym_core.rollout.results import ONLY_OF_A_VERDICT, TASK, fields_in, only_task_fields_in
 from gym_core.rollout.task import PARAMS
+from gym_core.seeing.entries import items_in
+from gym_core.seeing.rollout_view import countable
+from gym_core.seeing.standing import said_in, status_of
 from gym_core.strict_json import JsonObject
 
 _EXACT_AS_FLOAT = 2**53
@@ -66,32 +68,35 @@ OF_TRAINING_ROWS = _INDICES | {
 
 def row_of_result(result: Any) -> JsonObject:
     """A masked reward has a column of its own, so that the mean of `reward` is the run's."""
-    _, reward = scored_in(result)
-    questions = [item for item in task_of(result).input if item.get("role") == "user"]
-    response = Response(result["response"])
-    usage = response["usage"] if isinstance(response.get("usage"), dict) else {}
-    is_masked = bool(result.get("mask_sample"))
+    status, reward = status_of(result)
+    if status == "failed":
+        return row_of_failure(result)
+    response = countable(said_in(result))
     row = _indices_of(result) | {
-        "status": "masked" if is_masked else "scored",
-        "masked_reward" if is_masked else "reward": reward,
+        "status": status,
+        "masked_reward" if status == "masked" else "reward": reward,
         "failure_kind": result.get("failure_kind"),
         "failure_message": result.get("failure_reason"),
         "truncated": response.truncated,
-        "input_tokens": usage.get("input_tokens"),
-        "output_tokens": usage.get("output_tokens"),
-        "input_text": items.text_of(questions[-1].get("content")) if questions else None,
+        "input_tokens": response["usage"].get("input_tokens"),
+        "output_tokens": response["usage"].get("output_tokens"),
+        "input_text": _question_in(result),
         "output_text": response.output_text,
     }
     return row | _own_fields_of(result) | {name: result.get(name) for name in TRANSCRIPT}
 
 
 def row_of_failure(failure: Any) -> JsonObject:
-    return _indices_of(failure) | {
+    """With its task, so that a table can say which kinds of task fail."""
+    row = _indices_of(failure) | {
         "status": "failed",
         "failure_kind": failure.get("failure_kind") or failure.get("_ng_failure_class"),
         "failure_stage": failure.get("_ng_failure_stage"),
         "failure_message": failure.get("_ng_failure_message") or failure.get("failure_reason"),
     }
+    task = failure[TASK] if isinstance(failure.get(TASK), dict) else {}
+    fields = {_column_of(name): value for name, value in fields_in(task).items() if name not in ONLY_OF_A_VERDICT}
+    return row | fields | {"input_text": _question_in(task), PARAMS: task.get(PARAMS)}
 
 
 def row_of_training_row(line: Any) -> JsonObject:
@@ -104,6 +109,17 @@ def _indices_of(line: Any) -> JsonObject:
     return {name: line.get(f"_ng_{name}") for name in _INDICES}
 
 
+def _question_in(row: JsonObject) -> str | None:
+    request = row.get(PARAMS)
+    prompt = items_in(request.get("input")) if isinstance(request, dict) else []
+    questions = [item for item in prompt if item.get("role") == "user"]
+    return items.text_of(questions[-1].get("content")) if questions else None
+
+
+def _column_of(name: str) -> str:
+    return f"field/{name}" if name in OF_ROLLOUTS else name
+
+
 def _own_fields_of(result: JsonObject) -> JsonObject:
     """The task's and the verifier's."""
     own: JsonObject = {}
@@ -111,7 +127,7 @@ def _own_fields_of(result: JsonObject) -> JsonObject:
         if name in ONLY_OF_A_VERDICT and isinstance(value, dict):
             own |= {f"{name}/{part}": reward for part, reward in value.items()}
         elif name not in ("reward", "failure_kind", "failure_reason"):
-            own[f"field/{name}" if name in OF_ROLLOUTS else name] = value
+            own[_column_of(name)] = value
     of_the_task = only_task_fields_in(result)
     return own | ({"field/reward": of_the_task["reward"]} if "reward" in of_the_task else {})
 
