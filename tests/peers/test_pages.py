@@ -8,6 +8,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from gym_adapters.storage.runs import Run
+from gym_core.rollout.metrics import Tally
 from support import seen
 from support.command import Gym, write_jsonl
 
@@ -21,6 +22,11 @@ PHONE = {"width": 390, "height": 800}
 NOTE_SWALLOWED_KEYS = """() => {
   window.swallowed = [];
   addEventListener("keydown", (event) => event.defaultPrevented && swallowed.push(event.key));
+}"""
+LINES_OF_TEXT = """(element) => {
+  const range = new Range();
+  range.selectNodeContents(element);
+  return range.getClientRects().length;
 }"""
 # The lowest contrast of any text that is shown, against the first background behind it.
 LOWEST_CONTRAST = """() => {
@@ -253,6 +259,27 @@ def test_a_page_fits_a_phone_and_can_be_read_in_both_schemes(page, name, chosen,
     check()
     page.get_by_role("link", name="Back to the list").click()
     expect(link).to_be_in_viewport()
+
+
+def test_a_table_by_field_fits_a_phone_with_its_numbers_whole(page, tmp_path):
+    name = "verifier_metadata_" * 4
+    results = [{"_ng_task_index": task, "reward": task % 2, name: "category_" * 6 * (task % 2)} for task in range(2400)]
+    run = Run(write_jsonl(tmp_path / "out.jsonl", results))
+    run.write_report(tmp_path / "out.html", tally=Tally(by=[name, f"{name}x"]))
+    page.set_viewport_size(PHONE)
+    page.goto((tmp_path / "out.html").as_uri())
+    assert page.evaluate("document.documentElement.scrollWidth") == PHONE["width"]
+    for number in ("1,200", "1.000"):
+        cell = page.locator("#by-0").get_by_role("cell", name=number, exact=True).first
+        assert cell.evaluate(LINES_OF_TEXT) == 1
+
+
+def test_a_long_name_that_a_model_made_up_does_not_widen_the_page(page, tmp_path):
+    call = {"type": "function_call", "name": "look" * 50, "arguments": "{}"}
+    page.set_viewport_size(PHONE)
+    page.goto(report_of(tmp_path, [{"reward": 0, "response": {"output": [call]}}]) + "#id=0-0")
+    expect(page.locator(".entry.call")).to_be_visible()
+    assert page.evaluate("document.documentElement.scrollWidth") == PHONE["width"]
 
 
 def test_markup_in_every_field_stays_text(page, tmp_path):
