@@ -14,7 +14,7 @@ GUIDES = {
     "gym_adapters.engines": "[Engines](engines.md)",
     "gym_adapters.asgi": "[Servers](serving.md)",
     "gym_adapters.formats": "[Training](training.md#groups-and-formats)",
-    "gym_adapters.integrations.trl": "[Training](training.md)",
+    "gym_adapters.integrations.trl": "[TRL](trl.md)",
     "gym_adapters.integrations.ray": "[Workers](workers.md#on-a-ray-cluster)",
     "gym_adapters.integrations.nemo_gym": "[Coming from NeMo Gym](nemo-gym.md)",
     "gym_core": "[Protocol](protocol.md), [Exact tokens](tokens.md)",

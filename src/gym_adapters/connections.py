@@ -6,7 +6,7 @@ Neither keeps cookies, follows redirects or queues callers, and neither holds on
 import re
 import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
-from functools import cache
+from functools import cache, lru_cache
 
 import anyio
 import httpx
@@ -77,7 +77,7 @@ class HttpxConnections:
             sent.append((b"content-length", b"%d" % len(content)))
         body = None if content is None else _once([content])
         del content
-        request = httpx.Request(method, url, headers=sent, content=body, extensions={"timeout": _TIMEOUTS})
+        request = httpx.Request(method, _parsed(url), headers=sent, content=body, extensions={"timeout": _TIMEOUTS})
         transport = self._idle.pop() if self._idle else self._new_transport()
         try:
             response = await transport.handle_async_request(request)
@@ -112,6 +112,11 @@ class HttpxConnections:
         trusted = ssl_context() if self._is_tls or self._proxy else _no_trust()
         limits = httpx.Limits(max_connections=1, keepalive_expiry=IDLE_SECONDS)
         return httpx.AsyncHTTPTransport(verify=trusted, limits=limits, proxy=self._proxy)
+
+
+@lru_cache(maxsize=64)
+def _parsed(url: str) -> httpx.URL:
+    return httpx.URL(url)
 
 
 async def _once(pieces: list[bytes]) -> AsyncIterator[bytes]:

@@ -16,6 +16,8 @@ def main(arguments: list[str] | None = None) -> NoReturn:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _leave_early)
     signal.signal(signal.SIGUSR1, lambda *_: None)  # It asks for a checkpoint, so it must never kill.
+    # httpx would load its own command line, with Rich and Pygments, and does without it if that import fails.
+    sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
     # After the handlers, because imports are most of the start-up.
     from gym_adapters.signals import keep_handlers_from_forks
     from gym_cli.app import run
