@@ -1,8 +1,8 @@
 """What forks save in tokens, and what one costs in a large sandbox beside a small one.
 
 It exits with 1 if forking at mid-episode does not generate 1.5 times fewer tokens for the same number of leaves, or if
-a fork's time, its bytes in the journal or a further member's time to its first model call double with a hundred times
-the files.
+a fork's time, its bytes in the journal, or the first or a further member's time to its first model call double with a
+hundred times the files.
 """
 
 import sqlite3
@@ -21,7 +21,7 @@ from gym_adapters.engines import ScriptedEngine
 from gym_core import items
 
 TURNS, LEAVES, TASKS = 16, 8, 16
-FEW, MANY, FORKS = 100, 10_000, 20
+FEW, MANY, FORKS, PARENTS = 100, 10_000, 20, 5
 LEAST_SAVING, MOST_GROWTH = 1.5, 2.0
 ROW = {"responses_create_params": {"input": "Go."}}
 
@@ -78,7 +78,7 @@ async def append_to_a_file(request):
 async def cost_of_a_fork(files, folder):
     """The seconds of the call, the bytes of a member at its first model call, and the seconds until that call.
 
-    The last is given for a further member, and for the first, which lays out the files for all.
+    The last is given for a further member, and for the first, which lays out for all what the parent has not left.
     """
 
     async def journal_bytes(name):
@@ -122,17 +122,20 @@ async def cost_of_a_fork(files, folder):
 async def main():
     saving = await tokens_generated(forks=False) / await tokens_generated(forks=True)
     print(f"{LEAVES} leaves of {TURNS} turns: forks generate {saving:.2f} times fewer tokens")
-    costs = []
-    for files in (FEW, MANY):
+    # A parent has only one first member. The sizes take turns, so that both meet the same load.
+    measured = {FEW: [], MANY: []}
+    for files in [FEW, MANY] * PARENTS:
         with tempfile.TemporaryDirectory() as folder:
-            costs.append(await cost_of_a_fork(files, Path(folder)))
-        call, added, further, first = costs[-1]
+            measured[files].append(await cost_of_a_fork(files, Path(folder)))
+    costs = [[statistics.median(each) for each in zip(*parents, strict=True)] for parents in measured.values()]
+    for files, (call, added, further, first) in zip(measured, costs, strict=True):
         print(f"{files} files: the call takes {1e3 * call:.2f} ms, and a member adds {added} bytes")
-        print(f"  To its model call: {1e3 * first:.0f} ms for the first member, {1e3 * further:.1f} ms for others")
+        print(f"  To its model call: {1e3 * first:.1f} ms for the first member, {1e3 * further:.1f} ms for others")
     growths = [large / small for small, large in zip(*costs, strict=True)]
-    print(f"Growth: {growths[0]:.2f} for the call, {growths[1]:.2f} in bytes and {growths[2]:.2f} for a further member")
+    print(f"Growth: {growths[0]:.2f} for the call and {growths[1]:.2f} in bytes")
+    print(f"  To its model call: {growths[3]:.2f} for the first member, {growths[2]:.2f} for others")
     print(f"The target is below {MOST_GROWTH}")
-    return saving < LEAST_SAVING or max(growths[:3]) >= MOST_GROWTH
+    return saving < LEAST_SAVING or max(growths) >= MOST_GROWTH
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ import pytest
 from gym_adapters import Agent, Resources, ResourcesServer, Rollouts, tool
 from gym_core import InputError
 from support import forking
-from support.cases import few_or_all
+from support.cases import seeds_in_batches
 from support.command import TOKEN
 from support.forking import TURNS, Notes, Trial, Writer
 from support.harness import row, tool_outputs
@@ -34,11 +34,11 @@ def owners_in(journal):
         return {owner.partition("/")[0] for (owner,) in database.execute("SELECT owner FROM records")}
 
 
-@few_or_all("seeds", 4, 100)
+@seeds_in_batches(4, 100, size=12)
 @pytest.mark.parametrize("environment", [Notes, Replayed])
 async def test_forks_at_random_turns_with_kills_and_restores_between(tmp_path, environment, seeds):
-    trials = [Trial(environment, tmp_path / str(seed), random.Random(seed)) for seed in range(seeds)]
-    assert sum([await trial.run(lives=4) for trial in trials]) > 3 * seeds
+    trials = [Trial(environment, tmp_path / str(seed), random.Random(seed)) for seed in seeds]
+    assert sum([await trial.run(lives=4) for trial in trials]) > 3 * len(seeds)
 
 
 @pytest.mark.parametrize(("environment", "calls_again"), [(Notes, 0), (Replayed, 2)])

@@ -12,7 +12,7 @@ import pytest
 from gym_adapters import Rollouts
 from gym_adapters.engines import ScriptedEngine
 from gym_adapters.storage.store import Store
-from support.cases import few_or_all
+from support.cases import seeds_in_batches
 from support.forking import Files, Trial, Writer
 from support.harness import row, tool_outputs
 from support.sandboxed import Described, commands, saved_contents
@@ -20,10 +20,10 @@ from support.sandboxed import Described, commands, saved_contents
 pytestmark = pytest.mark.anyio
 
 
-@few_or_all("seeds", 1, 20)
+@seeds_in_batches(1, 20, size=5)
 async def test_forks_at_random_turns_with_kills_and_restores_between(tmp_path, seeds):
-    trials = [Trial(Files, tmp_path / str(seed), random.Random(seed)) for seed in range(seeds)]
-    assert sum([await trial.run(lives=3) for trial in trials]) > seeds
+    trials = [Trial(Files, tmp_path / str(seed), random.Random(seed)) for seed in seeds]
+    assert sum([await trial.run(lives=3) for trial in trials]) > len(seeds)
 
 
 async def test_members_add_no_record_for_the_files_that_they_inherit(tmp_path):
@@ -77,7 +77,7 @@ async def test_members_share_one_copy_that_goes_with_the_last(tmp_path, monkeypa
     monkeypatch.setattr(Store, "read_kept_parts", lambda *args: reads.append(args) or read(*args))
 
     parent, members = await fork_and_hold(
-        6, "echo x >> log; rm file", lambda: copies.extend(tmp_path.glob("*/*/*/sandbox/file"))
+        6, "echo x >> log; rm file", lambda: copies.extend(tmp_path.glob("*/*/*/files/sandbox/file"))
     )
 
     assert [each.result["files"] for each in members] == [parent.result["files"]] * 6
@@ -94,7 +94,7 @@ async def test_harm_to_the_shared_copy_is_not_scored(tmp_path, monkeypatch, remo
     monkeypatch.setenv("GYM_SANDBOX_DIR", str(tmp_path))
 
     def harm():
-        [file] = tmp_path.glob("*/*/*/sandbox/file")
+        [file] = tmp_path.glob("*/*/*/files/sandbox/file")
         remove(file)
 
     parent, members = await fork_and_hold(2, script, harm)

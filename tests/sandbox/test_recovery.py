@@ -120,10 +120,31 @@ def test_sessions_on_a_shared_layer_each_give_and_save_what_a_plain_folder_does(
     shared.lay_out(inherited)
     for member in ("first", "second"):
         plain, saved = shutil.copytree(trunk, tmp_path / member, symlinks=True), dict(inherited)
-        play(shared.tree.copy(), shared, plain, saved)
+        play(shared.new_tree(), shared, plain, saved)
         with closing(Bubblewrap().open(image, "/sandbox", FileTree.from_parts(saved), saved)) as restored:
             check(restored, plain, "true")
     shared.release()
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(3), *(pytest.param(each, marks=pytest.mark.thorough) for each in range(3, 60))]
+)
+async def test_forks_on_sealed_layers_give_what_a_plain_folder_does(image, tmp_path, monkeypatch, seed):
+    rng = random.Random(seed)
+    monkeypatch.setattr("gym_adapters.sandboxes.layers.is_worth_sealing", lambda held, below: rng.random() < 0.3)
+    scripts = [f"{DESCRIBE}; {random_script(rng)}; ls -R >/dev/null" for _ in range(10)]
+    plain = shutil.copytree(image / "sandbox", tmp_path / "plain")
+    env = {"PATH": "/usr/bin:/bin", "LANG": "C"}
+    done = [subprocess.run(["sh", "-c", each], cwd=plain, env=env, capture_output=True, text=True) for each in scripts]
+
+    environment = type("OnImage", (Sandbox,), {"image": image, "verify": lambda self, response: 0})
+    async with Rollouts(environment, ScriptedEngine(commands(*scripts)), journal=None, keep_steps=True) as rollouts:
+        outcomes = list((await rollouts.run(row())).outcomes)
+        for turn in range(1, len(scripts)):
+            fork = await rollouts.fork(rng.choice(outcomes).rollout_id, turn=turn)
+            outcomes += (await rollouts.wait_for(fork)).outcomes
+    for outcome in outcomes:
+        assert tool_outputs(outcome) == [f"{each.stdout}[exit code 0]" for each in done]
 
 
 class PlainlyDescribed(Described):

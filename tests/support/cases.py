@@ -12,6 +12,13 @@ def few_or_all(name, few, full):
     return pytest.mark.parametrize(name, [few, thorough(full)])
 
 
+def seeds_in_batches(few, full, *, size):
+    """Passes the test `seeds`: a few in `make test`, and the rest in cases that stay well within the time limit."""
+    rest = [range(start, min(start + size, full)) for start in range(few, full, size)]
+    cases = [range(few), *map(thorough, rest)]
+    return pytest.mark.parametrize("seeds", cases, ids=lambda seeds: f"{seeds[0]} to {seeds[-1]}")
+
+
 def thorough_except(usual, cases):
     assert set(usual) <= set(cases)
     return [case if case in usual else thorough(case) for case in cases]

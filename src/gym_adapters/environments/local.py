@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from functools import cached_property, partial
 from typing import Any
@@ -13,6 +13,7 @@ from pydantic import ValidationError
 from gym_adapters import processes
 from gym_adapters.by_reference import ByReference
 from gym_adapters.environments.driver import SessionDriver
+from gym_adapters.environments.kept_parts import Hold
 from gym_adapters.environments.mcp_config import checked_servers
 from gym_adapters.environments.mcp_servers import McpServers
 from gym_adapters.environments.resources import CurrentStep, Resources, ResourcesWithParts, declared_model
@@ -211,9 +212,14 @@ class LocalSession(ByReference):
                 saved = await self._methods.call(partial(self.instance.export_snapshot, checkpoint_id))
                 return SavedState(dump_exported(saved))
 
-    def sharing_parts(self, key: Hashable) -> AbstractAsyncContextManager[bool]:
+    def sharing_parts(self, keys: Sequence[Hashable]) -> AbstractAsyncContextManager[int]:
         instance: ResourcesWithParts | None = self.instance if self._environment.has_parts else None
-        return instance.__gym_sharing_parts__(key) if instance else nullcontext(False)
+        return instance.__gym_sharing_parts__(keys) if instance else nullcontext(0)
+
+    async def keep_parts(self, key: Hashable) -> Hold | None:
+        """With state hooks a fork takes the steps again, and has no use for them."""
+        instance: ResourcesWithParts = self.instance
+        return None if self._environment.has_state_hooks else await instance.__gym_keep_parts__(key)
 
     async def restore(self, state: bytes, parts: Parts) -> None:
         with _Blame("Restoring"):

@@ -4,7 +4,7 @@ import inspect
 import random
 import sys
 from abc import abstractmethod
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from functools import partial
 from typing import Any, ClassVar
@@ -15,6 +15,7 @@ from pydantic import BaseModel
 
 from gym_adapters.environments.declarations import note_as_defined, refuse_near_misses
 from gym_adapters.environments.driver import SessionDriver
+from gym_adapters.environments.kept_parts import Hold
 from gym_adapters.environments.mcp_servers import McpServers
 from gym_adapters.environments.session import PROTOCOL_ROUTES
 from gym_adapters.environments.tools import Tool, is_tool
@@ -159,8 +160,15 @@ class ResourcesWithParts(Resources):
         """A small record, for people, of what the step that has just run did to the files."""
 
     @abstractmethod
-    def __gym_sharing_parts__(self, key: Hashable) -> AbstractAsyncContextManager[bool]:
-        """Around a restore. Equal keys stand for equal parts. It gives True if it has them, and is then given none."""
+    def __gym_sharing_parts__(self, keys: Sequence[Hashable]) -> AbstractAsyncContextManager[int]:
+        """Around a restore, with a key for the parts after each step. Equal keys stand for equal parts.
+
+        It gives the number of steps whose parts it has, and is then given only what the later ones have changed.
+        """
+
+    @abstractmethod
+    async def __gym_keep_parts__(self, key: Hashable) -> Hold | None:
+        """After a step that is kept for forks. Others find its parts under `key`, until the hold is released."""
 
     @abstractmethod
     async def __gym_restore_parts__(self, parts: Parts) -> None: ...

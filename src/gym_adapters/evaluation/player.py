@@ -97,7 +97,7 @@ class _Unowned:
         written.done.set()
         return written
 
-    async def read_parts(self, journal_owner: str, kept_at: Sequence[tuple[str, str]]) -> Parts:
+    async def read_parts(self, journal_owner: str, kept_at: Sequence[tuple[str, str]], known: int) -> Parts:
         return {}
 
     async def begin_step(self, ticket: int, name: str, step_type: StepType) -> None:

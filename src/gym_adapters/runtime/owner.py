@@ -43,7 +43,7 @@ class Permit(Protocol):
 
     def write(self, changes: Iterable[Change], kind: WriteKind, /) -> PendingWrite: ...
 
-    async def read_parts(self, journal_owner: str, kept_at: Sequence[tuple[str, str]], /) -> Parts: ...
+    async def read_parts(self, journal_owner: str, kept_at: Sequence[tuple[str, str]], known: int, /) -> Parts: ...
 
     def begin_step(self, ticket: int, name: str, step_type: StepType, /) -> Awaitable[None]: ...
 
@@ -96,11 +96,11 @@ class IssuedPermit(ByReference):
             self.has_ended = True
         return commit
 
-    async def read_parts(self, journal_owner: str, kept_at: Sequence[tuple[str, str]]) -> Parts:
+    async def read_parts(self, journal_owner: str, kept_at: Sequence[tuple[str, str]], known: int) -> Parts:
         if self.is_revoked:  # Its ancestors' histories may have gone, and its own not yet.
             raise StaleAttemptError(f"{self.entry.capture_key} was stopped.")
         if kept_at:
-            return await self._owner.store.read_kept_parts(kept_at)
+            return await self._owner.store.read_kept_parts(kept_at, known)
         records = await self._owner.store.read_whole(journal_owner)
         return {slot: body for slot, body in records.items() if is_part(slot)}
 

@@ -10,6 +10,7 @@ from attrs import define, field, frozen
 from gym_adapters.engines.base import Engine, NoEngine
 from gym_adapters.engines.generation import Generations
 from gym_adapters.environments.driver import patient_judges
+from gym_adapters.environments.kept_parts import KeptParts
 from gym_adapters.limits import check_positive
 from gym_adapters.runtime.line import Line
 from gym_adapters.timeouts import Timeouts
@@ -86,6 +87,7 @@ class Services:
         self.known_to_vary: set[str] = set()
         """The environments that have been seen to answer the same step otherwise."""
         self.large_restores = anyio.Semaphore(_MOST_LARGE_RESTORES)
+        self.kept_parts = KeptParts()
 
     @property
     def waiting_for(self) -> str | None:

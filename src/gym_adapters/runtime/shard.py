@@ -40,6 +40,7 @@ class Shard:
             if self._workers:
                 await stack.enter_async_context(self._workers.opened())
             settings = await self.open_parts(stack)
+            await stack.enter_async_context(self.services.kept_parts.opened())
             tasks = await stack.enter_async_context(background_tasks())
             tasks.start_soon(self.services.generations.cut_regularly)
             share_outages(tasks, self.environments.values(), self.services.waits, self.on_error)

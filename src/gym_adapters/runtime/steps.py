@@ -246,6 +246,8 @@ class Steps:
             changes = self.journal.record(self.attempt, step, text, state, call, parts)
             kind = WriteKind.SIGNAL_PROOF if step.kind is StepKind.MODEL else WriteKind.PROGRESS
             await self.permit.write(changes, kind).wait()
+            if parts and self.job.history:
+                await self._keep_parts()
             return reply
 
         return self._guarded(step, label, step_type, perform_and_save)
@@ -328,13 +330,13 @@ class Steps:
         async with AsyncExitStack() as stack:
             parts: Parts = {}
             kept_at = self.journal.places_of_parts()
-            is_at_hand = False
+            known = 0
             if self.journal.fork and kept_at and isinstance(session, LocalSession):
-                # What a history has at these places never changes, and a checkpoint is restored before anything runs.
-                is_at_hand = await stack.enter_async_context(session.sharing_parts((services, *kept_at)))
-            if (self.journal.has_parts or kept_at) and not is_at_hand:
+                keys = [services.kept_parts.key_of(place) for place in kept_at]
+                known = await stack.enter_async_context(session.sharing_parts(keys))
+            if self.journal.has_parts or known < len(kept_at):
                 await stack.enter_async_context(services.large_restores)
-                parts = await self.permit.read_parts(self.journal.owner, kept_at)
+                parts = await self.permit.read_parts(self.journal.owner, kept_at, known)
             if self._environment.runs_in_this_process and deaths.are_counted(in_this_process=True):
                 blame = FailureKind.ENVIRONMENT_ERROR
                 suspected = services.suspects.running(deaths, self.permit.write, "restore", "It", blame)
@@ -343,6 +345,12 @@ class Steps:
                 await session.restore(state, parts)
         if deadline.cancelled_caught:
             raise TimeoutError
+
+    async def _keep_parts(self) -> None:
+        """Only once the step is durable, since until then another step may come to have its place."""
+        kept, place = self.services.kept_parts, self.journal.places_of_parts()[-1]
+        if isinstance(self.session, LocalSession) and (hold := await self.session.keep_parts(kept.key_of(place))):
+            kept.add(place[0], hold)
 
     async def _note_turn(self, step: Step, label: str) -> None:
         try:

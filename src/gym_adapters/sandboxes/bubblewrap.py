@@ -78,14 +78,14 @@ class Bubblewrap:
         if fault:
             raise SetupError(f"Commands cannot be confined here. {fault.strip()} {_HOW_TO_GET_IT}")
 
-    def open(self, image: Path | None, workdir: str, tree: FileTree, contents: Parts | SharedLayer) -> "_Overlay":
+    def open(self, image: Path | None, workdir: str, tree: FileTree, contents: Parts | SharedLayer) -> "Overlay":
         wanted = self._program or os.environ.get(PROGRAM_VARIABLE) or "bwrap"
         if (program := shutil.which(wanted)) is None:
             raise SetupError(f"Commands cannot be confined here: there is no {wanted}. {_HOW_TO_GET_IT}")
-        return _Overlay(program, image, workdir, tree, contents)
+        return Overlay(program, image, workdir, tree, contents)
 
 
-class _Overlay:
+class Overlay:
     def __init__(
         self, program: str, image: Path | None, workdir: str, tree: FileTree, contents: Parts | SharedLayer
     ) -> None:
@@ -116,6 +116,9 @@ class _Overlay:
             return done
         self._layers.drop_fresh()
         return Completed.at(Limit.DISK, done.raw_output)
+
+    def seal(self) -> SharedLayer | None:
+        return self._layers.seal()
 
     def close(self) -> None:
         remove_tree(self._folder)

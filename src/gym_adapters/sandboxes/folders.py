@@ -7,17 +7,16 @@ nesting. So nothing here follows a link or opens a special file, and it runs onl
 import itertools
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
 from gym_core.parts import Parts
+from gym_core.sandbox.stacking import OPAQUE
 from gym_core.sandbox.tree import PIECE_BYTES, FileTree, Node
 
 LONGEST_PATH = 2048
 """With the folder's own path, it stays under what the system takes."""
-OPAQUE = (b"user.overlay.opaque", b"y")
-"""On a folder that hides the one beneath it in an overlay."""
 
 _ZEROS = bytes(PIECE_BYTES)
 
@@ -93,12 +92,12 @@ def set_metadata(path: bytes, node: Node) -> None:
         os.chmod(path, stat.S_IMODE(node.mode))
 
 
-def write_tree(root: bytes, tree: FileTree, contents: Parts) -> None:
+def write_tree(root: bytes, nodes: Mapping[bytes, Node], contents: Parts) -> None:
     """Into an empty folder."""
     first_names: dict[Node, bytes] = {}
     made = []
-    for path in sorted(tree.nodes):
-        node, full = tree.nodes[path], root + b"/" + path
+    for path in sorted(nodes):
+        node, full = nodes[path], root + b"/" + path
         if node.inode and node in first_names:
             os.link(first_names[node], full)
             continue
@@ -125,6 +124,16 @@ def _write_file(path: bytes, node: Node, contents: Parts) -> None:
                 file.write(contents[piece])
         if node.pieces and contents[node.pieces[-1]] == _ZEROS:
             file.truncate(node.size)
+
+
+def set_bait(folder: Path) -> None:
+    """A file that is older by each of its times than any later one, so a cleaner that takes one takes it too."""
+    (folder / "bait").touch()
+    os.utime(folder / "bait", (0, 0))
+
+
+def has_bait(folder: Path) -> bool:
+    return (folder / "bait").exists()
 
 
 def remove_tree(folder: Path | bytes) -> None:

@@ -2,10 +2,10 @@
 
 A command sees the base, under the *saved* layer, under an empty *fresh* layer that takes its writes. So afterwards the
 fresh layer is exactly what it changed, and nothing has to be compared. That is moved into the saved layer, by the
-overlay's own rules. There are never more layers than these, however long the episode.
+overlay's own rules. So layers do not pile up, however long the episode.
 
-A fork's member also has a *shared* layer under its saved one, with the files that it began with. Its tree, which is
-what the journal gets, is then the two together.
+Under the saved layer there may be a few *shared* ones, which never change: the files that a fork's member began with,
+and earlier saved layers that were sealed for forks. The tree, which is what the journal gets, is all of them together.
 
 An overlay marks a deletion with a character device (a whiteout), and a folder that was made anew as opaque.
 """
@@ -13,15 +13,17 @@ An overlay marks a deletion with a character device (a whiteout), and a folder t
 import os
 import stat
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from gym_adapters.sandboxes import folders
-from gym_adapters.sandboxes.folders import LONGEST_PATH, OPAQUE
+from gym_adapters.sandboxes.folders import LONGEST_PATH
 from gym_adapters.sandboxes.shared import SharedLayer
 from gym_core import FailureKind
 from gym_core.parts import Parts
 from gym_core.rollout.excuses import Spoilt
-from gym_core.sandbox.tree import FileTree, Node, at_or_under, parents_of, room_for
+from gym_core.sandbox.stacking import OPAQUE, is_under_opaque, is_worth_sealing
+from gym_core.sandbox.tree import FileTree, Node, at_or_under, room_for
 
 
 class Layers:
@@ -31,7 +33,7 @@ class Layers:
         self._saved, self._fresh = os.fsencode(self.saved), os.fsencode(self.fresh)
         self._bases = [os.fsencode(each) for each in bases]
         self._tree = tree
-        self._bait = folder / "bait"
+        self._folder = folder
         self._shared = source if isinstance(source, SharedLayer) else None
         self._held = {} if self._shared else dict(tree.nodes)
         """What the saved layer holds."""
@@ -39,26 +41,39 @@ class Layers:
             each.mkdir()
         self.fresh.chmod(0o755)
         if not isinstance(source, SharedLayer):
-            folders.write_tree(self._saved, tree, source)
+            folders.write_tree(self._saved, tree.nodes, source)
 
     @property
     def lower(self) -> list[Path]:
         """Those between the base and the fresh one, from the bottom."""
-        return [self._shared.folder, self.saved] if self._shared else [self.saved]
+        return [*(each.folder for each in self._stack), self.saved]
+
+    @property
+    def _stack(self) -> list[SharedLayer]:
+        return self._shared.stack if self._shared else []
+
+    def seal(self) -> SharedLayer | None:
+        """Make the saved layer a shared one, if it holds enough, and begin an empty one. The caller releases it."""
+        if not is_worth_sealing(self._held, len(self._stack)):
+            return None
+        try:
+            self._shared = SharedLayer.sealed(self.saved, self._held, self._tree, self._shared)
+        except OSError:  # Forks do without it, and the next command finds any harm.
+            return None
+        self._held = {}
+        with suppress(OSError):  # The next command then fails to start, and the session is recovered.
+            self.saved.mkdir()
+        return self._shared
 
     def set_bait(self) -> None:
-        """A file that is older by each of its times than any that the next command writes, and out of its reach.
-
-        Nothing shows who has removed a fresh file. But a cleaner that takes one takes this too.
-        """
+        """Before a command, and out of its reach. Nothing else shows who has removed a fresh file."""
         try:
-            self._bait.touch()
-            os.utime(self._bait, (0, 0))
+            folders.set_bait(self._folder)
         except FileNotFoundError:
             raise self._spoilt() from None
 
     def check_bait(self) -> None:
-        if not self._bait.exists():
+        if not folders.has_bait(self._folder):
             raise self._spoilt()
 
     def fresh_room(self) -> int:
@@ -103,13 +118,10 @@ class Layers:
 
     def check_intact(self, paths: Collection[bytes] | None = None) -> None:
         """That the lower layers still have these files, or all, at their sizes."""
-        held, shared = self._held, self._shared
-        paths = held.keys() | self._tree.nodes.keys() if paths is None else paths
-        if not _has_all(self._saved, held, [path for path in paths if path in held]):
-            raise self._spoilt()
-        inherited = [path for path in paths if path not in held]
-        if shared and not _has_all(os.fsencode(shared.folder), shared.tree.nodes, inherited):
-            raise self._spoilt()
+        for folder, held in zip(self.lower, [*(each.held for each in self._stack), self._held], strict=True):
+            wanted = held if paths is None else [path for path in paths if path in held]
+            if not _has_all(os.fsencode(folder), held, wanted):
+                raise self._spoilt()
 
     def drop_fresh(self) -> None:
         folders.remove_tree(self.fresh)
@@ -118,7 +130,7 @@ class Layers:
 
     def _spoilt(self) -> Spoilt:
         if self._shared:
-            self._shared.withdraw()
+            self._shared.distrust()
         return Spoilt(FailureKind.SESSION_LOST, f"Something outside the sandbox changed its files in {self.saved}.")
 
     def _replaced_in(self, nodes: Mapping[bytes, Node], found: Mapping[bytes, os.stat_result]) -> set[bytes]:
@@ -149,15 +161,11 @@ class Layers:
 
     def _shows_in_base(self, path: bytes) -> bool:
         is_in_base = any(os.path.lexists(base + b"/" + path) for base in self._bases)
-        return is_in_base and not _is_under_opaque(path, self._tree.nodes)
+        return is_in_base and not is_under_opaque(path, self._tree.nodes)
 
     def _shows_in_shared(self, path: bytes) -> bool:
-        is_in_shared = self._shared is not None and path in self._shared.tree.nodes
-        return is_in_shared and not _is_under_opaque(path, self._held)
-
-
-def _is_under_opaque(path: bytes, nodes: Mapping[bytes, Node]) -> bool:
-    return any(OPAQUE in nodes[parent].attributes for parent in parents_of(path))
+        is_in_shared = self._shared is not None and self._shared.node_at(path) is not None
+        return is_in_shared and not is_under_opaque(path, self._held)
 
 
 def _hiding_in(nodes: Mapping[bytes, Node], paths: Iterable[bytes]) -> set[bytes]:

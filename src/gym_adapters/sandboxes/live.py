@@ -7,18 +7,19 @@ import shlex
 import socket
 import tempfile
 import threading
-from collections.abc import AsyncIterator, Callable, Hashable, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Hashable, Mapping, Sequence
+from contextlib import ExitStack, asynccontextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 import anyio
 from attrs import evolve
 
+from gym_adapters.environments.kept_parts import Hold
 from gym_adapters.environments.tools import ToolError
 from gym_adapters.limits import check_positive
 from gym_adapters.sandboxes.backend import Box, Command, Processes
-from gym_adapters.sandboxes.bubblewrap import Bubblewrap
+from gym_adapters.sandboxes.bubblewrap import Bubblewrap, Overlay
 from gym_adapters.sandboxes.shared import SharedLayer
 from gym_adapters.sandboxes.unconfined import Unconfined
 from gym_adapters.threads import in_thread
@@ -49,7 +50,13 @@ class LiveSandbox:
         self._settings = settings
         self._tree = FileTree()
         self._box: Box | None = None
+        self._taken: list[SharedLayer] = []
+        """Those that it has to release."""
         self._shared: SharedLayer | None = None
+        """Where a fork's member begins."""
+        self._below: SharedLayer | None = None
+        """What that is to be laid out on."""
+        self._lacks_its_tree = False
         self._is_closed = False
         self._wrecked: Completed | None = None
         """What each command gives, once the model's doing has kept a verifier from writing its tests."""
@@ -93,6 +100,8 @@ class LiveSandbox:
             raise SandboxError(f"A command may have {_LONGEST_SCRIPT} bytes, and no NUL. Write long text to a file.")
         if self._wrecked:
             return self._wrecked
+        if self._shared and self._lacks_its_tree:
+            self._tree, self._lacks_its_tree = self._shared.new_tree(), False
         limits = self.limits()
         limits = evolve(limits, seconds=seconds or limits.seconds, output_bytes=output_bytes or limits.output_bytes)
         variables = {**self._settings.env, **(env or {})}
@@ -167,25 +176,56 @@ class LiveSandbox:
         return record_of(earlier, self._tree.nodes, root, given.workdir)
 
     @asynccontextmanager
-    async def sharing(self, key: Hashable) -> AsyncIterator[bool]:
-        """Around `restore`. Says whether the files of this key are laid out already, so that it needs no parts."""
+    async def sharing(self, keys: Sequence[Hashable]) -> AsyncIterator[int]:
+        """Around `restore`. Says of how many steps the files are laid out already."""
         if not isinstance(self._settings.backend, Bubblewrap):
-            yield False
+            yield 0
             return
-        self._shared = shared = SharedLayer.take(key)
+        self._shared = shared = SharedLayer.take(keys[-1])
+        self._taken.append(shared)
         async with shared.turn:
-            yield shared.is_laid_out
+            yield len(keys) if shared.is_laid_out else self._take_latest_of(keys[:-1])
 
     async def restore(self, parts: Parts) -> None:
-        if parts:
-            if parts[_LAYOUT] != self._layout():
+        if parts or self._below:
+            # A layer at hand is of this run and task, and so of this layout.
+            if not self._below and parts[_LAYOUT] != self._layout():
                 raise LookupError("its files were saved with another backend, image or working folder")
             await in_thread(self._restore, parts)
-        if self._shared and self._shared.is_laid_out:
-            self._tree = self._shared.tree  # The first command makes a copy.
+        self._lacks_its_tree = self._shared is not None and self._shared.is_laid_out
+
+    async def keep(self, key: Hashable) -> Hold | None:
+        """Offer the files to forks, as the last `take_changes` has left them."""
+        layer = await in_thread(self._seal)
+        await anyio.lowlevel.checkpoint_if_cancelled()  # Its rollout may have been discarded meanwhile.
+        if layer is None:
+            return None
+        layer.retained().offer_as(key)
+        return Hold({each.folder: each.room for each in layer.stack}, layer.release)
 
     async def close(self) -> None:
         await in_thread(self._close)
+
+    def _take_latest_of(self, keys: Sequence[Hashable]) -> int:
+        for steps in range(len(keys), 0, -1):
+            if below := SharedLayer.take_to_build_on(keys[steps - 1]):
+                self._below = below
+                self._taken.append(below)
+                return steps
+        return 0
+
+    def _seal(self) -> SharedLayer | None:
+        """A harness's command is no step. It may be running, or have changed the files since."""
+        if not self._one_at_a_time.acquire(blocking=False):
+            return None
+        try:
+            is_as_saved = self._tree.is_saved and not self._disturbance
+            layer = self._box.seal() if is_as_saved and isinstance(self._box, Overlay) else None
+            if layer:
+                self._taken.append(layer)
+            return layer
+        finally:
+            self._one_at_a_time.release()
 
     def _layout(self) -> bytes:
         """What the saved files are relative to. An image goes by its name, since it may be elsewhere next time."""
@@ -200,7 +240,6 @@ class LiveSandbox:
             raise DeclarationError(f"{type(given).__name__}.workdir is {given.workdir!r}. Give an absolute path.")
         image = image_at(given.image)
         if self._shared and self._shared.is_laid_out and isinstance(given.backend, Bubblewrap):
-            self._tree = self._shared.tree.copy()
             self._box = given.backend.open(image, given.workdir, self._tree, self._shared)
         else:
             self._box = given.backend.open(image, given.workdir, self._tree, contents)
@@ -209,7 +248,7 @@ class LiveSandbox:
     def _restore(self, parts: Parts) -> None:
         with self._one_at_a_time:
             if self._shared:
-                self._shared.lay_out(parts)
+                self._shared.lay_out(parts, self._below)
             else:
                 self._tree = FileTree.from_parts(parts)
                 self._open(parts)
@@ -233,13 +272,12 @@ class LiveSandbox:
     def _close(self) -> None:
         with self._one_at_a_time:
             box, self._box, self._is_closed = self._box, None, True
-            shared, self._shared = self._shared, None
-            try:
+            taken, self._taken, self._shared = self._taken, [], None
+            with ExitStack() as stack:
+                for layer in taken:
+                    stack.callback(layer.release)
                 if box:
                     box.close()
-            finally:
-                if shared:
-                    shared.release()
 
 
 def image_at(image: str | os.PathLike[str] | None) -> Path | None:

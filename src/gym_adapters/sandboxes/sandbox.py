@@ -4,12 +4,13 @@ import io
 import os
 import posixpath
 import tarfile
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from functools import cached_property
 from pathlib import Path
 from typing import ClassVar
 
+from gym_adapters.environments.kept_parts import Hold
 from gym_adapters.environments.resources import ResourcesWithParts
 from gym_adapters.environments.tools import ToolError, tool
 from gym_adapters.sandboxes.backend import SandboxBackend
@@ -118,8 +119,11 @@ class Sandbox(ResourcesWithParts):
     def __gym_edits__(self) -> JsonObject:
         return self.__gym_sandbox__.take_edits()
 
-    def __gym_sharing_parts__(self, key: Hashable) -> AbstractAsyncContextManager[bool]:
-        return self.__gym_sandbox__.sharing(key)
+    def __gym_sharing_parts__(self, keys: Sequence[Hashable]) -> AbstractAsyncContextManager[int]:
+        return self.__gym_sandbox__.sharing(keys)
+
+    async def __gym_keep_parts__(self, key: Hashable) -> Hold | None:
+        return await self.__gym_sandbox__.keep(key)
 
     async def __gym_restore_parts__(self, parts: Parts) -> None:
         await self.__gym_sandbox__.restore(parts)

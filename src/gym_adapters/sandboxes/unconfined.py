@@ -37,7 +37,7 @@ class _PlainFolder:
         self._folder = scratch.new_folder()
         self._root = os.fsencode(self._folder)
         self._unchanged_while: dict[bytes, tuple[int, int]] = {}
-        folders.write_tree(self._root, tree, contents)
+        folders.write_tree(self._root, tree.nodes, contents)
 
     def run(self, command: Command) -> Completed:
         if command.on_listener:

@@ -514,6 +514,7 @@ class Rollouts:
             raise InputError("Rollouts are running. Call restore before the first submit or take.")
         async with self._checkpointer.reading(place_of(given, timeout)) as (directory, checkpoint):
             if not keeps_journal(directory / checkpoints.JOURNAL):
+                self._shard.forget_parts(None)
                 await self._loader.go_back_to(directory / checkpoints.JOURNAL)
                 self.run_id = self._scheduler.run_id
                 await self._checkpointer.pauses.begin(self.version, paused=self.is_paused)

@@ -64,6 +64,9 @@ class RunShard(Shard):
     def set_version(self, version: int | None) -> None:
         self.services.generations.version = version
 
+    def forget_parts(self, owners: list[str] | None) -> None:
+        self.services.kept_parts.forget(owners)
+
     def note_model_has_answered(self) -> None:
         self.services.generations.outages.note_has_answered()
 

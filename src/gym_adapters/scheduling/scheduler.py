@@ -97,7 +97,10 @@ class Scheduler:
         for rollout_id in self.groups.members(group_id):
             self._revoke(rollout_id)
         self._note_over(group_id)
-        return self.groups.discard(group_id)
+        changes = self.groups.discard(group_id)
+        if owners := history.parts_owners_in(changes):
+            self._shard.forget_parts(owners)
+        return changes
 
     async def adopt(self, weights: Weights) -> None:
         """Take up a weight version, while no rollout can start."""

@@ -141,6 +141,9 @@ class WorkerShards(RunShard):
         super().set_version(version)
         self._tell_all("set_version", version)
 
+    def forget_parts(self, owners: list[str] | None) -> None:
+        self._tell_all("forget_parts", owners)
+
     def note_model_has_answered(self) -> None:
         self._model_has_answered = True
         self._tell_all("note_model_has_answered")

@@ -27,6 +27,7 @@ from gym_core.migrations import JOURNAL, RecordFormat
 from gym_core.parts import SHARED
 from gym_core.records import Batch, Put
 from gym_core.rollout import history
+from gym_core.sandbox.tree import pieces_in
 
 _JOURNAL_ID = 0x67796D6A  # "gymj"
 _SCHEMA = """
@@ -154,10 +155,13 @@ class Database:
     def read_whole(self, owner: str) -> dict[str, bytes]:
         return self._with_contents(self.read(owner), owner)
 
-    def read_kept_parts(self, places: Sequence[tuple[str, str]]) -> dict[str, bytes]:
-        """What the changes at these owners and slots of a history add up to."""
-        changes = [body for place in places for *_, body in self._select("owner = ? AND slot = ?", *place)]
-        return self._with_contents(history.parts_after(changes), "a history")
+    def read_kept_parts(self, places: Sequence[tuple[str, str]], known: int) -> dict[str, bytes]:
+        """What the changes at these places of a history add up to, or add to those at the first `known` places."""
+        changes = [body for place in places[known:] for *_, body in self._select("owner = ? AND slot = ?", *place)]
+        if not known:
+            return self._with_contents(history.parts_after(changes), "a history")
+        changed = history.parts_changed_by(changes)
+        return self._with_contents(changed | dict.fromkeys(pieces_in(changed), b""), "a history")
 
     def read_slot(self, owners: Sequence[str], slot: str) -> dict[str, bytes]:
         """By owner."""

@@ -103,8 +103,8 @@ class Store:
         """With the contents of its shared parts, which may be large."""
         return await self._ask(lambda: self._database.read_whole(owner))
 
-    async def read_kept_parts(self, places: Sequence[tuple[str, str]]) -> dict[str, bytes]:
-        return await self._ask(lambda: self._database.read_kept_parts(places))
+    async def read_kept_parts(self, places: Sequence[tuple[str, str]], known: int) -> dict[str, bytes]:
+        return await self._ask(lambda: self._database.read_kept_parts(places, known))
 
     async def read_all(self, owners: Sequence[str]) -> list[dict[str, bytes]]:
         return await self._ask(lambda: [self._database.read(owner) for owner in owners])

@@ -48,6 +48,10 @@ def deletion_of(name: str) -> list[Change]:
     return [Delete(owner_of(name)), Delete(_parts_owner_of(name))]
 
 
+def parts_owners_in(changes: Iterable[Change]) -> list[str]:
+    return [change.owner for change in changes if change.owner.startswith(_parts_owner_of(""))]
+
+
 def loss_of_turns(name: str) -> Change:
     """For a rollout that starts over. Its steps stay, since forks may point to them."""
     return Delete(owner_of(name), _TURNS)
@@ -167,10 +171,20 @@ def fork_at(turn: int, name: str, records: Records, own_fork: Fork | None, *, us
 
 def parts_after(changes: Iterable[bytes]) -> dict[str, bytes]:
     """From the records at `places_of_parts`, in order. Shared parts come without their contents."""
+    return {name: base64.b64decode(text) for name, text in _added_up(changes).items() if text is not None}
+
+
+def parts_changed_by(changes: Iterable[bytes]) -> dict[str, bytes]:
+    """From only the later ones of those records. A removed part is empty, and shared ones are left out."""
+    listed = _added_up(changes).items()
+    return {name: base64.b64decode(text or "") for name, text in listed if not name.startswith(SHARED)}
+
+
+def _added_up(changes: Iterable[bytes]) -> dict[str, str | None]:
     listed: dict[str, str | None] = {}
     for record in changes:
         listed |= strict_json.loads(record)
-    return {name: base64.b64decode(text) for name, text in listed.items() if text is not None}
+    return listed
 
 
 def _listed(name: str, content: bytes | None) -> str | None:

@@ -2,7 +2,7 @@
 
 import stat
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import NamedTuple, Self
 
 from gym_core import strict_json
@@ -48,6 +48,28 @@ class Node(NamedTuple):
         return cls(mode, int(mtime_ns), size, tuple(pieces), target.encode(_ANY_BYTES), pairs, inode)
 
 
+ChangedNodes = Mapping[bytes, Node | None]
+"""None removes a path."""
+
+
+def changed_nodes(parts: Parts) -> ChangedNodes:
+    """An empty part is that of a removed path."""
+    files = {name.removeprefix(_FILE): body for name, body in parts.items() if name.startswith(_FILE)}
+    return {name.encode(_ANY_BYTES): Node.from_bytes(body) if body else None for name, body in files.items()}
+
+
+def pieces_in(parts: Parts) -> set[str]:
+    """The shared parts that these files are made of."""
+    return {piece for node in changed_nodes(parts).values() if node for piece in node.pieces}
+
+
+def check_place(path: bytes, is_folder: Callable[[bytes], bool]) -> None:
+    """A checkpoint may come from anywhere, so no path may lead out of the sandbox or through a link."""
+    parent, _, last = path.rpartition(b"/")
+    if not (path == last or is_folder(parent)) or last in (b"", b".", b".."):
+        raise ValueError(f"the saved path {path!r:.100} is not in a saved folder")
+
+
 def room_for(size: int) -> int:
     """What counts against the limit on disk. An empty file takes a block too, which bounds their number."""
     return max(1, -(-size // _BLOCK_BYTES)) * _BLOCK_BYTES
@@ -81,19 +103,26 @@ class FileTree:
 
     @classmethod
     def from_parts(cls, parts: Parts) -> Self:
-        """A checkpoint may come from anywhere, so no path may lead out of the sandbox or through a link."""
-        tree = cls()
-        for name in sorted(name for name in parts if name.startswith(_FILE)):
-            path = name.removeprefix(_FILE).encode(_ANY_BYTES)
-            parent, _, last = path.rpartition(b"/")
-            is_in_a_folder = tree.nodes[parent].is_folder if parent in tree.nodes else path == last
-            if not is_in_a_folder or last in (b"", b".", b".."):
-                raise ValueError(f"the saved path {path!r:.100} is not in a saved folder")
-            tree.put(path, Node.from_bytes(parts[name]))
-        tree.take_changes()
-        tree.take_earlier_nodes()
-        tree._saved_pieces = set(tree._uses)
+        tree, saved = cls(), changed_nodes(parts)
+        tree.take_up(saved)
+        if len(tree.nodes) < len(saved):
+            raise ValueError("the record of a saved path is empty")
+        for path in tree.nodes:
+            check_place(path, lambda parent: parent in tree.nodes and tree.nodes[parent].is_folder)
         return tree
+
+    @property
+    def is_saved(self) -> bool:
+        return not self._changed
+
+    def take_up(self, saved: ChangedNodes) -> None:
+        """Changes that the journal has already."""
+        for path, node in saved.items():
+            if node:
+                self.put(path, node)
+            else:
+                self.remove(path)
+        self._changed, self._earlier, self._saved_pieces = {}, {}, set(self._uses)
 
     def copy(self) -> "FileTree":
         tree = FileTree()
