@@ -8,6 +8,7 @@ import pytest
 
 from gym_adapters import Rollouts, Sandbox
 from gym_adapters.engines import ScriptedEngine
+from gym_adapters.sandboxes import bubblewrap
 from gym_adapters.storage.store import Store
 from gym_core.sandbox.stacking import MOST_LAYERS, layer_for
 from gym_core.sandbox.tree import Node
@@ -177,6 +178,31 @@ async def test_harm_to_kept_files_is_not_scored(scratch, harm, seeds):
     assert [each.result["files"] for each in members] == [parent.result["files"]] * 2
     assert [tool_outputs(each) for each in members] == [tool_outputs(parent)] * 2
     assert len(seeded) == seeds
+
+
+async def test_a_kept_folder_that_goes_during_a_command_is_noticed_without_a_verifiers_help(scratch, monkeypatch):
+    seeded, harms, read_until_done = [], [], bubblewrap.read_until_done
+
+    class Unchecked(Filled):
+        async def seed(self):
+            seeded.append(True)
+            await super().seed()
+
+        async def verify(self, response):
+            return 1
+
+    def read_and_remove(*args):
+        ended = read_until_done(*args)
+        if harms:
+            shutil.rmtree(harms.pop().parents[3])
+        return ended
+
+    monkeypatch.setattr(bubblewrap, "read_until_done", read_and_remove)
+    async with opened(commands("ls many"), Unchecked) as rollouts:
+        [parent] = (await rollouts.run(row())).outcomes
+        harms += copies_in(scratch)
+        assert tool_outputs(await member_of(rollouts, parent, 0)) == tool_outputs(parent)
+    assert len(seeded) == 2
 
 
 async def test_a_file_that_the_host_brings_back_from_a_lower_layer_is_not_scored(scratch):

@@ -73,7 +73,7 @@ class Layers:
             raise self._spoilt() from None
 
     def check_bait(self) -> None:
-        if not folders.has_bait(self._folder):
+        if not (folders.has_bait(self._folder) and all(each.folder.is_dir() for each in self._stack)):
             raise self._spoilt()
 
     def fresh_room(self) -> int:
