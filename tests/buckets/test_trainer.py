@@ -216,7 +216,7 @@ async def test_no_credential_is_in_an_error_even_if_the_store_quotes_the_request
     ("variables", "name", "said"),
     [
         ({"AWS_SECRET_ACCESS_KEY": "wrong"}, None, "403 .*AWS_SECRET_ACCESS_KEY"),
-        ({"AWS_ACCESS_KEY_ID": "two\nlines"}, None, "settings are not usable"),
+        ({"AWS_ACCESS_KEY_ID": "two\nlines"}, None, "AWS_ACCESS_KEY_ID holds a line break"),
         ({}, "s3://no-such-bucket", "NoSuchBucket"),
     ],
 )

@@ -1,5 +1,6 @@
 """Requests to object storage, through obstore. Each has a deadline, and no error carries a credential."""
 
+import os
 import re
 from collections.abc import Callable
 from contextlib import suppress
@@ -8,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import anyio
 
+from gym_adapters.storage import bucket_settings
 from gym_adapters.threads import in_thread
 from gym_core import SetupError, StorageError
 from gym_core.checkpoint.addresses import Address
@@ -21,11 +23,6 @@ _LONGEST_PAUSE_SECONDS = 2.0
 _PAST_DEADLINE_SECONDS = 1.0
 _STATUS = re.compile(r"status code: (\d{3})")
 _CODE = re.compile(r"<Code>([A-Za-z]{1,60})</Code>")
-_SETTINGS = {
-    "s3": "$AWS_ACCESS_KEY_ID, $AWS_SECRET_ACCESS_KEY, $AWS_REGION and $AWS_ENDPOINT_URL",
-    "gs": "$GOOGLE_APPLICATION_CREDENTIALS",
-    "az": "$AZURE_STORAGE_ACCOUNT_NAME and $AZURE_STORAGE_ACCOUNT_KEY",
-}
 
 
 class RefusedError(StorageError):
@@ -49,6 +46,8 @@ class Bucket:
                 f"{address} needs obstore. Install gym-core with its `buckets` extra "
                 '(in a clone: pip install ".[buckets]").'
             ) from None
+        if fault := next(bucket_settings.faults_in(os.environ, address.scheme), None):
+            raise StorageError(f"Cannot use {address}: {fault}. Correct it, or unset it.")
         self._url, self._timeout = address.bucket_url, timeout
         self._store: ObjectStore | None = None
 
@@ -101,7 +100,7 @@ class Bucket:
         def guarded() -> _T:
             try:
                 return send(self._connected())
-            except BaseException as error:  # A malformed setting makes obstore panic, which is no Exception.
+            except BaseException as error:  # A panic in obstore is no Exception.
                 failure = self._translated(str(error), verb, address)
             raise failure  # Outside the handler, so that it does not even refer to obstore's error.
 
@@ -129,7 +128,7 @@ class Bucket:
     def _translated(self, said: str, verb: str, address: Address) -> StorageError:
         """Only a status and its code are passed on. A store's reply may quote the request, with its key and token."""
         status, code = _STATUS.search(said), _CODE.search(said)
-        settings = _SETTINGS[address.scheme]
+        settings = bucket_settings.USUAL[address.scheme]
         if status:
             answer = f"answered {status[1]}" + (f" ({code[1]})" if code else "")
             if status[1] in ("408", "429", "500", "502", "503", "504"):
@@ -138,13 +137,14 @@ class Bucket:
                 f"Cannot {verb} {address}: the store {answer}. Check the bucket, its permissions, and {settings}."
             )
         if "HTTP error" not in said:
-            return StorageError(f"Cannot {verb} {address}: the store's settings are not usable. Check {settings}.")
+            suspects = bucket_settings.suspects(os.environ, address.scheme, said)
+            return StorageError(f"Cannot {verb} {address}: the store's settings are not usable. Check {suspects}.")
         return self._outage(verb, address, "could not be reached")
 
     def _outage(self, verb: str, address: Address, cause: str) -> StorageError:
         return StorageError(
             f"Cannot {verb} {address}: the store {cause}, with {self._timeout:g} s allowed. "
-            f"What was saved is safe. Try again when it is back, or check {_SETTINGS[address.scheme]}."
+            f"What was saved is safe. Try again when it is back, or check {bucket_settings.USUAL[address.scheme]}."
         )
 
 
