@@ -1,7 +1,8 @@
-"""The closing summary of a run, for people."""
+"""The closing summary of a run, for people, and what a stopped run says of its work."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from gym_cli import output
 from gym_cli.output import counted
@@ -10,6 +11,9 @@ from gym_core.rollout.metrics import Summary
 from gym_core.rollout.rewards import PassRule
 from gym_core.rollout.server_metrics import ServerMetrics
 from gym_core.seeing.figure_texts import BREAKDOWN_HEADS, breakdown_rows, further_figures
+
+if TYPE_CHECKING:
+    from gym_adapters.evaluation.series import Series
 
 _MOST_METRICS = 8
 
@@ -34,6 +38,25 @@ def summary_text(
         ("Results", paths["results"] + (f"; failures in {paths['failures']}" if summary.failed else "")),
     ]
     return "\n\n".join([output.table(rows), *map(_breakdown_text, summary.by)])
+
+
+def saved_text(unit: str, journal: Path, series: "Series | None") -> str:
+    """What a stopped run has saved, and where. The journal has each `unit`: a step, or a rollout that servers run."""
+    if series is None:
+        return f"Every finished {unit} is saved: run the same command to continue."
+    in_journal = f"Every finished {unit} is in the journal {journal}"
+    if series.has_saved_its_last:
+        return f"{in_journal}, and the last checkpoint is {series}/{series.newest}: run the same command to continue."
+    if series.newest:
+        otherwise = f"it goes back to {series.newest}"
+    elif series.has_none:
+        otherwise = "it starts again, since no checkpoint is known there"
+    else:
+        otherwise = "it has only the checkpoints that were there before"
+    return (
+        f"No last checkpoint was saved to {series}. {in_journal}: run the same command to continue from that. "
+        f"Without that file, as on another machine, {otherwise}."
+    )
 
 
 def score_rows(summary: Summary) -> list[tuple[str, str]]:

@@ -20,7 +20,7 @@ from gym_adapters.evaluation.eval_rollouts import EvalRollouts
 from gym_adapters.tasks import background_tasks
 from gym_cli import output
 from gym_cli.process import allow_many_connections
-from gym_cli.summary import summary_text
+from gym_cli.summary import saved_text, summary_text
 from gym_core import GymError
 
 _STOP_SECONDS = 1.7  # After a signal the process ends by then, whatever hangs. The journal is safe at any instant.
@@ -160,8 +160,8 @@ class _Foreground:
 
 
 def _report_stop(number: signal.Signals, collection: Collection) -> int:
-    saved = "Every finished rollout" if isinstance(collection.environment, EpisodeServer) else "Every finished step"
-    detail = f"Stopped by {number.name}. {saved} is saved: run the same command to continue."
+    unit = "rollout" if isinstance(collection.environment, EpisodeServer) else "step"
+    detail = f"Stopped by {number.name}. {saved_text(unit, collection.outputs.journal, collection.series)}"
     return output.fail("stopped", detail, 128 + number)
 
 

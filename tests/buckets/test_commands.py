@@ -1,5 +1,7 @@
 """`gym eval run` and `gym checkpoint` with a real S3 server."""
 
+import json
+import re
 import shutil
 import signal
 import threading
@@ -128,13 +130,41 @@ def test_an_outage_is_a_warning_in_the_run_and_an_error_at_its_start_and_end(buc
         assert checkpoints_in(bucket) == [True] and gym.logged("model") == calls
 
 
+@pytest.mark.parametrize(("outage", "has_one"), [("busy", True), ("busy", False), ("silent", True)])
+def test_a_stop_in_an_outage_says_what_is_saved_where(bucket, command, tmp_path, outage, has_one):
+    with node(tmp_path / "node") as gym:
+        run = start_until_held(gym, [*command, "--checkpoint-timeout", 3, "--json"], turn=2)
+        otherwise = "starts again"
+        if has_one:  # A store that has just started may need more than one try in so short a time.
+            saved = wait_for(lambda: re.match(r"Saved (\S+):", save_by_signal(run)))
+            otherwise = f"goes back to {saved[1]}"
+        with bucket.intercepting(bucket.hang if outage == "silent" else lambda _: (503, b"")):
+            run.terminate()
+            done = gym.finish(run, 128 + signal.SIGTERM)
+        for said in (done.stderr, json.loads(done.stdout)["error"]["detail"]):
+            assert f"No last checkpoint was saved to {bucket.url}/run" in said and "is saved" not in said
+            assert "in the journal out" in said and otherwise in said
+        (gym.folder / "hold-model-2").unlink()
+        assert gym.json(*command)["recovery"]["turns_saved"] == 2 * TASKS
+
+
+def test_a_stop_before_the_store_has_answered_claims_no_checkpoint(bucket, command, tmp_path):
+    with node(tmp_path / "node") as gym, bucket.intercepting(bucket.hang):
+        run = gym.start(*command)
+        wait_for(lambda: bucket.requests)
+        run.terminate()
+        said = gym.finish(run, 128 + signal.SIGTERM).stderr
+    assert "No last checkpoint was saved" in said and "only the checkpoints that were there before" in said
+
+
 def test_a_damaged_checkpoint_gives_way_and_the_commands_see_it(bucket, command, tmp_path):
     with node(tmp_path / "lost") as gym:
         run = start_until_held(gym, command, turn=2)
         older = save_by_signal(run).split()[1].rstrip(":")
         run.terminate()
-        gym.finish(run, 128 + signal.SIGTERM)
+        said = gym.finish(run, 128 + signal.SIGTERM).stderr
         newest = gym.json("checkpoint", "inspect", f"{bucket.url}/run")
+        assert f"the last checkpoint is {newest['path']}:" in said
         assert newest["checkpoint_id"] > older and len(newest["continued"]) == TASKS
         assert gym.json("checkpoint", "verify", newest["path"])["ok"]
         bucket.store.delete(list(bucket.sizes(f"run/{newest['checkpoint_id']}/gym-packs")))

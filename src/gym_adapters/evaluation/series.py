@@ -22,10 +22,18 @@ class Series:
     def __init__(self, directory: str | Path, every: float | None = None, timeout: float = 60.0) -> None:
         self.every, self.timeout = every, timeout
         self.restored: tuple[str, RestoreResult] | None = None
+        self.newest: str | None = None
+        """This run's newest checkpoint that is known to be whole."""
+        self.has_none = False
+        """Known only once the place has been listed."""
+        self.has_saved_its_last = False
         self._place = place_of(directory, timeout)
         self._is_ending = False
         self._damaged: set[str] = set()
         self._lock = anyio.Lock()
+
+    def __str__(self) -> str:
+        return str(self._place)
 
     def root_for_servers(self, beside_outputs: Path) -> Path:
         """The checkpoint root of the servers that the run starts itself."""
@@ -41,6 +49,7 @@ class Series:
         await self._place.begin_series()
         has_journal = bool(rollouts.position)
         everyones = await self.published()
+        self.has_none = not everyones
         if not (has_journal or may_adopt):
             if everyones:  # Or a fresh machine would take up the run that was discarded.
                 await self._save(rollouts)
@@ -48,6 +57,7 @@ class Series:
         found = [name for name in everyones if name.endswith(rollouts.run_id[:8] if has_journal else everyones[0][-8:])]
         if everyones and not found and not isinstance(self._place, InDirectory):
             raise InputError(f"{self._place} holds the checkpoints of another run. Give this one its own address.")
+        self.newest = found[0] if found else None
         own = await rollouts.last_landmark()
         may_be_overtaken = own and found and found[0] > own.checkpoint
         if has_journal and not (rollouts.progress.waiting or may_be_overtaken):
@@ -58,6 +68,7 @@ class Series:
             except InvalidStateError as error:
                 _log.warning("A checkpoint is passed over. %s", error)
                 self._damaged.add(name)
+                self.newest = next((each for each in found if each not in self._damaged), None)
                 has_journal = bool(rollouts.position)
             else:
                 for key, cause in self.restored[1].failed.items():
@@ -81,7 +92,7 @@ class Series:
             if self._is_ending and not is_last:
                 return None
             try:
-                return await self._save(rollouts)
+                return await self._save(rollouts, is_last=is_last)
             except GymError as error:
                 _log.warning("The checkpoint failed. %s", error)
                 return None
@@ -92,7 +103,7 @@ class Series:
         if isinstance(self._place, InDirectory):
             return
         try:
-            await self._save(rollouts)
+            await self._save(rollouts, is_last=True)
         except GymError as error:
             raise StorageError(
                 f"The run has ended and its outputs are written, but its last checkpoint failed. {error} "
@@ -102,16 +113,19 @@ class Series:
     def close(self) -> None:
         self._place.end_series()
 
-    async def _save(self, rollouts: EvalRollouts) -> Checkpoint:
+    async def _save(self, rollouts: EvalRollouts, *, is_last: bool = False) -> Checkpoint:
         name = f"ckpt-{await self._next_time():{_TIME}}-{rollouts.run_id[:8]}"
         await rollouts.note_landmark(name)
         try:
             checkpoint = await rollouts.checkpoint(str(self._place / name), checkpoint_id=name, timeout=self.timeout)
+            if not isinstance(self._place, InDirectory):  # It stays, and is found without `LATEST`.
+                self._note_whole(name, is_last)
             await self._place.set_latest(name)
         except GymError:
             if isinstance(self._place, InDirectory):  # A bucket may be down. The next save that succeeds clears it.
                 await (self._place / name).remove()
             raise
+        self._note_whole(name, is_last)
         for straggler in checkpoint.stragglers:
             _log.warning("The checkpoint did not wait any longer: %s.", straggler)
         for key, cause in checkpoint.failed.items():
@@ -121,6 +135,9 @@ class Series:
         except StorageError as error:
             _log.warning("Old checkpoints are kept for now. %s", error)
         return checkpoint
+
+    def _note_whole(self, name: str, is_last: bool) -> None:
+        self.newest, self.has_none, self.has_saved_its_last = name, False, is_last
 
     async def _next_time(self) -> datetime:
         """Names give the order, and this machine's clock may be behind that of the one before."""
