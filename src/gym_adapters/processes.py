@@ -71,6 +71,11 @@ def children() -> list[int]:
     return [pid for pid in _pids() if _status(pid)[1:2] == [parent]]
 
 
+def is_stopped(pid: int) -> bool:
+    """By a signal, such as SIGSTOP. False where the system does not tell."""
+    return _status(pid)[:1] == ["T"]
+
+
 def end_children(*, but_not: Collection[int]) -> None:
     """For a process that adopts orphans: each one that is killed hands it the next generation."""
     while found := [pid for pid in children() if pid not in but_not]:

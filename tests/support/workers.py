@@ -21,6 +21,14 @@ async def hold(name):
         await anyio.sleep(0.005)
 
 
+def block():
+    """Holds the whole event loop. From outside, that is how a busy worker looks, and one on a node that hangs."""
+    if Path("block-once").exists():
+        Path("block-once").rename("hold-loop")
+        log("blocked", os.getpid())
+        hold_while("hold-loop")
+
+
 class Score(BaseModel):
     moves: int = 0
     points: int = 0
@@ -38,6 +46,8 @@ class Game(Resources):
         if self.task.get("forks") and Path("hold-move-0").exists() and not os.fork():
             hold_while("hold-child")
             os._exit(0)
+        if self.task.get("blocks_in") == "respond":
+            block()
         await hold(f"hold-move-{self.state.moves}")
         self.state.moves += 1
         self.state.points += self.rng.randrange(100)
@@ -49,6 +59,8 @@ class Game(Resources):
     async def close(self):
         if self.task.get("kills_in") == "close":
             os.kill(os.getpid(), signal.SIGKILL)
+        if self.task.get("blocks_in") == "close":
+            block()
 
 
 class Fatal(StockAgent):
@@ -77,3 +89,20 @@ class Speaker(ToyEngine):
             log("held", os.getpid())
             await hold("hold-token")
         log("token", position)
+
+
+class Unlucky(Speaker):
+    """Each worker that starts takes a `fate-*` file, if one is left, and ends as that says."""
+
+    def __init__(self):
+        super().__init__()
+        self.owner = os.getpid()
+
+    async def open(self):
+        if os.getpid() != self.owner and (fate := next(Path().glob("fate-*"), None)):
+            ending = fate.read_text()
+            fate.unlink()
+            if ending.isdigit():
+                os._exit(int(ending))
+            os.kill(os.getpid(), signal.Signals[ending])
+        return await super().open()

@@ -16,9 +16,10 @@ from anyio.abc import UNIXSocketStream
 from gym_adapters.limits import check_positive
 from gym_adapters.tasks import background_tasks
 from gym_adapters.threads import in_thread
+from gym_adapters.workers.launching import python_on_a_socket
 from gym_adapters.workers.link import Link
 from gym_adapters.workers.packing import portable
-from gym_adapters.workers.pool import OPEN_SECONDS, Backend, python_on_a_socket
+from gym_adapters.workers.pool import OPEN_SECONDS, Backend
 from gym_adapters.workers.template import ORDER
 from gym_core import SetupError
 from gym_core.strict_json import JsonObject

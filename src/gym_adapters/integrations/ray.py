@@ -11,6 +11,7 @@ from anyio.abc import ByteStream
 
 from gym_adapters.limits import check_positive
 from gym_adapters.threads import in_thread
+from gym_adapters.workers.launching import Launched
 from gym_adapters.workers.packing import portable
 from gym_adapters.workers.pool import Backend, Pool
 from gym_adapters.workers.process import serve
@@ -38,7 +39,7 @@ class RayExecutor:
         return Pool(portable(build), self._workers, self._launch)
 
     @asynccontextmanager
-    async def _launch(self) -> AsyncIterator[ByteStream]:
+    async def _launch(self) -> AsyncIterator[Launched]:
         import ray
 
         async with self._connecting:
@@ -60,7 +61,7 @@ class RayExecutor:
                     raise SetupError(
                         f"A Ray worker did not start in {_START_TRIES} tries. Is gym-core on every node? {error}"
                     ) from None
-                yield _Stream(actor.put.remote, actor.get.remote, ray.exceptions.RayError)
+                yield Launched(_Stream(actor.put.remote, actor.get.remote, ray.exceptions.RayError))
                 return
             finally:
                 if ray.is_initialized():

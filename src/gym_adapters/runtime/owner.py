@@ -31,6 +31,7 @@ from gym_core import Entry, Outcome, StaleAttemptError, StepType, WorkerLostErro
 from gym_core.checkpoint.gate import RunningStep
 from gym_core.parts import Parts, is_part
 from gym_core.records import Change
+from gym_core.rollout.actions import MODEL_CALL
 from gym_core.rollout.budget import Budget
 from gym_core.rollout.job import Job
 from gym_core.rollout.stopping import MAY_WRITE, RunState, WriteKind
@@ -82,6 +83,10 @@ class IssuedPermit(ByReference):
         self.reached = reached or Reached()
         self._owner = owner
         self._steps: dict[int, RunningStep | None] = {}
+
+    @property
+    def calls_the_model(self) -> bool:
+        return any(step and step.name == MODEL_CALL for step in self._steps.values())
 
     def may_write(self, kind: WriteKind) -> bool:
         return not self.is_revoked and kind in MAY_WRITE[self._owner.state]

@@ -146,7 +146,7 @@ class Rollouts:
             pins_model=True,
         )
         given = self._settings, environments_in(environment), executor
-        self._shard = RunShard(*given) if workers is None else WorkerShards(*given, workers)
+        self._shard = RunShard(*given) if workers is None else WorkerShards(*given, workers, stop_timeout)
         environments = self._environments = self._shard.environments
         self._owner = OwnRollouts(self._shard, environments.values())
         self._checkpointer = Checkpointer(self._owner, environments.values(), participants, control_token, switches)

@@ -1,8 +1,8 @@
 """The shard of a `Rollouts`, with all that its owner asks of it. `worker_shards.py` asks the same of several."""
 
 import time
-from collections.abc import Awaitable, Mapping
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Protocol, cast
 from weakref import WeakSet
 
 from attrs import astuple
@@ -83,9 +83,17 @@ class Report(NamedTuple):
 
 
 class Listener(Protocol):
-    def note(self, report: Report, /) -> Awaitable[None]: ...
+    """A proxy in the worker. Nobody waits for its replies."""
 
-    def stop_run(self, error: SetupError, /) -> Awaitable[None]: ...
+    def note(self, report: Report, /) -> None: ...
+
+    def stop_run(self, error: SetupError, /) -> None: ...
+
+
+class Labelled(Protocol):
+    """An engine that says which weights it has."""
+
+    weight_version: object
 
 
 class WorkerShard(RunShard):
@@ -93,7 +101,7 @@ class WorkerShard(RunShard):
 
     def report_to(self, listener: Listener) -> None:
         self._listener, self._releases, self._cpu = listener, 0, Rate()
-        self.on_error = listener.stop_run  # type: ignore[assignment]
+        self.on_error = listener.stop_run
         self.services.generations.on_parked = self.report
         self.services.waits.on_change = lambda cause: self.report()
 
@@ -105,8 +113,8 @@ class WorkerShard(RunShard):
         self._releases += 1
         super().release(stay_paused)
 
-    def label_tokens(self, weight_version: Any) -> None:
-        self.services.settings.engine.weight_version = weight_version  # type: ignore[attr-defined]
+    def label_tokens(self, weight_version: object) -> None:
+        cast(Labelled, self.services.settings.engine).weight_version = weight_version
 
     def check_in(self) -> tuple[float, int]:
         """How busy it is, and its unsaved steps."""

@@ -7,25 +7,22 @@ The owner opens the same parts as the workers, and runs nothing on them. They se
 hold the pause, the version and the counts for the whole run, from which a worker that joins is brought up to date.
 """
 
-import logging
-import math
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import Any
 
 import anyio
-from attrs import fields
 
-from gym_adapters.by_reference import ByReference
 from gym_adapters.environments.in_workers import Executor
 from gym_adapters.environments.parts import Target
 from gym_adapters.limits import check_positive
-from gym_adapters.runtime.owner import Permit
-from gym_adapters.runtime.services import Settings, TurnCounts
-from gym_adapters.scheduling.run_shard import Report, RunShard, WorkerShard
+from gym_adapters.runtime.owner import IssuedPermit
+from gym_adapters.runtime.services import Settings
+from gym_adapters.scheduling.run_shard import RunShard, WorkerShard
+from gym_adapters.scheduling.worker import Worker
 from gym_adapters.tasks import Signal
-from gym_adapters.workers.link import Link, Pending
+from gym_adapters.workers.link import Link
 from gym_adapters.workers.packing import portable
 from gym_adapters.workers.pool import Pool
 from gym_core import InputError, Outcome, SetupError, WorkerLostError
@@ -34,21 +31,21 @@ from gym_core.rollout.job import Job
 from gym_core.rollout.outcome import split_rollout_id
 from gym_core.strict_json import JsonObject
 
-_log = logging.getLogger(__name__)
-
-_CHECK_IN_SECONDS = 1.0
-_LEAST_SILENT_CHECKS = 10
 _REPLY_SECONDS = 0.3
 _MOST_PLACINGS = 20
 _UNEVENNESS = 1.25  # What is accepted to keep a group on one worker, whose calls share the engine's prefix cache.
-_COUNTS = [each.name for each in fields(TurnCounts)]
 
 
 class WorkerShards(RunShard):
     """`workers` is a number of processes on this machine, or a `RayExecutor`."""
 
     def __init__(
-        self, settings: Settings, environments: Mapping[str, Target], executor: Executor | None, workers: int | Executor
+        self,
+        settings: Settings,
+        environments: Mapping[str, Target],
+        executor: Executor | None,
+        workers: int | Executor,
+        stop_timeout: float,
     ) -> None:
         for engine in (settings.engine, *settings.judges.values()):
             if getattr(engine, "holds_its_model", False):
@@ -60,12 +57,13 @@ class WorkerShards(RunShard):
             raise InputError("Give the RayExecutor as workers= or as executor=, not both.")
         self._pool = _pool_of(workers, partial(WorkerShard, settings, environments, executor))
         self._pool.check, self._pool.attend = self._check_same_settings, self._attend
-        self._joined: list[_Worker] = []
+        self._stop_timeout = stop_timeout
+        self._joined: list[Worker] = []
         self._changed = Signal()
         self._settings: JsonObject = {}
         self._label = self._engines_label
         self._is_held = self._is_checkpointing = self._model_has_answered = False
-        self._last_placed: tuple[str, _Worker] | None = None
+        self._last_placed: tuple[str, Worker] | None = None
 
     @asynccontextmanager
     async def opened(self) -> AsyncIterator[JsonObject]:
@@ -85,16 +83,17 @@ class WorkerShards(RunShard):
         self._pool.resize(size)
         self._choose_who_leaves()
 
-    async def worker_for(self, job: Job) -> "_Worker":
+    async def worker_for(self, job: Job) -> Worker:
         if not self._open_workers():
             await self._wait_for_a_worker()
         self._follow_label()
         group_id = split_rollout_id(job.rollout_id)[0]
-        workers = self._open_workers()
-        chosen = min(workers, key=lambda each: each.rollouts)
+        workers = [each for each in self._open_workers() if not each.is_silent] or self._open_workers()
+        chosen = min(workers, key=lambda each: len(each.rollouts))
         if self._last_placed:
             last_group, last = self._last_placed
-            if last_group == group_id and last in workers and last.rollouts <= _UNEVENNESS * chosen.rollouts:
+            is_even_enough = len(last.rollouts) <= _UNEVENNESS * len(chosen.rollouts)
+            if last_group == group_id and last in workers and is_even_enough:
                 chosen = last
         self._last_placed = group_id, chosen
         return chosen
@@ -128,14 +127,14 @@ class WorkerShards(RunShard):
         self._tell_all("halt")
 
     async def until_quiet(self) -> None:
-        await self._ask_all("until_quiet")
+        for worker, call in [(each, each.ask_for_quiet()) for each in self._joined]:
+            await worker.answer_to(call)
 
     def release(self, stay_paused: bool) -> None:
         self._follow_label()
         super().release(stay_paused)
         for worker in self._joined:
-            worker.parked, worker.releases = 0, worker.releases + 1
-        self._tell_all("release", stay_paused)
+            worker.release(stay_paused)
 
     def set_version(self, version: int | None) -> None:
         super().set_version(version)
@@ -146,17 +145,12 @@ class WorkerShards(RunShard):
         self._tell_all("note_model_has_answered")
 
     async def explains_delay(self) -> bool:
-        return any(await self._ask_all("explains_delay"))
+        calls = [(each, each.far.explains_delay()) for each in self._joined if not each.is_silent]
+        return any([await worker.answer_to(call) for worker, call in calls])
 
-    def _tell_all(self, method: str, *args: Any) -> list[Pending]:
-        return [getattr(worker.far, method)(*args) for worker in self._joined]
-
-    async def _ask_all(self, method: str) -> list[Any]:
-        answers = []
-        for pending in self._tell_all(method):
-            with suppress(WorkerLostError):
-                answers.append(await pending)
-        return answers
+    def _tell_all(self, method: str, *args: Any) -> None:
+        for worker in self._joined:
+            getattr(worker.far, method)(*args)
 
     def _follow_label(self) -> None:
         """Tokens that a worker sampled before it heard of a change would have the wrong label, so none is saved."""
@@ -174,16 +168,12 @@ class WorkerShards(RunShard):
     # A worker's life
 
     async def _attend(self, link: Link) -> bool:
-        worker = _Worker(self, link)
+        worker = Worker(self, link, self._stop_timeout)
         self._bring_up_to_date(worker)
         self._joined.append(worker)
         self._choose_who_leaves()
         try:
-            while not (worker.is_leaving and not worker.rollouts):
-                if not await self._checks_in(worker):
-                    return False
-                await anyio.sleep(_CHECK_IN_SECONDS)
-            return True
+            return await worker.watch()
         finally:
             self._joined.remove(worker)
             self.services.waits.note(worker, None)
@@ -199,7 +189,7 @@ class WorkerShards(RunShard):
                     f"A worker has {theirs!r:.80} as its {name}, and this run has {ours!r:.80}. Give all the same."
                 )
 
-    def _bring_up_to_date(self, worker: "_Worker") -> None:
+    def _bring_up_to_date(self, worker: Worker) -> None:
         far, generations = worker.far, self.services.generations
         far.report_to(worker)
         far.set_version(generations.version)
@@ -212,25 +202,13 @@ class WorkerShards(RunShard):
         if self._model_has_answered or self.services.turns.new_turns:
             far.note_model_has_answered()
 
-    async def _checks_in(self, worker: "_Worker") -> bool:
-        """A frozen worker's own timeouts are frozen too. Waits are counted, since a trainer may block this loop."""
-        answer = worker.far.check_in()
-        checks = max(math.ceil(self.services.settings.step_timeout / _CHECK_IN_SECONDS), _LEAST_SILENT_CHECKS)
-        for _ in range(checks):
-            with anyio.move_on_after(_CHECK_IN_SECONDS), suppress(WorkerLostError):
-                worker.busy, worker.unsaved_steps = await answer.wait()
-            if answer.done.is_set():
-                return True
-        _log.warning("A worker has been silent for %g s. Another takes its place.", checks * _CHECK_IN_SECONDS)
-        return False
-
     def _choose_who_leaves(self) -> None:
-        by_need = sorted(self._joined, key=lambda each: (each.is_leaving, -each.rollouts))
+        by_need = sorted(self._joined, key=lambda each: (each.is_leaving, -len(each.rollouts)))
         for place, worker in enumerate(by_need):
             worker.is_leaving = place >= self._pool.size
         self._changed.notify()
 
-    def _open_workers(self) -> list["_Worker"]:
+    def _open_workers(self) -> list[Worker]:
         return [each for each in self._joined if not (each.is_leaving or each.link.is_broken)]
 
     async def _wait_for_a_worker(self) -> None:
@@ -242,35 +220,10 @@ class WorkerShards(RunShard):
             raise waits.outlasted(cause)
 
 
-class _Worker(ByReference):
-    """What the owner knows of one. The worker itself calls `note` and `stop_run`."""
-
-    def __init__(self, shards: WorkerShards, link: Link) -> None:
-        self.link, self.far = link, link.other
-        self.rollouts = self.parked = self.releases = self.unsaved_steps = 0
-        self.busy = 0.0
-        self.is_leaving = False
-        self._shards = shards
-        self._turns = (0,) * len(_COUNTS)
-
-    def note(self, report: Report) -> None:
-        services = self._shards.services
-        for name, was, now in zip(_COUNTS, self._turns, report.turns, strict=True):
-            setattr(services.turns, name, getattr(services.turns, name) + now - was)
-        self._turns = report.turns
-        services.waits.note(self, report.waiting_for)
-        if report.releases == self.releases and report.parked != self.parked:
-            self.parked = report.parked
-            services.generations.on_parked()
-
-    def stop_run(self, error: SetupError) -> None:
-        self._shards.on_error(error)
-
-
 class _FarRunner:
     """Stands for a `Runner` in a worker, from before one is chosen."""
 
-    def __init__(self, shards: WorkerShards, permit: Permit, job: Job) -> None:
+    def __init__(self, shards: WorkerShards, permit: IssuedPermit, job: Job) -> None:
         self._shards, self._permit = shards, permit
         self._job: Job | None = job
         self._continues = job.continues
@@ -291,16 +244,18 @@ class _FarRunner:
     async def _run_on_a_worker(self) -> Outcome | None:
         assert self._job
         worker = await self._shards.worker_for(self._job)
-        worker.rollouts += 1
+        waiting = worker.rollouts[self._permit] = anyio.CancelScope()
         try:
-            self._far = await worker.far.make(self._permit, self._job, None)
-            self._job = None
-            outcome: Outcome | None = await self._far.run()
-            with suppress(WorkerLostError):
-                await worker.far.report()  # So the counts are whole by the time that the outcome is seen.
-            return outcome
+            with waiting:
+                self._far = await worker.far.make(self._permit, self._job, None)
+                self._job = None
+                outcome: Outcome | None = await self._far.run()
+                with suppress(WorkerLostError):
+                    await worker.far.report()  # So the counts are whole by the time that the outcome is seen.
+                return outcome
         finally:
-            worker.rollouts -= 1
+            del worker.rollouts[self._permit]
+        raise WorkerLostError("Its worker is silent, and the journal has all that counts.")
 
     def stop(self, close_within: float) -> None:
         if self._far is None:

@@ -92,6 +92,8 @@ class Link:
         self.other: Any = Proxy(self, _ROOT)
         """The other side's root."""
         self.proxies = 0
+        self.reads = 0
+        """It grows whenever the other side is heard from."""
         self.is_broken = False
         self._stream = stream
         self._on_broken = on_broken or self._fail_pending
@@ -124,6 +126,7 @@ class Link:
                 try:
                     while True:
                         incoming += await self._stream.receive(_READ_BYTES)
+                        self.reads += 1
                         self._take_whole_messages(incoming)
                 except (anyio.EndOfStream, anyio.BrokenResourceError):
                     self._break()

@@ -4,19 +4,16 @@ So a run or a server is one participant however many workers it has, and a check
 """
 
 import logging
-import socket
-import subprocess
-import sys
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from typing import Any, Protocol
 
 import anyio
-from anyio.abc import ByteStream, UNIXSocketStream
 
 from gym_adapters.tasks import Signal, background_tasks
-from gym_adapters.workers.link import Link, keep_from_forks
-from gym_core import SetupError
+from gym_adapters.workers.launching import Launched, child_process
+from gym_adapters.workers.link import Link
+from gym_core import SetupError, WorkerLostError
 from gym_core.strict_json import JsonObject
 
 _log = logging.getLogger(__name__)
@@ -24,6 +21,12 @@ _log = logging.getLogger(__name__)
 _RESTART_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 1.0, 30.0
 _CLOSE_SECONDS = 1.0
 OPEN_SECONDS = 600
+_START_TRIES = 3
+LOOK_SECONDS, _LOOKS_WHILE_STOPPED = 1.0, 3
+
+
+class _LostAtStartError(Exception):
+    """Its text is the cause and the remedy."""
 
 
 class Backend(Protocol):
@@ -43,20 +46,20 @@ def backend_of(build: Callable[[], Backend], workers: int) -> Backend:
 
 
 class Pool:
-    """`launch` starts one worker, and yields the stream to it."""
+    """`launch` starts one worker, and ends it with the block."""
 
     def __init__(
         self,
         build: Callable[[], Backend],
         size: int,
-        launch: Callable[[], AbstractAsyncContextManager[ByteStream]] | None = None,
+        launch: Callable[[], AbstractAsyncContextManager[Launched]] | None = None,
     ) -> None:
         self.check: Callable[[JsonObject], None] = lambda about: None
         """Raises for a worker that must not be used, given what it said when it opened."""
         self.attend: Callable[[Link], Awaitable[bool]] = self._offer
         """Puts a worker to use. When it returns, that worker is ended: in good order if it returns true."""
         self.size = size
-        self._build, self._launch = build, launch or _child_process
+        self._build, self._launch = build, launch or child_process
         self._links: list[Link] = []
         self._places = 0
         """Each holds a worker, or is trying to start one."""
@@ -123,27 +126,42 @@ class Pool:
 
         while self._places <= self.size:
             try:
-                await self._run_one(note_try)
+                await self._start_and_run(note_try)
             except Exception as error:
                 note_try(error)
             if self._places <= self.size:
                 await anyio.sleep(min(_RESTART_PAUSE_SECONDS * 2 ** min(failures, 10), _LONGEST_PAUSE_SECONDS))
         self._places -= 1
 
+    async def _start_and_run(self, on_ready: Callable[[JsonObject], None]) -> None:
+        """One death at the start may be chance. An error that the worker has raised would only come again."""
+        for tries_left in reversed(range(_START_TRIES)):
+            try:
+                await self._run_one(on_ready)
+                return
+            except _LostAtStartError as lost:
+                if not tries_left:
+                    raise SetupError(
+                        f"A worker was lost while it started, {_START_TRIES} times in a row. {lost}"
+                    ) from None
+                _log.warning("A worker was lost while it started, and another takes its place. %s", lost)
+
     async def _run_one(self, on_ready: Callable[[JsonObject], None]) -> None:
-        async with self._launch() as stream, background_tasks() as tasks:
-            link, attending = Link(stream), anyio.CancelScope()
+        async with self._launch() as worker, background_tasks() as tasks:
+            link, attending = Link(worker.stream), anyio.CancelScope()
             serving = anyio.CancelScope(shield=True)  # The link must outlast a cancel, to carry the call to close.
             tasks.start_soon(_serve, link, serving, attending)
+            tasks.start_soon(_break_when_stopped, worker, serving)
             may_close = True
             try:
-                about = await self._open(link)
+                about = await self._open(link, worker)
                 self.check(about)
                 on_ready(about)
                 with attending:
                     may_close = await self.attend(link)
                 if link.is_broken:
-                    _log.warning("A worker process has died. Another takes its place.")
+                    fate = "has been stopped by a signal" if worker.is_stopped() else "has died"
+                    _log.warning("A worker process %s. Another takes its place.", fate)
             finally:
                 try:
                     with anyio.move_on_after(_CLOSE_SECONDS, shield=True), suppress(Exception):
@@ -152,9 +170,12 @@ class Pool:
                 finally:
                     serving.cancel()
 
-    async def _open(self, link: Link) -> JsonObject:
+    async def _open(self, link: Link, worker: Launched) -> JsonObject:
         with anyio.move_on_after(OPEN_SECONDS):
-            about: JsonObject = await link.other.open(self._build)
+            try:
+                about: JsonObject = await link.other.open(self._build)
+            except WorkerLostError:
+                raise _LostAtStartError(await worker.explain_death()) from None
             return about
         raise SetupError(f"A worker was not ready within {OPEN_SECONDS:g} s. Check its imports, and its engine's open.")
 
@@ -165,22 +186,10 @@ async def _serve(link: Link, serving: anyio.CancelScope, attending: anyio.Cancel
     attending.cancel()
 
 
-def python_on_a_socket(*arguments: str, stdin: int) -> tuple[socket.socket, "subprocess.Popen[bytes]"]:
-    """Start Python with one end's descriptor as its last argument. Returns the other end, and the process."""
-    ours, theirs = socket.socketpair()
-    keep_from_forks(ours)
-    with theirs:
-        command = [sys.executable, *arguments, str(theirs.fileno())]
-        # A session of its own keeps Ctrl-C from it. It ends when its socket does.
-        return ours, subprocess.Popen(command, pass_fds=[theirs.fileno()], stdin=stdin, start_new_session=True)
-
-
-@asynccontextmanager
-async def _child_process() -> AsyncIterator[ByteStream]:
-    ours, process = python_on_a_socket("-u", "-m", "gym_adapters.workers.process", stdin=subprocess.DEVNULL)
-    try:
-        async with await UNIXSocketStream.from_socket(ours) as stream:
-            yield stream
-    finally:
-        process.kill()
-        process.wait()
+async def _break_when_stopped(worker: Launched, serving: anyio.CancelScope) -> None:
+    """It takes several looks, since a job that was suspended as a whole wakes one process at a time."""
+    looks = 0
+    while looks < _LOOKS_WHILE_STOPPED:
+        await anyio.sleep(LOOK_SECONDS)
+        looks = looks + 1 if worker.is_stopped() else 0
+    serving.cancel()
