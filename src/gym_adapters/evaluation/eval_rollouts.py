@@ -10,6 +10,7 @@ from anyio.abc import TaskGroup
 from attrs import define
 
 from gym_adapters.environments.local import LocalEnvironment
+from gym_adapters.scheduling import submitting
 from gym_adapters.scheduling.rollouts import Rollouts
 from gym_adapters.storage.database import read_from_copy
 from gym_adapters.storage.places import Place
@@ -41,60 +42,60 @@ class EvalRollouts(Rollouts):
     async def apply_budget(self, in_results: int, tasks: TaskGroup) -> None:
         """Before anything runs. Of a process that had no budget, only the tokens in its results are known."""
         if self._max_tokens is not None:
-            counted = int((await self._store.read(budget.OWNER)).get(budget.SLOT, 0))
-            self._owner.budget = budget.Budget(self._max_tokens, max(counted, in_results))
-            tasks.start_soon(self._stop_when_spent, self._owner.budget)
+            counted = int((await self._run.store.read(budget.OWNER)).get(budget.SLOT, 0))
+            self._run.owner.budget = budget.Budget(self._max_tokens, max(counted, in_results))
+            tasks.start_soon(self._stop_when_spent, self._run.owner.budget)
 
     async def _stop_when_spent(self, allowed: budget.Budget) -> None:
         """It looks twice, since a rollout that only has its verifier left may be between two steps."""
         quiet_looks = 0
         while quiet_looks < 2:
             await anyio.sleep(_BUDGET_SECONDS)
-            is_quiet = allowed.has_refused and not self._owner.gate.running_steps()
+            is_quiet = allowed.has_refused and not self._run.owner.gate.running_steps()
             quiet_looks = quiet_looks + 1 if is_quiet else 0
-        self._scheduler.fail(allowed.error)
+        self._run.scheduler.fail(allowed.error)
 
     @property
     def allowed_changes(self) -> list[JsonObject]:
-        return self._loader.bound.allowed_changes
+        return self._run.loader.bound.allowed_changes
 
     @property
     def concurrency(self) -> int:
-        return self._scheduler.concurrency
+        return self._run.scheduler.concurrency
 
     def reached(self) -> tuple[int, int]:
         """How many tasks and repeats have been submitted, at most."""
         tasks = repeats = 0
-        for _, size in self._groups.sizes():
+        for _, size in self._run.groups.sizes():
             tasks, repeats = tasks + 1, max(repeats, size)
         return tasks, repeats
 
     def size_of(self, index: int) -> int:
-        return len(self._groups.members(str(index)))
+        return len(self._run.groups.members(str(index)))
 
     def has_another_row(self, index: int, row: JsonObject) -> bool:
-        return bool(self.size_of(index)) and not self._groups.holds(str(index), row)
+        return bool(self.size_of(index)) and not self._run.groups.holds(str(index), row)
 
     def changed_or_gone(self, rows: Iterable[tuple[int, JsonObject]]) -> list[str]:
         unchanged = DiskDict()
         for index, row in rows:
-            if self._groups.holds(str(index), row):
+            if self._run.groups.holds(str(index), row):
                 unchanged[str(index)] = b""
-        return [group_id for group_id, _ in self._groups.sizes() if group_id not in unchanged]
+        return [group_id for group_id, _ in self._run.groups.sizes() if group_id not in unchanged]
 
     async def submit_fork(self, row: JsonObject, size: int, fork: Fork) -> None:
         """Under its parent's task index."""
-        _, commit = self._queue(row, size, fork.session_group, "", None, fork)
+        _, commit = submitting.queue(self._run, row, size, fork.session_group, "", None, fork)
         await commit.wait()
 
     def check_can_write(self, place: Place) -> None:
-        self._checkpointer.check_can_write(place)
+        self._run.checkpointer.check_can_write(place)
 
     async def last_landmark(self) -> Landmark | None:
-        return Landmark.from_record((await self._store.read(landmark.OWNER)).get(landmark.SLOT))
+        return Landmark.from_record((await self._run.store.read(landmark.OWNER)).get(landmark.SLOT))
 
     async def note_landmark(self, checkpoint: str) -> None:
-        await self._store.write([Landmark(checkpoint, self.progress.finished).record()]).wait()
+        await self._run.store.write([Landmark(checkpoint, self.progress.finished).record()]).wait()
 
     async def go_on_from(self, place: Place, timeout: float) -> RestoreResult:
         """The weights are fixed, so the journal that is further along is kept."""
@@ -108,15 +109,15 @@ class EvalRollouts(Rollouts):
                 _log.warning("The run has gone further on another machine, so it continues from %s.", place)
             return not is_overtaken
 
-        return await self._restore(str(place), timeout, keeps_journal=keeps_journal)
+        return await self._run.restore(str(place), timeout, keeps_journal=keeps_journal)
 
     async def reset_servers(self) -> None:
-        await self._checkpointer.reset()
+        await self._run.checkpointer.reset()
 
     def distrust_local_steps(self) -> None:
         """The part of `interrupt` that still lets a last checkpoint be taken. No signal of ours reaches a server."""
-        if isinstance(self._environments[""], LocalEnvironment):
-            self._owner.interrupt()
+        if isinstance(self._run.environments[""], LocalEnvironment):
+            self._run.owner.interrupt()
 
 
 @define(eq=False, slots=False)
