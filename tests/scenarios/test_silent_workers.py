@@ -2,6 +2,7 @@
 
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -50,6 +51,15 @@ def blocked(rollouts, where="respond", **options):
     return wait_for(lambda: logged("blocked"))[0]
 
 
+def blocked_while_generating(rollouts):
+    Path("hold-move-0").touch()
+    rollouts.submit(row(blocks_in="respond"), group_id="blocking")
+    wait_for(lambda: logged("move"))
+    generating(rollouts)
+    Path("hold-move-0").unlink()
+    return wait_for(lambda: logged("blocked"))[0]
+
+
 def outcomes(rollouts):
     return [outcome for group in rollouts.take(100) for outcome in group.outcomes]
 
@@ -89,19 +99,26 @@ def test_a_stopped_worker_is_replaced_though_nothing_waits_for_it(caplog):
 
 def test_a_silent_worker_with_calls_at_the_engine_is_given_up_for_a_pause(caplog):
     with opened(version=0, workers=1) as rollouts:
-        Path("hold-move-0").touch()
-        rollouts.submit(row(blocks_in="close"), group_id="blocking")
-        wait_for(lambda: logged("move"))
-        generating(rollouts)
-        rollouts.cancel("blocking")
-        [silent] = wait_for(lambda: logged("blocked"))
+        silent = blocked_while_generating(rollouts)
         rollouts.pause()
-        wait_for(lambda: has_ended(silent))
         assert "held up a pause" in caplog.text
-        Path("hold-move-0").unlink()
+        wait_for(lambda: has_ended(silent))
         update(rollouts)
-        found = [versions_of(each) for each in outcomes(rollouts)]
-    assert len(found) == COUNT and all(each[2:] == [1] * (TOKENS - 2) for each in found)
+        found = sorted(versions_of(each).count(0) for each in outcomes(rollouts))
+    assert len(found) == COUNT + 1 and found[-1] == 4 and found[-2] <= 2
+
+
+def test_a_pause_waits_for_a_busy_worker_with_calls_at_the_engine():
+    with ThreadPoolExecutor() as threads, opened(version=0, workers=1, stop_timeout=600) as rollouts:
+        busy = blocked_while_generating(rollouts)
+        pausing = threads.submit(rollouts.pause)
+        stragglers, has_paused = rollouts.checkpoint("saved", timeout=3).stragglers, pausing.done()
+        Path("hold-loop").unlink()
+        pausing.result()
+        assert stragglers and not has_paused
+        update(rollouts)
+        found = sorted(versions_of(each).count(0) for each in outcomes(rollouts))
+    assert (found, set(logged("move"))) == ([2] * COUNT + [4], {busy})
 
 
 def test_a_busy_worker_with_no_call_at_the_engine_is_kept_through_a_pause():

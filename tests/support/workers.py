@@ -46,9 +46,9 @@ class Game(Resources):
         if self.task.get("forks") and Path("hold-move-0").exists() and not os.fork():
             hold_while("hold-child")
             os._exit(0)
+        await hold(f"hold-move-{self.state.moves}")
         if self.task.get("blocks_in") == "respond":
             block()
-        await hold(f"hold-move-{self.state.moves}")
         self.state.moves += 1
         self.state.points += self.rng.randrange(100)
         return f"{self.state.points}", self.state.moves == len(REPLIES)
