@@ -261,5 +261,5 @@ def test_the_carts_bug_is_found_and_shrunk(tmp_path):
 def test_the_mended_cart_and_the_other_examples_pass(tmp_path, examples):
     mended = example("docs/testing.md", "# test_cart.py").replace("set(entry.value)", "entry.value")
     others = example("docs/testing.md", "# test_controller.py") + example("docs/testing.md", "# test_engine.py")
-    stock = "TestMine = ParticipantMachine.TestCase\n"
+    stock = example("README.md", "TestMine")
     assert "7 passed" in pytest_on(mended + others + stock, tmp_path, examples).stdout

@@ -2,7 +2,6 @@
 
 import gzip
 import json
-import re
 from pathlib import Path
 
 import pytest
@@ -11,6 +10,7 @@ from gym_adapters import harbor_tasks
 from gym_core import InputError
 from gym_core.sandbox.harbor import scaffold_of, verdict_in
 from support.command import write_jsonl
+from support.docs import example
 from support.harness import row, run_one, tool_outputs
 from support.sandboxed import commands
 
@@ -147,10 +147,7 @@ def test_rewards(named, single, verdict):
 
 
 def test_the_readme_s_sandbox(gym):
-    readme = (Path(__file__).parents[2] / "README.md").read_text()
-    (gym.folder / "fix.py").write_text(
-        re.search(r"```python\n(from gym_adapters import Sandbox.*?)```", readme, re.S)[1]
-    )
+    (gym.folder / "fix.py").write_text(example("README.md", "class FixTheBug"))
     (gym.folder / "model.py").write_text(
         "from support.sandboxed import commands\nscript = commands('sed -i s/1/2/ app.py')"
     )
