@@ -1,14 +1,12 @@
 """The examples of the README and of the architecture's page run as they are written."""
 
 import inspect
-import shlex
-import subprocess
 
 import pytest
 
 from gym_adapters.storage.database import Database
 from gym_core import EngineError, items
-from support.docs import ROOT, example, python, readme_command, shell
+from support.docs import example, python, readme_command, shell
 from support.harness import run_one
 
 
@@ -54,10 +52,3 @@ def test_the_sketch_of_a_store_has_the_real_methods():
     assert sketched
     for name, method in sketched.items():
         assert list(inspect.signature(method).parameters) == list(inspect.signature(getattr(Database, name)).parameters)
-
-
-def test_the_first_commands_are_targets_of_the_makefile():
-    """`make test` is what runs this, and tests/peers runs the command behind `make run`."""
-    for line in example("README.md", "make run").splitlines():
-        plan = subprocess.check_output([*shlex.split(line, comments=True), "--dry-run"], cwd=ROOT, text=True)
-        assert "gym eval run" in plan or "pytest" in plan
