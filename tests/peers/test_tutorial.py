@@ -1,28 +1,26 @@
 """The tutorial, as it is written, on the default model."""
 
-import re
 import shlex
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from support.command import wait_for
-
-PAGE = (Path(__file__).parents[2] / "docs/tutorial.md").read_text()
-
-
-def blocks(language):
-    return re.findall(rf"```{language}\n(.*?)```", PAGE, re.DOTALL)
+from support.docs import example
 
 
 @pytest.mark.smoke
 def test_from_an_empty_folder_to_a_training_step(gym):
-    files = dict(zip(("doors.py", "train.py", "tasks.csv"), blocks("python") + blocks("csv"), strict=True))
+    files = {
+        "doors.py": example("docs/tutorial.md", "# doors.py"),
+        "tasks.csv": example("docs/tutorial.md", "prompt,doors"),
+        "train.py": example("docs/tutorial.md", "# train.py"),
+    }
     for name, text in files.items():
         (gym.folder / name).write_text(text)
-    run, show, report = (shlex.split(line)[1:] for line in "".join(blocks("sh")).replace("\\\n", "").splitlines())
+    commands = example("docs/tutorial.md", "gym eval run") + example("docs/tutorial.md", "gym eval show")
+    run, show, report = (shlex.split(line)[1:] for line in commands.replace("\\\n", "").splitlines())
 
     first = gym.start(*run)
     wait_for(lambda: gym.rows("doors.jsonl") or first.poll() is not None, 200)
