@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -178,3 +179,35 @@ def test_workers_that_keep_dying_as_they_start_are_explained(fate, said):
         Path(f"fate-{number}").write_text(fate)
     with pytest.raises(SetupError, match=f"while it started.*{said}"), opened(Unlucky(), workers=1):
         pass
+
+
+def test_a_busy_worker_is_kept_through_a_pause_after_a_rollout_was_stopped_in_a_tool(caplog):
+    with opened(version=0, concurrency=1) as rollouts:
+        busy = blocked(rollouts)
+        rollouts.cancel("blocking")
+        assert rollouts.run(row()).outcomes[0].result  # It starts only once the silent worker is passed by.
+        update(rollouts)
+        assert "held up a pause" not in caplog.text and not has_ended(busy)
+
+
+def test_a_pause_does_not_pass_by_the_calls_of_rollouts_that_were_stopped(caplog):
+    with opened(version=0, workers=1) as rollouts:
+        blocked_while_generating(rollouts)
+        rollouts.cancel(*rollouts.submitted())
+        rollouts.pause()
+        assert "held up a pause" in caplog.text
+
+
+def test_a_worker_that_outlasts_its_kill_does_not_hold_up_the_run(monkeypatch):
+    """As one does that waits for a dead file server."""
+    kill = subprocess.Popen.kill
+    with opened() as rollouts:
+        stuck = generating(rollouts)
+        monkeypatch.setattr(subprocess.Popen, "kill", lambda process: process.pid == stuck or kill(process))
+        os.kill(stuck, signal.SIGSTOP)
+        Path("hold-token").unlink()
+        try:
+            wait_for(lambda: logged("move").count(stuck) == 0 and len(logged("move")) == COUNT * len(REPLIES))
+        finally:
+            os.kill(stuck, signal.SIGKILL)
+        assert [each.failure for each in outcomes(rollouts)] == [None] * COUNT

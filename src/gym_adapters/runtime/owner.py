@@ -86,10 +86,13 @@ class IssuedPermit(ByReference):
         self.reached = reached or Reached()
         self._owner = owner
         self._steps: dict[int, RunningStep | None] = {}
+        self._was_cut_in_a_call = False
 
     @property
     def calls_the_model(self) -> bool:
-        return any(step and step.name == MODEL_CALL for step in self._steps.values())
+        """Also if it did when it was revoked, since its runner may not have heard of that."""
+        running = (step.name for step in self._steps.values() if step)
+        return self._was_cut_in_a_call or MODEL_CALL in running
 
     def may_write(self, kind: WriteKind) -> bool:
         return not self.is_revoked and kind in MAY_WRITE[self._owner.state]
@@ -139,7 +142,7 @@ class IssuedPermit(ByReference):
                 _log.warning(UNCOUNTED)
 
     def revoke(self) -> None:
-        self.is_revoked = True
+        self.is_revoked, self._was_cut_in_a_call = True, self.calls_the_model
         for ticket in list(self._steps):
             self.end_step(ticket)
         if self.runner:

@@ -49,7 +49,7 @@ class Worker(ByReference):
         self._turns = (0,) * len(_COUNTS)
         self._releases = self._missed_checks = self._missed_in_the_pause = 0
         self._has_abandoned_calls = False
-        """Rollouts were stopped without its knowing, so their calls may be at the engine still."""
+        """Rollouts were stopped in a model call without its knowing, so that may be at the engine still."""
         self._owed_quiet: Pending | None = None
 
     @property
@@ -76,7 +76,7 @@ class Worker(ByReference):
     def ask_for_quiet(self) -> Pending:
         """After `halt`. It hears of that before any further leave for a step, so only calls that have begun matter."""
         answer: Pending = self.far.until_quiet()
-        may_use_engine = any(permit.is_revoked or permit.calls_the_model for permit in self.rollouts)
+        may_use_engine = any(permit.calls_the_model for permit in self.rollouts)
         if (may_use_engine or self._has_abandoned_calls) and not self._holds_up_a_pause:
             self._owed_quiet, self._missed_in_the_pause = answer, 0
         return answer
@@ -137,7 +137,7 @@ class Worker(ByReference):
         is_late_to_close = _outlasts(self._missed_checks, self._stop_timeout)
         for permit, waiting in self.rollouts.items():
             if permit.is_revoked or (permit.has_ended and is_late_to_close):
-                self._has_abandoned_calls |= not permit.has_ended
+                self._has_abandoned_calls |= permit.calls_the_model
                 waiting.cancel()
 
 

@@ -78,4 +78,5 @@ async def child_process() -> AsyncIterator[Launched]:
             yield _Child(stream, process)
     finally:
         process.kill()
-        process.wait()
+        with suppress(subprocess.TimeoutExpired):  # One that waits for a dead file server outlasts its kill.
+            process.wait(_EXIT_SECONDS)
