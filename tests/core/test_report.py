@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from gym_adapters.pages import read_page
 from gym_core import InputError, ModelReply, Response, items
 from gym_core.rollout.failure_groups import FailureGroups
+from gym_core.rollout.metrics import Tally
 from gym_core.seeing import charts, table
 from gym_core.seeing.comparison import Scores
 from gym_core.seeing.report import RunReport
@@ -188,3 +189,11 @@ def test_a_line_of_any_shape_is_shown_or_refused_by_name(request, response, rewa
     scores.add(line)
     status = view_of(line, "0-0", 0, 0).status
     assert (table.row_of_result(line)["status"], scores.failed) == (status, status == "failed")
+
+
+def test_a_breakdown_leaves_out_what_the_mean_does():
+    report = RunReport(None, tally := Tally(by=["level"]))
+    for reward in (1, None):
+        report.add_result({"level": "easy", "reward": reward, "response": {"output": []}})
+    [easy] = tally.summary().by[0].slices
+    assert (easy.scored, easy.left_out) == (1, 1)

@@ -23,7 +23,7 @@ class Slice:
     tasks: int
     scored: int
     left_out: int
-    """Rollouts that failed or were masked."""
+    """Rollouts that failed, were masked or have no reward."""
     mean_reward: float | None
     standard_error: float | None
     pass_at_1: float | None

@@ -105,6 +105,7 @@ class RunReport:
         self._repeats.add(line)
         if view.reward is None:
             self._unscored += 1
+            self._tally.add_left_out(view.task, line, None)
         else:
             result = line | {"reward": view.reward, "response": view.response}
             self._tally.add(Outcome(rollout_id_of(str(view.task), view.index), result))
