@@ -135,8 +135,9 @@ async def test_the_oldest_make_room_and_are_then_laid_out_from_the_journal(scrat
     assert len(parts_read) == 2 and min(parts_read) > 40
 
 
-async def test_a_restore_gives_the_same_places_to_other_files(tmp_path):
-    async with opened(commands(), journal=tmp_path / "journal") as rollouts:
+@pytest.mark.parametrize("workers", [None, 1])
+async def test_a_restore_gives_the_same_places_to_other_files(tmp_path, workers):
+    async with opened(commands(), journal=tmp_path / "journal", workers=workers) as rollouts:
         await rollouts.checkpoint(tmp_path / "empty")
         await rollouts.run(row())
         await rollouts.restore(tmp_path / "empty")
