@@ -342,3 +342,15 @@ async def test_attribute_that_a_recovery_would_lose_is_warned_of(caplog):
     await run_one(Leaky, in_turn("."))
     [warning] = caplog.messages
     assert warning.startswith("Leaky changes self.won")
+
+
+@pytest.mark.parametrize(("said", "kind"), [("judge_failed", "judge_failed"), ("sandbox_lost", "resources_error")])
+async def test_a_verdict_that_names_a_failure_in_nemo_gym_s_way_is_not_scored(said, kind):
+    class Ported(Resources):
+        def verify(self, response):
+            return {"reward": 0, "_ng_failure_class": said, "failure_reason": "No answer."}
+
+    async with Rollouts(Ported, ScriptedEngine(in_turn(".")), journal=None, max_attempts=1) as rollouts:
+        [outcome] = (await rollouts.run(row())).outcomes
+    assert (outcome.reward, outcome.failure.kind) == (None, kind)
+    assert f"reported {said}: No answer." in outcome.failure.message

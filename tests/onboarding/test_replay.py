@@ -171,3 +171,16 @@ def test_a_judge_gets_the_seed_that_it_had_and_a_close_that_fails_costs_no_score
         gym(*RECORD, *source, "--input", "rows.jsonl")
         assert gym.json(*REVERIFY, *source)["rewards_changed"] == 0
     assert len({row["reward"] for row in gym.rows("new.jsonl")}) == 6
+
+
+def test_another_program_s_failure_is_scored_again_only_if_just_its_judge_had_failed(gym, counter):
+    lost, unjudged, *_ = gym.rows("old.jsonl")
+    lost |= {"reward": 0, "response": {"output": []}, "_ng_failure_class": "agent_run_error"}
+    failed = unjudged | {"reward": 0, "mask_sample": True, "_ng_failure_class": "judge_failed"}
+    write_jsonl(gym.folder / "old.jsonl", [lost, failed])
+    gym(*REVERIFY, "--environment", "counter", status=1)
+    [result], [failure] = gym.rows("new.jsonl"), gym.rows("new_failures.jsonl")
+    assert (result["reward"], result["_gym_previous_reward"]) == (unjudged["reward"], None)
+    assert "agent_run_error" in failure["_ng_failure_message"]
+    status = gym.json("eval", "compare", "new.jsonl", "new.jsonl")
+    assert (status["tasks"], status["failed_in_a"]) == (1, 1)

@@ -37,7 +37,7 @@ from gym_core.checkpoint import wire
 from gym_core.parts import Parts, from_json, to_json
 from gym_core.rollout.actions import Action, CallTool, Move, SavedState, Seed, StepContext, StepResult, Verify
 from gym_core.rollout.excuses import Disturbed, NoRoom
-from gym_core.rollout.outcome import StepFailed, verdict_from
+from gym_core.rollout.outcome import FAILURE_CLASS, StepFailed, reported_failure, verdict_from
 from gym_core.rollout.seeds import Seeds
 from gym_core.rollout.task import Task
 from gym_core.strict_json import JsonObject
@@ -237,7 +237,6 @@ class HttpSession:
 
 def checked_verdict(server: Server, verdict: JsonObject) -> JsonObject:
     """NeMo Gym reports its own failures with a 200 and a reward of 0."""
-    if kind := verdict.get("_ng_failure_class") or (verdict.get("mask_sample") and verdict.get("failure_kind")):
-        ours = FailureKind.JUDGE_FAILED if kind == "judge_failed" else FailureKind.RESOURCES_ERROR
-        raise StepFailed(ours, f"{server.address} reported {kind}: {verdict.get('failure_reason')}")
+    if kind := verdict.get(FAILURE_CLASS) or (verdict.get("mask_sample") and verdict.get("failure_kind")):
+        raise reported_failure(server.address, kind, verdict)
     return verdict_from(verdict)

@@ -14,7 +14,7 @@ from gym_core.rollout.breakdown import Breakdown, ByField
 from gym_core.rollout.estimates import mean_of, pass_rates, rates_of_all_passing, share_without_signal, tasks_behind
 from gym_core.rollout.failure_groups import FailureGroups
 from gym_core.rollout.figures import Figures, Prices, truncation_of
-from gym_core.rollout.outcome import Outcome
+from gym_core.rollout.outcome import FAILURE_CLASS, Outcome
 from gym_core.rollout.results import LARGEST, TASK, TRANSCRIPT, fields_in, flattened, task_fields_in
 from gym_core.rollout.rewards import PassRule
 from gym_core.rollout.server_metrics import ServerMetrics
@@ -214,7 +214,7 @@ class Tally:
         self._fields.add(fields_in(outcome.result) | tokens)
 
     def add_left_out(self, task: int, row: object, said: object) -> None:
-        """A rollout with no result. Its row, if that is known, places it in the breakdowns."""
+        """A rollout with no reward. Its row, if that is known, places it in the breakdowns."""
         self._add_reward(task, None, row if isinstance(row, dict) else {})
         self.figures.add_failed_tokens(said)
 
@@ -294,7 +294,7 @@ def metrics_of(results: Sequence[JsonObject]) -> JsonObject:
     scored = failed = masked = 0
     for result in results:
         reward = _LEFT_OUT
-        if result.get("_ng_failure_class") or not _is_number(result.get("reward")):
+        if result.get(FAILURE_CLASS) or not _is_number(result.get("reward")):
             failed += 1
         elif result.get("mask_sample"):
             masked += 1

@@ -19,6 +19,9 @@ from gym_core.strict_json import JsonObject
 
 _MAX_MESSAGE_LENGTH = 2000
 
+FAILURE_CLASS = "_ng_failure_class"
+"""A verdict or a line that has it is a failure, whatever its reward."""
+
 
 class FailureKind(StrEnum):
     """Whose fault a failure is, and whether it was a timeout."""
@@ -248,6 +251,8 @@ def split_rollout_id(rollout_id: str) -> tuple[str, int]:
 def verdict_from(returned: Any) -> JsonObject:
     """A verifier's return value as result fields with a finite `reward`."""
     fields = dict(returned) if isinstance(returned, Mapping) else {"reward": returned}
+    if failure_class := fields.get(FAILURE_CLASS):
+        raise reported_failure("The verifier", failure_class, fields)
     reward: Any = fields.get("reward")
     if (number := strict_json.finite(reward)) is None:
         raise StepFailed(
@@ -256,6 +261,12 @@ def verdict_from(returned: Any) -> JsonObject:
         )
     _check_further_rewards(fields)
     return fields | {"reward": number}
+
+
+def reported_failure(reporter: str, kind: object, verdict: JsonObject) -> StepFailed:
+    """For a verdict that names a failure in NeMo Gym's way. Its reward of 0 is no score."""
+    ours = FailureKind.JUDGE_FAILED if kind == FailureKind.JUDGE_FAILED else FailureKind.RESOURCES_ERROR
+    return StepFailed(ours, f"{reporter} reported {kind}: {verdict.get('failure_reason')}")
 
 
 def _check_further_rewards(verdict: JsonObject) -> None:

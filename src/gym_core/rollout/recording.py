@@ -10,7 +10,7 @@ from gym_core.items import Item
 from gym_core.model_call import Response
 from gym_core.rollout.actions import Action, CallTool, Move, Seed, Turn, Verify
 from gym_core.rollout.notes import reply_and_notes
-from gym_core.rollout.outcome import Failure, FailureKind, Outcome
+from gym_core.rollout.outcome import FAILURE_CLASS, Failure, FailureKind, Outcome
 from gym_core.rollout.results import task_of, with_verdict, without_verdict
 from gym_core.rollout.task import PARAMS, Task
 from gym_core.strict_json import JsonObject
@@ -125,7 +125,15 @@ def summary_of(changes: Sequence[Change]) -> str:
 def rescored(
     rollout_id: str, result: JsonObject, played: Recording, changes: Sequence[Change], *, force: bool
 ) -> Outcome:
-    """A session that answered otherwise is in another state than the model left it in."""
+    """A session that answered otherwise is in another state than the model left it in.
+
+    A recorded failure stays one, unless only its judge had failed: any other may have cut its transcript short.
+    """
+    if failure_class := result.get(FAILURE_CLASS):
+        if failure_class != FailureKind.JUDGE_FAILED:
+            said = f"It was recorded as a failure ({failure_class}), so it has no score. Run its task again."
+            return Outcome(rollout_id, failure=Failure(FailureKind.SERVER_ERROR, said, terminal=True))
+        result = {key: value for key, value in result.items() if key != "reward" and not key.startswith("_ng_failure_")}
     observed = [str(each) for each in changes if each.step != "verify"]
     if observed and not force:
         said = (

@@ -7,6 +7,7 @@ from attrs import define, field
 
 from gym_core.errors import InputError
 from gym_core.rollout import results
+from gym_core.rollout.outcome import FAILURE_CLASS
 from gym_core.strict_json import JsonObject
 
 Status = Literal["scored", "masked", "unscored", "failed"]
@@ -17,7 +18,7 @@ def status_of(line: Any, *, is_failure: bool = False) -> tuple[Status, float | N
     if not isinstance(line, dict):
         raise InputError("It is not a JSON object. Give the results of a run, such as its OUT.jsonl.")
     # NeMo Gym may give a failure a reward of 0, which is no score.
-    if is_failure or line.get("_ng_failure_class"):
+    if is_failure or line.get(FAILURE_CLASS):
         return "failed", None
     reward = line.get("reward")
     if isinstance(reward, int | float) and abs(reward) < results.LARGEST:
