@@ -17,6 +17,7 @@ from typing import IO, Self
 import httpx
 from attrs import define, field
 
+from gym_adapters.processes import wait_after_killing
 from gym_core import SetupError
 
 _log = logging.getLogger(__name__)
@@ -137,7 +138,7 @@ class Children:
             with suppress(subprocess.TimeoutExpired):
                 child.process.wait(max(deadline - time.monotonic(), 0))
             child.send(signal.SIGKILL)
-            child.process.wait()
+            wait_after_killing(child.process)
         self._reserved.close()
 
     def reserve(self, port: int = 0) -> int:

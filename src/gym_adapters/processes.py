@@ -7,6 +7,7 @@ import logging
 import os
 import signal
 import socket
+import subprocess
 import sys
 import tempfile
 import time
@@ -15,6 +16,7 @@ from contextlib import suppress
 from functools import cache
 from operator import methodcaller
 from pathlib import Path
+from typing import Any
 
 _log = logging.getLogger(__name__)
 
@@ -24,6 +26,7 @@ MARK = "GYM_SESSION_PROCESS"
 _PROC = Path("/proc")
 _PR_SET_CHILD_SUBREAPER = 36
 _SECONDS_TO_DIE = 5.0
+_SECONDS_TO_REAP = 1.0
 
 
 @cache
@@ -134,3 +137,9 @@ def _started_at(pid: int) -> str:
     """Tells a live process from a dead one, and from a later one with its id."""
     status = _status(pid)
     return status[19] if status and status[0] != "Z" else ""
+
+
+def wait_after_killing(process: "subprocess.Popen[Any]") -> None:
+    """Not for long: one that waits for a dead file server outlasts its kill."""
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(_SECONDS_TO_REAP)

@@ -177,7 +177,8 @@ def test_full_disk_stops_clearly_and_loses_nothing(gym, run, room):
         resource.setrlimit(resource.RLIMIT_FSIZE, (room, room))
 
     run = [*run, "--concurrency", 1]
-    unmeasured = {"COVERAGE_PROCESS_CONFIG": ""}  # Its counts would not fit either.
+    # Coverage's counts would not fit either, and bytecode that is cut short would break every later import.
+    unmeasured = {"COVERAGE_PROCESS_CONFIG": "", "PYTHONDONTWRITEBYTECODE": "1"}
     assert "what was saved is safe" in gym(*run, status=1, preexec_fn=cap_files, env=unmeasured).stderr
     gym(*run)
     assert len(gym.rows()) == 3

@@ -152,17 +152,17 @@ def clean_up_old_files(file):
 
 
 @pytest.mark.parametrize(
-    ("harm", "seeds"),
+    "harm",
     [
-        (lambda file: shutil.rmtree(file.parents[3]), 1),
-        (lambda file: shutil.rmtree(file.parents[2]), 1),
-        (clean_up_old_files, 1),
-        (Path.unlink, 2),
-        (lambda file: file.write_text(""), 2),
+        lambda file: shutil.rmtree(file.parents[3]),
+        lambda file: shutil.rmtree(file.parents[2]),
+        clean_up_old_files,
+        Path.unlink,
+        lambda file: file.write_text(""),
     ],
     ids=["all", "the layer", "a cleaner", "one file", "its content"],
 )
-async def test_harm_to_kept_files_is_not_scored(scratch, harm, seeds):
+async def test_harmed_kept_files_are_taken_from_the_journal(scratch, harm):
     seeded = []
 
     class Counted(Filled):
@@ -178,7 +178,7 @@ async def test_harm_to_kept_files_is_not_scored(scratch, harm, seeds):
 
     assert [each.result["files"] for each in members] == [parent.result["files"]] * 2
     assert [tool_outputs(each) for each in members] == [tool_outputs(parent)] * 2
-    assert len(seeded) == seeds
+    assert len(seeded) == 1
 
 
 async def test_a_kept_folder_that_goes_during_a_command_is_noticed_without_a_verifiers_help(scratch, monkeypatch):

@@ -1,16 +1,20 @@
 """What the host does to a sandbox never becomes a score. Only processes and files that a test has made are touched."""
 
+import itertools
 import os
 import re
 import signal
+import time
 import uuid
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import anyio
 import pytest
 
-from gym_adapters import Bubblewrap, Sandbox
+from gym_adapters import Bubblewrap, Sandbox, Unconfined
+from gym_adapters.sandboxes import supervising
 from gym_adapters.sandboxes.endings import Endings
 from gym_core.sandbox.commands import Completed
 from support.command import wait_for
@@ -142,3 +146,42 @@ async def test_a_passing_fault_in_a_verifiers_write_is_not_blamed_on_the_model()
             return (await self.run("sh test.sh")).code == 0
 
     assert (await run_one(Graded, commands())).reward == 1 and not faults
+
+
+async def test_a_file_that_the_host_removes_is_not_scored_by_a_verifier_that_runs_nothing(tmp_path, monkeypatch):
+    monkeypatch.setenv("GYM_SANDBOX_DIR", str(tmp_path))
+    removed = []
+
+    class Counted(Sandbox):
+        async def seed(self):
+            await self.run("touch one two")
+
+        async def verify(self, response):
+            return response.output_text.split()[0] == "2"
+
+    def model(request):
+        if request.messages[-1]["role"] == "tool":
+            return request.messages[-1]["content"]
+        if not removed:
+            removed.extend(tmp_path.glob("*/*/*/saved/sandbox/two"))
+            removed[0].unlink()
+        return commands("ls | wc -l")(request)
+
+    assert (await run_one(Counted, model, max_attempts=1)).reward == 1 and removed
+
+
+@pytest.mark.parametrize("chosen", [Bubblewrap, Unconfined])
+async def test_time_for_which_the_run_is_suspended_is_not_the_commands(monkeypatch, chosen):
+    looks = itertools.count()
+
+    def an_hour_later_from_the_second_look():
+        return time.monotonic() + 3600 * bool(next(looks))
+
+    class Graded(Sandbox):
+        backend = chosen()
+
+        async def verify(self, response):
+            monkeypatch.setattr(supervising, "time", SimpleNamespace(monotonic=an_hour_later_from_the_second_look))
+            return (await self.run("echo passed", timeout=60)).code == 0
+
+    assert (await run_one(Graded, commands(), max_attempts=1)).reward == 1 and next(looks) > 1

@@ -14,6 +14,7 @@ import anyio
 from anyio.abc import UNIXSocketStream
 
 from gym_adapters.limits import check_positive
+from gym_adapters.processes import wait_after_killing
 from gym_adapters.tasks import background_tasks
 from gym_adapters.threads import in_thread
 from gym_adapters.workers.launching import python_on_a_socket
@@ -63,7 +64,7 @@ class _Forks:
             with suppress(subprocess.TimeoutExpired):
                 template.wait(_STUCK_CLOSE_SECONDS)
             template.kill()
-            template.wait()
+            wait_after_killing(template)
 
     async def make(self, *args: Any) -> "_Isolated":
         ours, theirs = socket.socketpair()

@@ -260,6 +260,8 @@ class LocalSession(ByReference):
             case Move(message):
                 return await self._respond(message)
             case Verify(response):
+                if self._environment.has_parts:
+                    await self.instance.__gym_check_parts__()
                 own_copy = Response(strict_json.loads(strict_json.dumps(response)))
                 return plain_verdict(await self._call("verify", own_copy))
         raise TypeError("a Resources class takes tool calls and moves, not whole turns")

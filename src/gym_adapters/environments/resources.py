@@ -152,6 +152,10 @@ class ResourcesWithParts(Resources):
         """Called in each process that will hold sessions. It blocks, and raises `SetupError`."""
 
     @abstractmethod
+    async def __gym_check_parts__(self) -> None:
+        """Before `verify`, which may grade only what the model made of them. It raises if something has harmed them."""
+
+    @abstractmethod
     def __gym_changed_parts__(self) -> ChangedParts:
         """Since the last call."""
 

@@ -163,6 +163,9 @@ class LiveSandbox:
         finally:
             await fresh.close()
 
+    async def check_intact(self) -> None:
+        await in_thread(self._check_intact)
+
     def take_changes(self) -> ChangedParts:
         layout, self._new_layout = self._new_layout, {}
         return {**layout, **self._tree.take_changes()}
@@ -264,6 +267,13 @@ class LiveSandbox:
             except Disturbed as disturbance:
                 self._disturbance = disturbance
                 raise
+
+    def _check_intact(self) -> None:
+        with self._one_at_a_time:
+            if self._disturbance:
+                raise self._disturbance
+            if isinstance(self._box, Overlay):
+                self._box.check_intact()
 
     def _wait_until_unused(self) -> None:
         with self._one_at_a_time:

@@ -113,6 +113,9 @@ class Sandbox(ResourcesWithParts):
             image_at(cls.image)
         cls.backend.prepare()
 
+    async def __gym_check_parts__(self) -> None:
+        await self.__gym_sandbox__.check_intact()
+
     def __gym_changed_parts__(self) -> ChangedParts:
         return self.__gym_sandbox__.take_changes()
 

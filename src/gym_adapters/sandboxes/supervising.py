@@ -15,6 +15,9 @@ from gym_core.rollout.excuses import Disturbed
 from gym_core.sandbox.commands import FLOOD_BYTES, MIB, Clipped, Completed, Limit
 
 _LOOK_SECONDS = 0.05
+_LONGEST_GAP = 0.25
+"""What counts towards a time limit between two looks. In a longer gap the run was suspended, and the command may have
+been too, or have ended, or have waited for its output to be read."""
 _READ_BYTES = 1 << 16
 
 SHELL = 'if command -v bash >/dev/null; then bash -c "$1" bash; else sh -c "$1" sh; fi'
@@ -26,8 +29,8 @@ def read_until_done(
 ) -> tuple[bytes, Limit | None]:
     """Returns once `done` can be read, or the command has to be stopped, which is the caller's job."""
     output = Clipped(command.limits.output_bytes)
-    began = time.monotonic()
-    next_look = began + _LOOK_SECONDS
+    now, seconds_used = time.monotonic(), 0.0
+    next_look = now + _LOOK_SECONDS
     poller = select.poll()
     poller.register(stream, select.POLLIN)
     poller.register(done, select.POLLIN)
@@ -42,8 +45,9 @@ def read_until_done(
             return output.kept(), None
         if output.total > max(FLOOD_BYTES, command.limits.output_bytes):
             return output.kept(), Limit.OUTPUT
-        now = time.monotonic()
-        if command.stop.is_set() or now - began > command.limits.seconds:
+        before, now = now, time.monotonic()
+        seconds_used += min(now - before, _LONGEST_GAP)
+        if command.stop.is_set() or seconds_used > command.limits.seconds:
             return output.kept(), Limit.TIME
         if now > next_look:
             if limit := over_limit():

@@ -78,5 +78,4 @@ async def child_process() -> AsyncIterator[Launched]:
             yield _Child(stream, process)
     finally:
         process.kill()
-        with suppress(subprocess.TimeoutExpired):  # One that waits for a dead file server outlasts its kill.
-            process.wait(_EXIT_SECONDS)
+        processes.wait_after_killing(process)
