@@ -198,6 +198,24 @@ def test_a_pause_does_not_pass_by_the_calls_of_rollouts_that_were_stopped(caplog
         assert "held up a pause" in caplog.text
 
 
+def test_a_round_is_not_ended_by_a_cancelled_rollout_that_a_silent_worker_had_parked():
+    Path("hold-block").touch()
+    with ThreadPoolExecutor() as threads, opened(version=0, workers=1) as rollouts:
+        rollouts.pause()
+        rollouts.submit(row(), group_id="parked")
+        rollouts.submit(row(blocks_in="respond"), group_id="blocking")
+        advancing = threads.submit(rollouts.advance)
+        wait_for(lambda: len(logged("move")) == 2)
+        assert len(rollouts.checkpoint("before", timeout=1).stragglers) == 1
+        Path("hold-block").unlink()
+        wait_for(lambda: logged("blocked"))
+        rollouts.cancel("parked")
+        stragglers, has_advanced = rollouts.checkpoint("after", timeout=2).stragglers, advancing.done()
+        Path("hold-loop").unlink()
+        advancing.result()
+    assert stragglers and not has_advanced
+
+
 def test_a_worker_that_outlasts_its_kill_does_not_hold_up_the_run(monkeypatch):
     """As one does that waits for a dead file server."""
     kill = subprocess.Popen.kill

@@ -48,6 +48,7 @@ class Game(Resources):
             os._exit(0)
         await hold(f"hold-move-{self.state.moves}")
         if self.task.get("blocks_in") == "respond":
+            await hold("hold-block")
             block()
         self.state.moves += 1
         self.state.points += self.rng.randrange(100)

@@ -42,19 +42,24 @@ class Worker(ByReference):
         self.link, self.far = link, link.other
         self.rollouts: dict[IssuedPermit, anyio.CancelScope] = {}
         """With the scope in which each waits for this worker."""
-        self.parked = self.unsaved_steps = 0
+        self._parked = self.unsaved_steps = 0
         self.busy = 0.0
         self.is_leaving = False
         self._shards, self._stop_timeout = shards, stop_timeout
         self._turns = (0,) * len(_COUNTS)
         self._releases = self._missed_checks = self._missed_in_the_pause = 0
-        self._has_abandoned_calls = False
-        """Rollouts were stopped in a model call without its knowing, so that may be at the engine still."""
+        self._abandoned_calls = 0
+        """Model calls of rollouts that were stopped without its knowing. They may be at the engine still."""
         self._owed_quiet: Pending | None = None
 
     @property
     def is_silent(self) -> bool:
         return self._missed_checks >= _CHECKS_UNTIL_SILENT
+
+    @property
+    def parked(self) -> int:
+        """Its own count is void while that may include rollouts that were stopped without its knowing."""
+        return 0 if self._abandoned_calls else self._parked
 
     def note(self, report: Report) -> None:
         services = self._shards.services
@@ -62,22 +67,22 @@ class Worker(ByReference):
             setattr(services.turns, name, getattr(services.turns, name) + now - was)
         self._turns = report.turns
         services.waits.note(self, report.waiting_for)
-        if report.releases == self._releases and report.parked != self.parked:
-            self.parked = report.parked
+        if report.releases == self._releases and report.parked != self._parked:
+            self._parked = report.parked
             services.generations.on_parked()
 
     def stop_run(self, error: SetupError) -> None:
         self._shards.on_error(error)
 
     def release(self, stay_paused: bool) -> None:
-        self.parked, self._releases, self._owed_quiet = 0, self._releases + 1, None
+        self._parked, self._releases, self._owed_quiet = 0, self._releases + 1, None
         self.far.release(stay_paused)
 
     def ask_for_quiet(self) -> Pending:
         """After `halt`. It hears of that before any further leave for a step, so only calls that have begun matter."""
         answer: Pending = self.far.until_quiet()
         may_use_engine = any(permit.calls_the_model for permit in self.rollouts)
-        if (may_use_engine or self._has_abandoned_calls) and not self._holds_up_a_pause:
+        if (may_use_engine or self._abandoned_calls) and not self._holds_up_a_pause:
             self._owed_quiet, self._missed_in_the_pause = answer, 0
         return answer
 
@@ -106,13 +111,16 @@ class Worker(ByReference):
 
     async def _checks_in(self) -> bool:
         answer = self.far.check_in()
+        told_of = self._abandoned_calls  # It answers this check before it hears of any later stop.
         while True:
             reads = self.link.reads
             with anyio.move_on_after(CHECK_IN_SECONDS), suppress(WorkerLostError):
                 self.busy, self.unsaved_steps = await answer.wait()
             if answer.done.is_set():
                 self._missed_checks = self._missed_in_the_pause = 0
-                self._has_abandoned_calls = False
+                if told_of:
+                    self._abandoned_calls -= told_of
+                    self._shards.services.generations.on_parked()
                 return True
             if self.link.reads != reads:  # It is working through a backlog.
                 self._missed_checks = self._missed_in_the_pause = 0
@@ -137,7 +145,7 @@ class Worker(ByReference):
         is_late_to_close = _outlasts(self._missed_checks, self._stop_timeout)
         for permit, waiting in self.rollouts.items():
             if permit.is_revoked or (permit.has_ended and is_late_to_close):
-                self._has_abandoned_calls |= permit.calls_the_model
+                self._abandoned_calls += permit.calls_the_model
                 waiting.cancel()
 
 
