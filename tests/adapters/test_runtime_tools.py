@@ -13,12 +13,14 @@ from pydantic import BaseModel
 from gym_adapters import Resources, ResourcesServer, Rollouts, ToolError, tool
 from gym_adapters.asgi import resources_app
 from gym_adapters.engines import ScriptedEngine
+from gym_adapters.environments import mcp_config
 from gym_core import DeclarationError, SetupError, items
 from support.command import free_port, has_ended, wait_for
 from support.in_process import listening
 
 SERVER = str(Path(__file__).parents[1] / "support/mcp_server.py")
 NUMBER = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
+needs_the_sdk = pytest.mark.skipif(not mcp_config.has_the_sdk(), reason="mcp 2 needs a newer pydantic than our oldest")
 
 
 def row(**fields):
@@ -151,6 +153,7 @@ def stdio(tmp_path):
 
 
 @pytest.mark.slow
+@needs_the_sdk
 def test_each_session_has_its_own_server_and_outlives_its_death(tmp_path, monkeypatch):
     monkeypatch.setenv("GYM_MODEL_API_KEY", "secret")
     calls = [("note", {"text": text}) for text in ("a", "", 7, "die")]
@@ -166,12 +169,14 @@ def test_each_session_has_its_own_server_and_outlives_its_death(tmp_path, monkey
 
 
 @pytest.mark.slow
+@needs_the_sdk
 def test_what_a_server_has_started_ends_with_its_session(tmp_path):
     [pid] = outputs_of(play(Notes, calling(("start_helper", {})), stdio(tmp_path)))
     wait_for(lambda: has_ended(int(pid)), 10)
 
 
 @pytest.mark.slow
+@needs_the_sdk
 def test_a_dead_server_is_no_reward_even_if_the_verifier_catches_it(tmp_path):
     failure = play(Notes, calling(("note", {"text": "fatal"})), stdio(tmp_path), max_attempts=1).failure
     assert failure.kind == "session_lost" and "Out of notes." in failure.message
@@ -179,6 +184,7 @@ def test_a_dead_server_is_no_reward_even_if_the_verifier_catches_it(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("is_back_in_time", [False, True])
+@needs_the_sdk
 def test_a_server_at_a_url_that_restarts_is_noticed_and_waited_for(caplog, is_back_in_time):
     def start():
         servers.append(subprocess.Popen([sys.executable, SERVER, str(port)], stderr=subprocess.DEVNULL))
@@ -217,6 +223,7 @@ def test_a_server_at_a_url_that_restarts_is_noticed_and_waited_for(caplog, is_ba
 @pytest.mark.parametrize(
     "server", [{"command": "no-such-program"}, {"url": "http://127.0.0.1:PORT/hunter22/mcp?key=hunter22"}]
 )
+@needs_the_sdk
 def test_a_server_that_was_never_there_stops_the_run(server):
     server = {key: value.replace("PORT", str(free_port())) for key, value in server.items()}
     with pytest.raises(SetupError, match="Cannot open the MCP server notes") as refused:
@@ -233,6 +240,14 @@ def test_a_server_that_was_never_there_stops_the_run(server):
         ({"tool_schemas": lambda self: []}, "needs run_tool"),
     ],
 )
+@needs_the_sdk
 def test_a_wrong_declaration_is_refused(own, said):
     with pytest.raises(DeclarationError, match=said):
         play(type("Wrong", (Resources,), {"verify": lambda self, response: 0, **own}), calling())
+
+
+def test_the_first_version_of_the_sdk_is_refused_at_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(mcp_config, "has_the_sdk", mcp_config.has_the_sdk.__wrapped__)
+    monkeypatch.setattr(mcp_config.metadata, "version", lambda name: "1.12.4")
+    with pytest.raises(SetupError, match=r"2\.0 or later"):
+        play(Notes, calling(), stdio(tmp_path))

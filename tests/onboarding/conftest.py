@@ -2,6 +2,7 @@ import contextlib
 import functools
 import io
 import json
+import logging
 import sys
 import threading
 from types import SimpleNamespace
@@ -20,12 +21,16 @@ def quick(tmp_path, monkeypatch):
     """Runs a `gym` command that starts no rollout in this process, which is ten times as quick."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(typer.main, "get_command", get_command)
+    logger = logging.getLogger("gym_adapters")  # A command takes it over, and later tests read it with `caplog`.
+    monkeypatch.setattr(logger, "propagate", True)
+    monkeypatch.setattr(logger, "handlers", [])
 
     def run(*arguments, status=0):
         words, out, err = [*map(str, arguments)], io.StringIO(), io.StringIO()
         monkeypatch.setattr(sys, "argv", ["gym", *words])
         monkeypatch.setattr(output, "_stdout", out)
         monkeypatch.setattr(output, "leave", sys.exit)
+        logger.handlers.clear()
         with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err), pytest.raises(SystemExit) as ended:
             app.run(words)
         assert status in (None, ended.value.code), out.getvalue() + err.getvalue()

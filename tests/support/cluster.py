@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -56,6 +57,8 @@ class Cluster:
         self._pool.shutdown(cancel_futures=True)
         logs = "".join(path.read_text() for path in self.folder.glob("*.stderr"))
         print(logs)
+        # anyio logs this when a read of a Unix socket is cancelled just as its other end closes. Nothing comes of it.
+        logs = re.sub(r"handle: <Handle Future.set_result\(None\)>\nTraceback", "", logs)
         assert "Traceback" not in logs
 
     def add(self, name, kind, *arguments):

@@ -1,10 +1,11 @@
 """How MCP servers are named: in a class's `mcp_servers`, or in a file."""
 
-import importlib.util
 import json
 import os
 import re
 from collections.abc import Mapping
+from functools import cache
+from importlib import metadata
 from pathlib import Path
 from typing import Any, Literal
 
@@ -31,9 +32,18 @@ class Entry(BaseModel):
     headers: dict[str, str] = Field(default_factory=dict)
 
 
+@cache
+def has_the_sdk() -> bool:
+    """Many programs bring its first version, whose client is another."""
+    try:
+        return int(metadata.version("mcp").partition(".")[0]) >= 2
+    except metadata.PackageNotFoundError:
+        return False
+
+
 def checked_servers(given: object) -> dict[str, Entry]:
-    if importlib.util.find_spec("mcp") is None:
-        raise SetupError("MCP servers need the mcp extra. Install gym-core with [mcp].")
+    if not has_the_sdk():
+        raise SetupError("MCP servers need the mcp package, 2.0 or later. Install gym-core with [mcp].")
     if not isinstance(given, Mapping):
         raise DeclarationError(f"mcp_servers is no dict of servers by name. Write it as in {_EXAMPLE}.")
     entries = {}
