@@ -2,6 +2,9 @@
 
 They are kept on a clock that stops while anyone holds it. They share one timer, set for the earliest, since nearly all
 are moved or dropped before they are due.
+
+The clock also stops while that timer is overdue, because the run is then suspended or its event loop is held, and no
+step could have ended. The timer goes off several times on the way to a deadline, so that this is seen early.
 """
 
 import asyncio
@@ -12,6 +15,8 @@ from typing import Any
 import anyio
 
 _LEAST_SECONDS_APART = 0.01  # The timer goes through all deadlines each time.
+_LONGEST_STALL = 1.0
+_SHARE_BETWEEN_LOOKS = 0.1
 
 
 class Timeouts:
@@ -21,12 +26,13 @@ class Timeouts:
         self._held_at = self._time_held = 0.0
         self._timer: asyncio.TimerHandle | None = None
         self._timer_due = math.inf
+        self._stalled_from = math.inf
         self._loop: asyncio.AbstractEventLoop | None = None
 
     def pausable(self, seconds: float) -> "_Deadline":
         loop = asyncio.get_running_loop()
         if self._loop is not loop:  # The timer has gone with its loop.
-            self._loop, self._timer_due = loop, math.inf
+            self._loop, self._timer_due, self._stalled_from = loop, math.inf, math.inf
         return _Deadline(self, seconds)
 
     def renew(self, scope: anyio.CancelScope, seconds: float) -> None:
@@ -38,6 +44,7 @@ class Timeouts:
         del self._due[scope]
 
     def hold(self, is_held: bool, holder: str = "checkpoint") -> None:
+        self._leave_out_a_stall()
         was_held = bool(self._holders)
         if is_held:
             self._holders.add(holder)
@@ -51,14 +58,24 @@ class Timeouts:
             self._cancel_overdue()
 
     def _now(self) -> float:
-        return (self._held_at if self._holders else monotonic()) - self._time_held
+        return (self._held_at if self._holders else self._leave_out_a_stall()) - self._time_held
+
+    def _leave_out_a_stall(self) -> float:
+        """Returns the real time."""
+        now = monotonic()
+        if now > self._stalled_from:
+            self._time_held += now - self._stalled_from
+            self._stalled_from = now
+        return now
 
     def _set_timer(self, due: float) -> None:
         if self._timer:
             self._timer.cancel()
-        self._timer, self._timer_due = None, due
+        self._timer, self._timer_due, self._stalled_from = None, due, math.inf
         if due < math.inf:
-            seconds = max(due - self._now(), _LEAST_SECONDS_APART)
+            left = max(due - self._now(), _LEAST_SECONDS_APART)
+            seconds = min(left, max(left * _SHARE_BETWEEN_LOOKS, _LONGEST_STALL))
+            self._stalled_from = monotonic() + seconds + _LONGEST_STALL
             self._timer = asyncio.get_running_loop().call_later(seconds, self._cancel_overdue)
 
     def _cancel_overdue(self) -> None:

@@ -145,6 +145,17 @@ async def test_a_replay_that_diverges_is_refused(what, turn):
     assert outcome.failure.terminal and f"cannot be forked from 0-0 at turn {turn}" in outcome.failure.message
 
 
+async def test_a_state_that_cannot_be_installed_is_not_made_again_by_a_replay(monkeypatch):
+    async def refuse(self, state, parts):
+        raise OSError("no room")
+
+    async with Rollouts(Notes, Writer(), journal=None, keep_steps=True) as rollouts:
+        parent = await parent_of(rollouts)
+        monkeypatch.setattr("gym_adapters.environments.local.LocalSession.restore", refuse)
+        [outcome] = (await rollouts.wait_for(await rollouts.fork(parent.rollout_id, turn=1))).outcomes
+    assert "no room" in outcome.failure.message and not outcome.failure.terminal
+
+
 async def test_a_state_that_only_names_something_outside_is_not_shared():
     boxes = []
 
@@ -218,10 +229,14 @@ def test_a_finished_run_is_forked_from_the_command_line(gym):
     assert [each["_gym_fork"] for each in forks] == [{"rollout_id": name, "turn": 2}] * 4
     assert all(each["response"]["output"][:4] == parent["response"]["output"][:4] for each in forks)
     assert len({each["response"]["output"][4]["id"] for each in (parent, *forks)}) == 5
+    twice = f"{parent['_ng_task_index']}-0"
+    gym("eval", "fork", "forks.jsonl", twice, "--turn", 2, *workload, "--output", "twice.jsonl")
+    assert len({each["response"]["output"][4]["id"] for each in (*forks, *gym.rows("twice.jsonl"))}) == 8
     gym("eval", "reverify", "--environment", "guess_number", "--rollouts", "forks.jsonl", "--output", "again.jsonl")
 
     assert "give a new file" in gym(*forking, "out.jsonl", status=2).stderr
-    assert "ends after 1 model calls" in gym(*forking, "short.jsonl", "--max-steps", 1, status=1).stdout
+    assert "Max steps is 2" in gym(*forking, "short.jsonl", "--max-steps", 2, status=1).stderr
+    assert "a new --output" in gym(*forking, "forks.jsonl", "--turn", 1, "--allow-changes", status=1).stderr
     assert "played on guess_number" in gym(*forking, "other.jsonl", "--environment", "counter", status=1).stderr
     parent["response"]["output"][1]["content"] = "Another hint."
     (gym.folder / "out.jsonl").write_text(json.dumps(parent))

@@ -9,13 +9,13 @@ from pathlib import Path
 import anyio
 import pytest
 
-from gym_adapters import Rollouts
+from gym_adapters import Agent, Rollouts
 from gym_adapters.engines import ScriptedEngine
 from gym_adapters.storage.store import Store
 from support.cases import seeds_in_batches
 from support.forking import Files, Trial, Writer
 from support.harness import row, tool_outputs
-from support.sandboxed import Described, commands, saved_contents
+from support.sandboxed import Described, commands, saved_contents, turn_of
 
 pytestmark = pytest.mark.anyio
 
@@ -100,3 +100,31 @@ async def test_harm_to_the_shared_copy_is_not_scored(tmp_path, monkeypatch, remo
     parent, members = await fork_and_hold(2, script, harm)
     assert [each.result["files"] for each in members] == [parent.result["files"]] * 2
     assert [tool_outputs(each) for each in members] == [tool_outputs(parent)] * 2
+
+
+class Undeclared(Agent):
+    """It is `restart_only`, as an author's agent is by default."""
+
+
+@pytest.mark.parametrize("options", [{}, {"agent": Undeclared}])
+@pytest.mark.parametrize("mishap", [None, "harm", "retry"])
+async def test_a_member_keeps_its_parents_files_though_a_replay_would_give_others(
+    tmp_path, monkeypatch, options, mishap
+):
+    monkeypatch.setenv("GYM_SANDBOX_DIR", str(tmp_path))
+    script, mishaps = commands("head -c 16 /dev/urandom | base64 > key", "echo x >> log", "true"), [mishap]
+
+    def model(request):
+        if request.rollout_id != "0-0" and turn_of(request) == 2 and mishaps:
+            match mishaps.pop():
+                case "harm":
+                    [key] = tmp_path.glob("**/files/sandbox/key")
+                    key.unlink()
+                case "retry":
+                    raise RuntimeError("A fault that passes.")
+        return script(request)
+
+    async with Rollouts(Described, ScriptedEngine(model), journal=None, keep_steps=True, **options) as rollouts:
+        [parent] = (await rollouts.run(row())).outcomes
+        [member] = (await rollouts.wait_for(await rollouts.fork("0-0", turn=1))).outcomes
+    assert member.result["files"] == parent.result["files"] and not mishaps

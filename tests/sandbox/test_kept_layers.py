@@ -182,18 +182,15 @@ async def test_harmed_kept_files_are_taken_from_the_journal(scratch, harm):
 
 
 async def test_a_kept_folder_that_goes_during_a_command_is_noticed_without_a_verifiers_help(scratch, monkeypatch):
-    seeded, harms, read_until_done = [], [], bubblewrap.read_until_done
+    scripts, harms, read_until_done = [], [], bubblewrap.read_until_done
 
     class Unchecked(Filled):
-        async def seed(self):
-            seeded.append(True)
-            await super().seed()
-
         async def verify(self, response):
             return 1
 
-    def read_and_remove(*args):
-        ended = read_until_done(*args)
+    def read_and_remove(command, *args):
+        scripts.append(command.script)
+        ended = read_until_done(command, *args)
         if harms:
             shutil.rmtree(harms.pop().parents[3])
         return ended
@@ -202,8 +199,9 @@ async def test_a_kept_folder_that_goes_during_a_command_is_noticed_without_a_ver
     async with opened(commands("ls many"), Unchecked) as rollouts:
         [parent] = (await rollouts.run(row())).outcomes
         harms += copies_in(scratch)
+        scripts.clear()
         assert tool_outputs(await member_of(rollouts, parent, 0)) == tool_outputs(parent)
-    assert len(seeded) == 2
+    assert scripts == ["ls many", "ls many"]
 
 
 async def test_a_file_that_the_host_brings_back_from_a_lower_layer_is_not_scored(scratch):

@@ -13,12 +13,14 @@ from types import SimpleNamespace
 import anyio
 import pytest
 
-from gym_adapters import Bubblewrap, Sandbox, Unconfined
+from gym_adapters import Bubblewrap, Rollouts, Sandbox, Unconfined
+from gym_adapters.engines import ScriptedEngine
 from gym_adapters.sandboxes import supervising
 from gym_adapters.sandboxes.endings import Endings
-from gym_core.sandbox.commands import Completed
+from gym_core.sandbox.commands import Completed, TimeLimit
+from support.clock import LIMIT, Clock
 from support.command import wait_for
-from support.harness import run_one, tool_outputs
+from support.harness import row, run_one, tool_outputs
 from support.sandboxed import Described, commands, processes_marked_under
 
 pytestmark = pytest.mark.anyio
@@ -148,31 +150,83 @@ async def test_a_passing_fault_in_a_verifiers_write_is_not_blamed_on_the_model()
     assert (await run_one(Graded, commands())).reward == 1 and not faults
 
 
-async def test_a_file_that_the_host_removes_is_not_scored_by_a_verifier_that_runs_nothing(tmp_path, monkeypatch):
+class HarmedOnce:
+    """An environment that makes files, and a model that counts their bytes just after the host has harmed one."""
+
+    def __init__(self, root, chosen, files, harm):
+        self.root, self.harm, self.harmed, self.hiccups = root, harm, [], 0
+
+        class Counted(Sandbox):
+            backend = chosen()
+
+            async def seed(self):
+                await self.run(f"mkdir many; for n in $(seq {files}); do echo > many/$n; done")
+
+            async def verify(self, response):
+                return response.output_text.split()[0] == str(files)
+
+        self.environment = Counted
+
+    def reply(self, request):
+        if request.messages[-1]["role"] != "tool":
+            if not self.harmed:
+                self.harmed.extend(self.root.glob("**/many/2"))
+                self.harm(*self.harmed)
+            return commands("cat many/* | wc -c")(request)
+        if self.hiccups:
+            self.hiccups -= 1
+            raise RuntimeError("A fault that passes.")
+        return request.messages[-1]["content"]
+
+
+def truncate(file):
+    file.write_text("")
+
+
+HARMS = [(2, Path.unlink), (40, truncate), (1100, Path.unlink)]
+
+
+@pytest.mark.parametrize("hiccups", [0, 1])
+@pytest.mark.parametrize("chosen", [Bubblewrap, Unconfined])
+@pytest.mark.parametrize(("files", "harm"), HARMS)
+async def test_a_harmed_file_is_not_scored_even_after_a_retry(tmp_path, monkeypatch, chosen, files, harm, hiccups):
     monkeypatch.setenv("GYM_SANDBOX_DIR", str(tmp_path))
-    removed = []
+    case = HarmedOnce(tmp_path, chosen, files, harm)
+    case.hiccups = hiccups
+    assert (await run_one(case.environment, case.reply, max_attempts=1 + hiccups)).reward == 1
+    assert case.harmed and not case.hiccups
 
-    class Counted(Sandbox):
-        async def seed(self):
-            await self.run("touch one two")
 
-        async def verify(self, response):
-            return response.output_text.split()[0] == "2"
+async def test_a_file_that_is_cut_short_among_very_many_is_found_before_the_verdict(tmp_path, monkeypatch):
+    monkeypatch.setenv("GYM_SANDBOX_DIR", str(tmp_path))
+    case = HarmedOnce(tmp_path, Bubblewrap, 1100, truncate)
+    assert (await run_one(case.environment, case.reply, max_attempts=1)).reward == 1 and case.harmed
 
-    def model(request):
-        if request.messages[-1]["role"] == "tool":
-            return request.messages[-1]["content"]
-        if not removed:
-            removed.extend(tmp_path.glob("*/*/*/saved/sandbox/two"))
-            removed[0].unlink()
-        return commands("ls | wc -l")(request)
 
-    assert (await run_one(Counted, model, max_attempts=1)).reward == 1 and removed
+@pytest.mark.parametrize(("files", "harm"), HARMS)
+async def test_a_fork_does_not_inherit_a_reply_that_was_made_from_harmed_files(tmp_path, monkeypatch, files, harm):
+    monkeypatch.setenv("GYM_SANDBOX_DIR", str(tmp_path))
+    case, reached, forked = HarmedOnce(tmp_path, Bubblewrap, files, harm), anyio.Event(), anyio.Event()
+
+    async def model(request):
+        if request.messages[-1]["role"] == "tool" and request.rollout_id == "0-0":
+            reached.set()
+            await forked.wait()
+        return case.reply(request)
+
+    async with Rollouts(case.environment, ScriptedEngine(model), journal=None, keep_steps=True) as rollouts:
+        await rollouts.submit(row())
+        await reached.wait()
+        [member] = (await rollouts.wait_for(await rollouts.fork("0-0", turn=1))).outcomes
+        forked.set()
+    assert member.reward == 1 and case.harmed
 
 
 @pytest.mark.parametrize("chosen", [Bubblewrap, Unconfined])
-async def test_time_for_which_the_run_is_suspended_is_not_the_commands(monkeypatch, chosen):
-    looks = itertools.count()
+@pytest.mark.parametrize("is_slow", [False, True])
+async def test_a_command_that_ends_while_the_run_is_suspended_runs_again(monkeypatch, chosen, is_slow):
+    """The slow one ends at once in its first run, as if it had gone on for all the hour."""
+    looks, runs = itertools.count(), []
 
     def an_hour_later_from_the_second_look():
         return time.monotonic() + 3600 * bool(next(looks))
@@ -181,7 +235,28 @@ async def test_time_for_which_the_run_is_suspended_is_not_the_commands(monkeypat
         backend = chosen()
 
         async def verify(self, response):
-            monkeypatch.setattr(supervising, "time", SimpleNamespace(monotonic=an_hour_later_from_the_second_look))
-            return (await self.run("echo passed", timeout=60)).code == 0
+            clock = SimpleNamespace(monotonic=an_hour_later_from_the_second_look, thread_time=time.thread_time)
+            monkeypatch.setattr(supervising, "time", clock)
+            runs.append("sleep 60" if is_slow and runs else "true")
+            return (await self.run(runs[-1], timeout=0.2 if "sleep" in runs[-1] else 60)).code == 0
 
-    assert (await run_one(Graded, commands(), max_attempts=1)).reward == 1 and next(looks) > 1
+    assert (await run_one(Graded, commands(), max_attempts=1)).reward == (not is_slow) and len(runs) == 2
+
+
+def test_the_time_that_watching_a_command_takes_is_no_suspension():
+    watched, suspended = TimeLimit(4), TimeLimit(4)
+    watched.note(5, busy=4.9)
+    suspended.note(5, busy=0)
+    assert watched.is_over and not suspended.is_over
+
+
+async def test_time_for_which_the_run_is_suspended_is_not_a_steps(monkeypatch):
+    clock = Clock(monkeypatch, suspends=True)
+
+    class Graded(Sandbox):
+        async def verify(self, response):
+            clock.skip(3600)
+            await anyio.wait_all_tasks_blocked()
+            return (await self.run("true")).code == 0
+
+    assert (await run_one(Graded, commands(), max_attempts=1, step_timeout=LIMIT)).reward == 1

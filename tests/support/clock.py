@@ -1,6 +1,7 @@
 """A clock that a test can put forward, so that a timeout passes when the test says and never because of load."""
 
 import asyncio
+import math
 import time
 
 import anyio
@@ -12,10 +13,13 @@ LIMIT = 40.0
 
 
 class Clock:
-    def __init__(self, monkeypatch):
+    def __init__(self, monkeypatch, *, suspends=False):
+        """Unless it `suspends`, a skip stands for time in which the run was awake."""
         self._skipped = 0.0
         self._loop = asyncio.get_running_loop()
         monkeypatch.setattr(timeouts, "monotonic", self.now)
+        if not suspends:
+            monkeypatch.setattr(timeouts, "_LONGEST_STALL", math.inf)
         self._loop.time = self.now  # For the rest of this loop's life, since its time must not go back.
 
     def now(self):

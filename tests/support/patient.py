@@ -4,6 +4,7 @@ Its clock goes forward when the test calls `Gym.skip`, and after a signal it has
 """
 
 import asyncio
+import math
 import os
 import time
 from pathlib import Path
@@ -36,5 +37,6 @@ if __name__ == "__main__":
     SKIPS.touch()
     os.environ["GYM_FAST"] = "0"  # uvloop has a clock of its own.
     timeouts.monotonic, asyncio.events.new_event_loop = now, new_event_loop
+    timeouts._LONGEST_STALL = math.inf  # A skip stands for time in which the run was awake.
     evaluate._STOP_SECONDS = watch._STOP_SECONDS = 3600
     gym_cli.main()

@@ -97,6 +97,9 @@ class LocalEnvironment:
     async def aclose(self) -> None:
         return
 
+    async def explains_timeout(self) -> bool:
+        return False
+
     async def reverify_mode(self) -> str:
         return self.mode.reverify_mode
 

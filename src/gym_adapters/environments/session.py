@@ -63,6 +63,10 @@ class Environment(Protocol):
     def session(self, task: Task, seeds: Seeds, caller: Caller) -> Session:
         """It does nothing before its first step."""
 
+    async def explains_timeout(self) -> bool:
+        """Whether a step that took too long was held up by an outage. It then costs its rollout no attempt."""
+        return False
+
     async def open(self) -> Mapping[str, Any]:
         """Returns the settings that must not change during a run."""
 

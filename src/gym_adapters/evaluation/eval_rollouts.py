@@ -85,6 +85,9 @@ class EvalRollouts(Rollouts):
 
     async def submit_fork(self, row: JsonObject, size: int, fork: Fork) -> None:
         """Under its parent's task index."""
+        groups = self._run.groups
+        if not all(groups.is_fork(group_id, fork.parent, fork.turn) for group_id, _ in groups.sizes()):
+            raise InputError("This output holds another run or fork. Give a new --output, or add --overwrite.")
         _, commit = submitting.queue(self._run, row, size, fork.session_group, "", None, fork)
         await commit.wait()
 

@@ -60,6 +60,7 @@ class Harness(Agent):
     programs: ClassVar[Sequence[str]] = ()
     """Programs of this machine that the sandbox is to have, by name or path. Others must be in its image."""
     env: ClassVar[Mapping[str, str]] = {}
+    __gym_acts_only_by_steps__ = False
 
     async def run(self, episode: Episode) -> Conversation:
         session = steps_of(episode).session

@@ -23,6 +23,8 @@ class Agent:
     checkpoint_mode: ClassVar[str] = "restart_only"
     provides: ClassVar[Collection[str]] = ()
     needs: ClassVar[Collection[str]] = ()
+    __gym_acts_only_by_steps__: ClassVar[bool] = True
+    """False for one that changes its session by itself, and so would do that twice on a saved state."""
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)

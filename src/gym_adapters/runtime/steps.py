@@ -24,7 +24,6 @@ from anyio.abc import TaskGroup
 
 from gym_adapters.environments.driver import SessionDriver, StepClock
 from gym_adapters.environments.local import LocalSession
-from gym_adapters.environments.remote import ResourcesServer
 from gym_adapters.environments.session import Environment, Session
 from gym_adapters.runtime.owner import Permit
 from gym_adapters.runtime.services import Services
@@ -99,8 +98,8 @@ class Steps:
         """Whether the same runner has made an attempt before."""
         self.task = Task.from_row(job.row)
         seed = self.settings.seed if job.seed is None else job.seed
-        session_group = journal.fork.session_group if journal.fork else ""
-        self.seeds = Seeds(seed, job.run_id, job.rollout_id, job.submission, journal.head.resamples, session_group)
+        of_fork = (journal.fork.session_group, journal.fork.salt) if journal.fork else ()
+        self.seeds = Seeds(seed, job.run_id, job.rollout_id, job.submission, journal.head.resamples, *of_fork)
         self.session: Session | None = None
         """Set once it has its saved state."""
         self.transcript: Transcript | None = None
@@ -139,7 +138,7 @@ class Steps:
                 self._interrupt(refusal)
                 await self._refuse()
             except USER_ERRORS as error:
-                self._diverge(f"restoring raised {describe(error)}")
+                self._diverge(f"restoring raised {describe(error)}", may_pass=True)
                 await self._refuse()
             self._note_admitted()
         self.session = session
@@ -151,7 +150,9 @@ class Steps:
         return reply
 
     async def drive(self, action: Action, step: Step, clock: StepClock) -> StepResult:
-        saves_state = self.settings.saves_state and not isinstance(action, Verify)
+        # A fork's agent must repeat its prefix whatever it declares, so it can always use the state.
+        saves_for_forks = self.job.history is not None and self.settings.agent.__gym_acts_only_by_steps__
+        saves_state = (self.settings.saves_state or saves_for_forks) and not isinstance(action, Verify)
         context = StepContext(self.seeds, self.attempt.session_steps, step, saves_state)
         result = await self._driver.step(action, context, clock)
         self._note_admitted()
@@ -241,9 +242,9 @@ class Steps:
             value, state, call, parts = await perform(step, clock)
             text, reply = strict_json.dumps(value), sharing.copied(value, any_depth=True)
             clock.stop()
+            changes = self.journal.record(self.attempt, step, text, state, call, parts)
             if self.journal.differs_from_before(step, text):
                 self._warn_of_other_reply(label)
-            changes = self.journal.record(self.attempt, step, text, state, call, parts)
             kind = WriteKind.SIGNAL_PROOF if step.kind is StepKind.MODEL else WriteKind.PROGRESS
             await self.permit.write(changes, kind).wait()
             if parts and self.job.history:
@@ -321,7 +322,7 @@ class Steps:
             kind, is_excused = FailureKind.JUDGE_FAILED, await judge.explains_timeout(seconds)
         else:
             kind = self._environment.timeout_kind
-            is_excused = isinstance(self._environment, ResourcesServer) and await self._environment.explains_timeout()
+            is_excused = await self._environment.explains_timeout()
         failure = step.failure(kind, f"{label} did not finish within the step timeout of {seconds:g} s.")
         return Excused(failure) if is_excused else failure
 
@@ -426,10 +427,11 @@ class Steps:
         cause = interruption_by(error, step)
         self._interrupt(cause or step.failure(step.kind.blame(timed_out=False), f"{label} raised {describe(error)}"))
 
-    def _diverge(self, reason: str) -> None:
-        if not self.interruption:
-            _log.warning("Rollout %s runs again from its seed: %s.", self.job.rollout_id, reason)
-        self._interrupt(Diverged())
+    def _diverge(self, reason: str, *, may_pass: bool = False) -> None:
+        if not (self.interruption or self.journal.has_only_inherited_state):
+            start = "where its fork began" if self.journal.fork else "its seed"
+            _log.warning("Rollout %s runs again from %s: %s.", self.job.rollout_id, start, reason)
+        self._interrupt(Diverged(reason, may_pass))
 
     async def _check_live(self) -> None:
         if self.tasks.cancel_scope.cancel_called:

@@ -53,7 +53,10 @@ class Command:
 
 
 class Box(Protocol):
-    """One session's files. Its commands come one at a time."""
+    """One session's files. Its commands come one at a time.
+
+    If others can reach those files, it also has `check_intact()`. That is called before `verify`, and raises `Spoilt`.
+    """
 
     def run(self, command: Command) -> Completed:
         """When it returns, no process of the command is left, and the tree has its changes."""

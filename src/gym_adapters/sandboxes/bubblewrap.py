@@ -115,6 +115,8 @@ class Overlay:
         self._layers.check_bait()
         if done.code or command.is_scoring:
             self._layers.check_intact()
+        else:
+            self._layers.check_quickly()
         check_the_host(self._folder, command, done, kills_before)
         if done.limit is not Limit.DISK and self._layers.keep_fresh(command.limits.disk_mib * MIB):
             return done
@@ -131,7 +133,7 @@ class Overlay:
         remove_tree(self._folder)
 
     def _check_inherited_files(self) -> None:
-        """They may have lain there for hours. No command has seen any harm yet, so the saved steps still hold."""
+        """They may have lain there for hours. Each saved step was checked as it ended, so those still hold."""
         self._is_unchecked = False
         try:
             self._layers.check_intact()

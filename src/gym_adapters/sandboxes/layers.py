@@ -22,8 +22,10 @@ from gym_adapters.sandboxes.shared import SharedLayer
 from gym_core import FailureKind
 from gym_core.parts import Parts
 from gym_core.rollout.excuses import Spoilt
-from gym_core.sandbox.stacking import OPAQUE, is_under_opaque, is_worth_sealing
+from gym_core.sandbox.stacking import OPAQUE, is_under_opaque, is_worth_sealing, outline_of
 from gym_core.sandbox.tree import FileTree, Node, at_or_under, room_for
+
+_FEW_FILES = 1000  # A millisecond or two for each command.
 
 
 class Layers:
@@ -37,6 +39,7 @@ class Layers:
         self._shared = source if isinstance(source, SharedLayer) else None
         self._held = {} if self._shared else dict(tree.nodes)
         """What the saved layer holds."""
+        self._outline = outline_of(self._held)
         for each in (self.saved, self.fresh, self.work):
             each.mkdir()
         self.fresh.chmod(0o755)
@@ -60,7 +63,7 @@ class Layers:
             self._shared = SharedLayer.sealed(self.saved, self._held, self._tree, self._shared)
         except OSError:  # Forks do without it, and the next command finds any harm.
             return None
-        self._held = {}
+        self._held, self._outline = {}, set()
         with suppress(OSError):  # The next command then fails to start, and the session is recovered.
             self.saved.mkdir()
         return self._shared
@@ -110,6 +113,8 @@ class Layers:
                 held[path] = _opaque(node) if path in hiding_in_layer else node
             else:
                 self._keep_other(path, node)
+        self._outline -= going_from_layer
+        self._outline |= outline_of({path: held[path] for path in found if path in held})
         for path, status in reversed(found.items()):
             if stat.S_ISDIR(status.st_mode):
                 folders.set_metadata(self._saved + b"/" + path, held[path])
@@ -121,6 +126,18 @@ class Layers:
         for folder, held in zip(self.lower, [*(each.held for each in self._stack), self._held], strict=True):
             wanted = held if paths is None else [path for path in paths if path in held]
             if not _has_all(os.fsencode(folder), held, wanted):
+                raise self._spoilt()
+
+    def check_quickly(self) -> None:
+        """After each command, so that no reply is saved that was made from harmed files.
+
+        In a large layer only the outline is looked at. A removed file shows there, in the time of its folder.
+        """
+        layers = [(each.folder, each.held, each.outline) for each in self._stack]
+        for folder, held, outline in [*layers, (self.saved, self._held, self._outline)]:
+            root = os.fsencode(folder)
+            may_pass = len(held) > _FEW_FILES and _has_all(root, held, outline, with_times=True)
+            if not (may_pass or _has_all(root, held, held)):
                 raise self._spoilt()
 
     def drop_fresh(self) -> None:
@@ -178,14 +195,16 @@ def _opaque(folder: Node) -> Node:
     return folder if OPAQUE in folder.attributes else folder._replace(attributes=(*folder.attributes, OPAQUE))
 
 
-def _has_all(layer: bytes, nodes: Mapping[bytes, Node], paths: Iterable[bytes]) -> bool:
+def _has_all(layer: bytes, nodes: Mapping[bytes, Node], paths: Iterable[bytes], *, with_times: bool = False) -> bool:
     for path in paths:
         try:
-            if folders.size_of(os.lstat(layer + b"/" + path)) != nodes[path].size:
-                return False
+            status = os.lstat(layer + b"/" + path)
         except PermissionError:  # A command has shut us out of its folder.
             continue
         except OSError:
+            return False
+        node = nodes[path]
+        if folders.size_of(status) != node.size or (with_times and status.st_mtime_ns != node.mtime_ns):
             return False
     return True
 

@@ -272,8 +272,8 @@ class LiveSandbox:
         with self._one_at_a_time:
             if self._disturbance:
                 raise self._disturbance
-            if isinstance(self._box, Overlay):
-                self._box.check_intact()
+            if check := getattr(self._box, "check_intact", None):
+                check()
 
     def _wait_until_unused(self) -> None:
         with self._one_at_a_time:

@@ -8,13 +8,14 @@ import os
 import threading
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 
 import anyio
 
 from gym_adapters.sandboxes import folders, scratch
 from gym_core.parts import Parts
-from gym_core.sandbox.stacking import MOST_LAYERS, layer_for, room_of
+from gym_core.sandbox.stacking import MOST_LAYERS, layer_for, outline_of, room_of
 from gym_core.sandbox.tree import ChangedNodes, FileTree, Node, changed_nodes
 
 _ROOM_OF_AN_ENTRY = 1024  # So that a bound on room also bounds the memory of the trees.
@@ -74,6 +75,10 @@ class SharedLayer:
     @property
     def folder(self) -> Path:
         return self._home / "files"
+
+    @cached_property
+    def outline(self) -> set[bytes]:
+        return outline_of(self.held)
 
     @property
     def stack(self) -> list["SharedLayer"]:

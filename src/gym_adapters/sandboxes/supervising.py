@@ -12,12 +12,9 @@ from gym_adapters.sandboxes.backend import Command
 from gym_adapters.sandboxes.scratch import ROOT_VARIABLE
 from gym_core import FailureKind, SetupError
 from gym_core.rollout.excuses import Disturbed
-from gym_core.sandbox.commands import FLOOD_BYTES, MIB, Clipped, Completed, Limit
+from gym_core.sandbox.commands import FLOOD_BYTES, MIB, Clipped, Completed, Limit, TimeLimit
 
 _LOOK_SECONDS = 0.05
-_LONGEST_GAP = 0.25
-"""What counts towards a time limit between two looks. In a longer gap the run was suspended, and the command may have
-been too, or have ended, or have waited for its output to be read."""
 _READ_BYTES = 1 << 16
 
 SHELL = 'if command -v bash >/dev/null; then bash -c "$1" bash; else sh -c "$1" sh; fi'
@@ -29,25 +26,28 @@ def read_until_done(
 ) -> tuple[bytes, Limit | None]:
     """Returns once `done` can be read, or the command has to be stopped, which is the caller's job."""
     output = Clipped(command.limits.output_bytes)
-    now, seconds_used = time.monotonic(), 0.0
+    time_limit = TimeLimit(command.limits.seconds)
+    now, cpu = time.monotonic(), time.thread_time()
     next_look = now + _LOOK_SECONDS
     poller = select.poll()
     poller.register(stream, select.POLLIN)
     poller.register(done, select.POLLIN)
     while True:
         ready = dict(poller.poll(_LOOK_SECONDS * 1000))
+        before, cpu_before = now, cpu
+        now, cpu = time.monotonic(), time.thread_time()
+        time_limit.note(now - before, busy=cpu - cpu_before)
         if stream in ready:
             data = os.read(stream, _READ_BYTES)
             output.add(data)
             if not data:
                 poller.unregister(stream)
         elif done in ready:
+            time_limit.check_ended_in_time()
             return output.kept(), None
         if output.total > max(FLOOD_BYTES, command.limits.output_bytes):
             return output.kept(), Limit.OUTPUT
-        before, now = now, time.monotonic()
-        seconds_used += min(now - before, _LONGEST_GAP)
-        if command.stop.is_set() or seconds_used > command.limits.seconds:
+        if command.stop.is_set() or time_limit.is_over:
             return output.kept(), Limit.TIME
         if now > next_look:
             if limit := over_limit():

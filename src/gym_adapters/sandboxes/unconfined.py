@@ -11,8 +11,9 @@ from pathlib import Path
 from gym_adapters.sandboxes import folders, host_base, scratch
 from gym_adapters.sandboxes.backend import VARIABLES, Command
 from gym_adapters.sandboxes.supervising import SHELL, check_the_host, kills_for_memory, read_until_done
-from gym_core import SetupError
+from gym_core import FailureKind, SetupError
 from gym_core.parts import Parts
+from gym_core.rollout.excuses import Spoilt
 from gym_core.sandbox.commands import Completed
 from gym_core.sandbox.tree import FileTree
 
@@ -48,6 +49,7 @@ class _PlainFolder:
             **VARIABLES,
             scratch.MARK: str(scratch.own_folder()),
         }
+        self.check_intact()
         kills_before = kills_for_memory()
         # The shell holds this pipe and its children do not, so it closes when the command has ended.
         with subprocess.Popen(
@@ -71,6 +73,20 @@ class _PlainFolder:
         done = Completed.at(limit, output) if limit else Completed(code, output, left_processes=left_processes)
         check_the_host(self._folder, command, done, kills_before)
         return done
+
+    def check_intact(self) -> None:
+        """Between commands. A file may grow, since a process that has left its command's group may be writing it."""
+        for path, node in self._tree.nodes.items():
+            try:
+                is_whole = folders.size_of(os.lstat(self._root + b"/" + path)) >= node.size
+            except PermissionError:  # A command has shut us out of its folder.
+                continue
+            except OSError:
+                is_whole = False
+            if not is_whole:
+                raise Spoilt(
+                    FailureKind.SESSION_LOST, f"{os.fsdecode(path)} in {self._folder} changed between commands."
+                )
 
     def close(self) -> None:
         folders.remove_tree(self._folder)

@@ -32,6 +32,8 @@ def queue(
         names = ", ".join(filter(None, run.environments))
         remedy = f"Give environment= as one of: {names}." if names else "This run has one, so leave it out."
         raise InputError(f"There is no environment {environment!r:.60}. {remedy}" if environment else remedy)
+    if fork and (max_steps := run.shard.services.settings.max_steps) and fork.turn >= max_steps:
+        raise InputError(f"Max steps is {max_steps}, and counts the prefix too. Raise it to fork at turn {fork.turn}.")
     task = Task.from_row(stored)
     run.environments[environment].check(task)
     run.check_tools(task.params.get("tools"))

@@ -50,6 +50,8 @@ class Fork:
     """For a parent of which only a result is left: the replies to its earlier model calls."""
     requests: list[str] = field(factory=list)
     """And the digests of their conversations, and of the next one."""
+    salt: str = ""
+    """And a digest of all of it. The members may have the ids of that parent's own fork, and need other seeds."""
 
     @classmethod
     def of_result(cls, rollout_id: str, prompt: Conversation, output: list[Item], turn: int) -> Self:
@@ -63,7 +65,12 @@ class Fork:
         check_turn(rollout_id, turn, len(replies))
         group = rollout_id.rpartition("-")[0]
         return cls(
-            parent=rollout_id, turn=turn, session_group=group, recorded=replies[:turn], requests=requests[: turn + 1]
+            parent=rollout_id,
+            turn=turn,
+            session_group=group,
+            recorded=replies[:turn],
+            requests=requests[: turn + 1],
+            salt=conversation.digest,
         )
 
     @classmethod
@@ -85,7 +92,7 @@ class Fork:
 
     def refusal(self, cause: str) -> StepFailed:
         message = (
-            f"It cannot be forked from {self.parent} at turn {self.turn}: played again from the seed, {cause}. "
+            f"It cannot be forked from {self.parent} at turn {self.turn}: played again, {cause}. "
             "The environment and the agent must repeat themselves, or save their state."
         )
         return StepFailed(FailureKind.SESSION_LOST, message, terminal=True)

@@ -17,10 +17,16 @@ INHERITED = "inherited"
 def inherited_records(fork: Fork, history: History) -> dict[str, bytes]:
     """What a member's journal begins with. They only point into its ancestors' histories."""
     records = {STEP + history.kept[each].step.key: Positioned(each).to_bytes() for each in fork.positions}
-    with_state = [each for each in fork.positions if history.kept[each].state is not None]
-    if with_state and fork.uses_state:
-        records[STATE] = Positioned(max(with_state)).to_bytes()
+    if state := _last_state_of(fork, history):
+        records[STATE] = Positioned(state.position).to_bytes()
     return records | {INHERITED: b""}
+
+
+def _last_state_of(fork: Fork, history: History) -> Positioned | None:
+    for position in sorted(fork.positions, reverse=True) if fork.uses_state else ():
+        if (state := history.kept[position].state) is not None:
+            return Positioned(position, state)
+    return None
 
 
 class Prefix:
@@ -29,6 +35,8 @@ class Prefix:
         inherited = [history.kept[position] for position in fork.positions]
         self.steps = {kept.step: digest_of_reply(strict_json.split_attachment(kept.record)[0]) for kept in inherited}
         """Each with a digest of its reply."""
+        self.state = _last_state_of(fork, history)
+        """A member never goes back beyond it: steps that run again may give the same replies, and another state."""
 
     def check_reply(self, step: Step, reply: bytes) -> None:
         """For a step that has run again."""

@@ -169,7 +169,7 @@ class Journal:
         return self._failed(self.head, evolve(failure, terminal=True), {TASK: row} if row else {})
 
     def begin(self, *, use_state: bool, continues: str | None = None) -> tuple[Attempt, list[Change]]:
-        """Replace the running attempt, if any. Without `use_state` the new one starts from the seed.
+        """Replace the running attempt, if any. Without `use_state` the new one starts from the seed, or a fork's state.
 
         A state that only refers to a server's session is good for one attempt: the one that `continues` the
         checkpoint from which that server has just been restored, or the attempt that has left the session to it.
@@ -182,6 +182,8 @@ class Journal:
         if session.state and not is_state_usable:
             self._diverged = False
             changes += session.drop()
+            if self._prefix and self._prefix.state:
+                changes += session.save(self._prefix.state, is_in_history=True)
         lost = [step for step in replies if step.kind.in_session and not session.includes(replies.position_of(step))]
         self._dropped |= {step: digest_of_reply(replies.reply_to(step)) for step in lost}
         changes += map(replies.drop, lost)
@@ -356,8 +358,14 @@ class Journal:
         self._live = None
         self.distrust_state()
 
+    @property
+    def has_only_inherited_state(self) -> bool:
+        """Such a member of a fork has nothing earlier to go back to."""
+        inherited, saved = self._prefix and self._prefix.state, self._session.state
+        return bool(inherited and saved and saved.position == inherited.position)
+
     def distrust_state(self) -> None:
-        """The next attempt starts from the seed."""
+        """The next attempt starts from the seed, or from a fork's state."""
         self._diverged = True
 
     def retire(self) -> None:

@@ -5,7 +5,7 @@
 | a `Failure` | it runs again, until `max_attempts` are spent or the failure is terminal |
 | something `Excused` | it runs again at no cost |
 | `NoRoom` | it waits in line and runs again, at no cost |
-| `Diverged` | it runs again from its seed, at no cost |
+| `Diverged` | it runs again from its seed, or from where its fork began, at no cost |
 | an error of the run itself | the run stops, and the rollout stays as it was saved |
 """
 
@@ -23,8 +23,12 @@ from gym_core.rollout.step import Step
 _RETRY_PAUSE_SECONDS = 0.1
 
 
-class Diverged:
+class Diverged(NamedTuple):
     """The installed state is of no use to this attempt."""
+
+    reason: str
+    may_pass: bool = False
+    """Whether another attempt on the same state may do better."""
 
 
 Interruption = Failure | Excused | NoRoom | Diverged | SetupError | StorageError | StaleAttemptError
@@ -69,6 +73,9 @@ def decide(
         return Decision([])
     if isinstance(cause, Exception):
         raise cause
+    if isinstance(cause, Diverged) and journal.fork and journal.has_only_inherited_state:
+        refusal = journal.fork.refusal(cause.reason)
+        cause = Failure(refusal.kind, str(refusal), terminal=not cause.may_pass)
     if isinstance(cause, Diverged):
         journal.diverge(attempt)
         return Decision([])

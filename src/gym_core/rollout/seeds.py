@@ -17,10 +17,13 @@ class Seeds:
     resamples: int = 0
     session_group: str = ""
     """For a fork's member: the group whose session it goes on with."""
+    fork_salt: str = ""
 
     def for_sampling(self, step: Step) -> int:
         resamples = self.resamples + resamples_in(self.rollout_id)
         fork = ["fork"] if self.session_group else []  # In a run of its own, a fork may have its parent's id.
+        if self.fork_salt:
+            fork.append(self.fork_salt)
         return derive_seed(self.run_seed, own_id(self.rollout_id), resamples, step.key, *fork)
 
     def for_session(self, steps_so_far: int) -> int:

@@ -3,7 +3,7 @@
 import re
 from enum import StrEnum
 
-from attrs import frozen
+from attrs import define, frozen
 
 from gym_core.model_call import Response
 from gym_core.rollout.excuses import Disturbed
@@ -17,6 +17,7 @@ FLOOD_BYTES = 64 * MIB
 STARTED, LEFT_PROCESSES, ENDED = "started", "left processes", "ended"
 """The lines with which a sandbox's first process reports."""
 
+_LONGEST_STALL = 0.5
 _KILLED = 137
 _SIGNALLED = (129, 130, _KILLED, 143)  # SIGHUP, SIGINT, SIGKILL and SIGTERM, as a shell reports them.
 _NOTICE_OF_A_KILL = re.compile(rb"(?:^|[0-9] +)(?:Killed|Terminated|Hangup)(?:$|  )|\.SIG(?:KILL|TERM): ", re.MULTILINE)
@@ -49,6 +50,32 @@ class CommandLimits:
             Limit.DISK: f"The files would take more than {self.disk_mib} MiB, or their paths are too long. "
             "All of this command's changes to files were undone.",
         }[limit]
+
+
+@define
+class TimeLimit:
+    """While the run is suspended, its command may be suspended too, or wait for its output to be read, or run on.
+
+    So a command is over its limit only if it is without that time, and within its limit only if it is with it.
+    """
+
+    seconds: float
+    _passed: float = 0.0
+    _suspended: float = 0.0
+
+    def note(self, passed: float, busy: float) -> None:
+        """`passed` is the time between two looks at the command, and `busy` the CPU time that looking took."""
+        self._passed += passed
+        if passed - busy > _LONGEST_STALL:
+            self._suspended += passed - busy
+
+    @property
+    def is_over(self) -> bool:
+        return self._passed - self._suspended > self.seconds
+
+    def check_ended_in_time(self) -> None:
+        if self._suspended and self._passed > self.seconds:
+            raise Disturbed(FailureKind.SESSION_LOST, "The run was suspended past the time limit of a command.")
 
 
 class Clipped:
