@@ -11,6 +11,7 @@ import anyio
 import pytest
 
 from gym_adapters import Agent, Resources, ResourcesServer, Rollouts, tool
+from gym_adapters.environments.local import LocalSession
 from gym_core import InputError
 from support import forking
 from support.cases import seeds_in_batches
@@ -145,15 +146,26 @@ async def test_a_replay_that_diverges_is_refused(what, turn):
     assert outcome.failure.terminal and f"cannot be forked from 0-0 at turn {turn}" in outcome.failure.message
 
 
-async def test_a_state_that_cannot_be_installed_is_not_made_again_by_a_replay(monkeypatch):
-    async def refuse(self, state, parts):
-        raise OSError("no room")
+@pytest.mark.parametrize(("has_unsaved", "faults", "seeds"), [(False, 2, 1), (True, 0, 2)])
+async def test_only_a_state_that_can_never_be_installed_is_replayed(monkeypatch, has_unsaved, faults, seeds):
+    seeded, pending, restore = [], [OSError("no room")] * faults, LocalSession.restore
 
-    async with Rollouts(Notes, Writer(), journal=None, keep_steps=True) as rollouts:
+    class Seeded(Notes):
+        def seed(self):
+            seeded.append(True)
+            if has_unsaved:
+                self.table = {"a": 1}
+
+    async def restore_after_faults(*args):
+        if pending:
+            raise pending.pop()
+        await restore(*args)
+
+    monkeypatch.setattr(LocalSession, "restore", restore_after_faults)
+    async with Rollouts(Seeded, Writer(), journal=None, keep_steps=True, max_attempts=1) as rollouts:
         parent = await parent_of(rollouts)
-        monkeypatch.setattr("gym_adapters.environments.local.LocalSession.restore", refuse)
-        [outcome] = (await rollouts.wait_for(await rollouts.fork(parent.rollout_id, turn=1))).outcomes
-    assert "no room" in outcome.failure.message and not outcome.failure.terminal
+        [member] = (await rollouts.wait_for(await rollouts.fork(parent.rollout_id, turn=2))).outcomes
+    assert member.result["words"][:2] == parent.result["words"][:2] and (len(seeded), pending) == (seeds, [])
 
 
 async def test_a_state_that_only_names_something_outside_is_not_shared():

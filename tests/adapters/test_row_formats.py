@@ -102,7 +102,7 @@ SAVED_FORMS = {
     "pandas_index.csv": f"¦{HEADER}0¦{FIRST}1¦{SECOND}".replace("¦", ","),
     "headings.csv": CSV.replace("prompt,code,item_count", "Prompt, CODE ,Item Count"),
     "joined.csv": f"{HEADER}{FIRST}\ufeff{HEADER}{SECOND}".replace("¦", ","),
-    "rows.csv.gz": gzip.compress(CSV.encode()),
+    "rows.csv.gz": gzip.compress(CSV.encode(), mtime=0),
     "rows.jsonl.gz": gzip.compress("\n".join(map(json.dumps, CLEAN)).encode("utf-16")),
     "rows.json.gz": gzip.compress(json.dumps(CLEAN).encode()),
 }
@@ -140,7 +140,7 @@ async def test_every_saved_form_gives_the_results_of_json_lines(tmp_path):
         ("responses_create_params\n{'input': 'Go.'}", "line 2: responses_create_params: \"{'input'"),
         ('prompt\tcode\n"Hi, he said\t1\nGo.\t2\nHe is 6 ft 2"\t3', "would take in 2 more lines"),
         (b"PK\x03\x04\x14\x00", "is a workbook or a zip archive"),
-        (gzip.compress(CSV.encode())[:-9], "a gzip file that is cut short or damaged"),
+        (gzip.compress(CSV.encode(), mtime=0)[:-9], "a gzip file that is cut short or damaged"),
     ],
 )
 async def test_an_unclear_table_is_refused_with_its_cause(tmp_path, content, said):

@@ -248,6 +248,9 @@ def test_the_time_that_watching_a_command_takes_is_no_suspension():
     watched.note(5, busy=4.9)
     suspended.note(5, busy=0)
     assert watched.is_over and not suspended.is_over
+    for _ in range(20):
+        suspended.note(5, busy=0)
+    assert suspended.is_over
 
 
 async def test_time_for_which_the_run_is_suspended_is_not_a_steps(monkeypatch):
@@ -260,3 +263,20 @@ async def test_time_for_which_the_run_is_suspended_is_not_a_steps(monkeypatch):
             return (await self.run("true")).code == 0
 
     assert (await run_one(Graded, commands(), max_attempts=1, step_timeout=LIMIT)).reward == 1
+
+
+async def test_an_unconfined_loss_that_comes_again_is_the_commands_own():
+    seeded = []
+
+    class Locked(Sandbox):
+        backend = Unconfined()
+
+        async def seed(self):
+            seeded.append(True)
+            lock = Path((await self.run("touch job.lock; pwd")).output.strip(), "job.lock")
+            lock.unlink()  # As a daemon of that command does.
+
+        async def verify(self, response):
+            return 0
+
+    assert (await run_one(Locked, commands("ls"), max_attempts=1)).reward == 0 and len(seeded) == 2

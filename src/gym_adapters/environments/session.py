@@ -71,3 +71,8 @@ class Environment(Protocol):
         """Returns the settings that must not change during a run."""
 
     async def aclose(self) -> None: ...
+
+
+def forks_can_share_state(environment: object) -> bool:
+    """What `export_state` gives may only name a sandbox, which a fork would then share with its parent."""
+    return not getattr(environment, "has_state_hooks", False)

@@ -24,7 +24,7 @@ from anyio.abc import TaskGroup
 
 from gym_adapters.environments.driver import SessionDriver, StepClock
 from gym_adapters.environments.local import LocalSession
-from gym_adapters.environments.session import Environment, Session
+from gym_adapters.environments.session import Environment, Session, forks_can_share_state
 from gym_adapters.runtime.owner import Permit
 from gym_adapters.runtime.services import Services
 from gym_adapters.storage.store import PendingWrite
@@ -124,6 +124,13 @@ class Steps:
     def signals_at_start(self) -> int:
         return self._driver.signals_at_start
 
+    @property
+    def _saves_state_for_forks(self) -> bool:
+        """A fork's agent must repeat its prefix whatever it declares, so it can use the state."""
+        if not (self.job.history and self.settings.agent.__gym_acts_only_by_steps__):
+            return False
+        return forks_can_share_state(self._environment)
+
     async def open(self, session: Session, environment: Environment) -> None:
         """Make `session` the attempt's own, and give it the saved state."""
         self._driver = SessionDriver(session, self.services.judges)
@@ -138,7 +145,7 @@ class Steps:
                 self._interrupt(refusal)
                 await self._refuse()
             except USER_ERRORS as error:
-                self._diverge(f"restoring raised {describe(error)}", may_pass=True)
+                self._diverge(f"restoring raised {describe(error)}", in_restore=True)
                 await self._refuse()
             self._note_admitted()
         self.session = session
@@ -150,10 +157,8 @@ class Steps:
         return reply
 
     async def drive(self, action: Action, step: Step, clock: StepClock) -> StepResult:
-        # A fork's agent must repeat its prefix whatever it declares, so it can always use the state.
-        saves_for_forks = self.job.history is not None and self.settings.agent.__gym_acts_only_by_steps__
-        saves_state = (self.settings.saves_state or saves_for_forks) and not isinstance(action, Verify)
-        context = StepContext(self.seeds, self.attempt.session_steps, step, saves_state)
+        saves_state = (self.settings.saves_state or self._saves_state_for_forks) and not isinstance(action, Verify)
+        context = StepContext(self.seeds, self.attempt.session_steps, step, saves_state, self.journal.was_spoilt)
         result = await self._driver.step(action, context, clock)
         self._note_admitted()
         if self._driver.session.is_restart:
@@ -427,11 +432,11 @@ class Steps:
         cause = interruption_by(error, step)
         self._interrupt(cause or step.failure(step.kind.blame(timed_out=False), f"{label} raised {describe(error)}"))
 
-    def _diverge(self, reason: str, *, may_pass: bool = False) -> None:
-        if not (self.interruption or self.journal.has_only_inherited_state):
-            start = "where its fork began" if self.journal.fork else "its seed"
-            _log.warning("Rollout %s runs again from %s: %s.", self.job.rollout_id, start, reason)
-        self._interrupt(Diverged(reason, may_pass))
+    def _diverge(self, reason: str, *, in_restore: bool = False) -> None:
+        if not self.interruption:
+            what = "cannot use its saved state" if self.journal.fork else "runs again from its seed"
+            _log.warning("Rollout %s %s: %s.", self.job.rollout_id, what, reason)
+        self._interrupt(Diverged(reason, in_restore))
 
     async def _check_live(self) -> None:
         if self.tasks.cancel_scope.cancel_called:

@@ -123,7 +123,7 @@ class Overlay:
         self._layers.drop_fresh()
         return Completed.at(Limit.DISK, done.raw_output)
 
-    def check_intact(self) -> None:
+    def check_intact(self, was_spoilt: bool) -> None:
         self._layers.check_intact()
 
     def seal(self) -> SharedLayer | None:

@@ -49,7 +49,7 @@ class _PlainFolder:
             **VARIABLES,
             scratch.MARK: str(scratch.own_folder()),
         }
-        self.check_intact()
+        self.check_intact(command.was_spoilt)
         kills_before = kills_for_memory()
         # The shell holds this pipe and its children do not, so it closes when the command has ended.
         with subprocess.Popen(
@@ -74,8 +74,13 @@ class _PlainFolder:
         check_the_host(self._folder, command, done, kills_before)
         return done
 
-    def check_intact(self) -> None:
-        """Between commands. A file may grow, since a process that has left its command's group may be writing it."""
+    def check_intact(self, was_spoilt: bool) -> None:
+        """Between commands, when a process that has left its command's group may still be at work.
+
+        So a file may grow. And a loss is blamed on the host only once, since that process's doing comes again.
+        """
+        if was_spoilt:
+            return
         for path, node in self._tree.nodes.items():
             try:
                 is_whole = folders.size_of(os.lstat(self._root + b"/" + path)) >= node.size

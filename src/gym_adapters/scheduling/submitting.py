@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from gym_adapters.environments.session import forks_can_share_state
 from gym_adapters.limits import check_positive
 from gym_adapters.scheduling.loading import load_fork
 from gym_adapters.scheduling.run import Run
@@ -49,8 +50,7 @@ async def queue_fork(
     run: Run, rollout_id: str, turn: int, size: int, group_id: str | None, timeout: float | None
 ) -> tuple[str, PendingWrite]:
     def copies_state(environment: str) -> bool:
-        """What `export_state` gives may only name a sandbox, which a fork would then share with its parent."""
-        return not getattr(run.environments[environment], "has_state_hooks", False)
+        return forks_can_share_state(run.environments[environment])
 
     run.check_usable()
     row, environment, fork = await load_fork(run.scheduler, rollout_id, turn, group_id, copies_state)

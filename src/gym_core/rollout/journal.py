@@ -130,6 +130,8 @@ class Journal:
         """Failed attempts since the journal was loaded."""
         self.excuses = 0
         """And those that ended for something that was none of this rollout's doing."""
+        self.was_spoilt = False
+        """Whether something outside has changed the session of one of those attempts."""
         self.was_harness_killed = False
         """Whether a signal has ended the harness of one of those attempts."""
         self.deaths = Deaths(self._owner, records, is_resumed=bool(self.head.attempts))
@@ -182,8 +184,8 @@ class Journal:
         if session.state and not is_state_usable:
             self._diverged = False
             changes += session.drop()
-            if self._prefix and self._prefix.state:
-                changes += session.save(self._prefix.state, is_in_history=True)
+            if inherited := self._inherited_state:
+                changes += session.save(inherited, is_in_history=True)
         lost = [step for step in replies if step.kind.in_session and not session.includes(replies.position_of(step))]
         self._dropped |= {step: digest_of_reply(replies.reply_to(step)) for step in lost}
         changes += map(replies.drop, lost)
@@ -356,13 +358,20 @@ class Journal:
         self.check(attempt)
         assert attempt.state is not None
         self._live = None
+        if self._prefix and self.has_only_inherited_state:
+            self._prefix.note_failed_restore()
         self.distrust_state()
 
     @property
     def has_only_inherited_state(self) -> bool:
-        """Such a member of a fork has nothing earlier to go back to."""
-        inherited, saved = self._prefix and self._prefix.state, self._session.state
+        inherited, saved = self._inherited_state, self._session.state
         return bool(inherited and saved and saved.position == inherited.position)
+
+    @property
+    def _inherited_state(self) -> Positioned | None:
+        """None once the prefix's steps have run again."""
+        state = self._prefix.state if self._prefix else None
+        return state if state and state.position in self._replies.session_positions() else None
 
     def distrust_state(self) -> None:
         """The next attempt starts from the seed, or from a fork's state."""

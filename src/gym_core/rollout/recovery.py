@@ -27,8 +27,8 @@ class Diverged(NamedTuple):
     """The installed state is of no use to this attempt."""
 
     reason: str
-    may_pass: bool = False
-    """Whether another attempt on the same state may do better."""
+    in_restore: bool = False
+    """Whether the state could not be installed. Otherwise the agent has not repeated itself."""
 
 
 Interruption = Failure | Excused | NoRoom | Diverged | SetupError | StorageError | StaleAttemptError
@@ -73,9 +73,9 @@ def decide(
         return Decision([])
     if isinstance(cause, Exception):
         raise cause
-    if isinstance(cause, Diverged) and journal.fork and journal.has_only_inherited_state:
+    if isinstance(cause, Diverged) and not cause.in_restore and journal.fork and journal.has_only_inherited_state:
         refusal = journal.fork.refusal(cause.reason)
-        cause = Failure(refusal.kind, str(refusal), terminal=not cause.may_pass)
+        cause = Failure(refusal.kind, str(refusal), terminal=True)
     if isinstance(cause, Diverged):
         journal.diverge(attempt)
         return Decision([])
@@ -85,6 +85,7 @@ def decide(
         if cause.lost_worker:
             journal.deaths.has_lost_a_worker = True
         if cause.spoils_state:
+            journal.was_spoilt = True
             journal.distrust_state()
         if journal.excuse(attempt):
             return Decision([], pause=_RETRY_PAUSE_SECONDS * (journal.excuses - 1))

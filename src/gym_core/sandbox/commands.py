@@ -67,7 +67,7 @@ class TimeLimit:
         """`passed` is the time between two looks at the command, and `busy` the CPU time that looking took."""
         self._passed += passed
         if passed - busy > _LONGEST_STALL:
-            self._suspended += passed - busy
+            self._suspended += passed - busy - _LONGEST_STALL / 2  # So a limit is reached even if all looks are late.
 
     @property
     def is_over(self) -> bool:
