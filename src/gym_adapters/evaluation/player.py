@@ -106,6 +106,12 @@ class _Unowned:
     def end_step(self, ticket: int) -> None:
         return
 
+    async def begin_suspected(self, ticket: int, is_alone: bool) -> None:
+        return
+
+    def end_suspected(self, ticket: int) -> None:
+        return
+
     async def wait_until_open(self) -> None:
         return
 

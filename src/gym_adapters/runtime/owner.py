@@ -28,6 +28,7 @@ from gym_adapters.storage.store import PendingWrite, Store
 from gym_adapters.tasks import DONE
 from gym_adapters.threads import call
 from gym_adapters.workers.pool import Backend
+from gym_adapters.workers.suspects import Gathering, Suspects
 from gym_core import Entry, Outcome, StaleAttemptError, StepType, WorkerLostError
 from gym_core.checkpoint.gate import RunningStep
 from gym_core.parts import Parts, is_part
@@ -42,7 +43,7 @@ from gym_core.strict_json import JsonObject
 _log = logging.getLogger(__name__)
 
 
-class Permit(Protocol):
+class Permit(Gathering, Protocol):
     """All that a runner has of its owner. It may be a proxy, so it has only methods, with positional arguments."""
 
     def write(self, changes: Iterable[Change], kind: WriteKind, /) -> PendingWrite: ...
@@ -86,6 +87,7 @@ class IssuedPermit(ByReference):
         self.reached = reached or Reached()
         self._owner = owner
         self._steps: dict[int, RunningStep | None] = {}
+        self._suspected: set[int] = set()
         self._was_cut_in_a_call = False
 
     @property
@@ -128,6 +130,16 @@ class IssuedPermit(ByReference):
         if step := self._steps.pop(ticket, None):
             self._owner.end_step(step)
 
+    def begin_suspected(self, ticket: int, is_alone: bool) -> Awaitable[None]:
+        if self.is_revoked:
+            raise StaleAttemptError(f"{self.entry.capture_key} was stopped.")
+        self._suspected.add(ticket)
+        return self._owner.suspects.begin_suspected((self, ticket), is_alone)
+
+    def end_suspected(self, ticket: int) -> None:
+        self._suspected.discard(ticket)
+        self._owner.suspects.end_suspected((self, ticket))
+
     async def wait_until_open(self) -> None:
         await self._owner.until(lambda: self.is_revoked or not self._owner.gate.holds_still(self.entry))
 
@@ -145,6 +157,8 @@ class IssuedPermit(ByReference):
         self.is_revoked, self._was_cut_in_a_call = True, self.calls_the_model
         for ticket in list(self._steps):
             self.end_step(ticket)
+        for ticket in list(self._suspected):
+            self.end_suspected(ticket)
         if self.runner:
             self.runner.stop(math.inf)
             self._owner.nudge()
@@ -187,6 +201,7 @@ class Owner(ParticipantHost):
     def __init__(self, kind: str, instance: str, shard: Backend, **hosting: Any) -> None:
         super().__init__(kind, instance, **hosting)
         self.shard = shard
+        self.suspects = Suspects()
         self._permits: set[IssuedPermit] = set()
 
     @property

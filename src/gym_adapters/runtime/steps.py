@@ -30,6 +30,7 @@ from gym_adapters.runtime.services import Services
 from gym_adapters.storage.store import PendingWrite
 from gym_adapters.tasks import Signal, is_stray_cancel
 from gym_adapters.tracebacks import USER_ERRORS, describe
+from gym_adapters.workers.suspects import suspected
 from gym_core import (
     Call,
     Failure,
@@ -290,8 +291,15 @@ class Steps:
             if step.kind is StepKind.MODEL or not deaths.are_counted(in_this_process=runs_here):
                 return await self._admitted(step, label, step_type, perform)
             blame = step.kind.blame(timed_out=False) if runs_here else FailureKind.SESSION_LOST
-            async with self.services.suspects.running(
-                deaths, self.permit.write, step.key, label, blame, lambda: may_have_killed_its_worker(self.interruption)
+            among = self.services.suspects if runs_here else self.permit  # Other workers use the same server.
+            async with suspected(
+                among,
+                deaths,
+                self.permit.write,
+                step.key,
+                label,
+                blame,
+                lambda: may_have_killed_its_worker(self.interruption),
             ):
                 return await self._admitted(step, label, step_type, perform)
         except USER_ERRORS as error:
@@ -345,8 +353,8 @@ class Steps:
                 parts = await self.permit.read_parts(self.journal.owner, kept_at, known)
             if self._environment.runs_in_this_process and deaths.are_counted(in_this_process=True):
                 blame = FailureKind.ENVIRONMENT_ERROR
-                suspected = services.suspects.running(deaths, self.permit.write, "restore", "It", blame)
-                await stack.enter_async_context(suspected)
+                noted = suspected(services.suspects, deaths, self.permit.write, "restore", "It", blame)
+                await stack.enter_async_context(noted)
             with services.work_timeouts.pausable(self.settings.step_timeout) as deadline:
                 await session.restore(state, parts)
         if deadline.cancelled_caught:
