@@ -49,6 +49,11 @@ def test_schedules(seeds):
         assert not report, f"Seed {seed}: {report}"
 
 
+def test_a_result_that_its_killed_trainer_never_got_comes_with_its_tokens_later():
+    trace = "".join(simulate(14958))
+    assert "499 /run" in trace and "takes x-0: 1.0" in trace
+
+
 def test_a_seed_repeats_its_schedule():
     assert simulate(7) == simulate(7) != simulate(8)
 

@@ -128,7 +128,7 @@ class ServedRollouts(Owner):
                 raise StaleAttemptError(f"{entry.capture_key} was stopped.")
             self.store.write([Put(_JOURNALS + rollout.rollout_id, rollout.name, rollout.run_id.encode())])
             if served.has_finished(records):
-                if served.outcome_stands(is_activation=bool(grant), is_same_session=not is_new):
+                if served.outcome_stands(caller, is_activation=bool(grant), is_same_session=not is_new):
                     return Outcome.from_bytes(rollout.rollout_id, records[journal.OUTCOME])
                 records = {}
                 self.store.write([Delete(rollout.owner)])

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from gym_core.checkpoint.wire import Caller
 from gym_core.identity import EpisodeId
 from gym_core.rollout import journal
 
@@ -31,6 +32,11 @@ def has_finished(records: Mapping[str, bytes]) -> bool:
     return journal.OUTCOME in records and journal.Head.from_bytes(records[journal.HEAD]).status == "finished"
 
 
-def outcome_stands(*, is_activation: bool, is_same_session: bool) -> bool:
-    """An activation's saved reply is true only of the session that it ran on."""
-    return is_same_session or not is_activation
+def outcome_stands(caller: Caller, *, is_activation: bool, is_same_session: bool) -> bool:
+    """Whether a result that was never delivered can answer a new request.
+
+    An activation's is true only of the session that it ran on. And a policy server has the result's tokens under the
+    attempt that made it, where a later attempt would not find them.
+    """
+    would_lack_tokens = caller.wants_tokens and caller.episode is not None and caller.episode.attempt > 0
+    return is_same_session or not (is_activation or would_lack_tokens)
