@@ -50,10 +50,8 @@ class _Job:
                 self._thread = threading.get_ident()
                 result = self._work.pop()()
             finally:
-                with self._lock:
+                with self._lock:  # A stop that was sent lands by the end of this block, and so not in the next job.
                     self._thread = None
-                    if self.is_abandoned:  # A stop that has not landed yet must not hit the thread's next job.
-                        _raise_in(threading.get_ident(), None)
             self.future.set_result(result)
         except BaseException as error:
             self.future.set_exception(error)
@@ -64,11 +62,17 @@ class _Job:
         """It takes effect at the thread's next line of Python, and so not while that waits in C."""
         with self._lock:
             if self._thread is not None:
-                _raise_in(self._thread, ctypes.py_object(_Stopped))
+                _raise_stopped_in(self._thread)
 
 
-def _raise_in(thread: int, error: object) -> None:
-    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), error)
+def _raise_stopped_in(thread: int) -> None:
+    """Python 3.11 flags the whole interpreter until such an error lands, and traced threads spin meanwhile.
+
+    A second one, which lands here at once, takes the flag down. The other thread puts it up again when it wakes.
+    """
+    with suppress(_Stopped):
+        for each in (thread, threading.get_ident()):
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(each), ctypes.py_object(_Stopped))
 
 
 class _Pool:
