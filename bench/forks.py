@@ -23,6 +23,14 @@ from gym_core import items
 TURNS, LEAVES, TASKS = 16, 8, 16
 FEW, MANY, FORKS, PARENTS = 100, 10_000, 20, 5
 LEAST_SAVING, MOST_GROWTH = 1.5, 2.0
+COSTS = (
+    "Bytes that a member adds by its model call",
+    "The call to fork, in ms",
+    "From there to the first member's model call, in ms",
+    "The same for further members, in ms",
+    "The first member's first command, in ms",
+    "The same for further members, in ms",
+)
 ROW = {"responses_create_params": {"input": "Go."}}
 
 
@@ -70,16 +78,17 @@ class Repository(Sandbox):
         return int((await self.run("ls | wc -l")).output)
 
 
+def turn_of(request):
+    return sum(message["role"] == "assistant" for message in request.messages)
+
+
 async def append_to_a_file(request):
-    turn = sum(message["role"] == "assistant" for message in request.messages)
+    turn = turn_of(request)
     return [items.function_call("bash", {"command": f"echo {request.seed} >> 0"})] if turn < 4 else "Done."
 
 
 async def cost_of_a_fork(files, folder):
-    """The seconds of the call, the bytes of a member at its first model call, and the seconds until that call.
-
-    The last is given for a further member, and for the first, which lays out for all what the parent has not left.
-    """
+    """By the names in `COSTS`. The first member lays out for all what the parent has not left."""
 
     async def journal_bytes(name):
         await rollouts.checkpoint(folder / name)
@@ -87,18 +96,28 @@ async def cost_of_a_fork(files, folder):
             return copy.execute("SELECT sum(length(owner) + length(slot) + length(body)) FROM records").fetchone()[0]
 
     async def script(request):
-        if request.rollout_id != "0-0":
-            asked.release()
+        if request.rollout_id != "0-0" and turn_of(request) == 2:
+            await asked.send(None)
+            await may_act.acquire()
+        elif request.rollout_id != "0-0" and turn_of(request) == 3:
+            await asked.send(None)
             await released.wait()
         return await append_to_a_file(request)
 
     async def seconds_to_start_a_member():
         began = time.perf_counter()
         await rollouts.fork("0-0", turn=2)
-        await asked.acquire()
+        await heard.receive()
         return time.perf_counter() - began
 
-    asked, released, calls = anyio.Semaphore(0), anyio.Event(), []
+    async def seconds_of_its_command():
+        began = time.perf_counter()
+        may_act.release()
+        await heard.receive()
+        return time.perf_counter() - began
+
+    (asked, heard), may_act, released = anyio.create_memory_object_stream(), anyio.Semaphore(0), anyio.Event()
+    calls, further, commands = [], [], []
     async with Rollouts(Repository, ScriptedEngine(script), journal=folder / "journal", keep_steps=True) as rollouts:
         await rollouts.run(ROW | {"files": files})
         before = await journal_bytes("before")
@@ -111,12 +130,16 @@ async def cost_of_a_fork(files, folder):
         await rollouts.resume()
         first = await seconds_to_start_a_member()
         added = await journal_bytes("after") - before
-        further = [await seconds_to_start_a_member() for _ in range(FORKS)]
+        first_command = await seconds_of_its_command()
+        for _ in range(FORKS):
+            further.append(await seconds_to_start_a_member())
+            commands.append(await seconds_of_its_command())
         released.set()
         await rollouts.wait_until_idle()
         groups = await rollouts.take(FORKS + 1)
     assert [group.outcomes[0].reward for group in groups] == [files] * (FORKS + 1), "files were lost"
-    return statistics.median(calls), added, statistics.median(further), first
+    seconds = [statistics.median(calls), first, statistics.median(further), first_command, statistics.median(commands)]
+    return [added, *(1e3 * each for each in seconds)]
 
 
 async def main():
@@ -128,12 +151,9 @@ async def main():
         with tempfile.TemporaryDirectory() as folder:
             measured[files].append(await cost_of_a_fork(files, Path(folder)))
     costs = [[statistics.median(each) for each in zip(*parents, strict=True)] for parents in measured.values()]
-    for files, (call, added, further, first) in zip(measured, costs, strict=True):
-        print(f"{files} files: the call takes {1e3 * call:.2f} ms, and a member adds {added} bytes")
-        print(f"  To its model call: {1e3 * first:.1f} ms for the first member, {1e3 * further:.1f} ms for others")
     growths = [large / small for small, large in zip(*costs, strict=True)]
-    print(f"Growth: {growths[0]:.2f} for the call and {growths[1]:.2f} in bytes")
-    print(f"  To its model call: {growths[3]:.2f} for the first member, {growths[2]:.2f} for others")
+    for name, small, large, growth in zip(COSTS, *costs, growths, strict=True):
+        print(f"{name}: {small:.1f} with {FEW} files, {large:.1f} with {MANY}, or {growth:.2f} times as much")
     print(f"The target is below {MOST_GROWTH}")
     return saving < LEAST_SAVING or max(growths) >= MOST_GROWTH
 

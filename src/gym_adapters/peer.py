@@ -10,7 +10,14 @@ from attrs import define, field
 from gym_adapters.connections import Reply
 from gym_adapters.http import Server, Unreachable, is_transient, json_of
 from gym_core import Caller, FailureKind, OutageError, SetupError, StaleAttemptError
-from gym_core.rollout.excuses import LOST_WORKERS, Disturbed, SessionSpoiltError, Spoilt
+from gym_core.rollout.excuses import (
+    LOST_WORKERS,
+    Disturbed,
+    IncompleteState,
+    IncompleteStateError,
+    SessionSpoiltError,
+    Spoilt,
+)
 from gym_core.rollout.outcome import StepFailed
 from gym_core.strict_json import JsonObject
 
@@ -84,6 +91,8 @@ def failure_in(server: Server, response: Reply, transient: FailureKind, refused:
         return Disturbed.by(LOST_WORKERS[code](detail))
     if code == SessionSpoiltError.code:
         return Spoilt(FailureKind.SESSION_LOST, detail)
+    if code == IncompleteStateError.code:
+        return IncompleteState(FailureKind.ENVIRONMENT_ERROR, detail)
     if code == StaleAttemptError.code:
         return StepFailed(FailureKind.SESSION_LOST, detail)
     with suppress(ValueError):

@@ -43,8 +43,8 @@ def mark_for(environment: str, pid: int) -> str:
     return mark
 
 
-def end_marked(mark: str, variable: str = MARK) -> None:
-    _end_all(lambda found: found == mark, variable)
+def end_marked(mark: str, variable: str = MARK) -> list[int]:
+    return _end_all(lambda found: found == mark, variable)
 
 
 def end_those_of_dead_runs(environment: str) -> None:

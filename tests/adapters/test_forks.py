@@ -10,9 +10,10 @@ from contextlib import closing
 import anyio
 import pytest
 
-from gym_adapters import Agent, Resources, ResourcesServer, Rollouts, tool
+from gym_adapters import Agent, ProcessExecutor, Resources, ResourcesServer, Rollouts, tool
 from gym_adapters.environments.local import LocalSession
-from gym_core import InputError
+from gym_core import FailureKind, InputError
+from gym_core.rollout.excuses import Disturbed
 from support import forking
 from support.cases import seeds_in_batches
 from support.command import TOKEN
@@ -146,15 +147,16 @@ async def test_a_replay_that_diverges_is_refused(what, turn):
     assert outcome.failure.terminal and f"cannot be forked from 0-0 at turn {turn}" in outcome.failure.message
 
 
-@pytest.mark.parametrize(("has_unsaved", "faults", "seeds"), [(False, 2, 1), (True, 0, 2)])
-async def test_only_a_state_that_can_never_be_installed_is_replayed(monkeypatch, has_unsaved, faults, seeds):
-    seeded, pending, restore = [], [OSError("no room")] * faults, LocalSession.restore
-
-    class Seeded(Notes):
-        def seed(self):
-            seeded.append(True)
-            if has_unsaved:
-                self.table = {"a": 1}
+@pytest.mark.parametrize(
+    ("faults", "max_attempts", "goes_on"),
+    [
+        ([OSError("no room")] * 4, 5, True),
+        ([OSError("no room")] * 4, 4, False),
+        ([Disturbed(FailureKind.SESSION_LOST, "The server is away.")] * 4, 1, True),
+    ],
+)
+async def test_a_member_that_cannot_install_its_state_never_replays(monkeypatch, faults, max_attempts, goes_on):
+    pending, restore = list(faults), LocalSession.restore
 
     async def restore_after_faults(*args):
         if pending:
@@ -162,10 +164,31 @@ async def test_only_a_state_that_can_never_be_installed_is_replayed(monkeypatch,
         await restore(*args)
 
     monkeypatch.setattr(LocalSession, "restore", restore_after_faults)
-    async with Rollouts(Seeded, Writer(), journal=None, keep_steps=True, max_attempts=1) as rollouts:
+    monkeypatch.setattr("gym_core.rollout.recovery._RETRY_PAUSE_SECONDS", 0)
+    monkeypatch.setattr(Notes, "calls", calls := [])
+    async with Rollouts(Notes, Writer(), journal=None, keep_steps=True, max_attempts=max_attempts) as rollouts:
+        parent = await parent_of(rollouts)
+        calls.clear()
+        [member] = (await rollouts.wait_for(await rollouts.fork(parent.rollout_id, turn=2))).outcomes
+    if goes_on:
+        assert member.result["words"][:2] == parent.result["words"][:2] and len(calls) == TURNS - 2
+    else:
+        assert "cannot take over the state of 0-0 at turn 2" in member.failure.message and not calls
+
+
+@pytest.mark.parametrize("where", ["here", "in a process", "served"])
+async def test_a_member_replays_where_the_state_is_incomplete(gym, where):
+    environment, options = forking.WithTable, {}
+    if where == "in a process":
+        options = {"executor": ProcessExecutor()}
+    if where == "served":
+        named = f"{forking.__file__}:WithTable"
+        server = gym.start("serve", "resources", named, "--port", 0, env={"GYM_CONTROL_TOKEN": TOKEN})
+        environment = ResourcesServer(re.search(r"http\S+", server.stderr.readline())[0], control_token=TOKEN)
+    async with Rollouts(environment, Writer(), journal=None, keep_steps=True, max_attempts=1, **options) as rollouts:
         parent = await parent_of(rollouts)
         [member] = (await rollouts.wait_for(await rollouts.fork(parent.rollout_id, turn=2))).outcomes
-    assert member.result["words"][:2] == parent.result["words"][:2] and (len(seeded), pending) == (seeds, [])
+    assert member.result["words"][:2] == parent.result["words"][:2]
 
 
 async def test_a_state_that_only_names_something_outside_is_not_shared():

@@ -197,6 +197,25 @@ async def test_a_harmed_file_is_not_scored_even_after_a_retry(tmp_path, monkeypa
     assert case.harmed and not case.hiccups
 
 
+@pytest.mark.parametrize("chosen", [Bubblewrap, Unconfined])
+async def test_harm_that_comes_again_is_not_scored_either(tmp_path, monkeypatch, chosen):
+    monkeypatch.setenv("GYM_SANDBOX_DIR", str(tmp_path))
+    harms = [Path.unlink, Path.unlink]
+
+    class Harmed(Sandbox):
+        backend = chosen()
+
+        async def seed(self):
+            await self.run("echo 1 > answer")
+            if harms:
+                harms.pop()(*tmp_path.glob("**/answer"))
+
+        async def verify(self, response):
+            return (await self.run("cat answer")).output == "1\n"
+
+    assert (await run_one(Harmed, commands(), max_attempts=1)).reward == 1 and not harms
+
+
 async def test_a_file_that_is_cut_short_among_very_many_is_found_before_the_verdict(tmp_path, monkeypatch):
     monkeypatch.setenv("GYM_SANDBOX_DIR", str(tmp_path))
     case = HarmedOnce(tmp_path, Bubblewrap, 1100, truncate)
@@ -263,20 +282,3 @@ async def test_time_for_which_the_run_is_suspended_is_not_a_steps(monkeypatch):
             return (await self.run("true")).code == 0
 
     assert (await run_one(Graded, commands(), max_attempts=1, step_timeout=LIMIT)).reward == 1
-
-
-async def test_an_unconfined_loss_that_comes_again_is_the_commands_own():
-    seeded = []
-
-    class Locked(Sandbox):
-        backend = Unconfined()
-
-        async def seed(self):
-            seeded.append(True)
-            lock = Path((await self.run("touch job.lock; pwd")).output.strip(), "job.lock")
-            lock.unlink()  # As a daemon of that command does.
-
-        async def verify(self, response):
-            return 0
-
-    assert (await run_one(Locked, commands("ls"), max_attempts=1)).reward == 0 and len(seeded) == 2

@@ -49,6 +49,11 @@ class Files(Sandbox):
         return {"reward": 1, "words": words if last == words[-1] else None}
 
 
+class WithTable(Notes):
+    def seed(self):
+        self.table = {"a": 1}
+
+
 class Writer(ScriptedEngine):
     """It notes a new word in each turn."""
 

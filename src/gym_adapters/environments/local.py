@@ -37,6 +37,7 @@ from gym_core.capabilities import Component
 from gym_core.checkpoint.declarations import CheckpointMode
 from gym_core.parts import ChangedParts, Parts
 from gym_core.rollout.actions import Action, CallTool, Move, SavedState, Seed, StepContext, StepResult, Verify
+from gym_core.rollout.excuses import IncompleteState
 from gym_core.rollout.outcome import StepFailed
 from gym_core.rollout.recording import Style
 from gym_core.rollout.seeds import Seeds
@@ -345,7 +346,7 @@ class LocalSession(ByReference):
             return
         state, unsaved = strict_json.split_attachment(state)
         if lost := differing(strict_json.loads(unsaved or "{}"), self._unsaved_at_first):
-            raise LookupError(f"self.{lost[0]} was not saved")
+            raise IncompleteState(FailureKind.ENVIRONMENT_ERROR, f"self.{lost[0]} was not saved")
         if environment.state_model:
             instance.state = load_state(state, environment.state_model)
 

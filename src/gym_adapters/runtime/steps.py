@@ -14,7 +14,7 @@ import itertools
 import logging
 import math
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import AsyncExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
@@ -23,9 +23,9 @@ from anyio import lowlevel
 from anyio.abc import TaskGroup
 
 from gym_adapters.environments.driver import SessionDriver, StepClock
-from gym_adapters.environments.local import LocalSession
 from gym_adapters.environments.session import Environment, Session, forks_can_share_state
 from gym_adapters.runtime.owner import Permit
+from gym_adapters.runtime.restoring import keep_parts, restore
 from gym_adapters.runtime.services import Services
 from gym_adapters.storage.store import PendingWrite
 from gym_adapters.tasks import Signal, is_stray_cancel
@@ -44,7 +44,6 @@ from gym_core import (
     strict_json,
 )
 from gym_core.identity import digest
-from gym_core.parts import Parts
 from gym_core.rollout.actions import Action, StepContext, StepResult, Verify, request_of
 from gym_core.rollout.attempt import Attempt
 from gym_core.rollout.deaths import may_have_killed_its_worker
@@ -52,7 +51,7 @@ from gym_core.rollout.excuses import Excused, NoRoom
 from gym_core.rollout.figures import tokens_in
 from gym_core.rollout.job import Job
 from gym_core.rollout.journal import Journal
-from gym_core.rollout.recovery import Diverged, Interruption, interruption_by
+from gym_core.rollout.recovery import Diverged, Interruption, NotRestored, interruption_by
 from gym_core.rollout.results import TASK
 from gym_core.rollout.seeds import Seeds
 from gym_core.rollout.step import Step, StepKind
@@ -139,14 +138,17 @@ class Steps:
         self.cleanups.append(session.close)
         if self.attempt.state is not None:
             try:
-                await self._restore(session, self.attempt.state)
+                runs_here = environment.runs_in_this_process
+                await restore(
+                    session, self.attempt.state, self.journal, self.services, self.permit, runs_here=runs_here
+                )
             except (OutageError, StaleAttemptError, StorageError):
                 raise  # They say nothing against the state.
             except NoRoom as refusal:
                 self._interrupt(refusal)
                 await self._refuse()
             except USER_ERRORS as error:
-                self._diverge(f"restoring raised {describe(error)}", in_restore=True)
+                self._lose_state(NotRestored(f"restoring raised {describe(error)}", error))
                 await self._refuse()
             self._note_admitted()
         self.session = session
@@ -159,7 +161,7 @@ class Steps:
 
     async def drive(self, action: Action, step: Step, clock: StepClock) -> StepResult:
         saves_state = (self.settings.saves_state or self._saves_state_for_forks) and not isinstance(action, Verify)
-        context = StepContext(self.seeds, self.attempt.session_steps, step, saves_state, self.journal.was_spoilt)
+        context = StepContext(self.seeds, self.attempt.session_steps, step, saves_state)
         result = await self._driver.step(action, context, clock)
         self._note_admitted()
         if self._driver.session.is_restart:
@@ -254,7 +256,7 @@ class Steps:
             kind = WriteKind.SIGNAL_PROOF if step.kind is StepKind.MODEL else WriteKind.PROGRESS
             await self.permit.write(changes, kind).wait()
             if parts and self.job.history:
-                await self._keep_parts()
+                await keep_parts(self.session, self.journal, self.services)
             return reply
 
         return self._guarded(step, label, step_type, perform_and_save)
@@ -339,33 +341,6 @@ class Steps:
         failure = step.failure(kind, f"{label} did not finish within the step timeout of {seconds:g} s.")
         return Excused(failure) if is_excused else failure
 
-    async def _restore(self, session: Session, state: bytes) -> None:
-        services, deaths = self.services, self.journal.deaths
-        async with AsyncExitStack() as stack:
-            parts: Parts = {}
-            kept_at = self.journal.places_of_parts()
-            known = 0
-            if self.journal.fork and kept_at and isinstance(session, LocalSession):
-                keys = [services.kept_parts.key_of(place) for place in kept_at]
-                known = await stack.enter_async_context(session.sharing_parts(keys))
-            if self.journal.has_parts or known < len(kept_at):
-                await stack.enter_async_context(services.large_restores)
-                parts = await self.permit.read_parts(self.journal.owner, kept_at, known)
-            if self._environment.runs_in_this_process and deaths.are_counted(in_this_process=True):
-                blame = FailureKind.ENVIRONMENT_ERROR
-                noted = suspected(services.suspects, deaths, self.permit.write, "restore", "It", blame)
-                await stack.enter_async_context(noted)
-            with services.work_timeouts.pausable(self.settings.step_timeout) as deadline:
-                await session.restore(state, parts)
-        if deadline.cancelled_caught:
-            raise TimeoutError
-
-    async def _keep_parts(self) -> None:
-        """Only once the step is durable, since until then another step may come to have its place."""
-        kept, place = self.services.kept_parts, self.journal.places_of_parts()[-1]
-        if isinstance(self.session, LocalSession) and (hold := await self.session.keep_parts(kept.key_of(place))):
-            kept.add(place[0], hold)
-
     async def _note_turn(self, step: Step, label: str) -> None:
         try:
             if changes := self.journal.note_turn(self.attempt, step):
@@ -440,11 +415,14 @@ class Steps:
         cause = interruption_by(error, step)
         self._interrupt(cause or step.failure(step.kind.blame(timed_out=False), f"{label} raised {describe(error)}"))
 
-    def _diverge(self, reason: str, *, in_restore: bool = False) -> None:
+    def _diverge(self, reason: str) -> None:
+        self._lose_state(Diverged(reason))
+
+    def _lose_state(self, cause: Diverged | NotRestored) -> None:
         if not self.interruption:
             what = "cannot use its saved state" if self.journal.fork else "runs again from its seed"
-            _log.warning("Rollout %s %s: %s.", self.job.rollout_id, what, reason)
-        self._interrupt(Diverged(reason, in_restore))
+            _log.warning("Rollout %s %s: %s.", self.job.rollout_id, what, cause.reason)
+        self._interrupt(cause)
 
     async def _check_live(self) -> None:
         if self.tasks.cancel_scope.cancel_called:

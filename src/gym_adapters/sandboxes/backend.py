@@ -50,14 +50,12 @@ class Command:
     """Gets a socket that listens on `PORT` inside, before the command starts. It is the only way out."""
     is_scoring: bool = False
     """Whether a verifier runs it, so that it is worth a check of all files."""
-    was_spoilt: bool = False
-    """Whether the rollout runs again because its files were changed."""
 
 
 class Box(Protocol):
     """One session's files. Its commands come one at a time.
 
-    If others can reach those files, it also has `check_intact(was_spoilt)`, which raises `Spoilt` before `verify`.
+    If others can reach those files, it also has `check_intact()`, which raises `Spoilt` before `verify`.
     """
 
     def run(self, command: Command) -> Completed:

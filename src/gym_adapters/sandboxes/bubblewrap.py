@@ -26,7 +26,6 @@ from gym_adapters.sandboxes.supervising import SHELL, check_the_host, kills_for_
 from gym_adapters.sandboxes.watching import ConfinedProcesses, Usage
 from gym_core import FailureKind, SetupError
 from gym_core.parts import Parts
-from gym_core.rollout.excuses import Disturbed, Spoilt
 from gym_core.rollout.outcome import StepFailed
 from gym_core.sandbox.commands import ENDED, LEFT_PROCESSES, MIB, STARTED, CommandLimits, Completed, Limit, result_of
 from gym_core.sandbox.tree import FileTree
@@ -94,7 +93,6 @@ class Overlay:
         self._image = image
         self._workdir = workdir
         self._has_run = bool(tree.nodes)
-        self._is_unchecked = isinstance(contents, SharedLayer)
         if not image and host_base.is_read_only(workdir):
             raise SetupError(f"The working folder {workdir} is read-only without an image. Choose another `workdir`.")
         self._folder = scratch.new_folder()
@@ -102,8 +100,6 @@ class Overlay:
         self._layers = Layers(self._folder, bases, tree, contents)
 
     def run(self, command: Command) -> Completed:
-        if self._is_unchecked:
-            self._check_inherited_files()
         kills_before = kills_for_memory()
         self._layers.set_bait()
         try:
@@ -113,17 +109,15 @@ class Overlay:
             raise
         self._has_run = True
         self._layers.check_bait()
-        if done.code or command.is_scoring:
-            self._layers.check_intact()
-        else:
-            self._layers.check_quickly()
+        # After each command, so that no reply is saved that was made from harmed files.
+        self._layers.check_intact(quickly=not (done.code or command.is_scoring))
         check_the_host(self._folder, command, done, kills_before)
         if done.limit is not Limit.DISK and self._layers.keep_fresh(command.limits.disk_mib * MIB):
             return done
         self._layers.drop_fresh()
         return Completed.at(Limit.DISK, done.raw_output)
 
-    def check_intact(self, was_spoilt: bool) -> None:
+    def check_intact(self) -> None:
         self._layers.check_intact()
 
     def seal(self) -> SharedLayer | None:
@@ -131,14 +125,6 @@ class Overlay:
 
     def close(self) -> None:
         remove_tree(self._folder)
-
-    def _check_inherited_files(self) -> None:
-        """They may have lain there for hours. Each saved step was checked as it ended, so those still hold."""
-        self._is_unchecked = False
-        try:
-            self._layers.check_intact()
-        except Spoilt:
-            raise Disturbed(FailureKind.SESSION_LOST, "Something changed the files that were kept for forks.") from None
 
     def _run_past_a_kill(self, command: Command) -> Completed:
         """Nothing tells who sent a signal. But the command's own comes again, and one from the host does not."""

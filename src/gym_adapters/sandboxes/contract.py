@@ -53,6 +53,11 @@ def _check_commands(backend: SandboxBackend) -> None:
             done = box.run(Command(script='cat; echo "$NAME"', limits=_LIMITS, env={"NAME": "a b"}, stdin=stdin))
         assert done.output == "given a b\n", f"stdin or a variable was lost: {done}"
         assert _run(box, "sleep 600 &").left_processes, "a background process was not reported"
+        detach = (
+            "setsid sh -c 'touch detached; exec sleep 600' >/dev/null 2>&1 & until rm detached; do sleep 0.01; done"
+        )
+        if not _run(box, "command -v setsid").code:
+            assert _run(box, detach).left_processes, "a process that had left its command's group was not reported"
         done = box.run(Command(script="sleep 600", limits=evolve(_LIMITS, seconds=0.1)))
         assert done.limit is Limit.TIME, f"a command that hangs gave {done}"
         assert _run(box, "yes").limit is Limit.OUTPUT, "a flood of output was not stopped"

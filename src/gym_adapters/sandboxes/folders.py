@@ -7,7 +7,7 @@ nesting. So nothing here follows a link or opens a special file, and it runs onl
 import itertools
 import os
 import stat
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -124,6 +124,21 @@ def _write_file(path: bytes, node: Node, contents: Parts) -> None:
                 file.write(contents[piece])
         if node.pieces and contents[node.pieces[-1]] == _ZEROS:
             file.truncate(node.size)
+
+
+def has_all(root: bytes, nodes: Mapping[bytes, Node], paths: Iterable[bytes], *, with_times: bool = False) -> bool:
+    """Whether these paths are still there, at the sizes of their nodes."""
+    for path in paths:
+        try:
+            status = os.lstat(root + b"/" + path)
+        except PermissionError:  # A command has shut us out of its folder.
+            continue
+        except OSError:
+            return False
+        node = nodes[path]
+        if size_of(status) != node.size or (with_times and status.st_mtime_ns != node.mtime_ns):
+            return False
+    return True
 
 
 def set_bait(folder: Path) -> None:

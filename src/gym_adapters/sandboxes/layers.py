@@ -60,7 +60,7 @@ class Layers:
         if not is_worth_sealing(self._held, len(self._stack)):
             return None
         try:
-            self._shared = SharedLayer.sealed(self.saved, self._held, self._tree, self._shared)
+            self._shared = SharedLayer.sealed(self.saved, self._held, self._outline, self._tree, self._shared)
         except OSError:  # Forks do without it, and the next command finds any harm.
             return None
         self._held, self._outline = {}, set()
@@ -91,7 +91,7 @@ class Layers:
             return False
         tree, held = self._tree, self._held
         going, going_from_layer = self._replaced_in(tree.nodes, found), self._replaced_in(held, found)
-        outdated = going.union(found.keys() & tree.nodes.keys())
+        outdated = going.union(path for path in found if path in tree.nodes)
         self.check_intact(outdated | going_from_layer)  # Afterwards, harm would pass for the command's own change.
         freed = sum(room_for(tree.nodes[path].size) for path in outdated)
         taken = sum(room_for(folders.size_of(status)) for status in found.values())
@@ -121,23 +121,18 @@ class Layers:
                 os.rmdir(self._fresh + b"/" + path)
         return True
 
-    def check_intact(self, paths: Collection[bytes] | None = None) -> None:
-        """That the lower layers still have these files, or all, at their sizes."""
-        for folder, held in zip(self.lower, [*(each.held for each in self._stack), self._held], strict=True):
-            wanted = held if paths is None else [path for path in paths if path in held]
-            if not _has_all(os.fsencode(folder), held, wanted):
-                raise self._spoilt()
+    def check_intact(self, paths: Collection[bytes] | None = None, *, quickly: bool = False) -> None:
+        """That the lower layers still have these files, or all, at their sizes.
 
-    def check_quickly(self) -> None:
-        """After each command, so that no reply is saved that was made from harmed files.
-
-        In a large layer only the outline is looked at. A removed file shows there, in the time of its folder.
+        Done `quickly`, it begins with a large layer's outline. A removed file shows there, in the time of its folder.
         """
-        layers = [(each.folder, each.held, each.outline) for each in self._stack]
-        for folder, held, outline in [*layers, (self.saved, self._held, self._outline)]:
+        shared = [(each.folder, each.held, each.outline) for each in self._stack]
+        for folder, held, outline in [*shared, (self.saved, self._held, self._outline)]:
             root = os.fsencode(folder)
-            may_pass = len(held) > _FEW_FILES and _has_all(root, held, outline, with_times=True)
-            if not (may_pass or _has_all(root, held, held)):
+            if quickly and len(held) > _FEW_FILES and folders.has_all(root, held, outline, with_times=True):
+                continue
+            wanted = held if paths is None else [path for path in paths if path in held]
+            if not folders.has_all(root, held, wanted):
                 raise self._spoilt()
 
     def drop_fresh(self) -> None:
@@ -193,20 +188,6 @@ def _hiding_in(nodes: Mapping[bytes, Node], paths: Iterable[bytes]) -> set[bytes
 
 def _opaque(folder: Node) -> Node:
     return folder if OPAQUE in folder.attributes else folder._replace(attributes=(*folder.attributes, OPAQUE))
-
-
-def _has_all(layer: bytes, nodes: Mapping[bytes, Node], paths: Iterable[bytes], *, with_times: bool = False) -> bool:
-    for path in paths:
-        try:
-            status = os.lstat(layer + b"/" + path)
-        except PermissionError:  # A command has shut us out of its folder.
-            continue
-        except OSError:
-            return False
-        node = nodes[path]
-        if folders.size_of(status) != node.size or (with_times and status.st_mtime_ns != node.mtime_ns):
-            return False
-    return True
 
 
 def _remove(path: bytes) -> None:

@@ -70,11 +70,6 @@ class LiveSandbox:
         step = self._settings.__gym_step__
         return step is not None and isinstance(step.action, Verify)
 
-    @property
-    def _was_spoilt(self) -> bool:
-        step = self._settings.__gym_step__
-        return step is not None and step.context.was_spoilt
-
     def limits(self) -> CommandLimits:
         given = self._settings
         check_positive(command_timeout=given.command_timeout, memory_mib=given.memory_mib, disk_mib=given.disk_mib)
@@ -118,7 +113,6 @@ class LiveSandbox:
             programs=programs,
             on_listener=on_listener,
             is_scoring=self._is_verifying,
-            was_spoilt=self._was_spoilt,
         )
         if step := self._settings.__gym_step__:
             # A command that hangs is a result, and no timeout of its step. A backend may run it twice.
@@ -279,7 +273,7 @@ class LiveSandbox:
             if self._disturbance:
                 raise self._disturbance
             if check := getattr(self._box, "check_intact", None):
-                check(self._was_spoilt)
+                check()
 
     def _wait_until_unused(self) -> None:
         with self._one_at_a_time:

@@ -8,7 +8,6 @@ import os
 import threading
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import cached_property
 from pathlib import Path
 
 import anyio
@@ -29,6 +28,7 @@ class SharedLayer:
 
     held: Mapping[bytes, Node]
     """What its own folder has."""
+    outline: set[bytes]
     room: int
     _home: Path
 
@@ -64,21 +64,17 @@ class SharedLayer:
 
     @classmethod
     def sealed(
-        cls, folder: Path, held: Mapping[bytes, Node], tree: FileTree, below: "SharedLayer | None"
+        cls, folder: Path, held: Mapping[bytes, Node], outline: set[bytes], tree: FileTree, below: "SharedLayer | None"
     ) -> "SharedLayer":
         """It takes `folder` away, which is one rename however much that holds."""
         layer = cls()
-        with layer._filling(held, tree.copy(), below):
+        with layer._filling(held, outline, tree.copy(), below):
             folder.rename(layer.folder)
         return layer
 
     @property
     def folder(self) -> Path:
         return self._home / "files"
-
-    @cached_property
-    def outline(self) -> set[bytes]:
-        return outline_of(self.held)
 
     @property
     def stack(self) -> list["SharedLayer"]:
@@ -90,13 +86,14 @@ class SharedLayer:
         with self._laying_out:
             if self.is_laid_out:
                 return
+            held: Mapping[bytes, Node]
             if below:
                 tree, self._changes = None, changed_nodes(parts)
                 held = layer_for(self._changes, below.node_at)
             else:
                 tree = FileTree.from_parts(parts)
                 held = tree.nodes
-            with self._filling(held, tree, below):
+            with self._filling(held, outline_of(held), tree, below):
                 self.folder.mkdir()
                 folders.write_tree(os.fsencode(self.folder), held, parts)
 
@@ -109,7 +106,7 @@ class SharedLayer:
     def new_tree(self) -> FileTree:
         """For a session to change."""
         if self._tree:
-            return self._tree.copy()
+            return self._tree.branch()
         assert self.below
         tree = self.below.new_tree()
         tree.take_up(self._changes)
@@ -153,7 +150,7 @@ class SharedLayer:
 
     @contextmanager
     def _filling(
-        self, held: Mapping[bytes, Node], tree: FileTree | None, below: "SharedLayer | None"
+        self, held: Mapping[bytes, Node], outline: set[bytes], tree: FileTree | None, below: "SharedLayer | None"
     ) -> Iterator[None]:
         self._home = scratch.new_folder()
         try:
@@ -162,6 +159,7 @@ class SharedLayer:
         except BaseException:
             folders.remove_tree(self._home)
             raise
-        self.held, self._tree, self.below = held, tree, below and below.retained()
+        self.held, self.outline = held, outline
+        self._tree, self.below = tree, below and below.retained()
         self.room = room_of(held.values()) + _ROOM_OF_AN_ENTRY * len(tree.nodes if tree else ())
         self.is_laid_out = True

@@ -8,6 +8,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from gym_adapters import processes
 from gym_adapters.sandboxes import folders, host_base, scratch
 from gym_adapters.sandboxes.backend import VARIABLES, Command
 from gym_adapters.sandboxes.supervising import SHELL, check_the_host, kills_for_memory, read_until_done
@@ -17,6 +18,7 @@ from gym_core.rollout.excuses import Spoilt
 from gym_core.sandbox.commands import Completed
 from gym_core.sandbox.tree import FileTree
 
+_MARK = "GYM_SANDBOX_FOLDER"  # By this variable a command's processes are known, however they have detached.
 _CLOCK_STEP_NS = 2_000_000_000  # A file that is newer than this may change again and keep its times.
 
 
@@ -48,8 +50,9 @@ class _PlainFolder:
             "HOME": str(self._folder),
             **VARIABLES,
             scratch.MARK: str(scratch.own_folder()),
+            _MARK: str(self._folder),
         }
-        self.check_intact(command.was_spoilt)
+        self.check_intact()
         kills_before = kills_for_memory()
         # The shell holds this pipe and its children do not, so it closes when the command has ended.
         with subprocess.Popen(
@@ -67,31 +70,19 @@ class _PlainFolder:
                 if not limit:
                     process.wait()
             finally:
-                left_processes = _kill_group(process.pid)
+                in_its_group = _kill_group(process.pid)
+                detached = processes.end_marked(str(self._folder), _MARK)
+        left_processes = in_its_group or bool(detached)
         self._scan()
         code = process.returncode if process.returncode >= 0 else 128 - process.returncode
         done = Completed.at(limit, output) if limit else Completed(code, output, left_processes=left_processes)
         check_the_host(self._folder, command, done, kills_before)
         return done
 
-    def check_intact(self, was_spoilt: bool) -> None:
-        """Between commands, when a process that has left its command's group may still be at work.
-
-        So a file may grow. And a loss is blamed on the host only once, since that process's doing comes again.
-        """
-        if was_spoilt:
-            return
-        for path, node in self._tree.nodes.items():
-            try:
-                is_whole = folders.size_of(os.lstat(self._root + b"/" + path)) >= node.size
-            except PermissionError:  # A command has shut us out of its folder.
-                continue
-            except OSError:
-                is_whole = False
-            if not is_whole:
-                raise Spoilt(
-                    FailureKind.SESSION_LOST, f"{os.fsdecode(path)} in {self._folder} changed between commands."
-                )
+    def check_intact(self) -> None:
+        """Between commands, when none of their processes is left."""
+        if not folders.has_all(self._root, self._tree.nodes, self._tree.nodes):
+            raise Spoilt(FailureKind.SESSION_LOST, f"The files in {self._folder} changed between commands.")
 
     def close(self) -> None:
         folders.remove_tree(self._folder)

@@ -44,7 +44,14 @@ from gym_core.checkpoint.marks import ClosedIds
 from gym_core.identity import digest
 from gym_core.parts import SHARED, ChangedParts, Parts, update
 from gym_core.rollout.actions import Action, CallTool, Move, Seed, Verify
-from gym_core.rollout.excuses import Disturbed, NoRoom, SessionSpoiltError, Spoilt
+from gym_core.rollout.excuses import (
+    Disturbed,
+    IncompleteState,
+    IncompleteStateError,
+    NoRoom,
+    SessionSpoiltError,
+    Spoilt,
+)
 from gym_core.rollout.outcome import StepFailed
 from gym_core.rollout.served_session import SessionFacts
 from gym_core.rollout.stopping import RunState
@@ -297,7 +304,10 @@ class Sessions(ParticipantHost):
         entry.value.driver = driver
         if facts.state is not None:
             update(facts.parts, self._held_once(entry.value, facts.parts))
-            await instance.restore(facts.state, facts.parts)
+            try:
+                await instance.restore(facts.state, facts.parts)
+            except IncompleteState as incomplete:
+                raise IncompleteStateError(str(incomplete)) from None
         return driver
 
     async def _step(self, entry: Entry, action: Action, idempotency_key: str) -> Any:

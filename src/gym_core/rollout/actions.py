@@ -80,8 +80,6 @@ class StepContext(NamedTuple):
     """The journal's step. Where there is no journal, the idempotency key itself."""
     saves_state: bool = False
     """Whether the result should hold the state after the step."""
-    was_spoilt: bool = False
-    """Whether an earlier attempt has ended because something had changed its session."""
 
     def rng_seed(self) -> int:
         return self.seeds.for_session(self.steps_so_far)

@@ -51,6 +51,16 @@ class SessionSpoiltError(SessionLostError):
     code = "session_spoilt"
 
 
+class IncompleteState(StepFailed):
+    """A saved state lacks something that its session had, so no try can install it."""
+
+
+class IncompleteStateError(SessionLostError):
+    """How our resources server says so."""
+
+    code = "incomplete_state"
+
+
 class Excused(NamedTuple):
     """The rollout recovers, and spends no attempt. If that keeps happening, `failure` counts after all."""
 

@@ -12,7 +12,6 @@ from gym_core.rollout.step import Step
 
 INHERITED = "inherited"
 """The slot that shows that a member's journal has been given its prefix."""
-_MOST_RESTORES = 3
 
 
 def inherited_records(fork: Fork, history: History) -> dict[str, bytes]:
@@ -38,13 +37,6 @@ class Prefix:
         """Each with a digest of its reply."""
         self.state = _last_state_of(fork, history)
         """A member goes back no further: steps that run again may give the same replies, and another state."""
-        self._failed_restores = 0
-
-    def note_failed_restore(self) -> None:
-        """A fault that keeps coming is the state's own, such as an unsaved attribute. Only a replay is then left."""
-        self._failed_restores += 1
-        if self._failed_restores == _MOST_RESTORES:
-            self.state = None
 
     def check_reply(self, step: Step, reply: bytes) -> None:
         """For a step that has run again."""

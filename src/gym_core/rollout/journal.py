@@ -130,8 +130,6 @@ class Journal:
         """Failed attempts since the journal was loaded."""
         self.excuses = 0
         """And those that ended for something that was none of this rollout's doing."""
-        self.was_spoilt = False
-        """Whether something outside has changed the session of one of those attempts."""
         self.was_harness_killed = False
         """Whether a signal has ended the harness of one of those attempts."""
         self.deaths = Deaths(self._owner, records, is_resumed=bool(self.head.attempts))
@@ -359,7 +357,7 @@ class Journal:
         assert attempt.state is not None
         self._live = None
         if self._prefix and self.has_only_inherited_state:
-            self._prefix.note_failed_restore()
+            self._prefix.state = None  # It is incomplete, so only a replay is left.
         self.distrust_state()
 
     @property

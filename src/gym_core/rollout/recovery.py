@@ -5,7 +5,8 @@
 | a `Failure` | it runs again, until `max_attempts` are spent or the failure is terminal |
 | something `Excused` | it runs again at no cost |
 | `NoRoom` | it waits in line and runs again, at no cost |
-| `Diverged` | it runs again from its seed, or from where its fork began, at no cost |
+| `Diverged` or `NotRestored` | it runs again from its seed, or from where its fork began, at no cost |
+| `NotRestored`, where its fork began | as for a `Failure` or something `Excused`, unless the state is incomplete |
 | an error of the run itself | the run stops, and the rollout stays as it was saved |
 """
 
@@ -14,7 +15,8 @@ from typing import NamedTuple
 from gym_core.errors import EngineError, SetupError, StaleAttemptError, StorageError
 from gym_core.records import Change
 from gym_core.rollout.attempt import Attempt
-from gym_core.rollout.excuses import Disturbed, Excused, NoRoom, Spoilt
+from gym_core.rollout.excuses import Disturbed, Excused, IncompleteState, NoRoom, Spoilt
+from gym_core.rollout.forks import Fork
 from gym_core.rollout.journal import Describe, Journal
 from gym_core.rollout.outcome import Failure, FailureKind, Outcome, StepFailed
 from gym_core.rollout.room import Room
@@ -24,14 +26,19 @@ _RETRY_PAUSE_SECONDS = 0.1
 
 
 class Diverged(NamedTuple):
-    """The installed state is of no use to this attempt."""
+    """The agent has not repeated itself, so the installed state is of no use."""
 
     reason: str
-    in_restore: bool = False
-    """Whether the state could not be installed. Otherwise the agent has not repeated itself."""
 
 
-Interruption = Failure | Excused | NoRoom | Diverged | SetupError | StorageError | StaleAttemptError
+class NotRestored(NamedTuple):
+    """The saved state could not be installed."""
+
+    reason: str
+    error: BaseException
+
+
+Interruption = Failure | Excused | NoRoom | Diverged | NotRestored | SetupError | StorageError | StaleAttemptError
 
 
 class Decision(NamedTuple):
@@ -73,10 +80,9 @@ def decide(
         return Decision([])
     if isinstance(cause, Exception):
         raise cause
-    if isinstance(cause, Diverged) and not cause.in_restore and journal.fork and journal.has_only_inherited_state:
-        refusal = journal.fork.refusal(cause.reason)
-        cause = Failure(refusal.kind, str(refusal), terminal=True)
-    if isinstance(cause, Diverged):
+    if isinstance(cause, Diverged | NotRestored) and journal.fork and journal.has_only_inherited_state:
+        cause = _at_the_start_of(journal.fork, cause)
+    if isinstance(cause, Diverged | NotRestored):
         journal.diverge(attempt)
         return Decision([])
     if isinstance(cause, Excused):
@@ -85,10 +91,21 @@ def decide(
         if cause.lost_worker:
             journal.deaths.has_lost_a_worker = True
         if cause.spoils_state:
-            journal.was_spoilt = True
             journal.distrust_state()
         if journal.excuse(attempt):
             return Decision([], pause=_RETRY_PAUSE_SECONDS * (journal.excuses - 1))
         cause = cause.failure
     outcome, changes = journal.fail(attempt, cause, max_attempts=max_attempts if can_seed else 1, describe=describe)
     return Decision(changes, outcome, _RETRY_PAUSE_SECONDS * journal.failures)
+
+
+def _at_the_start_of(fork: Fork, cause: Diverged | NotRestored) -> Failure | Excused | NotRestored:
+    """A replay of the prefix may give the same replies and another state. So no fault may lead to one."""
+    if isinstance(cause, Diverged):
+        refusal = fork.refusal(cause.reason)
+        return Failure(refusal.kind, str(refusal), terminal=True)
+    if isinstance(cause.error, IncompleteState):
+        return cause
+    message = f"It cannot take over the state of {fork.parent} at turn {fork.turn}: {cause.reason}"
+    failure = Failure(FailureKind.SESSION_LOST, message)
+    return Excused(failure, cause.error.lost_worker) if isinstance(cause.error, Disturbed) else failure

@@ -1,12 +1,12 @@
 """A sandbox's files as the parts of a state: one part for each path, and a shared one for each piece of content."""
 
 import stat
-from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import NamedTuple, Self
 
 from gym_core import strict_json
 from gym_core.parts import OWN, ChangedParts, Parts, shared_name
+from gym_core.sandbox.amended import Amended
 
 PIECE_BYTES = 1 << 20
 """A file is saved in pieces of this size, so appending to a large one stores only its end again."""
@@ -94,10 +94,10 @@ class FileTree:
     """It holds no content, except what has not been saved yet."""
 
     def __init__(self) -> None:
-        self.nodes: dict[bytes, Node] = {}
+        self.nodes: dict[bytes, Node] | Amended[bytes, Node] = {}
         self.room = 0
-        self._uses: Counter[str] = Counter()
-        self._saved_pieces: set[str] = set()
+        self._uses: dict[str, int] | Amended[str, int] = {}
+        self._saved_pieces: dict[str, bool] | Amended[str, bool] = {}
         self._changed: dict[str, bytes | None] = {}
         self._earlier: dict[bytes, Node | None] = {}
 
@@ -120,14 +120,25 @@ class FileTree:
         for path, node in saved.items():
             if node:
                 self.put(path, node)
+                self._saved_pieces.update(dict.fromkeys(node.pieces, True))
             else:
                 self.remove(path)
-        self._changed, self._earlier, self._saved_pieces = {}, {}, set(self._uses)
+        for name in self._changed:
+            if name not in self._uses:
+                self._saved_pieces.pop(name, None)
+        self._changed, self._earlier = {}, {}
 
     def copy(self) -> "FileTree":
         tree = FileTree()
         tree.nodes, tree.room, tree._uses = self.nodes.copy(), self.room, self._uses.copy()
         tree._saved_pieces, tree._changed = self._saved_pieces.copy(), self._changed.copy()
+        return tree
+
+    def branch(self) -> "FileTree":
+        """A copy that takes no time, however many the files. This tree must never change again."""
+        tree = FileTree()
+        tree.nodes, tree.room, tree._uses = Amended(self.nodes), self.room, Amended(self._uses)
+        tree._saved_pieces, tree._changed = Amended(self._saved_pieces), self._changed.copy()
         return tree
 
     def piece_for(self, content: bytes) -> str:
@@ -142,7 +153,8 @@ class FileTree:
     def put(self, path: bytes, node: Node) -> None:
         if self.nodes.get(path) == node:
             return
-        self._uses.update(node.pieces)
+        for piece in node.pieces:
+            self._uses[piece] = self._uses.get(piece, 0) + 1
         self.remove(path)
         self.nodes[path] = node
         self.room += room_for(node.size)
@@ -171,7 +183,7 @@ class FileTree:
         changed, self._changed = self._changed, {}
         for name, content in changed.items():
             if content is None:
-                self._saved_pieces.discard(name)
+                self._saved_pieces.pop(name, None)
             elif name in self._uses:
-                self._saved_pieces.add(name)
+                self._saved_pieces[name] = True
         return changed
