@@ -64,16 +64,16 @@ def test_training_loop_resumes_with_each_task_once(tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_the_slurm_script_requeues_itself_and_continues(gym, chat_server):
     script = example("docs/training.md", "#SBATCH").replace("--benchmark gsm8k", "--environment guess_number --limit 1")
-    scontrol = gym.folder / "scontrol"
-    scontrol.write_text('#!/bin/sh\necho "$@" >> scontrol.log\n')
-    scontrol.chmod(0o755)
+    for name, line in {"scontrol": 'echo "$@" >> scontrol.log', "squeue": "echo RUNNING"}.items():
+        (gym.folder / name).write_text(f"#!/bin/sh\n{line}\n")
+        (gym.folder / name).chmod(0o755)
     path = os.pathsep.join([str(gym.folder), str(Path(sys.executable).parent), os.environ["PATH"]])
     slurm = {"PATH": path, "MODEL_URL": chat_server.url, "SCRATCH": str(gym.folder), "SLURM_JOB_ID": "7"}
     job = {"args": ["bash", "-c", script], "cwd": gym.folder, "env": os.environ | slurm}
     has_stalled, is_requeued = threading.Event(), threading.Event()
 
     def stall_in_the_second_turn(body):
-        if any(message["role"] == "assistant" for message in body["messages"]):
+        if any(message["content"] == "0" for message in body["messages"]):
             has_stalled.set()
             is_requeued.wait(60)
         return completion("0")

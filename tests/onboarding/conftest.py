@@ -1,5 +1,4 @@
 import contextlib
-import functools
 import io
 import json
 import logging
@@ -8,19 +7,15 @@ import threading
 from types import SimpleNamespace
 
 import pytest
-import typer
 
 from gym_cli import app, output
 from support.command import wait_for
-
-get_command = functools.cache(typer.main.get_command)  # Building the commands costs more than most of them do.
 
 
 @pytest.fixture
 def quick(tmp_path, monkeypatch):
     """Runs a `gym` command that starts no rollout in this process, which is ten times as quick."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(typer.main, "get_command", get_command)
     logger = logging.getLogger("gym_adapters")  # A command takes it over, and later tests read it with `caplog`.
     monkeypatch.setattr(logger, "propagate", True)
     monkeypatch.setattr(logger, "handlers", [])

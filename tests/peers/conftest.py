@@ -1,4 +1,4 @@
-"""Real models and real peers. `make test-all` installs them; one that is missing fails its tests."""
+"""Real models and real peers. `make test-all` installs them, except for programs of the system."""
 
 import json
 import os

@@ -17,7 +17,7 @@ from gym_adapters import Bubblewrap, ProcessExecutor, ResourcesServer, Rollouts,
 from gym_adapters.engines import ScriptedEngine
 from gym_adapters.sandboxes.backend import Command
 from gym_adapters.sandboxes.shared import SharedLayer
-from gym_core import EngineError, parts
+from gym_core import EngineError, SetupError, parts
 from gym_core.sandbox.commands import CommandLimits
 from gym_core.sandbox.tree import FileTree, Node
 from support import sandboxed
@@ -51,7 +51,7 @@ def no_pauses(monkeypatch):
 def image(tmp_path_factory):
     """A small root file system, made of this machine's programs, with files in its working folder."""
     root = tmp_path_factory.mktemp("image")
-    names = ["sh", "find", "sort", "xargs", "tail", "rm", "mkdir", "mv", "ln", "chmod", "cat", "ls", "touch"]
+    names = ["sh", "find", "sort", "xargs", "tail", "rm", "mkdir", "mv", "ln", "chmod", "cat", "ls", "touch", "head"]
     for name in names:
         libraries = re.findall(
             r"/\S+", subprocess.run(["ldd", shutil.which(name)], capture_output=True, text=True).stdout
@@ -63,6 +63,16 @@ def image(tmp_path_factory):
         (root / "sandbox" / path).parent.mkdir(parents=True, exist_ok=True)
         (root / "sandbox" / path).write_text(f"base {path}\n")
     return root
+
+
+async def test_an_image_whose_files_could_not_be_read_is_refused(image, tmp_path):
+    class Headless(Sandbox):
+        async def verify(self, response):
+            return await self.read("f") is not None
+
+    Headless.image = shutil.copytree(image, tmp_path / "image", ignore=shutil.ignore_patterns("head"))
+    with pytest.raises(SetupError, match="has no `head`"):
+        await run_one(Headless, commands())
 
 
 def random_script(rng):

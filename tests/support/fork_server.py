@@ -5,7 +5,6 @@ A connection carries one command. The fork answers with its id, and the server l
 
 import atexit
 import fcntl
-import functools
 import gc
 import importlib
 import io
@@ -24,9 +23,8 @@ from contextlib import suppress
 from pathlib import Path
 
 import pydantic
-import typer
 
-from gym_cli.app import app
+from gym_cli import app
 from support import forks
 
 # Left out: what runs when it is imported, what no command uses, and what loads a heavy optional library.
@@ -63,8 +61,7 @@ def build_models(base):
 
 def build_commands():
     """Typer would read the signature of every command in each fork."""
-    typer.main.get_command = functools.cache(typer.main.get_command)
-    commands = [typer.main.get_command(app)]
+    commands = [app.commands(word) for word in app.FIRST_WORDS]
     while commands:
         command = commands.pop()
         commands.extend(getattr(command, "commands", {}).values())

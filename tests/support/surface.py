@@ -7,14 +7,12 @@ from functools import cache
 from importlib import import_module
 from pathlib import Path
 
-import typer
-
 from gym_adapters import asgi
 from gym_adapters.control.saving import Saving
 from gym_adapters.engines import ScriptedEngine
 from gym_adapters.scheduling.blocking import BlockingRollouts
 from gym_adapters.scheduling.monitor import Progress
-from gym_cli.app import app
+from gym_cli.app import commands
 from gym_core.checkpoint.messages import CONTROL_PATH, ROUTES
 from gym_core.sandbox.commands import Completed
 from gym_core.seeing.pace import Pace
@@ -132,7 +130,7 @@ def _has(cls, member):
 
 @cache
 def _flags():
-    found, pending = {}, [("gym", typer.main.get_command(app))]
+    found, pending = {}, [("gym", commands(None))]
     for path, command in pending:
         found[path] = {flag for each in command.params for flag in (*each.opts, *each.secondary_opts)}
         pending += [(f"{path} {name}", inner) for name, inner in getattr(command, "commands", {}).items()]

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from gym_adapters.rows.text import opened
-from gym_core import InputError, SetupError, strict_json
+from gym_core import strict_json
+from gym_core.errors import InputError, SetupError
 from gym_core.strict_json import JsonObject
 
 try:

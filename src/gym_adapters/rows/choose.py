@@ -4,7 +4,7 @@ from pathlib import Path
 
 from gym_adapters.rows import hugging_face
 from gym_adapters.rows.sources import FileRows, RowSource
-from gym_core import InputError
+from gym_core.errors import InputError
 
 _HUB = "hf:"
 

@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from gym_adapters.limits import max_bytes, too_large
 from gym_adapters.rows.text import BadLine, lines_of, opened_as_text
-from gym_core import InputError, unicode
+from gym_core import unicode
+from gym_core.errors import InputError
 from gym_core.rollout import cells
 from gym_core.strict_json import JsonObject
 

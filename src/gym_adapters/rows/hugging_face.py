@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from gym_adapters.rows.files import KNOWN_SUFFIXES, suffix_of
 from gym_adapters.rows.sources import FileRows, RowSource
-from gym_core import InputError, SetupError
+from gym_core.errors import InputError, SetupError
 
 _T = TypeVar("_T")
 _MARKS_OF_A_SAVE = ("state.json", "dataset_dict.json")

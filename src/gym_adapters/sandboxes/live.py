@@ -298,6 +298,9 @@ def image_at(image: str | os.PathLike[str] | None) -> Path | None:
         raise SetupError("The image is this machine's own root. For its system folders, set `image = None`.")
     if not os.path.lexists(folder / "bin/sh") and not (folder / "bin").is_symlink():
         raise SetupError(f"The image {image} has no bin/sh. Give the folder of an unpacked root file system.")
+    # Without it each file would read as missing, which a verifier would score.
+    if not any(os.path.lexists(folder / each / "head") for each in ("bin", "usr/bin", "usr/local/bin")):
+        raise SetupError(f"The image {image} has no `head`, with which files are read. Add coreutils or BusyBox to it.")
     return folder
 
 
