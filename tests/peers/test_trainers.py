@@ -421,7 +421,7 @@ def loop(tokenizer, tmp_path):
 
 @pytest.mark.anyio
 async def test_the_asynchronous_recipe_s_loop_plays_a_game(doors, tokenizer, tmp_path):
-    exec(example("docs/trl.md", "loop_cls"), names := {})
+    exec(example("docs/trl.md", "loop_cls"), names := {"__name__": "recipe"})  # tests/engines trains with it.
     task = {"prompt": "Pick a number from 1 to 3.", "doors": 3}
     with loop_of(names["Trainer"].loop_cls, task, tokenizer, tmp_path) as loop:
         rollout = await loop.generate_one(loop.dataset[0]["prompt"], [])
@@ -483,6 +483,38 @@ async def test_asynchronous_trainer_s_further_reward_does_not_score_a_failure(lo
     group = RolloutGroup(reward_kwargs={}, rollout_rewards=[5, None, 7], **each, **counts, **place)
     await loop._score_group(group)
     assert loop.compute_advantages(group).tolist() == pytest.approx([-1, 0, 1])
+
+
+@pytest.mark.smoke
+@pytest.mark.anyio
+@pytest.mark.parametrize("own_limit", [{}, {"max_output_tokens": 50}])
+@pytest.mark.parametrize(("length", "turns"), [(3, 2), (2, 1)])
+async def test_asynchronous_trainer_s_limit_ends_a_reply_and_not_the_game(loop, own_limit, length, turns):
+    """Only a full window cuts a reply that is shorter."""
+    from trl.trainer.async_grpo_trainer import TurnRecord
+
+    async def generate_one_turn(prompt_ids):
+        return TurnRecord(prompt_ids, [100] * length, [-0.5] * length)
+
+    loop.generate_one_turn, loop.options = generate_one_turn, {"sampling": own_limit}
+    loop.config.max_completion_length = 3
+    assert len((await loop.generate_one(loop.dataset[0]["prompt"], [])).turns) == turns
+
+
+@pytest.mark.smoke
+@pytest.mark.anyio
+async def test_asynchronous_trainer_scores_a_rollout_that_fills_the_window(loop):
+    sample, refusal = loop.generate_one_turn, Exception()
+    refusal.message = json.dumps({"error": {"message": "max_tokens must be at least 1, got 0.", "code": 400}})
+
+    async def generate_one_turn(prompt_ids):
+        if loop.asked:
+            raise refusal
+        return await sample(prompt_ids)
+
+    loop.generate_one_turn = generate_one_turn
+    filled, never_fitted = [await loop.generate_one(loop.dataset[0]["prompt"], []) for _ in range(2)]
+    assert (len(filled.turns), filled.reward is None, never_fitted.reward) == (1, False, None)
 
 
 @pytest.mark.smoke

@@ -20,9 +20,11 @@ from gym_adapters.storage.files import reporting
 from gym_core import Group, InputError, RunChangedError, SetupError, TrainingRow, chat, strict_json
 from gym_core.backoff import OUTAGE_TIMEOUT
 from gym_core.identity import digest
+from gym_core.model_call import ModelReply, ModelRequest
 from gym_core.rollout import extras
 from gym_core.rollout.rewards import levelled
 from gym_core.rollout.task import PARAMS, Task
+from gym_core.server_errors import ServerError
 from gym_core.strict_json import JsonObject
 
 try:
@@ -241,11 +243,21 @@ class _LoopEngine(TokenEngine):
         self._loop = loop
         self._with_top_logprobs: list[Any] = []
 
+    async def generate(self, request: ModelRequest) -> ModelReply:
+        """A cut at TRL's limit would otherwise count as a full context, which ends the rollout."""
+        reply = await super().generate(request)
+        if reply.incomplete == "context_length" and reply.output_tokens == self._loop.config.max_completion_length:
+            return evolve(reply, incomplete="max_output_tokens")
+        return reply
+
     async def sample(self, sampling: Sampling) -> AsyncGenerator[Chunk, None]:
         try:
             turn = await self._loop.generate_one_turn(sampling.prompt_ids)
         except Exception as error:
-            raise engine_error_of(error) from error
+            if not _is_context_full(error):
+                raise engine_error_of(error) from error
+            yield Chunk([], [], finish="length")  # TRL takes no lower limit to ask again with.
+            return
         has_stopped = bool(turn.output_ids) and turn.output_ids[-1] in self._loop.eos_token_ids
         if turn.output_sampler_logprobs is not None:
             self._with_top_logprobs.append(turn)
@@ -264,6 +276,14 @@ class _LoopEngine(TokenEngine):
             output_sampling_mask=row.sampling_mask[start:end] if row.sampling_mask else None,
             output_sampler_logprobs=sampled.output_sampler_logprobs[: len(ids)] if sampled else None,
         )
+
+
+def _is_context_full(error: Exception) -> bool:
+    """TRL puts the body of vLLM's refusal in `message`. Failing would be a way out of a low reward."""
+    try:
+        return ServerError.in_body(strict_json.loads(getattr(error, "message", ""))).is_context_full
+    except (ValueError, TypeError, InputError):
+        return False
 
 
 def _name_of_weights(model: Any) -> bytes:
