@@ -102,3 +102,11 @@ def test_batch_has_the_effect_of_its_changes_in_order(changes):
             expected[change.owner, change.slot] = change.body
     apply(together, changes)
     assert {(owner, slot): body for owner, slots in together.items() for slot, body in slots.items()} == expected
+
+
+@pytest.mark.parametrize(("use_state", "unsaved"), [(True, 0), (False, 1)])
+def test_a_state_that_recovery_will_not_use_saves_no_step(use_state, unsaved):
+    journal = Journal("r", {})
+    attempt, _ = journal.begin(use_state=use_state)
+    journal.record(attempt, attempt.ask(StepKind.TOOL, "a"), b"1", b"{}")
+    assert journal.unsaved_steps == unsaved

@@ -25,7 +25,7 @@ const ORDERS = new Map([
 const KINDS = new Map([
   ["", { label: "All", has: () => true }],
   ["scored", { label: "Scored", has: (listed) => listed.status === "scored" }],
-  ["truncated", { label: "Truncated", has: (listed) => listed.truncated }],
+  ["truncated", { label: "Truncated", has: (listed) => listed.status === "scored" && listed.truncated }],
   ["masked", { label: "Masked", has: (listed) => listed.status === "masked" }],
   ["unscored", { label: "Without a reward", has: (listed) => listed.status === "unscored" }],
   ["failed", { label: "Failed", has: (listed) => listed.status === "failed" }],

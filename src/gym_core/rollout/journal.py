@@ -122,6 +122,7 @@ class Journal:
             self._next_position, history.kept = history.next_position, {}
         self._live: Attempt | None = None
         self._diverged = False
+        self._recovers_with_state = True
         self._dropped: dict[Step, str] = {}
         """The digests of the replies to session steps that are to run again."""
         self.unsaved_steps = 0
@@ -187,7 +188,7 @@ class Journal:
         lost = [step for step in replies if step.kind.in_session and not session.includes(replies.position_of(step))]
         self._dropped |= {step: digest_of_reply(replies.reply_to(step)) for step in lost}
         changes += map(replies.drop, lost)
-        self.unsaved_steps = 0
+        self.unsaved_steps, self._recovers_with_state = 0, use_state
         episode_id = EpisodeId(self.rollout_id, self.head.attempts)
         state = session.state.body if session.state else None
         self._live = Attempt(episode_id, state, {step: replies.reply_to(step) for step in replies})
@@ -282,7 +283,8 @@ class Journal:
         changes.append(stored)
         if state is not None:
             changes += self._session.save(Positioned(position, state), is_in_history=self._history is not None)
-            self.unsaved_steps = 0
+            if self._recovers_with_state:  # Otherwise it is saved only for forks.
+                self.unsaved_steps = 0
         return changes
 
     def places_of_parts(self) -> list[tuple[str, str]]:
