@@ -43,6 +43,9 @@ def in_tags(value):
         ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "None", None),
         ({"$ref": "#/$defs/Digit"}, "1", "1"),
         (None, "[1]", [1]),
+        ({"type": "object"}, "{'k': true, 'l': null}", {"k": True, "l": None}),
+        ({"type": "array"}, "[1, 2", "[1, 2"),
+        ({"type": "array"}, "[1]\n[2]", "[1]\n[2]"),
     ],
 )
 def test_the_schema_says_what_a_value_without_quotes_is(schema, written, value):
@@ -81,11 +84,27 @@ def test_calls_as_models_write_them(syntax, text):
         ("function and parameter tags", in_tags("1\n<parameter=b>\n2")),
         ("Python calls", "<function_calls>f(a=open('x'))</function_calls>"),
         ("function and parameter tags", "<function=f><parameter=a>" * 5000),
+        ("Python calls", "<function_calls>f(1)</function_calls>"),
+        ("Python calls", "<function_calls>f(a=</function_calls>"),
+        ("JSON list", "[TOOL_CALLS] []"),
+        ("JSON in tags", '<tool_call>{"arguments": {"a": 1}}</tool_call>'),
     ],
-    ids=range(8),
+    ids=range(12),
 )
 def test_what_is_no_call_stays_text(syntax, text):
     assert read(text, syntax) == ("", text, [])
+
+
+def test_a_string_among_bare_keys_is_taken_as_written():
+    value = 'x, y: None "z" <tool_call|>'
+    text = f'<|tool_call>call:f{{a:<|"|>{value}<|"|>,b:{{c:[1,None]}}}}<tool_call|>'
+    assert read(text, "bare keys") == ("", "", [("f", {"a": value, "b": {"c": [1, None]}})])
+
+
+@pytest.mark.parametrize(("is_string", "schema", "value"), [("true", "integer", "7"), ("false", "string", 7)])
+def test_a_type_that_the_model_states_counts_before_the_schema(is_string, schema, value):
+    text = f'<invoke name="f"><parameter name="a" string="{is_string}">7</parameter></invoke>'
+    assert read(text, "invoke tags", schema={"type": schema})[2] == [("f", {"a": value})]
 
 
 def test_a_named_call_keeps_arguments_that_are_no_json():
