@@ -68,7 +68,8 @@ class _Job:
 def _raise_stopped_in(thread: int) -> None:
     """Python 3.11 flags the whole interpreter until such an error lands, and traced threads spin meanwhile.
 
-    A second one, which lands here at once, takes the flag down. The other thread puts it up again when it wakes.
+    A second one, which lands here at once, takes the flag down. The other thread puts it up again whenever it
+    takes the interpreter lock, so one that does so within C can still hold up a traced process until it returns.
     """
     with suppress(_Stopped):
         for each in (thread, threading.get_ident()):

@@ -154,7 +154,6 @@ def test_an_image_is_unpacked_where_a_task_looks_for_it(gym, monkeypatch):
     """A script stands in for Docker, which would need a daemon and a registry."""
     with tarfile.open(gym.folder / "exported.tar", "w") as archive:
         archive.addfile(tarfile.TarInfo("bin/sh"))
-        archive.addfile(tarfile.TarInfo("bin/head"))
     docker = gym.folder / "docker"
     docker.write_text(
         '#!/bin/sh\ncase "$*" in "create python:3.11-slim") echo c1;; "export c1") cat exported.tar;; esac\n'

@@ -1,5 +1,6 @@
 """What the host does to a sandbox never becomes a score. Only processes and files that a test has made are touched."""
 
+import errno
 import itertools
 import os
 import re
@@ -17,6 +18,7 @@ from gym_adapters import Bubblewrap, Rollouts, Sandbox, Unconfined
 from gym_adapters.engines import ScriptedEngine
 from gym_adapters.sandboxes import supervising
 from gym_adapters.sandboxes.endings import Endings
+from gym_core import SetupError
 from gym_core.sandbox.commands import Completed, TimeLimit
 from support.clock import LIMIT, Clock
 from support.command import wait_for
@@ -220,6 +222,50 @@ async def test_a_file_that_is_cut_short_among_very_many_is_found_before_the_verd
     monkeypatch.setenv("GYM_SANDBOX_DIR", str(tmp_path))
     case = HarmedOnce(tmp_path, Bubblewrap, 1100, truncate)
     assert (await run_one(case.environment, case.reply, max_attempts=1)).reward == 1 and case.harmed
+
+
+async def test_files_that_were_kept_for_long_are_checked_before_a_members_reply_is_saved(tmp_path, monkeypatch):
+    monkeypatch.setenv("GYM_SANDBOX_DIR", str(tmp_path))
+    case, seen = HarmedOnce(tmp_path, Bubblewrap, 1100, truncate), set()
+
+    def model(request):
+        if request.rollout_id == "0-0":
+            return "1100"
+        seen.update(each["content"].split()[0] for each in request.messages if each["role"] == "tool")
+        return case.reply(request)
+
+    async with Rollouts(case.environment, ScriptedEngine(model), journal=None, keep_steps=True) as rollouts:
+        await rollouts.run(row())
+        monkeypatch.setattr("gym_adapters.sandboxes.inventory._TRUSTED_SECONDS", 0)
+        [member] = (await rollouts.wait_for(await rollouts.fork("0-0", turn=0))).outcomes
+    assert member.reward == 1 and case.harmed and seen == {"1100"}
+
+
+async def test_a_disk_that_is_too_full_for_a_members_files_stops_the_run(monkeypatch):
+    def write_to_a_full_disk(*args):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    environment = HarmedOnce(None, Bubblewrap, 2, None).environment
+    with pytest.raises(SetupError, match="cannot be restored: No space"):
+        async with Rollouts(
+            environment, ScriptedEngine(lambda request: "2"), journal=None, keep_steps=True
+        ) as rollouts:
+            await rollouts.run(row())
+            monkeypatch.setattr("gym_adapters.sandboxes.folders.write_tree", write_to_a_full_disk)
+            await rollouts.wait_for(await rollouts.fork("0-0", turn=0))
+
+
+async def test_an_unconfined_file_may_grow_between_commands():
+    class Logging(Sandbox):
+        backend = Unconfined()
+
+        async def seed(self):
+            Path((await self.run("touch log; pwd")).output.strip(), "log").write_text("As a daemon does.")
+
+        async def verify(self, response):
+            return 1
+
+    assert (await run_one(Logging, commands("ls"), max_attempts=1)).reward == 1
 
 
 @pytest.mark.parametrize(("files", "harm"), HARMS)

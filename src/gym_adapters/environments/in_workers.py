@@ -74,9 +74,12 @@ class WorkerSession:
                 far = self._far = await self._make()
                 await far.restore(state, parts)
                 return
-            except WorkerLostError:  # A node's workers die one by one, and a failed restore drops the state.
-                if not tries_left:
-                    raise
+            except WorkerLostError as lost:  # A node's workers die one by one, and a failed restore drops the state.
+                if tries_left:
+                    continue
+                if self._shares_its_worker:
+                    raise Disturbed.by(lost) from None
+                raise
 
     async def close(self) -> None:
         with suppress(WorkerLostError):

@@ -126,7 +126,14 @@ def _write_file(path: bytes, node: Node, contents: Parts) -> None:
             file.truncate(node.size)
 
 
-def has_all(root: bytes, nodes: Mapping[bytes, Node], paths: Iterable[bytes], *, with_times: bool = False) -> bool:
+def has_all(
+    root: bytes,
+    nodes: Mapping[bytes, Node],
+    paths: Iterable[bytes],
+    *,
+    with_times: bool = False,
+    may_grow: bool = False,
+) -> bool:
     """Whether these paths are still there, at the sizes of their nodes."""
     for path in paths:
         try:
@@ -135,8 +142,12 @@ def has_all(root: bytes, nodes: Mapping[bytes, Node], paths: Iterable[bytes], *,
             continue
         except OSError:
             return False
-        node = nodes[path]
-        if size_of(status) != node.size or (with_times and status.st_mtime_ns != node.mtime_ns):
+        node, size = nodes[path], size_of(status)
+        if (
+            size < node.size
+            or (size > node.size and not may_grow)
+            or (with_times and status.st_mtime_ns != node.mtime_ns)
+        ):
             return False
     return True
 

@@ -18,14 +18,13 @@ from pathlib import Path
 
 from gym_adapters.sandboxes import folders
 from gym_adapters.sandboxes.folders import LONGEST_PATH
+from gym_adapters.sandboxes.inventory import Inventory
 from gym_adapters.sandboxes.shared import SharedLayer
 from gym_core import FailureKind
 from gym_core.parts import Parts
 from gym_core.rollout.excuses import Spoilt
 from gym_core.sandbox.stacking import OPAQUE, is_under_opaque, is_worth_sealing, outline_of
 from gym_core.sandbox.tree import FileTree, Node, at_or_under, room_for
-
-_FEW_FILES = 1000  # A millisecond or two for each command.
 
 
 class Layers:
@@ -39,7 +38,7 @@ class Layers:
         self._shared = source if isinstance(source, SharedLayer) else None
         self._held = {} if self._shared else dict(tree.nodes)
         """What the saved layer holds."""
-        self._outline = outline_of(self._held)
+        self._inventory = Inventory(self._held)
         for each in (self.saved, self.fresh, self.work):
             each.mkdir()
         self.fresh.chmod(0o755)
@@ -60,10 +59,11 @@ class Layers:
         if not is_worth_sealing(self._held, len(self._stack)):
             return None
         try:
-            self._shared = SharedLayer.sealed(self.saved, self._held, self._outline, self._tree, self._shared)
+            self._shared = SharedLayer.sealed(self.saved, self._inventory, self._tree, self._shared)
         except OSError:  # Forks do without it, and the next command finds any harm.
             return None
-        self._held, self._outline = {}, set()
+        self._held = {}
+        self._inventory = Inventory(self._held)
         with suppress(OSError):  # The next command then fails to start, and the session is recovered.
             self.saved.mkdir()
         return self._shared
@@ -113,8 +113,8 @@ class Layers:
                 held[path] = _opaque(node) if path in hiding_in_layer else node
             else:
                 self._keep_other(path, node)
-        self._outline -= going_from_layer
-        self._outline |= outline_of({path: held[path] for path in found if path in held})
+        self._inventory.outline -= going_from_layer
+        self._inventory.outline |= outline_of({path: held[path] for path in found if path in held})
         for path, status in reversed(found.items()):
             if stat.S_ISDIR(status.st_mode):
                 folders.set_metadata(self._saved + b"/" + path, held[path])
@@ -122,17 +122,10 @@ class Layers:
         return True
 
     def check_intact(self, paths: Collection[bytes] | None = None, *, quickly: bool = False) -> None:
-        """That the lower layers still have these files, or all, at their sizes.
-
-        Done `quickly`, it begins with a large layer's outline. A removed file shows there, in the time of its folder.
-        """
-        shared = [(each.folder, each.held, each.outline) for each in self._stack]
-        for folder, held, outline in [*shared, (self.saved, self._held, self._outline)]:
-            root = os.fsencode(folder)
-            if quickly and len(held) > _FEW_FILES and folders.has_all(root, held, outline, with_times=True):
-                continue
-            wanted = held if paths is None else [path for path in paths if path in held]
-            if not folders.has_all(root, held, wanted):
+        """That the lower layers still have these files, or all."""
+        inventories = [*(each.inventory for each in self._stack), self._inventory]
+        for folder, inventory in zip(self.lower, inventories, strict=True):
+            if not inventory.is_in(folder, paths, quickly=quickly):
                 raise self._spoilt()
 
     def drop_fresh(self) -> None:

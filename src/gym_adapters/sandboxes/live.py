@@ -1,5 +1,6 @@
 """One session of a `Sandbox`: its box, and the files that it has yet to save."""
 
+import errno
 import math
 import os
 import posixpath
@@ -20,6 +21,7 @@ from gym_adapters.environments.tools import ToolError
 from gym_adapters.limits import check_positive
 from gym_adapters.sandboxes.backend import Box, Command, Processes
 from gym_adapters.sandboxes.bubblewrap import Bubblewrap, Overlay
+from gym_adapters.sandboxes.scratch import ROOT_VARIABLE
 from gym_adapters.sandboxes.shared import SharedLayer
 from gym_adapters.sandboxes.unconfined import Unconfined
 from gym_adapters.threads import in_thread
@@ -36,6 +38,7 @@ if TYPE_CHECKING:
     from gym_adapters.sandboxes.sandbox import Sandbox
 
 _LAYOUT = OWN + "layout"
+_NOT_FOUND = 127
 _LONGEST_SCRIPT = 120_000  # Linux takes 128 KiB as one argument.
 
 
@@ -128,6 +131,11 @@ class LiveSandbox:
     async def read(self, path: str) -> bytes | None:
         script = f"test -f {quoted(path)} && head -c {FLOOD_BYTES + 1} {quoted(path)}"
         done = await self.run(f"{{ {script}; }} 2>/dev/null", output_bytes=FLOOD_BYTES)
+        # The model may have removed the program. If it was never there, a verifier would score each file as missing.
+        if done.code == _NOT_FOUND and not await self._works_afresh("command -v head", ""):
+            raise SetupError(
+                "The sandbox has no `head`, with which files are read. Put it in the image and on the PATH."
+            )
         return None if done.code else done.raw_output
 
     async def existing(self, path: str) -> bytes:
@@ -148,7 +156,9 @@ class LiveSandbox:
         if not (self._is_verifying and await self._works_afresh(script, content)):
             raise SandboxError(f"Cannot write {path}: {cause}")
         if (await self.run_on(script, content)).code:
-            self._wrecked = Completed(127, f"What the model has left keeps {path} from being written: {cause}".encode())
+            self._wrecked = Completed(
+                _NOT_FOUND, f"What the model has left keeps {path} from being written: {cause}".encode()
+            )
 
     async def run_on(self, script: str, content: str | bytes) -> Completed:
         with tempfile.TemporaryFile() as stdin:
@@ -194,7 +204,13 @@ class LiveSandbox:
             # A layer at hand is of this run and task, and so of this layout.
             if not self._below and parts[_LAYOUT] != self._layout():
                 raise LookupError("its files were saved with another backend, image or working folder")
-            await in_thread(self._restore, parts)
+            try:
+                await in_thread(self._restore, parts)
+            except OSError as error:
+                if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                    raise
+                remedy = f"Make room, or set ${ROOT_VARIABLE} to a folder on another disk."
+                raise SetupError(f"A sandbox's files cannot be restored: {error.strerror}. {remedy}") from None
         self._lacks_its_tree = self._shared is not None and self._shared.is_laid_out
 
     async def keep(self, key: Hashable) -> Hold | None:
@@ -298,9 +314,6 @@ def image_at(image: str | os.PathLike[str] | None) -> Path | None:
         raise SetupError("The image is this machine's own root. For its system folders, set `image = None`.")
     if not os.path.lexists(folder / "bin/sh") and not (folder / "bin").is_symlink():
         raise SetupError(f"The image {image} has no bin/sh. Give the folder of an unpacked root file system.")
-    # Without it each file would read as missing, which a verifier would score.
-    if not any(os.path.lexists(folder / each / "head") for each in ("bin", "usr/bin", "usr/local/bin")):
-        raise SetupError(f"The image {image} has no `head`, with which files are read. Add coreutils or BusyBox to it.")
     return folder
 
 

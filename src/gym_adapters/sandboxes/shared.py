@@ -13,8 +13,9 @@ from pathlib import Path
 import anyio
 
 from gym_adapters.sandboxes import folders, scratch
+from gym_adapters.sandboxes.inventory import Inventory
 from gym_core.parts import Parts
-from gym_core.sandbox.stacking import MOST_LAYERS, layer_for, outline_of, room_of
+from gym_core.sandbox.stacking import MOST_LAYERS, layer_for, room_of
 from gym_core.sandbox.tree import ChangedNodes, FileTree, Node, changed_nodes
 
 _ROOM_OF_AN_ENTRY = 1024  # So that a bound on room also bounds the memory of the trees.
@@ -26,9 +27,8 @@ _counting = threading.RLock()
 class SharedLayer:
     """Once it is laid out, neither its folder nor its tree changes."""
 
-    held: Mapping[bytes, Node]
+    inventory: Inventory
     """What its own folder has."""
-    outline: set[bytes]
     room: int
     _home: Path
 
@@ -63,12 +63,10 @@ class SharedLayer:
             return layer.retained() if layer and layer.is_sound() and len(layer.stack) < MOST_LAYERS else None
 
     @classmethod
-    def sealed(
-        cls, folder: Path, held: Mapping[bytes, Node], outline: set[bytes], tree: FileTree, below: "SharedLayer | None"
-    ) -> "SharedLayer":
+    def sealed(cls, folder: Path, inventory: Inventory, tree: FileTree, below: "SharedLayer | None") -> "SharedLayer":
         """It takes `folder` away, which is one rename however much that holds."""
         layer = cls()
-        with layer._filling(held, outline, tree.copy(), below):
+        with layer._filling(inventory, tree.copy(), below):
             folder.rename(layer.folder)
         return layer
 
@@ -93,7 +91,7 @@ class SharedLayer:
             else:
                 tree = FileTree.from_parts(parts)
                 held = tree.nodes
-            with self._filling(held, outline_of(held), tree, below):
+            with self._filling(Inventory(held), tree, below):
                 self.folder.mkdir()
                 folders.write_tree(os.fsencode(self.folder), held, parts)
 
@@ -149,9 +147,7 @@ class SharedLayer:
                 self.below.release()
 
     @contextmanager
-    def _filling(
-        self, held: Mapping[bytes, Node], outline: set[bytes], tree: FileTree | None, below: "SharedLayer | None"
-    ) -> Iterator[None]:
+    def _filling(self, inventory: Inventory, tree: FileTree | None, below: "SharedLayer | None") -> Iterator[None]:
         self._home = scratch.new_folder()
         try:
             folders.set_bait(self._home)
@@ -159,7 +155,7 @@ class SharedLayer:
         except BaseException:
             folders.remove_tree(self._home)
             raise
-        self.held, self.outline = held, outline
+        self.inventory = inventory
         self._tree, self.below = tree, below and below.retained()
-        self.room = room_of(held.values()) + _ROOM_OF_AN_ENTRY * len(tree.nodes if tree else ())
+        self.room = room_of(inventory.nodes.values()) + _ROOM_OF_AN_ENTRY * len(tree.nodes if tree else ())
         self.is_laid_out = True

@@ -18,7 +18,7 @@ from gym_core.rollout.excuses import Spoilt
 from gym_core.sandbox.commands import Completed
 from gym_core.sandbox.tree import FileTree
 
-_MARK = "GYM_SANDBOX_FOLDER"  # By this variable a command's processes are known, however they have detached.
+_MARK = "GYM_SANDBOX_FOLDER"  # By this variable a command's detached processes are known.
 _CLOCK_STEP_NS = 2_000_000_000  # A file that is newer than this may change again and keep its times.
 
 
@@ -80,8 +80,8 @@ class _PlainFolder:
         return done
 
     def check_intact(self) -> None:
-        """Between commands, when none of their processes is left."""
-        if not folders.has_all(self._root, self._tree.nodes, self._tree.nodes):
+        """Between commands. A process that has hidden its mark may still be writing, so a file may grow."""
+        if not folders.has_all(self._root, self._tree.nodes, self._tree.nodes, may_grow=True):
             raise Spoilt(FailureKind.SESSION_LOST, f"The files in {self._folder} changed between commands.")
 
     def close(self) -> None:

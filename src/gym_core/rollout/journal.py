@@ -358,9 +358,12 @@ class Journal:
         self.check(attempt)
         assert attempt.state is not None
         self._live = None
-        if self._prefix and self.has_only_inherited_state:
-            self._prefix.state = None  # It is incomplete, so only a replay is left.
         self.distrust_state()
+
+    def give_up_inherited_state(self) -> None:
+        """From now on, a fork's member replays its prefix."""
+        assert self._prefix
+        self._prefix.state = None
 
     @property
     def has_only_inherited_state(self) -> bool:

@@ -78,10 +78,13 @@ def decide(
     if isinstance(cause, NoRoom):
         journal.retire()
         return Decision([])
+    if isinstance(cause, Diverged | NotRestored) and journal.fork and journal.has_only_inherited_state:
+        if isinstance(cause, NotRestored) and isinstance(cause.error, IncompleteState):
+            journal.give_up_inherited_state()
+        else:
+            cause = _at_the_start_of(journal.fork, cause)
     if isinstance(cause, Exception):
         raise cause
-    if isinstance(cause, Diverged | NotRestored) and journal.fork and journal.has_only_inherited_state:
-        cause = _at_the_start_of(journal.fork, cause)
     if isinstance(cause, Diverged | NotRestored):
         journal.diverge(attempt)
         return Decision([])
@@ -99,13 +102,13 @@ def decide(
     return Decision(changes, outcome, _RETRY_PAUSE_SECONDS * journal.failures)
 
 
-def _at_the_start_of(fork: Fork, cause: Diverged | NotRestored) -> Failure | Excused | NotRestored:
+def _at_the_start_of(fork: Fork, cause: Diverged | NotRestored) -> Failure | Excused | SetupError:
     """A replay of the prefix may give the same replies and another state. So no fault may lead to one."""
     if isinstance(cause, Diverged):
         refusal = fork.refusal(cause.reason)
         return Failure(refusal.kind, str(refusal), terminal=True)
-    if isinstance(cause.error, IncompleteState):
-        return cause
+    if isinstance(cause.error, SetupError):
+        return cause.error
     message = f"It cannot take over the state of {fork.parent} at turn {fork.turn}: {cause.reason}"
     failure = Failure(FailureKind.SESSION_LOST, message)
     return Excused(failure, cause.error.lost_worker) if isinstance(cause.error, Disturbed) else failure
