@@ -66,7 +66,8 @@ def run(arguments: list[str]) -> NoReturn:
     except _USAGE_ERROR as error:
         command = getattr(getattr(error, "ctx", None), "command_path", "gym")
         message = getattr(error, "format_message", error.__str__)()
-        status = output.fail("usage", f"{message.rstrip('.')}. See '{command} --help'.", 2)
+        sentence = message if message.endswith("?") else f"{message.rstrip('.')}."
+        status = output.fail("usage", f"{sentence} See '{command} --help'.", 2)
     except GymError as error:
         status = output.fail(error.code, str(error) + _REMEDIES.get(error.code, ""))
     output.leave(status or 0)

@@ -10,7 +10,7 @@ from typer import Option
 from gym_cli import init, options, output, probe, replay, start, trust, validate
 
 app = typer.Typer(
-    help="From nothing to a catalogued environment: init, validate, test, publish.",
+    help="Make, validate, test and publish environments.",
     epilog=options.PROFILES,
     rich_markup_mode=None,
 )

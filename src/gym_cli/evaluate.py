@@ -10,7 +10,7 @@ from gym_cli import export, fork, output, prepare, replay, seeing
 from gym_cli.run_flags import RunFlags
 from gym_cli.run_usage import check_usage
 
-app = typer.Typer(help="Run rollouts, look at them, score them again, and prepare benchmarks.", rich_markup_mode=None)
+app = typer.Typer(help="Run rollouts, look at them and score them again.", rich_markup_mode=None)
 
 _STOP_SECONDS = 1.3  # Leaves time to close the journal within the 2 s that a signal allows.
 

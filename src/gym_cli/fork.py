@@ -61,5 +61,6 @@ def _forked_run(results: Path, rollout_id: str, turn: int) -> ForkedRun:
             beginning = Fork.of_result(rollout_id, task.input, result["response"]["output"], turn)
             return ForkedRun(results, row, beginning, seed_of(result, 0), result[_ENVIRONMENT])
     raise InputError(
-        f"{results} has no result {rollout_id!r:.60}. Give its _ng_task_index and _ng_rollout_index, as in 3-0."
+        f"{results} has no result {rollout_id!r:.60}. Give its _ng_task_index and _ng_rollout_index, as in 3-0. "
+        "A rollout that failed has no result to fork."
     )

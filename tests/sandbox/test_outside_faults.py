@@ -16,7 +16,7 @@ import pytest
 
 from gym_adapters import Bubblewrap, Rollouts, Sandbox, Unconfined
 from gym_adapters.engines import ScriptedEngine
-from gym_adapters.sandboxes import supervising
+from gym_adapters.sandboxes import folders, supervising
 from gym_adapters.sandboxes.endings import Endings
 from gym_core import SetupError
 from gym_core.sandbox.commands import Completed, TimeLimit
@@ -102,9 +102,44 @@ async def test_what_a_cleaner_takes_from_the_base_is_made_again(tmp_path, monkey
     assert tool_outputs(await run_one(Described, model)) == ["root\n[exit code 0]"] and taken
 
 
-async def test_a_command_that_kills_itself_is_a_result_and_counts_once():
-    outcome = await run_one(Described, commands("echo x >> log; kill -9 $$"))
+@pytest.mark.parametrize("chosen", [Bubblewrap, Unconfined])
+async def test_a_command_that_kills_itself_is_a_result_and_counts_once(monkeypatch, chosen):
+    monkeypatch.setattr(Described, "backend", chosen())
+    outcome = await run_one(Described, commands("echo x >> log; kill -9 $$"), max_attempts=1)
     assert tool_outputs(outcome)[0].endswith("[exit code 137]") and outcome.result["files"].endswith("seeded\nx\n")
+
+
+@pytest.mark.parametrize("victim", ["$$", "$PPID"], ids=["the command", "our shell"])
+async def test_an_unconfined_kill_that_does_not_come_again_is_not_scored(tmp_path, victim):
+    class Graded(Sandbox):
+        backend = Unconfined()
+
+        async def verify(self, response):
+            return (await self.run(f"if mkdir {tmp_path}/once; then kill -TERM {victim}; fi")).code == 0
+
+    assert (await run_one(Graded, commands(), max_attempts=1)).reward == 1 and (tmp_path / "once").exists()
+
+
+@pytest.mark.parametrize("chosen", [Bubblewrap, Unconfined])
+async def test_sandboxes_go_on_when_a_cleaner_takes_all_their_folders(tmp_path, monkeypatch, chosen):
+    monkeypatch.setenv("GYM_SANDBOX_DIR", str(tmp_path))
+    monkeypatch.setattr(Described, "backend", chosen())
+    removed = []
+
+    def model(request):
+        if not removed:
+            removed.extend(tmp_path.iterdir())
+            folders.remove_tree(*removed)
+        return commands("echo x >> log")(request)
+
+    outcome = await run_one(Described, model, max_attempts=1)
+    assert outcome.result["files"].endswith("seeded\nx\n") and removed
+
+
+def overwrite(file):
+    written = file.stat().st_mtime_ns
+    while file.stat().st_mtime_ns == written:  # A file's time moves in steps.
+        file.write_text("ruined\n")
 
 
 @pytest.mark.parametrize(
@@ -114,8 +149,9 @@ async def test_a_command_that_kills_itself_is_a_result_and_counts_once():
         (Path.unlink, "grep seeded log"),
         (Path.unlink, "echo x >> log"),
         (lambda file: file.write_text(""), "cp log copy"),
+        (overwrite, "cp log copy"),
     ],
-    ids=["seen by verify", "by a failure", "by a write", "after it has spread"],
+    ids=["seen by verify", "by a failure", "by a write", "after it has spread", "of the same size"],
 )
 async def test_live_files_that_the_host_harms_are_not_scored(tmp_path, monkeypatch, harm, command):
     unharmed = await run_one(Described, commands(command))

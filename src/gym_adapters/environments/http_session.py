@@ -186,6 +186,8 @@ class HttpSession:
         if peer.error_in(response).get("code") == RolloutIdRequiredError.code:
             self.resources.wants_prefix = True  # Only now, because a server without a gate may not strip it.
             response = await self.post(route, body, key)
+        if response.status_code == 401 and route == peer.RESTORE:
+            raise SetupError(f"{self.server.quote(response)} Set $GYM_CONTROL_TOKEN to the same value for both.")
         if response.status_code in (401, 403, 404, 405) or response.is_redirect:
             raise SetupError(
                 f"{self.server.quote(response)}. Check that this is a resources server with /seed_session."

@@ -420,7 +420,7 @@ class Steps:
 
     def _lose_state(self, cause: Diverged | NotRestored) -> None:
         if not self.interruption:
-            what = "cannot use its saved state" if self.journal.fork else "runs again from its seed"
+            what = "could not use its saved state in this attempt" if self.journal.fork else "runs again from its seed"
             _log.warning("Rollout %s %s: %s.", self.job.rollout_id, what, cause.reason)
         self._interrupt(cause)
 

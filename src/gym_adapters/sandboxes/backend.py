@@ -50,6 +50,8 @@ class Command:
     """Gets a socket that listens on `PORT` inside, before the command starts. It is the only way out."""
     is_scoring: bool = False
     """Whether a verifier runs it, so that it is worth a check of all files."""
+    step_key: str = ""
+    """The idempotency key of its step, which is the same in each attempt."""
 
 
 class Box(Protocol):

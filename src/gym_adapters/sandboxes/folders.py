@@ -7,7 +7,7 @@ nesting. So nothing here follows a link or opens a special file, and it runs onl
 import itertools
 import os
 import stat
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,6 +17,8 @@ from gym_core.sandbox.tree import PIECE_BYTES, FileTree, Node
 
 LONGEST_PATH = 2048
 """With the folder's own path, it stays under what the system takes."""
+
+Likeness = Callable[[os.stat_result, Node], bool]
 
 _ZEROS = bytes(PIECE_BYTES)
 
@@ -126,15 +128,7 @@ def _write_file(path: bytes, node: Node, contents: Parts) -> None:
             file.truncate(node.size)
 
 
-def has_all(
-    root: bytes,
-    nodes: Mapping[bytes, Node],
-    paths: Iterable[bytes],
-    *,
-    with_times: bool = False,
-    may_grow: bool = False,
-) -> bool:
-    """Whether these paths are still there, at the sizes of their nodes."""
+def has_all(root: bytes, nodes: Mapping[bytes, Node], paths: Iterable[bytes], is_as_saved: Likeness) -> bool:
     for path in paths:
         try:
             status = os.lstat(root + b"/" + path)
@@ -142,12 +136,7 @@ def has_all(
             continue
         except OSError:
             return False
-        node, size = nodes[path], size_of(status)
-        if (
-            size < node.size
-            or (size > node.size and not may_grow)
-            or (with_times and status.st_mtime_ns != node.mtime_ns)
-        ):
+        if not is_as_saved(status, nodes[path]):
             return False
     return True
 
@@ -165,6 +154,8 @@ def has_bait(folder: Path) -> bool:
 def remove_tree(folder: Path | bytes) -> None:
     """Inner folders are moved to the top first, so that no path gets too long."""
     root = os.fsencode(folder)
+    if not os.path.lexists(root):  # A cleaner has been there first.
+        return
     os.chmod(root, stat.S_IRWXU)
     spare_names = (b"%s/%s-%d" % (root, os.urandom(8).hex().encode(), number) for number in itertools.count())
     folders = [root]

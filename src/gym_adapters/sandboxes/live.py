@@ -108,6 +108,7 @@ class LiveSandbox:
         limits = self.limits()
         limits = evolve(limits, seconds=seconds or limits.seconds, output_bytes=output_bytes or limits.output_bytes)
         variables = {**self._settings.env, **(env or {})}
+        step = self._settings.__gym_step__
         command = Command(
             script=script,
             limits=limits,
@@ -116,8 +117,9 @@ class LiveSandbox:
             programs=programs,
             on_listener=on_listener,
             is_scoring=self._is_verifying,
+            step_key=step.context.idempotency_key(step.action) if step else "",
         )
-        if step := self._settings.__gym_step__:
+        if step:
             # A command that hangs is a result, and no timeout of its step. A backend may run it twice.
             step.driver.allow(2 * limits.seconds)
         try:

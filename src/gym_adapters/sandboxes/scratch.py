@@ -25,11 +25,16 @@ ROOT_VARIABLE = "GYM_SANDBOX_DIR"
 
 _STARTING = "starting"
 _making = threading.Lock()
+_own_folders: dict[str, Path] = {}
 
 
 def own_folder() -> Path:
+    """A new one, if a cleaner has removed the last."""
+    parent = os.environ.get(ROOT_VARIABLE) or tempfile.gettempdir()
     with _making:
-        return _own_folder(os.environ.get(ROOT_VARIABLE) or tempfile.gettempdir())
+        if not (parent in _own_folders and _own_folders[parent].is_dir()):
+            _own_folders[parent] = _new_own_folder(parent)
+        return _own_folders[parent]
 
 
 def new_folder() -> Path:
@@ -50,8 +55,7 @@ def starting_lock(folder: Path) -> int:
     return _lock(folder / _STARTING, fcntl.LOCK_SH)
 
 
-@cache
-def _own_folder(parent: str) -> Path:
+def _new_own_folder(parent: str) -> Path:
     root = Path(parent, f"gym-sandboxes-{os.getuid()}").absolute()
     try:
         root.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -140,7 +140,7 @@ class SharedLayer:
                 del _in_use[self._key]
         try:
             if self.is_laid_out:
-                with suppress(FileNotFoundError):
+                with suppress(FileNotFoundError):  # A cleaner may be at work there too.
                     folders.remove_tree(self._home)
         finally:
             if self.below:

@@ -13,10 +13,11 @@ from gym_adapters.sandboxes import folders, host_base, scratch
 from gym_adapters.sandboxes.backend import VARIABLES, Command
 from gym_adapters.sandboxes.supervising import SHELL, check_the_host, kills_for_memory, read_until_done
 from gym_core import FailureKind, SetupError
+from gym_core.identity import digest
 from gym_core.parts import Parts
-from gym_core.rollout.excuses import Spoilt
+from gym_core.rollout.excuses import Disturbed, Spoilt
 from gym_core.sandbox.commands import Completed
-from gym_core.sandbox.tree import FileTree
+from gym_core.sandbox.tree import FileTree, Node
 
 _MARK = "GYM_SANDBOX_FOLDER"  # By this variable a command's detached processes are known.
 _CLOCK_STEP_NS = 2_000_000_000  # A file that is newer than this may change again and keep its times.
@@ -77,11 +78,15 @@ class _PlainFolder:
         code = process.returncode if process.returncode >= 0 else 128 - process.returncode
         done = Completed.at(limit, output) if limit else Completed(code, output, left_processes=left_processes)
         check_the_host(self._folder, command, done, kills_before)
+        # Nothing tells who sent a signal. But the command's own comes again, and one from the host does not.
+        if done.shows_a_kill and command.step_key and _is_first_kill(command):
+            raise Disturbed(FailureKind.SESSION_LOST, "A signal ended a process of a command.")
         return done
 
     def check_intact(self) -> None:
         """Between commands. A process that has hidden its mark may still be writing, so a file may grow."""
-        if not folders.has_all(self._root, self._tree.nodes, self._tree.nodes, may_grow=True):
+        nodes = self._tree.nodes
+        if not (self._folder.is_dir() and folders.has_all(self._root, nodes, nodes, _is_no_shorter)):
             raise Spoilt(FailureKind.SESSION_LOST, f"The files in {self._folder} changed between commands.")
 
     def close(self) -> None:
@@ -89,6 +94,8 @@ class _PlainFolder:
 
     def _scan(self) -> None:
         """There is no layer with the changes, so this looks at every path."""
+        if not self._folder.parent.is_dir():  # A command may remove its own folder, but has no business with this one.
+            raise Disturbed(FailureKind.SESSION_LOST, f"Something removed {self._folder.parent}.")
         self._folder.mkdir(exist_ok=True)
         self._folder.chmod(0o700)
         long_ago = time.time_ns() - _CLOCK_STEP_NS
@@ -105,6 +112,19 @@ class _PlainFolder:
         for path, status in reversed(found.items()):
             if stat.S_ISDIR(status.st_mode) and status.st_mode & stat.S_IRWXU != stat.S_IRWXU:
                 os.chmod(self._root + b"/" + path, stat.S_IMODE(status.st_mode))  # The walk has opened it up.
+
+
+def _is_no_shorter(status: os.stat_result, node: Node) -> bool:
+    return folders.size_of(status) >= node.size
+
+
+def _is_first_kill(command: Command) -> bool:
+    """It is noted in a file, since the next attempt may be in another process."""
+    try:
+        (scratch.own_folder() / f"killed-{digest(command.step_key, command.script)}").touch(exist_ok=False)
+    except FileExistsError:
+        return False
+    return True
 
 
 def _kill_group(leader: int) -> bool:
