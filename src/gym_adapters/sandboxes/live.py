@@ -158,9 +158,8 @@ class LiveSandbox:
         if not (self._is_verifying and await self._works_afresh(script, content)):
             raise SandboxError(f"Cannot write {path}: {cause}")
         if (await self.run_on(script, content)).code:
-            self._wrecked = Completed(
-                _NOT_FOUND, f"What the model has left keeps {path} from being written: {cause}".encode()
-            )
+            said = f"What the model has left keeps {path} from being written: {cause}"
+            self._wrecked = Completed(_NOT_FOUND, said.encode())
 
     async def run_on(self, script: str, content: str | bytes) -> Completed:
         with tempfile.TemporaryFile() as stdin:

@@ -79,7 +79,7 @@ class _PlainFolder:
         done = Completed.at(limit, output) if limit else Completed(code, output, left_processes=left_processes)
         check_the_host(self._folder, command, done, kills_before)
         # Nothing tells who sent a signal. But the command's own comes again, and one from the host does not.
-        if done.shows_a_kill and command.step_key and _is_first_kill(command):
+        if done.shows_a_kill and command.step_key and _is_first_kill_in(command.step_key):
             raise Disturbed(FailureKind.SESSION_LOST, "A signal ended a process of a command.")
         return done
 
@@ -118,10 +118,10 @@ def _is_no_shorter(status: os.stat_result, node: Node) -> bool:
     return folders.size_of(status) >= node.size
 
 
-def _is_first_kill(command: Command) -> bool:
+def _is_first_kill_in(step_key: str) -> bool:
     """It is noted in a file, since the next attempt may be in another process."""
     try:
-        (scratch.own_folder() / f"killed-{digest(command.step_key, command.script)}").touch(exist_ok=False)
+        (scratch.own_folder() / f"killed-{digest(step_key)}").touch(exist_ok=False)
     except FileExistsError:
         return False
     return True
