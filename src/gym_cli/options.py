@@ -71,7 +71,9 @@ CheckpointRoot = Annotated[
 SearchDirs = Annotated[
     list[Path] | None, Option(metavar="DIR", help="A root that holds workloads. Repeat it for several.")
 ]
-Kind = Annotated[Literal["environment", "benchmark"] | None, Option(help="Whether the workload is an environment or a benchmark.")]
+Kind = Annotated[
+    Literal["environment", "benchmark"] | None, Option(help="Whether the workload is an environment or a benchmark.")
+]
 ProfileName = Literal["custom-gym-verifier", "custom-gym-agent-loop", "external-agent-loop", "external-rollout-driver"]
 PROFILES = """\b
 Profiles:
