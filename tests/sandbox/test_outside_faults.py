@@ -260,7 +260,7 @@ async def test_a_file_that_is_cut_short_among_very_many_is_found_before_the_verd
     assert (await run_one(case.environment, case.reply, max_attempts=1)).reward == 1 and case.harmed
 
 
-async def test_files_that_were_kept_for_long_are_checked_before_a_members_reply_is_saved(tmp_path, monkeypatch):
+async def test_kept_files_are_checked_before_a_members_reply_is_saved(tmp_path, monkeypatch):
     monkeypatch.setenv("GYM_SANDBOX_DIR", str(tmp_path))
     case, seen = HarmedOnce(tmp_path, Bubblewrap, 1100, truncate), set()
 
@@ -272,9 +272,16 @@ async def test_files_that_were_kept_for_long_are_checked_before_a_members_reply_
 
     async with Rollouts(case.environment, ScriptedEngine(model), journal=None, keep_steps=True) as rollouts:
         await rollouts.run(row())
-        monkeypatch.setattr("gym_adapters.sandboxes.inventory._TRUSTED_SECONDS", 0)
         [member] = (await rollouts.wait_for(await rollouts.fork("0-0", turn=0))).outcomes
     assert member.reward == 1 and case.harmed and seen == {"1100"}
+
+
+async def test_very_many_files_are_checked_in_full_again_after_a_while(tmp_path, monkeypatch):
+    monkeypatch.setenv("GYM_SANDBOX_DIR", str(tmp_path))
+    monkeypatch.setattr("gym_adapters.sandboxes.inventory._TRUSTED_SECONDS", 0)
+    case = HarmedOnce(tmp_path, Bubblewrap, 1100, truncate)
+    case.hiccups = 1
+    assert (await run_one(case.environment, case.reply, max_attempts=2)).reward == 1 and case.harmed
 
 
 async def test_a_disk_that_is_too_full_for_a_members_files_stops_the_run(monkeypatch):

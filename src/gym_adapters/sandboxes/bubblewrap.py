@@ -93,6 +93,8 @@ class Overlay:
         self._image = image
         self._workdir = workdir
         self._has_run = bool(tree.nodes)
+        self._is_unchecked = isinstance(contents, SharedLayer)
+        """Whether it has inherited files that it has not checked in full yet."""
         if not image and host_base.is_read_only(workdir):
             raise SetupError(f"The working folder {workdir} is read-only without an image. Choose another `workdir`.")
         self._folder = scratch.new_folder()
@@ -110,7 +112,8 @@ class Overlay:
         self._has_run = True
         self._layers.check_bait()
         # After each command, so that no reply is saved that was made from harmed files.
-        self._layers.check_intact(quickly=not (done.code or command.is_scoring))
+        self._layers.check_intact(quickly=not (done.code or command.is_scoring or self._is_unchecked))
+        self._is_unchecked = False
         check_the_host(self._folder, command, done, kills_before)
         if done.limit is not Limit.DISK and self._layers.keep_fresh(command.limits.disk_mib * MIB):
             return done
