@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from gym_adapters.engines.chat_format import ChatFormat, Params, chat_tools
+from gym_adapters.engines.words import Words
 from gym_adapters.threads import in_thread
 from gym_core import EngineError, SetupError
 from gym_core.strict_json import JsonObject
@@ -25,6 +26,7 @@ class TokenizerFormat(ChatFormat):
             )
         self._tokenizer = tokenizer
         self._backend = _backend_of(tokenizer)
+        self._words = Words.of(self._backend) if self._backend else None
         template = str(tokenizer.chat_template)
         added = getattr(tokenizer, "added_tokens_decoder", {})
         special = {token.content for token in added.values() if token.special}
@@ -60,6 +62,8 @@ class TokenizerFormat(ChatFormat):
         return cls(tokenizer)
 
     async def decode(self, ids: Sequence[int]) -> str:
+        if self._words and (text := self._words.decode(ids)) is not None:
+            return text
         if self._backend:
             return str(self._backend.decode(list(ids), skip_special_tokens=False))
         return str(self._tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
@@ -79,6 +83,8 @@ class TokenizerFormat(ChatFormat):
         backend = self._backend
         # A trainer that shares the tokenizer leaves the settings of its own last call there.
         if backend and not (backend.truncation or backend.padding or backend.encode_special_tokens):
+            if self._words and text.isascii():
+                return self._words.encode(text)
             return list(backend.encode_batch_fast([text], add_special_tokens=False)[0].ids)
         return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
