@@ -5,7 +5,7 @@ Neither keeps cookies, follows redirects or queues callers, and neither holds on
 
 import re
 import ssl
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from functools import cache, lru_cache
 
 import anyio
@@ -34,7 +34,7 @@ class Reply:
     def __init__(
         self,
         status_code: int,
-        headers: Iterable[tuple[bytes, bytes]],
+        headers: Sequence[tuple[bytes, bytes]],
         next_chunk: Callable[[], Awaitable[bytes]],
         aclose: Callable[[], Awaitable[None]],
         gather: Callable[[float], Awaitable[bytes]] | None = None,
@@ -44,9 +44,16 @@ class Reply:
         self.status_code, self.next_chunk, self.aclose = status_code, next_chunk, aclose
         self.is_success = 200 <= status_code < 300
         self.is_redirect = 300 <= status_code < 400
-        pairs = [(name.decode("latin-1").lower(), value.decode("latin-1")) for name, value in headers]
-        self.headers = dict(pairs)
-        self.set_cookies = [value for name, value in pairs if name == "set-cookie"]
+        self._headers = headers
+
+    @property
+    def headers(self) -> dict[str, str]:
+        """Decoded only when they are wanted, which a model's seldom are."""
+        return {name.decode("latin-1").lower(): value.decode("latin-1") for name, value in self._headers}
+
+    @property
+    def set_cookies(self) -> list[str]:
+        return [value.decode("latin-1") for name, value in self._headers if name.lower() == b"set-cookie"]
 
     @property
     def retry_after(self) -> float:

@@ -14,6 +14,7 @@ import socket
 from collections import defaultdict, deque
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import lru_cache
 from ipaddress import ip_address
 from typing import Any, cast
 from urllib.parse import quote, urlsplit
@@ -29,7 +30,6 @@ _LEAST_REST, _MOST_REST, _REST_SHARE = 0.01, 0.05, 0.1
 
 _HOST_AND_TARGET = re.compile(r"^\w+://([^/?]+)/?(.*)", re.DOTALL)
 _NOT_IN_A_TARGET = re.compile(r"[^!-~]")
-_NOT_IN_A_HEADER = re.compile(r"[\x00\r\n]")
 
 
 class DirectConnections:
@@ -39,7 +39,7 @@ class DirectConnections:
         """By host and port, the longest idle first."""
 
     async def send(self, method: str, url: str, headers: Mapping[str, str], content: bytes | None) -> Reply:
-        host, target = _HOST_AND_TARGET.findall(url)[0]
+        host, target = _host_and_target(url)
         head = _head_of(method, host, target, headers, content)
         connection = self._take_idle(host) or await self._connect(host)
         exchange = connection.begin(head + content if content else head)
@@ -63,11 +63,12 @@ class DirectConnections:
 
     def _take_idle(self, host: str) -> "_Connection | None":
         idle = self._idle[host]
-        while idle and not idle[0].is_fresh:
+        while len(idle) > 1 and not idle[0].is_fresh:
             idle.popleft().abort()
         while idle:
             if (connection := idle.pop()).is_fresh:
                 return connection
+            connection.abort()
         return None
 
     async def _connect(self, host: str) -> "_Connection":
@@ -93,13 +94,19 @@ async def _addresses_of(name: str, port: int) -> list[str]:
     return sorted(dict.fromkeys(str(each[4][0]) for each in found), key=lambda address: ":" in address)
 
 
+@lru_cache(maxsize=1024)
+def _host_and_target(url: str) -> tuple[str, str]:
+    host, target = _HOST_AND_TARGET.findall(url)[0]
+    return host, _NOT_IN_A_TARGET.sub(lambda found: quote(found[0]), target)
+
+
 def _head_of(method: str, host: str, target: str, headers: Mapping[str, str], content: bytes | None) -> bytes:
-    target = _NOT_IN_A_TARGET.sub(lambda found: quote(found[0]), target)
     lines = [f"{method} /{target} HTTP/1.1", f"host: {host}", "accept-encoding: identity"]
     lines += [f"{name}: {value}" for name, value in headers.items()]
     if content is not None or method == "POST":
         lines.append(f"content-length: {len(content or b'')}")
-    if _NOT_IN_A_HEADER.search("".join(lines)):
+    whole = "".join(lines)
+    if "\r" in whole or "\n" in whole or "\0" in whole:
         raise Broken("A header holds a line break")
     return "\r\n".join([*lines, "", ""]).encode()
 

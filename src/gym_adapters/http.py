@@ -8,8 +8,8 @@ import os
 import random
 import sys
 import urllib.request
-from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import aclosing, asynccontextmanager, suppress
+from collections.abc import Callable, Mapping
+from contextlib import aclosing, suppress
 from functools import partial
 from typing import Any
 
@@ -70,8 +70,7 @@ class Server:
         """With these, an outage is waited out, and stops the run if it lasts too long."""
         self._down_since: float | None = None
 
-    @asynccontextmanager
-    async def stream(
+    async def send(
         self,
         method: str,
         path: str,
@@ -80,8 +79,8 @@ class Server:
         headers: Mapping[str, str] | None = None,
         resend: bool,
         patient: bool = True,
-    ) -> AsyncIterator[Reply]:
-        """Send a request and yield its reply unread."""
+    ) -> Reply:
+        """Send a request. Its reply is unread, and the caller must close it."""
         refusals = tries = 0
         while True:
             try:
@@ -103,15 +102,13 @@ class Server:
             tries += 1
             response.tries = tries
             if not (resend and is_transient(response.status_code)) or tries == _TRIES:
-                break
+                return response
             await response.aclose()
             await anyio.sleep(max(_backoff(tries), min(response.retry_after, _MAX_PAUSE_SECONDS)))
-        async with aclosing(response):
-            yield response
 
     async def call(self, method: str, path: str, body: object = None, **options: Any) -> Reply:
-        """Like `stream`, and the reply is read."""
-        async with self.stream(method, path, body, **options) as response:
+        """Like `send`, and the reply is read and closed."""
+        async with aclosing(await self.send(method, path, body, **options)) as response:
             return await self.read(response)
 
     async def probe(self, path: str, method: str = "GET") -> Reply:

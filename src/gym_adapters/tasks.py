@@ -1,5 +1,6 @@
 """Small pieces of concurrency."""
 
+import asyncio
 import math
 from collections.abc import AsyncIterator, Callable, Generator
 from contextlib import asynccontextmanager
@@ -48,7 +49,7 @@ class Signal:
     """Wakes all who wait for something to change."""
 
     def __init__(self) -> None:
-        self._event: anyio.Event | None = None
+        self._event: asyncio.Event | None = None
 
     def notify(self) -> None:
         if self._event:
@@ -56,7 +57,7 @@ class Signal:
             self._event = None
 
     async def wait(self) -> None:
-        self._event = self._event or anyio.Event()
+        self._event = self._event or asyncio.Event()
         await self._event.wait()
 
     async def until(self, condition: Callable[[], object]) -> None:

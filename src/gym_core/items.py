@@ -41,7 +41,7 @@ def kind_of(item: Item) -> object:
 
 
 def is_assistant_message(item: Item) -> bool:
-    return kind_of(item) == "message" and item.get("role") == "assistant"
+    return item.get("role") == "assistant" and kind_of(item) == "message"
 
 
 def is_model_output(item: Item) -> bool:

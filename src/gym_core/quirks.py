@@ -6,6 +6,7 @@ settings in force: leaving out what gym-core added by itself, or saying the same
 
 from collections.abc import Collection, Iterator
 from itertools import groupby
+from operator import itemgetter
 
 from gym_core import items, signatures
 from gym_core.server_errors import ServerError
@@ -26,9 +27,9 @@ def adapted(body: JsonObject, seed: int | None, quirks: Collection[str]) -> Json
         body.setdefault("seed", seed)
     if NEW_LIMIT_NAME in quirks and "max_tokens" in body:
         body["max_completion_tokens"] = body.pop("max_tokens")
-    if IMAGES_IN_TOOL_MESSAGES not in quirks and any(map(_is_tool_with_parts, body["messages"])):
+    if IMAGES_IN_TOOL_MESSAGES not in quirks and _has_tool_with_parts(body["messages"]):
         body["messages"] = list(_with_images_from_user(body["messages"]))
-    if set(quirks) - {NO_SEED, NEW_LIMIT_NAME, IMAGES_IN_TOOL_MESSAGES}:
+    if quirks and set(quirks) - {NO_SEED, NEW_LIMIT_NAME, IMAGES_IN_TOOL_MESSAGES}:
         body["messages"] = [_without_refused(message, quirks) for message in body["messages"]]
     return body
 
@@ -50,7 +51,7 @@ def _suspects(error: ServerError, body: JsonObject) -> Iterator[str]:
         yield NO_SEED
     if error.names("max_tokens") and (error.is_about_unknown_field or error.names("max_completion_tokens")):
         yield NEW_LIMIT_NAME
-    if error.is_about_user_after_tool and any(map(_is_tool_with_parts, body["messages"])):
+    if error.is_about_user_after_tool and _has_tool_with_parts(body["messages"]):
         yield IMAGES_IN_TOOL_MESSAGES
     if error.is_about_unknown_field:
         holders = [each for message in body["messages"] for each in (message, *message.get("tool_calls", ()))]
@@ -66,6 +67,11 @@ def _without_refused(fields: JsonObject, quirks: Collection[str]) -> JsonObject:
     if "tool_calls" in kept:
         kept["tool_calls"] = [_without_refused(call, quirks) for call in kept["tool_calls"]]
     return kept
+
+
+def _has_tool_with_parts(messages: list[JsonObject]) -> bool:
+    has_parts = list in map(type, map(itemgetter("content"), messages))  # With no Python for each message.
+    return has_parts and any(map(_is_tool_with_parts, messages))
 
 
 def _is_tool_with_parts(message: JsonObject) -> bool:

@@ -36,7 +36,7 @@ def folded(value: Any) -> Folded | None:
     """`value` has been through JSON. None if it is large or deep."""
     leaves: list[Any] = []
     try:
-        outline = strict_json.dumps(_outline_of(value, leaves, _MOST_DEPTH))
+        outline = strict_json.dumps(_outline_of([value], leaves, _MOST_DEPTH + 1)[0])
     except _UnusualError:
         return None
     return _shared(outline), *leaves
@@ -55,33 +55,39 @@ def _shared(outline: bytes) -> bytes:
 def _copied(value: Any, depth: int) -> Any:
     kind = type(value)
     if kind is str:
-        if value.isascii() or unicode.is_valid(value):  # JSON would join the halves of a surrogate pair.
+        if unicode.is_valid(value):  # JSON would join the halves of a surrogate pair.
             return value
+    elif isinstance(value, dict) and depth and len(value) <= _MOST_MEMBERS:
+        copy = {}
+        for key, each in value.items():
+            if type(key) is not str or not key.isascii():
+                raise _UnusualError
+            is_plain = each.isascii() if type(each) is str else type(each) is int  # Most are, and need no call.
+            copy[key] = each if is_plain else _copied(each, depth - 1)
+        return copy
     elif value is None or kind is int or kind is bool or (kind is float and math.isfinite(value)):
         return value
     elif (kind is list or kind is tuple) and depth and len(value) <= _MOST_MEMBERS:
-        return [_copied(each, depth - 1) for each in value]
-    elif isinstance(value, dict) and depth and len(value) <= _MOST_MEMBERS and _has_plain_keys(value):
-        return {key: _copied(each, depth - 1) for key, each in value.items()}
+        copies = []
+        for each in value:
+            copies.append(_copied(each, depth - 1))
+        return copies
     raise _UnusualError
 
 
-def _has_plain_keys(value: dict[Any, Any]) -> bool:
-    return set(map(type, value)) <= {str} and "".join(value).isascii()
-
-
 def _outline_of(value: Any, leaves: list[Any], depth: int) -> Any:
-    kind = type(value)
-    if kind is dict or kind is list:
-        if not depth or len(value) > _MOST_MEMBERS:
-            raise _UnusualError
-        if kind is list:
-            return [_outline_of(each, leaves, depth - 1) for each in value]
-        return {key: _outline_of(each, leaves, depth - 1) for key, each in value.items()}
-    if kind is int or kind is float or (kind is str and len(value) >= _LEAST_SHARED_TEXT):
-        leaves.append(value)
-        return 0
-    return value
+    """Of a list or a dict."""
+    if not depth or len(value) > _MOST_MEMBERS:
+        raise _UnusualError
+    outline = value.copy()
+    for place, each in value.items() if type(value) is dict else enumerate(value):
+        kind = type(each)
+        if len(each) >= _LEAST_SHARED_TEXT if kind is str else kind is int or kind is float:
+            leaves.append(each)
+            outline[place] = 0
+        elif kind is dict or kind is list:
+            outline[place] = _outline_of(each, leaves, depth - 1)
+    return outline
 
 
 def _filled(outline: Any, leaves: Iterator[Any]) -> Any:

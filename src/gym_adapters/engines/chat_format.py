@@ -23,6 +23,7 @@ _STRING = r"""'(?:[^'\\]|\\[\s\S])*+'|"(?:[^"\\]|\\[\s\S])*+\""""
 _CODE = re.compile(rf"\{{#.*?#\}}|\{{[{{%]((?:{_STRING}|[^'\"])*?)[%}}]\}}", re.DOTALL)
 _ON_OFF_SWITCHES = ("enable_thinking", "thinking")
 _REASONING_SWITCHES = (*_ON_OFF_SWITCHES, "reasoning_effort")
+_PLAIN_ROLES = ("system", "user", "assistant")
 _PROMPT_END = 32  # Tokens enough for the marker that opens reasoning, even byte by byte.
 
 
@@ -86,7 +87,8 @@ class ChatFormat(ABC):
     def _with_seams(self, message: JsonObject) -> JsonObject:
         """An example of a model's turn may use the tags that the model writes, such as `<think>`."""
         in_content = self._special if message["role"] == "assistant" else self._markers
-        guarded: JsonObject = self._markers.with_seams(message | {"content": ""})
+        is_plain = len(message) == 2 and message["role"] in _PLAIN_ROLES
+        guarded: JsonObject = message if is_plain else self._markers.with_seams(message | {"content": ""})
         return guarded | {"content": in_content.with_seams(message["content"])}
 
     def _variables(self, params: Params) -> JsonObject:

@@ -9,7 +9,7 @@ import os
 import re
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import aclosing, asynccontextmanager, suppress
 from typing import Any
 
 import anyio
@@ -122,12 +122,13 @@ class Fleet:
         while True:
             replica = self._replica_for(rollout_id, tried)
             tried.add(replica)
-            is_last = not any(other.is_healthy for other in self._replicas if other not in tried)
+            is_last = len(self) == 1 or not any(other.is_healthy for other in self._replicas if other not in tried)
             server = replica.server
             has_yielded = False
             replica.calls += 1
             try:
-                async with server.stream("POST", path, body, headers=headers, resend=False, patient=False) as response:
+                response = await server.send("POST", path, body, headers=headers, resend=False, patient=False)
+                async with aclosing(response):
                     if response.is_success:
                         has_yielded = True
                         yield server, response

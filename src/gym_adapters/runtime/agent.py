@@ -25,6 +25,8 @@ class Agent:
     needs: ClassVar[Collection[str]] = ()
     __gym_acts_only_by_steps__: ClassVar[bool] = True
     """False for one that changes its session by itself, and so would do that twice on a saved state."""
+    __gym_awaits_each_step__: ClassVar[bool] = False
+    """True for one that never stops waiting for a step. Its session's steps then need no task of their own."""
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -68,6 +70,7 @@ async def _play_every_seat(episode: Episode) -> Conversation:
 
 class StockAgent(Agent):
     checkpoint_mode = "exported"
+    __gym_awaits_each_step__ = True
 
 
 def checked_agent(agent: object) -> type[Agent]:

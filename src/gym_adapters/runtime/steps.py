@@ -10,6 +10,7 @@ A step that runs goes through four stages, one method each:
 An interruption cancels the whole attempt, so a program never sees a step fail.
 """
 
+import asyncio
 import itertools
 import logging
 import math
@@ -187,7 +188,7 @@ class Steps:
                 reply = strict_json.loads(await self._in_journal_order(step), any_depth=True)
             else:
                 await self._catch_up(step)
-                run = self._run_to_the_end if kind.in_session else self._run
+                run = self._run_in_session if kind.in_session else self._run
                 reply = await run(step, label, step_type or kind.step_type, perform)
         finally:
             self._count(-1)
@@ -261,30 +262,34 @@ class Steps:
 
         return self._guarded(step, label, step_type, perform_and_save)
 
-    async def _run_to_the_end(self, step: Step, label: str, step_type: StepType, perform: Perform[StepResult]) -> Any:
-        """An agent may stop waiting for a session step, but not stop it: the state would be unknown.
-
-        A task of its own also keeps what a step does to its task, such as a late cancel, from the steps after it.
-        """
-        done, reply = anyio.Event(), None
+    async def _run_in_session(self, step: Step, label: str, step_type: StepType, perform: Perform[StepResult]) -> Any:
+        """An agent may stop waiting for a session step, but not stop it: the state would be unknown."""
+        if self.settings.agent.__gym_awaits_each_step__:
+            return await self._run_alone(step, label, step_type, perform)
+        done, reply = asyncio.Event(), None
 
         async def run() -> None:
             nonlocal reply
             try:
-                async with self._session_lock:
-                    reply = await self._run(step, label, step_type, perform)
-            except StaleAttemptError as error:
-                self._interrupt(error)
-            except anyio.get_cancelled_exc_class():
-                if not is_stray_cancel():
-                    raise
-                self._interrupt(step.failure(step.kind.blame(timed_out=False), f"{label} cancelled its own task."))
+                reply = await self._run_alone(step, label, step_type, perform)
             finally:
                 done.set()
 
         self.tasks.start_soon(run)
         await done.wait()
         return reply
+
+    async def _run_alone(self, step: Step, label: str, step_type: StepType, perform: Perform[StepResult]) -> Any:
+        try:
+            async with self._session_lock:
+                return await self._run(step, label, step_type, perform)
+        except StaleAttemptError as error:
+            self._interrupt(error)
+        except anyio.get_cancelled_exc_class():
+            if not is_stray_cancel():
+                raise
+            self._interrupt(step.failure(step.kind.blame(timed_out=False), f"{label} cancelled its own task."))
+        return None
 
     async def _guarded(self, step: Step, label: str, step_type: StepType, perform: Perform[_T]) -> _T | None:
         runs_here = self._environment.runs_in_this_process if step.kind.in_session else step.kind is StepKind.AGENT

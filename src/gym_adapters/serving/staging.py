@@ -169,8 +169,7 @@ class StagingService(PolicyService[StagedLedger, StagedCall | None]):
         worker = Server(server_root(url), api_key=self._capture_token, use_proxy=False)
         inventory = inventory_of(checkpoint_id, self.gate.instance, calls)
         try:
-            async with worker.stream("POST", CUT_PATH, inventory, resend=False, patient=False) as unread:
-                answer = await worker.read(unread)
+            answer = await worker.call("POST", CUT_PATH, inventory, resend=False, patient=False)
             if not answer.is_success:
                 raise Unreachable(worker.quote(answer))
             for call, cut in cuts_in(json_of(answer), inventory, calls).items():

@@ -1,5 +1,6 @@
 """The journal for async code. Writes that arrive together share one commit and one sync."""
 
+import asyncio
 import os
 import socket
 import time
@@ -35,7 +36,7 @@ class PendingWrite:
         self.reads: list[Callable[[], Any]] = []
         self.answers: list[Any] = []
         self.error: StorageError | None = None
-        self.done = anyio.Event()
+        self.done = asyncio.Event()
 
     async def wait(self) -> None:
         """Return once these writes and all earlier ones are durable."""
@@ -53,7 +54,7 @@ class Store:
         """After one failure nothing more is written: a later change must never outlive an earlier one."""
         self._database, self._opened_at = database, time.time()
         self._next = PendingWrite()
-        self._wanted = anyio.Event()
+        self._wanted = asyncio.Event()
         self._copying = anyio.Lock(fast_acquire=True)
 
     @property
@@ -173,7 +174,7 @@ class Store:
             with anyio.CancelScope(shield=True):  # What is queued still lands when the owner is cancelled.
                 while not self.error:
                     await self._wanted.wait()
-                    commit, self._next, self._wanted = self._next, PendingWrite(), anyio.Event()
+                    commit, self._next, self._wanted = self._next, PendingWrite(), asyncio.Event()
                     await in_thread(self._carry_out, commit)
                     commit.done.set()
         except StorageError as error:

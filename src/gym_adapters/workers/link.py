@@ -7,6 +7,7 @@ Messages travel in batches: all that one turn of the event loop has made go in o
 several messages for each step of every worker, so only a call that really has to wait gets a task.
 """
 
+import asyncio
 import inspect
 import itertools
 import os
@@ -61,7 +62,7 @@ class Pending:
     """A call under way. To stop awaiting it cancels the call; to stop in `wait` does not."""
 
     def __init__(self, cancel: Callable[[], None]) -> None:
-        self.done = anyio.Event()
+        self.done = asyncio.Event()
         self.outcome: Any = None
         self._cancel = cancel
 

@@ -111,8 +111,9 @@ class Draft:
         self.scale = scale
 
     def drop_prefix_unless_continuable(self, params: Mapping[str, Any], scale: Scale) -> None:
-        reason = cut_regenerate_reason(params) or (None if self.scale == scale else "logprob_scale")
-        if reason and self.generated and not self.finish:
+        if not self.generated or self.finish:
+            return
+        if reason := cut_regenerate_reason(params) or (None if self.scale == scale else "logprob_scale"):
             self._clear()
             self.regenerated = reason
 
@@ -189,8 +190,10 @@ class Draft:
         self._experts.append(experts)
         self._routed += len(experts)
 
-    def relabel(self, start: int, spans: Iterable[Span]) -> None:
+    def relabel(self, start: int, spans: Sequence[Span]) -> None:
         """Take the engine's own word on the versions of the tokens from `start` on, if it covers just those."""
+        if not spans:
+            return
         count = len(self.generated) - start
         spans = [span._replace(end=min(span.end, count)) for span in spans if span.start < min(span.end, count)]
         if spans and covers(spans, count) and self.version is None:

@@ -53,14 +53,15 @@ class Transcript:
     def add(self, prompt: Conversation, response: Response, seat: str | None = None, number: int = 0) -> None:
         """`number` is its place among the calls as they were asked for. Parallel ones answer in any order."""
         self._last, self._answered = Response(response), prompt.digest
-        if not (did_not_fit(response) or response.tool_calls or items.assistant_texts(response.output)):
-            self._blanks.append((prompt, self._last))
         if not did_not_fit(response):
+            calls = response.tool_calls
+            if not (calls or any(map(items.is_assistant_message, response.output))):
+                self._blanks.append((prompt, self._last))
             turn = self._latest = ModelTurn(response["id"], seat)
             place = bisect(self._numbers, number)
             self._numbers.insert(place, number)
             self._turns.insert(place, turn)
-            for each in (response, *response.tool_calls):
+            for each in (response, *calls):
                 self._turn_of[each["id"]] = turn
         self._input_tokens += response["usage"]["input_tokens"]
         self._output_tokens += response["usage"]["output_tokens"]

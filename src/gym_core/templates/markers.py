@@ -26,7 +26,7 @@ class Markers:
     def with_seams(self, value: Any) -> Any:
         """Of text, or of all the text in a JSON value."""
         if isinstance(value, str):
-            if not any(start in value for start in self._starts):  # Far quicker than the pattern.
+            if not any(map(value.__contains__, self._starts)):  # Far quicker than the pattern.
                 return value
             return self._candidate.sub(lambda found: found[0] + SEAM if found[1] in self._markers else found[0], value)
         if isinstance(value, dict):
