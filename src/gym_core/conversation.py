@@ -6,13 +6,16 @@ ones, so all the conversations of one rollout share their beginnings.
 Each link has a digest of its item and of the digest before it. Two conversations are equal if their last digests are,
 and one begins with another if it has a link with that one's digest. The journal finds saved replies by these digests,
 and the ledger finds a call's parent.
+
+A link takes more room than what it points at, so in a long conversation a *stretch* stands for many old links.
 """
 
+import hashlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
-from typing import Any, Self, overload
+from typing import Any, NamedTuple, Self, overload
 
-from attrs import define
+from attrs import define, frozen
 
 from gym_core import chat, items, sharing, strict_json
 from gym_core.errors import InputError
@@ -23,24 +26,70 @@ from gym_core.strict_json import JsonObject
 Addition = str | Mapping[str, Any] | Iterable[Mapping[str, Any]]
 
 _RECENT_ITEMS = 6
+_STRETCH_ITEMS = 8
+_DIGEST_BYTES = 16
 _FEW_ITEMS = 64  # Folding these would save some 40 KB, and the result unfolds them all again.
+
+
+class _Messages(NamedTuple):
+    """Chat messages as they are kept between turns. One that has only a role and content takes no dict."""
+
+    as_received: bool
+    roles: tuple[str | None, ...] = ()
+    contents: tuple[Any, ...] = ()
+    """The whole message, where the role is None."""
+
+    def followed_by(self, messages: list[JsonObject]) -> "_Messages":
+        roles, contents = list(self.roles), list(self.contents)
+        for message in messages:
+            role = message["role"] if len(message) == 2 else None
+            roles.append(role)
+            contents.append(message["content"] if role else message)
+        return _Messages(self.as_received, tuple(roles), tuple(contents))
+
+    def unfolded(self) -> list[JsonObject]:
+        pairs = zip(self.roles, self.contents, strict=True)
+        return [{"role": role, "content": content} if role else content for role, content in pairs]
 
 
 @define(eq=False, repr=False, weakref_slot=False)
 class _Link:
-    previous: "_Link | None"
+    previous: "_Link | _Stretch | None"
     held: Item | sharing.Folded
     digest: str
     length: int
-    messages: tuple[bool, tuple[JsonObject, ...]] | None = None
-    """A cache for `shared_messages`: its `as_received`, and its result up to here. Only the latest link keeps one."""
-    is_old: bool = False
-    """Whether it and all before it have been folded, where they can be."""
+    messages: _Messages | None = None
+    """A cache for `shared_messages`: its result up to here. Only the latest link keeps one."""
 
     @property
     def item(self) -> Item:
         held = self.held
         return held if isinstance(held, dict) else sharing.unfolded(held)
+
+    def fold(self) -> None:
+        if isinstance(self.held, dict):
+            self.held = sharing.folded(self.held) or self.held
+
+
+@frozen(eq=False, repr=False, weakref_slot=False)
+class _Stretch:
+    """What some consecutive links held, latest first. Before a stretch there are only stretches."""
+
+    previous: "_Stretch | None"
+    held: tuple[Item | sharing.Folded, ...]
+    digests: bytes
+    length: int
+
+    @classmethod
+    def of(cls, links: list[_Link], previous: "_Stretch | None") -> Self:
+        digests = bytes.fromhex("".join(link.digest for link in links))
+        return cls(previous, tuple(link.held for link in links), digests, links[0].length)
+
+    def links(self) -> Iterator[_Link]:
+        """Only for reading: they are not joined."""
+        digests = self.digests.hex(" ", _DIGEST_BYTES).split()
+        for place, held in enumerate(self.held):
+            yield _Link(None, held, digests[place], self.length - place)
 
 
 class Conversation(Sequence[Item]):
@@ -59,16 +108,16 @@ class Conversation(Sequence[Item]):
         else:
             self._last = _extend(None, content)
         self._added: tuple[bytes, _Link | None] = b"", None
-        """What was last added to it, and the result. The ledger and then the loop both add each reply."""
+        """The hash of what was last added to it, and the result. The ledger and then the loop both add each reply."""
 
     def __add__(self, more: Addition) -> "Conversation":
         try:
-            text = strict_json.dumps(more) if type(more) is list else b""
+            name = hashlib.sha256(strict_json.dumps(more)).digest() if type(more) is list else b""
         except (TypeError, ValueError):
-            text = b""
+            name = b""
         added = self._added  # Read once: another thread may be adding to the same conversation.
-        if not text or text != added[0]:
-            added = text, _extend(self._last, more)
+        if not name or name != added[0]:
+            added = name, _extend(self._last, more)
             self._added = added
         longer = Conversation.__new__(Conversation)
         longer._last = added[1]
@@ -96,28 +145,37 @@ class Conversation(Sequence[Item]):
 
     def shared_messages(self, *, as_received: bool = False) -> tuple[JsonObject, ...]:
         """The messages to send. Only what is new since the last call is converted, so they must not be changed."""
-        known: tuple[JsonObject, ...] = ()
+        known = _Messages(as_received)
         new = []
         for link in self._links():
             cached = link.messages
-            if cached and cached[0] == as_received:
-                known = cached[1]
+            if cached and cached.as_received == as_received:
+                known = cached
                 link.messages = None
                 break
             new.append(link.item)
-        messages = (*known, *chat.messages_from_items(reversed(new), as_received=as_received))
+        added = chat.messages_from_items(reversed(new), as_received=as_received)
+        messages = (*known.unfolded(), *added)
         if self._last and messages[-1]["role"] != "assistant":  # Later items could still join such a one.
-            self._last.messages = as_received, messages
+            self._last.messages = known.followed_by(added)
         return messages
 
     def fold_old_items(self) -> None:
         """For a conversation that is held for long. Its older items then take less room, and longer to read."""
         if len(self) <= _FEW_ITEMS:
             return
-        for link in islice(self._links(), _RECENT_ITEMS, None):
-            if link.is_old:
-                return
-            link.held, link.is_old = sharing.folded(link.item) or link.held, True
+        links = []
+        earlier: _Link | _Stretch | None = self._last
+        while isinstance(earlier, _Link):
+            links.append(earlier)
+            earlier = earlier.previous
+        with_messages = next((place for place, link in enumerate(links) if link.messages), 0)
+        recent = max(_RECENT_ITEMS, with_messages + 1)  # A stretch has no place for the cache.
+        old = links[recent:]
+        if len(old) >= _STRETCH_ITEMS:
+            for link in old:
+                link.fold()  # In place, for the conversations that branched off here.
+            links[recent - 1].previous = _Stretch.of(old, earlier)
 
     def __len__(self) -> int:
         return self._last.length if self._last else 0
@@ -157,10 +215,13 @@ class Conversation(Sequence[Item]):
         self._last = other._last
 
     def _links(self) -> Iterator[_Link]:
-        link = self._last
-        while link:
-            yield link
-            link = link.previous
+        node: _Link | _Stretch | None = self._last
+        while node:
+            if isinstance(node, _Link):
+                yield node
+            else:
+                yield from node.links()
+            node = node.previous
 
 
 def _extend(last: _Link | None, more: Addition) -> _Link | None:

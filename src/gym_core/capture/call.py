@@ -4,6 +4,7 @@ import math
 import struct
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import lru_cache
 from itertools import accumulate, pairwise
 from typing import Any, Literal, NamedTuple, Self, SupportsIndex, TypeAlias
 
@@ -21,8 +22,10 @@ Scale = Literal["raw", "tempered", "truncated"]
 Finish = Literal["stop", "length", "stop_string"]
 
 _ROUNDING_ABOVE_ZERO = 1e-3
+_TOP_BYTES_IN_RANGE = bytes([0, *range(0x80, 0xFF)])
+"""A four-byte float with such a sign and exponent is all but zero, or is negative and finite."""
 _SIZES = struct.Struct("<IIIBB")  # Header bytes, prompt ids, generated ids, bytes per id, bytes per logprob.
-_ARRAYS = ("packed_prompt", "packed_generated", "_logprobs", "routed_experts", "sampling_mask")
+_ARRAYS = ("packed_prompt", "packed_generated", "packed_logprobs", "_versions", "routed_experts", "sampling_mask")
 
 
 class Span(NamedTuple):
@@ -34,21 +37,40 @@ class Span(NamedTuple):
 
 
 def checked_logprobs(logprobs: Iterable[float]) -> Logprobs:
-    try:
-        checked = array("d", logprobs)
-    except (TypeError, OverflowError) as error:
-        raise InputError(f"Logprobs are numbers: {error}.") from None
+    checked = _doubles(logprobs)
     _check_range(checked.tolist())
     return checked
 
 
+def _doubles(logprobs: Iterable[float]) -> Logprobs:
+    try:
+        return array("d", logprobs)
+    except (TypeError, OverflowError) as error:
+        raise InputError(f"Logprobs are numbers: {error}.") from None
+
+
 def _narrowed(logprobs: Iterable[float]) -> Logprobs:
     """In four bytes each if that loses nothing, as it does not where a server has worked them out in four."""
-    wide = logprobs if isinstance(logprobs, array) and logprobs.typecode in "fd" else checked_logprobs(logprobs)
-    values = wide.tolist()
-    _check_range(values)
-    narrow = array("f", values)
-    return narrow if wide.typecode == "f" or narrow.tolist() == values else wide[:]
+    if isinstance(logprobs, array) and logprobs.typecode == "f":
+        narrow = logprobs
+    else:
+        values = logprobs if isinstance(logprobs, list) else _doubles(logprobs).tolist()
+        if (packed := _as_singles(values)) is None:
+            return checked_logprobs(values)
+        narrow = array("f", packed)
+    top_bytes = little_endian(narrow).tobytes()[3::4]
+    if top_bytes.translate(None, _TOP_BYTES_IN_RANGE):  # Most are settled without making a float of each.
+        _check_range(narrow.tolist())
+    return narrow[:]  # A copy has no spare room.
+
+
+def _as_singles(values: list[float]) -> bytes | None:
+    layout = f"{len(values)}f"
+    try:
+        packed = struct.pack(layout, *values)
+    except (struct.error, TypeError, OverflowError):
+        return None
+    return packed if list(struct.unpack(layout, packed)) == values else None
 
 
 def _check_range(logprobs: list[float]) -> None:
@@ -84,7 +106,19 @@ def checked_version(version: object) -> Version:
     return version.__index__()
 
 
-def _spans(spans: Iterable[Iterable[Any]]) -> tuple[Span, ...]:
+@frozen(weakref_slot=False)
+class _Throughout:
+    """One version for all of a call's tokens, as most have. Calls share it, where each would need its own span."""
+
+    version: Version
+
+
+_throughout = lru_cache(maxsize=64)(_Throughout)
+
+
+def _spans(spans: Iterable[Iterable[Any]] | _Throughout) -> tuple[Span, ...] | _Throughout:
+    if isinstance(spans, _Throughout):
+        return spans
     try:
         return tuple(Span(start, end, checked_version(version)) for start, end, version in spans)
     except (TypeError, ValueError) as error:
@@ -99,9 +133,8 @@ class Call:
     parent: str | None = None
     packed_prompt: PackedIds = field(default=NO_TOKENS, converter=packed_ids, alias="prompt")
     packed_generated: PackedIds = field(default=NO_TOKENS, converter=packed_ids, alias="generated")
-    _logprobs: Logprobs = field(default=(), converter=_narrowed)
-    versions: tuple[Span, ...] = field(default=(), converter=_spans)
-    """They cover `generated` in order, or are left out."""
+    packed_logprobs: Logprobs = field(default=(), converter=_narrowed, alias="logprobs")
+    _versions: tuple[Span, ...] | _Throughout = field(default=(), converter=_spans)
     scale: Scale = "raw"
     """Whether the logprobs are from before the temperature, after it, or after top-k and top-p as well."""
     untrainable: str | None = None
@@ -124,6 +157,14 @@ class Call:
     def __attrs_post_init__(self) -> None:
         if fault := self._fault():
             raise InputError(f"Call {self.id!r:.80} {fault}.")
+        if isinstance(self._versions, tuple) and len(self._versions) == 1:
+            object.__setattr__(self, "_versions", _throughout(self._versions[0].version))
+
+    @property
+    def versions(self) -> tuple[Span, ...]:
+        """They cover `generated` in order, or are left out."""
+        held = self._versions
+        return held if isinstance(held, tuple) else (Span(0, self.packed_generated.length, held.version),)
 
     @property
     def prompt(self) -> Ids:
@@ -135,19 +176,19 @@ class Call:
 
     @property
     def logprobs(self) -> Logprobs:
-        return array("d", self._logprobs.tolist())
+        return array("d", self.packed_logprobs.tolist())
 
     def _fault(self) -> str | None:
         generated = self.packed_generated.length
         if not (isinstance(self.id, str) and self.id):
             return "needs a string as its id"
-        if len(self._logprobs) != generated:
-            return f"has {generated} generated ids but {len(self._logprobs)} logprobs"
+        if len(self.packed_logprobs) != generated:
+            return f"has {generated} generated ids but {len(self.packed_logprobs)} logprobs"
         if self.scale not in ("raw", "tempered", "truncated"):
             return f"has the scale {self.scale!r}, which is neither 'raw', 'tempered' nor 'truncated'"
         if self.untrainable and (self.packed_prompt.length or generated or self.parent):
             return "is untrainable, so it can have no tokens and no parent"
-        if self.versions and not covers(self.versions, generated):
+        if (spans := self.versions) and not covers(spans, generated):
             return f"has version spans that do not cover its {generated} generated ids in order"
         if self.sampling_mask is not None and (fault := mask_fault(self.sampling_mask, self.generated)):
             return f"has {fault}"
@@ -156,12 +197,12 @@ class Call:
     def pack(self) -> bytes:
         """Ids take only the bytes that the largest needs, and logprobs four each if that loses nothing."""
         header = {name: value for name, default in _HEADER.items() if (value := getattr(self, name)) != default}
-        if self.versions:
-            header["versions"] = list(map(list, self.versions))
+        if spans := self.versions:
+            header["versions"] = list(map(list, spans))
         sizes_of_rest, rest = self._packed_for_replay()
         described = strict_json.dumps(header | sizes_of_rest)
         planes = joined_planes([self.packed_prompt, self.packed_generated])
-        logprobs = little_endian(self._logprobs)
+        logprobs = little_endian(self.packed_logprobs)
         lengths = self.packed_prompt.length, self.packed_generated.length
         sizes = _SIZES.pack(len(described), *lengths, len(planes), logprobs.itemsize)
         return b"".join([sizes, described, *planes, logprobs.tobytes(), *rest])

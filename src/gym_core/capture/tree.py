@@ -17,11 +17,11 @@ class CallTree:
     def __init__(self, calls: Iterable[Call] = ()) -> None:
         self.calls: dict[str, Call] = {}
         """Parents come before their children."""
-        self._children: dict[str | None, tuple[Call, ...]] = {}
-        self._by_ending: dict[str, tuple[Call, ...]] = {}
-        self._is_one_chain = True
-        self._last_split: tuple[str | None, bytes] = None, b""
-        """The call that the last prompt began with, and its tokens. In a chain the next search can start there."""
+        self._first_by_ending: dict[str, Call] = {}
+        self._later_by_ending: dict[str, list[Call]] = {}
+        """Apart, because few endings have more than one call."""
+        self._search: _PromptSearch | None = None
+        """Only a tree that is given whole prompts needs one."""
         for call in calls:
             self.add(call)
 
@@ -47,15 +47,15 @@ class CallTree:
                 "Give them for its parent's last token, if it has a parent, and for all its own but the last."
             )
         self.calls[call.id] = call
-        if not call.untrainable:
-            self._is_one_chain &= call.parent not in self._children
-            self._children[call.parent] = (*self._children.get(call.parent, ()), call)
-        if call.ending:
-            self._by_ending[call.ending] = (*self.ending_with(call.ending), call)
+        if self._search:
+            self._search.add(call)
+        if call.ending and self._first_by_ending.setdefault(call.ending, call) is not call:
+            self._later_by_ending.setdefault(call.ending, []).append(call)
         return True
 
     def ending_with(self, ending: str) -> tuple[Call, ...]:
-        return self._by_ending.get(ending, ())
+        first = self._first_by_ending.get(ending)
+        return (first, *self._later_by_ending.get(ending, ())) if first else ()
 
     def lineage(self, call_id: str | None) -> Iterator[Call]:
         """The call, its parent, and so on to the root."""
@@ -78,23 +78,8 @@ class CallTree:
 
     def split(self, prompt: Iterable[int]) -> tuple[str | None, Ids]:
         """The call whose tokens are the longest beginning of `prompt`, if there is one, and the rest."""
-        ids = checked_ids(prompt)
-        whole, width = ids.tobytes(), ids.itemsize
-        known, beginning = self._last_split
-        holds = whole.startswith  # Bytes compare without a copy.
-        best = (known, len(beginning) // width) if self._is_one_chain and holds(beginning) else (None, 0)
-        pending = [best]
-        while pending:
-            parent, start = pending.pop()
-            for call in self._children.get(parent, ()):
-                own = unpacked(call.packed_prompt, call.packed_generated)
-                if holds(own, start * width):
-                    end = start + len(own)
-                    pending.append((call.id, end))
-                    if end > best[1]:
-                        best = call.id, end
-        self._last_split = best[0], whole[: best[1] * width]
-        return best[0], ids[best[1] :]
+        self._search = self._search or _PromptSearch(self.calls.values())
+        return self._search.split(checked_ids(prompt))
 
     def needed_for(self, trained: Iterable[str]) -> list[Call]:
         """These calls and their ancestors, parents first."""
@@ -126,6 +111,39 @@ class CallTree:
         return rows
 
 
+class _PromptSearch:
+    def __init__(self, calls: Iterable[Call]) -> None:
+        self._children: dict[str | None, list[Call]] = {}
+        self._is_one_chain = True
+        self._last_found: tuple[str | None, bytes] = None, b""
+        """The call that the last prompt began with, and its tokens. In a chain the next search can start there."""
+        for call in calls:
+            self.add(call)
+
+    def add(self, call: Call) -> None:
+        if not call.untrainable:
+            self._is_one_chain &= call.parent not in self._children
+            self._children.setdefault(call.parent, []).append(call)
+
+    def split(self, ids: Ids) -> tuple[str | None, Ids]:
+        whole, width = ids.tobytes(), ids.itemsize
+        known, beginning = self._last_found
+        holds = whole.startswith  # Bytes compare without a copy.
+        best = (known, len(beginning) // width) if self._is_one_chain and holds(beginning) else (None, 0)
+        pending = [best]
+        while pending:
+            parent, start = pending.pop()
+            for call in self._children.get(parent, ()):
+                own = unpacked(call.packed_prompt, call.packed_generated)
+                if holds(own, start * width):
+                    end = start + len(own)
+                    pending.append((call.id, end))
+                    if end > best[1]:
+                        best = call.id, end
+        self._last_found = best[0], whole[: best[1] * width]
+        return best[0], ids[best[1] :]
+
+
 def _row(path: list[Call], own: set[str], row: TrainingRow) -> TrainingRow:
     experts = [call.routed_experts for call in path if call.routed_experts is not None]
     if experts and (len(experts) < len(path) or len({each.shape[1:] for each in experts}) > 1):
@@ -139,7 +157,7 @@ def _row(path: list[Call], own: set[str], row: TrainingRow) -> TrainingRow:
         row.logprobs.extend([0.0] * context)
         if is_own:
             row.token_mask.extend([1] * generated)
-            row.logprobs.extend(call.logprobs)
+            row.logprobs.extend(call.packed_logprobs.tolist())
             spans = call.versions or [Span(0, generated, None)]
             row.weight_version_spans.extend(Span(start + span.start, start + span.end, span.version) for span in spans)
             regenerated = {"cut_regenerate_reason": call.regenerated} if call.regenerated else {}
