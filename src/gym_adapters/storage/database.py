@@ -35,6 +35,7 @@ CREATE TABLE records (owner TEXT NOT NULL, slot TEXT NOT NULL, body BLOB NOT NUL
                       PRIMARY KEY (owner, slot))
 """
 _DELETE = "DELETE FROM records WHERE owner = ? AND slot = ?"
+_PUT = "INSERT OR REPLACE INTO records VALUES (?, ?, ?, ?)"
 # A record keeps its rowid, and so its place in a scan.
 _PUT_IN_PLACE = """
 INSERT INTO records VALUES (?, ?, ?, ?)
@@ -111,9 +112,13 @@ class Database:
             self._opened = opened.pop_all()
 
     def commit(self, batch: Batch) -> None:
-        with self._guarded(), self._sqlite:
-            self._sqlite.execute("BEGIN")
-            self._apply(batch)
+        with self._guarded():
+            if (put := batch.only_put) and not put[1].startswith(SHARED):
+                self._sqlite.execute(_PUT, (*put, _checksum(*put)))  # One statement is a synced transaction by itself.
+                return
+            with self._sqlite:
+                self._sqlite.execute("BEGIN")
+                self._apply(batch)
 
     def clear(self, keep: Sequence[str]) -> None:
         with self._guarded():
