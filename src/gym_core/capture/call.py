@@ -25,7 +25,7 @@ _ROUNDING_ABOVE_ZERO = 1e-3
 _TOP_BYTES_IN_RANGE = bytes([0, *range(0x80, 0xFF)])
 """A four-byte float with such a sign and exponent is all but zero, or is negative and finite."""
 _SIZES = struct.Struct("<IIIBB")  # Header bytes, prompt ids, generated ids, bytes per id, bytes per logprob.
-_ARRAYS = ("packed_prompt", "packed_generated", "packed_logprobs", "_versions", "routed_experts", "sampling_mask")
+_ARRAYS = ("packed_prompt", "packed_generated", "packed_logprobs", "routed_experts", "sampling_mask")
 
 
 class Span(NamedTuple):
@@ -197,8 +197,8 @@ class Call:
     def pack(self) -> bytes:
         """Ids take only the bytes that the largest needs, and logprobs four each if that loses nothing."""
         header = {name: value for name, default in _HEADER.items() if (value := getattr(self, name)) != default}
-        if spans := self.versions:
-            header["versions"] = list(map(list, spans))
+        if "versions" in header:
+            header["versions"] = list(map(list, header["versions"]))
         sizes_of_rest, rest = self._packed_for_replay()
         described = strict_json.dumps(header | sizes_of_rest)
         planes = joined_planes([self.packed_prompt, self.packed_generated])
@@ -244,7 +244,7 @@ class Call:
             yield cls(logprobs=logprobs, **header)
 
 
-_HEADER = {each.name: each.default for each in fields(Call) if each.name not in _ARRAYS}
+_HEADER = {each.name.lstrip("_"): each.default for each in fields(Call) if each.name not in _ARRAYS}
 
 
 def covers(spans: Iterable[Span], length: int) -> bool:

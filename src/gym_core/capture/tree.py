@@ -112,10 +112,12 @@ class CallTree:
 
 
 class _PromptSearch:
+    """Finds where a whole prompt leaves a tree."""
+
     def __init__(self, calls: Iterable[Call]) -> None:
         self._children: dict[str | None, list[Call]] = {}
         self._is_one_chain = True
-        self._last_found: tuple[str | None, bytes] = None, b""
+        self._last: tuple[str | None, bytearray] | None = None
         """The call that the last prompt began with, and its tokens. In a chain the next search can start there."""
         for call in calls:
             self.add(call)
@@ -126,22 +128,26 @@ class _PromptSearch:
             self._children.setdefault(call.parent, []).append(call)
 
     def split(self, ids: Ids) -> tuple[str | None, Ids]:
-        whole, width = ids.tobytes(), ids.itemsize
-        known, beginning = self._last_found
-        holds = whole.startswith  # Bytes compare without a copy.
-        best = (known, len(beginning) // width) if self._is_one_chain and holds(beginning) else (None, 0)
+        whole, width = memoryview(ids).cast("B"), ids.itemsize
+        last, self._last = self._last, None  # Taken, because it is extended in place.
+        found, known = last or (None, bytearray())
+        if not (self._is_one_chain and known == whole[: len(known)]):
+            found, known = None, bytearray()
+        best = found, len(known) // width
         pending = [best]
         while pending:
             parent, start = pending.pop()
             for call in self._children.get(parent, ()):
                 own = unpacked(call.packed_prompt, call.packed_generated)
-                if holds(own, start * width):
-                    end = start + len(own)
+                end = start + len(own)
+                if own == ids[start:end]:
                     pending.append((call.id, end))
                     if end > best[1]:
                         best = call.id, end
-        self._last_found = best[0], whole[: best[1] * width]
-        return best[0], ids[best[1] :]
+        found, length = best
+        known += whole[len(known) : length * width]
+        self._last = found, known
+        return found, ids[length:]
 
 
 def _row(path: list[Call], own: set[str], row: TrainingRow) -> TrainingRow:
