@@ -22,7 +22,7 @@ from gym_adapters.storage.shared import SharedDatabase
 from gym_adapters.storage.store import Store
 from gym_adapters.threads import in_thread
 from gym_core import InvalidStateError, StorageError
-from gym_core.records import Put
+from gym_core.records import Batch, Put
 from support.harness import row
 
 pytestmark = pytest.mark.anyio
@@ -36,6 +36,18 @@ database = Database(pathlib.Path(sys.argv[1]))
 if os.fork() == 0:
     print("forked", flush=True)
 sys.stdin.read()
+os._exit(0)
+"""
+COMMIT_ON_A_SMALL_DISK = """
+import os, pathlib, resource, sys
+from gym_adapters.storage.database import Database
+from gym_core.records import Batch, Put
+
+resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+database = Database(pathlib.Path(sys.argv[1]))
+for slot in "01":
+    (batch := Batch()).add([Put("owner", slot, b"saved")])
+    database.commit(batch)
 os._exit(0)
 """
 
@@ -71,6 +83,32 @@ def test_forked_child_neither_takes_nor_keeps_the_lock(tmp_path):
         owner.kill()
         owner.wait()
         Database(tmp_path / "j").close()
+
+
+def test_journal_left_by_a_kill_has_each_commit_however_its_log_has_grown(tmp_path):
+    def commit(database, slot, body):
+        (batch := Batch()).add([Put("owner", slot, body)])
+        database.commit(batch)
+        return {slot: body}
+
+    saved = {}
+    with closing(Database(tmp_path / "j")) as database:
+        for number, size in enumerate([10, 300_000, 300_000, 10, 5_000_000, 10, 10, 10]):
+            if number == 6:
+                database.freeze()
+                database.thaw()
+            saved |= commit(database, str(number), os.urandom(size))
+            for suffix in ("", "-wal"):
+                shutil.copy(tmp_path / f"j{suffix}", tmp_path / f"copy{suffix}")
+            with closing(Database(tmp_path / "copy")) as copy:
+                more = commit(copy, "more", b"after the kill")
+                assert copy.read("owner") == saved | more
+
+
+def test_commit_that_fits_on_the_disk_does_not_need_room_for_later_ones(tmp_path):
+    subprocess.run([sys.executable, "-c", COMMIT_ON_A_SMALL_DISK, tmp_path / "j"], check=True)
+    with closing(Database(tmp_path / "j")) as database:
+        assert database.read("owner") == {"0": b"saved", "1": b"saved"}
 
 
 def test_token_store_stays_locked_through_a_transaction(tmp_path):

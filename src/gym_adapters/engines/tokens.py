@@ -110,6 +110,7 @@ class TokenEngine(Engine):
         draft.drop_prefix_unless_continuable(params, self._scale_for(params))
         if draft.scale is None:
             await self._begin_prompt(request, messages)
+        del messages  # The wait for the reply may be long.
         prompt = draft.prompt_ids()
         budget = params.get("max_output_tokens", self._default_max_tokens)
         limit = min(budget or _NO_LIMIT, self._window_for(len(prompt)) - len(prompt))

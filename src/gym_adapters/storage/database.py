@@ -20,6 +20,7 @@ from typing import BinaryIO
 from gym_adapters.storage import shared_parts
 from gym_adapters.storage.files import replacing, reporting, sync_folders_of
 from gym_adapters.storage.locks import locked
+from gym_adapters.storage.log_room import LogRoom
 from gym_adapters.storage.status import read_status
 from gym_core import StorageError
 from gym_core.checkpoint.files import damaged
@@ -100,6 +101,7 @@ class Database:
     def __init__(self, path: Path | None) -> None:
         self.path = path
         self._snapshot: JournalSnapshot | None = None
+        self._log_room: LogRoom | None = None
         self._lock = threading.RLock()  # A call abandoned by a cancel may still be running.
         if path:
             with reporting(path):
@@ -113,6 +115,8 @@ class Database:
 
     def commit(self, batch: Batch) -> None:
         with self._guarded():
+            if self._log_room:
+                self._log_room.make()
             if (put := batch.only_put) and not put[1].startswith(SHARED):
                 self._sqlite.execute(_PUT, (*put, _checksum(*put)))  # One statement is a synced transaction by itself.
                 return
@@ -133,6 +137,8 @@ class Database:
             else:
                 self._sqlite.execute("PRAGMA wal_checkpoint(TRUNCATE)")
                 self._sqlite.execute("PRAGMA wal_autocheckpoint = 0")
+                if self._log_room:
+                    self._log_room.note_emptied()
                 source = _open_copy(self.path)
             self._snapshot = JournalSnapshot(source)
             return self._snapshot
@@ -182,6 +188,7 @@ class Database:
     def close(self) -> None:
         with self._lock:
             self._close_snapshot()
+            self._log_room = None
             self._opened.close()
 
     def _with_contents(self, records: dict[str, bytes], holder: str) -> dict[str, bytes]:
@@ -202,6 +209,9 @@ class Database:
         # Exclusive locking comes first: with it, WAL needs no shared memory, which network file systems lack.
         self._sqlite.execute("PRAGMA locking_mode = EXCLUSIVE")
         self._set_up("WAL")
+        if self.path:
+            with suppress(OSError):  # It only saves time.
+                self._log_room = opened.enter_context(closing(LogRoom(self.path)))
 
     def _connect(self, opened: ExitStack) -> None:
         name = _uri(self.path) if self.path else ":memory:"
