@@ -10,7 +10,6 @@ and the ledger finds a call's parent.
 A link takes more room than what it points at, so in a long conversation a *stretch* stands for many old links.
 """
 
-import hashlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any, NamedTuple, Self, overload
@@ -40,12 +39,12 @@ class _Messages(NamedTuple):
     """The whole message, where the role is None."""
 
     def followed_by(self, messages: list[JsonObject]) -> "_Messages":
-        roles, contents = list(self.roles), list(self.contents)
+        roles, contents = [], []
         for message in messages:
             role = message["role"] if len(message) == 2 else None
             roles.append(role)
             contents.append(message["content"] if role else message)
-        return _Messages(self.as_received, tuple(roles), tuple(contents))
+        return _Messages(self.as_received, self.roles + tuple(roles), self.contents + tuple(contents))
 
     def unfolded(self) -> list[JsonObject]:
         pairs = zip(self.roles, self.contents, strict=True)
@@ -108,16 +107,18 @@ class Conversation(Sequence[Item]):
         else:
             self._last = _extend(None, content)
         self._added: tuple[bytes, _Link | None] = b"", None
-        """The hash of what was last added to it, and the result. The ledger and then the loop both add each reply."""
+        """What was last added to it, and the result. The ledger and then the loop both add each reply."""
 
     def __add__(self, more: Addition) -> "Conversation":
         try:
-            name = hashlib.sha256(strict_json.dumps(more)).digest() if type(more) is list else b""
+            text = strict_json.dumps(more) if type(more) is list else b""
         except (TypeError, ValueError):
-            name = b""
+            text = b""
         added = self._added  # Read once: another thread may be adding to the same conversation.
-        if not name or name != added[0]:
-            added = name, _extend(self._last, more)
+        if text and text == added[0]:
+            self._added = b"", None  # It has served, and is a second copy of the text.
+        else:
+            added = text, _extend(self._last, more)
             self._added = added
         longer = Conversation.__new__(Conversation)
         longer._last = added[1]
