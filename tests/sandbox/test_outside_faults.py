@@ -276,9 +276,8 @@ async def test_kept_files_are_checked_before_a_members_reply_is_saved(tmp_path, 
     assert member.reward == 1 and case.harmed and seen == {"1100"}
 
 
-async def test_very_many_files_are_checked_in_full_again_after_a_while(tmp_path, monkeypatch):
+async def test_a_file_that_is_cut_short_among_very_many_is_not_scored_after_a_retry(tmp_path, monkeypatch):
     monkeypatch.setenv("GYM_SANDBOX_DIR", str(tmp_path))
-    monkeypatch.setattr("gym_adapters.sandboxes.inventory._TRUSTED_SECONDS", 0)
     case = HarmedOnce(tmp_path, Bubblewrap, 1100, truncate)
     case.hiccups = 1
     assert (await run_one(case.environment, case.reply, max_attempts=2)).reward == 1 and case.harmed

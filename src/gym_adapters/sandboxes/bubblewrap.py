@@ -19,7 +19,6 @@ from attrs import evolve
 from gym_adapters.sandboxes import host_base, listening, scratch
 from gym_adapters.sandboxes.backend import PORT, VARIABLES, Command
 from gym_adapters.sandboxes.endings import Endings
-from gym_adapters.sandboxes.folders import remove_tree
 from gym_adapters.sandboxes.layers import Layers
 from gym_adapters.sandboxes.shared import SharedLayer
 from gym_adapters.sandboxes.supervising import SHELL, check_the_host, kills_for_memory, read_until_done
@@ -93,8 +92,6 @@ class Overlay:
         self._image = image
         self._workdir = workdir
         self._has_run = bool(tree.nodes)
-        self._is_unchecked = isinstance(contents, SharedLayer)
-        """Whether it has inherited files that it has not checked in full yet."""
         if not image and host_base.is_read_only(workdir):
             raise SetupError(f"The working folder {workdir} is read-only without an image. Choose another `workdir`.")
         self._folder = scratch.new_folder()
@@ -112,8 +109,7 @@ class Overlay:
         self._has_run = True
         self._layers.check_bait()
         # After each command, so that no reply is saved that was made from harmed files.
-        self._layers.check_intact(quickly=not (done.code or command.is_scoring or self._is_unchecked))
-        self._is_unchecked = False
+        self._layers.check_intact(quickly=not (done.code or command.is_scoring))
         check_the_host(self._folder, command, done, kills_before)
         if done.limit is not Limit.DISK and self._layers.keep_fresh(command.limits.disk_mib * MIB):
             return done
@@ -127,7 +123,7 @@ class Overlay:
         return self._layers.seal()
 
     def close(self) -> None:
-        remove_tree(self._folder)
+        self._layers.close()
 
     def _run_past_a_kill(self, command: Command) -> Completed:
         """Nothing tells who sent a signal. But the command's own comes again, and one from the host does not."""

@@ -128,11 +128,20 @@ def _write_file(path: bytes, node: Node, contents: Parts) -> None:
             file.truncate(node.size)
 
 
-def has_all(root: bytes, nodes: Mapping[bytes, Node], paths: Iterable[bytes], is_as_saved: Likeness) -> bool:
+def has_all(
+    root: bytes,
+    nodes: Mapping[bytes, Node],
+    paths: Iterable[bytes],
+    is_as_saved: Likeness,
+    out_of_reach: list[bytes] | None = None,
+) -> bool:
+    """A path that we may not look at passes, and is added to `out_of_reach`."""
     for path in paths:
         try:
             status = os.lstat(root + b"/" + path)
         except PermissionError:  # A command has shut us out of its folder.
+            if out_of_reach is not None:
+                out_of_reach.append(path)
             continue
         except OSError:
             return False

@@ -2,48 +2,76 @@
 
 import os
 import stat
-import time
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
 from gym_adapters.sandboxes.folders import has_all, size_of
-from gym_core.sandbox.stacking import outline_of
+from gym_adapters.sandboxes.suspects import EVERYTHING, Suspects, Watch
 from gym_core.sandbox.tree import Node
 
-_FEW_FILES = 1000  # A millisecond or two for each command.
-_TRUSTED_SECONDS = 30.0
+_FEW_FILES = 1000  # A few milliseconds for each command.
 
 
 class Inventory:
+    """The sessions that share a layer check it from their own threads. Harm that one has found is final for all."""
+
     def __init__(self, nodes: Mapping[bytes, Node]) -> None:
-        """Whoever changes `nodes` keeps the `outline` up to date."""
+        """Whoever changes `nodes` calls `note_going` and `note_written`."""
         self.nodes = nodes
-        self.outline = outline_of(nodes)
-        self._checked_at = time.monotonic()
+        self._watch = Watch(nodes)
+        self._is_harmed = False
 
     def is_in(self, folder: Path, paths: Collection[bytes] | None, *, quickly: bool) -> bool:
         """Whether the folder still has these files, or all, as they were saved.
 
-        For a while after a full check, the outline of a large layer will do `quickly`. A removed file shows there, in
-        the time of its folder.
+        In a large layer, the paths that its watch suspects will do `quickly`.
         """
-        root, nodes, now = os.fsencode(folder), self.nodes, time.monotonic()
+        root = os.fsencode(folder)
         if paths is not None:
-            return has_all(root, nodes, [path for path in paths if path in nodes], _is_unwritten)
-        outline_will_do = quickly and len(nodes) > _FEW_FILES and now - self._checked_at < _TRUSTED_SECONDS
-        if outline_will_do and has_all(root, nodes, self.outline, _is_untouched):
-            return True
-        if not has_all(root, nodes, nodes, _is_unwritten):
-            return False
-        self._checked_at = now
-        return True
+            self._compare(root, self._held_among(paths))
+        elif quickly and (suspects := self._suspects(root)) is not None:
+            self._settle(root, suspects)
+        else:
+            self._compare(root, self.nodes)
+        return not self._is_harmed
+
+    def note_going(self, paths: Iterable[bytes]) -> None:
+        """Before they are removed from the folder."""
+        self._watch.leave_out(paths)
+
+    def note_written(self, folder: Path, paths: Iterable[bytes]) -> None:
+        """The writer pays for comparing them, so that no fork's member has to. The next check tells of any harm."""
+        root = os.fsencode(folder)
+        self._watch.take_in(root, self._held_among(paths))
+        if suspects := self._suspects(root):
+            self._settle(root, suspects)
+
+    def close(self) -> None:
+        """Before the folder is removed, which would flood the queue of events."""
+        self._watch.close()
+
+    def _suspects(self, root: bytes) -> Suspects | None:
+        if len(self.nodes) > _FEW_FILES:
+            return self._watch.suspects(root)
+        self._watch.close()  # It may have been larger.
+        return None
+
+    def _settle(self, root: bytes, suspects: Suspects) -> None:
+        out_of_reach = self._compare(root, self.nodes if EVERYTHING in suspects else self._held_among(suspects))
+        self._watch.clear(suspects, but=out_of_reach)
+
+    def _compare(self, root: bytes, paths: Iterable[bytes]) -> list[bytes]:
+        """Returns those that it may not look at. A later command may open their folder again."""
+        out_of_reach: list[bytes] = []
+        if not has_all(root, self.nodes, paths, _is_unwritten, out_of_reach):
+            self._is_harmed = True
+        return out_of_reach
+
+    def _held_among(self, paths: Iterable[bytes]) -> list[bytes]:
+        return [path for path in paths if path in self.nodes]
 
 
 def _is_unwritten(status: os.stat_result, node: Node) -> bool:
     """An earlier time is no sign of a write, since some file systems round the times that they are given."""
     is_newer = stat.S_ISREG(node.mode) and status.st_mtime_ns > node.mtime_ns
     return size_of(status) == node.size and not is_newer
-
-
-def _is_untouched(status: os.stat_result, node: Node) -> bool:
-    return size_of(status) == node.size and status.st_mtime_ns == node.mtime_ns

@@ -23,7 +23,7 @@ from gym_adapters.sandboxes.shared import SharedLayer
 from gym_core import FailureKind
 from gym_core.parts import Parts
 from gym_core.rollout.excuses import Spoilt
-from gym_core.sandbox.stacking import OPAQUE, is_under_opaque, is_worth_sealing, outline_of
+from gym_core.sandbox.stacking import OPAQUE, is_under_opaque, is_worth_sealing
 from gym_core.sandbox.tree import FileTree, Node, at_or_under, room_for
 
 
@@ -44,6 +44,7 @@ class Layers:
         self.fresh.chmod(0o755)
         if not isinstance(source, SharedLayer):
             folders.write_tree(self._saved, tree.nodes, source)
+            self._inventory.note_written(self.saved, self._held)
 
     @property
     def lower(self) -> list[Path]:
@@ -101,6 +102,7 @@ class Layers:
         hiding, hiding_in_layer = _hiding_in(tree.nodes, found), _hiding_in(held, found)
         for path in going:
             tree.remove(path)
+        self._inventory.note_going(going_from_layer)
         for path in going_from_layer:
             del held[path]
         for path, status in found.items():
@@ -113,12 +115,11 @@ class Layers:
                 held[path] = _opaque(node) if path in hiding_in_layer else node
             else:
                 self._keep_other(path, node)
-        self._inventory.outline -= going_from_layer
-        self._inventory.outline |= outline_of({path: held[path] for path in found if path in held})
         for path, status in reversed(found.items()):
             if stat.S_ISDIR(status.st_mode):
                 folders.set_metadata(self._saved + b"/" + path, held[path])
                 os.rmdir(self._fresh + b"/" + path)
+        self._inventory.note_written(self.saved, found)
         return True
 
     def check_intact(self, paths: Collection[bytes] | None = None, *, quickly: bool = False) -> None:
@@ -132,6 +133,10 @@ class Layers:
         folders.remove_tree(self.fresh)
         self.fresh.mkdir()
         self.fresh.chmod(0o755)
+
+    def close(self) -> None:
+        self._inventory.close()
+        folders.remove_tree(self._folder)
 
     def _spoilt(self) -> Spoilt:
         if self._shared:

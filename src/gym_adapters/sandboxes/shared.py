@@ -94,6 +94,7 @@ class SharedLayer:
             with self._filling(Inventory(held), tree, below):
                 self.folder.mkdir()
                 folders.write_tree(os.fsencode(self.folder), held, parts)
+            self.inventory.note_written(self.folder, held)
 
     def node_at(self, path: bytes) -> Node | None:
         if self._tree:
@@ -140,6 +141,7 @@ class SharedLayer:
                 del _in_use[self._key]
         try:
             if self.is_laid_out:
+                self.inventory.close()
                 with suppress(FileNotFoundError):  # A cleaner may be at work there too.
                     folders.remove_tree(self._home)
         finally:

@@ -24,11 +24,6 @@ def is_worth_sealing(held: Mapping[bytes, Node], layers_below: int) -> bool:
     return leaves_one_for_a_fork and room_of(held.values()) >= _LEAST_SEALED_ROOM << layers_below
 
 
-def outline_of(held: Mapping[bytes, Node]) -> set[bytes]:
-    """A layer's folders, and all that lies in no folder."""
-    return {path for path, node in held.items() if node.is_folder or b"/" not in path}
-
-
 def is_under_opaque(path: bytes, nodes: Mapping[bytes, Node]) -> bool:
     return any(OPAQUE in nodes[parent].attributes for parent in parents_of(path))
 
