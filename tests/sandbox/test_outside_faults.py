@@ -288,7 +288,7 @@ async def test_a_disk_that_is_too_full_for_a_members_files_stops_the_run(monkeyp
         raise OSError(errno.ENOSPC, "No space left on device")
 
     environment = HarmedOnce(None, Bubblewrap, 2, None).environment
-    with pytest.raises(SetupError, match="cannot be restored: No space"):
+    with pytest.raises(SetupError, match="is full"):
         async with Rollouts(
             environment, ScriptedEngine(lambda request: "2"), journal=None, keep_steps=True
         ) as rollouts:

@@ -21,7 +21,7 @@ from gym_adapters.environments.tools import ToolError
 from gym_adapters.limits import check_positive
 from gym_adapters.sandboxes.backend import Box, Command, Processes
 from gym_adapters.sandboxes.bubblewrap import Bubblewrap, Overlay
-from gym_adapters.sandboxes.scratch import ROOT_VARIABLE
+from gym_adapters.sandboxes.scratch import full_disk_error
 from gym_adapters.sandboxes.shared import SharedLayer
 from gym_adapters.sandboxes.unconfined import Unconfined
 from gym_adapters.threads import in_thread
@@ -210,8 +210,7 @@ class LiveSandbox:
             except OSError as error:
                 if error.errno not in (errno.ENOSPC, errno.EDQUOT):
                     raise
-                remedy = f"Make room, or set ${ROOT_VARIABLE} to a folder on another disk."
-                raise SetupError(f"A sandbox's files cannot be restored: {error.strerror}. {remedy}") from None
+                raise full_disk_error() from None
         self._lacks_its_tree = self._shared is not None and self._shared.is_laid_out
 
     async def keep(self, key: Hashable) -> Hold | None:

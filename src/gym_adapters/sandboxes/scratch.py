@@ -30,7 +30,7 @@ _own_folders: dict[str, Path] = {}
 
 def own_folder() -> Path:
     """A new one, if a cleaner has removed the last."""
-    parent = os.environ.get(ROOT_VARIABLE) or tempfile.gettempdir()
+    parent = _chosen_parent()
     with _making:
         if not (parent in _own_folders and _own_folders[parent].is_dir()):
             _own_folders[parent] = _new_own_folder(parent)
@@ -48,11 +48,20 @@ def new_folder() -> Path:
     return Path(tempfile.mkdtemp(prefix=f"{os.getpid()}-", dir=parent))
 
 
+def full_disk_error() -> SetupError:
+    remedy = f"Make room, or set ${ROOT_VARIABLE} to a folder on another disk, and run again."
+    return SetupError(f"The disk of {_chosen_parent()} is full, or your quota there is used up. {remedy}")
+
+
 @cache
 def starting_lock(folder: Path) -> int:
     """An empty file, locked. A child that has it open is waited for, since it shows no mark before its exec."""
     (folder / _STARTING).touch()
     return _lock(folder / _STARTING, fcntl.LOCK_SH)
+
+
+def _chosen_parent() -> str:
+    return os.environ.get(ROOT_VARIABLE) or tempfile.gettempdir()
 
 
 def _new_own_folder(parent: str) -> Path:

@@ -9,8 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from gym_adapters.sandboxes.backend import Command
-from gym_adapters.sandboxes.scratch import ROOT_VARIABLE
-from gym_core import FailureKind, SetupError
+from gym_adapters.sandboxes.scratch import full_disk_error
+from gym_core import FailureKind
 from gym_core.rollout.excuses import Disturbed
 from gym_core.sandbox.commands import FLOOD_BYTES, MIB, Clipped, Completed, Limit, TimeLimit
 
@@ -69,6 +69,6 @@ def check_the_host(folder: Path, command: Command, done: Completed, kills_before
     free_mib = status.f_bavail * status.f_frsize // MIB
     may_have_been_full = free_mib < command.limits.disk_mib and b"No space left on device" in done.raw_output
     if not free_mib or may_have_been_full or (status.f_files and not status.f_favail):
-        raise SetupError(f"The disk of {folder} is full. Free it, or set ${ROOT_VARIABLE} to another, and run again.")
+        raise full_disk_error()
     if kills_for_memory() != kills_before and not done.limit:
         raise Disturbed(FailureKind.SESSION_LOST, "The machine ran out of memory while a command was running.")
