@@ -39,6 +39,7 @@ class Reader:
     def __init__(self, scratch, harm, *earlier, victim="0-0"):
         self.scratch, self.harm, self.victim = scratch, harm, victim
         self.scripts = [*earlier, READ]
+        self.turn_of_harm = len(earlier)
         self.harmed, self.seen = [], set()
         self._harming = threading.Lock()
 
@@ -47,7 +48,7 @@ class Reader:
         if turn == len(self.scripts):
             self.seen.add(request.messages[-1]["content"])
         with self._harming:  # Members ask at the same time.
-            if turn == len(self.scripts) - 1 and request.rollout_id.startswith(self.victim) and not self.harmed:
+            if turn == self.turn_of_harm and request.rollout_id.startswith(self.victim) and not self.harmed:
                 self.harmed += self.scratch.glob("*/*/*/*/sandbox/many/inner/2")
                 self.harm(*self.harmed)
         return commands(*self.scripts)(request)
@@ -109,8 +110,9 @@ def replace(file):
     other.rename(file)
 
 
-def move_its_folder(file):
+def swap_its_folder(file):
     file.parent.rename(file.parents[4] / "moved")
+    file.parent.mkdir()
 
 
 def swap_the_layer(file):
@@ -135,7 +137,7 @@ def truncate_after_an_overflow(file):
 
 @pytest.mark.parametrize(
     "harm",
-    [truncate, Path.unlink, replace, move_its_folder, swap_the_layer, write_through_a_map, truncate_after_an_overflow],
+    [truncate, Path.unlink, replace, swap_its_folder, swap_the_layer, write_through_a_map, truncate_after_an_overflow],
 )
 async def test_harm_is_found_after_the_very_next_command(scratch, harm):
     model = Reader(scratch, harm, "true")
@@ -230,23 +232,21 @@ def test_only_a_known_file_system_is_trusted_to_report_changes():
 
 async def test_a_file_that_was_out_of_reach_is_compared_once_it_is_not(scratch, monkeypatch):
     """Root is never shut out, so the refusal is staged."""
-    seen, refusals, lstat = [], [], os.lstat
+    refusals, lstat = [], os.lstat
 
     def shut_out_once(path, **options):
         if refusals and os.fsencode(path) == refusals[0]:
             raise PermissionError(refusals.pop())
         return lstat(path, **options)
 
-    def model(request):
-        if turn_of(request) == 0 and not seen:
-            [file] = scratch.glob("*/*/*/saved/sandbox/many/inner/2")
-            truncate(file)
-            refusals.append(os.fsencode(file))
-        seen.append(request.messages[-1]["content"])
-        return commands("true", READ)(request)
+    def harm(file):
+        truncate(file)
+        refusals.append(os.fsencode(file))
 
+    model = Reader(scratch, harm, "true")
+    model.turn_of_harm = 0
     monkeypatch.setattr(os, "lstat", shut_out_once)
-    assert await reward_of(model) == 1 and seen[-1] == "42\n[exit code 0]" and not refusals
+    assert await reward_of(model) == 1 and model.saw_no_harm and not refusals
 
 
 async def test_a_forked_process_does_not_take_its_parents_events(scratch):
