@@ -25,6 +25,7 @@ from gym_core.rollout.binding import Binding
 _T = TypeVar("_T")
 
 _PAGE = 256
+_IDLE_TURN_SECONDS, _MOST_GATHER_SECONDS = 0.0001, 0.005
 _CLOSED = "The journal is closed."
 
 
@@ -174,6 +175,7 @@ class Store:
             with anyio.CancelScope(shield=True):  # What is queued still lands when the owner is cancelled.
                 while not self.error:
                     await self._wanted.wait()
+                    await _while_the_loop_is_busy()
                     commit, self._next, self._wanted = self._next, PendingWrite(), asyncio.Event()
                     await in_thread(self._carry_out, commit)
                     commit.done.set()
@@ -200,3 +202,16 @@ class Store:
             self._wanted.set()
             if path := self._database.path:
                 remove_status(path)
+
+
+async def _while_the_loop_is_busy() -> None:
+    """Work that is ready will soon write too, and a commit costs as much CPU as a whole step does.
+
+    Waiting for it delays no run, since the writers could not have gone on while the loop was busy.
+    """
+    began = last = time.monotonic()
+    while last - began < _MOST_GATHER_SECONDS:
+        await asyncio.sleep(0)
+        before, last = last, time.monotonic()
+        if last - before < _IDLE_TURN_SECONDS:
+            return
