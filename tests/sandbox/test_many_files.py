@@ -302,3 +302,15 @@ async def test_the_watches_of_kept_files_go_with_the_steps():
         assert watches() == before + 4
         await rollouts.acknowledge(parent, fork)
         await anyio.to_thread.run_sync(wait_for, lambda: watches() == before)
+
+
+async def test_harm_that_gives_no_event_is_found_after_a_while(scratch, tmp_path, monkeypatch):
+    def empty_through_a_link(file):
+        os.link(file, tmp_path / "link")
+        (tmp_path / "link").write_text("")
+
+    monkeypatch.setattr("gym_adapters.sandboxes.inventory._TRUSTED_SECONDS", 0)
+    model = Reader(scratch, empty_through_a_link)
+    async with Rollouts(Many, ScriptedEngine(model), journal=None) as rollouts:
+        await rollouts.run(row())
+    assert model.saw_no_harm

@@ -2,6 +2,7 @@
 
 import os
 import stat
+import time
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from gym_adapters.sandboxes.suspects import EVERYTHING, Suspects, Watch
 from gym_core.sandbox.tree import Node
 
 _FEW_FILES = 1000  # A few milliseconds for each command.
+_TRUSTED_SECONDS = 30.0  # A few kinds of write give no event.
 
 
 class Inventory:
@@ -20,19 +22,22 @@ class Inventory:
         self.nodes = nodes
         self._watch = Watch(nodes)
         self._is_harmed = False
+        self._compared_at = time.monotonic()
 
     def is_in(self, folder: Path, paths: Collection[bytes] | None, *, quickly: bool) -> bool:
         """Whether the folder still has these files, or all, as they were saved.
 
-        In a large layer, the paths that its watch suspects will do `quickly`.
+        In a large layer, for a while after a full check, the paths that its watch suspects will do `quickly`.
         """
-        root = os.fsencode(folder)
+        root, now = os.fsencode(folder), time.monotonic()
+        is_trusted = quickly and now - self._compared_at < _TRUSTED_SECONDS
         if paths is not None:
             self._compare(root, self._held_among(paths))
-        elif quickly and (suspects := self._suspects(root)) is not None:
+        elif is_trusted and (suspects := self._suspects(root)) is not None:
             self._settle(root, suspects)
         else:
             self._compare(root, self.nodes)
+            self._compared_at = now
         return not self._is_harmed
 
     def note_going(self, paths: Iterable[bytes]) -> None:
