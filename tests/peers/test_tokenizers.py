@@ -1,4 +1,4 @@
-"""Prompts and replies are encoded and decoded as the model's own tokenizer would, whatever way they take."""
+"""Prompts are encoded as the model's own tokenizer would, whatever way they take."""
 
 import json
 from pathlib import Path
@@ -62,25 +62,23 @@ def shipped():
 
 
 @pytest.mark.parametrize("name", [*QUICK, *OTHERS])
-def test_ids_and_text_are_the_tokenizers_own(shipped, name):
+def test_ids_are_the_tokenizers_own(shipped, name):
     own = Tokenizer.from_str(shipped.backend_tokenizer.to_str())
     (QUICK | OTHERS)[name](own)
     ours = TokenizerFormat(PreTrainedTokenizerFast(tokenizer_object=own, chat_template=shipped.chat_template))
     assert (words.Words.of(own) is not None) == (name in QUICK)
 
-    async def check(text, ids):
+    async def check(text):
         assert await ours.encode(text, is_start=True) == own.encode(text, add_special_tokens=False).ids
-        assert await ours.decode(ids) == own.decode(ids, skip_special_tokens=False)
 
     @settings(max_examples=150, derandomize=True, deadline=None)
-    @given(TEXTS, st.lists(st.integers(0, 400) | st.integers(0, own.get_vocab_size() + 5), max_size=6))
-    def check_any(text, ids):
-        anyio.run(check, text, ids)
-        anyio.run(check, text.encode("ascii", "ignore").decode(), own.encode(text).ids)
+    @given(TEXTS)
+    def check_any(text):
+        anyio.run(check, text)
+        anyio.run(check, text.encode("ascii", "ignore").decode())
 
     check_any()
-    source = Path(json.decoder.__file__).read_text()  # Long enough to be encoded on a thread.
-    anyio.run(check, source, own.encode(source).ids)
+    anyio.run(check, Path(json.decoder.__file__).read_text())  # Long enough to be encoded on a thread.
 
 
 def test_words_are_still_right_once_too_many_have_been_seen(shipped):

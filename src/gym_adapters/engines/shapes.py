@@ -15,7 +15,8 @@ from attrs import frozen
 
 Path = tuple[str | int, ...]
 
-_STRING = rb'"[^"\\\n]*+(?:\\.[^"\\\n]*+)*+"'
+_UNESCAPED = rb"[ !#-\[\]-\xff]*+"  # Any byte but a quote, a backslash or a control character.
+_STRING = rb'"%b(?:\\.%b)*+"' % (_UNESCAPED, _UNESCAPED)
 _WHOLE_NUMBER = rb"[0-9]++"
 _NUMBER = rb"[-+.0-9eE]++"
 _FREE_TEXT = {"id", "request_id", "text", "tokens", "top_logprobs"}

@@ -62,8 +62,6 @@ class TokenizerFormat(ChatFormat):
         return cls(tokenizer)
 
     async def decode(self, ids: Sequence[int]) -> str:
-        if self._words and (text := self._words.decode(ids)) is not None:
-            return text
         if self._backend:
             return str(self._backend.decode(list(ids), skip_special_tokens=False))
         return str(self._tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))

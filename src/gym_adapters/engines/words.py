@@ -10,8 +10,7 @@ text, unless each of the tokenizer's settings is a known one.
 
 import re
 from array import array
-from collections.abc import Iterable, Sequence
-from functools import cache
+from collections.abc import Iterable
 from typing import Any
 
 from gym_core import strict_json
@@ -52,15 +51,12 @@ class Words:
         self._added = _any_of(token.content for token in added.values())
         self._added_ids = {token.content: array("I", [number]).tobytes() for number, token in added.items()}
         self._ids = _IdsByWord(tokenizer.model)
-        self._text_of = cache(lambda token: tokenizer.decode([token], skip_special_tokens=False))
 
     @classmethod
     def of(cls, tokenizer: Any) -> "Words | None":
         if type(tokenizer.model).__name__ != "BPE" or tokenizer.model.dropout or not _has_plain_additions(tokenizer):
             return None
         if any(step["type"] != "NFC" for step in _steps_in(tokenizer.normalizer)):
-            return None
-        if [step["type"] for step in _steps_in(tokenizer.decoder)] != ["ByteLevel"]:
             return None
         pattern = _pattern_in(_steps_in(tokenizer.pre_tokenizer))
         return cls(tokenizer, _for_ascii(pattern)) if pattern in _KNOWN_PATTERNS else None
@@ -74,11 +70,6 @@ class Words:
             else:
                 packed += map(self._ids.__getitem__, self._word.findall(part))
         return array("I", b"".join(packed)).tolist()
-
-    def decode(self, ids: Sequence[int]) -> str | None:
-        """None if a character may be spread over several tokens."""
-        text = "".join(map(self._text_of, ids))
-        return None if "\ufffd" in text else text
 
 
 class _IdsByWord(dict[str, bytes]):
@@ -135,7 +126,7 @@ def _for_ascii(pattern: str) -> str:
 
 
 def _steps_in(part: Any) -> list[JsonObject]:
-    """The settings of a tokenizer's normalizer, pre-tokenizer or decoder, which may be a sequence of several."""
+    """The settings of a tokenizer's normalizer or pre-tokenizer, which may be a sequence of several."""
     if part is None:
         return []
     try:

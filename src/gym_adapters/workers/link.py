@@ -165,7 +165,9 @@ class Link:
 
     def _begin(self, number: int, handle: int, method: str, args: list[Any]) -> None:
         try:
-            outcome = getattr(self._shared[handle], method)(*map(self._received, args))
+            if _Reference in map(type, args):
+                args = list(map(self._received, args))
+            outcome = getattr(self._shared[handle], method)(*args)
         except Exception as error:
             outcome = error
         if outcome is None or outcome is DONE:
