@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 import uuid
+from bisect import bisect_left
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import count, islice
@@ -17,6 +18,7 @@ import pytest
 
 from gym_adapters.engines.outages import Outages
 from gym_adapters.runtime.runner import Runner
+from gym_adapters.serving.rollouts import ServedRollouts
 from gym_adapters.simulation.plan import SERVERS, Plan
 from gym_adapters.simulation.schedules import Schedule, at_every_await
 from gym_adapters.storage import files
@@ -49,8 +51,20 @@ def test_schedules(seeds):
         assert not report, f"Seed {seed}: {report}"
 
 
-def test_a_result_that_its_killed_trainer_never_got_comes_with_its_tokens_later():
-    trace = "".join(simulate(14958))
+def test_a_result_that_its_killed_trainer_never_got_comes_with_its_tokens_later(monkeypatch):
+    async def held_back(real, *args):
+        outcome = await real(*args)
+        await anyio.sleep(0.05)  # As by an open checkpoint.
+        return outcome
+
+    def trace_of_a_kill_at(turn):
+        return "".join(Schedule(Plan(setup="typed", max_attempts=1, troubles=((turn, "kill"),)), 0).run("It"))
+
+    def has_ended_by(turn):
+        return "/close_session" in trace_of_a_kill_at(turn).partition("FAULT: kill")[0]
+
+    monkeypatch.setattr(*changed(ServedRollouts, "play", held_back))
+    trace = trace_of_a_kill_at(bisect_left(range(2000), True, key=has_ended_by))
     assert "499 /run" in trace and "takes x-0: 1.0" in trace
 
 

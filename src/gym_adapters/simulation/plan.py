@@ -10,7 +10,7 @@ from gym_core.rollout.weights import OnStale
 _FOUR = ("resources", "model", "agent", "environment")
 SERVERS = {"in process": (), "served": ("resources",), "legacy": _FOUR, "typed": _FOUR}
 _SHARES = (94, 4, 1, 1)  # Of each set-up. Four servers cost four times as much as none.
-_TURNS = {"in process": 150, "served": 280, "legacy": 520, "typed": 700}  # Of the event loop, in a calm schedule.
+_TURNS = {"in process": 160, "served": 295, "legacy": 565, "typed": 760}  # Of the event loop, in a calm schedule.
 _TROUBLES = ("kill", "cancel the block", "cancel the call", "cancel a group", "update", "outage")
 _HAZARDS = ("slow disk", "slow model", "slow tool", "lost", "delayed", "repeated")
 
