@@ -6,7 +6,7 @@ Neither keeps cookies, follows redirects or queues callers, and neither holds on
 import re
 import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache
 
 import anyio
 import httpx
@@ -46,7 +46,7 @@ class Reply:
         self.is_redirect = 300 <= status_code < 400
         self._headers = headers
 
-    @property
+    @cached_property
     def headers(self) -> dict[str, str]:
         """Decoded only when they are wanted, which a model's seldom are."""
         return {name.decode("latin-1").lower(): value.decode("latin-1") for name, value in self._headers}

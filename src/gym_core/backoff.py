@@ -24,10 +24,6 @@ class Backoff:
     _pause: float = 0.0
     _needs_probe: bool = False
 
-    @property
-    def may_hold_calls(self) -> bool:
-        return self._until != -math.inf
-
     def wait(self, now: float) -> float:
         """How long a caller must wait before it asks again. With 0 it goes now, in the present `round`."""
         if now < self._until:

@@ -82,7 +82,7 @@ def _outline_of(value: Any, leaves: list[Any], depth: int) -> Any:
     outline = value.copy()
     for place, each in value.items() if type(value) is dict else enumerate(value):
         kind = type(each)
-        if len(each) >= _LEAST_SHARED_TEXT if kind is str else kind is int or kind is float:
+        if (kind is str and len(each) >= _LEAST_SHARED_TEXT) or kind is int or kind is float:
             leaves.append(each)
             outline[place] = 0
         elif kind is dict or kind is list:

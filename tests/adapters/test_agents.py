@@ -4,13 +4,17 @@ import asyncio
 import itertools
 
 import anyio
+import httpx
 import pytest
 from pydantic import BaseModel
 
 from gym_adapters import Agent, Resources, tool
+from gym_adapters.asgi import agent_app
+from gym_adapters.engines import ScriptedEngine
 from gym_core import EngineError, StaleAttemptError
+from gym_core.rollout.step import Step
 from support.clock import LIMIT
-from support.harness import in_turn, run_one
+from support.harness import in_turn, row, run_one
 
 pytestmark = pytest.mark.anyio
 
@@ -201,3 +205,23 @@ async def test_faulty_agent_gives_a_typed_failure(run, kind, said, clock):
     failure = (await run_one(Notes, in_turn("."), agent=agent(timed), step_timeout=LIMIT)).failure
     assert (failure.kind, failure.terminal) == (kind, True)
     assert said in failure.message
+
+
+async def test_a_callers_own_cancel_during_a_step_is_not_blamed_on_the_environment(monkeypatch):
+    class Slow(Resources):
+        async def seed(self):
+            began.set()
+            await anyio.sleep_forever()
+
+        def verify(self, response):
+            return 1
+
+    began, blamed = anyio.Event(), []
+    monkeypatch.setattr(Step, "failure", lambda *args: blamed.append(args))  # Newer anyio would hide it.
+    app = agent_app(ScriptedEngine(), Slow)
+    async with app.router.lifespan_context(app), httpx.AsyncClient(transport=httpx.ASGITransport(app)) as client:
+        asking = asyncio.create_task(client.post("http://127.0.0.1/run", json=row()))
+        await began.wait()
+        asking.cancel()
+        await asyncio.wait([asking])
+    assert asking.cancelled() and not blamed

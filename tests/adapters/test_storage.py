@@ -9,7 +9,9 @@ import sqlite3
 import subprocess
 import sys
 import threading
+import time
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 
@@ -185,3 +187,19 @@ async def test_damaged_copy_is_refused_though_its_digest_matches(tmp_path, gym, 
     async with Rollouts(Plain, ScriptedEngine(), journal=tmp_path / "j") as rollouts:
         with pytest.raises(InvalidStateError, match="not a sound journal"):
             await rollouts.restore(tmp_path / "c")
+
+
+async def test_a_busy_loop_lets_writes_join_a_commit_but_cannot_hold_it_up(monkeypatch):
+    async def work():
+        while True:
+            now[0] += 0.001
+            commits.append(store.write([Put("owner", str(len(commits)), b"")]))
+            await asyncio.sleep(0)
+
+    now, commits = [0.0], []
+    monkeypatch.setattr("gym_adapters.storage.store.time", SimpleNamespace(monotonic=lambda: now[0], time=time.time))
+    async with Store.open(None) as store:
+        working = asyncio.create_task(work())
+        await store.write([Put("owner", "first", b"")])
+        working.cancel()
+    assert 5 <= commits.count(commits[0]) <= 7

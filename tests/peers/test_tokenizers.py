@@ -65,7 +65,8 @@ def shipped():
 def test_ids_are_the_tokenizers_own(shipped, name):
     own = Tokenizer.from_str(shipped.backend_tokenizer.to_str())
     (QUICK | OTHERS)[name](own)
-    ours = TokenizerFormat(PreTrainedTokenizerFast(tokenizer_object=own, chat_template=shipped.chat_template))
+    wrapped = PreTrainedTokenizerFast(tokenizer_object=own, chat_template=shipped.chat_template)
+    ours = TokenizerFormat(wrapped, is_shared=False)
     assert (words.Words.of(own) is not None) == (name in QUICK)
 
     async def check(text):
@@ -81,7 +82,17 @@ def test_ids_are_the_tokenizers_own(shipped, name):
     anyio.run(check, Path(json.decoder.__file__).read_text())  # Long enough to be encoded on a thread.
 
 
-def test_words_are_still_right_once_too_many_have_been_seen(shipped):
-    text = " ".join(map(str, range(40_000))) * 2
-    ids = anyio.run(lambda: TokenizerFormat(shipped).encode(text, is_start=True))
-    assert ids == shipped.encode(text, add_special_tokens=False, verbose=False)
+@pytest.mark.anyio
+async def test_words_are_still_right_once_too_many_have_been_seen(shipped):
+    ours = TokenizerFormat.load(DEFAULT_MODEL)
+    for start in [*range(0, 40_000, 5000), 0]:
+        text = " ".join(map(str, range(start, start + 5000)))
+        assert await ours.encode(text, is_start=True) == shipped.encode(text, add_special_tokens=False, verbose=False)
+
+
+@pytest.mark.anyio
+async def test_a_token_that_a_trainer_adds_later_is_used():
+    shared = AutoTokenizer.from_pretrained(DEFAULT_MODEL)
+    ours = TokenizerFormat(shared)
+    shared.add_tokens(["<|tool|>"], special_tokens=True)
+    assert shared.convert_tokens_to_ids("<|tool|>") in await ours.encode("a<|tool|>b", is_start=True)

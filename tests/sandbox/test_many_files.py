@@ -13,7 +13,7 @@ import pytest
 
 from gym_adapters import Rollouts, Sandbox
 from gym_adapters.engines import ScriptedEngine
-from gym_adapters.sandboxes import inotify
+from gym_adapters.sandboxes import inotify, suspects
 from support.command import wait_for
 from support.harness import row
 from support.sandboxed import commands, turn_of
@@ -201,7 +201,8 @@ def refuse_with(code):
 
 
 @pytest.mark.parametrize("lack", ["share", "watches", "permission", "file system", "inotify"])
-async def test_files_that_cannot_be_watched_are_checked_in_full(scratch, monkeypatch, lack):
+async def test_files_that_cannot_be_watched_are_checked_in_full(scratch, monkeypatch, caplog, lack):
+    suspects._warn_of_limit.cache_clear()
     before, held, add = watches(), [], inotify.Inotify.add
 
     def add_all_but_the_last(instance, folder):
@@ -224,6 +225,7 @@ async def test_files_that_cannot_be_watched_are_checked_in_full(scratch, monkeyp
             monkeypatch.setattr(inotify, "most_watches", refuse_with(errno.ENOENT))
     model = Reader(scratch, harm, "true")
     assert await reward_of(model) == 1 and model.saw_no_harm and held == [before]
+    assert caplog.text.count("Raise fs.inotify.max_user_watches") == (lack in ("share", "watches"))
 
 
 def test_only_a_known_file_system_is_trusted_to_report_changes():

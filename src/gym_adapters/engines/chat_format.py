@@ -87,7 +87,7 @@ class ChatFormat(ABC):
     def _with_seams(self, message: JsonObject) -> JsonObject:
         """An example of a model's turn may use the tags that the model writes, such as `<think>`."""
         in_content = self._special if message["role"] == "assistant" else self._markers
-        is_plain = len(message) == 2 and message["role"] in _PLAIN_ROLES
+        is_plain = message.keys() == {"role", "content"} and message["role"] in _PLAIN_ROLES
         guarded: JsonObject = message if is_plain else self._markers.with_seams(message | {"content": ""})
         return guarded | {"content": in_content.with_seams(message["content"])}
 

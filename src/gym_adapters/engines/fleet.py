@@ -122,7 +122,7 @@ class Fleet:
         while True:
             replica = self._replica_for(rollout_id, tried)
             tried.add(replica)
-            is_last = len(self) == 1 or not any(other.is_healthy for other in self._replicas if other not in tried)
+            is_last = not any(other.is_healthy for other in self._replicas if other not in tried)
             server = replica.server
             has_yielded = False
             replica.calls += 1

@@ -106,8 +106,7 @@ class Outages:
         faults = 0
         outages_begun = 0  # How often the server was up until this call, and then was not.
         while True:
-            if self._backoff.may_hold_calls:
-                await self._wait_for_turn()
+            await self._wait_for_turn()
             sent_in = self._backoff.round
             was_up = self._backoff.down_since is None
             got_before = progress()

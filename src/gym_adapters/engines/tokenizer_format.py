@@ -14,11 +14,12 @@ from gym_core.templates.probe import Probe
 
 # Up to these, the work holds the event loop for a few milliseconds at most, and a thread would add much to its cost.
 _FEW_MESSAGES, _SHORT_TEXT = 32, 8192
+_LONGEST_BY_WORDS = 2**16  # That way holds the interpreter lock, and so the event loop, even from a thread.
 
 
 class TokenizerFormat(ChatFormat):
-    def __init__(self, tokenizer: Any) -> None:
-        """It tries the template out, which blocks for a moment."""
+    def __init__(self, tokenizer: Any, *, is_shared: bool = True) -> None:
+        """It tries the template out, which blocks for a moment. A tokenizer that `is_shared` may gain tokens later."""
         if not tokenizer.chat_template:
             raise SetupError(
                 f"{tokenizer.name_or_path} has no chat template. Choose an instruction-tuned model, "
@@ -26,7 +27,7 @@ class TokenizerFormat(ChatFormat):
             )
         self._tokenizer = tokenizer
         self._backend = _backend_of(tokenizer)
-        self._words = Words.of(self._backend) if self._backend else None
+        self._words = Words.of(self._backend) if self._backend and not is_shared else None
         template = str(tokenizer.chat_template)
         added = getattr(tokenizer, "added_tokens_decoder", {})
         special = {token.content for token in added.values() if token.special}
@@ -59,7 +60,7 @@ class TokenizerFormat(ChatFormat):
                 f"Cannot load the tokenizer {name!r}; name it with --tokenizer. {first_line(error)}"
             ) from None
         tokenizer.chat_template = chat_template or tokenizer.chat_template
-        return cls(tokenizer)
+        return cls(tokenizer, is_shared=False)
 
     async def decode(self, ids: Sequence[int]) -> str:
         if self._backend:
@@ -78,11 +79,11 @@ class TokenizerFormat(ChatFormat):
         return self._ids_of(text) if len(text) <= _SHORT_TEXT else await in_thread(self._ids_of, text)
 
     def _ids_of(self, text: str) -> list[int]:
+        if self._words and text.isascii() and len(text) <= _LONGEST_BY_WORDS:
+            return self._words.encode(text)
         backend = self._backend
         # A trainer that shares the tokenizer leaves the settings of its own last call there.
         if backend and not (backend.truncation or backend.padding or backend.encode_special_tokens):
-            if self._words and text.isascii():
-                return self._words.encode(text)
             return list(backend.encode_batch_fast([text], add_special_tokens=False)[0].ids)
         return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
 

@@ -9,7 +9,6 @@ from abc import abstractmethod
 from collections.abc import AsyncGenerator, Collection, Mapping, Sequence
 from contextlib import aclosing
 from functools import cached_property
-from operator import itemgetter
 from typing import Any, ClassVar
 
 from attrs import evolve, field, frozen
@@ -178,7 +177,7 @@ class TokenEngine(Engine):
     def _obstacle(self, messages: list[dict[str, Any]], params: Mapping[str, Any]) -> str | None:
         """What keeps this request from being sent as token ids."""
         body = chat.params_to_chat(params)
-        if not set(map(type, map(itemgetter("content"), messages))) <= {str}:
+        if not all(isinstance(message["content"], str) for message in messages):
             return "images or other parts that are not text"
         if body.get("tool_choice") not in (None, "auto", "none"):
             return "a forced tool choice"

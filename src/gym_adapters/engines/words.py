@@ -43,7 +43,7 @@ _AS_SHOWN = {byte: 256 + number for number, byte in enumerate([*range(33), 127])
 
 
 class Words:
-    """In front of a tokenizer of the `tokenizers` library. It gives what that would, on any thread."""
+    """In front of a tokenizer of the `tokenizers` library that no longer changes. It gives what that would."""
 
     def __init__(self, tokenizer: Any, pattern: str) -> None:
         added = tokenizer.get_added_tokens_decoder()

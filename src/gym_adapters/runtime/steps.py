@@ -272,6 +272,10 @@ class Steps:
             nonlocal reply
             try:
                 reply = await self._run_alone(step, label, step_type, perform)
+            except anyio.get_cancelled_exc_class():
+                if not is_stray_cancel():
+                    raise
+                self._interrupt(step.failure(step.kind.blame(timed_out=False), f"{label} cancelled its own task."))
             finally:
                 done.set()
 
@@ -285,10 +289,6 @@ class Steps:
                 return await self._run(step, label, step_type, perform)
         except StaleAttemptError as error:
             self._interrupt(error)
-        except anyio.get_cancelled_exc_class():
-            if not is_stray_cancel():
-                raise
-            self._interrupt(step.failure(step.kind.blame(timed_out=False), f"{label} cancelled its own task."))
         return None
 
     async def _guarded(self, step: Step, label: str, step_type: StepType, perform: Perform[_T]) -> _T | None:

@@ -10,6 +10,7 @@ import stat
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from gym_core.parts import Parts
 from gym_core.sandbox.stacking import OPAQUE
@@ -128,26 +129,25 @@ def _write_file(path: bytes, node: Node, contents: Parts) -> None:
             file.truncate(node.size)
 
 
-def has_all(
-    root: bytes,
-    nodes: Mapping[bytes, Node],
-    paths: Iterable[bytes],
-    is_as_saved: Likeness,
-    out_of_reach: list[bytes] | None = None,
-) -> bool:
-    """A path that we may not look at passes, and is added to `out_of_reach`."""
+class Comparison(NamedTuple):
+    is_as_saved: bool
+    out_of_reach: list[bytes]
+    """The paths that passed because we may not look at them."""
+
+
+def compare(root: bytes, nodes: Mapping[bytes, Node], paths: Iterable[bytes], is_as_saved: Likeness) -> Comparison:
+    out_of_reach = []
     for path in paths:
         try:
             status = os.lstat(root + b"/" + path)
         except PermissionError:  # A command has shut us out of its folder.
-            if out_of_reach is not None:
-                out_of_reach.append(path)
+            out_of_reach.append(path)
             continue
         except OSError:
-            return False
+            return Comparison(False, out_of_reach)
         if not is_as_saved(status, nodes[path]):
-            return False
-    return True
+            return Comparison(False, out_of_reach)
+    return Comparison(True, out_of_reach)
 
 
 def set_bait(folder: Path) -> None:

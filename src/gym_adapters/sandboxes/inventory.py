@@ -6,7 +6,7 @@ import time
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
-from gym_adapters.sandboxes.folders import has_all, size_of
+from gym_adapters.sandboxes.folders import compare, size_of
 from gym_adapters.sandboxes.suspects import EVERYTHING, Suspects, Watch
 from gym_core.sandbox.tree import Node
 
@@ -67,8 +67,8 @@ class Inventory:
 
     def _compare(self, root: bytes, paths: Iterable[bytes]) -> list[bytes]:
         """Returns those that it may not look at. A later command may open their folder again."""
-        out_of_reach: list[bytes] = []
-        if not has_all(root, self.nodes, paths, _is_unwritten, out_of_reach):
+        is_as_saved, out_of_reach = compare(root, self.nodes, paths, _is_unwritten)
+        if not is_as_saved:
             self._is_harmed = True
         return out_of_reach
 

@@ -10,10 +10,12 @@ The process has one inotify instance, since a user may have only a few. Whoever 
 
 import errno
 import itertools
+import logging
 import os
 import threading
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
+from functools import cache
 
 from gym_adapters.sandboxes import inotify
 from gym_core.sandbox.tree import Node
@@ -28,6 +30,9 @@ _SHARE_OF_WATCHES = 16  # The limit is the user's, who also has other workers an
 _CHECKS_BETWEEN_TRIES = 20  # A try that fails late costs about as much as a full check.
 _REMOVALS_BETWEEN_READS = 256
 
+_LIMITS: dict[int | None, str] = {errno.ENOSPC: "max_user_watches", errno.EMFILE: "max_user_instances"}
+
+_log = logging.getLogger(__name__)
 _lock = threading.Lock()
 _stamps = itertools.count()
 
@@ -53,8 +58,8 @@ class Watch:
                 _instance.read_events()
                 if self._vouches_for != _identity_of(root):
                     self._begin(root)
-            except OSError:
-                self._give_up()
+            except OSError as error:
+                self._give_up(error)
                 return None
             return dict(self._suspects)
 
@@ -71,8 +76,8 @@ class Watch:
             try:
                 _instance.read_events()  # The removal of an earlier folder must not pass for that of a new one.
                 self._add(root, [path for path in self._folders_among(written) if path not in self._numbers])
-            except OSError:
-                self._give_up()
+            except OSError as error:
+                self._give_up(error)
             else:
                 self._suspect(written)
 
@@ -105,7 +110,9 @@ class Watch:
         self._suspects = {EVERYTHING: next(_stamps)}
         self._vouches_for = identity
 
-    def _give_up(self) -> None:
+    def _give_up(self, error: OSError) -> None:
+        if error.errno in _LIMITS:
+            _warn_of_limit(_LIMITS[error.errno])
         self._end()
         self._checks_until_next_try = _CHECKS_BETWEEN_TRIES
 
@@ -182,6 +189,15 @@ class _Instance:
     def _lose_track(self) -> None:
         for owner, _ in self._owners.values():
             owner.lose_track()
+
+
+@cache
+def _warn_of_limit(setting: str) -> None:
+    _log.warning(
+        "Not all of the sandboxes' folders can be watched, so their files are checked in full after each command, "
+        "which is slower. Raise fs.inotify.%s with sysctl.",
+        setting,
+    )
 
 
 def _identity_of(folder: bytes) -> tuple[int, int]:

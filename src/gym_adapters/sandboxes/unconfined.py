@@ -86,7 +86,7 @@ class _PlainFolder:
     def check_intact(self) -> None:
         """Between commands. A process that has hidden its mark may still be writing, so a file may grow."""
         nodes = self._tree.nodes
-        if not (self._folder.is_dir() and folders.has_all(self._root, nodes, nodes, _is_no_shorter)):
+        if not (self._folder.is_dir() and folders.compare(self._root, nodes, nodes, _is_no_shorter).is_as_saved):
             raise Spoilt(FailureKind.SESSION_LOST, f"The files in {self._folder} changed between commands.")
 
     def close(self) -> None:

@@ -207,7 +207,7 @@ class Store:
 async def _while_the_loop_is_busy() -> None:
     """Work that is ready will soon write too, and a commit costs as much CPU as a whole step does.
 
-    Waiting for it delays no run, since the writers could not have gone on while the loop was busy.
+    A write then waits a little longer if that work was somebody else's. On an idle loop it waits for one turn.
     """
     began = last = time.monotonic()
     while last - began < _MOST_GATHER_SECONDS:
