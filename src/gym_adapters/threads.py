@@ -20,6 +20,7 @@ from typing import Any, TypeVar
 from anyio import lowlevel
 
 from gym_adapters.tasks import is_stray_cancel
+from gym_adapters.tracebacks import USER_ERRORS, as_ordinary, is_unusual
 from gym_core.errors import SetupError
 
 _T = TypeVar("_T")
@@ -159,8 +160,10 @@ async def in_users_thread(work: Callable[[], _T], *, stops: bool = False) -> _T:
         with ending_forks():
             try:
                 return work()
-            except (KeyboardInterrupt, GeneratorExit) as error:  # On this thread, neither can be meant for us.
-                raise RuntimeError(f"a {type(error).__name__} escaped from it") from error
+            except (*USER_ERRORS, _Stopped):
+                raise
+            except BaseException as error:  # On this thread, none can be meant for us.
+                raise as_ordinary(error) from None
 
     return await _users.run(guarded, abandon)
 
@@ -201,4 +204,8 @@ async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
         task = asyncio.current_task()
         if task is None or task.cancelling() or not is_stray_cancel():
             raise
-        raise RuntimeError("a CancelledError escaped from it").with_traceback(error.__traceback__) from None
+        raise as_ordinary(error) from None
+    except BaseException as error:
+        if is_unusual(error):
+            raise as_ordinary(error) from None
+        raise

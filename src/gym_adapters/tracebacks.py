@@ -13,6 +13,19 @@ _LIBRARIES = (str(Path(__file__).parent.parent / "gym_"), *(sysconfig.get_path(n
 USER_ERRORS = (Exception, SystemExit)
 
 
+def is_unusual(error: BaseException) -> bool:
+    """Whether it is neither one of those nor Python's own way to stop something. pytest's `Failed` is such an error."""
+    from asyncio import CancelledError  # The catalog commands would load it for nothing.
+
+    return not isinstance(error, (*USER_ERRORS, KeyboardInterrupt, GeneratorExit, CancelledError))
+
+
+def as_ordinary(error: BaseException) -> RuntimeError:
+    """In place of an error of a user's that nothing would catch, and that would so end the run."""
+    ordinary = RuntimeError(f"a {type(error).__name__} escaped from it: {error}".removesuffix(": "))
+    return ordinary.with_traceback(error.__traceback__)
+
+
 def describe(error: BaseException) -> str:
     """The type, the message and the innermost line of the user's own code. The rest is logged at DEBUG."""
     from gym_core.rollout.outcome import StepFailed  # The catalog commands would load it for nothing.

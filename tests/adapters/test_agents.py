@@ -225,3 +225,36 @@ async def test_a_callers_own_cancel_during_a_step_is_not_blamed_on_the_environme
         asking.cancel()
         await asyncio.wait([asking])
     assert asking.cancelled() and not blamed
+
+
+class Odd(BaseException):
+    """As pytest's `Failed` is."""
+
+
+@pytest.mark.parametrize(
+    "error", [Odd(), BaseExceptionGroup("g", [asyncio.CancelledError()]), GeneratorExit()], ids=repr
+)
+@pytest.mark.parametrize("where", ["def", "async def"])
+async def test_no_kind_of_error_in_a_verifier_ends_the_run(error, where):
+    def verify(self, response):
+        raise error
+
+    async def verify_in_the_loop(self, response):
+        raise error
+
+    environment = type("Raising", (Resources,), {"verify": verify if where == "def" else verify_in_the_loop})
+    failure = (await run_one(environment, in_turn("Done."), max_attempts=1)).failure
+    assert failure.kind == "environment_error" and type(error).__name__ in failure.message
+
+
+async def test_nor_does_one_in_a_constructor_or_an_agent():
+    class Unmade(Notes):
+        def __init__(self):
+            raise Odd
+
+    class Raising(Agent):
+        async def run(self, episode):
+            raise Odd
+
+    assert (await run_one(Unmade, in_turn("Done."), max_attempts=1)).failure.kind == "environment_error"
+    assert (await run_one(Notes, in_turn("Done."), agent=Raising, max_attempts=1)).failure.kind == "agent_error"

@@ -144,6 +144,14 @@ async def test_harm_is_found_after_the_very_next_command(scratch, harm):
     assert await reward_of(model) == 1 and model.saw_no_harm
 
 
+@pytest.mark.parametrize("seed", [FILL, "mkdir -p many/inner; echo 42 > many/inner/2"], ids=["many", "few"])
+@pytest.mark.parametrize("of_folder", [False, True], ids=["file", "folder"])
+async def test_a_mode_that_the_host_has_changed_is_harm(scratch, seed, of_folder):
+    model = Reader(scratch, lambda file: (file.parent if of_folder else file).chmod(0o700), "true")
+    model.scripts[-1] = "stat -c %a many/inner many/inner/2"
+    assert await reward_of(model, seed=seed) == 1 and model.harmed and model.seen == {"755\n644\n[exit code 0]"}
+
+
 @pytest.mark.parametrize(
     ("seed", "script"),
     [

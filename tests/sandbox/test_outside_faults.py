@@ -5,6 +5,7 @@ import itertools
 import os
 import re
 import signal
+import subprocess
 import time
 import uuid
 from contextlib import suppress
@@ -89,17 +90,35 @@ async def test_the_end_of_what_a_command_has_left_is_no_kill():
     assert (await run_one(Graded, commands())).reward == 1
 
 
-async def test_what_a_cleaner_takes_from_the_base_is_made_again(tmp_path, monkeypatch):
+@pytest.mark.parametrize("harm", [Path.unlink, lambda file: file.write_text("")], ids=["removed", "emptied"])
+async def test_what_the_host_harms_in_the_base_is_made_again(tmp_path, monkeypatch, harm):
     monkeypatch.setenv("GYM_SANDBOX_DIR", str(tmp_path))
-    taken = []
+    harmed = []
 
     def model(request):
         for file in tmp_path.glob("*/*/*/etc/passwd"):
-            taken.append(file)
-            file.unlink()
+            harmed.append(file)
+            harm(file)
+        for device in tmp_path.glob("*/*/*/urandom"):  # Only root has its own.
+            device.unlink()
         return commands("whoami")(request)
 
-    assert tool_outputs(await run_one(Described, model)) == ["root\n[exit code 0]"] and taken
+    assert tool_outputs(await run_one(Described, model, max_attempts=1)) == ["root\n[exit code 0]"] and harmed
+
+
+async def test_a_command_that_ran_on_a_harmed_base_runs_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("GYM_SANDBOX_DIR", str(tmp_path))
+    harmed, start = [], subprocess.Popen
+
+    def start_on_a_harmed_base(words, **options):
+        if "whoami" in words and not harmed:
+            harmed.extend(file.write_text("") for file in tmp_path.glob("*/*/*/etc/passwd"))
+        return start(words, **options)
+
+    monkeypatch.setattr("gym_adapters.sandboxes.bubblewrap.subprocess", SimpleNamespace(**vars(subprocess)))
+    monkeypatch.setattr("gym_adapters.sandboxes.bubblewrap.subprocess.Popen", start_on_a_harmed_base)
+    outcome = await run_one(Described, commands("whoami"), max_attempts=1)
+    assert tool_outputs(outcome) == ["root\n[exit code 0]"] and harmed
 
 
 @pytest.mark.parametrize("chosen", [Bubblewrap, Unconfined])

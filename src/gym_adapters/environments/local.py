@@ -31,7 +31,7 @@ from gym_adapters.environments.values import (
     tool_output,
 )
 from gym_adapters.threads import in_thread
-from gym_adapters.tracebacks import USER_ERRORS, describe
+from gym_adapters.tracebacks import USER_ERRORS, describe, is_unusual
 from gym_core import Caller, DeclarationError, FailureKind, Response, SetupError, StepType, strict_json, unicode
 from gym_core.capabilities import Component
 from gym_core.checkpoint.declarations import CheckpointMode
@@ -380,5 +380,7 @@ class _Blame:
         return
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if isinstance(error, USER_ERRORS) and not isinstance(error, StepFailed | SetupError):
+        if error is None or isinstance(error, StepFailed | SetupError):
+            return
+        if isinstance(error, USER_ERRORS) or is_unusual(error):
             raise StepFailed(FailureKind.ENVIRONMENT_ERROR, f"{self._label} raised {describe(error)}") from error

@@ -17,6 +17,7 @@ from gym_adapters import signals
 from gym_adapters.environments.exits import keep_exits_in_their_tasks, own_interrupts_as_errors
 from gym_adapters.tasks import is_in_cancelled_scope, is_stray_cancel
 from gym_adapters.threads import ending_forks, in_users_thread
+from gym_adapters.tracebacks import USER_ERRORS, as_ordinary, is_unusual
 
 _CANCEL_AGAIN_SECONDS = 1.0  # A bare `except:` may have swallowed the last.
 _GROUP_FAILED = "the session's task was cancelled, as it is when a task fails in a group that the session holds"
@@ -24,6 +25,10 @@ _GROUP_FAILED = "the session's task was cancelled, as it is when a task fails in
 
 async def _nothing() -> None:
     return
+
+
+def _is_running(task: "asyncio.Task[None] | None") -> bool:
+    return task is not None and asyncio.current_task(task.get_loop()) is task
 
 
 class _Call(NamedTuple):
@@ -126,6 +131,11 @@ class SessionTask:
         except asyncio.CancelledError as error:
             cause = "a CancelledError escaped from it" if is_stray_cancel() else _GROUP_FAILED
             return None, RuntimeError(cause).with_traceback(error.__traceback__)
-        except (Exception, SystemExit, BaseExceptionGroup) as error:
+        except USER_ERRORS as error:
             return None, error
+        except BaseException as error:
+            # Python raises GeneratorExit too, but only as it frees a task that is not running.
+            if is_unusual(error) or (isinstance(error, GeneratorExit) and _is_running(self._task)):
+                return None, as_ordinary(error)
+            raise
         return result, RuntimeError(_GROUP_FAILED) if self._has_failed and not call.is_last else None

@@ -19,12 +19,14 @@ from attrs import evolve
 from gym_adapters.sandboxes import host_base, listening, scratch
 from gym_adapters.sandboxes.backend import PORT, VARIABLES, Command
 from gym_adapters.sandboxes.endings import Endings
+from gym_adapters.sandboxes.host_base import Mounts
 from gym_adapters.sandboxes.layers import Layers
 from gym_adapters.sandboxes.shared import SharedLayer
 from gym_adapters.sandboxes.supervising import SHELL, check_the_host, kills_for_memory, read_until_done
 from gym_adapters.sandboxes.watching import ConfinedProcesses, Usage
 from gym_core import FailureKind, SetupError
 from gym_core.parts import Parts
+from gym_core.rollout.excuses import Disturbed
 from gym_core.rollout.outcome import StepFailed
 from gym_core.sandbox.commands import ENDED, LEFT_PROCESSES, MIB, STARTED, CommandLimits, Completed, Limit, result_of
 from gym_core.sandbox.tree import FileTree
@@ -136,8 +138,9 @@ class Overlay:
         return self._run(command)
 
     def _run(self, command: Command) -> Completed:
+        mounts = host_base.mounts_for(with_host=not self._image, workdir=self._workdir, programs=command.programs)
         with ExitStack() as stack:
-            process, first_pid = self._start(command, stack)
+            process, first_pid = self._start(command, mounts, stack)
             assert process.stdout and process.stderr
             usage = Usage(first_pid, command.limits, self._layers.fresh_room)
             endings = stack.enter_context(closing(Endings(first_pid)))
@@ -152,11 +155,13 @@ class Overlay:
                 output, limit = read_until_done(command, process.stdout.fileno(), ended, look)
             finally:
                 _kill(process, first_pid)
+            if not mounts.is_intact():  # The next command gets a new one, and the files from before this one are sound.
+                raise Disturbed(FailureKind.SESSION_LOST, f"Something outside the sandbox changed {mounts.skeleton}.")
             report = process.stderr.read().decode(errors="replace")
             done = result_of(process.returncode, report, output, limit, has_run=self._has_run)
             return evolve(done, signals=endings.signals(left_processes=done.left_processes))
 
-    def _start(self, command: Command, stack: ExitStack) -> tuple["subprocess.Popen[bytes]", int]:
+    def _start(self, command: Command, mounts: Mounts, stack: ExitStack) -> tuple["subprocess.Popen[bytes]", int]:
         """Returns bwrap, and the host's id of the first process inside."""
         # One socket serves twice: bwrap says the id on it, and then waits for a byte before it goes on.
         ours, theirs = socket.socketpair()
@@ -165,7 +170,7 @@ class Overlay:
             starting = scratch.starting_lock(scratch.own_folder())
             options += ["--args", str(starting)]  # bwrap reads nothing there, and closes it.
             process = subprocess.Popen(
-                [self._program, *options, *self._arguments(command)],
+                [self._program, *options, *self._arguments(command, mounts)],
                 stdin=command.stdin or subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
@@ -196,9 +201,8 @@ class Overlay:
                 ours.send(b"\0")
         return process, first_pid
 
-    def _arguments(self, command: Command) -> list[str]:
+    def _arguments(self, command: Command, mounts: Mounts) -> list[str]:
         image, layers, limits = self._image, self._layers, command.limits
-        mounts = host_base.mounts_for(with_host=not image, workdir=self._workdir, programs=command.programs)
         arguments = list(_CONFINED)
         for lower in filter(None, (image, mounts.skeleton, *layers.lower)):
             arguments += ["--overlay-src", str(lower)]

@@ -6,7 +6,6 @@ import sys
 import threading
 from collections.abc import Iterable
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,11 +29,15 @@ class Mounts(NamedTuple):
     skeleton: Path
     """A lower layer with every mount point. A command can neither remove nor move those, so none leads elsewhere."""
     arguments: list[str]
-    made: list[bytes]
-    """All that is in the skeleton."""
+    made: dict[bytes, tuple[int, ...] | None]
+    """The stamp of all that is in the skeleton."""
+
+    def is_intact(self) -> bool:
+        return all(_stamp_of(path) == stamp for path, stamp in self.made.items())
 
 
 _mounts: dict[tuple[object, ...], Mounts] = {}
+_devices: dict[Path, list[Path]] = {}
 
 
 def python_in(prefix: str | Path) -> list[Path]:
@@ -54,12 +57,15 @@ def is_read_only(path: str) -> bool:
 
 
 def mounts_for(*, with_host: bool, workdir: str, programs: tuple[Path, ...] = ()) -> Mounts:
-    """A skeleton lasts as long as the process, so a cleaner of old files may have been there. It is then mended."""
+    """A skeleton lasts as long as the process, so a cleaner of old files may have been there. It is then made anew."""
     with _making:
         key = with_host, workdir, programs, scratch.own_folder()
-        mounts = _mounts.get(key)
-        if mounts is None or not all(map(os.path.lexists, mounts.made)):
-            mounts = _mounts[key] = _made_in(mounts.skeleton if mounts else scratch.new_folder(), *key)
+        own_key = os.getpid(), *key  # A fork and its parent would take each other's mending for harm.
+        mounts = _mounts.get(own_key)
+        if mounts is None or not mounts.is_intact():
+            if mounts:
+                folders.remove_tree(mounts.skeleton)
+            mounts = _mounts[own_key] = _made_in(mounts.skeleton if mounts else scratch.new_folder(), *key)
         return mounts
 
 
@@ -95,27 +101,37 @@ def _made_in(skeleton: Path, with_host: bool, workdir: str, programs: tuple[Path
     for path in hidden:
         arguments += ["--remount-ro", str(path)]
     root = os.fsencode(skeleton)
-    return Mounts(skeleton, arguments, [root + b"/" + path for path, _ in folders.walk(root, unlock=False)])
+    made = [root + b"/" + path for path, _ in folders.walk(root, unlock=False)]
+    return Mounts(skeleton, arguments, {path: _stamp_of(path) for path in made})
+
+
+def _stamp_of(path: bytes) -> tuple[int, ...] | None:
+    try:
+        status = os.lstat(path)
+    except OSError:
+        return None
+    return status.st_mode, status.st_size, status.st_ctime_ns
 
 
 def own_devices() -> list[str]:
     """bwrap mounts the host's own /dev/null and its like. Root owns those, so a command could change their modes."""
     with _making:
-        return _own_devices(scratch.own_folder())
+        own_folder = scratch.own_folder()
+        if own_folder not in _devices or not all(map(os.path.exists, _devices[own_folder])):
+            _devices[own_folder] = _new_devices(own_folder)
+        return [word for node in _devices[own_folder] for word in ("--dev-bind", str(node), f"/dev/{node.name}")]
 
 
-@cache
-def _own_devices(own_folder: Path) -> list[str]:
-    arguments: list[str] = []
+def _new_devices(own_folder: Path) -> list[Path]:
     if os.statvfs(own_folder).f_flag & os.ST_NODEV:
-        return arguments
-    folder = scratch.new_folder()
+        return []
+    folder, nodes = scratch.new_folder(), []
     for name in _DEVICES:
         with suppress(OSError):
             if (status := Path("/dev", name).stat()).st_uid == os.getuid():
                 os.mknod(folder / name, status.st_mode, status.st_rdev)
-                arguments += ["--dev-bind", str(folder / name), f"/dev/{name}"]
-    return arguments
+                nodes.append(folder / name)
+    return nodes
 
 
 def _fill_etc(skeleton: Path) -> None:

@@ -11,6 +11,7 @@ from gym_adapters.sandboxes.suspects import EVERYTHING, Suspects, Watch
 from gym_core.sandbox.tree import Node
 
 _FEW_FILES = 1000  # A few milliseconds for each command.
+_SET_IDS = stat.S_ISUID | stat.S_ISGID  # The system may refuse or inherit these by itself.
 _TRUSTED_SECONDS = 30.0  # A few kinds of write give no event.
 
 
@@ -79,4 +80,5 @@ class Inventory:
 def _is_unwritten(status: os.stat_result, node: Node) -> bool:
     """An earlier time is no sign of a write, since some file systems round the times that they are given."""
     is_newer = stat.S_ISREG(node.mode) and status.st_mtime_ns > node.mtime_ns
-    return size_of(status) == node.size and not is_newer
+    has_its_mode = not (status.st_mode ^ node.mode) & ~_SET_IDS
+    return size_of(status) == node.size and has_its_mode and not is_newer
