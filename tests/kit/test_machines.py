@@ -50,8 +50,10 @@ def nothing(*args, **options):
 )
 def test_a_planted_fault_is_found(monkeypatch, machine, patch, said):
     monkeypatch.setattr(*patch)
+    # Even when seeded, Hypothesis draws on the constants of whatever modules are loaded. It stops at its first find.
+    searching = settings(max_examples=1000, phases=[Phase.generate], report_multiple_bugs=False)
     with pytest.raises(AssertionError, match=said):
-        run_state_machine_as_test(machine, settings=settings(phases=[Phase.generate], report_multiple_bugs=False))
+        run_state_machine_as_test(machine, settings=searching)
 
 
 @given(st.lists(strategies.control_requests(now=100.0), max_size=12))
