@@ -11,6 +11,7 @@ import sys
 import threading
 import time
 from contextlib import closing
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -203,3 +204,16 @@ async def test_a_busy_loop_lets_writes_join_a_commit_but_cannot_hold_it_up(monke
         await store.write([Put("owner", "first", b"")])
         working.cancel()
     assert 5 <= commits.count(commits[0]) <= 7
+
+
+def test_the_log_does_not_grow_with_each_kill(tmp_path):
+    sizes, path = [], tmp_path / "0"
+    for life in range(1, 16):
+        with closing(Database(path)) as database:
+            (batch := Batch()).add([Put("owner", "slot", b"%d" % life)])
+            database.commit(batch)
+            left = tmp_path / str(life)  # The files as a kill would leave them.
+            shutil.copy(path, left)
+            sizes.append(shutil.copy(Path(f"{path}-wal"), Path(f"{left}-wal")).stat().st_size)
+        path = left
+    assert sizes[-1] == sizes[-5] < 5_000_000

@@ -24,7 +24,9 @@ class LogRoom:
             return
         with suppress(OSError):  # A full disk is for the commit to report.
             size = os.fstat(self._log).st_size
-            if size > self._size:  # SQLite has written past the room.
+            if size >= _FULL_BYTES:  # As a killed run may have left it.
+                self._size = size
+            elif size > self._size:  # SQLite has written past the room.
                 self._size = size + os.write(self._log, bytes(_STEP_BYTES))
 
     def note_emptied(self) -> None:
