@@ -236,9 +236,10 @@ def server_root(url: str) -> str:
 
 def json_of(response: Reply) -> Any:
     """The body as JSON, or None if it is not."""
-    with suppress(ValueError):
+    try:
         return strict_json.loads(response.content)
-    return None
+    except ValueError:
+        return None
 
 
 def _encoded(body: object) -> bytes:

@@ -11,9 +11,9 @@ import inspect
 import os
 import queue
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
@@ -157,7 +157,7 @@ async def in_users_thread(work: Callable[[], _T], *, stops: bool = False) -> _T:
             asyncio.get_running_loop().call_later(_SECONDS_TO_RETURN, job.stop)
 
     def guarded() -> _T:
-        with ending_forks():
+        with EndingForks():
             try:
                 return work()
             except (*USER_ERRORS, _Stopped):
@@ -168,20 +168,18 @@ async def in_users_thread(work: Callable[[], _T], *, stops: bool = False) -> _T:
     return await _users.run(guarded, abandon)
 
 
-@contextmanager
-def ending_forks() -> Iterator[None]:
-    """A child that users' code has forked must not come back here, where it would go on as a second run."""
-    pid = os.getpid()
-    status = 1
-    try:
-        yield
-        status = 0
-    except SystemExit as leaving:
-        status = leaving.code if isinstance(leaving.code, int) else int(leaving.code is not None)
-        raise
-    finally:
-        if os.getpid() != pid:
-            os._exit(status)
+class EndingForks:
+    """A child that users' code has forked must not leave this block, where it would go on as a second run."""
+
+    def __enter__(self) -> None:
+        self._pid = os.getpid()
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if os.getpid() == self._pid:
+            return
+        if isinstance(error, SystemExit):
+            os._exit(error.code if isinstance(error.code, int) else int(error.code is not None))
+        os._exit(int(error is not None))
 
 
 def any_unfinished() -> bool:
@@ -197,7 +195,8 @@ async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
             result = await in_users_thread(partial(function, *args, **kwargs))
             if inspect.isawaitable(result):
                 result = await result
-        await lowlevel.checkpoint_if_cancelled()  # What a bare `except:` returns after a timeout is no result.
+        if (task := asyncio.current_task()) and task.cancelling():
+            await lowlevel.checkpoint_if_cancelled()  # What a bare `except:` returns after a timeout is no result.
         return result
     except asyncio.CancelledError as error:
         # Awaiting a task that was cancelled raises this too. Passed on, it would end every rollout.

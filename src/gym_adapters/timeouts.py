@@ -9,8 +9,9 @@ step could have ended. The timer goes off several times on the way to a deadline
 
 import asyncio
 import math
+from collections.abc import Callable
 from time import monotonic
-from typing import Any
+from typing import Any, Self
 
 import anyio
 
@@ -21,7 +22,7 @@ _SHARE_BETWEEN_LOOKS = 0.1
 
 class Timeouts:
     def __init__(self) -> None:
-        self._due: dict[anyio.CancelScope, float] = {}
+        self._clocks: dict[Clock, None] = {}
         self._holders: set[str] = set()
         self._held_at = self._time_held = 0.0
         self._timer: asyncio.TimerHandle | None = None
@@ -29,19 +30,24 @@ class Timeouts:
         self._stalled_from = math.inf
         self._loop: asyncio.AbstractEventLoop | None = None
 
-    def pausable(self, seconds: float) -> "_Deadline":
+    def pausable(self, seconds: float) -> "Deadline":
+        return Deadline(self, seconds)
+
+    def add(self, clock: "Clock") -> None:
+        """Start it."""
         loop = asyncio.get_running_loop()
         if self._loop is not loop:  # The timer has gone with its loop.
             self._loop, self._timer_due, self._stalled_from = loop, math.inf, math.inf
-        return _Deadline(self, seconds)
+        self._clocks[clock] = None
+        self.renew(clock, clock.seconds)
 
-    def renew(self, scope: anyio.CancelScope, seconds: float) -> None:
-        due = self._due[scope] = seconds if seconds == math.inf else self._now() + seconds
+    def renew(self, clock: "Clock", seconds: float) -> None:
+        due = clock.due = self._now() + seconds
         if due < self._timer_due and not self._holders:
             self._set_timer(due)
 
-    def drop(self, scope: anyio.CancelScope) -> None:
-        del self._due[scope]
+    def drop(self, clock: "Clock") -> None:
+        del self._clocks[clock]
 
     def hold(self, is_held: bool, holder: str = "checkpoint") -> None:
         self._leave_out_a_stall()
@@ -80,23 +86,51 @@ class Timeouts:
 
     def _cancel_overdue(self) -> None:
         now = self._now()
-        for scope in [scope for scope, due in self._due.items() if due <= now]:
-            scope.cancel()
-        self._set_timer(min((due for due in self._due.values() if due > now), default=math.inf))
+        for clock in [clock for clock in self._clocks if clock.due <= now]:
+            clock.stop()
+            clock.on_overdue()
+        self._set_timer(min((clock.due for clock in self._clocks), default=math.inf))
 
 
-class _Deadline:
-    """A class, since every step has one and a generator costs more."""
+class Clock:
+    """One running timeout. `end` it when its work is over."""
 
-    __slots__ = ("_scope", "_seconds", "_timeouts")
+    __slots__ = ("_timeouts", "due", "on_overdue", "seconds")
+
+    def __init__(self, timeouts: Timeouts, seconds: float, on_overdue: Callable[[], object]) -> None:
+        self._timeouts, self.seconds, self.on_overdue = timeouts, seconds, on_overdue
+        self.due = math.inf
+
+    def allow(self, more: float = 0.0) -> None:
+        """It starts again, with `more` seconds for work that has a limit of its own."""
+        self._timeouts.renew(self, self.seconds + more)
+
+    def stop(self) -> None:
+        """Until the next `allow`."""
+        self.due = math.inf
+
+    def end(self) -> None:
+        self._timeouts.drop(self)
+
+
+class Deadline(Clock):
+    """A clock for a `with` block, which it cancels."""
+
+    __slots__ = ("_scope",)
 
     def __init__(self, timeouts: Timeouts, seconds: float) -> None:
-        self._timeouts, self._seconds, self._scope = timeouts, seconds, anyio.CancelScope()
+        self._scope = anyio.CancelScope()
+        super().__init__(timeouts, seconds, self._scope.cancel)
 
-    def __enter__(self) -> anyio.CancelScope:
-        self._timeouts.renew(self._scope, self._seconds)
-        return self._scope.__enter__()
+    @property
+    def cancelled_caught(self) -> bool:
+        return self._scope.cancelled_caught
+
+    def __enter__(self) -> Self:
+        self._timeouts.add(self)
+        self._scope.__enter__()
+        return self
 
     def __exit__(self, *raised: Any) -> bool:
-        self._timeouts.drop(self._scope)
+        self.end()
         return bool(self._scope.__exit__(*raised))

@@ -20,6 +20,13 @@ REASONING_IS_ON = "enabled"
 """Beside `effort` in a request's `reasoning`: whether the model may reason, whatever its template calls that."""
 
 _SAME_IN_BOTH = ("temperature", "top_p", "user", "service_tier")
+_WITHOUT_CHAT_SPELLING = {
+    **dict.fromkeys(
+        ("previous_response_id", "conversation", "prompt"),
+        "conversations are not looked up. Send the whole input each time.",
+    ),
+    **dict.fromkeys(("context_management", "moderation"), "no engine can honour that setting. Leave it out."),
+}
 
 
 def items_from_message(message: JsonObject) -> list[Item]:
@@ -31,34 +38,46 @@ def items_from_message(message: JsonObject) -> list[Item]:
 
 
 def _plain_items(message: JsonObject) -> list[Item]:
-    content = message.get("content")
-    if message.get("role") == "tool":
+    role, content = message.get("role"), message.get("content")
+    if role == "tool":
         return [items.function_call_output(message.get("tool_call_id", ""), content or "")]
-    thought = message.get("reasoning_content") or message.get("reasoning")
-    if message.get("role") != "assistant" or not (thought or "tool_calls" in message):
-        return [{**message, "content": [_part_from_chat(p) for p in content]} if isinstance(content, list) else message]
-    calls = message.get("tool_calls") or []
-    said = items.text_of(content)
-    return [
-        *([items.reasoning(thought)] if isinstance(thought, str) else []),
-        *([items.assistant_message(said)] if said or not (calls or thought) else []),
-        *(items.function_call(c["function"]["name"], c["function"].get("arguments") or "", c.get("id")) for c in calls),
-    ]
+    if role == "assistant" and ("tool_calls" in message or _thought_in(message)):
+        turn = _turn_of(message, items.text_of(content))
+        return turn if turn or _thought_in(message) else [items.assistant_message("")]
+    return [{**message, "content": list(map(_part_from_chat, content))} if isinstance(content, list) else message]
 
 
 def output_from_message(message: JsonObject) -> list[Item]:
     """The output items for a model's own Chat message. An empty message gives none."""
-    turn = {**message, "type": None, "role": "assistant", "tool_calls": message.get("tool_calls")}
-    turn["content"] = message.get("content") or message.get("refusal")
-    return [item for item in _plain_items(turn) if items.assistant_texts([item]) != [""]]
+    return _turn_of(message, items.text_of(message.get("content") or message.get("refusal")))
+
+
+def _turn_of(message: JsonObject, said: str) -> list[Item]:
+    thought = _thought_in(message)
+    turn = [items.reasoning(thought)] if isinstance(thought, str) else []
+    if said:
+        turn.append(items.assistant_message(said))
+    for call in message.get("tool_calls") or ():
+        function = call["function"]
+        turn.append(items.function_call(function["name"], function.get("arguments") or "", call.get("id")))
+    return turn
+
+
+def _thought_in(message: JsonObject) -> Any:
+    return message.get("reasoning_content") or message.get("reasoning")
 
 
 def messages_from_items(
     conversation: Iterable[Item], instructions: str | None = None, *, as_received: bool = False
 ) -> list[JsonObject]:
     """The Chat messages to send to a model for `conversation`."""
-    system = [{"role": "system", "content": unicode.valid(instructions)}] if instructions else []
-    return system + messages_as_written(map(items.sendable, conversation), as_received=as_received)
+    return system_messages(instructions) + messages_as_written(
+        map(items.sendable, conversation), as_received=as_received
+    )
+
+
+def system_messages(instructions: str | None) -> list[JsonObject]:
+    return [{"role": "system", "content": unicode.valid(instructions)}] if instructions else []
 
 
 def messages_as_written(conversation: Iterable[Item], *, as_received: bool = False) -> list[JsonObject]:
@@ -74,7 +93,7 @@ def messages_as_written(conversation: Iterable[Item], *, as_received: bool = Fal
             if turn is None or (kind != "function_call" and turn["content"]):
                 turn = {"role": "assistant", "content": ""}
                 messages.append(turn)
-            _join_turn(turn, item, as_received)
+            _join_turn(turn, item, kind, as_received)
             continue
         turn = None
         if kind == "function_call_output":
@@ -105,33 +124,43 @@ def tool_to_chat(tool: JsonObject) -> JsonObject:
 
 def check_has_chat_spelling(params: Mapping[str, Any]) -> None:
     """Refuse the Responses API's settings that change what the model sees, and that no engine has."""
-    for name in ("previous_response_id", "conversation", "prompt"):
-        if params.get(name):
-            raise InputError(f"{name}: conversations are not looked up. Send the whole input each time.")
-    for name in ("context_management", "moderation"):
-        if params.get(name):
-            raise InputError(f"{name}: no engine can honour that setting. Leave it out.")
+    for name in filter(params.get, _WITHOUT_CHAT_SPELLING):
+        raise InputError(f"{name}: {_WITHOUT_CHAT_SPELLING[name]}")
 
 
 def params_to_chat(params: Mapping[str, Any]) -> JsonObject:
     """The Chat Completions spelling of a Responses request's settings."""
-    body: JsonObject = params.get(EXTRA, {}) | {key: params[key] for key in _SAME_IN_BOTH if key in params}
-    body.pop(KEEP_REASONING, None)
     check_has_chat_spelling(params)
-    if (verbosity := params.get("text", {}).get("verbosity")) not in (None, USUAL_VERBOSITY):
-        body["verbosity"] = verbosity
+    body: JsonObject = dict(params.get(EXTRA, ()))
+    body.pop(KEEP_REASONING, None)
+    _copy(_SAME_IN_BOTH, params, body)
     if "max_output_tokens" in params:
         body["max_tokens"] = params["max_output_tokens"]
-    reasoning = params.get("reasoning", {})
-    effort = "none" if reasoning.get(REASONING_IS_ON) is False else reasoning.get("effort")
-    if effort:
-        body["reasoning_effort"] = effort
+    if reasoning := params.get("reasoning"):
+        effort = "none" if reasoning.get(REASONING_IS_ON) is False else reasoning.get("effort")
+        if effort:
+            body["reasoning_effort"] = effort
     if params.get("tools"):
-        body["tools"] = [tool_to_chat(tool) for tool in params["tools"]]
-        body |= {key: params[key] for key in ("tool_choice", "parallel_tool_calls") if key in params}
+        body["tools"] = list(map(tool_to_chat, params["tools"]))
+        _copy(("tool_choice", "parallel_tool_calls"), params, body)
         if isinstance(body.get("tool_choice"), dict):
             body["tool_choice"] = tool_to_chat(body["tool_choice"])
-    wanted = params.get("text", {}).get("format") or {}
+    if params.get("text"):
+        body |= _text_to_chat(params["text"])
+    return body
+
+
+def _copy(names: Iterable[str], source: Mapping[str, Any], target: JsonObject) -> None:
+    for name in names:
+        if name in source:
+            target[name] = source[name]
+
+
+def _text_to_chat(text: JsonObject) -> JsonObject:
+    body: JsonObject = {}
+    if text.get("verbosity") not in (None, USUAL_VERBOSITY):
+        body["verbosity"] = text["verbosity"]
+    wanted = text.get("format") or {}
     if wanted.get("type") == "json_schema":
         schema = {key: value for key, value in wanted.items() if key != "type"}
         body["response_format"] = {"type": "json_schema", "json_schema": schema}
@@ -140,8 +169,8 @@ def params_to_chat(params: Mapping[str, Any]) -> JsonObject:
     return body
 
 
-def _join_turn(turn: JsonObject, item: Item, as_received: bool) -> None:
-    match items.kind_of(item):
+def _join_turn(turn: JsonObject, item: Item, kind: object, as_received: bool) -> None:
+    match kind:
         case "reasoning":
             names = signatures.names_of(item)
             for name in names if as_received else dict.fromkeys([signatures.USUAL_NAME, *names]):
@@ -149,11 +178,14 @@ def _join_turn(turn: JsonObject, item: Item, as_received: bool) -> None:
         case "function_call":
             function = {"name": item.get("name"), "arguments": item.get("arguments")}
             call = {"id": item.get("call_id"), "type": "function", "function": function}
-            turn.setdefault("tool_calls", []).append(call | signatures.carried(item, signatures.OF_CALL))
+            if signatures.OF_CALL in item:
+                call |= signatures.carried(item, signatures.OF_CALL)
+            turn.setdefault("tool_calls", []).append(call)
         case _:
             turn["content"] = items.text_of(item.get("content"))
-    for name, value in signatures.carried(item, signatures.OF_MESSAGE).items():
-        turn.setdefault(name, value)
+    if signatures.OF_MESSAGE in item:
+        for name, value in signatures.carried(item, signatures.OF_MESSAGE).items():
+            turn.setdefault(name, value)
 
 
 def _with_parts_in_content(message: JsonObject) -> JsonObject:
@@ -165,9 +197,8 @@ def _with_parts_in_content(message: JsonObject) -> JsonObject:
 
 
 def _content_to_chat(content: Any) -> Any:
-    if items.is_all_text(content):
-        return items.text_of(content)
-    return [_part_to_chat(part) for part in content] if isinstance(content, list) else content
+    content = items.as_text_if_all_is(content)
+    return list(map(_part_to_chat, content)) if isinstance(content, list) else content
 
 
 def _part_to_chat(part: Any) -> Any:
@@ -180,6 +211,8 @@ def _part_to_chat(part: Any) -> Any:
 
 
 def _part_from_chat(part: Any) -> Any:
+    if isinstance(part, dict) and part.get("type") not in ("text", "image_url"):  # The patterns are slow to fail.
+        return part
     match part:
         case {"type": "text", "text": text}:
             return {"type": "input_text", "text": text}

@@ -12,17 +12,20 @@ A link takes more room than what it points at, so in a long conversation a *stre
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
+from operator import attrgetter
 from typing import Any, NamedTuple, Self, overload
 
 from attrs import define, frozen
 
-from gym_core import chat, items, sharing, strict_json
+from gym_core import chat, items, sharing
 from gym_core.errors import InputError
 from gym_core.identity import digest
 from gym_core.items import Item
 from gym_core.strict_json import JsonObject
 
 Addition = str | Mapping[str, Any] | Iterable[Mapping[str, Any]]
+
+_ITEM, _LENGTH_AND_DIGEST = attrgetter("item"), attrgetter("length", "digest")
 
 _RECENT_ITEMS = 6
 _STRETCH_ITEMS = 8
@@ -91,6 +94,11 @@ class _Stretch:
             yield _Link(None, held, digests[place], self.length - place)
 
 
+class _Replied(NamedTuple):
+    items: list[Item]
+    last: _Link | None
+
+
 class Conversation(Sequence[Item]):
     """A sequence of Responses items. `conversation + more` gives a new one that shares the old.
 
@@ -98,7 +106,7 @@ class Conversation(Sequence[Item]):
     Items are copied on the way in. Treat those that you read back as read-only.
     """
 
-    __slots__ = ("_added", "_last")
+    __slots__ = ("_last", "_replied")
 
     def __init__(self, content: Addition = ()) -> None:
         self._last: _Link | None = None
@@ -106,33 +114,34 @@ class Conversation(Sequence[Item]):
             self._share_links_of(content)
         else:
             self._last = _extend(None, content)
-        self._added: tuple[bytes, _Link | None] = b"", None
-        """What was last added to it, and the result. The ledger and then the loop both add each reply."""
+        self._replied: _Replied | None = None
 
     def __add__(self, more: Addition) -> "Conversation":
-        try:
-            text = strict_json.dumps(more) if type(more) is list else b""
-        except (TypeError, ValueError):
-            text = b""
-        added = self._added  # Read once: another thread may be adding to the same conversation.
-        if text and text == added[0]:
-            self._added = b"", None  # It has served, and is a second copy of the text.
-        else:
-            added = text, _extend(self._last, more)
-            self._added = added
-        longer = Conversation.__new__(Conversation)
-        longer._last = added[1]
-        longer._added = b"", None
-        return longer
+        replied = self._replied  # Read once: another thread may be adding to the same conversation.
+        if replied and type(more) is list and more == replied.items:
+            self._replied = None  # It has served.
+            return _ending_in(replied.last)
+        return _ending_in(_extend(self._last, more))
 
     @property
     def digest(self) -> str:
         """Equal for conversations that a model cannot tell apart."""
         return self._last.digest if self._last else ""
 
+    def digest_with_reply(self, output: Sequence[Item]) -> str:
+        """That of `self + output`. A loop will soon add the same, so the result is kept for it."""
+        last = _extend(self._last, output)
+        added: list[Item] = []
+        link: _Link | _Stretch | None = last
+        while isinstance(link, _Link) and link is not self._last:
+            added.append(link.item)
+            link = link.previous
+        self._replied = _Replied(added[::-1], last)
+        return last.digest if last else ""
+
     def prefixes(self) -> Iterator[tuple[int, str]]:
         """The length and digest of each beginning, longest first."""
-        return ((link.length, link.digest) for link in self._links())
+        return map(_LENGTH_AND_DIGEST, self._links())
 
     def after(self, beginning: "Conversation") -> list[Item] | None:
         """The items that follow `beginning`, or None if the conversation does not start with it."""
@@ -182,10 +191,10 @@ class Conversation(Sequence[Item]):
         return self._last.length if self._last else 0
 
     def __reversed__(self) -> Iterator[Item]:
-        return (link.item for link in self._links())
+        return map(_ITEM, self._links())
 
     def __iter__(self) -> Iterator[Item]:
-        return reversed([link.item for link in self._links()])
+        return reversed(list(reversed(self)))
 
     @overload
     def __getitem__(self, index: int) -> Item: ...
@@ -225,25 +234,34 @@ class Conversation(Sequence[Item]):
             node = node.previous
 
 
+def _ending_in(last: _Link | None) -> Conversation:
+    conversation = Conversation.__new__(Conversation)
+    conversation._last, conversation._replied = last, None  # noqa: SLF001  This is its second constructor.
+    return conversation
+
+
 def _extend(last: _Link | None, more: Addition) -> _Link | None:
     if isinstance(more, str):
-        more = items.user_message(more)
-    for entry in [more] if isinstance(more, dict | Mapping) else more:
+        more = [items.user_message(more)]
+    elif not isinstance(more, (list, tuple)) and isinstance(more, Mapping):  # The first test is far quicker.
+        more = [more]
+    chained, length = (last.digest, last.length) if last else ("", 0)
+    for entry in more:
         for item in _items_from(entry):
-            chained = digest(last.digest if last else "", items.meaning_of(item))
-            last = _Link(last, item, chained, last.length + 1 if last else 1)
+            chained, length = digest(chained, items.meaning_of(item)), length + 1
+            last = _Link(last, item, chained, length)
     return last
 
 
-def _items_from(entry: Mapping[str, Any]) -> list[Item]:
-    if isinstance(entry, dict | Mapping) and entry.get("object") == "response":
-        raise InputError("A response is not a conversation item. Add `response.output` to the conversation.")
+def _items_from(entry: Any) -> list[Item]:
     try:
         copy = sharing.copied(entry)
-        if isinstance(copy, dict) and items.kind_of(copy) is not None:
+        if isinstance(copy, dict) and copy.get("object") != "response" and items.kind_of(copy) is not None:
             return chat.items_from_message(copy)
     except (TypeError, ValueError, KeyError, AttributeError):
         pass
+    if isinstance(entry, Mapping) and entry.get("object") == "response":
+        raise InputError("A response is not a conversation item. Add `response.output` to the conversation.")
     raise InputError(
         f"{entry!r:.200} is not a conversation item. Give a Chat message ('role' and 'content') "
         "or a Responses item (with a 'type'), as JSON values."

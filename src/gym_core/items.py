@@ -1,6 +1,8 @@
 """Items of the OpenAI Responses API, the one form of a conversation inside gym-core. They stay plain dicts."""
 
 from collections.abc import Iterable
+from operator import itemgetter
+from typing import Any
 
 from gym_core import strict_json, unicode
 from gym_core.strict_json import JsonObject
@@ -8,6 +10,7 @@ from gym_core.strict_json import JsonObject
 Item = JsonObject
 
 _TEXT_PARTS = (None, "text", "input_text", "output_text", "summary_text", "reasoning_text")
+_TEXT = itemgetter("text")
 _ARGUMENTS_BUDGET = 256 << 20  # They are JSON within a string, which the limit on a request's values does not see.
 
 
@@ -41,11 +44,11 @@ def kind_of(item: Item) -> object:
 
 
 def is_assistant_message(item: Item) -> bool:
-    return item.get("role") == "assistant" and kind_of(item) == "message"
+    return item.get("role") == "assistant" and (item.get("type") or "message") == "message"
 
 
 def is_model_output(item: Item) -> bool:
-    return kind_of(item) in ("reasoning", "function_call") or is_assistant_message(item)
+    return item.get("type") in ("reasoning", "function_call") or is_assistant_message(item)
 
 
 def is_text_part(part: object) -> bool:
@@ -60,9 +63,16 @@ def is_all_text(content: object) -> bool:
 
 def text_of(content: object) -> str:
     """The text in a message's content, whether that is a string or a list of parts."""
-    if isinstance(content, list):
-        return "".join([part["text"] for part in content if is_text_part(part)])
-    return content if isinstance(content, str) else ""
+    if isinstance(content, str):
+        return content
+    return "".join(map(_TEXT, filter(is_text_part, content))) if isinstance(content, list) else ""
+
+
+def as_text_if_all_is(content: Any) -> Any:
+    """The content's text, or the content as it is if it has more than text."""
+    if not isinstance(content, list):
+        return "" if content is None else content
+    return "".join(map(_TEXT, content)) if all(map(is_text_part, content)) else content
 
 
 def reasoning_text(item: Item) -> str:
@@ -81,14 +91,11 @@ def meaning_of(item: Item) -> object:
     """
     match kind_of(item):
         case "message":
-            content = item.get("content")
-            said = text_of(content) if is_all_text(content) else content
-            return ["message", item.get("role"), item.get("name"), said]
+            return ["message", item.get("role"), item.get("name"), as_text_if_all_is(item.get("content"))]
         case "function_call":
             return ["function_call", item.get("call_id"), item.get("name"), parsed_arguments(item.get("arguments"))]
         case "function_call_output":
-            output = item.get("output")
-            return ["function_call_output", item.get("call_id"), text_of(output) if is_all_text(output) else output]
+            return ["function_call_output", item.get("call_id"), as_text_if_all_is(item.get("output"))]
         case "reasoning":
             return ["reasoning", reasoning_text(item), item.get("encrypted_content")]
         case _:

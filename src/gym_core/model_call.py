@@ -18,6 +18,7 @@ Incomplete = Literal["max_output_tokens", "context_length", "content_filter"]
 
 _TERMINATION_REASON = "ng_termination_reason"
 _MESSAGE_FIELDS = {"content", "tool_calls", "refusal", "reasoning_content", "reasoning"}
+_CONTENT = (str, list, type(None))
 _ID_PREFIXES = {"message": "msg", "reasoning": "rs", "function_call": "fc"}
 
 
@@ -59,9 +60,9 @@ class ModelReply:
     def from_message(cls, message: str | Mapping[str, Any], **fields: Any) -> Self:
         """Build a reply from plain text or from a Chat Completions message."""
         whole = {"content": message} if isinstance(message, str) else message
-        if not (isinstance(whole, Mapping) and whole.keys() & _MESSAGE_FIELDS):
+        if not isinstance(whole, (dict, Mapping)) or _MESSAGE_FIELDS.isdisjoint(whole):
             raise TypeError(f"a reply is text, or a Chat message with 'content' or 'tool_calls', not {message!r:.100}")
-        if not isinstance(whole.get("content"), str | list | None):
+        if not isinstance(whole.get("content"), _CONTENT):
             raise TypeError(f"a message's content is text, not {whole['content']!r:.100}")
         received = signatures.with_parts_as_field(dict(whole))
         return cls(output=signatures.attached(chat.output_from_message(received), received), **fields)
@@ -106,7 +107,7 @@ class Response(dict[str, Any]):
 
     @property
     def tool_calls(self) -> list[Item]:
-        return [item for item in self.output if item.get("type") == "function_call"]
+        return [item for item in self["output"] if item.get("type") == "function_call"]
 
     @property
     def truncated(self) -> str | None:
@@ -165,13 +166,14 @@ def without_nulls(params: Mapping[str, Any], but: Container[str] = ()) -> JsonOb
 
 
 def _with_ids(item: Item, name: str) -> Item:
-    required = ("name", "arguments") if isinstance(item, dict) and item.get("type") == "function_call" else ("type",)
-    if not (isinstance(item, dict) and all(isinstance(item.get(key), str) for key in required)):
+    kind = item.get("type") if isinstance(item, dict) else None
+    is_call = kind == "function_call"
+    is_whole = not is_call or (isinstance(item.get("name"), str) and isinstance(item.get("arguments"), str))
+    if not (isinstance(kind, str) and is_whole):
         raise EngineError(f"The engine gave {item!r:.200}, which is not a Responses output item.")
-    prefix = _ID_PREFIXES.get(item.get("type", ""))
-    if prefix is None:
+    if kind not in _ID_PREFIXES:
         return item
-    named = {**item, "id": item.get("id") or f"{prefix}_{name}"}
-    if item["type"] == "function_call":
+    named = {**item, "id": item.get("id") or f"{_ID_PREFIXES[kind]}_{name}"}
+    if is_call:
         named["call_id"] = item.get("call_id") or f"call_{name}"
     return named

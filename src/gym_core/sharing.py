@@ -7,14 +7,18 @@ Those lists and dicts take more room than a short text does, so a value that is 
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import Any, TypeAlias
 
-from gym_core import strict_json, unicode
+import orjson
+
+from gym_core import strict_json
 
 _MOST_DEPTH, _MOST_MEMBERS = 8, 32
 _LEAST_SHARED_TEXT = 20  # Ids are longer, and the words that every reply has, such as "output_text", are shorter.
+_UNCHANGED = frozenset((str, int, bool, type(None)))
+_ONE_LEAF = b"0"
 
 Folded: TypeAlias = tuple[Any, ...]
 """A value's JSON with a 0 for each number and each longer string, followed by those. Like values share that outline."""
@@ -27,19 +31,23 @@ class _UnusualError(Exception):
 def copied(value: Any, *, any_depth: bool = False) -> Any:
     """What `value` is once it has been through JSON."""
     try:
-        return _copied(value, _MOST_DEPTH)
-    except _UnusualError:
+        # It refuses all keys but strings, and the halves of surrogate pairs, which JSON would join.
+        orjson.dumps(value)
+        return value if type(value) in _UNCHANGED else _copied(value, _MOST_DEPTH)
+    except (_UnusualError, TypeError):
         return strict_json.loads(strict_json.dumps(value), any_depth=any_depth)
 
 
 def folded(value: Any) -> Folded | None:
     """`value` has been through JSON. None if it is large or deep."""
+    if type(value) is str:
+        return _ONE_LEAF, value
     leaves: list[Any] = []
     try:
-        outline = strict_json.dumps(_outline_of([value], leaves, _MOST_DEPTH + 1)[0])
+        [outline] = _outline_of([value], leaves, _MOST_DEPTH + 1)
     except _UnusualError:
         return None
-    return _shared(outline), *leaves
+    return _shared(strict_json.dumps(outline)), *leaves
 
 
 def unfolded(value: Folded) -> Any:
@@ -53,26 +61,26 @@ def _shared(outline: bytes) -> bytes:
 
 
 def _copied(value: Any, depth: int) -> Any:
+    """Of anything but the `_UNCHANGED`, which need no call."""
     kind = type(value)
-    if kind is str:
-        if unicode.is_valid(value):  # JSON would join the halves of a surrogate pair.
-            return value
-    elif isinstance(value, dict) and depth and len(value) <= _MOST_MEMBERS:
-        copy = {}
-        for key, each in value.items():
-            if type(key) is not str or not key.isascii():
-                raise _UnusualError
-            is_plain = each.isascii() if type(each) is str else type(each) is int  # Most are, and need no call.
-            copy[key] = each if is_plain else _copied(each, depth - 1)
-        return copy
-    elif value is None or kind is int or kind is bool or (kind is float and math.isfinite(value)):
+    if kind is float and math.isfinite(value):
         return value
-    elif (kind is list or kind is tuple) and depth and len(value) <= _MOST_MEMBERS:
-        copies = []
-        for each in value:
-            copies.append(_copied(each, depth - 1))
-        return copies
-    raise _UnusualError
+    copy: Any
+    members: Iterable[tuple[Any, Any]]
+    if isinstance(value, dict):
+        copy = dict(value)
+        members = value.items()
+    elif kind is list or kind is tuple:
+        copy = list(value)
+        members = enumerate(value)
+    else:
+        raise _UnusualError
+    if not depth or len(copy) > _MOST_MEMBERS:
+        raise _UnusualError
+    for place, each in members:
+        if type(each) not in _UNCHANGED:
+            copy[place] = _copied(each, depth - 1)
+    return copy
 
 
 def _outline_of(value: Any, leaves: list[Any], depth: int) -> Any:

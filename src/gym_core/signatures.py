@@ -22,19 +22,19 @@ PARTS = "reasoning_parts"
 
 USUAL_NAME = "reasoning_content"
 _TEXT_NAMES = (USUAL_NAME, "reasoning")
-_USUAL_FIELDS = ("role", "content", "type", "id", "status", "tool_calls", "function")
+_USUAL_FIELDS = frozenset(("role", "content", "type", "id", "status", "tool_calls", "function"))
 # Not all unknown fields: replies also hold citations, audio and token ids, which no server wants back.
 _WANTED_BACK = re.compile(r"reasoning|thinking|thought|signature|encrypted|^extra_content$|^provider_specific_fields$")
 
 
 def is_wanted_back(name: object) -> bool:
-    return name not in _USUAL_FIELDS and isinstance(name, str) and bool(_WANTED_BACK.search(name))
+    return isinstance(name, str) and name not in _USUAL_FIELDS and bool(_WANTED_BACK.search(name))
 
 
 def attached(turn: list[Item], message: Mapping[str, Any]) -> list[Item]:
     """The items that were made of an assistant's `message`, with what they would otherwise lose of it."""
     fields = _wanted_of(message)
-    if not (fields or message.get("tool_calls")):
+    if not (fields or any(map(_wanted_of, message.get("tool_calls") or ()))):
         return turn
     turn = [{name: value for name, value in item.items() if name not in fields} for item in turn]
     if not turn:
@@ -80,4 +80,6 @@ def names_of(reasoning: Item) -> list[str]:
 
 def _wanted_of(fields: Mapping[str, Any]) -> JsonObject:
     """An empty string counts: DeepSeek wants even an empty `reasoning_content` back."""
+    if _USUAL_FIELDS.issuperset(fields.keys()):
+        return {}
     return {name: value for name, value in fields.items() if is_wanted_back(name) and value not in (None, [], {})}

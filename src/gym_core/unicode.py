@@ -7,6 +7,8 @@ inside an emoji. Tokenizers and strict servers refuse it.
 import re
 from typing import Any, TypeVar, cast
 
+import orjson
+
 _T = TypeVar("_T")
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -25,13 +27,17 @@ def valid(text: str | bytes | bytearray) -> str:
 
 def valid_throughout(value: _T) -> _T:
     """A JSON value with every string valid. It is the same object if they all are."""
-    return value if _is_valid_throughout([value]) else cast(_T, _repaired(value))
+    try:
+        orjson.dumps(value)  # The quickest way to look at each string.
+    except TypeError:  # It also refuses large integers and great depth.
+        return value if _is_valid_throughout([value]) else cast(_T, _repaired(value))
+    return value
 
 
 def _is_valid_throughout(pending: list[Any]) -> bool:
     for value in pending:  # It grows as containers are opened.
         if isinstance(value, str):
-            if not (value.isascii() or is_valid(value)):
+            if not is_valid(value):
                 return False
         elif isinstance(value, dict):
             pending += value

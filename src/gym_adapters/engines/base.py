@@ -56,7 +56,7 @@ def check_takes_tools(engine: Engine, *, needs_ids: bool) -> None:
 def messages_of(request: ModelRequest, *, as_received: bool = False) -> list[dict[str, Any]]:
     """They must not be changed: later calls share them, which saves converting them again."""
     try:
-        instructions = chat.messages_from_items((), request.params.get("instructions"))
+        instructions = chat.system_messages(request.params.get("instructions"))
         return [*instructions, *request.conversation.shared_messages(as_received=as_received)]
     except ValueError as error:
         raise EngineError(f"The conversation cannot be sent: {error}.", retryable=False) from None

@@ -8,7 +8,7 @@ from typing import Any
 from attrs import define, field
 
 from gym_adapters.engines.base import Engine
-from gym_adapters.engines.fleet import Fleet
+from gym_adapters.engines.fleet import Fleet, fleet_of
 from gym_adapters.engines.llamacpp import LlamaCppEngine
 from gym_adapters.engines.openai import OpenAIEngine
 from gym_adapters.engines.policy import PolicyEngine, is_policy_server
@@ -83,6 +83,7 @@ class _AutoEngine(Engine):
     chat_template: str | None
     gives_token_ids: bool = False
     provides: Collection[str] = ()
+    fleet: Fleet | None = None
     _engine: Engine = field(kw_only=True)
 
     async def open(self) -> Mapping[str, Any]:
@@ -109,6 +110,7 @@ class _AutoEngine(Engine):
         else:
             identity = await self._engine.open()
         self.gives_token_ids, self.provides = self._engine.gives_token_ids, self._engine.provides
+        self.fleet = fleet_of(self._engine)
         return identity
 
     async def _open_served(self, kind: type[ServedEngine]) -> Mapping[str, Any]:
@@ -125,7 +127,7 @@ class _AutoEngine(Engine):
             return identity
 
     def __getattr__(self, name: str) -> Any:
-        """What only some engines have, such as `fleet` and `check_takes_tools`."""
+        """What only some engines have, such as `check_takes_tools`."""
         if name.startswith("_"):  # A copy is asked for such names before it has an engine.
             raise AttributeError(name)
         return getattr(self._engine, name)

@@ -8,8 +8,9 @@ import math
 import os
 import re
 from collections import OrderedDict
-from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import aclosing, asynccontextmanager, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import aclosing, suppress
+from operator import attrgetter
 from typing import Any
 
 import anyio
@@ -42,6 +43,29 @@ class _Replica:
     @property
     def is_healthy(self) -> bool:
         return anyio.current_time() - self.failed_at > _COOLDOWN_SECONDS
+
+    def note_failed(self, *, may_be_down: bool) -> None:
+        self.failed_at = anyio.current_time()
+        self.was_down |= may_be_down
+
+
+@define
+class _Answer:
+    """A reply that is being read. If it breaks off, that counts against its replica."""
+
+    _replica: _Replica
+    _response: Reply
+
+    async def __aenter__(self) -> tuple[Server, Reply]:
+        self._replica.calls += 1
+        return self._replica.server, self._response
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._replica.calls -= 1
+        await self._response.aclose()
+        if isinstance(error, Unreachable):
+            self._replica.note_failed(may_be_down=True)
+            raise no_reply(error) from None
 
 
 class Fleet:
@@ -79,6 +103,10 @@ class Fleet:
         root = self._replicas[0].root
         return {"model": self.model} | ({MODEL_ROOT: root} if root else {})
 
+    @property
+    def may_have_another_model(self) -> bool:
+        return any(map(attrgetter("was_down"), self._replicas))
+
     async def check_same_model(self) -> None:
         """Stop the run if a server has come back with another model under the same name."""
         suspects = [replica for replica in self._replicas if replica.was_down and replica.root]
@@ -104,8 +132,7 @@ class Fleet:
         for replica in self._replicas:
             await replica.server.aclose()
 
-    @asynccontextmanager
-    async def stream(
+    async def post(
         self,
         rollout_id: str,
         path: str,
@@ -113,8 +140,8 @@ class Fleet:
         headers: Mapping[str, str] | None = None,
         *,
         once: bool = False,
-    ) -> AsyncIterator[tuple[Server, Reply]]:
-        """POST to the rollout's server, or to another if that fails, and yield a successful reply unread.
+    ) -> _Answer:
+        """To the rollout's server, or to another if that fails. Read the successful reply in an `async with`.
 
         Each server is tried once, since `Outages` does the waiting. With `once`, no other is tried.
         """
@@ -122,33 +149,27 @@ class Fleet:
         while True:
             replica = self._replica_for(rollout_id, tried)
             tried.add(replica)
-            is_last = not any(other.is_healthy for other in self._replicas if other not in tried)
             server = replica.server
-            has_yielded = False
             replica.calls += 1
             try:
                 response = await server.send("POST", path, body, headers=headers, resend=False, patient=False)
+                if response.is_success:
+                    return _Answer(replica, response)
                 async with aclosing(response):
-                    if response.is_success:
-                        has_yielded = True
-                        yield server, response
-                        return
                     if is_transient(response.status_code):
-                        replica.failed_at = anyio.current_time()
-                        replica.was_down |= response.status_code != 429
-                    if once or is_last or not is_transient(response.status_code):
+                        replica.note_failed(may_be_down=response.status_code != 429)
+                    if once or not (is_transient(response.status_code) and self._has_healthy_beside(tried)):
                         raise refusal(server, await server.read(response))
             except Unreachable as error:
-                replica.failed_at = anyio.current_time()
-                replica.was_down = True
-                if once or is_last or has_yielded:
+                replica.note_failed(may_be_down=True)
+                if once or not self._has_healthy_beside(tried):
                     raise no_reply(error) from None
             finally:
                 replica.calls -= 1
 
     async def ask(self, rollout_id: str, path: str, body: JsonObject) -> Any:
         """The reply as a JSON object."""
-        async with self.stream(rollout_id, path, body) as (server, response):
+        async with await self.post(rollout_id, path, body) as (server, response):
             await server.read(response)
         if not isinstance(reply := json_of(response), dict):
             raise ServerFaultError(f"The reply is not a JSON object. {server.quote(response)}")
@@ -157,6 +178,9 @@ class Fleet:
     def server_of(self, rollout_id: str) -> Server:
         """Where the rollout's latest call went."""
         return self._assigned.get(rollout_id, self._replicas[0]).server
+
+    def _has_healthy_beside(self, tried: set[_Replica]) -> bool:
+        return any(replica.is_healthy for replica in self._replicas if replica not in tried)
 
     def _replica_for(self, rollout_id: str, tried: set[_Replica]) -> _Replica:
         if len(self._replicas) == 1:

@@ -4,7 +4,6 @@ Each call's tokens collect in its draft, and that prefix is saved at short inter
 engine and parks it. On release each is sent again, under the new weight version, and continues its prefix.
 """
 
-import math
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -16,17 +15,46 @@ from gym_adapters.engines.base import Engine
 from gym_adapters.engines.outages import Outages
 from gym_adapters.tasks import Signal
 from gym_adapters.threads import call
-from gym_adapters.timeouts import Timeouts
+from gym_adapters.timeouts import Clock
 from gym_adapters.waits import Waits
 from gym_core import Call, ModelRequest, Response, StaleAttemptError, StorageError
 from gym_core.identity import digest
 
-_CUT = object()
 _CUT_SECONDS = 0.4  # With the engine's own delay and the commit, a saved prefix is under a second behind.
 
 
+class _Running:
+    """One call, through all its tries at the engine."""
+
+    __slots__ = ("_clock", "_engine", "_request", "_save_cut", "_saved_length")
+
+    def __init__(self, engine: Engine, request: ModelRequest, save_cut: Callable[[], None], clock: Clock) -> None:
+        self._engine, self._request, self._save_cut, self._clock = engine, request, save_cut, clock
+        self._saved_length = len(request.draft.generated)
+
+    def progress(self) -> int:
+        return len(self._request.draft.generated)
+
+    async def ask(self) -> Any:
+        try:
+            return await call(self._engine.generate, self._request)
+        except BaseException:
+            self.save_prefix()
+            self._request.draft.interrupt()
+            raise
+
+    def save_prefix(self) -> None:
+        if self._request.draft.scale is None:  # It has no tokens, and a text engine's never will.
+            return
+        with suppress(StaleAttemptError, StorageError):  # The call meets the same error when it ends.
+            self._save_cut()
+        if self._saved_length != self.progress():
+            self._saved_length = self.progress()
+            self._clock.allow()
+
+
 class Generations:
-    def __init__(self, engine: Engine, timeouts: Timeouts, step_timeout: float, waits: Waits) -> None:
+    def __init__(self, engine: Engine, waits: Waits) -> None:
         self.outages = Outages("the model", engine, waits)
         self.pins_model = False
         """Whether the model must stay the same while it has no version. A server outlives its weights."""
@@ -40,53 +68,38 @@ class Generations:
         self._release = Signal()
         self._calls: set[anyio.CancelScope] = set()
         self._call_ended = Signal()
-        self._timeouts = timeouts
-        self._step_timeout = step_timeout
         self._engine = engine
-        self._savers: set[Callable[[], None]] = set()
+        self._running: dict[_Running, None] = {}
 
     async def generate(
-        self, request: ModelRequest, save_cut: Callable[[], None], deadline: anyio.CancelScope, *, patient: bool = True
+        self, request: ModelRequest, save_cut: Callable[[], None], clock: Clock, *, patient: bool = True
     ) -> tuple[Response, Call | None]:
-        """A generation that is still growing is not stuck, so its `deadline` moves with it.
+        """A generation that is still growing is not stuck, so its `clock` starts again with each new token.
 
         An outage is waited out if `patient`, and otherwise left to the caller.
         """
-        request.draft.is_required |= self.needs_ids
+        draft = request.draft
+        draft.is_required |= self.needs_ids
         self.outages.probe_like(request.params)
-        length = len(request.draft.generated)
-
-        def save_prefix() -> None:
-            nonlocal length
-            if request.draft.scale is None:  # It has no tokens, and a text engine's never will.
-                return
-            with suppress(StaleAttemptError, StorageError):  # The call meets the same error when it ends.
-                save_cut()
-            if length != len(request.draft.generated):
-                length = len(request.draft.generated)
-                self._timeouts.renew(deadline, self._step_timeout)
-
-        async def ask() -> Any:
-            try:
-                return await call(self._engine.generate, request)
-            except BaseException:
-                save_prefix()
-                request.draft.interrupt()
-                raise
-
-        def ask_through_outages() -> Awaitable[Any]:
-            pins_model = self.pins_model and self.version is None
-            return self.outages.call(ask, pins_model=pins_model, progress=lambda: len(request.draft.generated))
-
-        self._savers.add(save_prefix)
+        running = _Running(self._engine, request, save_cut, clock)
+        self._running[running] = None
         try:
-            reply: Any = _CUT
-            while reply is _CUT:
-                reply = await self._until_cut(request, deadline, ask_through_outages if patient else ask)
+            while True:
+                with anyio.CancelScope() as scope:  # A pause cancels it, and the call is then made again.
+                    if self.is_paused and not await self._gets_a_turn(request.rollout_id, clock):
+                        continue
+                    draft.version = self.version
+                    self._calls.add(scope)
+                    try:
+                        reply = await (self._through_outages(running) if patient else running.ask())
+                        break
+                    finally:
+                        self._calls.discard(scope)
+                        self._call_ended.notify()
         finally:
-            self._savers.discard(save_prefix)
+            del self._running[running]
         response = Response.of(reply, digest(request.seed))
-        return response, request.draft.seal(response["id"], request.conversation, request.params, response.output)
+        return response, draft.seal(response["id"], request.conversation, request.params, response["output"])
 
     async def pause(self) -> None:
         """Returns once no call is at the engine."""
@@ -113,24 +126,16 @@ class Generations:
         self.parked = Counter()
         self._release.notify()
 
-    async def _until_cut(
-        self, request: ModelRequest, deadline: anyio.CancelScope, ask: Callable[[], Awaitable[Any]]
-    ) -> Any:
-        with anyio.CancelScope() as scope:
-            if self.is_paused:
-                self._timeouts.renew(deadline, math.inf)
-                await self._park(request.rollout_id)
-                self._timeouts.renew(deadline, self._step_timeout)
-            if self.is_paused and not self._is_one_round:  # It was paused again before this call woke.
-                return _CUT
-            request.draft.version = self.version
-            self._calls.add(scope)
-            try:
-                return await ask()
-            finally:
-                self._calls.discard(scope)
-                self._call_ended.notify()
-        return _CUT
+    def _through_outages(self, running: _Running) -> Awaitable[Any]:
+        pins_model = self.pins_model and self.version is None
+        return self.outages.call(running.ask, pins_model=pins_model, progress=running.progress)
+
+    async def _gets_a_turn(self, rollout_id: str, clock: Clock) -> bool:
+        """Wait out a pause. False if it was paused again before this call woke."""
+        clock.stop()
+        await self._park(rollout_id)
+        clock.allow()
+        return self._is_one_round or not self.is_paused
 
     async def _park(self, rollout_id: str) -> None:
         parked = self.parked  # `release` replaces it before this call wakes.
@@ -145,8 +150,8 @@ class Generations:
 
     def cut(self) -> None:
         """Save every running call's prefix now."""
-        for save_prefix in self._savers:
-            save_prefix()
+        for running in self._running:
+            running.save_prefix()
 
     async def cut_regularly(self) -> None:
         while True:

@@ -7,6 +7,7 @@ reply's text: when a reply names a tool, one sample call shows whether this serv
 
 import logging
 from collections.abc import Mapping, Sequence
+from operator import itemgetter
 from typing import Any
 
 import anyio
@@ -101,7 +102,7 @@ class OpenAIEngine(Engine):
 
 
 def _has_calls(reply: ModelReply) -> bool:
-    return any(item["type"] == "function_call" for item in reply.output)
+    return "function_call" in map(itemgetter("type"), reply.output)
 
 
 def _last_text(reply: ModelReply) -> str:
@@ -157,7 +158,7 @@ async def _post(
     fleet: Fleet, rollout_id: str, body: JsonObject, idempotency_key: str, once: bool
 ) -> tuple[ModelReply, JsonObject]:
     headers = {"idempotency-key": idempotency_key} if idempotency_key else {}
-    async with fleet.stream(rollout_id, "/chat/completions", body, headers, once=once) as (server, response):
+    async with await fleet.post(rollout_id, "/chat/completions", body, headers, once=once) as (server, response):
         await server.read(response)
     try:
         completion = json_of(response)
@@ -187,8 +188,8 @@ async def _post(
 
 def _output_tokens(usage: JsonObject) -> int:
     """Gemini and xAI count reasoning only in the total."""
-    prompt, completion, total = (int(usage.get(f"{name}_tokens") or 0) for name in ("prompt", "completion", "total"))
-    return max(completion, total - prompt) if prompt else completion
+    prompt, completion = int(usage.get("prompt_tokens") or 0), int(usage.get("completion_tokens") or 0)
+    return max(completion, int(usage.get("total_tokens") or 0) - prompt) if prompt else completion
 
 
 def _why_incomplete(finish: str, message: JsonObject) -> Incomplete | None:

@@ -11,6 +11,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, TypeVar
 
 import anyio
+from attrs import define
 
 from gym_adapters.engines.base import Engine
 from gym_adapters.engines.fleet import fleet_of
@@ -32,6 +33,19 @@ _LONGEST_OWN_PAUSE = 30.0
 # A server that has never answered is more likely set up wrongly than down, so its first failures are reported.
 _FAILURES_BEFORE_ANY_ANSWER = 16
 _jitter = random.Random()
+
+
+@define
+class _Tries:
+    """Of one call."""
+
+    sent_in: int = 0
+    """The round of the latest."""
+    was_up: bool = True
+    """Whether the server was, before the latest."""
+    faults: int = 0
+    outages_begun: int = 0
+    """How often the server was up until this call, and then was not."""
 
 
 class Outages:
@@ -57,9 +71,23 @@ class Outages:
         With `pins_model`, a server that comes back with other weights stops the run. `progress` counts what the call
         has got so far: a server that adds to it between two pauses was up.
         """
+        backoff, tries = self._backoff, _Tries()
         self._calls += 1
         try:
-            return await self._call(ask, pins_model, progress)
+            while True:
+                if seconds := backoff.wait(anyio.current_time()):
+                    await self._wait_for_turn(seconds)
+                tries.sent_in, tries.was_up = backoff.round, backoff.down_since is None
+                got_before = progress()
+                try:
+                    if pins_model and (fleet := fleet_of(self.engine)) and fleet.may_have_another_model:
+                        await fleet.check_same_model()
+                    reply = await ask()
+                except (UnavailableError, ServerFaultError) as error:
+                    await self._after_a_failure(error, tries, progress() > got_before)
+                else:
+                    self._note_up(tries.sent_in)
+                    return reply
         finally:
             self._calls -= 1
             if not self._calls and not self._is_hanging:
@@ -67,7 +95,9 @@ class Outages:
 
     def probe_like(self, params: Mapping[str, Any]) -> None:
         """NeMo RL's workers fail any request that does not have the trainer's own temperature and top_p."""
-        self._probe_params |= {name: params[name] for name in ("temperature", "top_p") if name in params}
+        for name in ("temperature", "top_p"):
+            if name in params:
+                self._probe_params[name] = params[name]
 
     def note_has_answered(self) -> None:
         """In this process or before a resume."""
@@ -102,48 +132,39 @@ class Outages:
         await self.explains_timeout()  # It waits for longer, with every deadline held.
         return True
 
-    async def _call(self, ask: Callable[[], Awaitable[_T]], pins_model: bool, progress: Callable[[], int]) -> _T:
-        faults = 0
-        outages_begun = 0  # How often the server was up until this call, and then was not.
-        while True:
-            await self._wait_for_turn()
-            sent_in = self._backoff.round
-            was_up = self._backoff.down_since is None
-            got_before = progress()
-            try:
-                if pins_model and (fleet := fleet_of(self.engine)):
-                    await fleet.check_same_model()
-                reply = await ask()
-            except UnavailableError as error:
-                cause: EngineError | None = error
-                if progress() > got_before:
-                    self._note_up(sent_in)
-                    outages_begun = 0
-            except ServerFaultError as error:
-                faults += 1
-                if faults == _TRIES and not isinstance(error, GatewayError) and self._must_report():
-                    raise _after(faults, error) from None
-                may_be_down = self._is_remote and (faults >= _TRIES or not was_up)
-                cause = await self._probe() if may_be_down else None
-                # It has failed between two answers to the probe, or the server keeps dying of it.
-                if (cause is None and faults > _TRIES) or (was_up and outages_begun > _TRIES):
-                    raise _after(faults, error) from None
-            else:
-                self._note_up(sent_in)
-                return reply
-            if cause is None:
-                await _pause(faults)
-                continue
-            is_first = self._backoff.down_since is None
-            await self._note_down(cause, sent_in)
-            faults = 0
-            if is_first:  # A request that alone is refused, each time, must not keep pausing the others.
-                await _pause(outages_begun)
-                outages_begun += 1
-
-    async def _wait_for_turn(self) -> None:
-        if not (seconds := self._backoff.wait(anyio.current_time())):
+    async def _after_a_failure(
+        self, error: UnavailableError | ServerFaultError, tries: _Tries, has_grown: bool
+    ) -> None:
+        """Pause before the next try, or raise if there is to be none."""
+        cause: EngineError | None = error
+        if not isinstance(error, UnavailableError):
+            cause = await self._outage_behind(error, tries)
+        elif has_grown:
+            self._note_up(tries.sent_in)
+            tries.outages_begun = 0
+        if cause is None:
+            await _pause(tries.faults)
             return
+        is_first = self._backoff.down_since is None
+        await self._note_down(cause, tries.sent_in)
+        tries.faults = 0
+        if is_first:  # A request that alone is refused, each time, must not keep pausing the others.
+            await _pause(tries.outages_begun)
+            tries.outages_begun += 1
+
+    async def _outage_behind(self, error: ServerFaultError, tries: _Tries) -> EngineError | None:
+        tries.faults += 1
+        faults = tries.faults
+        if faults == _TRIES and not isinstance(error, GatewayError) and self._must_report():
+            raise _after(faults, error) from None
+        may_be_down = self._is_remote and (faults >= _TRIES or not tries.was_up)
+        cause = await self._probe() if may_be_down else None
+        # It has failed between two answers to the probe, or the server keeps dying of it.
+        if (cause is None and faults > _TRIES) or (tries.was_up and tries.outages_begun > _TRIES):
+            raise _after(faults, error) from None
+        return cause
+
+    async def _wait_for_turn(self, seconds: float) -> None:
         with self._waits.waiting() as note:
             while seconds:
                 note(self._cause)

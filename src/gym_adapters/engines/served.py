@@ -159,7 +159,7 @@ class ServedEngine(TokenEngine):
         has_stop_strings = request.params.get(chat.EXTRA, {}).get("stop")
         gather_seconds = _GATHER_SECONDS_FOR_STOPS if has_stop_strings else _GATHER_SECONDS
         try:
-            async with self.fleet.stream(request.rollout_id, path, body) as (server, response):
+            async with await self.fleet.post(request.rollout_id, path, body) as (server, response):
                 chunks = Stream(server, response, reader, habits).chunks(gather_seconds)
                 if version is not None:
                     chunks = self._weights.confirmed(chunks, server, version)

@@ -4,11 +4,8 @@ The driver stays with whoever takes the steps, even where the session is in anot
 are called, and where a signal is looked for.
 """
 
-import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple
-
-import anyio
+from typing import Any
 
 from gym_adapters import signals
 from gym_adapters.by_reference import ByReference
@@ -16,7 +13,7 @@ from gym_adapters.engines.base import Engine, checked_engine
 from gym_adapters.engines.outages import Outages
 from gym_adapters.environments.session import Session
 from gym_adapters.environments.spawned import wait_for_signal
-from gym_adapters.timeouts import Timeouts
+from gym_adapters.timeouts import Clock
 from gym_adapters.tracebacks import describe
 from gym_adapters.waits import Waits
 from gym_core import Conversation, EngineError, FailureKind, ModelRequest, Response, SetupError
@@ -35,21 +32,6 @@ def patient_judges(judges: Mapping[str, Engine], waits: Waits) -> dict[str, Outa
     return {name: Outages(f"the judge {name}", checked_engine(engine), waits) for name, engine in judges.items()}
 
 
-class StepClock(NamedTuple):
-    """A running step's timeout."""
-
-    deadline: anyio.CancelScope
-    timeouts: Timeouts
-    seconds: float
-
-    def allow(self, more: float) -> None:
-        """It starts again, with `more` seconds for work that has a limit of its own."""
-        self.timeouts.renew(self.deadline, self.seconds + more)
-
-    def stop(self) -> None:
-        self.allow(math.inf)
-
-
 class SessionDriver(ByReference):
     def __init__(self, session: Session, judges: Mapping[str, Outages], *, pins_judges: bool = True) -> None:
         """With `pins_judges`, a judge that comes back from an outage as another model stops the run."""
@@ -58,9 +40,9 @@ class SessionDriver(ByReference):
         self.awaited_judge: Outages | None = None
         self._judges, self._pins_judges = judges, pins_judges
         self._judge_failure: StepFailed | SetupError | None = None
-        self._clock: StepClock | None = None
+        self._clock: Clock | None = None
 
-    async def step(self, action: Action, context: StepContext, clock: StepClock) -> StepResult:
+    async def step(self, action: Action, context: StepContext, clock: Clock) -> StepResult:
         self._clock = clock
         try:
             return await self.session.step(action, context, self)

@@ -4,12 +4,12 @@ asyncio passes `SystemExit` and `KeyboardInterrupt` out of the loop itself, past
 """
 
 import asyncio
-from collections.abc import Coroutine, Iterator
-from contextlib import contextmanager
+from collections.abc import Coroutine
 from typing import Any
 
 from gym_adapters import signals
-from gym_adapters.threads import ending_forks
+from gym_adapters.threads import EndingForks
+from gym_adapters.tracebacks import as_ordinary
 
 
 def keep_exits_in_their_tasks() -> None:
@@ -19,16 +19,17 @@ def keep_exits_in_their_tasks() -> None:
         loop.set_task_factory(_Factory(earlier))
 
 
-@contextmanager
-def own_interrupts_as_errors() -> Iterator[None]:
+class OwnInterruptsAsErrors:
     """A `KeyboardInterrupt` with no signal behind it was raised by the code, and is not meant for the run."""
-    before = signals.count()
-    try:
-        yield
-    except KeyboardInterrupt as error:
-        if signals.count() != before or not signals.is_counting_interrupts():
-            raise
-        raise RuntimeError("a KeyboardInterrupt escaped from it") from error
+
+    def __enter__(self) -> None:
+        self._signals = signals.count()
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if not isinstance(error, KeyboardInterrupt):
+            return
+        if signals.count() == self._signals and signals.is_counting_interrupts():
+            raise as_ordinary(error) from error
 
 
 class _Factory:
@@ -49,7 +50,7 @@ class _Factory:
 
 async def _contained(work: Coroutine[Any, Any, Any]) -> Any:
     try:
-        with own_interrupts_as_errors(), ending_forks():
+        with OwnInterruptsAsErrors(), EndingForks():
             return await work
     except SystemExit as error:
         raise RuntimeError(f"a task that it started called sys.exit({error.code!r})") from error

@@ -1,5 +1,6 @@
 """A `Resources` class run in this process."""
 
+import asyncio
 import copy
 import logging
 from collections.abc import Hashable, Mapping, Sequence
@@ -7,7 +8,7 @@ from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from functools import cached_property, partial
 from typing import Any
 
-from anyio import Lock, lowlevel
+from anyio import lowlevel
 from pydantic import ValidationError
 
 from gym_adapters import processes
@@ -154,7 +155,7 @@ class LocalSession(ByReference):
         self.verify_step_type = environment.verify_step_type
         self._environment = environment
         self._task = task
-        self._lock = Lock(fast_acquire=True)  # Keeps a snapshot and a step apart.
+        self._lock = asyncio.Lock()  # Keeps a snapshot and a step apart.
         self._is_abandoned = False
         """Whether the last method has not returned, so that its thread may still be running."""
         self._methods = SessionTask()
@@ -181,11 +182,15 @@ class LocalSession(ByReference):
             self._unsaved_at_first = digests_of(instance, self._original_task)
         return instance
 
+    @cached_property
+    def _loop(self) -> lowlevel.EventLoopToken:
+        return lowlevel.current_token()
+
     async def step(self, action: Action, context: StepContext, driver: SessionDriver) -> StepResult:
         self._spawned.doubt = 0.0
         try:
             with _Blame(action.label):
-                current = CurrentStep(action, context, driver, lowlevel.current_token(), self._mcp)
+                current = CurrentStep(action, context, driver, self._loop, self._mcp)
                 self.instance.__gym_step__ = current
                 try:
                     reply = await self._reply_to(action)

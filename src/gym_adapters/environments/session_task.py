@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import anyio
 
 from gym_adapters import signals
-from gym_adapters.environments.exits import keep_exits_in_their_tasks, own_interrupts_as_errors
+from gym_adapters.environments.exits import OwnInterruptsAsErrors, keep_exits_in_their_tasks
 from gym_adapters.tasks import is_in_cancelled_scope, is_stray_cancel
-from gym_adapters.threads import ending_forks, in_users_thread
+from gym_adapters.threads import EndingForks, in_users_thread
 from gym_adapters.tracebacks import USER_ERRORS, as_ordinary, is_unusual
 
 _CANCEL_AGAIN_SECONDS = 1.0  # A bare `except:` may have swallowed the last.
@@ -116,9 +116,14 @@ class SessionTask:
     async def _next(self) -> _Call | None:
         if not self._calls:
             self._arrived.clear()
-            # A held group that fails is for the next call to report. anyio's cancels a scope, and asyncio's the task.
-            with anyio.CancelScope(shield=True):
+            try:
                 await self._arrived.wait()
+            except asyncio.CancelledError:
+                # A held group that fails is for the next call to report. asyncio's ends the task, and anyio's does not.
+                if is_stray_cancel():
+                    raise
+                with anyio.CancelScope(shield=True):
+                    await self._arrived.wait()
         return self._calls.popleft()
 
     async def _outcome_of(self, call: _Call) -> tuple[Any, BaseException | None]:
@@ -126,11 +131,12 @@ class SessionTask:
         result = None
         try:
             if call.is_last or not self._has_failed:
-                with own_interrupts_as_errors(), ending_forks():
+                with OwnInterruptsAsErrors(), EndingForks():
                     result = await call.work()
         except asyncio.CancelledError as error:
-            cause = "a CancelledError escaped from it" if is_stray_cancel() else _GROUP_FAILED
-            return None, RuntimeError(cause).with_traceback(error.__traceback__)
+            if is_stray_cancel():
+                return None, as_ordinary(error)
+            return None, RuntimeError(_GROUP_FAILED).with_traceback(error.__traceback__)
         except USER_ERRORS as error:
             return None, error
         except BaseException as error:

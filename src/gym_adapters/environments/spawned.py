@@ -73,6 +73,8 @@ class Spawned:
 
     def doubt_so_far(self) -> float:
         """Of the running step. Each child's end counts once."""
+        if not self._children and _reaped() == self._reaped_before:
+            return 0.0
         codes = [(child, _exit_code(child)) for child in list(self._children)]
         for child, code in codes:
             if code is not None:

@@ -48,6 +48,8 @@ class Tool:
     name: str
     schema: JsonObject
     _arguments: type[BaseModel]
+    _parameters: dict[str, str]
+    """By the name of their field in `_arguments`."""
 
     @classmethod
     def from_method(cls, name: str, method: Callable[..., Any]) -> Self:
@@ -69,7 +71,8 @@ class Tool:
             ) from None
         del parameters["title"]
         described = {"name": name, "description": inspect.getdoc(method) or "", "parameters": parameters}
-        return cls(name, {"type": "function", **described, "strict": False}, arguments)
+        names = {field: str(info.alias) for field, info in arguments.model_fields.items()}
+        return cls(name, {"type": "function", **described, "strict": False}, arguments, names)
 
     def keywords(self, arguments: JsonObject) -> dict[str, Any]:
         """The model's arguments, checked and converted."""
@@ -78,7 +81,7 @@ class Tool:
         except ValidationError as error:
             faults = "; ".join(f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors())
             raise ToolError(f"Invalid tool call arguments: {faults}") from None
-        return {str(info.alias): getattr(checked, name) for name, info in self._arguments.model_fields.items()}
+        return {parameter: getattr(checked, field) for field, parameter in self._parameters.items()}
 
 
 class SchemaTool:

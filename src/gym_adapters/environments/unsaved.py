@@ -14,6 +14,8 @@ from contextlib import suppress
 from functools import cache
 from typing import Any
 
+from pydantic import BaseModel
+
 from gym_adapters.environments import tagged
 from gym_adapters.environments.resources import Resources
 from gym_adapters.environments.values import fields_of
@@ -31,15 +33,15 @@ _too_large: set[tuple[type, str]] = set()
 def digests_of(instance: Resources, original_task: object) -> Digests:
     cls: Any = type(instance)
     own = _attributes_of(instance)
-    values = {name: getattr(cls, name) for name in _containers_of(cls)} | own
     unwatched = {"state", "task", "__gym_step__", "__gym_sandbox__", *cls.transient}
     # A state of format 1 may have no digests. These keep it out of a class that could have had more on `self`.
     digests: Digests = dict.fromkeys(_assigned_by(cls) - unwatched, "unset")
-    for name in values.keys() - unwatched:
+    for name in {*_containers_of(cls), *own} - unwatched:
+        value = own[name] if name in own else getattr(cls, name)
         try:
-            digests[name] = _digest(values[name], (cls, name))
+            digests[name] = _digest(value, (cls, name))
         except _TooLarge:  # On the class, that is a table which all sessions read.
-            digests[name] = None if name in own else f"{len(values[name])} entries"
+            digests[name] = None if name in own else f"{len(value)} entries"
     if "task" not in cls.transient and not _is_equal(instance.task, original_task):
         digests["task"] = None
     return digests
@@ -51,6 +53,8 @@ def differing(before: Mapping[str, str | None], after: Mapping[str, str | None])
 
 def flaw_in_copy(state: object, restored: object) -> str | None:
     """What `==` does not see: a saved state keeps neither shared objects nor the classes of its containers."""
+    if isinstance(state, BaseModel) and _SCALARS.issuperset(map(type, _members_of(state))):
+        return None
     seen: set[int] = set()
     pairs: list[tuple[Any, Any]] = [(state, restored)]
     while pairs:
@@ -76,7 +80,7 @@ def _identity_of(value: Any) -> int | None:
 
 
 def _members_of(value: Any) -> Iterable[Any]:
-    if isinstance(value, list | tuple | deque):
+    if isinstance(value, (list, tuple, deque)):
         return value
     return (value if isinstance(value, dict) else fields_of(value) or {}).values()
 
@@ -100,10 +104,8 @@ def _assigned_by(cls: type) -> set[str]:
 
 
 def _attributes_of(instance: object) -> dict[str, Any]:
-    match object.__getstate__(instance):
-        case (_, dict(slots)):
-            return vars(instance) | slots
-    return vars(instance)
+    state = object.__getstate__(instance)
+    return vars(instance) | state[1] if isinstance(state, tuple) else vars(instance)  # The second holds its slots.
 
 
 class _TooLarge(Exception):

@@ -14,12 +14,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import anyio
-
-from gym_adapters.environments.driver import SessionDriver, StepClock
+from gym_adapters.environments.driver import SessionDriver
 from gym_adapters.environments.local import LocalEnvironment, LocalSession
 from gym_adapters.environments.resources import Resources
 from gym_adapters.runtime.services import Services
+from gym_adapters.timeouts import Clock
 from gym_adapters.tracebacks import USER_ERRORS, describe
 from gym_core import parts
 from gym_core.identity import digest
@@ -66,7 +65,7 @@ class _Subject:
         self.session = LocalSession(environment, Task.from_row(recording.row))
         self._seeds = seeds
         self._driver = SessionDriver(self.session, services.judges)
-        self._no_limit = StepClock(anyio.CancelScope(), services.timeouts, math.inf)
+        self._no_limit = Clock(services.timeouts, math.inf, lambda: None)
         self._state: bytes | None = None
         self._parts: dict[str, bytes] = {}
         self._is_over = False

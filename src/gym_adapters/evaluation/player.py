@@ -6,12 +6,12 @@ from typing import Literal
 
 import anyio
 
-from gym_adapters.environments.driver import StepClock
 from gym_adapters.environments.session import Environment
 from gym_adapters.runtime.runner import Runner
 from gym_adapters.runtime.services import Services
 from gym_adapters.runtime.steps import Steps
 from gym_adapters.storage.store import PendingWrite
+from gym_adapters.timeouts import Clock
 from gym_core import Caller, EpisodeId, Failure, StepType
 from gym_core.parts import Parts
 from gym_core.records import Change
@@ -59,11 +59,11 @@ class _Player:
         self._extent, self._must_close = extent, must_close
 
     async def play(self, steps: Steps) -> None:
-        async def verify(step: Step, clock: StepClock) -> None:
+        async def verify(step: Step, clock: Clock) -> None:
             verdict = await steps.drive(Verify(self.played.response()), step, clock)
             self.played = self.played._replace(verdict=verdict.reply)
 
-        async def close(step: Step, clock: StepClock) -> None:
+        async def close(step: Step, clock: Clock) -> None:
             if self._must_close:
                 await steps.cleanups.pop()()
             steps.finish({})

@@ -9,14 +9,14 @@ import anyio
 from attrs import evolve
 
 from gym_adapters.engines.policy import policy_server_of
-from gym_adapters.environments.driver import StepClock
 from gym_adapters.environments.session import Environment
 from gym_adapters.environments.spawned import Spawned, wait_for_signal
 from gym_adapters.environments.tools import error_output
 from gym_adapters.runtime.steps import Steps
 from gym_adapters.threads import call
+from gym_adapters.timeouts import Clock
 from gym_core import Conversation, InputError, ModelReply, ModelRequest, Response, StepType, items, tool_results
-from gym_core.capture.draft import Draft
+from gym_core.capture.draft import Draft, envelope_digest
 from gym_core.conversation import Addition
 from gym_core.identity import digest, is_former_spelling
 from gym_core.rollout import extras
@@ -107,7 +107,7 @@ class Episode:
         The arguments and the result are JSON values. A saved result is reused for the same name and arguments.
         """
 
-        async def perform(step: Step, clock: StepClock) -> StepResult:
+        async def perform(step: Step, clock: Clock) -> StepResult:
             spawned = Spawned(None)
             with spawned.step():
                 result = await call(function, *args)
@@ -153,7 +153,7 @@ class Episode:
 
     async def _result_of(self, name: str, arguments: str | Mapping[str, Any], call: items.Item | None = None) -> str:
         parsed = items.parsed_arguments(arguments)
-        if not isinstance(parsed, Mapping):
+        if not isinstance(parsed, (dict, Mapping)):
             return error_output("Invalid tool call arguments: expected a JSON object.")
         action = CallTool(name, dict(parsed))
         if call is None:
@@ -194,7 +194,7 @@ class ModelTurns:
         self._generations = steps.services.generations
         self._policy = policy_server_of(steps.settings.engine)
         self._counts = steps.services.turns
-        self._params_digest = digest(self.params)
+        self._params_digest, self._envelope = digest(self.params), envelope_digest(self.params)
         self._sampled: list[str] = []
         """The ids of the responses that the loop was given, and that hold tokens."""
 
@@ -243,16 +243,17 @@ class ModelTurns:
         return digest(conversation.digest, self._params_digest if params is self.params else digest(params))
 
     async def _generate(
-        self, turn: int, conversation: Conversation, params: JsonObject, step: Step, clock: StepClock
+        self, turn: int, conversation: Conversation, params: JsonObject, step: Step, clock: Clock
     ) -> StepResult:
         steps = self._steps
         seed, key = steps.seeds.for_sampling(step), steps.seeds.idempotency_key(step)
         if steps.journal.fork and (recorded := steps.journal.fork.recorded_reply(turn, self.all_seats or conversation)):
             return StepResult(Response.of(ModelReply(output=recorded), digest(seed)))
-        draft = steps.journal.draft(steps.attempt, step, conversation, params)
+        envelope = self._envelope if params is self.params else None
+        draft = steps.journal.draft(steps.attempt, step, conversation, params, envelope=envelope)
         request = ModelRequest(conversation, params, seed, self.rollout_id, key, draft, self._caller)
         save_cut = partial(self._save_cut, step, draft)
-        response, tokens = await self._generations.generate(request, save_cut, clock.deadline)
+        response, tokens = await self._generations.generate(request, save_cut, clock)
         self._counts.reused_tokens += draft.inherited
         self._counts.new_tokens += max(response["usage"]["output_tokens"] - draft.inherited, 0)
         steps.spend(response)

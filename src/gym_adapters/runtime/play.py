@@ -1,10 +1,10 @@
 """The usual program: seed a session, let the agent play, and verify."""
 
-from gym_adapters.environments.driver import StepClock
 from gym_adapters.environments.session import Environment
 from gym_adapters.runtime.episode import Episode, ModelTurns
 from gym_adapters.runtime.steps import Steps
 from gym_adapters.threads import call
+from gym_adapters.timeouts import Clock
 from gym_adapters.tracebacks import USER_ERRORS, describe
 from gym_core import Failure, FailureKind, Response
 from gym_core.rollout.actions import Seed, Verify
@@ -48,7 +48,7 @@ async def run_agent(steps: Steps, turns: ModelTurns) -> Response:
 
 
 async def verify(steps: Steps, transcript: Transcript, response: Response) -> None:
-    async def perform(step: Step, clock: StepClock) -> None:
+    async def perform(step: Step, clock: Clock) -> None:
         steps.journal.check_follows_its_prefix(steps.attempt)
         verdict = await steps.drive(Verify(response), step, clock)
         steps.finish(transcript.result(response, verdict.reply))

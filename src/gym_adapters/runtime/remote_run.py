@@ -6,12 +6,12 @@ import anyio
 
 from gym_adapters import peer
 from gym_adapters.connections import Reply
-from gym_adapters.environments.driver import StepClock
 from gym_adapters.environments.episode_server import EpisodeServer
 from gym_adapters.http import Unreachable
 from gym_adapters.runtime.checkpointer import Checkpointer
 from gym_adapters.runtime.owner import IssuedPermit, Owner
 from gym_adapters.runtime.steps import Steps
+from gym_adapters.timeouts import Clock
 from gym_core import AdmissionClosedError, Call, CheckpointError, EpisodeId, FailureKind, SetupError, StepType, chat
 from gym_core.rollout import extras
 from gym_core.rollout.actions import SERVED_RUN
@@ -54,7 +54,7 @@ class RemotePermit(IssuedPermit):
 async def remote_run(target: EpisodeServer, steps: Steps) -> None:
     permit = cast(RemotePermit, steps.permit)
 
-    async def perform(step: Step, clock: StepClock) -> None:
+    async def perform(step: Step, clock: Clock) -> None:
         clock.stop()  # It holds many steps, so it has the target's timeout.
         try:
             episode = await _next_episode(permit, target, steps)

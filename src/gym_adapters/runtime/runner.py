@@ -116,6 +116,7 @@ class Runner(ByReference):
             async with background_tasks() as steps.tasks:
                 await self._program(steps)
             await anyio.lowlevel.checkpoint_if_cancelled()  # A stop is no failure of the rollout.
+            await steps.look_for_an_excuse()
             continues = await self._keep_granted_session(steps)
             if isinstance(steps.interruption, NoRoom) and not steps.has_a_place:
                 continues = self._continues  # Its session is still untouched.

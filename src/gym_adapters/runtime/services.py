@@ -77,7 +77,7 @@ class Services:
         self.work_timeouts = Timeouts()
         """All others. They stand still in a pause, when the trainer may block the event loop."""
         self.waits = Waits(self.timeouts, self.work_timeouts, timeout=settings.outage_timeout)
-        self.generations = Generations(settings.engine, self.timeouts, settings.step_timeout, self.waits)
+        self.generations = Generations(settings.engine, self.waits)
         self.generations.needs_ids, self.generations.pins_model = settings.needs_token_ids, settings.pins_model
         self.judges = patient_judges(settings.judges, self.waits)
         self.turns = TurnCounts()

@@ -13,9 +13,8 @@ An interruption cancels the whole attempt, so a program never sees a step fail.
 import asyncio
 import itertools
 import logging
-import math
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
@@ -23,13 +22,14 @@ import anyio
 from anyio import lowlevel
 from anyio.abc import TaskGroup
 
-from gym_adapters.environments.driver import SessionDriver, StepClock
+from gym_adapters.environments.driver import SessionDriver
 from gym_adapters.environments.session import Environment, Session, forks_can_share_state
 from gym_adapters.runtime.owner import Permit
 from gym_adapters.runtime.restoring import keep_parts, restore
 from gym_adapters.runtime.services import Services
 from gym_adapters.storage.store import PendingWrite
 from gym_adapters.tasks import Signal, is_stray_cancel
+from gym_adapters.timeouts import Clock, Deadline
 from gym_adapters.tracebacks import USER_ERRORS, describe
 from gym_adapters.workers.suspects import suspected
 from gym_core import (
@@ -70,6 +70,7 @@ _HOPS_TO_SETTLE = 8  # Turns of the event loop in which a released reply reaches
 _T = TypeVar("_T")
 
 _tickets = itertools.count()
+_NO_SCOPE = nullcontext()
 
 
 class SavedOutcome(NamedTuple):
@@ -77,7 +78,14 @@ class SavedOutcome(NamedTuple):
     commit: PendingWrite
 
 
-Perform = Callable[[Step, StepClock], Awaitable[_T]]
+class _Timeout(NamedTuple):
+    step: Step
+    label: str
+    failure: Failure
+    explain: Callable[[], Awaitable[bool]]
+
+
+Perform = Callable[[Step, Clock], Awaitable[_T]]
 
 
 class Steps:
@@ -116,10 +124,12 @@ class Steps:
         self.was_session_idle = False
         """Whether no session step was under way then, so that the session is as the journal has it."""
         self.ending: SavedOutcome | None = None
-        self._session_lock = anyio.Lock(fast_acquire=True)
+        self._session_lock = asyncio.Lock()
         self._released = Signal()
         self._running = 0
-        self._idle: anyio.CancelScope | None = None
+        self._idle: Deadline | None = None
+        self._timeout: _Timeout | None = None
+        self._awaits_each_step = self.settings.agent.__gym_awaits_each_step__
 
     @property
     def signals_at_start(self) -> int:
@@ -160,7 +170,7 @@ class Steps:
         reply, _ = await self.take(action.kind, digest_of, action.label, partial(self.drive, action))
         return reply
 
-    async def drive(self, action: Action, step: Step, clock: StepClock) -> StepResult:
+    async def drive(self, action: Action, step: Step, clock: Clock) -> StepResult:
         saves_state = (self.settings.saves_state or self._saves_state_for_forks) and not isinstance(action, Verify)
         context = StepContext(self.seeds, self.attempt.session_steps, step, saves_state)
         result = await self._driver.step(action, context, clock)
@@ -178,7 +188,8 @@ class Steps:
         step_type: StepType | None = None,
     ) -> tuple[Any, bool]:
         """The step's reply, and whether it was a saved one. Either way it has been through JSON."""
-        await self._check_live()
+        if self._is_over:
+            await self._refuse()
         step = self.attempt.ask(kind, self.attempt.saved_spelling(kind, digest_of))
         if kind is StepKind.MODEL and self.job.history:
             await self._note_turn(step, label)
@@ -192,13 +203,15 @@ class Steps:
                 reply = await run(step, label, step_type or kind.step_type, perform)
         finally:
             self._count(-1)
-        await self._check_live()
+        if self._is_over:
+            await self._refuse()
         self.journal.use(self.attempt, step, reply)
         return reply, was_saved
 
     async def take_unsaved(self, kind: StepKind, label: str, step_type: StepType, perform: Perform[object]) -> None:
         """A step at the end of a rollout. It has no saved reply: the result takes that place."""
-        await self._check_live()
+        if self._is_over:
+            await self._refuse()
         if self.attempt.owes_steps:
             self._diverge(f"{self.settings.agent.__name__} ended before it had asked for its saved steps again")
             return
@@ -225,8 +238,17 @@ class Steps:
         self._interrupt(failure)
         await self._refuse()
 
+    async def look_for_an_excuse(self) -> None:
+        """After the attempt. If a timeout has ended it, its server may turn out to answer nobody."""
+        if self._timeout and not self.ending:
+            step, label, failure, explain = self._timeout
+            try:
+                self.interruption = Excused(failure) if await explain() else failure
+            except USER_ERRORS as error:
+                self.interruption = _cause_in(error, step, label)
+
     @contextmanager
-    def agent_turn(self) -> Iterator[anyio.CancelScope]:
+    def agent_turn(self) -> Iterator[Deadline]:
         """Runs the agent's loop, which has `step_timeout` between one step and the next."""
         with self.services.work_timeouts.pausable(self.settings.step_timeout) as self._idle:
             try:
@@ -235,7 +257,7 @@ class Steps:
                 self._idle = None
 
     @contextmanager
-    def own_limit(self, seconds: float) -> Iterator[anyio.CancelScope]:
+    def own_limit(self, seconds: float) -> Iterator[Deadline]:
         """For work of the agent's loop that is no step. Its time does not count as the loop's idle time."""
         self._count(1)
         try:
@@ -247,7 +269,7 @@ class Steps:
     # Running a step
 
     def _run(self, step: Step, label: str, step_type: StepType, perform: Perform[StepResult]) -> Awaitable[Any]:
-        async def perform_and_save(step: Step, clock: StepClock) -> Any:
+        async def perform_and_save(step: Step, clock: Clock) -> Any:
             value, state, call, parts = await perform(step, clock)
             text, reply = strict_json.dumps(value), sharing.copied(value, any_depth=True)
             clock.stop()
@@ -262,10 +284,14 @@ class Steps:
 
         return self._guarded(step, label, step_type, perform_and_save)
 
-    async def _run_in_session(self, step: Step, label: str, step_type: StepType, perform: Perform[StepResult]) -> Any:
+    def _run_in_session(
+        self, step: Step, label: str, step_type: StepType, perform: Perform[StepResult]
+    ) -> Awaitable[Any]:
         """An agent may stop waiting for a session step, but not stop it: the state would be unknown."""
-        if self.settings.agent.__gym_awaits_each_step__:
-            return await self._run_alone(step, label, step_type, perform)
+        run = self._run_alone if self._awaits_each_step else self._run_in_a_task
+        return run(step, label, step_type, perform)
+
+    async def _run_in_a_task(self, step: Step, label: str, step_type: StepType, perform: Perform[StepResult]) -> Any:
         done, reply = asyncio.Event(), None
 
         async def run() -> None:
@@ -284,24 +310,27 @@ class Steps:
         return reply
 
     async def _run_alone(self, step: Step, label: str, step_type: StepType, perform: Perform[StepResult]) -> Any:
+        await self._session_lock.acquire()
         try:
-            async with self._session_lock:
-                return await self._run(step, label, step_type, perform)
-        except StaleAttemptError as error:
-            self._interrupt(error)
-        return None
+            return await self._run(step, label, step_type, perform)
+        finally:
+            self._session_lock.release()
 
-    async def _guarded(self, step: Step, label: str, step_type: StepType, perform: Perform[_T]) -> _T | None:
+    def _guarded(self, step: Step, label: str, step_type: StepType, perform: Perform[_T]) -> Awaitable[_T | None]:
         runs_here = self._environment.runs_in_this_process if step.kind.in_session else step.kind is StepKind.AGENT
-        deaths = self.journal.deaths
+        if step.kind is not StepKind.MODEL and self.journal.deaths.are_counted(in_this_process=runs_here):
+            return self._as_suspected(step, label, step_type, perform, runs_here=runs_here)
+        return self._admitted(step, label, step_type, perform)
+
+    async def _as_suspected(
+        self, step: Step, label: str, step_type: StepType, perform: Perform[_T], *, runs_here: bool
+    ) -> _T | None:
+        blame = step.kind.blame(timed_out=False) if runs_here else FailureKind.SESSION_LOST
+        among = self.services.suspects if runs_here else self.permit  # Other workers use the same server.
         try:
-            if step.kind is StepKind.MODEL or not deaths.are_counted(in_this_process=runs_here):
-                return await self._admitted(step, label, step_type, perform)
-            blame = step.kind.blame(timed_out=False) if runs_here else FailureKind.SESSION_LOST
-            among = self.services.suspects if runs_here else self.permit  # Other workers use the same server.
             async with suspected(
                 among,
-                deaths,
+                self.journal.deaths,
                 self.permit.write,
                 step.key,
                 label,
@@ -314,37 +343,30 @@ class Steps:
         return None
 
     async def _admitted(self, step: Step, label: str, step_type: StepType, perform: Perform[_T]) -> _T | None:
-        ticket, timeouts = next(_tickets), self.services.timeouts_of(step_type)
+        ticket, in_session = next(_tickets), step.kind.in_session
         try:
             await self.permit.begin_step(ticket, label, step_type)
-            await self._check_live()
-            if step.kind.in_session:
+            if self._is_over:
+                await self._refuse()
+            if in_session:
                 self.session_step_type = step_type
-            with timeouts.pausable(self.settings.step_timeout) as deadline:
-                return await perform(step, StepClock(deadline, timeouts, self.settings.step_timeout))
-            self._interrupt(await self._timed_out(step, label))
+            # Another loop may take the step in a task or a shield of its own, which the attempt's end does not reach.
+            scope = None if self._awaits_each_step else anyio.CancelScope()
+            timeouts = self.services.timeouts_of(step_type)
+            clock = Clock(timeouts, self.settings.step_timeout, partial(self._time_out, step, label, scope))
+            timeouts.add(clock)
+            try:
+                with scope or _NO_SCOPE:
+                    return await perform(step, clock)
+            finally:
+                clock.end()
         except USER_ERRORS as error:  # Before the step ends, so that no checkpoint saves its session.
             self._interrupt_by(error, step, label)
         finally:
-            if step.kind.in_session:
+            if in_session:
                 self.session_step_type = None
             self.permit.end_step(ticket)
         return None
-
-    async def _timed_out(self, step: Step, label: str) -> Failure | Excused:
-        seconds, is_excused = self.settings.step_timeout, False
-        if step.kind is StepKind.MODEL:
-            kind = FailureKind.MODEL_TIMEOUT
-            is_excused = await self.services.generations.outages.explains_timeout(seconds)
-        elif not step.kind.in_session:
-            kind = FailureKind.AGENT_TIMEOUT
-        elif judge := self._driver.awaited_judge:
-            kind, is_excused = FailureKind.JUDGE_FAILED, await judge.explains_timeout(seconds)
-        else:
-            kind = self._environment.timeout_kind
-            is_excused = await self._environment.explains_timeout()
-        failure = step.failure(kind, f"{label} did not finish within the step timeout of {seconds:g} s.")
-        return Excused(failure) if is_excused else failure
 
     async def _note_turn(self, step: Step, label: str) -> None:
         try:
@@ -371,8 +393,10 @@ class Steps:
 
     def _count(self, more: int) -> None:
         self._running += more
-        if self._idle:
-            self.services.work_timeouts.renew(self._idle, math.inf if self._running else self.settings.step_timeout)
+        if self._idle and self._running:
+            self._idle.stop()
+        elif self._idle:
+            self._idle.allow()
 
     # Answering a step from the journal
 
@@ -416,9 +440,27 @@ class Steps:
             self.interruption, self.was_session_idle = cause, not self._session_lock.locked()
         self.tasks.cancel_scope.cancel()
 
+    def _time_out(self, step: Step, label: str, scope: anyio.CancelScope | None) -> None:
+        seconds = self.settings.step_timeout
+        explain: Callable[[], Awaitable[bool]] | None = None
+        if step.kind is StepKind.MODEL:
+            kind = FailureKind.MODEL_TIMEOUT
+            explain = partial(self.services.generations.outages.explains_timeout, seconds)
+        elif not step.kind.in_session:
+            kind = FailureKind.AGENT_TIMEOUT
+        elif judge := self._driver.awaited_judge:
+            kind, explain = FailureKind.JUDGE_FAILED, partial(judge.explains_timeout, seconds)
+        else:
+            kind, explain = self._environment.timeout_kind, self._environment.explains_timeout
+        failure = step.failure(kind, f"{label} did not finish within the step timeout of {seconds:g} s.")
+        if explain and not self.interruption:
+            self._timeout = _Timeout(step, label, failure, explain)
+        self._interrupt(failure)
+        if scope:
+            scope.cancel()
+
     def _interrupt_by(self, error: BaseException, step: Step, label: str) -> None:
-        cause = interruption_by(error, step)
-        self._interrupt(cause or step.failure(step.kind.blame(timed_out=False), f"{label} raised {describe(error)}"))
+        self._interrupt(_cause_in(error, step, label))
 
     def _diverge(self, reason: str) -> None:
         self._lose_state(Diverged(reason))
@@ -429,13 +471,18 @@ class Steps:
             _log.warning("Rollout %s %s: %s.", self.job.rollout_id, what, cause.reason)
         self._interrupt(cause)
 
-    async def _check_live(self) -> None:
-        if self.tasks.cancel_scope.cancel_called:
-            await self._refuse()
+    @property
+    def _is_over(self) -> bool:
+        return self.tasks.cancel_scope.cancel_called
 
     async def _refuse(self) -> NoReturn:
         await lowlevel.checkpoint()  # Raises in the attempt's own tasks. Only a stray one gets further.
         raise StaleAttemptError(f"Attempt {self.attempt.id.attempt} of {self.attempt.id.rollout_id} has ended.")
+
+
+def _cause_in(error: BaseException, step: Step, label: str) -> Interruption:
+    cause = interruption_by(error, step)
+    return cause or step.failure(step.kind.blame(timed_out=False), f"{label} raised {describe(error)}")
 
 
 async def _settle() -> None:

@@ -53,7 +53,7 @@ class ModelService(PolicyService[HarnessRollout, ModelRequest]):
     @asynccontextmanager
     async def opened(self) -> AsyncIterator[None]:
         async with super().opened():
-            self._generations = Generations(self.engine, self._timeouts, self.settings.step_timeout, self._waits)
+            self._generations = Generations(self.engine, self._waits)
             self._signatures, self._omission_warning = SignatureMemory(), OmissionWarning()
             self._recent = token_fields.RecentReplies()
             self._pausing = anyio.Lock()

@@ -11,7 +11,7 @@ from attrs import define, field, frozen
 from gym_adapters.control.host import ParticipantHost
 from gym_adapters.engines.base import Engine
 from gym_adapters.storage.store import Store
-from gym_adapters.timeouts import Timeouts
+from gym_adapters.timeouts import Clock, Timeouts
 from gym_adapters.waits import Waits
 from gym_core import (
     Caller,
@@ -238,7 +238,7 @@ class PolicyService(ParticipantHost, Generic[_Ledger, _Running]):
             raise StaleAttemptError(f"This attempt at {rollout_id} was replaced or retired during the call.")
 
     @contextmanager
-    def _timed(self) -> Iterator[anyio.CancelScope]:
+    def _timed(self) -> Iterator[Clock]:
         with self._timeouts.pausable(seconds := self.settings.step_timeout) as deadline:
             yield deadline
         if deadline.cancelled_caught:

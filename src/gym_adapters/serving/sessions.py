@@ -16,7 +16,7 @@ from attrs import define, field, frozen
 from gym_adapters import signals
 from gym_adapters.control.host import ParticipantHost
 from gym_adapters.engines.base import Engine
-from gym_adapters.environments.driver import SessionDriver, StepClock, patient_judges
+from gym_adapters.environments.driver import SessionDriver, patient_judges
 from gym_adapters.environments.in_workers import WorkerEnvironment
 from gym_adapters.environments.local import LocalEnvironment
 from gym_adapters.environments.parts import judge_parts, open_parts
@@ -24,7 +24,7 @@ from gym_adapters.environments.spawned import AFTER_A_SIGNAL
 from gym_adapters.limits import max_bytes
 from gym_adapters.storage.store import Store
 from gym_adapters.tasks import background_tasks
-from gym_adapters.timeouts import Timeouts
+from gym_adapters.timeouts import Clock, Timeouts
 from gym_adapters.waits import Waits
 from gym_core import (
     Caller,
@@ -93,7 +93,8 @@ class ServedSession:
     facts: SessionFacts
     driver: SessionDriver | None = None
     """None once a verify has used the instance up."""
-    deadline: anyio.CancelScope = field(factory=anyio.CancelScope)
+    clock: Clock = field(init=False)
+    """That of the running step."""
     lock: anyio.Lock = field(factory=lambda: anyio.Lock(fast_acquire=True))
     contents: dict[str, _Content] = field(factory=dict)
 
@@ -286,7 +287,7 @@ class Sessions(ParticipantHost):
                     raise SessionLostError("The session ended while this request waited. Seed a new one.")
                 try:
                     with self._timeouts.pausable(self._step_timeout) as deadline:
-                        entry.value.deadline = deadline
+                        entry.value.clock = deadline
                         yield
                     if deadline.cancelled_caught:
                         message = f"{name} did not finish within the step timeout of {self._step_timeout:g} s."
@@ -317,7 +318,7 @@ class Sessions(ParticipantHost):
         driver = session.driver or await self._open_instance(entry)
         context = session.facts.context_of(action, entry.key, entry.steps, idempotency_key)
         try:
-            result = await driver.step(action, context, StepClock(session.deadline, self._timeouts, self._step_timeout))
+            result = await driver.step(action, context, session.clock)
         except NoRoom:
             raise
         except Spoilt as spoilt:

@@ -16,7 +16,6 @@ from attrs import asdict
 from gym_adapters import peer
 from gym_adapters.connections import Reply
 from gym_adapters.control.client import takes_checkpoints
-from gym_adapters.environments.driver import StepClock
 from gym_adapters.environments.episode_server import check_is_an_answer
 from gym_adapters.environments.http_session import HttpSession
 from gym_adapters.environments.remote import ResourcesServer
@@ -25,6 +24,7 @@ from gym_adapters.peer import RolloutClient
 from gym_adapters.runtime.episode import ModelTurns
 from gym_adapters.runtime.play import run_agent, verify
 from gym_adapters.runtime.steps import Steps
+from gym_adapters.timeouts import Clock
 from gym_adapters.waits import Waits
 from gym_core import FailureKind, Response, SetupError, StepType
 from gym_core.answers import with_reasoning_apart
@@ -49,12 +49,12 @@ async def activation(resources: ResourcesServer, steps: Steps) -> None:
     # Also during a step: our server answers its repeat from the saved reply, and with another it is a restart.
     session.save_rule = lambda running: True
 
-    async def begin(step: Step, clock: StepClock) -> StepResult:
+    async def begin(step: Step, clock: Clock) -> StepResult:
         if steps.is_retry or not grant.is_untouched:
             raise StepFailed(FailureKind.SESSION_LOST, "This activation cannot go on from its session's state.")
         return StepResult(None)
 
-    async def hand_back(step: Step, clock: StepClock) -> None:
+    async def hand_back(step: Step, clock: Clock) -> None:
         steps.finish({"response": response, COOKIES: session.client.cookies})
 
     await steps.open(session, resources)
@@ -99,7 +99,7 @@ async def typed_flow(resources: ResourcesWithAgent, steps: Steps) -> None:
     """The agent changes the session, so its part is made of session steps, and recovers by the same rule."""
 
     async def agent_step(label: str, step_type: StepType, work: Callable[..., Awaitable[Any]], *args: Any) -> Any:
-        async def perform(step: Step, clock: StepClock) -> StepResult:
+        async def perform(step: Step, clock: Clock) -> StepResult:
             return StepResult(await work(*args))
 
         reply, _ = await steps.take(StepKind.TOOL, partial(digest, *args), label, perform, step_type)

@@ -21,6 +21,7 @@ Version = int | str | None
 Scale = Literal["raw", "tempered", "truncated"]
 Finish = Literal["stop", "length", "stop_string"]
 
+_NO_LOGPROBS: tuple[float, ...] = ()
 _ROUNDING_ABOVE_ZERO = 1e-3
 _TOP_BYTES_IN_RANGE = bytes([0, *range(0x80, 0xFF)])
 """A four-byte float with such a sign and exponent is all but zero, or is negative and finite."""
@@ -51,6 +52,8 @@ def _doubles(logprobs: Iterable[float]) -> Logprobs:
 
 def _narrowed(logprobs: Iterable[float]) -> Logprobs:
     """In four bytes each if that loses nothing, as it does not where a server has worked them out in four."""
+    if logprobs is _NO_LOGPROBS:
+        return array("f")
     if isinstance(logprobs, array) and logprobs.typecode == "f":
         narrow = logprobs
     else:
@@ -119,6 +122,8 @@ _throughout = lru_cache(maxsize=64)(_Throughout)
 def _spans(spans: Iterable[Iterable[Any]] | _Throughout) -> tuple[Span, ...] | _Throughout:
     if isinstance(spans, _Throughout):
         return spans
+    if spans == ():
+        return ()
     try:
         return tuple(Span(start, end, checked_version(version)) for start, end, version in spans)
     except (TypeError, ValueError) as error:
@@ -133,7 +138,7 @@ class Call:
     parent: str | None = None
     packed_prompt: PackedIds = field(default=NO_TOKENS, converter=packed_ids, alias="prompt")
     packed_generated: PackedIds = field(default=NO_TOKENS, converter=packed_ids, alias="generated")
-    packed_logprobs: Logprobs = field(default=(), converter=_narrowed, alias="logprobs")
+    packed_logprobs: Logprobs = field(default=_NO_LOGPROBS, converter=_narrowed, alias="logprobs")
     _versions: tuple[Span, ...] | _Throughout = field(default=(), converter=_spans)
     scale: Scale = "raw"
     """Whether the logprobs are from before the temperature, after it, or after top-k and top-p as well."""
@@ -201,6 +206,8 @@ class Call:
             header["versions"] = list(map(list, header["versions"]))
         sizes_of_rest, rest = self._packed_for_replay()
         described = strict_json.dumps(header | sizes_of_rest)
+        if self.untrainable and not rest:  # As each call of a text engine is.
+            return _SIZES.pack(len(described), 0, 0, 0, self.packed_logprobs.itemsize) + described
         planes = joined_planes([self.packed_prompt, self.packed_generated])
         logprobs = little_endian(self.packed_logprobs)
         lengths = self.packed_prompt.length, self.packed_generated.length

@@ -15,7 +15,7 @@ ends: what a cut prefix lacks comes with the request that continues it.
 
 from array import array
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
-from itertools import islice, takewhile
+from itertools import islice, product, takewhile
 from typing import Any
 
 from attrs import frozen
@@ -70,6 +70,8 @@ class Draft:
         """The trainer's word on the weights in use, which stands above the engine's."""
         self.is_required = False
         """Whether the run is for training, so that a model which can never give tokens for the call stops it."""
+        self.envelope: str | None = None
+        """The `envelope_digest` of its request, if that is known already."""
         self._follows = parent.call.id if parent else None
         self._tree = tree or CallTree()
         self._clear()
@@ -237,7 +239,7 @@ class Draft:
         if not (self.generated or output):
             return None
         # With no output, the same request again would look like its continuation.
-        ending = envelope_digest(params) + (request + output).digest if output else None
+        ending = (self.envelope or envelope_digest(params)) + request.digest_with_reply(output) if output else None
         if self._experts and self.unrouted:
             self.mark_untrainable(SOME_EXPERTS)
         if self.untrainable or self.scale is None or not self.generated:
@@ -261,18 +263,17 @@ class Draft:
 
 
 def find_parent(
-    tree: CallTree, conversation: Conversation, params: Mapping[str, Any], *preferences: Container[str]
+    tree: CallTree, conversation: Conversation, envelope: str, *preferences: Container[str]
 ) -> Parent | None:
     """The latest call that the conversation continues. It costs time in proportion to what was added since.
 
     Of two replies with one text either will do: the engine is sent the chosen one's tokens, which makes them true.
     """
-    envelope = envelope_digest(params)
     for length, beginning in conversation.prefixes():
-        candidates = tree.ending_with(envelope + beginning)
-        for allowed in preferences:
-            if call := next((call for call in candidates if call.id in allowed), None):
-                return Parent(call, length)
+        if candidates := tree.ending_with(envelope + beginning):
+            for allowed, call in product(preferences, candidates):
+                if call.id in allowed:
+                    return Parent(call, length)
     return None
 
 

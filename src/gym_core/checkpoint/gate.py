@@ -117,7 +117,7 @@ class Gate:
     def _check_attempt(self, episode: EpisodeId | None, epoch: int | None) -> None:
         if epoch is not None and epoch < self.epoch:
             raise StaleAttemptError(f"{self.instance} was restored since this work began. Stop the old run.")
-        if episode:
+        if episode and self.marks.highest:
             self.marks.check(episode)
 
     def admits(self, request: Request, caller: Caller) -> bool:
@@ -208,7 +208,7 @@ class Gate:
     def may_go_on(self, entry: Entry) -> bool:
         """Whether a loop at a boundary may take its next step, or deliver its result. If not, it is parked."""
         self._check_attempt(entry.episode, entry.epoch)
-        return not self.holds_still(entry)
+        return entry.restart or self.is_open
 
     def holds_still(self, entry: Entry) -> bool:
         """Whether an open checkpoint may be saving it, so that it must neither change nor close."""
@@ -216,7 +216,7 @@ class Gate:
 
     def begin_step(self, entry: Entry, name: str, step_type: str = StepType.WAIT) -> RunningStep:
         step = RunningStep(entry, name, self._monotonic())
-        self._steps[StepType(step_type)].add(step)
+        self._steps[step_type if isinstance(step_type, StepType) else StepType(step_type)].add(step)
         return step
 
     def may_deliver(self, step: RunningStep) -> bool:

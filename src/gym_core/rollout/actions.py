@@ -68,7 +68,7 @@ Action = Seed | CallTool | Move | Turn | Verify
 
 def request_of(action: Action) -> tuple[object, ...]:
     """Its fields in order. A step is known by their digest, so journals depend on that order."""
-    return tuple(getattr(action, name) for name in action.__match_args__)
+    return tuple([getattr(action, name) for name in action.__match_args__])
 
 
 class StepContext(NamedTuple):

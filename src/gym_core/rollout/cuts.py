@@ -31,4 +31,6 @@ class Cuts:
         return [*changes, Put(self._owner, f"{CUT}{step.key}/{len(cuts) - 1}", cut.pack())]
 
     def drop(self, step: Step) -> list[Change]:
-        return [Delete(self._owner, f"{CUT}{step.key}/{index}") for index in range(len(self._cuts.pop(step, ())))]
+        if step not in self._cuts:
+            return []
+        return [Delete(self._owner, f"{CUT}{step.key}/{index}") for index in range(len(self._cuts.pop(step)))]

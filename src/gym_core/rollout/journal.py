@@ -30,7 +30,7 @@ from attrs import asdict, evolve, frozen
 
 from gym_core import strict_json
 from gym_core.capture.call import Call
-from gym_core.capture.draft import Draft, find_parent
+from gym_core.capture.draft import Draft, envelope_digest, find_parent
 from gym_core.capture.tree import CallTree
 from gym_core.conversation import Conversation
 from gym_core.errors import StaleAttemptError
@@ -205,13 +205,20 @@ class Journal:
         params: JsonObject,
         *,
         from_any_attempt: bool = False,
+        envelope: str | None = None,
     ) -> Draft:
-        """The draft for a model call: its parent among the calls that the attempt has used, and its saved prefix."""
-        visible = (attempt.used, self.tree.calls) if from_any_attempt else (attempt.used,)
+        """The draft for a model call: its parent among the calls that the attempt has used, and its saved prefix.
+
+        A caller that knows the `envelope_digest` of the `params` can give it.
+        """
+        tree, envelope = self._replies.tree, envelope or envelope_digest(params)
+        visible = (attempt.used, tree.calls) if from_any_attempt else (attempt.used,)
         cuts = self._cuts.of(step)
         if cuts and cuts[0].parent is not None and cuts[0].parent not in visible[-1]:
             cuts = []
-        return Draft(self.tree, find_parent(self.tree, conversation, params, *visible), cuts)
+        draft = Draft(tree, find_parent(tree, conversation, envelope, *visible), cuts)
+        draft.envelope = envelope
+        return draft
 
     def save_cut(self, attempt: Attempt, step: Step, draft: Draft) -> list[Change]:
         """Save what a running model call has generated since its last cut."""

@@ -38,8 +38,13 @@ class Notes:
     """From a sandbox's tool or move: the paths that it wrote and removed."""
 
     def added_to(self, reply: Any) -> Any:
+        if self == _NO_NOTES:
+            return reply
         given = {key: value for name, key in _KEYS.items() if (value := getattr(self, name)) is not None}
         return {"reply": reply, **given} if given else reply
+
+
+_NO_NOTES = Notes()
 
 
 def reply_and_notes(reply: Any) -> tuple[Any, Notes]:

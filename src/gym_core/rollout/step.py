@@ -17,9 +17,9 @@ class StepKind(StrEnum):
     RUN = "run"
     """A whole rollout that another server runs."""
 
-    @property
-    def in_session(self) -> bool:
-        return self not in _OUTSIDE_THE_SESSION
+    def __init__(self, value: str) -> None:
+        self.in_session = value not in ("model", "agent", "run")
+        """A plain attribute, since each step asks for it many times."""
 
     @property
     def step_type(self) -> StepType:
@@ -34,7 +34,6 @@ class StepKind(StrEnum):
         return FailureKind(f"{party}_{'timeout' if timed_out else 'error'}")
 
 
-_OUTSIDE_THE_SESSION = {StepKind.MODEL, StepKind.AGENT, StepKind.RUN}
 _STEP_TYPES = dict.fromkeys(StepKind, StepType.WAIT) | dict.fromkeys((StepKind.MODEL, StepKind.SEED), StepType.REPLAY)
 
 
@@ -47,7 +46,8 @@ class Step(NamedTuple):
 
     @property
     def key(self) -> str:
-        return "/run" if self.kind is StepKind.RUN else f"{self.kind}/{self.digest}/{self.occurrence}"
+        kind, digest, occurrence = self
+        return "/run" if kind == "run" else kind + f"/{digest}/{occurrence}"  # Formatting an enum is slow.
 
     def failure(self, kind: FailureKind, message: str, terminal: bool = False) -> Failure:
         stage = {StepKind.SEED: "seed", StepKind.VERIFY: "verification"}.get(self.kind, "agent")

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from gym_core.capture.draft import Draft, find_parent
+from gym_core.capture.draft import Draft, envelope_digest, find_parent
 from gym_core.capture.tree import CallTree
 from gym_core.conversation import Conversation
 from gym_core.model_call import ModelReply, ModelRequest, Response
@@ -134,7 +134,7 @@ class EngineContract:
 
 def _request(conversation: Conversation, seed: int = 0, tree: CallTree | None = None) -> ModelRequest:
     params, tree = {"max_output_tokens": 16}, tree or CallTree()
-    draft = Draft(tree, find_parent(tree, conversation, params, tree.calls))
+    draft = Draft(tree, find_parent(tree, conversation, envelope_digest(params), tree.calls))
     return ModelRequest(conversation, params, seed, "rollout", f"key{seed}", draft)
 
 
