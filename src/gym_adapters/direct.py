@@ -62,11 +62,11 @@ class DirectConnections:
                 connection.abort()
 
     def _take_idle(self, host: str) -> "_Connection | None":
-        idle = self._idle[host]
-        while len(idle) > 1 and not idle[0].is_fresh:
+        idle, loop = self._idle[host], asyncio.get_running_loop()
+        while len(idle) > 1 and not idle[0].is_fresh(loop):
             idle.popleft().abort()
         while idle:
-            if (connection := idle.pop()).is_fresh:
+            if (connection := idle.pop()).is_fresh(loop):
                 return connection
             connection.abort()
         return None
@@ -102,7 +102,7 @@ def _host_and_target(url: str) -> tuple[str, str]:
 
 def _head_of(method: str, host: str, target: str, headers: Mapping[str, str], content: bytes | None) -> bytes:
     lines = [f"{method} /{target} HTTP/1.1", f"host: {host}", "accept-encoding: identity"]
-    lines += [f"{name}: {value}" for name, value in headers.items()]
+    lines += map(": ".join, headers.items())
     if content is not None or method == "POST":
         lines.append(f"content-length: {len(content or b'')}")
     whole = "".join(lines)
@@ -115,12 +115,10 @@ class _Connection(asyncio.Protocol):
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._exchange: _Exchange | None = None
-        self._idle_since = 0.0
+        self._fresh_until = 0.0
 
-    @property
-    def is_fresh(self) -> bool:
-        is_open = self._loop is asyncio.get_running_loop() and not self._transport.is_closing()
-        return is_open and self._loop.time() - self._idle_since < IDLE_SECONDS
+    def is_fresh(self, loop: asyncio.AbstractEventLoop) -> bool:
+        return self._loop is loop and not self._transport.is_closing() and loop.time() < self._fresh_until
 
     def begin(self, request: bytes) -> "_Exchange":
         self._exchange = _Exchange(self._transport, self._loop)
@@ -139,7 +137,7 @@ class _Connection(asyncio.Protocol):
             self.abort()
             return False
         exchange.close()
-        self._exchange, self._idle_since = None, self._loop.time()
+        self._exchange, self._fresh_until = None, self._loop.time() + IDLE_SECONDS
         return True
 
     def abort(self) -> None:

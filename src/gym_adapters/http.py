@@ -216,7 +216,7 @@ class Lines:
             if len(self._unended) + len(chunk) > server.limit:
                 raise Unreachable(f"{server.address} sent an event {too_large(server.limit)}")
             if end := chunk.rfind(b"\n") + 1:
-                lines = bytes(self._unended) + chunk[:end]
+                lines = b"".join((self._unended, chunk[:end])) if self._unended else chunk[:end]
                 self._unended = bytearray(chunk[end:])
                 return lines
             self._unended += chunk

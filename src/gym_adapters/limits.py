@@ -43,7 +43,9 @@ def check_positive(**numbers: Any) -> None:
 
 
 def _mebibytes(variable: str, default: int) -> int:
-    text = os.environ.get(variable, str(default)).strip()
+    if (given := os.environ.get(variable)) is None:
+        return default
+    text = given.strip()
     if not (text.isascii() and text.isdigit() and int(text)):
         raise InputError(f"${variable} is {text!r}. Set it to a whole number of MiB, or unset it.")
     return int(text)

@@ -12,7 +12,6 @@ import os
 import queue
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
@@ -33,9 +32,11 @@ class _Stopped(BaseException):
 
 
 class _Job:
+    result: Any = None
+    error: BaseException | None = None
+    is_abandoned = is_done = False
+
     def __init__(self, work: Callable[[], Any], on_done: Callable[[], object]) -> None:
-        self.future: Future[Any] = Future()
-        self.is_abandoned = False
         # The thread lets go of the arguments before it reports. Were it the last to hold a torch model, it would
         # free it while the interpreter exits, which aborts the process.
         self._work = [work]
@@ -43,21 +44,37 @@ class _Job:
         self._thread: int | None = None
         self._lock = threading.Lock()
 
+    @property
+    def is_running(self) -> bool:
+        return not (self._work or self.is_done)
+
     def run(self) -> None:
-        if not self.future.set_running_or_notify_cancel():
-            return
         try:
             try:
-                self._thread = threading.get_ident()
-                result = self._work.pop()()
+                with self._lock:
+                    if not self._work:
+                        return
+                    self._thread, taken = threading.get_ident(), self._work
+                    self._work = []
+                self.result = taken.pop()()
             finally:
                 with self._lock:  # A stop that was sent lands by the end of this block, and so not in the next job.
                     self._thread = None
-            self.future.set_result(result)
         except BaseException as error:
-            self.future.set_exception(error)
+            self.error = error
+        self.is_done = True
+
+    def report(self) -> None:
         with suppress(RuntimeError):  # The event loop may be gone by now.
             self._on_done()
+
+    def withdraw(self) -> bool:
+        """False if it has begun."""
+        with self._lock:
+            if not self._work:
+                return False
+            self._work, self.is_done = [], True
+            return True
 
     def stop(self) -> None:
         """It takes effect at the thread's next line of Python, and so not while that waits in C."""
@@ -97,7 +114,9 @@ class _Pool:
             job.is_abandoned = True
             on_abandoned(job)
             raise
-        result: _T = job.future.result()
+        if job.error is not None:
+            raise job.error
+        result: _T = job.result
         return result
 
     def _submit(self, job: _Job) -> None:
@@ -112,7 +131,7 @@ class _Pool:
         try:
             threading.Thread(target=self._work, name="gym-core worker", daemon=True).start()
         except RuntimeError:
-            stuck = sum(job.is_abandoned and job.future.running() for job in self.unfinished)
+            stuck = sum(job.is_abandoned and job.is_running for job in self.unfinished)
             if stuck >= self._threads:
                 raise SetupError(
                     f"No thread can be started, and {stuck} are stuck in code that has timed out. Run again to "
@@ -137,6 +156,7 @@ class _Pool:
             job.run()
         with self._lock:
             self.unfinished.discard(job)
+        job.report()  # Last, so that the caller's next job finds this thread free.
 
 
 _ours, _users = _Pool(), _Pool()
@@ -153,7 +173,7 @@ async def in_users_thread(work: Callable[[], _T], *, stops: bool = False) -> _T:
     """If the caller is cancelled, the thread is abandoned. With `stops`, it is also told to end."""
 
     def abandon(job: _Job) -> None:
-        if not job.future.cancel() and stops:
+        if not job.withdraw() and stops:
             asyncio.get_running_loop().call_later(_SECONDS_TO_RETURN, job.stop)
 
     def guarded() -> _T:
@@ -183,7 +203,7 @@ class EndingForks:
 
 
 def any_unfinished() -> bool:
-    return any(not job.future.done() for pool in (_ours, _users) for job in list(pool.unfinished))
+    return any(not job.is_done for pool in (_ours, _users) for job in list(pool.unfinished))
 
 
 async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -1,8 +1,8 @@
 """JSON that any parser reads and that keeps large integers exact.
 
 Journals hold integers beyond 64 bits, and halves of surrogate pairs, which a hosted model emits when it cuts a reply
-inside an emoji. Only the standard library reads both, so it is the one parser. It cannot write NaN as null, so orjson
-writes all that it takes, and the digests of format 1 depend on that too.
+inside an emoji. Only the standard library reads both. orjson is several times as fast and writes NaN as null, so it
+reads and writes all the rest. The digests of format 1 depend on that too.
 """
 
 import gc
@@ -16,6 +16,8 @@ import orjson
 JsonObject = dict[str, Any]
 
 _MAX_DEPTH = 200
+_DIGITS_AS_ZEROS = bytes.maketrans(b"123456789", b"000000000")
+_LONG_NUMBER = b"0" * 19  # It may not fit in 64 bits.
 _TOO_DEEP = f"nested more than {_MAX_DEPTH} levels deep"
 
 
@@ -56,14 +58,24 @@ def loads(text: bytes | str, *, any_depth: bool = False) -> Any:
 
     `any_depth` is for our own records, which wrap input that may already be at the limit.
     """
-    text = text if isinstance(text, str) else str(text, "utf-8")
+    content = text.encode(errors="surrogatepass") if isinstance(text, str) else text
     try:
-        value = _DECODER.decode(text.removeprefix("\ufeff"))
-    except RecursionError:
-        raise ValueError(_TOO_DEEP) from None
+        is_usual = len(content) <= _PIECE_BYTES and _LONG_NUMBER not in content.translate(_DIGITS_AS_ZEROS)
+        value = orjson.loads(content) if is_usual else _loads_slowly(text)
+    except orjson.JSONDecodeError:
+        value = _loads_slowly(text)
     if not any_depth and len(text) > 2 * _MAX_DEPTH and _is_too_deep(value):
         raise ValueError(_TOO_DEEP)
     return value
+
+
+def _loads_slowly(text: bytes | str) -> Any:
+    """For what orjson refuses or would round, and for large texts, for which it takes much memory."""
+    text = text if isinstance(text, str) else str(text, "utf-8")
+    try:
+        return _DECODER.decode(text.removeprefix("\ufeff"))
+    except RecursionError:
+        raise ValueError(_TOO_DEEP) from None
 
 
 def _is_too_deep(value: object) -> bool:

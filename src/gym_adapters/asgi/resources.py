@@ -1,7 +1,8 @@
 """The resources server: a `Resources` class under NeMo Gym's routes."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from attrs import define
@@ -66,11 +67,11 @@ def resources_app(
         "/seed_session": server.seed,
         "/verify": server.verify,
         "/close_session": server.close,
-        peer.RESTORE: server.restore,
+        "/{tool}": server.call_tool,  # Routes are tried in order, and this one matches none of those below.
         peer.RESPOND: server.respond,
+        peer.RESTORE: server.restore,
         peer.CALL_TOOL: server.call_named_tool,
         peer.JUDGES_HANG: server.judges_hang,
-        "/{tool}": server.call_tool,
     }
     is_game = environment.style == "game"
     about = {"kind": "resources", "name": environment.name, "tools": environment.tools, "is_game": is_game}
@@ -110,7 +111,7 @@ class _ResourcesRoutes:
             caller, name = caller_of(request, typed.episode_id), typed.resources_session_id
             entry = await self.sessions.start(caller, typed.task_data, name=name, is_typed=True, **known)
             stock = {"resources_session_id": name, "resources_tools": None, "sandbox_access": None}
-        response = self._answer(request, entry, entry.value.facts.opening, json_response(stock))
+        response = self._answer(request, entry, entry.value.facts.opening, partial(json_response, stock))
         response.headers.update(seed_headers(self.sessions.gate))
         return response
 
@@ -129,7 +130,7 @@ class _ResourcesRoutes:
                     saved=saved,
                     parts=parts.whole_from_json(rest.get("parts", {})),
                 )
-                response = self._answer(request, entry, None, json_response({}))
+                response = self._answer(request, entry, None, partial(json_response, {}))
                 response.headers.update(seed_headers(self.sessions.gate))
                 return response
         raise InputError('The body must be {"row": ..., "state": ...}, with a state that this server gave out.')
@@ -147,9 +148,7 @@ class _ResourcesRoutes:
 
     async def _call_tool(self, request: Request, action: CallTool) -> Response:
         entry, output = await self._call(request, action)
-        text = tool_results.text_of(reply_and_notes(output)[0])
-        media_type = "application/json" if text.startswith(("{", "[")) else "text/plain"
-        return self._answer(request, entry, output, Response(text.encode(errors="replace"), media_type=media_type))
+        return self._answer(request, entry, output, partial(_as_a_tools_own, output))
 
     async def respond(self, request: Request) -> Response:
         message = (await read_object(request)).get("message")
@@ -157,7 +156,7 @@ class _ResourcesRoutes:
             raise InputError('Only a text game takes a move, as {"message": "..."}.')
         entry, move = await self._call(request, Move(message))
         (observation, done), _ = reply_and_notes(move)
-        return self._answer(request, entry, move, json_response({"observation": observation, "done": done}))
+        return self._answer(request, entry, move, partial(json_response, {"observation": observation, "done": done}))
 
     async def verify(self, request: Request) -> Response:
         body, follows = await read_object(request), request.headers.get(wire.CLOSE_FOLLOWS_HEADER) == "1"
@@ -182,18 +181,27 @@ class _ResourcesRoutes:
     async def _call(self, request: Request, action: CallTool | Move) -> tuple[Entry, Any]:
         return await self.sessions.call(caller_of(request), self._cookie_in(request), _key(request), action)
 
-    def _answer(self, request: Request, entry: Entry, reply: Any, stock: Response) -> Response:
+    def _answer(self, request: Request, entry: Entry, reply: Any, stock: Callable[[], Response]) -> Response:
+        """`stock` makes the answer for a caller that is not one of ours."""
         if peer.SEED_HEADER in request.headers:
             state = saved_state_of(entry) if self._may_see_state(request) else None
             changed = entry.value.facts.changed_parts if state else {}
-            stock = json_response({"reply": reply, "state": state, "parts": parts.to_json(changed)})
-        return set_cookie(stock, self.cookie, cookie_of(entry))
+            response = json_response({"reply": reply, "state": state, "parts": parts.to_json(changed)})
+        else:
+            response = stock()
+        return set_cookie(response, self.cookie, cookie_of(entry))
 
     def _cookie_in(self, request: Request) -> SessionCookie | None:
         return SessionCookie.read(request.cookies.get(self.cookie))
 
     def _may_see_state(self, request: Request) -> bool:
         return has_header(request, peer.STATE_KEY_HEADER, self.state_key)
+
+
+def _as_a_tools_own(output: Any) -> Response:
+    text = tool_results.text_of(reply_and_notes(output)[0])
+    media_type = "application/json" if text.startswith(("{", "[")) else "text/plain"
+    return Response(text.encode(errors="replace"), media_type=media_type)
 
 
 def _key(request: Request) -> str:

@@ -16,7 +16,8 @@ from attrs import frozen
 Path = tuple[str | int, ...]
 
 _UNESCAPED = rb"[ !#-\[\]-\xff]*+"  # Any byte but a quote, a backslash or a control character.
-_STRING = rb'"%b(?:\\.%b)*+"' % (_UNESCAPED, _UNESCAPED)
+_IN_A_STRING = rb"%b(?:\\.%b)*+" % (_UNESCAPED, _UNESCAPED)
+_STRING = b'"%b"' % _IN_A_STRING
 _WHOLE_NUMBER = rb"[0-9]++"
 _NUMBER = rb"[-+.0-9eE]++"
 _FREE_TEXT = {"id", "request_id", "text", "tokens", "top_logprobs"}
@@ -90,18 +91,29 @@ class Shape:
             yield self._run(parts[start * stride : -1], stride)
 
     def _run(self, parts: list[bytes], stride: int) -> Run:
-        columns = (b"[%b]" % b",".join(parts[group::stride]) for group in self._groups)
-        ids, logprobs, texts, totals = map(orjson.loads, columns)
-        if totals != list(range(int(totals[0]), int(totals[0]) + len(totals))):
-            raise ValueError("a count is out of step")
-        return Run(self._sample, ids, logprobs, "".join(texts), totals[-1])
+        ids, logprobs, texts, totals = [parts[group::stride] for group in self._groups]
+        text = orjson.loads(b'"%b"' % b"".join(texts))
+        return Run(self._sample, _numbers_in(ids), _numbers_in(logprobs), text, _last_in_step(_numbers_in(totals)))
+
+
+def _numbers_in(column: list[bytes]) -> list[Any]:
+    numbers: list[Any] = orjson.loads(b"[%b]" % b",".join(column))
+    return numbers
+
+
+def _last_in_step(totals: list[int]) -> int:
+    if totals != list(range(int(totals[0]), int(totals[0]) + len(totals))):
+        raise ValueError("a count is out of step")
+    return totals[-1]
 
 
 def _pattern_of(value: Any, path: Path, places: Places, found: list[Path]) -> bytes:
     """Adds the path of each group to `found`."""
     if path in places:
         found.append(path)
-        return b"(%b)" % {places.logprob: _NUMBER, places.text: _STRING}.get(path, _WHOLE_NUMBER)
+        if path == places.text:
+            return b'"(%b)"' % _IN_A_STRING
+        return b"(%b)" % (_NUMBER if path == places.logprob else _WHOLE_NUMBER)
     if isinstance(value, list):
         members = [_pattern_of(each, (*path, index), places, found) for index, each in enumerate(value)]
         return rb"\[%b\]" % b",".join(members)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from gym_adapters.engines.chat_format import ChatFormat, Params, chat_tools
-from gym_adapters.engines.words import Words
+from gym_adapters.engines.words import Spellings, Words
 from gym_adapters.threads import in_thread
 from gym_core import EngineError, SetupError
 from gym_core.strict_json import JsonObject
@@ -28,6 +28,7 @@ class TokenizerFormat(ChatFormat):
         self._tokenizer = tokenizer
         self._backend = _backend_of(tokenizer)
         self._words = Words.of(self._backend) if self._backend and not is_shared else None
+        self._spellings = Spellings.of(self._backend) if self._backend and not is_shared else None
         template = str(tokenizer.chat_template)
         added = getattr(tokenizer, "added_tokens_decoder", {})
         special = {token.content for token in added.values() if token.special}
@@ -63,6 +64,8 @@ class TokenizerFormat(ChatFormat):
         return cls(tokenizer, is_shared=False)
 
     async def decode(self, ids: Sequence[int]) -> str:
+        if self._spellings is not None:
+            return self._spellings.decode(ids)
         if self._backend:
             return str(self._backend.decode(list(ids), skip_special_tokens=False))
         return str(self._tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))

@@ -9,6 +9,8 @@ from abc import abstractmethod
 from collections.abc import AsyncGenerator, Collection, Mapping, Sequence
 from contextlib import aclosing
 from functools import cached_property
+from itertools import repeat
+from operator import itemgetter
 from typing import Any, ClassVar
 
 from attrs import evolve, field, frozen
@@ -114,7 +116,7 @@ class TokenEngine(Engine):
         budget = params.get("max_output_tokens", self._default_max_tokens)
         limit = min(budget or _NO_LIMIT, self._window_for(len(prompt)) - len(prompt))
         text = await self._sample_to_the_end(request, prompt, limit)
-        if text is None and draft.generated:
+        if text is None and draft.generated and (draft.has_experts or extras.is_on(params, extras.RETURN_EXPERTS)):
             await self._complete_experts(request, prompt)
         reply = draft.generated if text is None else text
         output = await self._format.parse(prompt, reply, draft.finish == "stop", params)
@@ -164,7 +166,7 @@ class TokenEngine(Engine):
             keeps_reasoning or splice.keeps_history(await self._format.render(splice.messages_then(), params), now)
         ):
             return None
-        last_id = call.generated[-1] if call.finish == "stop" else None
+        last_id = call.packed_generated.last if call.finish == "stop" else None
         stop_ids = [last_id] if last_id is not None and self._format.is_stop(last_id) else []
         stop = await self._format.decode(stop_ids)
         text = splice.new_text(now, stop, at_any_cost=keeps_reasoning)
@@ -177,7 +179,7 @@ class TokenEngine(Engine):
     def _obstacle(self, messages: list[dict[str, Any]], params: Mapping[str, Any]) -> str | None:
         """What keeps this request from being sent as token ids."""
         body = chat.params_to_chat(params)
-        if not all(isinstance(message["content"], str) for message in messages):
+        if not all(map(isinstance, map(itemgetter("content"), messages), repeat(str))):  # No Python for each message.
             return "images or other parts that are not text"
         if body.get("tool_choice") not in (None, "auto", "none"):
             return "a forced tool choice"
@@ -278,7 +280,7 @@ class TokenEngine(Engine):
         A request for its last token once more feeds the model all the others. What that samples is dropped.
         """
         draft = request.draft
-        if not draft.unrouted or not (draft.has_experts or extras.is_on(request.params, extras.RETURN_EXPERTS)):
+        if not draft.unrouted:
             return
         was_aborted = False
         async with aclosing(self.sample(self._sampling(request, prompt, len(draft.generated) - 1, 1))) as chunks:

@@ -1,7 +1,7 @@
 """Everything an agent can do. Each call is a step, and so survives a kill."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -83,7 +83,21 @@ class Episode:
 
         Returns the items that follow the response's output, and whether the episode is over.
         """
-        answer, is_over = await self._answer_to(response)
+        answer: list[items.Item] = []
+        is_over = True
+        if response.truncated == "context_length":
+            pass
+        elif self._turns.style == "turns":
+            answer, is_over = await self._play(Turn(response), response)
+        elif calls := response.tool_calls:
+            if response["incomplete_details"] is None:  # Otherwise its calls may have been cut short.
+                for each in calls:
+                    answer.append(await self.answer(each))
+                is_over = self._is_over
+        elif self.is_game:
+            # Games cap replies at a few tokens, so a reply that was cut short is still a move.
+            observation, is_over = await self._play(Move(response.output_text), response)
+            answer = _items_for(observation)
         if self._turns.all_seats is not None:
             self._turns.all_seats += [*response.output, *answer]
         return answer, is_over
@@ -115,23 +129,7 @@ class Episode:
             await wait_for_signal(spawned.doubt, self._steps.signals_at_start)
             return StepResult(result)
 
-        reply, _ = await self._steps.take(StepKind.AGENT, partial(digest, name, args), f"The step {name}", perform)
-        return reply
-
-    async def _answer_to(self, response: Response) -> tuple[list[items.Item], bool]:
-        if response.truncated == "context_length":
-            return [], True
-        if self._turns.style == "turns":
-            return await self._play(Turn(response), response)
-        if response.tool_calls:
-            if response["incomplete_details"] is not None:  # Its calls may have been cut short.
-                return [], True
-            return [await self.answer(each) for each in response.tool_calls], self._is_over
-        if not self.is_game:
-            return [], True
-        # Games cap replies at a few tokens, so a reply that was cut short is still a move.
-        observation, done = await self._play(Move(response.output_text), response)
-        return list(Conversation(observation or ())), done
+        return await self._steps.take(StepKind.AGENT, partial(digest, name, args), f"The step {name}", perform)
 
     async def _play(self, action: Move | Turn, cause: Response | None = None) -> tuple[Any, bool]:
         answer, done = await self._act(action, cause)
@@ -162,6 +160,12 @@ class Episode:
         return output
 
 
+def _items_for(observation: Addition | None) -> list[items.Item]:
+    if observation and isinstance(observation, str):
+        return [items.user_message(observation)]
+    return list(Conversation(observation or ()))
+
+
 def steps_of(episode: Episode) -> Steps:
     """For our own agents, which need more than authors do."""
     return episode._steps  # noqa: SLF001  The underscore only keeps it out of authors' sight.
@@ -172,7 +176,7 @@ class ModelTurns:
 
     def __init__(self, steps: Steps, environment: Environment, seed_reply: Any = None) -> None:
         opening, notes = reply_and_notes(seed_reply)
-        self.opening = list(Conversation(opening or ()))
+        self.opening = _items_for(opening)
         self.first_seat = notes.seat
         self.all_seats = None if notes.seat is None else steps.task.input + self.opening
         """Where each seat sees only its part: the game so far, as a referee sees it."""
@@ -213,9 +217,14 @@ class ModelTurns:
         if not self._policy:  # That one is sent every item with each call.
             conversation.fold_old_items()
         digest_of = partial(self._digest_of, conversation, params)
-        generate = partial(self._generate, number, conversation, params)
-        stored, was_saved = await self._steps.take(StepKind.MODEL, digest_of, MODEL_CALL, generate)
-        response = Response(stored)
+        was_saved = True
+
+        def generate(step: Step, clock: Clock) -> Awaitable[StepResult]:
+            nonlocal was_saved
+            was_saved = False
+            return self._generate(number, conversation, params, step, clock)
+
+        response = Response(await self._steps.take(StepKind.MODEL, digest_of, MODEL_CALL, generate))
         if was_saved:
             self._generations.outages.note_has_answered()
             self._counts.reused_turns += 1

@@ -54,7 +54,7 @@ class Permit(Gathering, Protocol):
 
     def end_step(self, ticket: int, /) -> None: ...
 
-    async def wait_until_open(self) -> None: ...
+    def wait_until_open(self) -> Awaitable[None]: ...
 
     def mark_restart(self) -> None: ...
 
@@ -140,8 +140,11 @@ class IssuedPermit(ByReference):
         self._suspected.discard(ticket)
         self._owner.suspects.end_suspected((self, ticket))
 
-    async def wait_until_open(self) -> None:
-        await self._owner.until(lambda: self.is_revoked or not self._owner.gate.holds_still(self.entry))
+    def wait_until_open(self) -> Awaitable[None]:
+        def is_open() -> bool:
+            return self.is_revoked or not self._owner.gate.holds_still(self.entry)
+
+        return DONE if is_open() else self._owner.until(is_open)
 
     def mark_restart(self) -> None:
         self.entry.restart = True

@@ -164,11 +164,9 @@ class Steps:
             self._note_admitted()
         self.session = session
 
-    async def act(self, action: Action) -> Any:
+    def act(self, action: Action) -> Awaitable[Any]:
         """A session's step. Returns its reply."""
-        digest_of = partial(digest, *request_of(action))
-        reply, _ = await self.take(action.kind, digest_of, action.label, partial(self.drive, action))
-        return reply
+        return self.take(action.kind, partial(digest, *request_of(action)), action.label, partial(self.drive, action))
 
     async def drive(self, action: Action, step: Step, clock: Clock) -> StepResult:
         saves_state = (self.settings.saves_state or self._saves_state_for_forks) and not isinstance(action, Verify)
@@ -186,8 +184,8 @@ class Steps:
         label: str,
         perform: Perform[StepResult],
         step_type: StepType | None = None,
-    ) -> tuple[Any, bool]:
-        """The step's reply, and whether it was a saved one. Either way it has been through JSON."""
+    ) -> Any:
+        """The step's reply, which has been through JSON. `perform` is not called if it has a saved one."""
         if self._is_over:
             await self._refuse()
         step = self.attempt.ask(kind, self.attempt.saved_spelling(kind, digest_of))
@@ -195,10 +193,11 @@ class Steps:
             await self._note_turn(step, label)
         self._count(1)
         try:
-            if was_saved := self.attempt.has_saved_reply(step):
+            if self.attempt.has_saved_reply(step):
                 reply = strict_json.loads(await self._in_journal_order(step), any_depth=True)
             else:
-                await self._catch_up(step)
+                if self.attempt.owes_steps:
+                    await self._catch_up(step)
                 run = self._run_in_session if kind.in_session else self._run
                 reply = await run(step, label, step_type or kind.step_type, perform)
         finally:
@@ -206,7 +205,7 @@ class Steps:
         if self._is_over:
             await self._refuse()
         self.journal.use(self.attempt, step, reply)
-        return reply, was_saved
+        return reply
 
     async def take_unsaved(self, kind: StepKind, label: str, step_type: StepType, perform: Perform[object]) -> None:
         """A step at the end of a rollout. It has no saved reply: the result takes that place."""

@@ -102,8 +102,7 @@ async def typed_flow(resources: ResourcesWithAgent, steps: Steps) -> None:
         async def perform(step: Step, clock: Clock) -> StepResult:
             return StepResult(await work(*args))
 
-        reply, _ = await steps.take(StepKind.TOOL, partial(digest, *args), label, perform, step_type)
-        return reply
+        return await steps.take(StepKind.TOOL, partial(digest, *args), label, perform, step_type)
 
     session = resources.session(steps.task, steps.seeds, steps.job.caller)
     session.handles |= {"session_id": uuid.uuid4().hex, "agent_session_id": uuid.uuid4().hex, "agent_is_open": False}

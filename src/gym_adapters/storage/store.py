@@ -26,6 +26,7 @@ _T = TypeVar("_T")
 
 _PAGE = 256
 _IDLE_TURN_SECONDS, _MOST_GATHER_SECONDS = 0.0001, 0.005
+_IDLE_TURNS = 2  # One may only have read a reply, whose rollout goes on in the next.
 _CLOSED = "The journal is closed."
 
 
@@ -207,11 +208,11 @@ class Store:
 async def _while_the_loop_is_busy() -> None:
     """Work that is ready will soon write too, and a commit costs as much CPU as a whole step does.
 
-    A write then waits a little longer if that work was somebody else's. On an idle loop it waits for one turn.
+    A write then waits a little longer if that work was somebody else's. On an idle loop it waits for two turns.
     """
     began = last = time.monotonic()
-    while last - began < _MOST_GATHER_SECONDS:
+    idle_turns = 0
+    while idle_turns < _IDLE_TURNS and last - began < _MOST_GATHER_SECONDS:
         await asyncio.sleep(0)
         before, last = last, time.monotonic()
-        if last - before < _IDLE_TURN_SECONDS:
-            return
+        idle_turns = idle_turns + 1 if last - before < _IDLE_TURN_SECONDS else 0

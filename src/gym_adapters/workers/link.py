@@ -3,8 +3,9 @@
 Arguments and results are pickled, so a link must never reach a process that we did not start. A `ByReference`
 argument or result stays where it is, and the other side gets a proxy. Calls start in the order in which they were made.
 
-Messages travel in batches: all that one turn of the event loop has made go in one write. A journal's owner takes
-several messages for each step of every worker, so only a call that really has to wait gets a task.
+Messages travel in batches: all that one turn of the event loop has made go in one pickle, so an argument must not
+be changed after its call. A journal's owner takes several messages for each step of every worker, so only a call that
+really has to wait gets a task.
 """
 
 import asyncio
@@ -52,6 +53,10 @@ def _close_in_a_fork() -> None:
 
 
 os.register_at_fork(after_in_child=_close_in_a_fork)
+
+
+_Message = tuple[Any, ...]
+"""Its kind, its number, and what that kind has."""
 
 
 class _Reference(NamedTuple):
@@ -104,7 +109,7 @@ class Link:
         self._running: dict[int, anyio.CancelScope] = {}
         self._sharing: dict[int, list[int]] = {}
         """The calls that wait for one and the same thing, such as a commit, by its `id`."""
-        self._outgoing: list[bytes] = []
+        self._outgoing: list[_Message] = []
         self._done: list[int] = []
         """Calls that have returned nothing. One message answers them all, after the batch's others."""
         self._released: deque[int] = deque()  # Filled by the garbage collector, on any thread.
@@ -112,7 +117,7 @@ class Link:
 
     def call(self, handle: int, method: str, args: tuple[Any, ...]) -> Pending:
         number = next(self._numbers)
-        self._send("call", number, handle, method, [self._to_send(each) for each in args])
+        self._send("call", number, handle, method, tuple(map(self._to_send, args)))
         pending = self._pending[number] = Pending(lambda: self._send("cancel", number))
         if self.is_broken:
             self._fail_pending(WorkerGoneError)
@@ -128,27 +133,29 @@ class Link:
                     while True:
                         incoming += await self._stream.receive(_READ_BYTES)
                         self.reads += 1
-                        self._take_whole_messages(incoming)
+                        self._take_whole_batches(incoming)
                 except (anyio.EndOfStream, anyio.BrokenResourceError):
                     self._break()
         finally:
             self.is_broken = True
             self._fail_pending()
 
-    def _take_whole_messages(self, incoming: bytearray) -> None:
+    def _take_whole_batches(self, incoming: bytearray) -> None:
         taken = 0
         while (start := taken + _LENGTH.size) <= len(incoming):
             end = start + _LENGTH.unpack_from(incoming, taken)[0]
             if end > len(incoming):
                 break
-            self._take(*pickle.loads(incoming[start:end]))
+            for message in pickle.loads(memoryview(incoming)[start:end]):
+                if message[0] == "call":
+                    self._begin(message)
+                else:
+                    self._take(*message)
             taken = end
         del incoming[:taken]
 
     def _take(self, kind: str, number: int, *rest: Any) -> None:
-        if kind == "call":
-            self._begin(number, *rest)
-        elif kind == "reply":
+        if kind == "reply":
             self._settle(number, self._received(rest[0]))
         elif kind == "done":
             for each in (number, *rest):
@@ -163,10 +170,11 @@ class Link:
             pending.outcome = outcome
             pending.done.set()
 
-    def _begin(self, number: int, handle: int, method: str, args: list[Any]) -> None:
+    def _begin(self, call: _Message) -> None:
+        _, number, handle, method, args = call
         try:
             if _Reference in map(type, args):
-                args = list(map(self._received, args))
+                args = map(self._received, args)
             outcome = getattr(self._shared[handle], method)(*args)
         except Exception as error:
             outcome = error
@@ -208,9 +216,8 @@ class Link:
         self._send("reply", number, self._to_send(outcome))
 
     def _send(self, *message: Any) -> None:
-        frame = pickle.dumps(message)
         if not self.is_broken:
-            self._outgoing += (_LENGTH.pack(len(frame)), frame)
+            self._outgoing.append(message)
             self._queued.notify()
 
     async def _write_queued(self) -> None:
@@ -222,12 +229,31 @@ class Link:
             while self._released:
                 self.proxies -= 1
                 self._send("release", self._released.popleft())
-            frames, self._outgoing = self._outgoing, []
             try:
-                await self._stream.send(b"".join(frames))
+                await self._stream.send(self._next_batch())
             except anyio.BrokenResourceError:
                 self._break()
                 return
+
+    def _next_batch(self) -> bytes:
+        messages, self._outgoing = self._outgoing, []
+        try:
+            batch = pickle.dumps(messages)
+        except Exception:  # Any object's own pickling code may raise anything.
+            batch = pickle.dumps(list(filter(self._can_be_sent, messages)))
+        return _LENGTH.pack(len(batch)) + batch
+
+    def _can_be_sent(self, message: _Message) -> bool:
+        """If not, only its own call fails."""
+        try:
+            pickle.dumps(message)
+        except Exception as error:
+            if message[0] == "call":
+                self._settle(message[1], error)
+            else:
+                self._reply(message[1], RuntimeError(f"Its result cannot be sent to another process: {error}"))
+            return False
+        return True
 
     def _break(self) -> None:
         self.is_broken = True

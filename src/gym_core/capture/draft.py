@@ -72,6 +72,8 @@ class Draft:
         """Whether the run is for training, so that a model which can never give tokens for the call stops it."""
         self.envelope: str | None = None
         """The `envelope_digest` of its request, if that is known already."""
+        self.is_always_named = False
+        """Whether later calls must be able to find it even if neither it nor any call before it has tokens."""
         self._follows = parent.call.id if parent else None
         self._tree = tree or CallTree()
         self._clear()
@@ -238,12 +240,16 @@ class Draft:
         """The finished call, or None if it sampled nothing."""
         if not (self.generated or output):
             return None
-        # With no output, the same request again would look like its continuation.
-        ending = (self.envelope or envelope_digest(params)) + request.digest_with_reply(output) if output else None
         if self._experts and self.unrouted:
             self.mark_untrainable(SOME_EXPERTS)
-        if self.untrainable or self.scale is None or not self.generated:
+        has_tokens = not self.untrainable and self.scale is not None and len(self.generated) > 0
+        ending = None
+        # With no output, the same request again would look like its continuation.
+        if output and (has_tokens or self._follows or self.is_always_named):
+            ending = (self.envelope or envelope_digest(params)) + request.digest_with_reply(output)
+        if not has_tokens:
             return Call(call_id, untrainable=self.untrainable or NO_IDS, follows=self._follows, ending=ending)
+        assert self.scale
         return Call(
             *(call_id, self._parent_id, self._prompt, self.generated, self._logprobs, self._spans, self.scale),
             finish=self.finish,
@@ -269,6 +275,8 @@ def find_parent(
 
     Of two replies with one text either will do: the engine is sent the chosen one's tokens, which makes them true.
     """
+    if not tree.has_endings:
+        return None
     for length, beginning in conversation.prefixes():
         if candidates := tree.ending_with(envelope + beginning):
             for allowed, call in product(preferences, candidates):
@@ -302,7 +310,10 @@ def cut_regenerate_reason(params: Mapping[str, Any]) -> str | None:
         return f"tool_choice:{choice if isinstance(choice, str) else 'constrained'}"
     if wanted is not None and wanted.get("type") != "text":
         return f"response_format:{wanted.get('type') or 'unknown'}"
-    return next((name for name in _CONSTRAINTS if body.get(name) is not None), None)
+    for name in filter(body.__contains__, _CONSTRAINTS):
+        if body[name] is not None:
+            return name
+    return None
 
 
 def envelope_digest(params: Mapping[str, Any]) -> str:

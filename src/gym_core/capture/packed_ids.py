@@ -29,6 +29,10 @@ class PackedIds:
     planes: bytes
     """End to end, without the high ones that are all zero."""
 
+    @property
+    def last(self) -> int:
+        return int.from_bytes(self.planes[self.length - 1 :: self.length], "little")
+
     @classmethod
     def from_planes(cls, planes: list[bytes], length: int) -> Self:
         if any(len(plane) != length for plane in planes):

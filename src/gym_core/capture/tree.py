@@ -53,6 +53,10 @@ class CallTree:
             self._later_by_ending.setdefault(call.ending, []).append(call)
         return True
 
+    @property
+    def has_endings(self) -> bool:
+        return bool(self._first_by_ending)
+
     def ending_with(self, ending: str) -> tuple[Call, ...]:
         first = self._first_by_ending.get(ending)
         return (first, *self._later_by_ending.get(ending, ())) if first else ()

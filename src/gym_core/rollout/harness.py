@@ -120,7 +120,9 @@ class HarnessRollout:
 
     def draft(self, attempt: Attempt, step: Step, conversation: Conversation, params: JsonObject) -> Draft:
         # A harness that outlived this server goes on from replies that the new attempt was never asked for.
-        return self.journal.draft(attempt, step, conversation, params, from_any_attempt=True)
+        draft = self.journal.draft(attempt, step, conversation, params, from_any_attempt=True)
+        draft.is_always_named = True  # `captured` follows the links between calls.
+        return draft
 
     def deliver(self, attempt: Attempt, step: Step) -> list[Change]:
         self.journal.check(attempt)

@@ -8,9 +8,11 @@ instance, starts a new branch.
 
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 
 from attrs import frozen
 
+from gym_core import strict_json
 from gym_core.strict_json import JsonObject
 from gym_core.templates.profile import Profile
 from gym_core.templates.syntaxes import CLOSERS_OF_CALLS, NEVER
@@ -62,12 +64,11 @@ class Splice:
         _, found, after = now.rpartition(_SAID)
         profile = self.profile
         has_calls = bool(self.reply.get("tool_calls"))
-        if not found or _SAID in str(self.new):
+        if not found or _SAID.encode() in strict_json.dumps(self.new):
             return None
         if not (stop or has_calls):
             return after
-        markers = filter(None, [stop, *profile.stops, *profile.closers])
-        end = re.search("|".join(map(re.escape, markers)) or NEVER, after)
+        end = _any_of(stop, *profile.stops, *profile.closers).search(after)
         framing = profile.reasoning.framing if profile.reasoning else NEVER
         if end is None or not (has_calls or re.fullmatch(rf"(?:\s|{framing})*", after[: end.start()])):
             return stop + after if at_any_cost and not has_calls else None  # Any marker is a later message's.
@@ -78,5 +79,13 @@ class Splice:
         return stop + after[end.start() :] if at_any_cost else None
 
 
+@lru_cache(maxsize=64)
+def _any_of(*markers: str) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, filter(None, markers))) or NEVER)
+
+
 def _last_with_role(messages: Sequence[JsonObject], role: str) -> int | None:
-    return next((index for index in reversed(range(len(messages))) if messages[index]["role"] == role), None)
+    for index in reversed(range(len(messages))):
+        if messages[index]["role"] == role:
+            return index
+    return None
