@@ -26,7 +26,7 @@ from gym_adapters.connections import CONNECT_SECONDS, IDLE_SECONDS, Broken, NotS
 _MOST_FRAMING_BYTES = 2**17  # Of headers, and of whatever else a server sends between two pieces of a body.
 _MOST_UNREAD_BYTES = 2**18
 _TRICKLE_BYTES = 2**15  # After a larger read, more is likely to be waiting.
-_LEAST_REST, _MOST_REST, _REST_SHARE = 0.01, 0.05, 0.1
+_LEAST_REST, _MOST_REST, _REST_SHARE = 0.0125, 0.05, 0.2
 
 _HOST_AND_TARGET = re.compile(r"^\w+://([^/?]+)/?(.*)", re.DOTALL)
 _NOT_IN_A_TARGET = re.compile(r"[^!-~]")
@@ -109,6 +109,11 @@ def _head_of(method: str, host: str, target: str, headers: Mapping[str, str], co
     if "\r" in whole or "\n" in whole or "\0" in whole:
         raise Broken("A header holds a line break")
     return "\r\n".join([*lines, "", ""]).encode()
+
+
+def _next_beat(now: float, seconds: float) -> float:
+    """All replies wait for the same moments. One wake of the process then serves many, while its caches are warm."""
+    return (math.floor(now / seconds + 0.1) + 1) * seconds  # A timer may go off a little before its beat.
 
 
 class _Connection(asyncio.Protocol):
@@ -203,11 +208,12 @@ class _Exchange:
     async def gather(self, seconds: float) -> bytes:
         """What arrives within `seconds`, or by the end of the reply if that is sooner.
 
-        Meanwhile the socket rests after each read, for a tenth of the time that the reply has taken so far, within
-        limits. That is also how late the end can be seen.
+        Meanwhile the socket rests after each read. A rest is also how late the end can be seen, so it is shorter while
+        the reply is young.
         """
         if not self._is_over and self._unread < _MOST_UNREAD_BYTES:
-            timer = self._loop.call_later(seconds, self._wake)
+            until = max(_next_beat(self._loop.time(), seconds), self._began + seconds)  # A short reply comes whole.
+            timer = self._loop.call_at(until, self._wake)
             self._is_gathering = True
             try:
                 await self._wait()
@@ -291,11 +297,11 @@ class _Exchange:
 
     def _rest_for_a_while(self) -> None:
         now = self._loop.time()
-        seconds = min(max((now - self._began) * _REST_SHARE, _LEAST_REST), _MOST_REST)
-        # On a common beat, so that one wake of the process serves many sockets.
-        until = math.floor((now + seconds) / _LEAST_REST) * _LEAST_REST
+        seconds = _MOST_REST
+        while seconds > max((now - self._began) * _REST_SHARE, _LEAST_REST):
+            seconds /= 2  # Its beats still fall on those of the longer rests.
         self._pause()
-        self._rest = self._loop.call_at(until, self._read_after_rest)
+        self._rest = self._loop.call_at(_next_beat(now, seconds), self._read_after_rest)
 
     def _read_after_rest(self) -> None:
         """Straight from the socket: to have the event loop watch it for one read costs more than the read does."""

@@ -132,10 +132,10 @@ def did_not_fit(response: Response) -> bool:
 def is_blank_at_limit(response: Mapping[str, Any]) -> bool:
     """How NeMo Gym's servers say that a prompt did not fit: a reply at its token limit that has no tokens."""
     is_at_limit = (response.get("incomplete_details") or {}).get("reason") == "max_output_tokens"
-    has_tokens = (response.get("usage") or {}).get("output_tokens")
+    if not is_at_limit or (response.get("usage") or {}).get("output_tokens"):
+        return False
     output = response.get("output") or ()
-    is_blank = all(isinstance(item, dict) and items.assistant_texts([item]) == [""] for item in output)
-    return is_at_limit and is_blank and not has_tokens
+    return all(isinstance(item, dict) and items.assistant_texts([item]) == [""] for item in output)
 
 
 def check_verdict(response: Response) -> None:

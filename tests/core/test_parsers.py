@@ -130,7 +130,8 @@ ROOT = json.loads(next(Path(__file__).parents[1].glob("data/format_1/of_servers/
 
 def as_a_model_server_does(path):
     def parse(body):
-        (_, conversation), params = DIALECTS[path].parse(body)
+        parsed, params = DIALECTS[path].parse(body)
+        conversation = parsed.conversation
         ledger = StagedLedger("r", {})
         ledger.begin(EpisodeId("r"), "c", 0.0, request_items(body), params)
         with suppress(ValueError):  # The engines turn this into a refusal.

@@ -29,8 +29,7 @@ from gym_core import (
 from gym_core import Response as ModelResponse
 from gym_core.checkpoint.wire import CAPTURED
 from gym_core.dialects import token_fields
-from gym_core.dialects.base import Dialect, Event
-from gym_core.rollout.task import CheckedInput
+from gym_core.dialects.base import Dialect, Event, Parsed
 from gym_core.strict_json import JsonObject
 
 _MOST_BYTES_KEPT, _BYTES_PER_ENTRY = 32 * 2**20, 2048
@@ -46,7 +45,7 @@ class GenerateRoute:
     complete: Callable[[ModelCall], Awaitable[ModelResponse]]
     dialect: Dialect
     with_token_ids: bool = False
-    _latest: dict[str, tuple[CheckedInput, int]] = field(factory=dict)
+    _latest: dict[str, tuple[Parsed, int]] = field(factory=dict)
     """Each key's last input and its size, oldest first. Clients send the whole conversation with every call."""
     _latest_bytes: int = 0
 

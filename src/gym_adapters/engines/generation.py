@@ -26,11 +26,12 @@ _CUT_SECONDS = 0.4  # With the engine's own delay and the commit, a saved prefix
 class _Running:
     """One call, through all its tries at the engine."""
 
-    __slots__ = ("_clock", "_engine", "_request", "_save_cut", "_saved_length")
+    __slots__ = ("_clock", "_engine", "_request", "_save_cut", "_saved_length", "is_due")
 
     def __init__(self, engine: Engine, request: ModelRequest, save_cut: Callable[[], None], clock: Clock) -> None:
         self._engine, self._request, self._save_cut, self._clock = engine, request, save_cut, clock
         self._saved_length = len(request.draft.generated)
+        self.is_due = False
 
     def progress(self) -> int:
         return len(self._request.draft.generated)
@@ -154,6 +155,10 @@ class Generations:
             running.save_prefix()
 
     async def cut_regularly(self) -> None:
+        """A call is left out the first time. It has little to lose yet, and a short one then needs no cut at all."""
         while True:
             await anyio.sleep(_CUT_SECONDS)
-            self.cut()
+            for running in self._running:
+                if running.is_due:
+                    running.save_prefix()
+                running.is_due = True

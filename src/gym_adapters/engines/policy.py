@@ -77,9 +77,10 @@ class PolicyEngine(Engine):
             if response.get("error") or response.get("status") in ("failed", "cancelled"):
                 raise error_in_reply(self._server, response.get("error") or response["status"])
             usage, details = response.get("usage") or {}, response.get("incomplete_details") or {}
-            is_full = response.truncated == "context_length" or is_blank_at_limit(response)
+            is_blank = is_blank_at_limit(response)
+            is_full = response.truncated == "context_length" or is_blank
             return ModelReply(
-                output=[] if is_blank_at_limit(response) else list(response.output),
+                output=[] if is_blank else list(response.output),
                 model=response.get("model") or "",
                 input_tokens=int(usage.get("input_tokens") or 0),
                 output_tokens=int(usage.get("output_tokens") or 0),

@@ -73,7 +73,9 @@ class ModelService(PolicyService[HarnessRollout, ModelRequest]):
         carried, params = asked.carried, self.settings.applied_to(asked)
         if carried and self._recent.is_edited(carried, asked.conversation, params):
             carried = None
-        response = await self._answer(evolve(asked, conversation=conversation, carried=carried), params)
+        is_as_asked = conversation is asked.conversation and carried is asked.carried
+        mended = asked if is_as_asked else evolve(asked, conversation=conversation, carried=carried)
+        response = await self._answer(mended, params)
         self._recent.note(response, asked.conversation, params)
         self._signatures.note(rollout_id, conversation, response.output)
         return response

@@ -78,7 +78,9 @@ class ModelSettings:
         params = asked.params
         if "reasoning" in params:  # A request that only lets the model reason keeps the default effort.
             params = params | {"reasoning": self.defaults.get("reasoning", {}) | without_nulls(params["reasoning"])}
-        params = extras.merged(extras.merged(self.defaults, params), self.sampling)
+        params = extras.merged(self.defaults, params)
+        if self.sampling:
+            params = extras.merged(params, self.sampling)
         of_trainer = asked.segments.sampling
         return of_trainer.applied_to(params) if of_trainer else params
 

@@ -1,8 +1,9 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
-from gym_core import chat
+from gym_core import chat, strict_json
+from gym_core.conversation import Conversation
 from gym_core.errors import InputError
 from gym_core.model_call import Response, without_nulls
 from gym_core.rollout import extras
@@ -21,13 +22,25 @@ _IGNORED = (
 _LOGPROBS_IN_RESPONSES = "message.output_text.logprobs"
 
 
+class Parsed(NamedTuple):
+    """What was checked of a request. The same client's next one repeats most of it."""
+
+    input: CheckedInput
+    settings: bytes
+    params: JsonObject
+
+    @property
+    def conversation(self) -> Conversation:
+        return self.input.conversation
+
+
 class Dialect(ABC):
-    def parse(self, body: object, earlier: CheckedInput | None = None) -> tuple[CheckedInput, JsonObject]:
+    def parse(self, body: object, earlier: Parsed | None = None) -> tuple[Parsed, JsonObject]:
         """The request's conversation and its Responses API settings. `earlier` is the same client's last."""
         if not isinstance(body, dict):
             raise InputError("The request's body must be a JSON object.")
         _refuse_logprobs(body)
-        fields = {name: value for name, value in without_nulls(body).items() if name not in _IGNORED}
+        fields = {name: value for name, value in body.items() if value is not None and name not in _IGNORED}
         try:
             conversation, settings, extra = self._parse(fields)
         except (KeyError, TypeError, AttributeError) as error:
@@ -37,15 +50,17 @@ class Dialect(ABC):
         if isinstance(metadata := body.get("metadata"), dict):
             passed_on = (extras.TEMPLATE_KWARGS, extras.EXTRA_BODY)
             settings["metadata"] = {name: metadata[name] for name in passed_on if name in metadata}
-        params = checked_settings(settings | {name: extra.pop(name) for name in extras.NAMES if name in extra})
-        params.pop("metadata", None)
+        settings |= {name: extra.pop(name) for name in extras.NAMES if name in extra}
+        spelled = strict_json.dumps(settings)
+        checked_params = earlier.params if earlier and earlier.settings == spelled else checked_settings(settings)
+        params = {name: value for name, value in checked_params.items() if name != "metadata"}
         if extra:
             params[chat.EXTRA] = params.get(chat.EXTRA, {}) | extra
         if not conversation:
             raise InputError("The request has no messages.")
-        checked = checked_input(conversation, "messages", earlier)
+        checked = checked_input(conversation, "messages", earlier.input if earlier else None)
         given = conversation if isinstance(conversation, list) else list(checked)
-        return CheckedInput(given, checked), params
+        return Parsed(CheckedInput(given, checked), spelled, checked_params), params
 
     @abstractmethod
     def _parse(self, fields: JsonObject) -> tuple[Any, JsonObject, JsonObject]:
