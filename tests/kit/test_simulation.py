@@ -10,7 +10,7 @@ import uuid
 from bisect import bisect_left
 from collections.abc import Callable
 from contextlib import suppress
-from itertools import count, islice
+from itertools import count, islice, product
 from typing import NamedTuple
 
 import anyio
@@ -326,6 +326,14 @@ RARE_FAULTS = {
 def test_a_rare_fault_stays_mended(name):
     for seed in range(200):
         assert not report_of(RARE_FAULTS[name](seed), seed)
+
+
+def test_a_rollout_that_no_server_runs_at_a_checkpoint_is_named_as_a_restart():
+    traces = []
+    for seed, turn in product(range(6), (400, 430)):
+        plan = Plan(setup="legacy", troubles=((turn, "kill a server"), (1, "crash")))
+        traces.append("".join(Schedule(plan, seed).run("It")))
+    assert any("with 1 restarts" in trace for trace in traces)
 
 
 def test_a_granted_session_outlasts_a_model_that_hangs():

@@ -211,7 +211,8 @@ class Checkpointer:
     async def restore(
         self, directory: Path, checkpoint: Checkpoint, waiting: Collection[str], timeout: float
     ) -> RestoreResult:
-        keys = (EpisodeId.from_capture_key(each).rollout_id for each in (*checkpoint.continued, *checkpoint.restarts))
+        in_flight = (*checkpoint.continued, *checkpoint.restarts, *checkpoint.replying)
+        keys = (EpisodeId.from_capture_key(each).rollout_id for each in in_flight)
         only = {*waiting, *(key for key in keys if own_id(key) in waiting)}
         async with self._turn(directory):
             restore_id = f"restore-{uuid.uuid4().hex[:12]}"

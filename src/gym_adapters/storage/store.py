@@ -26,7 +26,6 @@ _T = TypeVar("_T")
 
 _PAGE = 256
 _IDLE_TURN_SECONDS, _MOST_GATHER_SECONDS = 0.0001, 0.005
-_IDLE_TURNS = 2  # One may only have read a reply, whose rollout goes on in the next.
 _CLOSED = "The journal is closed."
 
 
@@ -208,11 +207,14 @@ class Store:
 async def _while_the_loop_is_busy() -> None:
     """Work that is ready will soon write too, and a commit costs as much CPU as a whole step does.
 
-    A write then waits a little longer if that work was somebody else's. On an idle loop it waits for two turns.
+    A write then waits a little longer if that work was somebody else's. On an idle loop it waits for one turn.
     """
     began = last = time.monotonic()
-    idle_turns = 0
-    while idle_turns < _IDLE_TURNS and last - began < _MOST_GATHER_SECONDS:
+    was_busy = False
+    while last - began < _MOST_GATHER_SECONDS:
         await asyncio.sleep(0)
         before, last = last, time.monotonic()
-        idle_turns = idle_turns + 1 if last - before < _IDLE_TURN_SECONDS else 0
+        is_busy = last - before >= _IDLE_TURN_SECONDS
+        if not (is_busy or was_busy):  # A short turn may only have read a reply, whose rollout goes on in the next.
+            return
+        was_busy = is_busy
