@@ -3,6 +3,9 @@
 Nearly all events of a stream differ only in their numbers and in a few strings. So one that was parsed, and said
 nothing but its token, serves as a pattern. All else in it must be there letter for letter: each key, each null, each
 version. An event with anything more to say, such as an error, an end or a second id, does not match and is parsed.
+
+All that comes before an event's first value is its *head*, and that is the same throughout a reply. So the pattern
+skips it, which takes no time, and the heads are compared with one another afterwards.
 """
 
 import re
@@ -18,6 +21,8 @@ Path = tuple[str | int, ...]
 _UNESCAPED = rb"[ !#-\[\]-\xff]*+"  # Any byte but a quote, a backslash or a control character.
 _IN_A_STRING = rb"%b(?:\\.%b)*+" % (_UNESCAPED, _UNESCAPED)
 _STRING = b'"%b"' % _IN_A_STRING
+_GROUP = b"((?#value)"
+"""Opens a group, in a way that can be found again in a pattern."""
 _WHOLE_NUMBER = rb"[0-9]++"
 _NUMBER = rb"[-+.0-9eE]++"
 _FREE_TEXT = {"id", "request_id", "text", "tokens", "top_logprobs"}
@@ -50,7 +55,9 @@ class Run(NamedTuple):
 @frozen
 class Shape:
     _sample: Any
+    _head: re.Pattern[bytes]
     _pattern: re.Pattern[bytes]
+    """Its first group takes any head of the sample's length."""
     _groups: tuple[int, ...]
     """The pattern's group for each of the `Places`."""
 
@@ -63,10 +70,11 @@ class Shape:
         if not all(_is_alone_at(sample, path) for path in places):
             return None
         found: list[Path] = []
-        pattern = re.compile(b"data: " + _pattern_of(sample, (), places, found) + b"\n\n")
-        if not pattern.fullmatch(b"data: " + text + b"\n\n"):
+        head, _, rest = (b"data: " + _pattern_of(sample, (), places, found) + b"\n\n").partition(_GROUP)
+        if not (matched := re.fullmatch(head + _GROUP + rest, b"data: " + text + b"\n\n")):
             return None
-        return cls(sample, pattern, tuple(found.index(path) + 1 for path in places))
+        pattern = re.compile(b"(data: (?s:.{%d}))" % (matched.start(1) - len(b"data: ")) + _GROUP + rest)
+        return cls(sample, re.compile(head), pattern, tuple(found.index(path) + 2 for path in places))
 
     def split(self, lines: bytes) -> list[bytes | Run]:
         """The runs among these lines, and the lines between them, in order."""
@@ -77,7 +85,7 @@ class Shape:
 
     def _split(self, lines: bytes) -> Iterator[bytes | Run]:
         parts = self._pattern.split(lines)
-        stride = len(self._groups) + 1  # Before each event's groups comes what lies between it and the last.
+        stride = len(self._groups) + 2  # Before each event's groups comes what lies between it and the last.
         others = parts[::stride]
         start = 0
         for number in compress(count(), others):
@@ -91,6 +99,9 @@ class Shape:
             yield self._run(parts[start * stride : -1], stride)
 
     def _run(self, parts: list[bytes], stride: int) -> Run:
+        heads = parts[1::stride]
+        if heads.count(heads[0]) != len(heads) or not self._head.fullmatch(heads[0]):
+            raise ValueError("an event has another head")
         ids, logprobs, texts, totals = [parts[group::stride] for group in self._groups]
         text = orjson.loads(b'"%b"' % b"".join(texts))
         return Run(self._sample, _numbers_in(ids), _numbers_in(logprobs), text, _last_in_step(_numbers_in(totals)))
@@ -112,8 +123,8 @@ def _pattern_of(value: Any, path: Path, places: Places, found: list[Path]) -> by
     if path in places:
         found.append(path)
         if path == places.text:
-            return b'"(%b)"' % _IN_A_STRING
-        return b"(%b)" % (_NUMBER if path == places.logprob else _WHOLE_NUMBER)
+            return b'"%b%b)"' % (_GROUP, _IN_A_STRING)
+        return b"%b%b)" % (_GROUP, _NUMBER if path == places.logprob else _WHOLE_NUMBER)
     if isinstance(value, list):
         members = [_pattern_of(each, (*path, index), places, found) for index, each in enumerate(value)]
         return rb"\[%b\]" % b",".join(members)

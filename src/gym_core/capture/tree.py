@@ -158,7 +158,8 @@ def _row(path: list[Call], own: set[str], row: TrainingRow) -> TrainingRow:
     experts = [call.routed_experts for call in path if call.routed_experts is not None]
     if experts and (len(experts) < len(path) or len({each.shape[1:] for each in experts}) > 1):
         return evolve(row, untrainable=SOME_EXPERTS)
-    row.token_ids.extend(unpacked(*(part for call in path for part in (call.packed_prompt, call.packed_generated))))
+    parts = [part for call in path for part in (call.packed_prompt, call.packed_generated)]
+    row.token_ids.extend(unpacked(*parts).tolist())
     for call in path:
         is_own, generated = call.id in own, call.packed_generated.length
         context = call.packed_prompt.length + (0 if is_own else generated)
