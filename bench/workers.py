@@ -25,7 +25,7 @@ def worker_pids():
 
 
 async def cpu_per_turn(root, workers, count):
-    """In milliseconds: of the owner, and of each worker."""
+    """In milliseconds: of the owner and of each worker, and of the owner's threads that commit."""
 
     async def play(turns, count):
         for _ in range(count // GROUP):
@@ -43,22 +43,26 @@ async def cpu_per_turn(root, workers, count):
         async with Rollouts(Talk, engine, capture_tokens=True, workers=workers, **options) as rollouts:
             await play(2, options["concurrency"])  # Warms the templates and the connections up.
             pids = worker_pids()
-            before = readings()
+            before, on_the_loop = readings(), time.thread_time()
             groups = await play(TURNS, count)
             spent = [1e3 * (now - was) / (count * TURNS) for was, now in zip(before, readings(), strict=True)]
+            committing = spent[0] - 1e3 * (time.thread_time() - on_the_loop) / (count * TURNS)
     trained = [sum(row.token_mask) for group in groups for row in group.training_rows()]
     assert trained == [TURNS * TOKENS] * count and len(pids) == workers, "tokens or workers were lost"
-    return spent
+    return spent, committing
 
 
 def main(rounds, count):
-    one, two = [], []
+    one, two, commits = [], [], []
     with serving() as (root, _):
         for _ in range(rounds):
-            one.append(asyncio.run(cpu_per_turn(root, 1, count)))
-            two.append(asyncio.run(cpu_per_turn(root, 2, count)))
+            one.append(asyncio.run(cpu_per_turn(root, 1, count))[0])
+            spent, committing = asyncio.run(cpu_per_turn(root, 2, count))
+            two.append(spent)
+            commits.append(committing)
     owner = [each[0] for each in two]
     ratio("CPU per turn with two workers, the owner / all", owner, list(map(sum, two)), "ms", at_most=0.1)
+    ratio("The owner's commits alone / all", commits, list(map(sum, two)), "ms")
     ratio(
         "CPU per turn of the busiest process, one worker / two", [*map(max, one)], [*map(max, two)], "ms", at_least=1.6
     )

@@ -207,6 +207,15 @@ async def test_faulty_agent_gives_a_typed_failure(run, kind, said, clock):
     assert said in failure.message
 
 
+async def test_a_step_behind_a_shield_still_times_out(clock):
+    async def shielded(self, episode):
+        with anyio.CancelScope(shield=True):
+            await episode.step("hang", clock.hang)
+
+    failure = (await run_one(Notes, in_turn("."), agent=agent(shielded), step_timeout=LIMIT)).failure
+    assert failure.kind == "agent_timeout" and "The step hang did not finish" in failure.message
+
+
 async def test_a_callers_own_cancel_during_a_step_is_not_blamed_on_the_environment(monkeypatch):
     class Slow(Resources):
         async def seed(self):

@@ -112,6 +112,15 @@ def test_each_fault_is_found(kind, fault, place):
     assert read(kind, data, learnt(kind))[0] == read(kind, data, None)[0]
 
 
+@pytest.mark.parametrize("first", [1, 4])
+def test_an_error_that_takes_the_place_of_a_repeated_field_is_found(first):
+    events = lines_of(FakeVLLM, TEXTS).split(b"data: {")
+    events[first + 1 :] = [each.replace(b'"object":"text_c', b'"error":"Failed ', 1) for each in events[first + 1 :]]
+    data = b"data: {".join(events)
+    verdict, error = read(FakeVLLM, data, learnt(FakeVLLM))[0]
+    assert (verdict, error) == read(FakeVLLM, data, None)[0] and "Failed" in error
+
+
 @pytest.mark.parametrize("place", [2, 5])
 def test_a_version_that_is_a_number_is_not_overlooked(place):
     data = lines_of(IncrementalSGLang, TEXTS, {place: "update"})

@@ -112,3 +112,10 @@ def test_encoded_json_holds_no_more_than_its_bytes():
     held, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert held < 2 * sum(map(len, kept))
+
+
+def test_a_reply_that_is_changed_before_it_is_added_counts_as_changed():
+    prompt, output = Conversation("Hi."), [{"role": "assistant", "content": "Hello."}]
+    assert prompt.digest_with_reply(output) == Conversation([*prompt, *output]).digest
+    output[0]["content"] = "Bye."
+    assert list(prompt + output) == [*prompt, *output]

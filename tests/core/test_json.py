@@ -89,3 +89,22 @@ def test_input_may_be_200_levels_deep_and_our_own_records_deeper(nest):
 def test_a_number_that_would_be_written_as_null_is_refused(number):
     with pytest.raises(ValueError, match=number):
         strict_json.loads(f"[{number}]")
+
+
+EDGES = [
+    *(str(sign * (2**bits + step)) for sign in (1, -1) for bits in (53, 63, 64, 100) for step in (-1, 0, 1)),
+    *("-0", "-0.0", "0e0", "1E2", "5e-324", "1e-999", "0.1234567890123456789012", '{"a":1,"b":2,"a":3}'),
+    *(r'"\ud83d"', r'"\ud83d\ude00"', r'"\u0000"', '"\ud83d"', '"\u00e9\u2028"', " [ ] "),
+]
+
+
+@pytest.mark.parametrize("text", EDGES)
+def test_what_parsers_differ_on_is_read_as_the_standard_library_reads_it(text):
+    for spelled in (text, f'{{"a":[{text}]}}'):
+        assert repr(strict_json.loads(spelled)) == repr(json.loads(spelled))
+        assert repr(strict_json.loads("\ufeff" + spelled)) == repr(json.loads(spelled))
+
+
+@given(st.floats(allow_nan=False, allow_infinity=False) | st.integers() | st.text())
+def test_any_value_is_read_exactly(value):
+    assert repr(strict_json.loads(json.dumps(value).encode())) == repr(value)

@@ -11,6 +11,7 @@ from gym_core import (
     EpisodeId,
     Failure,
     GymError,
+    InputError,
     ModelReply,
     Outcome,
     Response,
@@ -161,6 +162,17 @@ def test_an_earlier_input_spares_only_what_is_the_same():
 
     for texts in ("abc", "ab", "a", "xbc"):
         assert parsed(texts, parsed("ab")) == parsed(texts)
+
+
+def test_earlier_settings_spare_only_those_that_are_the_same():
+    def parsed(temperature, earlier=None):
+        body = {"messages": [{"role": "user", "content": "Hi"}], "temperature": temperature}
+        return ChatCompletions().parse(body, earlier)
+
+    earlier, _ = parsed(1)
+    assert [parsed(each, earlier)[1] for each in (1, 0.5)] == [{"temperature": 1}, {"temperature": 0.5}]
+    with pytest.raises(InputError, match="temperature"):
+        parsed(True, earlier)
 
 
 def test_an_id_is_not_free_while_a_later_clearing_would_still_hit_it():

@@ -82,6 +82,22 @@ def test_ids_are_the_tokenizers_own(shipped, name):
     anyio.run(check, Path(json.decoder.__file__).read_text())  # Long enough to be encoded on a thread.
 
 
+def test_text_is_the_tokenizers_own(shipped):
+    own = Tokenizer.from_str(shipped.backend_tokenizer.to_str())
+    own.add_tokens(["<a b>", "\u00e9\u0120", "<\uff5cend\u2581\uff5c>"])
+    wrapped = PreTrainedTokenizerFast(tokenizer_object=own, chat_template=shipped.chat_template)
+    ours, size = TokenizerFormat(wrapped, is_shared=False), own.get_vocab_size()
+    assert words.Spellings.of(own) is not None
+
+    def check(ids):
+        assert anyio.run(ours.decode, ids) == own.decode(ids, skip_special_tokens=False)
+
+    check(list(range(size + 2)))
+    # The first few hundred are single bytes, which make broken characters.
+    some_ids = st.lists(st.integers(0, 300) | st.integers(size - 4, size + 1), max_size=12)
+    settings(max_examples=300, derandomize=True, deadline=None)(given(some_ids)(check))()
+
+
 @pytest.mark.anyio
 async def test_words_are_still_right_once_too_many_have_been_seen(shipped):
     ours = TokenizerFormat.load(DEFAULT_MODEL)

@@ -16,7 +16,7 @@ from support.command import wait_for
 from support.harness import row, tool_outputs
 from support.sandboxed import DESCRIBE, Described, commands, turn_of
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("scratch")]
 
 FILL = "mkdir -p many; for name in $(seq 40); do echo $name > many/$name; done"
 
@@ -24,12 +24,6 @@ FILL = "mkdir -p many; for name in $(seq 40); do echo $name > many/$name; done"
 class Filled(Described):
     async def seed(self):
         await self.run(self.task.get("seed", FILL))
-
-
-@pytest.fixture(autouse=True)
-def scratch(tmp_path, monkeypatch):
-    monkeypatch.setenv("GYM_SANDBOX_DIR", str(tmp_path / "scratch"))
-    return tmp_path / "scratch"
 
 
 @pytest.fixture

@@ -18,7 +18,7 @@ from support.command import wait_for
 from support.harness import row
 from support.sandboxed import commands, turn_of
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("scratch")]
 
 FILES = 1100
 FILL = f"mkdir -p many/inner; for name in $(seq {FILES}); do echo 42 > many/inner/$name; done"
@@ -56,12 +56,6 @@ class Reader:
     @property
     def saw_no_harm(self):
         return self.harmed and self.seen == {"42\n[exit code 0]"}
-
-
-@pytest.fixture(autouse=True)
-def scratch(tmp_path, monkeypatch):
-    monkeypatch.setenv("GYM_SANDBOX_DIR", str(tmp_path / "scratch"))
-    return tmp_path / "scratch"
 
 
 @pytest.fixture
