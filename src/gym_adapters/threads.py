@@ -215,8 +215,7 @@ async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
             result = await in_users_thread(partial(function, *args, **kwargs))
             if inspect.isawaitable(result):
                 result = await result
-        if (task := asyncio.current_task()) and task.cancelling():
-            await lowlevel.checkpoint_if_cancelled()  # What a bare `except:` returns after a timeout is no result.
+        await lowlevel.checkpoint_if_cancelled()  # What a bare `except:` returns after a timeout is no result.
         return result
     except asyncio.CancelledError as error:
         # Awaiting a task that was cancelled raises this too. Passed on, it would end every rollout.

@@ -42,8 +42,9 @@ def _plain_items(message: JsonObject) -> list[Item]:
     if role == "tool":
         return [items.function_call_output(message.get("tool_call_id", ""), content or "")]
     if role == "assistant" and ("tool_calls" in message or _thought_in(message)):
-        turn = _turn_of(message, items.text_of(content))
-        return turn if turn or _thought_in(message) else [items.assistant_message("")]
+        said = items.text_of(content)
+        is_blank = not (said or message.get("tool_calls") or _thought_in(message))
+        return _turn_of(message, said) + ([items.assistant_message("")] if is_blank else [])
     return [{**message, "content": list(map(_part_from_chat, content))} if isinstance(content, list) else message]
 
 

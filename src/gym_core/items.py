@@ -55,12 +55,6 @@ def is_text_part(part: object) -> bool:
     return isinstance(part, dict) and part.get("type") in _TEXT_PARTS and isinstance(part.get("text"), str)
 
 
-def is_all_text(content: object) -> bool:
-    return (
-        content is None or isinstance(content, str) or (isinstance(content, list) and all(map(is_text_part, content)))
-    )
-
-
 def text_of(content: object) -> str:
     """The text in a message's content, whether that is a string or a list of parts."""
     if isinstance(content, str):

@@ -60,8 +60,7 @@ def loads(text: bytes | str, *, any_depth: bool = False) -> Any:
     """
     content = text.encode(errors="surrogatepass") if isinstance(text, str) else text
     try:
-        is_usual = len(content) <= _PIECE_BYTES and _LONG_NUMBER not in content.translate(_DIGITS_AS_ZEROS)
-        value = orjson.loads(content) if is_usual else _loads_slowly(text)
+        value = orjson.loads(content) if _suits_orjson(content) else _loads_slowly(text)
     except orjson.JSONDecodeError:
         value = _loads_slowly(text)
     if not any_depth and len(text) > 2 * _MAX_DEPTH and _is_too_deep(value):
@@ -69,8 +68,14 @@ def loads(text: bytes | str, *, any_depth: bool = False) -> Any:
     return value
 
 
+def _suits_orjson(content: object) -> bool:
+    """It would round a large integer, and takes much memory for a large text."""
+    if not isinstance(content, bytes) or len(content) > _PIECE_BYTES:
+        return False
+    return _LONG_NUMBER not in content.translate(_DIGITS_AS_ZEROS)
+
+
 def _loads_slowly(text: bytes | str) -> Any:
-    """For what orjson refuses or would round, and for large texts, for which it takes much memory."""
     text = text if isinstance(text, str) else str(text, "utf-8")
     try:
         return _DECODER.decode(text.removeprefix("\ufeff"))

@@ -35,7 +35,7 @@ def from_mcp(content: list[JsonObject], structured: object) -> str | list[JsonOb
     parts = list(map(_mcp_part, content))
     if not parts and structured is not None:
         parts = [_text_part(structured)]
-    return text_in(parts) if items.is_all_text(parts) else parts
+    return text_in(parts) if all(map(items.is_text_part, parts)) else parts
 
 
 def text_in(output: str | list[JsonObject]) -> str:
@@ -61,7 +61,8 @@ def output_of(result: str) -> str | list[JsonObject]:
         parts: list[JsonObject] = strict_json.loads(result)[_KEY]
     except ValueError:
         return result
-    return items.text_of(parts) if items.is_all_text(parts) else parts
+    output: str | list[JsonObject] = items.as_text_if_all_is(parts)
+    return output
 
 
 def text_of(result: str) -> str:

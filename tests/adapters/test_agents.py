@@ -8,10 +8,10 @@ import httpx
 import pytest
 from pydantic import BaseModel
 
-from gym_adapters import Agent, Resources, tool
+from gym_adapters import Agent, Engine, Resources, tool
 from gym_adapters.asgi import agent_app
 from gym_adapters.engines import ScriptedEngine
-from gym_core import EngineError, StaleAttemptError
+from gym_core import EngineError, ModelReply, StaleAttemptError
 from gym_core.rollout.step import Step
 from support.clock import LIMIT
 from support.harness import in_turn, row, run_one
@@ -205,6 +205,18 @@ async def test_faulty_agent_gives_a_typed_failure(run, kind, said, clock):
     failure = (await run_one(Notes, in_turn("."), agent=agent(timed), step_timeout=LIMIT)).failure
     assert (failure.kind, failure.terminal) == (kind, True)
     assert said in failure.message
+
+
+async def test_what_an_engine_returns_after_it_has_swallowed_its_timeout_is_not_scored(clock):
+    class Swallowing(Engine):
+        async def generate(self, request):
+            try:
+                await clock.hang()
+            except asyncio.CancelledError:
+                asyncio.current_task().uncancel()
+            return ModelReply.from_message("Sorry.")
+
+    assert (await run_one(Notes, Swallowing(), step_timeout=LIMIT)).failure.kind == "model_timeout"
 
 
 async def test_a_step_behind_a_shield_still_times_out(clock):

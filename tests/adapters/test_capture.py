@@ -177,6 +177,17 @@ async def test_full_context_truncates_unless_the_prompt_never_fitted():
     assert outcome.failure.kind == "prompt_too_long"
 
 
+@pytest.mark.parametrize("total", [1, 3])
+async def test_a_reply_that_keeps_lacking_or_repeating_a_token_is_not_scored(total, monkeypatch):
+    class Lossy(TokenEngine):
+        async def sample(self, sampling):
+            yield Chunk([104, 256], [-1.0, -1.0], finish="stop", text="h", total=total)
+
+    monkeypatch.setattr("gym_adapters.engines.outages._LONGEST_OWN_PAUSE", 0)
+    failure = (await run_one(World, Lossy(ToyTokenizer()), max_attempts=1)).failure
+    assert failure.kind == "model_error" and "lost or repeated" in failure.message
+
+
 @pytest.mark.parametrize(
     ("fields", "reason"),
     [

@@ -112,6 +112,15 @@ async def test_missing_ids_make_that_call_untrainable_and_the_next_a_new_branch(
     assert "did not send an id for each token" in bad.untrainable
 
 
+@pytest.mark.parametrize("fault", ["lose", "repeat"])
+async def test_an_event_that_is_lost_or_repeated_on_the_way_leaves_no_trace(server, fault):
+    server.faults = [(fault, 2)]
+    outcome = await run_one(TwoTurns, auto(server), max_attempts=1)
+    [only] = outcome.training_rows()
+    assert_true_to_the_engine(only)
+    assert trained_text(only).endswith("first¶second¶")
+
+
 async def test_limit_beyond_the_context_still_gives_what_fits(server):
     server.context_length = 25
     outcome = await run_one(TwoTurns, auto(server), sampling={"max_output_tokens": 1000})

@@ -119,3 +119,8 @@ def test_a_reply_that_is_changed_before_it_is_added_counts_as_changed():
     assert prompt.digest_with_reply(output) == Conversation([*prompt, *output]).digest
     output[0]["content"] = "Bye."
     assert list(prompt + output) == [*prompt, *output]
+
+
+def test_a_blank_turn_with_blank_reasoning_keeps_its_message():
+    turn = {"role": "assistant", "content": "", "reasoning": "", "tool_calls": []}
+    assert [item["type"] for item in Conversation(turn)] == ["reasoning", "message"]

@@ -108,3 +108,8 @@ def test_what_parsers_differ_on_is_read_as_the_standard_library_reads_it(text):
 @given(st.floats(allow_nan=False, allow_infinity=False) | st.integers() | st.text())
 def test_any_value_is_read_exactly(value):
     assert repr(strict_json.loads(json.dumps(value).encode())) == repr(value)
+
+
+def test_what_is_no_text_is_a_type_error():
+    with pytest.raises(TypeError):
+        strict_json.loads([{"type": "text"}])

@@ -105,7 +105,7 @@ def trained_text(row):
 
 
 class TokenServer(JsonServer):
-    """`faults` holds a fault for each coming request: (abort, drop, paused, swallow or update, at which token)."""
+    """`faults` holds a fault for each coming request: (its name, such as abort or swallow, at which token)."""
 
     context_length = 200
     listed = None
@@ -167,7 +167,7 @@ class TokenServer(JsonServer):
             finish = "stop" if index + 1 == len(ids) else "length" if index + 1 == limit else None
             event = self.event(sampled, 1, finish, spans)
             self.add_for_replay(event, body, prompt, ids[: index + 1], finish)
-            yield event
+            yield from [event] * ({"lose": 0, "repeat": 2}.get(fault, 1) if index == at else 1)
         yield "[DONE]"
 
 

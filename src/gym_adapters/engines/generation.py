@@ -26,11 +26,11 @@ _CUT_SECONDS = 0.4  # With the engine's own delay and the commit, a saved prefix
 class _Running:
     """One call, through all its tries at the engine."""
 
-    __slots__ = ("_clock", "_engine", "_request", "_save_cut", "_saved_length", "is_due")
+    __slots__ = ("_clock", "_engine", "_noted_length", "_request", "_save_cut", "is_due")
 
     def __init__(self, engine: Engine, request: ModelRequest, save_cut: Callable[[], None], clock: Clock) -> None:
         self._engine, self._request, self._save_cut, self._clock = engine, request, save_cut, clock
-        self._saved_length = len(request.draft.generated)
+        self._noted_length = len(request.draft.generated)
         self.is_due = False
 
     def progress(self) -> int:
@@ -49,8 +49,11 @@ class _Running:
             return
         with suppress(StaleAttemptError, StorageError):  # The call meets the same error when it ends.
             self._save_cut()
-        if self._saved_length != self.progress():
-            self._saved_length = self.progress()
+        self.note_growth()
+
+    def note_growth(self) -> None:
+        if self._noted_length != self.progress():
+            self._noted_length = self.progress()
             self._clock.allow()
 
 
@@ -75,7 +78,7 @@ class Generations:
     async def generate(
         self, request: ModelRequest, save_cut: Callable[[], None], clock: Clock, *, patient: bool = True
     ) -> tuple[Response, Call | None]:
-        """A generation that is still growing is not stuck, so its `clock` starts again with each new token.
+        """A generation that is still growing is not stuck, so its `clock` starts again at each cut that has more.
 
         An outage is waited out if `patient`, and otherwise left to the caller.
         """
@@ -161,4 +164,6 @@ class Generations:
             for running in self._running:
                 if running.is_due:
                     running.save_prefix()
+                else:
+                    running.note_growth()
                 running.is_due = True

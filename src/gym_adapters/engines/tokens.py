@@ -3,6 +3,7 @@
 A call renders its prompt once, into the request's draft. `sample` is then asked for the rest of the reply until that
 has finished. Each chunk goes into the draft at once, so after an abort, a pause or a kill the next `sample` continues
 the saved prefix. If the ids prove incomplete, the call is marked untrainable and the engine's text is parsed instead.
+If the text lacks those tokens too, the reply counts as broken off before them.
 """
 
 from abc import abstractmethod
@@ -309,6 +310,7 @@ class TokenEngine(Engine):
         """Add one `sample`'s chunks to the draft. Returns the engine's own text for them."""
         texts = []
         was_aborted = False
+        counted = 0  # The tokens so far, with those that came without an id.
         async with aclosing(self.sample(sampling)) as chunks:
             async for chunk in chunks:
                 if draft.finish:
@@ -318,13 +320,14 @@ class TokenEngine(Engine):
                 texts.append(chunk.text)
                 was_aborted = chunk.finish == "abort"
                 finish = None if chunk.finish == "abort" else chunk.finish
+                counted += len(chunk.ids)
+                if chunk.total is not None and chunk.total != counted:
+                    await self._check_text_has_the_rest(chunk, counted)
+                    counted = chunk.total
+                    draft.mark_untrainable("the engine did not send an id for each token that it sampled")
                 if not draft.untrainable:
-                    count = len(draft.generated) - sampling.position + len(chunk.ids)
-                    if chunk.total not in (None, count):
-                        draft.mark_untrainable("the engine did not send an id for each token that it sampled")
-                    else:
-                        await self._extend(draft, chunk, finish, limit - len(draft.generated), sampling)
-                        draft.relabel(sampling.position, chunk.spans)
+                    await self._extend(draft, chunk, finish, limit - len(draft.generated), sampling)
+                    draft.relabel(sampling.position, chunk.spans)
                 if draft.untrainable:
                     if not any(texts) and finish:
                         raise EngineError(f"The reply is unusable: {draft.untrainable}.")
@@ -334,6 +337,18 @@ class TokenEngine(Engine):
         if was_aborted and not draft.finish and len(draft.generated) < limit:
             raise _Aborted(f"The engine for {self._model or 'the model'} aborted the reply.")
         return "".join(texts)
+
+    async def _check_text_has_the_rest(self, chunk: Chunk, counted: int) -> None:
+        """For a chunk whose count is off. Unless only ids are missing, its text is damaged too."""
+        if isinstance(chunk.total, int) and chunk.total > counted:
+            has_stop = chunk.finish == "stop" and len(chunk.ids) > 0 and self._format.is_stop(chunk.ids[-1])
+            spelled = await self._format.decode(chunk.ids[:-1] if has_stop else chunk.ids)
+            if _length_without_spaces(chunk.text) > _length_without_spaces(spelled):
+                return
+        raise ServerFaultError(
+            f"The engine for {self._model or 'the model'} has counted {chunk.total} tokens where {counted} have "
+            "arrived, so a part of its reply was lost or repeated. Check any proxy in front of it."
+        )
 
     async def _extend(self, draft: Draft, chunk: Chunk, finish: Finish | None, room: int, sampling: Sampling) -> None:
         ids = list(chunk.ids[:room])
@@ -368,6 +383,11 @@ def _add_experts(draft: Draft, chunk: Chunk, surplus: int) -> None:
         return
     experts = RoutedExperts.of(chunk.routed_experts)
     draft.add_experts(experts[: max(len(experts) - surplus, 0)])
+
+
+def _length_without_spaces(text: str) -> int:
+    """Some tokenizers drop the space that a text begins with."""
+    return len("".join(text.split()))
 
 
 def _bad_values(error: InputError) -> str:

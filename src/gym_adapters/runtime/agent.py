@@ -26,7 +26,7 @@ class Agent:
     __gym_acts_only_by_steps__: ClassVar[bool] = True
     """False for one that changes its session by itself, and so would do that twice on a saved state."""
     __gym_awaits_each_step__: ClassVar[bool] = False
-    """True for one that never stops waiting for a step. Its session's steps then need no task of their own."""
+    """True for one that plainly awaits each step, which then needs no task or cancel scope. It is not inherited."""
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)

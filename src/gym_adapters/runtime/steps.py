@@ -2,12 +2,13 @@
 
 A step that runs goes through four stages, one method each:
 
-1. `_guarded` notes it, if it is suspected of killing its process.
-2. `_admitted` waits at the owner's gate, starts its clock, and turns an error or a timeout into an interruption.
+1. `_as_suspected` notes it, if it is suspected of killing its process.
+2. `_admitted` waits at the owner's gate, starts its clock, and turns an error into an interruption.
 3. The caller's `perform` does the work.
 4. `_run` saves the reply, with the state or the tokens, and waits until that is durable.
 
-An interruption cancels the whole attempt, so a program never sees a step fail.
+A clock that runs out interrupts too, in `_time_out`. An interruption cancels the whole attempt, so a program never sees
+a step fail.
 """
 
 import asyncio
@@ -120,7 +121,7 @@ class Steps:
         self.cleanups: list[Callable[[], Awaitable[None]]] = []
         """The runner calls them after the attempt, the last first."""
         self.interruption: Interruption | None = None
-        """What ended the attempt early. The first cause stands."""
+        """What ended the attempt early. The first cause stands, though a timeout may be excused afterwards."""
         self.was_session_idle = False
         """Whether no session step was under way then, so that the session is as the journal has it."""
         self.ending: SavedOutcome | None = None
@@ -129,7 +130,7 @@ class Steps:
         self._running = 0
         self._idle: Deadline | None = None
         self._timeout: _Timeout | None = None
-        self._awaits_each_step = self.settings.agent.__gym_awaits_each_step__
+        self._awaits_each_step = vars(self.settings.agent).get("__gym_awaits_each_step__", False)
 
     @property
     def signals_at_start(self) -> int:

@@ -45,6 +45,7 @@ ON CONFLICT (owner, slot) DO UPDATE SET body = excluded.body, crc = excluded.crc
 _PUT_AT = "INSERT INTO records (rowid, owner, slot, body, crc) VALUES (?, ?, ?, ?, ?)"
 # Each statement gives up the interpreter lock and must win it back, so rows go many to a statement.
 _ROWS_PER_STATEMENT = 200
+_CACHE_KIB = 8192  # A result deletes its rollout's steps, whose pages would otherwise be read back one by one.
 # Some thousand rows of a copy. One large sync at its end would hold up the journal's commits on the same disk.
 _INSTRUCTIONS_PER_SYNC = 10_000
 _DUMPED_VERSION = struct.Struct("<I")
@@ -209,6 +210,7 @@ class Database:
         # Exclusive locking comes first: with it, WAL needs no shared memory, which network file systems lack.
         self._sqlite.execute("PRAGMA locking_mode = EXCLUSIVE")
         self._set_up("WAL")
+        self._sqlite.execute(f"PRAGMA cache_size = -{_CACHE_KIB}")
         if self.path:
             with suppress(OSError):  # It only saves time.
                 self._log_room = opened.enter_context(closing(LogRoom(self.path)))
@@ -276,10 +278,12 @@ class Database:
         self._sqlite.execute(f"PRAGMA user_version = {self._FORMAT.version}")
 
     def _apply(self, batch: Batch) -> None:
-        self._may_have_shared_parts |= any(slot.startswith(SHARED) for _, slot, _ in batch.puts)
+        records = batch.puts
+        self._may_have_shared_parts |= any(slot.startswith(SHARED) for _, slot, _ in records)
         if self._may_have_shared_parts:
             batch = shared_parts.with_contents_apart(batch, self._sqlite)
-        puts = [(owner, slot, body, _checksum(owner, slot, body)) for owner, slot, body in batch.puts]
+            records = batch.puts
+        puts = [(owner, slot, body, _checksum(owner, slot, body)) for owner, slot, body in records]
         self._execute_rows("DELETE FROM records WHERE owner IN (VALUES {})", [(o,) for o in batch.cleared])
         self._sqlite.executemany(_DELETE, batch.deleted)
         self._execute_rows("INSERT OR REPLACE INTO records VALUES {}", puts)

@@ -11,6 +11,7 @@ really has to wait gets a task.
 import asyncio
 import inspect
 import itertools
+import logging
 import os
 import pickle
 import socket
@@ -27,6 +28,8 @@ from gym_adapters.by_reference import ByReference
 from gym_adapters.tasks import DONE, Signal, background_tasks, is_stray_cancel
 from gym_core import GymError, WorkerLostError
 from gym_core.rollout.excuses import WorkerGoneError
+
+_log = logging.getLogger(__name__)
 
 _LENGTH = struct.Struct("<Q")
 _ROOT = 0
@@ -249,6 +252,7 @@ class Link:
             pickle.dumps(message)
         except Exception as error:
             if message[0] == "call":
+                _log.warning("A call of %s cannot be sent: %s", message[3], error)  # Nobody may be awaiting it.
                 self._settle(message[1], error)
             else:
                 self._reply(message[1], RuntimeError(f"Its result cannot be sent to another process: {error}"))

@@ -208,7 +208,7 @@ class Gate:
     def may_go_on(self, entry: Entry) -> bool:
         """Whether a loop at a boundary may take its next step, or deliver its result. If not, it is parked."""
         self._check_attempt(entry.episode, entry.epoch)
-        return entry.restart or self.is_open
+        return not self.holds_still(entry)
 
     def holds_still(self, entry: Entry) -> bool:
         """Whether an open checkpoint may be saving it, so that it must neither change nor close."""

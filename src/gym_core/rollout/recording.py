@@ -175,7 +175,7 @@ def _words(answer: list[Item] | None) -> Any:
 
 
 def _value_of(content: Any) -> Any:
-    text = items.text_of(content) if items.is_all_text(content) else content
+    text = items.as_text_if_all_is(content)
     try:
         return strict_json.loads(text) if isinstance(text, str) and text.startswith(("{", "[")) else text
     except ValueError:
