@@ -75,15 +75,36 @@ def run_command(model, folder, count, concurrency, *source):
     return "-m", "gym_cli", "eval", "run", *source, *files, "--concurrency", concurrency
 
 
+def started(stack, servers, folder, port, *command):
+    """Returns the server's URL once it is up, and adds its process to `servers`."""
+    servers.append(stack.enter_context(running(*command, cwd=folder)).pid)
+    wait_for(lambda: is_up(f"http://127.0.0.1:{port}/health"))
+    return f"http://127.0.0.1:{port}"
+
+
+def least(model, count, concurrency, *, is_served=False):
+    """See work/least.py."""
+    with ExitStack() as stack:
+        folder, servers, source = stack.enter_context(tempfile.TemporaryDirectory()), [], ("model", model.url)
+
+        def serve(role, *urls):
+            port = free_port()
+            return started(stack, servers, folder, port, WORK / "least.py", "serve", role, port, *urls)
+
+        if is_served:
+            source = "agent", serve("agent", f"{serve('model', model.url)}/v1", serve("resources"))
+        command = (WORK / "least.py", "collect", *source, model.turns, count, concurrency)
+        start, output = lambda: stack.enter_context(running(*command, cwd=folder)), f"{folder}/out.jsonl"
+        return model.watch(start, servers, output, count)
+
+
 def ours(model, count, concurrency, *, fast=True, is_served=False):
     with ExitStack() as stack:
         folder, servers, source = stack.enter_context(tempfile.TemporaryDirectory()), [], ()
 
         def serve(*words):
-            command = ("-m", "gym_cli", "serve", *words, "--port", port := free_port())
-            servers.append(stack.enter_context(running(*command, cwd=folder)).pid)
-            wait_for(lambda: is_up(f"http://127.0.0.1:{port}/health"))
-            return f"http://127.0.0.1:{port}"
+            port = free_port()
+            return started(stack, servers, folder, port, "-m", "gym_cli", "serve", *words, "--port", port)
 
         if is_served:
             policy = serve("model", "--model-url", model.url, "--store", "model.sqlite")
@@ -153,6 +174,8 @@ def main(rounds):
                 "fast": ours(model, 256, 64),
                 "plain": ours(model, 256, 64, fast=False),
                 "served": ours(model, 256, 64, is_served=True),
+                "least": least(model, 256, 64),
+                "least served": least(model, 256, 64, is_served=True),
                 "512": ours(model, 512, 512),
                 "idle": ours(model, 16, 1),
             }
@@ -162,6 +185,8 @@ def main(rounds):
         ratio("CPU per turn, NeMo Gym / ours with fast", cpu["peer"], cpu["fast"], "ms", at_least=10)
         ratio("CPU per turn, NeMo Gym / ours on httpx", cpu["peer"], cpu["plain"], "ms", at_least=4)
         ratio("CPU per turn, NeMo Gym / our three servers", cpu["peer"], cpu["served"], "ms", at_least=3)
+        ratio("CPU per turn, NeMo Gym / the least in one process", cpu["peer"], cpu["least"], "ms")
+        ratio("CPU per turn, NeMo Gym / the least as three servers", cpu["peer"], cpu["least served"], "ms")
         ratio("Start to first call", column(runs["peer"], "start"), column(runs["fast"], "start"), "s", at_least=20)
         ratio("Memory, idle", column(runs["peer"], "idle"), column(runs["idle"], "memory"), "MiB", at_least=15)
         ratio("Memory at 512", column(runs["peer 512"], "memory"), column(runs["512"], "memory"), "MiB", at_least=15)
