@@ -11,6 +11,7 @@ from pydantic import BaseModel
 from gym_adapters import Agent, Engine, Resources, tool
 from gym_adapters.asgi import agent_app
 from gym_adapters.engines import ScriptedEngine
+from gym_adapters.runtime.agent import StockAgent
 from gym_core import EngineError, ModelReply, StaleAttemptError
 from gym_core.rollout.step import Step
 from support.clock import LIMIT
@@ -51,8 +52,8 @@ class Echo:
         return f"{prompt} {request.seed}"
 
 
-def agent(run):
-    return type("Custom", (Agent,), {"checkpoint_mode": "exported", "run": run})
+def agent(run, base=Agent):
+    return type("Custom", (base,), {"checkpoint_mode": "exported", "run": run})
 
 
 async def test_identical_requests_get_their_own_replies_in_every_attempt():
@@ -153,14 +154,15 @@ async def test_agent_cannot_swallow_an_engine_failure_and_be_scored():
     assert (await run_one(Notes, down, agent=agent(run))).failure.kind == "model_error"
 
 
-async def test_tool_call_that_the_agent_gives_up_on_still_ends_before_the_next():
+@pytest.mark.parametrize("base", [Agent, StockAgent])
+async def test_tool_call_that_the_agent_gives_up_on_still_ends_before_the_next(base):
     async def run(self, episode):
         first = asyncio.ensure_future(episode.call_tool("note", {"text": "first"}))
         await anyio.lowlevel.checkpoint()
         first.cancel()
         return await episode.call_tool("note", {"text": "second"})
 
-    outcome = await run_one(Notes, Echo(), agent=agent(run))
+    outcome = await run_one(Notes, Echo(), agent=agent(run, base))
     assert (outcome.result["notes"], outcome.response.output_text) == (["first", "second"], "2")
 
 

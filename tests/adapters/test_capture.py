@@ -159,7 +159,10 @@ async def test_finished_prefix_is_returned_without_decoding():
     assert len(engine.samplings) == 1
 
 
-async def test_generation_that_keeps_growing_outlasts_the_step_timeout(clock):
+@pytest.mark.parametrize("cut_seconds", [0.4, 0.6 * LIMIT], ids=["many cuts in time", "one cut in time"])
+async def test_generation_that_keeps_growing_outlasts_the_step_timeout(cut_seconds, clock, monkeypatch):
+    monkeypatch.setattr("gym_adapters.engines.generation._CUT_SECONDS", cut_seconds)
+
     async def slowly(position):
         clock.skip(LIMIT / 10)
         await anyio.sleep(0.001)  # The timers that are due get their turn.
