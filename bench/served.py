@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 
 import httpx
@@ -75,46 +76,49 @@ def run_command(model, folder, count, concurrency, *source):
     return "-m", "gym_cli", "eval", "run", *source, *files, "--concurrency", concurrency
 
 
-def started(stack, servers, folder, port, *command):
-    """Returns the server's URL once it is up, and adds its process to `servers`."""
-    servers.append(stack.enter_context(running(*command, cwd=folder)).pid)
-    wait_for(lambda: is_up(f"http://127.0.0.1:{port}/health"))
-    return f"http://127.0.0.1:{port}"
+class Side(ExitStack):
+    """The servers and the collector of one run, in a folder of their own."""
 
+    def __init__(self, model):
+        super().__init__()
+        self.folder = self.enter_context(tempfile.TemporaryDirectory())
+        self._model, self._servers = model, []
 
-def least(model, count, concurrency, *, is_served=False):
-    """See work/least.py."""
-    with ExitStack() as stack:
-        folder, servers, source = stack.enter_context(tempfile.TemporaryDirectory()), [], ("model", model.url)
+    def serve(self, *command):
+        """Returns the server's URL once it is up. Its port is added to the command."""
+        port = free_port()
+        self._servers.append(self.enter_context(running(*command, "--port", port, cwd=self.folder)).pid)
+        wait_for(lambda: is_up(f"http://127.0.0.1:{port}/health"))
+        return f"http://127.0.0.1:{port}"
 
-        def serve(role, *urls):
-            port = free_port()
-            return started(stack, servers, folder, port, WORK / "least.py", "serve", role, port, *urls)
+    def measure(self, command, count, **options):
+        def start():
+            return self.enter_context(running(*command, **options))
 
-        if is_served:
-            source = "agent", serve("agent", f"{serve('model', model.url)}/v1", serve("resources"))
-        command = (WORK / "least.py", "collect", *source, model.turns, count, concurrency)
-        start, output = lambda: stack.enter_context(running(*command, cwd=folder)), f"{folder}/out.jsonl"
-        return model.watch(start, servers, output, count)
+        return self._model.watch(start, self._servers, f"{self.folder}/out.jsonl", count)
 
 
 def ours(model, count, concurrency, *, fast=True, is_served=False):
-    with ExitStack() as stack:
-        folder, servers, source = stack.enter_context(tempfile.TemporaryDirectory()), [], ()
-
-        def serve(*words):
-            port = free_port()
-            return started(stack, servers, folder, port, "-m", "gym_cli", "serve", *words, "--port", port)
-
+    with Side(model) as side:
+        serve, source = partial(side.serve, "-m", "gym_cli", "serve"), ()
         if is_served:
             policy = serve("model", "--model-url", model.url, "--store", "model.sqlite")
             tools = serve("resources", f"{WORK}/counter.py:Counter")
             calls = ("--model-url", f"{policy}/v1", "--resources-url", tools)
             source = "--agent-url", serve("agent", *calls, "--store", "agent.sqlite")
-        command = run_command(model, folder, count, concurrency, *source)
-        start, output = lambda: stack.enter_context(running(*command, fast=fast)), f"{folder}/out.jsonl"
-        found = model.watch(start, servers, output, count)
-        return found | {"peak": max(note["running"] for note in read_jsonl(f"{folder}/out_timeline.jsonl"))}
+        found = side.measure(run_command(model, side.folder, count, concurrency, *source), count, fast=fast)
+        return found | {"peak": max(note["running"] for note in read_jsonl(f"{side.folder}/out_timeline.jsonl"))}
+
+
+def least(model, count, concurrency, *, is_served=False):
+    """See work/least.py."""
+    with Side(model) as side:
+        serve, source = partial(side.serve, WORK / "least.py", "serve"), ("model", model.url)
+        if is_served:
+            policy = serve("model", model.url)
+            source = "agent", serve("agent", f"{policy}/v1", serve("resources"))
+        command = (WORK / "least.py", "collect", *source, model.turns, count, concurrency)
+        return side.measure(command, count, cwd=side.folder)
 
 
 def collect(stack, servers, model, output, count, concurrency):

@@ -60,7 +60,9 @@ class Least:
         await self._store.write([Put(user, str(slot), orjson.dumps(value))])
 
 
-async def serve(role, port, *urls):
+async def serve(role, *words):
+    *urls, _, port = words  # They end with `--port N`.
+
     async def answer(request):
         return Response(orjson.dumps(await handle(orjson.loads(await request.body()))), media_type="application/json")
 

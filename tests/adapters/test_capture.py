@@ -7,7 +7,7 @@ import anyio
 import pytest
 
 from gym_adapters import Agent, Resources, Rollouts, tool
-from gym_adapters.engines import Chunk, OpenAIEngine, TokenEngine
+from gym_adapters.engines import Chunk, OpenAIEngine, TokenEngine, generation
 from gym_core import Conversation, EngineError, SetupError
 from support.clock import LIMIT
 from support.harness import row, run_one
@@ -159,9 +159,11 @@ async def test_finished_prefix_is_returned_without_decoding():
     assert len(engine.samplings) == 1
 
 
-@pytest.mark.parametrize("cut_seconds", [0.4, 0.6 * LIMIT], ids=["many cuts in time", "one cut in time"])
+@pytest.mark.parametrize(
+    "cut_seconds", [generation._CUT_SECONDS, 0.6 * LIMIT], ids=["many cuts in time", "one cut in time"]
+)
 async def test_generation_that_keeps_growing_outlasts_the_step_timeout(cut_seconds, clock, monkeypatch):
-    monkeypatch.setattr("gym_adapters.engines.generation._CUT_SECONDS", cut_seconds)
+    monkeypatch.setattr(generation, "_CUT_SECONDS", cut_seconds)
 
     async def slowly(position):
         clock.skip(LIMIT / 10)
