@@ -154,10 +154,9 @@ def test_games_that_use_the_global_generators_are_independent():
 
 
 def is_in_a_game(frame):
-    return (
-        any(each.f_code.co_name == "respond" for each, _ in traceback.walk_stack(frame))
-        and frame.f_code.co_name == "wait"
-    )
+    """By the class too, since other tests leave threads that hang in a `respond` of their own."""
+    callers = [each.f_code.co_qualname for each, _ in traceback.walk_stack(frame)]
+    return "GymnasiumGame.respond" in callers and frame.f_code.co_name == "wait"
 
 
 @pytest.mark.anyio
@@ -170,11 +169,13 @@ async def test_a_game_that_hangs_does_not_time_the_others_out(clock):
 
     async def script(request):
         if request.conversation[0]["content"] == "hang":
+            await other_is_seeded.wait()  # A seed would wait behind the game that hangs, too.
             return "1"
+        other_is_seeded.set()
         await anyio.to_thread.run_sync(is_hanging.wait)
         return "0"
 
-    is_hanging, may_end = threading.Event(), threading.Event()
+    is_hanging, may_end, other_is_seeded = threading.Event(), threading.Event(), anyio.Event()
     game = load_environment("gymnasium:Toy-v0", act=act)
     async with Rollouts(game, ScriptedEngine(script), journal=None, step_timeout=LIMIT, max_attempts=1) as rollouts:
         ids = [await rollouts.submit({"responses_create_params": {"input": text}}) for text in ("wait", "hang")]
