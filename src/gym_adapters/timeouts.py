@@ -116,11 +116,17 @@ class Clock:
 class Deadline(Clock):
     """A clock for a `with` block, which it cancels."""
 
-    __slots__ = ("_scope",)
+    __slots__ = ("_scope", "was_cut_short")
 
     def __init__(self, timeouts: Timeouts, seconds: float) -> None:
         self._scope = anyio.CancelScope()
+        self.was_cut_short = False
         super().__init__(timeouts, seconds, self._scope.cancel)
+
+    def cut_short(self) -> None:
+        """Cancel the block now, for another reason than its time."""
+        self.was_cut_short = True
+        self._scope.cancel()
 
     @property
     def cancelled_caught(self) -> bool:

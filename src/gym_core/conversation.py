@@ -11,7 +11,6 @@ A link takes more room than what it points at, so in a long conversation a *stre
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import islice
 from operator import attrgetter
 from typing import Any, NamedTuple, Self, overload
 
@@ -117,10 +116,9 @@ class Conversation(Sequence[Item]):
         self._replied: _Replied | None = None
 
     def __add__(self, more: Addition) -> "Conversation":
-        replied = self._replied  # Read once: another thread may be adding to the same conversation.
-        if replied and type(more) is list and more == replied.items:
-            self._replied = None  # It has served.
-            return _ending_in(replied.last)
+        if self._replied and type(more) is list:
+            with_reply, count = self.with_reply_in(more)
+            return _ending_in(_extend(with_reply._last, more[count:]))
         return _ending_in(_extend(self._last, more))
 
     @property
@@ -138,6 +136,14 @@ class Conversation(Sequence[Item]):
             link = link.previous
         self._replied = _Replied(added[::-1], last)
         return last.digest if last else ""
+
+    def with_reply_in(self, entries: list[Any]) -> "tuple[Conversation, int]":
+        """With the reply that `digest_with_reply` has kept, if `entries` begin with it, and how many those are."""
+        replied = self._replied  # Read once: another thread may be adding to the same conversation.
+        if not (replied and entries[: len(replied.items)] == replied.items):
+            return self, 0
+        self._replied = None  # It has served.
+        return _ending_in(replied.last), len(replied.items)
 
     def prefixes(self) -> Iterator[tuple[int, str]]:
         """The length and digest of each beginning, longest first."""
@@ -194,7 +200,7 @@ class Conversation(Sequence[Item]):
         return map(_ITEM, self._links())
 
     def __iter__(self) -> Iterator[Item]:
-        return reversed(list(reversed(self)))
+        return iter(self._from(0))
 
     @overload
     def __getitem__(self, index: int) -> Item: ...
@@ -204,8 +210,8 @@ class Conversation(Sequence[Item]):
         if isinstance(index, slice):
             wanted = range(len(self))[index]
             first = min(wanted[0], wanted[-1]) if wanted else len(self)
-            end = list(islice(reversed(self), len(self) - first))[::-1]  # The links before it are not visited.
-            return [end[place - first] for place in wanted]
+            end = self._from(first)
+            return end[: len(wanted)] if wanted.step == 1 else [end[place - first] for place in wanted]
         length = range(len(self))[index] + 1
         return next(link.item for link in self._links() if link.length == length)
 
@@ -223,6 +229,15 @@ class Conversation(Sequence[Item]):
 
     def _share_links_of(self, other: Self) -> None:
         self._last = other._last
+
+    def _from(self, first: int) -> list[Item]:
+        """The links before that item are not visited."""
+        held: list[Item | sharing.Folded] = []
+        node: _Link | _Stretch | None = self._last
+        while node and node.length > first:
+            held += (node.held,) if isinstance(node, _Link) else node.held[: node.length - first]
+            node = node.previous
+        return [each if isinstance(each, dict) else sharing.unfolded(each) for each in reversed(held)]
 
     def _links(self) -> Iterator[_Link]:
         node: _Link | _Stretch | None = self._last

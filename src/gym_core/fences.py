@@ -44,12 +44,14 @@ class FenceStore:
     def __len__(self) -> int:
         return len(self._highest)
 
-    def check(self, key: str) -> EpisodeId:
+    def check(self, key: str | EpisodeId) -> EpisodeId:
         """The attempt that a capture key names, unless it is retired."""
-        episode = EpisodeId.from_capture_key(key)
+        episode = key if isinstance(key, EpisodeId) else EpisodeId.from_capture_key(key)
         if episode.attempt <= (highest := self._highest.get(episode.rollout_id, -1)):
             fenced = EpisodeId(episode.rollout_id, highest).capture_key
-            raise RetiredError(f"{key} is retired. Use an attempt after {fenced}, or delete {fenced} first.")
+            raise RetiredError(
+                f"{episode.capture_key} is retired. Use an attempt after {fenced}, or delete {fenced} first."
+            )
         return episode
 
     def retire(self, keys: Iterable[str]) -> Removal:

@@ -450,3 +450,11 @@ def test_a_fault_of_the_host_s_receive_is_not_taken_for_a_hang_up():
 
     with pytest.raises(OSError, match="the host broke"):
         anyio.run(lambda: while_connected(receive, anyio.sleep_forever()))
+
+
+async def test_a_hosts_own_path_parameter_names_no_rollout(hosted):
+    host = Starlette(routes=[Mount("/tenants/{key}", resources_app(Adder, **hosted))])
+    async with httpx.AsyncClient(transport=httpx.ASGITransport(host), base_url="http://host/tenants/acme") as client:
+        assert code_of(await client.post("/seed_session", json={})) == "rollout_id_required"
+        assert (await client.post("/ng-rollout/7-0/seed_session", json={})).is_success
+        assert (await client.post("/ng-rollout/7-0/training-token-capture/add", json={"amount": 2})).text == "2.0"

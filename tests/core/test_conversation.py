@@ -7,7 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gym_core import Conversation, EpisodeId, InputError, chat, strict_json
+from gym_core import Conversation, EpisodeId, InputError, chat, items, strict_json
+from gym_core.dialects.responses import Responses
 
 calls = st.lists(
     st.fixed_dictionaries(
@@ -119,6 +120,24 @@ def test_a_reply_that_is_changed_before_it_is_added_counts_as_changed():
     assert prompt.digest_with_reply(output) == Conversation([*prompt, *output]).digest
     output[0]["content"] = "Bye."
     assert list(prompt + output) == [*prompt, *output]
+
+
+@pytest.mark.parametrize("kept", [0, 1, 2])
+@pytest.mark.parametrize("edit", [{}, {"arguments": '{"a":2}'}])
+def test_a_reply_that_a_client_sends_back_counts_as_it_was_sent(kept, edit):
+    said, call = items.assistant_message("Adding."), items.function_call("add", '{"a":1}', "c1")
+    first, _ = Responses().parse({"input": [items.user_message("Hi.")]})
+    first.conversation.digest_with_reply([said, call])
+    sent = [items.user_message("Hi."), *[said, call | edit][:kept], items.user_message("Go on.")]
+    second, _ = Responses().parse({"input": sent}, first)
+    assert list(second.conversation) == sent and second.conversation == Conversation(sent)
+
+
+def test_a_bad_message_after_a_reply_is_named_by_its_place():
+    first, _ = Responses().parse({"input": "Hi."})
+    first.conversation.digest_with_reply([said := items.assistant_message("Hello.")])
+    with pytest.raises(InputError, match=r"messages\.2\.role"):
+        Responses().parse({"input": [items.user_message("Hi."), said, {"role": "usr", "content": "x"}]}, first)
 
 
 def test_a_blank_turn_with_blank_reasoning_keeps_its_message():

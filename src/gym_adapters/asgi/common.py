@@ -17,13 +17,14 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from gym_adapters import peer
 from gym_adapters.asgi.wire import (
-    PREFIXES,
     Refusal,
     check_token,
     error_response,
+    headers_of,
     json_response,
     read_json,
     read_object,
+    with_any_prefix,
     with_cookie_kept,
     with_segments_apart,
 )
@@ -72,7 +73,7 @@ def optional_path(path: PathLike | None) -> Path | None:
 
 def posts(endpoints: Mapping[str, Any]) -> list[Route]:
     """Each route with and without a rollout's prefix."""
-    return [Route(p + path, each, methods=["POST"]) for path, each in endpoints.items() for p in reversed(PREFIXES)]
+    return [Route(with_any_prefix(path), each, methods=["POST"]) for path, each in endpoints.items()]
 
 
 async def aggregate_metrics(request: Request) -> Response:
@@ -90,7 +91,7 @@ async def answer_control(host: ParticipantHost, token: str, route: str, request:
         if request.method != (method := "GET" if route == "status" else "POST"):
             raise Refusal(405, "method_not_allowed", f"Send {route} as a {method}.")
         body = await read_json(request) if method == "POST" else None
-        return json_response(await host.handle(route, body, request.headers))
+        return json_response(await host.handle(route, body, headers_of(request)))
     except GymError as error:
         telemetry.count("control_errors_total", error_code=getattr(error, "name", error.code))
         return error_response(error, "POST")

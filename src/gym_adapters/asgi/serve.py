@@ -22,6 +22,7 @@ class AppServer(uvicorn.Server):
                 lifespan="off",
                 http="httptools" if fast.has("httptools") else "h11",
                 proxy_headers=False,
+                server_header=False,
                 log_config=None,
                 access_log=False,
                 timeout_keep_alive=75,

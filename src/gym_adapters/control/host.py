@@ -78,11 +78,13 @@ class ParticipantHost(Hooks):
         self.state = RunState.INTERRUPTED
 
     async def admit(self, request: Request, caller: Caller) -> None:
-        await self.until(lambda: self.gate.admits(request, caller))
+        while not self.gate.admits(request, caller):
+            await self._operated.wait()
 
     async def until(self, condition: Callable[[], object]) -> None:
         """Wait for something that only a control operation, or `nudge`, can bring about."""
-        await self._operated.until(condition)
+        while not condition():
+            await self._operated.wait()
 
     def nudge(self) -> None:
         self._operated.notify()

@@ -207,7 +207,7 @@ class ModelService(PolicyService[HarnessRollout, ModelRequest]):
     async def _generate(
         self, key: str, request: ModelRequest, save_cut: Callable[[], None], asked: ModelCall
     ) -> tuple[Response, Call | None]:
-        with self._cancellable(key, request), self._timed() as deadline:
+        with self._at_the_engine(key, request) as deadline:
             response, call = await self._generations.generate(request, save_cut, deadline, patient=asked.patient)
         if self.settings.is_judge:
             check_verdict(response)

@@ -11,7 +11,7 @@ from attrs import define, field, frozen
 from gym_adapters.control.host import ParticipantHost
 from gym_adapters.engines.base import Engine
 from gym_adapters.storage.store import Store
-from gym_adapters.timeouts import Clock, Timeouts
+from gym_adapters.timeouts import Clock, Deadline, Timeouts
 from gym_adapters.waits import Waits
 from gym_core import (
     Caller,
@@ -110,7 +110,7 @@ class PolicyService(ParticipantHost, Generic[_Ledger, _Running]):
         super().__init__("model", instance, **hosting)
         self.engine, self.settings, self.identity = engine, settings, JsonObject()
         self._ledgers: dict[str, _Ledger] = {}
-        self._running: dict[str, dict[anyio.CancelScope, _Running]] = {}
+        self._running: dict[str, dict[Deadline, _Running]] = {}
         """By rollout id. Calls of no rollout are under the empty one."""
 
     @asynccontextmanager
@@ -208,12 +208,11 @@ class PolicyService(ParticipantHost, Generic[_Ledger, _Running]):
 
     async def _writable(self, caller: Caller, episode: EpisodeId) -> _Ledger:
         """Admit the attempt to it at once: the calls of an earlier one have been cancelled."""
-        key = episode.capture_key
-        ledger = await self._ledger(self._fences.check(key))
+        ledger = await self._ledger(self._fences.check(episode))
         while not self.gate.admits(Request.GENERATE, caller):  # A restore may have begun during the read.
             await self.admit(Request.GENERATE, caller)
-            ledger = await self._ledger(self._fences.check(key))
-        self._fences.check(key)
+            ledger = await self._ledger(self._fences.check(episode))
+        self._fences.check(episode)
         if ledger.key_attempt is not None and ledger.key_attempt < episode.attempt:
             self._cancel(episode.rollout_id)
         return ledger
@@ -226,29 +225,25 @@ class PolicyService(ParticipantHost, Generic[_Ledger, _Running]):
         return (self.gate.claim if rollout_id in self.gate.entries else self.gate.start)(rollout_id, caller)
 
     @contextmanager
-    def _cancellable(self, rollout_id: str, call: _Running) -> Iterator[None]:
-        scopes = self._running.setdefault(rollout_id, {})
-        with anyio.CancelScope() as replaced:
-            scopes[replaced] = call
-            try:
-                yield
-            finally:
-                del scopes[replaced]
-                if not scopes:
-                    self._running.pop(rollout_id, None)
-        if replaced.cancelled_caught:
-            raise StaleAttemptError(f"This attempt at {rollout_id} was replaced or retired during the call.")
-
-    @contextmanager
-    def _timed(self) -> Iterator[Clock]:
+    def _at_the_engine(self, rollout_id: str, call: _Running) -> Iterator[Clock]:
+        """The call ends early if its attempt is replaced, or if its clock runs out."""
+        calls = self._running.setdefault(rollout_id, {})
         with self._timeouts.pausable(seconds := self.settings.step_timeout) as deadline:
-            yield deadline
+            calls[deadline] = call
+            try:
+                yield deadline
+            finally:
+                del calls[deadline]
+                if not calls:
+                    self._running.pop(rollout_id, None)
+        if deadline.cancelled_caught and deadline.was_cut_short:
+            raise StaleAttemptError(f"This attempt at {rollout_id} was replaced or retired during the call.")
         if deadline.cancelled_caught:
             raise EngineError(f"The engine gave nothing for {seconds:g} s, which is the step timeout.")
 
     def _cancel(self, rollout_id: str) -> None:
-        for scope in self._running.get(rollout_id, ()):
-            scope.cancel()
+        for deadline in self._running.get(rollout_id, ()):
+            deadline.cut_short()
 
     def _drop(self, rollout_id: str) -> None:
         """End a rollout's calls and take it out of memory."""

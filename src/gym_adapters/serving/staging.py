@@ -67,12 +67,10 @@ class StagingService(PolicyService[StagedLedger, StagedCall | None]):
                 said, agent = request_items(asked.body), asked.segments.agent_instance
                 call = ledger.begin(caller.episode, call_id, time.time(), said, params, agent)
             try:
-                with self._cancellable(rollout_id, call):
-                    with self._timed():
-                        request = ModelRequest(asked.conversation, params, rollout_id=rollout_id)
-                        reply, completion = await chat_completion(
-                            self._fleet, request, _capture_fields(call), once=True
-                        )
+                with self._at_the_engine(rollout_id, call) as clock:
+                    request = ModelRequest(asked.conversation, params, rollout_id=rollout_id)
+                    reply, completion = await chat_completion(self._fleet, request, _capture_fields(call), once=True)
+                    clock.stop()
                     response = Response.of(reply, call_id)
                     await self.until(lambda: self.gate.may_deliver(running))
             except BaseException:

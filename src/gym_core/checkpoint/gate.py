@@ -221,7 +221,7 @@ class Gate:
 
     def may_deliver(self, step: RunningStep) -> bool:
         """A policy's reply is held while a checkpoint is open, so that no agent is saved ahead of the ledger."""
-        self.check(Caller(step.entry.episode, step.entry.epoch))
+        self._check_attempt(step.entry.episode, step.entry.epoch)
         step.is_held = not self.is_open
         return self.is_open
 
@@ -296,4 +296,4 @@ class Gate:
     def _check_owner(self, entry: Entry, caller: Caller) -> None:
         if entry.episode and caller.episode not in (None, entry.episode):
             raise StaleAttemptError(f"This belongs to {entry.capture_key}. Call it under that key, or start anew.")
-        self.check(Caller(entry.episode, caller.epoch))
+        self._check_attempt(entry.episode, caller.epoch)

@@ -16,7 +16,9 @@ class Responses(Dialect):
         if isinstance(fields.get("tools"), list):
             fields["tools"] = [flat for tool in fields["tools"] for flat in _tools_in(tool)]
         given = fields.pop("input")
-        return [_without_namespace(item) for item in given] if isinstance(given, list) else given, fields, {}
+        if isinstance(given, list):  # Each request has all earlier items, so only a rare one is worth a call.
+            given = [_without_namespace(each) if type(each) is dict and "namespace" in each else each for each in given]
+        return given, fields, {}
 
     def reply(self, response: Response, params: JsonObject) -> JsonObject:
         grouped = {tool["name"]: tool["namespace"] for tool in params.get("tools", ()) if "namespace" in tool}
@@ -41,8 +43,8 @@ def _tools_in(tool: JsonObject) -> list[JsonObject]:
     return [each | {"description": "\n".join(filter(None, (about, each.get("description"))))} for each in flat]
 
 
-def _without_namespace(item: Any) -> Any:
-    if not (isinstance(item, dict) and item.get("type") == "function_call" and item.get("namespace")):
+def _without_namespace(item: Item) -> Item:
+    if not (item.get("type") == "function_call" and item["namespace"]):
         return item
     flat = item | {"name": f"{item['namespace']}__{item['name']}"}
     del flat["namespace"]

@@ -186,15 +186,15 @@ def checked_input(given: object, name: str, earlier: CheckedInput | None = None)
     entries = [items.user_message(given)] if isinstance(given, str) else given
     if not (earlier and entries[: len(earlier.given)] == earlier.given):
         earlier = CheckedInput([], Conversation())
-    known, conversation = earlier
-    for index, entry in enumerate(entries[len(known) :], len(known)):
+    conversation, replied = earlier.conversation.with_reply_in(entries[len(earlier.given) :])
+    known = len(earlier.given) + replied
+    for index, entry in enumerate(entries[known:], known):
         where, before = f"{name}.{index}", len(conversation)
         try:
             conversation += (entry,)
         except InputError as error:
             raise InputError(f"{where}: {error}") from None
-        added = islice(reversed(conversation), len(conversation) - before)
-        for message in (item for item in added if items.kind_of(item) == "message"):
+        for message in (item for item in conversation[before:] if items.kind_of(item) == "message"):
             role = message.get("role")
             if role not in _ROLES:
                 raise InputError(f"{where}.role: {role!r} is not one of {_ROLES}.{did_you_mean(str(role), _ROLES)}")
