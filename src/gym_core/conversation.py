@@ -117,7 +117,7 @@ class Conversation(Sequence[Item]):
 
     def __add__(self, more: Addition) -> "Conversation":
         if self._replied and type(more) is list:
-            with_reply, count = self.with_reply_in(more)
+            with_reply, count = self.take_reply(more)
             return _ending_in(_extend(with_reply._last, more[count:]))
         return _ending_in(_extend(self._last, more))
 
@@ -137,8 +137,11 @@ class Conversation(Sequence[Item]):
         self._replied = _Replied(added[::-1], last)
         return last.digest if last else ""
 
-    def with_reply_in(self, entries: list[Any]) -> "tuple[Conversation, int]":
-        """With the reply that `digest_with_reply` has kept, if `entries` begin with it, and how many those are."""
+    def take_reply(self, entries: list[Any]) -> "tuple[Conversation, int]":
+        """Use up the result that `digest_with_reply` has kept, if `entries` begin with that reply.
+
+        Returns the conversation with the reply, and how many entries that covers. Otherwise, this one and 0.
+        """
         replied = self._replied  # Read once: another thread may be adding to the same conversation.
         if not (replied and entries[: len(replied.items)] == replied.items):
             return self, 0

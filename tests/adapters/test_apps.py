@@ -3,11 +3,12 @@
 import math
 import stat
 import time
+from contextlib import suppress
 
 import anyio
 import httpx
 import pytest
-from fastapi import FastAPI, Request
+from fastapi import FastAPI, HTTPException, Request
 from pydantic import BaseModel
 from starlette.applications import Starlette
 from starlette.routing import Mount
@@ -282,8 +283,14 @@ def existing_server(hosted, **declared):
     def add(body: dict, request: Request):
         totals[request.state.session_id] = totals.get(request.state.session_id, 0) + body["amount"]
 
+    @app.post("/add_twice")
+    async def add_twice(body: dict, request: Request):
+        add(body, request)
+        await app.state.in_between()
+        add(body, request)
+
     @app.post("/verify")
-    def verify(request: Request):
+    async def verify(request: Request):
         return {"reward": totals.get(request.state.session_id, 0)}
 
     @app.post("/unrelated")
@@ -458,3 +465,55 @@ async def test_a_hosts_own_path_parameter_names_no_rollout(hosted):
         assert code_of(await client.post("/seed_session", json={})) == "rollout_id_required"
         assert (await client.post("/ng-rollout/7-0/seed_session", json={})).is_success
         assert (await client.post("/ng-rollout/7-0/training-token-capture/add", json={"amount": 2})).text == "2.0"
+
+
+@pytest.mark.parametrize("error", [RuntimeError("it broke halfway"), HTTPException(500)])
+async def test_middleware_scores_no_session_whose_tool_has_crashed(error):
+    async def fail():
+        raise error
+
+    client = Client(app := existing_server({"control_token": ""}))
+    app.state.in_between = fail
+    await client.post("/seed_session", json={"start": 0})
+    with suppress(RuntimeError):
+        await client.post("/add_twice", json={"amount": 1})
+    verdict = await client.post("/verify")
+    if isinstance(error, HTTPException):  # The app's own answer.
+        assert verdict.json() == {"reward": 1}
+    else:
+        assert code_of(verdict) == "session_lost"
+
+
+async def test_middleware_lets_a_running_tool_end_before_it_verifies():
+    async def wait():
+        has_begun.set()
+        await may_end.wait()
+
+    async def verify():
+        verdicts.append((await client.post("/verify")).json())
+
+    has_begun, may_end, verdicts = anyio.Event(), anyio.Event(), []
+    client = Client(app := existing_server({"control_token": ""}))
+    app.state.in_between = wait
+    await client.post("/seed_session", json={"start": 0})
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(lambda: client.post("/add_twice", json={"amount": 1}))
+        await has_begun.wait()
+        tasks.start_soon(verify)
+        await anyio.wait_all_tasks_blocked()
+        may_end.set()
+    assert verdicts == [{"reward": 2}]
+
+
+async def test_a_used_idempotency_key_never_runs_a_call_or_answers_another():
+    async def add(amount, key):
+        return await client.post("/add", json={"amount": amount}, headers={"idempotency-key": key})
+
+    client = Client(resources_app(Adder, control_token=""))
+    await client.post("/seed_session", json={}, headers={"idempotency-key": "seed"})
+    assert "another call" in (await add(1000, "seed")).text
+    assert [(await add(*each)).text for each in [(1, "a"), (10, "b"), (10, "b")]] == ["1.0", "11.0", "11.0"]
+    earlier, other = await add(1, "a"), await add(500, "b")
+    assert (earlier.status_code, other.status_code) == (409, 409)
+    assert "has run" in earlier.text and "another call" in other.text
+    assert (await client.post("/verify", json=VERIFY)).json()["total"] == "11.0"

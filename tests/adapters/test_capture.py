@@ -193,10 +193,23 @@ async def test_a_reply_that_keeps_lacking_or_repeating_a_token_is_not_scored(tot
     assert failure.kind == "model_error" and "lost or repeated" in failure.message
 
 
+@pytest.mark.parametrize(("text", "without_ids", "lost"), [("a b", "a b", ""), ("a b", " ", ""), ("1234", "3", "2")])
+async def test_text_stands_in_only_for_as_many_tokens_as_it_can_hold(text, without_ids, lost):
+    class Careless(TokenEngine):
+        async def sample(self, sampling):
+            for total, letter in enumerate(text[sampling.position :], 1):
+                ids = [] if letter in without_ids else [ord(letter)]
+                if sampling.position or letter not in lost:
+                    yield Chunk(ids, [-1.0] * len(ids), text=letter, total=total)
+            yield Chunk([256], [-1.0], finish="stop", total=total + 1)
+
+    assert (await run_one(World, Careless(ToyTokenizer()), max_attempts=1)).response.output_text == text
+
+
 @pytest.mark.parametrize(
     ("fields", "reason"),
     [
-        ({"total": 30}, "did not send an id for each token"),
+        ({"total": 6}, "did not send an id for each token"),
         ({"logprobs": [-1.0]}, "2 token ids came with 1 logprobs"),
         ({"logprobs": [-1.0, -math.inf]}, "finite"),
         ({"logprobs": [-1.0, None]}, "numbers"),

@@ -7,7 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gym_core import Conversation, EpisodeId, InputError, chat, items, strict_json
+from gym_core import Conversation, EpisodeId, InputError, ModelReply, Response, chat, items, strict_json
+from gym_core.dialects.messages import Messages
 from gym_core.dialects.responses import Responses
 
 calls = st.lists(
@@ -131,6 +132,20 @@ def test_a_reply_that_a_client_sends_back_counts_as_it_was_sent(kept, edit):
     sent = [items.user_message("Hi."), *[said, call | edit][:kept], items.user_message("Go on.")]
     second, _ = Responses().parse({"input": sent}, first)
     assert list(second.conversation) == sent and second.conversation == Conversation(sent)
+
+
+@pytest.mark.parametrize("arguments", ['{"path": "/tmp/x", ', "[1]", '"x"', '{"a":1}', '{"_":"x"}'])
+def test_arguments_come_back_through_the_messages_api_as_the_model_wrote_them(arguments):
+    call, asked = items.function_call("submit", arguments, "c1"), {"role": "user", "content": "Go."}
+    blocks = Messages().reply(Response.of(ModelReply(output=[call]), "r"), {})["content"]
+    assert blocks[0]["input"] != {}
+    parsed, _ = Messages().parse({"messages": [asked, {"role": "assistant", "content": blocks}, asked]})
+    assert parsed.conversation[1] == call
+
+
+def test_a_message_to_be_continued_is_refused():
+    with pytest.raises(InputError, match="cannot continue"):
+        Messages().parse({"messages": [{"role": "user", "content": "2+2?"}, {"role": "assistant", "content": "It is"}]})
 
 
 def test_a_bad_message_after_a_reply_is_named_by_its_place():

@@ -8,7 +8,6 @@ from importlib import import_module
 from pathlib import Path
 
 from gym_adapters import asgi
-from gym_adapters.asgi.wire import with_any_prefix
 from gym_adapters.control.saving import Saving
 from gym_adapters.engines import ScriptedEngine
 from gym_adapters.scheduling.blocking import BlockingRollouts
@@ -147,7 +146,5 @@ def _routes():
         "environment": asgi.environment_app(url, url, **token),
         "model": asgi.model_app(ScriptedEngine(), **token),
     }
-    found = {
-        kind: {route.path.replace(with_any_prefix("/"), "/") for route in each.routes} for kind, each in apps.items()
-    }
+    found = {kind: {route.path for route in each.routes} for kind, each in apps.items()}
     return found | {"participant": {f"{CONTROL_PATH}/{route}" for route in ("status", *ROUTES)}}

@@ -17,14 +17,13 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from gym_adapters import peer
 from gym_adapters.asgi.wire import (
+    PREFIXES,
     Refusal,
     check_token,
     error_response,
-    headers_of,
     json_response,
     read_json,
     read_object,
-    with_any_prefix,
     with_cookie_kept,
     with_segments_apart,
 )
@@ -73,7 +72,7 @@ def optional_path(path: PathLike | None) -> Path | None:
 
 def posts(endpoints: Mapping[str, Any]) -> list[Route]:
     """Each route with and without a rollout's prefix."""
-    return [Route(with_any_prefix(path), each, methods=["POST"]) for path, each in endpoints.items()]
+    return [Route(p + path, each, methods=["POST"]) for path, each in endpoints.items() for p in reversed(PREFIXES)]
 
 
 async def aggregate_metrics(request: Request) -> Response:
@@ -91,7 +90,7 @@ async def answer_control(host: ParticipantHost, token: str, route: str, request:
         if request.method != (method := "GET" if route == "status" else "POST"):
             raise Refusal(405, "method_not_allowed", f"Send {route} as a {method}.")
         body = await read_json(request) if method == "POST" else None
-        return json_response(await host.handle(route, body, headers_of(request)))
+        return json_response(await host.handle(route, body, request.headers))
     except GymError as error:
         telemetry.count("control_errors_total", error_code=getattr(error, "name", error.code))
         return error_response(error, "POST")
@@ -195,6 +194,8 @@ def server_app(
         async def opened_app(scope: Scope, receive: Receive, send: Send) -> None:
             try:
                 if scope["type"] == "http":
+                    if scope.get("path_params"):  # The host's own. One named `key` would pass for a rollout's.
+                        scope = {**scope, "path_params": {}}
                     scope = with_segments_apart(scope)
                     await lifetime.ensure_open()
             except GymError as error:

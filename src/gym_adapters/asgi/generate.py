@@ -14,7 +14,6 @@ from gym_adapters.asgi.wire import (
     Refusal,
     caller_of,
     error_body,
-    headers_of,
     json_response,
     read_json,
     segments_of,
@@ -51,10 +50,10 @@ class GenerateRoute:
     _latest_bytes: int = 0
 
     def _parsed(self, request: Request, body: Any) -> tuple[Conversation, JsonObject]:
-        earlier, freed = self._latest.pop(key := request.path_params["key"] or "", (None, 0))
+        earlier, freed = self._latest.pop(key := request.path_params.get("key", ""), (None, 0))
         self._latest_bytes -= freed
         checked, params = self.dialect.parse(body, earlier)
-        if (length := headers_of(request).get("content-length", "")).isdigit():
+        if (length := request.headers.get("content-length", "")).isdigit():
             self._latest[key] = checked, (size := int(length) + _BYTES_PER_ENTRY)
             self._latest_bytes += size
         while self._latest_bytes > _MOST_BYTES_KEPT:
@@ -67,8 +66,8 @@ class GenerateRoute:
         if self.with_token_ids:
             body, carried = token_fields.taken_from(body)
         conversation, params = self._parsed(request, body)
-        key, wants_capture = headers_of(request).get("idempotency-key"), f"{CAPTURED}/" in scope["path"]
-        patient = headers_of(request).get("user-agent") != USER_AGENT
+        key, wants_capture = request.headers.get("idempotency-key"), f"{CAPTURED}/" in scope["path"]
+        patient = request.headers.get("user-agent") != USER_AGENT
         caller, segments = caller_of(request), segments_of(request)
         asked = ModelCall(caller, body, conversation, params, key, wants_capture, patient, carried, segments)
         stream = _EventStream(send) if body.get("stream") else None

@@ -137,7 +137,12 @@ class CheckpointMiddleware:
             return entry
         if kind is Request.CLOSE and (ticket is None or ticket.key not in gate.entries):
             return None  # Closing twice is no fault.
-        return gate.claim(ticket.key if ticket else None, caller, ticket.steps if ticket else 0)
+        while True:
+            entry = gate.claim(ticket.key if ticket else None, caller, ticket.steps if ticket else 0)
+            if not (kind is Request.VERIFY and entry.value.requests):
+                return entry
+            await self._host.request_ended.wait()  # A tool runs on after its caller has hung up.
+            await self._host.admit(kind, caller)
 
     async def _serve(self, entry: Entry, kind: Request, request: HttpRequest, send: Send) -> None:
         gate, session = self._host.gate, entry.value
@@ -180,6 +185,9 @@ class CheckpointMiddleware:
             try:
                 with session.spawned.step():
                     await self._app(scope, request.receive, send_with_cookie)
+            except BaseException:  # Its state may be half changed.
+                has_ended = True
+                raise
             finally:
                 session.requests -= 1
                 self._host.request_ended.notify()

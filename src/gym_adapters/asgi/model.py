@@ -18,12 +18,12 @@ from starlette.routing import Route
 from gym_adapters.asgi.common import PathLike, hosting, notices_route, optional_path, posts, server_app
 from gym_adapters.asgi.generate import GenerateRoute
 from gym_adapters.asgi.wire import (
+    PREFIXES,
     Refusal,
     caller_of,
     check_token,
     json_response,
     read_json,
-    with_any_prefix,
 )
 from gym_adapters.control.client import token_from
 from gym_adapters.engines.base import Engine, checked_engine
@@ -115,7 +115,8 @@ def model_app(
     server = _Server(service, (token, capture_token))
     generating = {path: GenerateRoute(server.complete, dialect, return_token_ids) for path, dialect in DIALECTS.items()}
     routes = posts(generating | {SETTLE: server.settle})
-    routes += [Route(with_any_prefix("/v1/models"), server.models), notices_route(service)]
+    routes += [Route(f"{prefix}/v1/models", server.models) for prefix in PREFIXES]
+    routes.append(notices_route(service))
     if token or capture_token:
         routes += [
             Route(LEDGER_CONTROL + "/{key}/rows", server.rows),

@@ -8,7 +8,6 @@ from collections.abc import Awaitable
 from typing import Any, TypeVar
 
 import anyio
-from starlette.convertors import Convertor, register_url_convertor
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope
@@ -35,24 +34,10 @@ from gym_core.strict_json import JsonObject
 
 _T = TypeVar("_T")
 
+PREFIXES = ("", "/ng-rollout/{key}", "/ng-rollout/{key}" + CAPTURED)
+
 _GZIP = 16 + zlib.MAX_WBITS
-_SEGMENTS, _HEADERS = "gym_core.segments", "gym_core.headers"
-
-
-class _RolloutPrefix(Convertor[str | None]):
-    """The start of a path, which may name a rollout. One route then serves calls with a prefix and without."""
-
-    regex = f"(?:ng-rollout/[^/]+(?:{CAPTURED})?/)?"
-
-    def convert(self, value: str) -> str | None:
-        return value.split("/")[1] if value else None
-
-
-register_url_convertor("gym_rollout", _RolloutPrefix())
-
-
-def with_any_prefix(path: str) -> str:
-    return "/{key:gym_rollout}" + path.removeprefix("/")
+_SEGMENTS = "gym_core.segments"
 
 
 class Refusal(GymError):
@@ -102,18 +87,9 @@ def error_response(error: GymError, method: str, *, for_model_clients: bool = Fa
     return response
 
 
-def headers_of(request: Request) -> dict[str, str]:
-    """Decoded once. Starlette goes through them all for each one that is asked for. The first of a name stands."""
-    scope = request.scope
-    if _HEADERS not in scope:
-        scope[_HEADERS] = {name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"][::-1]}
-    headers: dict[str, str] = scope[_HEADERS]
-    return headers
-
-
 async def read_json(request: Request) -> Any:
     body, limit = bytearray(), max_bytes()
-    encoding = headers_of(request).get("content-encoding", "identity").strip().lower()
+    encoding = request.headers.get("content-encoding", "identity").strip().lower()
     if encoding not in ("identity", "gzip"):
         raise Refusal(
             415, "unsupported_encoding", f"The body is encoded as {encoding!r:.40}. Send it plain or as gzip."
@@ -168,7 +144,7 @@ def caller_of(request: Request, named: EpisodeId | WireEpisodeId | None = None) 
     key = request.path_params.get("key")
     if named and key not in (None, named.capture_key):
         raise InputError(f"The path names {key:.200}, and the body {named.capture_key}. Make them the same.")
-    return Caller.of(named.capture_key if named else key, headers_of(request))
+    return Caller.of(named.capture_key if named else key, request.headers)
 
 
 def check_token(request: Request, *tokens: str) -> None:
@@ -180,7 +156,7 @@ def check_token(request: Request, *tokens: str) -> None:
 
 
 def has_header(request: Request, name: str, secret: str) -> bool:
-    return bool(secret) and hmac.compare_digest(headers_of(request).get(name, "").encode("latin-1"), secret.encode())
+    return bool(secret) and hmac.compare_digest(request.headers.get(name, "").encode("latin-1"), secret.encode())
 
 
 def set_cookie(response: Response, name: str, value: object) -> Response:
@@ -207,7 +183,7 @@ async def while_connected(receive: Receive, work: Awaitable[_T]) -> _T:
             while (await receive())["type"] != "http.disconnect":
                 pass
         finally:
-            if not is_done:
+            if not is_done:  # Cancelling a scope costs much, even one that has been left.
                 scope.cancel()
 
     is_done = False

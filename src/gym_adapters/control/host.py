@@ -83,8 +83,7 @@ class ParticipantHost(Hooks):
 
     async def until(self, condition: Callable[[], object]) -> None:
         """Wait for something that only a control operation, or `nudge`, can bring about."""
-        while not condition():
-            await self._operated.wait()
+        await self._operated.until(condition)
 
     def nudge(self) -> None:
         self._operated.notify()

@@ -343,7 +343,10 @@ class TokenEngine(Engine):
         if isinstance(chunk.total, int) and chunk.total > counted:
             has_stop = chunk.finish == "stop" and len(chunk.ids) > 0 and self._format.is_stop(chunk.ids[-1])
             spelled = await self._format.decode(chunk.ids[:-1] if has_stop else chunk.ids)
-            if _length_without_spaces(chunk.text) > _length_without_spaces(spelled):
+            text = chunk.text
+            if chunk.ids and not spelled.startswith(" "):  # Some tokenizers drop the space that a text begins with.
+                text = text.removeprefix(" ")
+            if _least_bytes(text) - _least_bytes(spelled) >= chunk.total - counted:  # A token has a byte, at least.
                 return
         raise ServerFaultError(
             f"The engine for {self._model or 'the model'} has counted {chunk.total} tokens where {counted} have "
@@ -385,9 +388,9 @@ def _add_experts(draft: Draft, chunk: Chunk, surplus: int) -> None:
     draft.add_experts(experts[: max(len(experts) - surplus, 0)])
 
 
-def _length_without_spaces(text: str) -> int:
-    """Some tokenizers drop the space that a text begins with."""
-    return len("".join(text.split()))
+def _least_bytes(text: str) -> int:
+    """U+FFFD stands for a part of a character, which may be one byte."""
+    return len(text.replace("\ufffd", "?").encode(errors="replace"))
 
 
 def _bad_values(error: InputError) -> str:

@@ -193,10 +193,11 @@ class Sessions(ParticipantHost):
         await self.admit(Request.TOOL, caller)
         entry = self._claim(caller, cookie)
         async with self._running(entry, action.label, StepType.WAIT):
-            if saved := entry.value.facts.saved_result(idempotency_key):
-                reply = saved.reply
-            else:
-                reply = await self._step(entry, action, idempotency_key)
+            if not (refusal := entry.value.facts.refusal_of(idempotency_key, action)):
+                saved = entry.value.facts.saved_result(idempotency_key)
+                reply = saved.reply if saved else await self._step(entry, action, idempotency_key)
+        if refusal:  # Only here, since an error within a step ends the session.
+            raise refusal
         return entry, reply
 
     async def verify(
@@ -330,7 +331,7 @@ class Sessions(ParticipantHost):
         if not isinstance(action, Verify):
             entry.steps += 1
             result = result._replace(parts=self._held_once(session, result.parts))
-            session.facts.note(idempotency_key, result, max_bytes() // 2)  # Base64 and names take the rest.
+            session.facts.note(idempotency_key, action, result, max_bytes() // 2)  # Base64 and names take the rest.
         return result.reply
 
     def _held_once(self, session: ServedSession, changed: ChangedParts) -> ChangedParts:

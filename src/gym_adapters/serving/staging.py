@@ -70,7 +70,7 @@ class StagingService(PolicyService[StagedLedger, StagedCall | None]):
                 with self._at_the_engine(rollout_id, call) as clock:
                     request = ModelRequest(asked.conversation, params, rollout_id=rollout_id)
                     reply, completion = await chat_completion(self._fleet, request, _capture_fields(call), once=True)
-                    clock.stop()
+                    clock.stop()  # A checkpoint may now hold the reply, which is no delay of the engine's.
                     response = Response.of(reply, call_id)
                     await self.until(lambda: self.gate.may_deliver(running))
             except BaseException:

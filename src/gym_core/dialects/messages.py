@@ -20,6 +20,8 @@ _IGNORED = (
     *("fallbacks", "fallback_credit_token", "anthropic_version", "anthropic_beta"),
 )
 _USUAL_EFFORT = "high"  # The API defines it as the same as no effort given.
+_MALFORMED = "_malformed_arguments"
+"""The API's `input` is always an object. Arguments that spell none go under this key, and come back as they were."""
 
 
 class Messages(Dialect):
@@ -27,6 +29,11 @@ class Messages(Dialect):
         messages = fields.pop("messages")
         choice = fields.pop("tool_choice", {})
         conversation = [item for message in messages for item in _items_of(message)]
+        if messages and messages[-1]["role"] == "assistant":
+            raise InputError(
+                "messages: the last one is the assistant's, and this server cannot continue a message. "
+                "End with one of the user's."
+            )
         output = {"format": fields.pop("output_format", None), **fields.pop("output_config", {})}
         for message in messages:  # A message may change these for the turns after it.
             output |= message.get("output_config") or {}
@@ -134,7 +141,9 @@ def _items_of(message: JsonObject) -> Iterator[Item]:
 
 def _item_of(block: JsonObject) -> Item:
     if block["type"] == "tool_use":
-        return items.function_call(block["name"], block["input"], block["id"])
+        given = block["input"]
+        is_malformed = isinstance(given, dict) and given.keys() == {_MALFORMED}
+        return items.function_call(block["name"], given[_MALFORMED] if is_malformed else given, block["id"])
     if block["type"] == "thinking":
         return items.reasoning(block["thinking"])
     content = block.get("content") or ""
@@ -159,6 +168,6 @@ def _block_of(item: Item) -> JsonObject | None:
             return {"type": "thinking", "thinking": items.reasoning_text(item), "signature": ""}
         case "function_call":
             arguments = items.parsed_arguments(item["arguments"])
-            given = arguments if isinstance(arguments, dict) else {}
+            given = arguments if isinstance(arguments, dict) else {_MALFORMED: arguments}
             return {"type": "tool_use", "id": item["call_id"], "name": item["name"], "input": given}
     return None

@@ -6,7 +6,7 @@ from attrs import asdict, define, field
 
 from gym_core import parts, strict_json
 from gym_core.checkpoint.files import SHARED_PARTS, SIDE
-from gym_core.errors import InputError
+from gym_core.errors import CheckpointError, InputError
 from gym_core.identity import digest
 from gym_core.parts import ChangedParts
 from gym_core.rollout.actions import Action, StepContext, StepResult, Verify, request_of
@@ -31,10 +31,25 @@ class SessionFacts:
     """By the last step."""
     has_outgrown_replies: bool = False
     """Once the changes of one step have not fitted in a reply, no later state is of use to the caller."""
+    _used_keys: dict[str, str] = field(factory=dict, init=False)
+    """Each idempotency key with its request's digest. They are not saved: no call outlives a restore."""
 
     @property
     def seeds(self) -> Seeds:
         return Seeds(self.seed, "", self.group)
+
+    def refusal_of(self, idempotency_key: str, action: Action) -> CheckpointError | None:
+        """For a key that has been used, where the saved reply is another call's or is gone."""
+        if idempotency_key not in self._used_keys:
+            return None
+        if self._used_keys[idempotency_key] != _digest_of(action):
+            return CheckpointError("This Idempotency-Key was used for another call. Give each call its own.")
+        if idempotency_key != self.last[0]:
+            return CheckpointError(
+                "The call with this Idempotency-Key has run, and only the latest call's reply is kept. "
+                "Send a call again before you send the next."
+            )
+        return None
 
     def saved_result(self, idempotency_key: str) -> StepResult | None:
         """A caller that has lost a reply sends its step again, which must not run twice."""
@@ -45,7 +60,9 @@ class SessionFacts:
         key = idempotency_key or digest(name, steps_so_far, *request_of(action))
         return StepContext(self.seeds, steps_so_far, key, saves_state=not isinstance(action, Verify))
 
-    def note(self, idempotency_key: str, result: StepResult, most_bytes: int) -> None:
+    def note(self, idempotency_key: str, action: Action, result: StepResult, most_bytes: int) -> None:
+        if idempotency_key:
+            self._used_keys[idempotency_key] = _digest_of(action)
         self.state, self.last = result.state, (idempotency_key, result.reply)
         size = sum(len(name) + len(content or b"") for name, content in result.parts.items())
         self.has_outgrown_replies |= size > most_bytes
@@ -55,7 +72,7 @@ class SessionFacts:
     def to_record(self, state: bytes, steps: int) -> JsonObject:
         """NeMo Gym's record has only the state. The rest goes beside it."""
         side = asdict(self, recurse=False) | {"steps": steps}
-        del side["state"]
+        del side["state"], side["_used_keys"]
         own, shared = parts.own_and_shared(self.parts)
         if self.parts:
             side |= {"parts": parts.to_json(own), "changed_parts": list(self.changed_parts)}
@@ -77,3 +94,7 @@ class SessionFacts:
         side["parts"] = parts.whole_from_json(side.get("parts", {})) | record.get(SHARED_PARTS, {})
         side["changed_parts"] = {name: side["parts"].get(name) for name in side.get("changed_parts", ())}
         return cls(**side, state=state), steps
+
+
+def _digest_of(action: Action) -> str:
+    return digest(action.kind, *request_of(action))

@@ -186,7 +186,7 @@ def checked_input(given: object, name: str, earlier: CheckedInput | None = None)
     entries = [items.user_message(given)] if isinstance(given, str) else given
     if not (earlier and entries[: len(earlier.given)] == earlier.given):
         earlier = CheckedInput([], Conversation())
-    conversation, replied = earlier.conversation.with_reply_in(entries[len(earlier.given) :])
+    conversation, replied = earlier.conversation.take_reply(entries[len(earlier.given) :])
     known = len(earlier.given) + replied
     for index, entry in enumerate(entries[known:], known):
         where, before = f"{name}.{index}", len(conversation)
