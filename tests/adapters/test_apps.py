@@ -22,6 +22,7 @@ from gym_core import GymError, ModelReply, items
 from support.cluster import AUTHORIZED, CONTROL, code_of
 from support.command import TOKEN, wait_for
 from support.harness import in_turn, row, run_one
+from support.in_process import until
 from support.world import tool_call
 
 pytestmark = pytest.mark.anyio
@@ -517,3 +518,67 @@ async def test_a_used_idempotency_key_never_runs_a_call_or_answers_another():
     assert (earlier.status_code, other.status_code) == (409, 409)
     assert "has run" in earlier.text and "another call" in other.text
     assert (await client.post("/verify", json=VERIFY)).json()["total"] == "11.0"
+
+
+async def test_middleware_retires_a_session_whose_request_is_cancelled_or_whose_stream_is_cut():
+    async def theirs(scope, receive, send):
+        await send({"type": "http.response.start", "status": 200, "headers": []})
+        await send({"type": "http.response.body", "more_body": scope["path"] != "/seed_session"})
+        if scope["path"] == "/cancelled":
+            request.cancel()
+            await anyio.sleep_forever()
+
+    async def ignore(message):
+        pass
+
+    retired = []
+    app = CheckpointMiddleware(theirs, retire=retired.append, control_token="")
+    for path in ("/cancelled", "/cut"):
+        client = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://host")
+        cookie = (await client.post("/seed_session")).headers["set-cookie"].partition(";")[0].encode()
+        with anyio.CancelScope() as request:
+            await app({"type": "http", "method": "POST", "path": path, "headers": [(b"cookie", cookie)]}, None, ignore)
+        assert code_of(await client.post("/verify")) == "session_lost"
+    await until(lambda: len(retired) == 2)
+
+
+@pytest.mark.parametrize("verify", ["replay", "wait"])
+async def test_middleware_holds_tools_back_during_a_verify_and_keeps_a_session_whose_replay_verify_fails(verify):
+    async def fail_later():
+        has_begun.set()
+        await may_end.wait()
+        raise RuntimeError("the judge is down")
+
+    async def succeed():
+        return {}
+
+    async def post(route):
+        with suppress(RuntimeError):
+            statuses.append((await client.post(route)).status_code)
+
+    has_begun, may_end, statuses, theirs = anyio.Event(), anyio.Event(), [], FastAPI()
+    theirs.post("/verify")(fail_later)
+    theirs.post("/{route}")(succeed)
+    theirs.add_middleware(CheckpointMiddleware, checkpoint_verify=verify, control_token="")
+    await (client := Client(theirs)).post("/seed_session")
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(post, "/verify")
+        await has_begun.wait()
+        tasks.start_soon(post, "/tool")
+        await anyio.wait_all_tasks_blocked()
+        assert not statuses
+        may_end.set()
+    assert statuses == [200 if verify == "replay" else 409]
+
+
+async def test_a_call_sent_again_is_known_although_its_tool_changed_its_arguments():
+    class Popping(Adder):
+        def tool_schemas(self):
+            return [{"name": "pop"}]
+
+        def run_tool(self, name, arguments):
+            return arguments.pop("word")
+
+    await (client := Client(resources_app(Popping, control_token=""))).post("/seed_session", json={})
+    for _ in range(2):
+        assert (await client.post("/pop", json={"word": "hi"}, headers={"idempotency-key": "a"})).text == "hi"

@@ -206,6 +206,22 @@ async def test_text_stands_in_only_for_as_many_tokens_as_it_can_hold(text, witho
     assert (await run_one(World, Careless(ToyTokenizer()), max_attempts=1)).response.output_text == text
 
 
+async def test_a_space_that_the_tokenizer_drops_excuses_no_lost_token():
+    class Dropping(ToyTokenizer):
+        def decode(self, *args, **options):
+            return super().decode(*args, **options).removeprefix(" ")
+
+    class Lossy(TokenEngine):
+        async def sample(self, sampling):
+            if not sampling.position:
+                yield Chunk([*b"a:"], [-1.0] * 2, text="a:", total=2)
+                yield Chunk([*b"  y", 256], [-1.0] * 4, finish="stop", text="  y", total=7)
+            else:
+                yield Chunk([*b"\n  y", 256], [-1.0] * 5, finish="stop")
+
+    assert (await run_one(World, Lossy(Dropping()), max_attempts=1)).response.output_text == "a:\n  y"
+
+
 @pytest.mark.parametrize(
     ("fields", "reason"),
     [

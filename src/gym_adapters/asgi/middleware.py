@@ -2,7 +2,7 @@
 
 import uuid
 from collections.abc import AsyncIterator, Callable, Collection
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 import anyio
@@ -33,6 +33,7 @@ from gym_core.strict_json import JsonObject
 @define
 class _Session:
     requests: int = 0
+    is_verifying: bool = False
     spawned: Spawned = field(factory=lambda: Spawned(None))
     signals_at_start: int = field(factory=signals.begin_counting)
 
@@ -59,6 +60,11 @@ class _HookedHost(ParticipantHost):
     async def free(self, entry: Entry) -> None:
         await self.request_ended.until(lambda: not (entry.value and entry.value.requests))
         await self._call("retire", entry.key)
+
+    def free_later(self, entry: Entry) -> None:
+        """For a request that has failed, and may be cancelled."""
+        with suppress(RuntimeError):  # The server is stopping.
+            self.tasks.start_soon(self.free_quietly, entry)
 
     async def _call(self, name: str, *args: Any) -> Any:
         hook = self._hooks[name]
@@ -96,6 +102,7 @@ class CheckpointMiddleware:
         if isinstance(session_starts, str) or not all(str(path).startswith("/") for path in session_starts):
             raise DeclarationError(f"session_starts is {session_starts!r}. Give a list of paths, each from '/'.")
         self._app, self._starts, self._cookie = app, tuple(session_starts), f"gym-resources-{instance}"
+        self._session_timeout = session_timeout
         self._lifetime = Lifetime(self._host.opened)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -137,18 +144,22 @@ class CheckpointMiddleware:
             return entry
         if kind is Request.CLOSE and (ticket is None or ticket.key not in gate.entries):
             return None  # Closing twice is no fault.
-        while True:
-            entry = gate.claim(ticket.key if ticket else None, caller, ticket.steps if ticket else 0)
-            if not (kind is Request.VERIFY and entry.value.requests):
-                return entry
-            await self._host.request_ended.wait()  # A tool runs on after its caller has hung up.
-            await self._host.admit(kind, caller)
+        with anyio.move_on_after(self._session_timeout):
+            while True:
+                entry = gate.claim(ticket.key if ticket else None, caller, ticket.steps if ticket else 0)
+                # A verify runs alone. A tool runs on after its caller has hung up, and would be scored half done.
+                must_wait = entry.value.requests if kind is Request.VERIFY else entry.value.is_verifying
+                if kind is Request.CLOSE or not must_wait:
+                    return entry
+                await self._host.request_ended.wait()
+                await self._host.admit(kind, caller)
+        raise SessionLostError(f"Another request has held the session for {self._session_timeout:g} s. Seed a new one.")
 
     async def _serve(self, entry: Entry, kind: Request, request: HttpRequest, send: Send) -> None:
         gate, session = self._host.gate, entry.value
         is_replay = kind is Request.VERIFY and gate.verify is StepType.REPLAY
         has_ended = kind in (Request.SEED, Request.CLOSE)  # A seed's session stands only once that has gone well.
-        is_refused = False
+        is_refused = is_answered = has_returned = False
 
         def end_session() -> None:
             nonlocal has_ended
@@ -156,7 +167,8 @@ class CheckpointMiddleware:
             gate.end(entry)
 
         async def send_with_cookie(message: Message) -> None:
-            nonlocal has_ended, is_refused
+            nonlocal has_ended, is_refused, is_answered
+            is_answered = message["type"] != "http.response.start" and not message.get("more_body")
             if message["type"] == "http.response.start":
                 await anyio.sleep(session.spawned.doubt_so_far())
                 if is_refused := signals.count() != session.signals_at_start:
@@ -182,15 +194,19 @@ class CheckpointMiddleware:
         scope["state"] = {**scope.get("state", {}), "session_id": entry.key, "end_session": end_session}
         with self._host.step(entry, scope["path"], StepType.REPLAY if is_replay else StepType.WAIT):
             session.requests += 1
+            session.is_verifying |= kind is Request.VERIFY
             try:
                 with session.spawned.step():
                     await self._app(scope, request.receive, send_with_cookie)
-            except BaseException:  # Its state may be half changed.
-                has_ended = True
-                raise
+                has_returned = True
             finally:
                 session.requests -= 1
+                session.is_verifying &= kind is not Request.VERIFY
                 self._host.request_ended.notify()
-                if has_ended:
+                # A request that broke off may have left the state half changed. A replay verify changes none.
+                if has_ended or not (is_replay or (has_returned and is_answered)):
                     gate.end(entry)
-                    await self._host.free_quietly(entry)
+                    if has_returned:
+                        await self._host.free_quietly(entry)
+                    else:
+                        self._host.free_later(entry)

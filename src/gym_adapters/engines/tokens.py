@@ -343,9 +343,9 @@ class TokenEngine(Engine):
         if isinstance(chunk.total, int) and chunk.total > counted:
             has_stop = chunk.finish == "stop" and len(chunk.ids) > 0 and self._format.is_stop(chunk.ids[-1])
             spelled = await self._format.decode(chunk.ids[:-1] if has_stop else chunk.ids)
-            text = chunk.text
-            if chunk.ids and not spelled.startswith(" "):  # Some tokenizers drop the space that a text begins with.
-                text = text.removeprefix(" ")
+            # Some tokenizers drop the first space of a text.
+            lacks_a_space = len(chunk.ids) > 0 and _indent_of(chunk.text) > _indent_of(spelled)
+            text = chunk.text[1:] if lacks_a_space else chunk.text
             if _least_bytes(text) - _least_bytes(spelled) >= chunk.total - counted:  # A token has a byte, at least.
                 return
         raise ServerFaultError(
@@ -386,6 +386,10 @@ def _add_experts(draft: Draft, chunk: Chunk, surplus: int) -> None:
         return
     experts = RoutedExperts.of(chunk.routed_experts)
     draft.add_experts(experts[: max(len(experts) - surplus, 0)])
+
+
+def _indent_of(text: str) -> int:
+    return len(text) - len(text.lstrip(" "))
 
 
 def _least_bytes(text: str) -> int:

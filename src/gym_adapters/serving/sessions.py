@@ -183,6 +183,7 @@ class Sessions(ParticipantHost):
                 facts.parts = dict(parts or {})
             await self._open_instance(entry)
             if saved is None:
+                facts.use_key(idempotency_key, Seed())
                 facts.opening = await self._step(entry, Seed(), idempotency_key)
             entry.has_recovery_point = not self.environment.has_snapshots
         return entry
@@ -193,7 +194,7 @@ class Sessions(ParticipantHost):
         await self.admit(Request.TOOL, caller)
         entry = self._claim(caller, cookie)
         async with self._running(entry, action.label, StepType.WAIT):
-            if not (refusal := entry.value.facts.refusal_of(idempotency_key, action)):
+            if not (refusal := entry.value.facts.use_key(idempotency_key, action)):
                 saved = entry.value.facts.saved_result(idempotency_key)
                 reply = saved.reply if saved else await self._step(entry, action, idempotency_key)
         if refusal:  # Only here, since an error within a step ends the session.
@@ -331,7 +332,7 @@ class Sessions(ParticipantHost):
         if not isinstance(action, Verify):
             entry.steps += 1
             result = result._replace(parts=self._held_once(session, result.parts))
-            session.facts.note(idempotency_key, action, result, max_bytes() // 2)  # Base64 and names take the rest.
+            session.facts.note(idempotency_key, result, max_bytes() // 2)  # Base64 and names take the rest.
         return result.reply
 
     def _held_once(self, session: ServedSession, changed: ChangedParts) -> ChangedParts:

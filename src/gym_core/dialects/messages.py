@@ -29,7 +29,7 @@ class Messages(Dialect):
         messages = fields.pop("messages")
         choice = fields.pop("tool_choice", {})
         conversation = [item for message in messages for item in _items_of(message)]
-        if messages and messages[-1]["role"] == "assistant":
+        if conversation and items.is_model_output(conversation[-1]):
             raise InputError(
                 "messages: the last one is the assistant's, and this server cannot continue a message. "
                 "End with one of the user's."

@@ -32,17 +32,21 @@ class SessionFacts:
     has_outgrown_replies: bool = False
     """Once the changes of one step have not fitted in a reply, no later state is of use to the caller."""
     _used_keys: dict[str, str] = field(factory=dict, init=False)
-    """Each idempotency key with its request's digest. They are not saved: no call outlives a restore."""
+    """Each idempotency key with its request's digest. A checkpoint does not save them."""
 
     @property
     def seeds(self) -> Seeds:
         return Seeds(self.seed, "", self.group)
 
-    def refusal_of(self, idempotency_key: str, action: Action) -> CheckpointError | None:
-        """For a key that has been used, where the saved reply is another call's or is gone."""
-        if idempotency_key not in self._used_keys:
+    def use_key(self, idempotency_key: str, action: Action) -> CheckpointError | None:
+        """Before the step, which may change its arguments. A used key is refused unless its own reply is at hand."""
+        if not idempotency_key:
             return None
-        if self._used_keys[idempotency_key] != _digest_of(action):
+        request = digest(action.kind, *request_of(action))
+        if idempotency_key not in self._used_keys:
+            self._used_keys[idempotency_key] = request
+            return None
+        if self._used_keys[idempotency_key] != request:
             return CheckpointError("This Idempotency-Key was used for another call. Give each call its own.")
         if idempotency_key != self.last[0]:
             return CheckpointError(
@@ -60,9 +64,7 @@ class SessionFacts:
         key = idempotency_key or digest(name, steps_so_far, *request_of(action))
         return StepContext(self.seeds, steps_so_far, key, saves_state=not isinstance(action, Verify))
 
-    def note(self, idempotency_key: str, action: Action, result: StepResult, most_bytes: int) -> None:
-        if idempotency_key:
-            self._used_keys[idempotency_key] = _digest_of(action)
+    def note(self, idempotency_key: str, result: StepResult, most_bytes: int) -> None:
         self.state, self.last = result.state, (idempotency_key, result.reply)
         size = sum(len(name) + len(content or b"") for name, content in result.parts.items())
         self.has_outgrown_replies |= size > most_bytes
@@ -94,7 +96,3 @@ class SessionFacts:
         side["parts"] = parts.whole_from_json(side.get("parts", {})) | record.get(SHARED_PARTS, {})
         side["changed_parts"] = {name: side["parts"].get(name) for name in side.get("changed_parts", ())}
         return cls(**side, state=state), steps
-
-
-def _digest_of(action: Action) -> str:
-    return digest(action.kind, *request_of(action))
