@@ -14,7 +14,6 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from types import FunctionType, MethodType
 from typing import Any, TypeVar
 
 from anyio import lowlevel
@@ -207,19 +206,10 @@ def any_unfinished() -> bool:
     return any(not job.is_done for pool in (_ours, _users) for job in list(pool.unfinished))
 
 
-def is_async(function: Callable[..., Any]) -> bool:
-    """Each step asks this of a method, and `inspect` takes long to look through one."""
-    bound = function.func if isinstance(function, partial) else function
-    plain = bound.__func__ if isinstance(bound, MethodType) else bound
-    if isinstance(plain, FunctionType) and plain.__code__.co_flags & inspect.CO_COROUTINE:
-        return True
-    return inspect.iscoroutinefunction(function)
-
-
 async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call a user's `async def` here, or their `def` on a thread."""
     try:
-        if is_async(function):
+        if inspect.iscoroutinefunction(function):
             result = await function(*args, **kwargs)
         else:
             result = await in_users_thread(partial(function, *args, **kwargs))

@@ -214,7 +214,7 @@ class Conversation(Sequence[Item]):
             wanted = range(len(self))[index]
             first = min(wanted[0], wanted[-1]) if wanted else len(self)
             end = self._from(first)
-            return end[: len(wanted)] if wanted.step == 1 else [end[place - first] for place in wanted]
+            return [end[place - first] for place in wanted]
         length = range(len(self))[index] + 1
         return next(link.item for link in self._links() if link.length == length)
 

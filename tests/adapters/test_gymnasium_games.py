@@ -154,7 +154,7 @@ def test_games_that_use_the_global_generators_are_independent():
 
 
 def is_in_a_game(frame):
-    """By the class too, since other tests leave threads that hang in a `respond` of their own."""
+    """By the class too, since another test may leave a thread that hangs in a `respond` of its own."""
     callers = [each.f_code.co_qualname for each, _ in traceback.walk_stack(frame)]
     return "GymnasiumGame.respond" in callers and frame.f_code.co_name == "wait"
 

@@ -155,6 +155,13 @@ def test_a_bad_message_after_a_reply_is_named_by_its_place():
         Responses().parse({"input": [items.user_message("Hi."), said, {"role": "usr", "content": "x"}]}, first)
 
 
+def test_a_reply_that_comes_back_is_checked_like_any_other_message():
+    first, _ = Responses().parse({"input": "Hi."})
+    first.conversation.digest_with_reply([said := {"type": "message", "role": "assistant"}])
+    with pytest.raises(InputError, match=r"messages\.1\.content"):
+        Responses().parse({"input": [items.user_message("Hi."), said]}, first)
+
+
 def test_a_blank_turn_with_blank_reasoning_keeps_its_message():
     turn = {"role": "assistant", "content": "", "reasoning": "", "tool_calls": []}
     assert [item["type"] for item in Conversation(turn)] == ["reasoning", "message"]

@@ -61,6 +61,18 @@ class _HookedHost(ParticipantHost):
         await self.request_ended.until(lambda: not (entry.value and entry.value.requests))
         await self._call("retire", entry.key)
 
+    async def claim_in_turn(self, kind: Request, caller: Caller, ticket: SessionCookie | None) -> Entry:
+        """A verify runs alone. A tool runs on after its caller has hung up, and would be scored half done."""
+        with anyio.move_on_after(self._session_timeout):
+            while True:
+                entry = self.gate.claim(ticket.key if ticket else None, caller, ticket.steps if ticket else 0)
+                must_wait = entry.value.requests if kind is Request.VERIFY else entry.value.is_verifying
+                if kind is Request.CLOSE or not must_wait:
+                    return entry
+                await self.request_ended.wait()
+                await self.admit(kind, caller)
+        raise SessionLostError(f"Another request has held the session for {self._session_timeout:g} s. Seed a new one.")
+
     def free_later(self, entry: Entry) -> None:
         """For a request that has failed, and may be cancelled."""
         with suppress(RuntimeError):  # The server is stopping.
@@ -102,7 +114,6 @@ class CheckpointMiddleware:
         if isinstance(session_starts, str) or not all(str(path).startswith("/") for path in session_starts):
             raise DeclarationError(f"session_starts is {session_starts!r}. Give a list of paths, each from '/'.")
         self._app, self._starts, self._cookie = app, tuple(session_starts), f"gym-resources-{instance}"
-        self._session_timeout = session_timeout
         self._lifetime = Lifetime(self._host.opened)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -144,16 +155,7 @@ class CheckpointMiddleware:
             return entry
         if kind is Request.CLOSE and (ticket is None or ticket.key not in gate.entries):
             return None  # Closing twice is no fault.
-        with anyio.move_on_after(self._session_timeout):
-            while True:
-                entry = gate.claim(ticket.key if ticket else None, caller, ticket.steps if ticket else 0)
-                # A verify runs alone. A tool runs on after its caller has hung up, and would be scored half done.
-                must_wait = entry.value.requests if kind is Request.VERIFY else entry.value.is_verifying
-                if kind is Request.CLOSE or not must_wait:
-                    return entry
-                await self._host.request_ended.wait()
-                await self._host.admit(kind, caller)
-        raise SessionLostError(f"Another request has held the session for {self._session_timeout:g} s. Seed a new one.")
+        return await self._host.claim_in_turn(kind, caller, ticket)
 
     async def _serve(self, entry: Entry, kind: Request, request: HttpRequest, send: Send) -> None:
         gate, session = self._host.gate, entry.value
@@ -194,14 +196,16 @@ class CheckpointMiddleware:
         scope["state"] = {**scope.get("state", {}), "session_id": entry.key, "end_session": end_session}
         with self._host.step(entry, scope["path"], StepType.REPLAY if is_replay else StepType.WAIT):
             session.requests += 1
-            session.is_verifying |= kind is Request.VERIFY
+            if kind is Request.VERIFY:
+                session.is_verifying = True
             try:
                 with session.spawned.step():
                     await self._app(scope, request.receive, send_with_cookie)
                 has_returned = True
             finally:
                 session.requests -= 1
-                session.is_verifying &= kind is not Request.VERIFY
+                if kind is Request.VERIFY:
+                    session.is_verifying = False
                 self._host.request_ended.notify()
                 # A request that broke off may have left the state half changed. A replay verify changes none.
                 if has_ended or not (is_replay or (has_returned and is_answered)):

@@ -78,8 +78,7 @@ class ParticipantHost(Hooks):
         self.state = RunState.INTERRUPTED
 
     async def admit(self, request: Request, caller: Caller) -> None:
-        while not self.gate.admits(request, caller):
-            await self._operated.wait()
+        await self.until(lambda: self.gate.admits(request, caller))
 
     async def until(self, condition: Callable[[], object]) -> None:
         """Wait for something that only a control operation, or `nudge`, can bring about."""

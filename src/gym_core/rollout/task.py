@@ -188,21 +188,29 @@ def checked_input(given: object, name: str, earlier: CheckedInput | None = None)
         earlier = CheckedInput([], Conversation())
     conversation, replied = earlier.conversation.take_reply(entries[len(earlier.given) :])
     known = len(earlier.given) + replied
+    for index in range(len(earlier.given), known):
+        _check_if_message(entries[index], f"{name}.{index}")
     for index, entry in enumerate(entries[known:], known):
         where, before = f"{name}.{index}", len(conversation)
         try:
             conversation += (entry,)
         except InputError as error:
             raise InputError(f"{where}: {error}") from None
-        for message in (item for item in conversation[before:] if items.kind_of(item) == "message"):
-            role = message.get("role")
-            if role not in _ROLES:
-                raise InputError(f"{where}.role: {role!r} is not one of {_ROLES}.{did_you_mean(str(role), _ROLES)}")
-            if "content" not in message:
-                raise InputError(f"{where}.{_missing('content', message)}")
-            if not isinstance(message["content"], str | list):
-                raise InputError(f"{where}.content: must be a string or a list of parts.")
+        for item in conversation[before:]:
+            _check_if_message(item, where)
     return conversation
+
+
+def _check_if_message(item: items.Item, where: str) -> None:
+    if items.kind_of(item) != "message":
+        return
+    role = item.get("role")
+    if role not in _ROLES:
+        raise InputError(f"{where}.role: {role!r} is not one of {_ROLES}.{did_you_mean(str(role), _ROLES)}")
+    if "content" not in item:
+        raise InputError(f"{where}.{_missing('content', item)}")
+    if not isinstance(item["content"], str | list):
+        raise InputError(f"{where}.content: must be a string or a list of parts.")
 
 
 def _flattened(row: JsonObject) -> JsonObject:
