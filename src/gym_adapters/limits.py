@@ -37,7 +37,7 @@ def check_positive(**numbers: Any) -> None:
     for name, number in numbers.items():
         is_seconds = name.endswith("timeout")
         is_number = isinstance(number, int) or (is_seconds and isinstance(number, float))
-        if not (is_number and number > 0):
+        if isinstance(number, bool) or not (is_number and number > 0):
             wanted = "number of seconds" if is_seconds else "whole number"
             raise InputError(f"{name} must be a {wanted} above 0, not {number!r}.")
 

@@ -5,9 +5,9 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from gym_adapters.storage.database import damage_in
+from gym_adapters.storage.database import damage_in, is_copy
 from gym_adapters.storage.files import write_durably
-from gym_core import Checkpoint, InvalidStateError
+from gym_core import Checkpoint, InputError, InvalidStateError
 from gym_core.checkpoint.files import MANIFEST, damaged
 from gym_core.checkpoint.root import ROOT_MANIFEST, Findings, examine
 
@@ -56,12 +56,7 @@ def load(directory: Path) -> Checkpoint:
 
 
 def findings_in(directory: Path, checkpoint: Checkpoint) -> Findings:
-    def sha256(name: str) -> str | None:
-        with suppress(OSError), (directory / name).open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-        return None
-
-    findings = examine(checkpoint, partial(read, directory), sha256)
+    findings = examine(checkpoint, partial(read, directory), partial(_sha256, directory))
     if JOURNAL in checkpoint.own_files and not findings.faults and (cause := damage_in(directory / JOURNAL)):
         findings.faults.append(str(damaged(f"{JOURNAL} is not a sound journal ({cause})")))
     return findings
@@ -84,6 +79,14 @@ def check_unused(directory: Path) -> None:
         raise InvalidStateError(f"{directory} is a file. Name a new directory.")
     if (directory / ROOT_MANIFEST).exists() or any(directory.glob(f"gym/*/*/{MANIFEST}")):
         raise already_used(directory)
+    if (directory / JOURNAL).exists() and not is_copy(directory / JOURNAL):
+        raise InvalidStateError(f"A checkpoint would write over {directory / JOURNAL}. Name a new directory.")
+
+
+def check_is_no_copy(journal: Path) -> None:
+    """Opening it would change it, and its checkpoint could then never be restored."""
+    if journal.name == JOURNAL and {journal.with_name(ROOT_MANIFEST), journal} <= set(files_of(journal.parent)):
+        raise InputError(f"{journal} belongs to a checkpoint. Give the run a journal of its own, and restore that one.")
 
 
 def already_used(place: object) -> InvalidStateError:
@@ -95,11 +98,18 @@ def publish(directory: Path, checkpoint: Checkpoint) -> None:
 
 
 def files_of(directory: Path) -> list[Path]:
-    """All that we may have written there, root manifest first."""
-    ours = [directory / name for name in (ROOT_MANIFEST, JOURNAL, f".{JOURNAL}.draft", f".{JOURNAL}.draft-journal")]
+    """What we have written there, root manifest first. A run's own journal or a trainer's file may have such a name."""
+    root = None
+    with suppress(InvalidStateError):
+        root = Checkpoint.from_bytes(read(directory, ROOT_MANIFEST))
+    ours = [directory / name for name in (f".{JOURNAL}.draft", f".{JOURNAL}.draft-journal")]
+    if _has_our_copy(directory, root):
+        ours.append(directory / JOURNAL)
     for folder in _participant_folders(directory):
         ours += [file for pattern in _WRITTEN_BY_PARTICIPANTS for file in folder.glob(pattern)]
-    return ours
+    if root or any(file.exists() for file in ours):  # Beside those, one that cannot be read is ours and damaged.
+        ours.insert(0, directory / ROOT_MANIFEST)
+    return [file for file in ours if file.exists()]
 
 
 def remove(directory: Path) -> None:
@@ -113,6 +123,19 @@ def remove(directory: Path) -> None:
     for folder in (*folders, *(folder.parent for folder in folders), directory / "gym", directory):
         with suppress(OSError):
             folder.rmdir()
+
+
+def _has_our_copy(directory: Path, root: Checkpoint | None) -> bool:
+    if is_copy(directory / JOURNAL):
+        return True
+    # Format 1 copied the file as it was, so only its digest tells it from a journal in use.
+    return bool(root and JOURNAL in root.own_files and root.own_files[JOURNAL] == _sha256(directory, JOURNAL))
+
+
+def _sha256(directory: Path, name: str) -> str | None:
+    with suppress(OSError), (directory / name).open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+    return None
 
 
 def _participant_folders(directory: Path) -> list[Path]:

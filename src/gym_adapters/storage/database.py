@@ -48,6 +48,8 @@ _ROWS_PER_STATEMENT = 200
 _CACHE_KIB = 8192  # A result deletes its rollout's steps, whose pages would otherwise be read back one by one.
 # Some thousand rows of a copy. One large sync at its end would hold up the journal's commits on the same disk.
 _INSTRUCTIONS_PER_SYNC = 10_000
+_FILE_HEADER = struct.Struct(">18xB49xI")  # Of SQLite's: how the file is written, and the application's id.
+_WITHOUT_A_LOG = 1
 _DUMPED_VERSION = struct.Struct("<I")
 _DUMPED_RECORD = struct.Struct("<qIIII")  # Its rowid and checksum, and the sizes of its owner, slot and body.
 
@@ -331,6 +333,13 @@ class Database:
                 status = read_status(self.path)
                 return f"process {status['pid']} on {status['host']}"
         return "another process"
+
+
+def is_copy(path: Path) -> bool:
+    """Whether it is a journal as a checkpoint writes one. One that a run has opened has a write-ahead log."""
+    with suppress(OSError, struct.error), path.open("rb") as file:
+        return _FILE_HEADER.unpack(file.read(_FILE_HEADER.size)) == (_WITHOUT_A_LOG, _JOURNAL_ID)
+    return False
 
 
 def read_from_copy(copy: Path, owner: str, slot: str) -> bytes | None:

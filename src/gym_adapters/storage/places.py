@@ -16,7 +16,7 @@ from gym_adapters.storage.bucket import Bucket
 from gym_adapters.storage.files import replacing, reporting, write_durably
 from gym_adapters.storage.staging import staging_in
 from gym_adapters.threads import in_thread
-from gym_core import Checkpoint, InvalidStateError, StorageError
+from gym_core import Checkpoint, InputError, InvalidStateError, StorageError
 from gym_core.checkpoint.addresses import Address, address_in
 from gym_core.checkpoint.packs import PACK_FOLDER, PACK_MANIFEST, is_pack_name
 from gym_core.checkpoint.root import ROOT_MANIFEST, Findings
@@ -57,7 +57,7 @@ class InDirectory:
         return (self.path / ROOT_MANIFEST).exists()
 
     async def has_parts(self) -> bool:
-        return any(path.exists() for path in checkpoints.files_of(self.path))
+        return bool(await in_thread(checkpoints.files_of, self.path))
 
     async def remove(self) -> None:
         await in_thread(checkpoints.remove, self.path)
@@ -155,6 +155,8 @@ Place = InDirectory | InBucket
 
 def place_of(given: str | os.PathLike[str], timeout: float) -> Place:
     """`timeout` is for each request to a bucket."""
+    if not isinstance(given, str | os.PathLike):
+        raise InputError(f"{given!r:.60} is no place for a checkpoint. Give a directory, or an address in a bucket.")
     if address := address_in(os.fspath(given)):
         return InBucket(address, Bucket(address, timeout))
     return InDirectory(Path(given).absolute())

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 import anyio
 
+from gym_adapters.storage.checkpoints import check_is_no_copy
 from gym_adapters.storage.database import DamagedJournalError, Database
 from gym_adapters.storage.files import reporting
 from gym_adapters.storage.status import remove_status, write_status
@@ -70,7 +71,7 @@ class Store:
     @asynccontextmanager
     async def open(cls, path: Path | None, *, replace_damaged: bool = False) -> AsyncIterator["Store"]:
         try:
-            database = await in_thread(Database, path)
+            database = await in_thread(_database_at, path)
         except DamagedJournalError:
             if not (path and replace_damaged):
                 raise
@@ -202,6 +203,12 @@ class Store:
             self._wanted.set()
             if path := self._database.path:
                 remove_status(path)
+
+
+def _database_at(path: Path | None) -> Database:
+    if path:
+        check_is_no_copy(path)
+    return Database(path)
 
 
 async def _while_the_loop_is_busy() -> None:
