@@ -73,6 +73,11 @@ def load_module(path: Path, root: Path | None = None) -> ModuleType:
     return sys.modules[name]
 
 
+def import_path() -> list[str]:
+    """Python passes over all other entries."""
+    return [str(each) for each in sys.path if isinstance(each, str)]
+
+
 def source_digest(path: Path, root: Path | None = None) -> str:
     """Covers the file and what it imports from its folder and `root`. Line endings and their place do not count."""
     return digest(sorted(hashlib.sha256(source).hexdigest() for source in sources_of(path, root).values()))[:12]

@@ -145,14 +145,17 @@ def agent(
 
     from gym_adapters.asgi.agent import agent_app
     from gym_adapters.workers.pool import backend_of
-    from gym_adapters.workspace.served import agent_from, shard_from
+    from gym_adapters.workspace.served import agent_from, resources_from, shard_from
 
     judges = options.parsed_judges(judge)
     chosen = _engine_options(context, engine) | {"must_be_gated": checkpoint_root is not None}
     limits = {name: context.params[name] for name in _AGENT_LIMITS}
+    loop = agent_from(agent, judges)
+    if environment is not None:
+        resources_from(environment, judges)  # Workers are held to the code that is loaded here.
     shards = backend_of(partial(shard_from, chosen, environment, resources_url, agent, judges, limits), workers)
     ready = "The agent server is at {}"
-    return _serve(context, ready, agent_app, shards, resources_url, agent=agent_from(agent, judges))
+    return _serve(context, ready, agent_app, shards, resources_url, agent=loop)
 
 
 @app.command()

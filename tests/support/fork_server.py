@@ -163,6 +163,11 @@ def run(words):
         if not hasattr(sys.modules.get(words[1]), "__path__"):
             sys.modules.pop(words[1], None)  # It runs as __main__ instead.
         runpy.run_module(words[1], run_name="__main__", alter_sys=True)
+    elif words[0] == "-c":  # A worker, which names its module in the code.
+        sys.argv = ["-c", *words[2:]]
+        for name in [name for name in sys.modules if f"run_module({name!r}" in words[1]]:
+            del sys.modules[name]
+        exec(words[1], {})
     else:
         sys.path.insert(0, str(Path(words[0]).resolve().parent))
         sys.argv = words

@@ -175,6 +175,8 @@ def _can_fork(options, environment):
         del words[0]
     if words[0] == "-m":
         return words[1].startswith(("gym_", "support.served"))
+    if words[0] == "-c":
+        return "run_module('gym_" in words[1]
     return words[0].endswith(".py")
 
 

@@ -46,7 +46,7 @@ class _Forks:
 
     @asynccontextmanager
     async def opened(self) -> AsyncIterator[JsonObject]:
-        self._orders, template = python_on_a_socket("-u", "-m", "gym_adapters.workers.template", stdin=subprocess.PIPE)
+        self._orders, template = python_on_a_socket("gym_adapters.workers.template", stdin=subprocess.PIPE)
         try:
             assert template.stdin
             with template.stdin:

@@ -11,8 +11,10 @@ from anyio.abc import ByteStream, UNIXSocketStream
 
 from gym_adapters import processes
 from gym_adapters.threads import in_thread
+from gym_adapters.user_code import import_path
 from gym_adapters.workers.link import keep_from_forks
 
+_START = "import sys; sys.path[:] = {path!a}; import runpy; runpy.run_module({module!a}, None, '__main__', True)"
 _EXIT_SECONDS = 1.0
 _LOOK_FOR_A_CRASH = "Look at what it has printed, or run without workers to see the crash."
 
@@ -60,19 +62,21 @@ def _signal_name(number: int) -> str:
     return f"signal {number}"
 
 
-def python_on_a_socket(*arguments: str, stdin: int) -> tuple[socket.socket, "subprocess.Popen[bytes]"]:
-    """Start Python with one end's descriptor as its last argument. Returns the other end, and the process."""
+def python_on_a_socket(module: str, *, stdin: int) -> tuple[socket.socket, "subprocess.Popen[bytes]"]:
+    """Run a module with one end's descriptor as its argument. Returns the other end, and the process."""
+    # With `-m`, a file in the working directory could take the place of one that this process has imported.
+    start = _START.format(path=import_path(), module=module)
     ours, theirs = socket.socketpair()
     keep_from_forks(ours)
     with theirs:
-        command = [sys.executable, *arguments, str(theirs.fileno())]
+        command = [sys.executable, "-u", "-c", start, str(theirs.fileno())]
         # A session of its own keeps Ctrl-C from it. It ends when its socket does.
         return ours, subprocess.Popen(command, pass_fds=[theirs.fileno()], stdin=stdin, start_new_session=True)
 
 
 @asynccontextmanager
 async def child_process() -> AsyncIterator[Launched]:
-    ours, process = python_on_a_socket("-u", "-m", "gym_adapters.workers.process", stdin=subprocess.DEVNULL)
+    ours, process = python_on_a_socket("gym_adapters.workers.process", stdin=subprocess.DEVNULL)
     try:
         async with await UNIXSocketStream.from_socket(ours) as stream:
             yield _Child(stream, process)

@@ -7,18 +7,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from gym_adapters.user_code import load_module, loaded_files, source_digest
+from gym_adapters.user_code import import_path
+from gym_adapters.workers.same_code import Code
 from gym_core import SetupError
 
 _PLAIN = (type(None), bool, int, float, str, bytes, Path, list, tuple, dict, set, frozenset)
-
-
-class _File(NamedTuple):
-    path: Path
-    root: Path | None
-    digest: str
 
 
 def portable(build: Callable[[], Any]) -> Callable[[], Any]:
@@ -43,8 +38,7 @@ def portable(build: Callable[[], Any]) -> Callable[[], Any]:
             f"The environment, the agent or an engine cannot be copied to another process: {error}. "
             "Define classes in a module, serve models behind a URL, and make connections in open()."
         ) from None
-    files = [_File(path, root, source_digest(path, root)) for path, root in loaded_files.items()]
-    return partial(_built, sys.path, files, packed.getvalue())
+    return partial(_built, import_path(), Code.of_this_process(classes), packed.getvalue())
 
 
 def _attributes_to_send(of_class: type) -> dict[str, bytes | None]:
@@ -86,23 +80,21 @@ def _set(of_class: type, name: str, packed: bytes | None) -> None:
     setattr(of_class, name, value)
 
 
-def _built(import_path: list[str], files: list[_File], packed: bytes) -> Any:
-    sys.path += [each for each in import_path if each not in sys.path]
-    for path, root, digest in files:
-        if path.exists():
-            if source_digest(path, root) != digest:
-                raise SetupError(
-                    f"A worker has other code in {path} or its imports than this run began with. Put it back."
-                )
-            load_module(path, root)
+def _built(owners_path: list[str], code: Code, packed: bytes) -> Any:
+    # What only the worker has was put there for it, as by Ray's `runtime_env`.
+    sys.path[:] = [each for each in sys.path if each not in owners_path] + owners_path
+    sys.path.append(str(Path.cwd()))  # For a module that the owner has loaded by its file, as pytest may.
+    code.load()
     try:
         unpickler = pickle.Unpickler(io.BytesIO(packed))
         build = unpickler.load()
         for each, attributes in unpickler.load():
             for name, value in attributes.items():
                 _set(each, name, value)
-        return build()
+        built = build()
     except (ImportError, AttributeError) as error:
         raise SetupError(
             f"A worker cannot load the environment: {error}. Put it in a module that it can import."
         ) from None
+    code.check_imported()
+    return built

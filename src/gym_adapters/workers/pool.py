@@ -13,6 +13,7 @@ import anyio
 from gym_adapters.tasks import Signal, background_tasks
 from gym_adapters.workers.launching import Launched, child_process
 from gym_adapters.workers.link import Link
+from gym_adapters.workers.packing import portable
 from gym_core import SetupError, WorkerLostError
 from gym_core.strict_json import JsonObject
 
@@ -42,7 +43,7 @@ class Backend(Protocol):
 
 def backend_of(build: Callable[[], Backend], workers: int) -> Backend:
     """With more than one worker, `build` is pickled and called in each."""
-    return build() if workers == 1 else Pool(build, workers)
+    return build() if workers == 1 else Pool(portable(build), workers)
 
 
 class Pool:
