@@ -6,9 +6,10 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from types import FrameType
+from typing import Any
 
 import anyio
 from attrs import asdict
@@ -68,6 +69,7 @@ class _Foreground:
         self.rollouts: EvalRollouts | None = None
         self.signal: signal.Signals | None = None
         self._collection = collection
+        self._has_ended = False
 
     async def run(self) -> None:
         self._loop = asyncio.get_running_loop()
@@ -75,12 +77,14 @@ class _Foreground:
             # Plain handlers, because they must work while user code blocks the event loop.
             for number in (signal.SIGINT, signal.SIGTERM):
                 signal.signal(number, self._on_stop)
-            signal.signal(signal.SIGUSR1, lambda *_: self._soon(self._tasks.start_soon, self._save))
+            signal.signal(signal.SIGUSR1, lambda *_: self._soon(self._start, self._save))
             try:
                 await self._collection.run(self._on_start)
             except GymError:
                 if self.signal is None:
                     raise
+            finally:
+                self._has_ended = True
 
     def _on_start(self, rollouts: EvalRollouts) -> None:
         self.rollouts = rollouts
@@ -99,7 +103,7 @@ class _Foreground:
         self.signal = self.signal or signal.Signals(number)
         if is_first and number == signal.SIGTERM and series and self.rollouts:
             self.rollouts.distrust_local_steps()
-            self._soon(self._tasks.start_soon, self._save_and_stop)
+            self._soon(self._start, self._save_and_stop)
             self._leave_after(series.timeout + _STOP_SECONDS, self.signal)
         elif is_first or number == signal.SIGINT:
             self._stop()
@@ -120,6 +124,10 @@ class _Foreground:
 
         with suppress(RuntimeError):  # The run may just have ended.
             self._loop.call_soon_threadsafe(unless_ended)
+
+    def _start(self, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        if not self._has_ended:
+            self._tasks.start_soon(work)
 
     async def _save(self, is_last: bool = False) -> None:
         if self._collection.series is None:

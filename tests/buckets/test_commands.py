@@ -197,6 +197,29 @@ def test_an_address_belongs_to_one_run_until_that_is_overwritten(bucket, command
         assert fresh.json(*command)["recovery"]["rollouts_kept"] == 0
 
 
+def test_a_discarded_run_does_not_take_its_address_back(bucket, command, tmp_path):
+    with node(tmp_path / "old") as old, node(tmp_path / "new") as new, node(tmp_path / "fresh") as fresh:
+        run = start_until_held(old, command, turn=2)
+        assert save_by_signal(run).startswith("Saved")
+        new(*command, "--overwrite", "--seed", 5)
+        assert "checkpoints of another run" in save_by_signal(run)
+        run.kill()
+        run.wait()
+        assert "checkpoints of another run" in old(*command, status=1).stderr
+        fresh(*command, "--seed", 5)
+        assert fresh.rows() == new.rows() and not fresh.logged("model")
+
+
+def test_a_run_that_stops_by_an_error_saves_first(bucket, command, tmp_path):
+    with node(tmp_path / "lost") as lost, node(tmp_path / "fresh") as fresh, node(tmp_path / "unbroken") as unbroken:
+        unbroken(*WALK, *FILES, "--capture-tokens")
+        said = lost(*command, "--max-tokens-total", 10, status=1).stderr
+        assert "--max-tokens-total is 10" in said and "warning" not in said
+        fresh(*command)
+        assert fresh.rows() == unbroken.rows() and lost.logged("model")
+        assert len(lost.logged("model")) + len(fresh.logged("model")) == len(unbroken.logged("model"))
+
+
 def test_an_address_without_a_bucket_is_refused(gym):
     assert (
         "s3://BUCKET/PATH"

@@ -122,6 +122,10 @@ class Collection:
                 try:
                     await self._collect(rollouts)
                     ending = "end"
+                except GymError:
+                    if self.series and not _is_empty(rollouts, is_new):
+                        await self.series.stop(rollouts)
+                    raise
                 finally:
                     self._has_ended = True
                     self._note(ending, rollouts)
@@ -129,8 +133,7 @@ class Collection:
                     await self.series.finish(rollouts)
         except SetupError as error:
             # Some wrong names show only at the first call. An empty journal must not hold the user to them.
-            is_empty = is_new and not (rollouts.progress.new_turns or rollouts.progress.finished)
-            if is_empty and not isinstance(error, OutageError):
+            if _is_empty(rollouts, is_new) and not isinstance(error, OutageError):
                 self.outputs.journal.unlink(missing_ok=True)
             raise
 
@@ -229,3 +232,7 @@ class Collection:
                     f"{flag} is {now}, but this run has already reached {was}. It can grow but not shrink: "
                     "raise it, or start again with --overwrite."
                 )
+
+
+def _is_empty(rollouts: EvalRollouts, is_new: bool) -> bool:
+    return is_new and not (rollouts.progress.new_turns or rollouts.progress.finished)

@@ -1,7 +1,7 @@
 """`Rollouts` as `gym eval run` uses it, and the `Collector` that submits its tasks, for a driver or by `run_all`."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +16,13 @@ from gym_adapters.storage.database import read_from_copy
 from gym_adapters.storage.places import Place
 from gym_adapters.storage.scratch import DiskDict
 from gym_adapters.tasks import background_tasks
-from gym_core import InputError, Outcome, RestoreResult
+from gym_core import Checkpoint, InputError, Outcome, RestoreResult
 from gym_core.checkpoint import landmark
 from gym_core.checkpoint.landmark import Landmark
 from gym_core.rollout import budget
 from gym_core.rollout.forks import Fork
 from gym_core.rollout.results import is_index
+from gym_core.rollout.stopping import RunState
 from gym_core.strict_json import JsonObject
 
 _log = logging.getLogger(__name__)
@@ -99,6 +100,19 @@ class EvalRollouts(Rollouts):
 
     async def note_landmark(self, checkpoint: str) -> None:
         await self._run.store.write([Landmark(checkpoint, self.progress.finished).record()]).wait()
+
+    @property
+    def is_interrupted(self) -> bool:
+        return self._run.owner.state is RunState.INTERRUPTED
+
+    async def save_at(self, place: Place, name: str, timeout: float, *, is_last: bool) -> Checkpoint:
+        """The last one is also taken of a run that an error has stopped."""
+        if not is_last:
+            self._run.check_usable()
+        return await self._run.checkpointer.save(place, name, timeout, self.run_id, lambda: None)
+
+    async def release_all_but(self, kept: Sequence[str]) -> None:
+        await self._run.checkpointer.release(kept)
 
     async def go_on_from(self, place: Place, timeout: float) -> RestoreResult:
         """The weights are fixed, so the journal that is further along is kept."""

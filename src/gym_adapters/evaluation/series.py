@@ -52,11 +52,11 @@ class Series:
         self.has_none = not everyones
         if not (has_journal or may_adopt):
             if everyones:  # Or a fresh machine would take up the run that was discarded.
-                await self._save(rollouts)
+                await self._save(rollouts, takes_over=True)
             return
         found = [name for name in everyones if name.endswith(rollouts.run_id[:8] if has_journal else everyones[0][-8:])]
-        if everyones and not found and not isinstance(self._place, InDirectory):
-            raise InputError(f"{self._place} holds the checkpoints of another run. Give this one its own address.")
+        if has_journal:
+            self._check_is_own(everyones, rollouts)
         self.newest = found[0] if found else None
         own = await rollouts.last_landmark()
         may_be_overtaken = own and found and found[0] > own.checkpoint
@@ -110,14 +110,21 @@ class Series:
                 "The same command takes it again."
             ) from None
 
+    async def stop(self, rollouts: EvalRollouts) -> None:
+        """After an error, such as an outage or a spent budget. The node may go once this process has."""
+        if not (isinstance(self._place, InDirectory) or self._is_ending or rollouts.is_interrupted):
+            await self.save(rollouts, is_last=True)
+
     def close(self) -> None:
         self._place.end_series()
 
-    async def _save(self, rollouts: EvalRollouts, *, is_last: bool = False) -> Checkpoint:
+    async def _save(self, rollouts: EvalRollouts, *, is_last: bool = False, takes_over: bool = False) -> Checkpoint:
+        if not takes_over:
+            self._check_is_own(await self.published(), rollouts)
         name = f"ckpt-{await self._next_time():{_TIME}}-{rollouts.run_id[:8]}"
         await rollouts.note_landmark(name)
         try:
-            checkpoint = await rollouts.checkpoint(str(self._place / name), checkpoint_id=name, timeout=self.timeout)
+            checkpoint = await rollouts.save_at(self._place / name, name, self.timeout, is_last=is_last)
             if not isinstance(self._place, InDirectory):  # It stays, and is found without `LATEST`.
                 self._note_whole(name, is_last)
             await self._place.set_latest(name)
@@ -135,6 +142,11 @@ class Series:
         except StorageError as error:
             _log.warning("Old checkpoints are kept for now. %s", error)
         return checkpoint
+
+    def _check_is_own(self, published: list[str], rollouts: EvalRollouts) -> None:
+        """A fresh machine continues the run that has the newest checkpoint, so an address is that run's."""
+        if published and not published[0].endswith(rollouts.run_id[:8]) and not isinstance(self._place, InDirectory):
+            raise InputError(f"{self._place} holds the checkpoints of another run. Give this one its own address.")
 
     def _note_whole(self, name: str, is_last: bool) -> None:
         self.newest, self.has_none, self.has_saved_its_last = name, False, is_last
@@ -159,6 +171,6 @@ class Series:
             if name not in (newest, *older):
                 await (self._place / name).remove()
         try:
-            await rollouts.release([*reversed(older), newest])
+            await rollouts.release_all_but([*reversed(older), newest])
         except CheckpointError as error:
             _log.warning("Old snapshots are kept for now. %s", error)

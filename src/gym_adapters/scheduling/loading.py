@@ -38,9 +38,13 @@ class Loader:
 
     async def take_up(self, settings: JsonObject, *, overwrite: bool = False) -> None:
         self._settings = settings
-        scheduler, store = self.scheduler, self.scheduler.store
+        store = self.scheduler.store
         if overwrite or not groups.was_ever_submitted_to(await store.read(groups.COUNTER_OWNER)):
             await store.clear()
+        await self._load()
+
+    async def _load(self) -> None:
+        scheduler, store = self.scheduler, self.scheduler.store
         self.bound = await store.bind(
             self._binding(await self._read(weights.OWNER, weights.SLOT)), allow_changes=self.allow_changes
         )
@@ -64,7 +68,7 @@ class Loader:
         Binding.bind(stored, self._binding(stored_weights), run_id="", allow_changes=self.allow_changes)
         self.said.continuing(stored_weights)
         await self.scheduler.store.replace_with(copy)
-        await self.take_up(self._settings)
+        await self._load()  # Even an empty one keeps its run's id, by which that run's checkpoints are known.
 
     def _binding(self, stored_weights: bytes | None) -> JsonObject:
         """A trainer that gives versions changes what is behind the model's name on purpose."""
