@@ -126,6 +126,43 @@ async def test_reply_that_was_saved_but_never_delivered_is_not_trained(monkeypat
         assert (lost.cancelled(), await client.trained("r")) == (True, ["one¶"])
 
 
+async def as_a_retry(client, key):
+    retry = {"x-stainless-retry-count": "1"}
+    return (await client.post(f"/ng-rollout/{key}/v1/chat/completions", json=ASKED, headers=retry)).json()["id"]
+
+
+async def test_a_client_s_own_retry_gets_the_reply_that_it_missed(tmp_path):
+    async def ask(key):
+        return (await client.post(f"/ng-rollout/{key}/v1/chat/completions", json=ASKED)).json()["id"]
+
+    engine = ToyEngine("one")
+    async with serving(engine, store=tmp_path / "s") as client:
+        _, missed, missed_at_a_kill = await ask("r"), await ask("r"), await ask("killed")
+        assert await as_a_retry(client, "r") == missed
+        assert await client.trained("r") == ["one¶"] * 2
+        assert await as_a_retry(client, "r-a1") != missed  # Its first try never arrived.
+    async with serving(engine, store=tmp_path / "s") as client:
+        assert await as_a_retry(client, "killed") == missed_at_a_kill
+        assert await client.trained("killed") == ["one¶"]
+
+
+async def test_a_retry_of_a_call_that_was_broken_off_does_not_get_an_earlier_sample():
+    async def stall(position):
+        has_stalled.set()
+        await anyio.sleep_forever()
+
+    engine, has_stalled = ToyEngine("one"), anyio.Event()
+    async with serving(engine) as client:
+        first, go_on = await as_a_retry(client, "r"), engine.before_token
+        engine.before_token = stall
+        dropped = asyncio.create_task(client.post("/ng-rollout/r/v1/chat/completions", json=ASKED))
+        await has_stalled.wait()
+        dropped.cancel()
+        await asyncio.wait([dropped])
+        engine.before_token = go_on
+        assert await as_a_retry(client, "r") != first
+
+
 async def test_harness_that_outlives_the_server_keeps_all_its_branches(tmp_path):
     async with serving(ToyEngine("ab"), store=tmp_path / "s") as client:
         reply = await client.chat("r")

@@ -95,3 +95,20 @@ def test_tool_loop_started_over_repeats_no_finished_turn(gym, turn, stream):
     assert len(row["calls"]) == TURNS + 1
     with pytest.raises((openai.ConflictError, anthropic.ConflictError), match="replaced"):
         play("7-0", 1)
+
+
+def losing_its_first_reply(library):
+    def lose(response):
+        if losses:
+            response.status_code = losses.pop()
+
+    losses = [504]  # As from a proxy that has given up on it.
+    return {"api_key": "none", "http_client": library.DefaultHttpxClient(event_hooks={"response": [lose]})}
+
+
+def test_a_client_s_own_retry_adds_no_reply_that_its_agent_never_saw(gym):
+    _, url = gym.serve_model("--engine", "scripted", "--model", f"{WORLD}:walk_script")
+    asked = {"model": "m", "max_tokens": 99, "messages": [{"role": "user", "content": "walker"}]}
+    openai.OpenAI(base_url=f"{url}/ng-rollout/a/v1", **losing_its_first_reply(openai)).chat.completions.create(**asked)
+    anthropic.Anthropic(base_url=f"{url}/ng-rollout/b", **losing_its_first_reply(anthropic)).messages.create(**asked)
+    assert len(gym.logged("model")) == 2

@@ -34,6 +34,7 @@ from gym_core.strict_json import JsonObject
 
 _MOST_BYTES_KEPT, _BYTES_PER_ENTRY = 32 * 2**20, 2048
 _KEEPALIVE_SECONDS = 3.0  # httpx gives up on a silent server after 5.
+_RETRIES_HEADER = "x-stainless-retry-count"  # OpenAI's and Anthropic's clients send it.
 
 CONTEXT_IS_FULL = "context_length_exceeded"
 
@@ -69,7 +70,8 @@ class GenerateRoute:
         key, wants_capture = request.headers.get("idempotency-key"), f"{CAPTURED}/" in scope["path"]
         patient = request.headers.get("user-agent") != USER_AGENT
         caller, segments = caller_of(request), segments_of(request)
-        asked = ModelCall(caller, body, conversation, params, key, wants_capture, patient, carried, segments)
+        is_retry = request.headers.get(_RETRIES_HEADER, "0") != "0"
+        asked = ModelCall(caller, body, conversation, params, key, wants_capture, patient, carried, segments, is_retry)
         stream = _EventStream(send) if body.get("stream") else None
         try:
             async with stream.kept_alive() if stream else nullcontext():

@@ -87,7 +87,8 @@ class ModelService(PolicyService[HarnessRollout, ModelRequest]):
             return await self._answer_and_forget(asked, params)
         rollout = await self._writable(caller, caller.episode)
         attempt, changes = rollout.admit(caller.episode)
-        step, reply, named = rollout.ask(_request_digest(conversation.digest, params), asked.idempotency_key)
+        request_digest = _request_digest(conversation.digest, params)
+        step, reply, named = rollout.ask(request_digest, asked.idempotency_key, is_retry=asked.is_retry)
         self._store.write(changes + named)
         try:
             with self.step(self._entry(caller), "model call", StepType.REPLAY) as running:

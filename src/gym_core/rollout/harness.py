@@ -5,7 +5,7 @@ The recovery rule is the journal's, with no session state. What differs is how a
 """
 
 from collections.abc import Mapping
-from itertools import count
+from itertools import count, takewhile
 from typing import NamedTuple
 
 from gym_core import strict_json
@@ -56,6 +56,8 @@ class HarnessRollout:
         self._held = set(map(Step.from_key, strict_json.loads(records.get(_HELD, b"[]"))))
         """A checkpoint saved these steps before their replies were delivered."""
         self._undelivered: set[Step] = set()
+        self._broken_off: set[str] = set()
+        """The digests of requests whose latest try is known to have got no reply."""
         self._settled = {slot: strict_json.loads(body) for slot, body in records.items() if slot.startswith(_SETTLED)}
 
     @property
@@ -71,18 +73,22 @@ class HarnessRollout:
         self.attempt, changes = self.journal.begin(use_state=False)
         return self.attempt, [*changes, Put(self._owner, _KEY_ATTEMPT, str(episode.attempt).encode())]
 
-    def ask(self, digest: str, idempotency_key: str | None = None) -> tuple[Step, bytes | None, list[Change]]:
+    def ask(
+        self, digest: str, idempotency_key: str | None = None, *, is_retry: bool = False
+    ) -> tuple[Step, bytes | None, list[Change]]:
         """The step for a request, and its saved reply if that is to be reused.
 
-        No step serves twice in an attempt, unless the caller says by its key that this is the same call again.
+        No step serves twice in an attempt, unless the caller says that this is the same call again: by its key, or as
+        the official clients do, which mark a retry and send no key.
         """
         slot = _ASKED + digest_of(idempotency_key)
-        step = self._asked.get(slot)
+        step = self._latest_given(digest) if is_retry and not idempotency_key else self._asked.get(slot)
         if step is None or step.digest != digest or step in self._undelivered:
             steps = (Step(StepKind.MODEL, digest, occurrence) for occurrence in count())
             step = next(each for each in steps if each not in self._taken and self._is_free(each))
         self._taken.add(step)
         self._undelivered.add(step)
+        self._broken_off.discard(digest)
         if not idempotency_key:
             return step, self.journal.reply(step), []
         self._asked[slot] = step
@@ -143,6 +149,8 @@ class HarnessRollout:
         if attempt is not self.attempt:
             return []
         self._taken.discard(step)
+        if not self.journal.reply(step):
+            self._broken_off.add(step.digest)
         self._undelivered.discard(step)
         if step not in self._earlier_uses or (call := self.journal.use(attempt, step)) is None:
             return []
@@ -204,6 +212,14 @@ class HarnessRollout:
         if not all(call_id in self.journal.tree.calls for call_id in used):
             return [Call("lost", untrainable=_LOST)], ["lost"]
         return self.journal.tree.needed_for(used), used
+
+    def _latest_given(self, digest: str) -> Step | None:
+        """The reply that a retry of this request has most likely missed."""
+        was_given = any(use.digest == digest and use.key_attempt == self.key_attempt for use in self._uses.values())
+        if not was_given or digest in self._broken_off:
+            return None
+        steps = (Step(StepKind.MODEL, digest, occurrence) for occurrence in count())
+        return max(takewhile(self.journal.reply, steps), default=None)
 
     def _is_free(self, step: Step) -> bool:
         return self._reuse_replies or step in self._held or not self.journal.reply(step)
