@@ -5,6 +5,7 @@ import ctypes
 import hashlib
 import logging
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -100,6 +101,14 @@ def _end_all(matches: Callable[[str], bool], variable: str = MARK) -> list[int]:
             with suppress(OSError):
                 os.kill(pid, signal.SIGKILL)
     return sorted(ended)
+
+
+def kills_for_memory() -> int:
+    """How many processes the kernel has killed for lack of memory. It does not tell which."""
+    with suppress(OSError):
+        if found := re.search(rb"oom_kill (\d+)", (_PROC / "vmstat").read_bytes()):
+            return int(found[1])
+    return 0
 
 
 def _family(environment: str) -> str:

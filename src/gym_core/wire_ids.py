@@ -29,6 +29,15 @@ def own_id(key: str) -> str:
     return key[mark.end() :] if mark else key
 
 
+def run_id_for(key: str, new_id: str) -> str:
+    """The id from which a server derives a rollout's idempotency keys.
+
+    A marked key names one rollout of one run, so it gives the same id after a restart without a store. Any other
+    program may use its keys again for other work.
+    """
+    return digest(key) if _MARK.match(key) else new_id
+
+
 def resamples_in(key: str) -> int:
     mark = _MARK.match(key)
     return int(mark[1] or 0) if mark else 0

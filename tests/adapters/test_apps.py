@@ -2,6 +2,7 @@
 
 import math
 import stat
+import subprocess
 import time
 from contextlib import suppress
 
@@ -582,3 +583,41 @@ async def test_a_call_sent_again_is_known_although_its_tool_changed_its_argument
     await (client := Client(resources_app(Popping, control_token=""))).post("/seed_session", json={})
     for _ in range(2):
         assert (await client.post("/pop", json={"word": "hi"}, headers={"idempotency-key": "a"})).text == "hi"
+
+
+@pytest.mark.parametrize(("key", "is_the_same"), [("run-3fa1c07be942.0-0", True), ("0-0", False)])
+async def test_a_run_s_idempotency_keys_outlast_a_server_that_has_no_store(key, is_the_same):
+    class Keyed(Resources):
+        def verify(self, response):
+            return {"reward": 1, "key": self.key}
+
+        def seed(self):
+            self.key = self.idempotency_key
+
+    async def key_at_a_new_server():
+        client = Client(agent_app(ScriptedEngine(in_turn("Done.")), Keyed, control_token=""))
+        return (await client.post("/run", json=row() | {"_ng_rollout_id": key})).json()["key"]
+
+    assert (await key_at_a_new_server() == await key_at_a_new_server()) == is_the_same
+
+
+@pytest.mark.parametrize("is_middleware", [False, True])
+async def test_a_killed_grader_loses_the_session_once_for_a_caller_that_will_repeat_it(is_middleware):
+    def grade():
+        return {"reward": subprocess.run(["sh", "-c", "kill -KILL $$"], check=False).returncode}
+
+    class Graded(Resources):
+        def verify(self, response):
+            return grade()
+
+    async def verdict(headers):
+        await client.post(f"/ng-rollout/killed-{is_middleware}/seed_session", json={})
+        reply = await client.post(f"/ng-rollout/killed-{is_middleware}/verify", json=VERIFY, headers=headers)
+        return reply.json()["reward"] if reply.is_success else code_of(reply)
+
+    theirs = FastAPI()
+    theirs.post("/seed_session")(lambda: {})
+    theirs.post("/verify")(grade)
+    client = Client(CheckpointMiddleware(theirs) if is_middleware else resources_app(Graded))
+    keyed = {"idempotency-key": "k"}
+    assert [await verdict(each) for each in ({}, keyed, keyed)] == [-9, "session_lost", -9]

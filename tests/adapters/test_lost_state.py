@@ -346,7 +346,7 @@ def test_a_signal_is_noticed_under_with_and_the_handlers_stay_the_trainers(late_
     assert signal.getsignal(signal.SIGTERM) is handler
 
 
-async def test_a_child_that_fails_by_itself_is_scored_once(clock, monkeypatch):
+async def test_a_child_that_ends_by_its_own_signal_is_scored_the_second_time(clock, monkeypatch):
     class Graded(Resources):
         def verify(self, response):
             codes.append(subprocess.run(["sh", "-c", "kill -TERM $$"]).returncode)
@@ -362,7 +362,7 @@ async def test_a_child_that_fails_by_itself_is_scored_once(clock, monkeypatch):
     codes, waits = [], []
     monkeypatch.setattr("gym_adapters.environments.driver.wait_for_signal", outlast_the_timeout)
     assert (await run_one(Graded, in_turn("Done."), step_timeout=LIMIT)).reward == 0  # The wait is not the step's time.
-    assert codes == [-signal.SIGTERM] and max(waits) == 2
+    assert codes == [-signal.SIGTERM] * 2 and max(waits) == 2
 
 
 def skip_once_waiting(clock, thread):

@@ -171,7 +171,7 @@ def test_status_save_inspect_verify_and_restore(gym, cluster):
     assert "already holds a checkpoint" in checkpoint("save", "c1", *urls, status=1).stderr
     assert "outside the checkpoint root" in checkpoint("save", "../elsewhere", *urls, status=1).stderr
     assert "directory first" in checkpoint("save", *urls, status=2).stderr
-    assert "calls a model server that was not named" in checkpoint("save", "part", cluster.urls["agent"]).stderr
+    assert "calls was not named" in checkpoint("save", "part", cluster.urls["agent"]).stderr
     cluster.control("agent", "prepare", "left-open")
     assert checkpoint("resume", cluster.urls["model"] + "/v1", cluster.urls["agent"]).stdout == "Resumed left-open.\n"
     cluster.kill()

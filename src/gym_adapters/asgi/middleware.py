@@ -17,7 +17,7 @@ from gym_adapters.asgi.common import Lifetime, PathLike, answer_control, hosting
 from gym_adapters.asgi.resources import seed_headers
 from gym_adapters.asgi.wire import error_response, set_cookie, with_cookie_kept
 from gym_adapters.control.host import ParticipantHost
-from gym_adapters.environments.spawned import AFTER_A_SIGNAL, Spawned
+from gym_adapters.environments.spawned import Spawned, check_kill, wait_for_signal
 from gym_adapters.limits import check_positive
 from gym_adapters.serving.sessions import SessionCookie
 from gym_adapters.tasks import Signal
@@ -27,6 +27,7 @@ from gym_core.checkpoint import wire
 from gym_core.checkpoint.declarations import CheckpointMode
 from gym_core.checkpoint.files import SIDE
 from gym_core.checkpoint.messages import CONTROL_PATH
+from gym_core.rollout.excuses import Disturbed
 from gym_core.strict_json import JsonObject
 
 
@@ -172,10 +173,12 @@ class CheckpointMiddleware:
             nonlocal has_ended, is_refused, is_answered
             is_answered = message["type"] != "http.response.start" and not message.get("more_body")
             if message["type"] == "http.response.start":
-                await anyio.sleep(session.spawned.doubt_so_far())
-                if is_refused := signals.count() != session.signals_at_start:
+                try:
+                    await _check_children(entry, request)
+                except Disturbed as cause:
+                    is_refused = True
                     end_session()
-                    await error_response(SessionLostError(AFTER_A_SIGNAL), "POST")(scope, request.receive, send)
+                    await error_response(SessionLostError(str(cause)), "POST")(scope, request.receive, send)
             if is_refused:
                 return
             if message["type"] == "http.response.start":
@@ -214,3 +217,12 @@ class CheckpointMiddleware:
                         await self._host.free_quietly(entry)
                     else:
                         self._host.free_later(entry)
+
+
+async def _check_children(entry: Entry, request: HttpRequest) -> None:
+    """Raises `Disturbed` if the answer may come from a child process that something else has killed."""
+    spawned = entry.value.spawned
+    await wait_for_signal(spawned.doubt_so_far(), entry.value.signals_at_start)
+    if spawned.has_lost_a_child and entry.episode and "idempotency-key" in request.headers:
+        check_kill(entry.episode.rollout_id, request.scope["path"])
+    spawned.forget_doubts()

@@ -160,7 +160,7 @@ class ControlClient:
         else:
             self.shared_root()
         for server, kind in self.controller.unnamed():
-            _log.warning("%s calls a %s server that was not named, and so is not saved.", server, kind)
+            _log.warning("The %s server that %s calls was not named, and so is not saved.", kind, server)
 
     def shared_root(self) -> Path | None:
         """Servers know no buckets. Their files pass through this folder. None if no server names a root."""

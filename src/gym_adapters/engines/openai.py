@@ -32,7 +32,7 @@ _SAMPLE_TRIES = 3  # A model may answer in words once, or write a call wrongly.
 
 # Gateways pass on their providers' own reasons.
 _GAVE_UP = ("abort", "aborted", "cancelled", "insufficient_system_resource", "timeout")
-_AT_LIMIT = ("length", "max_tokens", "max_output_tokens", "model_length", "model_context_window_exceeded")
+_AT_LIMIT = ("length", "max_tokens", "max_output_tokens", "model_length", "model_context_window_exceeded", "repetition")
 _FILTERED = ("content_filter", "content_filtered", "sensitive", "safety", "recitation", "refusal", "prohibited_content")
 
 

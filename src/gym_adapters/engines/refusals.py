@@ -124,7 +124,7 @@ async def _listed(server: Server, path: str, *, is_needed: bool) -> dict[str, Js
     try:
         response = await server.probe(path)
     except Unreachable as error:
-        raise SetupError(f"{error} Check the model URL, and that the server is up.") from None
+        raise SetupError(f"{error} Check the URL, and that the server is up.") from None
     if is_needed or response.status_code != 403:  # A restricted key may call a model, and not list them.
         _check_key(server, response)
     return cards_in(response)

@@ -4,7 +4,7 @@ The driver stays with whoever takes the steps, even where the session is in anot
 are called, and where a signal is looked for.
 """
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 from gym_adapters import signals
@@ -12,7 +12,7 @@ from gym_adapters.by_reference import ByReference
 from gym_adapters.engines.base import Engine, checked_engine
 from gym_adapters.engines.outages import Outages
 from gym_adapters.environments.session import Session
-from gym_adapters.environments.spawned import wait_for_signal
+from gym_adapters.environments.spawned import check_kill, wait_for_signal
 from gym_adapters.timeouts import Clock
 from gym_adapters.tracebacks import describe
 from gym_adapters.waits import Waits
@@ -37,20 +37,31 @@ class SessionDriver(ByReference):
         """With `pins_judges`, a judge that comes back from an outage as another model stops the run."""
         self.session = session
         self.signals_at_start = signals.begin_counting()
+        self.rollout: Hashable | None = None
+        """The same in each attempt, if its caller recovers it after a kill."""
         self.awaited_judge: Outages | None = None
         self._judges, self._pins_judges = judges, pins_judges
         self._judge_failure: StepFailed | SetupError | None = None
+        self._unanswered: dict[str, str] = {}
+        """The running step's prompts that have no verdict yet, by digest, each with a judge that was asked."""
+        self._answered: set[str] = set()
         self._clock: Clock | None = None
 
     async def step(self, action: Action, context: StepContext, clock: Clock) -> StepResult:
         self._clock = clock
         try:
-            return await self.session.step(action, context, self)
+            result = await self.session.step(action, context, self)
+            self._note_unanswered()
+            return result
         except Disturbed:
             self._judge_failure = None  # The same signal may have stopped the judge.
             raise
+        except StepFailed:
+            self._note_unanswered()
+            raise
         finally:
             self._clock = None
+            self._answered.clear()
             # Even if the author caught it: a judge that is down must not become a 0.
             if self._judge_failure:
                 raise self._judge_failure
@@ -61,22 +72,42 @@ class SessionDriver(ByReference):
             self.allow(seconds)
         await wait_for_signal(seconds, self.signals_at_start)
 
+    async def check_kill(self, step_name: str) -> None:
+        """Here, since the session's own process may end with the attempt."""
+        check_kill(self.rollout, step_name)
+
     def allow(self, seconds: float) -> None:
         """Give the running step this much time on top of its timeout."""
         if self._clock:
             self._clock.allow(seconds)
 
     async def ask_judge(self, name: str, prompt: Addition, params: dict[str, Any], context: StepContext) -> str:
-        conversation = Conversation(prompt)
-        seed = derive_seed(context.judge_seed(), conversation.digest)
-        request = ModelRequest(conversation, changed_settings({}, params), seed, own_id(context.seeds.rollout_id))
         try:
-            return await self._verdict_of(name, request)
+            conversation = Conversation(prompt)
+            seed = derive_seed(context.judge_seed(), conversation.digest)
+            request = ModelRequest(conversation, changed_settings({}, params), seed, own_id(context.seeds.rollout_id))
+            if conversation.digest not in self._answered:
+                self._unanswered[conversation.digest] = name
+            verdict = await self._verdict_of(name, request)
+            self._unanswered.pop(conversation.digest, None)
+            self._answered.add(conversation.digest)
+            return verdict
         except SetupError as error:
             self._judge_failure = error
         except Exception as error:
             self._judge_failure = StepFailed(FailureKind.JUDGE_FAILED, f"The judge {name} failed: {describe(error)}")
         raise self._judge_failure
+
+    def refuse_judging(self, error: SetupError) -> None:
+        """For a call that could not even be made."""
+        self._judge_failure = error
+
+    def _note_unanswered(self) -> None:
+        """The author's own timeout has ended the wait. One verdict is enough for a prompt that was sent twice."""
+        if self._unanswered and not self._judge_failure:
+            name = next(iter(self._unanswered.values()))
+            cause = f"The step stopped waiting for the judge {name}, and so has no verdict. Let it wait for longer."
+            self._judge_failure = StepFailed(FailureKind.JUDGE_FAILED, cause)
 
     async def _verdict_of(self, name: str, request: ModelRequest) -> str:
         if name not in self._judges:

@@ -162,8 +162,9 @@ class HttpSession:
             cause = f"room for a session: {self.server.quote(response)}"
             raise NoRoom.at(cause, response.retry_after, is_certain=is_certain)
         watches.note_status(self.server, response.status_code)
-        has_timed_out = peer.error_in(response).get("code") == FailureKind.ENVIRONMENT_TIMEOUT
-        if has_timed_out and await self.resources.explains_timeout():
+        code = peer.error_in(response).get("code")
+        may_be_an_outage = code in (FailureKind.ENVIRONMENT_TIMEOUT, FailureKind.JUDGE_FAILED)
+        if may_be_an_outage and await self.resources.explains_timeout():
             raise Disturbed(FailureKind.JUDGE_FAILED, self.server.quote(response))
         return response
 

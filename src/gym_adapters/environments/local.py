@@ -38,7 +38,7 @@ from gym_core.capabilities import Component
 from gym_core.checkpoint.declarations import CheckpointMode
 from gym_core.parts import ChangedParts, Parts
 from gym_core.rollout.actions import Action, CallTool, Move, SavedState, Seed, StepContext, StepResult, Verify
-from gym_core.rollout.excuses import IncompleteState
+from gym_core.rollout.excuses import Disturbed, IncompleteState
 from gym_core.rollout.outcome import StepFailed
 from gym_core.rollout.recording import Style
 from gym_core.rollout.seeds import Seeds
@@ -187,7 +187,7 @@ class LocalSession(ByReference):
         return lowlevel.current_token()
 
     async def step(self, action: Action, context: StepContext, driver: SessionDriver) -> StepResult:
-        self._spawned.doubt = 0.0
+        self._spawned.forget_doubts()
         try:
             with _Blame(action.label):
                 current = CurrentStep(action, context, driver, self._loop, self._mcp)
@@ -204,10 +204,14 @@ class LocalSession(ByReference):
                 reply = current.notes.added_to(reply)
                 state = await self._export() if context.saves_state else None
                 parts: ChangedParts = self.instance.__gym_changed_parts__() if self._environment.has_parts else {}
-        except StepFailed:
+        except StepFailed as failure:
             await driver.wait_for_signal(self._spawned.doubt)
+            if self._spawned.has_lost_a_child and not isinstance(failure, Disturbed):
+                await driver.check_kill(action.label)
             raise
         await driver.wait_for_signal(self._spawned.doubt)
+        if self._spawned.has_lost_a_child:
+            await driver.check_kill(action.label)
         return StepResult(reply, state, None, {} if state is None else parts)
 
     async def save(self, checkpoint_id: str, running: StepType | None) -> SavedState | None:

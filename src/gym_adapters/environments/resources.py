@@ -3,6 +3,7 @@
 import inspect
 import random
 import sys
+import threading
 from abc import abstractmethod
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
@@ -19,7 +20,7 @@ from gym_adapters.environments.kept_parts import Hold
 from gym_adapters.environments.mcp_servers import McpServers
 from gym_adapters.environments.session import PROTOCOL_ROUTES
 from gym_adapters.environments.tools import Tool, is_tool
-from gym_core import DeclarationError, FailureKind, GymError, InputError, StepType, strict_json
+from gym_core import DeclarationError, FailureKind, GymError, InputError, SetupError, StepType, strict_json
 from gym_core.checkpoint.declarations import CheckpointMode, declared
 from gym_core.conversation import Addition
 from gym_core.parts import ChangedParts, Parts
@@ -40,6 +41,7 @@ class CurrentStep:
     mcp: McpServers | None
     rng: random.Random | None = None
     notes: Notes = field(factory=Notes)
+    loop_thread: int = field(factory=threading.get_ident)
 
 
 class Resources:
@@ -125,7 +127,12 @@ class Resources:
 
     def judge_sync(self, name: str, prompt: Addition, **params: Any) -> str:
         """`judge`, for methods that are not async."""
-        return from_thread.run(partial(self.judge, name, prompt, **params), token=self._gym_current().loop)
+        step = self._gym_current()
+        if threading.get_ident() == step.loop_thread:
+            error = SetupError(f"{type(self).__name__} calls judge_sync in an `async def`. Use `await self.judge`.")
+            step.driver.refuse_judging(error)
+            raise error
+        return from_thread.run(partial(self.judge, name, prompt, **params), token=step.loop)
 
     async def call_mcp(self, server: str, name: str, arguments: Mapping[str, Any] | None = None) -> str:
         """Call a tool of one of this session's `mcp_servers`, and return its text. An error result is a `ToolError`."""

@@ -8,6 +8,7 @@ any child of a verifier, any shell that runs more than plain commands, and any s
 Python tells nobody of a new child, so the functions that start one are wrapped. Outside a step they only note the time.
 """
 
+import asyncio
 import itertools
 import math
 import os
@@ -17,7 +18,7 @@ import subprocess
 import sys
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from functools import cache, wraps
 from pathlib import Path
@@ -26,6 +27,7 @@ from typing import Any, ClassVar
 import anyio
 
 from gym_adapters import processes, signals
+from gym_adapters.environments import kills
 from gym_core import FailureKind
 from gym_core.rollout.excuses import Disturbed
 
@@ -51,11 +53,19 @@ class Spawned:
     def __init__(self, environment: str | None) -> None:
         """Its children are marked as those of the `environment`, unless they are meant to outlive it."""
         _watch_starts()
+        kills.watch_kills()
         self.doubt = 0.0
         """How many seconds to wait for a signal before the last step is believed."""
+        self.has_lost_a_child = False
+        """Whether something outside may have killed one: see kills.py."""
         self._environment, self._is_in_step = environment, False
         self._children: dict[Child, str] = {}
         """Those that have not been seen to end, with their marks."""
+        self.of_asyncio: list[asyncio.subprocess.Process] = []
+        """Those of asyncio that have not been seen to end. On uvloop they are not among the others."""
+
+    def forget_doubts(self) -> None:
+        self.doubt, self.has_lost_a_child = 0.0, False
 
     @contextmanager
     def step(self, *, gives_reward: bool = False) -> Iterator[None]:
@@ -66,19 +76,31 @@ class Spawned:
             yield
         finally:
             signals.in_step.reset(token)
-            self.doubt, self._is_in_step = self.doubt_so_far(), False
+            self.doubt, self._is_in_step = max(self.doubt, self.doubt_so_far()), False
             if self in self._with_children:
                 self._with_children.discard(self)
                 Spawned._last_step_with_children = time.monotonic()
 
     def doubt_so_far(self) -> float:
         """Of the running step. Each child's end counts once."""
-        if not self._children and _reaped() == self._reaped_before:
+        if not (self._children or self.of_asyncio) and _reaped() == self._reaped_before:
             return 0.0
         codes = [(child, _exit_code(child)) for child in list(self._children)]
         for child, code in codes:
             if code is not None:
                 del self._children[child]
+            self.note_end(child.pid, code)
+        for each in [each for each in self.of_asyncio if each.returncode is not None]:
+            self.of_asyncio.remove(each)
+            self.note_end(each.pid, each.returncode)
+        seconds = self._seconds_after(codes)
+        self.has_lost_a_child |= bool(seconds) and kills.has_memory_run_out(self._began)
+        return seconds
+
+    def note_end(self, pid: int | None, code: int | None) -> None:
+        self.has_lost_a_child |= kills.is_from_outside(pid, code)
+
+    def _seconds_after(self, codes: list[tuple[Child, int | None]]) -> float:
         if any(code in _BY_A_SIGNAL for _, code in codes):
             return _SECONDS_AFTER_A_SIGNAL
         # A child of os.system, multiprocessing or uvloop shows only by having been reaped, and not how it ended.
@@ -113,6 +135,7 @@ class Spawned:
             mark = f"{processes.mark_for(self._environment, os.getpid())}{next(_numbers)}"
             options["env"] = {**variables, processes.MARK: mark}
         start(child, *args, **options)
+        kills.note_started(child.pid)
         self._children[child] = mark
         if self._is_in_step:
             self._with_children.add(self)
@@ -160,11 +183,36 @@ def _noting_stray_child(start: Callable[..., int]) -> Callable[..., int]:
     return noting
 
 
+def _noting_the_status(system: Callable[..., int]) -> Callable[..., int]:
+    @wraps(system)
+    def noting(*args: Any, **options: Any) -> int:
+        status = system(*args, **options)
+        if status > 0 and (spawned := signals.in_step.get()):
+            spawned.note_end(None, os.waitstatus_to_exitcode(status))
+        return status
+
+    return noting
+
+
+def _noting_the_process(start: Callable[..., None]) -> Callable[..., None]:
+    @wraps(start)
+    def noting(child: asyncio.subprocess.Process, *args: Any, **options: Any) -> None:
+        start(child, *args, **options)
+        if spawned := signals.in_step.get():
+            kills.note_started(child.pid)
+            spawned.of_asyncio.append(child)
+
+    return noting
+
+
 @cache
 def _watch_starts() -> None:
     os.register_at_fork(before=_note_stray_child)
     for name in ("system", "posix_spawn", "posix_spawnp"):
         setattr(os, name, _noting_stray_child(getattr(os, name)))
+    os.system = _noting_the_status(os.system)
+    of_asyncio: Any = asyncio.subprocess.Process
+    of_asyncio.__init__ = _noting_the_process(of_asyncio.__init__)
     start = subprocess.Popen.__init__
 
     @wraps(start)
@@ -185,3 +233,9 @@ async def wait_for_signal(seconds: float, count_at_start: int) -> None:
         await anyio.sleep(seconds)
     if signals.count() != count_at_start:
         raise Disturbed(FailureKind.SESSION_LOST, AFTER_A_SIGNAL)
+
+
+def check_kill(rollout: Hashable | None, step_name: str) -> None:
+    """After a step that has lost a child. Without a `rollout`, nobody is known to run the step again."""
+    if rollout is not None and kills.is_first_in(rollout, step_name):
+        raise Disturbed(FailureKind.SESSION_LOST, kills.AFTER_A_KILL)

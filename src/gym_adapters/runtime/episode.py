@@ -10,7 +10,7 @@ from attrs import evolve
 
 from gym_adapters.engines.policy import policy_server_of
 from gym_adapters.environments.session import Environment
-from gym_adapters.environments.spawned import Spawned, wait_for_signal
+from gym_adapters.environments.spawned import Spawned, check_kill, wait_for_signal
 from gym_adapters.environments.tools import error_output
 from gym_adapters.runtime.steps import Steps
 from gym_adapters.threads import call
@@ -127,6 +127,8 @@ class Episode:
                 result = await call(function, *args)
             clock.allow(spawned.doubt)
             await wait_for_signal(spawned.doubt, self._steps.signals_at_start)
+            if spawned.has_lost_a_child:
+                check_kill(self._steps.seeds, name)
             return StepResult(result)
 
         return await self._steps.take(StepKind.AGENT, partial(digest, name, args), f"The step {name}", perform)

@@ -146,6 +146,7 @@ class Steps:
     async def open(self, session: Session, environment: Environment) -> None:
         """Make `session` the attempt's own, and give it the saved state."""
         self._driver = SessionDriver(session, self.services.judges)
+        self._driver.rollout = self.seeds
         self._environment = environment
         self.cleanups.append(session.close)
         if self.attempt.state is not None:

@@ -16,13 +16,15 @@ from pathlib import Path
 
 from attrs import evolve
 
+from gym_adapters.environments import kills
+from gym_adapters.processes import kills_for_memory
 from gym_adapters.sandboxes import host_base, listening, scratch
 from gym_adapters.sandboxes.backend import PORT, VARIABLES, Command
 from gym_adapters.sandboxes.endings import Endings
 from gym_adapters.sandboxes.host_base import Mounts
 from gym_adapters.sandboxes.layers import Layers
 from gym_adapters.sandboxes.shared import SharedLayer
-from gym_adapters.sandboxes.supervising import SHELL, check_the_host, kills_for_memory, read_until_done
+from gym_adapters.sandboxes.supervising import SHELL, check_the_host, read_until_done
 from gym_adapters.sandboxes.watching import ConfinedProcesses, Usage
 from gym_core import FailureKind, SetupError
 from gym_core.parts import Parts
@@ -179,6 +181,7 @@ class Overlay:
                 start_new_session=True,
             )
             stack.enter_context(process)
+            kills.note_own(process.pid)  # `_run_past_a_kill` judges its end, and need not repeat a whole step.
             theirs.close()
             waiting.close()
             info = b""

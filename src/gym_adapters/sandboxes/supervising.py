@@ -1,13 +1,12 @@
 """Reads a running command's output, stops it at its limits, and notices when the host was what ran short."""
 
 import os
-import re
 import select
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 
+from gym_adapters.processes import kills_for_memory
 from gym_adapters.sandboxes.backend import Command
 from gym_adapters.sandboxes.scratch import full_disk_error
 from gym_core import FailureKind
@@ -53,14 +52,6 @@ def read_until_done(
             if limit := over_limit():
                 return output.kept(), limit
             next_look = time.monotonic() + _LOOK_SECONDS
-
-
-def kills_for_memory() -> int:
-    """How many processes the kernel has killed for lack of memory. It does not tell which."""
-    with suppress(OSError):
-        if found := re.search(rb"oom_kill (\d+)", Path("/proc/vmstat").read_bytes()):
-            return int(found[1])
-    return 0
 
 
 def check_the_host(folder: Path, command: Command, done: Completed, kills_before: int) -> None:

@@ -9,9 +9,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from gym_adapters import processes
+from gym_adapters.processes import kills_for_memory
 from gym_adapters.sandboxes import folders, host_base, scratch
 from gym_adapters.sandboxes.backend import VARIABLES, Command
-from gym_adapters.sandboxes.supervising import SHELL, check_the_host, kills_for_memory, read_until_done
+from gym_adapters.sandboxes.supervising import SHELL, check_the_host, read_until_done
 from gym_core import FailureKind, SetupError
 from gym_core.identity import digest
 from gym_core.parts import Parts

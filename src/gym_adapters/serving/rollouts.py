@@ -19,7 +19,7 @@ from gym_adapters.runtime.owner import IssuedPermit, Owner, Reached
 from gym_adapters.storage.store import Store
 from gym_adapters.tasks import background_tasks
 from gym_adapters.workers.pool import Backend
-from gym_core import Caller, Delete, Entry, Outcome, Put, Request, StaleAttemptError
+from gym_core import Caller, Delete, Entry, Outcome, Put, Request, StaleAttemptError, wire_ids
 from gym_core.checkpoint import participant
 from gym_core.checkpoint.declarations import Kind
 from gym_core.checkpoint.files import SHARED_PARTS
@@ -121,7 +121,8 @@ class ServedRollouts(Owner):
             is_new = not rollout.run_id
             if is_new:
                 known = (await self.store.read(_JOURNALS + rollout.rollout_id)).get(rollout.name)
-                given = grant.environment_attempt.run_id if grant and grant.environment_attempt else uuid.uuid4().hex
+                own = wire_ids.run_id_for(rollout.rollout_id, uuid.uuid4().hex)
+                given = grant.environment_attempt.run_id if grant and grant.environment_attempt else own
                 rollout.run_id = known.decode() if known else given
             records = await self.store.read(rollout.owner)
             if rollout.is_retired:

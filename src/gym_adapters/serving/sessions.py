@@ -293,6 +293,8 @@ class Sessions(ParticipantHost):
                         yield
                     if deadline.cancelled_caught:
                         message = f"{name} did not finish within the step timeout of {self._step_timeout:g} s."
+                        if entry.value.driver and entry.value.driver.awaited_judge:
+                            raise StepFailed(FailureKind.JUDGE_FAILED, f"{message} It was waiting for a judge.")
                         raise StepFailed(FailureKind.ENVIRONMENT_TIMEOUT, message)
                 except BaseException:
                     self.gate.end(entry)
@@ -318,6 +320,8 @@ class Sessions(ParticipantHost):
         if session.driver is None and session.facts.state is None:
             raise SessionLostError("This session was already scored. Seed a new one.")
         driver = session.driver or await self._open_instance(entry)
+        if idempotency_key:  # Any other caller would drop the rollout, and so never score a kill that is its own doing.
+            driver.rollout = entry.episode.rollout_id if entry.episode else entry.key
         context = session.facts.context_of(action, entry.key, entry.steps, idempotency_key)
         try:
             result = await driver.step(action, context, session.clock)
