@@ -12,6 +12,8 @@ from gym_adapters.http import Server, Unreachable, is_transient, json_of
 from gym_core import Caller, FailureKind, OutageError, SetupError, StaleAttemptError
 from gym_core.rollout.excuses import (
     LOST_WORKERS,
+    ChildKilled,
+    ChildKilledError,
     Disturbed,
     IncompleteState,
     IncompleteStateError,
@@ -91,6 +93,8 @@ def failure_in(server: Server, response: Reply, transient: FailureKind, refused:
         return Disturbed.by(LOST_WORKERS[code](detail))
     if code == SessionSpoiltError.code:
         return Spoilt(FailureKind.SESSION_LOST, detail)
+    if code == ChildKilledError.code:
+        return ChildKilled(FailureKind.SESSION_LOST, detail)
     if code == IncompleteStateError.code:
         return IncompleteState(FailureKind.ENVIRONMENT_ERROR, detail)
     if code == StaleAttemptError.code:

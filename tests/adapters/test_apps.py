@@ -602,7 +602,7 @@ async def test_a_run_s_idempotency_keys_outlast_a_server_that_has_no_store(key, 
 
 
 @pytest.mark.parametrize("is_middleware", [False, True])
-async def test_a_killed_grader_loses_the_session_once_for_a_caller_that_will_repeat_it(is_middleware):
+async def test_a_killed_grader_loses_the_session_only_for_a_caller_that_will_repeat_it(is_middleware):
     def grade():
         return {"reward": subprocess.run(["sh", "-c", "kill -KILL $$"], check=False).returncode}
 
@@ -619,5 +619,5 @@ async def test_a_killed_grader_loses_the_session_once_for_a_caller_that_will_rep
     theirs.post("/seed_session")(lambda: {})
     theirs.post("/verify")(grade)
     client = Client(CheckpointMiddleware(theirs) if is_middleware else resources_app(Graded))
-    keyed = {"idempotency-key": "k"}
-    assert [await verdict(each) for each in ({}, keyed, keyed)] == [-9, "session_lost", -9]
+    headers = [{}, {"x-gym-doubts-kills": "sent"}, {"x-gym-doubts-kills": "sent,forced"}]
+    assert [await verdict(each) for each in headers] == [-9, -9, "child_killed"]

@@ -7,12 +7,11 @@ import pytest
 
 from gym_adapters import ProcessExecutor, Resources, ResourcesServer, tool
 from gym_adapters.asgi import resources_app
-from gym_adapters.asgi.serve import AppServer
 from gym_adapters.engines import OpenAIEngine, ScriptedEngine
-from gym_adapters.tasks import background_tasks
 from gym_core import SetupError
 from support.chat_server import completion
 from support.harness import in_turn, run_one
+from support.in_process import listening
 from support.world import tool_call
 
 pytestmark = pytest.mark.anyio
@@ -65,26 +64,51 @@ class LeavesItRunning(Forgiving):
         self.asking.cancel()
 
 
-class LetsItRaise(Resources):
+class Panel(Forgiving):
     async def verify(self, response):
-        return await asyncio.wait_for(self.judge("grader", "slow"), 0.01)
+        return await self.grade("?", "stuck", seconds=0.01) + await self.grade("?")
 
 
 @pytest.mark.parametrize("options", [{}, {"executor": ProcessExecutor()}])
-@pytest.mark.parametrize("environment", [Impatient, ImpatientInATool, LeavesItRunning, LetsItRaise])
+@pytest.mark.parametrize("environment", [Impatient, ImpatientInATool, LeavesItRunning, Panel])
 async def test_an_author_s_own_timeout_on_a_judge_fails_the_attempt(environment, options):
     failure = (await outcome_of(environment, tool_call("ask"), **options)).failure
     assert (failure.kind, failure.terminal) == ("judge_failed", False)
-    assert "stopped waiting for the judge grader" in failure.message
+    assert "stopped waiting for the judge" in failure.message
 
 
-@pytest.mark.parametrize("order", [("stuck", "grader"), ("grader", "stuck")])
-async def test_one_verdict_is_enough_for_a_prompt_that_is_sent_twice(order):
-    class Hedging(Forgiving):
+@pytest.mark.parametrize(("side_by_side", "reward"), [(False, 1), (True, None)])
+async def test_a_retry_makes_up_for_a_timeout_and_another_vote_does_not(side_by_side, reward):
+    async def slow_at_first(request):
+        asked.append(request)
+        return await (never if len(asked) == 1 else judging)(request)
+
+    class Twice(Forgiving):
         async def verify(self, response):
-            return max([await self.grade("quick", name, 0.01 if name == "stuck" else None) for name in order])
+            calls = [self.grade("?", seconds=0.05), self.grade("?", seconds=60)]
+            return max(await asyncio.gather(*calls) if side_by_side else [await each for each in calls])
 
-    assert (await outcome_of(Hedging)).reward == 1
+    asked = []
+    assert (await outcome_of(Twice, judge=ScriptedEngine(slow_at_first))).reward == reward
+
+
+async def test_a_verifier_may_await_what_a_tool_has_asked():
+    async def once_verifying(request):
+        await is_verifying.wait()
+        return "1"
+
+    class Early(Forgiving):
+        @tool
+        async def ask(self) -> None:
+            self.asking = asyncio.create_task(self.grade("?"))
+            await anyio.wait_all_tasks_blocked()
+
+        async def verify(self, response):
+            is_verifying.set()
+            return await self.asking
+
+    is_verifying = anyio.Event()
+    assert (await outcome_of(Early, tool_call("ask"), judge=ScriptedEngine(once_verifying))).reward == 1
 
 
 async def test_a_call_that_could_not_be_made_fails_the_attempt():
@@ -123,12 +147,6 @@ async def test_a_slow_judge_behind_a_server_is_not_the_environment_s_fault():
         async def verify(self, response):
             return await self.grade("slow")
 
-    server = AppServer(resources_app(Judged, judges={"grader": ScriptedEngine(judging)}, step_timeout=1))
-    port = asyncio.get_running_loop().create_future()
-    async with background_tasks(wait=True) as tasks:
-        tasks.start_soon(server.listen, "127.0.0.1", 0, port.set_result)
-        try:
-            outcome = await run_one(ResourcesServer(f"http://127.0.0.1:{await port}"), in_turn("."), max_attempts=1)
-        finally:
-            server.should_exit = True
+    async with listening(resources_app(Judged, judges={"grader": ScriptedEngine(judging)}, step_timeout=1)) as url:
+        outcome = await run_one(ResourcesServer(url), in_turn("."), max_attempts=1)
     assert (outcome.failure.kind, outcome.failure.terminal) == ("judge_failed", False)

@@ -4,12 +4,18 @@ import asyncio
 import os
 import signal
 import subprocess
+import threading
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
-from gym_adapters import Agent, ProcessExecutor, Resources, tool
+from gym_adapters import Agent, ProcessExecutor, Resources, ResourcesServer, tool
+from gym_adapters.asgi import resources_app
 from support.harness import in_turn, run_one, tool_outputs
+from support.in_process import listening
 from support.world import tool_call
 
 pytestmark = pytest.mark.anyio
@@ -76,6 +82,55 @@ async def test_a_child_that_its_verifier_kills_is_scored_at_once(end):
     assert (await reward_of(Impatient), codes) == (0, [-signal.SIGKILL])
 
 
+@pytest.mark.parametrize("way", ["own pool", "shared pool", "thread", "clean-up"])
+async def test_a_kill_is_seen_however_the_grader_runs_its_child(way):
+    def grade():
+        with subprocess.Popen(["sh", "-c", killed_once()], start_new_session=True) as child:
+            codes.append(child.wait())
+            if way == "clean-up":
+                with suppress(ProcessLookupError):
+                    os.killpg(child.pid, signal.SIGKILL)
+
+    class Graded(Resources):
+        def verify(self, response):
+            if way == "thread":
+                (thread := threading.Thread(target=grade)).start()
+                thread.join()
+            elif way == "clean-up":
+                grade()
+            else:
+                with ThreadPoolExecutor(1) as own:
+                    (own if way == "own pool" else shared).submit(grade).result()
+            return float(codes[-1] == 0)
+
+    codes = []
+    with ThreadPoolExecutor(1) as shared:
+        shared.submit(bool).result()
+        assert (await reward_of(Graded), codes) == (1, [-9, 0])
+
+
+@pytest.mark.parametrize(
+    ("mode", "name", "reward"), [("restart_only", "KILL", 0), ("restart_only", "USR1", 1), ("stateless", "KILL", 1)]
+)
+async def test_a_sigkill_never_has_tools_replayed_which_could_give_a_second_sample(mode, name, reward):
+    class Timed(graded_by(killed_once(name))):
+        checkpoint_mode = mode
+
+        @tool
+        def look(self) -> str:
+            return uuid.uuid4().hex
+
+    script = in_turn(tool_call("look"), "Done.")
+    assert (await run_one(Timed, script, max_attempts=1)).reward == reward
+    assert name != "KILL" or len(script.requests) == 2
+
+
+@pytest.mark.parametrize(("command", "reward"), [(killed_once(), 1), (ALWAYS_KILLED, 0)])
+async def test_behind_a_server_the_repeat_costs_no_attempt_either(command, reward):
+    async with listening(resources_app(graded_by(command))) as url:
+        assert (await reward_of(ResourcesServer(url)), runs()) == (reward, 2)
+
+
 async def test_a_kill_under_os_system_runs_again():
     class Graded(Resources):
         def verify(self, response):
@@ -105,6 +160,11 @@ async def test_a_step_during_which_memory_ran_out_runs_again(monkeypatch):
     assert await reward_of(graded_by(f"sh -c '{killed_once()}' || exit 1")) == 1
 
 
+async def test_memory_that_ran_out_before_a_step_is_not_held_against_it(monkeypatch):
+    monkeypatch.setattr("gym_adapters.processes.kills_for_memory", lambda: 10**9)
+    assert (await reward_of(graded_by("echo >>runs")), runs()) == (1, 1)
+
+
 async def test_a_tool_that_always_ends_so_costs_one_repeat():
     class Running(Resources):
         @tool
@@ -127,4 +187,4 @@ async def test_an_agent_s_own_step_runs_again():
         def verify(self, response):
             return int(response.output_text)
 
-    assert await reward_of(Echo, agent=Asking) == 0
+    assert (await reward_of(Echo, agent=Asking), runs()) == (0, 2)

@@ -146,21 +146,36 @@ async def test_a_client_s_own_retry_gets_the_reply_that_it_missed(tmp_path):
         assert await client.trained("killed") == ["one¶"]
 
 
-async def test_a_retry_of_a_call_that_was_broken_off_does_not_get_an_earlier_sample():
+@pytest.mark.parametrize("were_broken_off", [False, True])
+async def test_retries_of_like_requests_each_get_their_own_sample(were_broken_off):
     async def stall(position):
-        has_stalled.set()
+        stalled.release()
         await anyio.sleep_forever()
 
-    engine, has_stalled = ToyEngine("one"), anyio.Event()
+    def ask():
+        return asyncio.create_task(client.post("/ng-rollout/r/v1/chat/completions", json=ASKED))
+
+    engine, stalled = ToyEngine("one"), anyio.Semaphore(0)
     async with serving(engine) as client:
-        first, go_on = await as_a_retry(client, "r"), engine.before_token
-        engine.before_token = stall
-        dropped = asyncio.create_task(client.post("/ng-rollout/r/v1/chat/completions", json=ASKED))
-        await has_stalled.wait()
-        dropped.cancel()
-        await asyncio.wait([dropped])
+        seen, go_on = (await ask()).json()["id"], engine.before_token
+        engine.before_token = stall if were_broken_off else go_on
+        first_tries = [ask() for _ in range(3)]
+        if were_broken_off:
+            for _ in first_tries:
+                await stalled.acquire()
+            for each in first_tries:
+                each.cancel()
+        await asyncio.wait(first_tries)
         engine.before_token = go_on
-        assert await as_a_retry(client, "r") != first
+        assert len({seen, *[await as_a_retry(client, "r") for _ in first_tries]}) == 4
+        assert await client.trained("r") == ["one¶"] * 4
+
+
+async def test_a_retry_gets_the_reply_of_its_own_attempt():
+    async with serving(ToyEngine("one"), reuse_replies=True) as client:
+        for key in ("r", "r", "r-a1"):
+            given = (await client.post(f"/ng-rollout/{key}/v1/chat/completions", json=ASKED)).json()["id"]
+        assert (await as_a_retry(client, "r-a1"), await client.trained("r-a1")) == (given, ["one¶"])
 
 
 async def test_harness_that_outlives_the_server_keeps_all_its_branches(tmp_path):

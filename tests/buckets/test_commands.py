@@ -9,7 +9,7 @@ import threading
 import pytest
 
 from support.buckets import KEY_ID, SECRET
-from support.cluster import ENV, counter_row, reward_of
+from support.cluster import ENV, SERVED, counter_row, reward_of
 from support.command import WORLD, Gym, wait_for, write_jsonl
 
 TASKS = 6
@@ -197,12 +197,17 @@ def test_an_address_belongs_to_one_run_until_that_is_overwritten(bucket, command
         assert fresh.json(*command)["recovery"]["rollouts_kept"] == 0
 
 
-def test_a_discarded_run_does_not_take_its_address_back(bucket, command, tmp_path):
+@pytest.mark.parametrize("has_saved", [True, False])
+def test_a_discarded_run_does_not_take_its_address_back(bucket, command, tmp_path, has_saved):
     with node(tmp_path / "old") as old, node(tmp_path / "new") as new, node(tmp_path / "fresh") as fresh:
         run = start_until_held(old, command, turn=2)
-        assert save_by_signal(run).startswith("Saved")
-        new(*command, "--overwrite", "--seed", 5)
+        assert not has_saved or save_by_signal(run).startswith("Saved")
+        successor = start_until_held(new, [*command, "--overwrite", "--seed", 5], turn=1)
         assert "checkpoints of another run" in save_by_signal(run)
+        successor.kill()
+        successor.wait()
+        (new.folder / "hold-model-1").unlink()
+        new(*command, "--seed", 5)
         run.kill()
         run.wait()
         assert "checkpoints of another run" in old(*command, status=1).stderr
@@ -254,6 +259,23 @@ def test_servers_are_restored_from_the_bucket(bucket, gym, cluster):
     assert (summary["mean_reward"], summary["training_rows"], summary["recovery"]["rollouts_restored"]) == (1, 2, 2)
     assert all(cluster.calls(name) == [1, 2, 2, 3] and cluster.logged("tool", name) == [[1], [2]] for name in names)
     assert not list(gym.folder.glob("**/.gym-staging-*"))
+
+
+def test_a_stop_in_an_outage_keeps_the_checkpoint_that_has_the_servers_rollouts(bucket, gym, cluster):
+    resources = cluster.add("resources", "resources", f"{SERVED}:Counter")
+    model = cluster.add("model", "policy", "{}")
+    cluster.start()
+    write_jsonl(gym.folder / "rows.jsonl", [counter_row("a")])
+    servers = ["--resources-url", resources, "--model-url", f"{model}/v1", "--outage-timeout", 2]
+    cluster.hold("call2")
+    run = gym.start(
+        "eval", "run", *FILES, *servers, "--checkpoint-dir", f"{bucket.url}/run", "--checkpoint-every", 600, env=ENV
+    )
+    wait_for(lambda: cluster.logged("held"))
+    saved = save_by_signal(run).split()[1].rstrip(":")
+    cluster.kill("model")
+    assert "The checkpoint failed" not in gym.finish(run, status=1).stderr
+    assert gym.json("checkpoint", "inspect", f"{bucket.url}/run")["checkpoint_id"] == saved
 
 
 def test_servers_are_saved_restored_and_deleted_by_hand(bucket, gym, cluster):

@@ -87,9 +87,32 @@ def test_a_worker_that_finds_edited_code_is_not_used_until_that_is_put_back(gym,
     assert reward_from(trainer) == 1
     (file := gym.folder / edited).write_text(file.read_text().replace("return ", "return 0 * "))
     kill_the_workers(trainer)
-    assert "A worker has other code in" in complaint_of(trainer)
+    assert f"A worker has other code in {file}" in complaint_of(trainer)
     lay_out(gym.folder, **layout)
     assert reward_from(trainer) == 1
+
+
+def test_an_isolated_session_does_not_import_edited_code(gym):
+    lay_out(gym.folder, options="executor=ProcessExecutor()", is_late=True)
+    trainer = gym.start(script="train.py", stdin=subprocess.PIPE)
+    assert reward_from(trainer) == 1
+    (gym.folder / "graded.py").write_text("")  # It is in memory already.
+    assert reward_from(trainer) == 1
+    (gym.folder / "grading.py").write_text(REWARD.format("0.0"))
+    rewards, said = trainer.communicate("\n")
+    assert not rewards and f"A worker has other code in {gym.folder / 'grading.py'}" in said
+
+
+def test_a_lazy_module_is_left_unloaded(gym):
+    lay_out(gym.folder)
+    (gym.folder / "optional.py").write_text("raise SystemExit")
+    (gym.folder / "settings.py").write_text(
+        "import sys, importlib.util as util\n"
+        "spec = util.find_spec('optional')\n"
+        "sys.modules['optional'] = module = util.module_from_spec(spec)\n"
+        "util.LazyLoader(spec.loader).exec_module(module)\n"
+    )
+    assert reward_from(gym.start(script="train.py", stdin=subprocess.PIPE)) == 1
 
 
 def test_the_trainer_s_own_code_may_be_edited(gym):

@@ -27,7 +27,7 @@ from gym_core import (
     GymError,
 )
 from gym_core import Response as ModelResponse
-from gym_core.checkpoint.wire import CAPTURED
+from gym_core.checkpoint.wire import CAPTURED, whole_number
 from gym_core.dialects import token_fields
 from gym_core.dialects.base import Dialect, Event, Parsed
 from gym_core.strict_json import JsonObject
@@ -70,8 +70,8 @@ class GenerateRoute:
         key, wants_capture = request.headers.get("idempotency-key"), f"{CAPTURED}/" in scope["path"]
         patient = request.headers.get("user-agent") != USER_AGENT
         caller, segments = caller_of(request), segments_of(request)
-        is_retry = request.headers.get(_RETRIES_HEADER, "0") != "0"
-        asked = ModelCall(caller, body, conversation, params, key, wants_capture, patient, carried, segments, is_retry)
+        retries = whole_number(request.headers, _RETRIES_HEADER) or 0
+        asked = ModelCall(caller, body, conversation, params, key, wants_capture, patient, carried, segments, retries)
         stream = _EventStream(send) if body.get("stream") else None
         try:
             async with stream.kept_alive() if stream else nullcontext():

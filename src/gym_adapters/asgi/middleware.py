@@ -15,9 +15,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from gym_adapters import signals
 from gym_adapters.asgi.common import Lifetime, PathLike, answer_control, hosting
 from gym_adapters.asgi.resources import seed_headers
-from gym_adapters.asgi.wire import error_response, set_cookie, with_cookie_kept
+from gym_adapters.asgi.wire import doubted_kills, error_response, set_cookie, with_cookie_kept
 from gym_adapters.control.host import ParticipantHost
-from gym_adapters.environments.spawned import Spawned, check_kill, wait_for_signal
+from gym_adapters.environments.spawned import Spawned, wait_for_signal
 from gym_adapters.limits import check_positive
 from gym_adapters.serving.sessions import SessionCookie
 from gym_adapters.tasks import Signal
@@ -28,6 +28,7 @@ from gym_core.checkpoint.declarations import CheckpointMode
 from gym_core.checkpoint.files import SIDE
 from gym_core.checkpoint.messages import CONTROL_PATH
 from gym_core.rollout.excuses import Disturbed
+from gym_core.rollout.kills import check_kills
 from gym_core.strict_json import JsonObject
 
 
@@ -178,7 +179,7 @@ class CheckpointMiddleware:
                 except Disturbed as cause:
                     is_refused = True
                     end_session()
-                    await error_response(SessionLostError(str(cause)), "POST")(scope, request.receive, send)
+                    await error_response(cause.for_the_caller(), "POST")(scope, request.receive, send)
             if is_refused:
                 return
             if message["type"] == "http.response.start":
@@ -223,6 +224,5 @@ async def _check_children(entry: Entry, request: HttpRequest) -> None:
     """Raises `Disturbed` if the answer may come from a child process that something else has killed."""
     spawned = entry.value.spawned
     await wait_for_signal(spawned.doubt_so_far(), entry.value.signals_at_start)
-    if spawned.has_lost_a_child and entry.episode and "idempotency-key" in request.headers:
-        check_kill(entry.episode.rollout_id, request.scope["path"])
+    check_kills(spawned.kills, doubted_kills(request))
     spawned.forget_doubts()

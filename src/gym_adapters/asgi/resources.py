@@ -13,7 +13,7 @@ from starlette.routing import Route
 
 from gym_adapters import peer
 from gym_adapters.asgi.common import PathLike, hosting, optional_path, posts, server_app
-from gym_adapters.asgi.wire import Refusal, caller_of, has_header, json_response, read_object, set_cookie
+from gym_adapters.asgi.wire import Refusal, caller_of, doubted_kills, has_header, json_response, read_object, set_cookie
 from gym_adapters.engines.base import Engine
 from gym_adapters.environments.local import LocalEnvironment
 from gym_adapters.environments.resources import Resources
@@ -100,7 +100,7 @@ class _ResourcesRoutes:
     async def seed(self, request: Request) -> Response:
         body = await read_object(request)
         known: JsonObject = {"seed": _run_seed(request), "idempotency_key": _key(request)}
-        known["forked_from"] = _forked_from(request)
+        known |= {"forked_from": _forked_from(request), "doubted": doubted_kills(request)}
         if "resources_session_id" not in body:
             name = request.headers.get(peer.SESSION_HEADER, "")[:200]
             entry = await self.sessions.start(caller_of(request), body, name=name, **known)
@@ -161,7 +161,9 @@ class _ResourcesRoutes:
     async def verify(self, request: Request) -> Response:
         body, follows = await read_object(request), request.headers.get(wire.CLOSE_FOLLOWS_HEADER) == "1"
         cookie = self._cookie_in(request)
-        verdict = await self.sessions.verify(caller_of(request), cookie, _key(request), body, close_follows=follows)
+        verdict = await self.sessions.verify(
+            caller_of(request), cookie, _key(request), body, doubted_kills(request), close_follows=follows
+        )
         echoed = {name: body[name] for name in (PARAMS, "response") if name in body}
         is_ours = peer.SEED_HEADER in request.headers
         stock = with_mask_for_nemo_rl(body | {"mask_sample": False} | verdict | echoed)
@@ -179,7 +181,8 @@ class _ResourcesRoutes:
         return json_response({"resources_session_id": body.resources_session_id})
 
     async def _call(self, request: Request, action: CallTool | Move) -> tuple[Entry, Any]:
-        return await self.sessions.call(caller_of(request), self._cookie_in(request), _key(request), action)
+        cookie = self._cookie_in(request)
+        return await self.sessions.call(caller_of(request), cookie, _key(request), action, doubted_kills(request))
 
     def _answer(self, request: Request, entry: Entry, reply: Any, stock: Callable[[], Response]) -> Response:
         """`stock` makes the answer for a caller that is not one of ours."""

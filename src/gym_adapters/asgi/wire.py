@@ -30,6 +30,7 @@ from gym_core import (
 from gym_core.checkpoint.messages import WireEpisodeId
 from gym_core.checkpoint.segments import NO_SEGMENTS, Segments, split_segments
 from gym_core.checkpoint.wire import CAPTURED
+from gym_core.rollout import kills
 from gym_core.strict_json import JsonObject
 
 _T = TypeVar("_T")
@@ -145,6 +146,10 @@ def caller_of(request: Request, named: EpisodeId | WireEpisodeId | None = None) 
     if named and key not in (None, named.capture_key):
         raise InputError(f"The path names {key:.200}, and the body {named.capture_key}. Make them the same.")
     return Caller.of(named.capture_key if named else key, request.headers)
+
+
+def doubted_kills(request: Request) -> tuple[kills.Kill, ...]:
+    return kills.doubted_by(request.headers.get(kills.HEADER))
 
 
 def check_token(request: Request, *tokens: str) -> None:

@@ -4,15 +4,17 @@ The driver stays with whoever takes the steps, even where the session is in anot
 are called, and where a signal is looked for.
 """
 
-from collections.abc import Hashable, Mapping
-from typing import Any
+import asyncio
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 from gym_adapters import signals
 from gym_adapters.by_reference import ByReference
 from gym_adapters.engines.base import Engine, checked_engine
 from gym_adapters.engines.outages import Outages
 from gym_adapters.environments.session import Session
-from gym_adapters.environments.spawned import check_kill, wait_for_signal
+from gym_adapters.environments.spawned import wait_for_signal
 from gym_adapters.timeouts import Clock
 from gym_adapters.tracebacks import describe
 from gym_adapters.waits import Waits
@@ -21,11 +23,16 @@ from gym_core.conversation import Addition
 from gym_core.errors import did_you_mean
 from gym_core.identity import derive_seed
 from gym_core.model_call import check_verdict
-from gym_core.rollout.actions import Action, StepContext, StepResult
+from gym_core.rollout.actions import Action, StepContext, StepResult, Verify
 from gym_core.rollout.excuses import Disturbed
 from gym_core.rollout.outcome import StepFailed
 from gym_core.rollout.task import changed_settings
 from gym_core.wire_ids import own_id
+
+
+class _Question(NamedTuple):
+    judge: str
+    prompt_digest: str
 
 
 def patient_judges(judges: Mapping[str, Engine], waits: Waits) -> dict[str, Outages]:
@@ -37,31 +44,24 @@ class SessionDriver(ByReference):
         """With `pins_judges`, a judge that comes back from an outage as another model stops the run."""
         self.session = session
         self.signals_at_start = signals.begin_counting()
-        self.rollout: Hashable | None = None
-        """The same in each attempt, if its caller recovers it after a kill."""
         self.awaited_judge: Outages | None = None
         self._judges, self._pins_judges = judges, pins_judges
         self._judge_failure: StepFailed | SetupError | None = None
-        self._unanswered: dict[str, str] = {}
-        """The running step's prompts that have no verdict yet, by digest, each with a judge that was asked."""
-        self._answered: set[str] = set()
+        self._awaited: list[_Question] = []
+        self._abandoned: set[_Question] = set()
         self._clock: Clock | None = None
 
     async def step(self, action: Action, context: StepContext, clock: Clock) -> StepResult:
         self._clock = clock
         try:
             result = await self.session.step(action, context, self)
-            self._note_unanswered()
+            self._note_unanswered(action)
             return result
         except Disturbed:
             self._judge_failure = None  # The same signal may have stopped the judge.
             raise
-        except StepFailed:
-            self._note_unanswered()
-            raise
         finally:
             self._clock = None
-            self._answered.clear()
             # Even if the author caught it: a judge that is down must not become a 0.
             if self._judge_failure:
                 raise self._judge_failure
@@ -71,10 +71,6 @@ class SessionDriver(ByReference):
         if seconds:
             self.allow(seconds)
         await wait_for_signal(seconds, self.signals_at_start)
-
-    async def check_kill(self, step_name: str) -> None:
-        """Here, since the session's own process may end with the attempt."""
-        check_kill(self.rollout, step_name)
 
     def allow(self, seconds: float) -> None:
         """Give the running step this much time on top of its timeout."""
@@ -86,12 +82,8 @@ class SessionDriver(ByReference):
             conversation = Conversation(prompt)
             seed = derive_seed(context.judge_seed(), conversation.digest)
             request = ModelRequest(conversation, changed_settings({}, params), seed, own_id(context.seeds.rollout_id))
-            if conversation.digest not in self._answered:
-                self._unanswered[conversation.digest] = name
-            verdict = await self._verdict_of(name, request)
-            self._unanswered.pop(conversation.digest, None)
-            self._answered.add(conversation.digest)
-            return verdict
+            with self._asking(_Question(name, conversation.digest)):
+                return await self._verdict_of(name, request)
         except SetupError as error:
             self._judge_failure = error
         except Exception as error:
@@ -102,12 +94,29 @@ class SessionDriver(ByReference):
         """For a call that could not even be made."""
         self._judge_failure = error
 
-    def _note_unanswered(self) -> None:
-        """The author's own timeout has ended the wait. One verdict is enough for a prompt that was sent twice."""
-        if self._unanswered and not self._judge_failure:
-            name = next(iter(self._unanswered.values()))
-            cause = f"The step stopped waiting for the judge {name}, and so has no verdict. Let it wait for longer."
-            self._judge_failure = StepFailed(FailureKind.JUDGE_FAILED, cause)
+    @contextmanager
+    def _asking(self, question: _Question) -> Iterator[None]:
+        is_retry = question in self._abandoned  # One that was sent beside the other is a further vote.
+        self._awaited.append(question)
+        try:
+            yield
+        except asyncio.CancelledError:
+            self._abandoned.add(question)
+            raise
+        finally:
+            self._awaited.remove(question)
+        if is_retry:
+            self._abandoned.discard(question)
+
+    def _note_unanswered(self, action: Action) -> None:
+        """An author's own timeout may have ended the wait. Only a verifier can no longer await what is under way."""
+        unanswered = self._abandoned.union(self._awaited) if isinstance(action, Verify) else self._abandoned
+        if unanswered and not self._judge_failure:
+            self._judge_failure = StepFailed(
+                FailureKind.JUDGE_FAILED,
+                f"{action.label} stopped waiting for the judge {min(unanswered).judge}, which may be down. "
+                "Await each verdict that you ask for, and leave the limit to the step timeout.",
+            )
 
     async def _verdict_of(self, name: str, request: ModelRequest) -> str:
         if name not in self._judges:

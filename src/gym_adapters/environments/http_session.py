@@ -35,8 +35,9 @@ from gym_core import (
 )
 from gym_core.checkpoint import wire
 from gym_core.parts import Parts, from_json, to_json
+from gym_core.rollout import kills
 from gym_core.rollout.actions import Action, CallTool, Move, SavedState, Seed, StepContext, StepResult, Verify
-from gym_core.rollout.excuses import Disturbed, NoRoom
+from gym_core.rollout.excuses import ChildKilledError, Disturbed, NoRoom
 from gym_core.rollout.outcome import FAILURE_CLASS, StepFailed, reported_failure, verdict_from
 from gym_core.rollout.seeds import Seeds
 from gym_core.rollout.task import Task
@@ -48,7 +49,12 @@ if TYPE_CHECKING:
 # A tool's name comes from the model and becomes a path, so it must not reach the protocol's own routes.
 _TOOL_NAME = re.compile(r"[\w-][\w.-]{0,199}", re.ASCII)
 _NOT_LET_IN = (401, 403, 407)
-_REFUSALS_OF_THE_GATE = (SessionLostError.code, StaleAttemptError.code, RolloutIdRequiredError.code)
+_REFUSALS_OF_THE_GATE = (
+    SessionLostError.code,
+    ChildKilledError.code,
+    StaleAttemptError.code,
+    RolloutIdRequiredError.code,
+)
 _STARTS = ("/seed_session", "/reset", peer.RESTORE)
 _NO_ROOM = (429, 503)
 _CLOSE_SECONDS = 2.0
@@ -95,6 +101,7 @@ class HttpSession:
         self._is_borrowed = True
 
     async def step(self, action: Action, context: StepContext, driver: SessionDriver) -> StepResult:
+        self.client.headers[kills.HEADER] = ",".join(context.doubted_kills) or "none"
         reply = await self.reply_to(action, context.idempotency_key(action))
         changed, self._changed_parts = self._changed_parts, {}
         if not context.saves_state or self._state is None:

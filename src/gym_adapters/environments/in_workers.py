@@ -4,6 +4,7 @@ The loop, the engine, the judges and the journal stay where they are. So a worke
 session like any other, and a checkpoint knows nothing of workers.
 """
 
+import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from functools import partial
@@ -14,6 +15,7 @@ from gym_adapters.environments.local import LocalEnvironment, LocalSession
 from gym_adapters.environments.resources import Resources
 from gym_adapters.environments.session import Session
 from gym_adapters.workers.pool import Backend, Pool
+from gym_adapters.workers.same_code import check_late_imports
 from gym_core import Caller, FailureKind, StepType, WorkerLostError
 from gym_core.parts import Parts
 from gym_core.rollout.actions import Action, SavedState, StepContext, StepResult
@@ -94,6 +96,7 @@ class SessionMaker:
         self._environments = {key: LocalEnvironment(each) for key, each in classes.items()}
         for environment in self._environments.values():
             environment.prepare_process()  # Here, so that forks share what it starts.
+        self._made_in = os.getpid()
         self.keeps_outside_state = any(each.has_state_hooks for each in self._environments.values())
 
     def leave_children_to_the_template(self) -> None:
@@ -108,6 +111,8 @@ class SessionMaker:
 
     async def make(self, *args: Any) -> LocalSession:
         key, row = args
+        if os.getpid() != self._made_in:  # An isolated session.
+            check_late_imports()
         return LocalSession(self._environments[key], Task.without_prompt(row))
 
     def hold_timeouts(self, held: bool) -> None:

@@ -1,88 +1,72 @@
-"""Child processes that something outside has killed, as when memory runs out or a scheduler signals a whole job.
+"""Telling how a child process was killed, and whether this process did it. `gym_core.rollout.kills` has the rule.
 
-A verifier whose grader was killed returns a false 0. A status names the signal and not its sender, so the functions
-that send one are wrapped, and a child that this process has signalled is not counted. Any other kill may still be the
-child's own doing. That comes again when the step is run again, and one from outside does not.
+A status names the signal and not its sender, so the functions that send one are wrapped.
 """
 
 import asyncio
-import math
 import os
 import signal
-import time
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, wraps
 from typing import Any
 
-from gym_adapters import processes
+from gym_core.rollout.kills import Kill
 
-AFTER_A_KILL = "Something may have killed a child process of the step, as when memory runs out, so it must run again."
-
-_SENT_TO_JOBS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
-# A shell adds 128. Most such codes are also what some program exits with by itself, as git does with 129.
-_KILLED = {*(-number for number in _SENT_TO_JOBS), 128 + signal.SIGKILL, 128 + signal.SIGTERM}
+_SENT_TO_JOBS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+# A shell adds 128. Some such codes are left out, since programs exit with them by themselves, as git does with 129.
+_SENT = (*(-number for number in _SENT_TO_JOBS), 128 + signal.SIGUSR1, 128 + signal.SIGUSR2)
+_FORCED = (-signal.SIGKILL, 128 + signal.SIGKILL, 128 + signal.SIGTERM)
+_KILLS = dict.fromkeys(_SENT, Kill.SENT) | dict.fromkeys(_FORCED, Kill.FORCED)
 _REMEMBERED = 10_000
 
-_signalled: OrderedDict[Hashable, None] = OrderedDict()
-_repeated: OrderedDict[Hashable, None] = OrderedDict()
+_own: OrderedDict[int | None, None] = OrderedDict()
 
 
-class _Memory:
-    kills = 0
-    short_at = -math.inf
-    """When the count of kills was last found to have risen."""
-
-
-def is_from_outside(pid: int | None, code: int | None) -> bool:
-    return code in _KILLED and pid not in _signalled
+def kill_of(pid: int | None, code: int | None) -> Kill | None:
+    """None also for a child that this process has signalled."""
+    return None if code is None or pid in _own else _KILLS.get(code)
 
 
 def note_own(pid: int) -> None:
     """However this child ends, that is no news to its owner."""
-    _remember(_signalled, pid)
+    _own[pid] = None
+    if len(_own) > _REMEMBERED:
+        _own.popitem(last=False)
 
 
 def note_started(pid: int) -> None:
     """An earlier process may have had this id."""
-    _signalled.pop(pid, None)
+    _own.pop(pid, None)
 
 
-def has_memory_run_out(since: float) -> bool:
-    """The kernel does not tell whom it has killed, and a child may hide that it was one of its own."""
-    if (kills := processes.kills_for_memory()) != _Memory.kills:
-        _Memory.kills, _Memory.short_at = kills, time.monotonic()
-    return _Memory.short_at >= since
-
-
-def is_first_in(rollout: Hashable, step_name: str) -> bool:
-    """By name and not by place, or a tool that always ends so would have its rollout start over at each call."""
-    if (rollout, step_name) in _repeated:
-        return False
-    _remember(_repeated, (rollout, step_name))
-    return True
-
-
-def _remember(memory: OrderedDict[Hashable, None], key: Hashable) -> None:
-    memory[key] = None
-    if len(memory) > _REMEMBERED:
-        memory.popitem(last=False)
+def wrap_in_os(name: str, wrap: Callable[[Any], Any]) -> None:
+    wrapper = wrap(getattr(os, name))
+    wrapper.__module__ = "os"  # Where pickle looks for it.
+    setattr(os, name, wrapper)
 
 
 @cache
 def watch_kills() -> None:
-    _Memory.kills = processes.kills_for_memory()
     for name in ("kill", "killpg"):
-        setattr(os, name, _noting_the_id(getattr(os, name)))
+        wrap_in_os(name, _noting_the_id)
     for name in ("kill", "terminate", "send_signal"):  # On uvloop, these do not come to the functions above.
         setattr(asyncio.subprocess.Process, name, _noting_the_child(getattr(asyncio.subprocess.Process, name)))
+
+
+def _note_signal_to(pid: int) -> None:
+    """Graders often clear up by killing a child that has ended already, which says nothing of how it did."""
+    with suppress(OSError, OverflowError):
+        if not hasattr(os, "waitid") or os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is None:
+            note_own(pid)
 
 
 def _noting_the_id(send: Callable[[int, int], None]) -> Callable[[int, int], None]:
     @wraps(send)
     def noting(pid: int, number: int, /) -> None:
         if number:  # 0 only asks whether it lives.
-            note_own(abs(pid))
+            _note_signal_to(abs(pid))
         send(pid, number)
 
     return noting
@@ -91,7 +75,7 @@ def _noting_the_id(send: Callable[[int, int], None]) -> Callable[[int, int], Non
 def _noting_the_child(send: Callable[..., None]) -> Callable[..., None]:
     @wraps(send)
     def noting(child: asyncio.subprocess.Process, *args: Any, **options: Any) -> None:
-        note_own(child.pid)
+        _note_signal_to(child.pid)
         send(child, *args, **options)
 
     return noting

@@ -39,6 +39,7 @@ from gym_core.checkpoint.declarations import CheckpointMode
 from gym_core.parts import ChangedParts, Parts
 from gym_core.rollout.actions import Action, CallTool, Move, SavedState, Seed, StepContext, StepResult, Verify
 from gym_core.rollout.excuses import Disturbed, IncompleteState
+from gym_core.rollout.kills import check_kills
 from gym_core.rollout.outcome import StepFailed
 from gym_core.rollout.recording import Style
 from gym_core.rollout.seeds import Seeds
@@ -206,12 +207,11 @@ class LocalSession(ByReference):
                 parts: ChangedParts = self.instance.__gym_changed_parts__() if self._environment.has_parts else {}
         except StepFailed as failure:
             await driver.wait_for_signal(self._spawned.doubt)
-            if self._spawned.has_lost_a_child and not isinstance(failure, Disturbed):
-                await driver.check_kill(action.label)
+            if not isinstance(failure, Disturbed):
+                check_kills(self._spawned.kills, context.doubted_kills)
             raise
         await driver.wait_for_signal(self._spawned.doubt)
-        if self._spawned.has_lost_a_child:
-            await driver.check_kill(action.label)
+        check_kills(self._spawned.kills, context.doubted_kills)
         return StepResult(reply, state, None, {} if state is None else parts)
 
     async def save(self, checkpoint_id: str, running: StepType | None) -> SavedState | None:

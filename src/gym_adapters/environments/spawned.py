@@ -18,7 +18,7 @@ import subprocess
 import sys
 import time
 import traceback
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, wraps
 from pathlib import Path
@@ -28,8 +28,10 @@ import anyio
 
 from gym_adapters import processes, signals
 from gym_adapters.environments import kills
+from gym_adapters.environments.lending import lend_steps_to_threads, step_behind
 from gym_core import FailureKind
 from gym_core.rollout.excuses import Disturbed
+from gym_core.rollout.kills import Kill
 
 _SECONDS_AFTER_A_SIGNAL, _SECONDS_AFTER_A_FAILURE = 2.0, 0.5
 _LONG_STEP_SECONDS = 1.0
@@ -54,18 +56,22 @@ class Spawned:
         """Its children are marked as those of the `environment`, unless they are meant to outlive it."""
         _watch_starts()
         kills.watch_kills()
+        lend_steps_to_threads()
         self.doubt = 0.0
         """How many seconds to wait for a signal before the last step is believed."""
-        self.has_lost_a_child = False
-        """Whether something outside may have killed one: see kills.py."""
+        self.kills: set[Kill] = set()
+        """What something other than this process may have done to its children."""
+        self._kills_for_memory: int | None = None
+        """The kernel's count, from before the step's first child."""
         self._environment, self._is_in_step = environment, False
         self._children: dict[Child, str] = {}
         """Those that have not been seen to end, with their marks."""
-        self.of_asyncio: list[asyncio.subprocess.Process] = []
-        """Those of asyncio that have not been seen to end. On uvloop they are not among the others."""
+        self._others: list[Child | asyncio.subprocess.Process] = []
+        """Those of asyncio and of the step's threads, of which only the end is looked at."""
 
     def forget_doubts(self) -> None:
-        self.doubt, self.has_lost_a_child = 0.0, False
+        self.doubt, self._kills_for_memory = 0.0, None
+        self.kills.clear()
 
     @contextmanager
     def step(self, *, gives_reward: bool = False) -> Iterator[None]:
@@ -83,22 +89,33 @@ class Spawned:
 
     def doubt_so_far(self) -> float:
         """Of the running step. Each child's end counts once."""
-        if not (self._children or self.of_asyncio) and _reaped() == self._reaped_before:
+        if not (self._children or self._others) and _reaped() == self._reaped_before:
             return 0.0
         codes = [(child, _exit_code(child)) for child in list(self._children)]
         for child, code in codes:
             if code is not None:
                 del self._children[child]
             self.note_end(child.pid, code)
-        for each in [each for each in self.of_asyncio if each.returncode is not None]:
-            self.of_asyncio.remove(each)
+        for each in [each for each in self._others if each.returncode is not None]:
+            self._others.remove(each)
             self.note_end(each.pid, each.returncode)
         seconds = self._seconds_after(codes)
-        self.has_lost_a_child |= bool(seconds) and kills.has_memory_run_out(self._began)
+        if seconds and self._kills_for_memory not in (None, processes.kills_for_memory()):
+            self.kills.add(Kill.FORCED)  # The kernel does not tell whom it has killed, and a child may hide that.
         return seconds
 
+    def note_start(self) -> None:
+        if self._kills_for_memory is None:
+            self._kills_for_memory = processes.kills_for_memory()
+
+    def watch(self, child: "Child | asyncio.subprocess.Process") -> None:
+        if self._is_in_step:  # A thread may outlast the step that has started it.
+            kills.note_started(child.pid)
+            self._others.append(child)
+
     def note_end(self, pid: int | None, code: int | None) -> None:
-        self.has_lost_a_child |= kills.is_from_outside(pid, code)
+        if kill := kills.kill_of(pid, code):
+            self.kills.add(kill)
 
     def _seconds_after(self, codes: list[tuple[Child, int | None]]) -> float:
         if any(code in _BY_A_SIGNAL for _, code in codes):
@@ -134,6 +151,7 @@ class Spawned:
         if self._environment and variables.get(processes.MARK) != "":
             mark = f"{processes.mark_for(self._environment, os.getpid())}{next(_numbers)}"
             options["env"] = {**variables, processes.MARK: mark}
+        self.note_start()
         start(child, *args, **options)
         kills.note_started(child.pid)
         self._children[child] = mark
@@ -172,6 +190,8 @@ def _exit_code(child: Child) -> int | None:
 
 def _note_stray_child() -> None:
     Spawned.last_stray_child = time.monotonic()
+    if spawned := step_behind():
+        spawned.note_start()
 
 
 def _noting_stray_child(start: Callable[..., int]) -> Callable[..., int]:
@@ -187,7 +207,7 @@ def _noting_the_status(system: Callable[..., int]) -> Callable[..., int]:
     @wraps(system)
     def noting(*args: Any, **options: Any) -> int:
         status = system(*args, **options)
-        if status > 0 and (spawned := signals.in_step.get()):
+        if status > 0 and (spawned := step_behind()):
             spawned.note_end(None, os.waitstatus_to_exitcode(status))
         return status
 
@@ -198,9 +218,9 @@ def _noting_the_process(start: Callable[..., None]) -> Callable[..., None]:
     @wraps(start)
     def noting(child: asyncio.subprocess.Process, *args: Any, **options: Any) -> None:
         start(child, *args, **options)
-        if spawned := signals.in_step.get():
-            kills.note_started(child.pid)
-            spawned.of_asyncio.append(child)
+        if spawned := step_behind():
+            spawned.note_start()
+            spawned.watch(child)
 
     return noting
 
@@ -209,8 +229,8 @@ def _noting_the_process(start: Callable[..., None]) -> Callable[..., None]:
 def _watch_starts() -> None:
     os.register_at_fork(before=_note_stray_child)
     for name in ("system", "posix_spawn", "posix_spawnp"):
-        setattr(os, name, _noting_stray_child(getattr(os, name)))
-    os.system = _noting_the_status(os.system)
+        kills.wrap_in_os(name, _noting_stray_child)
+    kills.wrap_in_os("system", _noting_the_status)
     of_asyncio: Any = asyncio.subprocess.Process
     of_asyncio.__init__ = _noting_the_process(of_asyncio.__init__)
     start = subprocess.Popen.__init__
@@ -221,6 +241,8 @@ def _watch_starts() -> None:
         if spawned is None:  # Perhaps on a thread that a step has started.
             _note_stray_child()
             start(child, *args, **options)
+            if lender := step_behind():
+                lender.watch(child)
         else:
             spawned.start_child(start, child, *args, **options)
 
@@ -233,9 +255,3 @@ async def wait_for_signal(seconds: float, count_at_start: int) -> None:
         await anyio.sleep(seconds)
     if signals.count() != count_at_start:
         raise Disturbed(FailureKind.SESSION_LOST, AFTER_A_SIGNAL)
-
-
-def check_kill(rollout: Hashable | None, step_name: str) -> None:
-    """After a step that has lost a child. Without a `rollout`, nobody is known to run the step again."""
-    if rollout is not None and kills.is_first_in(rollout, step_name):
-        raise Disturbed(FailureKind.SESSION_LOST, kills.AFTER_A_KILL)

@@ -122,9 +122,9 @@ class Collection:
                 try:
                     await self._collect(rollouts)
                     ending = "end"
-                except GymError:
+                except GymError as error:
                     if self.series and not _is_empty(rollouts, is_new):
-                        await self.series.stop(rollouts)
+                        await self.series.stop(rollouts, error)
                     raise
                 finally:
                     self._has_ended = True

@@ -105,6 +105,10 @@ class EvalRollouts(Rollouts):
     def is_interrupted(self) -> bool:
         return self._run.owner.state is RunState.INTERRUPTED
 
+    @property
+    def journal_is_all(self) -> bool:
+        return self._run.checkpointer.journal_is_all
+
     async def save_at(self, place: Place, name: str, timeout: float, *, is_last: bool) -> Checkpoint:
         """The last one is also taken of a run that an error has stopped."""
         if not is_last:

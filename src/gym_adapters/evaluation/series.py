@@ -10,7 +10,16 @@ import anyio
 
 from gym_adapters.evaluation.eval_rollouts import EvalRollouts
 from gym_adapters.storage.places import InDirectory, place_of
-from gym_core import Checkpoint, CheckpointError, GymError, InputError, InvalidStateError, RestoreResult, StorageError
+from gym_core import (
+    Checkpoint,
+    CheckpointError,
+    GymError,
+    InputError,
+    InvalidStateError,
+    OutageError,
+    RestoreResult,
+    StorageError,
+)
 
 _log = logging.getLogger(__name__)
 
@@ -51,7 +60,8 @@ class Series:
         everyones = await self.published()
         self.has_none = not everyones
         if not (has_journal or may_adopt):
-            if everyones:  # Or a fresh machine would take up the run that was discarded.
+            # Or a fresh machine would take up the run that was discarded, which may also save yet.
+            if everyones or not isinstance(self._place, InDirectory):
                 await self._save(rollouts, takes_over=True)
             return
         found = [name for name in everyones if name.endswith(rollouts.run_id[:8] if has_journal else everyones[0][-8:])]
@@ -104,22 +114,28 @@ class Series:
             return
         try:
             await self._save(rollouts, is_last=True)
+        except InputError:
+            raise  # The address is another run's, so the same command would not help.
         except GymError as error:
             raise StorageError(
                 f"The run has ended and its outputs are written, but its last checkpoint failed. {error} "
                 "The same command takes it again."
             ) from None
 
-    async def stop(self, rollouts: EvalRollouts) -> None:
+    async def stop(self, rollouts: EvalRollouts, error: GymError) -> None:
         """After an error, such as an outage or a spent budget. The node may go once this process has."""
-        if not (isinstance(self._place, InDirectory) or self._is_ending or rollouts.is_interrupted):
+        if isinstance(self._place, InDirectory) or self._is_ending or rollouts.is_interrupted:
+            return
+        # Servers and snapshots have lost the stopped rollouts by now. A regular save during the outage has them.
+        has_a_better_one = isinstance(error, OutageError) and self.every and self.newest
+        if rollouts.journal_is_all or not has_a_better_one:
             await self.save(rollouts, is_last=True)
 
     def close(self) -> None:
         self._place.end_series()
 
     async def _save(self, rollouts: EvalRollouts, *, is_last: bool = False, takes_over: bool = False) -> Checkpoint:
-        if not takes_over:
+        if not (takes_over or isinstance(self._place, InDirectory)):
             self._check_is_own(await self.published(), rollouts)
         name = f"ckpt-{await self._next_time():{_TIME}}-{rollouts.run_id[:8]}"
         await rollouts.note_landmark(name)

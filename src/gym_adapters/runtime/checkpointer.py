@@ -80,7 +80,7 @@ class Checkpointer:
         self._runs_agents = runs_agents
         self._drives_servers = bool(urls) and switches.participant_checkpointing
         self.pauses = ServerPauses(self._client, is_served=not runs_agents, drives_servers=self._drives_servers)
-        self._journal_is_all = not self._drives_servers and all(
+        self.journal_is_all = not self._drives_servers and all(
             isinstance(each, LocalEnvironment) and not each.has_snapshots for each in environments
         )
         """Then no rollout has anything to export, and a checkpoint holds them up only for its `wait` steps."""
@@ -181,7 +181,7 @@ class Checkpointer:
             in_flight = self._restored.in_flight_with(entry.episode for entry in self._owner.gate.entries.values())
             now = time.time()
             is_useless = self._owner.state is RunState.INTERRUPTED  # No step can be saved any more.
-            scope = [] if self._journal_is_all else in_flight
+            scope = [] if self.journal_is_all else in_flight
             exchange = self._controller.save(
                 checkpoint_id, str(directory), scope, now=now, timeout=deadline - now, wait=not is_useless
             )
@@ -189,7 +189,7 @@ class Checkpointer:
             with anyio.move_on_after(min(_REPLY_SECONDS, (deadline - time.time()) / 2)):
                 await self._changed.until(lambda: self._on_the_wire.isdisjoint(checkpoint.replying))
             copied = {checkpoints.JOURNAL: await self._owner.store.copy_to(directory / checkpoints.JOURNAL, on_fixed)}
-        own = {"continued": sorted(each.capture_key for each in in_flight)} if self._journal_is_all else {}
+        own = {"continued": sorted(each.capture_key for each in in_flight)} if self.journal_is_all else {}
         checkpoint = checkpoint.model_copy(update={"own_files": copied, "run_id": run_id, **own})
         await in_thread(checkpoints.publish, directory, checkpoint)
         return checkpoint

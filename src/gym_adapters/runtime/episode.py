@@ -10,7 +10,7 @@ from attrs import evolve
 
 from gym_adapters.engines.policy import policy_server_of
 from gym_adapters.environments.session import Environment
-from gym_adapters.environments.spawned import Spawned, check_kill, wait_for_signal
+from gym_adapters.environments.spawned import Spawned, wait_for_signal
 from gym_adapters.environments.tools import error_output
 from gym_adapters.runtime.steps import Steps
 from gym_adapters.threads import call
@@ -21,6 +21,7 @@ from gym_core.conversation import Addition
 from gym_core.identity import digest, is_former_spelling
 from gym_core.rollout import extras
 from gym_core.rollout.actions import MODEL_CALL, CallTool, Move, StepResult, Turn
+from gym_core.rollout.kills import check_kills
 from gym_core.rollout.notes import reply_and_notes
 from gym_core.rollout.step import Step, StepKind
 from gym_core.rollout.stopping import WriteKind
@@ -127,8 +128,7 @@ class Episode:
                 result = await call(function, *args)
             clock.allow(spawned.doubt)
             await wait_for_signal(spawned.doubt, self._steps.signals_at_start)
-            if spawned.has_lost_a_child:
-                check_kill(self._steps.seeds, name)
+            check_kills(spawned.kills, self._steps.doubted_kills(step))
             return StepResult(result)
 
         return await self._steps.take(StepKind.AGENT, partial(digest, name, args), f"The step {name}", perform)

@@ -53,6 +53,7 @@ from gym_core.rollout.excuses import Excused, NoRoom
 from gym_core.rollout.figures import tokens_in
 from gym_core.rollout.job import Job
 from gym_core.rollout.journal import Journal
+from gym_core.rollout.kills import Kill
 from gym_core.rollout.recovery import Diverged, Interruption, NotRestored, interruption_by
 from gym_core.rollout.results import TASK
 from gym_core.rollout.seeds import Seeds
@@ -146,7 +147,6 @@ class Steps:
     async def open(self, session: Session, environment: Environment) -> None:
         """Make `session` the attempt's own, and give it the saved state."""
         self._driver = SessionDriver(session, self.services.judges)
-        self._driver.rollout = self.seeds
         self._environment = environment
         self.cleanups.append(session.close)
         if self.attempt.state is not None:
@@ -172,12 +172,18 @@ class Steps:
 
     async def drive(self, action: Action, step: Step, clock: Clock) -> StepResult:
         saves_state = (self.settings.saves_state or self._saves_state_for_forks) and not isinstance(action, Verify)
-        context = StepContext(self.seeds, self.attempt.session_steps, step, saves_state)
+        context = StepContext(self.seeds, self.attempt.session_steps, step, saves_state, self.doubted_kills(step))
         result = await self._driver.step(action, context, clock)
         self._note_admitted()
         if self._driver.session.is_restart:
             self.permit.mark_restart()
         return result
+
+    def doubted_kills(self, step: Step) -> tuple[Kill, ...]:
+        if self.job.grant:  # Another server would begin the episode anew, and not know of the repeat.
+            return ()
+        would_replay_tools = self.journal.unsaved_steps > 0 and self.attempt.session_steps > 1
+        return self.journal.repeats.doubted_in(step.kind, would_replay_tools=would_replay_tools)
 
     async def take(
         self,

@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from gym_adapters import processes
+from gym_adapters.environments import kills
 from gym_adapters.processes import kills_for_memory
 from gym_adapters.sandboxes import folders, host_base, scratch
 from gym_adapters.sandboxes.backend import VARIABLES, Command
@@ -67,6 +68,7 @@ class _PlainFolder:
             start_new_session=True,
         ) as process:
             assert process.stdout and process.stderr
+            kills.note_own(process.pid)  # Its end is judged below, where its output shows more than its status.
             try:
                 output, limit = read_until_done(command, process.stdout.fileno(), process.stderr.fileno(), lambda: None)
                 if not limit:

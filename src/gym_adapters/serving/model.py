@@ -88,7 +88,7 @@ class ModelService(PolicyService[HarnessRollout, ModelRequest]):
         rollout = await self._writable(caller, caller.episode)
         attempt, changes = rollout.admit(caller.episode)
         request_digest = _request_digest(conversation.digest, params)
-        step, reply, named = rollout.ask(request_digest, asked.idempotency_key, is_retry=asked.is_retry)
+        step, reply, named = rollout.ask(request_digest, asked.idempotency_key, retries=asked.retries)
         self._store.write(changes + named)
         try:
             with self.step(self._entry(caller), "model call", StepType.REPLAY) as running:

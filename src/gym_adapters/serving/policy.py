@@ -100,8 +100,8 @@ class ModelCall:
     """Whether it is held through an outage. Our own clients would rather hear of it, and wait at their end."""
     carried: Carried | None = None
     segments: Segments = NO_SEGMENTS
-    is_retry: bool = False
-    """Whether its client says that it has sent this call before."""
+    retries: int = 0
+    """How often its client says that it has sent this call before."""
 
 
 class PolicyService(ParticipantHost, Generic[_Ledger, _Running]):

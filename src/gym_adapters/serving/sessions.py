@@ -49,9 +49,8 @@ from gym_core.rollout.excuses import (
     IncompleteState,
     IncompleteStateError,
     NoRoom,
-    SessionSpoiltError,
-    Spoilt,
 )
+from gym_core.rollout.kills import Kill
 from gym_core.rollout.outcome import StepFailed
 from gym_core.rollout.served_session import SessionFacts
 from gym_core.rollout.stopping import RunState
@@ -151,6 +150,7 @@ class Sessions(ParticipantHost):
         seed: int | None = None,
         forked_from: str = "",
         idempotency_key: str = "",
+        doubted: tuple[Kill, ...] = (),
         saved: str | None = None,
         parts: Parts | None = None,
     ) -> Entry:
@@ -184,19 +184,24 @@ class Sessions(ParticipantHost):
             await self._open_instance(entry)
             if saved is None:
                 facts.use_key(idempotency_key, Seed())
-                facts.opening = await self._step(entry, Seed(), idempotency_key)
+                facts.opening = await self._step(entry, Seed(), idempotency_key, doubted)
             entry.has_recovery_point = not self.environment.has_snapshots
         return entry
 
     async def call(
-        self, caller: Caller, cookie: SessionCookie | None, idempotency_key: str, action: CallTool | Move
+        self,
+        caller: Caller,
+        cookie: SessionCookie | None,
+        idempotency_key: str,
+        action: CallTool | Move,
+        doubted: tuple[Kill, ...],
     ) -> tuple[Entry, Any]:
         await self.admit(Request.TOOL, caller)
         entry = self._claim(caller, cookie)
         async with self._running(entry, action.label, StepType.WAIT):
             if not (refusal := entry.value.facts.use_key(idempotency_key, action)):
                 saved = entry.value.facts.saved_result(idempotency_key)
-                reply = saved.reply if saved else await self._step(entry, action, idempotency_key)
+                reply = saved.reply if saved else await self._step(entry, action, idempotency_key, doubted)
         if refusal:  # Only here, since an error within a step ends the session.
             raise refusal
         return entry, reply
@@ -207,6 +212,7 @@ class Sessions(ParticipantHost):
         cookie: SessionCookie | None,
         idempotency_key: str,
         body: JsonObject,
+        doubted: tuple[Kill, ...],
         *,
         close_follows: bool,
     ) -> JsonObject:
@@ -219,7 +225,7 @@ class Sessions(ParticipantHost):
         await self.admit(Request.VERIFY, caller)
         entry = self._claim(caller, cookie)
         async with self._running(entry, "verify", self.gate.verify):
-            verdict: JsonObject = await self._step(entry, Verify(Response(response)), idempotency_key)
+            verdict: JsonObject = await self._step(entry, Verify(Response(response)), idempotency_key, doubted)
             # The caller may still be saved before this reply, and then needs the state from before it.
             if not (close_follows and self.gate.verify is StepType.REPLAY):
                 self.gate.end(entry)
@@ -315,22 +321,18 @@ class Sessions(ParticipantHost):
                 raise IncompleteStateError(str(incomplete)) from None
         return driver
 
-    async def _step(self, entry: Entry, action: Action, idempotency_key: str) -> Any:
+    async def _step(self, entry: Entry, action: Action, idempotency_key: str, doubted: tuple[Kill, ...]) -> Any:
         session: ServedSession = entry.value
         if session.driver is None and session.facts.state is None:
             raise SessionLostError("This session was already scored. Seed a new one.")
         driver = session.driver or await self._open_instance(entry)
-        if idempotency_key:  # Any other caller would drop the rollout, and so never score a kill that is its own doing.
-            driver.rollout = entry.episode.rollout_id if entry.episode else entry.key
-        context = session.facts.context_of(action, entry.key, entry.steps, idempotency_key)
+        context = session.facts.context_of(action, entry.key, entry.steps, idempotency_key, doubted)
         try:
             result = await driver.step(action, context, session.clock)
         except NoRoom:
             raise
-        except Spoilt as spoilt:
-            raise SessionSpoiltError(str(spoilt)) from None
         except Disturbed as disturbed:
-            raise disturbed.lost_worker or SessionLostError(str(disturbed)) from None
+            raise disturbed.for_the_caller() from None
         if self.state is RunState.INTERRUPTED:
             raise SessionLostError(AFTER_A_SIGNAL)
         if not isinstance(action, Verify):

@@ -1,7 +1,7 @@
 """A worker imports its code anew, perhaps hours later or on another machine. It must find what the run began with.
 
 Otherwise one run would mix two reward functions after a `git pull`. Installed libraries are not compared, unless the
-environment or the agent is in one. Nor is a module that only the owner has, such as the trainer's own code.
+environment or the agent is in one. Nor is a module that only the owner has imported, such as the trainer's own code.
 """
 
 import hashlib
@@ -9,26 +9,24 @@ import site
 import sys
 import sysconfig
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from gym_adapters.user_code import load_module, loaded_files, source_digest
+from gym_adapters.user_code import load_module, loaded_files, sources_of
 from gym_core import SetupError
 
-
-class _File(NamedTuple):
-    """Its digest covers what it imports from its folder, also in a function that has not run yet."""
-
-    path: Path
-    root: Path | None
-    digest: str
-    is_loaded_by_path: bool
+_not_imported_yet: dict[Path, str] = {}
+"""In a worker."""
 
 
 class Code(NamedTuple):
-    files: list[_File]
+    loaded: dict[Path, Path | None]
+    """The files that were loaded by their paths, with their roots."""
     modules: dict[str, str]
-    """A digest of each module's own file, by its name."""
+    """The digest of each imported module's file, by its name."""
+    nearby: dict[Path, str]
+    """The same for all that an environment's or agent's file imports from its folder, even in a function."""
 
     @classmethod
     def of_this_process(cls, classes: Collection[type]) -> Self:
@@ -36,44 +34,51 @@ class Code(NamedTuple):
         homes = {each.__module__ for each in classes}
         packages = {name.partition(".")[0] for name in homes}
         libraries = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
-        files = [_File(path, root, source_digest(path, root), True) for path, root in loaded_files.items()]
-        modules = {}
+        own_files, modules = dict(loaded_files), {}
         for name, file in _imported():
-            package, is_installed = name.partition(".")[0], file.startswith(libraries)
+            package, is_installed = name.partition(".")[0], str(file).startswith(libraries)
             if package in packages or not is_installed:
                 modules[name] = _digest_of(file)
             if name in homes and not (is_installed or package == "gym_adapters"):
-                root = Path(file).parents[name.count(".") + file.endswith("__init__.py")]
-                files.append(_File(Path(file), root, source_digest(Path(file), root), False))
-        return cls(files, modules)
+                own_files[file] = None
+        nearby = {file: _digest_of(file) for path, root in own_files.items() for file in sources_of(path, root)}
+        return cls(dict(loaded_files), modules, nearby)
 
     def load(self) -> None:
         """In a worker, before it imports the rest."""
-        for path, root, digest, is_loaded_by_path in self.files:
+        _check(self.nearby)
+        for path, root in self.loaded.items():
             if path.exists():
-                if source_digest(path, root) != digest:
-                    raise _other_code(f"{path} or its imports")
-                if is_loaded_by_path:
-                    load_module(path, root)
+                load_module(path, root)
 
     def check_imported(self) -> None:
-        for name, file in _imported():
-            if name in self.modules and _digest_of(file) != self.modules[name]:
-                raise _other_code(file)
+        imported = dict(_imported())
+        _check({file: self.modules[name] for name, file in imported.items() if name in self.modules})
+        in_memory = {file.resolve() for file in (*imported.values(), *self.loaded)}
+        _not_imported_yet.update({file: digest for file, digest in self.nearby.items() if file not in in_memory})
 
 
-def _imported() -> Iterator[tuple[str, str]]:
-    """Names and source files. The main script's classes travel whole, and files that we load have their own digests."""
+def check_late_imports() -> None:
+    """Before each isolated session, which makes those anew."""
+    _check(_not_imported_yet)
+
+
+def _check(digests: dict[Path, str]) -> None:
+    for file, digest in digests.items():
+        if file.exists() and _digest_of(file) != digest:
+            raise SetupError(f"A worker has other code in {file} than this run began with. Put it back.")
+
+
+def _imported() -> Iterator[tuple[str, Path]]:
+    """Names and source files. The main script's classes travel whole, and files that we load go by their paths."""
     for name, module in list(sys.modules.items()):
-        file = getattr(module, "__dict__", {}).get("__file__")  # A lazy module may act on any other access.
+        file = None
+        with suppress(AttributeError):  # A lazy module would act on any usual access.
+            file = object.__getattribute__(module, "__dict__").get("__file__")
         is_left_out = name in ("__main__", "__mp_main__") or name.rpartition(".")[2].startswith("_gym_")
         if isinstance(file, str) and file.endswith(".py") and not is_left_out and Path(file).is_file():
-            yield name, file
+            yield name, Path(file)
 
 
-def _digest_of(file: str) -> str:
-    return hashlib.sha256(Path(file).read_bytes().replace(b"\r\n", b"\n")).hexdigest()
-
-
-def _other_code(place: str) -> SetupError:
-    return SetupError(f"A worker has other code in {place} than this run began with. Put it back, or start again.")
+def _digest_of(file: Path) -> str:
+    return hashlib.sha256(file.read_bytes().replace(b"\r\n", b"\n")).hexdigest()

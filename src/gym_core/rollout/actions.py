@@ -7,6 +7,7 @@ from attrs import frozen
 from gym_core.capture.call import Call
 from gym_core.model_call import Response
 from gym_core.parts import ChangedParts
+from gym_core.rollout.kills import Kill
 from gym_core.rollout.seeds import Seeds
 from gym_core.rollout.step import Step, StepKind
 from gym_core.strict_json import JsonObject
@@ -80,6 +81,8 @@ class StepContext(NamedTuple):
     """The journal's step. Where there is no journal, the idempotency key itself."""
     saves_state: bool = False
     """Whether the result should hold the state after the step."""
+    doubted_kills: tuple[Kill, ...] = ()
+    """Those after which the step would be run again."""
 
     def rng_seed(self) -> int:
         return self.seeds.for_session(self.steps_so_far)

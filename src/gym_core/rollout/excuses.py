@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from gym_core.checkpoint.errors import SessionLostError, WorkerLostError
 from gym_core.rollout.outcome import Failure, FailureKind, StepFailed
+from gym_core.rollout.step import StepKind
 
 
 class WorkerGoneError(WorkerLostError):
@@ -26,9 +27,29 @@ class Disturbed(StepFailed):
         disturbed.lost_worker = lost_worker
         return disturbed
 
+    def for_the_caller(self) -> SessionLostError | WorkerLostError:
+        """How our servers say so."""
+        return self.lost_worker or SessionLostError(str(self))
+
 
 class Spoilt(Disturbed):
     """Something outside has harmed the session, and nothing tells when. So what was saved of it is not believed."""
+
+    def for_the_caller(self) -> SessionLostError:
+        return SessionSpoiltError(str(self))
+
+
+class ChildKilled(Disturbed):
+    """See kills.py."""
+
+    def for_the_caller(self) -> SessionLostError:
+        return ChildKilledError(str(self))
+
+
+class ChildKilledError(SessionLostError):
+    """How our servers say so."""
+
+    code = "child_killed"
 
 
 class NoRoom(Disturbed):
@@ -67,3 +88,4 @@ class Excused(NamedTuple):
     failure: Failure
     lost_worker: WorkerLostError | None = None
     spoils_state: bool = False
+    lost_a_child_in: StepKind | None = None

@@ -56,8 +56,10 @@ class HarnessRollout:
         self._held = set(map(Step.from_key, strict_json.loads(records.get(_HELD, b"[]"))))
         """A checkpoint saved these steps before their replies were delivered."""
         self._undelivered: set[Step] = set()
-        self._broken_off: set[str] = set()
-        """The digests of requests whose latest try is known to have got no reply."""
+        self._broken_off: set[Step] = set()
+        """Their callers have got no reply, and have not asked again yet."""
+        self._retries: dict[Step, int] = {}
+        """The count with which each was last asked for."""
         self._settled = {slot: strict_json.loads(body) for slot, body in records.items() if slot.startswith(_SETTLED)}
 
     @property
@@ -70,25 +72,28 @@ class HarnessRollout:
             return self.attempt, []
         self.key_attempt = episode.attempt
         self._taken, self._undelivered, self._earlier_uses = set(), set(), {}
+        self._broken_off, self._retries = set(), {}
         self.attempt, changes = self.journal.begin(use_state=False)
         return self.attempt, [*changes, Put(self._owner, _KEY_ATTEMPT, str(episode.attempt).encode())]
 
     def ask(
-        self, digest: str, idempotency_key: str | None = None, *, is_retry: bool = False
+        self, digest: str, idempotency_key: str | None = None, *, retries: int = 0
     ) -> tuple[Step, bytes | None, list[Change]]:
         """The step for a request, and its saved reply if that is to be reused.
 
         No step serves twice in an attempt, unless the caller says that this is the same call again: by its key, or as
-        the official clients do, which mark a retry and send no key.
+        the official clients do, which count their `retries` and send no key.
         """
         slot = _ASKED + digest_of(idempotency_key)
-        step = self._latest_given(digest) if is_retry and not idempotency_key else self._asked.get(slot)
+        step = self._missed(digest, retries) if retries and not idempotency_key else self._asked.get(slot)
         if step is None or step.digest != digest or step in self._undelivered:
             steps = (Step(StepKind.MODEL, digest, occurrence) for occurrence in count())
             step = next(each for each in steps if each not in self._taken and self._is_free(each))
         self._taken.add(step)
         self._undelivered.add(step)
-        self._broken_off.discard(digest)
+        self._broken_off.discard(step)
+        if retries:
+            self._retries[step] = retries
         if not idempotency_key:
             return step, self.journal.reply(step), []
         self._asked[slot] = step
@@ -150,7 +155,7 @@ class HarnessRollout:
             return []
         self._taken.discard(step)
         if not self.journal.reply(step):
-            self._broken_off.add(step.digest)
+            self._broken_off.add(step)
         self._undelivered.discard(step)
         if step not in self._earlier_uses or (call := self.journal.use(attempt, step)) is None:
             return []
@@ -213,13 +218,18 @@ class HarnessRollout:
             return [Call("lost", untrainable=_LOST)], ["lost"]
         return self.journal.tree.needed_for(used), used
 
-    def _latest_given(self, digest: str) -> Step | None:
-        """The reply that a retry of this request has most likely missed."""
-        was_given = any(use.digest == digest and use.key_attempt == self.key_attempt for use in self._uses.values())
-        if not was_given or digest in self._broken_off:
+    def _missed(self, digest: str, retries: int) -> Step | None:
+        """The reply that this retry has most likely missed. Retries of several like requests each get another."""
+        if any(step.digest == digest for step in self._broken_off):
             return None
         steps = (Step(StepKind.MODEL, digest, occurrence) for occurrence in count())
-        return max(takewhile(self.journal.reply, steps), default=None)
+        known = takewhile(lambda step: step in self._taken or self.journal.reply(step), steps)
+        given = filter(self._was_given, known)
+        return max((step for step in given if self._retries.get(step, 0) < retries), default=None)
+
+    def _was_given(self, step: Step) -> bool:
+        call = self.journal.call_of(step)
+        return bool(call and call.id in self._uses and self._uses[call.id].key_attempt == self.key_attempt)
 
     def _is_free(self, step: Step) -> bool:
         return self._reuse_replies or step in self._held or not self.journal.reply(step)

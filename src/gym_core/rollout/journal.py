@@ -44,6 +44,7 @@ from gym_core.rollout.deaths import Deaths
 from gym_core.rollout.forks import STAMP
 from gym_core.rollout.history import History, Kept, Turn
 from gym_core.rollout.inheritance import INHERITED, Prefix, inherited_records
+from gym_core.rollout.kills import Repeats
 from gym_core.rollout.notes import digest_of_reply
 from gym_core.rollout.outcome import Failure, FailureKind, Outcome
 from gym_core.rollout.positions import Positioned
@@ -133,6 +134,7 @@ class Journal:
         """And those that ended for something that was none of this rollout's doing."""
         self.was_harness_killed = False
         """Whether a signal has ended the harness of one of those attempts."""
+        self.repeats = Repeats()
         self.deaths = Deaths(self._owner, records, is_resumed=bool(self.head.attempts))
 
     @property
@@ -196,6 +198,9 @@ class Journal:
 
     def reply(self, step: Step) -> bytes | None:
         return self._replies.reply_to(step) if step in self._replies else None
+
+    def call_of(self, step: Step) -> Call | None:
+        return self._replies.call_of(step)
 
     def draft(
         self,

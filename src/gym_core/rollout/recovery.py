@@ -15,7 +15,7 @@ from typing import NamedTuple
 from gym_core.errors import EngineError, SetupError, StaleAttemptError, StorageError
 from gym_core.records import Change
 from gym_core.rollout.attempt import Attempt
-from gym_core.rollout.excuses import Disturbed, Excused, IncompleteState, NoRoom, Spoilt
+from gym_core.rollout.excuses import ChildKilled, Disturbed, Excused, IncompleteState, NoRoom, Spoilt
 from gym_core.rollout.forks import Fork
 from gym_core.rollout.journal import Describe, Journal
 from gym_core.rollout.outcome import Failure, FailureKind, Outcome, StepFailed
@@ -54,6 +54,8 @@ def interruption_by(error: BaseException, step: Step) -> Interruption | None:
     match error:
         case SetupError() | StorageError() | StaleAttemptError() | NoRoom():
             return error
+        case ChildKilled():
+            return Excused(step.failure(error.kind, str(error)), lost_a_child_in=step.kind)
         case Disturbed():
             return Excused(step.failure(error.kind, str(error)), error.lost_worker, isinstance(error, Spoilt))
         case StepFailed():
@@ -95,6 +97,8 @@ def decide(
             journal.deaths.has_lost_a_worker = True
         if cause.spoils_state:
             journal.distrust_state()
+        if cause.lost_a_child_in:
+            journal.repeats.note(cause.lost_a_child_in)
         if journal.excuse(attempt):
             return Decision([], pause=_RETRY_PAUSE_SECONDS * (journal.excuses - 1))
         cause = cause.failure

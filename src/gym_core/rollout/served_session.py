@@ -10,6 +10,7 @@ from gym_core.errors import CheckpointError, InputError
 from gym_core.identity import digest
 from gym_core.parts import ChangedParts
 from gym_core.rollout.actions import Action, StepContext, StepResult, Verify, request_of
+from gym_core.rollout.kills import Kill
 from gym_core.rollout.seeds import Seeds
 from gym_core.strict_json import JsonObject
 
@@ -60,9 +61,13 @@ class SessionFacts:
         last_key, reply = self.last
         return StepResult(reply) if idempotency_key and idempotency_key == last_key else None
 
-    def context_of(self, action: Action, name: str, steps_so_far: int, idempotency_key: str) -> StepContext:
+    def context_of(
+        self, action: Action, name: str, steps_so_far: int, idempotency_key: str, doubted: tuple[Kill, ...]
+    ) -> StepContext:
         key = idempotency_key or digest(name, steps_so_far, *request_of(action))
-        return StepContext(self.seeds, steps_so_far, key, saves_state=not isinstance(action, Verify))
+        return StepContext(
+            self.seeds, steps_so_far, key, saves_state=not isinstance(action, Verify), doubted_kills=doubted
+        )
 
     def note(self, idempotency_key: str, result: StepResult, most_bytes: int) -> None:
         self.state, self.last = result.state, (idempotency_key, result.reply)
