@@ -64,13 +64,18 @@ class LeavesItRunning(Forgiving):
         self.asking.cancel()
 
 
+class LetsItRaise(Resources):
+    async def verify(self, response):
+        return await asyncio.wait_for(self.judge("grader", "slow"), 0.01)
+
+
 class Panel(Forgiving):
     async def verify(self, response):
         return await self.grade("?", "stuck", seconds=0.01) + await self.grade("?")
 
 
 @pytest.mark.parametrize("options", [{}, {"executor": ProcessExecutor()}])
-@pytest.mark.parametrize("environment", [Impatient, ImpatientInATool, LeavesItRunning, Panel])
+@pytest.mark.parametrize("environment", [Impatient, ImpatientInATool, LeavesItRunning, LetsItRaise, Panel])
 async def test_an_author_s_own_timeout_on_a_judge_fails_the_attempt(environment, options):
     failure = (await outcome_of(environment, tool_call("ask"), **options)).failure
     assert (failure.kind, failure.terminal) == ("judge_failed", False)

@@ -110,7 +110,8 @@ async def test_a_kill_is_seen_however_the_grader_runs_its_child(way):
 
 
 @pytest.mark.parametrize(
-    ("mode", "name", "reward"), [("restart_only", "KILL", 0), ("restart_only", "USR1", 1), ("stateless", "KILL", 1)]
+    ("mode", "name", "reward"),
+    [("restart_only", "KILL", 0), ("restart_only", "TERM", 0), ("restart_only", "USR1", 1), ("stateless", "KILL", 1)],
 )
 async def test_a_sigkill_never_has_tools_replayed_which_could_give_a_second_sample(mode, name, reward):
     class Timed(graded_by(killed_once(name))):
@@ -122,7 +123,15 @@ async def test_a_sigkill_never_has_tools_replayed_which_could_give_a_second_samp
 
     script = in_turn(tool_call("look"), "Done.")
     assert (await run_one(Timed, script, max_attempts=1)).reward == reward
-    assert name != "KILL" or len(script.requests) == 2
+    assert name == "USR1" or len(script.requests) == 2
+
+
+async def test_a_sigkill_gives_no_second_sample_to_an_agent_that_does_not_repeat_itself():
+    class Straying(Agent):
+        async def run(self, episode):
+            return (await episode.model(uuid.uuid4().hex)).output_text
+
+    assert (await reward_of(graded_by(killed_once()), agent=Straying), runs()) == (0, 1)
 
 
 @pytest.mark.parametrize(("command", "reward"), [(killed_once(), 1), (ALWAYS_KILLED, 0)])

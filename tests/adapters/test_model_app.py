@@ -167,8 +167,9 @@ async def test_retries_of_like_requests_each_get_their_own_sample(were_broken_of
                 each.cancel()
         await asyncio.wait(first_tries)
         engine.before_token = go_on
-        assert len({seen, *[await as_a_retry(client, "r") for _ in first_tries]}) == 4
-        assert await client.trained("r") == ["one¶"] * 4
+        others = [(await ask()).json()["id"]] if were_broken_off else []  # It goes on from one of their prefixes.
+        given = {seen, *others, *[await as_a_retry(client, "r") for _ in first_tries]}
+        assert len(given) == len(await client.trained("r")) == 4 + len(others)
 
 
 async def test_a_retry_gets_the_reply_of_its_own_attempt():

@@ -27,7 +27,7 @@ from gym_core import (
     GymError,
 )
 from gym_core import Response as ModelResponse
-from gym_core.checkpoint.wire import CAPTURED, whole_number
+from gym_core.checkpoint.wire import CAPTURED
 from gym_core.dialects import token_fields
 from gym_core.dialects.base import Dialect, Event, Parsed
 from gym_core.strict_json import JsonObject
@@ -70,7 +70,7 @@ class GenerateRoute:
         key, wants_capture = request.headers.get("idempotency-key"), f"{CAPTURED}/" in scope["path"]
         patient = request.headers.get("user-agent") != USER_AGENT
         caller, segments = caller_of(request), segments_of(request)
-        retries = whole_number(request.headers, _RETRIES_HEADER) or 0
+        retries = _retries_of(request)
         asked = ModelCall(caller, body, conversation, params, key, wants_capture, patient, carried, segments, retries)
         stream = _EventStream(send) if body.get("stream") else None
         try:
@@ -121,6 +121,14 @@ class _EventStream:
             headers = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
             await self.send({"type": "http.response.start", "status": 200, "headers": headers})
         await self.send({"type": "http.response.body", "body": body, "more_body": more})
+
+
+def _retries_of(request: Request) -> int:
+    """It is only a hint, and not ours, so one that cannot be read is no reason to refuse a call."""
+    try:
+        return int(request.headers.get(_RETRIES_HEADER, 0))
+    except ValueError:
+        return 0
 
 
 def _encoded(event: Event) -> bytes:

@@ -5,7 +5,7 @@ are called, and where a signal is looked for.
 """
 
 import asyncio
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -55,10 +55,14 @@ class SessionDriver(ByReference):
         self._clock = clock
         try:
             result = await self.session.step(action, context, self)
-            self._note_unanswered(action)
+            # Only after a verify can nobody await a call that is still under way.
+            self._note_unanswered(action, self._awaited if isinstance(action, Verify) else ())
             return result
         except Disturbed:
             self._judge_failure = None  # The same signal may have stopped the judge.
+            raise
+        except StepFailed as failure:  # Its error may be that timeout, which is no fault of the environment's.
+            self._note_unanswered(action, (), str(failure))
             raise
         finally:
             self._clock = None
@@ -108,15 +112,12 @@ class SessionDriver(ByReference):
         if is_retry:
             self._abandoned.discard(question)
 
-    def _note_unanswered(self, action: Action) -> None:
-        """An author's own timeout may have ended the wait. Only a verifier can no longer await what is under way."""
-        unanswered = self._abandoned.union(self._awaited) if isinstance(action, Verify) else self._abandoned
-        if unanswered and not self._judge_failure:
-            self._judge_failure = StepFailed(
-                FailureKind.JUDGE_FAILED,
-                f"{action.label} stopped waiting for the judge {min(unanswered).judge}, which may be down. "
-                "Await each verdict that you ask for, and leave the limit to the step timeout.",
-            )
+    def _note_unanswered(self, action: Action, pending: Iterable[_Question], raised: str = "") -> None:
+        """An author's own timeout may have ended the wait."""
+        if (unanswered := self._abandoned.union(pending)) and not self._judge_failure:
+            cause = f"{action.label} stopped waiting for the judge {min(unanswered).judge}, which may be down."
+            remedy = "Await each verdict that you ask for, and leave the limit to the step timeout."
+            self._judge_failure = StepFailed(FailureKind.JUDGE_FAILED, f"{cause} {remedy} {raised}".rstrip())
 
     async def _verdict_of(self, name: str, request: ModelRequest) -> str:
         if name not in self._judges:

@@ -14,10 +14,9 @@ from typing import Any
 
 from gym_core.rollout.kills import Kill
 
-_SENT_TO_JOBS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 # A shell adds 128. Some such codes are left out, since programs exit with them by themselves, as git does with 129.
-_SENT = (*(-number for number in _SENT_TO_JOBS), 128 + signal.SIGUSR1, 128 + signal.SIGUSR2)
-_FORCED = (-signal.SIGKILL, 128 + signal.SIGKILL, 128 + signal.SIGTERM)
+_SENT = (-signal.SIGHUP, -signal.SIGUSR1, -signal.SIGUSR2, 128 + signal.SIGUSR1, 128 + signal.SIGUSR2)
+_FORCED = (-signal.SIGKILL, -signal.SIGTERM, -signal.SIGINT, 128 + signal.SIGKILL, 128 + signal.SIGTERM)
 _KILLS = dict.fromkeys(_SENT, Kill.SENT) | dict.fromkeys(_FORCED, Kill.FORCED)
 _REMEMBERED = 10_000
 

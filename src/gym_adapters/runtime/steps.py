@@ -183,7 +183,8 @@ class Steps:
         if self.job.grant:  # Another server would begin the episode anew, and not know of the repeat.
             return ()
         would_replay_tools = self.journal.unsaved_steps > 0 and self.attempt.session_steps > 1
-        return self.journal.repeats.doubted_in(step.kind, would_replay_tools=would_replay_tools)
+        loop_may_stray = self.attempt.turns > 0 and not self.settings.saves_state
+        return self.journal.repeats.doubted_in(step.kind, may_sample_anew=would_replay_tools or loop_may_stray)
 
     async def take(
         self,

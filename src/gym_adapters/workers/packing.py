@@ -83,7 +83,8 @@ def _set(of_class: type, name: str, packed: bytes | None) -> None:
 def _built(owners_path: list[str], code: Code, packed: bytes) -> Any:
     # What only the worker has was put there for it, as by Ray's `runtime_env`.
     sys.path[:] = [each for each in sys.path if each not in owners_path] + owners_path
-    sys.path.append("")  # The working directory, for a module that the owner has loaded by its file, as pytest may.
+    with suppress(OSError):  # For a module that the owner has loaded by its file, as pytest may.
+        sys.path.append(str(Path.cwd()))
     code.load()
     try:
         unpickler = pickle.Unpickler(io.BytesIO(packed))

@@ -4,6 +4,7 @@ The recovery rule is the journal's, with no session state. What differs is how a
 `-aN` in the capture key, or by the first call after this process started.
 """
 
+from collections import Counter
 from collections.abc import Mapping
 from itertools import count, takewhile
 from typing import NamedTuple
@@ -56,8 +57,8 @@ class HarnessRollout:
         self._held = set(map(Step.from_key, strict_json.loads(records.get(_HELD, b"[]"))))
         """A checkpoint saved these steps before their replies were delivered."""
         self._undelivered: set[Step] = set()
-        self._broken_off: set[Step] = set()
-        """Their callers have got no reply, and have not asked again yet."""
+        self._broken_off: Counter[str] = Counter()
+        """By digest, the calls that are known to have got no reply, and have not been retried yet."""
         self._retries: dict[Step, int] = {}
         """The count with which each was last asked for."""
         self._settled = {slot: strict_json.loads(body) for slot, body in records.items() if slot.startswith(_SETTLED)}
@@ -72,7 +73,7 @@ class HarnessRollout:
             return self.attempt, []
         self.key_attempt = episode.attempt
         self._taken, self._undelivered, self._earlier_uses = set(), set(), {}
-        self._broken_off, self._retries = set(), {}
+        self._broken_off, self._retries = Counter(), {}
         self.attempt, changes = self.journal.begin(use_state=False)
         return self.attempt, [*changes, Put(self._owner, _KEY_ATTEMPT, str(episode.attempt).encode())]
 
@@ -91,7 +92,6 @@ class HarnessRollout:
             step = next(each for each in steps if each not in self._taken and self._is_free(each))
         self._taken.add(step)
         self._undelivered.add(step)
-        self._broken_off.discard(step)
         if retries:
             self._retries[step] = retries
         if not idempotency_key:
@@ -154,13 +154,13 @@ class HarnessRollout:
         if attempt is not self.attempt:
             return []
         self._taken.discard(step)
-        if not self.journal.reply(step):
-            self._broken_off.add(step)
-        self._undelivered.discard(step)
-        if step not in self._earlier_uses or (call := self.journal.use(attempt, step)) is None:
-            return []
-        del attempt.used[call.id]
-        return [self._set_use(call.id, self._earlier_uses.pop(step))]
+        changes = []
+        if step in self._earlier_uses and (call := self.journal.use(attempt, step)):
+            del attempt.used[call.id]
+            changes.append(self._set_use(call.id, self._earlier_uses.pop(step)))
+        if not self._was_given(step):
+            self._broken_off[step.digest] += 1
+        return changes
 
     def captured(self, episode: EpisodeId) -> tuple[list[Call], list[str]] | None:
         """The calls that rows need, and the ids to train on: the latest attempt's, and those that it went on from.
@@ -220,7 +220,8 @@ class HarnessRollout:
 
     def _missed(self, digest: str, retries: int) -> Step | None:
         """The reply that this retry has most likely missed. Retries of several like requests each get another."""
-        if any(step.digest == digest for step in self._broken_off):
+        if self._broken_off[digest]:
+            self._broken_off[digest] -= 1
             return None
         steps = (Step(StepKind.MODEL, digest, occurrence) for occurrence in count())
         known = takewhile(lambda step: step in self._taken or self.journal.reply(step), steps)

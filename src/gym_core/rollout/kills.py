@@ -3,7 +3,7 @@
 A verifier whose grader was killed from outside returns a false 0. But the model's own program may be the cause, by a
 limit on its time or memory. That comes again, so a kind of step is repeated once in a rollout, and its next result
 stands. The repeat must not become a second chance: tools that are replayed from the seed may answer otherwise, and the
-model is then sampled anew. So SIGKILL, which is mostly a limit's, is doubted only where nothing has to be replayed.
+model is then sampled anew. So the kills that are mostly the model's own are doubted only where that cannot happen.
 """
 
 from collections.abc import Collection
@@ -21,9 +21,9 @@ _CAUSE = "Something may have killed a child process of the step, as when memory 
 
 class Kill(StrEnum):
     SENT = "sent"
-    """By a signal that schedulers and operators send, and limits do not."""
+    """By a signal that schedulers send to a whole job, and that seldom ends a process otherwise."""
     FORCED = "forced"
-    """By SIGKILL, or in a way that only a shell's exit code or the kernel's count shows."""
+    """By a signal that limits and the model's own commands send too, or for lack of memory."""
 
 
 class Repeats:
@@ -32,10 +32,10 @@ class Repeats:
     def __init__(self) -> None:
         self._made: set[StepKind] = set()
 
-    def doubted_in(self, kind: StepKind, *, would_replay_tools: bool) -> tuple[Kill, ...]:
+    def doubted_in(self, kind: StepKind, *, may_sample_anew: bool) -> tuple[Kill, ...]:
         if kind in self._made:
             return ()
-        return (Kill.SENT,) if would_replay_tools else (Kill.SENT, Kill.FORCED)
+        return (Kill.SENT,) if may_sample_anew else (Kill.SENT, Kill.FORCED)
 
     def note(self, kind: StepKind) -> None:
         self._made.add(kind)
