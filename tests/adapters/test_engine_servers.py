@@ -8,9 +8,10 @@ import pytest
 
 from gym_adapters import Resources, Rollouts, tool
 from gym_adapters.asgi import model_app
+from gym_adapters.engines import VLLMEngine
 from gym_adapters.engines.choose import choose_engine
 from gym_adapters.engines.tokenizer_format import TokenizerFormat
-from gym_core import Conversation, EngineError, ModelRequest, SetupError, UnavailableError
+from gym_core import Conversation, EngineError, InputError, ModelRequest, SetupError, UnavailableError
 from support.harness import row, run_one
 from support.tokens import (
     FakeSGLang,
@@ -356,3 +357,8 @@ async def test_own_engine_gets_the_settings_that_it_names():
 async def test_events_are_rare_only_where_no_prefix_is_of_use(server, extra, is_rare):
     await ask(auto(server), **extra)
     assert ("stream_interval" in settings_in(server.requests[0])) == is_rare
+
+
+async def test_a_logprob_scale_that_does_not_exist_is_refused_at_once():
+    with pytest.raises(InputError, match="raw, tempered, truncated"):
+        VLLMEngine("http://127.0.0.1:1/v1", logprob_scale="Raw")

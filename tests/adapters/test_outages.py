@@ -7,7 +7,7 @@ import anyio
 import pytest
 
 from gym_adapters import Resources, ResourcesServer, Rollouts, tool
-from gym_adapters.engines import OpenAIEngine, ScriptedEngine
+from gym_adapters.engines import OpenAIEngine, ScriptedEngine, VLLMEngine
 from gym_core import OutageError, SetupError, UnavailableError
 from support.chat_server import completion
 from support.clock import LIMIT
@@ -160,6 +160,28 @@ async def test_a_proxy_with_nothing_behind_it_yet_is_waited_for(chat_server):
     assert (await run_one(Looking, OpenAIEngine(chat_server.url), max_attempts=1)).reward == 1
 
 
+async def test_rollouts_leave_a_replica_that_hangs_and_it_gets_one_call_at_a_time(chat_server, clock):
+    def hang(body):
+        is_over.wait()
+        return two_turns(body)
+
+    is_over, options = threading.Event(), {"journal": None, "step_timeout": LIMIT, "max_attempts": 1}
+    with type(chat_server)() as hung:
+        chat_server.reply, hung.reply = two_turns, hang
+        try:
+            async with Rollouts(Looking, OpenAIEngine([chat_server.url, hung.url]), **options) as rollouts:
+                for caught in (3, 1):
+                    hung.requests.clear()
+                    await rollouts.submit(row(), size=6)
+                    await until(lambda: hung.requests and rollouts.progress.running == len(hung.requests))
+                    assert len(hung.requests) == caught
+                    clock.skip()
+                    assert await rewards_of(rollouts, 1) == [1] * 6
+                    clock.skip(6)
+        finally:
+            is_over.set()
+
+
 async def test_a_server_that_hangs_for_everyone_costs_no_attempt(chat_server, clock):
     is_over = threading.Event()
 
@@ -218,3 +240,17 @@ async def test_a_resources_server_that_is_away_is_waited_for():
             await until(lambda: server.root in (rollouts.progress.waiting_for or ""))
             server.start()
             assert await rewards_of(rollouts, 1) == [1]
+
+
+@pytest.mark.parametrize("windows", [(150, 4096), (4096, 150)])
+async def test_the_smallest_window_holds_on_every_replica(windows):
+    class Listing(JsonServer):
+        def handle(self, path, body, headers):
+            return 200, {"data": [{"id": "tiny", "max_model_len": self.window}]}
+
+    with Listing() as first, Listing() as second:
+        first.window, second.window = windows
+        engine = VLLMEngine([f"{each.root}/v1" for each in (first, second)])
+        await engine.open_for_chat()
+        await engine.aclose()
+    assert engine.fleet.card["max_model_len"] == 150

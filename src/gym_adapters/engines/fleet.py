@@ -1,9 +1,12 @@
 """Several replicas of one model server.
 
 A rollout stays on one replica, which has its prompt cached, while that is healthy. A new rollout goes to the least busy
-one. A replica that fails gets no work for a few seconds, and the call goes to the next.
+one. A replica that fails gets no work for a few seconds, and the call goes to the next. One that hangs shows that
+only by a timeout, which is costly, so it then gets one call at a time until it has answered.
 """
 
+import asyncio
+import logging
 import math
 import os
 import re
@@ -25,6 +28,9 @@ from gym_core.keys import is_openai, key_for
 from gym_core.quirks import NEW_LIMIT_NAME
 from gym_core.rollout.binding import MODEL_ROOT
 from gym_core.strict_json import JsonObject
+from gym_core.wire_ids import own_id
+
+_log = logging.getLogger(__name__)
 
 _COOLDOWN_SECONDS = 5.0  # How long a server that has failed is given no new work.
 _MOST_ROLLOUTS_REMEMBERED = 100_000
@@ -39,10 +45,12 @@ class _Replica:
     root: str | None = None
     was_down: bool = False
     """It may have been started again, with another model."""
+    answered_at: float = -math.inf
+    is_stuck: bool = False
 
     @property
     def is_healthy(self) -> bool:
-        return anyio.current_time() - self.failed_at > _COOLDOWN_SECONDS
+        return anyio.current_time() - self.failed_at > _COOLDOWN_SECONDS and not (self.is_stuck and self.calls)
 
     def note_failed(self, *, may_be_down: bool) -> None:
         self.failed_at = anyio.current_time()
@@ -62,6 +70,8 @@ class _Answer:
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._replica.calls -= 1
+        if error is None:
+            self._replica.answered_at, self._replica.is_stuck = asyncio.get_running_loop().time(), False
         await self._response.aclose()
         if isinstance(error, Unreachable):
             self._replica.note_failed(may_be_down=True)
@@ -96,6 +106,16 @@ class Fleet:
             if card.get("owned_by") != self.card.get("owned_by"):
                 raise SetupError(f"{replica.server.address} is another kind of engine than {self.first.address}.")
             replica.root = await _root_of(replica.server, card)
+            self._keep_the_smaller_window(card, replica.server)
+
+    def _keep_the_smaller_window(self, card: JsonObject, server: Server) -> None:
+        """Or a rollout's length, and so its reward, would depend on where it runs."""
+        ours, theirs = self.card.get("max_model_len"), card.get("max_model_len")
+        if isinstance(ours, int) and isinstance(theirs, int) and ours != theirs:
+            self.card = self.card | {"max_model_len": min(ours, theirs)}
+            _log.warning(
+                "%s has a window of %d tokens, and another of %d. The smaller holds.", server.address, theirs, ours
+            )
 
     @property
     def identity(self) -> JsonObject:
@@ -175,6 +195,19 @@ class Fleet:
             raise ServerFaultError(f"The reply is not a JSON object. {server.quote(response)}")
         return reply
 
+    def moves_after_timeout(self, rollout_id: str, seconds: float) -> bool:
+        """Whether the rollout's replica has stopped answering anyone, and another can take its next call."""
+        replica = self._assigned.get(rollout_id)
+        if replica is None or anyio.current_time() - replica.answered_at < seconds / 2:
+            return False
+        if not replica.is_stuck:
+            _log.warning(
+                "%s has stopped answering, so it gets one call at a time until it does.", replica.server.address
+            )
+        replica.is_stuck = True
+        replica.note_failed(may_be_down=False)  # Asking it for its model would hold up the calls to the others.
+        return not all(each.is_stuck for each in self._replicas)
+
     def server_of(self, rollout_id: str) -> Server:
         """Where the rollout's latest call went."""
         return self._assigned.get(rollout_id, self._replicas[0]).server
@@ -188,10 +221,12 @@ class Fleet:
         chosen = self._assigned.pop(rollout_id, None)
         if chosen is None or chosen in tried or not chosen.is_healthy:
             left = [replica for replica in self._replicas if replica not in tried]
+            if not rollout_id:  # Such as a probe, which must not take one stuck replica for an outage.
+                left = [replica for replica in left if not replica.is_stuck] or left
             if healthy := [replica for replica in left if replica.is_healthy]:
                 chosen = min(healthy, key=lambda replica: (replica.calls, replica.rollouts))
             else:
-                chosen = min(left, key=lambda replica: replica.failed_at)
+                chosen = min(left, key=lambda replica: (replica.is_stuck, replica.failed_at))
             chosen.rollouts += 1
         if rollout_id:
             self._assigned[rollout_id] = chosen
@@ -216,6 +251,11 @@ async def _root_of(server: Server, card: JsonObject) -> str | None:
         case {"meta": {"n_params": parameters, "size": size}}:
             return f"{parameters} parameters in {size} bytes"
     return None
+
+
+def moves_after_timeout(engine: object, rollout_id: str, seconds: float) -> bool:
+    fleet = fleet_of(engine)
+    return fleet is not None and fleet.moves_after_timeout(own_id(rollout_id), seconds)
 
 
 def fleet_of(engine: object) -> Fleet | None:

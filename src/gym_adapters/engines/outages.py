@@ -14,7 +14,7 @@ import anyio
 from attrs import define
 
 from gym_adapters.engines.base import Engine
-from gym_adapters.engines.fleet import fleet_of
+from gym_adapters.engines.fleet import fleet_of, moves_after_timeout
 from gym_adapters.engines.policy import PolicyEngine, policy_server_of
 from gym_adapters.tasks import Signal, background_tasks
 from gym_adapters.waits import RENEW_SECONDS, Waits
@@ -107,8 +107,10 @@ class Outages:
     def _is_remote(self) -> bool:
         return isinstance(self.engine, PolicyEngine) or bool(fleet_of(self.engine) or policy_server_of(self.engine))
 
-    async def explains_timeout(self, seconds: float = 0.0) -> bool:
+    async def explains_timeout(self, seconds: float = 0.0, rollout_id: str = "") -> bool:
         """After a call has timed out in `seconds`: whether the server answered nobody, so the call is not to blame."""
+        if moves_after_timeout(self.engine, rollout_id, seconds):
+            return True
         began = anyio.current_time() - seconds
         sent_in = self._backoff.round
         if not self._is_remote or self._must_report():

@@ -7,7 +7,7 @@ image, goes through the chat route and is untrainable. Both carry a salt for the
 from abc import abstractmethod
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
-from typing import Any
+from typing import Any, get_args
 
 from attrs import evolve
 
@@ -19,7 +19,7 @@ from gym_adapters.engines.tokenizer_format import TokenizerFormat
 from gym_adapters.engines.tokens import CLIENT_SETTINGS, Sampling, TokenEngine
 from gym_adapters.engines.weights import WeightTracker, version_from
 from gym_adapters.threads import in_thread
-from gym_core import EngineError, ModelReply, ModelRequest, Span, UnavailableError, chat
+from gym_core import EngineError, InputError, ModelReply, ModelRequest, Span, UnavailableError, chat
 from gym_core.capture.call import Scale, Version
 from gym_core.capture.draft import NO_IDS, cut_regenerate_reason
 from gym_core.identity import derive_seed
@@ -60,6 +60,8 @@ class ServedEngine(TokenEngine):
         super().__init__()
         self.weight_version: Version = None
         """The version for tokens that the server itself has not labelled."""
+        if logprob_scale not in (None, *get_args(Scale)):
+            raise InputError(f"logprob_scale is {logprob_scale!r:.40}. Give one of {', '.join(get_args(Scale))}.")
         self.logprob_scale = logprob_scale or self.logprob_scale
         self._chat = OpenAIEngine(url, model, api_key=api_key)
         self.fleet = self._chat.fleet

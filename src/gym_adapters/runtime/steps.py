@@ -453,11 +453,11 @@ class Steps:
         explain: Callable[[], Awaitable[bool]] | None = None
         if step.kind is StepKind.MODEL:
             kind = FailureKind.MODEL_TIMEOUT
-            explain = partial(self.services.generations.outages.explains_timeout, seconds)
+            explain = partial(self.services.generations.outages.explains_timeout, seconds, self.job.rollout_id)
         elif not step.kind.in_session:
             kind = FailureKind.AGENT_TIMEOUT
         elif judge := self._driver.awaited_judge:
-            kind, explain = FailureKind.JUDGE_FAILED, partial(judge.explains_timeout, seconds)
+            kind, explain = FailureKind.JUDGE_FAILED, partial(judge.explains_timeout, seconds, self.job.rollout_id)
         else:
             kind, explain = self._environment.timeout_kind, self._environment.explains_timeout
         failure = step.failure(kind, f"{label} did not finish within the step timeout of {seconds:g} s.")
