@@ -428,3 +428,25 @@ def test_tools_in_a_namespace_are_flat_for_the_model_and_grouped_for_the_client(
     [tool] = asked[1].params["tools"]
     assert (tool["name"], tool["description"]) == ("files__count", "Of files.\nCounts.")
     assert asked[1].messages[1]["tool_calls"][0]["function"]["name"] == "files__count"
+
+
+async def test_keyed_retries_of_like_requests_get_their_own_steps_in_any_order():
+    async def stall(position):
+        stalled.release()
+        await anyio.sleep_forever()
+
+    def ask(key):
+        path = "/ng-rollout/r/v1/chat/completions"
+        return asyncio.create_task(client.post(path, json=ASKED, headers={"idempotency-key": key}))
+
+    engine, stalled, first_tries = ToyEngine("one"), anyio.Semaphore(0), []
+    go_on, engine.before_token = engine.before_token, stall
+    async with serving(engine) as client:
+        for key in "ab":
+            first_tries.append(ask(key))
+            await stalled.acquire()
+        for each in first_tries:
+            each.cancel()
+        await asyncio.wait(first_tries)
+        engine.before_token = go_on
+        assert len({(await ask(key)).json()["id"] for key in "ba"}) == 2

@@ -160,26 +160,68 @@ async def test_a_proxy_with_nothing_behind_it_yet_is_waited_for(chat_server):
     assert (await run_one(Looking, OpenAIEngine(chat_server.url), max_attempts=1)).reward == 1
 
 
-async def test_rollouts_leave_a_replica_that_hangs_and_it_gets_one_call_at_a_time(chat_server, clock):
+@pytest.fixture
+def hung(chat_server):
+    """A second server, which is silent until its `is_over` is set."""
+
     def hang(body):
-        is_over.wait()
+        server.is_over.wait()
         return two_turns(body)
 
-    is_over, options = threading.Event(), {"journal": None, "step_timeout": LIMIT, "max_attempts": 1}
-    with type(chat_server)() as hung:
-        chat_server.reply, hung.reply = two_turns, hang
-        try:
-            async with Rollouts(Looking, OpenAIEngine([chat_server.url, hung.url]), **options) as rollouts:
-                for caught in (3, 1):
-                    hung.requests.clear()
-                    await rollouts.submit(row(), size=6)
-                    await until(lambda: hung.requests and rollouts.progress.running == len(hung.requests))
-                    assert len(hung.requests) == caught
-                    clock.skip()
-                    assert await rewards_of(rollouts, 1) == [1] * 6
-                    clock.skip(6)
-        finally:
-            is_over.set()
+    with type(chat_server)() as server:
+        chat_server.reply, server.reply, server.is_over = two_turns, hang, threading.Event()
+        yield server
+        server.is_over.set()
+
+
+def on_both(first, second, **options):
+    engine = OpenAIEngine([first.url, second.url])
+    return Rollouts(Looking, engine, journal=None, step_timeout=LIMIT, max_attempts=1, **options)
+
+
+async def test_rollouts_leave_a_replica_that_hangs_and_it_gets_one_call_at_a_time(chat_server, hung, clock):
+    async def submit_until_held(count):
+        hung.requests.clear()
+        await rollouts.submit(row(), size=6)
+        await until(lambda: rollouts.progress.running == len(hung.requests) == count)
+
+    async with on_both(chat_server, hung) as rollouts:
+        await submit_until_held(3)
+        clock.skip()
+        await until(lambda: len(hung.requests) == 6)  # The probes.
+        clock.skip(31)
+        assert await rewards_of(rollouts, 1) == [1] * 6
+        clock.skip(6)
+        await submit_until_held(1)
+        hung.is_over.set()
+        assert await rewards_of(rollouts, 1) == [1] * 6
+        hung.is_over.clear()
+        await submit_until_held(3)
+        hung.is_over.set()
+
+
+async def test_a_replica_that_hangs_beside_one_that_is_down_is_an_outage(chat_server, hung, clock):
+    def hang_and_let_time_pass(body):
+        clock.skip()
+        return hang(body)
+
+    hang, hung.reply = hung.reply, hang_and_let_time_pass
+    with pytest.raises(OutageError):
+        async with on_both(hung, chat_server, outage_timeout=1) as rollouts:
+            chat_server.stop()
+            await rollouts.run(row())
+    chat_server.start()
+
+
+async def test_a_request_that_alone_hangs_is_not_passed_from_replica_to_replica(chat_server, hung, clock):
+    hang = hung.reply
+    hung.reply = lambda body: completion("Hello.") if body["messages"][0]["content"] == "Hi." else hang(body)
+    async with on_both(hung, chat_server) as rollouts:
+        await rollouts.submit(row())
+        await until(lambda: hung.requests)
+        clock.skip()
+        assert (await rollouts.take())[0].outcomes[0].failure.kind == "model_timeout"
+    assert sum("tools" in body for body in hung.requests + chat_server.requests) == 1
 
 
 async def test_a_server_that_hangs_for_everyone_costs_no_attempt(chat_server, clock):

@@ -5,13 +5,12 @@ one. A replica that fails gets no work for a few seconds, and the call goes to t
 only by a timeout, which is costly, so it then gets one call at a time until it has answered.
 """
 
-import asyncio
 import logging
 import math
 import os
 import re
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import aclosing, suppress
 from operator import attrgetter
 from typing import Any
@@ -28,7 +27,6 @@ from gym_core.keys import is_openai, key_for
 from gym_core.quirks import NEW_LIMIT_NAME
 from gym_core.rollout.binding import MODEL_ROOT
 from gym_core.strict_json import JsonObject
-from gym_core.wire_ids import own_id
 
 _log = logging.getLogger(__name__)
 
@@ -45,7 +43,6 @@ class _Replica:
     root: str | None = None
     was_down: bool = False
     """It may have been started again, with another model."""
-    answered_at: float = -math.inf
     is_stuck: bool = False
 
     @property
@@ -70,8 +67,8 @@ class _Answer:
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._replica.calls -= 1
-        if error is None:
-            self._replica.answered_at, self._replica.is_stuck = asyncio.get_running_loop().time(), False
+        if error is None or isinstance(error, GeneratorExit):  # A reader leaves a stream so at a stop string.
+            self._replica.is_stuck = False
         await self._response.aclose()
         if isinstance(error, Unreachable):
             self._replica.note_failed(may_be_down=True)
@@ -114,7 +111,10 @@ class Fleet:
         if isinstance(ours, int) and isinstance(theirs, int) and ours != theirs:
             self.card = self.card | {"max_model_len": min(ours, theirs)}
             _log.warning(
-                "%s has a window of %d tokens, and another of %d. The smaller holds.", server.address, theirs, ours
+                "%s has a window of %d, and another of %d. Token calls keep to the smaller.",
+                server.address,
+                theirs,
+                ours,
             )
 
     @property
@@ -195,18 +195,18 @@ class Fleet:
             raise ServerFaultError(f"The reply is not a JSON object. {server.quote(response)}")
         return reply
 
-    def moves_after_timeout(self, rollout_id: str, seconds: float) -> bool:
-        """Whether the rollout's replica has stopped answering anyone, and another can take its next call."""
-        replica = self._assigned.get(rollout_id)
-        if replica is None or anyio.current_time() - replica.answered_at < seconds / 2:
+    async def marks_as_stuck(self, rollout_id: str, is_silent: Callable[[], Awaitable[bool]]) -> bool:
+        """After a timeout: whether the rollout's replica hangs. `is_silent` makes a call under the same id."""
+        if (replica := self._assigned.get(rollout_id)) is None:
             return False
         if not replica.is_stuck:
-            _log.warning(
-                "%s has stopped answering, so it gets one call at a time until it does.", replica.server.address
-            )
+            if not await is_silent() or self._assigned.get(rollout_id) is not replica:
+                return False
+            if not replica.is_stuck:  # Another rollout's probe may have found that meanwhile.
+                _log.warning("%s hangs, so it gets one call at a time until it answers.", replica.server.address)
         replica.is_stuck = True
         replica.note_failed(may_be_down=False)  # Asking it for its model would hold up the calls to the others.
-        return not all(each.is_stuck for each in self._replicas)
+        return True
 
     def server_of(self, rollout_id: str) -> Server:
         """Where the rollout's latest call went."""
@@ -251,11 +251,6 @@ async def _root_of(server: Server, card: JsonObject) -> str | None:
         case {"meta": {"n_params": parameters, "size": size}}:
             return f"{parameters} parameters in {size} bytes"
     return None
-
-
-def moves_after_timeout(engine: object, rollout_id: str, seconds: float) -> bool:
-    fleet = fleet_of(engine)
-    return fleet is not None and fleet.moves_after_timeout(own_id(rollout_id), seconds)
 
 
 def fleet_of(engine: object) -> Fleet | None:

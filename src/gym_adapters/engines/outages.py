@@ -14,7 +14,7 @@ import anyio
 from attrs import define
 
 from gym_adapters.engines.base import Engine
-from gym_adapters.engines.fleet import fleet_of, moves_after_timeout
+from gym_adapters.engines.fleet import fleet_of
 from gym_adapters.engines.policy import PolicyEngine, policy_server_of
 from gym_adapters.tasks import Signal, background_tasks
 from gym_adapters.waits import RENEW_SECONDS, Waits
@@ -22,6 +22,7 @@ from gym_core import Conversation, EngineError, ModelRequest, UnavailableError
 from gym_core.backoff import Backoff
 from gym_core.errors import GatewayError, ServerFaultError
 from gym_core.strict_json import JsonObject
+from gym_core.wire_ids import own_id
 
 _log = logging.getLogger(__name__)
 _T = TypeVar("_T")
@@ -109,18 +110,28 @@ class Outages:
 
     async def explains_timeout(self, seconds: float = 0.0, rollout_id: str = "") -> bool:
         """After a call has timed out in `seconds`: whether the server answered nobody, so the call is not to blame."""
-        if moves_after_timeout(self.engine, rollout_id, seconds):
-            return True
         began = anyio.current_time() - seconds
+        is_its_replica_stuck = await self._hangs_for(rollout_id)
         sent_in = self._backoff.round
-        if not self._is_remote or self._must_report():
+        if not is_its_replica_stuck and (not self._is_remote or self._must_report()):
             return False
         error = await self._probe()
         if error is None:
-            return self._hung_until >= began
+            return is_its_replica_stuck or self._hung_until >= began
         self._is_hanging = True
         await self._note_down(error, sent_in)
         return True
+
+    async def _hangs_for(self, rollout_id: str) -> bool:
+        """Whether the rollout's own replica does. Nobody else waits for this probe, since the others may be well."""
+
+        async def is_silent() -> bool:
+            with anyio.move_on_after(_PROBE_SECONDS) as waiting:
+                await self._ping(own_id(rollout_id))
+            return waiting.cancelled_caught
+
+        fleet = fleet_of(self.engine)
+        return fleet is not None and await fleet.marks_as_stuck(own_id(rollout_id), is_silent)
 
     async def explains_delay(self) -> bool:
         """Whether calls are waiting for a server that answers nobody, though none of them has timed out yet."""
@@ -181,10 +192,10 @@ class Outages:
             return await self._ping()
         return ServerFaultError(f"It gave no answer within {_PROBE_SECONDS:g} s.")
 
-    async def _ping(self) -> EngineError | None:
+    async def _ping(self, rollout_id: str = "") -> EngineError | None:
         sent_in = self._backoff.round
         try:
-            await self.engine.generate(ModelRequest(Conversation("Hi."), self._probe_params))
+            await self.engine.generate(ModelRequest(Conversation("Hi."), self._probe_params, rollout_id=rollout_id))
         except (UnavailableError, ServerFaultError) as error:
             return error
         except EngineError:

@@ -10,7 +10,6 @@ from attrs import define, field, frozen
 
 from gym_adapters.control.host import ParticipantHost
 from gym_adapters.engines.base import Engine
-from gym_adapters.engines.fleet import moves_after_timeout
 from gym_adapters.storage.store import Store
 from gym_adapters.timeouts import Clock, Deadline, Timeouts
 from gym_adapters.waits import Waits
@@ -242,7 +241,6 @@ class PolicyService(ParticipantHost, Generic[_Ledger, _Running]):
         if deadline.cancelled_caught and deadline.was_cut_short:
             raise StaleAttemptError(f"This attempt at {rollout_id} was replaced or retired during the call.")
         if deadline.cancelled_caught:
-            moves_after_timeout(self.engine, rollout_id, seconds)  # For the caller's retry.
             raise EngineError(f"The engine gave nothing for {seconds:g} s, which is the step timeout.")
 
     def _cancel(self, rollout_id: str) -> None:

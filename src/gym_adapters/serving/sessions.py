@@ -16,7 +16,6 @@ from attrs import define, field, frozen
 from gym_adapters import signals
 from gym_adapters.control.host import ParticipantHost
 from gym_adapters.engines.base import Engine
-from gym_adapters.engines.fleet import moves_after_timeout
 from gym_adapters.environments.driver import SessionDriver, patient_judges
 from gym_adapters.environments.in_workers import WorkerEnvironment
 from gym_adapters.environments.local import LocalEnvironment
@@ -300,8 +299,7 @@ class Sessions(ParticipantHost):
                         yield
                     if deadline.cancelled_caught:
                         message = f"{name} did not finish within the step timeout of {self._step_timeout:g} s."
-                        if judge := entry.value.driver and entry.value.driver.awaited_judge:
-                            moves_after_timeout(judge.engine, entry.value.facts.group, self._step_timeout)
+                        if entry.value.driver and entry.value.driver.awaited_judge:
                             raise StepFailed(FailureKind.JUDGE_FAILED, f"{message} It was waiting for a judge.")
                         raise StepFailed(FailureKind.ENVIRONMENT_TIMEOUT, message)
                 except BaseException:

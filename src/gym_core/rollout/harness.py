@@ -154,6 +154,7 @@ class HarnessRollout:
         if attempt is not self.attempt:
             return []
         self._taken.discard(step)
+        self._undelivered.discard(step)
         changes = []
         if step in self._earlier_uses and (call := self.journal.use(attempt, step)):
             del attempt.used[call.id]
