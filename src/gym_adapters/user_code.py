@@ -83,6 +83,11 @@ def source_digest(path: Path, root: Path | None = None) -> str:
     return digest(sorted(hashlib.sha256(source).hexdigest() for source in sources_of(path, root).values()))[:12]
 
 
+def source_in(file: Path) -> bytes:
+    """The same whatever line endings it was saved with."""
+    return file.read_bytes().replace(b"\r\n", b"\n")
+
+
 def sources_of(path: Path, root: Path | None) -> dict[Path, bytes]:
     return _sources(path.resolve(), [path.resolve().parent, *filter(None, [root])])
 
@@ -103,7 +108,7 @@ def _sources(path: Path, folders: list[Path], *, relative: bool = True) -> dict[
     pending = [path]
     while pending:
         if (file := pending.pop()) not in sources and file.is_file():
-            sources[file] = file.read_bytes().replace(b"\r\n", b"\n")
+            sources[file] = source_in(file)
             for level, name in _imports(sources[file]):
                 if level and not relative:
                     continue

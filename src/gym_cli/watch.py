@@ -118,12 +118,8 @@ class _Foreground:
         self._soon(self._tasks.cancel_scope.cancel)
 
     def _soon(self, callback: Callable[..., object], *args: object) -> None:
-        def unless_ended() -> None:
-            with suppress(RuntimeError):
-                callback(*args)
-
         with suppress(RuntimeError):  # The run may just have ended.
-            self._loop.call_soon_threadsafe(unless_ended)
+            self._loop.call_soon_threadsafe(callback, *args)
 
     def _start(self, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
         if not self._has_ended:

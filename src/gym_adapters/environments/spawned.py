@@ -100,7 +100,7 @@ class Spawned:
             self._others.remove(each)
             self.note_end(each.pid, each.returncode)
         seconds = self._seconds_after(codes)
-        if seconds and self._kills_for_memory not in (None, processes.kills_for_memory()):
+        if seconds and self._kills_for_memory is not None and processes.kills_for_memory() != self._kills_for_memory:
             self.kills.add(Kill.FORCED)  # The kernel does not tell whom it has killed, and a child may hide that.
         return seconds
 

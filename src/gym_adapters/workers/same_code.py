@@ -4,7 +4,6 @@ Otherwise one run would mix two reward functions after a `git pull`. Installed l
 environment or the agent is in one. Nor is a module that only the owner has imported, such as the trainer's own code.
 """
 
-import hashlib
 import site
 import sys
 import sysconfig
@@ -13,8 +12,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from gym_adapters.user_code import load_module, loaded_files, sources_of
+from gym_adapters.user_code import load_module, loaded_files, source_in, sources_of
 from gym_core import SetupError
+from gym_core.identity import sha256
 
 _not_imported_yet: dict[Path, str] = {}
 """In a worker."""
@@ -81,4 +81,4 @@ def _imported() -> Iterator[tuple[str, Path]]:
 
 
 def _digest_of(file: Path) -> str:
-    return hashlib.sha256(file.read_bytes().replace(b"\r\n", b"\n")).hexdigest()
+    return sha256(source_in(file))

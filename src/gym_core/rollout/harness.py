@@ -5,7 +5,7 @@ The recovery rule is the journal's, with no session state. What differs is how a
 """
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from itertools import count, takewhile
 from typing import NamedTuple
 
@@ -88,8 +88,7 @@ class HarnessRollout:
         slot = _ASKED + digest_of(idempotency_key)
         step = self._missed(digest, retries) if retries and not idempotency_key else self._asked.get(slot)
         if step is None or step.digest != digest or step in self._undelivered:
-            steps = (Step(StepKind.MODEL, digest, occurrence) for occurrence in count())
-            step = next(each for each in steps if each not in self._taken and self._is_free(each))
+            step = next(each for each in _steps_for(digest) if each not in self._taken and self._is_free(each))
         self._taken.add(step)
         self._undelivered.add(step)
         if retries:
@@ -224,8 +223,7 @@ class HarnessRollout:
         if self._broken_off[digest]:
             self._broken_off[digest] -= 1
             return None
-        steps = (Step(StepKind.MODEL, digest, occurrence) for occurrence in count())
-        known = takewhile(lambda step: step in self._taken or self.journal.reply(step), steps)
+        known = takewhile(lambda step: step in self._taken or self.journal.reply(step), _steps_for(digest))
         given = filter(self._was_given, known)
         return max((step for step in given if self._retries.get(step, 0) < retries), default=None)
 
@@ -242,3 +240,7 @@ class HarnessRollout:
             return Delete(self._owner, _USED + call_id)
         self._uses[call_id] = use
         return Put(self._owner, _USED + call_id, strict_json.dumps(list(use)))
+
+
+def _steps_for(digest: str) -> Iterator[Step]:
+    return (Step(StepKind.MODEL, digest, occurrence) for occurrence in count())
