@@ -22,6 +22,7 @@ from urllib.parse import quote, urlsplit
 import anyio
 
 from gym_adapters.connections import CONNECT_SECONDS, IDLE_SECONDS, Broken, NotSent, Reply, cause_of, ssl_context
+from gym_adapters.stages import next_stage
 
 _MOST_FRAMING_BYTES = 2**17  # Of headers, and of whatever else a server sends between two pieces of a body.
 _MOST_UNREAD_BYTES = 2**18
@@ -39,6 +40,7 @@ class DirectConnections:
         """By host and port, the longest idle first."""
 
     async def send(self, method: str, url: str, headers: Mapping[str, str], content: bytes | None) -> Reply:
+        await next_stage()
         host, target = _host_and_target(url)
         head = _head_of(method, host, target, headers, content)
         connection = self._take_idle(host) or await self._connect(host)

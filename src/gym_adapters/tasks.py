@@ -4,10 +4,12 @@ import asyncio
 import math
 from collections.abc import AsyncIterator, Callable, Generator
 from contextlib import asynccontextmanager
+from functools import cache
 from typing import Any
 
 import anyio
-from anyio.abc import TaskGroup
+from anyio import lowlevel
+from anyio.abc import AsyncBackend, TaskGroup
 
 
 @asynccontextmanager
@@ -27,8 +29,14 @@ async def background_tasks(*, wait: bool = False) -> AsyncIterator[TaskGroup]:
         raise lone
 
 
+@cache
+def backend() -> type[AsyncBackend]:
+    """For what every step does. anyio's functions work out at each call that it is asyncio's, which takes longer."""
+    return lowlevel.current_token().backend_class
+
+
 def is_in_cancelled_scope() -> bool:
-    return anyio.current_effective_deadline() == -math.inf
+    return backend().current_effective_deadline() == -math.inf
 
 
 def is_stray_cancel() -> bool:

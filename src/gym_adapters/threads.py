@@ -16,9 +16,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
-from anyio import lowlevel
-
-from gym_adapters.tasks import is_stray_cancel
+from gym_adapters.tasks import backend, is_stray_cancel
 from gym_adapters.tracebacks import USER_ERRORS, as_ordinary, is_unusual
 from gym_core.errors import SetupError
 
@@ -206,16 +204,22 @@ def any_unfinished() -> bool:
     return any(not job.is_done for pool in (_ours, _users) for job in list(pool.unfinished))
 
 
+def is_async(function: Callable[..., Any]) -> bool:
+    """`inspect` takes a dozen calls to say this of a method."""
+    code = getattr(function.func if type(function) is partial else function, "__code__", None)
+    return bool(code and code.co_flags & inspect.CO_COROUTINE) or inspect.iscoroutinefunction(function)
+
+
 async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call a user's `async def` here, or their `def` on a thread."""
     try:
-        if inspect.iscoroutinefunction(function):
+        if is_async(function):
             result = await function(*args, **kwargs)
         else:
             result = await in_users_thread(partial(function, *args, **kwargs))
             if inspect.isawaitable(result):
                 result = await result
-        await lowlevel.checkpoint_if_cancelled()  # What a bare `except:` returns after a timeout is no result.
+        await backend().checkpoint_if_cancelled()  # What a bare `except:` returns after a timeout is no result.
         return result
     except asyncio.CancelledError as error:
         # Awaiting a task that was cancelled raises this too. Passed on, it would end every rollout.

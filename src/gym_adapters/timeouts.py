@@ -13,7 +13,7 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Any, Self
 
-import anyio
+from gym_adapters.tasks import backend
 
 _LEAST_SECONDS_APART = 0.01  # The timer goes through all deadlines each time.
 _LONGEST_STALL = 1.0
@@ -50,7 +50,7 @@ class Timeouts:
         del self._clocks[clock]
 
     def hold(self, is_held: bool, holder: str = "checkpoint") -> None:
-        self._leave_out_a_stall()
+        self._now()  # Leaves out a stall.
         was_held = bool(self._holders)
         if is_held:
             self._holders.add(holder)
@@ -64,15 +64,13 @@ class Timeouts:
             self._cancel_overdue()
 
     def _now(self) -> float:
-        return (self._held_at if self._holders else self._leave_out_a_stall()) - self._time_held
-
-    def _leave_out_a_stall(self) -> float:
-        """Returns the real time."""
+        if self._holders:
+            return self._held_at - self._time_held
         now = monotonic()
         if now > self._stalled_from:
             self._time_held += now - self._stalled_from
             self._stalled_from = now
-        return now
+        return now - self._time_held
 
     def _set_timer(self, due: float) -> None:
         if self._timer:
@@ -119,7 +117,7 @@ class Deadline(Clock):
     __slots__ = ("_scope", "was_cut_short")
 
     def __init__(self, timeouts: Timeouts, seconds: float) -> None:
-        self._scope = anyio.CancelScope()
+        self._scope = backend().create_cancel_scope()
         self.was_cut_short = False
         super().__init__(timeouts, seconds, self._scope.cancel)
 

@@ -12,7 +12,7 @@ A link takes more room than what it points at, so in a long conversation a *stre
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from operator import attrgetter
-from typing import Any, NamedTuple, Self, overload
+from typing import Any, NamedTuple, Self, cast, overload
 
 from attrs import define, frozen
 
@@ -48,7 +48,7 @@ class _Messages(NamedTuple):
             contents.append(message["content"] if role else message)
         return _Messages(self.as_received, self.roles + tuple(roles), self.contents + tuple(contents))
 
-    def unfolded(self) -> list[JsonObject]:
+    def unfolded(self) -> Sequence[JsonObject]:
         pairs = zip(self.roles, self.contents, strict=True)
         return [{"role": role, "content": content} if role else content for role, content in pairs]
 
@@ -212,6 +212,8 @@ class Conversation(Sequence[Item]):
     def __getitem__(self, index: int | slice) -> Item | list[Item]:
         if isinstance(index, slice):
             wanted = range(len(self))[index]
+            if index.stop is None and index.step is None:
+                return self._from(wanted.start)
             first = min(wanted[0], wanted[-1]) if wanted else len(self)
             end = self._from(first)
             return [end[place - first] for place in wanted]
@@ -237,10 +239,16 @@ class Conversation(Sequence[Item]):
         """The links before that item are not visited."""
         held: list[Item | sharing.Folded] = []
         node: _Link | _Stretch | None = self._last
-        while node and node.length > first:
-            held += (node.held,) if isinstance(node, _Link) else node.held[: node.length - first]
+        while type(node) is _Link and node.length > first:
+            held.append(node.held)
             node = node.previous
-        return [each if isinstance(each, dict) else sharing.unfolded(each) for each in reversed(held)]
+        while type(node) is _Stretch and node.length > first:
+            held += node.held[: node.length - first]
+            node = node.previous
+        held.reverse()
+        if tuple in map(type, held):  # Most conversations have none that is folded.
+            return [each if isinstance(each, dict) else sharing.unfolded(each) for each in held]
+        return cast(list[Item], held)
 
     def _links(self) -> Iterator[_Link]:
         node: _Link | _Stretch | None = self._last

@@ -90,11 +90,16 @@ def _outline_of(value: Any, leaves: list[Any], depth: int) -> Any:
     outline = value.copy()
     for place, each in value.items() if type(value) is dict else enumerate(value):
         kind = type(each)
-        if (kind is str and len(each) >= _LEAST_SHARED_TEXT) or kind is int or kind is float:
-            leaves.append(each)
-            outline[place] = 0
+        if kind is str:
+            if len(each) < _LEAST_SHARED_TEXT:
+                continue
         elif kind is dict or kind is list:
             outline[place] = _outline_of(each, leaves, depth - 1)
+            continue
+        elif kind is not int and kind is not float:
+            continue
+        leaves.append(each)
+        outline[place] = 0
     return outline
 
 

@@ -9,7 +9,6 @@ import sqlite3
 import subprocess
 import sys
 import threading
-import time
 from contextlib import closing
 from pathlib import Path
 from types import SimpleNamespace
@@ -198,7 +197,7 @@ async def test_a_busy_loop_lets_writes_join_a_commit_but_cannot_hold_it_up(monke
             await asyncio.sleep(0)
 
     now, commits = [0.0], []
-    monkeypatch.setattr("gym_adapters.storage.store.time", SimpleNamespace(monotonic=lambda: now[0], time=time.time))
+    monkeypatch.setattr("gym_adapters.stages.time", SimpleNamespace(monotonic=lambda: now[0]))
     async with Store.open(None) as store:
         working = asyncio.create_task(work())
         await store.write([Put("owner", "first", b"")])

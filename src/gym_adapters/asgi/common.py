@@ -1,12 +1,14 @@
 """What all four apps have: health, the control routes, refusals, and a lifetime of their own."""
 
 import asyncio
+import inspect
 import os
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from pathlib import Path
 from typing import Any
 
+from attrs import frozen
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
@@ -72,7 +74,19 @@ def optional_path(path: PathLike | None) -> Path | None:
 
 def posts(endpoints: Mapping[str, Any]) -> list[Route]:
     """Each route with and without a rollout's prefix."""
-    return [Route(p + path, each, methods=["POST"]) for path, each in endpoints.items() for p in reversed(PREFIXES)]
+    apps = {path: _Endpoint(each) if inspect.isroutine(each) else each for path, each in endpoints.items()}
+    return [Route(p + path, app, methods=["POST"]) for p in PREFIXES for path, app in apps.items()]
+
+
+@frozen
+class _Endpoint:
+    """Starlette's own wrapper of a function would handle its errors too, which the app does already."""
+
+    answer: Callable[[Request], Awaitable[Response]]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        response = await self.answer(Request(scope, receive))
+        await response(scope, receive, send)
 
 
 async def aggregate_metrics(request: Request) -> Response:

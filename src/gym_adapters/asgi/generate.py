@@ -3,7 +3,7 @@
 import json
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, nullcontext
-from typing import Any
+from typing import NamedTuple
 
 import anyio
 from attrs import define, field
@@ -14,29 +14,46 @@ from gym_adapters.asgi.wire import (
     Refusal,
     caller_of,
     error_body,
+    headers_of,
     json_response,
-    read_json,
+    not_json,
+    read_body,
     segments_of,
     while_connected,
 )
 from gym_adapters.http import USER_AGENT
 from gym_adapters.serving.policy import ModelCall
+from gym_adapters.stages import next_stage
 from gym_adapters.tasks import background_tasks
 from gym_core import (
-    Conversation,
     GymError,
 )
 from gym_core import Response as ModelResponse
 from gym_core.checkpoint.wire import CAPTURED
 from gym_core.dialects import token_fields
 from gym_core.dialects.base import Dialect, Event, Parsed
+from gym_core.dialects.growing import Body, read_after
+from gym_core.dialects.token_fields import Carried
 from gym_core.strict_json import JsonObject
 
-_MOST_BYTES_KEPT, _BYTES_PER_ENTRY = 32 * 2**20, 2048
+_MOST_BYTES_KEPT, _BYTES_PER_ENTRY = 64 * 2**20, 2048
 _KEEPALIVE_SECONDS = 3.0  # httpx gives up on a silent server after 5.
 _RETRIES_HEADER = "x-stainless-retry-count"  # OpenAI's and Anthropic's clients send it.
 
 CONTEXT_IS_FULL = "context_length_exceeded"
+
+
+class _Read(NamedTuple):
+    body: Body
+    parsed: Parsed
+    fields: JsonObject
+    """The body without any token fields."""
+    params: JsonObject
+    carried: Carried | None
+
+    @property
+    def size(self) -> int:
+        return 2 * len(self.body.text) + _BYTES_PER_ENTRY  # The text, and what was made of it.
 
 
 @define
@@ -46,29 +63,35 @@ class GenerateRoute:
     complete: Callable[[ModelCall], Awaitable[ModelResponse]]
     dialect: Dialect
     with_token_ids: bool = False
-    _latest: dict[str, tuple[Parsed, int]] = field(factory=dict)
-    """Each key's last input and its size, oldest first. Clients send the whole conversation with every call."""
+    _latest: dict[str, _Read] = field(factory=dict)
+    """Each key's last request, oldest first. Clients send the whole conversation with every call."""
     _latest_bytes: int = 0
 
-    def _parsed(self, request: Request, body: Any) -> tuple[Conversation, JsonObject]:
-        earlier, freed = self._latest.pop(key := request.path_params.get("key", ""), (None, 0))
-        self._latest_bytes -= freed
-        checked, params = self.dialect.parse(body, earlier)
-        if (length := request.headers.get("content-length", "")).isdigit():
-            self._latest[key] = checked, (size := int(length) + _BYTES_PER_ENTRY)
-            self._latest_bytes += size
+    def _read(self, key: str, text: bytes) -> _Read:
+        if earlier := self._latest.pop(key, None):
+            self._latest_bytes -= earlier.size
+        try:
+            body = read_after(earlier.body if earlier else None, text)
+        except ValueError as error:
+            raise not_json(error) from None
+        fields, carried = token_fields.taken_from(body.value) if self.with_token_ids else (body.value, None)
+        parsed, params = self.dialect.parse(fields, earlier.parsed if earlier else None)
+        read = self._latest[key] = _Read(body, parsed, fields, params, carried)
+        self._latest_bytes += read.size
         while self._latest_bytes > _MOST_BYTES_KEPT:
-            self._latest_bytes -= self._latest.pop(next(iter(self._latest)))[1]
-        return checked.conversation, params
+            self._latest_bytes -= self._latest.pop(next(iter(self._latest))).size
+        return read
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await next_stage()
         request = Request(scope, receive)
-        body, carried = await read_json(request), None
-        if self.with_token_ids:
-            body, carried = token_fields.taken_from(body)
-        conversation, params = self._parsed(request, body)
-        key, wants_capture = request.headers.get("idempotency-key"), f"{CAPTURED}/" in scope["path"]
-        patient = request.headers.get("user-agent") != USER_AGENT
+        text = await read_body(request)
+        await next_stage()
+        _, parsed, body, params, carried = self._read(request.path_params.get("key", ""), text)
+        conversation = parsed.conversation
+        await next_stage()
+        key, wants_capture = headers_of(request).get("idempotency-key"), f"{CAPTURED}/" in scope["path"]
+        patient = headers_of(request).get("user-agent") != USER_AGENT
         caller, segments = caller_of(request), segments_of(request)
         retries = _retries_of(request)
         asked = ModelCall(caller, body, conversation, params, key, wants_capture, patient, carried, segments, retries)
@@ -83,6 +106,7 @@ class GenerateRoute:
         reply = self.dialect.reply(response, params)
         if stream:
             return await stream.end(list(self.dialect.events(reply, body)))
+        await next_stage()
         return await json_response(reply)(scope, receive, send)
 
     async def _complete(self, asked: ModelCall) -> ModelResponse:
@@ -126,7 +150,7 @@ class _EventStream:
 def _retries_of(request: Request) -> int:
     """It is only a hint, and not ours, so one that cannot be read is no reason to refuse a call."""
     try:
-        return int(request.headers.get(_RETRIES_HEADER, 0))
+        return int(headers_of(request).get(_RETRIES_HEADER, 0))
     except ValueError:
         return 0
 

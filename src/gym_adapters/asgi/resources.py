@@ -13,13 +13,23 @@ from starlette.routing import Route
 
 from gym_adapters import peer
 from gym_adapters.asgi.common import PathLike, hosting, optional_path, posts, server_app
-from gym_adapters.asgi.wire import Refusal, caller_of, doubted_kills, has_header, json_response, read_object, set_cookie
+from gym_adapters.asgi.wire import (
+    Refusal,
+    caller_of,
+    doubted_kills,
+    has_header,
+    headers_of,
+    json_response,
+    read_object,
+    set_cookie,
+)
 from gym_adapters.engines.base import Engine
 from gym_adapters.environments.local import LocalEnvironment
 from gym_adapters.environments.resources import Resources
 from gym_adapters.environments.session import PROTOCOL_ROUTES
 from gym_adapters.limits import check_positive
 from gym_adapters.serving.sessions import SessionCookie, Sessions, cookie_of, saved_state_of
+from gym_adapters.stages import next_stage
 from gym_core import Entry, InputError, UnauthorizedError, parts, tool_results
 from gym_core.backoff import OUTAGE_TIMEOUT
 from gym_core.checkpoint import wire
@@ -102,7 +112,7 @@ class _ResourcesRoutes:
         known: JsonObject = {"seed": _run_seed(request), "idempotency_key": _key(request)}
         known |= {"forked_from": _forked_from(request), "doubted": doubted_kills(request)}
         if "resources_session_id" not in body:
-            name = request.headers.get(peer.SESSION_HEADER, "")[:200]
+            name = headers_of(request).get(peer.SESSION_HEADER, "")[:200]
             entry = await self.sessions.start(caller_of(request), body, name=name, **known)
             opening, _ = reply_and_notes(entry.value.facts.opening)
             stock: JsonObject = {"observation": opening} if opening else {}
@@ -120,7 +130,7 @@ class _ResourcesRoutes:
             raise UnauthorizedError("Only a runner that has this server's control token can install a state.")
         match await read_object(request):
             case {"row": dict(row), "state": str(saved), **rest} if re.match(r"[0-9]{1,18} ", saved):
-                name = request.headers.get(peer.SESSION_HEADER, "")[:200]
+                name = headers_of(request).get(peer.SESSION_HEADER, "")[:200]
                 entry = await self.sessions.start(
                     caller_of(request),
                     row,
@@ -148,6 +158,7 @@ class _ResourcesRoutes:
 
     async def _call_tool(self, request: Request, action: CallTool) -> Response:
         entry, output = await self._call(request, action)
+        await next_stage()
         return self._answer(request, entry, output, partial(_as_a_tools_own, output))
 
     async def respond(self, request: Request) -> Response:
@@ -159,13 +170,13 @@ class _ResourcesRoutes:
         return self._answer(request, entry, move, partial(json_response, {"observation": observation, "done": done}))
 
     async def verify(self, request: Request) -> Response:
-        body, follows = await read_object(request), request.headers.get(wire.CLOSE_FOLLOWS_HEADER) == "1"
+        body, follows = await read_object(request), headers_of(request).get(wire.CLOSE_FOLLOWS_HEADER) == "1"
         cookie = self._cookie_in(request)
         verdict = await self.sessions.verify(
             caller_of(request), cookie, _key(request), body, doubted_kills(request), close_follows=follows
         )
         echoed = {name: body[name] for name in (PARAMS, "response") if name in body}
-        is_ours = peer.SEED_HEADER in request.headers
+        is_ours = peer.SEED_HEADER in headers_of(request)
         stock = with_mask_for_nemo_rl(body | {"mask_sample": False} | verdict | echoed)
         response = json_response({"reply": verdict} if is_ours else stock)
         return set_cookie(response, self.cookie, cookie) if cookie else response
@@ -181,12 +192,13 @@ class _ResourcesRoutes:
         return json_response({"resources_session_id": body.resources_session_id})
 
     async def _call(self, request: Request, action: CallTool | Move) -> tuple[Entry, Any]:
+        await next_stage()
         cookie = self._cookie_in(request)
         return await self.sessions.call(caller_of(request), cookie, _key(request), action, doubted_kills(request))
 
     def _answer(self, request: Request, entry: Entry, reply: Any, stock: Callable[[], Response]) -> Response:
         """`stock` makes the answer for a caller that is not one of ours."""
-        if peer.SEED_HEADER in request.headers:
+        if peer.SEED_HEADER in headers_of(request):
             state = saved_state_of(entry) if self._may_see_state(request) else None
             changed = entry.value.facts.changed_parts if state else {}
             response = json_response({"reply": reply, "state": state, "parts": parts.to_json(changed)})
@@ -208,15 +220,15 @@ def _as_a_tools_own(output: Any) -> Response:
 
 
 def _key(request: Request) -> str:
-    return request.headers.get("idempotency-key", "")[:200]
+    return headers_of(request).get("idempotency-key", "")[:200]
 
 
 def _forked_from(request: Request) -> str:
-    return request.headers.get(peer.FORKED_FROM_HEADER, "")[:200]
+    return headers_of(request).get(peer.FORKED_FROM_HEADER, "")[:200]
 
 
 def _run_seed(request: Request) -> int | None:
-    text = request.headers.get(peer.SEED_HEADER)
+    text = headers_of(request).get(peer.SEED_HEADER)
     if text is not None and not re.fullmatch(r"-?[0-9]{1,100}", text):
         raise InputError(f"The header {peer.SEED_HEADER} must be a whole number.")
     return None if text is None else int(text)

@@ -7,12 +7,12 @@ import zlib
 from collections.abc import Awaitable
 from typing import Any, TypeVar
 
-import anyio
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope
 
 from gym_adapters.limits import max_bytes, too_large, too_many_values
+from gym_adapters.tasks import backend
 from gym_core import (
     Caller,
     CheckpointError,
@@ -35,10 +35,10 @@ from gym_core.strict_json import JsonObject
 
 _T = TypeVar("_T")
 
-PREFIXES = ("", "/ng-rollout/{key}", "/ng-rollout/{key}" + CAPTURED)
+PREFIXES = ("/ng-rollout/{key}", "/ng-rollout/{key}" + CAPTURED, "")  # Routes are tried in order.
 
 _GZIP = 16 + zlib.MAX_WBITS
-_SEGMENTS = "gym_core.segments"
+_SEGMENTS, _HEADERS = "gym_core.segments", "gym_core.headers"
 
 
 class Refusal(GymError):
@@ -88,9 +88,32 @@ def error_response(error: GymError, method: str, *, for_model_clients: bool = Fa
     return response
 
 
+def headers_of(request: Request) -> dict[str, str]:
+    """By their names in lower case. `request.headers` goes through all of them for each one that is asked for."""
+    headers: dict[str, str] | None = request.scope.get(_HEADERS)
+    if headers is None:
+        first_last = reversed(list(request.scope["headers"]))
+        headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in first_last}
+        request.scope[_HEADERS] = headers
+    return headers
+
+
 async def read_json(request: Request) -> Any:
+    content = await read_body(request)
+    try:
+        return strict_json.loads(content)
+    except ValueError as error:
+        raise not_json(error) from None
+
+
+def not_json(error: ValueError) -> InputError:
+    return InputError(f"The body is not valid JSON: {error}.")
+
+
+async def read_body(request: Request) -> bytes:
+    """Within the limits for JSON."""
     body, limit = bytearray(), max_bytes()
-    encoding = request.headers.get("content-encoding", "identity").strip().lower()
+    encoding = headers_of(request).get("content-encoding", "identity").strip().lower()
     if encoding not in ("identity", "gzip"):
         raise Refusal(
             415, "unsupported_encoding", f"The body is encoded as {encoding!r:.40}. Send it plain or as gzip."
@@ -103,10 +126,7 @@ async def read_json(request: Request) -> Any:
     del body  # The check may copy it twice more.
     if cause := too_many_values(content, limit):
         raise Refusal(413, "body_too_large", f"The body is {cause}.")
-    try:
-        return strict_json.loads(content)
-    except ValueError as error:
-        raise InputError(f"The body is not valid JSON: {error}.") from None
+    return content
 
 
 def _unzipped(body: bytearray, limit: int) -> bytes:
@@ -145,11 +165,11 @@ def caller_of(request: Request, named: EpisodeId | WireEpisodeId | None = None) 
     key = request.path_params.get("key")
     if named and key not in (None, named.capture_key):
         raise InputError(f"The path names {key:.200}, and the body {named.capture_key}. Make them the same.")
-    return Caller.of(named.capture_key if named else key, request.headers)
+    return Caller.of(named.capture_key if named else key, headers_of(request))
 
 
 def doubted_kills(request: Request) -> tuple[kills.Kill, ...]:
-    return kills.doubted_by(request.headers.get(kills.HEADER))
+    return kills.doubted_by(headers_of(request).get(kills.HEADER))
 
 
 def check_token(request: Request, *tokens: str) -> None:
@@ -161,13 +181,13 @@ def check_token(request: Request, *tokens: str) -> None:
 
 
 def has_header(request: Request, name: str, secret: str) -> bool:
-    return bool(secret) and hmac.compare_digest(request.headers.get(name, "").encode("latin-1"), secret.encode())
+    return bool(secret) and hmac.compare_digest(headers_of(request).get(name, "").encode("latin-1"), secret.encode())
 
 
 def set_cookie(response: Response, name: str, value: object) -> Response:
     """It has no expiry and no signature, so that it outlives a restart and a long stay in a checkpoint."""
     if is_cookie(pair := f"{name}={value}"):
-        response.headers.append("set-cookie", f"{pair}; Path=/; HttpOnly; SameSite=lax")
+        response.raw_headers.append((b"set-cookie", f"{pair}; Path=/; HttpOnly; SameSite=lax".encode()))
     return response
 
 
@@ -192,7 +212,7 @@ async def while_connected(receive: Receive, work: Awaitable[_T]) -> _T:
                 scope.cancel()
 
     is_done = False
-    with anyio.CancelScope() as scope:
+    with backend().create_cancel_scope() as scope:
         watcher = asyncio.ensure_future(watch())  # A task group costs much more, and every model call has this.
         try:
             return await work

@@ -13,7 +13,8 @@ import anyio
 
 from gym_adapters.engines.base import Engine
 from gym_adapters.engines.outages import Outages
-from gym_adapters.tasks import Signal
+from gym_adapters.stages import next_stage
+from gym_adapters.tasks import Signal, backend
 from gym_adapters.threads import call
 from gym_adapters.timeouts import Clock
 from gym_adapters.waits import Waits
@@ -38,7 +39,9 @@ class _Running:
 
     async def ask(self) -> Any:
         try:
-            return await call(self._engine.generate, self._request)
+            reply = await call(self._engine.generate, self._request)
+            await next_stage()
+            return reply
         except BaseException:
             self.save_prefix()
             self._request.draft.interrupt()
@@ -82,6 +85,7 @@ class Generations:
 
         An outage is waited out if `patient`, and otherwise left to the caller.
         """
+        await next_stage()
         draft = request.draft
         draft.is_required |= self.needs_ids
         self.outages.probe_like(request.params)
@@ -89,7 +93,7 @@ class Generations:
         self._running[running] = None
         try:
             while True:
-                with anyio.CancelScope() as scope:  # A pause cancels it, and the call is then made again.
+                with backend().create_cancel_scope() as scope:  # A pause cancels it, and the call is then made again.
                     if self.is_paused and not await self._gets_a_turn(request.rollout_id, clock):
                         continue
                     draft.version = self.version
@@ -103,7 +107,13 @@ class Generations:
         finally:
             del self._running[running]
         response = Response.of(reply, digest(request.seed))
-        return response, draft.seal(response["id"], request.conversation, request.params, response["output"])
+        tokens = draft.seal(response["id"], request.conversation, request.params, response["output"])
+        try:
+            await next_stage()
+        except BaseException:
+            running.save_prefix()
+            raise
+        return response, tokens
 
     async def pause(self) -> None:
         """Returns once no call is at the engine."""

@@ -17,6 +17,7 @@ from gym_adapters.engines.base import Engine, messages_of
 from gym_adapters.engines.fleet import Fleet
 from gym_adapters.engines.refusals import SHAPE_ERRORS, BadRequest, ContextFull, error_in_reply
 from gym_adapters.http import Server, json_of
+from gym_adapters.stages import next_stage
 from gym_core import Conversation, EngineError, ModelReply, ModelRequest, SetupError, chat, items, quirks
 from gym_core.capture.draft import NO_IDS
 from gym_core.errors import ServerFaultError
@@ -113,7 +114,9 @@ async def chat_completion(
     fleet: Fleet, request: ModelRequest, more: JsonObject, *, seed: int | None = None, once: bool = False
 ) -> tuple[ModelReply, JsonObject]:
     """The reply, and the completion as it came. `more` are further fields of the request."""
+    await next_stage()
     body = _body_of(request, fleet.model) | more
+    await next_stage()
     key = request.idempotency_key
     assumed = set(fleet.quirks)
     while True:
@@ -160,6 +163,7 @@ async def _post(
     headers = {"idempotency-key": idempotency_key} if idempotency_key else {}
     async with await fleet.post(rollout_id, "/chat/completions", body, headers, once=once) as (server, response):
         await server.read(response)
+    await next_stage()
     try:
         completion = json_of(response)
         if completion.get("error"):

@@ -16,7 +16,7 @@ from attrs import define
 from gym_adapters.engines.base import Engine
 from gym_adapters.engines.fleet import fleet_of
 from gym_adapters.engines.policy import PolicyEngine, policy_server_of
-from gym_adapters.tasks import Signal, background_tasks
+from gym_adapters.tasks import Signal, backend, background_tasks
 from gym_adapters.waits import RENEW_SECONDS, Waits
 from gym_core import Conversation, EngineError, ModelRequest, UnavailableError
 from gym_core.backoff import Backoff
@@ -76,7 +76,7 @@ class Outages:
         self._calls += 1
         try:
             while True:
-                if seconds := backoff.wait(anyio.current_time()):
+                if seconds := backoff.wait(backend().current_time()):
                     await self._wait_for_turn(seconds)
                 tries.sent_in, tries.was_up = backoff.round, backoff.down_since is None
                 got_before = progress()

@@ -9,6 +9,7 @@ from gym_adapters.connections import Reply
 from gym_adapters.engines.base import Engine
 from gym_adapters.engines.refusals import SHAPE_ERRORS, ContextFull, error_in_reply, no_reply, refusal
 from gym_adapters.http import Server, Unreachable, json_of, server_root
+from gym_adapters.stages import next_stage
 from gym_core import Caller, ModelReply, ModelRequest, Response, SetupError, StaleAttemptError, items
 from gym_core.capture.draft import NO_IDS
 from gym_core.checkpoint.wire import CAPTURED
@@ -56,6 +57,7 @@ class PolicyEngine(Engine):
                 f"{self._server.address} is not a gym-core model server, so it cannot honour keep_reasoning. "
                 "Leave that out, or serve the model with `gym serve model`."
             )
+        await next_stage()
         request.draft.mark_untrainable(NO_IDS)
         # Our own server finds a call's parent by the items as they were written, and mends them itself.
         history = request.conversation if self.policy_server else map(items.sendable, request.conversation)

@@ -15,6 +15,7 @@ from gym_adapters.engines.base import Engine, checked_engine
 from gym_adapters.engines.outages import Outages
 from gym_adapters.environments.session import Session
 from gym_adapters.environments.spawned import wait_for_signal
+from gym_adapters.stages import next_stage
 from gym_adapters.timeouts import Clock
 from gym_adapters.tracebacks import describe
 from gym_adapters.waits import Waits
@@ -52,11 +53,13 @@ class SessionDriver(ByReference):
         self._clock: Clock | None = None
 
     async def step(self, action: Action, context: StepContext, clock: Clock) -> StepResult:
+        await next_stage()
         self._clock = clock
         try:
             result = await self.session.step(action, context, self)
             # Only after a verify can nobody await a call that is still under way.
             self._note_unanswered(action, self._awaited if isinstance(action, Verify) else ())
+            await next_stage()
             return result
         except Disturbed:
             self._judge_failure = None  # The same signal may have stopped the judge.

@@ -11,7 +11,6 @@ from functools import partial
 from typing import Any
 
 import anyio
-from anyio.abc import UNIXSocketStream
 
 from gym_adapters.limits import check_positive
 from gym_adapters.processes import wait_after_killing
@@ -21,6 +20,7 @@ from gym_adapters.workers.launching import python_on_a_socket
 from gym_adapters.workers.link import Link
 from gym_adapters.workers.packing import portable
 from gym_adapters.workers.pool import OPEN_SECONDS, Backend
+from gym_adapters.workers.sockets import SocketStream
 from gym_adapters.workers.template import ORDER
 from gym_core import SetupError
 from gym_core.strict_json import JsonObject
@@ -76,7 +76,7 @@ class _Forks:
                 ours.close()
                 raise SetupError(_GONE) from None
         with anyio.CancelScope(shield=True):
-            stream = await UNIXSocketStream.from_socket(ours)
+            stream = await SocketStream.of(ours)
         self._tasks.start_soon(self._serve, number, link := Link(stream), stream, life)
         try:
             return _Isolated(await link.other.make(*args), life.cancel)
@@ -87,7 +87,7 @@ class _Forks:
     def hold_timeouts(self, held: bool) -> None:
         """Timeouts run with the loop."""
 
-    async def _serve(self, number: int, link: Link, stream: UNIXSocketStream, life: anyio.CancelScope) -> None:
+    async def _serve(self, number: int, link: Link, stream: SocketStream, life: anyio.CancelScope) -> None:
         try:
             async with stream:
                 with life:

@@ -16,7 +16,7 @@ import anyio
 from gym_adapters import signals
 from gym_adapters.environments.exits import OwnInterruptsAsErrors, keep_exits_in_their_tasks
 from gym_adapters.tasks import is_in_cancelled_scope, is_stray_cancel
-from gym_adapters.threads import EndingForks, in_users_thread
+from gym_adapters.threads import EndingForks, in_users_thread, is_async
 from gym_adapters.tracebacks import USER_ERRORS, as_ordinary, is_unusual
 
 _CANCEL_AGAIN_SECONDS = 1.0  # A bare `except:` may have swallowed the last.
@@ -49,7 +49,7 @@ class SessionTask:
 
     async def call(self, work: Callable[[], Any], *, is_last: bool = False) -> Any:
         """A `def` runs on a thread. The last call is the one that closes what the session holds."""
-        if inspect.iscoroutinefunction(work):
+        if is_async(work):
             return await self._in_task(work, is_last)
         if self._task and not is_last:
             await self._in_task(_nothing, is_last)  # Fails if a held group has.

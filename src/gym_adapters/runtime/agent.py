@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 from gym_adapters.engines.base import Engine
 from gym_adapters.environments.declarations import note_as_defined, refuse_near_misses
 from gym_adapters.runtime.episode import Episode, steps_of
+from gym_adapters.stages import next_stage
 from gym_core import Conversation, DeclarationError
 from gym_core.capabilities import Component, unmet
 from gym_core.checkpoint.declarations import AGENT_MODES, declared
@@ -46,8 +47,11 @@ class Agent:
             return await _play_every_seat(episode)
         conversation = episode.input
         while True:
+            await next_stage()
             response = await episode.model(conversation)
+            await next_stage()
             answer, done = await episode.react(response)
+            await next_stage()
             conversation = conversation + response.output + answer
             if done:
                 return conversation

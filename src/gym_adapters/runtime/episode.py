@@ -13,6 +13,7 @@ from gym_adapters.environments.session import Environment
 from gym_adapters.environments.spawned import Spawned, wait_for_signal
 from gym_adapters.environments.tools import error_output
 from gym_adapters.runtime.steps import Steps
+from gym_adapters.stages import next_stage
 from gym_adapters.threads import call
 from gym_adapters.timeouts import Clock
 from gym_core import Conversation, InputError, ModelReply, ModelRequest, Response, StepType, items, tool_results
@@ -256,6 +257,7 @@ class ModelTurns:
     async def _generate(
         self, turn: int, conversation: Conversation, params: JsonObject, step: Step, clock: Clock
     ) -> StepResult:
+        await next_stage()
         steps = self._steps
         seed, key = steps.seeds.for_sampling(step), steps.seeds.idempotency_key(step)
         if steps.journal.fork and (recorded := steps.journal.fork.recorded_reply(turn, self.all_seats or conversation)):

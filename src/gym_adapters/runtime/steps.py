@@ -15,7 +15,7 @@ import asyncio
 import itertools
 import logging
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
@@ -29,7 +29,7 @@ from gym_adapters.runtime.owner import Permit
 from gym_adapters.runtime.restoring import keep_parts, restore
 from gym_adapters.runtime.services import Services
 from gym_adapters.storage.store import PendingWrite
-from gym_adapters.tasks import Signal, is_stray_cancel
+from gym_adapters.tasks import Signal, backend, is_stray_cancel
 from gym_adapters.timeouts import Clock, Deadline
 from gym_adapters.tracebacks import USER_ERRORS, describe
 from gym_adapters.workers.suspects import suspected
@@ -72,7 +72,6 @@ _HOPS_TO_SETTLE = 8  # Turns of the event loop in which a released reply reaches
 _T = TypeVar("_T")
 
 _tickets = itertools.count()
-_NO_SCOPE = nullcontext()
 
 
 class SavedOutcome(NamedTuple):
@@ -279,7 +278,9 @@ class Steps:
     def _run(self, step: Step, label: str, step_type: StepType, perform: Perform[StepResult]) -> Awaitable[Any]:
         async def perform_and_save(step: Step, clock: Clock) -> Any:
             value, state, call, parts = await perform(step, clock)
-            text, reply = strict_json.dumps(value), sharing.copied(value, any_depth=True)
+            text = strict_json.dumps(value)
+            # A `Response.of` has been through JSON.
+            reply = dict(value) if step.kind is StepKind.MODEL else sharing.copied(value, any_depth=True)
             clock.stop()
             changes = self.journal.record(self.attempt, step, text, state, call, parts)
             if self.journal.differs_from_before(step, text):
@@ -359,12 +360,14 @@ class Steps:
             if in_session:
                 self.session_step_type = step_type
             # Another loop may take the step in a task or a shield of its own, which the attempt's end does not reach.
-            scope = None if self._awaits_each_step else anyio.CancelScope()
+            scope = None if self._awaits_each_step else backend().create_cancel_scope()
             timeouts = self.services.timeouts_of(step_type)
             clock = Clock(timeouts, self.settings.step_timeout, partial(self._time_out, step, label, scope))
             timeouts.add(clock)
             try:
-                with scope or _NO_SCOPE:
+                if scope is None:
+                    return await perform(step, clock)
+                with scope:
                     return await perform(step, clock)
             finally:
                 clock.end()

@@ -7,12 +7,12 @@ from contextlib import asynccontextmanager, suppress
 from functools import partial
 
 import anyio
-from attrs import evolve
 
 from gym_adapters.control import telemetry
 from gym_adapters.engines.branching import OmissionWarning
 from gym_adapters.engines.generation import Generations
 from gym_adapters.serving.policy import ModelCall, PolicyService
+from gym_adapters.stages import next_stage
 from gym_core import (
     Call,
     Caller,
@@ -74,7 +74,7 @@ class ModelService(PolicyService[HarnessRollout, ModelRequest]):
         if carried and self._recent.is_edited(carried, asked.conversation, params):
             carried = None
         is_as_asked = conversation is asked.conversation and carried is asked.carried
-        mended = asked if is_as_asked else evolve(asked, conversation=conversation, carried=carried)
+        mended = asked if is_as_asked else asked._replace(conversation=conversation, carried=carried)
         response = await self._answer(mended, params)
         self._recent.note(response, asked.conversation, params)
         self._signatures.note(rollout_id, conversation, response.output)
@@ -89,7 +89,7 @@ class ModelService(PolicyService[HarnessRollout, ModelRequest]):
         attempt, changes = rollout.admit(caller.episode)
         request_digest = _request_digest(conversation.digest, params)
         step, reply, named = rollout.ask(request_digest, asked.idempotency_key, retries=asked.retries)
-        self._store.write(changes + named)
+        self._store.write_with_the_next(changes + named)
         try:
             with self.step(self._entry(caller), "model call", StepType.REPLAY) as running:
                 if reply is None:
@@ -176,6 +176,7 @@ class ModelService(PolicyService[HarnessRollout, ModelRequest]):
     async def _sample(
         self, rollout: HarnessRollout, attempt: Attempt, step: Step, asked: ModelCall, params: JsonObject
     ) -> bytes:
+        await next_stage()
         conversation = asked.conversation
         journal, draft = rollout.journal, rollout.draft(attempt, step, conversation, params)
         if asked.carried and not draft.generated:  # They name the parent even where a client has changed its text.

@@ -3,10 +3,10 @@
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from pathlib import Path
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import anyio
-from attrs import define, field, frozen
+from attrs import define, field
 
 from gym_adapters.control.host import ParticipantHost
 from gym_adapters.engines.base import Engine
@@ -85,8 +85,7 @@ class ModelSettings:
         return of_trainer.applied_to(params) if of_trainer else params
 
 
-@frozen
-class ModelCall:
+class ModelCall(NamedTuple):
     """One call, as it was sent and as it was understood."""
 
     caller: Caller

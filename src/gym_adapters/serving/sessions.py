@@ -1,17 +1,18 @@
 """The sessions of a resources server."""
 
+import asyncio
 import logging
 import secrets
 import uuid
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 from urllib.parse import quote, unquote
 from weakref import WeakValueDictionary
 
 import anyio
-from attrs import define, field, frozen
+from attrs import define, field
 
 from gym_adapters import signals
 from gym_adapters.control.host import ParticipantHost
@@ -62,8 +63,7 @@ _log = logging.getLogger(__name__)
 _STOP_SECONDS = 5.0
 
 
-@frozen
-class SessionCookie:
+class SessionCookie(NamedTuple):
     """A session cookie's value. With the step count in it, state that was rolled back can be refused."""
 
     key: str
@@ -94,7 +94,7 @@ class ServedSession:
     """None once a verify has used the instance up."""
     clock: Clock = field(init=False)
     """That of the running step."""
-    lock: anyio.Lock = field(factory=lambda: anyio.Lock(fast_acquire=True))
+    lock: asyncio.Lock = field(factory=asyncio.Lock)
     contents: dict[str, _Content] = field(factory=dict)
 
 
@@ -117,6 +117,7 @@ class Sessions(ParticipantHost):
         self.keeps_external_state = hasattr(environment.resources, "release_snapshots")
         self._path = store
         self._step_timeout = step_timeout
+        self._most_bytes_of_parts = max_bytes() // 2  # Base64 and names take the rest.
         self._closed = ClosedIds()
         self._contents: WeakValueDictionary[str, _Content] = WeakValueDictionary()
         self._timeouts = Timeouts()
@@ -337,8 +338,9 @@ class Sessions(ParticipantHost):
             raise SessionLostError(AFTER_A_SIGNAL)
         if not isinstance(action, Verify):
             entry.steps += 1
-            result = result._replace(parts=self._held_once(session, result.parts))
-            session.facts.note(idempotency_key, result, max_bytes() // 2)  # Base64 and names take the rest.
+            if result.parts:
+                result = result._replace(parts=self._held_once(session, result.parts))
+            session.facts.note(idempotency_key, result, self._most_bytes_of_parts)
         return result.reply
 
     def _held_once(self, session: ServedSession, changed: ChangedParts) -> ChangedParts:

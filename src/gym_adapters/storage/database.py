@@ -13,15 +13,14 @@ import threading
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
-from itertools import starmap
 from pathlib import Path
 from typing import BinaryIO
 
 from gym_adapters.storage import shared_parts
 from gym_adapters.storage.files import replacing, reporting, sync_folders_of
 from gym_adapters.storage.locks import locked
-from gym_adapters.storage.log_room import LOG_BYTES, LogRoom
-from gym_adapters.storage.record_table import PUT_AT, SCHEMA, RecordTable, Row, chunks_of, marks
+from gym_adapters.storage.log_room import LogRoom
+from gym_adapters.storage.record_table import PUT_AT, SCHEMA, RecordTable, chunks_of, marks
 from gym_adapters.storage.status import read_status
 from gym_core import StorageError
 from gym_core.checkpoint.files import damaged
@@ -32,7 +31,6 @@ from gym_core.rollout import history
 from gym_core.sandbox.tree import pieces_in
 
 _JOURNAL_ID = 0x67796D6A  # "gymj"
-_PAGE_BYTES = 2**14  # Each page is two writes to the log, and this size holds a few steps.
 _CACHE_KIB = 8192  # A result deletes its rollout's steps, whose pages would otherwise be read back one by one.
 # Some thousand rows of a copy. One large sync at its end would hold up the journal's commits on the same disk.
 _INSTRUCTIONS_PER_SYNC = 10_000
@@ -140,7 +138,7 @@ class Database:
     def thaw(self) -> None:
         with self._guarded():
             self._close_snapshot()
-            self._limit_the_log()
+            self._sqlite.execute("PRAGMA wal_autocheckpoint = 1000")
 
     def replace_with(self, copy: Path) -> None:
         with self._guarded(), closing(_open_copy(copy)) as source, self._sqlite:
@@ -204,17 +202,11 @@ class Database:
         self._connect(opened)
         # Exclusive locking comes first: with it, WAL needs no shared memory, which network file systems lack.
         self._sqlite.execute("PRAGMA locking_mode = EXCLUSIVE")
-        self._sqlite.execute(f"PRAGMA page_size = {_PAGE_BYTES}")  # A file that exists keeps its own.
         self._set_up("WAL", [SCHEMA])
-        self._limit_the_log()
         self._sqlite.execute(f"PRAGMA cache_size = -{_CACHE_KIB}")
         if self.path:
             with suppress(OSError):  # It only saves time.
                 self._log_room = opened.enter_context(closing(LogRoom(self.path)))
-
-    def _limit_the_log(self) -> None:
-        [page_bytes] = self._sqlite.execute("PRAGMA page_size").fetchone()
-        self._sqlite.execute(f"PRAGMA wal_autocheckpoint = {LOG_BYTES // page_bytes}")
 
     def _connect(self, opened: ExitStack) -> None:
         name = _uri(self.path) if self.path else ":memory:"
@@ -273,10 +265,11 @@ class Database:
             rowids = {slot: rowid for rowid, _, slot, _ in rows}
             self._table.delete([(owner, slot) for slot in rowids.keys() - {each.slot for each in new}])
             for each in new:
+                row = (owner, each.slot, each.body, _checksum(owner, each.slot, each.body))
                 if each.slot in rowids:
-                    self._table.rewrite(rowids[each.slot], _row(owner, each.slot, each.body))
+                    self._table.rewrite(rowids[each.slot], row)
                 else:
-                    self._table.put([_row(owner, each.slot, each.body)])
+                    self._table.put([row])
         self._stamp()
 
     def _stored_version(self) -> int:
@@ -293,7 +286,7 @@ class Database:
             records = batch.puts
         self._table.clear(batch.cleared)
         self._table.delete(batch.deleted)
-        self._table.put(list(starmap(_row, records)))
+        self._table.put([(*record, _checksum(*record)) for record in records])
 
     def _select(self, condition: str, *values: object) -> list[tuple[int, str, str, bytes]]:
         return self._rows(f"SELECT * FROM by_name WHERE {condition}", *values)
@@ -424,10 +417,6 @@ def _checked_version(connection: sqlite3.Connection, stored_as: RecordFormat, pa
 
 def _is_intact(owner: str, slot: str, body: object, crc: object) -> bool:
     return isinstance(body, bytes) and crc == _checksum(owner, slot, body)
-
-
-def _row(owner: str, slot: str, body: bytes) -> Row:
-    return owner, slot, body, _checksum(owner, slot, body)
 
 
 def _checksum(owner: str, slot: str, body: bytes) -> int:

@@ -9,10 +9,8 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-LOG_BYTES = 4_096_000
-"""After this much, SQLite starts again from the top."""
-
 _STEP_BYTES = 2**19
+_FULL_BYTES = 4_000_000  # SQLite starts again from the top after 1,000 pages.
 
 
 class LogRoom:
@@ -22,11 +20,11 @@ class LogRoom:
 
     def make(self) -> None:
         """Call it between transactions. The next commit's sync covers the zeros, and nothing depends on them."""
-        if self._size >= LOG_BYTES:
+        if self._size >= _FULL_BYTES:
             return
         with suppress(OSError):  # A full disk is for the commit to report.
             size = os.fstat(self._log).st_size
-            if size >= LOG_BYTES:  # As a killed run may have left it.
+            if size >= _FULL_BYTES:  # As a killed run may have left it.
                 self._size = size
             elif size > self._size:  # SQLite has written past the room.
                 self._size = size + os.write(self._log, bytes(_STEP_BYTES))

@@ -1,8 +1,8 @@
 """The SQLite table of records, and the index that finds them by owner and slot.
 
 A commit writes each page that it has touched, and in a stored index every rollout's step touches another one. That is
-half of a commit's cost. So a journal stores no index: it is built in SQLite's temporary database at each opening.
-A file that has one of its own keeps using that, as it must if several processes write to it.
+over a third of what it writes. So a journal stores no index: it is built in SQLite's temporary database whenever the
+file is opened. A file that has one of its own keeps using that, as it must if several processes write to it.
 """
 
 import sqlite3

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 import anyio
 
+from gym_adapters.stages import while_the_loop_is_busy
 from gym_adapters.storage.checkpoints import check_is_no_copy
 from gym_adapters.storage.database import DamagedJournalError, Database
 from gym_adapters.storage.files import reporting
@@ -26,7 +27,7 @@ from gym_core.rollout.binding import Binding
 _T = TypeVar("_T")
 
 _PAGE = 256
-_IDLE_TURN_SECONDS, _MOST_GATHER_SECONDS = 0.0001, 0.005
+_MOST_GATHER_SECONDS = 0.005
 _CLOSED = "The journal is closed."
 
 
@@ -93,11 +94,15 @@ class Store:
 
     def write(self, changes: Iterable[Change]) -> PendingWrite:
         """Queue `changes` at once, in order and as one write."""
+        self.write_with_the_next(changes)
+        self._wanted.set()
+        return self._next
+
+    def write_with_the_next(self, changes: Iterable[Change]) -> None:
+        """For changes that matter only once a later one is saved, and so need no commit of their own."""
         if self.error:
             raise self.error
         self._next.batch.add(changes)
-        self._wanted.set()
-        return self._next
 
     async def read(self, owner: str) -> dict[str, bytes]:
         return await self._ask(lambda: self._database.read(owner))
@@ -176,7 +181,7 @@ class Store:
             with anyio.CancelScope(shield=True):  # What is queued still lands when the owner is cancelled.
                 while not self.error:
                     await self._wanted.wait()
-                    await _while_the_loop_is_busy()
+                    await while_the_loop_is_busy(_MOST_GATHER_SECONDS)
                     commit, self._next, self._wanted = self._next, PendingWrite(), asyncio.Event()
                     await in_thread(self._carry_out, commit)
                     commit.done.set()
@@ -209,19 +214,3 @@ def _database_at(path: Path | None) -> Database:
     if path:
         check_is_no_copy(path)
     return Database(path)
-
-
-async def _while_the_loop_is_busy() -> None:
-    """Work that is ready will soon write too, and a commit costs as much CPU as a whole step does.
-
-    A write then waits a little longer if that work was somebody else's. On an idle loop it waits for one turn.
-    """
-    began = last = time.monotonic()
-    was_busy = False
-    while last - began < _MOST_GATHER_SECONDS:
-        await asyncio.sleep(0)
-        before, last = last, time.monotonic()
-        is_busy = last - before >= _IDLE_TURN_SECONDS
-        if not (is_busy or was_busy):  # A short turn may only have read a reply, whose rollout goes on in the next.
-            return
-        was_busy = is_busy

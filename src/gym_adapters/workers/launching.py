@@ -7,12 +7,13 @@ import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
-from anyio.abc import ByteStream, UNIXSocketStream
+from anyio.abc import ByteStream
 
 from gym_adapters import processes
 from gym_adapters.threads import in_thread
 from gym_adapters.user_code import import_path
 from gym_adapters.workers.link import keep_from_forks
+from gym_adapters.workers.sockets import SocketStream
 
 _START = "import sys; sys.path[:] = {path!a}; import runpy; runpy.run_module({module!a}, None, '__main__', True)"
 _EXIT_SECONDS = 1.0
@@ -78,7 +79,7 @@ def python_on_a_socket(module: str, *, stdin: int) -> tuple[socket.socket, "subp
 async def child_process() -> AsyncIterator[Launched]:
     ours, process = python_on_a_socket("gym_adapters.workers.process", stdin=subprocess.DEVNULL)
     try:
-        async with await UNIXSocketStream.from_socket(ours) as stream:
+        async with await SocketStream.of(ours) as stream:
             yield _Child(stream, process)
     finally:
         process.kill()

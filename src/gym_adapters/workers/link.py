@@ -25,6 +25,7 @@ import anyio
 from anyio.abc import ByteStream
 
 from gym_adapters.by_reference import ByReference
+from gym_adapters.stages import while_the_loop_is_busy
 from gym_adapters.tasks import DONE, Signal, background_tasks, is_stray_cancel
 from gym_core import GymError, WorkerLostError
 from gym_core.rollout.excuses import WorkerGoneError
@@ -104,6 +105,8 @@ class Link:
         self.reads = 0
         """It grows whenever the other side is heard from."""
         self.is_broken = False
+        self.gather_seconds = 0.0
+        """How long a batch may wait for more messages, while this process has other work ready."""
         self._stream = stream
         self._on_broken = on_broken or self._fail_pending
         self._shared: dict[int, object] = {_ROOT: root}
@@ -226,6 +229,8 @@ class Link:
     async def _write_queued(self) -> None:
         while True:
             await self._queued.until(lambda: self._outgoing or self._done)
+            if self.gather_seconds:
+                await while_the_loop_is_busy(self.gather_seconds)
             if self._done:
                 self._send("done", *self._done)
                 self._done = []

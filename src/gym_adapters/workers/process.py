@@ -8,12 +8,15 @@ from collections.abc import Callable
 from typing import Any
 
 import anyio
-from anyio.abc import ByteStream, TaskGroup, TaskStatus, UNIXSocketStream
+from anyio.abc import ByteStream, TaskGroup, TaskStatus
 
 from gym_adapters import fast
 from gym_adapters.workers.link import Link, keep_from_forks
 from gym_adapters.workers.pool import Backend
+from gym_adapters.workers.sockets import SocketStream
 from gym_core.strict_json import JsonObject
+
+_GATHER_SECONDS = 0.05  # Each batch wakes the owner, which all workers share.
 
 
 class _Root:
@@ -46,7 +49,9 @@ async def serve(stream: ByteStream, backend: Backend | None = None) -> None:
     async with anyio.create_task_group() as tasks:
         try:
             # Once the link is broken, nothing that still runs here can be saved.
-            await Link(stream, _Root(tasks, backend), on_broken=lambda: os._exit(0)).run()
+            link = Link(stream, _Root(tasks, backend), on_broken=lambda: os._exit(0))
+            link.gather_seconds = _GATHER_SECONDS
+            await link.run()
         except BaseException:  # A process that lived on without its link would only look slow to its owner.
             traceback.print_exc()
             os._exit(1)
@@ -54,7 +59,7 @@ async def serve(stream: ByteStream, backend: Backend | None = None) -> None:
 
 async def serve_socket(descriptor: int, backend: Backend | None = None) -> None:
     keep_from_forks(end := socket.socket(fileno=descriptor))
-    await serve(await UNIXSocketStream.from_socket(end), backend)
+    await serve(await SocketStream.of(end), backend)
 
 
 if __name__ == "__main__":

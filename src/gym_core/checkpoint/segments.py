@@ -51,7 +51,8 @@ def split_segments(path: str) -> tuple[Segments, str]:
     if found is None:
         return NO_SEGMENTS, path
     kept = (found["rollout"] or "") + (found["captured"] or "")
-    return Segments(found["agent"], found["sampling"]), path[: found.start()] + kept + path[found.end() :]
+    named = found.group("agent", "sampling")
+    return Segments(*named) if any(named) else NO_SEGMENTS, path[: found.start()] + kept + path[found.end() :]
 
 
 def kind_of_agent(instance: str | None) -> str | None:

@@ -1,6 +1,8 @@
 """OpenAI's Responses API."""
 
 from collections.abc import Iterator
+from itertools import repeat
+from operator import contains
 from typing import Any
 
 from gym_core import chat
@@ -16,13 +18,14 @@ class Responses(Dialect):
         if isinstance(fields.get("tools"), list):
             fields["tools"] = [flat for tool in fields["tools"] for flat in _tools_in(tool)]
         given = fields.pop("input")
-        if isinstance(given, list):  # Each request has all earlier items, so only a rare one is worth a call.
+        if isinstance(given, list) and _may_have_a_namespace(given):
             given = [_without_namespace(each) if type(each) is dict and "namespace" in each else each for each in given]
         return given, fields, {}
 
     def reply(self, response: Response, params: JsonObject) -> JsonObject:
         grouped = {tool["name"]: tool["namespace"] for tool in params.get("tools", ()) if "namespace" in tool}
-        return response.echoing(params) | {"output": [_with_namespace(item, grouped) for item in response.output]}
+        reply = response.echoing(params)
+        return reply | {"output": [_with_namespace(item, grouped) for item in response.output]} if grouped else reply
 
     def events(self, reply: JsonObject, body: JsonObject) -> Iterator[Event]:
         begun: JsonObject = reply | {"status": "in_progress", "output": [], "usage": None, "incomplete_details": None}
@@ -41,6 +44,14 @@ def _tools_in(tool: JsonObject) -> list[JsonObject]:
     group, about = tool["name"], tool.get("description")
     flat = [each | {"name": f"{group}__{each['name']}", "namespace": group} for each in tool["tools"]]
     return [each | {"description": "\n".join(filter(None, (about, each.get("description"))))} for each in flat]
+
+
+def _may_have_a_namespace(entries: list[Any]) -> bool:
+    """Each request has all earlier items, so this takes no Python for each."""
+    try:
+        return any(map(contains, entries, repeat("namespace")))
+    except TypeError:  # An entry that is refused later.
+        return True
 
 
 def _without_namespace(item: Item) -> Item:

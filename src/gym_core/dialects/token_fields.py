@@ -6,6 +6,8 @@ came, so the next prompt can go on from those very tokens although the server ha
 
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import repeat
+from operator import contains
 from typing import Any
 
 from attrs import evolve, frozen
@@ -135,13 +137,14 @@ def on_the_last(output: Sequence[Item], fields: JsonObject, blank_id: str | None
 
 
 def fields_of(output: list[Item]) -> JsonObject:
-    return {name: value for item in output[-1:] for name, value in item.items() if name in FIELDS}
+    last = output[-1] if output else {}
+    return {name: last[name] for name in FIELDS if name in last}
 
 
 def only_on_the_last(history: Iterable[Item]) -> list[Item]:
     """Each reply repeats the tokens before it, so a request with all of them would grow with the square."""
     entries = list(history)
-    last = _last_with_tokens(entries)
+    last = _last_with_tokens(entries) if any(map(contains, entries, repeat(GENERATED))) else None
     if last is None:
         return entries
     return [*map(_without_tokens, entries[:last]), *entries[last:]]

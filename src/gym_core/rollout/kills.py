@@ -8,6 +8,7 @@ model is then sampled anew. So the kills that are mostly the model's own are dou
 
 from collections.abc import Collection
 from enum import StrEnum
+from functools import lru_cache
 
 from gym_core.rollout.excuses import ChildKilled
 from gym_core.rollout.outcome import FailureKind
@@ -42,10 +43,11 @@ class Repeats:
 
 
 def check_kills(seen: Collection[Kill], doubted: Collection[Kill]) -> None:
-    if any(kill in doubted for kill in seen):
+    if seen and any(kill in doubted for kill in seen):
         raise ChildKilled(FailureKind.SESSION_LOST, _CAUSE)
 
 
+@lru_cache(maxsize=8)
 def doubted_by(header: str | None) -> tuple[Kill, ...]:
     """Any other caller would drop the rollout, and so never score a kill that is the model's own doing."""
     return tuple(kill for kill in Kill if kill in header.split(",")) if header else ()

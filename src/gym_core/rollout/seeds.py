@@ -1,14 +1,13 @@
 """Seeds and keys of a rollout's steps. A recovered rollout must derive the same ones, so their form is fixed."""
 
-from attrs import frozen
+from typing import NamedTuple
 
 from gym_core.identity import derive_seed, digest
 from gym_core.rollout.step import Step
 from gym_core.wire_ids import own_id, resamples_in
 
 
-@frozen
-class Seeds:
+class Seeds(NamedTuple):
     run_seed: int
     run_id: str
     rollout_id: str
