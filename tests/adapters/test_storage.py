@@ -202,7 +202,7 @@ async def test_a_busy_loop_lets_writes_join_a_commit_but_cannot_hold_it_up(monke
         working = asyncio.create_task(work())
         await store.write([Put("owner", "first", b"")])
         working.cancel()
-    assert 5 <= commits.count(commits[0]) <= 7
+    assert 20 <= commits.count(commits[0]) <= 22
 
 
 def test_the_log_does_not_grow_with_each_kill(tmp_path):

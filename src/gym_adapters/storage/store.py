@@ -27,7 +27,7 @@ from gym_core.rollout.binding import Binding
 _T = TypeVar("_T")
 
 _PAGE = 256
-_MOST_GATHER_SECONDS = 0.005
+_MOST_GATHER_SECONDS = 0.02
 _CLOSED = "The journal is closed."
 
 
