@@ -9,7 +9,6 @@ from attrs import define, field
 
 from gym_adapters.connections import Reply
 from gym_adapters.http import Server, Unreachable, is_transient, json_of
-from gym_adapters.stages import next_stage
 from gym_core import Caller, FailureKind, OutageError, SetupError, StaleAttemptError
 from gym_core.rollout.excuses import (
     LOST_WORKERS,
@@ -128,7 +127,6 @@ class RolloutClient:
             response = await self.server.call("POST", path, body, headers=sent, resend=False)
         except Unreachable as error:
             raise StepFailed(FailureKind.SESSION_LOST, f"{route}: {error}") from None
-        await next_stage()
         for cookie in response.set_cookies:
             name, _, value = cookie.partition(";")[0].partition("=")
             self.cookies[name.strip()] = value.strip()

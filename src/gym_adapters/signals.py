@@ -42,11 +42,6 @@ class _Process:
 _process = _Process()
 
 
-def known_count() -> int:
-    """What `count` has said last. It saves a system call where a later signal may be taken for one."""
-    return _process.count
-
-
 def count() -> int:
     """A number that has risen if there was a signal since it was last asked for."""
     if wakeups := _process.wakeups:

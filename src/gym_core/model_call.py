@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 
 from attrs import field, frozen
 
-from gym_core import chat, items, signatures, strict_json
+from gym_core import chat, items, signatures
 from gym_core.answers import last_answer
 from gym_core.capture.draft import Draft
 from gym_core.checkpoint.wire import Caller
@@ -73,21 +73,17 @@ class Response(dict[str, Any]):
 
     @classmethod
     def of(cls, reply: ModelReply, name: str) -> Self:
-        """The response for `reply`, as it is once it has been through JSON. It shares nothing with the engine.
-
-        Missing ids derive from `name`, so that a repeated run repeats them.
-        """
-        fields = {
-            "id": reply.id or f"resp_{name}",
-            "object": "response",
-            "created_at": 0,
-            "model": reply.model,
-            "status": "completed",
-            "incomplete_details": None,
-            "output": [_with_ids(item, f"{name[:20]}{index}") for index, item in enumerate(reply.output)],
-            "usage": usage(reply.input_tokens, reply.output_tokens),
-        }
-        response = cls(strict_json.through_json(fields))
+        """The response for `reply`. Missing ids derive from `name`, so that a repeated run repeats them."""
+        response = cls(
+            id=reply.id or f"resp_{name}",
+            object="response",
+            created_at=0,
+            model=reply.model,
+            status="completed",
+            incomplete_details=None,
+            output=[_with_ids(item, f"{name[:20]}{index}") for index, item in enumerate(reply.output)],
+            usage=usage(reply.input_tokens, reply.output_tokens),
+        )
         if reply.incomplete:
             # The Responses API has no reason for a full context, so that one travels in the metadata.
             reason = "max_output_tokens" if reply.incomplete == "context_length" else reply.incomplete
@@ -121,12 +117,8 @@ class Response(dict[str, Any]):
 
     def echoing(self, params: Mapping[str, Any]) -> "Response":
         """With the request's settings that the Responses API repeats in its reply."""
-        return Response(
-            self,
-            tools=params.get("tools", []),
-            tool_choice=params.get("tool_choice", "auto"),
-            parallel_tool_calls=params.get("parallel_tool_calls", True),
-        )
+        defaults = {"tools": [], "tool_choice": "auto", "parallel_tool_calls": True}
+        return Response(self | {name: params.get(name, default) for name, default in defaults.items()})
 
     def mark_truncated(self, reason: str | None) -> None:
         self["metadata"] = {_TERMINATION_REASON: reason} if reason else None

@@ -57,6 +57,17 @@ class Batch:
     def puts(self) -> list[tuple[str, str, bytes]]:
         return [(o, slot, body) for o, slots in self._slots.items() for slot, body in slots.items() if body is not None]
 
+    @property
+    def only_put(self) -> tuple[str, str, bytes] | None:
+        """The record, if storing one is all that the batch does."""
+        if self.cleared or len(self._slots) != 1:
+            return None
+        [(owner, slots)] = self._slots.items()
+        if len(slots) != 1:
+            return None
+        [(slot, body)] = slots.items()
+        return None if body is None else (owner, slot, body)
+
     def __bool__(self) -> bool:
         return bool(self.cleared or self._slots)
 

@@ -68,14 +68,6 @@ def loads(text: bytes | str, *, any_depth: bool = False) -> Any:
     return value
 
 
-def through_json(value: object) -> Any:
-    """A copy, with only what JSON keeps."""
-    try:
-        return orjson.loads(orjson.dumps(value))
-    except (TypeError, ValueError):
-        return loads(dumps(value), any_depth=True)
-
-
 def _suits_orjson(content: object) -> bool:
     """It would round a large integer, and takes much memory for a large text."""
     if not isinstance(content, bytes) or len(content) > _PIECE_BYTES:

@@ -4,15 +4,12 @@ import asyncio
 
 import pytest
 
-from gym_adapters import stages
+from gym_adapters import Resources, Rollouts
+from gym_adapters.engines import ScriptedEngine
 from gym_adapters.stages import next_stage
+from support.harness import row
 
 pytestmark = pytest.mark.anyio
-
-
-@pytest.fixture(autouse=True)
-def new_crowd(monkeypatch):
-    monkeypatch.setattr(stages, "_crowd", stages.Crowd())
 
 
 async def test_ready_tasks_pass_one_stage_before_any_passes_the_next():
@@ -26,42 +23,28 @@ async def test_ready_tasks_pass_one_stage_before_any_passes_the_next():
     assert passed == sorted(passed)
 
 
-async def test_a_lone_task_seldom_waits_for_the_event_loop():
-    def count():
-        turns.append(asyncio.get_running_loop().call_soon(count))
-
-    turns = []
-    count()
-    for _ in range(100):
-        await next_stage()
-    turns[-1].cancel()
-    assert len(turns) < 25
-
-
 class Plain(Resources):
     def verify(self, response):
         return 1.0
 
 
-@pytest.mark.parametrize("turns_of_the_loop", range(6))
+@pytest.mark.parametrize("turns_of_the_loop", range(4))
 @pytest.mark.parametrize("ending", ["stop", "pause"])
-async def test_a_reply_that_has_just_ended_is_not_sampled_again(tmp_path, monkeypatch, ending, turns_of_the_loop):
-    async def note(position):
-        sampled.append(position)
-        if position == len("Hello"):
-            has_ended.set()
+async def test_a_reply_that_has_just_ended_is_not_sampled_again(tmp_path, ending, turns_of_the_loop):
+    async def answer(request):
+        calls.append(request)
+        has_ended.set()
+        return "Hello"
 
-    monkeypatch.setattr(stages, "_PASSES_WHEN_ALONE", 0)
-    engine, sampled, has_ended = ToyEngine("Hello"), [], asyncio.Event()
-    engine.before_token = note
-    async with Rollouts(Plain, engine, journal=tmp_path / "journal") as rollouts:
+    calls, has_ended = [], asyncio.Event()
+    async with Rollouts(Plain, ScriptedEngine(answer), journal=tmp_path / "journal") as rollouts:
         await rollouts.submit(row())
         await has_ended.wait()
         for _ in range(turns_of_the_loop):
             await asyncio.sleep(0)
         if ending == "pause":
             await rollouts.pause()
-    async with Rollouts(Plain, engine, journal=tmp_path / "journal") as rollouts:
+    async with Rollouts(Plain, ScriptedEngine(answer), journal=tmp_path / "journal") as rollouts:
         [group] = await rollouts.take()
-    assert [trained_text(each) for each in group.training_rows()] == ["Hello¶"]
-    assert sampled == list(range(6))
+    assert group.outcomes[0].response.output_text == "Hello"
+    assert len(calls) == 1

@@ -44,16 +44,14 @@ CONTEXT_IS_FULL = "context_length_exceeded"
 
 
 class _Read(NamedTuple):
-    body: Body
+    body: Body | None
+    """None if it has token ids, which take much room once parsed."""
+    size: int
     parsed: Parsed
     fields: JsonObject
     """The body without any token fields."""
     params: JsonObject
     carried: Carried | None
-
-    @property
-    def size(self) -> int:
-        return 2 * len(self.body.text) + _BYTES_PER_ENTRY  # The text, and what was made of it.
 
 
 @define
@@ -76,7 +74,8 @@ class GenerateRoute:
             raise not_json(error) from None
         fields, carried = token_fields.taken_from(body.value) if self.with_token_ids else (body.value, None)
         parsed, params = self.dialect.parse(fields, earlier.parsed if earlier else None)
-        read = self._latest[key] = _Read(body, parsed, fields, params, carried)
+        size = 2 * len(text) + _BYTES_PER_ENTRY  # The text, and what is made of it.
+        read = self._latest[key] = _Read(None if carried else body, size, parsed, fields, params, carried)
         self._latest_bytes += read.size
         while self._latest_bytes > _MOST_BYTES_KEPT:
             self._latest_bytes -= self._latest.pop(next(iter(self._latest))).size
@@ -87,8 +86,9 @@ class GenerateRoute:
         request = Request(scope, receive)
         text = await read_body(request)
         await next_stage()
-        _, parsed, body, params, carried = self._read(request.path_params.get("key", ""), text)
-        conversation = parsed.conversation
+        read = self._read(request.path_params.get("key", ""), text)
+        body, conversation, params, carried = read.fields, read.parsed.conversation, read.params, read.carried
+        del text, read  # The wait for the reply may be long.
         await next_stage()
         key, wants_capture = headers_of(request).get("idempotency-key"), f"{CAPTURED}/" in scope["path"]
         patient = headers_of(request).get("user-agent") != USER_AGENT

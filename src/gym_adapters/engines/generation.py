@@ -39,9 +39,7 @@ class _Running:
 
     async def ask(self) -> Any:
         try:
-            reply = await call(self._engine.generate, self._request)
-            await next_stage()
-            return reply
+            return await call(self._engine.generate, self._request)
         except BaseException:
             self.save_prefix()
             self._request.draft.interrupt()
@@ -107,13 +105,7 @@ class Generations:
         finally:
             del self._running[running]
         response = Response.of(reply, digest(request.seed))
-        tokens = draft.seal(response["id"], request.conversation, request.params, response["output"])
-        try:
-            await next_stage()
-        except BaseException:
-            running.save_prefix()
-            raise
-        return response, tokens
+        return response, draft.seal(response["id"], request.conversation, request.params, response["output"])
 
     async def pause(self) -> None:
         """Returns once no call is at the engine."""

@@ -59,7 +59,6 @@ class SessionDriver(ByReference):
             result = await self.session.step(action, context, self)
             # Only after a verify can nobody await a call that is still under way.
             self._note_unanswered(action, self._awaited if isinstance(action, Verify) else ())
-            await next_stage()
             return result
         except Disturbed:
             self._judge_failure = None  # The same signal may have stopped the judge.

@@ -23,7 +23,7 @@ class OwnInterruptsAsErrors:
     """A `KeyboardInterrupt` with no signal behind it was raised by the code, and is not meant for the run."""
 
     def __enter__(self) -> None:
-        self._signals = signals.known_count()
+        self._signals = signals.count()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if not isinstance(error, KeyboardInterrupt):

@@ -31,7 +31,6 @@ from gym_adapters.environments.values import (
     plain_verdict,
     tool_output,
 )
-from gym_adapters.stages import next_stage
 from gym_adapters.threads import in_thread
 from gym_adapters.tracebacks import USER_ERRORS, describe, is_unusual
 from gym_core import Caller, DeclarationError, FailureKind, Response, SetupError, StepType, strict_json, unicode
@@ -204,7 +203,6 @@ class LocalSession(ByReference):
                 if self._environment.has_parts:
                     current.notes.files = self.instance.__gym_edits__() or None
                 reply = current.notes.added_to(reply)
-                await next_stage()
                 state = await self._export() if context.saves_state else None
                 parts: ChangedParts = self.instance.__gym_changed_parts__() if self._environment.has_parts else {}
         except StepFailed as failure:
@@ -277,7 +275,7 @@ class LocalSession(ByReference):
             case Verify(response):
                 if self._environment.has_parts:
                     await self.instance.__gym_check_parts__()
-                own_copy = Response(strict_json.through_json(response))
+                own_copy = Response(strict_json.loads(strict_json.dumps(response)))
                 return plain_verdict(await self._call("verify", own_copy))
         raise TypeError("a Resources class takes tool calls and moves, not whole turns")
 

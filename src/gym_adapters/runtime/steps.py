@@ -278,9 +278,7 @@ class Steps:
     def _run(self, step: Step, label: str, step_type: StepType, perform: Perform[StepResult]) -> Awaitable[Any]:
         async def perform_and_save(step: Step, clock: Clock) -> Any:
             value, state, call, parts = await perform(step, clock)
-            text = strict_json.dumps(value)
-            # A `Response.of` has been through JSON.
-            reply = dict(value) if step.kind is StepKind.MODEL else sharing.copied(value, any_depth=True)
+            text, reply = strict_json.dumps(value), sharing.copied(value, any_depth=True)
             clock.stop()
             changes = self.journal.record(self.attempt, step, text, state, call, parts)
             if self.journal.differs_from_before(step, text):

@@ -89,7 +89,7 @@ class ModelService(PolicyService[HarnessRollout, ModelRequest]):
         attempt, changes = rollout.admit(caller.episode)
         request_digest = _request_digest(conversation.digest, params)
         step, reply, named = rollout.ask(request_digest, asked.idempotency_key, retries=asked.retries)
-        self._store.write_with_the_next(changes + named)
+        self._store.write(changes + named)
         try:
             with self.step(self._entry(caller), "model call", StepType.REPLAY) as running:
                 if reply is None:

@@ -220,17 +220,12 @@ class ServedRollouts(Owner):
     async def _run_until_cancelled(self, permit: IssuedPermit, job: Job) -> Outcome | None:
         """If the caller is cancelled, the runner is stopped and still gets to close its session."""
 
-        async def run() -> None:
-            outcomes.append(await self.run_job(permit, job))
-            done.set()
-
-        outcomes: list[Outcome | None] = []
-        done = anyio.Event()
-        # Each wake of a task goes through all its frames, and the request's own task has the whole server's.
-        async with background_tasks() as tasks:
-            tasks.start_soon(run)
+        async def revoke_at_the_end() -> None:
             try:
-                await done.wait()
+                await anyio.sleep_forever()
             finally:
                 permit.revoke()
-        return outcomes[0]
+
+        async with background_tasks() as tasks:
+            tasks.start_soon(revoke_at_the_end)
+            return await self.run_job(permit, job)

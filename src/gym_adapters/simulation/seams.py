@@ -15,7 +15,7 @@ from typing import Any
 
 from anyio._backends import _asyncio as anyio_backend
 
-from gym_adapters import http, processes, stages, threads, timeouts
+from gym_adapters import http, processes, threads, timeouts
 from gym_adapters.engines import outages, tokenizer_format
 from gym_adapters.simulation.network import Network
 from gym_adapters.simulation.observer import current_observer
@@ -85,7 +85,6 @@ def install(stack: ExitStack, world: World, network: Network, disk: Disk) -> Non
         (uuid, "uuid4", lambda: uuid.UUID(int=world.rng.getrandbits(128))),
         (secrets, "token_hex", lambda size: world.rng.randbytes(size).hex()),
         (secrets, "randbits", world.rng.getrandbits),
-        (stages, "_crowd", stages.Crowd()),
         (http, "_jitter", world.rng),
         (outages, "_jitter", world.rng),
         (anyio_backend, "CancelScope", _NumberedScope),

@@ -13,6 +13,7 @@ import threading
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
+from itertools import chain
 from pathlib import Path
 from typing import BinaryIO
 
@@ -20,7 +21,6 @@ from gym_adapters.storage import shared_parts
 from gym_adapters.storage.files import replacing, reporting, sync_folders_of
 from gym_adapters.storage.locks import locked
 from gym_adapters.storage.log_room import LogRoom
-from gym_adapters.storage.record_table import PUT_AT, SCHEMA, RecordTable, chunks_of, marks
 from gym_adapters.storage.status import read_status
 from gym_core import StorageError
 from gym_core.checkpoint.files import damaged
@@ -31,16 +31,25 @@ from gym_core.rollout import history
 from gym_core.sandbox.tree import pieces_in
 
 _JOURNAL_ID = 0x67796D6A  # "gymj"
+_SCHEMA = """
+CREATE TABLE records (owner TEXT NOT NULL, slot TEXT NOT NULL, body BLOB NOT NULL, crc INTEGER NOT NULL,
+                      PRIMARY KEY (owner, slot))
+"""
+_DELETE = "DELETE FROM records WHERE owner = ? AND slot = ?"
+_PUT = "INSERT OR REPLACE INTO records VALUES (?, ?, ?, ?)"
+# A record keeps its rowid, and so its place in a scan.
+_PUT_IN_PLACE = """
+INSERT INTO records VALUES (?, ?, ?, ?)
+ON CONFLICT (owner, slot) DO UPDATE SET body = excluded.body, crc = excluded.crc
+"""
+_PUT_AT = "INSERT INTO records (rowid, owner, slot, body, crc) VALUES (?, ?, ?, ?, ?)"
+# Each statement gives up the interpreter lock and must win it back, so rows go many to a statement.
+_ROWS_PER_STATEMENT = 200
 _CACHE_KIB = 8192  # A result deletes its rollout's steps, whose pages would otherwise be read back one by one.
 # Some thousand rows of a copy. One large sync at its end would hold up the journal's commits on the same disk.
 _INSTRUCTIONS_PER_SYNC = 10_000
 _FILE_HEADER = struct.Struct(">18xB49xI")  # Of SQLite's: how the file is written, and the application's id.
 _WITHOUT_A_LOG = 1
-# Only the names are sorted, and not the bodies with them.
-_BY_OWNER = """
-SELECT records.rowid, records.* FROM (SELECT rowid AS id FROM records ORDER BY owner, rowid LIMIT -1)
-CROSS JOIN records ON records.rowid = id
-"""
 _DUMPED_VERSION = struct.Struct("<I")
 _DUMPED_RECORD = struct.Struct("<qIIII")  # Its rowid and checksum, and the sizes of its owner, slot and body.
 
@@ -111,14 +120,16 @@ class Database:
         with self._guarded():
             if self._log_room:
                 self._log_room.make()
+            if (put := batch.only_put) and not put[1].startswith(SHARED):
+                self._sqlite.execute(_PUT, (*put, _checksum(*put)))  # One statement is a synced transaction by itself.
+                return
             with self._sqlite:
                 self._sqlite.execute("BEGIN")
                 self._apply(batch)
 
     def clear(self, keep: Sequence[str]) -> None:
-        with self._guarded(), self._sqlite:
-            self._sqlite.execute("BEGIN")
-            self._table.delete_where(f"owner NOT IN ({marks(keep)})", keep)
+        with self._guarded():
+            self._sqlite.execute(f"DELETE FROM records WHERE owner NOT IN ({','.join('?' * len(keep))})", keep)
 
     def freeze(self) -> JournalSnapshot:
         """The records as they are now. Until `thaw`, commits go on in the write-ahead log and leave the file alone."""
@@ -147,8 +158,7 @@ class Database:
             self._sqlite.execute("DELETE FROM records")
             # With their rowids, so that the next checkpoint in a bucket finds its records unchanged.
             rows = source.execute("SELECT rowid, owner, slot, body, crc FROM records ORDER BY rowid")
-            self._sqlite.executemany(PUT_AT, rows)
-            self._table.index_anew()
+            self._sqlite.executemany(_PUT_AT, rows)
             self._upgrade_from(version)
             self._may_have_shared_parts = shared_parts.any_in(self._sqlite)
 
@@ -169,14 +179,13 @@ class Database:
 
     def read_slot(self, owners: Sequence[str], slot: str) -> dict[str, bytes]:
         """By owner."""
-        pages = (self._select(f"slot = ? AND owner IN ({marks(each)})", slot, *each) for each in chunks_of(owners))
+        chunks = (owners[start : start + _ROWS_PER_STATEMENT] for start in range(0, len(owners), _ROWS_PER_STATEMENT))
+        pages = (self._select(f"slot = ? AND owner IN ({','.join('?' * len(each))})", slot, *each) for each in chunks)
         return {owner: body for page in pages for _, owner, _, body in page}
 
     def scan(self, slot: str, after: int, limit: int) -> list[tuple[int, str, bytes]]:
         """One page of every owner's record in `slot`, in the order of writing, each with its cursor."""
-        rows = self._rows(
-            "SELECT rowid, * FROM records WHERE slot = ? AND rowid > ? ORDER BY rowid LIMIT ?", slot, after, limit
-        )
+        rows = self._select("slot = ? AND rowid > ? ORDER BY rowid LIMIT ?", slot, after, limit)
         return [(cursor, owner, body) for cursor, owner, _, body in rows]
 
     def close(self) -> None:
@@ -202,8 +211,10 @@ class Database:
         self._connect(opened)
         # Exclusive locking comes first: with it, WAL needs no shared memory, which network file systems lack.
         self._sqlite.execute("PRAGMA locking_mode = EXCLUSIVE")
-        self._set_up("WAL", [SCHEMA])
+        self._set_up("WAL")
         self._sqlite.execute(f"PRAGMA cache_size = -{_CACHE_KIB}")
+        # An insert of many rows first copies each page that it changes, and would otherwise write those to a file.
+        self._sqlite.execute("PRAGMA temp_store = MEMORY")
         if self.path:
             with suppress(OSError):  # It only saves time.
                 self._log_room = opened.enter_context(closing(LogRoom(self.path)))
@@ -227,49 +238,41 @@ class Database:
                 raise self._unwritable(error.strerror) from None
             yield
 
-    def _set_up(self, journal_mode: str, schema: Sequence[str]) -> None:
+    def _set_up(self, journal_mode: str) -> None:
         application, tables = self._sqlite.execute(
             "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id"
         ).fetchone()
         if tables and application != self._APPLICATION_ID:
             raise StorageError(f"{self.path} is another program's database, not a {self._WHAT}. Choose another path.")
         version = self._stored_version() if tables else None
-        self._sqlite.execute(f"PRAGMA main.journal_mode = {journal_mode}")
+        self._sqlite.execute(f"PRAGMA journal_mode = {journal_mode}")
         self._sqlite.execute("PRAGMA synchronous = FULL")
         self._sqlite.execute("PRAGMA fullfsync = ON")
         # Debian's SQLite would otherwise write every finished step a second time, as zeros.
         self._sqlite.execute("PRAGMA secure_delete = OFF")
-        RecordTable.prepare(self._sqlite)
         with self._sqlite:
             self._sqlite.execute("BEGIN EXCLUSIVE")
-            if not version:
-                for statement in schema:
-                    self._sqlite.execute(statement)
-                self._sqlite.execute(f"PRAGMA application_id = {self._APPLICATION_ID}")
-                self._stamp()
-            self._table = RecordTable(self._sqlite)
             if version:
                 self._upgrade_from(version)
+            else:
+                self._sqlite.execute(_SCHEMA)
+                self._sqlite.execute(f"PRAGMA application_id = {self._APPLICATION_ID}")
+                self._stamp()
 
     def _upgrade_from(self, version: int) -> None:
         """Within the caller's transaction, so that the records and their version change together or not at all."""
         if version == self._FORMAT.version:
             return
-        owners = self._sqlite.execute("SELECT owner FROM places GROUP BY owner ORDER BY min(id)").fetchall()
+        owners = self._sqlite.execute("SELECT owner FROM records GROUP BY owner ORDER BY min(rowid)").fetchall()
         for (owner,) in owners:
-            rows = self._select("owner = ? ORDER BY id", owner)
-            old = [Put(*row[1:]) for row in rows]
+            old = [Put(*row[1:]) for row in self._select("owner = ? ORDER BY rowid", owner)]
             new = self._FORMAT.upgraded(old, version, str(self.path), StorageError)
             if new == old:
                 continue
-            rowids = {slot: rowid for rowid, _, slot, _ in rows}
-            self._table.delete([(owner, slot) for slot in rowids.keys() - {each.slot for each in new}])
-            for each in new:
-                row = (owner, each.slot, each.body, _checksum(owner, each.slot, each.body))
-                if each.slot in rowids:
-                    self._table.rewrite(rowids[each.slot], row)
-                else:
-                    self._table.put([row])
+            gone = {each.slot for each in old} - {each.slot for each in new}
+            self._sqlite.executemany(_DELETE, [(owner, slot) for slot in gone])
+            rows = [(owner, each.slot, each.body, _checksum(owner, each.slot, each.body)) for each in new]
+            self._sqlite.executemany(_PUT_IN_PLACE, rows)
         self._stamp()
 
     def _stored_version(self) -> int:
@@ -284,15 +287,20 @@ class Database:
         if self._may_have_shared_parts:
             batch = shared_parts.with_contents_apart(batch, self._sqlite)
             records = batch.puts
-        self._table.clear(batch.cleared)
-        self._table.delete(batch.deleted)
-        self._table.put([(*record, _checksum(*record)) for record in records])
+        puts = [(owner, slot, body, _checksum(owner, slot, body)) for owner, slot, body in records]
+        self._execute_rows("DELETE FROM records WHERE owner IN (VALUES {})", [(o,) for o in batch.cleared])
+        self._sqlite.executemany(_DELETE, batch.deleted)
+        self._execute_rows("INSERT OR REPLACE INTO records VALUES {}", puts)
+
+    def _execute_rows(self, template: str, rows: Sequence[tuple[object, ...]]) -> None:
+        for start in range(0, len(rows), _ROWS_PER_STATEMENT):
+            chunk = rows[start : start + _ROWS_PER_STATEMENT]
+            marks = f"({','.join('?' * len(chunk[0]))})"
+            self._sqlite.execute(template.format(",".join([marks] * len(chunk))), list(chain.from_iterable(chunk)))
 
     def _select(self, condition: str, *values: object) -> list[tuple[int, str, str, bytes]]:
-        return self._rows(f"SELECT * FROM by_name WHERE {condition}", *values)
-
-    def _rows(self, query: str, *values: object) -> list[tuple[int, str, str, bytes]]:
         with self._guarded():
+            query = f"SELECT rowid, owner, slot, body, crc FROM records WHERE {condition}"
             rows = self._sqlite.execute(query, values).fetchall()
         for _, owner, slot, body, crc in rows:
             if not _is_intact(owner, slot, body, crc):
@@ -306,7 +314,7 @@ class Database:
                 yield
         except sqlite3.Error as error:
             code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF
-            if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CONSTRAINT):
+            if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
                 raise self._damaged(str(error)) from None
             raise self._unwritable(error) from None
 
@@ -370,7 +378,8 @@ def dump(copy: Path) -> Iterator[tuple[str | None, bytes]]:
     try:
         with closing(_open_copy(copy)) as source:
             yield None, _DUMPED_VERSION.pack(_checked_version(source, JOURNAL, copy))
-            for rowid, owner, slot, body, crc in source.execute(_BY_OWNER):
+            rows = source.execute("SELECT rowid, owner, slot, body, crc FROM records ORDER BY owner, rowid")
+            for rowid, owner, slot, body, crc in rows:
                 fields = (owner.encode(), slot.encode(), body)
                 yield owner, b"".join([_DUMPED_RECORD.pack(rowid, crc, *map(len, fields)), *fields])
     except sqlite3.Error as error:
@@ -389,10 +398,10 @@ def build_from_dump(dumped: BinaryIO, copy: Path) -> None:
     try:
         [version] = _DUMPED_VERSION.unpack(dumped.read(_DUMPED_VERSION.size))
         with closing(sqlite3.connect(_uri(copy), uri=True)) as target, target:
-            target.executescript(f"PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; {SCHEMA}")
+            target.executescript(f"PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; {_SCHEMA}")
             target.execute(f"PRAGMA application_id = {_JOURNAL_ID}")
             target.execute(f"PRAGMA user_version = {version}")
-            target.executemany(PUT_AT, rows())
+            target.executemany(_PUT_AT, rows())
     except (struct.error, UnicodeDecodeError, sqlite3.IntegrityError):
         raise damaged(f"{copy.name} holds something other than records") from None
     except sqlite3.Error as error:

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from gym_adapters.storage.database import Database
-from gym_adapters.storage.record_table import INDEX, SCHEMA
 from gym_core.migrations import TOKEN_STORE
 from gym_core.records import Batch, Put
 
@@ -37,4 +36,4 @@ class SharedDatabase(Database):
     def _claim(self, opened: ExitStack) -> None:
         with self._file_locked():
             self._connect(opened)
-            self._set_up("TRUNCATE", [SCHEMA, INDEX])
+            self._set_up("TRUNCATE")

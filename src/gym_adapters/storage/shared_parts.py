@@ -13,7 +13,7 @@ CONTENT, _HOLDER = "content", "holder/"
 
 
 def any_in(sqlite: sqlite3.Connection) -> bool:
-    query = f"SELECT 1 FROM places WHERE owner GLOB '{SHARED}*' LIMIT 1"
+    query = f"SELECT 1 FROM records WHERE owner GLOB '{SHARED}*' LIMIT 1"
     return sqlite.execute(query).fetchone() is not None
 
 
@@ -21,7 +21,9 @@ def with_contents_apart(batch: Batch, sqlite: sqlite3.Connection) -> Batch:
     """What to apply in place of `batch`. Call it within the transaction."""
     released = [(owner, slot) for owner, slot in batch.deleted if slot.startswith(SHARED)]
     for owner in batch.cleared:
-        released += sqlite.execute(f"SELECT owner, slot FROM places WHERE owner = ? AND slot GLOB '{SHARED}*'", [owner])
+        released += sqlite.execute(
+            f"SELECT owner, slot FROM records WHERE owner = ? AND slot GLOB '{SHARED}*'", [owner]
+        )
     leaving: dict[str, set[str]] = {}
     for owner, part in released:
         leaving.setdefault(part, set()).add(_HOLDER + owner)
@@ -41,4 +43,4 @@ def with_contents_apart(batch: Batch, sqlite: sqlite3.Connection) -> Batch:
 
 
 def _slots_of(part: str, most: int, sqlite: sqlite3.Connection) -> list[str]:
-    return [slot for (slot,) in sqlite.execute("SELECT slot FROM places WHERE owner = ? LIMIT ?", [part, most])]
+    return [slot for (slot,) in sqlite.execute("SELECT slot FROM records WHERE owner = ? LIMIT ?", [part, most])]

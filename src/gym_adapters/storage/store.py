@@ -27,7 +27,6 @@ from gym_core.rollout.binding import Binding
 _T = TypeVar("_T")
 
 _PAGE = 256
-_MOST_GATHER_SECONDS = 0.02
 _CLOSED = "The journal is closed."
 
 
@@ -94,15 +93,11 @@ class Store:
 
     def write(self, changes: Iterable[Change]) -> PendingWrite:
         """Queue `changes` at once, in order and as one write."""
-        self.write_with_the_next(changes)
-        self._wanted.set()
-        return self._next
-
-    def write_with_the_next(self, changes: Iterable[Change]) -> None:
-        """For changes that matter only once a later one is saved, and so need no commit of their own."""
         if self.error:
             raise self.error
         self._next.batch.add(changes)
+        self._wanted.set()
+        return self._next
 
     async def read(self, owner: str) -> dict[str, bytes]:
         return await self._ask(lambda: self._database.read(owner))
@@ -181,7 +176,7 @@ class Store:
             with anyio.CancelScope(shield=True):  # What is queued still lands when the owner is cancelled.
                 while not self.error:
                     await self._wanted.wait()
-                    await while_the_loop_is_busy(_MOST_GATHER_SECONDS)
+                    await while_the_loop_is_busy()
                     commit, self._next, self._wanted = self._next, PendingWrite(), asyncio.Event()
                     await in_thread(self._carry_out, commit)
                     commit.done.set()

@@ -105,8 +105,8 @@ class Link:
         self.reads = 0
         """It grows whenever the other side is heard from."""
         self.is_broken = False
-        self.gather_seconds = 0.0
-        """How long a batch may wait for more messages, while this process has other work ready."""
+        self.gathers = False
+        """Whether a batch waits a little for more messages, while this process has other work ready."""
         self._stream = stream
         self._on_broken = on_broken or self._fail_pending
         self._shared: dict[int, object] = {_ROOT: root}
@@ -229,8 +229,8 @@ class Link:
     async def _write_queued(self) -> None:
         while True:
             await self._queued.until(lambda: self._outgoing or self._done)
-            if self.gather_seconds:
-                await while_the_loop_is_busy(self.gather_seconds)
+            if self.gathers:
+                await while_the_loop_is_busy()
             if self._done:
                 self._send("done", *self._done)
                 self._done = []

@@ -16,8 +16,6 @@ from gym_adapters.workers.pool import Backend
 from gym_adapters.workers.sockets import SocketStream
 from gym_core.strict_json import JsonObject
 
-_GATHER_SECONDS = 0.05  # Each batch wakes the owner, which all workers share.
-
 
 class _Root:
     def __init__(self, tasks: TaskGroup, backend: Backend | None) -> None:
@@ -50,7 +48,7 @@ async def serve(stream: ByteStream, backend: Backend | None = None) -> None:
         try:
             # Once the link is broken, nothing that still runs here can be saved.
             link = Link(stream, _Root(tasks, backend), on_broken=lambda: os._exit(0))
-            link.gather_seconds = _GATHER_SECONDS
+            link.gathers = True  # Each batch wakes the owner, which all workers share.
             await link.run()
         except BaseException:  # A process that lived on without its link would only look slow to its owner.
             traceback.print_exc()

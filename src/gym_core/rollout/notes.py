@@ -5,7 +5,7 @@ Notes travel inside the reply, so they are saved, served and inherited by forks 
 
 from typing import Any
 
-from attrs import define, evolve
+from attrs import define
 
 from gym_core import strict_json
 from gym_core.identity import sha256
@@ -48,15 +48,15 @@ _NO_NOTES = Notes()
 
 
 def reply_and_notes(reply: Any) -> tuple[Any, Notes]:
-    """The notes are only for reading."""
     if isinstance(reply, dict) and not reply.keys().isdisjoint(_KEYS.values()):
         return reply["reply"], Notes(**{name: reply.get(key) for name, key in _KEYS.items()})
-    return reply, _NO_NOTES
+    return reply, Notes()
 
 
 def digest_of_reply(reply: bytes) -> str:
     """Equal for replies that a rollout cannot tell apart. The names of temporary files may differ in every run."""
     if reply.startswith(b'{"reply":') and _FILES_IN_JSON in reply:
         bare, notes = reply_and_notes(strict_json.loads(reply, any_depth=True))
-        reply = strict_json.dumps(evolve(notes, files=None).added_to(bare))
+        notes.files = None
+        reply = strict_json.dumps(notes.added_to(bare))
     return sha256(reply)
