@@ -15,6 +15,7 @@ from gym_adapters.asgi import generate, model_app
 from gym_adapters.engines import OpenAIEngine, ScriptedEngine
 from gym_adapters.storage.store import PendingWrite
 from gym_core import RunChangedError, items
+from support.in_process import until
 from support.tokens import ToyEngine, ToyTokenizer
 
 pytestmark = pytest.mark.anyio
@@ -450,3 +451,16 @@ async def test_keyed_retries_of_like_requests_get_their_own_steps_in_any_order()
         await asyncio.wait(first_tries)
         engine.before_token = go_on
         assert len({(await ask(key)).json()["id"] for key in "ba"}) == 2
+
+
+async def test_an_attempt_is_fenced_on_disk_while_its_successor_still_generates(tmp_path):
+    async def hang(request):
+        await anyio.sleep_forever()
+
+    def is_saved():
+        return b"key_attempt" in (tmp_path / "store-wal").read_bytes()
+
+    async with serving(ScriptedEngine(hang), store=tmp_path / "store") as client, anyio.create_task_group() as tasks:
+        tasks.start_soon(client.chat, "r-a2")
+        await until(is_saved)
+        tasks.cancel_scope.cancel()

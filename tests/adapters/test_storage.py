@@ -24,7 +24,7 @@ from gym_adapters.storage.shared import SharedDatabase
 from gym_adapters.storage.store import Store
 from gym_adapters.threads import in_thread
 from gym_core import InvalidStateError, StorageError
-from gym_core.records import Batch, Put
+from gym_core.records import Batch, Delete, Put
 from support.harness import row
 
 pytestmark = pytest.mark.anyio
@@ -216,3 +216,25 @@ def test_the_log_does_not_grow_with_each_kill(tmp_path):
             sizes.append(shutil.copy(Path(f"{path}-wal"), Path(f"{left}-wal")).stat().st_size)
         path = left
     assert sizes[-1] == sizes[-5] < 5_000_000
+
+
+@pytest.mark.parametrize("name", [b"rollout/0-1outcome{", b"group/0group{"])
+async def test_a_record_whose_slot_is_damaged_is_not_passed_by(tmp_path, name):
+    async with Rollouts(Plain, ScriptedEngine(), journal=(path := tmp_path / "j")) as rollouts:
+        await rollouts.submit(row(), size=2)
+        await rollouts.take()
+    assert name in path.read_bytes()
+    path.write_bytes(path.read_bytes().replace(name, name[:-2] + b"x{"))
+    with pytest.raises(StorageError, match="is damaged"):
+        async with Rollouts(Plain, ScriptedEngine(), journal=path) as rollouts:
+            _ = [outcome async for outcome in rollouts.outcomes()]
+
+
+async def test_records_may_come_and_go_during_a_scan():
+    async with Store.open(None) as store:
+        store.write([Put("a", "slot", b""), Put("b", "slot", b"")])
+        found = []
+        async for owner, _ in store.scan("slot"):
+            found.append(owner)
+            store.write([Delete(owner)])
+    assert found == ["a", "b"]

@@ -20,7 +20,7 @@ from typing import BinaryIO
 from gym_adapters.storage import shared_parts
 from gym_adapters.storage.files import replacing, reporting, sync_folders_of
 from gym_adapters.storage.locks import locked
-from gym_adapters.storage.log_room import LogRoom
+from gym_adapters.storage.log_room import LOG_PAGES, LogRoom
 from gym_adapters.storage.status import read_status
 from gym_core import StorageError
 from gym_core.checkpoint.files import damaged
@@ -35,6 +35,7 @@ _SCHEMA = """
 CREATE TABLE records (owner TEXT NOT NULL, slot TEXT NOT NULL, body BLOB NOT NULL, crc INTEGER NOT NULL,
                       PRIMARY KEY (owner, slot))
 """
+_INDEX = "sqlite_autoindex_records_1"  # Its name for that of the primary key.
 _DELETE = "DELETE FROM records WHERE owner = ? AND slot = ?"
 _PUT = "INSERT OR REPLACE INTO records VALUES (?, ?, ?, ?)"
 # A record keeps its rowid, and so its place in a scan.
@@ -149,7 +150,7 @@ class Database:
     def thaw(self) -> None:
         with self._guarded():
             self._close_snapshot()
-            self._sqlite.execute("PRAGMA wal_autocheckpoint = 1000")
+            self._sqlite.execute(f"PRAGMA wal_autocheckpoint = {LOG_PAGES}")
 
     def replace_with(self, copy: Path) -> None:
         with self._guarded(), closing(_open_copy(copy)) as source, self._sqlite:
@@ -188,6 +189,16 @@ class Database:
         rows = self._select("slot = ? AND rowid > ? ORDER BY rowid LIMIT ?", slot, after, limit)
         return [(cursor, owner, body) for cursor, owner, _, body in rows]
 
+    def check_scan(self, slot: str, found: int) -> None:
+        """A scan passes by a record whose slot is damaged, and so never sees its checksum. The index still has it."""
+        count = "SELECT count(*) FROM records {} WHERE slot = ?"
+        with self._guarded():
+            [indexed] = self._sqlite.execute(count.format(f"INDEXED BY {_INDEX}"), [slot]).fetchone()
+            if found != indexed:  # Records may also have come or gone during the scan.
+                [found] = self._sqlite.execute(count.format("NOT INDEXED"), [slot]).fetchone()
+        if found != indexed:
+            raise self._damaged(f"it has {found} records named {slot}, and its index has {indexed}")
+
     def close(self) -> None:
         with self._lock:
             self._close_snapshot()
@@ -212,6 +223,7 @@ class Database:
         # Exclusive locking comes first: with it, WAL needs no shared memory, which network file systems lack.
         self._sqlite.execute("PRAGMA locking_mode = EXCLUSIVE")
         self._set_up("WAL")
+        self._sqlite.execute(f"PRAGMA wal_autocheckpoint = {LOG_PAGES}")
         self._sqlite.execute(f"PRAGMA cache_size = -{_CACHE_KIB}")
         # An insert of many rows first copies each page that it changes, and would otherwise write those to a file.
         self._sqlite.execute("PRAGMA temp_store = MEMORY")

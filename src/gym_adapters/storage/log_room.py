@@ -9,8 +9,11 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
+LOG_PAGES = 4000
+"""After this many, SQLite copies the log to the file and starts again. A page that was written often is copied once."""
+
 _STEP_BYTES = 2**19
-_FULL_BYTES = 4_000_000  # SQLite starts again from the top after 1,000 pages.
+_FULL_BYTES = LOG_PAGES * 4096
 
 
 class LogRoom:

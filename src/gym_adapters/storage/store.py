@@ -122,10 +122,11 @@ class Store:
                 yield record
 
     async def pages(self, slot: str) -> AsyncIterator[list[tuple[str, bytes]]]:
-        cursor = 0
+        cursor = found = 0
         while page := await self._page(slot, cursor):
-            cursor = page[-1][0]
+            cursor, found = page[-1][0], found + len(page)
             yield [(owner, body) for _, owner, body in page]
+        await self._ask(lambda: self._database.check_scan(slot, found))
 
     async def bind(self, settings: Mapping[str, Any], *, allow_changes: bool = False) -> Binding:
         """Tie a new journal to `settings`, or check them against those of an old one."""
