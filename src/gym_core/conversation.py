@@ -48,7 +48,7 @@ class _Messages(NamedTuple):
             contents.append(message["content"] if role else message)
         return _Messages(self.as_received, self.roles + tuple(roles), self.contents + tuple(contents))
 
-    def unfolded(self) -> Sequence[JsonObject]:
+    def unfolded(self) -> list[JsonObject]:
         pairs = zip(self.roles, self.contents, strict=True)
         return [{"role": role, "content": content} if role else content for role, content in pairs]
 

@@ -158,7 +158,6 @@ class _ResourcesRoutes:
 
     async def _call_tool(self, request: Request, action: CallTool) -> Response:
         entry, output = await self._call(request, action)
-        await next_stage()
         return self._answer(request, entry, output, partial(_as_a_tools_own, output))
 
     async def respond(self, request: Request) -> Response:

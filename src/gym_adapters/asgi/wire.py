@@ -90,11 +90,11 @@ def error_response(error: GymError, method: str, *, for_model_clients: bool = Fa
 
 def headers_of(request: Request) -> dict[str, str]:
     """By their names in lower case. `request.headers` goes through all of them for each one that is asked for."""
-    headers: dict[str, str] | None = request.scope.get(_HEADERS)
+    headers: dict[str, str] | None = vars(request).get(_HEADERS)
     if headers is None:
-        first_last = reversed(list(request.scope["headers"]))
-        headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in first_last}
-        request.scope[_HEADERS] = headers
+        pairs = reversed(list(request.scope["headers"]))  # Of two with one name, the first counts.
+        headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in pairs}
+        vars(request)[_HEADERS] = headers  # Not in its scope, whose headers a later middleware may change.
     return headers
 
 

@@ -12,7 +12,6 @@ from gym_adapters.control import telemetry
 from gym_adapters.engines.branching import OmissionWarning
 from gym_adapters.engines.generation import Generations
 from gym_adapters.serving.policy import ModelCall, PolicyService
-from gym_adapters.stages import next_stage
 from gym_core import (
     Call,
     Caller,
@@ -176,7 +175,6 @@ class ModelService(PolicyService[HarnessRollout, ModelRequest]):
     async def _sample(
         self, rollout: HarnessRollout, attempt: Attempt, step: Step, asked: ModelCall, params: JsonObject
     ) -> bytes:
-        await next_stage()
         conversation = asked.conversation
         journal, draft = rollout.journal, rollout.draft(attempt, step, conversation, params)
         if asked.carried and not draft.generated:  # They name the parent even where a client has changed its text.
