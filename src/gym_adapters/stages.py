@@ -15,7 +15,8 @@ def next_stage() -> Generator[None, None, None]:
     The code of a whole turn does not fit in a core's caches. A rollout that goes straight through finds each line cold,
     and the line then takes up to twice as long. In a row, only the first does.
 
-    Other tasks run here, and a cancel can land. So never put one between finished work and its record in the journal.
+    Other tasks run here, and a cancel can land. So never put one between finished work and its record in the journal,
+    nor between a check and what relies on it.
     It stops even a task that is alone, since the order of an agent's parallel calls must not depend on other rollouts.
     """
     yield

@@ -464,3 +464,20 @@ async def test_an_attempt_is_fenced_on_disk_while_its_successor_still_generates(
         tasks.start_soon(client.chat, "r-a2")
         await until(is_saved)
         tasks.cancel_scope.cancel()
+
+
+@pytest.mark.parametrize("head_start", range(8))
+async def test_a_call_that_is_replaced_at_any_moment_leaves_the_engine(head_start):
+    async def answer(request):
+        if request.messages[-1]["content"] == "Hang.":
+            await anyio.sleep_forever()
+        return "Hello"
+
+    async with serving(ScriptedEngine(answer)) as client:
+        await client.chat("r")
+        replaced = asyncio.create_task(client.chat("r", {"role": "user", "content": "Hang."}, status=409))
+        for _ in range(head_start):
+            await asyncio.sleep(0)
+        await client.chat("r-a1")
+        with anyio.fail_after(10):
+            assert (await replaced)["code"] == "checkpoint_stale_attempt"

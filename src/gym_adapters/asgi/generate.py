@@ -25,9 +25,7 @@ from gym_adapters.http import USER_AGENT
 from gym_adapters.serving.policy import ModelCall
 from gym_adapters.stages import next_stage
 from gym_adapters.tasks import background_tasks
-from gym_core import (
-    GymError,
-)
+from gym_core import Conversation, GymError
 from gym_core import Response as ModelResponse
 from gym_core.checkpoint.wire import CAPTURED
 from gym_core.dialects import token_fields
@@ -36,22 +34,20 @@ from gym_core.dialects.growing import Body, read_after
 from gym_core.dialects.token_fields import Carried
 from gym_core.strict_json import JsonObject
 
-_MOST_BYTES_KEPT, _BYTES_PER_ENTRY = 64 * 2**20, 2048
+_MOST_BYTES_KEPT, _BYTES_PER_ENTRY, _BYTES_PER_ITEM = 128 * 2**20, 2048, 600
 _KEEPALIVE_SECONDS = 3.0  # httpx gives up on a silent server after 5.
 _RETRIES_HEADER = "x-stainless-retry-count"  # OpenAI's and Anthropic's clients send it.
 
 CONTEXT_IS_FULL = "context_length_exceeded"
 
 
-class _Read(NamedTuple):
+class _Kept(NamedTuple):
+    """Of a key's last request."""
+
     body: Body | None
     """None if it has token ids, which take much room once parsed."""
-    size: int
     parsed: Parsed
-    fields: JsonObject
-    """The body without any token fields."""
-    params: JsonObject
-    carried: Carried | None
+    size: int
 
 
 @define
@@ -61,34 +57,34 @@ class GenerateRoute:
     complete: Callable[[ModelCall], Awaitable[ModelResponse]]
     dialect: Dialect
     with_token_ids: bool = False
-    _latest: dict[str, _Read] = field(factory=dict)
-    """Each key's last request, oldest first. Clients send the whole conversation with every call."""
+    _latest: dict[str, _Kept] = field(factory=dict)
+    """Oldest first. Clients send the whole conversation with every call."""
     _latest_bytes: int = 0
 
-    def _read(self, key: str, text: bytes) -> _Read:
-        if earlier := self._latest.pop(key, None):
-            self._latest_bytes -= earlier.size
+    def _read(self, key: str, text: bytes) -> tuple[JsonObject, Carried | None, Conversation, JsonObject]:
+        """The body without any token fields, those fields, and the conversation and settings."""
+        earlier_body, earlier, freed = self._latest.pop(key, (None, None, 0))
+        self._latest_bytes -= freed
         try:
-            body = read_after(earlier.body if earlier else None, text)
+            body = read_after(earlier_body, text)
         except ValueError as error:
             raise not_json(error) from None
         fields, carried = token_fields.taken_from(body.value) if self.with_token_ids else (body.value, None)
-        parsed, params = self.dialect.parse(fields, earlier.parsed if earlier else None)
-        size = 2 * len(text) + _BYTES_PER_ENTRY  # The text, and what is made of it.
-        read = self._latest[key] = _Read(None if carried else body, size, parsed, fields, params, carried)
-        self._latest_bytes += read.size
+        parsed, params = self.dialect.parse(fields, earlier)
+        size = _BYTES_PER_ENTRY + 2 * len(text) + _BYTES_PER_ITEM * len(parsed.conversation)
+        self._latest[key] = _Kept(None if carried else body, parsed, size)
+        self._latest_bytes += size
         while self._latest_bytes > _MOST_BYTES_KEPT:
             self._latest_bytes -= self._latest.pop(next(iter(self._latest))).size
-        return read
+        return fields, carried, parsed.conversation, params
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await next_stage()
         request = Request(scope, receive)
         text = await read_body(request)
         await next_stage()
-        read = self._read(request.path_params.get("key", ""), text)
-        body, conversation, params, carried = read.fields, read.parsed.conversation, read.params, read.carried
-        del text, read  # The wait for the reply may be long.
+        body, carried, conversation, params = self._read(request.path_params.get("key", ""), text)
+        del text  # The wait for the reply may be long.
         await next_stage()
         key, wants_capture = headers_of(request).get("idempotency-key"), f"{CAPTURED}/" in scope["path"]
         patient = headers_of(request).get("user-agent") != USER_AGENT

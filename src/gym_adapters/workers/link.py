@@ -3,8 +3,8 @@
 Arguments and results are pickled, so a link must never reach a process that we did not start. A `ByReference`
 argument or result stays where it is, and the other side gets a proxy. Calls start in the order in which they were made.
 
-Messages travel in batches: all that one turn of the event loop has made go in one pickle, so an argument must not
-be changed after its call. A journal's owner takes several messages for each step of every worker, so only a call that
+Messages travel in batches: all that are made before the next send go in one pickle, so an argument must not be changed
+after its call. A journal's owner takes several messages for each step of every worker, so only a call that
 really has to wait gets a task.
 """
 
@@ -53,7 +53,8 @@ def keep_from_forks(end: socket.socket) -> None:
 
 def _close_in_a_fork() -> None:
     for end in list(_sockets):
-        end.close()
+        if (descriptor := end.detach()) >= 0:  # `close` would leave it open while uvloop refers to it.
+            os.close(descriptor)
 
 
 os.register_at_fork(after_in_child=_close_in_a_fork)
@@ -98,15 +99,22 @@ class Proxy:
 
 
 class Link:
-    def __init__(self, stream: ByteStream, root: object = None, on_broken: Callable[[], None] | None = None) -> None:
+    def __init__(
+        self,
+        stream: ByteStream,
+        root: object = None,
+        on_broken: Callable[[], None] | None = None,
+        *,
+        gathers: bool = False,
+    ) -> None:
+        """With `gathers`, a batch waits a little for more messages while this process has other work ready."""
         self.other: Any = Proxy(self, _ROOT)
         """The other side's root."""
         self.proxies = 0
         self.reads = 0
         """It grows whenever the other side is heard from."""
         self.is_broken = False
-        self.gathers = False
-        """Whether a batch waits a little for more messages, while this process has other work ready."""
+        self._gathers = gathers
         self._stream = stream
         self._on_broken = on_broken or self._fail_pending
         self._shared: dict[int, object] = {_ROOT: root}
@@ -229,7 +237,7 @@ class Link:
     async def _write_queued(self) -> None:
         while True:
             await self._queued.until(lambda: self._outgoing or self._done)
-            if self.gathers:
+            if self._gathers:
                 await while_the_loop_is_busy()
             if self._done:
                 self._send("done", *self._done)

@@ -47,9 +47,7 @@ async def serve(stream: ByteStream, backend: Backend | None = None) -> None:
     async with anyio.create_task_group() as tasks:
         try:
             # Once the link is broken, nothing that still runs here can be saved.
-            link = Link(stream, _Root(tasks, backend), on_broken=lambda: os._exit(0))
-            link.gathers = True  # Each batch wakes the owner, which all workers share.
-            await link.run()
+            await Link(stream, _Root(tasks, backend), on_broken=lambda: os._exit(0), gathers=True).run()
         except BaseException:  # A process that lived on without its link would only look slow to its owner.
             traceback.print_exc()
             os._exit(1)
