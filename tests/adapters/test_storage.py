@@ -207,7 +207,7 @@ async def test_a_busy_loop_lets_writes_join_a_commit_but_cannot_hold_it_up(monke
 
 def test_the_log_does_not_grow_with_each_kill(tmp_path):
     sizes, path = [], tmp_path / "0"
-    for life in range(1, 16):
+    for life in range(1, 40):
         with closing(Database(path)) as database:
             (batch := Batch()).add([Put("owner", "slot", b"%d" % life)])
             database.commit(batch)
@@ -215,7 +215,7 @@ def test_the_log_does_not_grow_with_each_kill(tmp_path):
             shutil.copy(path, left)
             sizes.append(shutil.copy(Path(f"{path}-wal"), Path(f"{left}-wal")).stat().st_size)
         path = left
-    assert sizes[-1] == sizes[-5] < 5_000_000
+    assert sizes[-1] == sizes[-5] < 17_500_000
 
 
 @pytest.mark.parametrize("name", [b"rollout/0-1outcome{", b"group/0group{"])

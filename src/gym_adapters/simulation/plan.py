@@ -27,6 +27,7 @@ class Plan:
     max_attempts: int = 3
     group_timeout: float | None = None
     on_stale: OnStale | None = None
+    has_stages: bool = False  # They add turns of the event loop, which a plan that aims at one moment does without.
     hazards: tuple[str, ...] = ()  # They may strike at each chance for them, as the loss of a message does.
     troubles: tuple[tuple[int, str], ...] = ()  # Each comes so many turns of the event loop after the one before it.
 
@@ -65,4 +66,5 @@ class Plan:
             on_stale=None if SERVERS[setup] == _FOUR else rng.choice([None, "mask", "restart"]),
             hazards=tuple(hazard for hazard in _HAZARDS if rng.random() < 0.2),
             troubles=tuple((gap, rng.choice(kinds)) for gap in gaps),
+            has_stages=rng.random() < 0.5,
         )

@@ -24,7 +24,8 @@ _POLICY = SimulatedPolicy(ByteTokenizer())  # It is copied, since trying a chat 
 def at_every_await(plan: Plan, trouble: str, stride: int = 1) -> int:
     """Run the plan once for each turn of the event loop, with the trouble in that turn. Returns the number of runs."""
     for turn in itertools.count(step=stride):
-        trace = Schedule(evolve(plan, troubles=((turn, trouble),)), 0).run(f"{trouble!r} in turn {turn}")
+        troubled = evolve(plan, has_stages=True, troubles=((turn, trouble),))
+        trace = Schedule(troubled, 0).run(f"{trouble!r} in turn {turn}")
         if f"FAULT: {trouble}" not in "".join(trace):
             break
     return turn // stride
@@ -39,7 +40,7 @@ class Schedule:
 
     def run(self, title: str) -> list[str]:
         with closing(self._world), self._stack:
-            seams.install(self._stack, self._world, self._network, self._disk)
+            seams.install(self._stack, self._world, self._network, self._disk, has_stages=self._plan.has_stages)
             copy_context().run(self._run_to_the_verdict)
         if error := self._observer.verdict.exception():
             report = [repr(self._plan), *self._world.trace[-150:], f"{title}: {error}"]

@@ -7,15 +7,15 @@ import secrets
 import tempfile
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
-from types import SimpleNamespace
+from types import SimpleNamespace, coroutine
 from typing import Any
 
 from anyio._backends import _asyncio as anyio_backend
 
-from gym_adapters import http, processes, threads, timeouts
+from gym_adapters import http, processes, stages, threads, timeouts
 from gym_adapters.engines import outages, tokenizer_format
 from gym_adapters.simulation.network import Network
 from gym_adapters.simulation.observer import current_observer
@@ -76,7 +76,12 @@ async def _at_once(function: Callable[..., Any], *args: Any) -> Any:
     return function(*args)
 
 
-def install(stack: ExitStack, world: World, network: Network, disk: Disk) -> None:
+@coroutine
+def _no_stage() -> Generator[None, None, None]:
+    yield from ()
+
+
+def install(stack: ExitStack, world: World, network: Network, disk: Disk, *, has_stages: bool) -> None:
     """Closing `stack` puts everything back."""
     replacements: list[tuple[object, str, object]] = [
         (time, "time", lambda: 1e6 + world.time() + current_party.get().clock_skew),
@@ -103,6 +108,8 @@ def install(stack: ExitStack, world: World, network: Network, disk: Disk) -> Non
         (files, "_sync", lambda folder: None),
         (logging.Logger, "isEnabledFor", lambda logger, level: False),
     ]
+    if not has_stages:  # Its callers hold the function itself.
+        replacements.append((stages.next_stage, "__code__", _no_stage.__code__))
     for owner, name, replacement in replacements:
         stack.callback(setattr, owner, name, getattr(owner, name))
         setattr(owner, name, replacement)

@@ -7,6 +7,7 @@ import time
 import uuid
 from collections.abc import AsyncIterator, Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -123,10 +124,9 @@ class Store:
 
     async def pages(self, slot: str) -> AsyncIterator[list[tuple[str, bytes]]]:
         cursor = found = 0
-        while page := await self._page(slot, cursor):
+        while page := await self._ask(partial(self._page, slot, cursor, found)):
             cursor, found = page[-1][0], found + len(page)
             yield [(owner, body) for _, owner, body in page]
-        await self._ask(lambda: self._database.check_scan(slot, found))
 
     async def bind(self, settings: Mapping[str, Any], *, allow_changes: bool = False) -> Binding:
         """Tie a new journal to `settings`, or check them against those of an old one."""
@@ -160,8 +160,10 @@ class Store:
             owner = {"pid": os.getpid(), "host": socket.gethostname(), "time": time.time(), "opened": self._opened_at}
             await in_thread(write_status, path, owner | dict(status))
 
-    async def _page(self, slot: str, cursor: int) -> list[tuple[int, str, bytes]]:
-        return await self._ask(lambda: self._database.scan(slot, cursor, _PAGE))
+    def _page(self, slot: str, cursor: int, found: int) -> list[tuple[int, str, bytes]]:
+        if not (page := self._database.scan(slot, cursor, _PAGE)):
+            self._database.check_scan(slot, found)
+        return page
 
     async def _ask(self, read: Callable[[], _T]) -> _T:
         commit = self.write(())
