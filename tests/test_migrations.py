@@ -13,7 +13,9 @@ import pytest
 from attrs import evolve
 
 from gym_adapters.storage import checkpoints
-from gym_adapters.storage.database import DamagedJournalError, Database, damage_in, read_from_copy
+from gym_adapters.storage.copies import damage_in, read_from_copy
+from gym_adapters.storage.database import Database
+from gym_adapters.storage.layout import DamagedJournalError
 from gym_adapters.storage.shared import SharedDatabase
 from gym_adapters.storage.status import read_status, write_status
 from gym_core import Checkpoint, InputError, InvalidStateError, ManifestError, StorageError, migrations

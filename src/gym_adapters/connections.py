@@ -38,9 +38,13 @@ class Reply:
         next_chunk: Callable[[], Awaitable[bytes]],
         aclose: Callable[[], Awaitable[None]],
         gather: Callable[[float], Awaitable[bytes]] | None = None,
+        whole: bytes | None = None,
     ) -> None:
-        """`next_chunk` gives no bytes at the end. `gather` is like it, and may wait some seconds for more to come."""
-        self.gather = gather
+        """`next_chunk` gives no bytes at the end. `gather` is like it, and may wait some seconds for more to come.
+
+        `whole` is the body, if all of it came with the head.
+        """
+        self.gather, self.whole = gather, whole
         self.status_code, self.next_chunk, self.aclose = status_code, next_chunk, aclose
         self.is_success = 200 <= status_code < 300
         self.is_redirect = 300 <= status_code < 400

@@ -56,7 +56,7 @@ class DirectConnections:
         except BaseException:
             connection.abort()
             raise
-        return Reply(exchange.status, exchange.headers, exchange.next_chunk, aclose, exchange.gather)
+        return Reply(exchange.status, exchange.headers, exchange.next_chunk, aclose, exchange.gather, exchange.whole())
 
     async def aclose(self) -> None:
         while self._idle:
@@ -194,6 +194,9 @@ class _Exchange:
             await self._wait()
         if not self.status:
             raise Broken(self._fault)
+
+    def whole(self) -> bytes | None:
+        return b"".join(self._pieces) if self._is_over and not self._fault else None
 
     async def next_chunk(self) -> bytes:
         while not (self._pieces or self._is_over):

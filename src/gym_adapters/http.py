@@ -108,8 +108,11 @@ class Server:
 
     async def call(self, method: str, path: str, body: object = None, **options: Any) -> Reply:
         """Like `send`, and the reply is read and closed."""
-        async with aclosing(await self.send(method, path, body, **options)) as response:
+        response = await self.send(method, path, body, **options)
+        try:
             return await self.read(response)
+        finally:
+            await response.aclose()
 
     async def probe(self, path: str, method: str = "GET") -> Reply:
         """One quick request on a connection of its own, for start-up checks."""
@@ -132,12 +135,9 @@ class Server:
 
     async def read(self, response: Reply) -> Reply:
         """The response with its body loaded, up to the size limit."""
-        content = bytearray()
-        while chunk := await self.next_chunk(response):
-            content += chunk
-            if len(content) > self.limit:
-                raise Unreachable(f"{self.address} sent a reply {too_large(self.limit)}")
-        response.content = bytes(content)
+        response.content = await self._in_pieces(response) if response.whole is None else response.whole
+        if len(response.content) > self.limit:
+            raise Unreachable(f"{self.address} sent a reply {too_large(self.limit)}")
         if cause := too_many_values(response.content, self.limit):
             raise Unreachable(f"{self.address} sent a reply {cause}")
         return response
@@ -186,6 +186,13 @@ class Server:
 
     def note_reached(self) -> None:
         self._down_since = None
+
+    async def _in_pieces(self, response: Reply) -> bytes:
+        """It stops once it is past the limit."""
+        content = bytearray()
+        while len(content) <= self.limit and (chunk := await self.next_chunk(response)):
+            content += chunk
+        return bytes(content)
 
     def _request(self, method: str, path: str, body: object, headers: Mapping[str, str] | None) -> tuple[Any, ...]:
         sent = {"user-agent": USER_AGENT, **(headers or {}), **self._key_headers}

@@ -50,7 +50,7 @@ class Timeouts:
         del self._clocks[clock]
 
     def hold(self, is_held: bool, holder: str = "checkpoint") -> None:
-        self._now()  # Leaves out a stall.
+        self._leave_out_a_stall()
         was_held = bool(self._holders)
         if is_held:
             self._holders.add(holder)
@@ -64,13 +64,15 @@ class Timeouts:
             self._cancel_overdue()
 
     def _now(self) -> float:
-        if self._holders:
-            return self._held_at - self._time_held
+        return (self._held_at if self._holders else self._leave_out_a_stall()) - self._time_held
+
+    def _leave_out_a_stall(self) -> float:
+        """Returns the real time."""
         now = monotonic()
         if now > self._stalled_from:
             self._time_held += now - self._stalled_from
             self._stalled_from = now
-        return now - self._time_held
+        return now
 
     def _set_timer(self, due: float) -> None:
         if self._timer:

@@ -1,7 +1,8 @@
 """Items of the OpenAI Responses API, the one form of a conversation inside gym-core. They stay plain dicts."""
 
 from collections.abc import Iterable
-from operator import itemgetter
+from itertools import repeat
+from operator import contains, itemgetter
 from typing import Any
 
 from gym_core import strict_json, unicode
@@ -41,6 +42,14 @@ def function_call_output(call_id: str, output: object) -> Item:
 def kind_of(item: Item) -> object:
     """The item's type; a message may leave it out."""
     return item.get("type") or ("message" if "role" in item else None)
+
+
+def may_have_key(entries: Iterable[Any], key: str) -> bool:
+    """Each request has all earlier items, so this takes no Python for each. They need not have been checked yet."""
+    try:
+        return any(map(contains, entries, repeat(key)))
+    except TypeError:  # An entry that is refused later.
+        return True
 
 
 def is_assistant_message(item: Item) -> bool:

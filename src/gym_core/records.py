@@ -33,6 +33,9 @@ class Delete:
 
 Change = Put | Delete
 
+Place = tuple[str, str]
+"""A record's owner and slot."""
+
 
 @define
 class Batch:
@@ -57,19 +60,8 @@ class Batch:
     def puts(self) -> list[tuple[str, str, bytes]]:
         return [(o, slot, body) for o, slots in self._slots.items() for slot, body in slots.items() if body is not None]
 
-    @property
-    def only_put(self) -> tuple[str, str, bytes] | None:
-        """The record, if storing one is all that the batch does."""
-        if self.cleared or len(self._slots) != 1:
-            return None
-        [(owner, slots)] = self._slots.items()
-        if len(slots) != 1:
-            return None
-        [(slot, body)] = slots.items()
-        return None if body is None else (owner, slot, body)
-
-    def __bool__(self) -> bool:
-        return bool(self.cleared or self._slots)
+    def __len__(self) -> int:
+        return len(self.cleared) + sum(map(len, self._slots.values()))
 
 
 def records_left_by(changes: Iterable[Change]) -> list[Put]:

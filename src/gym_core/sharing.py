@@ -1,6 +1,6 @@
 """Copies of JSON values that share their strings, so that a text is in memory once.
 
-A reply is held by the agent, by its conversation and by the journal, and none may see another's changes. Strings cannot
+A reply is held by the agent and by its conversation, and neither may see the other's changes. Strings cannot
 change, so only the lists and dicts around them need copying. Large or unusual values go through JSON instead.
 
 Those lists and dicts take more room than a short text does, so a value that is seldom read can be kept *folded*.
@@ -14,11 +14,11 @@ from typing import Any, TypeAlias
 import orjson
 
 from gym_core import strict_json
+from gym_core.strict_json import JsonObject
 
 _MOST_DEPTH, _MOST_MEMBERS = 8, 32
 _LEAST_SHARED_TEXT = 20  # Ids are longer, and the words that every reply has, such as "output_text", are shorter.
 _UNCHANGED = frozenset((str, int, bool, type(None)))
-_ONE_LEAF = b"0"
 
 Folded: TypeAlias = tuple[Any, ...]
 """A value's JSON with a 0 for each number and each longer string, followed by those. Like values share that outline."""
@@ -28,23 +28,21 @@ class _UnusualError(Exception):
     pass
 
 
-def copied(value: Any, *, any_depth: bool = False) -> Any:
+def copied(value: Any) -> Any:
     """What `value` is once it has been through JSON."""
     try:
         # It refuses all keys but strings, and the halves of surrogate pairs, which JSON would join.
         orjson.dumps(value)
         return value if type(value) in _UNCHANGED else _copied(value, _MOST_DEPTH)
     except (_UnusualError, TypeError):
-        return strict_json.loads(strict_json.dumps(value), any_depth=any_depth)
+        return strict_json.loads(strict_json.dumps(value))
 
 
-def folded(value: Any) -> Folded | None:
+def folded(value: JsonObject) -> Folded | None:
     """`value` has been through JSON. None if it is large or deep."""
-    if type(value) is str:
-        return _ONE_LEAF, value
     leaves: list[Any] = []
     try:
-        [outline] = _outline_of([value], leaves, _MOST_DEPTH + 1)
+        outline = _outline_of(value, leaves, _MOST_DEPTH)
     except _UnusualError:
         return None
     return _shared(strict_json.dumps(outline)), *leaves
@@ -90,16 +88,11 @@ def _outline_of(value: Any, leaves: list[Any], depth: int) -> Any:
     outline = value.copy()
     for place, each in value.items() if type(value) is dict else enumerate(value):
         kind = type(each)
-        if kind is str:
-            if len(each) < _LEAST_SHARED_TEXT:
-                continue
+        if (kind is str and len(each) >= _LEAST_SHARED_TEXT) or kind is int or kind is float:
+            leaves.append(each)
+            outline[place] = 0
         elif kind is dict or kind is list:
             outline[place] = _outline_of(each, leaves, depth - 1)
-            continue
-        elif kind is not int and kind is not float:
-            continue
-        leaves.append(each)
-        outline[place] = 0
     return outline
 
 

@@ -38,6 +38,17 @@ def dumps(value: object, *, sort_keys: bool = False) -> bytes:
     return memoryview(text).tobytes()
 
 
+def dumps_and_copy(value: object) -> tuple[bytes, Any]:
+    """The JSON of `value`, and what that reads back as, at any depth."""
+    try:
+        text = memoryview(orjson.dumps(value, default=plain)).tobytes()
+    except TypeError:
+        text = dumps_slowly(value, sort_keys=False)
+        return text, _loads_slowly(text)
+    # orjson writes no integer that it would round, so the text need not be searched for one.
+    return text, orjson.loads(text) if len(text) <= _PIECE_BYTES else _loads_slowly(text)
+
+
 def dumps_slowly(value: object, *, sort_keys: bool) -> bytes:
     """For what orjson refuses."""
     finite = json.loads(json.dumps(value, default=plain), parse_constant=lambda _: None)

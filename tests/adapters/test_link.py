@@ -7,10 +7,10 @@ import threading
 from contextlib import asynccontextmanager
 
 import pytest
-from anyio.abc import UNIXSocketStream
 
 from gym_adapters.tasks import background_tasks
 from gym_adapters.workers.link import Link
+from gym_adapters.workers.sockets import SocketStream
 
 pytestmark = pytest.mark.anyio
 
@@ -25,7 +25,7 @@ class Root:
 
 @asynccontextmanager
 async def far_root():
-    near, far = [await UNIXSocketStream.from_socket(end) for end in socket.socketpair()]
+    near, far = [await SocketStream.of(end) for end in socket.socketpair()]
     async with near, far, background_tasks() as tasks:
         link = Link(near)
         tasks.start_soon(link.run)

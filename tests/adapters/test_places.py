@@ -9,7 +9,7 @@ import pytest
 
 from gym_adapters import Rollouts
 from gym_adapters.engines import ScriptedEngine
-from gym_adapters.storage import checkpoints, database, packing, places
+from gym_adapters.storage import checkpoints, copies, packing, places
 from gym_adapters.storage.staging import staging_in
 from gym_core import InputError, InvalidStateError, SetupError
 from gym_core.checkpoint.packs import PACK_FOLDER, PACK_MANIFEST, PackManifest
@@ -25,7 +25,7 @@ def test_stored_packs_give_back_their_checkpoint(tmp_path):
     packing.unpack(manifest, list(manifest.files), tmp_path, tmp_path / "unpacked")
     unpacked, original = tmp_path / "unpacked", DATA / "format_2/of_rollouts"
     assert checkpoints.load_whole(unpacked).continued == checkpoints.load_whole(original).continued
-    assert list(database.dump(unpacked / checkpoints.JOURNAL)) == list(database.dump(original / checkpoints.JOURNAL))
+    assert list(copies.dump(unpacked / checkpoints.JOURNAL)) == list(copies.dump(original / checkpoints.JOURNAL))
 
 
 @pytest.mark.anyio

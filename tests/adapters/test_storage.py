@@ -18,7 +18,8 @@ import pytest
 from gym_adapters import Resources, Rollouts
 from gym_adapters.engines import ScriptedEngine
 from gym_adapters.storage import checkpoints
-from gym_adapters.storage.database import Database, damage_in, read_from_copy
+from gym_adapters.storage.copies import damage_in, read_from_copy
+from gym_adapters.storage.database import Database
 from gym_adapters.storage.runs import Run
 from gym_adapters.storage.shared import SharedDatabase
 from gym_adapters.storage.store import Store

@@ -9,7 +9,7 @@ from attrs import evolve
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from gym_core import Call, Conversation, InputError, chat, items, sharing, strict_json
+from gym_core import Call, Conversation, InputError, StaleAttemptError, chat, items, sharing, strict_json
 from gym_core.capture.packed_ids import packed_ids
 from gym_core.capture.prompt import Prompt
 from gym_core.rollout.journal import Journal
@@ -34,8 +34,10 @@ def test_copy_and_fold_give_what_json_gives(value):
     expected = repr(through_json(value))
     copy = sharing.copied(value)
     assert repr(copy) == expected
-    if folded := sharing.folded(copy):
-        assert repr(sharing.unfolded(folded)) == expected
+    if folded := sharing.folded({"value": copy}):
+        assert repr(sharing.unfolded(folded)["value"]) == expected
+    text, copy = strict_json.dumps_and_copy(value)
+    assert (text, repr(copy)) == (strict_json.dumps(value), expected)
 
 
 def test_old_items_read_as_before_and_keep_the_very_same_text():
@@ -85,14 +87,16 @@ def test_folding_after_a_turn_of_many_items_does_not_have_old_messages_converted
     assert "tool_calls" in before[0] and conversation.shared_messages()[0] is before[0]
 
 
-def test_loop_that_changes_a_reply_does_not_change_the_saved_one():
+def test_reply_that_was_put_away_is_recalled_from_its_record():
     journal = Journal("r", {})
     attempt, _ = journal.begin(use_state=False)
-    reply = {"output": [items.assistant_message("A text that is long enough to be shared.")], "count": 3}
-    step, text = attempt.ask(StepKind.MODEL, "digest"), strict_json.dumps(reply)
-    journal.record(attempt, step, text)
-    journal.use(attempt, step, reply)
-    reply["output"][0]["content"].clear()
+    step, text = attempt.ask(StepKind.MODEL, "digest"), b'{"output":[]}'
+    [put] = journal.record(attempt, step, text, call=Call("a", None, [1], [2], [-0.5]))
+    journal.put_away(step)
+    assert journal.places_of_absent() == [(put.owner, put.slot)]
+    with pytest.raises(StaleAttemptError, match="discarded while it ran"):
+        journal.recall({})
+    journal.recall({(put.owner, put.slot): put.body})
     again, _ = journal.begin(use_state=False)
     assert again.release(again.ask(StepKind.MODEL, "digest")) == text
 

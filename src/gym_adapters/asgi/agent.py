@@ -14,6 +14,7 @@ from gym_adapters.asgi.common import PathLike, hosting, optional_path, posts, se
 from gym_adapters.asgi.wire import (
     Refusal,
     caller_of,
+    headers_of,
     is_cookie,
     json_response,
     read_object,
@@ -146,10 +147,10 @@ class _AgentRoutes:
     async def activate(self, request: Request) -> Response:
         row, caller = segments_of(request).put_in({PARAMS: await read_object(request)}), caller_of(request)
         if session_id := self._session_id(request):
-            index = Activations.index_from(request.headers.get(wire.ACTIVATION_HEADER))
-            moved = request.headers.get(RESOURCES_HEADER)
+            index = Activations.index_from(headers_of(request).get(wire.ACTIVATION_HEADER))
+            moved = headers_of(request).get(RESOURCES_HEADER)
             url = Server(moved).address if moved else None
-            said = re.fullmatch(r"([0-9a-f]{32})/([0-9]{1,9})", request.headers.get(ATTEMPT_HEADER, ""))
+            said = re.fullmatch(r"([0-9a-f]{32})/([0-9]{1,9})", headers_of(request).get(ATTEMPT_HEADER, ""))
             attempt = EnvironmentAttempt(said[1], int(said[2])) if said else None
             result = _result_of(await self.sessions.activate(caller, session_id, index, row, url, attempt))
             cookies = {self.cookie: quote(session_id, safe="")}

@@ -18,16 +18,17 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from gym_adapters import peer
+from gym_adapters.asgi.routing import Routing
 from gym_adapters.asgi.wire import (
     PREFIXES,
     Refusal,
     check_token,
     error_response,
+    headers_of,
     json_response,
     read_json,
     read_object,
     with_cookie_kept,
-    with_segments_apart,
 )
 from gym_adapters.control import telemetry
 from gym_adapters.control.client import token_from
@@ -45,6 +46,7 @@ from gym_core.strict_json import JsonObject
 PathLike = str | os.PathLike[str]
 
 _HEALTH = ("/", "/health", "/healthz", "/livez", "/readyz")
+_REFUSED = (GymError, StepFailed, HTTPException, ClientDisconnect)
 
 
 def hosting(control_token: str | None, checkpoint_root: PathLike | None, lease_grace: float) -> tuple[str, JsonObject]:
@@ -80,7 +82,7 @@ def posts(endpoints: Mapping[str, Any]) -> list[Route]:
 
 @frozen
 class _Endpoint:
-    """Starlette's own wrapper of a function would handle its errors too, which the app does already."""
+    """Starlette's own wrapper of a function needs its router to have handled the request, which `Routing` skips."""
 
     answer: Callable[[Request], Awaitable[Response]]
 
@@ -104,7 +106,7 @@ async def answer_control(host: ParticipantHost, token: str, route: str, request:
         if request.method != (method := "GET" if route == "status" else "POST"):
             raise Refusal(405, "method_not_allowed", f"Send {route} as a {method}.")
         body = await read_json(request) if method == "POST" else None
-        return json_response(await host.handle(route, body, request.headers))
+        return json_response(await host.handle(route, body, headers_of(request)))
     except GymError as error:
         telemetry.count("control_errors_total", error_code=getattr(error, "name", error.code))
         return error_response(error, "POST")
@@ -205,16 +207,18 @@ def server_app(
         return with_cookie_kept(request, cookie, response) if cookie else response
 
     def opening(app: ASGIApp) -> ASGIApp:
+        routing = Routing(routes)
+
         async def opened_app(scope: Scope, receive: Receive, send: Send) -> None:
+            if scope["type"] != "http":
+                return await app(scope, receive, send)
+            scope, endpoint = routing.routed(scope)
             try:
-                if scope["type"] == "http":
-                    if scope.get("path_params"):  # The host's own. One named `key` would pass for a rollout's.
-                        scope = {**scope, "path_params": {}}
-                    scope = with_segments_apart(scope)
-                    await lifetime.ensure_open()
-            except GymError as error:
-                return await (await refuse(Request(scope), error))(scope, receive, send)
-            return await app(scope, receive, send)
+                await lifetime.ensure_open()
+                return await (endpoint or app)(scope, receive, send)
+            except _REFUSED as error:
+                response = await refuse(Request(scope), error)
+            return await response(scope, receive, send)
 
         return opened_app
 
@@ -226,7 +230,7 @@ def server_app(
     if host and token:
         own.append(Route(CONTROL_PATH + "/{route:path}", control, methods=["GET", "POST"]))
         own.append(Route(PAUSE_PATH, pause, methods=["POST"]))
-    handlers: dict[Any, Any] = dict.fromkeys((GymError, StepFailed, HTTPException, ClientDisconnect), refuse)
+    handlers: dict[Any, Any] = dict.fromkeys(_REFUSED, refuse)
     app = Starlette(
         routes=[*routes, *own],
         lifespan=lifetime.lifespan,

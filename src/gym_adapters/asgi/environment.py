@@ -8,7 +8,15 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from gym_adapters.asgi.common import PathLike, hosting, optional_path, posts, server_app
-from gym_adapters.asgi.wire import Refusal, caller_of, json_response, read_object, segments_of, while_connected
+from gym_adapters.asgi.wire import (
+    Refusal,
+    caller_of,
+    headers_of,
+    json_response,
+    read_object,
+    segments_of,
+    while_connected,
+)
 from gym_adapters.http import Server, Unreachable
 from gym_adapters.runtime.agent import StockAgent
 from gym_adapters.runtime.services import Settings
@@ -101,7 +109,7 @@ def _relay(agent: Server) -> Starlette:
         if "episode_id" in (row := await read_object(request)):
             raise InputError("This server only relays flat rows. Start it with a resources URL for the typed flow.")
         row = segments_of(request).put_in(row)
-        passed = {name: request.headers[name] for name in _PASSED_ON if name in request.headers}
+        passed = {name: headers_of(request)[name] for name in _PASSED_ON if name in headers_of(request)}
         if not all(text.isascii() for text in passed.values()):
             raise InputError("A header holds a character that is not ASCII. Encode it.")
         try:

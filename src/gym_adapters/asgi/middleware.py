@@ -15,7 +15,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from gym_adapters import signals
 from gym_adapters.asgi.common import Lifetime, PathLike, answer_control, hosting
 from gym_adapters.asgi.resources import seed_headers
-from gym_adapters.asgi.wire import doubted_kills, error_response, set_cookie, with_cookie_kept
+from gym_adapters.asgi.wire import doubted_kills, error_response, headers_of, set_cookie, with_cookie_kept
 from gym_adapters.control.host import ParticipantHost
 from gym_adapters.environments.spawned import Spawned, wait_for_signal
 from gym_adapters.limits import check_positive
@@ -134,7 +134,7 @@ class CheckpointMiddleware:
             if kind is not Request.SEED and (is_read or (kind is Request.TOOL and key is None and ticket is None)):
                 entry = None
             else:
-                entry = await self._admit(kind, Caller.of(key, request.headers), ticket)
+                entry = await self._admit(kind, Caller.of(key, headers_of(request)), ticket)
         except ClientDisconnect:
             return None
         except GymError as error:
@@ -184,7 +184,7 @@ class CheckpointMiddleware:
                 return
             if message["type"] == "http.response.start":
                 went_well, added = 200 <= message["status"] < 300, Response()
-                stays_for_close = is_replay and request.headers.get(wire.CLOSE_FOLLOWS_HEADER) == "1"
+                stays_for_close = is_replay and headers_of(request).get(wire.CLOSE_FOLLOWS_HEADER) == "1"
                 if kind is Request.SEED and went_well:
                     has_ended = False
                     added.headers.update(seed_headers(gate))

@@ -20,7 +20,7 @@ class AppServer(uvicorn.Server):
             uvicorn.Config(
                 app,
                 lifespan="off",
-                http="httptools" if fast.has("httptools") else "h11",
+                http=f"{__package__}.one_write:OneWriteProtocol" if fast.has("httptools") else "h11",
                 proxy_headers=False,
                 server_header=False,
                 log_config=None,

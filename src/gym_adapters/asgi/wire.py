@@ -9,8 +9,9 @@ from typing import Any, TypeVar
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
-from starlette.types import Receive, Scope
+from starlette.types import Receive
 
+from gym_adapters.asgi.routing import SEGMENTS
 from gym_adapters.limits import max_bytes, too_large, too_many_values
 from gym_adapters.tasks import backend
 from gym_core import (
@@ -28,7 +29,7 @@ from gym_core import (
     strict_json,
 )
 from gym_core.checkpoint.messages import WireEpisodeId
-from gym_core.checkpoint.segments import NO_SEGMENTS, Segments, split_segments
+from gym_core.checkpoint.segments import NO_SEGMENTS, Segments
 from gym_core.checkpoint.wire import CAPTURED
 from gym_core.rollout import kills
 from gym_core.strict_json import JsonObject
@@ -38,7 +39,7 @@ _T = TypeVar("_T")
 PREFIXES = ("/ng-rollout/{key}", "/ng-rollout/{key}" + CAPTURED, "")  # Routes are tried in order.
 
 _GZIP = 16 + zlib.MAX_WBITS
-_SEGMENTS, _HEADERS = "gym_core.segments", "gym_core.headers"
+_HEADERS = "gym_core.headers"
 
 
 class Refusal(GymError):
@@ -118,8 +119,13 @@ async def read_body(request: Request) -> bytes:
         raise Refusal(
             415, "unsupported_encoding", f"The body is encoded as {encoding!r:.40}. Send it plain or as gzip."
         )
-    async for chunk in request.stream():
-        body += chunk
+    has_more = True
+    while has_more:
+        message = await request.receive()
+        if message["type"] == "http.disconnect":
+            raise ClientDisconnect
+        body += message.get("body", b"")
+        has_more = message.get("more_body", False)
         if len(body) > limit:
             raise Refusal(413, "body_too_large", f"The body is {too_large(limit)}.")
     content = _unzipped(body, limit) if encoding == "gzip" else bytes(body)
@@ -149,14 +155,8 @@ async def read_object(request: Request) -> JsonObject:
     return body
 
 
-def with_segments_apart(scope: Scope) -> Scope:
-    """Routes then match the rest of the path, and ask `segments_of` for those."""
-    segments, path = split_segments(scope["path"])
-    return scope if path == scope["path"] else {**scope, "path": path, "raw_path": None, _SEGMENTS: segments}
-
-
 def segments_of(request: Request) -> Segments:
-    segments: Segments = request.scope.get(_SEGMENTS, NO_SEGMENTS)
+    segments: Segments = request.scope.get(SEGMENTS, NO_SEGMENTS)
     return segments
 
 

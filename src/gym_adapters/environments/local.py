@@ -275,8 +275,8 @@ class LocalSession(ByReference):
             case Verify(response):
                 if self._environment.has_parts:
                     await self.instance.__gym_check_parts__()
-                own_copy = Response(strict_json.loads(strict_json.dumps(response)))
-                return plain_verdict(await self._call("verify", own_copy))
+                _, own_copy = strict_json.dumps_and_copy(response)
+                return plain_verdict(await self._call("verify", Response(own_copy)))
         raise TypeError("a Resources class takes tool calls and moves, not whole turns")
 
     async def _seed(self) -> str | None:

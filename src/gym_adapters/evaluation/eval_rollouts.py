@@ -12,10 +12,10 @@ from attrs import define
 from gym_adapters.environments.local import LocalEnvironment
 from gym_adapters.scheduling import submitting
 from gym_adapters.scheduling.rollouts import Rollouts
-from gym_adapters.storage.database import read_from_copy
+from gym_adapters.storage.copies import read_from_copy
 from gym_adapters.storage.places import Place
 from gym_adapters.storage.scratch import DiskDict
-from gym_adapters.tasks import background_tasks
+from gym_adapters.storage.store import PendingWrite
 from gym_core import Checkpoint, InputError, Outcome, RestoreResult
 from gym_core.checkpoint import landmark
 from gym_core.checkpoint.landmark import Landmark
@@ -28,7 +28,7 @@ from gym_core.strict_json import JsonObject
 _log = logging.getLogger(__name__)
 
 _BUDGET_SECONDS = 0.1
-_SUBMITTERS = 32  # At least. They share commits, so a slow disk does not hold back the start of rollouts.
+_TASKS_PER_COMMIT = 256  # To wait for each one's would hold back the start of rollouts, and for none would starve them.
 
 
 class EvalRollouts(Rollouts):
@@ -83,6 +83,11 @@ class EvalRollouts(Rollouts):
             if self._run.groups.holds(str(index), row):
                 unchanged[str(index)] = b""
         return [group_id for group_id, _ in self._run.groups.sizes() if group_id not in unchanged]
+
+    def queue(self, index: int, row: Mapping[str, Any], size: int) -> PendingWrite:
+        """Like `submit`, without the wait. Its rollouts' own writes come after this one."""
+        _, commit = submitting.queue(self._run, row, size, str(index), "", None)
+        return commit
 
     async def submit_fork(self, row: JsonObject, size: int, fork: Fork) -> None:
         """Under its parent's task index."""
@@ -158,8 +163,8 @@ class Collector:
         """Run a task, or give back what it gave before. A row of your own needs an index that no other has."""
         if not is_index(index):
             raise InputError(f"A task's index is a whole number from 0 and below 2**63, not {index!r:.60}.")
-        group_id = await self._submit(index, row, repeats or self._repeats)
-        return list((await self._rollouts.wait_for(group_id)).outcomes)
+        await self._queue(index, row, repeats or self._repeats)
+        return list((await self._rollouts.wait_for(str(index))).outcomes)
 
     async def run_all(self) -> None:
         """Run every row, as many at once as the concurrency allows."""
@@ -168,19 +173,14 @@ class Collector:
             (index, row) for index, row in self.rows() if self._may_replace or rollouts.size_of(index) != self._repeats
         )
 
-        async def submit_in_turn() -> None:
-            while True:
-                await rollouts.wait_for_room()
-                if (entry := next(rows, None)) is None:
-                    return
-                await self._submit(*entry, self._repeats)
-
-        async with background_tasks(wait=True) as tasks:
-            for _ in range(max(_SUBMITTERS, rollouts.concurrency // 8)):
-                tasks.start_soon(submit_in_turn)
+        for count, (index, row) in enumerate(rows, 1):
+            await rollouts.wait_for_room()
+            commit = await self._queue(index, row, self._repeats)
+            if count % _TASKS_PER_COMMIT == 0:
+                await commit
         await rollouts.wait_until_idle()
 
-    async def _submit(self, index: int, row: Mapping[str, Any], size: int) -> str:
+    async def _queue(self, index: int, row: Mapping[str, Any], size: int) -> PendingWrite:
         if self._may_replace and self._rollouts.has_another_row(index, dict(row)):
             await self._rollouts.cancel(str(index))
-        return await self._rollouts.submit(row, size=size, group_id=str(index))
+        return self._rollouts.queue(index, row, size)

@@ -14,7 +14,7 @@ from gym_adapters.storage.store import PendingWrite
 from gym_adapters.timeouts import Clock
 from gym_core import Caller, EpisodeId, Failure, StepType
 from gym_core.parts import Parts
-from gym_core.records import Change
+from gym_core.records import Batch, Change, Place
 from gym_core.rollout.actions import Verify
 from gym_core.rollout.job import Job
 from gym_core.rollout.recording import Recording
@@ -90,14 +90,21 @@ class _Player:
 
 
 class _Unowned:
-    """The permit of a rollout that no owner keeps: nothing is stored, and no checkpoint waits for it."""
+    """The permit of a rollout that no owner keeps: its records are in memory, and no checkpoint waits for it."""
+
+    def __init__(self) -> None:
+        self._written = Batch()
 
     def write(self, changes: Iterable[Change], kind: WriteKind) -> PendingWrite:
+        self._written.add(changes)
         written = PendingWrite()
         written.done.set()
         return written
 
-    async def read_parts(self, journal_owner: str, kept_at: Sequence[tuple[str, str]], known: int) -> Parts:
+    async def read(self, places: Sequence[Place]) -> dict[Place, bytes]:
+        return {(owner, slot): body for owner, slot, body in self._written.puts}
+
+    async def read_parts(self, journal_owner: str, kept_at: Sequence[Place], known: int) -> Parts:
         return {}
 
     async def begin_step(self, ticket: int, name: str, step_type: StepType) -> None:

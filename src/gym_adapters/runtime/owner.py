@@ -32,7 +32,7 @@ from gym_adapters.workers.suspects import Gathering, Suspects
 from gym_core import Entry, Outcome, StaleAttemptError, StepType, WorkerLostError
 from gym_core.checkpoint.gate import RunningStep
 from gym_core.parts import Parts, is_part
-from gym_core.records import Change
+from gym_core.records import Change, Place
 from gym_core.rollout.actions import MODEL_CALL
 from gym_core.rollout.budget import UNCOUNTED, Budget
 from gym_core.rollout.job import Job
@@ -48,7 +48,9 @@ class Permit(Gathering, Protocol):
 
     def write(self, changes: Iterable[Change], kind: WriteKind, /) -> PendingWrite: ...
 
-    async def read_parts(self, journal_owner: str, kept_at: Sequence[tuple[str, str]], known: int, /) -> Parts: ...
+    async def read(self, places: Sequence[Place], /) -> dict[Place, bytes]: ...
+
+    async def read_parts(self, journal_owner: str, kept_at: Sequence[Place], known: int, /) -> Parts: ...
 
     def begin_step(self, ticket: int, name: str, step_type: StepType, /) -> Awaitable[None]: ...
 
@@ -109,7 +111,10 @@ class IssuedPermit(ByReference):
             self.has_ended = True
         return commit
 
-    async def read_parts(self, journal_owner: str, kept_at: Sequence[tuple[str, str]], known: int) -> Parts:
+    async def read(self, places: Sequence[Place]) -> dict[Place, bytes]:
+        return await self._owner.store.read_places(places)
+
+    async def read_parts(self, journal_owner: str, kept_at: Sequence[Place], known: int) -> Parts:
         if self.is_revoked:  # Its ancestors' histories may have gone, and its own not yet.
             raise StaleAttemptError(f"{self.entry.capture_key} was stopped.")
         if kept_at:

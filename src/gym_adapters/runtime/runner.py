@@ -93,6 +93,8 @@ class Runner(ByReference):
             if self._ending:
                 return
             assert cause, "a program ends with a result or with an interruption"
+            if absent := journal.places_of_absent():
+                journal.recall(await self._permit.read(absent))
             cause = believed(cause, line.room)
             decision = decide(
                 journal,

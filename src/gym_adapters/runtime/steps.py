@@ -42,7 +42,6 @@ from gym_core import (
     StaleAttemptError,
     StepType,
     StorageError,
-    sharing,
     strict_json,
 )
 from gym_core.identity import digest
@@ -212,7 +211,8 @@ class Steps:
             self._count(-1)
         if self._is_over:
             await self._refuse()
-        self.journal.use(self.attempt, step, reply)
+        self.journal.use(self.attempt, step)
+        self.journal.put_away(step)
         return reply
 
     async def take_unsaved(self, kind: StepKind, label: str, step_type: StepType, perform: Perform[object]) -> None:
@@ -278,7 +278,7 @@ class Steps:
     def _run(self, step: Step, label: str, step_type: StepType, perform: Perform[StepResult]) -> Awaitable[Any]:
         async def perform_and_save(step: Step, clock: Clock) -> Any:
             value, state, call, parts = await perform(step, clock)
-            text, reply = strict_json.dumps(value), sharing.copied(value, any_depth=True)
+            text, reply = strict_json.dumps_and_copy(value)
             clock.stop()
             changes = self.journal.record(self.attempt, step, text, state, call, parts)
             if self.journal.differs_from_before(step, text):
@@ -363,7 +363,7 @@ class Steps:
             clock = Clock(timeouts, self.settings.step_timeout, partial(self._time_out, step, label, scope))
             timeouts.add(clock)
             try:
-                if scope is None:
+                if scope is None:  # A `nullcontext` would cost each turn half a percent.
                     return await perform(step, clock)
                 with scope:
                     return await perform(step, clock)

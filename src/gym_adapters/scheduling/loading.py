@@ -6,7 +6,7 @@ from pathlib import Path
 from attrs import define, field
 
 from gym_adapters.scheduling.scheduler import Scheduler
-from gym_adapters.storage.database import read_from_copy
+from gym_adapters.storage.copies import read_from_copy
 from gym_adapters.storage.scratch import DiskDict
 from gym_adapters.storage.store import Store
 from gym_adapters.threads import in_thread
@@ -99,12 +99,13 @@ async def load_group(scheduler: Scheduler, group_id: str) -> Group | None:
     """None if the group was cancelled meanwhile."""
     book, oldest_version = scheduler.groups, scheduler.weights.oldest
     members = book.members(group_id)
-    group, *saved = await scheduler.store.read_all([groups.owner_of(group_id), *map(journal.owner_of, members)])
-    outcomes = [
-        Outcome.from_bytes(rollout_id, records[journal.OUTCOME], oldest_version)
-        for rollout_id, records in zip(members, saved, strict=True)
-        if journal.OUTCOME in records
-    ]
+    found = {rollout_id: outcome for rollout_id in members if (outcome := book.at_hand.pop(rollout_id))}
+    unread = [rollout_id for rollout_id in members if rollout_id not in found]
+    group, *saved = await scheduler.store.read_all([groups.owner_of(group_id), *map(journal.owner_of, unread)])
+    for rollout_id, records in zip(unread, saved, strict=True):
+        if journal.OUTCOME in records:
+            found[rollout_id] = Outcome.from_bytes(rollout_id, records[journal.OUTCOME])
+    outcomes = [found[rollout_id].masked_before(oldest_version) for rollout_id in members if rollout_id in found]
     if groups.ROW not in group or len(outcomes) < len(members) or not book.has_ended(group_id):
         return None
     if oldest_version is not None:

@@ -69,6 +69,7 @@ class Run:
             self.owner, environments.values(), options.participants, options.control_token, self._settings.switches
         )
         self.scheduler = Scheduler(self.owner, shard, self.checkpointer, options.concurrency, self._report)
+        self.scheduler.holds_outcomes = options.offers_groups and not options.on_outcome
         self.loader = Loader(
             self.scheduler,
             environments,

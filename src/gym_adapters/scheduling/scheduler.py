@@ -58,6 +58,8 @@ class Scheduler:
         self.stale_restarts = self.stale_tokens = 0
         self.is_held = False
         """No rollout starts."""
+        self.holds_outcomes = False
+        """Until they are taken. Not where `on_outcome` may change them."""
         self._owner = owner
         self._shard, self._services = shard, shard.services
         self._checkpointer = checkpointer
@@ -221,6 +223,8 @@ class Scheduler:
 
     def _end(self, outcome: Outcome) -> None:
         self.groups.end(outcome)
+        if self.holds_outcomes:
+            self.groups.at_hand.hold(outcome)
         if self.groups.has_ended(outcome.group_id):
             self._note_over(outcome.group_id)
         self._on_outcome(outcome)

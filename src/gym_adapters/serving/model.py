@@ -87,13 +87,14 @@ class ModelService(PolicyService[HarnessRollout, ModelRequest]):
         rollout = await self._writable(caller, caller.episode)
         attempt, changes = rollout.admit(caller.episode)
         request_digest = _request_digest(conversation.digest, params)
-        step, reply, named = rollout.ask(request_digest, asked.idempotency_key, retries=asked.retries)
-        self._store.write(changes + named)
+        step, saved, named = rollout.ask(request_digest, asked.idempotency_key, retries=asked.retries)
+        if changes:
+            self._store.write(changes)
+        self._store.write_with_the_next(named)  # It is of use only once the call has a cut or a reply.
         try:
             with self.step(self._entry(caller), "model call", StepType.REPLAY) as running:
-                if reply is None:
-                    reply = await self._sample(rollout, attempt, step, asked, params)
-                response = self._as_delivered(Response(strict_json.loads(reply)), rollout.journal.tree, asked)
+                reply = strict_json.loads(saved) if saved else await self._sample(rollout, attempt, step, asked, params)
+                response = self._as_delivered(Response(reply), rollout.journal.tree, asked)
                 await self.until(lambda: self.gate.may_deliver(running))
                 await self._store.write(rollout.deliver(attempt, step)).wait()
         except BaseException:
@@ -174,7 +175,8 @@ class ModelService(PolicyService[HarnessRollout, ModelRequest]):
 
     async def _sample(
         self, rollout: HarnessRollout, attempt: Attempt, step: Step, asked: ModelCall, params: JsonObject
-    ) -> bytes:
+    ) -> JsonObject:
+        """The reply as it is saved."""
         conversation = asked.conversation
         journal, draft = rollout.journal, rollout.draft(attempt, step, conversation, params)
         if asked.carried and not draft.generated:  # They name the parent even where a client has changed its text.
@@ -199,10 +201,10 @@ class ModelService(PolicyService[HarnessRollout, ModelRequest]):
                 self._store.write(changes)
 
         response, call = await self._generate(journal.rollout_id, request, save_cut, asked)
-        reply = strict_json.dumps(response)
+        text, reply = strict_json.dumps_and_copy(response)
         if not did_not_fit(response):  # A retry may meet a larger context window.
-            self._store.write(journal.record(attempt, step, reply, call=call))
-        return reply
+            self._store.write(journal.record(attempt, step, text, call=call))
+        return dict(reply)
 
     async def _generate(
         self, key: str, request: ModelRequest, save_cut: Callable[[], None], asked: ModelCall

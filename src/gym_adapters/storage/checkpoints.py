@@ -5,7 +5,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from gym_adapters.storage.database import damage_in, is_copy
+from gym_adapters.storage.copies import damage_in, is_copy
 from gym_adapters.storage.files import write_durably
 from gym_core import Checkpoint, InputError, InvalidStateError
 from gym_core.checkpoint.files import MANIFEST, damaged

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from itertools import groupby
 from pathlib import Path
 
-from gym_adapters.storage import checkpoints, database
+from gym_adapters.storage import checkpoints, copies
 from gym_adapters.storage.files import reporting
 from gym_core.checkpoint.files import damaged
 from gym_core.checkpoint.packs import Files, PackedFile, PackManifest, pieces_of
@@ -33,7 +33,7 @@ def unpack(manifest: PackManifest, names: Collection[str], packs: Path, director
 def _pieces(path: Path, directory: Path) -> Iterator[bytes]:
     if path == directory / checkpoints.JOURNAL:
         # Not its pages, which all shift when one record changes. No piece spans two rollouts.
-        for _, records in groupby(database.dump(path), key=lambda each: each[0]):
+        for _, records in groupby(copies.dump(path), key=lambda each: each[0]):
             yield from pieces_of(record for _, record in records)
     else:
         with reporting(path), path.open("rb") as lines:
@@ -57,7 +57,7 @@ def _rebuild_journal(records: Path, directory: Path) -> None:
     checkpoint, journal = checkpoints.load(directory), directory / checkpoints.JOURNAL
     with reporting(journal):
         with records.open("rb") as dumped:
-            database.build_from_dump(dumped, journal)
+            copies.build_from_dump(dumped, journal)
         with journal.open("rb") as built:
             digests = checkpoint.own_files | {checkpoints.JOURNAL: hashlib.file_digest(built, "sha256").hexdigest()}
     checkpoints.publish(directory, checkpoint.model_copy(update={"own_files": digests}))

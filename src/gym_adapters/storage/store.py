@@ -15,13 +15,14 @@ import anyio
 
 from gym_adapters.stages import while_the_loop_is_busy
 from gym_adapters.storage.checkpoints import check_is_no_copy
-from gym_adapters.storage.database import DamagedJournalError, Database
+from gym_adapters.storage.database import Database
 from gym_adapters.storage.files import reporting
+from gym_adapters.storage.layout import DamagedJournalError
 from gym_adapters.storage.status import remove_status, write_status
 from gym_adapters.tasks import background_tasks
 from gym_adapters.threads import in_thread
 from gym_core import StorageError
-from gym_core.records import Batch, Change
+from gym_core.records import Batch, Change, Place
 from gym_core.rollout import binding
 from gym_core.rollout.binding import Binding
 
@@ -94,11 +95,15 @@ class Store:
 
     def write(self, changes: Iterable[Change]) -> PendingWrite:
         """Queue `changes` at once, in order and as one write."""
+        self.write_with_the_next(changes)
+        self._wanted.set()
+        return self._next
+
+    def write_with_the_next(self, changes: Iterable[Change]) -> None:
+        """For what is not worth a commit of its own. It keeps its place in the order."""
         if self.error:
             raise self.error
         self._next.batch.add(changes)
-        self._wanted.set()
-        return self._next
 
     async def read(self, owner: str) -> dict[str, bytes]:
         return await self._ask(lambda: self._database.read(owner))
@@ -107,7 +112,10 @@ class Store:
         """With the contents of its shared parts, which may be large."""
         return await self._ask(lambda: self._database.read_whole(owner))
 
-    async def read_kept_parts(self, places: Sequence[tuple[str, str]], known: int) -> dict[str, bytes]:
+    async def read_places(self, places: Sequence[Place]) -> dict[Place, bytes]:
+        return await self._ask(lambda: self._database.read_places(places))
+
+    async def read_kept_parts(self, places: Sequence[Place], known: int) -> dict[str, bytes]:
         return await self._ask(lambda: self._database.read_kept_parts(places, known))
 
     async def read_all(self, owners: Sequence[str]) -> list[dict[str, bytes]]:

@@ -25,7 +25,6 @@ import anyio
 from anyio.abc import ByteStream
 
 from gym_adapters.by_reference import ByReference
-from gym_adapters.stages import while_the_loop_is_busy
 from gym_adapters.tasks import DONE, Signal, background_tasks, is_stray_cancel
 from gym_core import GymError, WorkerLostError
 from gym_core.rollout.excuses import WorkerGoneError
@@ -104,17 +103,16 @@ class Link:
         stream: ByteStream,
         root: object = None,
         on_broken: Callable[[], None] | None = None,
-        *,
-        gathers: bool = False,
+        gather: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
-        """With `gathers`, a batch waits a little for more messages while this process has other work ready."""
+        """`gather` is awaited before each batch is sent, so that more messages can join it."""
         self.other: Any = Proxy(self, _ROOT)
         """The other side's root."""
         self.proxies = 0
         self.reads = 0
         """It grows whenever the other side is heard from."""
         self.is_broken = False
-        self._gathers = gathers
+        self._gather = gather
         self._stream = stream
         self._on_broken = on_broken or self._fail_pending
         self._shared: dict[int, object] = {_ROOT: root}
@@ -167,6 +165,8 @@ class Link:
                     self._take(*message)
             taken = end
         del incoming[:taken]
+        if self._done:
+            self._queued.notify()
 
     def _take(self, kind: str, number: int, *rest: Any) -> None:
         if kind == "reply":
@@ -193,7 +193,7 @@ class Link:
         except Exception as error:
             outcome = error
         if outcome is None or outcome is DONE:
-            self._reply(number, None)
+            self._done.append(number)
         elif id(outcome) in self._sharing:
             self._sharing[id(outcome)].append(number)
         elif inspect.isawaitable(outcome):
@@ -218,13 +218,13 @@ class Link:
                 outcome = GymError(_STRAY_CANCEL)
         for number in self._sharing.pop(id(work)):
             self._running.pop(number, None)
-            self._reply(number, outcome)
+            if outcome is None:
+                self._done.append(number)
+            else:
+                self._reply(number, outcome)
+        self._queued.notify()
 
     def _reply(self, number: int, outcome: Any) -> None:
-        if outcome is None:
-            self._done.append(number)
-            self._queued.notify()
-            return
         if isinstance(outcome, Exception) and not type(outcome).__module__.startswith(("gym_", "builtins")):
             outcome = RuntimeError(f"{type(outcome).__name__}: {outcome}")  # Its class may not load over there.
         self._send("reply", number, self._to_send(outcome))
@@ -237,8 +237,8 @@ class Link:
     async def _write_queued(self) -> None:
         while True:
             await self._queued.until(lambda: self._outgoing or self._done)
-            if self._gathers:
-                await while_the_loop_is_busy()
+            if self._gather:
+                await self._gather()
             if self._done:
                 self._send("done", *self._done)
                 self._done = []

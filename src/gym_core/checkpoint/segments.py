@@ -51,8 +51,7 @@ def split_segments(path: str) -> tuple[Segments, str]:
     if found is None:
         return NO_SEGMENTS, path
     kept = (found["rollout"] or "") + (found["captured"] or "")
-    named = found.group("agent", "sampling")
-    return Segments(*named) if any(named) else NO_SEGMENTS, path[: found.start()] + kept + path[found.end() :]
+    return Segments(found["agent"], found["sampling"]), path[: found.start()] + kept + path[found.end() :]
 
 
 def kind_of_agent(instance: str | None) -> str | None:

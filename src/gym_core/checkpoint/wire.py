@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any, Self
 
 from attrs import frozen
@@ -27,6 +28,7 @@ CAPTURE_TOKEN = "NEMO_GYM_TOKEN_CAPTURE_CONTROL_TOKEN"
 """The variable with the token that a trainer sends to those routes."""
 
 _PREFIX = re.compile(rf"/ng-rollout/([^/]*)(?:{CAPTURED})?(?=/|\Z)")
+_episode_named = lru_cache(maxsize=4096)(EpisodeId.from_capture_key)  # Each of a rollout's requests has its key.
 
 
 @frozen
@@ -43,7 +45,7 @@ class Caller:
     @classmethod
     def of(cls, key: str | None, headers: Mapping[str, str]) -> Self:
         try:
-            episode = None if key is None else EpisodeId.from_capture_key(key)
+            episode = None if key is None else _episode_named(key)
         except InputError as error:
             raise InvalidRolloutIdError(str(error)) from None
         return cls(episode, whole_number(headers, EPOCH_HEADER), headers.get(WANTS_TOKENS_HEADER) != "0")

@@ -1,11 +1,9 @@
 """OpenAI's Responses API."""
 
 from collections.abc import Iterator
-from itertools import repeat
-from operator import contains
 from typing import Any
 
-from gym_core import chat
+from gym_core import chat, items
 from gym_core.dialects.base import Dialect, Event
 from gym_core.items import Item
 from gym_core.model_call import Response
@@ -18,7 +16,7 @@ class Responses(Dialect):
         if isinstance(fields.get("tools"), list):
             fields["tools"] = [flat for tool in fields["tools"] for flat in _tools_in(tool)]
         given = fields.pop("input")
-        if isinstance(given, list) and _may_have_a_namespace(given):
+        if isinstance(given, list) and items.may_have_key(given, "namespace"):
             given = [_without_namespace(each) if type(each) is dict and "namespace" in each else each for each in given]
         return given, fields, {}
 
@@ -44,14 +42,6 @@ def _tools_in(tool: JsonObject) -> list[JsonObject]:
     group, about = tool["name"], tool.get("description")
     flat = [each | {"name": f"{group}__{each['name']}", "namespace": group} for each in tool["tools"]]
     return [each | {"description": "\n".join(filter(None, (about, each.get("description"))))} for each in flat]
-
-
-def _may_have_a_namespace(entries: list[Any]) -> bool:
-    """Each request has all earlier items, so this takes no Python for each."""
-    try:
-        return any(map(contains, entries, repeat("namespace")))
-    except TypeError:  # An entry that is refused later.
-        return True
 
 
 def _without_namespace(item: Item) -> Item:

@@ -6,8 +6,6 @@ came, so the next prompt can go on from those very tokens although the server ha
 
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import repeat
-from operator import contains
 from typing import Any
 
 from attrs import evolve, frozen
@@ -144,8 +142,7 @@ def fields_of(output: list[Item]) -> JsonObject:
 def only_on_the_last(history: Iterable[Item]) -> list[Item]:
     """Each reply repeats the tokens before it, so a request with all of them would grow with the square."""
     entries = list(history)
-    last = _last_with_tokens(entries) if any(map(contains, entries, repeat(GENERATED))) else None
-    if last is None:
+    if (last := _last_with_tokens(entries)) is None:
         return entries
     return [*map(_without_tokens, entries[:last]), *entries[last:]]
 
@@ -165,6 +162,8 @@ def _experts_up_to(last: Call, tree: CallTree, carried: Carried | None, length: 
 
 
 def _last_with_tokens(entries: list[Any]) -> int | None:
+    if not items.may_have_key(entries, GENERATED):
+        return None
     for index in reversed(range(len(entries))):
         if isinstance(entries[index], dict) and entries[index].get(GENERATED):
             return index

@@ -92,6 +92,8 @@ def gathered(settings: Mapping[str, Any], where: str = "") -> JsonObject:
 
 def merged(weaker: Mapping[str, Any], stronger: Mapping[str, Any]) -> JsonObject:
     """The settings for an engine. Extra fields and template variables merge key by key, and a null removes one."""
+    if EXTRA not in weaker and EXTRA not in stronger:
+        return without_nulls({**weaker, **stronger})
     params = without_any_nulls(_overlaid(weaker, stronger))
     extra = params.pop(EXTRA, {})
     # An engine that lacks a switch need not refuse one that is off.

@@ -18,7 +18,7 @@ from attrs import define, field
 
 from gym_core import strict_json
 from gym_core.parts import SHARED, ChangedParts
-from gym_core.records import Change, Delete, Put
+from gym_core.records import Change, Delete, Place, Put
 from gym_core.rollout.forks import Ancestor, Fork, check_turn
 from gym_core.rollout.outcome import split_rollout_id
 from gym_core.rollout.step import Step
@@ -132,14 +132,17 @@ class History:
         del self.turns[turns:]
         return [Put(owner_of(self.name), _TURNS, b"%d" % turns)]
 
-    def places_of_parts(self, positions: Iterable[int]) -> list[tuple[str, str]]:
-        """The owner and slot of what each of these steps has changed, if it changed anything."""
+    def place_of_step(self, position: int) -> Place:
+        return owner_of(self._name_at(position)), f"{_KEPT}{position}"
+
+    def places_of_parts(self, positions: Iterable[int]) -> list[Place]:
+        """Of what each of these steps has changed, if it changed anything."""
+        return [(_parts_owner_of(self._name_at(position)), f"{_CHANGES}{position}") for position in positions]
+
+    def _name_at(self, position: int) -> str:
+        """Of the history that has this step: an ancestor's, or this one."""
         ancestors = self.fork.ancestors if self.fork else []
-        places = []
-        for position in positions:
-            name = next((each.history for each in ancestors if position < each.end), self.name)
-            places.append((_parts_owner_of(name), f"{_CHANGES}{position}"))
-        return places
+        return next((each.history for each in ancestors if position < each.end), self.name)
 
 
 def owners_for(name: str, fork: Fork | None) -> list[str]:

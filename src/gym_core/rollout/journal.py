@@ -37,7 +37,7 @@ from gym_core.errors import StaleAttemptError
 from gym_core.identity import EpisodeId
 from gym_core.model_call import Response, did_not_fit
 from gym_core.parts import ChangedParts
-from gym_core.records import Change, Delete, Put
+from gym_core.records import Change, Delete, Place, Put
 from gym_core.rollout.attempt import Attempt
 from gym_core.rollout.cuts import Cuts
 from gym_core.rollout.deaths import Deaths
@@ -230,16 +230,28 @@ class Journal:
         self.check(attempt)
         return self._cuts.save(step, draft)
 
-    def use(self, attempt: Attempt, step: Step, value: Any = None) -> Call | None:
-        """The loop has been given this step's reply, as `value`, so its tokens belong to the attempt."""
+    def use(self, attempt: Attempt, step: Step) -> Call | None:
+        """The loop has been given this step's reply, so its tokens belong to the attempt."""
         attempt.given.append(step)
         if call := self._replies.call_of(step):
             attempt.used[call.id] = None
-        if value is not None:
-            self._replies.share_text(step, value)
         if self._history and step in self._replies:
             attempt.note_taken(step)
         return call
+
+    def put_away(self, step: Step) -> None:
+        """Let go of a reply that is in the store, so that only the loop holds its text. `recall` undoes it."""
+        self._replies.put_away(step)
+
+    def places_of_absent(self) -> list[Place]:
+        return list(self._replies.places_of_absent().values())
+
+    def recall(self, stored: Mapping[Place, bytes]) -> None:
+        """Once an attempt has ended with no result. `stored` are the records at `places_of_absent`."""
+        for step, place in self._replies.places_of_absent().items():
+            if place not in stored:
+                raise StaleAttemptError(f"The journal of rollout {self.rollout_id} was discarded while it ran.")
+            self._replies.recall(step, stored[place])
 
     def replies_given(self, attempt: Attempt) -> Iterator[tuple[Step, Any]]:
         for step in attempt.given:
@@ -299,7 +311,7 @@ class Journal:
                 self.unsaved_steps = 0
         return changes
 
-    def places_of_parts(self) -> list[tuple[str, str]]:
+    def places_of_parts(self) -> list[Place]:
         """Where a history has the parts of the saved state."""
         if not self._history:
             return []
@@ -331,8 +343,10 @@ class Journal:
         stored: JsonObject = {"result": result | {STAMP: self.fork.stamp} if self.fork else result}
         if len(calls) > len(used):
             stored["used"] = used
-        body = strict_json.with_attachment(strict_json.dumps(stored), b"".join(call.pack() for call in calls))
-        outcome = Outcome.from_bytes(self.rollout_id, body)
+        text, own_copy = strict_json.dumps_and_copy(stored)
+        packed_calls = b"".join(map(Call.pack, calls))
+        body = strict_json.with_attachment(text, packed_calls)
+        outcome = Outcome.from_json(self.rollout_id, own_copy, packed_calls, len(body))
         self._live = None
         self._load({})
         head = self._set(Head("finished", self.head.attempts, self.head.resamples))

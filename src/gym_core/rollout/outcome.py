@@ -87,6 +87,7 @@ class Outcome:
     """Tokens from weights older than this are masked."""
     unfinished: JsonObject | None = field(default=None, repr=False, eq=False, kw_only=True)
     """Of a failure: its task and its transcript so far, as fields of a line in the failures file."""
+    stored_size: int = field(default=0, repr=False, eq=False, kw_only=True)
 
     @property
     def group_id(self) -> str:
@@ -146,10 +147,23 @@ class Outcome:
     @classmethod
     def from_bytes(cls, rollout_id: str, body: bytes, oldest: int | None = None) -> Self:
         text, calls = strict_json.split_attachment(body)
-        stored = strict_json.loads(text, any_depth=True)
-        failure = Failure(**stored["failure"]) if "failure" in stored else None
-        used = tuple(stored["used"]) if "used" in stored else None
-        return cls(rollout_id, stored.get("result"), failure, calls, used, oldest, unfinished=stored.get("unfinished"))
+        outcome = cls.from_json(rollout_id, strict_json.loads(text, any_depth=True), calls, len(body))
+        return outcome.masked_before(oldest)
+
+    @classmethod
+    def from_json(cls, rollout_id: str, stored: JsonObject, calls: bytes, stored_size: int) -> Self:
+        return cls(
+            rollout_id,
+            stored.get("result"),
+            Failure(**stored["failure"]) if "failure" in stored else None,
+            calls,
+            tuple(stored["used"]) if "used" in stored else None,
+            unfinished=stored.get("unfinished"),
+            stored_size=stored_size,
+        )
+
+    def masked_before(self, oldest: int | None) -> Self:
+        return self if oldest == self._oldest else evolve(self, oldest=oldest)
 
 
 def _with_turn_reward(call: JsonObject, rewards: Mapping[str, float]) -> JsonObject:

@@ -1,15 +1,17 @@
-"""The part of a journal that holds its finished steps: the reply of each, and the tokens of a model call."""
+"""The part of a journal that holds its finished steps: the reply of each, and the tokens of a model call.
+
+A reply that the loop has been given is not needed again until that attempt ends badly. Meanwhile only the store has it.
+"""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 from attrs import define
 
-from gym_core import sharing, strict_json
+from gym_core import strict_json
 from gym_core.capture.call import Call
 from gym_core.capture.tree import CallTree
-from gym_core.records import Delete, Put
-from gym_core.rollout.history import History
+from gym_core.records import Delete, Place, Put
+from gym_core.rollout.history import History, Kept
 from gym_core.rollout.positions import Positioned
 from gym_core.rollout.step import Step
 
@@ -19,7 +21,8 @@ STEP = "step/"
 @define(weakref_slot=False)
 class _Saved:
     position: int
-    reply: bytes | sharing.Folded
+    reply: bytes | None
+    """None while it is put away."""
     call: Call | None
 
 
@@ -29,7 +32,7 @@ class SavedReplies:
     def __init__(self, owner: str, records: Mapping[str, bytes], history: History | None = None) -> None:
         self.tree = CallTree()
         self._owner = owner
-        self._is_in_history = history is not None
+        self._history = history
         self._saved: dict[Step, _Saved] = {}
         stored = {slot: Positioned.from_bytes(record) for slot, record in records.items() if slot.startswith(STEP)}
         for slot, (position, body) in sorted(stored.items(), key=lambda pair: pair[1].position):
@@ -50,7 +53,8 @@ class SavedReplies:
 
     def reply_to(self, step: Step) -> bytes:
         reply = self._saved[step].reply
-        return reply if isinstance(reply, bytes) else strict_json.dumps(sharing.unfolded(reply))
+        assert reply is not None, "replies are recalled before they are used again"
+        return reply
 
     def call_of(self, step: Step) -> Call | None:
         return self._saved[step].call if step in self._saved else None
@@ -60,13 +64,23 @@ class SavedReplies:
         assert step not in self._saved
         self._keep(step, position, reply, call)
         record = strict_json.with_attachment(reply, call.pack() if call else b"")
-        stored = Positioned(position, b"" if self._is_in_history else record)
+        stored = Positioned(position, b"" if self._history else record)
         return record, Put(self._owner, STEP + step.key, stored.to_bytes())
 
-    def share_text(self, step: Step, value: Any) -> None:
-        """`value` is the reply as the loop gets it. From now on its strings stand for those of the JSON."""
+    def put_away(self, step: Step) -> None:
         if saved := self._saved.get(step):
-            saved.reply = sharing.folded(value) or saved.reply
+            saved.reply = None
+
+    def places_of_absent(self) -> dict[Step, Place]:
+        """Where the store has the replies that are put away."""
+        absent = {step: saved.position for step, saved in self._saved.items() if saved.reply is None}
+        if self._history:
+            return {step: self._history.place_of_step(position) for step, position in absent.items()}
+        return {step: (self._owner, STEP + step.key) for step in absent}
+
+    def recall(self, step: Step, stored: bytes) -> None:
+        record = Kept.from_bytes(stored).record if self._history else Positioned.from_bytes(stored).body
+        self._saved[step].reply, _ = strict_json.split_attachment(record)
 
     def drop(self, step: Step) -> Delete:
         del self._saved[step]
