@@ -45,6 +45,8 @@ def dumps_and_copy(value: object) -> tuple[bytes, Any]:
     except TypeError:
         text = dumps_slowly(value, sort_keys=False)
         return text, _loads_slowly(text)
+    if type(value) is str:  # It cannot change, and the original may be in memory anyway.
+        return text, value
     # orjson writes no integer that it would round, so the text need not be searched for one.
     return text, orjson.loads(text) if len(text) <= _PIECE_BYTES else _loads_slowly(text)
 

@@ -7,6 +7,7 @@ engine and parks it. On release each is sent again, under the new weight version
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import anyio
@@ -59,7 +60,9 @@ class _Running:
 
 
 class Generations:
-    def __init__(self, engine: Engine, waits: Waits) -> None:
+    def __init__(self, engine: Engine, waits: Waits, *, can_be_paused: bool) -> None:
+        """Where no trainer can pause them, calls need no cancel scope, which is a fortieth of a turn."""
+        self._can_be_paused = can_be_paused
         self.outages = Outages("the model", engine, waits)
         self.pins_model = False
         """Whether the model must stay the same while it has no version. A server outlives its weights."""
@@ -89,19 +92,11 @@ class Generations:
         self.outages.probe_like(request.params)
         running = _Running(self._engine, request, save_cut, clock)
         self._running[running] = None
+        ask = partial(self._through_outages, running) if patient else running.ask
         try:
-            while True:
-                with backend().create_cancel_scope() as scope:  # A pause cancels it, and the call is then made again.
-                    if self.is_paused and not await self._gets_a_turn(request.rollout_id, clock):
-                        continue
-                    draft.version = self.version
-                    self._calls.add(scope)
-                    try:
-                        reply = await (self._through_outages(running) if patient else running.ask())
-                        break
-                    finally:
-                        self._calls.discard(scope)
-                        self._call_ended.notify()
+            draft.version = self.version
+            may_meet_a_pause = self._can_be_paused or self.is_paused
+            reply = await (self._through_pauses(ask, request, clock) if may_meet_a_pause else ask())
         finally:
             del self._running[running]
         response = Response.of(reply, digest(request.seed))
@@ -118,6 +113,7 @@ class Generations:
             await wait_until_quiet()
 
     def halt(self) -> None:
+        assert self._can_be_paused or not self._running
         self.is_paused = True
         self._is_one_round = False
         for scope in self._calls:
@@ -131,6 +127,19 @@ class Generations:
         self.is_paused = self._is_one_round = stay_paused
         self.parked = Counter()
         self._release.notify()
+
+    async def _through_pauses(self, ask: Callable[[], Awaitable[Any]], request: ModelRequest, clock: Clock) -> Any:
+        while True:
+            with backend().create_cancel_scope() as scope:  # A pause cancels it, and the call is then made again.
+                if self.is_paused and not await self._gets_a_turn(request.rollout_id, clock):
+                    continue
+                request.draft.version = self.version
+                self._calls.add(scope)
+                try:
+                    return await ask()
+                finally:
+                    self._calls.discard(scope)
+                    self._call_ended.notify()
 
     def _through_outages(self, running: _Running) -> Awaitable[Any]:
         pins_model = self.pins_model and self.version is None

@@ -34,7 +34,7 @@ _TASKS_PER_COMMIT = 256  # To wait for each one's would hold back the start of r
 class EvalRollouts(Rollouts):
     """Tasks go by their index, and no group is ever taken."""
 
-    _offers_groups = False
+    _is_for_a_trainer = False
 
     def __init__(self, *args: Any, max_tokens_total: int | None = None, **options: Any) -> None:
         self._max_tokens = max_tokens_total

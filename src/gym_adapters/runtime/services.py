@@ -44,6 +44,8 @@ class Settings:
     switches: Switches = field(factory=Switches)
     has_participants: bool = False
     needs_token_ids: bool = False
+    can_be_paused: bool = False
+    """Whether a trainer can stop its model calls here. An agent server's are stopped at the model server."""
     has_budget: bool = False
     """Only then does the owner hear of each call's tokens, which costs a worker a message."""
     pins_model: bool = False
@@ -77,7 +79,7 @@ class Services:
         self.work_timeouts = Timeouts()
         """All others. They stand still in a pause, when the trainer may block the event loop."""
         self.waits = Waits(self.timeouts, self.work_timeouts, timeout=settings.outage_timeout)
-        self.generations = Generations(settings.engine, self.waits)
+        self.generations = Generations(settings.engine, self.waits, can_be_paused=settings.can_be_paused)
         self.generations.needs_ids, self.generations.pins_model = settings.needs_token_ids, settings.pins_model
         self.judges = patient_judges(settings.judges, self.waits)
         self.turns = TurnCounts()

@@ -44,7 +44,8 @@ class Rollouts:
     Nothing runs before the first `submit`, `take` or wait. docs/rollouts.md describes the arguments.
     """
 
-    _offers_groups = True
+    _is_for_a_trainer = True
+    """Only a trainer takes groups, and pauses."""
     _max_tokens: int | None = None
 
     def __init__(
@@ -116,6 +117,7 @@ class Rollouts:
             needs_token_ids=captures_tokens and not is_served,
             has_budget=self._max_tokens is not None,
             pins_model=True,
+            can_be_paused=self._is_for_a_trainer,
         )
         given = of_shards, environments_in(environment), executor
         shard = RunShard(*given) if workers is None else WorkerShards(*given, workers, stop_timeout)
@@ -135,7 +137,7 @@ class Rollouts:
             keep_steps=keep_steps,
             captures_tokens=captures_tokens,
             is_served=is_served,
-            offers_groups=self._offers_groups,
+            offers_groups=self._is_for_a_trainer,
         )
         self._run = Run(shard, options)
         self._context = self._run.opened()

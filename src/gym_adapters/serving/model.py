@@ -52,7 +52,7 @@ class ModelService(PolicyService[HarnessRollout, ModelRequest]):
     @asynccontextmanager
     async def opened(self) -> AsyncIterator[None]:
         async with super().opened():
-            self._generations = Generations(self.engine, self._waits)
+            self._generations = Generations(self.engine, self._waits, can_be_paused=self.settings.checkpoint.policy)
             self._signatures, self._omission_warning = SignatureMemory(), OmissionWarning()
             self._recent = token_fields.RecentReplies()
             self._pausing = anyio.Lock()
@@ -75,7 +75,8 @@ class ModelService(PolicyService[HarnessRollout, ModelRequest]):
         is_as_asked = conversation is asked.conversation and carried is asked.carried
         mended = asked if is_as_asked else asked._replace(conversation=conversation, carried=carried)
         response = await self._answer(mended, params)
-        self._recent.note(response, asked.conversation, params)
+        if self.settings.returns_token_ids:
+            self._recent.note(response, asked.conversation, params)
         self._signatures.note(rollout_id, conversation, response.output)
         return response
 

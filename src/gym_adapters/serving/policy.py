@@ -144,8 +144,10 @@ class PolicyService(ParticipantHost, Generic[_Ledger, _Running]):
         if caller.episode:
             changes = self._settled(await self._writable(caller, caller.episode), caller.episode, loop, used)
             self._entry(caller)
-            await self._store.write(changes)
-            if not caller.wants_tokens:
+            if caller.wants_tokens:
+                await self._store.write(changes)
+            else:
+                self._store.write_with_the_next(changes)
                 self.gate.entries.pop(caller.episode.rollout_id, None)
                 await self.discard([caller.episode.rollout_id])
 

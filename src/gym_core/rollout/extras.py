@@ -73,6 +73,8 @@ def gathered(settings: Mapping[str, Any], where: str = "") -> JsonObject:
     if EXTRA in settings:
         raise InputError(f"{where}{EXTRA}: unknown field. Did you mean {EXTRA_BODY!r}?")
     rest = {name: value for name, value in settings.items() if name not in NAMES}
+    if len(rest) == len(settings) and "metadata" not in rest:
+        return rest
     in_metadata = _taken_from_metadata(rest, where)
     # From the weakest to the strongest, as NeMo Gym's model server ranks them.
     sources = [
@@ -113,7 +115,9 @@ def without_any_nulls(params: JsonObject) -> JsonObject:
 def portable(params: Mapping[str, Any]) -> JsonObject:
     """As a valid Responses API request, in the form that NeMo Gym's model server reads, and `gathered` too."""
     request = dict(params)
-    body = dict(request.pop(EXTRA, {}))
+    if EXTRA not in request:
+        return request
+    body = dict(request.pop(EXTRA))
     parts = {TEMPLATE_KWARGS: body.pop(TEMPLATE_KWARGS, None), EXTRA_BODY: body}
     if texts := {name: strict_json.dumps(part).decode() for name, part in parts.items() if part}:
         request["metadata"] = request.get("metadata", {}) | texts
