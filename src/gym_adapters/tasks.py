@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import AsyncIterator, Callable, Generator
+from collections.abc import AsyncIterator, Awaitable, Callable, Generator
 from contextlib import asynccontextmanager
 from functools import cache
 from typing import Any
@@ -51,6 +51,31 @@ class _Done:
 
 DONE = _Done()
 """What a call gives in place of a coroutine, when there is nothing to wait for."""
+
+
+class Latch:
+    """An `asyncio.Event` that is set only once. Every step waits for one, and this takes half the time."""
+
+    def __init__(self) -> None:
+        self._is_set = False
+        self._waiters: list[asyncio.Future[None]] = []
+
+    def is_set(self) -> bool:
+        return self._is_set
+
+    def set(self) -> None:
+        self._is_set = True
+        for waiter in self._waiters:
+            if not waiter.cancelled():
+                waiter.set_result(None)
+        self._waiters.clear()
+
+    def wait(self) -> Awaitable[None]:
+        if self._is_set:
+            return DONE
+        loop = self._waiters[0].get_loop() if self._waiters else asyncio.get_running_loop()
+        self._waiters.append(loop.create_future())
+        return self._waiters[-1]
 
 
 class Signal:

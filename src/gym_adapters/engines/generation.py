@@ -14,7 +14,6 @@ import anyio
 
 from gym_adapters.engines.base import Engine
 from gym_adapters.engines.outages import Outages
-from gym_adapters.stages import next_stage
 from gym_adapters.tasks import Signal, backend
 from gym_adapters.threads import call
 from gym_adapters.timeouts import Clock
@@ -86,7 +85,6 @@ class Generations:
 
         An outage is waited out if `patient`, and otherwise left to the caller.
         """
-        await next_stage()
         draft = request.draft
         draft.is_required |= self.needs_ids
         self.outages.probe_like(request.params)

@@ -18,13 +18,14 @@ import subprocess
 import sys
 import time
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextvars import Token
 from functools import cache, wraps
 from pathlib import Path
 from typing import Any, ClassVar
 
 import anyio
+from attrs import define, field
 
 from gym_adapters import processes, signals
 from gym_adapters.environments import kills
@@ -73,19 +74,18 @@ class Spawned:
         self.doubt, self._kills_for_memory = 0.0, None
         self.kills.clear()
 
-    @contextmanager
-    def step(self, *, gives_reward: bool = False) -> Iterator[None]:
+    def step(self, *, gives_reward: bool = False) -> "_InStep":
+        return _InStep(self, gives_reward)
+
+    def begin_step(self, gives_reward: bool) -> None:
         self._is_in_step, self._gives_reward = True, gives_reward
         self._began, self._reaped_before = time.monotonic(), _reaped()
-        token = signals.in_step.set(self)
-        try:
-            yield
-        finally:
-            signals.in_step.reset(token)
-            self.doubt, self._is_in_step = max(self.doubt, self.doubt_so_far()), False
-            if self in self._with_children:
-                self._with_children.discard(self)
-                Spawned._last_step_with_children = time.monotonic()
+
+    def end_step(self) -> None:
+        self.doubt, self._is_in_step = max(self.doubt, self.doubt_so_far()), False
+        if self in self._with_children:
+            self._with_children.discard(self)
+            Spawned._last_step_with_children = time.monotonic()
 
     def doubt_so_far(self) -> float:
         """Of the running step. Each child's end counts once."""
@@ -157,6 +157,23 @@ class Spawned:
         self._children[child] = mark
         if self._is_in_step:
             self._with_children.add(self)
+
+
+@define
+class _InStep:
+    """A class, because every step has one and a generator costs more."""
+
+    _spawned: Spawned
+    _gives_reward: bool
+    _token: Token[Any] = field(init=False)
+
+    def __enter__(self) -> None:
+        self._spawned.begin_step(self._gives_reward)
+        self._token = signals.in_step.set(self._spawned)
+
+    def __exit__(self, *raised: object) -> None:
+        signals.in_step.reset(self._token)
+        self._spawned.end_step()
 
 
 def _may_hide_a_failure(child: Child) -> bool:

@@ -19,7 +19,7 @@ from gym_adapters.storage.database import Database
 from gym_adapters.storage.files import reporting
 from gym_adapters.storage.layout import DamagedJournalError
 from gym_adapters.storage.status import remove_status, write_status
-from gym_adapters.tasks import background_tasks
+from gym_adapters.tasks import Latch, background_tasks
 from gym_adapters.threads import in_thread
 from gym_core import StorageError
 from gym_core.records import Batch, Change, Place
@@ -40,7 +40,7 @@ class PendingWrite:
         self.reads: list[Callable[[], Any]] = []
         self.answers: list[Any] = []
         self.error: StorageError | None = None
-        self.done = asyncio.Event()
+        self.done = Latch()
 
     async def wait(self) -> None:
         """Return once these writes and all earlier ones are durable."""
