@@ -273,7 +273,10 @@ class Database:
             yield
 
     def _put(self, records: list[tuple[str, str, bytes]]) -> None:
+        """Small records go together, so that to replace them soon changes few pages. Each slot's keep their order."""
+        sizes = {slot: len(body) for _, slot, body in records}
         rows = [(owner, slot, body, checksum(owner, slot, body)) for owner, slot, body in records]
+        rows.sort(key=lambda row: sizes[row[1]])
         self._execute_rows("INSERT OR REPLACE INTO records VALUES {}", rows)
 
     def _execute_rows(self, template: str, rows: Sequence[tuple[object, ...]]) -> None:

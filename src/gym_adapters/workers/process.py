@@ -11,13 +11,10 @@ import anyio
 from anyio.abc import ByteStream, TaskGroup, TaskStatus
 
 from gym_adapters import fast
-from gym_adapters.stages import while_the_loop_is_busy
 from gym_adapters.workers.link import Link, keep_from_forks
 from gym_adapters.workers.pool import Backend
 from gym_adapters.workers.sockets import SocketStream
 from gym_core.strict_json import JsonObject
-
-_SECONDS_PER_ROLLOUT, _LEAST_SECONDS, _MOST_SECONDS = 0.0002, 0.005, 0.025
 
 
 class _Root:
@@ -33,13 +30,9 @@ class _Root:
         self._must_close.set()
         await self._has_closed.wait()
 
-    async def gather(self) -> None:
-        """Each batch wakes the owner, and most make it sync its journal. So with many rollouts, one waits for more.
-
-        To give each of those a turn takes this process many times as long, so the wait does not leave it idle.
-        """
-        seconds = min(getattr(self._backend, "rollouts", 0) * _SECONDS_PER_ROLLOUT, _MOST_SECONDS)
-        await (anyio.sleep(seconds) if seconds >= _LEAST_SECONDS else while_the_loop_is_busy())
+    def count_rollouts(self) -> int:
+        """A worker that only holds sessions has none."""
+        return getattr(self._backend, "rollouts", 0)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._backend, name)
@@ -59,7 +52,7 @@ async def serve(stream: ByteStream, backend: Backend | None = None) -> None:
         root = _Root(tasks, backend)
         try:
             # Once the link is broken, nothing that still runs here can be saved.
-            await Link(stream, root, on_broken=lambda: os._exit(0), gather=root.gather).run()
+            await Link(stream, root, on_broken=lambda: os._exit(0), rollouts=root.count_rollouts).run()
         except BaseException:  # A process that lived on without its link would only look slow to its owner.
             traceback.print_exc()
             os._exit(1)
