@@ -6,6 +6,7 @@ import random
 import re
 import sqlite3
 from contextlib import closing
+from typing import ClassVar
 
 import anyio
 import pytest
@@ -276,3 +277,25 @@ def test_a_finished_run_is_forked_from_the_command_line(gym):
     parent["response"]["output"][1]["content"] = "Another hint."
     (gym.folder / "out.jsonl").write_text(json.dumps(parent))
     assert "model call 1 is not the one" in gym(*forking, "refused.jsonl", status=1).stdout
+
+
+class FailsOnce(Notes):
+    failed: ClassVar = set()
+    transient = ("calls", "failed")
+
+    async def verify(self, response):
+        if self.idempotency_key not in self.failed:
+            self.failed.add(self.idempotency_key)
+            raise RuntimeError("not this time")
+        return await super().verify(response)
+
+
+async def test_a_second_attempt_is_given_the_replies_of_its_ancestors_and_its_own_again():
+    async with Rollouts(FailsOnce, engine := Writer(), journal=None, keep_steps=True) as rollouts:
+        line = [await parent_of(rollouts)]
+        for turn in (1, 3):
+            group = await rollouts.wait_for(await rollouts.fork(line[-1].rollout_id, turn=turn))
+            line += group.outcomes
+    parent, child, grandchild = (each.result["words"] for each in line)
+    assert (child[:1], grandchild[:3]) == (parent[:1], child[:3]) and len({parent[3], child[3], grandchild[3]}) == 3
+    assert len(engine.samplings) == 3 * (TURNS + 1) - 1 - 3

@@ -239,3 +239,24 @@ async def test_records_may_come_and_go_during_a_scan():
             found.append(owner)
             store.write([Delete(owner)])
     assert found == ["a", "b"]
+
+
+@pytest.mark.parametrize("count", [5, 450])
+def test_a_scan_gives_a_slot_s_records_in_the_order_of_writing_whatever_their_sizes(count):
+    sizes = [number * 7919 % 5000 for number in range(count)]
+    batch = Batch()
+    batch.add(Put(f"owner-{n}", slot, bytes(size)) for n, size in enumerate(sizes) for slot in ("wanted", f"own/{n}"))
+    with closing(Database(None)) as database:
+        database.commit(batch)
+        assert [len(body) for *_, body in database.scan("wanted", 0, count)] == sizes
+
+
+@pytest.mark.anyio
+async def test_a_write_that_waits_for_the_next_keeps_its_place_and_lands_at_the_close(tmp_path):
+    async with Store.open(tmp_path / "journal") as store:
+        store.write_with_the_next([Put("a", "slot", b"earlier"), Put("a", "other", b"earlier")])
+        await store.write([Put("a", "slot", b"later")])
+        store.write_with_the_next([Put("b", "slot", b"last")])
+    with closing(Database(tmp_path / "journal")) as database:
+        assert database.read("a") == {"slot": b"later", "other": b"earlier"}
+        assert database.read("b") == {"slot": b"last"}

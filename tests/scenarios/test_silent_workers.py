@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -229,3 +230,25 @@ def test_a_worker_that_outlasts_its_kill_does_not_hold_up_the_run(monkeypatch):
         finally:
             os.kill(stuck, signal.SIGKILL)
         assert [each.failure for each in outcomes(rollouts)] == [None] * COUNT
+
+
+OWNER = """
+from gym_adapters import Rollouts
+from support.harness import row
+from support.workers import Game, Speaker
+
+with Rollouts(Game, Speaker(), journal=None, workers=1) as rollouts:
+    rollouts.run(row(blocks_in="respond"))
+"""
+
+
+def test_a_worker_whose_loop_is_held_ends_with_its_killed_owner():
+    env = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
+    with subprocess.Popen([sys.executable, "-c", OWNER], env=env) as owner:
+        try:
+            [worker] = wait_for(lambda: logged("blocked"))
+            owner.kill()
+            wait_for(lambda: has_ended(worker))
+        finally:
+            owner.kill()
+            Path("hold-loop").unlink(missing_ok=True)

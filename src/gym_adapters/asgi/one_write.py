@@ -20,7 +20,7 @@ class _Joining:
     def __init__(self, transport: asyncio.Transport) -> None:
         self._transport, self._loop = transport, asyncio.get_running_loop()
         self._unsent: list[bytes] = []
-        self.is_closing = transport.is_closing
+        self.is_closing = transport.is_closing  # It is asked for each request, and `__getattr__` is slow.
 
     def write(self, data: bytes) -> None:
         if not self._unsent:

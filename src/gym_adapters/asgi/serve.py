@@ -1,8 +1,10 @@
 """Running an app as a process of its own."""
 
+import asyncio
 import contextlib
 import socket
 from collections.abc import Callable, Iterator
+from typing import Literal
 
 import uvicorn
 from starlette.applications import Starlette
@@ -20,7 +22,7 @@ class AppServer(uvicorn.Server):
             uvicorn.Config(
                 app,
                 lifespan="off",
-                http=f"{__package__}.one_write:OneWriteProtocol" if fast.has("httptools") else "h11",
+                http=_protocol(),
                 proxy_headers=False,
                 server_header=False,
                 log_config=None,
@@ -56,3 +58,11 @@ class AppServer(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield
+
+
+def _protocol() -> type[asyncio.Protocol] | Literal["h11"]:
+    if not fast.has("httptools"):
+        return "h11"
+    from gym_adapters.asgi.one_write import OneWriteProtocol
+
+    return OneWriteProtocol

@@ -163,7 +163,6 @@ async def _post(
     headers = {"idempotency-key": idempotency_key} if idempotency_key else {}
     async with await fleet.post(rollout_id, "/chat/completions", body, headers, once=once) as (server, response):
         await server.read(response)
-    await next_stage()
     try:
         completion = json_of(response)
         if completion.get("error"):

@@ -69,9 +69,7 @@ class PolicyEngine(Engine):
         sampling = request.caller.sampling.segment if request.caller.sampling else ""
         route = f"{captured}{sampling}/v1/responses"
         try:
-            reply = await self._post(request.caller, route, body, headers)
-            await next_stage()
-            return self._read(reply)
+            return self._read(await self._post(request.caller, route, body, headers))
         except ContextFull:
             return ModelReply(incomplete="context_length")
 

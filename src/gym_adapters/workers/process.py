@@ -1,8 +1,10 @@
 """A worker's main module. Its one argument is the descriptor of its link."""
 
 import os
+import select
 import socket
 import sys
+import threading
 import traceback
 from collections.abc import Callable
 from typing import Any
@@ -63,5 +65,14 @@ async def serve_socket(descriptor: int, backend: Backend | None = None) -> None:
     await serve(await SocketStream.of(end), backend)
 
 
+def _end_with_the_owner(descriptor: int) -> None:
+    """The link does that too, but not while a step holds the event loop."""
+    hang_up = select.poll()
+    hang_up.register(descriptor, select.POLLHUP)
+    hang_up.poll()
+    os._exit(0)
+
+
 if __name__ == "__main__":
+    threading.Thread(target=_end_with_the_owner, args=[int(sys.argv[1])], daemon=True).start()
     anyio.run(serve_socket, int(sys.argv[1]), backend_options=fast.loop_options())
