@@ -2,9 +2,11 @@
 
 import json
 
+import anyio
 import pytest
 
-from gym_adapters import Agent, Resources, tool
+from gym_adapters import Agent, Resources, Rollouts, tool
+from gym_adapters.engines import ScriptedEngine
 from gym_core import EngineError, Outcome, items
 from gym_core.rollout.results import output_row
 from support.harness import in_turn, row, run_one
@@ -122,3 +124,19 @@ def test_a_failure_that_an_earlier_release_stored_still_has_its_line():
     stored = json.dumps({"failure": {"kind": "model_error", "message": "No."}}).encode()
     line = output_row(Outcome.from_bytes("3-1", stored), "Adder")
     assert line["_ng_failure_message"] == "No." and not any(name.startswith("_gym_") for name in line)
+
+
+async def test_a_failure_is_kept_if_the_run_is_left_while_its_session_closes():
+    class SlowToClose(Adder):
+        async def close(self):
+            is_closing.set()
+            await is_leaving.wait()
+            await anyio.wait_all_tasks_blocked()
+
+    is_closing, is_leaving, ended = anyio.Event(), anyio.Event(), []
+    engine = ScriptedEngine(in_turn([call(1)], "Done."))
+    async with Rollouts(SlowToClose, engine, journal=None, max_attempts=1, on_outcome=ended.append) as rollouts:
+        await rollouts.submit(row())
+        await is_closing.wait()
+        is_leaving.set()
+    assert list(map(said_in, ended)) == [['{"count":1}', "added 10", "Done."]]

@@ -15,7 +15,7 @@ def opened(journal=None, **options):
 
 @pytest.mark.parametrize("room", [0, 5000, 1 << 20])
 async def test_a_group_is_as_the_journal_has_it_however_many_outcomes_fit_in_memory(tmp_path, monkeypatch, room):
-    monkeypatch.setattr("gym_core.rollout.at_hand._MOST_BYTES", room)
+    monkeypatch.setattr("gym_core.rollout.untaken._MOST_BYTES", room)
     async with opened(tmp_path / "journal") as rollouts:
         group = await rollouts.run(row(), size=4)
     async with opened(tmp_path / "journal") as rollouts:

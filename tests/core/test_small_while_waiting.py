@@ -93,7 +93,7 @@ def test_reply_that_was_put_away_is_recalled_from_its_record():
     step, text = attempt.ask(StepKind.MODEL, "digest"), b'{"output":[]}'
     [put] = journal.record(attempt, step, text, call=Call("a", None, [1], [2], [-0.5]))
     journal.put_away(step)
-    assert journal.places_of_absent() == [(put.owner, put.slot)]
+    assert journal.places_of_put_away() == [(put.owner, put.slot)]
     with pytest.raises(StaleAttemptError, match="discarded while it ran"):
         journal.recall({})
     journal.recall({(put.owner, put.slot): put.body})

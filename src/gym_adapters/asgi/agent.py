@@ -177,6 +177,6 @@ class _AgentRoutes:
 
 def _result_of(outcome: Outcome) -> JsonObject:
     if outcome.failure:
-        raise Refusal.of(outcome.failure)
+        raise Refusal.of(outcome.failure, stage=outcome.failure.stage)
     assert outcome.result
     return outcome.result

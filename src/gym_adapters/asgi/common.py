@@ -207,7 +207,9 @@ def server_app(
         return with_cookie_kept(request, cookie, response) if cookie else response
 
     def opening(app: ASGIApp) -> ASGIApp:
-        routing = Routing(routes)
+        # The shortcut would pass by any handler or earlier route that a user has given the app.
+        is_as_built = built.exception_handlers == handlers and built.routes[: len(routes)] == routes
+        routing = Routing(routes if is_as_built else [])
 
         async def opened_app(scope: Scope, receive: Receive, send: Send) -> None:
             if scope["type"] != "http":
@@ -231,11 +233,11 @@ def server_app(
         own.append(Route(CONTROL_PATH + "/{route:path}", control, methods=["GET", "POST"]))
         own.append(Route(PAUSE_PATH, pause, methods=["POST"]))
     handlers: dict[Any, Any] = dict.fromkeys(_REFUSED, refuse)
-    app = Starlette(
+    built = Starlette(
         routes=[*routes, *own],
         lifespan=lifetime.lifespan,
         exception_handlers=handlers,
         middleware=[Middleware(opening)],
     )
-    app.state.host = host
-    return app
+    built.state.host = host
+    return built

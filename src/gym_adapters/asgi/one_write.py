@@ -15,26 +15,28 @@ class OneWriteProtocol(HttpToolsProtocol):
 
 
 class _Joining:
-    """A transport that joins what is written in one turn of the event loop."""
+    """A transport that holds a reply's head until the next write, or else for one turn of the event loop."""
 
     def __init__(self, transport: asyncio.Transport) -> None:
         self._transport, self._loop = transport, asyncio.get_running_loop()
-        self._unsent: list[bytes] = []
+        self._head = b""
         self.is_closing = transport.is_closing  # It is asked for each request, and `__getattr__` is slow.
 
     def write(self, data: bytes) -> None:
-        if not self._unsent:
-            self._loop.call_soon(self._send)
-        self._unsent.append(data)
+        if self._head or not data.startswith(b"HTTP/"):
+            head, self._head = self._head, b""
+            self._transport.write(head + data)
+        else:
+            self._head = data
+            self._loop.call_soon(self._send_any_head)
 
     def close(self) -> None:
-        self._send()
+        self._send_any_head()
         self._transport.close()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._transport, name)
 
-    def _send(self) -> None:
-        unsent, self._unsent = self._unsent, []
-        if unsent and not self._transport.is_closing():
-            self._transport.write(b"".join(unsent))
+    def _send_any_head(self) -> None:
+        if self._head and not self.is_closing():
+            self.write(b"")

@@ -24,7 +24,10 @@ class Routing:
         """The scope without its path's segments, and the endpoint of a POST. The app's router finds all others."""
         search = self._remembered if len(scope["path"]) <= _LONGEST_PATH else self._search
         changes, endpoint = search(scope["method"], scope.get("root_path", ""), scope["path"])
-        return {**scope, **changes}, endpoint
+        if "path" in changes or scope.get("path_params"):  # The host's own stay as they are for its middleware.
+            scope = dict(scope)
+        scope.update(changes, path_params=dict(changes["path_params"]))
+        return scope, endpoint
 
     def _search(self, method: str, root_path: str, whole_path: str) -> tuple[Scope, ASGIApp | None]:
         segments, path = split_segments(whole_path)
@@ -36,5 +39,5 @@ class Routing:
         for route in self._routes if method == "POST" else ():
             match, found = route.matches(asked)
             if match is Match.FULL:
-                return {**changes, **found}, route.app
+                return {**changes, **found, "route": route}, route.app
         return changes, None

@@ -50,9 +50,9 @@ class Refusal(GymError):
         self.status, self.name, self.more = status, name, more
 
     @classmethod
-    def of(cls, failure: Failure) -> "Refusal":
+    def of(cls, failure: Failure, **more: Any) -> "Refusal":
         status = 409 if failure.kind is FailureKind.SESSION_LOST else 422 if failure.terminal else 502
-        return cls(status, failure.kind.value, failure.message, terminal=failure.terminal)
+        return cls(status, failure.kind.value, failure.message, terminal=failure.terminal, **more)
 
 
 def json_response(body: object, status: int = 200) -> Response:

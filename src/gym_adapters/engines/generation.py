@@ -18,7 +18,7 @@ from gym_adapters.tasks import Signal, backend
 from gym_adapters.threads import call
 from gym_adapters.timeouts import Clock
 from gym_adapters.waits import Waits
-from gym_core import Call, ModelRequest, Response, StaleAttemptError, StorageError
+from gym_core import Call, InputError, ModelRequest, Response, StaleAttemptError, StorageError
 from gym_core.identity import digest
 
 _CUT_SECONDS = 0.4  # With the engine's own delay and the commit, a saved prefix is under a second behind.
@@ -92,9 +92,11 @@ class Generations:
         self._running[running] = None
         ask = partial(self._through_outages, running) if patient else running.ask
         try:
-            draft.version = self.version
-            may_meet_a_pause = self._can_be_paused or self.is_paused
-            reply = await (self._through_pauses(ask, request, clock) if may_meet_a_pause else ask())
+            if self._can_be_paused or self.is_paused:
+                reply = await self._through_pauses(ask, request, clock)
+            else:
+                draft.version = self.version
+                reply = await ask()
         finally:
             del self._running[running]
         response = Response.of(reply, digest(request.seed))
@@ -111,7 +113,8 @@ class Generations:
             await wait_until_quiet()
 
     def halt(self) -> None:
-        assert self._can_be_paused or not self._running
+        if self._running and not self._can_be_paused:
+            raise InputError("These model calls cannot be paused. Use `Rollouts`, or a model server with a policy.")
         self.is_paused = True
         self._is_one_round = False
         for scope in self._calls:

@@ -46,11 +46,14 @@ class EpisodeServer(WatchedServer):
             failed = peer.failure_in(server, reply, FailureKind.SERVER_ERROR, FailureKind.SERVER_ERROR)
             if reply.status_code == 409:  # The refusal of a gate is of this attempt only.
                 failed.terminal = False
+            failed.stage = peer.error_in(reply).get("stage")
             raise failed
         result = json_of(reply)
         if isinstance(result, dict) and "_ng_failure_message" in result:
             kind = next((each for each in FailureKind if each == result.get("failure_kind")), FailureKind.SERVER_ERROR)
-            raise StepFailed(kind, str(result["_ng_failure_message"]), result.get("_ng_failure_terminal") is True)
+            failed = StepFailed(kind, str(result["_ng_failure_message"]), result.get("_ng_failure_terminal") is True)
+            failed.stage = result.get("_ng_failure_stage")
+            raise failed
         if not (isinstance(result, dict) and isinstance(result.get("response"), dict)):
             raise StepFailed(FailureKind.SERVER_ERROR, f"The reply is no result. {server.quote(reply)}")
         check_is_an_answer(server, result["response"])

@@ -89,6 +89,11 @@ class EvalRollouts(Rollouts):
         _, commit = submitting.queue(self._run, row, size, str(index), "", None)
         return commit
 
+    def discard(self, index: int) -> None:
+        """Like `cancel`, without the wait."""
+        self._run.check_usable()
+        self._run.store.write(self._run.scheduler.discard(str(index)))
+
     async def submit_fork(self, row: JsonObject, size: int, fork: Fork) -> None:
         """Under its parent's task index."""
         groups = self._run.groups
@@ -163,7 +168,7 @@ class Collector:
         """Run a task, or give back what it gave before. A row of your own needs an index that no other has."""
         if not is_index(index):
             raise InputError(f"A task's index is a whole number from 0 and below 2**63, not {index!r:.60}.")
-        await self._queue(index, row, repeats or self._repeats)
+        await self._queue(index, row, repeats or self._repeats).wait()
         return list((await self._rollouts.wait_for(str(index))).outcomes)
 
     async def run_all(self) -> None:
@@ -175,12 +180,12 @@ class Collector:
 
         for count, (index, row) in enumerate(rows, 1):
             await rollouts.wait_for_room()
-            commit = await self._queue(index, row, self._repeats)
+            commit = self._queue(index, row, self._repeats)
             if count % _TASKS_PER_COMMIT == 0:
                 await commit
         await rollouts.wait_until_idle()
 
-    async def _queue(self, index: int, row: Mapping[str, Any], size: int) -> PendingWrite:
+    def _queue(self, index: int, row: Mapping[str, Any], size: int) -> PendingWrite:
         if self._may_replace and self._rollouts.has_another_row(index, dict(row)):
-            await self._rollouts.cancel(str(index))
+            self._rollouts.discard(index)
         return self._rollouts.queue(index, row, size)

@@ -102,7 +102,7 @@ class _Unowned:
         return written
 
     async def read(self, places: Sequence[Place]) -> dict[Place, bytes]:
-        return {(owner, slot): body for owner, slot, body in self._written.puts}
+        return {(owner, slot): body for owner, slot, body in self._written.puts if (owner, slot) in places}
 
     async def read_parts(self, journal_owner: str, kept_at: Sequence[Place], known: int) -> Parts:
         return {}

@@ -112,6 +112,7 @@ class IssuedPermit(ByReference):
         return commit
 
     async def read(self, places: Sequence[Place]) -> dict[Place, bytes]:
+        """Also once it is revoked: nothing is then written, whatever is read."""
         return await self._owner.store.read_places(places)
 
     async def read_parts(self, journal_owner: str, kept_at: Sequence[Place], known: int) -> Parts:

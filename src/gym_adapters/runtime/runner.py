@@ -93,8 +93,9 @@ class Runner(ByReference):
             if self._ending:
                 return
             assert cause, "a program ends with a result or with an interruption"
-            if absent := journal.places_of_absent():
-                journal.recall(await self._permit.read(absent))
+            if places := journal.places_of_put_away():
+                with anyio.CancelScope(shield=True):  # A stop must not drop a failure that has already happened.
+                    journal.recall(await self._permit.read(places))
             cause = believed(cause, line.room)
             decision = decide(
                 journal,

@@ -99,7 +99,7 @@ async def load_group(scheduler: Scheduler, group_id: str) -> Group | None:
     """None if the group was cancelled meanwhile."""
     book, oldest_version = scheduler.groups, scheduler.weights.oldest
     members = book.members(group_id)
-    found = {rollout_id: outcome for rollout_id in members if (outcome := book.at_hand.pop(rollout_id))}
+    found = {rollout_id: outcome for rollout_id in members if (outcome := book.untaken.pop(rollout_id))}
     unread = [rollout_id for rollout_id in members if rollout_id not in found]
     group, *saved = await scheduler.store.read_all([groups.owner_of(group_id), *map(journal.owner_of, unread)])
     for rollout_id, records in zip(unread, saved, strict=True):

@@ -32,10 +32,6 @@ class RunShard(Shard):
         return runner
 
     @property
-    def rollouts(self) -> int:
-        return len(self._runners)
-
-    @property
     def parked(self) -> int:
         """How many rollouts wait for the pause to end."""
         return len(self.services.generations.parked)

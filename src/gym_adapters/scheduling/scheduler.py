@@ -224,7 +224,7 @@ class Scheduler:
     def _end(self, outcome: Outcome) -> None:
         self.groups.end(outcome)
         if self.holds_outcomes:
-            self.groups.at_hand.hold(outcome)
+            self.groups.untaken.hold(outcome)
         if self.groups.has_ended(outcome.group_id):
             self._note_over(outcome.group_id)
         self._on_outcome(outcome)

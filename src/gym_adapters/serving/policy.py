@@ -147,7 +147,7 @@ class PolicyService(ParticipantHost, Generic[_Ledger, _Running]):
             if caller.wants_tokens:
                 await self._store.write(changes)
             else:
-                self._store.write_with_the_next(changes)
+                self._store.write_with_the_next(changes)  # In case this is cancelled before they are discarded.
                 self.gate.entries.pop(caller.episode.rollout_id, None)
                 await self.discard([caller.episode.rollout_id])
 

@@ -273,7 +273,8 @@ class Database:
             yield
 
     def _put(self, records: list[tuple[str, str, bytes]]) -> None:
-        """Small records go together, so that to replace them soon changes few pages. Each slot's keep their order."""
+        """Small records go together, so that to replace them soon changes few pages."""
+        # One size stands for all records of a slot, so that they keep the order in which a scan gives them.
         sizes = {slot: len(body) for _, slot, body in records}
         rows = [(owner, slot, body, checksum(owner, slot, body)) for owner, slot, body in records]
         rows.sort(key=lambda row: sizes[row[1]])

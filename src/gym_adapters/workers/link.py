@@ -35,7 +35,6 @@ _log = logging.getLogger(__name__)
 _LENGTH = struct.Struct("<Q")
 _ROOT = 0
 _READ_BYTES = 1 << 18
-_SHARE_THAT_MAY_WAIT, _MOST_WAIT_SECONDS = 0.125, 0.02
 
 
 _STRAY_CANCEL = (
@@ -105,16 +104,17 @@ class Link:
         stream: ByteStream,
         root: object = None,
         on_broken: Callable[[], None] | None = None,
-        rollouts: Callable[[], int] | None = None,
+        *,
+        gathers: bool = False,
     ) -> None:
-        """In a worker, `rollouts` says how many it runs. A batch then waits a little for more messages to join it."""
+        """With `gathers`, a batch waits a little for more messages while this process has other work ready."""
         self.other: Any = Proxy(self, _ROOT)
         """The other side's root."""
         self.proxies = 0
         self.reads = 0
         """It grows whenever the other side is heard from."""
         self.is_broken = False
-        self._rollouts = rollouts
+        self._gathers = gathers
         self._stream = stream
         self._on_broken = on_broken or self._fail_pending
         self._shared: dict[int, object] = {_ROOT: root}
@@ -239,8 +239,8 @@ class Link:
     async def _write_queued(self) -> None:
         while True:
             await self._queued.until(lambda: self._outgoing or self._done)
-            if self._rollouts:
-                await self._wait_for_more(self._rollouts() * _SHARE_THAT_MAY_WAIT)
+            if self._gathers:
+                await while_the_loop_is_busy()
             if self._done:
                 self._send("done", *self._done)
                 self._done = []
@@ -252,13 +252,6 @@ class Link:
             except anyio.BrokenResourceError:
                 self._break()
                 return
-
-    async def _wait_for_more(self, enough: float) -> None:
-        """Each batch wakes the owner, and most make it sync its journal. Only a few of the rollouts are held up."""
-        if len(self._outgoing) < enough and not self._done:
-            with anyio.move_on_after(_MOST_WAIT_SECONDS):
-                await self._queued.until(lambda: len(self._outgoing) >= enough)
-        await while_the_loop_is_busy()
 
     def _next_batch(self) -> bytes:
         messages, self._outgoing = self._outgoing, []

@@ -32,10 +32,6 @@ class _Root:
         self._must_close.set()
         await self._has_closed.wait()
 
-    def count_rollouts(self) -> int:
-        """A worker that only holds sessions has none."""
-        return getattr(self._backend, "rollouts", 0)
-
     def __getattr__(self, name: str) -> Any:
         return getattr(self._backend, name)
 
@@ -51,10 +47,9 @@ class _Root:
 async def serve(stream: ByteStream, backend: Backend | None = None) -> None:
     """Without a `backend`, the other side's first call says how to build one."""
     async with anyio.create_task_group() as tasks:
-        root = _Root(tasks, backend)
         try:
             # Once the link is broken, nothing that still runs here can be saved.
-            await Link(stream, root, on_broken=lambda: os._exit(0), rollouts=root.count_rollouts).run()
+            await Link(stream, _Root(tasks, backend), on_broken=lambda: os._exit(0), gathers=True).run()
         except BaseException:  # A process that lived on without its link would only look slow to its owner.
             traceback.print_exc()
             os._exit(1)
@@ -66,7 +61,7 @@ async def serve_socket(descriptor: int, backend: Backend | None = None) -> None:
 
 
 def _end_with_the_owner(descriptor: int) -> None:
-    """The link does that too, but not while a step holds the event loop."""
+    """The link does that too, but not while a step holds the event loop. This only needs the interpreter lock."""
     hang_up = select.poll()
     hang_up.register(descriptor, select.POLLHUP)
     hang_up.poll()

@@ -15,10 +15,10 @@ from gym_core.errors import InputError
 from gym_core.identity import MAX_ID_LENGTH, check_name, digest, formerly
 from gym_core.records import Change, Delete, Put
 from gym_core.rollout import history, journal
-from gym_core.rollout.at_hand import AtHand
 from gym_core.rollout.forks import Fork, stamp_of
 from gym_core.rollout.journal import Head, Journal, RetryFailed
 from gym_core.rollout.outcome import Failure, FailureKind, Group, Outcome, rollout_id_of, split_rollout_id
+from gym_core.rollout.untaken import Untaken
 from gym_core.rollout.weights import Weights
 from gym_core.strict_json import JsonObject
 
@@ -121,7 +121,7 @@ class Groups:
     """The weight version under which each rollout began, while stale ones are restarted."""
     _finished: int = 0
     _failed: int = 0
-    at_hand: AtHand = field(factory=AtHand)
+    untaken: Untaken = field(factory=Untaken)
     """Only of rollouts that have ended, and have not been started again."""
 
     @classmethod
@@ -264,7 +264,7 @@ class Groups:
                 self._finished -= 1
                 self._ready.pop(group_id, None)
             del self._begun_at[rollout_id]
-            self.at_hand.pop(rollout_id)
+            self.untaken.pop(rollout_id)
             self._running.discard(rollout_id)
             self._waiting[rollout_id] = None
             self._waiting.move_to_end(rollout_id, last=False)
@@ -353,7 +353,7 @@ class Groups:
         for rollout_id in members:
             self._waiting.pop(rollout_id, None)
             self._running.discard(rollout_id)
-            self.at_hand.pop(rollout_id)
+            self.untaken.pop(rollout_id)
         begun = [_begun_owner(each) for each in members if self._begun_at.pop(each, None) is not None]
         changes: list[Change] = list(map(Delete, [owner_of(group_id), *map(journal.owner_of, members), *begun]))
         self._borrowers.subtract(entry.borrowed)

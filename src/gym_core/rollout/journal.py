@@ -243,12 +243,12 @@ class Journal:
         """Let go of a reply that is in the store, so that only the loop holds its text. `recall` undoes it."""
         self._replies.put_away(step)
 
-    def places_of_absent(self) -> list[Place]:
-        return list(self._replies.places_of_absent().values())
+    def places_of_put_away(self) -> list[Place]:
+        return list(self._replies.put_away_at().values())
 
     def recall(self, stored: Mapping[Place, bytes]) -> None:
-        """Once an attempt has ended with no result. `stored` are the records at `places_of_absent`."""
-        for step, place in self._replies.places_of_absent().items():
+        """Once an attempt has ended with no result. `stored` are the records at `places_of_put_away`."""
+        for step, place in self._replies.put_away_at().items():
             if place not in stored:
                 raise StaleAttemptError(f"The journal of rollout {self.rollout_id} was discarded while it ran.")
             self._replies.recall(step, stored[place])

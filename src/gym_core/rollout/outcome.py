@@ -18,6 +18,7 @@ from gym_core.rollout.turns import SEAT_REWARDS, TURN_REWARDS, ModelTurn, seat_r
 from gym_core.strict_json import JsonObject
 
 _MAX_MESSAGE_LENGTH = 2000
+STAGES = ("seed", "agent", "verification")
 
 FAILURE_CLASS = "_ng_failure_class"
 """A verdict or a line that has it is a failure, whatever its reward."""
@@ -64,6 +65,9 @@ class Failure:
 class StepFailed(Exception):
     """Ends the attempt with a failure. The step that it escapes from fills in where that happened."""
 
+    stage: str | None = None
+    """Where it happened on a server that ran the whole rollout."""
+
     def __init__(self, kind: FailureKind, message: str, terminal: bool = False) -> None:
         super().__init__(message)
         self.kind, self.terminal = kind, terminal
@@ -88,6 +92,7 @@ class Outcome:
     unfinished: JsonObject | None = field(default=None, repr=False, eq=False, kw_only=True)
     """Of a failure: its task and its transcript so far, as fields of a line in the failures file."""
     stored_size: int = field(default=0, repr=False, eq=False, kw_only=True)
+    """Of its record, in bytes."""
 
     @property
     def group_id(self) -> str:

@@ -12,13 +12,15 @@
 
 from typing import NamedTuple
 
+from attrs import evolve
+
 from gym_core.errors import EngineError, SetupError, StaleAttemptError, StorageError
 from gym_core.records import Change
 from gym_core.rollout.attempt import Attempt
 from gym_core.rollout.excuses import ChildKilled, Disturbed, Excused, IncompleteState, NoRoom, Spoilt
 from gym_core.rollout.forks import Fork
 from gym_core.rollout.journal import Describe, Journal
-from gym_core.rollout.outcome import Failure, FailureKind, Outcome, StepFailed
+from gym_core.rollout.outcome import STAGES, Failure, FailureKind, Outcome, StepFailed
 from gym_core.rollout.room import Room
 from gym_core.rollout.step import Step
 
@@ -59,7 +61,8 @@ def interruption_by(error: BaseException, step: Step) -> Interruption | None:
         case Disturbed():
             return Excused(step.failure(error.kind, str(error)), error.lost_worker, isinstance(error, Spoilt))
         case StepFailed():
-            return step.failure(error.kind, str(error), error.terminal)
+            failure = step.failure(error.kind, str(error), error.terminal)
+            return evolve(failure, stage=error.stage) if error.stage in STAGES else failure
         case EngineError():
             kind = FailureKind.MODEL_ERROR if error.retryable else FailureKind.MODEL_REJECTED
             return step.failure(kind, str(error))

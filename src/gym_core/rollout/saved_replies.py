@@ -71,12 +71,12 @@ class SavedReplies:
         if saved := self._saved.get(step):
             saved.reply = None
 
-    def places_of_absent(self) -> dict[Step, Place]:
+    def put_away_at(self) -> dict[Step, Place]:
         """Where the store has the replies that are put away."""
-        absent = {step: saved.position for step, saved in self._saved.items() if saved.reply is None}
+        positions = {step: saved.position for step, saved in self._saved.items() if saved.reply is None}
         if self._history:
-            return {step: self._history.place_of_step(position) for step, position in absent.items()}
-        return {step: (self._owner, STEP + step.key) for step in absent}
+            return {step: self._history.place_of_step(position) for step, position in positions.items()}
+        return {step: (self._owner, STEP + step.key) for step in positions}
 
     def recall(self, step: Step, stored: bytes) -> None:
         record = Kept.from_bytes(stored).record if self._history else Positioned.from_bytes(stored).body

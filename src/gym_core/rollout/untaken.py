@@ -4,11 +4,11 @@ from attrs import define, field
 
 from gym_core.rollout.outcome import Outcome
 
-_MOST_BYTES = 64 << 20
+_MOST_BYTES = 64 << 20  # As they are stored. In memory they take about twice that.
 
 
 @define
-class AtHand:
+class Untaken:
     """Those that find no room stay only in the store. The earlier ones are the next to be taken."""
 
     _outcomes: dict[str, Outcome] = field(factory=dict)
