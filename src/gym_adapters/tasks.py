@@ -54,7 +54,7 @@ DONE = _Done()
 
 
 class Latch:
-    """An `asyncio.Event` that is set only once. Every step waits for one, and this takes half the time."""
+    """An `asyncio.Event` that is set only once. Every step waits for one, and this needs no coroutine for that."""
 
     def __init__(self) -> None:
         self._is_set = False

@@ -82,7 +82,7 @@ def posts(endpoints: Mapping[str, Any]) -> list[Route]:
 
 @frozen
 class _Endpoint:
-    """Starlette's own wrapper of a function needs its router to have handled the request, which `Routing` skips."""
+    """Starlette's own wrapper of a function would handle its errors too, which the app does already."""
 
     answer: Callable[[Request], Awaitable[Response]]
 

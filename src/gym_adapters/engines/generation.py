@@ -60,7 +60,7 @@ class _Running:
 
 class Generations:
     def __init__(self, engine: Engine, waits: Waits, *, can_be_paused: bool) -> None:
-        """Where no trainer can pause them, calls need no cancel scope, which is a fortieth of a turn."""
+        """Where no trainer can pause them, calls are spared the cost of a cancel scope."""
         self._can_be_paused = can_be_paused
         self.outages = Outages("the model", engine, waits)
         self.pins_model = False

@@ -28,7 +28,7 @@ from gym_core.strict_json import JsonObject
 _log = logging.getLogger(__name__)
 
 _BUDGET_SECONDS = 0.1
-_TASKS_PER_COMMIT = 256  # To wait for each one's would hold back the start of rollouts, and for none would starve them.
+_TASKS_PER_COMMIT = 256  # They share it, so a slow disk does not hold back their start. Rollouts run during the wait.
 
 
 class EvalRollouts(Rollouts):
