@@ -28,7 +28,7 @@ from gym_core.strict_json import JsonObject
 _log = logging.getLogger(__name__)
 
 _BUDGET_SECONDS = 0.1
-_TASKS_PER_COMMIT = 256  # They share it, so a slow disk does not hold back their start. Rollouts run during the wait.
+_LEAST_TASKS_PER_COMMIT = 32
 
 
 class EvalRollouts(Rollouts):
@@ -178,10 +178,13 @@ class Collector:
             (index, row) for index, row in self.rows() if self._may_replace or rollouts.size_of(index) != self._repeats
         )
 
+        # They share a commit, so a slow disk does not hold back their start. Many more would all end at one moment, and
+        # so all hold their results at once.
+        per_commit = max(_LEAST_TASKS_PER_COMMIT, rollouts.concurrency // 8)
         for count, (index, row) in enumerate(rows, 1):
             await rollouts.wait_for_room()
             commit = self._queue(index, row, self._repeats)
-            if count % _TASKS_PER_COMMIT == 0:
+            if count % per_commit == 0:
                 await commit
         await rollouts.wait_until_idle()
 
