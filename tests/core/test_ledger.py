@@ -1,5 +1,6 @@
 """The ledger, the record store and their fences, against naive models."""
 
+import json
 import math
 
 import pytest
@@ -37,6 +38,45 @@ class Disk(dict):
 
     def records(self):
         return [Put(*key, body) for key, body in reversed(self.items())]
+
+
+def with_new_objects(prompt):
+    return json.loads(json.dumps(prompt))
+
+
+@given(st.data())
+def test_prompt_is_resolved_alike_whatever_holds_it_and_whatever_came_before(data):
+    ledger, wholes, so_far = CaptureLedger(), {None: []}, []
+    large_ids = ids.map(lambda drawn: [each + 70_000 for each in drawn])
+    for number in range(data.draw(st.integers(1, 10))):
+        change = data.draw(st.sampled_from(["none", "none", "edit", "cut"]))
+        if so_far and change == "edit":  # In place, in the very list that the ledger has seen.
+            so_far[data.draw(st.integers(0, len(so_far) - 1))] += 1
+        if so_far and change == "cut":
+            del so_far[data.draw(st.integers(0, len(so_far) - 1)) :]
+        so_far += data.draw(large_ids)
+        holder = data.draw(st.sampled_from([lambda same: same, list, with_new_objects, tuple, iter]))
+
+        parent, rest = ledger.resolve("r", holder(so_far))
+
+        assert wholes[parent] + rest == so_far
+        assert len(wholes[parent]) == max(len(each) for each in wholes.values() if so_far[: len(each)] == each)
+        reply = data.draw(large_ids)
+        ledger.record("r", Call(str(number), parent, rest, reply, [-1.0] * len(reply)))
+        so_far += reply
+        wholes[str(number)] = list(so_far)
+
+
+@pytest.mark.parametrize("bad", [-1, 2**32, 1.5, "7", None])
+def test_bad_id_at_the_end_of_a_growing_prompt_is_refused_and_changes_nothing(bad):
+    ledger, so_far = CaptureLedger(), []
+    for name in "abc":
+        so_far.append(70_000)
+        ledger.record("r", Call(name, *ledger.resolve("r", so_far), [5], [-1.0]))
+        so_far.append(5)
+    with pytest.raises(InputError, match="Token ids are whole numbers"):
+        ledger.resolve("r", [*so_far, bad])
+    assert ledger.resolve("r", [*so_far, 9]) == ("c", [9])
 
 
 @given(st.data())

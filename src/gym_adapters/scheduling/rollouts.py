@@ -272,7 +272,7 @@ class Rollouts:
         """Every ended rollout that was not acknowledged, whether or not its group has ended."""
         self._run.check_usable()
         async for owner, body in self._run.store.scan(journal.OUTCOME):
-            yield Outcome.from_bytes(journal.rollout_of(owner), body, self._run.scheduler.weights.oldest)
+            yield Outcome.from_bytes(journal.rollout_of(owner), body).masked_before(self._run.scheduler.weights.oldest)
 
     def submitted(self) -> dict[str, int]:
         """The id and size of each group that was neither acknowledged nor cancelled."""

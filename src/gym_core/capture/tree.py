@@ -6,8 +6,9 @@ from attrs import evolve
 
 from gym_core.capture.call import Call, Span
 from gym_core.capture.experts import RoutedExperts
-from gym_core.capture.packed_ids import Ids, PackedIds, checked_ids, unpacked
+from gym_core.capture.packed_ids import Ids, PackedIds, unpacked
 from gym_core.capture.rows import TrainingRow
+from gym_core.capture.search import PromptSearch
 from gym_core.errors import InputError
 
 SOME_EXPERTS = "the engine gave routed experts for only some of its tokens"
@@ -20,7 +21,7 @@ class CallTree:
         self._first_by_ending: dict[str, Call] = {}
         self._later_by_ending: dict[str, list[Call]] = {}
         """Apart, because few endings have more than one call."""
-        self._search: _PromptSearch | None = None
+        self._search: PromptSearch | None = None
         """Only a tree that is given whole prompts needs one."""
         for call in calls:
             self.add(call)
@@ -82,8 +83,8 @@ class CallTree:
 
     def split(self, prompt: Iterable[int]) -> tuple[str | None, Ids]:
         """The call whose tokens are the longest beginning of `prompt`, if there is one, and the rest."""
-        self._search = self._search or _PromptSearch(self.calls.values())
-        return self._search.split(checked_ids(prompt))
+        self._search = self._search or PromptSearch(self.calls.values())
+        return self._search.split(prompt)
 
     def needed_for(self, trained: Iterable[str]) -> list[Call]:
         """These calls and their ancestors, parents first."""
@@ -99,6 +100,7 @@ class CallTree:
 
     def rows(self, rollout_id: str, reward: float | None, trained: Collection[str] | None = None) -> list[TrainingRow]:
         """A row for each branch of the `trained` calls (default: all), and one per reason that some lack tokens."""
+        self._search = None  # It holds the last prompt, and the rollout is likely to be over.
         calls = self.needed_for(self.calls if trained is None else trained)
         sampled = (call.id for call in calls if call.packed_generated.length)
         pending = {call_id for call_id in sampled if trained is None or call_id in trained}
@@ -113,45 +115,6 @@ class CallTree:
         for reason in reasons or ([] if rows else ["the model generated nothing"]):
             rows.append(TrainingRow(rollout_id=rollout_id, branch=len(rows), reward=reward, untrainable=reason))
         return rows
-
-
-class _PromptSearch:
-    """Finds where a whole prompt leaves a tree."""
-
-    def __init__(self, calls: Iterable[Call]) -> None:
-        self._children: dict[str | None, list[Call]] = {}
-        self._is_one_chain = True
-        self._last: tuple[str | None, bytearray] | None = None
-        """The call that the last prompt began with, and its tokens. In a chain the next search can start there."""
-        for call in calls:
-            self.add(call)
-
-    def add(self, call: Call) -> None:
-        if not call.untrainable:
-            self._is_one_chain &= call.parent not in self._children
-            self._children.setdefault(call.parent, []).append(call)
-
-    def split(self, ids: Ids) -> tuple[str | None, Ids]:
-        whole, width = memoryview(ids).cast("B"), ids.itemsize
-        last, self._last = self._last, None  # Taken, because it is extended in place.
-        found, known = last or (None, bytearray())
-        if not (self._is_one_chain and known == whole[: len(known)]):
-            found, known = None, bytearray()
-        best = found, len(known) // width
-        pending = [best]
-        while pending:
-            parent, start = pending.pop()
-            for call in self._children.get(parent, ()):
-                own = unpacked(call.packed_prompt, call.packed_generated)
-                end = start + len(own)
-                if own == ids[start:end]:
-                    pending.append((call.id, end))
-                    if end > best[1]:
-                        best = call.id, end
-        found, length = best
-        known += whole[len(known) : length * width]
-        self._last = found, known
-        return found, ids[length:]
 
 
 def _row(path: list[Call], own: set[str], row: TrainingRow) -> TrainingRow:

@@ -150,10 +150,9 @@ class Outcome:
         return rows
 
     @classmethod
-    def from_bytes(cls, rollout_id: str, body: bytes, oldest: int | None = None) -> Self:
+    def from_bytes(cls, rollout_id: str, body: bytes) -> Self:
         text, calls = strict_json.split_attachment(body)
-        outcome = cls.from_json(rollout_id, strict_json.loads(text, any_depth=True), calls, len(body))
-        return outcome.masked_before(oldest)
+        return cls.from_json(rollout_id, strict_json.loads(text, any_depth=True), calls, len(body))
 
     @classmethod
     def from_json(cls, rollout_id: str, stored: JsonObject, calls: bytes, stored_size: int) -> Self:
