@@ -17,7 +17,7 @@ from starlette.testclient import TestClient
 
 from gym_adapters import Resources, tool
 from gym_adapters.asgi import CheckpointMiddleware, agent_app, environment_app, model_app, resources_app
-from gym_adapters.asgi.wire import while_connected
+from gym_adapters.asgi.hang_ups import while_connected
 from gym_adapters.engines import ScriptedEngine
 from gym_core import GymError, ModelReply, items
 from support.cluster import AUTHORIZED, CONTROL, code_of
@@ -458,7 +458,7 @@ def test_a_fault_of_the_host_s_receive_is_not_taken_for_a_hang_up():
         raise OSError("the host broke")
 
     with pytest.raises(OSError, match="the host broke"):
-        anyio.run(lambda: while_connected(receive, anyio.sleep_forever()))
+        anyio.run(lambda: while_connected(Request({"type": "http"}, receive), anyio.sleep_forever()))
 
 
 async def test_a_hosts_own_path_parameter_names_no_rollout(hosted):

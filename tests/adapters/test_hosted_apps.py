@@ -10,13 +10,13 @@ from starlette.responses import PlainTextResponse, StreamingResponse
 from starlette.routing import Mount, Route
 from starlette.testclient import TestClient
 
-from gym_adapters import EpisodeServer, Resources, Rollouts
+from gym_adapters import EpisodeServer, Resources, Rollouts, fast
 from gym_adapters.asgi import agent_app, environment_app, model_app, resources_app
 from gym_adapters.engines import ScriptedEngine
 from gym_adapters.threads import in_thread
 from gym_core import InputError
 from support.harness import row
-from support.in_process import listening
+from support.in_process import listening, until
 
 pytestmark = pytest.mark.anyio
 
@@ -41,11 +41,14 @@ def test_a_host_s_middleware_sees_the_rollout_s_key_at_each_request(method):
     assert seen == [{"key": "k"}] * 2
 
 
-def test_a_route_that_is_put_first_answers():
+@pytest.mark.parametrize("earlier_requests", [0, 1])
+def test_a_route_that_is_put_first_answers(earlier_requests):
     app = model_app(ScriptedEngine())
+    client = TestClient(app)
+    for _ in range(earlier_requests):
+        assert client.post("/v1/chat/completions", json=CHAT).json()["choices"]
     app.routes.insert(0, Route("/v1/chat/completions", lambda _: PlainTextResponse("mine"), methods=["POST"]))
-    with TestClient(app) as client:
-        assert client.post("/v1/chat/completions", json=CHAT).text == "mine"
+    assert client.post("/v1/chat/completions", json=CHAT).text == "mine"
 
 
 def test_an_added_handler_gets_its_errors():
@@ -80,6 +83,43 @@ async def test_a_stream_s_status_does_not_wait_for_its_first_piece():
     async with listening(app) as url, httpx.AsyncClient(trust_env=False) as client, client.stream("GET", url) as reply:
         has_status.set()
         assert await reply.aread() == b"late"
+
+
+@pytest.mark.parametrize("is_fast", [True, False])
+@pytest.mark.parametrize("characters", [10, 100_000, 3_000_000])  # A large body pauses uvicorn's reading.
+async def test_a_caller_that_hangs_up_ends_its_own_call_only(monkeypatch, is_fast, characters):
+    async def script(request):
+        name = request.messages[0]["content"].rstrip(".")
+        begun.append(name)
+        try:
+            await (may_answer.wait() if name != "first" else anyio.lowlevel.checkpoint())
+        finally:
+            ended.append(name)
+        return "Done."
+
+    async def ask(client, name):
+        body = {"messages": [{"role": "user", "content": name + "." * characters}]}
+        statuses.append((await client.post(f"{url}/v1/chat/completions", json=body)).status_code)
+
+    if not is_fast:
+        monkeypatch.setattr(fast, "has", lambda package: False)
+    begun, ended, statuses, may_answer = [], [], [], anyio.Event()
+    async with (
+        listening(model_app(ScriptedEngine(script))) as url,
+        httpx.AsyncClient(trust_env=False, timeout=60) as client,
+        anyio.create_task_group() as staying,
+    ):
+        await ask(client, "first")
+        async with anyio.create_task_group() as leaving:
+            leaving.start_soon(ask, client, "leaves")  # On the first one's connection.
+            await until(lambda: "leaves" in begun)
+            staying.start_soon(ask, client, "stays")
+            await until(lambda: "stays" in begun)
+            leaving.cancel_scope.cancel()
+        await until(lambda: "leaves" in ended)
+        assert "stays" not in ended
+        may_answer.set()
+    assert statuses == [200, 200]
 
 
 class Faulty(Resources):

@@ -11,6 +11,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from gym_adapters.asgi.common import PathLike, hosting, optional_path, posts, server_app
+from gym_adapters.asgi.hang_ups import while_connected
 from gym_adapters.asgi.wire import (
     Refusal,
     caller_of,
@@ -20,7 +21,6 @@ from gym_adapters.asgi.wire import (
     read_object,
     segments_of,
     set_cookie,
-    while_connected,
 )
 from gym_adapters.engines.base import Engine, checked_engine
 from gym_adapters.engines.policy import PolicyEngine
@@ -125,7 +125,7 @@ class _AgentRoutes:
     async def run(self, request: Request) -> Response:
         row = segments_of(request).put_in(await read_object(request))
         caller = caller_of(request, wire.episode_of_row(row))
-        outcome = await while_connected(request.receive, self.sessions.run(caller, row, task_digest(row)))
+        outcome = await while_connected(request, self.sessions.run(caller, row, task_digest(row)))
         return json_response(with_mask_for_nemo_rl(_result_of(outcome)))
 
     async def seed(self, request: Request) -> Response:
@@ -157,9 +157,7 @@ class _AgentRoutes:
         else:
             given = {name: value for name, value in request.cookies.items() if is_cookie(f"{name}={value}")}
             session = AgentSession("", self.resources_url, given, {})
-            result = _result_of(
-                await while_connected(request.receive, self.sessions.answer_alone(caller, session, row))
-            )
+            result = _result_of(await while_connected(request, self.sessions.answer_alone(caller, session, row)))
             cookies = result[COOKIES]
         response = json_response(result["response"])
         for name, value in cookies.items():

@@ -207,14 +207,15 @@ def server_app(
         return with_cookie_kept(request, cookie, response) if cookie else response
 
     def opening(app: ASGIApp) -> ASGIApp:
-        # The shortcut would pass by any handler or earlier route that a user has given the app.
-        is_as_built = built.exception_handlers == handlers and built.routes[: len(routes)] == routes
-        routing = Routing(routes if is_as_built else [])
+        with_shortcut, without_shortcut = Routing(routes), Routing([])
+        has_own_handlers = built.exception_handlers == handlers  # Starlette takes none after this.
 
         async def opened_app(scope: Scope, receive: Receive, send: Send) -> None:
             if scope["type"] != "http":
                 return await app(scope, receive, send)
-            scope, endpoint = routing.routed(scope)
+            # The shortcut would pass by any handler or earlier route that a user has given the app.
+            is_as_built = has_own_handlers and built.routes[: len(routes)] == routes
+            scope, endpoint = (with_shortcut if is_as_built else without_shortcut).routed(scope)
             try:
                 await lifetime.ensure_open()
                 return await (endpoint or app)(scope, receive, send)

@@ -8,6 +8,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from gym_adapters.asgi.common import PathLike, hosting, optional_path, posts, server_app
+from gym_adapters.asgi.hang_ups import while_connected
 from gym_adapters.asgi.wire import (
     Refusal,
     caller_of,
@@ -15,7 +16,6 @@ from gym_adapters.asgi.wire import (
     json_response,
     read_object,
     segments_of,
-    while_connected,
 )
 from gym_adapters.http import Server, Unreachable
 from gym_adapters.runtime.agent import StockAgent
@@ -79,12 +79,12 @@ async def _run(rollouts: ServedRollouts, request: Request) -> Response:
     if "episode_id" not in body:
         body = segments.put_in(body)
         caller = caller_of(request, wire.episode_of_row(body))
-        outcome = await while_connected(request.receive, rollouts.run(caller, body, task_digest(body)))
+        outcome = await while_connected(request, rollouts.run(caller, body, task_digest(body)))
         if outcome.failure:
             return json_response(failure_fields(outcome.failure))
         return json_response(with_mask_for_nemo_rl(outcome.result or {}))
     caller, task = caller_of(request, parsed(EnvironmentRun, body).episode_id), segments.put_in(body["task"])
-    outcome = await while_connected(request.receive, rollouts.run(caller, task, task_digest(task)))
+    outcome = await while_connected(request, rollouts.run(caller, task, task_digest(task)))
     failure, result = outcome.failure, outcome.result and with_mask_for_nemo_rl(outcome.result)
     return json_response(
         {
@@ -113,9 +113,7 @@ def _relay(agent: Server) -> Starlette:
         if not all(text.isascii() for text in passed.values()):
             raise InputError("A header holds a character that is not ASCII. Encode it.")
         try:
-            reply = await while_connected(
-                request.receive, agent.call("POST", "/run", row, headers=passed, resend=False)
-            )
+            reply = await while_connected(request, agent.call("POST", "/run", row, headers=passed, resend=False))
         except Unreachable as error:
             raise Refusal(502, FailureKind.SERVER_ERROR.value, f"{error}. Check that the agent is up.") from None
         response = Response(reply.content, reply.status_code, media_type=reply.headers.get("content-type"))

@@ -10,6 +10,7 @@ from attrs import define, field
 from starlette.requests import Request
 from starlette.types import Receive, Scope, Send
 
+from gym_adapters.asgi.hang_ups import while_connected
 from gym_adapters.asgi.wire import (
     Refusal,
     caller_of,
@@ -19,7 +20,6 @@ from gym_adapters.asgi.wire import (
     not_json,
     read_body,
     segments_of,
-    while_connected,
 )
 from gym_adapters.http import USER_AGENT
 from gym_adapters.serving.policy import ModelCall
@@ -94,7 +94,7 @@ class GenerateRoute:
         stream = _EventStream(send) if body.get("stream") else None
         try:
             async with stream.kept_alive() if stream else nullcontext():
-                response = await while_connected(receive, self._complete(asked))
+                response = await while_connected(request, self._complete(asked))
         except GymError as error:
             if not (stream and stream.has_begun):
                 raise

@@ -63,6 +63,6 @@ class AppServer(uvicorn.Server):
 def _protocol() -> type[asyncio.Protocol] | Literal["h11"]:
     if not fast.has("httptools"):
         return "h11"
-    from gym_adapters.asgi.one_write import OneWriteProtocol
+    from gym_adapters.asgi.protocol import FastProtocol
 
-    return OneWriteProtocol
+    return FastProtocol

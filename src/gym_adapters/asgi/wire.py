@@ -1,19 +1,15 @@
 """Reading requests and writing refusals, the same way in every app."""
 
-import asyncio
 import hmac
 import math
 import zlib
-from collections.abc import Awaitable
-from typing import Any, TypeVar
+from typing import Any
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
-from starlette.types import Receive
 
 from gym_adapters.asgi.routing import SEGMENTS
 from gym_adapters.limits import max_bytes, too_large, too_many_values
-from gym_adapters.tasks import backend
 from gym_core import (
     Caller,
     CheckpointError,
@@ -33,8 +29,6 @@ from gym_core.checkpoint.segments import NO_SEGMENTS, Segments
 from gym_core.checkpoint.wire import CAPTURED
 from gym_core.rollout import kills
 from gym_core.strict_json import JsonObject
-
-_T = TypeVar("_T")
 
 PREFIXES = ("/ng-rollout/{key}", "/ng-rollout/{key}" + CAPTURED, "")  # Routes are tried in order.
 
@@ -198,26 +192,3 @@ def is_cookie(pair: str) -> bool:
 def with_cookie_kept(request: Request, name: str, response: Response) -> Response:
     """Callers replace their cookies with those of each reply, so a refusal must not cost them their session."""
     return set_cookie(response, name, request.cookies[name]) if name in request.cookies else response
-
-
-async def while_connected(receive: Receive, work: Awaitable[_T]) -> _T:
-    """Cancel `work` if the caller hangs up. The body must have been read."""
-
-    async def watch() -> None:
-        try:
-            while (await receive())["type"] != "http.disconnect":
-                pass
-        finally:
-            if not is_done:  # Cancelling a scope costs much, even one that has been left.
-                scope.cancel()
-
-    is_done = False
-    with backend().create_cancel_scope() as scope:
-        watcher = asyncio.ensure_future(watch())  # A task group costs much more, and every model call has this.
-        try:
-            return await work
-        finally:
-            is_done = True
-            watcher.cancel()
-    watcher.result()
-    raise ClientDisconnect

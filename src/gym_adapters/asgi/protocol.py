@@ -1,6 +1,7 @@
-"""uvicorn's protocol on httptools, with a reply's head and body in one write.
+"""uvicorn's protocol on httptools, made cheaper for a turn's requests in two ways.
 
-It would write them apart. Each write is a system call, and wakes the client once more.
+A reply's head and body go in one write, since each write is a system call and wakes the client once more. And a
+request hears of a hang-up from its connection, so that it needs no task to wait for that.
 """
 
 import asyncio
@@ -8,10 +9,22 @@ from typing import Any, cast
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from gym_adapters.asgi.hang_ups import WATCH_CONNECTION
 
-class OneWriteProtocol(HttpToolsProtocol):
+
+class FastProtocol(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(cast(asyncio.Transport, _Joining(cast(asyncio.Transport, transport))))
+        self._lost: asyncio.Future[None] = self.loop.create_future()
+        self.app_state = self.app_state | {WATCH_CONNECTION: self._watch}
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._lost.set_result(None)
+
+    def _watch(self) -> "asyncio.Future[None]":
+        self.flow.resume_reading()  # A large body has paused it, and only a socket that is read shows its end.
+        return self._lost
 
 
 class _Joining:
