@@ -12,6 +12,7 @@ from gym_adapters import Engine, Resources, Rollouts
 from gym_adapters.engines import ScriptedEngine
 from gym_core import EngineError, GymError, InputError, ModelReply, RunChangedError, SetupError, StorageError
 from support.harness import row, run_one
+from support.in_process import until
 
 pytestmark = pytest.mark.anyio
 
@@ -255,3 +256,17 @@ async def test_row_at_the_depth_limit_runs():
 async def test_garbage_from_an_engine_is_its_own_failure_and_is_not_saved(garbage):
     failure = (await run_one(Plain, lambda request: garbage)).failure
     assert (failure.kind, failure.terminal) == ("model_error", False)
+
+
+async def test_rollouts_of_a_run_that_has_stopped_are_not_counted_as_running(tmp_path):
+    async def script(request):
+        if request.rollout_id == "g-0":
+            raise SetupError("The key was revoked.")
+        await anyio.sleep_forever()
+
+    async with Rollouts(Plain, ScriptedEngine(script), journal=tmp_path / "journal", concurrency=2) as rollouts:
+        await rollouts.submit(row(), group_id="g", size=3)
+        with pytest.raises(SetupError, match="revoked"):
+            await rollouts.take()
+        await until(lambda: not rollouts.progress.running)
+        assert (rollouts.progress.waiting, rollouts.progress.failed) == (3, 0)

@@ -4,7 +4,7 @@ import heapq
 import time
 
 import anyio
-from attrs import asdict, frozen
+from attrs import asdict, evolve, frozen
 
 from gym_adapters.control import telemetry
 from gym_adapters.runtime.owner import OwnRollouts
@@ -50,8 +50,10 @@ class Monitor:
     @property
     def progress(self) -> Progress:
         scheduler, services = self._scheduler, self._shard.services
+        counts = scheduler.groups.counts
+        stopped = max(counts.running - scheduler.busy, 0)  # With the run. They go on when it is opened again.
         return Progress(
-            **asdict(scheduler.groups.counts),
+            **asdict(evolve(counts, running=counts.running - stopped, waiting=counts.waiting + stopped)),
             **asdict(services.turns),
             stale_tokens=scheduler.stale_tokens,
             stale_restarts=scheduler.stale_restarts,
