@@ -68,6 +68,21 @@ async def test_the_steps_of_an_earlier_attempt_are_not_shown():
     assert (outcome.failure.stage, said_in(outcome)) == ("verification", ['{"count":1}', "second", "I read second."])
 
 
+@pytest.mark.parametrize("is_durable", [True, False])
+async def test_a_loop_that_changes_a_reply_does_not_change_the_saved_one(tmp_path, is_durable):
+    class Changing(Agent):
+        async def run(self, episode):
+            response = await episode.model(episode.input)
+            seen.append(response.output_text)
+            response.output[0]["content"][0]["text"] = "changed"
+            raise RuntimeError("after the change")
+
+    seen, script = [], in_turn("As it was sampled.")
+    outcome = await run_one(Adder, script, agent=Changing, journal=tmp_path / "journal" if is_durable else None)
+    assert (seen, len(script.requests)) == (["As it was sampled."] * 2, 1)
+    assert said_in(outcome)[0] == "As it was sampled."
+
+
 async def test_what_an_agent_does_and_adds_itself_is_shown():
     class Hinting(Agent):
         async def run(self, episode):

@@ -5,8 +5,7 @@ import struct
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
-from itertools import accumulate, compress, pairwise
-from operator import attrgetter, ne
+from itertools import accumulate, pairwise
 from typing import Any, Literal, NamedTuple, Self, SupportsIndex, TypeAlias
 
 from attrs import converters, field, fields, frozen
@@ -202,9 +201,7 @@ class Call:
 
     def pack(self) -> bytes:
         """Ids take only the bytes that the largest needs, and logprobs four each if that loses nothing."""
-        values = _header_values(self)
-        is_set = map(ne, values, _HEADER.values())
-        header = dict(compress(zip(_HEADER, values, strict=True), is_set))
+        header = {name: value for name, default in _HEADER.items() if (value := getattr(self, name)) != default}
         if "versions" in header:
             header["versions"] = list(map(list, header["versions"]))
         sizes_of_rest, rest = self._packed_for_replay()
@@ -256,7 +253,6 @@ class Call:
 
 _HEADER = {each.name.lstrip("_"): each.default for each in fields(Call) if each.name not in _ARRAYS}
 """With their defaults, which are not stored."""
-_header_values = attrgetter(*_HEADER)
 
 
 def covers(spans: Iterable[Span], length: int) -> bool:
