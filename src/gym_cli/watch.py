@@ -91,7 +91,9 @@ class _Foreground:
         series = self._collection.series
         if series and series.restored:
             name, result = series.restored
-            output.note(f"Restored {name}: {output.counted(len(result.continued), 'rollout')} in flight.")
+            in_flight = f": {output.counted(len(result.continued), 'rollout')} in flight"
+            # A journal by itself also continues those that began during the checkpoint, which the count leaves out.
+            output.note(f"Restored {name}{'' if rollouts.journal_is_all else in_flight}.")
         if rollouts.position:
             ended, total = self._collection.ended_earlier, self._collection.total
             output.note(f"Continuing from the journal: {ended} of {total} rollouts have ended.")

@@ -1,5 +1,6 @@
 """What a host can do with our apps, and how our own server sends their replies."""
 
+import json
 import threading
 
 import anyio
@@ -86,7 +87,7 @@ async def test_a_stream_s_status_does_not_wait_for_its_first_piece():
 
 
 @pytest.mark.parametrize("is_fast", [True, False])
-@pytest.mark.parametrize("characters", [10, 100_000, 3_000_000])  # A large body pauses uvicorn's reading.
+@pytest.mark.parametrize("characters", [10, 3_000_000])
 async def test_a_caller_that_hangs_up_ends_its_own_call_only(monkeypatch, is_fast, characters):
     async def script(request):
         name = request.messages[0]["content"].rstrip(".")
@@ -120,6 +121,29 @@ async def test_a_caller_that_hangs_up_ends_its_own_call_only(monkeypatch, is_fas
         assert "stays" not in ended
         may_answer.set()
     assert statuses == [200, 200]
+
+
+async def test_a_hang_up_is_seen_after_a_body_whose_last_piece_has_paused_the_reading(monkeypatch):
+    async def script(request):
+        has_begun.set()
+        try:
+            await anyio.sleep_forever()
+        finally:
+            has_ended.set()
+
+    has_begun, has_ended = anyio.Event(), anyio.Event()
+    # uvicorn pauses after 64 KiB, and a socket may give that much in several pieces.
+    monkeypatch.setattr("uvicorn.protocols.http.httptools_impl.HIGH_WATER_LIMIT", 10)
+    body = json.dumps(CHAT).encode()
+    head = b"POST /v1/chat/completions HTTP/1.1\r\nhost: x\r\nexpect: 100-continue\r\ncontent-length: %d\r\n\r\n"
+    async with listening(model_app(ScriptedEngine(script))) as url:
+        with anyio.fail_after(30):
+            async with await anyio.connect_tcp("127.0.0.1", httpx.URL(url).port) as connection:
+                await connection.send(head % len(body))
+                assert b" 100 " in await connection.receive()  # So the server is waiting for the body.
+                await connection.send(body)
+                await has_begun.wait()
+            await has_ended.wait()
 
 
 class Faulty(Resources):

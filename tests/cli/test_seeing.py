@@ -12,7 +12,7 @@ import pytest
 
 from gym_adapters.storage.store import Store
 from gym_core.seeing.comparison import Scores, compare
-from support.command import wait_for, write_jsonl
+from support.command import read_jsonl, wait_for, write_jsonl
 
 ENVIRONMENT = """
 import os, anyio
@@ -27,6 +27,17 @@ class Slow(Resources):
         while self.task["n"] == 2 and os.path.exists("hold"):
             await anyio.sleep(0.01)
         return 1 / self.task["n"]
+"""
+STOPPING = """
+import anyio
+from gym_adapters import Resources
+from gym_core import SetupError
+
+class Stopping(Resources):
+    async def verify(self, response):
+        if self.task["n"] < 3:
+            await anyio.sleep_forever()
+        raise SetupError("The grader is gone.")
 """
 RUN = "eval run --environment slow.py:Slow --input rows.jsonl --engine scripted --output out.jsonl --capture-tokens"
 ROW = {"responses_create_params": {"input": "Go."}}
@@ -225,3 +236,12 @@ def test_a_fork_s_report_takes_only_the_run_that_was_forked(gym):
     }
     for (results, parent), said in refusals.items():
         assert said in gym("eval", "report", results, "--parent", parent, status=1).stderr
+
+
+def test_the_timeline_says_how_many_were_in_flight_when_an_error_stopped_the_run(gym):
+    (gym.folder / "stopping.py").write_text(STOPPING)
+    write_jsonl(gym.folder / "rows.jsonl", [ROW | {"n": n} for n in range(6)])
+    run = "eval run --environment stopping.py:Stopping --input rows.jsonl --engine scripted --output out.jsonl"
+    assert "The grader is gone" in gym(*run.split(), "--concurrency", "4", status=1).stderr
+    last = read_jsonl(gym.folder / "out_timeline.jsonl")[-1]
+    assert (last["event"], last["running"]) == ("stop", 4)

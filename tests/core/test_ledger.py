@@ -2,6 +2,7 @@
 
 import json
 import math
+import sys
 
 import pytest
 from hypothesis import given
@@ -46,7 +47,8 @@ def with_new_objects(prompt):
 
 @given(st.data())
 def test_prompt_is_resolved_alike_whatever_holds_it_and_whatever_came_before(data):
-    ledger, wholes, so_far = CaptureLedger(), {None: []}, []
+    ledger, wholes = CaptureLedger(), {None: []}
+    so_far = list(range(1000, 1000 + data.draw(st.sampled_from([0, 400]))))
     large_ids = ids.map(lambda drawn: [each + 70_000 for each in drawn])
     for number in range(data.draw(st.integers(1, 10))):
         change = data.draw(st.sampled_from(["none", "none", "edit", "cut"]))
@@ -65,6 +67,38 @@ def test_prompt_is_resolved_alike_whatever_holds_it_and_whatever_came_before(dat
         ledger.record("r", Call(str(number), parent, rest, reply, [-1.0] * len(reply)))
         so_far += reply
         wholes[str(number)] = list(so_far)
+
+
+def grown(turns, next_prompt):
+    """A ledger with a chain of calls, and all their tokens. Each turn adds 200."""
+    ledger, so_far = CaptureLedger(), []
+    for turn in range(turns):
+        so_far += range(70_000, 70_199)
+        ledger.record("r", Call(str(turn), *ledger.resolve("r", next_prompt(so_far)), [5], [-1.0]))
+        so_far.append(5)
+    return ledger, so_far
+
+
+@pytest.mark.parametrize(("edited", "parent"), [(0, None), (300, "0"), (450, "1"), (700, "2"), (799, "2")])
+def test_edit_anywhere_in_a_list_that_the_ledger_has_seen_is_noticed(edited, parent):
+    ledger, so_far = grown(4, lambda same: same)
+    so_far[edited] += 1
+    assert ledger.resolve("r", so_far) == (parent, so_far[edited // 200 * 200 :])
+
+
+@pytest.mark.parametrize("made", ["by extending", "anew after a shared beginning"])
+def test_ledger_lets_go_of_a_caller_s_ids(made):
+    def next_prompt(so_far):
+        prompts.append(so_far if made == "by extending" else so_far[:300] + with_new_objects(so_far[300:]))
+        return prompts[-1]
+
+    prompts = []
+    ledger = grown(6, next_prompt)[0]
+    an_id, unshared = prompts[3][500], int("70000")
+    prompts.clear()
+    if made == "by extending":
+        ledger.rows("r")
+    assert sys.getrefcount(an_id) == sys.getrefcount(unshared)
 
 
 @pytest.mark.parametrize("bad", [-1, 2**32, 1.5, "7", None])

@@ -208,13 +208,13 @@ def server_app(
 
     def opening(app: ASGIApp) -> ASGIApp:
         with_shortcut, without_shortcut = Routing(routes), Routing([])
-        has_own_handlers = built.exception_handlers == handlers  # Starlette takes none after this.
+        handlers_are_as_built = built.exception_handlers == handlers  # Starlette takes none after this.
 
         async def opened_app(scope: Scope, receive: Receive, send: Send) -> None:
             if scope["type"] != "http":
                 return await app(scope, receive, send)
             # The shortcut would pass by any handler or earlier route that a user has given the app.
-            is_as_built = has_own_handlers and built.routes[: len(routes)] == routes
+            is_as_built = handlers_are_as_built and built.routes[: len(routes)] == routes
             scope, endpoint = (with_shortcut if is_as_built else without_shortcut).routed(scope)
             try:
                 await lifetime.ensure_open()

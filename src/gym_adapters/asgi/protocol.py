@@ -5,8 +5,10 @@ request hears of a hang-up from its connection, so that it needs no task to wait
 """
 
 import asyncio
+from functools import partial
 from typing import Any, cast
 
+from uvicorn.protocols.http.flow_control import FlowControl
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from gym_adapters.asgi.hang_ups import WATCH_CONNECTION
@@ -16,15 +18,17 @@ class FastProtocol(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(cast(asyncio.Transport, _Joining(cast(asyncio.Transport, transport))))
         self._lost: asyncio.Future[None] = self.loop.create_future()
-        self.app_state = self.app_state | {WATCH_CONNECTION: self._watch}
+        self.app_state = self.app_state | {WATCH_CONNECTION: partial(_watched, self.flow, self._lost)}
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
         self._lost.set_result(None)
 
-    def _watch(self) -> "asyncio.Future[None]":
-        self.flow.resume_reading()  # A large body has paused it, and only a socket that is read shows its end.
-        return self._lost
+
+def _watched(flow: FlowControl, lost: "asyncio.Future[None]") -> "asyncio.Future[None]":
+    """No method, since the protocol would then refer to itself and wait for the garbage collector."""
+    flow.resume_reading()  # A large body has paused it, and only a socket that is read shows its end.
+    return lost
 
 
 class _Joining:

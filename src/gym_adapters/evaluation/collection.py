@@ -158,7 +158,8 @@ class Collection:
         self.outputs.write_metrics(rollouts.allowed_changes)
 
     def _note(self, event: Any, rollouts: EvalRollouts, *, is_first: bool = False) -> None:
-        note = Note(event=event, time=time.time(), total=self.total, **asdict(rollouts.progress))
+        counts = asdict(rollouts.progress) | asdict(rollouts.counts)
+        note = Note(event=event, time=time.time(), total=self.total, **counts)
         self.outputs.note(note, is_first=is_first)
 
     async def _note_progress(self, rollouts: EvalRollouts) -> None:

@@ -21,6 +21,7 @@ from gym_core.checkpoint import landmark
 from gym_core.checkpoint.landmark import Landmark
 from gym_core.rollout import budget
 from gym_core.rollout.forks import Fork
+from gym_core.rollout.groups import Counts
 from gym_core.rollout.results import is_index
 from gym_core.rollout.stopping import RunState
 from gym_core.strict_json import JsonObject
@@ -63,6 +64,11 @@ class EvalRollouts(Rollouts):
     @property
     def concurrency(self) -> int:
         return self._run.scheduler.concurrency
+
+    @property
+    def counts(self) -> Counts:
+        """Unlike in `progress`, those that were in flight when the run stopped still count as running."""
+        return self._run.groups.counts
 
     def reached(self) -> tuple[int, int]:
         """How many tasks and repeats have been submitted, at most."""

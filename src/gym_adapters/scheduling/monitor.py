@@ -51,7 +51,8 @@ class Monitor:
     def progress(self) -> Progress:
         scheduler, services = self._scheduler, self._shard.services
         counts = scheduler.groups.counts
-        stopped = max(counts.running - scheduler.busy, 0)  # With the run. They go on when it is opened again.
+        # Those that an error has stopped will go on when the journal is opened again.
+        stopped = max(counts.running - scheduler.busy, 0)
         return Progress(
             **asdict(evolve(counts, running=counts.running - stopped, waiting=counts.waiting + stopped)),
             **asdict(services.turns),

@@ -5,7 +5,7 @@ import secrets
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from functools import partial
-from typing import Any
+from typing import cast
 
 import anyio
 
@@ -177,7 +177,7 @@ class ModelService(PolicyService[HarnessRollout, ModelRequest]):
 
     async def _sample(
         self, rollout: HarnessRollout, attempt: Attempt, step: Step, asked: ModelCall, params: JsonObject
-    ) -> Any:
+    ) -> JsonObject:
         """The reply as it is saved."""
         conversation = asked.conversation
         journal, draft = rollout.journal, rollout.draft(attempt, step, conversation, params)
@@ -206,7 +206,7 @@ class ModelService(PolicyService[HarnessRollout, ModelRequest]):
         text, reply = strict_json.dumps_and_copy(response)
         if not did_not_fit(response):  # A retry may meet a larger context window.
             self._store.write(journal.record(attempt, step, text, call=call))
-        return reply
+        return cast(JsonObject, reply)
 
     async def _generate(
         self, key: str, request: ModelRequest, save_cut: Callable[[], None], asked: ModelCall

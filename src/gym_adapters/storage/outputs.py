@@ -157,6 +157,7 @@ class Outputs(RunFiles):
         names = (self.results.with_name(f"{self.results.name}.old-{n}") for n in itertools.count(1))
         kept = self.results.rename(next(name for name in names if not name.exists()))
         _log.warning(
-            "%s is damaged or out of date from line %d. It is written again from the journal; the old file is now %s.",
+            "%s differs from the journal from line %d: it is damaged, or the journal is from an earlier point. "
+            "It is written again from the journal; the old file is now %s.",
             *(self.results, line_number, kept),
         )

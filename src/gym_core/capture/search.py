@@ -9,7 +9,7 @@ from gym_core.capture.packed_ids import Ids, checked_ids, unpacked
 
 _Tokens: TypeAlias = "list[int] | Ids"
 
-_IDS_LOOKED_AT = 256
+_SAMPLE_SIZE = 64
 
 
 class PromptSearch:
@@ -20,8 +20,9 @@ class PromptSearch:
         self._is_one_chain = True
         self._last: tuple[str | None, _Tokens] | None = None
         """The call that the last prompt began with, and its tokens. In a chain the next search can start there."""
-        self._opening: list[int] = []
-        """The first ids of the last prompt, if that was a list."""
+        self._sample: list[int] = []
+        """The final ids of the last prompt, if that was a list."""
+        self._sampled_at = slice(0, 0)
         for call in calls:
             self.add(call)
 
@@ -31,7 +32,10 @@ class PromptSearch:
             self._children.setdefault(call.parent, []).append(call)
 
     def split(self, prompt: Iterable[int]) -> tuple[str | None, Ids]:
-        given = self._quick_to_compare(prompt)
+        # A loop that extends its own list gives the very same objects each time, and those are compared unread.
+        # Any other prompt is packed, since its objects would be slow to compare and large to keep.
+        given: _Tokens = prompt if type(prompt) is list and self._has_the_sample(prompt) else checked_ids(prompt)
+        self._take_sample(prompt if type(prompt) is list else [])
         parent, start, copy = self._starting_point(given)
         rest = checked_ids(given[start:])
         found, length = self._longest_match(parent, rest)
@@ -39,16 +43,14 @@ class PromptSearch:
         self._last = found, copy
         return found, rest[length:]
 
-    def _quick_to_compare(self, prompt: Iterable[int]) -> _Tokens:
-        """A loop that extends its own list gives the very same objects each time, and those are compared unread.
+    def _has_the_sample(self, prompt: list[int]) -> bool:
+        """It is from the end, since prompts that are otherwise made anew often share their beginning."""
+        there = prompt[self._sampled_at]
+        return len(there) == len(self._sample) > 0 and all(map(is_, there, self._sample))
 
-        Any other prompt is packed, since its objects would be slow to compare and large to keep.
-        """
-        earlier = self._opening
-        self._opening = prompt[:_IDS_LOOKED_AT] if type(prompt) is list else []
-        if type(prompt) is list and earlier and all(map(is_, earlier, prompt)):
-            return prompt
-        return checked_ids(prompt)
+    def _take_sample(self, prompt: list[int]) -> None:
+        self._sampled_at = slice(max(len(prompt) - _SAMPLE_SIZE, 0), len(prompt))
+        self._sample = prompt[self._sampled_at]
 
     def _starting_point(self, given: _Tokens) -> tuple[str | None, int, _Tokens]:
         """A call that `given` begins with, how many tokens that covers, and a copy of `given`."""
