@@ -24,6 +24,11 @@ pytestmark = pytest.mark.anyio
 CHAT = {"messages": [{"role": "user", "content": "Hi."}]}
 
 
+@pytest.fixture(params=["httptools", "h11"])
+def either_protocol(request, monkeypatch):
+    monkeypatch.setattr(fast, "has", lambda package: package == request.param)
+
+
 @pytest.mark.parametrize("method", ["POST", "GET"])
 def test_a_host_s_middleware_sees_the_rollout_s_key_at_each_request(method):
     async def noting(scope, receive, send):
@@ -59,7 +64,7 @@ def test_an_added_handler_gets_its_errors():
         assert client.post("/v1/chat/completions", json={}).status_code == 418
 
 
-async def test_a_reply_leaves_before_other_code_holds_the_loop():
+async def test_a_reply_leaves_before_other_code_holds_the_loop(either_protocol):
     async def answer(scope, receive, send):
         await PlainTextResponse("early")(scope, receive, send)
         arrived_in_time.append(has_arrived.wait(30))
@@ -74,7 +79,7 @@ async def test_a_reply_leaves_before_other_code_holds_the_loop():
     assert arrived_in_time == [True]
 
 
-async def test_a_stream_s_status_does_not_wait_for_its_first_piece():
+async def test_a_stream_s_status_does_not_wait_for_its_first_piece(either_protocol):
     async def pieces():
         await has_status.wait()
         yield b"late"
@@ -86,9 +91,8 @@ async def test_a_stream_s_status_does_not_wait_for_its_first_piece():
         assert await reply.aread() == b"late"
 
 
-@pytest.mark.parametrize("is_fast", [True, False])
 @pytest.mark.parametrize("characters", [10, 3_000_000])
-async def test_a_caller_that_hangs_up_ends_its_own_call_only(monkeypatch, is_fast, characters):
+async def test_a_caller_that_hangs_up_ends_its_own_call_only(either_protocol, characters):
     async def script(request):
         name = request.messages[0]["content"].rstrip(".")
         begun.append(name)
@@ -102,8 +106,6 @@ async def test_a_caller_that_hangs_up_ends_its_own_call_only(monkeypatch, is_fas
         body = {"messages": [{"role": "user", "content": name + "." * characters}]}
         statuses.append((await client.post(f"{url}/v1/chat/completions", json=body)).status_code)
 
-    if not is_fast:
-        monkeypatch.setattr(fast, "has", lambda package: False)
     begun, ended, statuses, may_answer = [], [], [], anyio.Event()
     async with (
         listening(model_app(ScriptedEngine(script))) as url,
@@ -123,7 +125,7 @@ async def test_a_caller_that_hangs_up_ends_its_own_call_only(monkeypatch, is_fas
     assert statuses == [200, 200]
 
 
-async def test_a_hang_up_is_seen_after_a_body_whose_last_piece_has_paused_the_reading(monkeypatch):
+async def test_a_hang_up_is_seen_after_a_body_whose_last_piece_has_paused_the_reading(either_protocol, monkeypatch):
     async def script(request):
         has_begun.set()
         try:
