@@ -78,7 +78,7 @@ def test_a_run_that_is_killed_in_an_upload_and_loses_its_disk_continues(bucket, 
 
     with node(tmp_path / "fresh") as gym:
         done = gym(*command)
-        assert "Restored ckpt-" in done.stderr and "warning" not in done.stderr
+        assert re.search(r"Restored ckpt-\S+\.\n", done.stderr) and "warning" not in done.stderr
         assert gym.rows() == unbroken.rows() and len(gym.rows()) == TASKS
         assert gym.rows("out_training_rows.jsonl") == unbroken.rows("out_training_rows.jsonl")
         assert min(turn for *_, turn in gym.logged("model")) == 3 and not gym.logged("seed")

@@ -151,7 +151,7 @@ def test_damaged_output_is_rebuilt_from_the_journal(gym, run, damage):
 
     assert gym.rows() == before
     if damaged:
-        assert "damaged" in done.stderr
+        assert "differs from the journal" in done.stderr and "damaged" in done.stderr
         assert (gym.folder / "out.jsonl.old-1").read_bytes() == damaged
 
 
