@@ -78,6 +78,30 @@ class Latch:
         return self._waiters[-1]
 
 
+class SharedWork:
+    """Work with no result that many wait for and none can cancel, such as a commit."""
+
+    def __init__(self) -> None:
+        self.error: Exception | None = None
+        self.done = Latch()
+        self.listeners: list[Callable[[], None]] = []
+        """For those who would need a task only to wait. `end` calls them, so they must not raise."""
+
+    def end(self, error: Exception | None = None) -> None:
+        self.error = error
+        self.done.set()
+        while self.listeners:
+            self.listeners.pop()()
+
+    async def wait(self) -> None:
+        await self.done.wait()
+        if self.error:
+            raise self.error
+
+    def __await__(self) -> Generator[Any, None, None]:
+        return self.wait().__await__()
+
+
 class Signal:
     """Wakes all who wait for something to change."""
 

@@ -98,7 +98,7 @@ class _Unowned:
     def write(self, changes: Iterable[Change], kind: WriteKind) -> PendingWrite:
         self._written.add(changes)
         written = PendingWrite()
-        written.done.set()
+        written.end()
         return written
 
     async def read(self, places: Sequence[Place]) -> dict[Place, bytes]:

@@ -5,7 +5,7 @@ import os
 import socket
 import time
 import uuid
-from collections.abc import AsyncIterator, Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -19,7 +19,7 @@ from gym_adapters.storage.database import Database
 from gym_adapters.storage.files import reporting
 from gym_adapters.storage.layout import DamagedJournalError
 from gym_adapters.storage.status import remove_status, write_status
-from gym_adapters.tasks import Latch, background_tasks
+from gym_adapters.tasks import SharedWork, background_tasks
 from gym_adapters.threads import in_thread
 from gym_core import StorageError
 from gym_core.records import Batch, Change, Place
@@ -32,24 +32,14 @@ _PAGE = 256
 _CLOSED = "The journal is closed."
 
 
-class PendingWrite:
-    """One trip to the database: the writes, then the reads."""
+class PendingWrite(SharedWork):
+    """One trip to the database: the writes, then the reads. It ends once they and all earlier ones are durable."""
 
     def __init__(self) -> None:
+        super().__init__()
         self.batch = Batch()
         self.reads: list[Callable[[], Any]] = []
         self.answers: list[Any] = []
-        self.error: StorageError | None = None
-        self.done = Latch()
-
-    async def wait(self) -> None:
-        """Return once these writes and all earlier ones are durable."""
-        await self.done.wait()
-        if self.error:
-            raise self.error
-
-    def __await__(self) -> Generator[Any, None, None]:
-        return self.wait().__await__()
 
 
 class Store:
@@ -190,15 +180,14 @@ class Store:
                     await while_the_loop_is_busy()
                     commit, self._next, self._wanted = self._next, PendingWrite(), asyncio.Event()
                     await in_thread(self._carry_out, commit)
-                    commit.done.set()
+                    commit.end()
         except StorageError as error:
             self.error = error
         finally:  # Also when asyncio tears the loop down, which no shield stops. Nobody may be left waiting.
             self.error = self.error or StorageError(_CLOSED)
             for unfinished in (commit, self._next):
                 if not unfinished.done.is_set():
-                    unfinished.error = self.error
-                    unfinished.done.set()
+                    unfinished.end(self.error)
 
     def _carry_out(self, commit: PendingWrite) -> None:
         if commit.batch:

@@ -19,14 +19,15 @@ import struct
 import weakref
 from collections import deque
 from collections.abc import Awaitable, Callable, Generator
+from functools import partial
 from typing import Any, NamedTuple
 
 import anyio
 from anyio.abc import ByteStream
 
 from gym_adapters.by_reference import ByReference
-from gym_adapters.stages import while_the_loop_is_busy
-from gym_adapters.tasks import DONE, Signal, background_tasks, is_stray_cancel
+from gym_adapters.stages import next_stage, while_the_loop_is_busy
+from gym_adapters.tasks import DONE, SharedWork, Signal, background_tasks, is_stray_cancel
 from gym_core import GymError, WorkerLostError
 from gym_core.rollout.excuses import WorkerGoneError
 
@@ -34,8 +35,6 @@ _log = logging.getLogger(__name__)
 
 _LENGTH = struct.Struct("<Q")
 _ROOT = 0
-_READ_BYTES = 1 << 18
-
 
 _STRAY_CANCEL = (
     "A worker's task was cancelled from outside gym-core. Look in the environment and the agent for `task.cancel()`, "
@@ -121,8 +120,8 @@ class Link:
         self._numbers = itertools.count(1)
         self._pending: dict[int, Pending] = {}
         self._running: dict[int, anyio.CancelScope] = {}
-        self._sharing: dict[int, list[int]] = {}
-        """The calls that wait for one and the same thing, such as a commit, by its `id`."""
+        self._sharing: dict[SharedWork, list[int]] = {}
+        """The calls that wait for one and the same thing, such as a commit."""
         self._outgoing: list[_Message] = []
         self._done: list[int] = []
         """Calls that have returned nothing. One message answers them all, after the batch's others."""
@@ -145,7 +144,7 @@ class Link:
                 self._tasks.start_soon(self._write_queued)
                 try:
                     while True:
-                        incoming += await self._stream.receive(_READ_BYTES)
+                        incoming += await self._stream.receive()
                         self.reads += 1
                         self._take_whole_batches(incoming)
                 except (anyio.EndOfStream, anyio.BrokenResourceError):
@@ -196,20 +195,23 @@ class Link:
             outcome = error
         if outcome is None or outcome is DONE:
             self._done.append(number)
-        elif id(outcome) in self._sharing:
-            self._sharing[id(outcome)].append(number)
+        elif isinstance(outcome, SharedWork) and not outcome.done.is_set():
+            if outcome not in self._sharing:
+                self._sharing[outcome] = []
+                outcome.listeners.append(partial(self._answer_those_sharing, outcome))
+            self._sharing[outcome].append(number)
         elif inspect.isawaitable(outcome):
-            self._sharing[id(outcome)] = [number]
-            scope = anyio.CancelScope()
-            if inspect.iscoroutine(outcome):  # Anything else may be another call's too.
-                self._running[number] = scope
-            self._tasks.start_soon(self._finish, outcome, scope)
+            self._running[number] = anyio.CancelScope()
+            self._tasks.start_soon(self._finish, number, outcome)
         else:
-            self._reply(number, outcome)
+            self._answer([number], outcome)
 
-    async def _finish(self, work: Awaitable[Any], scope: anyio.CancelScope) -> None:
+    def _answer_those_sharing(self, work: SharedWork) -> None:
+        self._answer(self._sharing.pop(work), work.error)
+
+    async def _finish(self, number: int, work: Awaitable[Any]) -> None:
         outcome = None
-        with scope:
+        with self._running[number]:
             try:
                 outcome = await work
             except Exception as error:
@@ -218,18 +220,18 @@ class Link:
                 if not is_stray_cancel():
                     raise
                 outcome = GymError(_STRAY_CANCEL)
-        for number in self._sharing.pop(id(work)):
-            self._running.pop(number, None)
-            if outcome is None:
-                self._done.append(number)
-            else:
-                self._reply(number, outcome)
-        self._queued.notify()
+        del self._running[number]
+        self._answer([number], outcome)
 
-    def _reply(self, number: int, outcome: Any) -> None:
+    def _answer(self, numbers: list[int], outcome: Any) -> None:
+        if outcome is None:
+            self._done += numbers
+            self._queued.notify()
+            return
         if isinstance(outcome, Exception) and not type(outcome).__module__.startswith(("gym_", "builtins")):
             outcome = RuntimeError(f"{type(outcome).__name__}: {outcome}")  # Its class may not load over there.
-        self._send("reply", number, self._to_send(outcome))
+        for number in numbers:
+            self._send("reply", number, self._to_send(outcome))
 
     def _send(self, *message: Any) -> None:
         if not self.is_broken:
@@ -240,6 +242,7 @@ class Link:
         while True:
             await self._queued.until(lambda: self._outgoing or self._done)
             if self._gathers:
+                await next_stage()  # A step's end then goes with the next one's beginning, two stages later.
                 await while_the_loop_is_busy()
             if self._done:
                 self._send("done", *self._done)
@@ -270,7 +273,7 @@ class Link:
                 _log.warning("A call of %s cannot be sent: %s", message[3], error)  # Nobody may be awaiting it.
                 self._settle(message[1], error)
             else:
-                self._reply(message[1], RuntimeError(f"Its result cannot be sent to another process: {error}"))
+                self._answer([message[1]], RuntimeError(f"Its result cannot be sent to another process: {error}"))
             return False
         return True
 

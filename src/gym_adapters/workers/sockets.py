@@ -2,44 +2,62 @@
 
 import asyncio
 import socket
-from typing import Self
+from collections import deque
+from typing import Self, cast
 
 import anyio
 from anyio.abc import ByteStream
 
-_UNREAD_BYTES = 1 << 20
+from gym_adapters.tasks import Latch
 
 
-class SocketStream(ByteStream):
-    """anyio's own tells the event loop of its socket anew for each read, which costs more than the read."""
+class SocketStream(ByteStream, asyncio.Protocol):
+    """All that a run saves comes through here, so each read is passed on as it is.
 
-    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._reader, self._writer = reader, writer
+    asyncio's own streams would copy it twice, and anyio's tell the event loop of their socket anew for each read.
+    Neither direction is held back, since a link always reads, and its calls queue up if they cannot be sent.
+    """
+
+    def __init__(self) -> None:
+        self._unread: deque[bytes] = deque()
+        self._is_lost = False
+        self._news = Latch()
 
     @classmethod
     async def of(cls, end: socket.socket) -> Self:
-        return cls(*await asyncio.open_unix_connection(sock=end, limit=_UNREAD_BYTES))
+        _, stream = await asyncio.get_running_loop().create_unix_connection(cls, sock=end)
+        return stream
 
     async def receive(self, max_bytes: int = 65536) -> bytes:
-        try:
-            data = await self._reader.read(max_bytes)
-        except OSError:
-            raise anyio.BrokenResourceError from None
-        if not data:
-            raise anyio.EndOfStream
-        return data
+        """One whole read, whatever its size."""
+        while not self._unread:
+            if self._is_lost:
+                raise anyio.EndOfStream
+            self._news = Latch()
+            await self._news.wait()
+        return self._unread.popleft()
 
     async def send(self, item: bytes) -> None:
-        if self._writer.is_closing():
+        if self._transport.is_closing():
             raise anyio.BrokenResourceError
-        try:
-            self._writer.write(item)
-            await self._writer.drain()
-        except OSError:
-            raise anyio.BrokenResourceError from None
+        self._transport.write(item)
 
     async def send_eof(self) -> None:
-        self._writer.write_eof()
+        self._transport.write_eof()
 
     async def aclose(self) -> None:
-        self._writer.transport.abort()
+        self._transport.abort()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def data_received(self, data: bytes) -> None:
+        self._unread.append(data)
+        self._news.set()
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._is_lost = True
+        self._news.set()
+
+    def eof_received(self) -> None:
+        self.connection_lost(None)  # asyncio says that only once it has sent all, which nobody may be reading.
