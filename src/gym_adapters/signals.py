@@ -107,6 +107,17 @@ def keep_handlers_from_forks() -> None:
     _process.has_only_our_handlers = True
 
 
+def die_of_interrupts() -> None:
+    """For a process of ours that is replaced if it dies. asyncio would cancel its tasks, and wait for shielded ones."""
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, _die)  # With `SIG_DFL`, a step's forked child would get no KeyboardInterrupt.
+
+
+def _die(number: int, frame: FrameType | None) -> None:
+    signal.signal(number, signal.SIG_DFL)
+    signal.raise_signal(number)
+
+
 def _is_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
 

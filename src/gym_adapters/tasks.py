@@ -84,6 +84,7 @@ class SharedWork:
     def __init__(self) -> None:
         self.error: Exception | None = None
         self.done = Latch()
+        """Only `end` sets it."""
         self.listeners: list[Callable[[], None]] = []
         """For those who would need a task only to wait. `end` calls them, so they must not raise."""
 

@@ -26,6 +26,7 @@ CHAT = {"messages": [{"role": "user", "content": "Hi."}]}
 
 @pytest.fixture(params=["httptools", "h11"])
 def either_protocol(request, monkeypatch):
+    pytest.importorskip(request.param)
     monkeypatch.setattr(fast, "has", lambda package: package == request.param)
 
 

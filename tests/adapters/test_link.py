@@ -5,15 +5,20 @@ import socket
 import subprocess
 import sys
 import threading
+import weakref
 from contextlib import asynccontextmanager
+from types import SimpleNamespace
 
 import anyio
 import pytest
 
+from gym_adapters.storage.database import Database
+from gym_adapters.storage.store import Store
 from gym_adapters.tasks import SharedWork, background_tasks
 from gym_adapters.workers.link import Link
 from gym_adapters.workers.sockets import SocketStream
-from gym_core import StorageError, WorkerLostError
+from gym_core import Put, StorageError, WorkerLostError
+from support.in_process import until
 
 pytestmark = pytest.mark.anyio
 
@@ -82,6 +87,27 @@ async def test_no_write_is_answered_before_its_commit_even_if_its_caller_gives_u
         assert [await given_up.wait(), await awaited, await root.write()] == [None] * 3
 
 
+async def test_a_journal_answers_writes_over_a_link_and_its_commits_are_then_freed(monkeypatch):
+    def write():
+        commit = store.write([Put("rollout/a", "head", b"{}")])
+        commits.add(commit)
+        return commit
+
+    def on_a_full_disk(database, batch):
+        raise StorageError("The disk is full.")
+
+    commits = weakref.WeakSet()
+    async with Store.open(None) as store, far_root(SimpleNamespace(write=write)) as root:
+        await root.write()
+        assert await store.read("rollout/a") == {"head": b"{}"}
+        assert not commits
+
+        monkeypatch.setattr(Database, "commit", on_a_full_disk)
+        for call in [root.write(), root.write()]:
+            with pytest.raises(StorageError, match="disk is full"):
+                await call
+
+
 async def test_a_failed_commit_fails_every_write_in_it_and_any_that_comes_late():
     async with far_root(owner := Root()) as root:
         writes = [root.write(), root.write()]
@@ -112,7 +138,10 @@ async def test_all_that_was_sent_before_the_end_is_received_however_late():
     async with await SocketStream.of(ours) as stream:
         with theirs:
             await anyio.to_thread.run_sync(theirs.sendall, sent)
+        await until(lambda: ours.fileno() == -1)  # The stream has seen the end, and has closed its socket.
         assert b"".join([piece async for piece in stream]) == sent
+        with pytest.raises(anyio.BrokenResourceError):
+            await stream.send(b"too late")
 
 
 FORK_AND_DIE = """

@@ -1,6 +1,7 @@
 """`--isolate`: whatever one session does to its process, it costs one rollout."""
 
 import os
+import signal
 
 import pytest
 
@@ -10,7 +11,7 @@ from support.command import PATIENT, WORLD, has_ended, wait_for, write_jsonl
 from support.harness import row
 
 ENVIRONMENT = """
-import ctypes, os, re, subprocess
+import ctypes, os, re, subprocess, threading
 from gym_adapters import Resources
 from support.world import log
 
@@ -21,6 +22,9 @@ class Hostile(Resources):
             case "spin":
                 log("pid", subprocess.Popen(["sleep", "600"]).pid)
                 re.match("(a+)+b", "a" * 99)  # It holds the interpreter's lock.
+            case "wait":
+                log("waiting", os.getpid())
+                threading.Event().wait()
             case "crash":
                 ctypes.string_at(0)
             case "hoard":
@@ -58,6 +62,15 @@ def test_each_hostile_verifier_costs_its_own_rollout(gym):
     assert "MemoryError" in failures[2]["_ng_failure_message"]
     assert [row["reward"] for row in gym.rows()] == [1] * 7
     wait_for(lambda: all_have_ended(gym))
+
+
+def test_a_session_that_is_sent_sigint_dies_of_it(gym):
+    run = gym.start(*lay_out(gym, ["wait", "score"]), "--max-attempts", 1, env=ENV)
+    [[_, pid]] = wait_for(lambda: gym.logged("waiting"))
+    os.kill(pid, signal.SIGINT)
+    assert "Traceback" not in gym.finish(run, 1).stderr
+    assert [row["failure_kind"] for row in gym.rows("out_failures.jsonl")] == ["session_lost"]
+    assert [row["reward"] for row in gym.rows()] == [1]
 
 
 def test_a_killed_run_leaves_no_process(gym):

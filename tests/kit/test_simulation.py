@@ -128,7 +128,7 @@ def unsynced(real, store, changes):
     commit = real(store, changes := list(changes))
     if changes:
         commit = PendingWrite()
-        commit.done.set()
+        commit.end()
     return commit
 
 

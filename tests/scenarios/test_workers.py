@@ -15,7 +15,7 @@ from support.chat_server import completion
 from support.command import WORLD, children_of, has_ended, read_jsonl, wait_for, write_jsonl
 from support.harness import row
 from support.tokens import assert_true_to_the_engine, trained_text
-from support.workers import REPLIES, Fatal, Game, Speaker
+from support.workers import REPLIES, Fatal, Game, Interrupting, Speaker
 
 COUNT = 6
 TOKENS = sum(len(reply) + 1 for reply in REPLIES)
@@ -84,17 +84,24 @@ def test_what_a_script_has_set_on_an_imported_class_reaches_the_workers(unbroken
     assert gains == [1000] * COUNT
 
 
-def test_a_dead_worker_s_rollouts_go_on_from_their_last_step(unbroken):
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
+def test_a_dead_worker_s_rollouts_go_on_from_their_last_step(unbroken, number):
     Path("hold-move-1").touch()
     with opened(workers=2, max_attempts=1) as rollouts:
         submit(rollouts)
         wait_for(lambda: len(pids_at(1)) == COUNT)
         lost = pids_at(1).count(victim := pids_at(1)[0])
-        os.kill(victim, signal.SIGKILL)
+        os.kill(victim, number)
         wait_for(lambda: len(pids_at(1)) == COUNT + lost)
         Path("hold-move-1").unlink()
         assert results(rollouts) == unbroken
     assert (len(pids_at(0)), len(pids_at(2)), len(logged("token"))) == (COUNT, COUNT, TOKENS * COUNT)
+
+
+@pytest.mark.parametrize("options", [{}, {"workers": 1}, {"executor": ProcessExecutor()}])
+def test_a_step_s_forked_child_can_catch_sigint_wherever_it_runs(options):
+    with Rollouts(Interrupting, Speaker(), journal=None, **options) as rollouts:
+        assert rollouts.run(row()).outcomes[0].reward == 7
 
 
 @pytest.mark.slow

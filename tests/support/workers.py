@@ -64,6 +64,18 @@ class Game(Resources):
             block()
 
 
+class Interrupting(Game):
+    async def verify(self, response):
+        """Its reward is the status of a forked child that catches a Ctrl-C."""
+        if not (child := os.fork()):
+            try:
+                signal.raise_signal(signal.SIGINT)
+            except KeyboardInterrupt:
+                os._exit(7)
+            os._exit(0)
+        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+
 class Fatal(StockAgent):
     async def run(self, episode):
         if episode.task.get("kills_in") == "agent":

@@ -158,7 +158,7 @@ class Collection:
         self.outputs.write_metrics(rollouts.allowed_changes)
 
     def _note(self, event: Any, rollouts: EvalRollouts, *, is_first: bool = False) -> None:
-        counts = asdict(rollouts.progress) | asdict(rollouts.counts)
+        counts = asdict(rollouts.progress) | asdict(rollouts.counts)  # A stop's note says how many it cut short.
         note = Note(event=event, time=time.time(), total=self.total, **counts)
         self.outputs.note(note, is_first=is_first)
 

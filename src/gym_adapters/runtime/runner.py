@@ -151,16 +151,18 @@ class Runner(ByReference):
         if not steps.cleanups:
             return
         rollout_id = self._job.rollout_id
-        deadline = min(anyio.current_time() + self._settings.step_timeout, self._close_by)
-        with anyio.CancelScope(shield=True, deadline=deadline) as self._closing:
+        limit = self._services.closing_timeouts.pausable(self._settings.step_timeout)
+        with anyio.CancelScope(shield=True, deadline=self._close_by) as self._closing:
             try:
+                # Only a stop limits these two waits: a trainer may hold up the owner for long.
                 if self._ending:
                     await self._ending.commit.done.wait()  # Until it is durable, a recovery may need the session.
                 if not self._scope.cancel_called:
                     await self._permit.wait_until_open()  # A checkpoint may be saving the session.
-                while steps.cleanups:
-                    await steps.cleanups.pop()()
+                with limit:
+                    while steps.cleanups:
+                        await steps.cleanups.pop()()
             except USER_ERRORS as error:
                 _log.warning("Closing the session of rollout %s raised %s", rollout_id, describe(error))
-        if self._closing.cancelled_caught:
+        if self._closing.cancelled_caught or limit.cancelled_caught:
             _log.warning("Closing the session of rollout %s did not finish in time.", rollout_id)

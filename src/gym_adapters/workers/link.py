@@ -242,7 +242,7 @@ class Link:
         while True:
             await self._queued.until(lambda: self._outgoing or self._done)
             if self._gathers:
-                await next_stage()  # A step's end then goes with the next one's beginning, two stages later.
+                await next_stage()  # The stock loop begins a step two stages after the last one's end. Send both.
                 await while_the_loop_is_busy()
             if self._done:
                 self._send("done", *self._done)

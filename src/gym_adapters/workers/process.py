@@ -12,7 +12,7 @@ from typing import Any
 import anyio
 from anyio.abc import ByteStream, TaskGroup, TaskStatus
 
-from gym_adapters import fast
+from gym_adapters import fast, signals
 from gym_adapters.workers.link import Link, keep_from_forks
 from gym_adapters.workers.pool import Backend
 from gym_adapters.workers.sockets import SocketStream
@@ -69,5 +69,6 @@ def _end_with_the_owner(descriptor: int) -> None:
 
 
 if __name__ == "__main__":
+    signals.die_of_interrupts()
     threading.Thread(target=_end_with_the_owner, args=[int(sys.argv[1])], daemon=True).start()
     anyio.run(serve_socket, int(sys.argv[1]), backend_options=fast.loop_options())

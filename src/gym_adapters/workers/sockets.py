@@ -15,13 +15,13 @@ class SocketStream(ByteStream, asyncio.Protocol):
     """All that a run saves comes through here, so each read is passed on as it is.
 
     asyncio's own streams would copy it twice, and anyio's tell the event loop of their socket anew for each read.
-    Neither direction is held back, since a link always reads, and its calls queue up if they cannot be sent.
     """
 
     def __init__(self) -> None:
         self._unread: deque[bytes] = deque()
         self._is_lost = False
-        self._news = Latch()
+        self._news, self._has_room = Latch(), Latch()
+        self._has_room.set()
 
     @classmethod
     async def of(cls, end: socket.socket) -> Self:
@@ -41,6 +41,7 @@ class SocketStream(ByteStream, asyncio.Protocol):
         if self._transport.is_closing():
             raise anyio.BrokenResourceError
         self._transport.write(item)
+        await self._has_room.wait()  # Behind a full socket, a link's further calls join in one batch.
 
     async def send_eof(self) -> None:
         self._transport.write_eof()
@@ -58,6 +59,13 @@ class SocketStream(ByteStream, asyncio.Protocol):
     def connection_lost(self, error: Exception | None) -> None:
         self._is_lost = True
         self._news.set()
+        self._has_room.set()
+
+    def pause_writing(self) -> None:
+        self._has_room = Latch()
+
+    def resume_writing(self) -> None:
+        self._has_room.set()
 
     def eof_received(self) -> None:
-        self.connection_lost(None)  # asyncio says that only once it has sent all, which nobody may be reading.
+        self._transport.abort()  # asyncio would first wait to send the rest, which nobody may read.

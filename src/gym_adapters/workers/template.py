@@ -22,7 +22,7 @@ from typing import NoReturn
 
 import anyio
 
-from gym_adapters import processes
+from gym_adapters import processes, signals
 from gym_adapters.tracebacks import USER_ERRORS, describe
 from gym_adapters.workers.pool import Backend
 from gym_adapters.workers.process import serve_socket
@@ -113,6 +113,7 @@ def _run_fork(
     try:
         orders.close()
         os.setsid()
+        signals.die_of_interrupts()
         processes.adopt_orphans()  # While it lives, the end of another session leaves its daemons alone.
         _reseed(generators)
         with suppress(OSError):
