@@ -108,7 +108,7 @@ def keep_handlers_from_forks() -> None:
 
 
 def die_of_interrupts() -> None:
-    """For a process of ours that is replaced if it dies. asyncio would cancel its tasks, and wait for shielded ones."""
+    """Make SIGINT end this process at once. asyncio would only cancel its tasks, and wait for shielded ones."""
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, _die)  # With `SIG_DFL`, a step's forked child would get no KeyboardInterrupt.
 

@@ -9,7 +9,8 @@ step could have ended. The timer goes off several times on the way to a deadline
 
 import asyncio
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from time import monotonic
 from typing import Any, Self
 
@@ -21,7 +22,9 @@ _SHARE_BETWEEN_LOOKS = 0.1
 
 
 class Timeouts:
-    def __init__(self) -> None:
+    def __init__(self, *, coarseness: float = 1.0) -> None:
+        """Less `coarseness` sees a stall sooner, as a limit of a few seconds needs."""
+        self._coarseness = coarseness
         self._clocks: dict[Clock, None] = {}
         self._holders: set[str] = set()
         self._held_at = self._time_held = 0.0
@@ -80,8 +83,9 @@ class Timeouts:
         self._timer, self._timer_due, self._stalled_from = None, due, math.inf
         if due < math.inf:
             left = max(due - self._now(), _LEAST_SECONDS_APART)
-            seconds = min(left, max(left * _SHARE_BETWEEN_LOOKS, _LONGEST_STALL))
-            self._stalled_from = monotonic() + seconds + _LONGEST_STALL
+            longest_stall = _LONGEST_STALL * self._coarseness
+            seconds = min(left, max(left * _SHARE_BETWEEN_LOOKS, longest_stall))
+            self._stalled_from = monotonic() + seconds + longest_stall
             self._timer = asyncio.get_running_loop().call_later(seconds, self._cancel_overdue)
 
     def _cancel_overdue(self) -> None:
@@ -140,3 +144,14 @@ class Deadline(Clock):
     def __exit__(self, *raised: Any) -> bool:
         self.end()
         return bool(self._scope.__exit__(*raised))
+
+
+@contextmanager
+def time_to_close(seconds: float) -> Iterator[Deadline]:
+    """A limit for closing a session. Only a stall is left out of it, so one that hangs ends even in a pause."""
+    timeouts = Timeouts(coarseness=min(seconds * _SHARE_BETWEEN_LOOKS, 1.0))
+    try:
+        with timeouts.pausable(seconds) as deadline:
+            yield deadline
+    finally:
+        timeouts.hold(True)  # That cancels its timer.

@@ -144,6 +144,21 @@ async def test_all_that_was_sent_before_the_end_is_received_however_late():
             await stream.send(b"too late")
 
 
+async def test_a_send_waits_behind_a_full_socket_until_the_other_side_ends():
+    async def send():
+        await stream.send(bytes(5_000_000))
+        has_returned.set()
+
+    (ours, theirs), has_returned = socket.socketpair(), anyio.Event()
+    with theirs:
+        async with await SocketStream.of(ours) as stream, background_tasks() as tasks:
+            tasks.start_soon(send)
+            await anyio.wait_readable(theirs)
+            assert not has_returned.is_set()
+            theirs.shutdown(socket.SHUT_WR)
+            await has_returned.wait()
+
+
 FORK_AND_DIE = """
 import os, socket, sys
 import anyio

@@ -9,7 +9,6 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-import anyio
 from attrs import asdict, evolve
 
 from gym_adapters import peer
@@ -19,6 +18,7 @@ from gym_adapters.environments.session import PROTOCOL_ROUTES
 from gym_adapters.environments.tools import error_output
 from gym_adapters.http import Server, Unreachable, is_transient, json_of
 from gym_adapters.peer import RolloutClient
+from gym_adapters.timeouts import time_to_close
 from gym_core import (
     Caller,
     EpisodeId,
@@ -176,7 +176,7 @@ class HttpSession:
         return response
 
     async def post_if_it_can(self, route: str, body: JsonObject) -> None:
-        with anyio.move_on_after(_CLOSE_SECONDS), suppress(StepFailed):
+        with time_to_close(_CLOSE_SECONDS), suppress(StepFailed):
             await self.post(route, body, "")
 
     def reply_in(self, response: Reply) -> Any:

@@ -16,6 +16,7 @@ from gym_adapters.limits import check_positive
 from gym_adapters.processes import wait_after_killing
 from gym_adapters.tasks import background_tasks
 from gym_adapters.threads import in_thread
+from gym_adapters.timeouts import time_to_close
 from gym_adapters.workers.launching import python_on_a_socket
 from gym_adapters.workers.link import Link
 from gym_adapters.workers.packing import portable
@@ -109,7 +110,7 @@ class _Isolated:
 
     async def close(self) -> None:
         try:
-            with anyio.move_on_after(_STUCK_CLOSE_SECONDS if self._may_be_stuck else math.inf):
+            with time_to_close(_STUCK_CLOSE_SECONDS if self._may_be_stuck else math.inf):
                 await self._session.close()
         finally:
             self._kill()

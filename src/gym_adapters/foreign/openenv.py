@@ -16,6 +16,7 @@ from gym_adapters.environments.tools import ToolError
 from gym_adapters.foreign.seeded import DEFAULT_STEP_LIMIT, Seeded, subclass, whole_option
 from gym_adapters.http import Server, Unreachable, is_transient, json_of
 from gym_adapters.limits import max_bytes
+from gym_adapters.timeouts import time_to_close
 from gym_core import FailureKind, InputError, Response, SetupError, strict_json, tool_results
 from gym_core.errors import did_you_mean
 from gym_core.moves import UnreadableAction, action_in
@@ -79,7 +80,7 @@ class _OpenEnv(Seeded):
     async def close(self) -> None:
         """The server frees the session's place before it closes its end, so the next rollout finds room."""
         if self.socket:
-            with anyio.move_on_after(_CLOSE_SECONDS), suppress(ConnectionClosed):
+            with time_to_close(_CLOSE_SECONDS), suppress(ConnectionClosed):
                 await self.socket.send('{"type": "close"}')
                 await self.socket.wait_closed()
             self.socket.transport.abort()

@@ -15,6 +15,7 @@ from gym_adapters.runtime.owner import Permit
 from gym_adapters.runtime.services import Services
 from gym_adapters.runtime.steps import SavedOutcome, Steps
 from gym_adapters.tasks import background_tasks
+from gym_adapters.timeouts import time_to_close
 from gym_adapters.tracebacks import USER_ERRORS, describe
 from gym_core import Outcome
 from gym_core.rollout.excuses import Excused, NoRoom
@@ -42,6 +43,7 @@ class Runner(ByReference):
         self._ending: SavedOutcome | None = None
         self._scope = anyio.CancelScope()
         self._closing: anyio.CancelScope | None = None
+        self._behind_a_checkpoint: anyio.CancelScope | None = None
         self._close_by = math.inf
 
     @property
@@ -59,6 +61,8 @@ class Runner(ByReference):
 
     def stop(self, close_within: float) -> None:
         self._scope.cancel()
+        if self._behind_a_checkpoint:
+            self._behind_a_checkpoint.cancel()
         self._close_by = min(self._close_by, anyio.current_time() + close_within)
         if self._closing:
             self._closing.deadline = min(self._closing.deadline, self._close_by)
@@ -151,18 +155,22 @@ class Runner(ByReference):
         if not steps.cleanups:
             return
         rollout_id = self._job.rollout_id
-        limit = self._services.closing_timeouts.pausable(self._settings.step_timeout)
         with anyio.CancelScope(shield=True, deadline=self._close_by) as self._closing:
             try:
-                # Only a stop limits these two waits: a trainer may hold up the owner for long.
-                if self._ending:
-                    await self._ending.commit.done.wait()  # Until it is durable, a recovery may need the session.
-                if not self._scope.cancel_called:
-                    await self._permit.wait_until_open()  # A checkpoint may be saving the session.
-                with limit:
+                await self._wait_for_leave_to_close()
+                with time_to_close(self._settings.step_timeout):
                     while steps.cleanups:
                         await steps.cleanups.pop()()
+                    return
             except USER_ERRORS as error:
                 _log.warning("Closing the session of rollout %s raised %s", rollout_id, describe(error))
-        if self._closing.cancelled_caught or limit.cancelled_caught:
-            _log.warning("Closing the session of rollout %s did not finish in time.", rollout_id)
+                return
+        _log.warning("Closing the session of rollout %s did not finish in time.", rollout_id)
+
+    async def _wait_for_leave_to_close(self) -> None:
+        """The step timeout does not count here, since a trainer may hold up the owner for long."""
+        if self._ending:
+            await self._ending.commit.done.wait()  # Until it is durable, a recovery may need the session.
+        if not self._scope.cancel_called:
+            with anyio.CancelScope() as self._behind_a_checkpoint:
+                await self._permit.wait_until_open()  # It may be saving the session. Its lease limits this.

@@ -77,9 +77,7 @@ class Services:
         self.timeouts = Timeouts()
         """Of `replay` steps. They stand still in a pause, and in a checkpoint, when a reply may be held back."""
         self.work_timeouts = Timeouts()
-        """Of other work. They stand still in a pause, when the trainer may block the event loop."""
-        self.closing_timeouts = Timeouts()
-        """Of closing sessions. They go on in a pause or an outage, so that one which hangs gives up its place."""
+        """All others. They stand still in a pause, when the trainer may block the event loop."""
         self.waits = Waits(self.timeouts, self.work_timeouts, timeout=settings.outage_timeout)
         self.generations = Generations(settings.engine, self.waits, can_be_paused=settings.can_be_paused)
         self.generations.needs_ids, self.generations.pins_model = settings.needs_token_ids, settings.pins_model

@@ -25,7 +25,7 @@ from gym_adapters.environments.spawned import AFTER_A_SIGNAL
 from gym_adapters.limits import max_bytes
 from gym_adapters.storage.store import Store
 from gym_adapters.tasks import background_tasks
-from gym_adapters.timeouts import Clock, Timeouts
+from gym_adapters.timeouts import Clock, Timeouts, time_to_close
 from gym_adapters.waits import Waits
 from gym_core import (
     Caller,
@@ -362,10 +362,13 @@ class Sessions(ParticipantHost):
 
     async def _close_instance(self, entry: Entry) -> None:
         driver, entry.value.driver = entry.value.driver, None
+        if not driver:
+            return
         try:
-            with anyio.move_on_after(self._step_timeout, shield=True):
-                if driver:
-                    await driver.session.close()
+            with anyio.CancelScope(shield=True), time_to_close(self._step_timeout) as limit:
+                await driver.session.close()
+            if limit.cancelled_caught:
+                _log.warning("Closing the session of %s did not finish in time.", entry.capture_key)
         except (StepFailed, GymError) as error:
             _log.warning("Closing the session of %s failed: %s", entry.capture_key, error)
 

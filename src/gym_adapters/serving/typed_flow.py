@@ -10,7 +10,6 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-import anyio
 from attrs import asdict
 
 from gym_adapters import peer
@@ -24,7 +23,7 @@ from gym_adapters.peer import RolloutClient
 from gym_adapters.runtime.episode import ModelTurns
 from gym_adapters.runtime.play import run_agent, verify
 from gym_adapters.runtime.steps import Steps
-from gym_adapters.timeouts import Clock
+from gym_adapters.timeouts import Clock, time_to_close
 from gym_adapters.waits import Waits
 from gym_core import FailureKind, Response, SetupError, StepType
 from gym_core.answers import with_reasoning_apart
@@ -175,7 +174,7 @@ class _RemoteAgent:
 
     async def close_if_open(self) -> None:
         if self._handles["agent_is_open"]:
-            with anyio.move_on_after(_CLOSE_SECONDS), suppress(StepFailed):
+            with time_to_close(_CLOSE_SECONDS), suppress(StepFailed):
                 await self.close()
 
     async def _post(
