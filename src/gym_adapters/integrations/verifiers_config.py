@@ -21,7 +21,10 @@ def library(module: str = "") -> Any:
     try:
         return import_module(f"verifiers.v1.{module}".rstrip("."))
     except ImportError as error:
-        raise SetupError(f"{error}. This needs verifiers 0.4: pip install 'gym-core[verifiers]'.") from None
+        raise SetupError(
+            f"{error}. This needs verifiers 0.4. Install gym-core with its `verifiers` extra "
+            '(in a clone: pip install ".[verifiers]").'
+        ) from None
 
 
 def config_of(given: str | os.PathLike[str] | Mapping[str, Any]) -> JsonObject:
